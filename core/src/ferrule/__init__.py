@@ -1,0 +1,1 @@
+"""Ferrule: a language-model inference engine for any chip."""

@@ -1,0 +1,125 @@
+"""Paged attention: the interface, and a default whose shapes depend on the bucket alone."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .batch import Batch
+from .layers import SelfAttention
+from .layout import SPARE_BLOCK, Layout, Plan, padded
+from .setup import Setup
+from .specs import AttentionSpec, CacheSpec
+
+_MAX_TILE_LEN = 32  # queries that share one gather of their context
+_MAX_GATHERED_TOKENS = 1 << 15  # bounds the default's temporaries
+
+
+class Attention:
+    """Owns the KV layout and the kernels. The core deals only in block numbers."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+
+    def bytes_per_block(self, spec: CacheSpec) -> int:
+        """What one block of one layer costs."""
+        width = 2 * spec.num_kv_heads * spec.head_dim
+        return self.setup.block_size * width * self.setup.dtype.itemsize
+
+    def allocate(self, spec: CacheSpec, num_blocks: int) -> Tensor:
+        """One layer's cache, zero-filled. `num_blocks` counts the spare block."""
+        shape = (num_blocks * self.setup.block_size, 2, spec.num_kv_heads, spec.head_dim)
+        return torch.zeros(shape, dtype=self.setup.dtype, device=self.setup.device)
+
+    def plan(self, layout: Layout) -> Plan:
+        """What `attend` needs to know about a step. It runs on the host, once for all layers.
+
+        The default cuts each sequence's queries into tiles of one length, so that a long prompt
+        chunk does not widen the decodes beside it.
+        """
+        bucket, query_lens = layout.bucket, layout.query_lens
+        tile_len = min(bucket.max_query_len, _MAX_TILE_LEN)
+        max_tiles = bucket.num_seqs + max(bucket.num_tokens - bucket.num_seqs, 0) // tile_len
+
+        seqs = np.repeat(np.arange(len(query_lens)), query_lens)
+        lanes = (np.arange(len(seqs)) - layout.query_starts[seqs]) % tile_len
+        firsts = np.flatnonzero(lanes == 0)
+        tiles = np.cumsum(lanes == 0) - 1
+        last_tokens = layout.query_starts[seqs[firsts] + 1] - 1
+        tile_tokens = np.minimum(firsts[:, None] + np.arange(tile_len), last_tokens[:, None])
+
+        num_groups, tables = len(layout.slots), layout.block_tables[:, seqs[firsts]]
+        return {
+            "slots": padded(layout.slots, num_groups, bucket.num_tokens, fill=SPARE_BLOCK),
+            "token_lanes": padded(tiles * tile_len + lanes, bucket.num_tokens),
+            "tile_tokens": padded(tile_tokens, max_tiles, tile_len),
+            "tile_blocks": padded(tables, num_groups, max_tiles, bucket.max_seq_blocks),
+        }
+
+    def attend(self, qkv: Tensor, layer: SelfAttention, batch: Batch) -> Tensor:
+        """Turn queries and keys, store keys and values, and attend causally.
+
+        Takes [num_tokens, (num_heads + 2 * num_kv_heads) * head_dim], which it may overwrite,
+        and returns [num_tokens, num_heads * head_dim].
+
+        If any query is longer than one token, a sequence may read blocks that another fills in
+        this same step: store first. Slots past the end of a context may hold anything, NaN too.
+        """
+        spec, plan, cache = layer.spec, batch.plan, batch.caches[layer.index]
+        num_kv_heads = spec.cache.num_kv_heads
+        heads = qkv.unflatten(1, (-1, spec.cache.head_dim))
+        query, key, value = heads.split([spec.num_heads, num_kv_heads, num_kv_heads], dim=1)
+        if layer.cos_sin is not None:
+            cos_sin = layer.cos_sin.index_select(0, batch.positions)
+            query, key = _rotate(query, cos_sin), _rotate(key, cos_sin)
+        cache.index_put_((plan["slots"][layer.group],), torch.stack((key, value), dim=1))
+
+        blocks = cache.unflatten(0, (-1, self.setup.block_size))
+        tile_tokens, tile_blocks = plan["tile_tokens"], plan["tile_blocks"][layer.group]
+        at_once = max(1, _MAX_GATHERED_TOKENS // (tile_blocks.shape[1] * self.setup.block_size))
+        tiles = [
+            _attend_tiles(
+                spec,
+                _take(query, tokens),
+                _take(batch.positions, tokens),
+                _take(blocks, block_ids).flatten(1, 2),
+            )
+            for tokens, block_ids in zip(
+                tile_tokens.split(at_once), tile_blocks.split(at_once), strict=True
+            )
+        ]
+        return torch.cat(tiles).flatten(0, 1).index_select(0, plan["token_lanes"])
+
+
+def _take(source: Tensor, indices: Tensor) -> Tensor:
+    return source.index_select(0, indices.flatten()).unflatten(0, indices.shape)
+
+
+def _rotate(heads: Tensor, cos_sin: Tensor) -> Tensor:
+    cos, sin = cos_sin[:, None].chunk(2, dim=-1)
+    half = cos.shape[-1]
+    a, b, rest = heads.float().split([half, half, heads.shape[-1] - 2 * half], dim=-1)
+    return torch.cat((a * cos - b * sin, b * cos + a * sin, rest), dim=-1).to(heads.dtype)
+
+
+def _attend_tiles(
+    spec: AttentionSpec,
+    query: Tensor,  # [num_tiles, tile_len, num_heads, head_dim]
+    positions: Tensor,  # [num_tiles, tile_len]
+    context: Tensor,  # [num_tiles, context_len, 2, num_kv_heads, head_dim]
+) -> Tensor:
+    key_positions = torch.arange(context.shape[1], dtype=torch.int32, device=context.device)
+    distance = positions[:, :, None] - key_positions
+    is_visible = distance >= 0
+    if spec.cache.window is not None:
+        is_visible &= distance < spec.cache.window
+    is_read = is_visible.any(dim=1)[:, :, None, None, None]
+    key, value = torch.where(is_read, context, 0).float().unbind(2)
+
+    grouped = query.float().unflatten(2, (spec.cache.num_kv_heads, -1))
+    scores = torch.einsum("tqhgd,tkhd->thgqk", grouped, key) * spec.scale
+    if cap := spec.cache.soft_cap:
+        scores = cap * torch.tanh(scores / cap)
+    weights = torch.where(is_visible[:, None, None], scores, -math.inf).softmax(dim=-1)
+    return torch.einsum("thgqk,tkhd->tqhgd", weights, value).flatten(2).to(query.dtype)

@@ -1,0 +1,63 @@
+"""A backend: what a device can do, and the parts that do it."""
+
+import torch
+from torch import nn
+
+from .attention import Attention
+from .graphs import Graphs
+from .memory import Memory
+from .sampling import Sampler
+from .setup import Options, Setup
+from .transfers import Transfers
+
+
+class Backend:
+    """Subclass it, set `device`, and replace the parts that the chip does better.
+
+    The core refuses by name, before it loads any weight, whatever is not declared here.
+    """
+
+    device: torch.device
+
+    dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16, torch.float32)
+    """The first is what `dtype="auto"` makes of a float32 checkpoint."""
+    weight_formats: frozenset[str] = frozenset({"dense"})
+    features: frozenset[str] = frozenset({"sliding_window", "soft_cap"})
+    """Of "sliding_window", "soft_cap" and "deterministic"."""
+    block_sizes: tuple[int, ...] = (16, 8, 32, 64, 128)
+    """The first is the default."""
+
+    max_num_batched_tokens: int = 2048
+    max_num_seqs: int = 256
+    """Defaults for the engine arguments of these names."""
+    overlap: int = 0
+    """How many steps the host schedules ahead of the one that it waits for."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    def lower(self, module: nn.Module, setup: Setup) -> nn.Module:
+        """A faster module with the same `forward`, or `module` itself.
+
+        The core offers the `Decoder` first, then the children of whatever comes back unchanged.
+        A replacement owns the module that it was given, and may take it apart to free memory.
+        """
+        return module
+
+    def attention(self, setup: Setup) -> Attention:
+        return Attention(setup)
+
+    def graphs(self, setup: Setup) -> Graphs:
+        return Graphs(setup)
+
+    def memory(self, setup: Setup) -> Memory:
+        return Memory(setup)
+
+    def sampler(self, setup: Setup) -> Sampler:
+        return Sampler(setup)
+
+    def transfers(self, setup: Setup) -> Transfers:
+        return Transfers(setup)
+
+    def close(self) -> None:
+        """Give memory and threads back. The core has dropped the model and every part by now."""

@@ -1,0 +1,40 @@
+"""One protocol for captured graphs, compiled recipes and traced programs."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from .sampling import Samples
+from .setup import Setup
+from .shapes import Buckets, Shape
+
+Program = Callable[[Tensor], Samples]
+"""A whole step, from its one packed int32 upload to its samples."""
+
+
+class Graphs:
+    """The default compiles nothing and runs each step at its own size."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+
+    def buckets(self) -> Buckets:
+        """The warm-up list. The core cuts any bucket above the token budget, and says so."""
+        return Buckets(eager=True)
+
+    def eager_warm_up(self) -> list[Shape]:
+        """Shapes to run once uncompiled, so that every kernel of an eager step is built."""
+        return []
+
+    def compile(self, step: Program, bucket: Shape, example: Tensor) -> Program:
+        """Prepare `step` for one bucket, the largest first. If this raises, the bucket is dropped.
+
+        `step(example)` writes only to the spare block and row, and may run any number of times.
+        The core starts to download a program's results before it runs the next program, so
+        programs may share their output buffers.
+        """
+        return step
+
+    def num_compilations(self) -> int:
+        """Graphs and kernels built so far. It must not grow after warm-up."""
+        return 0

@@ -1,0 +1,75 @@
+"""Where a step's tokens lie, on the host: the input of `Attention.plan`."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .shapes import Shape
+
+Ints = NDArray[np.int32]
+
+SPARE_BLOCK = 0
+"""The cache block that no sequence owns. Padding writes to it."""
+
+Plan = dict[str, Ints]
+"""Arrays that ride in the step's one upload, and come back as tensors in `Batch.plan`.
+
+Their shapes depend on the bucket alone, with one exception for kernels that take a pointer:
+the last array, if it is flat, may be shorter than it was for that bucket at warm-up.
+"""
+
+
+class SharedPrefix(NamedTuple):
+    seqs: NDArray[np.intp]
+    num_blocks: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """One step, unpadded. Each sequence brings at least one token."""
+
+    bucket: Shape
+    block_size: int
+    query_starts: Ints
+    """[num_seqs + 1] Sequence `s` has the tokens from `query_starts[s]` to the next start."""
+    seq_lens: Ints
+    """[num_seqs] Tokens in each context, this step's included."""
+    positions: Ints
+    """[num_tokens]"""
+    slots: Ints
+    """[num_groups, num_tokens] Where a token's key and value go: `block * block_size + offset`."""
+    block_tables: Ints
+    """[num_groups, num_seqs, width] Any width from the longest context's to the bucket's.
+
+    Entries past a context name some valid block.
+    """
+
+    @property
+    def query_lens(self) -> Ints:
+        return self.query_starts[1:] - self.query_starts[:-1]
+
+    def shared_prefixes(self, group: int = 0) -> list[SharedPrefix]:
+        """Sets of sequences that begin with the same blocks, all before their own queries."""
+        table = self.block_tables[group]
+        num_past_blocks = (self.seq_lens - self.query_lens) // self.block_size
+        candidates = np.flatnonzero(num_past_blocks)
+        first_blocks = table[candidates, 0]
+        blocks, num_readers = np.unique(first_blocks, return_counts=True)
+        prefixes = []
+        for block in blocks[num_readers > 1]:
+            seqs = candidates[first_blocks == block]
+            past = table[seqs, : num_past_blocks[seqs].min()]
+            is_common = (past == past[0]).all(axis=0)
+            prefixes.append(SharedPrefix(seqs, int(np.logical_and.accumulate(is_common).sum())))
+        return prefixes
+
+
+def padded(array: NDArray[np.integer], *shape: int, fill: int = 0) -> Ints:
+    """`array` as int32, in the leading corner of an array of `shape`."""
+    if array.shape == shape:
+        return array.astype(np.int32, copy=False)
+    result = np.full(shape, fill, np.int32)
+    result[tuple(map(slice, array.shape))] = array
+    return result

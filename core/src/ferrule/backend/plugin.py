@@ -1,0 +1,39 @@
+"""How a package announces its backends. Nothing here imports torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import pluggy
+
+API_VERSION = 1
+
+hookimpl = pluggy.HookimplMarker("ferrule")
+hookspec = pluggy.HookspecMarker("ferrule")
+
+
+class Unavailable(Exception):
+    """Raised by a probe when this machine cannot run the backend. The message says why."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendRecord:
+    name: str
+    """What users pass as `device`."""
+
+    api_version: int
+    """The `API_VERSION` that the backend was written for, as a literal."""
+
+    priority: int
+    """`device="auto"` takes the highest usable one, and never one below zero."""
+
+    probe: Callable[[], str]
+    """Describes the hardware in one line, or raises `Unavailable`. It starts no device."""
+
+    factory: str
+    """`"module:name"` of a callable from `Options` to a `Backend`, imported once chosen."""
+
+
+@hookspec
+def ferrule_backends() -> list[BackendRecord]:
+    """The backends of one package, whose entry point in `ferrule.backends` names this module."""
+    raise NotImplementedError

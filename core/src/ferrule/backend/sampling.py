@@ -1,0 +1,214 @@
+"""The sampling rule, and its portable implementation.
+
+A row of logits goes through these stages, in float32:
+
+1. Logprobs are taken from the raw logits.
+2. The row's bias is added; `-inf` forbids a token.
+3. A token seen in the prompt or output is divided by `repetition_penalty` if positive, else
+   multiplied. Then `frequency_penalty * count + presence_penalty * (count > 0)` is subtracted,
+   counting the output alone.
+4. At temperature 0 the best token wins, the lowest id among equals. Otherwise the logits are
+   divided by the temperature, and
+5. a token stays if it is at least `min_p` times as likely as the best, if fewer than `top_k`
+   beat it, and if those that beat it hold less than `top_p` of the mass that the first two
+   tests leave. So equal logits stay or go together.
+6. Of those that stay, the largest `logit + gumbel_noise` wins.
+
+The noise depends only on the seed, the position and the token id, so a draw does not depend on
+the batch or the chip.
+"""
+
+import enum
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .layout import Ints
+from .setup import Setup
+
+NO_TOKEN = -1
+"""Drawn from a row that holds NaN or `+inf`, or no finite logit. Its request ends in an error."""
+
+
+class SamplingStages(enum.Flag):
+    """The stages that some row needs. Skipping the others changes nothing; a graph has them all."""
+
+    BIAS = enum.auto()
+    PENALTIES = enum.auto()
+    NOISE = enum.auto()
+    TOP_K = enum.auto()
+    TOP_P = enum.auto()
+    LOGPROBS = enum.auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """The settings for each row of logits: contiguous [num_seqs] tensors, int32 or float32."""
+
+    stages: SamplingStages
+    rows: Tensor
+    """Whose state to use. Padding and scored prompt tokens name the spare row, the last."""
+    targets: Tensor
+    """A token to report in place of a draw, or -1. Padding has target 0 and no logprobs."""
+    key0: Tensor
+    key1: Tensor
+    """The noise's key, which the host derives from the seed and the position."""
+    num_logprobs: Tensor
+    """-1 for none, 0 for the chosen token's alone, k for the k likeliest as well."""
+    has_bias: Tensor
+    """0 where the row's stored bias is stale and must be ignored."""
+    has_penalties: Tensor
+    """0 where the row's stored history is stale, and the three penalties are neutral."""
+    top_k: Tensor
+    """0 is off."""
+    temperature: Tensor
+    top_p: Tensor
+    min_p: Tensor
+    repetition_penalty: Tensor
+    frequency_penalty: Tensor
+    presence_penalty: Tensor
+
+
+class Samples(NamedTuple):
+    """All but `token_ids` hold only what a row's `num_logprobs` asked for; the rest is junk."""
+
+    token_ids: Tensor
+    """[num_seqs] int32"""
+    logprobs: Tensor
+    """[num_seqs] float32"""
+    ranks: Tensor
+    """[num_seqs] int32: one more than the number of likelier tokens."""
+    top_ids: Tensor
+    """[num_seqs, max_logprobs] int32, likeliest first."""
+    top_logprobs: Tensor
+    """[num_seqs, max_logprobs] float32"""
+
+
+def gumbel_noise(key0: Tensor, key1: Tensor, vocab_size: int) -> Tensor:
+    """[num_seqs, vocab_size] float32, from wrapping 32-bit integer arithmetic."""
+    token_ids = torch.arange(vocab_size, dtype=torch.int32, device=key0.device)
+    bits = _mix(_mix(token_ids + key0[:, None]) ^ key1[:, None]) & 0x7FFFFFFF
+    uniform = ((bits.float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
+    # Floats are densest near 0. log1p maps that end to the large noise that rare tokens need.
+    return -torch.log(-torch.log1p(-uniform))
+
+
+def _mix(x: Tensor) -> Tensor:
+    """A bijection of int32 with full avalanche. The masks make the shifts logical."""
+    x = (x ^ ((x >> 16) & 0xFFFF)) * 0x21F0AAAD
+    x = (x ^ ((x >> 15) & 0x1FFFF)) * 0x735A2D97
+    return x ^ ((x >> 15) & 0x1FFFF)
+
+
+class Sampler:
+    """Draws tokens, and keeps on the device what each running sequence needs for its next draw."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        num_rows = setup.limits.max_num_seqs + 1
+        self.last_token_ids = self.zeros((num_rows,), torch.int32)
+        self.bias = self.zeros((num_rows, setup.vocab_size), torch.float32)
+        # Twice the count in the output, plus one if the token is in the prompt.
+        self.history = self.zeros((num_rows, setup.vocab_size), torch.int32)
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self.setup.device)
+
+    def set_bias(
+        self, row: int, token_ids: Ints, values: NDArray[np.float32], others: float
+    ) -> None:
+        """Called between steps. The ids are distinct."""
+        bias = np.full(self.setup.vocab_size, others, np.float32)
+        bias[token_ids] = values
+        _write_row(self.bias, row, bias)
+
+    def set_history(self, row: int, prompt_ids: Ints, output_ids: Ints) -> None:
+        """Called between steps, when a sequence with penalties takes a row."""
+        history = 2 * np.bincount(output_ids, minlength=self.setup.vocab_size).astype(np.int32)
+        history[prompt_ids] |= 1
+        _write_row(self.history, row, history)
+
+    def resolve(self, token_ids: Tensor) -> Tensor:
+        """Replace each `~row` by that row's last draw, which the host has not seen yet."""
+        last = self.last_token_ids.index_select(0, (~token_ids).clamp(min=0))
+        return torch.where(token_ids < 0, last, token_ids)
+
+    def sample(self, logits: Tensor, sampling: Sampling) -> Samples:
+        """Apply the rule, and record each draw (0 for `NO_TOKEN`) in its row's state."""
+        raw = logits.float()
+        scores = self._adjust(raw, sampling)
+        is_sound = scores.amax(dim=1).isfinite()
+        if SamplingStages.NOISE in sampling.stages:
+            scores = _perturb(scores, sampling)
+        drawn = torch.where(is_sound, scores.argmax(dim=1).int(), 0)
+        token_ids = torch.where(sampling.targets < 0, drawn, sampling.targets)
+
+        self.last_token_ids.index_put_((sampling.rows,), token_ids)
+        if SamplingStages.PENALTIES in sampling.stages:
+            counts = 2 * sampling.has_penalties
+            self.history.index_put_((sampling.rows, token_ids), counts, accumulate=True)
+
+        reported = torch.where(is_sound, token_ids, NO_TOKEN)
+        if SamplingStages.LOGPROBS not in sampling.stages:
+            return Samples(reported, *[raw[:, :0]] * 4)
+        logprobs = raw.log_softmax(dim=1)
+        index = token_ids[:, None].long()
+        ranks = (raw > raw.gather(1, index)).sum(dim=1, dtype=torch.int32) + 1
+        top_logprobs, top_ids = logprobs.topk(self.setup.max_logprobs, dim=1)
+        return Samples(reported, logprobs.gather(1, index)[:, 0], ranks, top_ids.int(), top_logprobs)
+
+    def _adjust(self, x: Tensor, sampling: Sampling) -> Tensor:
+        if SamplingStages.BIAS in sampling.stages:
+            bias = self.bias.index_select(0, sampling.rows)
+            x = torch.where(sampling.has_bias[:, None] != 0, x + bias, x)
+        if SamplingStages.PENALTIES in sampling.stages:
+            history = self.history.index_select(0, sampling.rows)
+            repetition = torch.where(history > 0, sampling.repetition_penalty[:, None], 1.0)
+            counts = (history >> 1).float()
+            x = torch.where(x > 0, x / repetition, x * repetition)
+            x = x - sampling.frequency_penalty[:, None] * counts
+            x = x - sampling.presence_penalty[:, None] * counts.clamp(max=1)
+        return x
+
+
+def _write_row(table: Tensor, row: int, values: NDArray[np.generic]) -> None:
+    """The row travels as a tensor, since a tracing compiler would bake in a Python index."""
+    index = torch.tensor([row], dtype=torch.int32, device=table.device)
+    table.index_put_((index,), torch.from_numpy(values[None]).to(table.device))
+
+
+def _perturb(logits: Tensor, sampling: Sampling) -> Tensor:
+    """Stages 4 to 6, short of the argmax. Greedy rows come back as they are."""
+    temperature = sampling.temperature[:, None]
+    is_greedy = temperature == 0
+    x = (logits - logits.amax(dim=1, keepdim=True)) / torch.where(is_greedy, 1.0, temperature)
+    stays = x >= sampling.min_p[:, None].log()
+    depth = x.abs().view(torch.int32)  # below the best token; such floats sort as their bits do
+
+    if SamplingStages.TOP_K in sampling.stages:
+        top_k = sampling.top_k[:, None]
+        limit = _deepest(lambda d: (depth < d).sum(1, True, dtype=torch.int32) < top_k, top_k)
+        stays &= (depth <= limit) | (top_k == 0)
+    if SamplingStages.TOP_P in sampling.stages:
+        top_p, mass = sampling.top_p[:, None], torch.where(stays, x.exp(), 0.0)
+        enough = top_p * mass.sum(1, True)
+        limit = _deepest(lambda d: torch.where(depth < d, mass, 0.0).sum(1, True) < enough, top_p)
+        stays &= (depth <= limit) | (top_p == 1)
+
+    noisy = x + gumbel_noise(sampling.key0, sampling.key1, x.shape[1])
+    return torch.where(is_greedy, logits, torch.where(stays, noisy, -math.inf))
+
+
+def _deepest(holds: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
+    """For each row, the largest int32 of which `holds` is true, found bit by bit with no sort."""
+    limit = torch.zeros_like(like, dtype=torch.int32)
+    for bit in reversed(range(31)):
+        trial = limit | (1 << bit)
+        limit = torch.where(holds(trial), trial, limit)
+    return limit

@@ -1,0 +1,34 @@
+"""What a backend is told: the user's options first, then all that the core settled from them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from .shapes import StepLimits
+from .specs import CacheSpec
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    enforce_eager: bool = False
+    deterministic: bool = False
+    """Logits must not depend on batching, chunking, preemption or cache hits, to the bit."""
+    memory_utilization: float = 0.92
+    """The share of the device's memory that this engine may hold: `gpu_memory_utilization`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    options: Options
+    device: torch.device
+    dtype: torch.dtype
+    block_size: int
+    limits: StepLimits
+    vocab_size: int
+    max_logprobs: int
+    """How many of the likeliest tokens a row may ask for; at most `vocab_size`."""
+    cache_groups: tuple[CacheSpec, ...]

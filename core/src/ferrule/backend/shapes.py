@@ -1,0 +1,74 @@
+"""The sizes of a step, and the buckets that steps are padded to. Nothing here imports torch."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Shape(NamedTuple):
+    """The sizes of one step. Prompt chunks and decodes differ only in their query length."""
+
+    num_tokens: int
+    num_seqs: int
+    """Bounds both the sequences and the rows of logits."""
+    max_query_len: int
+    max_seq_blocks: int
+    """Cache blocks of the longest context."""
+    num_blocks: int
+    """Cache blocks of all contexts together, a shared block counted once for each reader."""
+
+    def covers(self, other: "Shape") -> bool:
+        return all(mine >= theirs for mine, theirs in zip(self, other, strict=True))
+
+    def __str__(self) -> str:
+        return (
+            f"{self.num_tokens} tokens in {self.num_seqs} sequences, queries to "
+            f"{self.max_query_len}, contexts to {self.max_seq_blocks} blocks "
+            f"({self.num_blocks} in all)"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepLimits:
+    """What no step exceeds, padding included."""
+
+    max_num_tokens: int
+    max_num_seqs: int
+    max_seq_blocks: int
+
+    def shape(
+        self,
+        num_tokens: int,
+        num_seqs: int | None = None,
+        max_query_len: int | None = None,
+        max_seq_blocks: int | None = None,
+    ) -> Shape:
+        """The largest shape of `num_tokens` within these limits and the sizes given."""
+        num_tokens = min(num_tokens, self.max_num_tokens)
+        num_seqs = min(num_seqs or num_tokens, num_tokens, self.max_num_seqs)
+        max_query_len = min(max_query_len or num_tokens, num_tokens)
+        max_seq_blocks = min(max_seq_blocks or self.max_seq_blocks, self.max_seq_blocks)
+        return Shape(num_tokens, num_seqs, max_query_len, max_seq_blocks, num_seqs * max_seq_blocks)
+
+
+class Buckets:
+    """The shapes that a backend compiles at start-up.
+
+    A step is padded to the first bucket that covers it, fewest tokens first. If none does, an
+    `eager` backend runs the step as it is; for any other the scheduler makes a smaller step.
+    """
+
+    def __init__(self, shapes: Iterable[Shape] = (), *, eager: bool = False) -> None:
+        self.shapes = tuple(sorted(set(shapes)))
+        self.eager = eager
+        self._sizes = np.array(self.shapes, np.int64).reshape(-1, len(Shape._fields))
+
+    def bucket(self, shape: Shape) -> Shape | None:
+        if self.shapes:
+            covering = (self._sizes >= shape).all(axis=1)
+            first = covering.argmax()
+            if covering[first]:
+                return self.shapes[first]
+        return shape if self.eager else None
