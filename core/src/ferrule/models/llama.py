@@ -1,0 +1,89 @@
+"""Llama, and the many models saved under its name."""
+
+from ferrule.backend import (
+    MLP,
+    AttentionSpec,
+    Block,
+    BlockSpec,
+    CacheSpec,
+    Decoder,
+    MLPSpec,
+    NormSpec,
+)
+
+from .config import ModelConfig
+from .family import ACTIVATIONS, Family, Loader
+from .rotary import Rotary
+
+
+class Llama(Family):
+    default_max_positions = 2048
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        hidden_size, num_heads = self.spec.hidden_size, config.size("num_attention_heads")
+        num_kv_heads = config.size("num_key_value_heads", num_heads)
+        if num_heads % num_kv_heads:
+            raise config.error(f"{num_heads} query heads, no multiple of {num_kv_heads} KV heads")
+        head_dim = config.size("head_dim", hidden_size // num_heads)
+
+        self.rotary = Rotary(
+            config,
+            head_dim=head_dim,
+            theta=config.number("rope_theta", 10_000),
+            share=1.0,
+            max_positions=config.size("max_position_embeddings", self.default_max_positions),
+        )
+        self.attention = [
+            AttentionSpec(
+                num_heads=num_heads,
+                scale=head_dim**-0.5,
+                cache=CacheSpec(num_kv_heads=num_kv_heads, head_dim=head_dim, window=window),
+                rotary=self.rotary.spec,
+            )
+            for window in self.windows(config.size("num_hidden_layers"))
+        ]
+        self.norm = NormSpec(kind="rms", size=hidden_size, eps=config.number("rms_norm_eps", 1e-6))
+        self.mlp = MLPSpec(activation=config.choice("hidden_act", ACTIVATIONS, "silu"), gated=True)
+        self.mlp_size = config.size("intermediate_size")
+        self.qkv_bias = self.out_bias = config.flag("attention_bias", False)
+        self.mlp_bias = config.flag("mlp_bias", False)
+
+    def windows(self, num_layers: int) -> list[int | None]:
+        return [None] * num_layers
+
+    def build(self, load: Loader) -> Decoder:
+        embedding = load.embedding("model.embed_tokens")
+        return Decoder(
+            self.spec,
+            embedding=embedding,
+            blocks=[self._block(load, index) for index in range(len(self.attention))],
+            norm=load.norm("model.norm", self.norm),
+            head=load.head("lm_head", embedding),
+        )
+
+    def _block(self, load: Loader, index: int) -> Block:
+        layer, spec, hidden = f"model.layers.{index}", self.attention[index], self.spec.hidden_size
+        q_size = spec.num_heads * spec.cache.head_dim
+        kv_size = spec.cache.num_kv_heads * spec.cache.head_dim
+        qkv = {
+            f"{layer}.self_attn.q_proj": q_size,
+            f"{layer}.self_attn.k_proj": kv_size,
+            f"{layer}.self_attn.v_proj": kv_size,
+        }
+        gate_up = {f"{layer}.mlp.gate_proj": self.mlp_size, f"{layer}.mlp.up_proj": self.mlp_size}
+        return Block(
+            BlockSpec(),
+            attention_norm=load.norm(f"{layer}.input_layernorm", self.norm),
+            attention=load.self_attention(
+                index,
+                load.linear(qkv, hidden, bias=self.qkv_bias),
+                load.linear({f"{layer}.self_attn.o_proj": hidden}, q_size, bias=self.out_bias),
+            ),
+            mlp_norm=load.norm(f"{layer}.post_attention_layernorm", self.norm),
+            mlp=MLP(
+                self.mlp,
+                load.linear(gate_up, hidden, bias=self.mlp_bias),
+                load.linear({f"{layer}.mlp.down_proj": hidden}, self.mlp_size, bias=self.mlp_bias),
+            ),
+        )

@@ -1,0 +1,95 @@
+"""Rotary position embeddings and their scalings."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ferrule.backend import RotarySpec
+
+from .config import ModelConfig
+
+
+class Rotary:
+    """The angles are float32, as in training: wider ones would drift from what the model saw."""
+
+    def __init__(
+        self, config: ModelConfig, *, head_dim: int, theta: float, share: float, max_positions: int
+    ) -> None:
+        """`theta` and `share` are the old spellings' values, which `rope_parameters` overrides."""
+        given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        if not isinstance(given, dict) or any(isinstance(v, dict) for v in given.values()):
+            raise config.error(f"rope parameters {given!r}, which must be one flat object")
+        defaults = {
+            "rope_type": given.get("type", "default"),
+            "rope_theta": theta,
+            "partial_rotary_factor": share,
+            "original_max_position_embeddings": max_positions,
+        }
+        nested = config.get("rope_parameters") if config.get("rope_scaling") else None
+        if isinstance(nested, dict):  # a scaling added by hand keeps the saved base and share
+            defaults |= {key: nested[key] for key in _UNSCALED if key in nested}
+        rope = ModelConfig(config.name, defaults | ModelConfig(config.name, given).fields)
+
+        dim = int(head_dim * rope.number("partial_rotary_factor"))
+        if dim % 2 or not 0 < dim <= head_dim:
+            raise config.error(f"a rotary size of {dim}, which must be even, from 2 to {head_dim}")
+        if rope.number("rope_theta") <= 1 or rope.number("factor", 1) == 0:
+            raise config.error(f"rope parameters {rope.fields}: need theta > 1 and factor > 0")
+        self.spec = RotarySpec(dim=dim)
+        self.max_positions = max_positions
+        self._gain = 1.0
+        self._frequencies = 1 / rope.number("rope_theta") ** (torch.arange(0, dim, 2).float() / dim)
+        scalings: dict[str, Callable[[ModelConfig], None]] = {
+            "default": lambda _: None,
+            # Dynamic scaling starts past max_position_embeddings. From there on a key's angle
+            # depends on when it was computed, so no cached answer is right: the context ends there.
+            "dynamic": lambda _: None,
+            "linear": self._linear,
+            "llama3": self._llama3,
+            "yarn": self._yarn,
+        }
+        rope.choice("rope_type", scalings)(rope)
+
+    def cos_sin(self, num_positions: int) -> Tensor:
+        angles = torch.outer(torch.arange(num_positions).float(), self._frequencies)
+        return torch.cat((angles.cos(), angles.sin()), dim=1) * self._gain
+
+    def _slow_down(self, factor: float, extent: Tensor) -> None:
+        """Divide each frequency by `factor` where `extent` is 1, not at 0, and blend between."""
+        self._frequencies = self._frequencies.lerp(self._frequencies / factor, extent.clamp(0, 1))
+
+    def _linear(self, rope: ModelConfig) -> None:
+        self._frequencies /= rope.number("factor")
+        self.max_positions = int(self.max_positions * max(rope.number("factor"), 1))
+
+    def _llama3(self, rope: ModelConfig) -> None:
+        few, many = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+        turns = self._frequencies * rope.size("original_max_position_embeddings") / math.tau
+        self._slow_down(rope.number("factor"), (many - turns) / (many - few))
+
+    def _yarn(self, rope: ModelConfig) -> None:
+        original = rope.size("original_max_position_embeddings")
+        factor, dim = rope.number("factor", self.max_positions / original), self.spec.dim
+
+        def pair_that_turns(turns: float) -> float:
+            return dim / 2 * math.log(original / (turns * math.tau), rope.number("rope_theta"))
+
+        first = pair_that_turns(rope.number("beta_fast", 0) or 32)
+        last = pair_that_turns(rope.number("beta_slow", 0) or 1)
+        if rope.flag("truncate", True):
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, dim - 1)
+        self._slow_down(factor, (torch.arange(dim // 2) - first) / ((last - first) or 1e-3))
+
+        def gain(weight: float) -> float:
+            return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+        above, below = rope.number("mscale", 0), rope.number("mscale_all_dim", 0)
+        default_gain = gain(above) / gain(below) if above and below else gain(1)
+        self._gain = rope.number("attention_factor", default_gain)
+        self.max_positions = max(self.max_positions, int(original * factor))
+
+
+_UNSCALED = ("rope_theta", "partial_rotary_factor")

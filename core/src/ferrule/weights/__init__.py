@@ -1,0 +1,1 @@
+"""Model files: where they are, and reading tensors from them."""

@@ -1,0 +1,110 @@
+"""Reading a checkpoint's tensors by name."""
+
+import math
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from .source import ModelSource
+
+_DENSE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+class Checkpoint(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        """The tensor, which may be a view of a file: copy it to keep it."""
+
+    def check_all_taken(self, but: str) -> None:
+        """Raise if a tensor is left whose name does not match the regular expression `but`."""
+
+
+def open_checkpoint(source: ModelSource, load_format: str, device: torch.device) -> Checkpoint:
+    if load_format == "dummy":
+        return _RandomCheckpoint(device)
+    return _FileCheckpoint(source.name, source.weight_files(load_format))
+
+
+class _FileCheckpoint:
+    def __init__(self, model_name: str, paths: Iterable[Path]) -> None:
+        self._model_name = model_name
+        self._tensors: dict[str, Tensor] = {}
+        for path in paths:
+            tensors = _map_file(path)
+            if repeated := tensors.keys() & self._tensors.keys():
+                raise ValueError(f"tensor {min(repeated)} is in {path} and in another shard too")
+            self._tensors |= tensors
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        tensor = self._tensors.pop(name, None)
+        if tensor is None:
+            problem = "is missing"
+        elif tensor.shape != shape:
+            problem = f"has shape {list(tensor.shape)}, not {list(shape)}"
+        elif tensor.dtype not in _DENSE_DTYPES:
+            problem = f"has type {tensor.dtype}, and only unquantised weights are supported"
+        else:
+            return tensor
+        raise self._mismatch(f"tensor {name} {problem}")
+
+    def check_all_taken(self, but: str) -> None:
+        if unknown := sorted(name for name in self._tensors if not re.fullmatch(but, name)):
+            names = ", ".join(unknown[:3]) + ", ..." * (len(unknown) > 3)
+            raise self._mismatch(f"the model has no use for {len(unknown)} tensors ({names})")
+
+    def _mismatch(self, problem: str) -> ValueError:
+        return ValueError(
+            f"cannot load {self._model_name!r}: {problem}; "
+            "check that its config.json and its weights belong together"
+        )
+
+
+def _map_file(path: Path) -> dict[str, Tensor]:
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        contents = torch.load(
+            path, lambda storage, _: storage, weights_only=True, mmap=zipfile.is_zipfile(path)
+        )
+        if not all(isinstance(tensor, Tensor) for tensor in contents.values()):
+            raise TypeError("it holds more than named tensors")
+        return dict(contents)
+    except Exception as error:  # a damaged pickle can raise anything
+        raise ValueError(
+            f"cannot read {path} ({path.stat().st_size:,} bytes): it is cut off, damaged or not "
+            f"plain weights ({type(error).__name__}); download it again"
+        ) from error
+
+
+class _RandomCheckpoint:
+    """Seeded weights for benchmarks: one random run, repeated, so that 8B takes no time."""
+
+    _PERIOD = 1_000_003  # a prime, so no two rows of a matrix are alike
+
+    def __init__(self, device: torch.device) -> None:
+        run = torch.randn(self._PERIOD, generator=torch.Generator().manual_seed(0))
+        self._run = (0.02 * run).bfloat16().to(device)
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        size = math.prod(shape)
+        run = self._run.roll(zlib.crc32(name.encode()) % self._PERIOD)
+        tensor = run.repeat(-(-size // self._PERIOD))[:size].view(shape)
+        is_gain = len(shape) == 1 and name.endswith(".weight")
+        return tensor + 1 if is_gain else tensor
+
+    def check_all_taken(self, but: str) -> None:
+        pass
