@@ -161,7 +161,9 @@ class Sampler:
         index = token_ids[:, None].long()
         ranks = (raw > raw.gather(1, index)).sum(dim=1, dtype=torch.int32) + 1
         top_logprobs, top_ids = logprobs.topk(self.setup.max_logprobs, dim=1)
-        return Samples(reported, logprobs.gather(1, index)[:, 0], ranks, top_ids.int(), top_logprobs)
+        return Samples(
+            reported, logprobs.gather(1, index)[:, 0], ranks, top_ids.int(), top_logprobs
+        )
 
     def _adjust(self, x: Tensor, sampling: Sampling) -> Tensor:
         if SamplingStages.BIAS in sampling.stages:

@@ -1,0 +1,124 @@
+"""The step loop: schedule ahead of the device, then take in the oldest result."""
+
+import itertools
+import random
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from ferrule.worker.protocol import Executor, StepResult
+
+from .draft import Ticket
+from .request import Request, Stats, Update
+from .results import confirm
+from .scheduler import Scheduler
+from .sequences import Job
+
+
+class Engine:
+    """Not thread-safe: one thread adds, aborts and steps."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        *,
+        seed: int = 0,
+        prefix_caching: bool = True,
+        chunked_prefill: bool = True,
+    ) -> None:
+        self.info = executor.info
+        self._executor = executor
+        self._random = random.Random(seed)
+        self._arrivals = itertools.count()
+        self._stats = Stats()
+        self._policy = {"prefix_caching": prefix_caching, "chunked_prefill": chunked_prefill}
+        self._scheduler = Scheduler(self.info, self._stats, **self._policy)
+        self._in_flight: deque[tuple[Ticket, Callable[[], StepResult]]] = deque()
+
+    @property
+    def has_unfinished(self) -> bool:
+        return bool(self._scheduler.jobs)
+
+    def check(self, request: Request) -> int:
+        """The most tokens that a sample may come to, prompt included. Raises if it cannot fit."""
+        info, prompt_len = self.info, len(request.prompt_ids)
+        if not prompt_len:
+            raise ValueError("the prompt is empty; it needs at least one token")
+        if prompt_len >= info.max_model_len:
+            raise ValueError(
+                f"the prompt has {prompt_len} tokens and max_model_len={info.max_model_len} must "
+                "hold it and one more; shorten the prompt or raise max_model_len"
+            )
+        num_slots = info.num_blocks * info.block_size
+        max_tokens = request.max_tokens or max(num_slots + 1 - prompt_len, 1)
+        max_len = min(prompt_len + max_tokens, info.max_model_len)
+        if max_len - 1 > num_slots:  # the last token is never computed
+            raise ValueError(
+                f"{prompt_len} prompt tokens and {max_len - prompt_len} new ones cannot fit the "
+                f"KV cache, which holds {num_slots} tokens; shorten the prompt, lower max_tokens, "
+                "or enlarge the cache (gpu_memory_utilization, kv_cache_memory_bytes or "
+                "num_gpu_blocks_override)"
+            )
+        return max_len
+
+    def add(self, request: Request) -> None:
+        max_len = self.check(request)
+        if request.request_id in self._scheduler.jobs:
+            raise ValueError(f"request id {request.request_id!r} is in use; pass a new one")
+        seed = self._random.getrandbits(64) if request.seed is None else request.seed
+        self._scheduler.add(Job(request, next(self._arrivals), seed, max_len))
+
+    def abort(self, request_id: str, index: int | None = None) -> None:
+        """End a request, or one of its started samples, with no update. Unknown ones are ignored."""
+        if job := self._scheduler.jobs.get(request_id):
+            for each in list(job.sequences) if index is None else [index]:
+                if sequence := job.sequences.get(each):
+                    self._scheduler.finish(sequence)
+
+    def step(self) -> list[Update]:
+        """If this raises, an interrupt included, all requests are dropped and the engine is idle."""
+        try:
+            return self._step()
+        except BaseException:
+            self._scheduler = Scheduler(self.info, self._stats, **self._policy)
+            self._drain()
+            raise
+
+    def reset_prefix_cache(self) -> bool:
+        """Forget all cached blocks. Refused, with False, while any request is unfinished."""
+        if not self.has_unfinished:
+            self._scheduler.blocks.forget()
+        return not self.has_unfinished
+
+    def stats(self) -> Stats:
+        scheduler = self._scheduler
+        num_running = len({sequence.job for sequence in scheduler.rows.sequences.values()})
+        return replace(
+            self._stats,
+            num_running=num_running,
+            num_waiting=len(scheduler.jobs) - num_running,
+            num_used_blocks=self.info.num_blocks - scheduler.blocks.num_free,
+            num_late_compilations=self._executor.num_late_compilations(),
+        )
+
+    def close(self) -> None:
+        self._drain()
+        self._executor.close()
+
+    def _step(self) -> list[Update]:
+        while len(self._in_flight) <= self.info.overlap and (work := self._scheduler.schedule()):
+            step, ticket = work
+            self._in_flight.append((ticket, self._executor.execute(step)))
+        if not self._in_flight:
+            if self.has_unfinished:
+                raise RuntimeError("requests are waiting and none can run: a bug in Ferrule")
+            return []
+        ticket, wait = self._in_flight.popleft()
+        return confirm(self._scheduler, self._stats, ticket, wait())
+
+    def _drain(self) -> None:
+        while self._in_flight:
+            _, wait = self._in_flight.popleft()
+            with suppress(Exception):  # nobody is left to tell
+                wait()

@@ -1,0 +1,80 @@
+"""What goes into the engine and what comes out: token ids, already validated."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from ferrule.backend.layout import Ints
+from ferrule.worker.protocol import SamplerSettings
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Request:
+    request_id: str
+    prompt_ids: Ints
+    settings: SamplerSettings = field(default_factory=SamplerSettings)
+    n: int = 1
+    seed: int | None = None
+    """Sample `i` uses `seed + i`. Without one, the engine's generator picks it."""
+    max_tokens: int | None = 16
+    """None is as many as the context and the cache hold."""
+    min_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+    """All that end a sample, EOS included."""
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_token_ids: frozenset[int] | None = None
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    priority: int = 0
+    """Lower goes first."""
+    cache_salt: str | None = None
+    stream: bool = False
+    """Report each token. Otherwise only the first and the end are reported, which is cheaper."""
+
+    @property
+    def is_biased(self) -> bool:
+        return bool(self.logit_bias or self.allowed_token_ids or self.bad_words or self.min_tokens)
+
+
+class TokenLogprobs(NamedTuple):
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+@dataclass(slots=True)
+class Update:
+    """What one sample gained since its last update."""
+
+    request_id: str
+    index: int
+    token_ids: list[int]
+    logprobs: list[TokenLogprobs] | None
+    """One for each of `token_ids`, if asked for."""
+    finish_reason: FinishReason | None
+    """"error" means that no token could be drawn: the logits were NaN, or all forbidden."""
+    prompt_logprobs: list[TokenLogprobs] | None
+    """One for each prompt token after the first. It comes once, with sample 0's first token."""
+    num_cached_tokens: int
+    scheduled_at: float
+    """When the request first ran, by `time.monotonic`."""
+
+
+@dataclass(slots=True)
+class Stats:
+    num_running: int = 0
+    """Requests with a sample in a row."""
+    num_waiting: int = 0
+    num_used_blocks: int = 0
+    num_late_compilations: int = 0
+    # The rest count up from the start.
+    num_steps: int = 0
+    num_preemptions: int = 0
+    num_prompt_tokens: int = 0
+    num_cached_tokens: int = 0
+    num_computed_tokens: int = 0
+    num_generated_tokens: int = 0

@@ -1,0 +1,97 @@
+"""Taking a step's results in: confirming tokens, and ending the samples that are done."""
+
+import numpy as np
+
+from ferrule.worker.protocol import StepResult
+
+from .draft import Ticket
+from .request import FinishReason, Stats, TokenLogprobs, Update
+from .scheduler import Scheduler
+
+
+def confirm(scheduler: Scheduler, stats: Stats, ticket: Ticket, result: StepResult) -> list[Update]:
+    updates = _confirm_scores(scheduler, ticket, result)
+    state, num_draws = scheduler.rows, ticket.num_draws
+    rows = ticket.rows[:num_draws]
+    indices = np.flatnonzero(state.generations[rows] == ticket.generations[:num_draws])
+    rows, token_ids = rows[indices], result.token_ids[indices]
+
+    is_drawn = token_ids >= 0
+    state.token_ids[rows, state.num_tokens[rows]] = token_ids
+    state.num_tokens[rows] += is_drawn
+    state.num_pending[rows] -= 1
+    stats.num_generated_tokens += int(np.count_nonzero(is_drawn))
+
+    is_due = state.num_tokens[rows] >= state.report_at[rows]
+    notable = np.flatnonzero(is_due | ~is_drawn | (state.num_stoppers[token_ids] > 0))
+    for row, index, token_id, due in zip(
+        rows[notable].tolist(),
+        indices[notable].tolist(),
+        token_ids[notable].tolist(),
+        is_due[notable].tolist(),
+        strict=True,
+    ):
+        job = state.sequences[row].job
+        reason: FinishReason | None = None
+        if token_id < 0:
+            reason = "error"
+        elif token_id in job.request.stop_token_ids:
+            reason = "stop"
+        elif state.num_tokens[row] == job.max_len:
+            reason = "length"
+        if reason or due:
+            k = job.request.logprobs
+            logprobs = [] if k is None or token_id < 0 else [_logprobs(result, index, k)]
+            updates.append(_report(scheduler, row, logprobs, reason))
+    return updates
+
+
+def _confirm_scores(scheduler: Scheduler, ticket: Ticket, result: StepResult) -> list[Update]:
+    state, failures = scheduler.rows, []
+    for index in range(ticket.num_draws, len(ticket.rows)):
+        row = int(ticket.rows[index])
+        if state.generations[row] != ticket.generations[index]:
+            continue
+        job = state.sequences[row].job
+        if result.token_ids[index] < 0:
+            failures.append(_report(scheduler, row, [], "error"))
+        else:
+            job.prompt_logprobs.append(_logprobs(result, index, job.request.prompt_logprobs or 0))
+    return failures
+
+
+def _report(
+    scheduler: Scheduler, row: int, logprobs: list[TokenLogprobs], reason: FinishReason | None
+) -> Update:
+    state = scheduler.rows
+    sequence = state.sequences[row]
+    job, request = sequence.job, sequence.job.request
+    token_ids = state.tokens(row)[job.prompt_len + sequence.num_reported :].tolist()
+    is_first = not sequence.index and not sequence.num_reported
+    has_scores = is_first and request.prompt_logprobs is not None and not sequence.unscored
+    sequence.num_reported += len(token_ids)
+    if reason:
+        scheduler.finish(sequence)
+    elif not request.stream and request.logprobs is None:
+        state.report_at[row] = job.max_len
+    return Update(
+        request.request_id,
+        sequence.index,
+        token_ids,
+        None if request.logprobs is None else logprobs,
+        reason,
+        job.prompt_logprobs if has_scores else None,
+        job.num_cached_tokens,
+        job.scheduled_at,
+    )
+
+
+def _logprobs(result: StepResult, index: int, k: int) -> TokenLogprobs:
+    arrays = result.logprobs
+    assert arrays
+    return TokenLogprobs(
+        float(arrays.logprobs[index]),
+        int(arrays.ranks[index]),
+        arrays.top_ids[index, :k].tolist(),
+        arrays.top_logprobs[index, :k].tolist(),
+    )

@@ -1,0 +1,203 @@
+"""Who runs in the next step: continuous batching, chunked prefill and preemption.
+
+A step takes one token from every sequence that is decoding, then fills what is left of the token
+budget with prompts. A sequence gets the blocks for all its known tokens when it is admitted, so
+only decodes ever need more. When they find none, the youngest sequence gives its blocks up and
+is computed again later. The eldest never yields and always fits, so every request ends.
+"""
+
+import heapq
+import time
+from operator import attrgetter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferrule.backend.layout import Ints
+from ferrule.worker.protocol import Admission, Step, WorkerInfo
+
+from .block_manager import BlockHashes, BlockManager, Prefix
+from .draft import Draft, Ticket
+from .request import Stats
+from .sequences import Job, Rows, Sequence
+
+
+class Scheduler:
+    def __init__(
+        self, info: WorkerInfo, stats: Stats, *, prefix_caching: bool, chunked_prefill: bool
+    ) -> None:
+        self.jobs: dict[str, Job] = {}
+        self.rows = Rows(info)
+        self.blocks = BlockManager(info)
+        self._info, self._stats = info, stats
+        self._prefix_caching, self._chunked_prefill = prefix_caching, chunked_prefill
+        self._waiting: list[tuple[tuple[int, int, int], Sequence]] = []  # a heap
+        self._pins: dict[Job, Prefix] = {}  # prompts that are computed once for all their samples
+        self._prompts_go_alone = False
+
+    def add(self, job: Job) -> None:
+        self.jobs[job.request.request_id] = job
+        self._make_sample(job, BlockHashes(self._info.block_size, job.request.cache_salt))
+
+    def finish(self, sequence: Sequence) -> None:
+        """End one sample, running or waiting. What is in flight for it will be ignored."""
+        job = sequence.job
+        if sequence.row is not None:
+            self._vacate(sequence.row)
+        del job.sequences[sequence.index]
+        if not job.sequences:
+            del self.jobs[job.request.request_id]
+            self._unpin(job)
+        if not self.jobs:
+            self._waiting.clear()
+
+    def schedule(self) -> tuple[Step, Ticket] | None:
+        """The next step, or None if nothing can run until a result comes back."""
+        draft = Draft(self._info, self.rows)
+        if self._prompts_go_alone:
+            self._prompts_go_alone = False
+            self._add_prompts(draft, may_admit=True)
+        if not draft:
+            num_preemptions = self._stats.num_preemptions
+            draft.add_decodes(self._grow_decodes())
+            self._add_prompts(draft, may_admit=self._stats.num_preemptions == num_preemptions)
+        if not draft:
+            return None
+        self._stats.num_steps += 1
+        self._stats.num_computed_tokens += draft.shape.num_tokens
+        return draft.commit(self.blocks.tables)
+
+    def _grow_decodes(self) -> NDArray[np.intp]:
+        """The rows that have one token to compute, each with a slot for it."""
+        while True:
+            rows = np.flatnonzero(self.rows.num_uncomputed() == 1)
+            capacity = self.blocks.num_blocks[rows] * self._info.block_size
+            full = rows[self.rows.num_computed[rows] == capacity]
+            if len(full) <= self.blocks.num_free:
+                if len(full):
+                    self.blocks.grow(full)
+                return rows
+            if len(self.rows.sequences) > 1:
+                self._preempt(max(self.rows.sequences.values(), key=attrgetter("rank")))
+            else:
+                self._unpin_youngest()
+
+    def _add_prompts(self, draft: Draft, *, may_admit: bool) -> None:
+        """Nothing is admitted past a prompt that this step leaves unfinished.
+
+        So a newcomer finds all earlier prompts computed, and shares their blocks.
+        """
+        for row in np.flatnonzero(self.rows.num_uncomputed() > 1).tolist():
+            start, stop = int(self.rows.num_computed[row]), int(self.rows.num_tokens[row])
+            count = self._chunk_len(draft, self.rows.sequences[row], start, stop)
+            if not count or not self._add_chunk(draft, row, start, start + count):
+                return
+        while may_admit and self._waiting and self.rows.has_room and draft.num_spare_tokens:
+            _, sequence = self._waiting[0]
+            if sequence.is_done:
+                heapq.heappop(self._waiting)
+            else:
+                may_admit = self._try_admit(draft, sequence)
+
+    def _try_admit(self, draft: Draft, sequence: Sequence) -> bool:
+        """Whether the head of the queue was admitted, and this step takes all its tokens."""
+        job, num_tokens = sequence.job, len(sequence.token_ids)
+        num_blocks = -(-num_tokens // self._info.block_size)
+        # A block to spare for each running sequence, or it would soon be preempted again.
+        headroom = len(self.rows.sequences)
+        while not self.blocks.can_assign(prefix := self._prefix(sequence), num_blocks + headroom):
+            if self.rows.sequences:
+                return False
+            self._unpin_youngest()
+        start = prefix.shape[1] * self._info.block_size
+        count = self._chunk_len(draft, sequence, start, num_tokens)
+        if not count or (draft and not self._chunked_prefill and start + count < num_tokens):
+            return False
+
+        heapq.heappop(self._waiting)
+        row = self.rows.add(sequence, start)
+        self.blocks.assign(row, prefix, num_blocks)
+        sequence.num_published_blocks = prefix.shape[1]
+        prompt_ids, output_ids = job.request.prompt_ids, sequence.token_ids[job.prompt_len :]
+        seed = job.seed + sequence.index
+        draft.admissions.append(Admission(row, job.request.settings, seed, prompt_ids, output_ids))
+        if not job.scheduled_at:
+            job.scheduled_at, job.num_cached_tokens = time.monotonic(), start
+            self._stats.num_prompt_tokens += job.prompt_len
+            self._stats.num_cached_tokens += start
+        is_whole = self._add_chunk(draft, row, start, start + count)
+        if sequence.index + 1 == job.num_made < job.request.n:
+            self._make_sample(job, sequence.hashes.fork(self._num_shareable(job.prompt_len)))
+        return is_whole
+
+    def _chunk_len(self, draft: Draft, sequence: Sequence, start: int, stop: int) -> int:
+        """Where buckets leave a prompt little room beside decodes, the two take turns."""
+        count = draft.room_for(start, stop, sequence.unscored)
+        if count < stop - start and draft.has_only_decodes:
+            alone = Draft(self._info, self.rows).room_for(start, stop, sequence.unscored)
+            if 2 * count < min(alone, draft.num_spare_tokens):
+                self._prompts_go_alone = True
+                return 0
+        return count
+
+    def _add_chunk(self, draft: Draft, row: int, start: int, stop: int) -> bool:
+        """Whether the chunk is the sequence's last."""
+        sequence, token_ids = self.rows.sequences[row], self.rows.tokens(row)
+        job = sequence.job
+        draft.add_chunk(row, start, stop, sequence.unscored)
+        self._publish(row, token_ids[: min(stop, len(token_ids) - 1)])
+        if job.request.n > 1 and job not in self._pins and stop >= job.prompt_len - 1:
+            pin = self.blocks.tables[:, row, : self._num_shareable(job.prompt_len)].copy()
+            self.blocks.hold(pin)
+            self._pins[job] = pin
+        return stop == len(token_ids)
+
+    def _prefix(self, sequence: Sequence) -> Prefix:
+        """The blocks that it need not compute. Scored positions must be computed for logits."""
+        limit = self._num_shareable(len(sequence.token_ids))
+        if unscored := sequence.unscored:
+            limit = min(limit, unscored.start // self._info.block_size)
+        pin = self._pins.get(sequence.job, self.blocks.tables[:, 0, :0])[:, :limit]
+        if not self._prefix_caching or pin.shape[1] == limit:
+            return pin
+        cached = self.blocks.find(sequence.hashes.between(sequence.token_ids, 0, limit))
+        return cached if cached.shape[1] > pin.shape[1] else pin
+
+    def _num_shareable(self, num_tokens: int) -> int:
+        """Whole blocks before the last token, which each sequence computes for its logits."""
+        return (num_tokens - 1) // self._info.block_size
+
+    def _publish(self, row: int, computed_ids: Ints) -> None:
+        sequence = self.rows.sequences[row]
+        start, stop = sequence.num_published_blocks, len(computed_ids) // self._info.block_size
+        if self._prefix_caching and start < stop:
+            self.blocks.publish(row, start, sequence.hashes.between(computed_ids, start, stop))
+            sequence.num_published_blocks = stop
+
+    def _make_sample(self, job: Job, hashes: BlockHashes) -> None:
+        sequence = Sequence(job, job.num_made, job.request.prompt_ids, hashes)
+        job.sequences[sequence.index] = sequence
+        job.num_made += 1
+        heapq.heappush(self._waiting, (sequence.rank, sequence))
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """A draw in flight is lost, and drawn again: the noise depends only on the position."""
+        assert sequence.row is not None
+        sequence.token_ids = self.rows.tokens(sequence.row).copy()
+        self._vacate(sequence.row)
+        heapq.heappush(self._waiting, (sequence.rank, sequence))
+        self._stats.num_preemptions += 1
+
+    def _vacate(self, row: int) -> None:
+        """Generated blocks are hashed only here, which keeps that work out of decode steps."""
+        self._publish(row, self.rows.tokens(row)[: self.rows.num_computed[row]])
+        self.blocks.free(row)
+        self.rows.remove(row)
+
+    def _unpin(self, job: Job) -> None:
+        if (pin := self._pins.pop(job, None)) is not None:
+            self.blocks.release(pin)
+
+    def _unpin_youngest(self) -> None:
+        """The last resort of a sequence that has the cache to itself, and still no room."""
+        self._unpin(max(self._pins, key=lambda job: (job.request.priority, job.arrival)))

@@ -1,0 +1,1 @@
+"""The one runner: it loads a model on a backend and executes steps."""

@@ -1,0 +1,132 @@
+"""All that passes between the engine and a worker: plain data, with no torch."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferrule.backend.layout import Ints, Layout
+from ferrule.backend.setup import Options
+from ferrule.backend.shapes import Buckets, StepLimits
+from ferrule.weights.source import ModelSource
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerConfig:
+    """What the user asked for, checked for type and range. None leaves the choice to us."""
+
+    source: ModelSource
+    device: str = "auto"
+    options: Options = field(default_factory=Options)
+    dtype: str = "auto"
+    """"auto", "bfloat16", "float16" or "float32"."""
+    load_format: str = "auto"
+    hf_overrides: Mapping[str, Any] = field(default_factory=dict)
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    enable_chunked_prefill: bool = True
+    max_logprobs: int = 20
+    """-1 allows the whole vocabulary."""
+    block_size: int | None = None
+    num_blocks: int | None = None
+    kv_cache_bytes: int | None = None
+    show_progress: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerInfo:
+    """What a started worker can do."""
+
+    device: str
+    dtype: str
+    vocab_size: int
+    max_model_len: int
+    max_num_seqs: int
+    """Sequences that run at once, each in a row of its own."""
+    max_logprobs: int
+    block_size: int
+    num_blocks: int
+    """In each cache group, numbered from 1: block 0 is the spare."""
+    num_groups: int
+    limits: StepLimits
+    buckets: Buckets
+    overlap: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplerSettings:
+    temperature: float = 1.0
+    top_k: int = 0
+    """0 is off."""
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+
+
+class Admission(NamedTuple):
+    """A sequence takes a row, for the first time or after preemption."""
+
+    row: int
+    settings: SamplerSettings
+    seed: int
+    prompt_ids: Ints
+    output_ids: Ints
+
+
+class Bias(NamedTuple):
+    """What to add to a row's logits from now on: `values` by token id, `others` to the rest."""
+
+    row: int
+    values: Mapping[int, float]
+    others: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    layout: Layout
+    token_ids: Ints
+    """[num_tokens] `~row` stands for that row's last draw, which only the device knows yet."""
+    logit_indices: Ints
+    """[num_logits] The tokens whose logits are wanted: the draws, then the scored tokens."""
+    num_logprobs: Ints
+    """[num_logits] -1 for none."""
+    draw_rows: Ints
+    """[num_draws]"""
+    targets: Ints
+    """[num_logits - num_draws] The prompt token that follows each scored one."""
+    admissions: list[Admission] = field(default_factory=list)
+    biases: list[Bias] = field(default_factory=list)
+
+
+class LogprobArrays(NamedTuple):
+    logprobs: NDArray[np.float32]
+    ranks: Ints
+    top_ids: Ints
+    top_logprobs: NDArray[np.float32]
+
+
+class StepResult(NamedTuple):
+    """`Samples` on the host, padding included. Valid until the next step is executed."""
+
+    token_ids: Ints
+    """Negative where the logits were not numbers."""
+    logprobs: LogprobArrays | None
+
+
+class Executor(Protocol):
+    """A worker, as the engine sees it."""
+
+    @property
+    def info(self) -> WorkerInfo: ...
+
+    def execute(self, step: Step) -> Callable[[], StepResult]:
+        """Start a step, and return what waits for its result. Steps run in order."""
+
+    def num_late_compilations(self) -> int: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,95 @@
+"""Settling what the user left open, and refusing what the backend has not declared."""
+
+from typing import NamedTuple
+
+import torch
+
+from ferrule.backend import Backend, Setup, StepLimits
+from ferrule.models.family import Family
+
+from .protocol import WorkerConfig
+
+# Scoring a prompt takes a row of logits for each token, so a step has room for at least this
+# many however few sequences may run.
+_MIN_LOGIT_ROWS = 32
+
+
+class Resolved(NamedTuple):
+    setup: Setup
+    max_model_len: int
+    max_num_seqs: int
+
+
+def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend) -> Resolved:
+    cache_groups = tuple(dict.fromkeys(spec.cache for spec in family.attention))
+    needs = {
+        "deterministic": config.options.deterministic,
+        "sliding_window": any(spec.window for spec in cache_groups),
+        "soft_cap": any(spec.soft_cap for spec in cache_groups),
+    }
+    for feature, is_needed in needs.items():
+        if is_needed and feature not in backend.features:
+            raise ValueError(f"the {device} backend does not support {feature}; use another device")
+
+    dtype = _dtype(config, family, backend)
+    if dtype not in backend.dtypes:
+        names = ", ".join(map(dtype_name, backend.dtypes))
+        raise ValueError(f"dtype={config.dtype!r} is not supported by {device}; use one of {names}")
+
+    block_size = config.block_size or backend.block_sizes[0]
+    if block_size not in backend.block_sizes:
+        sizes = ", ".join(map(str, sorted(backend.block_sizes)))
+        raise ValueError(
+            f"block_size={block_size} is not supported by {device}; use one of {sizes}"
+        )
+
+    max_model_len = config.max_model_len or family.rotary.max_positions
+    if max_model_len > family.rotary.max_positions:
+        raise ValueError(
+            f"max_model_len={max_model_len} exceeds the model's context of "
+            f"{family.rotary.max_positions} tokens; lower it, or extend the model with hf_overrides"
+        )
+
+    max_num_tokens = config.max_num_batched_tokens or max(
+        backend.max_num_batched_tokens,
+        config.max_num_seqs or 0,
+        0 if config.enable_chunked_prefill else max_model_len,
+    )
+    if not config.enable_chunked_prefill and max_num_tokens < max_model_len:
+        raise ValueError(
+            f"max_num_batched_tokens={max_num_tokens} is below max_model_len={max_model_len}, "
+            "so long prompts need enable_chunked_prefill=True; turn it on, or raise the budget"
+        )
+    max_num_seqs = min(config.max_num_seqs or backend.max_num_seqs, max_num_tokens)
+    max_num_tokens = min(max_num_tokens, max_num_seqs * max_model_len)
+
+    vocab_size = family.spec.vocab_size
+    setup = Setup(
+        options=config.options,
+        device=backend.device,
+        dtype=dtype,
+        block_size=block_size,
+        limits=StepLimits(
+            max_num_tokens=max_num_tokens,
+            max_num_seqs=min(max(max_num_seqs, _MIN_LOGIT_ROWS), max_num_tokens),
+            max_seq_blocks=-(-max_model_len // block_size),
+        ),
+        vocab_size=vocab_size,
+        max_logprobs=vocab_size
+        if config.max_logprobs < 0
+        else min(config.max_logprobs, vocab_size),
+        cache_groups=cache_groups,
+    )
+    return Resolved(setup, max_model_len, max_num_seqs)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _dtype(config: WorkerConfig, family: Family, backend: Backend) -> torch.dtype:
+    if config.dtype != "auto":
+        return getattr(torch, config.dtype)
+    saved = family.config.get("dtype") or family.config.get("torch_dtype")
+    narrow = [dtype for dtype in backend.dtypes if dtype.itemsize == 2]
+    return next((dtype for dtype in narrow if dtype_name(dtype) == saved), backend.dtypes[0])

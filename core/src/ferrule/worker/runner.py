@@ -1,0 +1,154 @@
+"""Running one step: pad it to its bucket, upload it in one piece, and launch its program."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ferrule.backend import (
+    Backend,
+    Batch,
+    CacheSpec,
+    Layout,
+    Program,
+    Samples,
+    SamplingStages,
+    Setup,
+    Shape,
+    padded,
+)
+from ferrule.backend.layout import Ints
+
+from .protocol import LogprobArrays, Step, StepResult
+from .sampling_rows import ALL_STAGES, SamplingRows, as_sampling
+
+
+class Runner:
+    def __init__(
+        self, backend: Backend, setup: Setup, model: nn.Module, layers: Sequence[CacheSpec]
+    ) -> None:
+        self.setup = setup
+        self.attention = backend.attention(setup)
+        self.graphs = backend.graphs(setup)
+        self._sampler = backend.sampler(setup)
+        self._transfers = backend.transfers(setup)
+        self._model, self._layers = model, layers
+        self._sampling_rows = SamplingRows(self._sampler)
+        self._caches: list[Tensor] = []
+        self._programs: dict[Shape, Program] = {}
+
+    @property
+    def bytes_per_block(self) -> int:
+        return sum(map(self.attention.bytes_per_block, self._layers))
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        assert not self._programs, "programs hold the addresses of the cache"
+        self._caches = [self.attention.allocate(spec, num_blocks + 1) for spec in self._layers]
+
+    @torch.no_grad()
+    def execute(self, step: Step) -> Callable[[], StepResult]:
+        for admission in step.admissions:
+            self._sampling_rows.admit(admission)
+        for bias in step.biases:
+            self._sampling_rows.set_bias(bias)
+        bucket = step.layout.bucket
+        arrays, stages = self._pack(step)
+        program = self._programs.get(bucket) or self._program(bucket, arrays, stages)
+        samples = program(self._transfers.upload(list(arrays.values())))
+
+        if SamplingStages.LOGPROBS not in stages:
+            wait = self._transfers.download(samples[:1])
+            return lambda: StepResult(wait()[0], None)
+        wait = self._transfers.download(samples)
+
+        def result() -> StepResult:
+            token_ids, *logprobs = wait()
+            return StepResult(token_ids, LogprobArrays(*logprobs))
+
+        return result
+
+    @torch.no_grad()
+    def rehearse(self, bucket: Shape, *, compile: bool = False) -> None:
+        """Run a step of this size, with every sampling stage, that touches no sequence's state."""
+        arrays, _ = self._pack(self._idle_step(bucket))
+        program = self._program(bucket, arrays, ALL_STAGES)
+        packed = self._transfers.upload(list(arrays.values()))
+        if compile:
+            program = self.graphs.compile(program, bucket, packed)
+        self._transfers.download(program(packed))()
+        if compile:
+            self._programs[bucket] = program
+
+    def _pack(self, step: Step) -> tuple[dict[str, Ints], SamplingStages]:
+        """The core's arrays have dotted names, which keeps them apart from the plan's."""
+        bucket = step.layout.bucket
+        sampling, stages = self._sampling_rows.gather(step)
+        return {
+            ".token_ids": padded(step.token_ids, bucket.num_tokens),
+            ".positions": padded(step.layout.positions, bucket.num_tokens),
+            ".logit_indices": padded(step.logit_indices, bucket.num_seqs),
+            ".sampling": sampling,
+            **self.attention.plan(step.layout),
+        }, stages
+
+    def _program(self, bucket: Shape, arrays: dict[str, Ints], stages: SamplingStages) -> Program:
+        shapes = {name: array.shape for name, array in arrays.items()}
+        return partial(self._run, bucket, shapes, stages)
+
+    def _run(
+        self,
+        bucket: Shape,
+        shapes: dict[str, tuple[int, ...]],
+        stages: SamplingStages,
+        packed: Tensor,
+    ) -> Samples:
+        *sizes, _ = map(math.prod, shapes.values())
+        parts = packed.split([*sizes, len(packed) - sum(sizes)])
+        tensors = {
+            name: part if len(shape) == 1 else part.view(shape)
+            for (name, shape), part in zip(shapes.items(), parts, strict=True)
+        }
+        sampling = as_sampling(tensors.pop(".sampling"), stages)
+        batch = Batch(
+            bucket=bucket,
+            token_ids=self._sampler.resolve(tensors.pop(".token_ids")),
+            positions=tensors.pop(".positions"),
+            logit_indices=tensors.pop(".logit_indices"),
+            plan=tensors,
+            caches=self._caches,
+            attention=self.attention,
+        )
+        return self._sampler.sample(self._model(batch), sampling)
+
+    def _idle_step(self, bucket: Shape) -> Step:
+        """As many sequences and tokens as fit, with no past, all in the spare block."""
+        num_seqs, block_size = min(bucket.num_seqs, bucket.num_tokens), self.setup.block_size
+        num_seqs = min(num_seqs, bucket.num_blocks)
+        max_blocks = min(bucket.max_seq_blocks, bucket.num_blocks // num_seqs)
+        longest = min(bucket.max_query_len, max_blocks * block_size)
+        extra = bucket.num_tokens - num_seqs - (longest - 1) * np.arange(num_seqs, dtype=np.int32)
+        query_lens = 1 + extra.clip(0, longest - 1)
+        query_starts = np.concatenate(([0], query_lens.cumsum()), dtype=np.int32)
+        tokens = np.arange(query_starts[-1], dtype=np.int32)
+        positions = tokens - query_starts[:-1].repeat(query_lens)
+        num_groups, none = len(self.setup.cache_groups), np.empty(0, np.int32)
+        layout = Layout(
+            bucket=bucket,
+            block_size=block_size,
+            query_starts=query_starts,
+            seq_lens=query_lens,
+            positions=positions,
+            slots=np.tile(positions % block_size, (num_groups, 1)),
+            block_tables=np.zeros((num_groups, num_seqs, bucket.max_seq_blocks), np.int32),
+        )
+        return Step(
+            layout=layout,
+            token_ids=np.zeros_like(positions),
+            logit_indices=none,
+            num_logprobs=none,
+            draw_rows=none,
+            targets=none,
+        )

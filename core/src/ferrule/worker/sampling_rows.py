@@ -1,0 +1,106 @@
+"""Each running sequence's sampler settings, kept in arrays so that a step costs one gather."""
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, float32
+
+from ferrule.backend import Sampler, Sampling, SamplingStages
+from ferrule.backend.layout import Ints
+
+from .protocol import Admission, Bias, SamplerSettings, Step
+
+_INTS = ("rows", "targets", "key0", "key1", "num_logprobs", "has_bias", "has_penalties", "top_k")
+_FLOATS = (
+    "temperature",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+)
+_ROWS, _TARGETS, _KEY0, _KEY1, _NUM_LOGPROBS, _HAS_BIAS = range(6)
+
+ALL_STAGES = ~SamplingStages(0)
+
+
+class SamplingRows:
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
+        self._spare_row = sampler.setup.limits.max_num_seqs
+        num_rows = self._spare_row + 1
+        self._fields = np.zeros((len(_INTS) + len(_FLOATS), num_rows), np.int32)
+        self._seeds = np.zeros(num_rows, np.uint64)
+        self._stages = np.zeros(num_rows, np.int32)
+        self._write(self._spare_row, SamplerSettings(temperature=0.0))
+        self._fields[_TARGETS, self._spare_row] = 0
+
+    def admit(self, admission: Admission) -> None:
+        row = admission.row
+        self._seeds[row] = admission.seed % 2**64
+        if SamplingStages.PENALTIES in self._write(row, admission.settings):
+            self._sampler.set_history(row, admission.prompt_ids, admission.output_ids)
+
+    def set_bias(self, bias: Bias) -> None:
+        flag, has_bias = SamplingStages.BIAS.value, bool(bias.values)
+        self._fields[_HAS_BIAS, bias.row] = has_bias
+        self._stages[bias.row] = self._stages[bias.row] & ~flag | flag * has_bias
+        if has_bias:
+            token_ids = np.fromiter(bias.values, np.int32)
+            values = np.fromiter(bias.values.values(), np.float32)
+            self._sampler.set_bias(bias.row, token_ids, values, bias.others)
+
+    def gather(self, step: Step) -> tuple[Ints, SamplingStages]:
+        """The fields of `Sampling` as one [num_fields, num_seqs] array, and the stages in use."""
+        num_draws, num_logits = len(step.draw_rows), len(step.logit_indices)
+        rows = np.full(step.layout.bucket.num_seqs, self._spare_row)
+        rows[:num_draws] = step.draw_rows
+        fields = self._fields.take(rows, axis=1)
+        fields[_TARGETS, num_draws:num_logits] = step.targets
+        fields[_NUM_LOGPROBS, :num_logits] = step.num_logprobs
+
+        stages = SamplingStages(int(np.bitwise_or.reduce(self._stages[rows])))
+        if step.num_logprobs.max(initial=-1) >= 0:
+            stages |= SamplingStages.LOGPROBS
+        if SamplingStages.NOISE in stages:
+            positions = step.layout.positions[step.logit_indices[:num_draws]] + 1
+            keys = noise_keys(self._seeds[step.draw_rows], positions)
+            fields[_KEY0 : _KEY1 + 1, :num_draws] = keys
+        return fields, stages
+
+    def _write(self, row: int, s: SamplerSettings) -> SamplingStages:
+        has_penalties = (s.repetition_penalty, s.frequency_penalty, s.presence_penalty) != (1, 0, 0)
+        top_k = s.top_k if s.top_k < self._sampler.setup.vocab_size else 0
+        # Below float32's normal range top_p would round to 0, and keep no token at all.
+        floats = vars(s) | {"top_p": max(s.top_p, 1e-30)}
+        self._fields[: len(_INTS), row] = row, -1, 0, 0, -1, 0, has_penalties, top_k
+        self._fields[len(_INTS) :].view(np.float32)[:, row] = [floats[name] for name in _FLOATS]
+
+        stages = SamplingStages.PENALTIES if has_penalties else SamplingStages(0)
+        if s.temperature:
+            stages |= SamplingStages.NOISE
+            if top_k:
+                stages |= SamplingStages.TOP_K
+            if s.top_p < 1:
+                stages |= SamplingStages.TOP_P
+        self._stages[row] = stages.value
+        return stages
+
+
+def as_sampling(fields: Tensor, stages: SamplingStages) -> Sampling:
+    """What `SamplingRows.gather` made, once it is on the device."""
+    columns = *fields[: len(_INTS)], *fields[len(_INTS) :].view(float32)
+    return Sampling(stages=stages, **dict(zip(_INTS + _FLOATS, columns, strict=True)))
+
+
+def noise_keys(seeds: NDArray[np.uint64], positions: Ints) -> Ints:
+    """[2, num_draws] Mixed on the host, since some devices have no 64-bit integers."""
+    keys = _mix(_mix(seeds) + positions.astype(np.uint64))
+    return np.stack((keys, keys >> 32)).astype(np.int32)
+
+
+def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """One round of SplitMix64."""
+    x = x + 0x9E3779B97F4A7C15
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+    return x ^ (x >> 31)

@@ -1,0 +1,126 @@
+"""A model on a backend, from start-up to close."""
+
+import gc
+import logging
+import time
+import traceback
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from ferrule.backend import Backend, Buckets, Setup
+from ferrule.models.config import ModelConfig
+from ferrule.models.family import Family
+from ferrule.models.zoo import find_family, load_decoder
+from ferrule.weights.checkpoint import open_checkpoint
+
+from .discovery import create_backend
+from .protocol import Step, StepResult, WorkerConfig, WorkerInfo
+from .resolve import dtype_name, resolve
+from .runner import Runner
+from .warm_up import compile_buckets, count_blocks, format_bytes, planned_buckets
+
+logger = logging.getLogger(__name__)
+
+
+class Worker:
+    def __init__(self, config: WorkerConfig) -> None:
+        began = time.perf_counter()
+        device, self._backend = create_backend(config.device, config.options)
+        self._runner: Runner | None = None
+        try:
+            family = find_family(ModelConfig.load(config.source, config.hf_overrides))
+            self.info = self._start(config, family, device)
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # their locals hold the weights
+            self.close()
+            raise
+        logger.info("Ready in %.1f s", time.perf_counter() - began)
+
+    def execute(self, step: Step) -> Callable[[], StepResult]:
+        assert self._runner
+        return self._runner.execute(step)
+
+    def num_late_compilations(self) -> int:
+        assert self._runner
+        return self._runner.graphs.num_compilations() - self._num_compilations
+
+    def close(self) -> None:
+        self._runner = None
+        gc.collect()  # programs refer back to their runner
+        self._backend.close()
+
+    @torch.no_grad()
+    def _start(self, config: WorkerConfig, family: Family, device: str) -> WorkerInfo:
+        backend = self._backend
+        setup, max_model_len, max_num_seqs = resolve(config, family, device, backend)
+        logger.info("Loading %r on %s in %s", config.source.name, device, dtype_name(setup.dtype))
+        model = _load_model(config, family, backend, setup)
+        runner = self._runner = Runner(backend, setup, model, [a.cache for a in family.attention])
+
+        buckets = planned_buckets(runner)
+        num_blocks = count_blocks(runner, backend.memory(setup), buckets, config)
+        runner.allocate_cache(num_blocks)
+        buckets = compile_buckets(runner, buckets, show_progress=config.show_progress)
+        self._num_compilations = runner.graphs.num_compilations()
+
+        max_model_len = _reachable_len(max_model_len, buckets, setup.block_size)
+        _log_capacity(num_blocks, setup.block_size, runner.bytes_per_block, max_model_len)
+        return WorkerInfo(
+            device=device,
+            dtype=dtype_name(setup.dtype),
+            vocab_size=setup.vocab_size,
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_logprobs=setup.max_logprobs,
+            block_size=setup.block_size,
+            num_blocks=num_blocks,
+            num_groups=len(setup.cache_groups),
+            limits=setup.limits,
+            buckets=buckets,
+            overlap=backend.overlap,
+        )
+
+
+def _load_model(config: WorkerConfig, family: Family, backend: Backend, setup: Setup) -> nn.Module:
+    checkpoint = open_checkpoint(config.source, config.load_format, setup.device)
+    decoder = load_decoder(family, checkpoint, setup)
+    del checkpoint  # unmap the files before the backend packs its copy
+    return _lower(decoder, backend, setup)
+
+
+def _lower(module: nn.Module, backend: Backend, setup: Setup) -> nn.Module:
+    lowered = backend.lower(module, setup) if hasattr(module, "spec") else module
+    if lowered is module:
+        for name in [name for name, _ in module.named_children()]:
+            setattr(module, name, _lower(getattr(module, name), backend, setup))
+    return lowered
+
+
+def _reachable_len(max_model_len: int, buckets: Buckets, block_size: int) -> int:
+    """Smaller steps cannot shorten a context, so the longest bucket bounds every sequence."""
+    if buckets.eager:
+        return max_model_len
+    reach = block_size * max(min(s.max_seq_blocks, s.num_blocks) for s in buckets.shapes)
+    if reach < max_model_len:
+        logger.warning(
+            "max_model_len is lowered from %d to %d: no longer bucket compiled",
+            max_model_len,
+            reach,
+        )
+    return min(reach, max_model_len)
+
+
+def _log_capacity(num_blocks: int, block_size: int, block_bytes: int, max_model_len: int) -> None:
+    num_tokens = num_blocks * block_size
+    logger.info(
+        f"KV cache: {num_tokens:,} tokens in {num_blocks:,} blocks "
+        f"({format_bytes(num_blocks * block_bytes)}), "
+        f"enough for {num_tokens / max_model_len:.1f} contexts of {max_model_len:,} tokens"
+    )
+    if num_tokens < max_model_len:
+        logger.warning(
+            f"The KV cache holds {num_tokens:,} tokens, fewer than max_model_len="
+            f"{max_model_len:,}: longer requests will be refused"
+        )
