@@ -70,14 +70,14 @@ class Engine:
         self._scheduler.add(Job(request, next(self._arrivals), seed, max_len))
 
     def abort(self, request_id: str, index: int | None = None) -> None:
-        """End a request, or one of its started samples, with no update. Unknown ones are ignored."""
+        """End a request, or one sample that has had an update. Unknown ones are ignored."""
         if job := self._scheduler.jobs.get(request_id):
             for each in list(job.sequences) if index is None else [index]:
                 if sequence := job.sequences.get(each):
                     self._scheduler.finish(sequence)
 
     def step(self) -> list[Update]:
-        """If this raises, an interrupt included, all requests are dropped and the engine is idle."""
+        """If this raises, an interrupt included, it drops all requests and can be used again."""
         try:
             return self._step()
         except BaseException:

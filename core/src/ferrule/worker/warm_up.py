@@ -104,7 +104,7 @@ def _run_largest(runner: Runner, buckets: Buckets) -> None:
     ran: set[Shape] = set()
     failed: set[Shape] = set()
     for size in Shape._fields:
-        for shape in sorted(buckets.shapes[::-1], key=attrgetter(size), reverse=True):
+        for shape in sorted(buckets.shapes, key=attrgetter(size, *Shape._fields), reverse=True):
             if shape in ran:
                 break
             if shape in failed:

@@ -1,0 +1,167 @@
+"""Random arrivals, aborts and tiny pools against a simulated worker."""
+
+import random
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from ferrule.backend import Buckets
+from ferrule.engine.engine import Engine
+from ferrule.engine.request import Request
+from tests.support.simulator import VOCAB_SIZE, Simulator, digests, expected_tokens, make_info
+
+
+def random_info(rng):
+    info = make_info(
+        block_size=rng.choice([1, 2, 4, 8]),
+        num_blocks=rng.choice([3, 8, 16, 40]),
+        max_model_len=rng.choice([16, 40]),
+        max_num_seqs=rng.choice([1, 3, 8]),
+        budget=rng.choice([1, 5, 16, 64]),
+        num_groups=rng.choice([1, 2]),
+        overlap=rng.choice([0, 1, 2]),
+    )
+    if rng.random() < 0.5:
+        return info
+    shape = info.limits.shape
+    shapes = [shape(1)]  # all that warm-up guarantees
+    for _ in range(rng.randrange(6)):
+        size, blocks = rng.choice([2, 4, 16]), rng.choice([2, 5, None])
+        bucket = shape(*rng.choice([(size, size, 1), (size, 1, size), (size, 3, size)]), blocks)
+        shapes.append(bucket._replace(num_blocks=rng.randint(1, bucket.num_blocks)))
+    return replace(info, buckets=Buckets(shapes))
+
+
+def random_request(rng, request_id, stems):
+    def tokens(most):
+        return [rng.randrange(VOCAB_SIZE) for _ in range(rng.randint(1, most))]
+
+    def sometimes(value, otherwise=None):
+        return value if rng.random() < 0.25 else otherwise
+
+    stem = rng.choice(stems)
+    return Request(
+        request_id=request_id,
+        prompt_ids=np.array(stem[: rng.randint(1, len(stem))] + sometimes(tokens(6), []), np.int32),
+        n=rng.choice([1, 1, 2, 7]),
+        seed=rng.randrange(3),
+        max_tokens=rng.choice([1, 3, 12, None]),
+        min_tokens=sometimes(3, 0),
+        stop_token_ids=frozenset(sometimes(tokens(2), ())),
+        allowed_token_ids=sometimes(frozenset(rng.sample(range(VOCAB_SIZE), 6))),
+        bad_words=sometimes((tuple(tokens(2)), tuple(tokens(3))), ()),
+        logprobs=sometimes(1),
+        prompt_logprobs=sometimes(0),
+        priority=sometimes(rng.randint(-1, 1), 0),
+        cache_salt=sometimes("salt"),
+        stream=rng.random() < 0.5,
+    )
+
+
+class BlockAudit:
+    """Holds the pools' books against the tables, and each write against the block's history."""
+
+    def __init__(self, engine, simulator):
+        self.scheduler, self.info = engine._scheduler, engine.info
+        self.pools = self.scheduler.blocks.pools
+        self.num_filled = np.zeros((len(self.pools), self.info.num_blocks + 1), int)
+        for pool, filled in zip(self.pools, self.num_filled, strict=True):
+            pool.allocate = self._blanking(pool.allocate, filled)
+        simulator.before_step = self.check_writes
+
+    @staticmethod
+    def _blanking(allocate, filled):
+        def wrapper(count):
+            blocks = allocate(count)
+            filled[blocks] = 0
+            return blocks
+
+        return wrapper
+
+    def check_writes(self, step):
+        """Each slot is written once, and a block is shared only from the step that fills it."""
+        size = self.info.block_size
+        for pool, filled, slots in zip(self.pools, self.num_filled, step.layout.slots, strict=True):
+            for block, offset in zip(*np.divmod(slots, size), strict=True):
+                assert filled[block] == offset
+                filled[block] += 1
+            assert (filled[pool.ref_counts > 1] == size).all()
+
+    def check_books(self):
+        blocks = self.scheduler.blocks
+        for group, pool in enumerate(self.pools):
+            held = [pin[group] for pin in self.scheduler._pins.values()]
+            held += [
+                row[:n] for row, n in zip(blocks.tables[group], blocks.num_blocks, strict=True)
+            ]
+            counts = np.bincount(np.concatenate(held), minlength=self.info.num_blocks + 1)
+            assert (pool.ref_counts == counts).all()
+            assert pool.num_free == self.info.num_blocks - np.count_nonzero(counts)
+
+
+def run_scenario(seed):
+    rng = random.Random(seed)
+    simulator = Simulator(random_info(rng))
+    engine = Engine(
+        simulator, prefix_caching=rng.random() < 0.7, chunked_prefill=rng.random() < 0.9
+    )
+    audit = BlockAudit(engine, simulator)
+    stems = [[rng.randrange(VOCAB_SIZE) for _ in range(rng.randint(10, 24))] for _ in range(2)]
+    arrivals = [random_request(rng, str(index), stems) for index in range(12)]
+    admitted, ended, outputs, scores = {}, set(), defaultdict(list), {}
+
+    for _ in range(20_000):
+        while arrivals and rng.random() < 0.3:
+            request = arrivals.pop()
+            try:
+                admitted[request.request_id] = request, engine.check(request)
+            except ValueError:
+                continue
+            engine.add(request)
+        if admitted and rng.random() < 0.02:
+            request, _ = rng.choice(list(admitted.values()))
+            engine.abort(request.request_id)
+            ended |= {(request.request_id, index) for index in range(request.n)}
+
+        for update in engine.step():
+            key = update.request_id, update.index
+            request, max_len = admitted[update.request_id]
+            assert key not in ended
+            if update.logprobs is not None:
+                state = digests([*request.prompt_ids, *outputs[key]])[-1]
+                assert [entry.logprob for entry in update.logprobs] == [state]
+            if update.prompt_logprobs is not None:
+                assert scores.setdefault(key, update.prompt_logprobs) is update.prompt_logprobs
+            outputs[key] += update.token_ids
+            expected = expected_tokens(request, update.index, max_len)
+            assert outputs[key] == expected[: len(outputs[key])]
+            assert (outputs[key] == expected) == (update.finish_reason is not None)
+            if update.finish_reason:
+                is_stop = expected[-1] in request.stop_token_ids
+                assert update.finish_reason == ("stop" if is_stop else "length")
+                ended.add(key)
+            elif rng.random() < 0.02:  # as a stop string would
+                engine.abort(*key)
+                ended.add(key)
+        audit.check_books()
+        if not arrivals and not engine.has_unfinished:
+            break
+
+    assert ended == {(r.request_id, i) for r, _ in admitted.values() for i in range(r.n)}
+    for request, _ in admitted.values():
+        if request.prompt_logprobs is not None and outputs[request.request_id, 0]:
+            entries = scores[request.request_id, 0]
+            assert [entry.logprob for entry in entries] == digests(request.prompt_ids)[:-1]
+            assert [entry.rank for entry in entries] == request.prompt_ids[1:].tolist()
+    assert engine.stats().num_used_blocks == 0
+    return engine.stats()
+
+
+@pytest.mark.parametrize("first", [0, pytest.param(1000, marks=pytest.mark.slow)])
+def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(first):
+    """The expected tokens are the same at every overlap, so this compares those as well."""
+    runs = [run_scenario(seed) for seed in range(first, first + (3000 if first else 200))]
+    assert sum(stats.num_preemptions for stats in runs) > 200
+    assert sum(stats.num_cached_tokens for stats in runs) > 1000

@@ -1,0 +1,142 @@
+"""A worker with no model, which checks every step that the engine gives it.
+
+A cache slot holds a digest of all tokens up to its own, and a draw is a function of that digest.
+So a request gets the tokens of `expected_tokens` only if each read found the right blocks.
+"""
+
+import numpy as np
+
+from ferrule.backend import SPARE_BLOCK, Buckets, StepLimits
+from ferrule.worker.protocol import LogprobArrays, StepResult, WorkerInfo
+
+VOCAB_SIZE = 12
+
+
+def make_info(
+    *, block_size=4, num_blocks=64, max_model_len=64, max_num_seqs=8, budget=32, **overrides
+):
+    limits = StepLimits(
+        max_num_tokens=budget,
+        max_num_seqs=min(max_num_seqs, budget),
+        max_seq_blocks=-(-max_model_len // block_size),
+    )
+    defaults = {"num_groups": 1, "buckets": Buckets(eager=True), "overlap": 1}
+    return WorkerInfo(
+        device="simulator",
+        dtype="float32",
+        vocab_size=VOCAB_SIZE,
+        max_model_len=max_model_len,
+        max_num_seqs=limits.max_num_seqs,
+        max_logprobs=1,
+        block_size=block_size,
+        num_blocks=num_blocks,
+        limits=limits,
+        **defaults | overrides,
+    )
+
+
+def digests(token_ids):
+    chain = [0]
+    for token_id in token_ids:
+        chain.append(_extend(chain[-1], token_id))
+    return chain[1:]
+
+
+def expected_tokens(request, index, max_len):
+    """What one sample must come to, worked out with no cache, batch or scheduler."""
+    output, digest = [], digests(request.prompt_ids)[-1]
+    while len(request.prompt_ids) + len(output) < max_len:
+        allowed = set(request.allowed_token_ids or range(VOCAB_SIZE))
+        if len(output) < request.min_tokens:
+            allowed -= request.stop_token_ids
+        for *lead, last in request.bad_words:
+            if output[len(output) - len(lead) :] == lead:
+                allowed.discard(last)
+        output.append(_draw(digest, request.seed + index, allowed))
+        if output[-1] in request.stop_token_ids:
+            break
+        digest = _extend(digest, output[-1])
+    return output
+
+
+def _extend(digest, token_id):
+    return (digest * 1_000_003 + int(token_id) + 1) % 16_777_213  # exact in float32
+
+
+def _draw(digest, seed, allowed):
+    return sorted(allowed)[hash((digest, seed)) % len(allowed)] if allowed else -1
+
+
+class Simulator:
+    def __init__(self, info):
+        self.info = info
+        self.steps = []
+        self.before_step = lambda step: None
+        self._cache = np.full((info.num_groups, (info.num_blocks + 1) * info.block_size), -1)
+        self._seeds, self._allowed, self._last = {}, {}, {}
+
+    def num_late_compilations(self):
+        return 0
+
+    def close(self):
+        pass
+
+    def execute(self, step):
+        self.before_step(step)
+        self.steps.append(step)
+        self._check_shape(step)
+        for admission in step.admissions:
+            self._seeds[admission.row] = admission.seed
+            self._allowed[admission.row] = set(range(VOCAB_SIZE))
+            self._last.pop(admission.row, None)
+        for row, values, others in step.biases:
+            self._allowed[row] = {t for t in range(VOCAB_SIZE) if values.get(t, others) > -np.inf}
+
+        states = np.array(self._forward(step))[step.logit_indices]
+        token_ids = []
+        for row, digest in zip(step.draw_rows.tolist(), states.tolist(), strict=False):
+            token_ids.append(_draw(digest, self._seeds[row], self._allowed[row]))
+            self._last[row] = max(token_ids[-1], 0)
+        token_ids = np.array([*token_ids, *step.targets], np.int32)
+        logprobs = states.astype(np.float32)
+        arrays = LogprobArrays(logprobs, token_ids, token_ids[:, None], logprobs[:, None])
+        return lambda: StepResult(token_ids, arrays)
+
+    def _forward(self, step):
+        layout, size, states = step.layout, self.info.block_size, []
+        token_ids = [t if t >= 0 else self._last[~t] for t in step.token_ids.tolist()]
+        for seq, seq_len in enumerate(layout.seq_lens):
+            start, stop = layout.query_starts[seq : seq + 2]
+            past, at = seq_len - (stop - start), np.arange(seq_len)
+            slots = layout.block_tables[:, seq, at // size] * size + at % size
+            assert (slots // size != SPARE_BLOCK).all()
+            assert (slots[:, past:] == layout.slots[:, start:stop]).all()
+            assert (layout.positions[start:stop] == at[past:]).all()
+
+            context = np.take_along_axis(self._cache, slots[:, :past], axis=1)
+            assert (context == context[0]).all(), "the groups disagree"
+            chain = np.append(0, context[0])
+            implied_ids = (chain[1:] - chain[:-1] * 1_000_003 - 1) % 16_777_213
+            assert (implied_ids < VOCAB_SIZE).all(), "the context is not one sequence's"
+            digest = int(chain[-1])
+            for token in range(start, stop):
+                digest = _extend(digest, token_ids[token])
+                self._cache[range(len(slots)), layout.slots[:, token]] = digest
+                states.append(digest)
+        return states
+
+    def _check_shape(self, step):
+        layout, info = step.layout, self.info
+        blocks = -(-layout.seq_lens // info.block_size)
+        num_seqs = max(len(blocks), len(step.logit_indices))
+        shape = len(step.token_ids), num_seqs, max(layout.query_lens), max(blocks), sum(blocks)
+        assert min(layout.query_lens) >= 1
+        assert layout.bucket.covers(shape)
+        assert layout.bucket in info.buckets.shapes or info.buckets.eager
+        assert layout.bucket.num_tokens <= info.limits.max_num_tokens
+        assert layout.bucket.num_seqs <= info.limits.max_num_seqs
+        assert layout.block_tables.shape[2] <= layout.bucket.max_seq_blocks
+        if max(layout.query_lens) == 1:
+            for seq, block in enumerate(layout.slots[0] // info.block_size):
+                others = np.delete(layout.block_tables[0], seq, axis=0)
+                assert block not in others, "a decode reads what another writes in the same step"

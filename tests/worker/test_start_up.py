@@ -1,0 +1,161 @@
+"""Sizing, warm-up and refusals, on the portable backend with one part changed at a time."""
+
+import json
+import logging
+
+import numpy as np
+import pytest
+import torch
+
+from ferrule.backend import Backend, Buckets, Graphs, Linear, Memory, Options, Shape
+from ferrule.engine.engine import Engine
+from ferrule.engine.request import Request
+from ferrule.weights.source import ModelSource
+from ferrule.worker import worker
+from ferrule.worker.protocol import WorkerConfig
+
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 50,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 64,
+}
+BLOCK_BYTES = 2 * 16 * 2 * 32 * 4
+
+
+class Portable(Backend):
+    device = torch.device("cpu")
+    max_num_batched_tokens = 32
+    max_num_seqs = 4
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    monkeypatch.setattr(logging.getLogger("ferrule"), "propagate", True)
+
+    def start(backend=Portable, **fields):
+        monkeypatch.setattr(worker, "create_backend", lambda _, options: ("toy", backend(options)))
+        fields = {"dtype": "float32", "load_format": "dummy"} | fields
+        return Engine(worker.Worker(WorkerConfig(source=ModelSource(str(tmp_path)), **fields)))
+
+    return start
+
+
+def generate(engine, prompt_len=20):
+    prompt_ids = np.arange(prompt_len, dtype=np.int32)
+    engine.add(Request(request_id="a", prompt_ids=prompt_ids, seed=1, max_tokens=None))
+    token_ids = []
+    while engine.has_unfinished:
+        token_ids += [token_id for update in engine.step() for token_id in update.token_ids]
+    return token_ids
+
+
+def with_buckets(shapes, fails=lambda bucket: False):
+    class Compiler(Graphs):
+        def buckets(self):
+            return Buckets(Shape(*shape) for shape in shapes)
+
+        def compile(self, step, bucket, example):
+            if fails(bucket):
+                raise RuntimeError("status 26")
+            return step
+
+    return type("Compiling", (Portable,), {"graphs": lambda self, setup: Compiler(setup)})
+
+
+def with_memory(free, reserve=0):
+    class Report(Memory):
+        def free_bytes(self):
+            return free
+
+        def reserve_bytes(self):
+            return reserve
+
+        def peak_bytes(self, run):
+            assert super().peak_bytes(run) > 32 * 50 * 4  # at least the logits
+            return 3 * BLOCK_BYTES
+
+    return type("Measured", (Portable,), {"memory": lambda self, setup: Report(setup)})
+
+
+def test_the_cache_gets_what_the_peak_and_the_reserve_leave(start, caplog):
+    with caplog.at_level(logging.INFO, "ferrule"):
+        engine = start(with_memory(free=20 * BLOCK_BYTES, reserve=4 * BLOCK_BYTES))
+    assert engine.info.num_blocks == 20 - 3 - 4 - 1
+    assert "KV cache: 192 tokens in 12 blocks" in caplog.text
+
+
+def test_too_little_memory_names_the_sizes_and_the_way_out(start):
+    with pytest.raises(ValueError, match=r"16\.0 KiB is free.*24\.0 KiB.*gpu_memory_utilization"):
+        start(with_memory(free=2 * BLOCK_BYTES))
+
+
+def test_an_explicit_cache_size_includes_the_spare_block(start):
+    assert start(kv_cache_bytes=10 * BLOCK_BYTES).info.num_blocks == 9
+
+
+def test_buckets_above_the_budget_or_that_fail_are_named_and_left_out(start, caplog):
+    shapes = [(1, 1, 1, 4, 4), (8, 1, 8, 4, 4), (16, 1, 16, 4, 4), (200, 1, 200, 4, 4)]
+    engine = start(with_buckets(shapes, fails=lambda bucket: bucket.num_tokens == 16))
+    assert engine.info.buckets.shapes == tuple(shapes[:2])
+    assert "max_num_batched_tokens is 32: 200 tokens" in caplog.text
+    assert "failed to compile: 16 tokens" in caplog.text
+    assert "status 26" in caplog.text
+    assert generate(engine) == generate(start())
+
+
+def test_a_bucket_is_added_when_none_reaches_the_full_context(start, caplog):
+    engine = start(with_buckets([(8, 1, 8, 2, 2)]))
+    assert "one is added" in caplog.text
+    assert generate(engine) == generate(start())
+
+
+def test_the_context_is_lowered_when_no_longer_bucket_compiles(start, caplog):
+    engine = start(with_buckets([(8, 1, 8, 2, 2)], fails=lambda bucket: bucket.max_seq_blocks > 2))
+    assert "max_model_len is lowered from 64 to 32" in caplog.text
+    assert generate(engine) == generate(start())[:12]
+
+
+def test_with_no_bucket_left_the_error_says_what_to_change(start):
+    with pytest.raises(RuntimeError, match=r"no bucket compiled.*lower max_model_len"):
+        start(with_buckets([(8, 1, 8, 4, 4)], fails=lambda bucket: True))
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"options": Options(deterministic=True)}, "toy backend does not support deterministic"),
+        ({"dtype": "float16"}, "dtype='float16' is not supported by toy; use one of float32"),
+        ({"block_size": 24}, "block_size=24 is not supported by toy; use one of 8, 16"),
+        ({"max_model_len": 65}, "max_model_len=65 exceeds the model's context of 64"),
+        ({"enable_chunked_prefill": False, "max_num_batched_tokens": 8}, "8 is below .*=64"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_any_weight_is_read(start, fields, message):
+    backend = type("Narrow", (Portable,), {"dtypes": (torch.float32,)})
+    with pytest.raises(ValueError, match=message):
+        start(backend, load_format="safetensors", **fields)  # the folder has no weights
+
+
+@pytest.mark.parametrize(
+    ("saved", "chosen"), [("float32", "bfloat16"), ("float16", "float16"), (None, "bfloat16")]
+)
+def test_auto_dtype_keeps_a_16_bit_checkpoint_and_narrows_others(start, saved, chosen):
+    assert start(dtype="auto", hf_overrides={"torch_dtype": saved}).info.dtype == chosen
+
+
+def test_lowering_goes_top_down_and_stops_at_a_replacement(start):
+    offered = []
+
+    class Lowering(Portable):
+        def lower(self, module, setup):
+            offered.append(type(module).__name__)
+            return torch.nn.Sequential(module) if offered[-1] == "MLP" else module
+
+    assert generate(start(Lowering)) == generate(start())
+    block = ["Block", "Norm", "SelfAttention", "Linear", "Linear", "Norm", "MLP"]
+    assert offered == ["Decoder", "Embedding", *block, *block, "Norm", Linear.__name__]
