@@ -1,0 +1,72 @@
+"""The project's checks. `./run nox` starts them in the environment that it keeps."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["lint", "types", "imports", "tests"]
+
+
+def tool(session: nox.Session, *arguments: str) -> None:
+    session.run(str(Path(sys.executable).with_name(arguments[0])), *arguments[1:])
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """ruff, on all code."""
+    tool(session, "ruff", "check")
+    tool(session, "ruff", "format", "--check")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """mypy, on the sources."""
+    tool(session, "mypy")
+
+
+@nox.session
+def imports(session: nox.Session) -> None:
+    """import-linter: the layers, and what a backend may import."""
+    tool(session, "lint-imports")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """The test suite."""
+    tool(session, "pytest", "-m", "not slow", *session.posargs)
+
+
+@nox.session
+def slow(session: nox.Session) -> None:
+    """The longer sweeps that the suite leaves out."""
+    tool(session, "pytest", "-m", "slow", *session.posargs)
+
+
+@nox.session
+def gpu(session: nox.Session) -> None:
+    """The CUDA backend on a real GPU: kernels, conformance and parity with transformers."""
+    areas = ["tests/cuda", "tests/triton", "tests/conformance", "tests/models"]
+    tool(session, "pytest", "--device", "cuda", *areas, *session.posargs)
+
+
+@nox.session(venv_backend="venv")
+@nox.parametrize("backend", ["cpu", "cuda"])
+def install(session: nox.Session, backend: str) -> None:
+    """The core and one backend install from their two paths alone, and work elsewhere."""
+    from importlib.metadata import version
+
+    scratch = Path(session.create_tmp()).resolve()
+    sources = scratch / "sources"
+    shutil.rmtree(sources, ignore_errors=True)
+    session.run("git", "clone", "--quiet", ".", str(sources), external=True)
+    session.install(f"torch=={version('torch')}")
+    session.install(str(sources / "core"), str(sources / "backends" / backend))
+    shutil.rmtree(sources)
+    session.chdir(scratch)
+    session.run("ferrule", "backends", success_codes=[0, 1])
+    session.run("python", "-c", f"import ferrule_{backend}.backend")
+    if backend == "cpu":
+        session.run("ferrule", "generate", "Why is the sky blue?")
