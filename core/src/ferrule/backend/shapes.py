@@ -1,10 +1,10 @@
 """The sizes of a step, and the buckets that steps are padded to. Nothing here imports torch."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import ge
 from typing import NamedTuple
-
-import numpy as np
 
 
 class Shape(NamedTuple):
@@ -20,7 +20,7 @@ class Shape(NamedTuple):
     """Cache blocks of all contexts together, a shared block counted once for each reader."""
 
     def covers(self, other: "Shape") -> bool:
-        return all(mine >= theirs for mine, theirs in zip(self, other, strict=True))
+        return all(map(ge, self, other))
 
     def __str__(self) -> str:
         return (
@@ -63,12 +63,9 @@ class Buckets:
     def __init__(self, shapes: Iterable[Shape] = (), *, eager: bool = False) -> None:
         self.shapes = tuple(sorted(set(shapes)))
         self.eager = eager
-        self._sizes = np.array(self.shapes, np.int64).reshape(-1, len(Shape._fields))
 
     def bucket(self, shape: Shape) -> Shape | None:
-        if self.shapes:
-            covering = (self._sizes >= shape).all(axis=1)
-            first = covering.argmax()
-            if covering[first]:
-                return self.shapes[first]
+        for bucket in self.shapes[bisect_left(self.shapes, shape) :]:
+            if bucket.covers(shape):
+                return bucket
         return shape if self.eager else None

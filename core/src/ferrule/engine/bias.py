@@ -23,7 +23,7 @@ def review_bias(rows: Rows, row: int) -> Bias | None:
         banned |= request.stop_token_ids
     if rows.max_pending[row]:  # otherwise each new token can complete a bad word's lead
         rows.review_at[row] = min(prompt_len + request.min_tokens, NEVER) if is_too_short else NEVER
-    if banned == sequence.banned:
+    if frozenset(banned) == sequence.banned:
         return None
     sequence.banned = frozenset(banned)
 

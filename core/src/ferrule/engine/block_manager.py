@@ -56,7 +56,7 @@ class BlockManager:
 
     def can_assign(self, prefix: Prefix, num_blocks: int) -> bool:
         """Whether `num_blocks` fit. Idle blocks of the prefix count as free until they are held."""
-        return all(
+        return num_blocks <= self.num_free or all(
             num_blocks - np.count_nonzero(pool.ref_counts[blocks]) <= pool.num_free
             for pool, blocks in zip(self.pools, prefix, strict=True)
         )

@@ -25,18 +25,20 @@ class BlockPool:
 
     def allocate(self, count: int) -> list[int]:
         blocks = [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
-        self.ref_counts[blocks] = 1
+        self.ref_counts.put(blocks, 1)
         return blocks
 
     def hold(self, blocks: Ints) -> None:
-        for block in blocks[self.ref_counts[blocks] == 0].tolist():
+        counts = self.ref_counts.take(blocks)
+        self.ref_counts.put(blocks, counts + 1)
+        for block in blocks[counts == 0].tolist():
             del self._idle[block]
-        self.ref_counts[blocks] += 1
 
     def release(self, blocks: Ints) -> None:
         """The last go first: a prefix is of no use without its beginning."""
-        self.ref_counts[blocks] -= 1
-        for block in reversed(blocks[self.ref_counts[blocks] == 0].tolist()):
+        counts = self.ref_counts.take(blocks) - 1
+        self.ref_counts.put(blocks, counts)
+        for block in reversed(blocks[counts == 0].tolist()):
             if block in self._hashes:
                 self._idle[block] = None
             else:

@@ -138,8 +138,10 @@ class Draft:
         )
 
     def _has_bucket(self, shape: Shape) -> bool:
-        is_within_limits = shape.num_seqs <= self._info.limits.max_num_seqs
-        return is_within_limits and self._info.buckets.bucket(shape) is not None
+        buckets = self._info.buckets
+        if shape.num_seqs > self._info.limits.max_num_seqs:
+            return False
+        return buckets.eager or buckets.bucket(shape) is not None
 
     def _most(self, wanted: int, shape_of: Callable[[int], Shape]) -> int:
         """The largest count up to `wanted` whose shape has a bucket, or 0."""

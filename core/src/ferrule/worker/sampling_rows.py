@@ -1,5 +1,7 @@
 """Each running sequence's sampler settings, kept in arrays so that a step costs one gather."""
 
+from functools import lru_cache
+
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, float32
@@ -18,7 +20,7 @@ _FLOATS = (
     "frequency_penalty",
     "presence_penalty",
 )
-_ROWS, _TARGETS, _KEY0, _KEY1, _NUM_LOGPROBS, _HAS_BIAS = range(6)
+_ROWS, _TARGETS, _KEY0, _KEY1, _NUM_LOGPROBS, _HAS_BIAS, _HAS_PENALTIES = range(7)
 
 ALL_STAGES = ~SamplingStages(0)
 
@@ -37,7 +39,8 @@ class SamplingRows:
     def admit(self, admission: Admission) -> None:
         row = admission.row
         self._seeds[row] = admission.seed % 2**64
-        if SamplingStages.PENALTIES in self._write(row, admission.settings):
+        self._write(row, admission.settings)
+        if self._fields[_HAS_PENALTIES, row]:
             self._sampler.set_history(row, admission.prompt_ids, admission.output_ids)
 
     def set_bias(self, bias: Bias) -> None:
@@ -67,23 +70,33 @@ class SamplingRows:
             fields[_KEY0 : _KEY1 + 1, :num_draws] = keys
         return fields, stages
 
-    def _write(self, row: int, s: SamplerSettings) -> SamplingStages:
-        has_penalties = (s.repetition_penalty, s.frequency_penalty, s.presence_penalty) != (1, 0, 0)
-        top_k = s.top_k if s.top_k < self._sampler.setup.vocab_size else 0
-        # Below float32's normal range top_p would round to 0, and keep no token at all.
-        floats = vars(s) | {"top_p": max(s.top_p, 1e-30)}
-        self._fields[: len(_INTS), row] = row, -1, 0, 0, -1, 0, has_penalties, top_k
-        self._fields[len(_INTS) :].view(np.float32)[:, row] = [floats[name] for name in _FLOATS]
+    def _write(self, row: int, settings: SamplerSettings) -> None:
+        self._fields[:, row], self._stages[row] = _encode(settings, self._sampler.setup.vocab_size)
+        self._fields[_ROWS, row] = row
 
-        stages = SamplingStages.PENALTIES if has_penalties else SamplingStages(0)
-        if s.temperature:
-            stages |= SamplingStages.NOISE
-            if top_k:
-                stages |= SamplingStages.TOP_K
-            if s.top_p < 1:
-                stages |= SamplingStages.TOP_P
-        self._stages[row] = stages.value
-        return stages
+
+@lru_cache(maxsize=256)
+def _encode(s: SamplerSettings, vocab_size: int) -> tuple[Ints, int]:
+    """One column of fields, and the value of the stages that it needs."""
+    has_penalties = (s.repetition_penalty, s.frequency_penalty, s.presence_penalty) != (1, 0, 0)
+    top_k = s.top_k if s.top_k < vocab_size else 0
+    ints = {"targets": -1, "num_logprobs": -1, "has_penalties": has_penalties, "top_k": top_k}
+    # Below float32's normal range top_p would round to 0, and keep no token at all.
+    floats = vars(s) | {"top_p": max(s.top_p, 1e-30)}
+    column = np.concatenate(
+        (
+            np.array([ints.get(name, 0) for name in _INTS], np.int32),
+            np.array([floats[name] for name in _FLOATS], np.float32).view(np.int32),
+        )
+    )
+    stages = SamplingStages.PENALTIES if has_penalties else SamplingStages(0)
+    if s.temperature:
+        stages |= SamplingStages.NOISE
+        if top_k:
+            stages |= SamplingStages.TOP_K
+        if s.top_p < 1:
+            stages |= SamplingStages.TOP_P
+    return column, stages.value
 
 
 def as_sampling(fields: Tensor, stages: SamplingStages) -> Sampling:
@@ -100,7 +113,7 @@ def noise_keys(seeds: NDArray[np.uint64], positions: Ints) -> Ints:
 
 def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """One round of SplitMix64."""
-    x = x + 0x9E3779B97F4A7C15
-    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
-    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
-    return x ^ (x >> 31)
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
