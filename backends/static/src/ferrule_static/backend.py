@@ -1,17 +1,54 @@
+"""The portable defaults, run under the rules of an accelerator with static shapes."""
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
-from ferrule.backend import Backend, Graphs, Setup
+from ferrule.backend import Backend, Graphs, Options, Sampler, Setup
 
-from .graphs import StrictGraphs
+from .graphs import Compiler, StrictGraphs
+from .tracer import Tracer
+
+Ints = NDArray[np.int32]
 
 
 class StaticBackend(Backend):
-    """The portable defaults, run under the rules of an accelerator with static shapes."""
+    """It has no eager mode, so `enforce_eager` changes nothing."""
 
     device = torch.device("cpu")
     max_num_batched_tokens = 128
     max_num_seqs = 32
     overlap = 1
 
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._compiler = Compiler()
+
     def graphs(self, setup: Setup) -> Graphs:
-        return StrictGraphs(setup)
+        return StrictGraphs(setup, self._compiler)
+
+    def sampler(self, setup: Setup) -> Sampler:
+        return _StrictSampler(setup, self._compiler)
+
+
+class _StrictSampler(Sampler):
+    """Every step begins in `resolve`, and all device work between steps is in the setters."""
+
+    def __init__(self, setup: Setup, compiler: Compiler) -> None:
+        super().__init__(setup)
+        self._compiler = compiler
+
+    def resolve(self, token_ids: Tensor) -> Tensor:
+        self._compiler.check_step(len(token_ids))
+        return super().resolve(token_ids)
+
+    def set_bias(
+        self, row: int, token_ids: Ints, values: NDArray[np.float32], others: float
+    ) -> None:
+        with Tracer():
+            super().set_bias(row, token_ids, values, others)
+
+    def set_history(self, row: int, prompt_ids: Ints, output_ids: Ints) -> None:
+        with Tracer():
+            super().set_history(row, prompt_ids, output_ids)

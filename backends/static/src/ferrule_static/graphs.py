@@ -1,27 +1,45 @@
-"""Programs that fail on whatever a static-shape chip would recompile for, or get wrong."""
+"""A short warm-up list, and programs that run only what they were compiled for."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from ferrule.backend import Buckets, Graphs, Program, Samples, Setup, Shape
 
-aten = torch.ops.aten
+from .tracer import Trace, Tracer
 
-# These may take or make int64, but only as indices: they do no arithmetic on it.
-_INDEXING = {aten._to_copy, aten.argmax, aten.gather, aten.topk}
-_READING_BACK = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal}
 
-Trace = list[tuple[Any, ...]]
+class Compiler:
+    """What the backend's parts know together: whether work may reach the device just now."""
+
+    def __init__(self) -> None:
+        self.num_compilations = 0
+        self._is_in_program = False
+
+    @contextmanager
+    def program(self, expected: Trace | None = None) -> Iterator[Trace]:
+        self.num_compilations += expected is None
+        self._is_in_program = True
+        try:
+            with Tracer(expected) as tracer:
+                yield tracer.trace
+        finally:
+            self._is_in_program = False
+
+    def check_step(self, num_tokens: int) -> None:
+        """Only memory profiling, which comes before the first compilation, may run uncompiled."""
+        if self.num_compilations and not self._is_in_program:
+            raise RuntimeError(
+                f"a step of {num_tokens} tokens is outside the warm-up list: "
+                "it did not go through a compiled program"
+            )
 
 
 class StrictGraphs(Graphs):
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, compiler: Compiler) -> None:
         super().__init__(setup)
-        self._num_compilations = 0
+        self._compiler = compiler
 
     def buckets(self) -> Buckets:
         """Decode buckets and one-prompt buckets, as on chips where the two cannot share a step."""
@@ -37,8 +55,7 @@ class StrictGraphs(Graphs):
         )
 
     def compile(self, step: Program, bucket: Shape, example: Tensor) -> Program:
-        self._num_compilations += 1
-        with _Tracer() as compiled:
+        with self._compiler.program() as trace:
             step(example)
 
         def program(packed: Tensor) -> Samples:
@@ -47,40 +64,13 @@ class StrictGraphs(Graphs):
                     f"an upload of {len(packed)} values is outside the warm-up list: "
                     f"the bucket of {bucket} takes {len(example)}"
                 )
-            with _Tracer(expected=compiled.trace):
+            with self._compiler.program(trace):
                 return step(packed)
 
         return program
 
     def num_compilations(self) -> int:
-        return self._num_compilations
-
-
-class _Tracer(TorchDispatchMode):
-    """Records each operation with its shapes and constants, and holds it to an earlier run's."""
-
-    def __init__(self, expected: Trace | None = None) -> None:
-        super().__init__()
-        self.trace: Trace = []
-        self._expected = expected
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.overloadpacket in _READING_BACK:
-            raise RuntimeError(f"{op} makes the host wait for a value inside a step")
-        result = op(*args, **(kwargs or {}))
-        leaves = tree_leaves((args, kwargs, result))
-        dtypes = {leaf.dtype for leaf in leaves if isinstance(leaf, Tensor)}
-        if torch.float64 in dtypes:
-            raise TypeError(f"{op} uses float64, which this device lacks")
-        if torch.int64 in dtypes and not op.is_view and op.overloadpacket not in _INDEXING:
-            raise TypeError(f"{op} computes in int64, which this device narrows")
-
-        entry = op, *((x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves)
-        index = len(self.trace)
-        if self._expected is not None and self._expected[index : index + 1] != [entry]:
-            raise RuntimeError(f"operation {index} is outside the warm-up list: {entry}")
-        self.trace.append(entry)
-        return result
+        return self._compiler.num_compilations
 
 
 def _ladder(first: int, last: int, ratio: int) -> list[int]:

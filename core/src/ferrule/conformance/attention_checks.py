@@ -1,0 +1,178 @@
+"""The `Attention` part against dense attention."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ferrule.backend import AttentionSpec, CacheSpec, RotarySpec
+
+from .attention_rig import AttentionRig, Context
+from .check import DTYPES, Check, Unsupported, make_check, require
+from .target import Target, open_backend, part_setup
+
+
+def _spec(num_heads: int, num_kv_heads: int, head_dim: int, rotary_dim: int) -> AttentionSpec:
+    """The scale is twice the usual one, so a single key read in error changes the output."""
+    return AttentionSpec(
+        num_heads=num_heads,
+        scale=2 * head_dim**-0.5,
+        cache=CacheSpec(num_kv_heads=num_kv_heads, head_dim=head_dim),
+        rotary=RotarySpec(dim=rotary_dim) if rotary_dim else None,
+    )
+
+
+_PLAIN = _spec(4, 2, 64, 64)
+_WINDOWED = replace(_PLAIN, cache=replace(_PLAIN.cache, window=21))
+_CAPPED = replace(_PLAIN, cache=replace(_PLAIN.cache, soft_cap=2.5))
+
+
+def _rig(target: Target, dtype: str, num_blocks: int = 256) -> AttentionRig:
+    backend = open_backend(target, dtype=dtype)
+    return AttentionRig(backend, [_PLAIN], dtype=dtype, num_blocks=num_blocks)
+
+
+def _decode(rig: AttentionRig, contexts: list[Context], num_steps: int) -> None:
+    for _ in range(num_steps):
+        rig.step([(context, 1) for context in contexts])
+
+
+def _prefill_then_decode(rig: AttentionRig, prompt_lens: list[int]) -> None:
+    contexts = [rig.context(length + 3) for length in prompt_lens]
+    rig.step(list(zip(contexts, prompt_lens, strict=True)))
+    _decode(rig, contexts, 3)
+
+
+def _mix_steps(rig: AttentionRig) -> None:
+    """Decodes, first chunks and later chunks together, in small steps and in large ones."""
+    for plan in (
+        [(5, 1, 1, 1), (0, 9, 1, 12), (18, 2, 7, 1), (0, 0, 3, 1), (1, 1, 1, 1)],
+        [(67, 1, 1, 1), (0, 130, 1, 1), (33, 47, 70, 1), (1, 1, 2, 1)],
+    ):
+        contexts = [rig.context(sum(counts)) for counts in plan]
+        for counts in zip(*plan, strict=True):
+            rig.step(list(zip(contexts, counts, strict=True)))
+        _decode(rig, [rig.context(2)], 2)
+
+
+def _ragged(target: Target, dtype: str) -> None:
+    """Each query sees its own sequence up to itself, however long the others in the step are."""
+    _prefill_then_decode(_rig(target, dtype), [1, 2, 7, 3, 45, 130, 1, 64, 29])
+
+
+def _block_edges(target: Target, dtype: str) -> None:
+    """A context may end just before, on or just after the edge of a block."""
+    rig = _rig(target, dtype)
+    edges = (rig.block_size, 2 * rig.block_size)
+    _prefill_then_decode(rig, [edge + past for edge in edges for past in (-2, -1, 0, 1)])
+
+
+def _mixed_steps(target: Target, dtype: str) -> None:
+    """Decodes and prompt chunks share a step, and a chunk may begin anywhere in a block."""
+    _mix_steps(_rig(target, dtype))
+
+
+def _long_context(target: Target, dtype: str) -> None:
+    """The longest context is read whole, alone and in a full batch of short ones."""
+    rig = _rig(target, dtype)
+    long = rig.context(rig.max_len)
+    rig.step([(long, rig.max_len - 44)], verify=False)
+    rig.step([(long, 40)])
+    _decode(rig, [long], 2)
+    others = [rig.context(2) for _ in range(rig.setup.limits.max_num_seqs - 1)]
+    _decode(rig, [*others[:9], long, *others[9:]], 2)
+
+
+def _shared_blocks(target: Target, dtype: str) -> None:
+    """Sequences may share blocks, even ones that are filled in the same step: store, then read."""
+    rig = _rig(target, dtype)
+    size = rig.block_size
+    for depth in (1, 4):
+        first = rig.context(depth * size + 6)
+        forks = [
+            rig.context(shared * size + tail + 3, prefix=first, num_shared_blocks=shared)
+            for shared, tail in ((depth, 1), (depth, 5), (1, 2), (depth, 1))
+        ]
+        contexts = [first, *forks, rig.context(5)]
+        rig.step([(context, len(context) - context.num_computed - 3) for context in contexts])
+        _decode(rig, contexts, 2)
+        _decode(rig, forks[:2], 1)
+
+
+def _unread_slots(target: Target, dtype: str) -> None:
+    """Slots past the end of a context may hold NaN: mask their values as well as their scores."""
+    rig = _rig(target, dtype, num_blocks=96)
+    junk = [rig.context(4 * rig.block_size) for _ in range(24)]
+    for context in junk:
+        context.qkv[0].fill_(math.nan)
+    rig.step([(context, len(context)) for context in junk], verify=False)
+    rig.free_all()
+    _mix_steps(rig)
+
+
+def _padding(target: Target, dtype: str) -> None:
+    """Padding rows, NaN here, write only to the spare block and touch no other row's output."""
+    rig = _rig(target, dtype, num_blocks=24)
+    rig.padding = math.nan
+    contexts = [rig.context(2 * rig.block_size) for _ in range(12)]  # they own every block
+    rig.step([(context, rig.block_size + 1) for context in contexts])
+    for count in (3, 5, 11):
+        _decode(rig, contexts[:count], 1)
+    rig.step([(contexts[-1], 3), (contexts[-2], 1)])
+    rig.step([(context, len(context) - context.num_computed) for context in contexts])
+    if not rig.num_padded_steps:
+        raise Unsupported(f"{target.device} pads no step")
+
+
+def _layers(target: Target, specs: list[AttentionSpec]) -> None:
+    """Every field of a layer's spec is honoured, and each layer reads its own group's blocks."""
+    features = ["sliding_window"] * any(spec.cache.window for spec in specs)
+    features += ["soft_cap"] * any(spec.cache.soft_cap for spec in specs)
+    _mix_steps(AttentionRig(open_backend(target, *features), specs))
+
+
+def _block_sizes(target: Target) -> None:
+    """Every size in `Backend.block_sizes` works."""
+    backend = open_backend(target)
+    for size in backend.block_sizes:
+        rig = AttentionRig(backend, [_PLAIN], block_size=size, num_blocks=16)
+        _prefill_then_decode(rig, [size - 1, 2 * size + 1])
+
+
+def _bytes_per_block(target: Target, dtype: str) -> None:
+    """The core sizes the cache by `bytes_per_block`, and expects `allocate` to zero it."""
+    backend = open_backend(target, dtype=dtype)
+    for spec in (_PLAIN.cache, CacheSpec(num_kv_heads=3, head_dim=80)):
+        attention = backend.attention(part_setup(backend, dtype=dtype, cache_groups=(spec,)))
+        small, large = attention.allocate(spec, 8), attention.allocate(spec, 24)
+        taken, reported = (large.nbytes - small.nbytes) // 16, attention.bytes_per_block(spec)
+        require(taken == reported, f"bytes_per_block says {reported}, but a block takes {taken}")
+        require(not large.cpu().any(), "allocate returned a cache that is not zero-filled")
+
+
+_IN_EACH_DTYPE = {
+    "ragged": _ragged,
+    "block-edges": _block_edges,
+    "mixed-steps": _mixed_steps,
+    "long-context": _long_context,
+    "shared-blocks": _shared_blocks,
+    "unread-slots": _unread_slots,
+    "padding": _padding,
+    "bytes-per-block": _bytes_per_block,
+}
+_LAYERS = {
+    "head-size-80-partial-rotary": [_spec(2, 2, 80, 20)],
+    "seven-heads-to-one-of-128": [_spec(7, 1, 128, 128)],
+    "nine-heads-to-three-no-rotary": [_spec(9, 3, 32, 0)],
+    "window": [_WINDOWED],
+    "soft-cap": [_CAPPED],
+    "two-groups": [_PLAIN, _WINDOWED, _PLAIN],
+}
+
+
+def checks() -> Iterator[Check]:
+    for dtype in DTYPES:
+        for name, body in _IN_EACH_DTYPE.items():
+            yield make_check(f"attention/{name}/{dtype}", f"attention-{dtype}", body, dtype)
+    for name, specs in _LAYERS.items():
+        yield make_check(f"attention/{name}", f"attention-{name}", _layers, specs)
+    yield make_check("attention/block-sizes", "attention-block-sizes", _block_sizes)

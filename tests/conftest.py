@@ -1,0 +1,63 @@
+"""Options and settings for every test area."""
+
+import os
+
+import pytest
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+if num_workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
+    os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // num_workers, 1)))
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        action="append",
+        metavar="NAME",
+        help="the backend for tests that take a `device`; may be repeated (default: cpu)",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    config.addinivalue_line("markers", "devices(*names): what `device` is without --device")
+    config.addinivalue_line("markers", "xdist_group(name): tests that share one process")
+    # Under plain `-n`, tests that share an engine would each start their own.
+    if getattr(config.option, "dist", None) == "load":
+        config.option.dist = "loadgroup"
+    if getattr(config, "workerinput", {}).get("uses_groups"):
+        config.option.loadgroup = True
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    node.workerinput["uses_groups"] = node.config.option.dist == "loadgroup"
+
+
+def pytest_generate_tests(metafunc):
+    """Gives `device` to the tests marked `devices`."""
+    if (marker := metafunc.definition.get_closest_marker("devices")) and (
+        "device" in metafunc.fixturenames
+    ):
+        devices = metafunc.config.getoption("--device") or marker.args or ["cpu"]
+        metafunc.parametrize("device", devices, scope="module")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip(f"needs an NVIDIA GPU, and torch {torch.__version__} finds none")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """With -s or -v, lists what tests recorded as "measured"."""
+    if config.getoption("capture") != "no" and config.getoption("verbose") < 1:
+        return
+    reports = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
+    lines = [text for r in reports for name, text in r.user_properties if name == "measured"]
+    if lines:
+        terminalreporter.section("measured")
+        terminalreporter.line("\n".join(sorted(lines)))
