@@ -81,9 +81,13 @@ class Engine:
         try:
             return self._step()
         except BaseException:
-            self._scheduler = Scheduler(self.info, self._stats, **self._policy)
-            self._drain()
+            self.clear()
             raise
+
+    def clear(self) -> None:
+        """Drop all requests and cached blocks, whatever state an interrupt has left them in."""
+        self._scheduler = Scheduler(self.info, self._stats, **self._policy)
+        self._drain()
 
     def reset_prefix_cache(self) -> bool:
         """Forget all cached blocks. Refused, with False, while any request is unfinished."""
