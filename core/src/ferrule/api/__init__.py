@@ -1,0 +1,1 @@
+"""The Python API: arguments, sampling parameters, outputs, `LLMEngine` and `LLM`."""

@@ -1,0 +1,214 @@
+"""What to load and how to run it: vLLM's `EngineArgs`."""
+# ruff: noqa: RUF009  (`option` makes a dataclass field)
+
+import os
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from ferrule.backend.setup import Options
+from ferrule.text import checks
+from ferrule.weights.source import LOAD_FORMATS, ModelSource
+from ferrule.worker.protocol import WorkerConfig
+
+from .options import (
+    check_options,
+    choice,
+    integer,
+    number,
+    only_neutral,
+    option,
+    unsupported_option,
+    vllm_keywords,
+    warn,
+)
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_DTYPES = ("auto", "bfloat16", "float16", "float32", "half", "float")
+_MEDIA = "image and other media input"
+_size = integer(1, 2**31 - 1)
+
+RETIRED = {
+    "swap_space": "preempted requests are computed again, never swapped",
+    "preemption_mode": "preempted requests are always computed again",
+    "disable_log_requests": "requests are not logged",
+    "max_seq_len_to_capture": "graphs cover every context length",
+    "max_context_len_to_capture": "graphs cover every context length",
+    "num_scheduler_steps": "the next step is always scheduled while this one runs",
+    "disable_async_output_proc": "outputs are assembled while the next step runs",
+    "use_v2_block_manager": "there is one block manager",
+    "worker_use_ray": "the model runs in this process",
+    "engine_use_ray": "the model runs in this process",
+    "tokenizer_pool_size": "there is no tokenizer pool",
+    "guided_decoding_backend": "structured outputs are not supported",
+}
+UNSUPPORTED = {
+    "pipeline_parallel_size": only_neutral("pipeline parallelism", 1),
+    "data_parallel_size": only_neutral("data parallelism", 1),
+    "enable_expert_parallel": only_neutral("expert parallelism", False),
+    "distributed_executor_backend": only_neutral("workers on other machines", "uni", "mp"),
+    "cpu_offload_gb": only_neutral("offloading weights", 0),
+    "compilation_config": only_neutral("vLLM's compiler settings", 0, {}),
+    "speculative_config": only_neutral("speculative decoding", {}),
+    "kv_transfer_config": only_neutral("KV cache transfer"),
+    "kv_events_config": only_neutral("KV cache events"),
+    "structured_outputs_config": only_neutral("structured outputs", {}),
+    "logits_processors": only_neutral("custom logits processors", []),
+    "logprobs_mode": only_neutral("logprobs from other than the raw logits", "raw_logprobs"),
+    "enable_sleep_mode": only_neutral("sleep mode", False),
+    "enable_prompt_embeds": only_neutral("prompts given as embeddings", False),
+    "allowed_local_media_path": only_neutral(_MEDIA, ""),
+    "allowed_media_domains": only_neutral(_MEDIA, []),
+    "model_impl": only_neutral("running transformers' own model code", "auto", "vllm"),
+    "task": only_neutral("embedding and other pooling models", "auto", "generate"),
+    "runner": only_neutral("embedding and other pooling models", "auto", "generate"),
+    "convert": only_neutral("embedding and other pooling models", "auto", "none"),
+    "pooler_config": only_neutral("embedding and other pooling models"),
+}
+
+
+def _path(name: str, value: Any) -> str:
+    return checks.text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
+def _dtype(name: str, value: Any) -> str:
+    """A `torch.dtype` is known by how it prints, which spares importing torch."""
+    dtype = str(value).removeprefix("torch.") if type(value).__module__ == "torch" else value
+    checks.choice(name, dtype, _DTYPES)
+    return {"half": "float16", "float": "float32"}.get(dtype, dtype)
+
+
+def _device(name: str, value: Any) -> str:
+    return checks.text(name, str(value) if type(value).__module__ == "torch" else value)
+
+
+def _token(name: str, value: Any) -> str | bool:
+    if not isinstance(value, str | bool):  # the message must not show it
+        raise checks.InputError(f"{name} must be a string, or True for the saved token", name)
+    return value
+
+
+def _names(name: str, value: Any) -> str | list[str]:
+    if isinstance(value, str):
+        return checks.text(name, value)
+    return [checks.text(name, each) for each in checks.items(name, value)]
+
+
+def _no_media(name: str, value: Any) -> dict[str, Any]:
+    limits = checks.mapping(name, value)
+    if any(limits.values()):
+        raise checks.unsupported(name, value, _MEDIA)
+    return limits
+
+
+@vllm_keywords(retired=RETIRED, unsupported=UNSUPPORTED)
+@dataclass(slots=True)
+class EngineArgs:
+    """None leaves a choice to the model or the backend."""
+
+    model: str = option(DEFAULT_MODEL, _path, "a folder, or a name on the Hugging Face hub")
+    _: KW_ONLY
+    revision: str | None = option(None, checks.text, "the model's branch, tag or commit")
+    download_dir: str | None = option(None, _path, "where downloads are kept")
+    hf_token: str | bool | None = option(None, _token, "for private models", secret=True)
+    hf_overrides: dict[str, Any] | None = option(
+        None, checks.mapping, "fields that replace those of config.json"
+    )
+    load_format: str = option(
+        "auto", choice(*LOAD_FORMATS), "auto, safetensors, pt, or dummy for random weights"
+    )
+    dtype: str = option("auto", _dtype, "auto, bfloat16, float16 or float32")
+    served_model_name: str | list[str] | None = option(None, _names, "the model's name in metrics")
+
+    tokenizer: str | None = option(None, _path, "where the tokenizer is, if not with the model")
+    tokenizer_revision: str | None = option(None, checks.text, "its branch, tag or commit")
+    tokenizer_mode: str = unsupported_option("auto", "other tokenizers than transformers'", "hf")
+    skip_tokenizer_init: bool = option(False, checks.flag, "work with token ids alone")
+    trust_remote_code: bool = option(False, checks.flag, "run a tokenizer's own Python code")
+    chat_template: str | None = option(None, _path, "a Jinja chat template, or a file with one")
+    generation_config: str = option(
+        "auto", _path, "sampling defaults: auto for the model's, vllm for none, or a folder"
+    )
+    override_generation_config: dict[str, Any] | None = option(
+        None, checks.mapping, "fields that replace those of generation_config.json"
+    )
+
+    device: str = option("auto", _device, "a backend's name, or auto for the best usable one")
+    seed: int = option(0, integer(high=2**64 - 1), "seeds the requests that have no seed")
+    deterministic: bool = option(False, checks.flag, "make logits independent of batching")
+    enforce_eager: bool = option(False, checks.flag, "capture no graphs")
+    gpu_memory_utilization: float = option(
+        0.92, number(0, 1, above=True), "the share of the device's memory to use"
+    )
+    kv_cache_memory_bytes: int | None = option(None, integer(1), "the KV cache's size in bytes")
+    num_gpu_blocks_override: int | None = option(None, _size, "the KV cache's size in blocks")
+    block_size: int | None = option(None, _size, "tokens in a KV cache block")
+    max_model_len: int | None = option(None, _size, "most tokens of a prompt with its output")
+    max_num_seqs: int | None = option(None, _size, "most sequences that run at once")
+    max_num_batched_tokens: int | None = option(None, _size, "most tokens in a step")
+    enable_prefix_caching: bool = option(True, checks.flag, "reuse prompts' computed prefixes")
+    enable_chunked_prefill: bool = option(True, checks.flag, "split long prompts over steps")
+    max_logprobs: int = option(20, integer(-1), "most logprobs for a token; -1 is no limit")
+    disable_log_stats: bool = option(False, checks.flag, "keep no timings of requests")
+    use_tqdm_on_load: bool = option(True, checks.flag, "show progress while warming up")
+
+    # vLLM's, with nothing to decide here. They have no help, and so are hidden from `--help`.
+    scheduling_policy: str = option("fcfs", choice("fcfs", "priority"), "")
+    disable_custom_all_reduce: bool = option(False, checks.flag, "")
+    max_loras: int = option(1, _size, "")
+    max_lora_rank: int = option(16, _size, "")
+    rope_scaling: dict[str, Any] | None = option(None, checks.mapping, "")
+    rope_theta: float | None = option(None, number(1, 1e30), "")
+    tensor_parallel_size: int = unsupported_option(1, "tensor parallelism")
+    quantization: str | None = unsupported_option(None, "quantization")
+    kv_cache_dtype: str = unsupported_option("auto", "a quantized KV cache")
+    enable_lora: bool = unsupported_option(False, "LoRA adapters")
+    limit_mm_per_prompt: dict[str, Any] | None = option(None, _no_media, "")
+    mm_processor_kwargs: dict[str, Any] | None = unsupported_option(None, _MEDIA, {})
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        for name in ("rope_scaling", "rope_theta"):
+            if (value := getattr(self, name)) is not None:
+                warn(f"{name} is retired; it is taken as hf_overrides={{{name!r}: ...}}")
+                self.hf_overrides = {name: value, **(self.hf_overrides or {})}
+                setattr(self, name, None)
+
+
+def model_source(args: EngineArgs) -> ModelSource:
+    return ModelSource(args.model, args.revision, args.download_dir, args.hf_token)
+
+
+def tokenizer_source(args: EngineArgs) -> ModelSource:
+    name = args.tokenizer or args.model
+    revision = args.tokenizer_revision or (args.revision if name == args.model else None)
+    return ModelSource(name, revision, args.download_dir, args.hf_token)
+
+
+def model_name(args: EngineArgs) -> str:
+    names = args.served_model_name or args.model
+    return names if isinstance(names, str) else names[0]
+
+
+def worker_config(args: EngineArgs) -> WorkerConfig:
+    return WorkerConfig(
+        source=model_source(args),
+        device=args.device,
+        options=Options(
+            enforce_eager=args.enforce_eager,
+            deterministic=args.deterministic,
+            memory_utilization=args.gpu_memory_utilization,
+        ),
+        dtype=args.dtype,
+        load_format=args.load_format,
+        hf_overrides=args.hf_overrides or {},
+        max_model_len=args.max_model_len,
+        max_num_seqs=args.max_num_seqs,
+        max_num_batched_tokens=args.max_num_batched_tokens,
+        enable_chunked_prefill=args.enable_chunked_prefill,
+        max_logprobs=args.max_logprobs,
+        block_size=args.block_size,
+        num_blocks=args.num_gpu_blocks_override,
+        kv_cache_bytes=args.kv_cache_memory_bytes,
+        show_progress=args.use_tqdm_on_load,
+    )

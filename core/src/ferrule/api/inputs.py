@@ -1,0 +1,166 @@
+"""From a user's prompt and parameters to a request that the engine can trust.
+
+This needs only plain facts about the model, so the engine may be in another process.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ferrule.engine.request import Request
+from ferrule.text import checks
+from ferrule.text.chat import Message, check_chat_template, load_chat_template, render_chat
+from ferrule.text.checks import InputError
+from ferrule.text.prompts import PromptType, TokensPrompt, check_token_ids, encode_prompt, require
+from ferrule.text.tokenizer import Tokenizer
+from ferrule.worker.protocol import SamplerSettings, WorkerInfo
+
+from .engine_args import EngineArgs
+from .model_defaults import ModelDefaults
+from .sampling_params import RequestOutputKind, SamplingParams
+
+
+@dataclass(frozen=True, eq=False)
+class Submission:
+    """A request for the engine, and what it takes to turn its updates into outputs."""
+
+    request: Request
+    prompt_text: str | None
+    params: SamplingParams
+    """A copy of the user's."""
+    eos_token_id: int | None
+    """The one stop token that has no `stop_reason`."""
+
+
+class InputProcessor:
+    def __init__(
+        self,
+        args: EngineArgs,
+        info: WorkerInfo,
+        tokenizer: Tokenizer | None,
+        defaults: ModelDefaults,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.defaults = defaults
+        self.chat_template = args.chat_template and load_chat_template(args.chat_template)
+        if tokenizer and self.chat_template is not None:
+            check_chat_template(tokenizer, self.chat_template)
+        self._info = info
+        self._max_logprobs = args.max_logprobs
+        eos_ids = (tokenizer.eos_token_id if tokenizer else None, *defaults.eos_token_ids)
+        self._eos_ids = [i for i in eos_ids if i is not None and 0 <= i < info.vocab_size]
+
+    def default_params(self) -> SamplingParams:
+        try:
+            return SamplingParams(**self.defaults.sampling)
+        except InputError as error:
+            raise InputError(
+                f"in the model's generation config, {error}; pass SamplingParams of your own, or "
+                "mend it with override_generation_config",
+                error.parameter,
+            ) from None
+
+    def chat(
+        self, messages: Sequence[Message], *, template: str | None = None, **options: Any
+    ) -> TokensPrompt:
+        """A prompt for `prepare`. The options are those of `render_chat`."""
+        template = self.chat_template if template is None else template
+        return render_chat(messages, require(self.tokenizer, "chat"), template=template, **options)
+
+    def prepare(
+        self,
+        request_id: str,
+        prompt: PromptType,
+        params: SamplingParams,
+        *,
+        priority: int = 0,
+        lora_request: object = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        output_kind: RequestOutputKind | None = None,
+    ) -> Submission:
+        """Raises `InputError` for all that is wrong, except a size that the engine cannot fit."""
+        if lora_request is not None:
+            raise checks.unsupported("lora_request", lora_request, "LoRA adapters")
+        if not isinstance(params, SamplingParams):
+            raise checks.invalid("sampling_params", params, "a SamplingParams")
+        params = params.clone()
+        params.output_kind = output_kind or params.output_kind
+        if params.stop:
+            require(self.tokenizer, "stop")
+        options = self._tokenization(tokenization_kwargs)
+        encoded = encode_prompt(prompt, self.tokenizer, self._info.vocab_size, **options)
+
+        eos_ids = [] if params.ignore_eos else self._eos_ids
+        self._token_ids("logit_bias", list(params.logit_bias or ()))
+        request = Request(
+            request_id=checks.text("request_id", request_id),
+            prompt_ids=encoded.token_ids,
+            settings=_sampler_settings(params),
+            n=params.n,
+            seed=params.seed,
+            max_tokens=params.max_tokens,
+            min_tokens=params.min_tokens,
+            stop_token_ids=self._token_ids("stop_token_ids", params.stop_token_ids).union(eos_ids),
+            logit_bias=params.logit_bias or {},
+            allowed_token_ids=self._token_ids("allowed_token_ids", params.allowed_token_ids)
+            or None,
+            bad_words=self._bad_words(params.bad_words or []),
+            logprobs=self._num_logprobs("logprobs", params.logprobs),
+            prompt_logprobs=self._num_logprobs("prompt_logprobs", params.prompt_logprobs),
+            priority=checks.integer("priority", priority),
+            cache_salt=encoded.cache_salt,
+            stream=bool(params.stop) or params.output_kind is not RequestOutputKind.FINAL_ONLY,
+        )
+        return Submission(request, encoded.text, params, eos_ids[0] if eos_ids else None)
+
+    def _tokenization(self, given: object) -> dict[str, Any]:
+        options = {} if given is None else checks.mapping("tokenization_kwargs", given)
+        for key, value in options.items():
+            known = ("add_special_tokens", "truncate_prompt_tokens")
+            if checks.choice("a key of tokenization_kwargs", key, known) == "add_special_tokens":
+                checks.flag(key, value)
+            elif value is not None and checks.integer(key, value) == -1:
+                options[key] = self._info.max_model_len - 1
+            elif value is not None:
+                checks.integer(key, value, 1)
+        return options
+
+    def _token_ids(self, name: str, token_ids: list[int] | None) -> frozenset[int]:
+        if not token_ids:
+            return frozenset()
+        return frozenset(check_token_ids(name, token_ids, self._info.vocab_size).tolist())
+
+    def _bad_words(self, words: list[str]) -> tuple[tuple[int, ...], ...]:
+        """Each word as it is spelt at the start of a text, and after a space."""
+        spellings = []
+        for word in words:
+            tokenizer, bare = require(self.tokenizer, "bad_words"), word.lstrip()
+            for text in (bare, f" {bare}") if bare else (word,):
+                token_ids = tokenizer.encode(text, add_special_tokens=False)
+                if self._token_ids("bad_words", token_ids):
+                    spellings.append(tuple(token_ids))
+        return tuple(dict.fromkeys(spellings))
+
+    def _num_logprobs(self, name: str, wanted: int | None) -> int | None:
+        if wanted is None:
+            return None
+        count = self._info.vocab_size if wanted == -1 else wanted
+        if 0 <= self._max_logprobs < count:
+            raise InputError(
+                f"{name}={wanted} asks for {count} logprobs a token and max_logprobs is "
+                f"{self._max_logprobs}; ask for fewer, or raise max_logprobs (-1 is no limit)",
+                name,
+            )
+        return min(count, self._info.vocab_size)
+
+
+def _sampler_settings(params: SamplingParams) -> SamplerSettings:
+    return SamplerSettings(
+        temperature=params.temperature,
+        top_k=max(params.top_k, 0),
+        top_p=params.top_p,
+        min_p=params.min_p,
+        repetition_penalty=params.repetition_penalty,
+        frequency_penalty=params.frequency_penalty,
+        presence_penalty=params.presence_penalty,
+    )

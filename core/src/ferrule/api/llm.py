@@ -1,0 +1,199 @@
+"""Offline generation: vLLM's `LLM`."""
+
+import itertools
+import numbers
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NoReturn, Self, TypeVar
+
+from tqdm import tqdm
+
+from ferrule.text import checks
+from ferrule.text.chat import Message
+from ferrule.text.checks import InputError
+from ferrule.text.prompts import PromptType
+
+from .engine_args import EngineArgs
+from .inputs import Submission
+from .llm_engine import LLMEngine
+from .lora import LoRARequest
+from .metrics import Metric
+from .outputs import RequestOutput
+from .sampling_params import RequestOutputKind, SamplingParams
+
+_Result = TypeVar("_Result")
+
+
+class LLM:
+    """A model, loaded and ready. The keywords are those of `EngineArgs`.
+
+    `close`, the end of a `with` block, or dropping the last reference gives its memory back.
+    Calls from several threads take turns.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **engine_args: Any) -> None:
+        engine_args.setdefault("disable_log_stats", True)
+        name = checks.text("model", os.fspath(model) if isinstance(model, os.PathLike) else model)
+        self.llm_engine = LLMEngine(EngineArgs(name, **engine_args))
+        self._request_ids = map(str, itertools.count())
+        self._turn = threading.RLock()
+
+    def generate(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        priority: Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """One output for each prompt, in order. If any prompt is refused, none runs.
+
+        Without `sampling_params`, the model's generation_config.json supplies the defaults.
+        """
+        listed = _list_prompts(prompts)
+        if sampling_params is None:
+            sampling_params = self.get_default_sampling_params()
+        params = _one_each("sampling_params", sampling_params, len(listed))
+        adapters = _one_each("lora_request", lora_request, len(listed))
+        priorities = _one_each("priority", 0 if priority is None else priority, len(listed))
+
+        def prepare(index: int) -> Submission:
+            return self.llm_engine._prepare(
+                next(self._request_ids),
+                listed[index],
+                params[index],
+                priority=priorities[index],
+                lora_request=adapters[index],
+                tokenization_kwargs=tokenization_kwargs,
+                output_kind=RequestOutputKind.FINAL_ONLY,
+            )
+
+        with self._turn:
+            return self._run(_for_each("prompt", len(listed), prepare), use_tqdm)
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: LoRARequest | None = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """As `generate`, for one conversation or a list of them."""
+        if mm_processor_kwargs:
+            feature = "image and other media input"
+            raise checks.unsupported("mm_processor_kwargs", mm_processor_kwargs, feature)
+        listed = checks.items("messages", messages)
+        conversations = listed if listed and isinstance(listed[0], list | tuple) else [listed]
+
+        def render(index: int) -> PromptType:
+            return self.llm_engine._inputs.chat(
+                conversations[index],
+                template=chat_template,
+                content_format=chat_template_content_format,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                tools=tools,
+                template_kwargs=chat_template_kwargs,
+            )
+
+        prompts = _for_each("conversation", len(conversations), render)
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
+
+    def embed(self, *_: Any, **__: Any) -> NoReturn:
+        raise NotImplementedError("Ferrule does not support embeddings; it only generates text")
+
+    def get_tokenizer(self) -> Any:
+        """The transformers tokenizer."""
+        return self.llm_engine.get_tokenizer()
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return self.llm_engine._inputs.default_params()
+
+    def reset_prefix_cache(self) -> bool:
+        with self._turn:
+            return self.llm_engine.reset_prefix_cache()
+
+    def get_metrics(self) -> list[Metric]:
+        """Counters and gauges; with `disable_log_stats=False`, histograms of requests too."""
+        with self._turn:
+            return self.llm_engine.get_metrics()
+
+    def close(self) -> None:
+        with self._turn:
+            self.llm_engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(
+        self, submissions: list[Submission], use_tqdm: bool | Callable[..., Any]
+    ) -> list[RequestOutput]:
+        engine, tally = self.llm_engine, self.llm_engine._outputs
+        samples_before, tokens_before = tally.num_finished_samples, tally.num_tokens
+        total = sum(submission.request.n for submission in submissions)
+        make_bar = use_tqdm if callable(use_tqdm) else tqdm
+        bar = make_bar(total=total, desc="Generating", unit="sample") if use_tqdm else None
+        outputs: dict[str, RequestOutput] = {}
+        try:
+            with engine._all_or_nothing():
+                for submission in submissions:
+                    engine._submit(submission)
+                while engine.has_unfinished_requests():
+                    for output in engine.step():
+                        outputs[output.request_id] = output
+                    if bar is not None and tally.num_finished_samples > samples_before:
+                        _show_rate(bar, tally.num_tokens - tokens_before)
+                        bar.update(tally.num_finished_samples - samples_before)
+                        samples_before = tally.num_finished_samples
+        finally:
+            if bar is not None:
+                bar.close()
+        return [outputs[submission.request.request_id] for submission in submissions]
+
+
+def _show_rate(bar: Any, num_tokens: int) -> None:
+    if seconds := bar.format_dict["elapsed"]:
+        bar.set_postfix_str(f"{num_tokens / seconds:,.1f} tokens/s", refresh=False)
+
+
+def _list_prompts(prompts: Any) -> list[Any]:
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    listed = checks.items("prompts", prompts) if hasattr(prompts, "tolist") else list(prompts)
+    return [listed] if listed and isinstance(listed[0], numbers.Number) else listed
+
+
+def _one_each(name: str, given: Any, num_prompts: int) -> Sequence[Any]:
+    if not isinstance(given, list | tuple):
+        return [given] * num_prompts
+    if len(given) != num_prompts:
+        raise InputError(
+            f"{name} has {len(given)} entries for {num_prompts} prompts; pass one for each", name
+        )
+    return given
+
+
+def _for_each(what: str, count: int, make: Callable[[int], _Result]) -> list[_Result]:
+    """In a batch, an error says which one it is about."""
+    results = []
+    for index in range(count):
+        try:
+            results.append(make(index))
+        except ValueError as error:
+            if count > 1:
+                error.args = (f"{what} {index}: {error}",)
+            raise
+    return results

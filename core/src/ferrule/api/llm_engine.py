@@ -1,0 +1,158 @@
+"""The engine, one step at a time."""
+
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Self
+
+from ferrule.engine.engine import Engine
+from ferrule.text.checks import InputError
+from ferrule.text.prompts import PromptType, require
+
+from . import startup
+from .assembly import OutputAssembler
+from .engine_args import EngineArgs, model_name
+from .inputs import Submission
+from .lora import LoRARequest
+from .metrics import Metric, RequestMetrics, engine_metrics
+from .outputs import RequestOutput
+from .sampling_params import SamplingParams
+
+
+class LLMEngine:
+    """Add requests, then call `step` until none is unfinished. For one thread at a time."""
+
+    def __init__(self, engine_args: EngineArgs) -> None:
+        args = replace(engine_args)  # checks what was assigned since
+        core, self._inputs = startup.start(args)
+        self._open_core: Engine | None = core
+        self._release = weakref.finalize(self, core.close)
+        self._release.atexit = False  # the system takes the memory back sooner
+        self._info = core.info
+        self._labels = {"model_name": model_name(args), "engine": "0"}
+        self._metrics = None if args.disable_log_stats else RequestMetrics()
+        self._outputs = OutputAssembler(self._inputs.tokenizer, self._metrics)
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(engine_args)
+
+    @property
+    def device(self) -> str:
+        """The name of the backend in use."""
+        return self._info.device
+
+    @property
+    def dtype(self) -> str:
+        return self._info.dtype
+
+    @property
+    def max_model_len(self) -> int:
+        return self._info.max_model_len
+
+    def add_request(
+        self,
+        request_id: str,
+        prompt: PromptType,
+        params: SamplingParams,
+        arrival_time: float | None = None,
+        lora_request: LoRARequest | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        *,
+        priority: int = 0,
+    ) -> str:
+        """Queue a request, or raise `ValueError` and change nothing. Low priorities go first."""
+        submission = self._prepare(
+            request_id,
+            prompt,
+            params,
+            priority=priority,
+            lora_request=lora_request,
+            tokenization_kwargs=tokenization_kwargs,
+        )
+        self._submit(submission, arrival_time)
+        return request_id
+
+    def step(self) -> list[RequestOutput]:
+        """The outputs that one step gives. If it raises, all requests are dropped."""
+        core = self._core
+        with self._all_or_nothing():
+            updates = core.step()
+            if not updates:
+                return []
+            outputs, stopped = self._outputs.process(updates)
+            for request_id, index in stopped:
+                core.abort(request_id, index)
+            return outputs
+
+    def abort_request(self, request_ids: str | Iterable[str]) -> None:
+        """They give no further output. Unknown ids are ignored."""
+        core = self._core
+        for request_id in [request_ids] if isinstance(request_ids, str) else request_ids:
+            with self._all_or_nothing():
+                core.abort(request_id)
+                self._outputs.abort(request_id)
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._outputs)
+
+    def get_num_unfinished_requests(self) -> int:
+        return len(self._outputs)
+
+    def get_tokenizer(self) -> Any:
+        """The transformers tokenizer."""
+        return require(self._inputs.tokenizer, "get_tokenizer()").wrapped
+
+    def reset_prefix_cache(self) -> bool:
+        """Forget all cached prefixes. Refused, with False, while any request is unfinished."""
+        return self._core.reset_prefix_cache()
+
+    def get_metrics(self) -> list[Metric]:
+        """Counters and gauges; without `disable_log_stats`, histograms of requests too."""
+        metrics = engine_metrics(self._core.stats(), self._info.num_blocks, dict(self._labels))
+        return metrics + (self._metrics.snapshot(dict(self._labels)) if self._metrics else [])
+
+    def close(self) -> None:
+        """Drop all requests, and give back the model's and the cache's memory."""
+        self._outputs.clear()
+        self._open_core = None
+        self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _core(self) -> Engine:
+        if self._open_core is None:
+            raise RuntimeError("this engine is closed; create a new one")
+        return self._open_core
+
+    def _prepare(
+        self, request_id: str, prompt: PromptType, params: SamplingParams, **options: Any
+    ) -> Submission:
+        """All that can refuse a request, so that a batch is checked before any of it is queued."""
+        submission = self._inputs.prepare(request_id, prompt, params, **options)
+        if request_id in self._outputs:
+            raise InputError(f"request id {request_id!r} is in use; pass a new one", "request_id")
+        self._core.check(submission.request)
+        return submission
+
+    def _submit(self, submission: Submission, arrival_time: float | None = None) -> None:
+        with self._all_or_nothing():
+            self._core.add(submission.request)
+            self._outputs.add(submission, arrival_time)
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        """An interrupt can land between any two lines. Only an empty engine is sure to be sound."""
+        try:
+            yield
+        except BaseException:
+            self._outputs.clear()
+            if self._open_core:
+                self._open_core.clear()
+            raise

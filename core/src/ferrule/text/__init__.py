@@ -1,0 +1,1 @@
+"""Prompts in, text out: validation, chat templates, detokenising and stop strings."""

@@ -1,0 +1,189 @@
+"""Conversations become prompts, through a chat template in transformers' Jinja sandbox."""
+
+import inspect
+import json
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from . import checks
+from .checks import InputError
+from .prompts import TokensPrompt
+from .tokenizer import Tokenizer
+
+Message = Mapping[str, Any]
+
+CONTENT_FORMATS = ("auto", "string", "openai")
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_PRINTED_PART = "{'type': 'text'"
+
+
+def load_chat_template(template: str) -> str:
+    """The text of the file that `template` names, or else `template` itself."""
+    path = os.path.expanduser(template)
+    if not os.path.isfile(path):
+        return template
+    data = Path(path).read_bytes()
+    try:
+        return data.decode(json.detect_encoding(data))  # by its BOM, else UTF-8
+    except UnicodeDecodeError as error:
+        raise InputError(f"chat template {path} is not text ({error}); save it as UTF-8") from None
+
+
+def check_chat_template(tokenizer: Tokenizer, template: object) -> None:
+    """A misspelt path is valid Jinja, and would become every prompt."""
+    own = tokenizer.wrapped.chat_template
+    names = own if isinstance(own, dict) else ()
+    if "{" not in checks.text("chat_template", template) and template not in names:
+        raise InputError(
+            f"chat_template={checks.show(template)} is not a Jinja template; pass a template's "
+            "text, or at start-up the path of a file that exists",
+            "chat_template",
+        )
+
+
+def has_chat_template(tokenizer: Tokenizer) -> bool:
+    return bool(tokenizer.wrapped.chat_template)
+
+
+def render_chat(
+    messages: Sequence[Message],
+    tokenizer: Tokenizer,
+    *,
+    template: str | None = None,
+    content_format: str = "auto",
+    add_generation_prompt: bool = True,
+    continue_final_message: bool = False,
+    tools: Sequence[Any] | None = None,
+    template_kwargs: Mapping[str, Any] | None = None,
+) -> TokensPrompt:
+    """The template alone writes special tokens, so BOS never comes twice."""
+    if template is not None:
+        check_chat_template(tokenizer, template)
+    elif not has_chat_template(tokenizer):
+        raise InputError(
+            f"{tokenizer.wrapped.name_or_path!r} has no chat template, so it is probably a base "
+            "model; give it plain text to continue, or pass chat_template (--chat-template)",
+            "chat_template",
+        )
+    checks.choice("chat_template_content_format", content_format, CONTENT_FORMATS)
+    options = {
+        **_template_variables(tokenizer, template_kwargs),
+        "chat_template": template,
+        "tools": None if tools is None else checks.items("tools", tools),
+        "add_generation_prompt": checks.flag("add_generation_prompt", add_generation_prompt),
+        "continue_final_message": checks.flag("continue_final_message", continue_final_message),
+    }
+    if add_generation_prompt and continue_final_message:
+        raise InputError(
+            "continue_final_message=True needs add_generation_prompt=False",
+            "continue_final_message",
+        )
+
+    as_parts = content_format == "openai" or (
+        content_format == "auto" and _reads_only_parts(tokenizer, template)
+    )
+    listed = checks.items("messages", messages)
+    if not listed:
+        raise InputError("messages is empty; a conversation needs at least one", "messages")
+    conversation = [_message(f"messages[{i}]", m, as_parts) for i, m in enumerate(listed)]
+    text = _render(tokenizer, conversation, options, content_format)
+    token_ids = tokenizer.wrapped.apply_chat_template(
+        conversation, return_dict=False, tokenizer_kwargs={"verbose": False}, **options
+    )
+    return TokensPrompt(prompt=text, prompt_token_ids=token_ids)
+
+
+def _render(
+    tokenizer: Tokenizer, conversation: list[Message], options: dict[str, Any], content_format: str
+) -> str:
+    hint = ""
+    if content_format != "auto":
+        hint = f"; it may not read chat_template_content_format={content_format!r}, so try 'auto'"
+    try:
+        text = tokenizer.wrapped.apply_chat_template(conversation, tokenize=False, **options)
+    except Exception as error:  # a template is a program, and can raise anything
+        cause = f"{type(error).__name__}: {error}"
+        raise InputError(f"the chat template failed ({cause}){hint}", "messages") from error
+    if content_format != "auto":
+        contents = [message["content"] for message in conversation]
+        if content_format == "string":
+            is_misread = any(contents) and _reads_only_parts(tokenizer, options["chat_template"])
+        else:
+            typed = sum(part["text"].count(_PRINTED_PART) for parts in contents for part in parts)
+            is_misread = text.count(_PRINTED_PART) > typed
+        if is_misread:
+            raise InputError(f"the chat template garbles the messages{hint}", "messages")
+    return checks.text("the rendered chat", text, may_be_empty=True)
+
+
+def _reads_only_parts(tokenizer: Tokenizer, template: str | None) -> bool:
+    """Found by trying. Most templates read strings; a few only lists of typed parts."""
+
+    def reads(content: object) -> bool:
+        with suppress(Exception):
+            return "ferrule-probe" in tokenizer.wrapped.apply_chat_template(
+                [{"role": "user", "content": content}], chat_template=template, tokenize=False
+            )
+        return False
+
+    return not reads("ferrule-probe") and reads([{"type": "text", "text": "ferrule-probe"}])
+
+
+def _template_variables(tokenizer: Tokenizer, given: object) -> dict[str, Any]:
+    """They travel beside transformers' own arguments, and must not pass for those."""
+    variables = {} if given is None else checks.mapping("chat_template_kwargs", given)
+    reserved = {"self", "messages", "conversations"}
+    reserved.update(inspect.signature(tokenizer.wrapped.apply_chat_template).parameters)
+    for key in variables:
+        if not isinstance(key, str) or (key in reserved and key != "documents"):
+            raise InputError(
+                f"chat_template_kwargs has {checks.show(key)}, which cannot be a template "
+                "variable; remove it, or pass it as an argument of its own",
+                "chat_template_kwargs",
+            )
+    return variables
+
+
+def _message(name: str, given: object, as_parts: bool) -> Message:
+    message = checks.mapping(name, given)
+    checks.text(f"{name}['role']", message.get("role"))
+    if message.get("tool_calls"):
+        calls = checks.items(f"{name}['tool_calls']", message["tool_calls"])
+        message["tool_calls"] = [_tool_call(f"{name}['tool_calls']", call) for call in calls]
+
+    content, name = message.get("content"), f"{name}['content']"
+    if isinstance(content, list | tuple):
+        texts = [_part_text(f"{name}[{index}]", part) for index, part in enumerate(content)]
+    elif content is None and message["role"] == "assistant":
+        texts = []
+    else:
+        texts = [checks.text(name, content, may_be_empty=True)]
+    parts = [{"type": "text", "text": text} for text in texts]
+    return message | {"content": parts if as_parts else "\n".join(texts)}
+
+
+def _part_text(name: str, part: object) -> str:
+    if isinstance(part, str):
+        return checks.text(name, part, may_be_empty=True)
+    fields = checks.mapping(name, part)
+    kind = checks.text(f"{name}['type']", fields.get("type"))
+    if kind not in _TEXT_PARTS:
+        raise checks.unsupported(f"{name}['type']", kind, "image and other media input")
+    key = _TEXT_PARTS[kind]
+    return checks.text(f"{name}[{key!r}]", fields.get(key), may_be_empty=True)
+
+
+def _tool_call(name: str, given: object) -> Message:
+    """OpenAI's format has the arguments as JSON text, and templates expect them parsed."""
+    call = checks.mapping(name, given)
+    function = call.get("function")
+    if not isinstance(function, Mapping) or not isinstance(function.get("arguments"), str):
+        return call
+    try:
+        arguments = json.loads(function["arguments"] or "{}")
+    except (ValueError, RecursionError):
+        raise checks.invalid(f"{name}['arguments']", function["arguments"], "JSON") from None
+    return call | {"function": {**function, "arguments": arguments}}

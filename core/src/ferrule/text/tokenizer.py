@@ -1,0 +1,75 @@
+"""A transformers tokenizer, and the few things that the engine asks of it."""
+
+from pathlib import Path
+from typing import Any
+
+from ferrule.weights.source import ModelSource
+
+# With no tokenizer files, transformers builds a vocabulary of a few placeholders and says nothing.
+_MAX_PLACEHOLDERS = 2
+
+
+class Tokenizer:
+    """A model may have more ids than its tokenizer. Those decode to nothing."""
+
+    def __init__(self, wrapped: Any) -> None:
+        self.wrapped = wrapped
+        self.eos_token_id: int | None = wrapped.eos_token_id
+        self.special_ids = frozenset(
+            token_id for token_id, token in wrapped.added_tokens_decoder.items() if token.special
+        )
+        self._native = getattr(wrapped, "backend_tokenizer", None)
+        self._size = len(wrapped)
+        self._token_texts: dict[int, str] = {}
+        self._anchor_ids = self.encode("a", add_special_tokens=False)
+        self.has_byte_fallback = wrapped.convert_tokens_to_ids("<0x80>") not in (
+            None,
+            wrapped.unk_token_id,
+        )
+
+    @classmethod
+    def load(cls, source: ModelSource, *, trust_remote_code: bool) -> "Tokenizer":
+        from transformers import AutoTokenizer  # takes seconds
+
+        folder = Path(source.name).expanduser()
+        way_out = "name another with tokenizer=, or pass skip_tokenizer_init=True and token ids"
+        try:
+            wrapped = AutoTokenizer.from_pretrained(
+                folder if folder.is_dir() else source.name,
+                revision=source.revision,
+                cache_dir=source.download_dir,
+                token=source.token,
+                trust_remote_code=trust_remote_code,
+            )
+        except Exception as error:
+            if "trust_remote_code" in str(error):
+                raise ValueError(
+                    f"the tokenizer of {source.name!r} is code that comes with the model; read "
+                    "that code, and pass trust_remote_code=True to run it"
+                ) from error
+            cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
+            raise ValueError(
+                f"the tokenizer of {source.name!r} cannot be loaded ({cause}); {way_out}"
+            ) from error
+        if len(wrapped) - len(wrapped.added_tokens_decoder) <= _MAX_PLACEHOLDERS:
+            raise ValueError(f"{source.name!r} has no tokenizer files; {way_out}")
+        return cls(wrapped)
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        return self.wrapped.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def decode(self, token_ids: list[int], *, skip_special_tokens: bool = False) -> str:
+        if self._native is not None:
+            return self._native.decode(token_ids, skip_special_tokens=skip_special_tokens)
+        return self.wrapped.decode(
+            [token_id for token_id in token_ids if token_id < self._size],
+            skip_special_tokens=skip_special_tokens,
+            clean_up_tokenization_spaces=False,
+        )
+
+    def token_text(self, token_id: int) -> str:
+        """How a token reads in the middle of a text, so with its leading space."""
+        if token_id not in self._token_texts:
+            joined = self.decode([*self._anchor_ids, token_id])
+            self._token_texts[token_id] = joined.removeprefix(self.decode(self._anchor_ids))
+        return self._token_texts[token_id]
