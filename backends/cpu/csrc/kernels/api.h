@@ -1,0 +1,108 @@
+// What the kernels take, and the table of them that each instruction set fills in.
+//
+// This header is compiled with several sets of CPU flags, so it holds plain data alone: the
+// linker would keep one copy of an inline function, perhaps one that this CPU cannot run.
+// Kernels run on one thread and check nothing.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace ferrule {
+
+using Index = std::ptrdiff_t;
+
+enum class Format { float32, float16, bfloat16 };
+enum class Activation { none, silu, gelu, gelu_tanh, relu };
+
+constexpr Index kPanelWidth = 32;    // outputs whose weights lie together
+constexpr Index kSliceDepth = 256;   // inputs summed in one run, before the run joins the total
+constexpr Index kMaxBandRows = 128;  // rows that share one pass over the weights
+constexpr Index kPageTokens = 16;    // tokens whose keys and values lie together
+constexpr Index kMaxQueryRows = 48;  // queries that share one pass over a context
+
+// A matrix as [num_panels, in_features, kPanelWidth], padded with zeros. In bfloat16, pairs of
+// inputs lie together: [num_panels, in_features / 2, kPanelWidth, 2]. A gated panel has 16 gates
+// and then their 16 values.
+struct Panels {
+  const char* data;
+  Format format;
+  bool is_gated;
+  Index in_features, width;  // `width` counts results, so a gate and its value count once
+  Index num_panels, panel_bytes;
+};
+
+struct Norm {
+  const float* gain;  // [size], or null for no norm at all
+  const float* bias;  // [size], or null
+  float eps;
+  bool is_centred;
+};
+
+// output = residual + activation(norm(input) @ weight.T + bias)
+struct Product {
+  Panels weight;
+  Norm norm;
+  Activation activation;
+  const float* bias;      // [width], or [2, width] if gated, or null
+  const float* input;     // [num_rows, in_features]
+  const float* residual;  // [num_rows, width], or null; may be `output`
+  float* output;          // [num_rows, width]
+};
+
+// Up to kMaxBandRows rows of a product's input, in the form that the weight's kernel reads.
+struct Band {
+  Index first_row, num_rows;
+  void* operand;  // room for [num_rows, in_features rounded up to kSliceDepth] floats
+};
+
+// The cache is [num_pages, num_kv_heads, 2, kPageTokens * head_dim]. A head's values come first,
+// as [kPageTokens, head_dim], and then its keys, as [head_dim, kPageTokens].
+struct Attention {
+  Index num_heads, num_kv_heads, head_dim, rotary_dim;
+  Index window;  // 0 is off
+  float scale;
+  float soft_cap;        // 0 is off
+  const float* cos_sin;  // [num_positions, rotary_dim]
+  Format format;
+  Index block_size;
+  void* cache;
+  float* qkv;     // [num_tokens, num_heads + 2 * num_kv_heads, head_dim]
+  float* output;  // [num_tokens, num_heads, head_dim]
+};
+
+// Up to kMaxQueryRows queries of one sequence that read one KV head. With `g` query heads to a
+// KV head, row `r` is head `r % g` of that group, for the sequence's token `r / g` of this step.
+struct Queries {
+  const int32_t* blocks;
+  Index first_token, first_position;  // of row 0
+  Index kv_head, first_row, num_rows;
+};
+
+struct Penalties {
+  float repetition, frequency, presence;
+};
+
+struct Kernels {
+  void (*embed)(const Panels&, Index token_id, float* output);
+  void (*normalize)(const Norm&, const float* input, Index size, float* output);
+
+  void (*prepare)(const Product&, const Band&);
+  void (*multiply)(const Product&, const Band&, Index panel);
+
+  void (*rotate_and_store)(const Attention&, Index token, Index position, Index slot);
+  // `scratch` has room for [2, kMaxQueryRows, head_dim rounded up to 16] floats.
+  void (*attend)(const Attention&, const Queries&, float* scratch);
+
+  // Passes over one row of logits.
+  void (*add)(const float* x, const float* y, Index size, float* output);
+  void (*penalize)(const float* x, const int32_t* history, Penalties, Index size, float* output);
+  void (*temper)(const float* x, float best, float temperature, Index size, float* output);
+  float (*maximum)(const float* x, Index size);                                  // NaN if any is
+  Index (*find_at_least)(const float* x, Index start, Index size, float floor);  // or `size`
+  Index (*count_above)(const float* x, Index size, float value);
+  float (*mass_at_least)(const float* x, Index size, float floor, float best);  // of exp(x - best)
+  Index (*draw_at_least)(const float* x, Index size, float floor, uint32_t key0, uint32_t key1);
+};
+
+}  // namespace ferrule

@@ -1,0 +1,213 @@
+// Rotary embeddings, the cache write, and paged attention with a running softmax.
+//
+// A context is cut into spans at fixed positions, and a token that a query cannot see adds exactly
+// zero. So a query gets the same bits whichever others share its tile.
+#pragma once
+
+#include "functions.h"
+#include "tile.h"
+
+namespace ferrule::FERRULE_ISA {
+
+constexpr Index kSpanTokens = 256;
+constexpr Index kScoreStride = kSpanTokens + 4 * kLanes;  // a tile may overrun its last token
+
+template <class T>
+INLINE T* page_of(const Attention& a, Index slot, Index kv_head) {
+  Index head = slot / kPageTokens * a.num_kv_heads + kv_head;
+  return static_cast<T*>(a.cache) + head * 2 * kPageTokens * a.head_dim;
+}
+
+INLINE float* head_of(const Attention& a, Index token, Index head) {
+  return a.qkv + (token * (a.num_heads + 2 * a.num_kv_heads) + head) * a.head_dim;
+}
+
+inline void rotate(float* head, const float* cos_sin, Index half) {
+  for (Index i = 0; i < half; i += kLanes) {
+    Index count = half - i;
+    Vec cos = load(cos_sin + i, count), sin = load(cos_sin + half + i, count);
+    Vec x = load(head + i, count), y = load(head + half + i, count);
+    store(head + i, fma(x, cos, -(y * sin)), count);
+    store(head + half + i, fma(y, cos, x * sin), count);
+  }
+}
+
+inline void rotate_and_store(const Attention& a, Index token, Index position, Index slot) {
+  for (Index head = 0; a.rotary_dim && head < a.num_heads + a.num_kv_heads; ++head) {
+    rotate(head_of(a, token, head), a.cos_sin + position * a.rotary_dim, a.rotary_dim / 2);
+  }
+  with_type(a.format, [&](auto type) {
+    using T = decltype(type);
+    for (Index head = 0; head < a.num_kv_heads; ++head) {
+      const float* key = head_of(a, token, a.num_heads + head);
+      const float* value = key + a.num_kv_heads * a.head_dim;
+      T* page = page_of<T>(a, slot, head);
+      T* values = page + slot % kPageTokens * a.head_dim;
+      T* keys = page + kPageTokens * a.head_dim + slot % kPageTokens;
+      for (Index d = 0; d < a.head_dim; d += kLanes) {
+        Index count = min(kLanes, a.head_dim - d);
+        store(values + d, load(value + d, count), count);
+        T lanes[kLanes];
+        store(lanes, load(key + d, count));
+        for (Index i = 0; i < count; ++i) keys[(d + i) * kPageTokens] = lanes[i];
+      }
+    }
+  });
+}
+
+// One query's view of the context, and its softmax so far.
+struct Softmax {
+  Index start, stop;
+  float best, mass;
+};
+
+// The part of one span that a tile of queries sees, counted from the span's `origin`.
+template <class T>
+struct Span {
+  const T* const* pages;  // past the context's end, its last page again
+  Index origin, start, stop, head_dim;
+};
+
+// scores[r][t] = queries[r] . keys[t], for whole vectors of tokens: `soften` masks the excess.
+template <class T, int Rows>
+void score(const Span<T>& span, const float* queries, Index stride, float* scores) {
+  constexpr int kVecs = tile_vecs(Rows);
+  constexpr Index kPagesAhead = (kVecs * kLanes + kPageTokens - 1) / kPageTokens;
+  Index head_dim = span.head_dim, half_page = kPageTokens * head_dim;
+  for (Index t = span.start / kPageTokens * kPageTokens; t < span.stop; t += kVecs * kLanes) {
+    const T *keys[kVecs], *next_keys[kVecs];
+    UNROLLED
+    for (int v = 0; v < kVecs; ++v) {
+      size_t token = t + v * kLanes;
+      keys[v] = span.pages[token / kPageTokens] + half_page + token % kPageTokens;
+      next_keys[v] = span.pages[token / kPageTokens + kPagesAhead] + half_page;
+    }
+    Tile<Rows, kVecs> tile;
+    for (Index d = 0; d < head_dim; ++d) {
+      tile.add(queries + d, stride, [&](int v) {
+        if (Rows < kTileRows && v * kLanes % kPageTokens == 0) {  // few rows wait on memory
+          __builtin_prefetch(keys[v] + d * kPageTokens - half_page, 0, 2);
+          __builtin_prefetch(next_keys[v] + d * kPageTokens, 0, 2);
+        }
+        return load(keys[v] + d * kPageTokens);
+      });
+    }
+    tile.each(
+        [&](int r, int v) { store(scores + r * kScoreStride + t + v * kLanes, tile.sums[r][v]); });
+  }
+}
+
+// Turns one row's scores into weights. Returns the factor by which its earlier sums shrink.
+inline float soften(const Attention& a, Softmax& row, Index origin, Index start, Index stop,
+                    float* scores) {
+  Index first = start / kLanes * kLanes;
+  int32_t seen_from = int32_t(row.start - origin), seen_to = int32_t(row.stop - origin);
+  float scale = a.scale, cap = a.soft_cap;
+  Vec bests = splat(row.best);
+  for (Index t = first; t < stop; t += kLanes) {
+    Vec x = load(scores + t) * scale;
+    if (cap) x = cap * tanh(x / cap);
+    if (t < seen_from || t + kLanes > seen_to) {
+      Ints tokens = lane_numbers() + int32_t(t);
+      x = (tokens >= seen_from) & (tokens < seen_to) ? x : splat(-kInfinity);
+    }
+    store(scores + t, x);
+    bests = max(x, bests);
+  }
+  float best = max_of(bests), shrink = exp(splat(row.best - best))[0];
+  Vec mass = {};
+  for (Index t = first; t < stop; t += kLanes) {
+    Vec weight = exp(load(scores + t) - best);
+    store(scores + t, weight);
+    mass += weight;
+  }
+  row.best = best;
+  row.mass = row.mass * shrink + sum_of(mass);
+  return shrink;
+}
+
+// sums[r] = sums[r] * shrinks[r] + weights[r] @ values, for `Vecs` vectors of channels from `d`.
+// Lanes past the head's end read on into the page, and are never used.
+template <class T, int Rows, int Vecs>
+void mix(const Span<T>& span, const float* weights, const float* shrinks, Index d, float* sums,
+         Index stride) {
+  Tile<Rows, Vecs> tile;
+  for (size_t t = span.start; t < size_t(span.stop);) {
+    const T* value = span.pages[t / kPageTokens] + t % kPageTokens * span.head_dim + d;
+    size_t stop = min(span.stop, (t / kPageTokens + 1) * kPageTokens);
+    for (; t < stop; ++t, value += span.head_dim) {
+      tile.add(weights + t, kScoreStride, [=](int v) { return load(value + v * kLanes); });
+    }
+  }
+  tile.each([&](int r, int v) {
+    float* sum = sums + r * stride + d + v * kLanes;
+    store(sum, fma(load(sum), splat(shrinks[r]), tile.sums[r][v]));
+  });
+}
+
+template <class T, int Rows>
+void attend_span(const Attention& a, const Span<T>& span, Softmax* rows, const float* queries,
+                 float* sums, Index stride) {
+  alignas(64) float scores[Rows * kScoreStride];
+  float shrinks[Rows];
+  score<T, Rows>(span, queries, stride, scores);
+  for (int r = 0; r < Rows; ++r) {
+    shrinks[r] = soften(a, rows[r], span.origin, span.start, span.stop, scores + r * kScoreStride);
+  }
+  constexpr int kVecs = tile_vecs(Rows);
+  Index d = 0;
+  for (; d + kVecs * kLanes <= a.head_dim; d += kVecs * kLanes) {
+    mix<T, Rows, kVecs>(span, scores, shrinks, d, sums, stride);
+  }
+  for (; d < a.head_dim; d += kLanes) mix<T, Rows, 1>(span, scores, shrinks, d, sums, stride);
+}
+
+template <class T>
+void attend_context(const Attention& a, const Queries& q, Softmax* rows, const float* queries,
+                    float* sums, Index stride) {
+  Index start = rows[0].start, stop = rows[q.num_rows - 1].stop;
+  for (Index origin = start / kSpanTokens * kSpanTokens; origin < stop; origin += kSpanTokens) {
+    constexpr Index kNumPages = kSpanTokens / kPageTokens + 8;  // with overrun and lookahead
+    const T* pages[kNumPages];
+    for (Index i = 0; i < kNumPages; ++i) {
+      uint32_t position = min(max(origin + i * kPageTokens, start), stop - 1), size = a.block_size;
+      pages[i] =
+          page_of<T>(a, q.blocks[position / size] * a.block_size + position % size, q.kv_head);
+    }
+    for (Index r = 0; r < q.num_rows; r += kTileRows) {
+      with_tile_rows(q.num_rows - r, [&](auto count) {
+        Span<T> span = {pages, origin, max(rows[r].start - origin, 0),
+                        min(rows[r + count.value - 1].stop - origin, kSpanTokens), a.head_dim};
+        if (span.start >= span.stop) return;
+        attend_span<T, count.value>(a, span, rows + r, queries + r * stride, sums + r * stride,
+                                    stride);
+      });
+    }
+  }
+}
+
+inline void attend(const Attention& a, const Queries& q, float* scratch) {
+  Index group = a.num_heads / a.num_kv_heads, stride = round_up(a.head_dim, kLanes);
+  float *queries = scratch, *sums = scratch + q.num_rows * stride;
+  Softmax rows[kMaxQueryRows];
+  float* outputs[kMaxQueryRows];
+  for (Index r = 0; r < q.num_rows; ++r) {
+    Index offset = (q.first_row + r) / group, head = q.kv_head * group + (q.first_row + r) % group;
+    Index token = q.first_token + offset, stop = q.first_position + offset + 1;
+    rows[r] = {a.window ? max(stop - a.window, 0) : 0, stop, -__FLT_MAX__, 0};
+    outputs[r] = a.output + (token * a.num_heads + head) * a.head_dim;
+    for (Index d = 0; d < a.head_dim; d += kLanes) {
+      store(queries + r * stride + d, load(head_of(a, token, head) + d, a.head_dim - d));
+      store(sums + r * stride + d, Vec{});
+    }
+  }
+  with_type(a.format,
+            [&](auto type) { attend_context<decltype(type)>(a, q, rows, queries, sums, stride); });
+  for (Index r = 0; r < q.num_rows; ++r) {
+    for (Index d = 0; d < a.head_dim; d += kLanes) {
+      store(outputs[r] + d, load(sums + r * stride + d) / rows[r].mass, a.head_dim - d);
+    }
+  }
+}
+
+}  // namespace ferrule::FERRULE_ISA

@@ -1,0 +1,14 @@
+// Compiled once for each instruction set, into the namespace that FERRULE_ISA names. The kernels
+// use nothing from the standard library, so no code is shared between those builds.
+#include "attention.h"
+#include "logits.h"
+#include "product.h"
+
+namespace ferrule::FERRULE_ISA {
+
+extern const Kernels kernels = {
+    embed,    normalize, prepare, multiply,      rotate_and_store, attend,        add,
+    penalize, temper,    maximum, find_at_least, count_above,      mass_at_least, draw_at_least,
+};
+
+}  // namespace ferrule::FERRULE_ISA

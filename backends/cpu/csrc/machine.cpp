@@ -1,0 +1,82 @@
+#include "machine.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <new>
+
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
+#include "isa.h"
+
+namespace ferrule {
+namespace {
+
+constexpr Index kHugePageBytes = 2 << 20;
+constexpr Index kArenaBytes = 256 << 20;
+
+}  // namespace
+
+std::shared_ptr<char> map_zeros(Index num_bytes, [[maybe_unused]] bool huge_pages) {
+  require(num_bytes >= 0, "cannot map ", num_bytes, " bytes");
+  size_t size = size_t(num_bytes) + kHugePageBytes;  // room to start on a huge page
+  int flags = MAP_PRIVATE | MAP_ANONYMOUS;
+#ifdef MAP_NORESERVE
+  flags |= MAP_NORESERVE;
+#endif
+  void* mapping = mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, -1, 0);
+  if (mapping == MAP_FAILED) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+  madvise(mapping, size, huge_pages ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+#endif
+  char* start =
+      static_cast<char*>(mapping) + -reinterpret_cast<uintptr_t>(mapping) % kHugePageBytes;
+  return {start, [=](char*) { munmap(mapping, size); }};
+}
+
+void trim_heap() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
+
+char* Workspace::reserve(Index num_bytes) {
+  if (num_bytes > capacity_) {
+    Index capacity = round_up(2 * num_bytes, kHugePageBytes);
+    data_ = map_zeros(capacity, true);
+    capacity_ = capacity;
+  }
+  return data_.get();
+}
+
+Machine::Machine(const std::string& isa, Index num_threads)
+    : kernels(kernels_for(isa)), team(num_threads) {}
+
+std::shared_ptr<char> Machine::allocate_weights(Index num_bytes) {
+  if (used_bytes_ + num_bytes > arena_bytes_) {
+    Index size = std::max(kArenaBytes, num_bytes);
+    arena_ = map_zeros(size, true);
+    arena_bytes_ = size, used_bytes_ = 0;
+  }
+  std::shared_ptr<char> piece(arena_, arena_.get() + used_bytes_);
+  used_bytes_ += round_up(num_bytes, 64);
+  return piece;
+}
+
+Scratch Machine::scratch(Index bytes_per_thread) {
+  Index stride = round_up(bytes_per_thread, 4096);
+  return {scratch_.reserve(stride * team.size()), stride};
+}
+
+void Machine::close() {
+  std::lock_guard lock(mutex);
+  team.dismiss();
+  activations_ = scratch_ = {};
+  arena_.reset();
+  arena_bytes_ = used_bytes_ = 0;
+  trim_heap();
+}
+
+}  // namespace ferrule

@@ -1,0 +1,252 @@
+// The Python bindings. Arrays are never converted: a wrong dtype, rank or stride is a TypeError.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "isa.h"
+#include "ops.h"
+#include "sampler.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace ferrule {
+namespace {
+
+template <size_t Rank, class... Type>
+using Array = nb::ndarray<Type..., nb::ndim<Rank>, nb::c_contig, nb::device::cpu>;
+using Ints = Array<1, const int32_t>;
+using Floats = Array<1, const float>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+// All axes but the last become rows.
+template <class A>
+View<typename A::Scalar> view(const A& array) {
+  if (!array.is_valid()) return {};
+  Index num_rows = array.shape(0), last = array.ndim() - 1;
+  for (Index axis = 1; axis < last; ++axis) num_rows *= array.shape(axis);
+  return {array.data(), num_rows, last ? Index(array.shape(last)) : 1};
+}
+
+std::vector<float> copy(const Floats& array) { return {array.data(), array.data() + array.size()}; }
+
+Format format_of(nb::dlpack::dtype dtype) {
+  using Code = nb::dlpack::dtype_code;
+  if (dtype == nb::dtype<float>()) return Format::float32;
+  if (dtype == nb::dlpack::dtype{uint8_t(Code::Float), 16, 1}) return Format::float16;
+  if (dtype == nb::dlpack::dtype{uint8_t(Code::Bfloat), 16, 1}) return Format::bfloat16;
+  throw nb::type_error("weights and caches must be float32, float16 or bfloat16");
+}
+
+// Every layer's cache, unwrapped once for all steps.
+struct Caches {
+  std::vector<Array<5>> arrays;
+  std::vector<Cache> layers;
+
+  explicit Caches(const nb::sequence& tensors) {
+    for (nb::handle tensor : tensors) {
+      Array<5> array;
+      if (!nb::try_cast(tensor, array, false)) {
+        throw nb::type_error("a cache must be a contiguous CPU tensor with five axes");
+      }
+      auto size = [&](size_t axis) { return Index(array.shape(axis)); };
+      require(size(1) > 0 && size(3) == 2 && size(4) % kPageTokens == 0,
+              "a cache must be [blocks, pages, heads, 2, ", kPageTokens, " * head_dim]");
+      layers.push_back({array.data(), format_of(array.dtype()), size(0), size(1) * kPageTokens,
+                        size(2), size(4) / kPageTokens});
+      arrays.push_back(array);
+    }
+  }
+};
+
+auto exact(const char* name) { return nb::arg(name).noconvert(); }
+auto optional(const char* name) { return nb::arg(name).noconvert() = nb::none(); }
+
+void bind_machine(nb::module_& m) {
+  m.attr("PAGE_TOKENS") = kPageTokens;
+  m.def("instruction_sets", instruction_sets);
+  m.def("trim_heap", trim_heap);
+  m.def(
+      "zeros",
+      [](Index num_bytes, bool huge_pages) {
+        using Owner = std::shared_ptr<char>;
+        auto* owner = new Owner(map_zeros(num_bytes, huge_pages));
+        nb::capsule capsule(owner, [](void* p) noexcept { delete static_cast<Owner*>(p); });
+        return nb::ndarray<nb::numpy, uint8_t>(owner->get(), {size_t(num_bytes)}, capsule);
+      },
+      "num_bytes"_a, "huge_pages"_a);
+
+  nb::class_<Machine>(m, "Machine")
+      .def(nb::init<std::string, Index>(), "isa"_a, "num_threads"_a)
+      .def("close", &Machine::close, WithoutGil());
+}
+
+void bind_weights(nb::module_& m) {
+  nb::class_<Matrix>(m, "Matrix")
+      .def(
+          "__init__",
+          [](Matrix* self, Machine& machine, const Array<2, nb::ro>& data, bool gated) {
+            Format format = format_of(data.dtype());
+            nb::gil_scoped_release released;
+            new (self) Matrix(machine, data.data(), format, data.shape(0), data.shape(1), gated);
+          },
+          "machine"_a, exact("data"), "gated"_a);
+
+  nb::class_<NormWeights>(m, "Norm").def(
+      "__init__",
+      [](NormWeights* self, const Floats& gain, const Floats& bias, float eps, bool centred) {
+        if (bias.is_valid()) require_size("the size of a norm's bias", bias.size(), gain.size());
+        new (self) NormWeights{copy(gain), copy(bias), eps, centred};
+      },
+      exact("gain"), exact("bias").none(), "eps"_a, "centred"_a);
+
+  nb::enum_<Activation>(m, "Activation")
+      .value("none", Activation::none)
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("relu", Activation::relu);
+}
+
+void bind_layout(nb::module_& m) {
+  nb::class_<Caches>(m, "Caches").def(nb::init<nb::sequence>());
+
+  struct Arrays {
+    Ints positions, query_starts, seq_lens;
+    Array<2, const int32_t> slots;
+    Array<3, const int32_t> block_tables;
+    std::shared_ptr<Caches> caches;
+  };
+  nb::class_<Layout>(m, "Layout")
+      .def(
+          "__init__",
+          [](Layout* self, std::shared_ptr<Caches> caches, Ints positions, Ints query_starts,
+             Ints seq_lens, Array<2, const int32_t> slots, Array<3, const int32_t> block_tables) {
+            Layout layout = {view(positions),
+                             view(query_starts),
+                             view(seq_lens),
+                             view(slots),
+                             view(block_tables),
+                             {caches->layers.data(), Index(caches->layers.size())},
+                             std::make_shared<Arrays>(Arrays{positions, query_starts, seq_lens,
+                                                             slots, block_tables, caches})};
+            layout.survey();
+            new (self) Layout(std::move(layout));
+          },
+          "caches"_a, exact("positions"), exact("query_starts"), exact("seq_lens"), exact("slots"),
+          exact("block_tables"));
+}
+
+void bind_program(nb::module_& m) {
+  m.attr("INPUT") = Program::kInput;
+  m.attr("OUTPUT") = Program::kOutput;
+  nb::class_<Program>(m, "Program")
+      .def(nb::init<std::shared_ptr<Machine>>())
+      .def("buffer", &Program::add_buffer, "width"_a, "selected"_a)
+      .def("workspace_bytes", &Program::workspace_bytes)
+      .def("embed", [](Program& p, Matrix table, Index target) { p.add(embed_op(table, target)); })
+      .def("select",
+           [](Program& p, Index source, Index target) { p.add(select_op(source, target)); })
+      .def("norm", [](Program& p, NormWeights norm, Index source,
+                      Index target) { p.add(norm_op(norm, source, target)); })
+      .def(
+          "product",
+          [](Program& p, Matrix weight, Index source, Index target, const Floats& bias,
+             const NormWeights* norm, Activation activation, std::optional<Index> residual) {
+            p.add(product_op(weight, copy(bias), norm ? *norm : NormWeights{}, activation, source,
+                             residual, target));
+          },
+          "weight"_a, "source"_a, "target"_a, optional("bias"), optional("norm"),
+          "activation"_a = Activation::none, optional("residual"))
+      .def(
+          "attend",
+          [](Program& p, Index source, Index target, Index num_heads, Index num_kv_heads,
+             Index head_dim, Index window, float scale, float soft_cap, Index index, Index group,
+             Array<2, const float> cos_sin) {
+            AttentionLayer layer = {num_heads,     num_kv_heads,
+                                    head_dim,      window,
+                                    scale,         soft_cap,
+                                    index,         group,
+                                    view(cos_sin), std::make_shared<decltype(cos_sin)>(cos_sin)};
+            p.add(attention_op(layer, source, target));
+          },
+          "source"_a, "target"_a, "num_heads"_a, "num_kv_heads"_a, "head_dim"_a, "window"_a,
+          "scale"_a, "soft_cap"_a, "index"_a, "group"_a, optional("cos_sin"))
+      .def(
+          "run",
+          [](const Program& p, const Array<2, float>& output, const Array<2, float>& input,
+             const Ints& token_ids, const Ints& logit_indices, const Layout* layout, bool linger) {
+            p.run(view(input), view(output), {view(token_ids), view(logit_indices), layout},
+                  linger);
+          },
+          exact("output"), optional("input"), optional("token_ids"), optional("logit_indices"),
+          optional("layout"), "linger"_a = false, WithoutGil());
+}
+
+// Arrays passed by name, which the call's keywords keep alive.
+class Fields {
+ public:
+  explicit Fields(nb::dict arrays) : arrays_(arrays) {}
+
+  template <size_t Rank = 1, class T>
+  void read(const char* name, View<T>& field) const {
+    Array<Rank, T> array;
+    if (!nb::try_cast(arrays_[name], array, false)) {
+      throw nb::type_error((text(name) + " has the wrong dtype, rank or strides").c_str());
+    }
+    field = view(array);
+  }
+
+ private:
+  nb::dict arrays_;
+};
+
+void sample_arrays(Machine& machine, const Array<2, const float>& logits,
+                   const nb::kwargs& arrays) {
+  Fields fields(arrays);
+  Sampling sampling;
+  fields.read("rows", sampling.rows);
+  fields.read("targets", sampling.targets);
+  fields.read("key0", sampling.key0);
+  fields.read("key1", sampling.key1);
+  fields.read("num_logprobs", sampling.num_logprobs);
+  fields.read("has_bias", sampling.has_bias);
+  fields.read("has_penalties", sampling.has_penalties);
+  fields.read("top_k", sampling.top_k);
+  fields.read("temperature", sampling.temperature);
+  fields.read("top_p", sampling.top_p);
+  fields.read("min_p", sampling.min_p);
+  fields.read("repetition_penalty", sampling.repetition_penalty);
+  fields.read("frequency_penalty", sampling.frequency_penalty);
+  fields.read("presence_penalty", sampling.presence_penalty);
+
+  SamplerState state;
+  fields.read("last_token_ids", state.last_token_ids);
+  fields.read<2>("bias", state.bias);
+  fields.read<2>("history", state.history);
+
+  Samples samples;
+  fields.read("token_ids", samples.token_ids);
+  fields.read("logprobs", samples.logprobs);
+  fields.read("ranks", samples.ranks);
+  fields.read<2>("top_ids", samples.top_ids);
+  fields.read<2>("top_logprobs", samples.top_logprobs);
+
+  nb::gil_scoped_release released;
+  sample(machine, view(logits), sampling, state, samples);
+}
+
+}  // namespace
+}  // namespace ferrule
+
+NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // an engine may well be alive when the interpreter exits
+  ferrule::bind_machine(m);
+  ferrule::bind_weights(m);
+  ferrule::bind_layout(m);
+  ferrule::bind_program(m);
+  m.def("sample", ferrule::sample_arrays, "machine"_a, ferrule::exact("logits"), "arrays"_a);
+}

@@ -1,0 +1,1 @@
+"""Ferrule's CPU backend. The core finds it through its entry point; nothing here is public."""

@@ -1,0 +1,90 @@
+import enum
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+_Ints = NDArray[np.int32]
+_Floats = NDArray[np.float32]
+
+PAGE_TOKENS: int
+INPUT: int
+OUTPUT: int
+
+def instruction_sets() -> list[str]: ...
+def trim_heap() -> None: ...
+def zeros(num_bytes: int, huge_pages: bool) -> NDArray[np.uint8]: ...
+def sample(machine: Machine, logits: _Floats, **arrays: NDArray[np.generic]) -> None: ...
+
+class Machine:
+    def __init__(self, isa: str, num_threads: int) -> None: ...
+    def close(self) -> None: ...
+
+class Matrix:
+    def __init__(self, machine: Machine, data: Tensor, gated: bool) -> None: ...
+
+class Norm:
+    def __init__(self, gain: _Floats, bias: _Floats | None, eps: float, centred: bool) -> None: ...
+
+class Activation(enum.Enum):
+    none = 0
+    silu = 1
+    gelu = 2
+    gelu_tanh = 3
+    relu = 4
+
+class Caches:
+    def __init__(self, tensors: Sequence[Tensor], /) -> None: ...
+
+class Layout:
+    def __init__(
+        self,
+        caches: Caches,
+        positions: _Ints,
+        query_starts: _Ints,
+        seq_lens: _Ints,
+        slots: _Ints,
+        block_tables: _Ints,
+    ) -> None: ...
+
+class Program:
+    def __init__(self, machine: Machine, /) -> None: ...
+    def buffer(self, width: int, selected: bool) -> int: ...
+    def workspace_bytes(self, num_tokens: int, num_logits: int, /) -> int: ...
+    def embed(self, table: Matrix, target: int, /) -> None: ...
+    def select(self, source: int, target: int, /) -> None: ...
+    def norm(self, norm: Norm, source: int, target: int, /) -> None: ...
+    def product(
+        self,
+        weight: Matrix,
+        source: int,
+        target: int,
+        bias: _Floats | None = None,
+        norm: Norm | None = None,
+        activation: Activation = ...,
+        residual: int | None = None,
+    ) -> None: ...
+    def attend(
+        self,
+        source: int,
+        target: int,
+        num_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        window: int,
+        scale: float,
+        soft_cap: float,
+        index: int,
+        group: int,
+        cos_sin: _Floats | None = None,
+    ) -> None: ...
+    def run(
+        self,
+        output: _Floats,
+        input: _Floats | None = None,
+        token_ids: _Ints | None = None,
+        logit_indices: _Ints | None = None,
+        layout: Layout | None = None,
+        linger: bool = False,
+    ) -> None: ...

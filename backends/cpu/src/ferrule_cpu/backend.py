@@ -1,0 +1,76 @@
+import logging
+
+import torch
+from torch import nn
+
+from ferrule.backend import (
+    Attention,
+    Backend,
+    Block,
+    Decoder,
+    Memory,
+    Options,
+    Sampler,
+    SelfAttention,
+    Setup,
+    Transfers,
+)
+
+from . import _native, host, modules
+from .attention import CpuAttention
+from .builder import Packer
+from .memory import CpuMemory
+from .sampler import CpuSampler
+from .support import can_attend, is_supported
+from .transfers import CpuTransfers
+
+logger = logging.getLogger("ferrule.cpu")
+
+
+class CpuBackend(Backend):
+    device = torch.device("cpu")
+    features = frozenset({"sliding_window", "soft_cap", "deterministic"})
+    block_sizes = (16, 32, 64, 128)
+    max_num_batched_tokens = 4096
+    max_num_seqs = 256
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._machine = _native.Machine(host.instruction_set(), host.num_threads())
+        self._packer = Packer(self._machine)
+        self._can_attend = True
+        self._step_bytes: int | None = None
+
+    def lower(self, module: nn.Module, setup: Setup) -> nn.Module:
+        # Layers share one plan, so if any needs the portable attention, all of them get it.
+        layers = (part for part in module.modules() if isinstance(part, SelfAttention))
+        if self._can_attend and not all(map(can_attend, layers)):
+            logger.warning(
+                "This model's attention is unknown to ferrule-cpu, so it runs in PyTorch: slower, "
+                "and not bit-identical across batches; upgrade ferrule-cpu"
+            )
+            self._can_attend = False
+        if not is_supported(module) or (
+            isinstance(module, Decoder | Block) and not self._can_attend
+        ):
+            return module
+        lowered = modules.lower(module, setup, self._packer)
+        if isinstance(lowered, modules.NativeDecoder):
+            self._step_bytes = lowered.peak_bytes
+            _native.trim_heap()
+        return lowered
+
+    def attention(self, setup: Setup) -> Attention:
+        return CpuAttention(setup, self._machine) if self._can_attend else Attention(setup)
+
+    def memory(self, setup: Setup) -> Memory:
+        return CpuMemory(setup, self._step_bytes)
+
+    def sampler(self, setup: Setup) -> Sampler:
+        return CpuSampler(setup, self._machine)
+
+    def transfers(self, setup: Setup) -> Transfers:
+        return CpuTransfers(setup)
+
+    def close(self) -> None:
+        self._machine.close()

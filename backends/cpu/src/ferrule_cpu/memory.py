@@ -1,0 +1,38 @@
+"""Memory that costs nothing until it is used, and how much of it the KV cache may have."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ferrule.backend import Memory, Setup
+
+from . import _native, host
+
+
+def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, *, huge_pages: bool) -> Tensor:
+    """Huge pages suit a tensor that fills from its start. In any other, a write costs 2 MiB."""
+    mapping = _native.zeros(math.prod(shape) * dtype.itemsize, huge_pages)
+    return torch.from_numpy(mapping).view(dtype).view(shape)
+
+
+class CpuMemory(Memory):
+    def __init__(self, setup: Setup, step_bytes: int | None) -> None:
+        """`step_bytes` is the largest step's need, or None if PyTorch runs some of the model."""
+        super().__init__(setup)
+        self._step_bytes = step_bytes
+
+    def free_bytes(self) -> int:
+        return int(host.available_bytes() * self.setup.options.memory_utilization)
+
+    def peak_bytes(self, run: Callable[[], None]) -> int:
+        return super().peak_bytes(run) if self._step_bytes is None else self._step_bytes
+
+    def reserve_bytes(self) -> int:
+        """Half of what the step leaves.
+
+        Cached prefixes fill any cache in time, and the host's memory is not the engine's alone.
+        This also covers the sampler's tables, which only rows with a bias or penalties touch.
+        """
+        return max(self.free_bytes() - (self._step_bytes or 0), 0) // 2
