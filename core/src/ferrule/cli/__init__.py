@@ -1,0 +1,51 @@
+"""The `ferrule` command."""
+
+import logging
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+
+from ferrule import __version__
+from ferrule.api.logs import LEVEL_VARIABLE, show_logs
+
+from . import backends, bench, generate
+from .flags import Parser
+
+logger = logging.getLogger(__name__)
+
+# What a user can cause. Any other exception is a bug, and keeps its traceback.
+_USER_ERRORS = (ValueError, OSError, RuntimeError, MemoryError)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser(prog="ferrule", description="A language-model inference engine for any chip.")
+    parser.add_argument("--version", action="version", version=f"ferrule {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for module in (generate, backends, bench):
+        module.add_commands(commands)
+    try:
+        args = parser.parse_args(argv)
+        if "run" not in args:
+            parser.print_help()
+            return 2
+        show_logs()
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: logger.warning("%s", message)
+            status = args.run(args)
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second one need not wait for clean-up
+        print(file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it at exit
+        return 128 + signal.SIGPIPE
+    except _USER_ERRORS as error:
+        if os.environ.get(LEVEL_VARIABLE, "").upper() == "DEBUG":
+            raise
+        message = " ".join(str(error).split()) or type(error).__name__
+        print(f"ferrule: error: {message}", file=sys.stderr)
+        return 1

@@ -1,0 +1,72 @@
+"""The dimensions of well-known models, to be filled with random weights. Nothing is downloaded."""
+
+from typing import Any
+
+
+def _decoder(
+    family: str, *, layers: int, width: int, mlp: int, heads: int, vocab: int, **others: Any
+) -> dict[str, Any]:
+    classes = {"llama": "Llama", "qwen2": "Qwen2", "gpt_neox": "GPTNeoX"}
+    return {
+        "model_type": family,
+        "architectures": [f"{classes[family]}ForCausalLM"],
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "intermediate_size": mlp,
+        "num_attention_heads": heads,
+        "vocab_size": vocab,
+        "dtype": "bfloat16",
+        "tie_word_embeddings": False,
+        **others,
+    }
+
+
+def _llama3(*, rope_factor: float, **sizes: Any) -> dict[str, Any]:
+    return _decoder(
+        "llama",
+        heads=32,
+        vocab=128_256,
+        num_key_value_heads=8,
+        rms_norm_eps=1e-5,
+        max_position_embeddings=131_072,
+        rope_parameters={
+            "rope_type": "llama3",
+            "rope_theta": 500_000.0,
+            "factor": rope_factor,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        },
+        **sizes,
+    )
+
+
+SHAPES = {
+    "llama-3.1-8b": _llama3(layers=32, width=4096, mlp=14_336, rope_factor=8.0),
+    "llama-3.2-1b": _llama3(
+        layers=16, width=2048, mlp=8192, rope_factor=32.0, tie_word_embeddings=True
+    ),
+    "pythia-2.8b": _decoder(
+        "gpt_neox",
+        layers=32,
+        width=2560,
+        mlp=10_240,
+        heads=32,
+        vocab=50_304,
+        dtype="float16",
+        rotary_pct=0.25,
+        max_position_embeddings=2048,
+    ),
+    "qwen2-7b": _decoder(
+        "qwen2",
+        layers=28,
+        width=3584,
+        mlp=18_944,
+        heads=28,
+        vocab=152_064,
+        num_key_value_heads=4,
+        rms_norm_eps=1e-6,
+        rope_theta=1_000_000.0,
+        max_position_embeddings=32_768,
+    ),
+}

@@ -1,0 +1,62 @@
+"""The fixed work behind every speed figure: token ids in, and a set number of tokens out.
+
+Changing a length or a seed here makes new figures incomparable with published ones.
+"""
+
+import random
+from dataclasses import dataclass
+from typing import NamedTuple
+
+TOKEN_IDS = range(100, 30_000)
+
+
+class Job(NamedTuple):
+    prompt_ids: list[int]
+    max_tokens: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    num_prompts: int
+    prompt_len: int | tuple[int, int]
+    """A pair is a range, ends included, that each prompt draws from."""
+    max_tokens: int | tuple[int, int]
+    n: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+
+    def jobs(self, repeat: int) -> list[Job]:
+        """Repeats have equal lengths and unlike tokens, so none finds another's cached prefix."""
+        lengths, tokens = random.Random(0), random.Random(f"{self.name}/{repeat}")
+
+        def draw(size: int | tuple[int, int]) -> int:
+            return size if isinstance(size, int) else lengths.randint(*size)
+
+        sizes = [(draw(self.prompt_len), draw(self.max_tokens)) for _ in range(self.num_prompts)]
+        return [Job([tokens.choice(TOKEN_IDS) for _ in range(size)], new) for size, new in sizes]
+
+    def num_generated(self, jobs: list[Job]) -> int:
+        return self.n * sum(job.max_tokens for job in jobs)
+
+    def num_counted(self, jobs: list[Job]) -> int:
+        """Generated tokens; or prompt tokens, where reading the prompts is all the work."""
+        if self.max_tokens == 1:
+            return sum(len(job.prompt_ids) for job in jobs)
+        return self.num_generated(jobs)
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("single", 1, 128, 256, temperature=0.0),
+        Workload("batch32", 32, 512, 256, temperature=0.8, top_p=0.95),
+        Workload("mixed", 256, (100, 1024), (100, 1024)),
+        Workload("prefill", 16, 4096, 1, temperature=0.0),
+        Workload("best_of", 1, 2048, 128, n=512),
+        Workload("many", 1, 8, 150, n=4096),
+        Workload("cpu_single", 1, 128, 128, temperature=0.0),
+        Workload("cpu_prefill", 1, 512, 1, temperature=0.0),
+        Workload("cpu_batch32", 32, 128, 128, temperature=0.0),
+    )
+}

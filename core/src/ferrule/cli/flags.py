@@ -1,0 +1,109 @@
+"""Flags made from the fields of `EngineArgs` and `SamplingParams`, so the two cannot drift."""
+
+import argparse
+import dataclasses
+import json
+import re
+import types
+import typing
+from collections.abc import Container, Sequence
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from ferrule.api import engine_args
+from ferrule.api.engine_args import EngineArgs
+from ferrule.text import checks
+
+_SHORT = {"model": "-m", "tensor_parallel_size": "-tp", "quantization": "-q"}
+_METAVARS = {int: "N", float: "X", str: "TEXT", dict: "JSON"}
+
+
+class Parser(argparse.ArgumentParser):
+    """Flags take dashes or underscores, are never abbreviated, and fail in one line."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if args is None or self._subparsers:
+            return super().parse_known_args(args, namespace)
+        parsed, unknown = super().parse_known_args(_with_dashes(args), namespace)
+        if flag := next((word for word in unknown if word.startswith("-")), None):
+            hint = checks.did_you_mean(flag.partition("=")[0], self._option_string_actions)
+            self.error(f"unknown flag {checks.show(flag)}{hint}")
+        if unknown:
+            self.error(f"unexpected {checks.show(unknown[0])}; put quotes around text with spaces")
+        return parsed, unknown
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"ferrule: error: {message} (see `{self.prog} --help`)\n")
+
+
+def add_option_flags(
+    parser: argparse.ArgumentParser, title: str, options: type, *, omit: Container[str] = ()
+) -> None:
+    """A flag that is not given leaves no attribute, so the dataclass's default holds."""
+    group = parser.add_argument_group(title)
+    for field in dataclasses.fields(options):
+        if field.name not in omit:
+            group.add_argument(
+                *_spellings(field.name),
+                dest=field.name,
+                default=argparse.SUPPRESS,
+                help=field.metadata["help"] or argparse.SUPPRESS,
+                **_parsing(field.type),
+            )
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    add_option_flags(parser, "engine", EngineArgs)
+    for name in (*engine_args.RETIRED, *engine_args.UNSUPPORTED):
+        is_switch = name.startswith(("enable_", "disable_", "use_")) or name.endswith("_use_ray")
+        how: Any = {"action": argparse.BooleanOptionalAction} if is_switch else {"type": _any_value}
+        hidden = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+        parser.add_argument(*_spellings(name), **hidden, **how)
+
+
+def given_options(args: argparse.Namespace, options: type) -> dict[str, Any]:
+    return {f.name: getattr(args, f.name) for f in dataclasses.fields(options) if f.name in args}
+
+
+def given_engine_options(args: argparse.Namespace) -> dict[str, Any]:
+    others = (*engine_args.RETIRED, *engine_args.UNSUPPORTED)
+    return given_options(args, EngineArgs) | {n: getattr(args, n) for n in others if n in args}
+
+
+def _spellings(name: str) -> list[str]:
+    return [f"--{name.replace('_', '-')}", *([_SHORT[name]] if name in _SHORT else [])]
+
+
+def _with_dashes(words: Sequence[str]) -> list[str]:
+    """Only in flags' names: values, and all after `--`, stay as they are."""
+    end = words.index("--") if "--" in words else len(words)
+    name = re.compile(r"^--[\w-]+(?==|$)")
+    flags = [name.sub(lambda match: match[0].replace("_", "-"), word) for word in words[:end]]
+    return [*flags, *words[end:]]
+
+
+def _parsing(annotation: Any) -> dict[str, Any]:
+    kinds = typing.get_args(annotation) if isinstance(annotation, types.UnionType) else [annotation]
+    if listed := next((kind for kind in kinds if typing.get_origin(kind) is list), None):
+        (item,) = typing.get_args(listed)
+        return {"action": "append", "type": item, "metavar": _METAVARS[item]}
+    kind = typing.get_origin(kinds[0]) or kinds[0]
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    return {"type": _json if kind is dict else kind, "metavar": _METAVARS[kind]}
+
+
+def _json(word: str) -> Any:
+    try:
+        return json.loads(word)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"{checks.show(word)} is not JSON ({error})") from None
+
+
+def _any_value(word: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(word)
+    return word
