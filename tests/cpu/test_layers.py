@@ -1,0 +1,56 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from ferrule.backend import Embedding, EmbeddingSpec, Weight
+from tests.cpu import parts
+
+SETUP = parts.make_setup()
+
+
+@pytest.mark.parametrize(("in_features", "out_features"), [(1, 1), (7, 33), (256, 32), (515, 95)])
+def test_products_match_float64_and_ignore_the_batch(backend, dtype, in_features, out_features):
+    linear = parts.linear(in_features, out_features, dtype)
+    x = torch.randn(261, in_features).bfloat16().float()  # exact in every kernel's operand
+    expected = x.double() @ linear.weight.data.double().T + linear.bias.double()
+    native = backend.lower(linear, SETUP)
+    together = native(x)
+    assert_close(together, expected.float())
+    for num_rows in [*range(10), 17, 128, 129]:
+        assert torch.equal(native(x[5 : 5 + num_rows]), together[5 : 5 + num_rows])
+
+
+@pytest.mark.parametrize("kind", ["rms", "layer"])
+@pytest.mark.parametrize("size", [1, 15, 64, 577])
+def test_norms(backend, kind, size):
+    norm, x = parts.norm(kind, size), torch.randn(35, size) * 3 + 2
+    expected = norm(x)
+    assert_close(backend.lower(norm, SETUP)(x), expected)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
+def test_mlps(backend, activation, gated):
+    mlp, x = parts.mlp(19, 53, activation, gated), torch.randn(11, 19)
+    x[0, 0] = torch.nan
+    expected = mlp(x)
+    assert_close(backend.lower(mlp, SETUP)(x), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
+def test_activations_over_their_whole_range(backend, activation):
+    mlp = parts.mlp(1, 1, activation, gated=False)
+    for linear in (mlp.up, mlp.down):
+        linear.weight, linear.bias = Weight(torch.ones(1, 1)), None
+    x = torch.cat((torch.linspace(-12, 12, 999), torch.tensor([-1e30, -200, -87, 0, 200, 1e30])))
+    expected = mlp(x[:, None])
+    assert_close(backend.lower(mlp, SETUP)(x[:, None]), expected, atol=1e-6, rtol=1e-6)
+
+
+def test_embeddings_return_every_16_bit_value(backend, dtype):
+    bits = torch.arange(-(2**15), 2**15).short().repeat(2)[: 1773 * 37].view(1773, 37)
+    table = bits.view(dtype) if dtype.itemsize == 2 else torch.randn(bits.shape)
+    embedding = Embedding(EmbeddingSpec(vocab_size=1773, hidden_size=37), Weight(table))
+    token_ids = torch.randperm(1773, dtype=torch.int32)
+    actual = backend.lower(embedding, parts.make_setup(dtype))(token_ids)
+    assert_close(actual, table[token_ids], atol=0, rtol=0, equal_nan=True)
