@@ -7,7 +7,8 @@ import pytest
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 if num_workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
-    os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // num_workers, 1)))
+    for name in ("OMP_NUM_THREADS", "FERRULE_CPU_THREADS"):
+        os.environ.setdefault(name, str(max((os.cpu_count() or 1) // num_workers, 1)))
 
 
 def pytest_addoption(parser):

@@ -146,7 +146,7 @@ def _bytes_per_block(target: Target, dtype: str) -> None:
         small, large = attention.allocate(spec, 8), attention.allocate(spec, 24)
         taken, reported = (large.nbytes - small.nbytes) // 16, attention.bytes_per_block(spec)
         require(taken == reported, f"bytes_per_block says {reported}, but a block takes {taken}")
-        require(not large.cpu().any(), "allocate returned a cache that is not zero-filled")
+        require(not large.any(), "allocate returned a cache that is not zero-filled")
 
 
 _IN_EACH_DTYPE = {

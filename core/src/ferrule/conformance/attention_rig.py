@@ -132,7 +132,7 @@ class AttentionRig:
             rows = torch.cat([c.qkv[layer.index][c.num_computed :][:n] for c, n in chunks])
             padding = rows.new_full((bucket.num_tokens - num_tokens, rows.shape[1]), self.padding)
             qkv = torch.cat((rows, padding)).to(self.setup.device)
-            output = self.attention.attend(qkv, layer, batch).cpu()
+            output = self.attention.attend(qkv, layer, batch)
             wanted = (bucket.num_tokens, layer.spec.num_heads * layer.spec.cache.head_dim)
             require(
                 (output.shape, output.dtype) == (wanted, self.setup.dtype),
@@ -140,7 +140,8 @@ class AttentionRig:
                 f"not {self.setup.dtype} {list(wanted)}",
             )
             if verify:
-                parts = output[:num_tokens].split([count for _, count in chunks])
+                on_host = torch.from_numpy(output[:num_tokens].float().numpy(force=True))
+                parts = on_host.split([count for _, count in chunks])
                 for (context, _), part in zip(chunks, parts, strict=True):
                     self._verify(layer, context, part, layout)
         for context, count in chunks:

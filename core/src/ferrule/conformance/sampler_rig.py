@@ -63,7 +63,7 @@ class SamplerRig:
         sampling = self._sampling(rows, [*draws, *[_PADDING] * num_padded], stages)
         tensor = torch.from_numpy(np.pad(logits, ((0, num_padded), (0, 0)), mode="edge"))
         tensor = tensor.to(self.setup.dtype if is_graph else torch.float32).to(self.setup.device)
-        samples = [x.cpu().numpy() for x in self.sampler.sample(tensor, sampling)]
+        samples = [x.numpy(force=True) for x in self.sampler.sample(tensor, sampling)]
         require(samples[0].dtype == np.int32, f"token_ids are {samples[0].dtype}, not int32")
         token_ids: list[int] = samples[0][: len(draws)].tolist()
         for index, draw in enumerate(draws if verify else ()):
