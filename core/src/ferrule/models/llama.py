@@ -31,9 +31,11 @@ class Llama(Family):
             config,
             head_dim=head_dim,
             theta=config.number("rope_theta", 10_000),
-            share=1.0,
+            share=config.number("partial_rotary_factor", 1.0),
             max_positions=config.size("max_position_embeddings", self.default_max_positions),
         )
+        if self.rotary.spec.dim != head_dim:  # transformers ignores it here, and other engines obey
+            raise config.error("a partial_rotary_factor, which this family lacks; remove it")
         self.attention = [
             AttentionSpec(
                 num_heads=num_heads,

@@ -21,6 +21,7 @@ class Qwen2(Llama):
         kinds = config.get("layer_types") or [
             _FULL if index < first else _SLIDING for index in range(num_layers)
         ]
-        if len(kinds) != num_layers or any(kind not in (_FULL, _SLIDING) for kind in kinds):
+        is_whole = isinstance(kinds, list) and len(kinds) == num_layers
+        if not is_whole or any(kind not in (_FULL, _SLIDING) for kind in kinds):
             raise config.error(f"layer_types={kinds}: need {num_layers} of {_FULL} or {_SLIDING}")
         return [config.size("sliding_window", 4096) if k == _SLIDING else None for k in kinds]

@@ -10,6 +10,9 @@ from ferrule.backend import RotarySpec
 
 from .config import ModelConfig
 
+_ORIGINAL = "original_max_position_embeddings"
+_UNSCALED = ("rope_theta", "partial_rotary_factor")
+
 
 class Rotary:
     """The angles are float32, as in training: wider ones would drift from what the model saw."""
@@ -25,7 +28,7 @@ class Rotary:
             "rope_type": given.get("type", "default"),
             "rope_theta": theta,
             "partial_rotary_factor": share,
-            "original_max_position_embeddings": max_positions,
+            _ORIGINAL: config.get(_ORIGINAL, max_positions),
         }
         nested = config.get("rope_parameters") if config.get("rope_scaling") else None
         if isinstance(nested, dict):  # a scaling added by hand keeps the saved base and share
@@ -66,11 +69,11 @@ class Rotary:
 
     def _llama3(self, rope: ModelConfig) -> None:
         few, many = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-        turns = self._frequencies * rope.size("original_max_position_embeddings") / math.tau
+        turns = self._frequencies * rope.size(_ORIGINAL) / math.tau
         self._slow_down(rope.number("factor"), (many - turns) / (many - few))
 
     def _yarn(self, rope: ModelConfig) -> None:
-        original = rope.size("original_max_position_embeddings")
+        original = rope.size(_ORIGINAL)
         factor, dim = rope.number("factor", self.max_positions / original), self.spec.dim
 
         def pair_that_turns(turns: float) -> float:
@@ -90,6 +93,3 @@ class Rotary:
         default_gain = gain(above) / gain(below) if above and below else gain(1)
         self._gain = rope.number("attention_factor", default_gain)
         self.max_positions = max(self.max_positions, int(original * factor))
-
-
-_UNSCALED = ("rope_theta", "partial_rotary_factor")

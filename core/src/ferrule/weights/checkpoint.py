@@ -77,7 +77,7 @@ def _map_file(path: Path) -> dict[str, Tensor]:
         contents = torch.load(
             path, lambda storage, _: storage, weights_only=True, mmap=zipfile.is_zipfile(path)
         )
-        if not all(isinstance(tensor, Tensor) for tensor in contents.values()):
+        if not all(isinstance(k, str) and isinstance(v, Tensor) for k, v in contents.items()):
             raise TypeError("it holds more than named tensors")
         return dict(contents)
     except Exception as error:  # a damaged pickle can raise anything
