@@ -78,7 +78,7 @@ void multiply_slice(const typename D::Operand* x, const typename D::Word* w, Ind
     Tile<Rows, kVecs> tile;
     for (Index s = 0; s < num_steps; ++s) {
       UNROLLED
-      for (Index byte = 0; byte < kStepBytes; byte += 64) {
+      for (Index byte = 0; Rows == kTileRows && byte < kStepBytes; byte += 64) {
         __builtin_prefetch(reinterpret_cast<void*>(ahead.address + s * ahead.stride + byte), 0, 2);
       }
       D::step(tile, x + s * D::kDepth, w + s * kPanelWidth + column);
@@ -90,8 +90,20 @@ void multiply_slice(const typename D::Operand* x, const typename D::Word* w, Ind
   }
 }
 
-inline void finish_panel(const Product& p, const Band& band, Index panel, const float* totals) {
-  Index width = p.weight.width, span = p.weight.is_gated ? kPanelWidth / 2 : kPanelWidth;
+INLINE Index results_per_panel(const Panels& weight) { return kPanelWidth >> weight.is_gated; }
+
+// A panel's results lie a row apart, a stride that the hardware does not follow.
+INLINE void fetch_results(const Product& p, Index first_row, Index num_rows, Index panel) {
+  Index span = results_per_panel(p.weight);
+  for (Index row = first_row; row < first_row + num_rows; ++row) {
+    const float* results = p.output + row * p.weight.width + panel * span;
+    for (Index i = 0; i < span; i += 16) __builtin_prefetch(results + i, 0, 2);
+  }
+}
+
+// The arguments are copies, so that the compiler knows that the stores leave them alone.
+inline void finish_panel(const Product p, const Band band, Index panel, const float* totals) {
+  Index width = p.weight.width, span = results_per_panel(p.weight);
   for (Index lane = 0; lane < span && panel * span + lane < width; lane += kLanes) {
     Index column = panel * span + lane, count = width - column;
     Vec bias = p.bias ? load(p.bias + column, count) : Vec{};
@@ -115,16 +127,18 @@ inline void multiply(const Product& p, const Band& band, Index panel) {
     auto* w =
         reinterpret_cast<const typename D::Word*>(p.weight.data + panel * p.weight.panel_bytes);
     constexpr Index kStepBytes = kPanelWidth * sizeof *w;
-    // The tiles of a slice take turns to fetch the next, so memory streams at an even pace.
-    Index num_tiles = (band.num_rows + kTileRows - 1) / kTileRows;
+    // The full tiles of a slice take turns to fetch the next, so memory streams at an even pace.
+    // Fewer rows read one plain stream, which the hardware fetches better by itself.
+    Index num_tiles = max(band.num_rows / kTileRows, 1);
     Index stride = (kStepBytes + num_tiles - 1) / num_tiles;
-    Index distance = num_tiles == 1 ? 4096 : kSliceDepth / D::kDepth * kStepBytes;
+    constexpr Index kSliceBytes = kSliceDepth / D::kDepth * kStepBytes;
 
     for (Index k = 0; k < p.weight.in_features; k += kSliceDepth) {
       Index num_steps = (min(kSliceDepth, p.weight.in_features - k) + D::kDepth - 1) / D::kDepth;
-      Lookahead ahead = {reinterpret_cast<uintptr_t>(w) + distance, stride};
+      Lookahead ahead = {reinterpret_cast<uintptr_t>(w) + kSliceBytes, stride};
       for (Index r = 0; r < band.num_rows; r += kTileRows) {
         with_tile_rows(band.num_rows - r, [&](auto rows) {
+          if (k == 0) fetch_results(p, band.first_row + r, rows.value, panel);
           multiply_slice<D, rows.value>(x + r * kSliceDepth, w, num_steps, ahead, k == 0,
                                         totals + r * kPanelWidth);
         });
