@@ -64,8 +64,9 @@ def _describe(values: Iterable[Any], entry: list[Any]) -> None:
 
 
 def _check_dtypes(op: Any, entry: list[Any]) -> None:
+    """Not a TypeError, which an operator such as `+` would swallow."""
     if torch.float64 in entry or torch.complex128 in entry:
-        raise TypeError(f"{op} uses float64, which this device lacks")
+        raise RuntimeError(f"{op} uses float64, which this device lacks")
     is_wide = torch.int64 in entry or torch.uint64 in entry
     if is_wide and not op.is_view and op.overloadpacket not in _INDEXING:
-        raise TypeError(f"{op} computes in int64, which this device narrows")
+        raise RuntimeError(f"{op} computes in int64, which this device narrows")

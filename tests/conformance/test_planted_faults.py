@@ -1,0 +1,205 @@
+"""The suite bites: each fault, planted in the portable defaults, fails its check and is named."""
+
+import itertools
+from copy import copy
+from dataclasses import replace
+
+import pytest
+import torch
+
+from ferrule.backend import Attention, Block, Norm, Sampler
+from ferrule.conformance import CHECKS, Target, Unsupported
+from ferrule_static.backend import StaticBackend
+from ferrule_static.graphs import StrictGraphs
+
+BY_NAME = {check.name: check for check in CHECKS}
+
+
+def with_cache_spec(**fields):
+    def attend(attend, self, qkv, layer, batch):
+        layer = copy(layer)
+        layer.spec = replace(layer.spec, cache=replace(layer.spec.cache, **fields))
+        return attend(self, qkv, layer, batch)
+
+    return attend
+
+
+def with_sampling(**changes):
+    def sample(sample, self, logits, sampling):
+        fields = {name: change(getattr(sampling, name)) for name, change in changes.items()}
+        return sample(self, logits, replace(sampling, **fields))
+
+    return sample
+
+
+def sees_one_token_ahead(attend, self, qkv, layer, batch):
+    # Rotary scores depend only on distances, so this moves nothing but the mask.
+    positions = (batch.positions + 1).clamp(max=len(layer.cos_sin) - 1)
+    return attend(self, qkv, layer, replace(batch, positions=positions))
+
+
+def pads_into_block_one(plan, self, layout):
+    arrays = plan(self, layout)
+    arrays["slots"][:, len(layout.positions) :] = layout.block_size
+    return arrays
+
+
+def masks_only_scores(attend, self, qkv, layer, batch):
+    output = attend(self, qkv, layer, batch)
+    blocks = batch.caches[layer.index].unflatten(0, (-1, self.setup.block_size))
+    return output + 0 * blocks[batch.plan["tile_blocks"][0, 0, 0]].sum()
+
+
+def reads_the_first_group(plan, self, layout):
+    arrays = plan(self, layout)
+    arrays["tile_blocks"][1:] = arrays["tile_blocks"][0]
+    return arrays
+
+
+def ranks_from_zero(sample, *args):
+    samples = sample(*args)
+    return samples._replace(ranks=samples.ranks - 1)
+
+
+def replays_stale_inputs(compile, self, step, bucket, example):
+    program, length = compile(self, step, bucket, example), bucket.num_tokens
+
+    def replay(packed):
+        packed[:length] = example[:length]  # the token ids
+        return program(packed)
+
+    return replay
+
+
+def fails_on_the_largest(compile, self, step, bucket, example):
+    if bucket.num_tokens == self.setup.limits.max_num_tokens:
+        raise RuntimeError("out of registers")
+    return compile(self, step, bucket, example)
+
+
+def drops_norm_biases(_, self, module, setup):
+    return Norm(module.spec, module.weight) if isinstance(module, Norm) else module
+
+
+def rounds_by_batch_size(forward, self, x, batch):
+    return forward(self, x, batch) * (1 + 2**-20 * (len(x) == 1))
+
+
+TICKS = itertools.count()
+# What is wrapped, the wrapper, the check that must fail, and what its message must say.
+FAULTS = {
+    "mask-off-by-one": (
+        (Attention, "attend", sees_one_token_ahead),
+        ("attention/ragged/bfloat16", r"off by .* at position 0 \(block 0, offset 0\)"),
+    ),
+    "write-into-padding": (
+        (Attention, "plan", pads_into_block_one),
+        ("attention/padding/bfloat16", "(?s)NaN.*only to the spare block"),
+    ),
+    "nan-leaks": (
+        (Attention, "attend", masks_only_scores),
+        ("attention/unread-slots/float16", "(?s)NaN.*mask their values"),
+    ),
+    "window-ignored": (
+        (Attention, "attend", with_cache_spec(window=None)),
+        ("attention/window", "position 21 .* as if the window is ignored"),
+    ),
+    "window-off-by-one": (
+        (Attention, "attend", with_cache_spec(window=22)),
+        ("attention/window", "one token too long"),
+    ),
+    "soft-cap-ignored": (
+        (Attention, "attend", with_cache_spec(soft_cap=None)),
+        ("attention/soft-cap", "soft cap is ignored"),
+    ),
+    "wrong-group": (
+        (Attention, "plan", reads_the_first_group),
+        ("attention/two-groups", "layer 1, group 1"),
+    ),
+    "wrong-block-bytes": (
+        (Attention, "bytes_per_block", lambda size, *args: size(*args) // 2),
+        ("attention/bytes-per-block/float32", "says 8192, but a block takes 16384"),
+    ),
+    "top-k-off-by-one": (
+        (Sampler, "sample", with_sampling(top_k=lambda k: k + (k > 0))),
+        ("sampler/top-k", "(?s)the rule gives.*top_k"),
+    ),
+    "top-p-too-wide": (
+        (Sampler, "sample", with_sampling(top_p=lambda p: (p + 0.03).clamp(max=1))),
+        ("sampler/top-p", "(?s)the rule gives.*top_p"),
+    ),
+    "half-a-key": (
+        (Sampler, "sample", with_sampling(key1=torch.zeros_like)),
+        ("sampler/distribution", "counts of"),
+    ),
+    "stale-bias": (
+        (Sampler, "sample", with_sampling(has_bias=torch.ones_like)),
+        ("sampler/stale-state", "last tenant"),
+    ),
+    "draws-not-counted": (
+        (Sampler, "sample", with_sampling(has_penalties=torch.zeros_like)),
+        ("sampler/penalties", "each draw joins the output"),
+    ),
+    "nan-hidden": (
+        (Sampler, "sample", lambda sample, self, x, s: sample(self, x.nan_to_num(), s)),
+        ("sampler/unsound-rows", "the rule gives NO_TOKEN"),
+    ),
+    "ranks-from-zero": ((Sampler, "sample", ranks_from_zero), ("sampler/logprobs", "rank")),
+    "stale-graph-inputs": (
+        (StrictGraphs, "compile", replays_stale_inputs),
+        ("model/llama/bfloat16/alone", "(?s)first at position 0.*stale inputs"),
+    ),
+    "bucket-fails": (
+        (StrictGraphs, "compile", fails_on_the_largest),
+        ("model/llama/float32/warm-up", "128 tokens.*out of registers"),
+    ),
+    "late-compilation": (
+        (StrictGraphs, "num_compilations", lambda *_: next(TICKS)),
+        ("model/llama/float32/warm-up", "grew by .* after warm-up"),
+    ),
+    "int64-everywhere": (
+        (Sampler, "resolve", lambda resolve, self, ids: resolve(self, ids).long() + 0),
+        ("model/llama/float32/alone", "(?s)did not start.*computes in int64"),
+    ),
+    "bad-lowering": (
+        (StaticBackend, "lower", drops_norm_biases),
+        ("model/gpt_neox/bfloat16/alone", "suspect `lower`"),
+    ),
+    "batch-dependent-rounding": (
+        (Block, "forward", rounds_by_batch_size),
+        ("deterministic/qwen2/float32/alone", r"lone prompt.*\(tolerance 0\)"),
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_found(monkeypatch, fault):
+    (owner, method, wrapper), (check, message) = FAULTS[fault]
+    original = getattr(owner, method)
+    monkeypatch.setattr(owner, method, lambda *args: wrapper(original, *args))
+    monkeypatch.setattr(StaticBackend, "features", StaticBackend.features | {"deterministic"})
+    with Target("static") as target, pytest.raises(AssertionError, match=message):
+        BY_NAME[check].run(target)
+
+
+@pytest.mark.parametrize(
+    ("check", "reason"),
+    [
+        ("attention/window", "the feature sliding_window"),
+        ("attention/soft-cap", "the feature soft_cap"),
+        ("attention/ragged/float16", "the dtype float16"),
+        ("model/qwen2/float32/alone", "the feature sliding_window"),
+        ("model/llama/bfloat16/alone", "the dtype bfloat16"),
+        ("deterministic/qwen2/float32/alone", "the feature deterministic"),
+    ],
+)
+def test_what_is_not_declared_is_skipped_with_a_reason(monkeypatch, check, reason):
+    monkeypatch.setattr(StaticBackend, "features", frozenset())
+    monkeypatch.setattr(StaticBackend, "dtypes", (torch.float32,))
+    with Target("static") as target, pytest.raises(Unsupported, match=reason):
+        BY_NAME[check].run(target)
+
+
+def test_a_misspelt_device_fails_and_is_not_skipped():
+    with Target("statik") as target, pytest.raises(ValueError, match="not among the installed"):
+        CHECKS[0].run(target)

@@ -1,0 +1,93 @@
+"""Finding a model and reading its config."""
+
+import json
+
+import pytest
+import torch
+from huggingface_hub import constants
+
+
+def edit_config(folder, **fields):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_a_config_saved_by_another_editor(folder, load, encoding):
+    expected, path = load(folder), folder / "config.json"
+    path.write_bytes(path.read_text().encode(encoding))
+    torch.testing.assert_close(load(folder), expected)
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (b"", r"config\.json is not valid JSON"),
+        (b'{"model_type": "llama",', r"config\.json is not valid JSON.*line 1"),
+        (b'{"model_type": "\xff"}', r"config\.json is not valid JSON"),
+        (b"[" * 100_000, r"config\.json is not valid JSON"),
+        (b"[]", "must hold a JSON object, not list"),
+        (b"{}", "model_type=None"),
+        (b'{"model_type": "llama"}', "vocab_size=None, which must be a positive integer"),
+    ],
+    ids=["empty", "cut-off", "not-text", "bottomless", "list", "no-type", "no-sizes"],
+)
+def test_a_bad_config(folder, load, contents, message):
+    (folder / "config.json").write_bytes(contents)
+    with pytest.raises(ValueError, match=message):
+        load(folder)
+
+
+def test_a_folder_with_no_config(tmp_path, load):
+    with pytest.raises(FileNotFoundError, match=r"has no config\.json"):
+        load(tmp_path)
+
+
+def test_a_file_in_place_of_the_folder(folder, load):
+    with pytest.raises(ValueError, match="is a file; pass the folder"):
+        load(folder / "model.safetensors")
+
+
+def test_an_unsupported_family_is_told_the_supported_ones(folder, load):
+    edit_config(folder, model_type="mamba")
+    with pytest.raises(ValueError, match=r"model_type='mamba'.* gpt_neox, llama, qwen2"):
+        load(folder)
+
+
+def test_a_quantised_model_is_refused_before_its_weights_are_read(folder, load):
+    edit_config(folder, quantization_config={"quant_method": "gptq", "bits": 4})
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(ValueError, match="only unquantised checkpoints"):
+        load(folder)
+
+
+@pytest.fixture
+def offline_hub(tmp_path, monkeypatch):
+    """An empty cache, and no way to the hub."""
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    return tmp_path / "hub"
+
+
+@pytest.mark.usefixtures("offline_hub")
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("owner/missing", "'owner/missing' is not a folder.*check the name"),
+        ("./no/such/folder", "is not a folder, nor a hub name"),
+        ("two words", "is not a folder, nor a hub name"),
+    ],
+)
+def test_a_model_that_does_not_exist(load, name, message):
+    with pytest.raises(FileNotFoundError, match=message):
+        load(name)
+
+
+def test_a_downloaded_model_loads_offline(folder, load, offline_hub):
+    expected, commit = load(folder), "0" * 40
+    repository = offline_hub / "models--owner--tiny"
+    for part in ("refs", "snapshots"):
+        (repository / part).mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    folder.rename(repository / "snapshots" / commit)
+    torch.testing.assert_close(load("owner/tiny"), expected)
