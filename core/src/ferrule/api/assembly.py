@@ -50,7 +50,8 @@ class OutputAssembler:
 
     def process(self, updates: Iterable[Update]) -> Assembled:
         """At most one output for each request."""
-        now, stopped = time.monotonic(), []
+        now = time.monotonic()
+        stopped: list[tuple[str, int]] = []
         news: dict[_OpenRequest, dict[int, Sample]] = {}
         for update in updates:
             request = self._requests.get(update.request_id)

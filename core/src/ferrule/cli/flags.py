@@ -60,7 +60,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     for name in (*engine_args.RETIRED, *engine_args.UNSUPPORTED):
         is_switch = name.startswith(("enable_", "disable_", "use_")) or name.endswith("_use_ray")
         how: Any = {"action": argparse.BooleanOptionalAction} if is_switch else {"type": _any_value}
-        hidden = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+        hidden: Any = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
         parser.add_argument(*_spellings(name), **hidden, **how)
 
 

@@ -86,10 +86,14 @@ def _take_turn(conversation: "_Conversation", line: str) -> None:
 
 
 def _start(args: argparse.Namespace) -> LLMEngine:
-    SamplingParams(**{"max_tokens": None} | _sampling_options(args))  # refused before the load
+    _params(_sampling_options(args))  # refused before the load
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # the terminal's encoding may lack a character
     return LLMEngine(EngineArgs(**given_engine_options(args)))
+
+
+def _params(options: dict[str, Any]) -> SamplingParams:
+    return SamplingParams(output_kind=RequestOutputKind.DELTA, **{"max_tokens": None, **options})
 
 
 def _sampling_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -122,8 +126,7 @@ class _Conversation:
         limit = self._options.get(
             "max_tokens", max(_MAX_TOKENS, self._options.get("min_tokens", 0))
         )
-        options = {"max_tokens": None, "output_kind": RequestOutputKind.DELTA} | self._options
-        engine.add_request("answer", prompt, SamplingParams(**options))
+        engine.add_request("answer", prompt, _params(self._options))
         text, num_tokens, reason = "", 0, None
         try:
             while not reason and num_tokens < limit:

@@ -59,7 +59,9 @@ class Detokenizer:
             text = self.decode(prompt_ids[-size:])
             if text and not text.startswith(_UNFINISHED) and not text.endswith(_UNFINISHED):
                 return _Context(prompt_ids[-size:], text)
-        return _Context(prompt_ids[-1:], self.decode(prompt_ids[-1:]))
+        # A prompt that ends in half a character must not take bytes from the output.
+        token_ids = self.tokenizer.anchor_ids if text else prompt_ids[-size:]
+        return _Context(token_ids, self.decode(token_ids))
 
 
 class TextStream:

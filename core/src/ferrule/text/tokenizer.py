@@ -21,7 +21,8 @@ class Tokenizer:
         self._native = getattr(wrapped, "backend_tokenizer", None)
         self._size = len(wrapped)
         self._token_texts: dict[int, str] = {}
-        self._anchor_ids = self.encode("a", add_special_tokens=False)
+        self.anchor_ids = self.encode("a", add_special_tokens=False)
+        """Some plain text, for tokens that must not be decoded as a text's first."""
         self.has_byte_fallback = wrapped.convert_tokens_to_ids("<0x80>") not in (
             None,
             wrapped.unk_token_id,
@@ -70,6 +71,6 @@ class Tokenizer:
     def token_text(self, token_id: int) -> str:
         """How a token reads in the middle of a text, so with its leading space."""
         if token_id not in self._token_texts:
-            joined = self.decode([*self._anchor_ids, token_id])
-            self._token_texts[token_id] = joined.removeprefix(self.decode(self._anchor_ids))
+            joined = self.decode([*self.anchor_ids, token_id])
+            self._token_texts[token_id] = joined.removeprefix(self.decode(self.anchor_ids))
         return self._token_texts[token_id]

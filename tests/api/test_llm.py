@@ -1,0 +1,170 @@
+"""`LLM` around a tiny random model, and Pythia where size matters."""
+
+import math
+import weakref
+
+import pytest
+
+from ferrule import LLM, SamplingParams
+from ferrule.text.detokenizer import TextStream
+from ferrule.v1.metrics.reader import Histogram
+from ferrule.worker.worker import Worker
+from tests.support.text import PYTHIA
+
+
+def figures(llm):
+    return {m.name: m.count if isinstance(m, Histogram) else m.value for m in llm.get_metrics()}
+
+
+def forced(token_id, **options):
+    return SamplingParams(logit_bias={token_id: 100}, max_tokens=3, **options)
+
+
+def test_the_generation_config_gives_defaults_and_every_eos(make_tiny):
+    config = {"temperature": 0.5, "max_new_tokens": 5, "eos_token_id": [2, 7, 9999]}
+    llm = make_tiny(config, override_generation_config={"top_k": 3})
+    expected = SamplingParams(temperature=0.5, max_tokens=5, top_k=3)
+    assert llm.get_default_sampling_params() == expected
+    outputs = llm.generate([[5]] * 3, [forced(2), forced(7), forced(7, ignore_eos=True)])
+    ends = [(o.outputs[0].token_ids, o.outputs[0].stop_reason) for o in outputs]
+    assert ends == [([2], None), ([7], 7), ([7, 7, 7], None)]
+
+    plain = make_tiny(config, generation_config="vllm")
+    assert plain.get_default_sampling_params() == SamplingParams()
+    assert plain.generate([5], forced(7))[0].outputs[0].finish_reason == "stop"
+
+
+def test_chat_has_one_bos(make_tiny):
+    """vllm#9519"""
+    llm, messages = make_tiny(), [{"role": "user", "content": "Hi"}]
+    tokenizer = llm.get_tokenizer()
+    assert tokenizer.encode("Hi")[0] == 1
+    for output in llm.chat([messages, messages]):
+        assert output.prompt_token_ids == tokenizer.apply_chat_template(messages)["input_ids"]
+        assert output.prompt_token_ids.count(1) == 1
+
+
+def test_all_logprobs_sum_to_one_past_the_tokenizers_last_id(make_tiny):
+    sample = make_tiny(max_logprobs=-1).generate([5], forced(319, logprobs=-1))[0].outputs[0]
+    assert (sample.text, sample.token_ids, len(sample.logprobs[0])) == ("", [319] * 3, 320)
+    assert sum(math.exp(e.logprob) for e in sample.logprobs[0].values()) == pytest.approx(1, 1e-4)
+
+
+def test_with_no_tokenizer_ids_work_and_text_is_refused(make_tiny):
+    llm = make_tiny(skip_tokenizer_init=True)
+    params = SamplingParams(max_tokens=None, ignore_eos=True)
+    sample = llm.generate([5, 6], params)[0].outputs[0]
+    assert (sample.text, len(sample.token_ids), sample.finish_reason) == ("", 126, "length")
+    for prompt, options in (("Hi", {}), ([5], {"stop": "a"}), ([5], {"bad_words": ["a"]})):
+        with pytest.raises(ValueError, match="skip_tokenizer_init"):
+            llm.generate(prompt, SamplingParams(**options))
+
+
+def test_a_sample_with_no_token_to_draw_is_logged(make_tiny, caplog):
+    hopeless = SamplingParams(n=3, allowed_token_ids=[2], min_tokens=1)
+    failed, fine = make_tiny().generate([[5], [5]], [hopeless, forced(9)])
+    assert [sample.finish_reason for sample in failed.outputs] == ["error"] * 3
+    assert fine.outputs[0].token_ids == [9, 9, 9]
+    assert caplog.text.count("forbid every token") == 1
+
+
+def test_prefixes_are_cached_by_salt_until_reset(make_tiny):
+    llm = make_tiny(block_size=16)
+
+    def num_cached(salt):
+        prompt = {"prompt_token_ids": list(range(40)), "cache_salt": salt}
+        return llm.generate(prompt, forced(9))[0].num_cached_tokens
+
+    assert [num_cached(salt) for salt in ("a", "a", "b", None)] == [0, 32, 0, 0]
+    assert llm.reset_prefix_cache()
+    assert num_cached("a") == 0
+
+
+def test_metrics_show_that_a_low_priority_goes_first(make_tiny):
+    llm = make_tiny(disable_log_stats=False, max_num_batched_tokens=16)
+    late, early = llm.generate([[5] * 40, [6] * 40], forced(9), priority=[1, 0])
+    assert early.metrics.queued_ts < early.metrics.first_token_ts < late.metrics.first_token_ts
+    assert early.metrics.num_generation_tokens == 3
+    counts = figures(llm)
+    assert (counts["vllm:prompt_tokens"], counts["vllm:generation_tokens"]) == (80, 6)
+    assert counts["vllm:time_to_first_token_seconds"] == 2
+
+
+def test_offline_text_is_not_made_token_by_token(make_tiny, monkeypatch):
+    llm = make_tiny()
+    monkeypatch.delattr(TextStream, "add")
+    token_id = llm.get_tokenizer().convert_tokens_to_ids("▁a")
+    assert llm.generate("Hi", forced(token_id))[0].outputs[0].text == " a a a"
+
+
+def test_an_aborted_request_frees_its_id_and_blocks(make_tiny):
+    llm = make_tiny()
+    llm.llm_engine.add_request("a", "Hi", SamplingParams(n=20, ignore_eos=True))
+    assert not llm.llm_engine.step()[0].finished
+    llm.llm_engine.abort_request(["a", "unknown"])
+    assert not llm.llm_engine.has_unfinished_requests()
+    assert figures(llm)["vllm:kv_cache_usage_perc"] == 0
+    assert llm.llm_engine.add_request("a", "Hi", SamplingParams()) == "a"
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        "ferrule.worker.worker.Worker.execute",
+        "ferrule.engine.scheduler.Scheduler._make_sample",
+        "ferrule.api.samples.Sample.add",
+    ],
+)
+def test_an_interrupt_leaves_the_llm_usable(make_tiny, monkeypatch, where):
+    llm, params = make_tiny(), SamplingParams(n=3, seed=0)
+    expected = llm.generate("Hi", params)[0].outputs
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(where, interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            llm.generate(["Hi", "a"], params)
+    assert llm.generate("Hi", params)[0].outputs == expected
+    assert figures(llm)["vllm:kv_cache_usage_perc"] == 0
+
+
+@pytest.mark.parametrize("is_dropped", [False, True])
+def test_a_closed_or_dropped_llm_lets_its_model_go(make_tiny, is_dropped):
+    llm = make_tiny()
+    llm.generate("Hi")
+    assert isinstance(llm.llm_engine._core._executor, Worker)
+    runner = weakref.ref(llm.llm_engine._core._executor._runner)
+    if is_dropped:
+        del llm
+    else:
+        with llm:
+            llm.close()
+        with pytest.raises(RuntimeError, match="closed"):
+            llm.generate("Hi")
+    assert runner() is None
+
+
+def test_a_request_larger_than_the_cache_is_refused():
+    """vllm#35541"""
+    with LLM(PYTHIA, device="cpu", num_gpu_blocks_override=8, block_size=16) as llm:
+        with pytest.raises(ValueError, match=r"300 prompt tokens.*holds 128 tokens"):
+            llm.generate([5] * 300)
+        assert llm.generate([5] * 5)[0].finished
+
+
+@pytest.mark.parametrize(("num_prompts", "n"), [(100, 300), (1, 4096)])
+def test_any_n_finishes_with_work_linear_in_n(num_prompts, n):
+    """vllm#6646. A prompt's two whole blocks are computed once, and its last token n times."""
+    prompts = [list(range(100 + index, 133 + index)) for index in range(num_prompts)]
+    sizes = {"max_num_seqs": 256, "block_size": 16, "num_gpu_blocks_override": 300}
+    with LLM(PYTHIA, device="cpu", enable_prefix_caching=False, **sizes) as llm:
+        outputs = llm.generate(prompts, SamplingParams(n=n, max_tokens=1), use_tqdm=False)
+        counts = figures(llm)
+    for output in outputs:
+        assert [(s.index, len(s.token_ids)) for s in output.outputs] == [(i, 1) for i in range(n)]
+        assert len({sample.text for sample in output.outputs}) > 1
+        assert {sample.finish_reason for sample in output.outputs} <= {"length", "stop"}
+    assert counts["ferrule:computed_tokens"] == num_prompts * (32 + n)
+    assert counts["vllm:kv_cache_usage_perc"] == 0
