@@ -109,7 +109,7 @@ inline float soften(const Attention& a, Softmax& row, Index origin, Index start,
     if (cap) x = cap * tanh(x / cap);
     if (t < seen_from || t + kLanes > seen_to) {
       Ints tokens = lane_numbers() + int32_t(t);
-      x = (tokens >= seen_from) & (tokens < seen_to) ? x : splat(-kInfinity);
+      x = ((tokens >= seen_from) & (tokens < seen_to)) ? x : splat(-kInfinity);
     }
     store(scores + t, x);
     bests = max(x, bests);

@@ -71,7 +71,11 @@ INLINE Shorts to_float16(Vec x) { return Shorts(_mm512_maskz_cvtps_ph(0xFFFF, x,
 
 #elif defined(__AVX2__)
 
-INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+// With the intrinsic, GCC moves a tile's sums from register to register, and runs out of them.
+INLINE Vec fma(Vec a, Vec b, Vec c) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+  return c;
+}
 INLINE bool any_at_least(Vec a, Vec b) { return _mm256_movemask_ps(Vec(a >= b)); }
 INLINE Bits extend(Shorts x) { return Bits(_mm256_cvtepu16_epi32(__m128i(x))); }
 INLINE Vec from_float16(Shorts x) { return _mm256_cvtph_ps(__m128i(x)); }
