@@ -157,7 +157,7 @@ def test_a_request_larger_than_the_cache_is_refused():
 @pytest.mark.parametrize(("num_prompts", "n"), [(100, 300), (1, 4096)])
 def test_any_n_finishes_with_work_linear_in_n(num_prompts, n):
     """vllm#6646. A prompt's two whole blocks are computed once, and its last token n times."""
-    prompts = [list(range(100 + index, 133 + index)) for index in range(num_prompts)]
+    prompts = [list(range(1000 + index, 1033 + index)) for index in range(num_prompts)]
     sizes = {"max_num_seqs": 256, "block_size": 16, "num_gpu_blocks_override": 300}
     with LLM(PYTHIA, device="cpu", enable_prefix_caching=False, **sizes) as llm:
         outputs = llm.generate(prompts, SamplingParams(n=n, max_tokens=1), use_tqdm=False)

@@ -93,7 +93,8 @@ def _start(args: argparse.Namespace) -> LLMEngine:
 
 
 def _params(options: dict[str, Any]) -> SamplingParams:
-    return SamplingParams(output_kind=RequestOutputKind.DELTA, **{"max_tokens": None, **options})
+    defaults: dict[str, Any] = {"max_tokens": None, "output_kind": RequestOutputKind.DELTA}
+    return SamplingParams(**defaults | options)
 
 
 def _sampling_options(args: argparse.Namespace) -> dict[str, Any]:
