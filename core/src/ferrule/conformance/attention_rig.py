@@ -204,7 +204,7 @@ class AttentionRig:
         error = errors(window, soft_cap)
         if error.max() <= tolerance:
             return
-        suspects = {}
+        suspects: dict[str, tuple[int | None, float | None]] = {}
         if window:
             suspects["the window is ignored"] = (None, soft_cap)
             suspects["the window is one token too long"] = (window + 1, soft_cap)

@@ -60,7 +60,8 @@ def noise(key: tuple[int, int], vocab_size: int) -> Floats:
     return -np.log(-np.log1p(-uniform.astype(np.float64)))
 
 
-def _hash(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
+def _hash(x: NDArray[np.integer]) -> NDArray[np.integer]:
+    """On uint32, which wraps and shifts in zeros by itself."""
     x = (x ^ x >> 16) * np.uint32(0x21F0AAAD)
     x = (x ^ x >> 15) * np.uint32(0x735A2D97)
     return x ^ x >> 15
