@@ -68,6 +68,19 @@ def test_streams_of_stray_bytes_join_to_the_unstreamed_text(tokenizer):
         assert "".join(pieces_of(detokenizer, output)) == detokenizer.whole(output)
 
 
+def test_long_runs_of_stray_bytes_keep_the_work_for_a_token_bounded(tokenizer):
+    rng = random.Random(3)
+    pool = [*tokenizer.encode("龘🦜", add_special_tokens=False), len(tokenizer.wrapped) + 3]
+    for _ in range(40):
+        detokenizer = Detokenizer(tokenizer, tokenizer.encode("a", add_special_tokens=False))
+        stream, text = TextStream(detokenizer), ""
+        output = [rng.choice(pool[-3:])] * rng.randint(10, 100) + pool + rng.choices(pool, k=30)
+        for token_id in output:
+            text += stream.add(token_id)
+            assert len(stream._pending_ids) < 32
+        assert text + stream.flush() == detokenizer.whole(output)
+
+
 def test_stop_strings_cut_where_a_plain_search_does():
     rng = random.Random(2)
 

@@ -11,6 +11,7 @@ from .tokenizer import Tokenizer
 
 _UNFINISHED = "\ufffd"  # what the bytes of half a character decode to
 _CONTEXT_SIZES = (*range(1, 9), 16, 64, 256)
+_MAX_PENDING = 16  # tokens in a row that end in no whole character
 
 
 class _Context(NamedTuple):
@@ -87,6 +88,8 @@ class TextStream:
         if self._num_sent == len(text) and (alone := detokenizer.decode(self._pending_ids)):
             self._context = _Context(self._pending_ids, alone)
             self._pending_ids, self._num_sent = [], 0
+        elif len(self._pending_ids) > _MAX_PENDING:
+            piece += self._settle(text)
         if is_special and self._follows_special and detokenizer.joins_special_tokens:
             piece = detokenizer.decode([token_id])
         self._follows_special = is_special
@@ -95,3 +98,15 @@ class TextStream:
     def flush(self) -> str:
         """At the end: U+FFFD for a character that was never completed."""
         return self._detokenizer.decode_after(self._context, self._pending_ids)[self._num_sent :]
+
+    def _settle(self, text: str) -> str:
+        """Let go of a long run of stray bytes, but for the last few, which may yet be completed."""
+        detokenizer, pending = self._detokenizer, self._pending_ids
+        for cut in range(len(pending) - 4, len(pending) - 8, -1):
+            head, tail = detokenizer.decode_after(self._context, pending[:cut]), pending[cut:]
+            if head + (rest := detokenizer.decode(tail)) == text and (rest or not text):
+                piece = head[self._num_sent :]
+                self._context = _Context([], "") if text else self._context
+                self._pending_ids, self._num_sent = tail, max(self._num_sent - len(head), 0)
+                return piece
+        return ""
