@@ -4,7 +4,10 @@ import json
 
 import pytest
 import torch
+import transformers
 
+from ferrule.models.config import ModelConfig
+from ferrule.models.zoo import find_family
 from tests.support.logprobs import (
     greedy_completions,
     random_prompts,
@@ -144,3 +147,14 @@ def test_a_config_that_cannot_be_followed_is_refused(device, tmp_path, fields, m
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
     with pytest.raises(ValueError, match=message):
         small_worker(tmp_path, device)
+
+
+@pytest.mark.parametrize(("given", "window"), [({}, 4096), ({"sliding_window": None}, None)])
+def test_a_null_window_is_none_and_a_missing_one_is_the_default(given, window):
+    fields = {"use_sliding_window": True, "max_window_layers": 0, **given}
+    theirs = transformers.Qwen2Config(**fields)
+    saved = {
+        k: v for k, v in theirs.to_dict().items() if k not in ("sliding_window", "layer_types")
+    }
+    ours = find_family(ModelConfig("tiny", saved | fields))
+    assert ours.attention[0].cache.window == theirs.sliding_window == window

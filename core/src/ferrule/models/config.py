@@ -8,11 +8,12 @@ from ferrule.weights.source import ModelSource
 
 
 class ModelConfig:
-    """Checked access to the fields. A null counts as absent."""
+    """Checked access to the fields. A null counts as absent, and is listed in `nulls`."""
 
     def __init__(self, name: str, fields: Mapping[str, Any]) -> None:
         self.name = name
         self.fields = {key: value for key, value in fields.items() if value is not None}
+        self.nulls = fields.keys() - self.fields.keys()
 
     @classmethod
     def load(cls, source: ModelSource, overrides: Mapping[str, Any]) -> "ModelConfig":

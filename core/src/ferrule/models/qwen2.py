@@ -15,7 +15,7 @@ class Qwen2(Llama):
 
     def windows(self, num_layers: int) -> list[int | None]:
         config = self.config
-        if not config.flag("use_sliding_window", False):
+        if not config.flag("use_sliding_window", False) or "sliding_window" in config.nulls:
             return super().windows(num_layers)
         first = config.number("max_window_layers", 28)
         kinds = config.get("layer_types") or [
