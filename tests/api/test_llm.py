@@ -156,12 +156,12 @@ def test_a_request_larger_than_the_cache_is_refused():
 
 def test_more_samples_than_rows_decode_to_the_end_under_preemption():
     """vllm#6646. The cache cannot hold the samples that start together once they grow."""
-    params = SamplingParams(n=300, max_tokens=20, ignore_eos=True, seed=0)
+    params = SamplingParams(n=300, max_tokens=36, ignore_eos=True, seed=0)
     sizes = {"max_num_seqs": 256, "block_size": 16, "num_gpu_blocks_override": 200}
     with LLM(PYTHIA, device="cpu", **sizes) as llm:
         (output,) = llm.generate(list(range(1000, 1033)), params, use_tqdm=False)
         assert figures(llm)["vllm:num_preemptions"] > 0
-    assert [(s.index, len(s.token_ids)) for s in output.outputs] == [(i, 20) for i in range(300)]
+    assert [(s.index, len(s.token_ids)) for s in output.outputs] == [(i, 36) for i in range(300)]
 
 
 @pytest.mark.parametrize(("num_prompts", "n"), [(100, 300), (1, 4096)])
