@@ -100,10 +100,15 @@ def gumbel_noise(key0: Tensor, key1: Tensor, vocab_size: int) -> Tensor:
 
 
 def _mix(x: Tensor) -> Tensor:
-    """A bijection of int32 with full avalanche. The masks make the shifts logical."""
-    x = (x ^ ((x >> 16) & 0xFFFF)) * 0x21F0AAAD
-    x = (x ^ ((x >> 15) & 0x1FFFF)) * 0x735A2D97
-    return x ^ ((x >> 15) & 0x1FFFF)
+    """A bijection of int32 with full avalanche."""
+    x = (x ^ _shift_right(x, 16)) * 0x21F0AAAD
+    x = (x ^ _shift_right(x, 15)) * 0x735A2D97
+    return x ^ _shift_right(x, 15)
+
+
+def _shift_right(x: Tensor, count: int) -> Tensor:
+    """A logical shift. Some compilers make a division of `>>`, which rounds negatives up."""
+    return torch.bitwise_right_shift(x, x.new_full((), count)) & ((1 << (32 - count)) - 1)
 
 
 class Sampler:
@@ -189,9 +194,9 @@ def _perturb(logits: Tensor, sampling: Sampling) -> Tensor:
     """Stages 4 to 6, short of the argmax. Greedy rows come back as they are."""
     temperature = sampling.temperature[:, None]
     is_greedy = temperature == 0
-    x = (logits - logits.amax(dim=1, keepdim=True)) / torch.where(is_greedy, 1.0, temperature)
+    depth = logits.amax(dim=1, keepdim=True) - logits
+    x = -depth / torch.where(is_greedy, 1.0, temperature)
     stays = x >= sampling.min_p[:, None].log()
-    depth = x.abs().view(torch.int32)  # below the best token; such floats sort as their bits do
 
     if SamplingStages.TOP_K in sampling.stages:
         top_k = sampling.top_k[:, None]
@@ -208,9 +213,17 @@ def _perturb(logits: Tensor, sampling: Sampling) -> Tensor:
 
 
 def _deepest(holds: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
-    """For each row, the largest int32 of which `holds` is true, found bit by bit with no sort."""
-    limit = torch.zeros_like(like, dtype=torch.int32)
-    for bit in reversed(range(31)):
-        trial = limit | (1 << bit)
+    """For each row, the largest normal float32 of which `holds` is true, else the smallest.
+
+    It finds the exponent and then each bit of the fraction, in exact arithmetic: no sort, and no
+    reading of floats as integers, which not every compiler can do.
+    """
+    limit = torch.full_like(like, 2.0**-126, dtype=torch.float32)
+    for exponent in (64, 64, 64, 32, 16, 8, 4, 2, 1):
+        trial = limit * 2.0**exponent
+        limit = torch.where(holds(trial), trial, limit)
+    power = limit
+    for bit in range(1, 24):
+        trial = limit + power * 2.0**-bit
         limit = torch.where(holds(trial), trial, limit)
     return limit
