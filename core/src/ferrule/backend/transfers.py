@@ -17,13 +17,27 @@ class Transfers:
     At most `Backend.overlap + 1` steps are ever between their upload and the end of their wait.
     """
 
+    can_bitcast: bool = True
+    """Whether `Tensor.view(dtype)` works inside a program. If not, floats are rebuilt instead."""
+
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
+        if not self.can_bitcast:
+            signs_and_exponents = torch.arange(512, dtype=torch.int32) << 23
+            self._powers = signs_and_exponents.view(torch.float32).to(setup.device)
 
     def upload(self, arrays: Sequence[Ints]) -> Tensor:
         """The arrays flattened and joined in one int32 tensor, which need last only one step."""
         joined = torch.cat([torch.from_numpy(array.ravel()) for array in arrays])
         return joined.to(self.setup.device)
+
+    def as_float32(self, bits: Tensor) -> Tensor:
+        """The floats whose bits are in a part of the upload. Subnormal ones may come out as 0."""
+        if self.can_bitcast:
+            return bits.view(torch.float32)
+        leading = torch.bitwise_right_shift(bits, bits.new_full((), 23)) & 0x1FF
+        powers = self._powers.index_select(0, leading.flatten()).view(bits.shape)
+        return (1 + (bits & 0x7FFFFF).float() * 2.0**-23) * powers
 
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[NDArray[Any]]]:
         """Start copying. The result waits for the arrays, which need last only to the next call."""

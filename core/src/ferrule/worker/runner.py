@@ -111,7 +111,7 @@ class Runner:
             name: part if len(shape) == 1 else part.view(shape)
             for (name, shape), part in zip(shapes.items(), parts, strict=True)
         }
-        sampling = as_sampling(tensors.pop(".sampling"), stages)
+        sampling = as_sampling(tensors.pop(".sampling"), stages, self._transfers)
         batch = Batch(
             bucket=bucket,
             token_ids=self._sampler.resolve(tensors.pop(".token_ids")),

@@ -4,9 +4,9 @@ from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor, float32
+from torch import Tensor
 
-from ferrule.backend import Sampler, Sampling, SamplingStages
+from ferrule.backend import Sampler, Sampling, SamplingStages, Transfers
 from ferrule.backend.layout import Ints
 
 from .protocol import Admission, Bias, SamplerSettings, Step
@@ -99,9 +99,9 @@ def _encode(s: SamplerSettings, vocab_size: int) -> tuple[Ints, int]:
     return column, stages.value
 
 
-def as_sampling(fields: Tensor, stages: SamplingStages) -> Sampling:
+def as_sampling(fields: Tensor, stages: SamplingStages, transfers: Transfers) -> Sampling:
     """What `SamplingRows.gather` made, once it is on the device."""
-    columns = *fields[: len(_INTS)], *fields[len(_INTS) :].view(float32)
+    columns = *fields[: len(_INTS)], *transfers.as_float32(fields[len(_INTS) :])
     return Sampling(stages=stages, **dict(zip(_INTS + _FLOATS, columns, strict=True)))
 
 
