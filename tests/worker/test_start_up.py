@@ -129,6 +129,11 @@ def test_with_no_bucket_left_the_error_says_what_to_change(start):
     ("fields", "message"),
     [
         ({"options": Options(deterministic=True)}, "toy backend does not support deterministic"),
+        ({"options": Options(backend_options={"tiles": 2})}, "no option 'tiles'; did you .*'tile'"),
+        (
+            {"options": Options(backend_options={"x": 2})},
+            "toy backend has no option 'x'; it has tile",
+        ),
         ({"dtype": "float16"}, "dtype='float16' is not supported by toy; use one of float32"),
         ({"block_size": 24}, "block_size=24 is not supported by toy; use one of 8, 16"),
         ({"max_model_len": 65}, "max_model_len=65 exceeds the model's context of 64"),
@@ -136,7 +141,7 @@ def test_with_no_bucket_left_the_error_says_what_to_change(start):
     ],
 )
 def test_what_cannot_work_is_refused_before_any_weight_is_read(start, fields, message):
-    backend = type("Narrow", (Portable,), {"dtypes": (torch.float32,)})
+    backend = type("Narrow", (Portable,), {"dtypes": (torch.float32,), "option_names": {"tile"}})
     with pytest.raises(ValueError, match=message):
         start(backend, load_format="safetensors", **fields)  # the folder has no weights
 

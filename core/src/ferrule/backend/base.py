@@ -26,6 +26,8 @@ class Backend:
     """Of "sliding_window", "soft_cap" and "deterministic"."""
     block_sizes: tuple[int, ...] = (16, 8, 32, 64, 128)
     """The first is the default."""
+    option_names: frozenset[str] = frozenset()
+    """The keys that `Options.backend_options` may have."""
 
     max_num_batched_tokens: int = 2048
     max_num_seqs: int = 256

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from .shapes import StepLimits
 from .specs import CacheSpec
@@ -19,6 +20,8 @@ class Options:
     """Logits must not depend on batching, chunking, preemption or cache hits, to the bit."""
     memory_utilization: float = 0.92
     """The share of the device's memory that this engine may hold: `gpu_memory_utilization`."""
+    backend_options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """Plain data for the chosen backend, which lists the names and checks the values."""
 
 
 @dataclass(frozen=True, kw_only=True)

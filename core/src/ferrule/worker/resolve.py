@@ -1,5 +1,6 @@
 """Settling what the user left open, and refusing what the backend has not declared."""
 
+import difflib
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ class Resolved(NamedTuple):
 
 
 def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend) -> Resolved:
+    _check_option_names(config, device, backend)
     cache_groups = tuple(dict.fromkeys(spec.cache for spec in family.attention))
     needs = {
         "deterministic": config.options.deterministic,
@@ -85,6 +87,19 @@ def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend)
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _check_option_names(config: WorkerConfig, device: str, backend: Backend) -> None:
+    for name in config.options.backend_options:
+        if name not in backend.option_names:
+            known = sorted(backend.option_names)
+            close = difflib.get_close_matches(str(name), known, 1)
+            hint = (
+                f"did you mean {close[0]!r}?" if close else f"it has {', '.join(known) or 'none'}"
+            )
+            raise ValueError(
+                f"backend_options: the {device} backend has no option {name!r}; {hint}"
+            )
 
 
 def _dtype(config: WorkerConfig, family: Family, backend: Backend) -> torch.dtype:
