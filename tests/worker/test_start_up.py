@@ -164,3 +164,19 @@ def test_lowering_goes_top_down_and_stops_at_a_replacement(start):
     assert generate(start(Lowering)) == generate(start())
     block = ["Block", "Norm", "SelfAttention", "Linear", "Linear", "Norm", "MLP"]
     assert offered == ["Decoder", "Embedding", *block, *block, "Norm", Linear.__name__]
+
+
+def test_weights_loaded_on_the_host_all_move_and_stay_tied(start):
+    class Elsewhere(Portable):
+        device = torch.device("meta")
+        loads_on_host = True
+
+        def lower(self, decoder, setup):
+            first, second = (block.attention for block in decoder.blocks)
+            assert decoder.head.weight is decoder.embedding.weight
+            assert first.cos_sin is second.cos_sin
+            tensors = decoder.head.weight.data, decoder.norm.weight, first.cos_sin, first.qkv.bias
+            raise LookupError({tensor.device.type for tensor in tensors})
+
+    with pytest.raises(LookupError, match=r"^{'meta'}$"):
+        start(Elsewhere, hf_overrides={"tie_word_embeddings": True, "attention_bias": True})

@@ -34,6 +34,8 @@ class Backend:
     """Defaults for the engine arguments of these names."""
     overlap: int = 0
     """How many steps the host schedules ahead of the one that it waits for."""
+    loads_on_host: bool = False
+    """Join and cast weights in the host's memory, where the device would compile each copy."""
 
     def __init__(self, options: Options) -> None:
         self.options = options

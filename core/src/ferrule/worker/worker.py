@@ -5,11 +5,13 @@ import logging
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ferrule.backend import Backend, Buckets, Setup
+from ferrule.backend import Backend, Buckets, Setup, Weight
 from ferrule.models.config import ModelConfig
 from ferrule.models.family import Family
 from ferrule.models.zoo import find_family, load_decoder
@@ -84,10 +86,34 @@ class Worker:
 
 
 def _load_model(config: WorkerConfig, family: Family, backend: Backend, setup: Setup) -> nn.Module:
-    checkpoint = open_checkpoint(config.source, config.load_format, setup.device)
-    decoder = load_decoder(family, checkpoint, setup)
+    loading = replace(setup, device=torch.get_default_device()) if backend.loads_on_host else setup
+    checkpoint = open_checkpoint(config.source, config.load_format, loading.device)
+    decoder = load_decoder(family, checkpoint, loading)
     del checkpoint  # unmap the files before the backend packs its copy
+    if backend.loads_on_host:
+        _move(decoder, setup.device)
     return _lower(decoder, backend, setup)
+
+
+def _move(model: nn.Module, device: torch.device) -> None:
+    """What layers share, such as a tied embedding, stays shared."""
+    moved: dict[Tensor | Weight, Tensor | Weight] = {}
+
+    def move_fields(owner: object) -> dict[str, Any]:
+        return {k: move(v) for k, v in vars(owner).items() if isinstance(v, Tensor | Weight)}
+
+    def move(value: Tensor | Weight) -> Tensor | Weight:
+        if value not in moved:
+            moved[value] = (
+                value.to(device)
+                if isinstance(value, Tensor)
+                else replace(value, **move_fields(value))
+            )
+        return moved[value]
+
+    for module in model.modules():
+        vars(module).update(move_fields(module))
+    moved.clear()  # the two functions refer to each other, and would keep the host's copies
 
 
 def _lower(module: nn.Module, backend: Backend, setup: Setup) -> nn.Module:
