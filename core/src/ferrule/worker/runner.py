@@ -82,6 +82,10 @@ class Runner:
         if compile:
             self._programs[bucket] = program
 
+    @torch.no_grad()
+    def rehearse_admission(self) -> None:
+        self._sampling_rows.rehearse()
+
     def _pack(self, step: Step) -> tuple[dict[str, Ints], SamplingStages]:
         """The core's arrays have dotted names, which keeps them apart from the plan's."""
         bucket = step.layout.bucket

@@ -52,6 +52,12 @@ class SamplingRows:
             values = np.fromiter(bias.values.values(), np.float32)
             self._sampler.set_bias(bias.row, token_ids, values, bias.others)
 
+    def rehearse(self) -> None:
+        """Write the spare row's state, which no draw uses, as a device may compile these too."""
+        token_ids = np.zeros(1, np.int32)
+        self._sampler.set_bias(self._spare_row, token_ids, np.zeros(1, np.float32), 0.0)
+        self._sampler.set_history(self._spare_row, token_ids, token_ids)
+
     def gather(self, step: Step) -> tuple[Ints, SamplingStages]:
         """The fields of `Sampling` as one [num_fields, num_seqs] array, and the stages in use."""
         num_draws, num_logits = len(step.draw_rows), len(step.logit_indices)

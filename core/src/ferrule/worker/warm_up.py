@@ -55,6 +55,7 @@ def count_blocks(runner: Runner, memory: Memory, buckets: Buckets, config: Worke
 
 def compile_buckets(runner: Runner, buckets: Buckets, *, show_progress: bool) -> Buckets:
     """The buckets that compiled. If none lets one sequence reach full length, one is added."""
+    runner.rehearse_admission()
     for shape in runner.graphs.eager_warm_up():
         runner.rehearse(shape)
     hidden = None if show_progress and buckets.shapes else True  # None hides it from log files
