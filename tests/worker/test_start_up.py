@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from ferrule.backend import Backend, Buckets, Graphs, Linear, Memory, Options, Shape
+from ferrule.backend import Attention, Backend, Buckets, Graphs, Linear, Memory, Options, Shape
 from ferrule.engine.engine import Engine
 from ferrule.engine.request import Request
 from ferrule.weights.source import ModelSource
@@ -180,3 +180,24 @@ def test_weights_loaded_on_the_host_all_move_and_stay_tied(start):
 
     with pytest.raises(LookupError, match=r"^{'meta'}$"):
         start(Elsewhere, hf_overrides={"tie_word_embeddings": True, "attention_bias": True})
+
+
+def test_a_bucket_that_fails_in_the_profile_is_dropped_and_its_peak_forgotten(start, caplog):
+    attempts = []
+
+    class Hungry(Attention):
+        def attend(self, qkv, layer, batch):
+            if len(qkv) == 16:
+                attempts.append(torch.empty(100 * BLOCK_BYTES, dtype=torch.int8).shape)
+                raise MemoryError
+            return super().attend(qkv, layer, batch)
+
+    class Profiled(with_buckets([(8, 1, 8, 4, 4), (16, 1, 16, 4, 4)])):
+        def attention(self, setup):
+            return Hungry(setup)
+
+        def memory(self, setup):
+            return type("Small", (Memory,), {"free_bytes": lambda _: 50 * BLOCK_BYTES})(setup)
+
+    assert generate(start(Profiled)) == generate(start())
+    assert len(attempts) == caplog.text.count("failed to compile: 16 tokens") == 1

@@ -30,6 +30,7 @@ class Memory:
         """The temporaries of `run`, the largest steps that the scheduler can make.
 
         It is asked before `free_bytes`. A backend that knows the answer need not call `run`.
+        If a bucket fails in `run`, the core drops it and asks again.
         """
         with _Tally() as tally:
             run()

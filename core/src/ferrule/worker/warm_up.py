@@ -26,14 +26,16 @@ def planned_buckets(runner: Runner) -> Buckets:
     return Buckets((s for s in wanted.shapes if s.num_tokens <= budget), eager=wanted.eager)
 
 
-def count_blocks(runner: Runner, memory: Memory, buckets: Buckets, config: WorkerConfig) -> int:
+def size_cache(
+    runner: Runner, memory: Memory, buckets: Buckets, config: WorkerConfig
+) -> tuple[int, Buckets]:
+    """The number of blocks, and the buckets that it leaves room for."""
     if config.num_blocks:
-        return config.num_blocks
+        return config.num_blocks, buckets
     if config.kv_cache_bytes:
         cache_bytes, way_out = config.kv_cache_bytes, "raise kv_cache_memory_bytes"
     else:
-        runner.allocate_cache(0)
-        peak = memory.peak_bytes(lambda: _run_largest(runner, buckets))
+        peak, buckets = _profile(runner, memory, buckets)
         free, reserve = memory.free_bytes(), memory.reserve_bytes()
         cache_bytes = free - peak - reserve
         way_out = (
@@ -48,9 +50,10 @@ def count_blocks(runner: Runner, memory: Memory, buckets: Buckets, config: Worke
             f"and would get {format_bytes(cache_bytes)}: {way_out}"
         )
     if config.kv_cache_bytes:
-        return num_blocks
+        return num_blocks, buckets
     limits = runner.setup.limits
-    return min(num_blocks, max(limits.max_num_seqs, _MIN_CACHED_CONTEXTS) * limits.max_seq_blocks)
+    enough = max(limits.max_num_seqs, _MIN_CACHED_CONTEXTS) * limits.max_seq_blocks
+    return min(num_blocks, enough), buckets
 
 
 def compile_buckets(runner: Runner, buckets: Buckets, *, show_progress: bool) -> Buckets:
@@ -90,30 +93,40 @@ def _compile(runner: Runner, shapes: Iterable[Shape]) -> list[Shape]:
         try:
             runner.rehearse(shape, compile=True)
         except Exception as error:
-            logger.warning("Bucket dropped, as it failed to compile: %s: %r", shape, error)
-            logger.debug("The failure's traceback", exc_info=error)
+            _drop(shape, error)
         else:
             compiled.append(shape)
     return compiled
 
 
-def _run_largest(runner: Runner, buckets: Buckets) -> None:
-    limits = runner.setup.limits
+def _drop(shape: Shape, error: Exception) -> None:
+    logger.warning("Bucket dropped, as it failed to compile: %s: %s", shape, repr(error))
+    logger.debug("The failure's traceback", exc_info=error)
+
+
+def _profile(runner: Runner, memory: Memory, buckets: Buckets) -> tuple[int, Buckets]:
+    """The peak of the largest steps, and the buckets less those that failed on the way.
+
+    A failed step's peak says nothing about the steps that will run, so it is measured again.
+    """
+    runner.allocate_cache(0)
     if buckets.eager:
-        runner.rehearse(limits.shape(limits.max_num_tokens))
-        return
-    ran: set[Shape] = set()
-    failed: set[Shape] = set()
-    for size in Shape._fields:
-        for shape in sorted(buckets.shapes, key=attrgetter(size, *Shape._fields), reverse=True):
-            if shape in ran:
-                break
-            if shape in failed:
-                continue
+        limits = runner.setup.limits
+        largest = limits.shape(limits.max_num_tokens)
+        return memory.peak_bytes(lambda: runner.rehearse(largest)), buckets
+
+    shapes = set(buckets.shapes)
+
+    def run_largest() -> None:
+        for shape in {max(shapes, key=attrgetter(size, *Shape._fields)) for size in Shape._fields}:
             try:
                 runner.rehearse(shape)
-            except Exception:  # warm-up will meet the same fault, and report it
-                failed.add(shape)
-            else:
-                ran.add(shape)
-                break
+            except Exception as error:
+                _drop(shape, error)
+                shapes.remove(shape)
+
+    while num_shapes := len(shapes):
+        peak = memory.peak_bytes(run_largest)
+        if len(shapes) == num_shapes:
+            return peak, Buckets(shapes)
+    return 0, Buckets()

@@ -21,7 +21,7 @@ from .discovery import create_backend
 from .protocol import Step, StepResult, WorkerConfig, WorkerInfo
 from .resolve import dtype_name, resolve
 from .runner import Runner
-from .warm_up import compile_buckets, count_blocks, format_bytes, planned_buckets
+from .warm_up import compile_buckets, format_bytes, planned_buckets, size_cache
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class Worker:
         runner = self._runner = Runner(backend, setup, model, [a.cache for a in family.attention])
 
         buckets = planned_buckets(runner)
-        num_blocks = count_blocks(runner, backend.memory(setup), buckets, config)
+        num_blocks, buckets = size_cache(runner, backend.memory(setup), buckets, config)
         runner.allocate_cache(num_blocks)
         buckets = compile_buckets(runner, buckets, show_progress=config.show_progress)
         self._num_compilations = runner.graphs.num_compilations()
