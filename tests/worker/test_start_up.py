@@ -7,12 +7,22 @@ import numpy as np
 import pytest
 import torch
 
-from ferrule.backend import Attention, Backend, Buckets, Graphs, Linear, Memory, Options, Shape
+from ferrule.backend import (
+    Attention,
+    Backend,
+    Buckets,
+    Graphs,
+    Linear,
+    Memory,
+    Options,
+    SamplingStages,
+    Shape,
+)
 from ferrule.engine.engine import Engine
 from ferrule.engine.request import Request
 from ferrule.weights.source import ModelSource
 from ferrule.worker import worker
-from ferrule.worker.protocol import WorkerConfig
+from ferrule.worker.protocol import SamplerSettings, WorkerConfig
 
 CONFIG = {
     "model_type": "llama",
@@ -45,9 +55,9 @@ def start(tmp_path, monkeypatch):
     return start
 
 
-def generate(engine, prompt_len=20):
+def generate(engine, prompt_len=20, **fields):
     prompt_ids = np.arange(prompt_len, dtype=np.int32)
-    engine.add(Request(request_id="a", prompt_ids=prompt_ids, seed=1, max_tokens=None))
+    engine.add(Request(request_id="a", prompt_ids=prompt_ids, seed=1, max_tokens=None, **fields))
     token_ids = []
     while engine.has_unfinished:
         token_ids += [token_id for update in engine.step() for token_id in update.token_ids]
@@ -201,3 +211,40 @@ def test_a_bucket_that_fails_in_the_profile_is_dropped_and_its_peak_forgotten(st
 
     assert generate(start(Profiled)) == generate(start())
     assert len(attempts) == caplog.text.count("failed to compile: 16 tokens") == 1
+
+
+def with_counted_programs(runs, **attributes):
+    """`runs` gets a count for each program, in the order of compilation."""
+
+    class Counting(Graphs):
+        def buckets(self):
+            return Buckets([Shape(1, 1, 1, 4, 4), Shape(8, 1, 8, 4, 4)])
+
+        def compile(self, step, bucket, example):
+            index = len(runs)
+            runs.append(0)
+
+            def program(packed):
+                runs[index] += 1
+                return step(packed)
+
+            return program
+
+    graphs = type("Custom", (Counting,), attributes)
+    return type("Compiling", (Portable,), {"graphs": lambda self, setup: graphs(setup)})
+
+
+@pytest.mark.parametrize(("top_k", "expected"), [(0, [1, 1, 1, 64]), (3, [1, 1, 64, 1])])
+def test_a_step_takes_the_lightest_program_that_has_its_stages(start, top_k, expected):
+    runs, settings = [], SamplerSettings(top_k=top_k)
+    engine = start(with_counted_programs(runs, light_sampling=lambda *_: [SamplingStages.NOISE]))
+    assert generate(engine, 1, settings=settings) == generate(start(), 1, settings=settings)
+    assert runs == expected
+
+
+def test_without_warm_up_a_bucket_compiles_once_on_first_use(start):
+    runs = []
+    engine = start(with_counted_programs(runs, skips_warm_up=True))
+    assert runs == []
+    assert generate(engine, 1) == generate(start(), 1)
+    assert runs == [64]

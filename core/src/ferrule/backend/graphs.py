@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from .sampling import Samples
+from .sampling import Samples, SamplingStages
 from .setup import Setup
 from .shapes import Buckets, Shape
 
@@ -15,6 +15,9 @@ Program = Callable[[Tensor], Samples]
 class Graphs:
     """The default compiles nothing and runs each step at its own size."""
 
+    skips_warm_up: bool = False
+    """Compile each bucket when a step first needs it, with one more upload and download."""
+
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
 
@@ -24,6 +27,13 @@ class Graphs:
 
     def eager_warm_up(self) -> list[Shape]:
         """Shapes to run once uncompiled, so that every kernel of an eager step is built."""
+        return []
+
+    def light_sampling(self, bucket: Shape) -> list[SamplingStages]:
+        """Sets of stages, fewest first, that each get a program beside the one with them all.
+
+        It is for programs that cannot branch, where a stage costs time though no row needs it.
+        """
         return []
 
     def compile(self, step: Program, bucket: Shape, example: Tensor) -> Program:

@@ -39,6 +39,9 @@ class Runner:
         self._sampling_rows = SamplingRows(self._sampler)
         self._caches: list[Tensor] = []
         self._programs: dict[Shape, Program] = {}
+        self._light_programs: dict[Shape, dict[SamplingStages, Program]] = {}
+        self.postponed: set[Shape] = set()
+        """Buckets to compile on first use."""
 
     @property
     def bytes_per_block(self) -> int:
@@ -55,8 +58,11 @@ class Runner:
         for bias in step.biases:
             self._sampling_rows.set_bias(bias)
         bucket = step.layout.bucket
+        if bucket in self.postponed:
+            self.rehearse(bucket, compile=True)
+            self.postponed.remove(bucket)
         arrays, stages = self._pack(step)
-        program = self._programs.get(bucket) or self._program(bucket, arrays, stages)
+        program = self._compiled(bucket, stages) or self._program(bucket, arrays, stages)
         samples = program(self._transfers.upload(list(arrays.values())))
 
         if SamplingStages.LOGPROBS not in stages:
@@ -74,12 +80,18 @@ class Runner:
     def rehearse(self, bucket: Shape, *, compile: bool = False) -> None:
         """Run a step of this size, with every sampling stage, that touches no sequence's state."""
         arrays, _ = self._pack(self._idle_step(bucket))
-        program = self._program(bucket, arrays, ALL_STAGES)
-        packed = self._transfers.upload(list(arrays.values()))
+
+        def run(stages: SamplingStages) -> Program:
+            program = self._program(bucket, arrays, stages)
+            packed = self._transfers.upload(list(arrays.values()))
+            if compile:
+                program = self.graphs.compile(program, bucket, packed)
+            self._transfers.download(program(packed))()
+            return program
+
+        program = run(ALL_STAGES)
         if compile:
-            program = self.graphs.compile(program, bucket, packed)
-        self._transfers.download(program(packed))()
-        if compile:
+            self._light_programs[bucket] = {s: run(s) for s in self.graphs.light_sampling(bucket)}
             self._programs[bucket] = program
 
     @torch.no_grad()
@@ -97,6 +109,12 @@ class Runner:
             ".sampling": sampling,
             **self.attention.plan(step.layout),
         }, stages
+
+    def _compiled(self, bucket: Shape, stages: SamplingStages) -> Program | None:
+        for offered, program in self._light_programs.get(bucket, {}).items():
+            if stages in offered:
+                return program
+        return self._programs.get(bucket)
 
     def _program(self, bucket: Shape, arrays: dict[str, Ints], stages: SamplingStages) -> Program:
         shapes = {name: array.shape for name, array in arrays.items()}

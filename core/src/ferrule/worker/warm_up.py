@@ -58,6 +58,9 @@ def size_cache(
 
 def compile_buckets(runner: Runner, buckets: Buckets, *, show_progress: bool) -> Buckets:
     """The buckets that compiled. If none lets one sequence reach full length, one is added."""
+    if runner.graphs.skips_warm_up:
+        logger.warning("Warm-up is skipped: a request will wait for each bucket's compilation")
+        show_progress = False
     runner.rehearse_admission()
     for shape in runner.graphs.eager_warm_up():
         runner.rehearse(shape)
@@ -88,6 +91,9 @@ def format_bytes(num_bytes: int) -> str:
 
 
 def _compile(runner: Runner, shapes: Iterable[Shape]) -> list[Shape]:
+    if runner.graphs.skips_warm_up:
+        runner.postponed.update(shapes := list(shapes))
+        return shapes
     compiled = []
     for shape in shapes:
         try:
