@@ -23,8 +23,16 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
+        self._variants: dict[str, Parser] = {}
+
+    def add_variant(self, word: str, **options: Any) -> "Parser":
+        """A parser that takes this one's place when `word` comes first."""
+        self._variants[word] = Parser(prog=f"{self.prog} {word}", **options)
+        return self._variants[word]
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if args and args[0] in self._variants:
+            return self._variants[args[0]].parse_known_args(args[1:], namespace)
         if args is None or self._subparsers:
             return super().parse_known_args(args, namespace)
         parsed, unknown = super().parse_known_args(_with_dashes(args), namespace)

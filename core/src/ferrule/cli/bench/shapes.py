@@ -1,6 +1,10 @@
 """The dimensions of well-known models, to be filled with random weights. Nothing is downloaded."""
 
+import json
+from pathlib import Path
 from typing import Any
+
+_MAX_MODEL_LEN = 8192
 
 
 def _decoder(
@@ -70,3 +74,11 @@ SHAPES = {
         max_position_embeddings=32_768,
     ),
 }
+
+
+def write_shape(name: str, folder: Path) -> dict[str, Any]:
+    """Makes `folder` a model of this shape, and gives the engine options that load it."""
+    config = SHAPES[name]
+    (folder / "config.json").write_text(json.dumps(config))
+    max_len = min(config["max_position_embeddings"], _MAX_MODEL_LEN)
+    return {"model": str(folder), "load_format": "dummy", "max_model_len": max_len}

@@ -39,9 +39,13 @@ class Workload:
     def num_generated(self, jobs: list[Job]) -> int:
         return self.n * sum(job.max_tokens for job in jobs)
 
+    @property
+    def counts_prompts(self) -> bool:
+        """Generated tokens count; or prompt tokens, where reading the prompts is all the work."""
+        return self.max_tokens == 1
+
     def num_counted(self, jobs: list[Job]) -> int:
-        """Generated tokens; or prompt tokens, where reading the prompts is all the work."""
-        if self.max_tokens == 1:
+        if self.counts_prompts:
             return sum(len(job.prompt_ids) for job in jobs)
         return self.num_generated(jobs)
 

@@ -1,0 +1,139 @@
+"""Time any OpenAI-compatible server with streaming clients, on the offline workloads."""
+
+import argparse
+import json
+import logging
+import math
+import os
+import resource
+import secrets
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from ferrule import __version__
+from ferrule.text import checks
+
+from .plan import Plan, add_plan_flags
+from .serving_report import format_report, summarise
+from .workloads import Job, Workload
+
+if TYPE_CHECKING:
+    from .traffic import Run
+
+logger = logging.getLogger(__name__)
+
+_KEY_VARIABLE = "FERRULE_API_KEY"
+_SIZES = {"num_prompts": "num_prompts", "input_len": "prompt_len", "output_len": "max_tokens"}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--base-url",
+        metavar="URL",
+        default="http://127.0.0.1:8000",
+        help="the server, with or without /v1 (default: %(default)s)",
+    )
+    add("--api-key", metavar="KEY", help=f"sent as a bearer token (default: ${_KEY_VARIABLE})")
+    add("--model", "-m", metavar="NAME", help="the served name (default: the server's first)")
+    add(
+        "--request-rate",
+        type=float,
+        default=math.inf,
+        metavar="X",
+        help="mean arrivals a second, in a Poisson process (default: inf, all at once)",
+    )
+    add("--max-concurrency", type=int, metavar="N", help="most requests open at once")
+    add("--seed", type=int, default=0, metavar="N", help="seeds the times of arrival")
+    add_plan_flags(parser, default_workload="mixed")
+    add("--num-prompts", type=int, metavar="N", help="requests in a run (default: the workload's)")
+    add("--input-len", "--random-input-len", type=int, metavar="N", help="tokens in each prompt")
+    add("--output-len", "--random-output-len", type=int, metavar="N", help="tokens in each reply")
+    add("--extra-body", metavar="JSON", default="{}", help="fields to add; null drops a field")
+    add(
+        "--timeout",
+        type=float,
+        default=600.0,
+        metavar="SECONDS",
+        help="a request fails after this long a silence (default: %(default)g)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    import uvloop
+
+    plan = Plan.from_flags(args)
+    for name in (*_SIZES, "max_concurrency"):
+        if (value := getattr(args, name)) is not None:
+            checks.integer(f"--{name.replace('_', '-')}", value, 1, 10**7)
+    checks.number("--request-rate", args.request_rate, 0, math.inf, above=True)
+    checks.number("--timeout", args.timeout, 0, 1e6, above=True)
+    _allow_many_connections()
+    report = uvloop.run(_measure(args, plan))
+    plan.save(report)
+    print(format_report(report))
+    return 1 if any(result["failed"] for result in report["results"]) else 0
+
+
+async def _measure(args: argparse.Namespace, plan: Plan) -> dict[str, Any]:
+    from .endpoint import Endpoint
+    from .traffic import Traffic
+
+    extra_body = _json_object("--extra-body", args.extra_body)
+    endpoint = Endpoint(args.base_url, args.api_key or os.environ.get(_KEY_VARIABLE), args.timeout)
+    model = args.model or await endpoint.first_model()
+    traffic = Traffic(
+        endpoint, model, args.request_rate, args.max_concurrency, args.seed, extra_body
+    )
+    if warm_up := plan.warm_up:
+        logger.info("Warming up with %s", warm_up.name)
+        at_once = replace(traffic, request_rate=math.inf)
+        _check_warm_up(warm_up, await at_once.run(warm_up, _fresh_jobs(warm_up)))
+
+    sizes = {field: size for name, field in _SIZES.items() if (size := getattr(args, name))}
+    results = []
+    for workload in (replace(each, **sizes) for each in plan.workloads):
+        runs: list[Run] = []
+        while plan.needs_another_run([each.seconds for each in runs]):
+            runs.append(await traffic.run(workload, _fresh_jobs(workload)))
+            logger.info("%s: %.3f s", workload.name, runs[-1].seconds)
+        results.append(summarise(workload, runs))
+    return {
+        "model": model,
+        "url": endpoint.url,
+        "request_rate": args.request_rate if math.isfinite(args.request_rate) else None,
+        "max_concurrency": args.max_concurrency,
+        "seed": args.seed,
+        "sizes": sizes,
+        "extra_body": extra_body,
+        "warm_up": plan.warm_up_name,
+        "versions": {"ferrule": __version__},
+        "results": results,
+    }
+
+
+def _fresh_jobs(workload: Workload) -> list[Job]:
+    """A server outlives this command, and its prefix cache remembers an earlier one's prompts."""
+    return workload.jobs(secrets.randbits(64))
+
+
+def _check_warm_up(workload: Workload, run: "Run") -> None:
+    if errors := [visit.error for visit in run.visits if visit.error is not None]:
+        raise RuntimeError(
+            f"{len(errors)} of {len(run.visits)} requests of the warm-up, {workload.name}, failed "
+            f"({errors[0]}); --warm-up picks another, or none"
+        )
+
+
+def _json_object(flag: str, text: str) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise checks.invalid(flag, text, "a JSON object")
+
+
+def _allow_many_connections() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
