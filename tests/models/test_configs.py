@@ -8,6 +8,7 @@ import transformers
 
 from ferrule.models.config import ModelConfig
 from ferrule.models.zoo import find_family
+from ferrule.weights.source import ModelSource
 from tests.support.logprobs import (
     greedy_completions,
     random_prompts,
@@ -122,6 +123,49 @@ def test_a_scaling_in_hf_overrides_keeps_the_saved_theta(device, tmp_path):
     scaled = save_random_model(tmp_path / "scaled", "llama", **spelt("new", kind, parameters))
     expected = transformers_rows(scaled, completions, torch.float64)
     assert (rows_of(completions) - expected).abs().max() < 1e-4
+
+
+def rotary_table(folder, model_type, fields, overrides):
+    sizes = {"vocab_size": 8, "hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 1}
+    config = {"model_type": model_type, "num_attention_heads": 2, **sizes, **fields}
+    (folder / "config.json").write_text(json.dumps(config))
+    return find_family(ModelConfig.load(ModelSource(str(folder)), overrides)).rotary.cos_sin(9)
+
+
+@pytest.mark.parametrize("spelling", ["old", "new"])
+@pytest.mark.parametrize(
+    ("overrides", "theta", "factor"),
+    [
+        ({"rope_theta": 50.0}, 50.0, 2.0),
+        ({"rope_scaling": None}, 1000.0, 1.0),
+        ({"rope_scaling": {"type": "linear", "factor": 3.0}}, 1000.0, 3.0),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 3.0}}, 1000.0, 3.0),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}, 50.0, 1.0),
+    ],
+)
+def test_a_rope_override_counts_however_either_is_spelt(
+    tmp_path, spelling, overrides, theta, factor
+):
+    table = rotary_table(tmp_path, "llama", spelt(spelling, "linear", {"factor": 2.0}), overrides)
+    angles = torch.outer(torch.arange(9) / factor, theta ** -(torch.arange(16) / 16))
+    torch.testing.assert_close(table, torch.cat((angles.cos(), angles.sin()), dim=1))
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        {"rotary_emb_base": 1000, "rotary_pct": 0.25},
+        {"rope_parameters": {"rope_theta": 1000, "partial_rotary_factor": 0.25}},
+    ],
+)
+@pytest.mark.parametrize(
+    "overrides",
+    [{"rotary_emb_base": 50, "rotary_pct": 0.5}, {"rope_theta": 50, "partial_rotary_factor": 0.5}],
+)
+def test_gpt_neox_takes_a_rope_override_by_either_name(tmp_path, saved, overrides):
+    angles = torch.outer(torch.arange(9.0), 50 ** -(torch.arange(8) / 8))
+    table = rotary_table(tmp_path, "gpt_neox", saved, overrides)
+    torch.testing.assert_close(table, torch.cat((angles.cos(), angles.sin()), dim=1))
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,14 @@ from typing import Any
 
 from ferrule.weights.source import ModelSource
 
+ROPE_UNSCALED = ("rope_theta", "partial_rotary_factor")
+_ROPE_NESTED = ("rope_parameters", "rope_scaling")
+_ROPE_FLAT = {
+    "rotary_emb_base": "rope_theta",
+    "rotary_pct": "partial_rotary_factor",
+    **{key: key for key in ROPE_UNSCALED},
+}
+
 
 class ModelConfig:
     """Checked access to the fields. A null counts as absent, and is listed in `nulls`."""
@@ -22,7 +30,7 @@ class ModelConfig:
             raise FileNotFoundError(
                 f"{source.name!r} has no config.json; pass the folder that a model was saved to"
             )
-        return cls(source.name, {**fields, **overrides})
+        return cls(source.name, {**fields, **overrides, **_overridden_rope(fields, overrides)})
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.fields.get(key, default)
@@ -53,3 +61,19 @@ class ModelConfig:
 
     def error(self, problem: str) -> ValueError:
         return ValueError(f"the config of {self.name!r} has {problem}")
+
+
+def _overridden_rope(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Rope settings have several spellings, and an override wins whichever the file uses.
+
+    A new scaling replaces the saved one, and keeps the saved base and share unless it names them.
+    """
+    old, new = ([f[key] for key in _ROPE_NESTED if f.get(key)] for f in (saved, overrides))
+    flat = {ours: overrides[k] for k, ours in _ROPE_FLAT.items() if overrides.get(k) is not None}
+    replaces_scaling = any(key in overrides for key in _ROPE_NESTED)
+    if not (flat or replaces_scaling) or not all(isinstance(each, dict) for each in old + new):
+        return {}  # `Rotary` refuses what is malformed
+    rope = {key: each[key] for each in old for key in ROPE_UNSCALED if key in each}
+    if old and not replaces_scaling:
+        rope |= old[-1]
+    return {"rope_scaling": None, "rope_parameters": rope | flat | (new[-1] if new else {})}

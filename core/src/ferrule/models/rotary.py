@@ -8,10 +8,9 @@ from torch import Tensor
 
 from ferrule.backend import RotarySpec
 
-from .config import ModelConfig
+from .config import ROPE_UNSCALED, ModelConfig
 
 _ORIGINAL = "original_max_position_embeddings"
-_UNSCALED = ("rope_theta", "partial_rotary_factor")
 
 
 class Rotary:
@@ -32,7 +31,7 @@ class Rotary:
         }
         nested = config.get("rope_parameters") if config.get("rope_scaling") else None
         if isinstance(nested, dict):  # a scaling added by hand keeps the saved base and share
-            defaults |= {key: nested[key] for key in _UNSCALED if key in nested}
+            defaults |= {key: nested[key] for key in ROPE_UNSCALED if key in nested}
         rope = ModelConfig(config.name, defaults | ModelConfig(config.name, given).fields)
 
         dim = int(head_dim * rope.number("partial_rotary_factor"))
