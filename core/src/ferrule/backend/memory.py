@@ -40,6 +40,10 @@ class Memory:
         """What to keep for graphs and workspace that warm-up has yet to make."""
         return 0
 
+    def planned_reserve_bytes(self, free_bytes: int, peak_bytes: int) -> int:
+        """What `reserve_bytes` would be after these two answers. It must not ask the device."""
+        return self.reserve_bytes()
+
 
 class _Tally(TorchDispatchMode):
     """Follows the storage that PyTorch operations allocate, on any device."""

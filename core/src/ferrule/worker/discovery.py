@@ -32,6 +32,8 @@ class Candidate:
     """Set if it is usable."""
     is_broken: bool = False
     """It failed, as opposed to finding no hardware."""
+    absent: BackendRecord | None = None
+    """Set if it is sound, and only this machine cannot run it."""
 
 
 def discover() -> list[Candidate]:
@@ -43,6 +45,13 @@ def discover() -> list[Candidate]:
 def create_backend(device: str, options: Options) -> tuple[str, "Backend"]:
     record = _choose(device, discover())
     return record.name, pkgutil.resolve_name(record.factory)(options)
+
+
+def find_record(device: str) -> BackendRecord:
+    """As `create_backend` chooses, but a named backend need not have its hardware."""
+    candidates = discover()
+    absent = (c.absent for c in candidates if c.name == device)
+    return next(absent, None) or _choose(device, candidates)
 
 
 def _load(point: EntryPoint) -> list[Candidate]:
@@ -70,7 +79,7 @@ def _probe(record: BackendRecord) -> Candidate:
     try:
         return Candidate(record.name, record.probe(), record)
     except Unavailable as error:
-        return Candidate(record.name, str(error))
+        return Candidate(record.name, str(error), absent=record)
     except (Exception, SystemExit) as error:
         return _broken(record.name, "its probe failed", error)
 
