@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from ferrule.worker.protocol import Executor, StepResult
+from ferrule.worker.protocol import Executor, StepResult, WorkerInfo
 
 from .draft import Ticket
 from .request import Request, Stats, Update
@@ -41,26 +41,7 @@ class Engine:
         return bool(self._scheduler.jobs)
 
     def check(self, request: Request) -> int:
-        """The most tokens that a sample may come to, prompt included. Raises if it cannot fit."""
-        info, prompt_len = self.info, len(request.prompt_ids)
-        if not prompt_len:
-            raise ValueError("the prompt is empty; it needs at least one token")
-        if prompt_len >= info.max_model_len:
-            raise ValueError(
-                f"the prompt has {prompt_len} tokens and max_model_len={info.max_model_len} must "
-                "hold it and one more; shorten the prompt or raise max_model_len"
-            )
-        num_slots = info.num_blocks * info.block_size
-        max_tokens = request.max_tokens or max(num_slots + 1 - prompt_len, 1)
-        max_len = min(prompt_len + max_tokens, info.max_model_len)
-        if max_len - 1 > num_slots:  # the last token is never computed
-            raise ValueError(
-                f"{prompt_len} prompt tokens and {max_len - prompt_len} new ones cannot fit the "
-                f"KV cache, which holds {num_slots} tokens; shorten the prompt, lower max_tokens, "
-                "or enlarge the cache (gpu_memory_utilization, kv_cache_memory_bytes or "
-                "num_gpu_blocks_override)"
-            )
-        return max_len
+        return check_fit(request, self.info)
 
     def add(self, request: Request) -> None:
         max_len = self.check(request)
@@ -126,3 +107,26 @@ class Engine:
             _, wait = self._in_flight.popleft()
             with suppress(Exception):  # nobody is left to tell
                 wait()
+
+
+def check_fit(request: Request, info: WorkerInfo) -> int:
+    """The most tokens that a sample may come to, prompt included. Raises if it cannot fit."""
+    prompt_len = len(request.prompt_ids)
+    if not prompt_len:
+        raise ValueError("the prompt is empty; it needs at least one token")
+    if prompt_len >= info.max_model_len:
+        raise ValueError(
+            f"the prompt has {prompt_len} tokens and max_model_len={info.max_model_len} must "
+            "hold it and one more; shorten the prompt or raise max_model_len"
+        )
+    num_slots = info.num_blocks * info.block_size
+    max_tokens = request.max_tokens or max(num_slots + 1 - prompt_len, 1)
+    max_len = min(prompt_len + max_tokens, info.max_model_len)
+    if max_len - 1 > num_slots:  # the last token is never computed
+        raise ValueError(
+            f"{prompt_len} prompt tokens and {max_len - prompt_len} new ones cannot fit the "
+            f"KV cache, which holds {num_slots} tokens; shorten the prompt, lower max_tokens, "
+            "or enlarge the cache (gpu_memory_utilization, kv_cache_memory_bytes or "
+            "num_gpu_blocks_override)"
+        )
+    return max_len
