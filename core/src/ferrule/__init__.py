@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 from ._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from .api.async_llm import AsyncLLMEngine as AsyncLLMEngine
+    from .api.engine_args import AsyncEngineArgs as AsyncEngineArgs
     from .api.engine_args import EngineArgs as EngineArgs
     from .api.llm import LLM as LLM
     from .api.llm_engine import LLMEngine as LLMEngine
@@ -23,7 +25,8 @@ __version__ = "0.1.0"
 __all__, __getattr__, __dir__ = lazy_exports(
     __name__,
     {
-        ".api.engine_args": "EngineArgs",
+        ".api.async_llm": "AsyncLLMEngine",
+        ".api.engine_args": "AsyncEngineArgs EngineArgs",
         ".api.llm": "LLM",
         ".api.llm_engine": "LLMEngine",
         ".api.outputs": "CompletionOutput RequestOutput",

@@ -7,10 +7,9 @@ already ended are dropped. An update costs the same however many samples its req
 import logging
 import time
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import NamedTuple
 
-from ferrule.engine.request import Update
+from ferrule.engine.request import TokenLogprobs, Update
 from ferrule.text.detokenizer import Detokenizer
 from ferrule.text.tokenizer import Tokenizer
 
@@ -33,7 +32,7 @@ class OutputAssembler:
     def __init__(self, tokenizer: Tokenizer | None, metrics: RequestMetrics | None = None) -> None:
         self._tokenizer = tokenizer
         self._metrics = metrics
-        self._requests: dict[str, _OpenRequest] = {}
+        self._requests: dict[str, OpenRequest] = {}
         self.num_finished_samples = 0
         self.num_tokens = 0
         """Both count up from the start, for progress bars."""
@@ -44,53 +43,62 @@ class OutputAssembler:
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._requests
 
-    def add(self, submission: Submission, arrival_time: float | None = None) -> None:
-        request = _OpenRequest(submission, self._tokenizer, arrival_time or time.time())
-        self._requests[submission.request.request_id] = request
+    def add(
+        self, submission: Submission, arrival_time: float | None = None, key: str | None = None
+    ) -> "OpenRequest":
+        """`key` is the engine's id for the request, if that is not the caller's."""
+        key = key or submission.request.request_id
+        request = self._requests[key] = OpenRequest(
+            key, submission, self._tokenizer, self._metrics, arrival_time or time.time()
+        )
+        return request
 
     def process(self, updates: Iterable[Update]) -> Assembled:
         """At most one output for each request."""
-        now = time.monotonic()
+        due, stopped = self.ingest(updates, time.monotonic())
+        return Assembled([request.take() for request in due], stopped)
+
+    def ingest(
+        self, updates: Iterable[Update], now: float
+    ) -> tuple[Iterable["OpenRequest"], list[tuple[str, int]]]:
+        """As `process`, but gives the requests that have an output, for whenever it is wanted."""
+        due: dict[OpenRequest, None] = {}
         stopped: list[tuple[str, int]] = []
-        news: dict[_OpenRequest, dict[int, Sample]] = {}
         for update in updates:
             request = self._requests.get(update.request_id)
             if request is None or (sample := request.sample(update.index)).finish_reason:
                 continue
             self.num_tokens += request.add(sample, update, now)
-            news.setdefault(request, {})[sample.index] = sample
             if sample.finish_reason:
                 self._count_finished(request, sample)
                 if not update.finish_reason:
                     stopped.append((update.request_id, update.index))
-        outputs = [
-            self._output(request, samples)
-            for request, samples in news.items()
-            if not request.num_unfinished or request.kind is not RequestOutputKind.FINAL_ONLY
-        ]
-        return Assembled(outputs, stopped)
+            if request.is_streamed or not request.num_unfinished:
+                due[request] = None
+        return due, stopped
 
-    def abort(self, request_id: str) -> RequestOutput | None:
-        """The request's last output, or None if it is not open."""
-        request = self._requests.get(request_id)
-        if request is None:
-            return None
-        samples = map(request.sample, range(request.submission.request.n))
-        aborted = {sample.index: sample for sample in samples if not sample.finish_reason}
-        for sample in aborted.values():
-            sample.finish("abort")
-            self._count_finished(request, sample)
-        return self._output(request, aborted)
+    def abort(self, key: str) -> None:
+        """If the request is open, its next output is its last."""
+        if request := self._requests.get(key):
+            for sample in map(request.sample, range(request.submission.request.n)):
+                if not sample.finish_reason:
+                    sample.finish("abort")
+                    request.news[sample.index] = sample
+                    self._count_finished(request, sample)
 
     def clear(self) -> None:
         self._requests.clear()
 
-    def _count_finished(self, request: "_OpenRequest", sample: Sample) -> None:
+    def _count_finished(self, request: "OpenRequest", sample: Sample) -> None:
         assert sample.finish_reason
         request.num_unfinished -= 1
         self.num_finished_samples += 1
         if self._metrics:
             self._metrics.count_sample(sample.finish_reason, sample.num_tokens)
+        if not request.num_unfinished:
+            del self._requests[request.key]
+            if self._metrics:
+                self._metrics.count_request(request.stats, request.submission.request)
         if sample.finish_reason == "error" and not request.has_failed:
             request.has_failed = True
             logger.error(
@@ -103,29 +111,30 @@ class OutputAssembler:
                 sample.num_tokens,
             )
 
-    def _output(self, request: "_OpenRequest", news: dict[int, Sample]) -> RequestOutput:
-        output = request.output(news)
-        if self._metrics:
-            output.metrics = replace(request.stats)
-        if output.finished:
-            del self._requests[output.request_id]
-            if self._metrics:
-                self._metrics.count_request(request.stats, len(output.prompt_token_ids))
-        return output
 
+class OpenRequest:
+    """A request from its submission until its last output is taken."""
 
-class _OpenRequest:
     def __init__(
-        self, submission: Submission, tokenizer: Tokenizer | None, arrival_time: float
+        self,
+        key: str,
+        submission: Submission,
+        tokenizer: Tokenizer | None,
+        metrics: RequestMetrics | None,
+        arrival_time: float,
     ) -> None:
         params = submission.params
-        self.submission = submission
-        self.kind = params.output_kind
+        self.key, self.submission = key, submission
+        self.is_streamed = params.output_kind is not RequestOutputKind.FINAL_ONLY
         self.num_unfinished = params.n
         self.has_failed = False
         self.stats = RequestStateStats(arrival_time=arrival_time, queued_ts=time.monotonic())
+        self.news: dict[int, Sample] = {}
+        self._is_delta = params.output_kind is RequestOutputKind.DELTA
+        self._metrics = metrics
         self._samples: dict[int, Sample] = {}
         self._prompt_ids: list[int] = submission.request.prompt_ids.tolist()
+        self._scores: list[TokenLogprobs] | None = None
         self._prompt_logprobs: PromptLogprobs | None = None
         self._num_cached_tokens = 0
         self._detokenizer = None
@@ -146,30 +155,38 @@ class _OpenRequest:
         """The number of tokens that the sample gained."""
         stats, num_before = self.stats, sample.num_tokens
         sample.add(update)
+        num_new = sample.num_tokens - num_before
+        self.news[sample.index] = sample
         if update.prompt_logprobs is not None:
-            scored = zip(self._prompt_ids[1:], update.prompt_logprobs, strict=True)
-            self._prompt_logprobs = [None]
-            self._prompt_logprobs += (logprobs_by_id(*each, self._detokenizer) for each in scored)
+            self._scores = update.prompt_logprobs
         if not stats.first_token_ts:
             self._num_cached_tokens = update.num_cached_tokens
             stats.scheduled_ts, stats.first_token_ts = update.scheduled_at, now
             stats.first_token_latency = time.time() - stats.arrival_time
-        stats.last_token_ts = now
-        stats.num_generation_tokens += sample.num_tokens - num_before
-        return sample.num_tokens - num_before
+        if self._metrics and num_before and num_new:
+            self._metrics.token_gaps.add((now - sample.last_token_ts) / num_new, num_new)
+        stats.last_token_ts = sample.last_token_ts = now
+        stats.num_generation_tokens += num_new
+        return num_new
 
-    def output(self, news: dict[int, Sample]) -> RequestOutput:
-        is_delta, is_finished = self.kind is RequestOutputKind.DELTA, not self.num_unfinished
-        samples = self._samples if is_finished and not is_delta else news
-        prompt_logprobs = self._prompt_logprobs
-        if is_delta:
+    def take(self) -> RequestOutput:
+        """An output for all that has come since the last one."""
+        is_delta, is_finished = self._is_delta, not self.num_unfinished
+        samples = self._samples if is_finished and not is_delta else self.news
+        self.news = {}
+        if self._scores is not None:
+            scored = zip(self._prompt_ids[1:], self._scores, strict=True)
+            self._prompt_logprobs, self._scores = [None], None
+            self._prompt_logprobs += (logprobs_by_id(*each, self._detokenizer) for each in scored)
+        elif is_delta:
             self._prompt_logprobs = None
         return RequestOutput(
             self.submission.request.request_id,
             self.submission.prompt_text,
             self._prompt_ids,
-            prompt_logprobs,
+            self._prompt_logprobs,
             [samples[index].output(take=is_delta or is_finished) for index in sorted(samples)],
             is_finished,
+            self.stats if self._metrics else None,
             num_cached_tokens=self._num_cached_tokens,
         )

@@ -31,14 +31,16 @@ _size = integer(1, 2**31 - 1)
 RETIRED = {
     "swap_space": "preempted requests are computed again, never swapped",
     "preemption_mode": "preempted requests are always computed again",
-    "disable_log_requests": "requests are not logged",
+    "disable_log_requests": "requests are logged only with enable_log_requests",
     "max_seq_len_to_capture": "graphs cover every context length",
     "max_context_len_to_capture": "graphs cover every context length",
     "num_scheduler_steps": "the next step is always scheduled while this one runs",
     "disable_async_output_proc": "outputs are assembled while the next step runs",
     "use_v2_block_manager": "there is one block manager",
-    "worker_use_ray": "the model runs in this process",
-    "engine_use_ray": "the model runs in this process",
+    "worker_use_ray": "the model runs on this machine",
+    "engine_use_ray": "the model runs on this machine",
+    "async_scheduling": "the backend decides how far ahead steps are scheduled",
+    "disable_frontend_multiprocessing": "a server's engine always has a process of its own",
     "tokenizer_pool_size": "there is no tokenizer pool",
     "guided_decoding_backend": "structured outputs are not supported",
 }
@@ -55,6 +57,7 @@ UNSUPPORTED = {
     "structured_outputs_config": only_neutral("structured outputs", {}),
     "logits_processors": only_neutral("custom logits processors", []),
     "logprobs_mode": only_neutral("logprobs from other than the raw logits", "raw_logprobs"),
+    "stream_interval": only_neutral("holding tokens back from a stream", 1),
     "enable_sleep_mode": only_neutral("sleep mode", False),
     "enable_prompt_embeds": only_neutral("prompts given as embeddings", False),
     "allowed_local_media_path": only_neutral(_MEDIA, ""),
@@ -118,7 +121,7 @@ class EngineArgs:
         "auto", choice(*LOAD_FORMATS), "auto, safetensors, pt, or dummy for random weights"
     )
     dtype: str = option("auto", _dtype, "auto, bfloat16, float16 or float32")
-    served_model_name: str | list[str] | None = option(None, _names, "the model's name in metrics")
+    served_model_name: str | list[str] | None = option(None, _names, "the model's public name")
 
     tokenizer: str | None = option(None, _path, "where the tokenizer is, if not with the model")
     tokenizer_revision: str | None = option(None, checks.text, "its branch, tag or commit")
@@ -173,6 +176,13 @@ class EngineArgs:
                 warn(f"{name} is retired; it is taken as hf_overrides={{{name!r}: ...}}")
                 self.hf_overrides = {name: value, **(self.hf_overrides or {})}
                 setattr(self, name, None)
+
+
+@vllm_keywords(retired=RETIRED, unsupported=UNSUPPORTED)
+@dataclass(slots=True, kw_only=True)
+class AsyncEngineArgs(EngineArgs):
+    enable_log_requests: bool = option(False, checks.flag, "log each prompt and its parameters")
+    max_log_len: int | None = option(None, integer(0), "most characters or ids of a logged prompt")
 
 
 def model_source(args: EngineArgs) -> ModelSource:

@@ -19,6 +19,9 @@ from .engine_args import EngineArgs
 from .model_defaults import ModelDefaults
 from .sampling_params import RequestOutputKind, SamplingParams
 
+# Tokenising takes some hundreds of bytes for each token, so even a text to be cut has a limit.
+_MAX_TOKENIZED_LEN = 2**20
+
 
 @dataclass(frozen=True, eq=False)
 class Submission:
@@ -45,6 +48,7 @@ class InputProcessor:
         self.chat_template = args.chat_template and load_chat_template(args.chat_template)
         if tokenizer and self.chat_template is not None:
             check_chat_template(tokenizer, self.chat_template)
+        self.max_tokenized_len = max(info.max_model_len, _MAX_TOKENIZED_LEN)
         self._info = info
         self._max_logprobs = args.max_logprobs
         eos_ids = (tokenizer.eos_token_id if tokenizer else None, *defaults.eos_token_ids)
@@ -59,6 +63,11 @@ class InputProcessor:
                 "mend it with override_generation_config",
                 error.parameter,
             ) from None
+
+    def max_prompt_len(self, truncate_prompt_tokens: int | None) -> int:
+        """Before any truncation."""
+        is_whole = truncate_prompt_tokens is None
+        return self._info.max_model_len if is_whole else self.max_tokenized_len
 
     def chat(
         self, messages: Sequence[Message], *, template: str | None = None, **options: Any
@@ -88,6 +97,7 @@ class InputProcessor:
         if params.stop:
             require(self.tokenizer, "stop")
         options = self._tokenization(tokenization_kwargs)
+        options["max_len"] = self.max_prompt_len(options.get("truncate_prompt_tokens"))
         encoded = encode_prompt(prompt, self.tokenizer, self._info.vocab_size, **options)
 
         eos_ids = [] if params.ignore_eos else self._eos_ids

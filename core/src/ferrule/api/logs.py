@@ -37,3 +37,8 @@ def show_logs() -> None:
             logger.addHandler(_handler)
         if logger.level == logging.NOTSET:
             logger.setLevel(level)
+
+
+def show_logs_of(library: str) -> None:
+    """Its lines look like ours. Its level is its own affair."""
+    logging.getLogger(library).addHandler(_handler)

@@ -5,7 +5,7 @@ import itertools
 from bisect import bisect_left
 from dataclasses import dataclass
 
-from ferrule.engine.request import Stats
+from ferrule.engine.request import Request, Stats
 
 from .outputs import RequestStateStats
 
@@ -34,7 +34,9 @@ class Histogram(Metric):
     """For each upper bound, the number of values up to it. The last bound is "+Inf"."""
 
 
-_SECONDS = tuple(float(f"{step}e{power}") for power in range(-3, 4) for step in (1, 2.5, 5))
+_SECONDS = tuple(
+    float(f"{step}e{power}") for power in range(-3, 4) for step in (1, 1.5, 2, 2.5, 4, 5, 7.5)
+)
 _TOKENS = tuple(float(step * 10**power) for power in range(6) for step in (1, 2, 5))
 
 
@@ -44,9 +46,9 @@ class _Tally:
         self._counts = [0] * (len(bounds) + 1)
         self._sum = 0.0
 
-    def add(self, value: float) -> None:
-        self._counts[bisect_left(self._bounds, value)] += 1
-        self._sum += value
+    def add(self, value: float, count: int = 1) -> None:
+        self._counts[bisect_left(self._bounds, value)] += count
+        self._sum += value * count
 
     def histogram(self, name: str, labels: dict[str, str]) -> Histogram:
         bounds = [*map(str, self._bounds), "+Inf"]
@@ -61,19 +63,25 @@ class RequestMetrics:
         self._reasons = collections.Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
         self._prompt_tokens, self._generation_tokens = _Tally(_TOKENS), _Tally(_TOKENS)
         self._seconds = {name: _Tally(_SECONDS) for name in _durations(RequestStateStats())}
+        self._seconds_per_token = _Tally(_SECONDS)
+        self.token_gaps = _Tally(_SECONDS)
 
     def count_sample(self, finish_reason: str, num_tokens: int) -> None:
         self._reasons[finish_reason] += 1
         self._generation_tokens.add(num_tokens)
 
-    def count_request(self, stats: RequestStateStats, num_prompt_tokens: int) -> None:
-        self._prompt_tokens.add(num_prompt_tokens)
+    def count_request(self, stats: RequestStateStats, request: Request) -> None:
+        self._prompt_tokens.add(len(request.prompt_ids))
+        if (num_gaps := stats.num_generation_tokens / request.n - 1) > 0:
+            self._seconds_per_token.add((stats.last_token_ts - stats.first_token_ts) / num_gaps)
         if stats.first_token_ts:
             for name, seconds in _durations(stats).items():
                 self._seconds[name].add(seconds)
 
     def snapshot(self, labels: dict[str, str]) -> list[Metric]:
         tallies = self._seconds | {
+            "vllm:inter_token_latency_seconds": self.token_gaps,
+            "vllm:request_time_per_output_token_seconds": self._seconds_per_token,
             "vllm:request_prompt_tokens": self._prompt_tokens,
             "vllm:request_generation_tokens": self._generation_tokens,
         }

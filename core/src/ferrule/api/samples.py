@@ -16,6 +16,7 @@ class Sample:
         self.index = index
         self.finish_reason: str | None = None
         self.num_tokens = 0
+        self.last_token_ts = 0.0
         self._submission = submission
         self._detokenizer = detokenizer
         self._stream = self._stops = None

@@ -8,13 +8,23 @@ import types
 import typing
 from collections.abc import Container, Sequence
 from contextlib import suppress
+from fractions import Fraction
 from typing import Any, NoReturn
 
 from ferrule.api import engine_args
-from ferrule.api.engine_args import EngineArgs
+from ferrule.api.engine_args import AsyncEngineArgs, EngineArgs
 from ferrule.text import checks
 
-_SHORT = {"model": "-m", "tensor_parallel_size": "-tp", "quantization": "-q"}
+from . import config
+
+_SHORT = {
+    "model": "-m",
+    "quantization": "-q",
+    "tensor_parallel_size": "-tp",
+    "pipeline_parallel_size": "-pp",
+    "data_parallel_size": "-dp",
+}
+_SWITCHES = re.compile(r"(enable|disable|use|async)_.*|.*_use_ray")
 _METAVARS = {int: "N", float: "X", str: "TEXT", dict: "JSON"}
 
 
@@ -35,7 +45,13 @@ class Parser(argparse.ArgumentParser):
             return self._variants[args[0]].parse_known_args(args[1:], namespace)
         if args is None or self._subparsers:
             return super().parse_known_args(args, namespace)
-        parsed, unknown = super().parse_known_args(_with_dashes(args), namespace)
+        words = _with_dashes(args)
+        if config.FLAG in self._option_string_actions:
+            try:
+                words = config.with_config(words, self._option_string_actions)
+            except (ValueError, OSError) as error:
+                self.error(str(error))
+        parsed, unknown = super().parse_known_args(words, namespace)
         if flag := next((word for word in unknown if word.startswith("-")), None):
             hint = checks.did_you_mean(flag.partition("=")[0], self._option_string_actions)
             self.error(f"unknown flag {checks.show(flag)}{hint}")
@@ -48,9 +64,17 @@ class Parser(argparse.ArgumentParser):
 
 
 def add_option_flags(
-    parser: argparse.ArgumentParser, title: str, options: type, *, omit: Container[str] = ()
+    parser: argparse.ArgumentParser,
+    title: str,
+    options: type,
+    *,
+    omit: Container[str] = (),
+    greedy_lists: bool = False,
 ) -> None:
-    """A flag that is not given leaves no attribute, so the dataclass's default holds."""
+    """A flag that is not given leaves no attribute, so the dataclass's default holds.
+
+    A list's flag is repeated for each item; with `greedy_lists` it also takes all words after it.
+    """
     group = parser.add_argument_group(title)
     for field in dataclasses.fields(options):
         if field.name not in omit:
@@ -59,14 +83,16 @@ def add_option_flags(
                 dest=field.name,
                 default=argparse.SUPPRESS,
                 help=field.metadata["help"] or argparse.SUPPRESS,
-                **_parsing(field.type),
+                **_parsing(field.type, greedy_lists),
             )
 
 
-def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    add_option_flags(parser, "engine", EngineArgs)
+def add_engine_flags(
+    parser: argparse.ArgumentParser, options: type = EngineArgs, *, greedy_lists: bool = False
+) -> None:
+    add_option_flags(parser, "engine", options, greedy_lists=greedy_lists)
     for name in (*engine_args.RETIRED, *engine_args.UNSUPPORTED):
-        is_switch = name.startswith(("enable_", "disable_", "use_")) or name.endswith("_use_ray")
+        is_switch = _SWITCHES.fullmatch(name)
         how: Any = {"action": argparse.BooleanOptionalAction} if is_switch else {"type": _any_value}
         hidden: Any = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
         parser.add_argument(*_spellings(name), **hidden, **how)
@@ -78,7 +104,7 @@ def given_options(args: argparse.Namespace, options: type) -> dict[str, Any]:
 
 def given_engine_options(args: argparse.Namespace) -> dict[str, Any]:
     others = (*engine_args.RETIRED, *engine_args.UNSUPPORTED)
-    return given_options(args, EngineArgs) | {n: getattr(args, n) for n in others if n in args}
+    return given_options(args, AsyncEngineArgs) | {n: getattr(args, n) for n in others if n in args}
 
 
 def _spellings(name: str) -> list[str]:
@@ -93,15 +119,27 @@ def _with_dashes(words: Sequence[str]) -> list[str]:
     return [*flags, *words[end:]]
 
 
-def _parsing(annotation: Any) -> dict[str, Any]:
+def _parsing(annotation: Any, greedy_lists: bool) -> dict[str, Any]:
     kinds = typing.get_args(annotation) if isinstance(annotation, types.UnionType) else [annotation]
     if listed := next((kind for kind in kinds if typing.get_origin(kind) is list), None):
         (item,) = typing.get_args(listed)
-        return {"action": "append", "type": item, "metavar": _METAVARS[item]}
+        how = {"action": "extend", "nargs": "+"} if greedy_lists else {"action": "append"}
+        return {**how, "type": item, "metavar": _METAVARS[item]}
     kind = typing.get_origin(kinds[0]) or kinds[0]
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}
-    return {"type": _json if kind is dict else kind, "metavar": _METAVARS[kind]}
+    return {"type": {dict: _json, int: _integer}.get(kind, kind), "metavar": _METAVARS[kind]}
+
+
+def _integer(word: str) -> int:
+    """As in vLLM, 8k is 8,000 and 8K is 8,192."""
+    if scaled := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", word):
+        base, power = 1000 if scaled[2].islower() else 1024, "kmg".index(scaled[2].lower()) + 1
+        return int(Fraction(scaled[1]) * base**power)
+    try:
+        return int(word)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"invalid int value: {checks.show(word)}") from None
 
 
 def _json(word: str) -> Any:

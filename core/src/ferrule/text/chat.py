@@ -5,12 +5,12 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from . import checks
 from .checks import InputError
-from .prompts import TokensPrompt
+from .files import read_text
+from .prompts import TokensPrompt, refuse_if_far_too_long
 from .tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
@@ -22,14 +22,8 @@ _PRINTED_PART = "{'type': 'text'"
 
 def load_chat_template(template: str) -> str:
     """The text of the file that `template` names, or else `template` itself."""
-    path = os.path.expanduser(template)
-    if not os.path.isfile(path):
-        return template
-    data = Path(path).read_bytes()
-    try:
-        return data.decode(json.detect_encoding(data))  # by its BOM, else UTF-8
-    except UnicodeDecodeError as error:
-        raise InputError(f"chat template {path} is not text ({error}); save it as UTF-8") from None
+    is_file = os.path.isfile(os.path.expanduser(template))
+    return read_text(template, "chat template") if is_file else template
 
 
 def check_chat_template(tokenizer: Tokenizer, template: object) -> None:
@@ -58,6 +52,7 @@ def render_chat(
     continue_final_message: bool = False,
     tools: Sequence[Any] | None = None,
     template_kwargs: Mapping[str, Any] | None = None,
+    max_len: int | None = None,
 ) -> TokensPrompt:
     """The template alone writes special tokens, so BOS never comes twice."""
     if template is not None:
@@ -90,10 +85,15 @@ def render_chat(
         raise InputError("messages is empty; a conversation needs at least one", "messages")
     conversation = [_message(f"messages[{i}]", m, as_parts) for i, m in enumerate(listed)]
     text = _render(tokenizer, conversation, options, content_format)
+    refuse_if_far_too_long(text, tokenizer, max_len)
     token_ids = tokenizer.wrapped.apply_chat_template(
         conversation, return_dict=False, tokenizer_kwargs={"verbose": False}, **options
     )
     return TokensPrompt(prompt=text, prompt_token_ids=token_ids)
+
+
+def message_text(message: Message) -> str:
+    return _message("message", message, as_parts=False)["content"]
 
 
 def _render(

@@ -56,6 +56,7 @@ def encode_prompt(
     *,
     add_special_tokens: bool = True,
     truncate_prompt_tokens: int | None = None,
+    max_len: int | None = None,
 ) -> Prompt:
     """Truncation keeps the end. Whether the prompt fits is for the engine to say."""
     fields = _fields(prompt)
@@ -68,6 +69,7 @@ def encode_prompt(
         checked = check_token_ids("prompt_token_ids", token_ids, vocab_size)
     elif text is not None:
         encoder = require(tokenizer, "a text prompt")
+        refuse_if_far_too_long(text, encoder, max_len)
         token_ids = encoder.encode(text, add_special_tokens=add_special_tokens)
         checked = check_token_ids("prompt", token_ids, vocab_size)
     else:
@@ -75,6 +77,22 @@ def encode_prompt(
     if truncate_prompt_tokens is not None:
         checked = checked[-truncate_prompt_tokens:]
     return Prompt(text, checked, salt)
+
+
+def refuse_if_far_too_long(text: str, tokenizer: Tokenizer, max_len: int | None) -> None:
+    """Tries ever longer starts of the text, so the work depends on the limit and not the text."""
+    if max_len is None:
+        return
+    size = 8 * max_len + 2**16
+    while size < len(text):
+        num_tokens = len(tokenizer.encode(text[:size], add_special_tokens=False))
+        if num_tokens > max_len + 1024:  # the cut changes only the last few
+            raise InputError(
+                f"the first {size} of the prompt's {len(text)} characters make {num_tokens} "
+                f"tokens, and the maximum context length is {max_len} tokens; shorten the prompt",
+                "prompt",
+            )
+        size *= 2
 
 
 def check_token_ids(name: str, token_ids: Any, vocab_size: int) -> Ints:

@@ -1,5 +1,6 @@
 """A transformers tokenizer, and the few things that the engine asks of it."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,10 @@ from ferrule.weights.source import ModelSource
 
 # With no tokenizer files, transformers builds a vocabulary of a few placeholders and says nothing.
 _MAX_PLACEHOLDERS = 2
+
+# Byte-level vocabularies write a printable byte as itself, and number the others from U+0100.
+_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_BYTE_OF = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 
 
 class Tokenizer:
@@ -74,3 +79,15 @@ class Tokenizer:
             joined = self.decode([*self.anchor_ids, token_id])
             self._token_texts[token_id] = joined.removeprefix(self.decode(self.anchor_ids))
         return self._token_texts[token_id]
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Unlike its text, these show which part of a character a token is."""
+        text = self.token_text(token_id)
+        if "\ufffd" in text:
+            piece = self.wrapped.convert_ids_to_tokens(token_id)
+            if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+                return bytes.fromhex(byte[1])
+            spelt = piece.translate(_BYTE_OF).encode("latin-1", errors="replace")
+            if spelt.decode(errors="replace") == text:
+                return spelt
+        return text.encode()

@@ -1,0 +1,214 @@
+"""Generation for asyncio programs: vLLM's `AsyncLLMEngine`."""
+
+import asyncio
+import copy
+import logging
+import time
+import weakref
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property, partial
+from typing import Any, NoReturn, Self
+
+from ferrule.engine.engine import check_fit
+from ferrule.text import checks
+from ferrule.text.checks import InputError
+from ferrule.text.prompts import PromptType, require
+
+from .assembly import OutputAssembler
+from .awaitable import awaitable
+from .dispatcher import Dispatcher
+from .engine_args import AsyncEngineArgs, EngineArgs, model_name
+from .engine_process import EngineProcess
+from .feed import EngineDeadError, Feed
+from .inputs import InputProcessor, Submission
+from .logs import show_logs
+from .lora import LoRARequest
+from .metrics import Metric, RequestMetrics, engine_metrics
+from .model_defaults import ModelDefaults
+from .outputs import RequestOutput
+from .sampling_params import SamplingParams
+from .startup import load_tokenizer
+
+logger = logging.getLogger(__name__)
+
+# A longer text takes more than a millisecond to tokenise, which other streams would notice.
+_MAX_INLINE_CHARS = 2048
+
+
+@dataclass(slots=True)
+class _Call:
+    """One `generate`. It can be aborted while its prompt is still being tokenised."""
+
+    feed: Feed | None = None
+    is_aborted: bool = False
+
+
+class AsyncLLMEngine:
+    """The model runs in a process of its own. Creating this waits until the model is ready."""
+
+    def __init__(self, engine_args: EngineArgs) -> None:
+        given = {field.name: getattr(engine_args, field.name) for field in fields(engine_args)}
+        args = self._args = AsyncEngineArgs(**given)  # checks what was assigned since
+        show_logs()
+        process = EngineProcess(args)
+        try:
+            defaults, tokenizer = ModelDefaults.load(args), load_tokenizer(args)
+            self._info = process.wait_until_ready()
+            self._inputs = InputProcessor(args, self._info, tokenizer, defaults)
+        except BaseException:
+            process.stop()
+            process.channel.close()
+            raise
+        self._metrics = None if args.disable_log_stats else RequestMetrics()
+        self._dispatcher = Dispatcher(process, OutputAssembler(tokenizer, self._metrics))
+        self._release = weakref.finalize(self, self._dispatcher.close)
+        self._calls: dict[str, _Call] = {}
+
+    @classmethod
+    def from_engine_args(
+        cls, engine_args: EngineArgs, start_engine_loop: bool = True, usage_context: object = None
+    ) -> Self:
+        """The last two are vLLM's. There is no loop to start here, and no usage is reported."""
+        return cls(engine_args)
+
+    @property
+    def device(self) -> str:
+        """The name of the backend in use."""
+        return self._info.device
+
+    @property
+    def dtype(self) -> str:
+        return self._info.dtype
+
+    @property
+    def max_model_len(self) -> int:
+        return self._info.max_model_len
+
+    @property
+    def max_num_seqs(self) -> int:
+        return self._info.max_num_seqs
+
+    @property
+    def errored(self) -> bool:
+        """Whether the engine has failed or was shut down."""
+        return self._dispatcher.failure is not None
+
+    is_stopped = errored
+
+    @property
+    def is_running(self) -> bool:
+        return not self.errored
+
+    async def generate(
+        self,
+        prompt: PromptType,
+        sampling_params: SamplingParams,
+        request_id: str,
+        *,
+        lora_request: LoRARequest | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        priority: int = 0,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Outputs merge if the caller falls behind. Cancelling or closing this aborts the request.
+
+        Raises `ValueError` for bad input, and `EngineDeadError`.
+        """
+        if checks.text("request_id", request_id) in self._calls:
+            raise InputError(f"request id {request_id!r} is in use; pass a new one", "request_id")
+        arrival_time = time.time()
+        prepare = partial(
+            self._inputs.prepare,
+            request_id,
+            prompt,
+            sampling_params,
+            priority=priority,
+            lora_request=lora_request,
+            tokenization_kwargs=tokenization_kwargs,
+        )
+        call = self._calls[request_id] = _Call()
+        try:
+            submission = await asyncio.to_thread(prepare) if _is_long(prompt) else prepare()
+            feed = call.feed = self._submit([submission], arrival_time)
+            if call.is_aborted:
+                self._dispatcher.abort(feed)
+            while not (output := (await feed.next())[0][1]).finished:
+                yield output
+        finally:
+            del self._calls[request_id]
+            if call.feed:
+                self._dispatcher.abort(call.feed)
+        yield output  # with its id free again
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """Each gives one more output, whose `finish_reason` is "abort". Unknown ids are ignored."""
+        for each in [request_id] if isinstance(request_id, str) else request_id:
+            if call := self._calls.get(each):
+                call.is_aborted = True
+                if call.feed:
+                    self._dispatcher.abort(call.feed)
+
+    def get_tokenizer(self) -> Any:
+        """The transformers tokenizer, with or without `await`."""
+        return self._callers_tokenizer
+
+    def get_metrics(self) -> list[Metric]:
+        """Counters and gauges; without `disable_log_stats`, histograms of requests too."""
+        labels = {"model_name": model_name(self._args), "engine": "0"}
+        metrics = engine_metrics(self._dispatcher.stats(), self._info.num_blocks, labels)
+        return metrics + (self._metrics.snapshot(labels) if self._metrics else [])
+
+    async def check_health(self) -> None:
+        if failure := self._dispatcher.failure:
+            raise EngineDeadError(failure)
+
+    async def reset_prefix_cache(self) -> bool:
+        """Forget all cached prefixes. Refused, with False, while any request is unfinished."""
+        return await self._dispatcher.reset_prefix_cache()
+
+    async def add_lora(self, lora_request: LoRARequest) -> NoReturn:
+        raise checks.unsupported("lora_request", lora_request, "LoRA adapters")
+
+    async def remove_lora(self, lora_id: int) -> NoReturn:
+        raise checks.unsupported("lora_id", lora_id, "LoRA adapters")
+
+    def shutdown(self) -> None:
+        """End the engine's process. Unfinished requests raise `EngineDeadError`.
+
+        The end of a `with` block, dropping the last reference and the program's exit do this too.
+        """
+        self._release()
+
+    shutdown_background_loop = shutdown
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    @cached_property
+    def _callers_tokenizer(self) -> Any:
+        """A copy: a call with `truncation=True` changes a tokenizer, and ours works in threads."""
+        tokenizer = require(self._inputs.tokenizer, "get_tokenizer()")
+        return awaitable(copy.deepcopy(tokenizer.wrapped))
+
+    def _submit(self, submissions: Sequence[Submission], arrival_time: float) -> Feed:
+        """Queues all of them, or raises and queues none."""
+        for submission in submissions:
+            check_fit(submission.request, self._info)
+        if self._args.enable_log_requests:
+            for submission in submissions:
+                _log_request(submission, self._args.max_log_len)
+        return self._dispatcher.submit(submissions, arrival_time)
+
+
+def _is_long(prompt: object) -> bool:
+    text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
+    return isinstance(text, str) and len(text) > _MAX_INLINE_CHARS
+
+
+def _log_request(submission: Submission, max_len: int | None) -> None:
+    request = submission.request
+    prompt = (submission.prompt_text or request.prompt_ids.tolist())[:max_len]
+    logger.info("Request %r: prompt %r, %r", request.request_id, prompt, submission.params)

@@ -1,0 +1,66 @@
+"""The engine's process: `python -m ferrule.api.engine_main SOCKET_FD PARENT_PID`."""
+
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing
+
+from ferrule.engine.channel import Channel
+from ferrule.engine.engine import Engine
+from ferrule.engine.messages import Command, Failure, Ready, Start
+from ferrule.engine.service import serve
+
+from .engine_args import EngineArgs
+from .logs import show_logs
+from .startup import start_engine
+
+_PARENT_POLL_SECONDS = 0.25
+_LAST_WORDS_SECONDS = 2
+
+
+def main(start: Callable[[EngineArgs], Engine] = start_engine) -> int:
+    descriptor, parent_pid = map(int, sys.argv[1:])
+    threading.Thread(target=_exit_with, args=[parent_pid], daemon=True).start()
+    # A supervisor may signal every process of a service, and the parent needs this one to drain.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    with closing(Channel[Command](socket.socket(fileno=descriptor), Command)) as channel:
+        try:
+            (first,) = channel.receive(wait=True)
+            assert isinstance(first, Start)
+            logging.getLogger("ferrule").setLevel(first.log_level)
+            show_logs()
+            engine = start(EngineArgs(**first.engine_args))
+        except Exception as error:
+            return _report(error, channel)
+        gc.freeze()  # or each full collection would walk all of torch, in the middle of a step
+        channel.send(Ready(engine.info))
+        try:
+            serve(engine, channel)
+        except EOFError:
+            engine.close()
+        except Exception as error:  # the device's state is unknown now
+            return _report(error, channel)
+    return 0
+
+
+def _report(error: Exception, channel: Channel[Command]) -> int:
+    channel.send(Failure.of(error))
+    channel.flush(_LAST_WORDS_SECONDS)
+    return 1
+
+
+def _exit_with(parent_pid: int) -> None:
+    """The socket cannot tell: nobody reads it during the load, and a fork may hold it open."""
+    while os.getppid() == parent_pid:
+        time.sleep(_PARENT_POLL_SECONDS)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

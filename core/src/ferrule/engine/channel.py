@@ -1,0 +1,125 @@
+"""Typed messages between two processes, as MessagePack over a socket that only they hold."""
+
+import socket
+import struct
+import threading
+from collections import deque
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import numpy as np
+
+from ferrule.backend.shapes import Buckets, Shape
+
+_Message = TypeVar("_Message")
+
+_LENGTH = struct.Struct("<Q")
+_READ_BYTES = 1 << 18
+
+
+class Channel(Generic[_Message]):
+    """`send` never waits for the other end. Nothing is pickled, so a message can run no code."""
+
+    def __init__(self, connection: socket.socket, incoming: Any) -> None:
+        connection.setblocking(True)
+        connection.set_inheritable(False)
+        self._socket = connection
+        self._encoder = msgspec.msgpack.Encoder(enc_hook=_to_plain)
+        self._decoder = msgspec.msgpack.Decoder(incoming, dec_hook=_from_plain)
+        self._scratch = memoryview(bytearray(_READ_BYTES))
+        self._received = bytearray()
+        self._backlog: deque[memoryview] = deque()
+        self._lock = threading.Lock()
+        self._writer: threading.Thread | None = None
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def send(self, message: object) -> None:
+        """If the other end is gone the message is dropped, and `receive` will say so."""
+        frame = bytearray(_LENGTH.size)
+        self._encoder.encode_into(message, frame, _LENGTH.size)
+        _LENGTH.pack_into(frame, 0, len(frame) - _LENGTH.size)
+        with self._lock:
+            if self._backlog:
+                self._backlog.append(memoryview(frame))
+            elif (num_sent := self._send_what_fits(frame)) < len(frame):
+                self._backlog.append(memoryview(frame)[num_sent:])
+                self._writer = threading.Thread(target=self._send_backlog, daemon=True)
+                self._writer.start()
+
+    def receive(self, *, wait: bool = False) -> list[_Message]:
+        """All that has come; with `wait`, at least one. After the last, raises `EOFError`."""
+        messages: list[_Message] = []
+        while True:
+            flags = 0 if wait and not messages else socket.MSG_DONTWAIT
+            try:
+                size = self._socket.recv_into(self._scratch, 0, flags)
+            except BlockingIOError:
+                return messages
+            except ConnectionError:
+                size = 0
+            if not size and not messages:
+                raise EOFError
+            self._received += self._scratch[:size]
+            self._unpack(messages)
+            if messages and size < _READ_BYTES:
+                return messages
+
+    def flush(self, timeout: float) -> None:
+        if self._writer:
+            self._writer.join(timeout)
+
+    def hang_up(self) -> None:
+        """Both ends get `EOFError` next. Any thread may call this."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.hang_up()
+        self.flush(1)
+        self._socket.close()
+
+    def _unpack(self, messages: list[_Message]) -> None:
+        received = self._received
+        while len(received) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(received)[0]
+            if end > len(received):
+                return
+            messages.append(self._decoder.decode(received[_LENGTH.size : end]))
+            del received[:end]
+
+    def _send_what_fits(self, frame: bytearray) -> int:
+        try:
+            return self._socket.send(frame, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            return len(frame)
+
+    def _send_backlog(self) -> None:
+        while True:
+            with suppress(OSError):
+                self._socket.sendall(self._backlog[0])
+            with self._lock:
+                self._backlog.popleft()
+                if not self._backlog:
+                    return
+
+
+def _to_plain(value: object) -> object:
+    if isinstance(value, np.ndarray) and value.dtype == np.int32:
+        return value.tobytes()
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, Buckets):
+        return value.shapes, value.eager
+    raise TypeError(f"a {type(value).__name__} is not plain data")
+
+
+def _from_plain(kind: Any, plain: Any) -> object:
+    if kind is Buckets:
+        shapes, eager = plain
+        return Buckets((Shape(*shape) for shape in shapes), eager=eager)
+    return np.frombuffer(plain, np.int32)

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible API. `service` answers requests, and `app` puts it behind HTTP."""

@@ -1,0 +1,108 @@
+"""The routes and the middleware."""
+
+import inspect
+import pkgutil
+from collections.abc import Sequence
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client.exposition import choose_encoder
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.base import BaseHTTPMiddleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route
+
+from ferrule import __version__
+from ferrule.text import checks
+from ferrule.text.checks import InputError
+
+from .args import ServerArgs
+from .endpoint import Endpoint, error_response, json_response
+from .errors import ApiError
+from .guard import KeyGuard
+from .prometheus import make_registry
+from .service import Service
+
+_UNSUPPORTED_ROUTES = {
+    "embeddings and other pooling": (
+        *("/v1/embeddings", "/pooling", "/classify"),
+        *("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"),
+    ),
+    "the Responses API": ("/v1/responses",),
+    "the Messages API": ("/v1/messages",),
+    "audio": ("/v1/audio/transcriptions", "/v1/audio/translations"),
+    "LoRA adapters": ("/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
+}
+
+
+def make_app(service: Service, middleware: Sequence[Middleware]) -> FastAPI:
+    app = FastAPI(openapi_url=None, root_path=service.args.root_path, middleware=middleware)
+    registry = make_registry(service.engine)
+    app.router.routes += [
+        Route(path, Endpoint(service, path), methods=["POST"]) for path in service.PATHS
+    ]
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": service.model_cards()})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        position = service.model_names.index(service.find_model(name))
+        return json_response(service.model_cards()[position])
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    @app.api_route("/ping", methods=["GET", "HEAD", "POST"])
+    async def health() -> Response:
+        return Response(status_code=503 if service.engine.errored else 200)
+
+    @app.get("/version")
+    async def version() -> Response:
+        return json_response({"version": __version__})
+
+    @app.get("/metrics")
+    async def metrics(request: Request) -> Response:
+        encode, content_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(registry), headers={"content-type": content_type})
+
+    @app.exception_handler(ApiError)
+    async def refuse(_: Request, error: ApiError) -> Response:
+        return error_response(error)
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(request: Request, error: HTTPException) -> Response:
+        path = request.scope["path"].removeprefix(service.args.root_path)
+        reason = error.detail
+        for feature, paths in _UNSUPPORTED_ROUTES.items():
+            if path in paths:
+                reason = f"Ferrule does not support {feature}"
+        message = f"{request.method} {checks.show(path)}: {reason}"
+        return error_response(ApiError(error.status_code, message), error.headers)
+
+    return app
+
+
+def make_middleware(args: ServerArgs) -> list[Middleware]:
+    """Outermost first. A browser's preflight has no key, so CORS comes before the guard."""
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=["*"] if args.allowed_origins is None else args.allowed_origins,
+        allow_methods=["*"] if args.allowed_methods is None else args.allowed_methods,
+        allow_headers=["*"] if args.allowed_headers is None else args.allowed_headers,
+        allow_credentials=args.allow_credentials,
+    )
+    guard = [Middleware(KeyGuard, args.api_key, args.root_path)] if args.api_key else []
+    return [cors, *guard, *map(_import_middleware, args.middleware or ())]
+
+
+def _import_middleware(name: str) -> Middleware:
+    try:
+        found: Any = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"middleware {name!r} cannot be imported: {error}") from error
+    if inspect.iscoroutinefunction(found):
+        return Middleware(BaseHTTPMiddleware, dispatch=found)
+    if not isinstance(found, type):
+        raise checks.invalid("middleware", name, "a class or an async function")
+    return Middleware(found)

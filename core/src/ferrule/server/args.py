@@ -1,0 +1,100 @@
+"""How to serve: what `ferrule serve` takes beside the engine's arguments."""
+# ruff: noqa: RUF009  (`option` makes a dataclass field)
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from ferrule.api.options import check_options, choice, integer, number, option, unsupported_option
+from ferrule.api.sampling_params import MAX_SAMPLES
+from ferrule.text import checks
+from ferrule.text.chat import CONTENT_FORMATS
+from ferrule.text.checks import InputError
+
+_LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
+_TOOLS = "tool calling"
+_limit = integer(1)
+
+
+def _words(name: str, value: Any) -> list[str]:
+    """A list may also be one word of JSON, which is how vLLM takes these."""
+    words = checks.items(name, value)
+    if len(words) == 1 and str(words[0]).startswith("["):
+        with suppress(ValueError):
+            words = json.loads(words[0])
+    return [checks.text(name, word) for word in words]
+
+
+def _keys(name: str, value: Any) -> list[str]:
+    keys = checks.items(name, value)
+    if not all(isinstance(key, str) and key and key == key.strip() for key in keys):
+        raise InputError(f"{name} is empty, or has a space at one end; no client could send it")
+    return keys
+
+
+def _root_path(name: str, value: Any) -> str:
+    path = checks.text(name, value, may_be_empty=True).strip("/")
+    return path and f"/{path}"
+
+
+@dataclass(kw_only=True, slots=True)
+class ServerArgs:
+    host: str = option("127.0.0.1", checks.text, "the address to listen on; 0.0.0.0 is all")
+    port: int = option(8000, integer(0, 65535), "the port; 0 picks a free one")
+    uds: str | None = option(None, checks.text, "listen on this Unix socket instead")
+    root_path: str = option("", _root_path, "the prefix under which a proxy shows this server")
+    api_key: list[str] | None = option(None, _keys, "clients must send one of these", secret=True)
+    ssl_keyfile: str | None = option(None, checks.text, "the TLS key")
+    ssl_certfile: str | None = option(None, checks.text, "the TLS certificate")
+    ssl_ca_certs: str | None = option(None, checks.text, "who signs clients' certificates")
+    ssl_cert_reqs: int = option(0, integer(0, 2), "a client's certificate: 1 optional, 2 required")
+    allowed_origins: list[str] | None = option(None, _words, "for CORS; the default is any")
+    allowed_methods: list[str] | None = option(None, _words, "for CORS; the default is any")
+    allowed_headers: list[str] | None = option(None, _words, "for CORS; the default is any")
+    allow_credentials: bool = option(False, checks.flag, "for CORS")
+    middleware: list[str] | None = option(None, _words, "an ASGI class or function, as module.name")
+    shutdown_timeout: float = option(
+        30.0, number(0, 86_400), "seconds for open requests to end after SIGTERM"
+    )
+    uvicorn_log_level: str = option("info", choice(*_LOG_LEVELS), ", ".join(_LOG_LEVELS))
+    disable_uvicorn_access_log: bool = option(False, checks.flag, "log no line for each request")
+
+    chat_template_content_format: str = option(
+        "auto", choice(*CONTENT_FORMATS), "how the template reads content: auto, string or openai"
+    )
+    default_chat_template_kwargs: dict[str, Any] | None = option(
+        None, checks.mapping, "template variables, unless a request sets them"
+    )
+    trust_request_chat_template: bool = option(
+        False, checks.flag, "let a request bring its own template"
+    )
+    response_role: str = option("assistant", checks.text, "the role of a chat's answer")
+    return_tokens_as_token_ids: bool = option(False, checks.flag, "write token_id:N in logprobs")
+    enable_prompt_tokens_details: bool = option(False, checks.flag, "report cached tokens in usage")
+    enable_force_include_usage: bool = option(False, checks.flag, "put usage in every chunk")
+    enable_request_id_headers: bool = option(False, checks.flag, "answer with X-Request-Id")
+
+    max_body_bytes: int = option(32 * 2**20, _limit, "the largest request body")
+    max_json_depth: int = option(64, integer(4, 256), "the deepest nesting in a body")
+    max_json_values: int = option(2**21, _limit, "most values in a body, token ids included")
+    max_n: int = option(MAX_SAMPLES, _limit, "most choices of a request, over all its prompts")
+    max_stop_strings: int = option(64, _limit, "most stop strings of a request")
+    max_bad_words: int = option(1024, _limit, "most bad words of a request")
+    max_stop_length: int = option(1024, _limit, "most characters of a stop string or bad word")
+    max_queued_requests: int = option(16_384, _limit, "most prompts that wait or run at once")
+
+    # vLLM's, with nothing to decide here. They have no help, and so are hidden from `--help`.
+    disable_fastapi_docs: bool = option(False, checks.flag, "")
+    api_server_count: int = unsupported_option(1, "several front ends")
+    enable_auto_tool_choice: bool = unsupported_option(False, _TOOLS)
+    tool_call_parser: str | None = unsupported_option(None, _TOOLS)
+    tool_parser_plugin: str | None = unsupported_option(None, _TOOLS, "")
+    reasoning_parser: str | None = unsupported_option(None, "a reasoning parser", "")
+    lora_modules: list[str] | None = unsupported_option(None, "LoRA adapters", [])
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        wants_tls = self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs
+        if wants_tls and not self.ssl_certfile:
+            raise InputError("TLS needs the server's certificate; pass --ssl-certfile")

@@ -1,0 +1,147 @@
+"""From a request's fields to submissions, by the same path as the Python API's prompts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ferrule.api.async_llm import AsyncLLMEngine
+from ferrule.api.inputs import Submission
+from ferrule.api.sampling_params import RequestOutputKind, SamplingParams
+from ferrule.text import checks
+from ferrule.text.chat import has_chat_template
+from ferrule.text.checks import InputError
+from ferrule.text.prompts import TextPrompt, TokensPrompt, require
+
+from .args import ServerArgs
+from .protocol import Body, ChatBody, Generation, Sampling
+
+_SAMPLING_FIELDS = [
+    name for name in Sampling.__struct_fields__ if name not in Body.__struct_fields__
+]
+_MAX_BIAS = 100.0
+
+
+class Intake:
+    """It changes nothing, so several threads may use it at once."""
+
+    def __init__(self, engine: AsyncLLMEngine, args: ServerArgs) -> None:
+        self.args = args
+        self.inputs = engine._inputs
+        self.tokenizer = engine._inputs.tokenizer
+        self.max_model_len = engine.max_model_len
+        self.vocab_size = engine._info.vocab_size
+        self.inputs.default_params()  # a bad generation config is no client's fault
+        self._token_cap = (engine._args.override_generation_config or {}).get("max_new_tokens")
+
+    @property
+    def chat_refusal(self) -> str | None:
+        """Why chat cannot work, if the model lacks a template."""
+        if not self.tokenizer or self.inputs.chat_template or has_chat_template(self.tokenizer):
+            return None
+        return (
+            "this model has no chat template, so it is probably a base model; send plain text to "
+            "/v1/completions, or start the server with --chat-template"
+        )
+
+    def render(self, body: ChatBody, max_len: int | None = None) -> TextPrompt | TokensPrompt:
+        require(self.tokenizer, "chat")
+        if body.chat_template is None and (refusal := self.chat_refusal):
+            raise InputError(refusal, "messages")
+        if body.chat_template is not None and not self.args.trust_request_chat_template:
+            raise InputError(
+                "a request may bring a chat_template only if the server was started with "
+                "--trust-request-chat-template; leave it out",
+                "chat_template",
+            )
+        named = {"documents": body.documents, "reasoning_effort": body.reasoning_effort}
+        variables = dict(self.args.default_chat_template_kwargs or {})
+        variables |= {name: value for name, value in named.items() if value is not None}
+        rendered = self.inputs.chat(
+            body.messages,
+            template=body.chat_template,
+            content_format=self.args.chat_template_content_format,
+            add_generation_prompt=body.add_generation_prompt is not False,
+            continue_final_message=bool(body.continue_final_message),
+            tools=body.tools or None,
+            template_kwargs=variables | (body.chat_template_kwargs or {}),
+            max_len=max_len or self.inputs.max_prompt_len(body.truncate_prompt_tokens),
+        )
+        return TextPrompt(prompt=rendered["prompt"] or "") if body.add_special_tokens else rendered
+
+    def params(self, body: Generation, max_tokens: int | None, **others: Any) -> SamplingParams:
+        """A field that the request leaves out takes the model's default."""
+        given = {name: getattr(body, name) for name in _SAMPLING_FIELDS} | others
+        if body.logit_bias:
+            biases = body.logit_bias.items()
+            given["logit_bias"] = {key: min(max(x, -_MAX_BIAS), _MAX_BIAS) for key, x in biases}
+        if body.stop == "":
+            del given["stop"]
+        options = self.inputs.defaults.sampling | {k: v for k, v in given.items() if v is not None}
+        if self._token_cap and (max_tokens is None or max_tokens > self._token_cap):
+            max_tokens = self._token_cap
+        options["max_tokens"] = max_tokens
+        kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
+        self._check_strings("stop", body.stop, "max_stop_strings")
+        self._check_strings("bad_words", body.bad_words, "max_bad_words")
+        params = SamplingParams(output_kind=kind, **options)
+        if body.best_of not in (None, params.n):
+            raise checks.unsupported("best_of", body.best_of, "ranking of samples")
+        return params
+
+    def submissions(
+        self,
+        request_id: str,
+        body: Generation,
+        prompts: Sequence[Any],
+        params: SamplingParams,
+        num_reserved: int,
+    ) -> list[Submission]:
+        """`num_reserved` is the number of new tokens that the request asked for by name, or 0."""
+        if (num_choices := len(prompts) * params.n) > self.args.max_n:
+            raise InputError(
+                f"n={params.n} for {len(prompts)} prompts makes {num_choices} choices and the "
+                f"limit is {self.args.max_n}; split the request, or raise --max-n",
+                "n",
+            )
+        truncation = body.truncate_prompt_tokens
+        if truncation == -1:
+            truncation = max(self.max_model_len - max(num_reserved, 1), 1)
+        tokenization = {
+            "add_special_tokens": body.add_special_tokens is not False,
+            "truncate_prompt_tokens": truncation,
+        }
+        submissions = []
+        for prompt in prompts:
+            submission = self.inputs.prepare(
+                request_id,
+                {**prompt, "cache_salt": body.cache_salt},
+                params,
+                priority=body.priority or 0,
+                tokenization_kwargs=tokenization,
+            )
+            self._check_length(len(submission.request.prompt_ids), num_reserved)
+            submissions.append(submission)
+        return submissions
+
+    def _check_length(self, prompt_len: int, num_reserved: int) -> None:
+        """Clients know this error by the words "maximum context length"."""
+        if prompt_len + max(num_reserved, 1) > self.max_model_len:
+            is_prompt_at_fault = prompt_len >= self.max_model_len
+            raise InputError(
+                f"This model's maximum context length is {self.max_model_len} tokens, too few for "
+                f"{prompt_len} prompt tokens and {max(num_reserved, 1)} new; shorten the prompt"
+                + ("" if is_prompt_at_fault else ", or lower max_tokens"),
+                "prompt" if is_prompt_at_fault else "max_tokens",
+            )
+
+    def _check_strings(self, name: str, given: str | list[str] | None, limit_name: str) -> None:
+        strings = [given] if isinstance(given, str) else given or []
+        for size, unit, option in (
+            (len(strings), "strings", limit_name),
+            (max(map(len, strings), default=0), "characters in one string", "max_stop_length"),
+        ):
+            if size > (limit := getattr(self.args, option)):
+                raise InputError(
+                    f"{name} has {size} {unit} and the limit is {limit}; send fewer, or raise "
+                    f"--{option.replace('_', '-')}",
+                    name,
+                )

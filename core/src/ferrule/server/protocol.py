@@ -1,0 +1,164 @@
+"""The requests' fields and their types. Ranges are checked further in, as for the Python API."""
+
+import logging
+import re
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import UNSET, UnsetType
+
+from ferrule.api.options import only_neutral
+from ferrule.text import checks
+
+from .errors import ApiError
+
+logger = logging.getLogger(__name__)
+
+
+class Body(msgspec.Struct, kw_only=True):
+    """In all of these, null stands for the default."""
+
+    model: str | None = None
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class Sampling(Body, kw_only=True):
+    """The fields that go to `SamplingParams` under the same name."""
+
+    n: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    min_tokens: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    prompt_logprobs: int | None = None
+    logit_bias: dict[str, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+
+
+class Generation(Sampling, kw_only=True):
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    echo: bool | None = None
+    best_of: int | None = None
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+    cache_salt: str | None = None
+    priority: int | None = None
+    request_id: str | None = None
+
+
+class CompletionBody(Generation, kw_only=True):
+    prompt: str | list[Any]
+    max_tokens: int | UnsetType | None = UNSET
+    """Here null is the rest of the context, and the default is 16."""
+    logprobs: int | bool | None = None
+
+
+class ChatBody(Generation, kw_only=True):
+    messages: list[Any]
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    documents: list[dict[str, str]] | None = None
+    reasoning_effort: str | None = None
+
+
+class TokenizeBody(ChatBody, kw_only=True):
+    """A chat's fields, so that the same body gives the same ids on both routes."""
+
+    messages: list[Any] | None = None  # type: ignore[assignment]
+    prompt: str | None = None
+    return_token_strs: bool | None = None
+
+
+class DetokenizeBody(Body, kw_only=True):
+    tokens: list[Any]
+
+
+_STRUCTURED = only_neutral("structured outputs", {}, [], "")
+_MEDIA = only_neutral("image and other media input", {})
+_UNSUPPORTED = {
+    "response_format": only_neutral("structured outputs", {"type": "text"}),
+    "structured_outputs": _STRUCTURED,
+    "structural_tag": _STRUCTURED,
+    "guided_json": _STRUCTURED,
+    "guided_regex": _STRUCTURED,
+    "guided_choice": _STRUCTURED,
+    "guided_grammar": _STRUCTURED,
+    "functions": only_neutral("tool calling", []),
+    "function_call": only_neutral("tool calling", "none"),
+    "web_search_options": only_neutral("web search"),
+    "modalities": only_neutral("output other than text", ["text"]),
+    "audio": only_neutral("output other than text"),
+    "mm_processor_kwargs": _MEDIA,
+    "media_io_kwargs": _MEDIA,
+    "suffix": only_neutral("filling in the middle", ""),
+    "prompt_embeds": only_neutral("prompts given as embeddings"),
+    "use_beam_search": only_neutral("beam search", False),
+    "length_penalty": only_neutral("beam search", 1),
+    "logits_processors": only_neutral("custom logits processors", []),
+    "vllm_xargs": only_neutral("custom logits processors", {}),
+    "logprob_token_ids": only_neutral("logprobs of chosen token ids", []),
+    "repetition_detection": only_neutral("repetition detection"),
+    "thinking_token_budget": only_neutral("a reasoning parser", -1),
+    "include_reasoning": only_neutral("a reasoning parser", True),
+    "truncation_side": only_neutral("truncation that keeps the start", "left"),
+    "kv_transfer_params": only_neutral("KV cache transfer", {}),
+}
+# They ask nothing of the answer.
+_NO_EFFECT = {
+    *("user", "safety_identifier", "metadata", "store", "service_tier"),
+    *("prompt_cache_key", "prediction", "parallel_tool_calls"),
+}
+_MAX_WARNINGS = 100
+_warned: set[str] = set()
+
+_Body = TypeVar("_Body", bound=Body)
+
+
+def read_body(given: object, kind: type[_Body]) -> _Body:
+    if not isinstance(given, dict):
+        raise ApiError.malformed(f"the request must be a JSON object, not {checks.show(given)}")
+    for name in given.keys() - kind.__struct_fields__ - _NO_EFFECT:
+        if name in _UNSUPPORTED:
+            _UNSUPPORTED[name](name, given[name])
+        else:
+            _warn_once(name, kind)
+    try:
+        return msgspec.convert(given, kind, strict=False)  # 16.0 and "16" pass for 16, as in vLLM
+    except msgspec.ValidationError as error:
+        named = re.search(r"(?:`\$\.|required field `)(\w+)", str(error))
+        raise ApiError.malformed(f"the request is malformed: {error}", named and named[1]) from None
+
+
+def _warn_once(name: str, kind: type[Body]) -> None:
+    """Clients send fields meant for other servers, so an unknown one cannot be an error."""
+    if len(_warned) < _MAX_WARNINGS and (shown := checks.show(name)) not in _warned:
+        _warned.add(shown)
+        hint = checks.did_you_mean(name, kind.__struct_fields__)
+        logger.warning("A request has the unknown field %s, which is ignored%s", shown, hint)

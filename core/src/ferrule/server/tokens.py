@@ -1,0 +1,37 @@
+"""`/tokenize` and `/detokenize`."""
+
+from ferrule.text.prompts import PromptType, check_token_ids, encode_prompt, require
+
+from .errors import ApiError
+from .intake import Intake
+from .protocol import DetokenizeBody, TokenizeBody
+from .replies import Json
+
+
+def tokenize(intake: Intake, body: TokenizeBody) -> Json:
+    """A prompt may be longer than the context: clients ask in order to find that out."""
+    tokenizer = require(intake.tokenizer, "/tokenize")
+    if (body.prompt is None) == (body.messages is None):
+        raise ApiError.malformed("the request needs either prompt or messages", "prompt")
+    max_len = intake.inputs.max_tokenized_len
+    prompt: PromptType = intake.render(body, max_len) if body.prompt is None else body.prompt
+    token_ids = encode_prompt(
+        prompt,
+        tokenizer,
+        intake.vocab_size,
+        add_special_tokens=body.add_special_tokens is not False,
+        max_len=max_len,
+    ).token_ids.tolist()
+    names = tokenizer.wrapped.convert_ids_to_tokens(token_ids) if body.return_token_strs else None
+    return {
+        "count": len(token_ids),
+        "max_model_len": intake.max_model_len,
+        "tokens": token_ids,
+        "token_strs": names,
+    }
+
+
+def detokenize(intake: Intake, body: DetokenizeBody) -> Json:
+    tokenizer = require(intake.tokenizer, "/detokenize")
+    token_ids = check_token_ids("tokens", body.tokens, intake.vocab_size)
+    return {"prompt": tokenizer.decode(token_ids.tolist())}
