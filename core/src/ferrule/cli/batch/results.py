@@ -1,0 +1,178 @@
+"""A batch's output, which is also its only record of progress.
+
+A row is appended as soon as it is ready. Its id holds a digest of the model's settings and one of
+the request, so a later run can tell what is done, and whether the file is this batch's at all.
+"""
+
+import fcntl
+import json
+import os
+import re
+import shutil
+from codecs import BOM_UTF8
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, NamedTuple, NoReturn, Self
+
+from ferrule.server.errors import ApiError
+from ferrule.text import checks
+
+from .requests import BadLine, Request
+
+_ROW_ID = re.compile(r"batch_req_([0-9a-f]{8})_([0-9a-f]{24})")
+_ROW_START = b'{"id": "batch_req_'
+
+
+class _Span(NamedTuple):
+    """Where a row's bytes are, without its line end."""
+
+    start: int
+    size: int
+
+
+class Results:
+    """Holds a lock on the file. Nothing that is in it changes before `settle`."""
+
+    def __init__(self, path: Path, settings_key: str) -> None:
+        if path.exists() and not path.is_file():
+            raise ValueError(f"the output {path} must be a regular file, so that a run can resume")
+        self._path, self._settings_key = path, settings_key
+        self._file = _open_locked(path)
+        self._spans: dict[int, _Span] = {}  # by the input's line
+        self.num_dropped = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def __len__(self) -> int:
+        return len(self._spans)
+
+    def __contains__(self, line: int) -> bool:
+        return line in self._spans
+
+    def resume(self, lines_by_key: Mapping[str, int]) -> None:
+        """Keep the answers. Error rows and a torn last row are dropped, to be made again."""
+        self._file.seek(0)
+        end = 0
+        for number, raw in enumerate(self._file, start=1):
+            start, end = end, end + len(raw)
+            if not (data := raw.removeprefix(BOM_UTF8).strip(b"\0 \t\r\n")):
+                continue
+            settings_key, key, row = _identify(data)
+            if not row and not raw.endswith(b"\n") and self._may_begin_a_row(data):
+                self.num_dropped += 1
+            elif not key:
+                self._refuse(f"its line {number} is not a row that `ferrule run-batch` wrote")
+            elif row.get("error") is not None:
+                self.num_dropped += 1
+            elif settings_key != self._settings_key:
+                self._refuse("it was made with another model, or other flags that change answers")
+            elif key not in lines_by_key:
+                name = checks.show(row.get("custom_id"))
+                self._refuse(f"its line {number} answers a request, {name}, that the input lacks")
+            elif lines_by_key[key] in self._spans:
+                self._refuse(f"its line {number} answers {checks.show(row.get('custom_id'))} again")
+            else:
+                self._spans[lines_by_key[key]] = _Span(start + raw.index(data), len(data))
+
+    def add_reply(self, request: Request, body: dict[str, Any]) -> None:
+        self._add(request, (200, body), None)
+
+    def add_refusal(self, request: Request, error: ApiError) -> None:
+        body = error.body()
+        code, message, parameter = (body["error"][name] for name in ("type", "message", "param"))
+        self._add(request, (error.status, body), _error(request.line, code, message, parameter))
+
+    def add_bad_line(self, bad: BadLine) -> None:
+        self._add(bad, None, _error(bad.line, bad.code, bad.message, bad.parameter))
+
+    def settle(self) -> None:
+        """Leave just the known rows, in the input's order. A crash leaves the old file or this."""
+        lines = sorted(self._spans)
+        packed = dict(zip(lines, _pack(self._spans[line] for line in lines), strict=True))
+        num_bytes = sum(span.size + 1 for span in packed.values())
+        if packed == self._spans and self._file.seek(0, os.SEEK_END) == num_bytes:
+            os.fsync(self._file.fileno())
+            return
+        path = self._path.resolve()
+        draft_path = path.with_name(f".{path.name}.ferrule-draft")
+        draft_path.unlink(missing_ok=True)
+        draft = _open_locked(draft_path)
+        try:
+            shutil.copymode(path, draft_path)
+            for start, size in map(self._spans.__getitem__, lines):
+                draft.write(os.pread(self._file.fileno(), size, start) + b"\n")
+            draft.flush()
+            os.fsync(draft.fileno())
+            draft_path.replace(path)
+            self._file, self._spans, draft = draft, packed, self._file
+        finally:
+            draft_path.unlink(missing_ok=True)
+            draft.close()
+
+    def _add(
+        self,
+        entry: Request | BadLine,
+        reply: tuple[int, dict[str, Any]] | None,
+        error: dict[str, Any] | None,
+    ) -> None:
+        key = entry.key
+        row = {
+            "id": f"batch_req_{self._settings_key}_{key}",
+            "custom_id": entry.custom_id,
+            "response": reply and {"status_code": reply[0], "request_id": key, "body": reply[1]},
+            "error": error,
+        }
+        data = json.dumps(row).encode()
+        start = self._file.seek(0, os.SEEK_END)
+        self._file.write(data + b"\n")
+        self._file.flush()
+        self._spans[entry.line] = _Span(start, len(data))
+
+    def _may_begin_a_row(self, data: bytes) -> bool:
+        start = _ROW_START + f"{self._settings_key}_".encode()
+        return start.startswith(data[: len(start)])
+
+    def _refuse(self, reason: str) -> NoReturn:
+        raise ValueError(
+            f"cannot resume {self._path}: {reason}. The file is untouched; restore the input and "
+            "the flags, name another output, or pass --overwrite to start again"
+        )
+
+
+def _open_locked(path: Path) -> IO[bytes]:
+    file = path.open("a+b")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        is_ours = os.path.samestat(os.fstat(file.fileno()), path.stat())  # or was just replaced
+    except OSError as error:
+        is_ours = not isinstance(error, BlockingIOError)  # some network file systems have no locks
+    if not is_ours:
+        file.close()
+        raise ValueError(f"another run is writing {path}; wait for it, or name another output")
+    return file
+
+
+def _identify(data: bytes) -> tuple[str | None, str | None, Any]:
+    """The two keys in a row's id, if it has them, and the row, if it is JSON."""
+    row = None
+    with suppress(ValueError, RecursionError, LookupError, TypeError):
+        row = json.loads(data)
+        if match := _ROW_ID.fullmatch(row["id"]):
+            return match[1], match[2], row
+    return None, None, row
+
+
+def _pack(spans: Iterable[_Span]) -> Iterable[_Span]:
+    start = 0
+    for _, size in spans:
+        yield _Span(start, size)
+        start += size + 1
+
+
+def _error(line: int, code: str, message: str, parameter: str | None) -> dict[str, Any]:
+    return {"code": code, "message": f"line {line}: {message}", "param": parameter, "line": line}
