@@ -1,0 +1,59 @@
+import weakref
+from typing import ClassVar
+
+import torch
+
+from ferrule.backend import Graphs, Memory, Options, Setup, Transfers
+
+from ._gpu.backend import TritonBackend
+from ._gpu.chip import Chip
+from ._gpu.graphs import CapturedGraphs
+from ._gpu.memory import DeviceMemory
+from ._gpu.planning import PlannedBackend
+from ._gpu.transfers import PinnedTransfers
+
+_LARGE_GPU_BYTES = 70 * 2**30
+
+
+def step_limits(memory_bytes: int) -> tuple[int, int]:
+    """The default tokens and sequences in a step."""
+    return (16384, 1024) if memory_bytes >= _LARGE_GPU_BYTES else (8192, 256)
+
+
+def planned(options: Options, memory_bytes: int) -> PlannedBackend:
+    return PlannedBackend(options, step_limits(memory_bytes))
+
+
+class CudaBackend(TritonBackend):
+    overlap = 1
+    _open: ClassVar[weakref.WeakSet["CudaBackend"]] = weakref.WeakSet()
+
+    def __init__(self, options: Options) -> None:
+        self.device = torch.device("cuda", torch.cuda.current_device())
+        gpu = torch.cuda.get_device_properties(self.device)
+        chip = Chip(
+            num_cores=gpu.multi_processor_count,
+            is_hopper=gpu.major == 9,
+        )
+        super().__init__(options, chip)
+        self.max_num_batched_tokens, self.max_num_seqs = step_limits(gpu.total_memory)
+
+        torch.cuda.empty_cache()
+        self._foreign_bytes = torch.cuda.memory_reserved(self.device)
+        self._open.add(self)
+
+    def graphs(self, setup: Setup) -> Graphs:
+        return CapturedGraphs(setup, self.launch)
+
+    def memory(self, setup: Setup) -> Memory:
+        return DeviceMemory(setup, self._foreign_bytes)
+
+    def transfers(self, setup: Setup) -> Transfers:
+        return PinnedTransfers(setup, self.overlap)
+
+    def close(self) -> None:
+        self._open.discard(self)
+        torch.cuda.synchronize(self.device)
+        if not self._open:  # another engine's graphs may hold the address of a workspace
+            torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()

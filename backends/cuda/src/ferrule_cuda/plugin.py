@@ -1,0 +1,82 @@
+"""Finding a usable GPU. The driver is asked directly: that needs no context, and no torch."""
+
+import ctypes
+import os
+import shutil
+from typing import NamedTuple
+
+from ferrule.backend import BackendRecord, Unavailable, hookimpl
+
+_OLDEST_CAPABILITY = (8, 0)
+_NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
+_CAPABILITY_ATTRIBUTES = (75, 76)
+
+
+class _GPU(NamedTuple):
+    name: str
+    capability: tuple[int, int]
+    driver_version: tuple[int, int]
+    """The newest CUDA that the driver runs."""
+
+
+@hookimpl
+def ferrule_backends() -> list[BackendRecord]:
+    return [
+        BackendRecord(
+            name="cuda",
+            api_version=1,
+            priority=100,
+            probe=_probe,
+            factory="ferrule_cuda.backend:CudaBackend",
+            planner="ferrule_cuda.backend:planned",
+        )
+    ]
+
+
+def _probe() -> str:
+    gpu = _first_gpu()
+    description = "{}, compute capability {}.{}".format(gpu.name, *gpu.capability)
+    if gpu.capability < _OLDEST_CAPABILITY:
+        raise Unavailable(f"found {description}, and the kernels need 8.0 (Ampere) or later")
+
+    import torch
+
+    if torch.version.hip or not torch.version.cuda:
+        build = "ROCm" if torch.version.hip else "no GPU"
+        raise Unavailable(
+            f"this machine has an {gpu.name}, but torch {torch.__version__} is built for {build}; "
+            "install a CUDA build of torch"
+        )
+    if int(torch.version.cuda.split(".")[0]) > gpu.driver_version[0]:
+        raise Unavailable(
+            "torch is built for CUDA {} and the driver runs up to {}.{}; upgrade the driver, or "
+            "install a torch for an older CUDA".format(torch.version.cuda, *gpu.driver_version)
+        )
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        raise Unavailable(f"found {description}, but Triton needs a C compiler; install gcc")
+    return description
+
+
+def _first_gpu() -> _GPU:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise Unavailable("no NVIDIA driver is installed (libcuda.so.1 did not load)") from None
+
+    def ask(function: str, *args: int) -> int:
+        answer = ctypes.c_int()
+        check(getattr(driver, function)(ctypes.byref(answer), *args))
+        return answer.value
+
+    def check(status: int) -> None:
+        if status == _NO_DEVICE:
+            raise Unavailable("no NVIDIA GPU is visible; check CUDA_VISIBLE_DEVICES")
+        if status:
+            raise Unavailable(f"the NVIDIA driver answered with error {status}; try nvidia-smi")
+
+    check(driver.cuInit(0))
+    device, name = ask("cuDeviceGet", 0), ctypes.create_string_buffer(256)
+    check(driver.cuDeviceGetName(name, len(name), device))
+    major, minor = (ask("cuDeviceGetAttribute", each, device) for each in _CAPABILITY_ATTRIBUTES)
+    version = ask("cuDriverGetVersion")
+    return _GPU(name.value.decode(), (major, minor), (version // 1000, version % 1000 // 10))

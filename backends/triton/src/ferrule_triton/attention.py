@@ -1,0 +1,58 @@
+"""Paged attention on the Triton kernels."""
+
+import torch
+from torch import Tensor
+
+from ferrule.backend import Attention, Batch, CacheSpec, Layout, Plan, SelfAttention, Setup
+
+from . import tiles
+from .chip import Launcher
+from .kernels.attention import Outputs, attend, merge
+from .kernels.rotary import rotate_and_store
+from .plan import WIDE_LANES, Planner
+
+_MAX_HEAD_DIM = 256
+
+
+class PagedAttention(Attention):
+    def __init__(self, setup: Setup, launch: Launcher) -> None:
+        super().__init__(setup)
+        for spec in setup.cache_groups:
+            if spec.head_dim > _MAX_HEAD_DIM:
+                raise ValueError(
+                    f"the model's heads have {spec.head_dim} channels, and the GPU kernels take up "
+                    f"to {_MAX_HEAD_DIM}; use another device"
+                )
+        self._launch = launch
+        self._planner = Planner(spare_tasks=tiles.spare_attention_tasks(launch.chip, setup))
+        self._tiles = [tiles.for_attention(launch.chip, setup, spec) for spec in setup.cache_groups]
+
+    def allocate(self, spec: CacheSpec, num_blocks: int) -> Tensor:
+        """A head's keys and values in a block lie together, since one program reads them."""
+        shape = (num_blocks, spec.num_kv_heads, 2, self.setup.block_size, spec.head_dim)
+        return torch.zeros(shape, dtype=self.setup.dtype, device=self.setup.device)
+
+    def plan(self, layout: Layout) -> Plan:
+        return self._planner.plan(layout)
+
+    def attend(self, qkv: Tensor, layer: SelfAttention, batch: Batch) -> Tensor:
+        """Also takes `qkv` as the terms that `multiply` leaves. Padding comes back as anything."""
+        launch, plan, spec, bucket = self._launch, batch.plan, layer.spec, batch.bucket
+        cache, slots = batch.caches[layer.index], plan["slots"][layer.group]
+        terms = qkv.contiguous().view(-1, *qkv.shape[-2:])
+        query = rotate_and_store(launch, terms, layer, batch.positions, slots, cache)
+
+        heads = (self._planner.max_parts(bucket), spec.num_heads)
+        outputs = Outputs(
+            torch.empty_like(query),
+            query.new_empty((*heads, spec.cache.head_dim), dtype=torch.float32),
+            query.new_empty(heads, dtype=torch.float32),
+        )
+        narrow, wide = self._tiles[layer.group]
+        common = query, cache, outputs, spec, plan, layer.group
+        if len(plan["wide"]):
+            attend(launch, wide, plan["wide"], min(bucket.num_tokens, WIDE_LANES), *common)
+        attend(launch, narrow, plan["narrow"], 1, *common)
+        if self._planner.spare_tasks:
+            merge(launch, outputs, plan["lanes"], bucket.num_seqs)
+        return outputs.final

@@ -1,0 +1,41 @@
+"""What the kernels need to know of a GPU, and the one way that they are launched."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chip:
+    num_cores: int
+    """Multiprocessors, or compute units."""
+    is_hopper: bool = False
+    """It has dependent launch, the bulk copy engine, and tiles that were measured on it."""
+
+
+class Launcher:
+    """Launches one engine's kernels, and counts the variants that it has met."""
+
+    def __init__(self, chip: Chip) -> None:
+        self.chip = chip
+        self._variants: set[object] = set()
+        self._options = {"CHAINED": chip.is_hopper}
+        if chip.is_hopper:
+            self._options["launch_pdl"] = True
+
+    @property
+    def num_variants(self) -> int:
+        return len(self._variants)
+
+    def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+        variant = kernel.run(*args, grid=grid, warmup=False, **constants, **self._options)
+        self._variants.add(variant)
+
+
+def cdiv(a: Any, b: Any) -> Any:
+    """Triton's own goes through its constexpr machinery, which costs microseconds."""
+    return -(-a // b)
+
+
+def power_of_two(size: int) -> int:
+    """The least that holds `size`."""
+    return 1 << max(size - 1, 0).bit_length()

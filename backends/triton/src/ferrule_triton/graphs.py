@@ -1,0 +1,78 @@
+"""Captured graphs for the steps that are short enough for launches to matter."""
+
+import torch
+from torch import Tensor
+
+from ferrule.backend import Buckets, Graphs, Program, Samples, Setup, Shape
+
+from .chip import Launcher, cdiv, power_of_two
+from .tiles import ROW_TILES
+
+_MAX_PROMPT_TOKENS = 1024  # a longer step outlasts its own launches
+_FEW_SEQS = 16
+
+
+class CapturedGraphs(Graphs):
+    """Kernels read lengths from the upload, so one graph serves every length of context."""
+
+    def __init__(self, setup: Setup, launch: Launcher) -> None:
+        super().__init__(setup)
+        self._launch = launch
+        self._num_graphs = 0
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(setup.device)
+
+    def buckets(self) -> Buckets:
+        return Buckets([] if self.setup.options.enforce_eager else shapes(self.setup), eager=True)
+
+    def eager_warm_up(self) -> list[Shape]:
+        return kernel_shapes(self.setup)
+
+    def compile(self, step: Program, bucket: Shape, example: Tensor) -> Program:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream):
+            # `torch.cuda.graph` would also collect garbage and empty the allocator, each time.
+            graph.capture_begin(self._pool, capture_error_mode="relaxed")
+            try:
+                samples = step(example)
+            finally:
+                graph.capture_end()
+        self._num_graphs += 1
+
+        def replay(packed: Tensor) -> Samples:
+            if packed.data_ptr() != example.data_ptr():
+                example[: len(packed)].copy_(packed)
+            graph.replay()
+            return samples
+
+        return replay
+
+    def num_compilations(self) -> int:
+        return self._num_graphs + self._launch.num_variants
+
+
+def shapes(setup: Setup) -> list[Shape]:
+    """Steps of decodes alone, and steps with prompts, for few rows of logits and for many."""
+    limits = setup.limits
+    decodes = [limits.shape(n, n, 1) for n in _ladder(1, limits.max_num_seqs, steps=4)]
+    return decodes + [
+        limits.shape(num_tokens, num_seqs)
+        for num_tokens in _ladder(16, min(_MAX_PROMPT_TOKENS, limits.max_num_tokens), steps=2)
+        for num_seqs in (_FEW_SEQS, max(num_tokens // 2, ROW_TILES[-1]))
+    ]
+
+
+def kernel_shapes(setup: Setup) -> list[Shape]:
+    """Steps that between them use every variant. The largest leads, to shape the allocator."""
+    limits = setup.limits
+    sizes = [limits.max_num_tokens, *reversed(ROW_TILES)]
+    return list(dict.fromkeys(map(limits.shape, sizes)))
+
+
+def _ladder(first: int, last: int, *, steps: int) -> list[int]:
+    """Powers of two up to 16, then multiples of 16 that double in so many steps."""
+    sizes = [first]
+    while (size := sizes[-1]) < last:
+        stride = max(power_of_two(size + 1) // (2 * steps), 16)
+        sizes.append(2 * size if size < 16 else cdiv(size + 1, stride) * stride)
+    return [min(size, last) for size in sizes]

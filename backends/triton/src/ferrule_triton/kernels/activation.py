@@ -1,0 +1,68 @@
+"""The MLP's activation. A gated one takes each gate next to the value that it scales."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ferrule.backend import MLPSpec
+
+from ..chip import Launcher, cdiv
+from .chain import start_next, wait_for_inputs
+
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
+_BLOCK = 2048
+
+
+def activate(launch: Launcher, x: Tensor, spec: MLPSpec) -> Tensor:
+    num_rows, width = x.shape
+    out = x.new_empty(num_rows, width // 2) if spec.gated else x
+    launch(
+        _activate_rows,
+        (num_rows * cdiv(width, _BLOCK),),
+        x,
+        out,
+        WIDTH=width,
+        ACTIVATION=spec.activation,
+        GATED=spec.gated,
+        BLOCK=_BLOCK,
+    )
+    return out
+
+
+@triton.jit
+def _activate_rows(
+    x,
+    out,
+    WIDTH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    SHRINK: tl.constexpr = 2 if GATED else 1
+    NUM_BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    row, block = (tl.program_id(0) // NUM_BLOCKS).to(tl.int64), tl.program_id(0) % NUM_BLOCKS
+    start_next(CHAINED)
+    wait_for_inputs(CHAINED)
+    columns = block * BLOCK + tl.arange(0, BLOCK)[None, :]
+    tile = tl.load(x + row * WIDTH + columns, columns < WIDTH, other=0.0)
+    tile = activate_tile(tile.to(tl.float32), ACTIVATION, GATED)
+    columns = block * (BLOCK // SHRINK) + tl.arange(0, BLOCK // SHRINK)[None, :]
+    tl.store(out + row * (WIDTH // SHRINK) + columns, tile, columns < WIDTH // SHRINK)
+
+
+@triton.jit
+def activate_tile(x, ACTIVATION: tl.constexpr, GATED: tl.constexpr):
+    if GATED:
+        x, up = x.reshape(x.shape[0], x.shape[1] // 2, 2).split()
+    if ACTIVATION == "silu":
+        x = x * tl.sigmoid(x)
+    elif ACTIVATION == "gelu":
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2y)
+        x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif ACTIVATION == "relu":
+        x = tl.where(x < 0, 0.0, x)
+    if GATED:
+        x = x * up
+    return x

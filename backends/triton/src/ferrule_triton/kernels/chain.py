@@ -1,0 +1,43 @@
+"""Dependent launch: with `CHAINED`, a kernel starts while those before it still run.
+
+Until `wait_for_inputs` it may read weights and the step's upload, and write nothing. Some program
+of every kernel must wait, since the next kernel waits for this one alone.
+"""
+
+import triton
+import triton.language as tl
+
+PREFETCH_BYTES = tl.constexpr(4096)
+
+
+@triton.jit
+def start_next(CHAINED: tl.constexpr):
+    if CHAINED:
+        _run("griddepcontrol.launch_dependents; // $0")
+
+
+@triton.jit
+def wait_for_inputs(CHAINED: tl.constexpr):
+    if CHAINED:
+        _run("griddepcontrol.wait; // $0")
+
+
+@triton.jit
+def prefetch(pointer, num_bytes, CHAINED: tl.constexpr):
+    """All programs together ask L2 for the first `num_bytes`, and do not wait for them."""
+    if CHAINED:
+        offsets = (tl.program_id(0) + tl.num_programs(0) * tl.arange(0, 128)) * PREFETCH_BYTES
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.b32 p, $2, 0;"
+            " @p cp.async.bulk.prefetch.L2.global [$1], 4096; } // $0",
+            "=r,l,r",
+            [pointer.to(tl.int64) + offsets, (offsets + PREFETCH_BYTES <= num_bytes).to(tl.int32)],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+@triton.jit
+def _run(INSTRUCTION: tl.constexpr):
+    tl.inline_asm_elementwise(INSTRUCTION, "=r", [], dtype=tl.int32, is_pure=False, pack=1)

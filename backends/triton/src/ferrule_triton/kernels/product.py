@@ -1,0 +1,176 @@
+"""`x @ weight.T`, with the bias and the activation, in an order of summation that is ours.
+
+With few rows a product only streams its weights, and a narrow one has too few tiles to keep the
+memory busy. So it may split its inner dimension, and leave the next kernel float32 terms to add.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ferrule.backend import MLPSpec
+
+from ..chip import Launcher, cdiv
+from .activation import activate_tile
+from .chain import prefetch, start_next, wait_for_inputs
+
+
+class ProductTile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    num_stages: int
+    num_terms: int = 1
+    num_warps: int = 4
+    programs_per_core: int = 2
+    bulk_copy: bool = True
+    early: bool = True
+
+
+def multiply(
+    launch: Launcher,
+    tile: ProductTile,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: MLPSpec | None = None,
+    upcoming: tuple[Tensor, int] | None = None,
+) -> Tensor:
+    """[num_terms, num_rows, width], whose sum is the result.
+
+    `upcoming` is the next product's weights, and how many bytes of them to send for at the end, so
+    that the memory has work while the small kernels in between run.
+    """
+    (num_rows, depth), num_columns = x.shape, len(weight)
+    is_gated = activation is not None and activation.gated
+    out = x.new_empty(
+        (tile.num_terms, num_rows, num_columns // 2 if is_gated else num_columns),
+        dtype=x.dtype if tile.num_terms == 1 else torch.float32,
+    )
+    num_tiles = cdiv(num_rows, tile.rows) * cdiv(num_columns, tile.columns) * tile.num_terms
+    num_rounds = cdiv(num_tiles, launch.chip.num_cores * tile.programs_per_core)
+    is_bulk = tile.bulk_copy and launch.chip.is_hopper and depth * x.itemsize % 16 == 0
+    next_weight, num_bytes = upcoming or (weight, 0)
+    launch(
+        _multiply,
+        (cdiv(num_tiles, num_rounds),),
+        TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]) if is_bulk else x,
+        TensorDescriptor.from_tensor(weight, [tile.columns, tile.depth]) if is_bulk else weight,
+        bias,
+        out,
+        next_weight,
+        min(num_bytes, next_weight.nbytes),
+        num_rows,
+        num_tiles,
+        cdiv(depth, tile.depth * tile.num_terms),
+        num_columns,
+        out.shape[2],
+        depth,
+        ACTIVATION=activation and activation.activation,
+        GATED=is_gated,
+        BLOCK_M=tile.rows,
+        BLOCK_N=tile.columns,
+        BLOCK_K=tile.depth,
+        BULK=is_bulk,
+        EARLY=tile.early,
+        num_warps=tile.num_warps,
+        num_stages=tile.num_stages,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["upcoming_bytes", "num_rows", "num_tiles", "num_steps"])
+def _multiply(
+    x,
+    weight,
+    bias,
+    out,
+    upcoming,
+    upcoming_bytes,
+    num_rows,
+    num_tiles,
+    num_steps,
+    num_columns,
+    out_width,
+    depth,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BULK: tl.constexpr,
+    EARLY: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    # Matrix units want 64 rows on the left, so with fewer the weights go there.
+    SWAPPED: tl.constexpr = BLOCK_M < 64 or (BLOCK_M < BLOCK_N and BLOCK_M == 64)
+    OUT_N: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
+    row_tiles, column_tiles = tl.cdiv(num_rows, BLOCK_M), tl.cdiv(num_columns, BLOCK_N)
+    tl.assume(num_steps > 0)
+    wait_for_inputs(CHAINED)
+    if EARLY:
+        start_next(CHAINED)
+
+    # The epilogue counts for itself, which lets the next tile's loads start before it ends.
+    finished = tl.program_id(0) - tl.num_programs(0)
+    for index in tl.range(tl.program_id(0), num_tiles, tl.num_programs(0), flatten=BULK):
+        term, row_tile, column_tile = _place(index, row_tiles, column_tiles)
+        total = tl.zeros((BLOCK_N, BLOCK_M) if SWAPPED else (BLOCK_M, BLOCK_N), tl.float32)
+        for step in range(num_steps):
+            k = (term * num_steps + step) * BLOCK_K
+            w = _load(weight, column_tile * BLOCK_N, k, num_columns, depth, BLOCK_N, BLOCK_K, BULK)
+            a = _load(x, row_tile * BLOCK_M, k, num_rows, depth, BLOCK_M, BLOCK_K, BULK)
+            if SWAPPED:
+                total = tl.dot(w, a.T, total, input_precision="ieee")
+            else:
+                total = tl.dot(a, w.T, total, input_precision="ieee")
+
+        finished += tl.num_programs(0)
+        term, row_tile, column_tile = _place(finished, row_tiles, column_tiles)
+        result = total.T if SWAPPED else total
+        if bias is not None:
+            columns = column_tile * BLOCK_N + tl.arange(0, BLOCK_N)
+            result += tl.load(bias + columns, (columns < num_columns) & (term == 0), 0.0)[None, :]
+        result = activate_tile(result, ACTIVATION, GATED)
+        rows = row_tile * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+        outputs = column_tile * OUT_N + tl.arange(0, OUT_N)[None, :]
+        at = (term * num_rows + rows).to(tl.int64) * out_width + outputs
+        tl.store(out + at, result, (rows < num_rows) & (outputs < out_width))
+    if not EARLY:
+        start_next(CHAINED)
+    prefetch(upcoming, upcoming_bytes, CHAINED)
+
+
+@triton.jit
+def _place(index, row_tiles, column_tiles):
+    """Tiles go through bands of rows, so that those which run together share both operands."""
+    BAND: tl.constexpr = 16
+    term, index = index // (row_tiles * column_tiles), index % (row_tiles * column_tiles)
+    first_row, index = index // (BAND * column_tiles) * BAND, index % (BAND * column_tiles)
+    height = tl.minimum(row_tiles - first_row, BAND)
+    return term, first_row + index % height, index // height
+
+
+@triton.jit
+def _load(
+    matrix, row, k, num_rows, depth, ROWS: tl.constexpr, DEPTH: tl.constexpr, BULK: tl.constexpr
+):
+    if BULK:
+        tile = matrix.load([row, k])
+    else:
+        rows, ks = row + tl.arange(0, ROWS)[:, None], k + tl.arange(0, DEPTH)[None, :]
+        tile = tl.load(matrix + rows.to(tl.int64) * depth + ks, (rows < num_rows) & (ks < depth), 0)
+    return tile
+
+
+@triton.jit
+def sum_terms(pointers, mask, term_size, NUM_TERMS: tl.constexpr):
+    """Read what `multiply` wrote, in float32."""
+    total = tl.load(pointers, mask, other=0.0).to(tl.float32)
+    for term in tl.static_range(1, NUM_TERMS):
+        total += tl.load(pointers + term * term_size, mask, other=0.0)
+    return total

@@ -1,0 +1,44 @@
+"""The memory profiler, on the statistics of torch's allocator."""
+
+from collections.abc import Callable
+
+import torch
+
+from ferrule.backend import Memory, Setup
+
+_MARGIN_BYTES = 2**30  # left free when others hold so much that our share is not to be had
+_GRAPH_BYTES = 2**28  # the driver's own copies of the graphs, and kernels that load late
+_MAX_POOL_BYTES = 2**30
+
+
+def graph_bytes(setup: Setup, peak_bytes: int) -> int:
+    """The graphs share one pool of temporaries, and none is larger than the profiled step."""
+    return 0 if setup.options.enforce_eager else _GRAPH_BYTES + min(peak_bytes, _MAX_POOL_BYTES)
+
+
+class DeviceMemory(Memory):
+    def __init__(self, setup: Setup, foreign_bytes: int) -> None:
+        """`foreign_bytes` is what this process held before the engine started."""
+        super().__init__(setup)
+        self._gpu = torch.get_device_module(setup.device)
+        self._foreign_bytes, self._peak_bytes = foreign_bytes, 0
+
+    def peak_bytes(self, run: Callable[[], None]) -> int:
+        before = self._held_bytes()
+        self._gpu.reset_peak_memory_stats(self.setup.device)
+        run()
+        self._peak_bytes = self._gpu.max_memory_reserved(self.setup.device) - before
+        return self._peak_bytes
+
+    def free_bytes(self) -> int:
+        held = max(self._held_bytes() - self._foreign_bytes, 0)
+        free, total = self._gpu.mem_get_info(self.setup.device)
+        return min(int(total * self.setup.options.memory_utilization) - held, free - _MARGIN_BYTES)
+
+    def reserve_bytes(self) -> int:
+        return graph_bytes(self.setup, self._peak_bytes)
+
+    def _held_bytes(self) -> int:
+        self._gpu.synchronize(self.setup.device)
+        self._gpu.empty_cache()
+        return self._gpu.memory_reserved(self.setup.device)

@@ -1,0 +1,172 @@
+"""Cutting a step's attention into tasks, on the host.
+
+A *lane* is one query token: (token, position, first part). The decodes' lanes come first, with
+those that share a prefix side by side. A *task* is a run of lanes against a range of one block
+table: (first lane, lanes, table, first key, end key, part). A lane whose context is spread over
+several tasks gets a part from each, and they are merged afterwards; part -1 is the whole answer.
+
+*Narrow* tasks have one lane, and are bound by memory. *Wide* tasks have many, and are bound by
+arithmetic: a piece of a prompt, or decodes against the prefix that they share.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferrule.backend import SPARE_BLOCK, Layout, Plan, Shape, padded
+
+from .chip import cdiv
+
+WIDE_LANES = 128
+_WHOLE = -1
+_PART_UNIT = 128  # keys; a multiple of every block size
+
+# Below these a wide task does not pay: the readers of a prefix meet in the L2 cache anyway.
+_MIN_SHARERS = 16
+_MIN_SHARED_KEYS = 128
+# A prefix with few readers is cut into parts too, until they stand for about this many lanes.
+_BUSY_LANES = 512
+
+Array = NDArray[Any]
+
+
+class _Prefix(NamedTuple):
+    seqs: Array
+    num_keys: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Planner:
+    spare_tasks: int
+    """How many more narrow tasks than decodes a step may have. With 0, no context is cut."""
+
+    def max_wide_tasks(self, bucket: Shape) -> int:
+        num_chunks = min(bucket.num_seqs, bucket.num_tokens // 2) * (bucket.max_query_len > 1)
+        for_prompts = num_chunks and num_chunks + bucket.num_tokens // WIDE_LANES
+        return for_prompts + self._max_prefix_tasks(bucket)
+
+    def max_parts(self, bucket: Shape) -> int:
+        return bucket.num_seqs + self.spare_tasks + max(bucket.num_seqs, _BUSY_LANES)
+
+    def plan(self, layout: Layout) -> Plan:
+        bucket, query_lens, seq_lens = layout.bucket, layout.query_lens, layout.seq_lens
+        num_groups, _, width = layout.block_tables.shape
+        prefixes = self._prefixes(layout)
+        is_lone = query_lens == 1
+        for prefix in prefixes:
+            is_lone[prefix.seqs] = False
+        decodes = np.concatenate([*(prefix.seqs for prefix in prefixes), np.flatnonzero(is_lone)])
+        chunks = np.flatnonzero(query_lens > 1)
+
+        wide, num_shared_keys, num_shared_parts = self._share(prefixes, len(decodes), layout)
+        owners, ordinals, starts, stops, num_own = self._cut(num_shared_keys, seq_lens[decodes])
+        num_parts = num_shared_parts + num_own
+        num_parts[num_parts == 1] = 0
+        parts = np.where(num_parts[owners], num_shared_parts[owners] + ordinals, _WHOLE)
+        narrow = _tasks(owners, 1, decodes[owners] * width, starts, stops, parts)
+        narrow = narrow[np.argsort(starts - stops, kind="stable")]  # the short ones fill the end
+
+        tokens = layout.query_starts[decodes]
+        if len(chunks):
+            wide.append(_prompt_tasks(chunks, len(decodes), layout))
+            tokens = np.concatenate((tokens, np.flatnonzero((query_lens > 1).repeat(query_lens))))
+        lanes = np.zeros((max(bucket.num_tokens, bucket.num_seqs) + 1, 3), np.int32)
+        lanes[: len(tokens), 0], lanes[: len(tokens), 1] = tokens, layout.positions[tokens]
+        lanes[1 : len(decodes) + 1, 2] = num_parts.cumsum()
+
+        return {
+            "slots": padded(layout.slots, num_groups, bucket.num_tokens, fill=SPARE_BLOCK),
+            "lanes": lanes,
+            "narrow": padded(narrow, bucket.num_seqs + self.spare_tasks, 6),
+            "wide": padded(np.concatenate([narrow[:0], *wide]), self.max_wide_tasks(bucket), 6),
+            # The groups alternate, so that an entry's place does not depend on the table's size.
+            "tables": layout.block_tables.transpose(1, 2, 0).ravel(),
+        }
+
+    def _max_prefix_tasks(self, bucket: Shape) -> int:
+        may_share = self.spare_tasks and bucket.num_seqs >= _MIN_SHARERS
+        return 4 + bucket.num_seqs // 32 if may_share else 0
+
+    def _prefixes(self, layout: Layout) -> list[_Prefix]:
+        """Those that save the most reading, as far as the bucket has tasks for them."""
+        room = self._max_prefix_tasks(layout.bucket)
+        if not room or len(layout.block_tables) > 1:
+            return []
+        first_blocks = np.sort(layout.block_tables[0, :, 0])
+        if not (first_blocks[_MIN_SHARERS - 1 :] == first_blocks[: 1 - _MIN_SHARERS]).any():
+            return []
+        is_decode, chosen = layout.query_lens == 1, []
+        found = [
+            _Prefix(seqs[is_decode[seqs]], num_blocks * layout.block_size)
+            for seqs, num_blocks in layout.shared_prefixes()
+        ]
+        for prefix in sorted(found, key=lambda p: -len(p.seqs) * p.num_keys):
+            num_tasks = cdiv(len(prefix.seqs), WIDE_LANES)
+            is_worthy = len(prefix.seqs) >= _MIN_SHARERS and prefix.num_keys >= _MIN_SHARED_KEYS
+            if is_worthy and num_tasks <= room:
+                chosen.append(prefix)
+                room -= num_tasks
+        return chosen
+
+    def _share(
+        self, prefixes: list[_Prefix], num_decodes: int, layout: Layout
+    ) -> tuple[list[Array], Array, Array]:
+        """The prefixes' tasks, and for each decode the keys and the parts that they cover."""
+        tasks, lane = [], 0
+        num_keys, num_parts = np.zeros((2, num_decodes), np.int32)
+        if prefixes:
+            sizes = [len(prefix.seqs) for prefix in prefixes]
+            room = self._max_prefix_tasks(layout.bucket) // sum(cdiv(n, WIDE_LANES) for n in sizes)
+            most = max(min(room, _BUSY_LANES // sum(sizes)), 1)
+        for seqs, length in prefixes:
+            part_len, end = cdiv(length, most * _PART_UNIT) * _PART_UNIT, lane + len(seqs)
+            table = seqs[0] * layout.block_tables.shape[2]
+            rows = [
+                (first, min(end - first, WIDE_LANES), table, key, min(key + part_len, length), part)
+                for first in range(lane, end, WIDE_LANES)
+                for part, key in enumerate(range(0, length, part_len))
+            ]
+            tasks.append(np.array(rows, np.int32))
+            num_keys[lane:end], num_parts[lane:end] = length, cdiv(length, part_len)
+            lane = end
+        return tasks, num_keys, num_parts
+
+    def _cut(self, starts: Array, stops: Array) -> tuple[Array, Array, Array, Array, Array]:
+        """Cut ranges of keys into parts of about one length, so that few still fill the chip.
+
+        Returns each part's range, ordinal, first key and end key, and each range's number of parts.
+        """
+        num_units = cdiv(stops - starts, _PART_UNIT)
+        total = max(int(num_units.sum()), 1)
+        counts = cdiv(num_units, cdiv(total, self.spare_tasks or 1))
+        owners, ordinals = _spread(counts)
+        units, count, start = num_units[owners], counts[owners], starts[owners]
+        firsts = start + ordinals * units // count * _PART_UNIT
+        ends = np.minimum(start + (ordinals + 1) * units // count * _PART_UNIT, stops[owners])
+        return owners, ordinals, firsts, ends, counts
+
+
+def _prompt_tasks(chunks: Array, first_lane: int, layout: Layout) -> Array:
+    """One prompt after another, which keeps its keys in L2, and each one's longest task first."""
+    lens = layout.query_lens[chunks]
+    owners, ordinals = _spread(cdiv(lens, WIDE_LANES))
+    seqs, offsets = chunks[owners], ordinals * WIDE_LANES
+    firsts = first_lane + (lens.cumsum() - lens)[owners] + offsets
+    num_lanes = np.minimum(lens[owners] - offsets, WIDE_LANES)
+    tables = seqs * layout.block_tables.shape[2]
+    return _tasks(firsts, num_lanes, tables, 0, layout.seq_lens[seqs], _WHOLE)[::-1]
+
+
+def _spread(counts: Array) -> tuple[Array, Array]:
+    """For counts [2, 1]: owners [0, 0, 1] and ordinals [0, 1, 0]."""
+    owners = np.arange(len(counts)).repeat(counts)
+    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+
+
+def _tasks(first_lanes: Array, *fields: Array | int) -> Array:
+    tasks = np.empty((len(first_lanes), 1 + len(fields)), np.int32)
+    for column, values in enumerate((first_lanes, *fields)):
+        tasks[:, column] = values
+    return tasks

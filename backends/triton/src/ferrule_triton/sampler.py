@@ -1,0 +1,59 @@
+"""The core's sampler, on the fused kernels."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ferrule.backend import Sampler, Samples, Sampling, Setup
+
+from .chip import Launcher
+from .kernels.logprobs import score
+from .kernels.sampling import draw, resolve
+
+
+class FusedSampler(Sampler):
+    """Each row branches on its own settings, so a graph has every stage and pays for none."""
+
+    def __init__(self, setup: Setup, launch: Launcher) -> None:
+        super().__init__(setup)
+        self._launch = launch
+        # With the whole vocabulary allowed, these are too large for each graph to own a pair.
+        shape = (setup.limits.max_num_seqs, setup.max_logprobs)
+        self._top = self.zeros(shape, torch.int32), self.zeros(shape, torch.float32)
+
+    def set_bias(
+        self, row: int, token_ids: NDArray[np.int32], values: NDArray[np.float32], others: float
+    ) -> None:
+        self.bias[row].fill_(others).index_put_((self._send(token_ids),), self._send(values))
+
+    def set_history(
+        self, row: int, prompt_ids: NDArray[np.int32], output_ids: NDArray[np.int32]
+    ) -> None:
+        token_ids = np.concatenate((np.unique(prompt_ids), output_ids))
+        counts = np.full(len(token_ids), 2, np.int32)
+        counts[: len(token_ids) - len(output_ids)] = 1
+        self.history[row].zero_().index_add_(0, self._send(token_ids), self._send(counts))
+
+    def resolve(self, token_ids: Tensor) -> Tensor:
+        return resolve(self._launch, token_ids, self.last_token_ids)
+
+    def sample(self, logits: Tensor, sampling: Sampling) -> Samples:
+        logits = logits.contiguous()
+        token_ids = draw(
+            self._launch, logits, sampling, self.bias, self.history, self.last_token_ids
+        )
+        top_ids, top_logprobs = (buffer[: len(logits)] for buffer in self._top)
+        logprobs, ranks = score(
+            self._launch, logits, token_ids, sampling.num_logprobs, top_ids, top_logprobs
+        )
+        return Samples(token_ids, logprobs, ranks, top_ids, top_logprobs)
+
+    def _send(self, array: NDArray[Any]) -> Tensor:
+        """A copy from pageable memory would wait for the step that is running."""
+        staged = torch.tensor(array)
+        if torch.accelerator.is_available():
+            staged = staged.pin_memory()
+        return staged.to(self.setup.device, non_blocking=True)

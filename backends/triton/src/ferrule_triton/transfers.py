@@ -1,0 +1,62 @@
+"""Copies that the host does not wait for, through rings of pinned buffers."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ferrule.backend import Setup, Transfers
+
+from .chip import power_of_two
+
+
+class _Pinned:
+    """A page-locked buffer of 32-bit words that grows when it must."""
+
+    def __init__(self) -> None:
+        self._words = torch.empty(0, dtype=torch.int32)
+
+    def take(self, size: int) -> Tensor:
+        if size > len(self._words):
+            self._words = torch.empty(power_of_two(size), dtype=torch.int32, pin_memory=True)
+        return self._words[:size]
+
+
+class PinnedTransfers(Transfers):
+    def __init__(self, setup: Setup, overlap: int) -> None:
+        super().__init__(setup)
+        self._gpu = torch.get_device_module(setup.device)
+        depth = overlap + 2  # the steps in flight, and the one whose results are being read
+        self._uploads = itertools.cycle([_Pinned() for _ in range(depth)])
+        self._downloads = itertools.cycle([(_Pinned(), self._gpu.Event()) for _ in range(depth)])
+        # The stream orders each upload after the step before it, so one buffer serves them all,
+        # and graphs read it where it lies.
+        self._packed = torch.empty(0, dtype=torch.int32, device=setup.device)
+
+    def upload(self, arrays: Sequence[NDArray[np.int32]]) -> Tensor:
+        self._gpu.set_device(self.setup.device)  # each thread has a current device of its own
+        size = sum(array.size for array in arrays)
+        staged = next(self._uploads).take(size)
+        np.concatenate(arrays, axis=None, out=staged.numpy())
+        if size > len(self._packed):
+            self._packed = self._packed.new_empty(power_of_two(size))
+        return self._packed[:size].copy_(staged, non_blocking=True)
+
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[NDArray[Any]]]:
+        buffer, arrived = next(self._downloads)
+        sizes = [tensor.nbytes // 4 for tensor in tensors]
+        copies = [
+            words.view(tensor.dtype).view(tensor.shape).copy_(tensor, non_blocking=True)
+            for words, tensor in zip(buffer.take(sum(sizes)).split(sizes), tensors, strict=True)
+        ]
+        arrived.record()
+
+        def wait() -> list[NDArray[Any]]:
+            arrived.synchronize()
+            return [copy.numpy() for copy in copies]
+
+        return wait

@@ -1,0 +1,151 @@
+"""Ferrule, and vLLM where it is installed, on the same workloads, against an H100's limit.
+
+    python benchmarks/gpu/compare.py llama-3.1-8b single,batch32,mixed,prefill,best_of
+
+Each engine runs in a process of its own, with its default settings and random weights.
+"""
+
+import argparse
+import importlib
+import importlib.util
+import json
+import multiprocessing
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import limits
+
+from ferrule.cli.bench.shapes import SHAPES
+from ferrule.cli.bench.workloads import WORKLOADS, Workload
+
+WORKLOADS = WORKLOADS | {"long": Workload("long", 4, (12_000, 30_000), 256, top_p=0.9)}
+LONG_RUN_SECONDS = 2
+
+
+class StepClock:
+    """Times each of Ferrule's steps on the device, from its upload to its download."""
+
+    def __init__(self):
+        import torch
+
+        from ferrule.worker.worker import Worker
+        from ferrule_cuda.backend import PinnedTransfers
+
+        self._steps = []
+        upload, execute = PinnedTransfers.upload, Worker.execute
+
+        def now():
+            event = torch.cuda.Event(enable_timing=True)
+            event.record()
+            return event
+
+        def timed_upload(transfers, arrays):
+            self._began = now()
+            return upload(transfers, arrays)
+
+        def timed_execute(worker, step):
+            wait = execute(worker, step)
+            self._steps.append((step.layout.bucket.num_tokens, self._began, now()))
+            self.worker = worker
+            return wait
+
+        PinnedTransfers.upload, Worker.execute = timed_upload, timed_execute
+
+    def take(self):
+        """The seconds of each step since the last call, by its padded number of tokens."""
+        seconds = defaultdict(list)
+        for num_tokens, began, ended in self._steps:
+            ended.synchronize()
+            seconds[num_tokens].append(began.elapsed_time(ended) / 1e3)
+        self._steps.clear()
+        return seconds
+
+
+def measure(engine, folder, names, options, began):
+    library = importlib.import_module(engine)
+    llm = library.LLM(model=folder, load_format="dummy", skip_tokenizer_init=True, **options)
+
+    def run(workload, jobs):
+        settings = {"n": workload.n, "temperature": workload.temperature, "top_p": workload.top_p}
+        params = [
+            library.SamplingParams(max_tokens=job.max_tokens, ignore_eos=True, **settings)
+            for job in jobs
+        ]
+        prompts = [{"prompt_token_ids": job.prompt_ids} for job in jobs]
+        began = time.perf_counter()
+        outputs = llm.generate(prompts, params, use_tqdm=False)
+        seconds = time.perf_counter() - began
+        num_made = sum(len(sample.token_ids) for output in outputs for sample in output.outputs)
+        assert num_made == workload.num_generated(jobs)
+        return seconds
+
+    first = Workload("first", 1, 3, 1)
+    run(first, first.jobs(0))
+    results = {"first_token_seconds": time.time() - began}
+    run(WORKLOADS["batch32"], WORKLOADS["batch32"].jobs(99))
+    clock = StepClock() if engine == "ferrule" else None
+    for name in names:
+        workload, times = WORKLOADS[name], []
+        while len(times) < 3 and max(times, default=0) < LONG_RUN_SECONDS:
+            times.append(run(workload, jobs := workload.jobs(len(times))))
+        results[name] = {
+            "tokens_per_second": workload.num_counted(jobs) / statistics.median(times),
+            "seconds": times,
+        }
+        if clock:
+            steps = clock.take()
+            results[name]["idle"] = 1 - sum(map(sum, steps.values())) / sum(times)
+            results[name]["steps"] = {
+                size: {"count": len(each), "mean_seconds": statistics.mean(each)}
+                for size, each in sorted(steps.items())
+            }
+    if clock:
+        assert clock.worker.num_late_compilations() == 0
+    return results
+
+
+def print_table(config, names, results):
+    for engine, measured in results.items():
+        print(f"{engine}: first token {measured['first_token_seconds']:.1f} s after start")
+    columns = ["Ferrule", "Limit", "Share", "Idle"] + ["vLLM", "Ratio"] * ("vllm" in results)
+    print(f"{'Workload':10}", *(f"{column:>10}" for column in columns))
+    for name in names:
+        ours = results["ferrule"][name]
+        rate, limit = ours["tokens_per_second"], limits.tokens_per_second(config, WORKLOADS[name])
+        cells = [f"{rate:,.1f}", f"{limit:,.0f}", f"{rate / limit:.0%}", f"{ours['idle']:.1%}"]
+        if "vllm" in results:
+            theirs = results["vllm"][name]["tokens_per_second"]
+            cells += [f"{theirs:,.1f}", f"{rate / theirs:.2f}"]
+        print(f"{name:10}", *(f"{cell:>10}" for cell in cells))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("workloads", help=f"comma-separated, from {', '.join(WORKLOADS)}")
+    parser.add_argument("--options", type=json.loads, default={}, help="LLM arguments, as JSON")
+    parser.add_argument("--json", type=Path, help="write every figure here, each step's too")
+    args = parser.parse_args()
+    config, names = SHAPES[args.shape], args.workloads.split(",")
+    if unknown := set(names) - WORKLOADS.keys():
+        parser.error(f"no workload is called {unknown.pop()!r}; choose from {', '.join(WORKLOADS)}")
+    max_len = min(config["max_position_embeddings"], 32_768 if "long" in names else 8192)
+    options, results = {"max_model_len": max_len} | args.options, {}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        for engine in filter(importlib.util.find_spec, ("ferrule", "vllm")):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                job = process.submit(measure, engine, folder, names, options, time.time())
+                results[engine] = job.result()
+    print(args.shape, json.dumps(args.options))
+    print_table(config, names, results)
+    if args.json:
+        args.json.write_text(json.dumps({"shape": args.shape, "options": options} | results) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,240 @@
+"""Time the candidate tiles of the product and attention kernels: the data behind tiles.py.
+
+    python benchmarks/gpu/tune.py build                  # compile all candidates, on every core
+    python benchmarks/gpu/tune.py products > products.csv
+    python benchmarks/gpu/tune.py attention > attention.csv
+
+Each figure is microseconds a call, in a replayed graph whose operands are too large for L2.
+"""
+
+import contextlib
+import itertools
+import multiprocessing
+import os
+import sys
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import triton
+
+from ferrule import backend as core
+from ferrule_cuda._gpu.attention import PagedAttention
+from ferrule_cuda._gpu.chip import Chip, Launcher, cdiv
+from ferrule_cuda._gpu.kernels.activation import activate
+from ferrule_cuda._gpu.kernels.attention import AttentionTile
+from ferrule_cuda._gpu.kernels.norm import add_and_normalise
+from ferrule_cuda._gpu.kernels.product import ProductTile, multiply
+from ferrule_cuda._gpu.plan import Planner
+
+CHIP = Chip(num_cores=132, is_hopper=True)
+SHARED_BYTES = 226 * 1024
+GATED = core.MLPSpec(activation="silu", gated=True)
+MATRICES = [
+    ("split", 6144, 4096),
+    ("split", 4096, 4096),
+    ("split", 4096, 14336),
+    ("gated", 28672, 4096),
+    ("head", 128256, 4096),
+    ("split", 3072, 2048),
+    ("split", 2048, 2048),
+    ("split", 2048, 8192),
+    ("gated", 16384, 2048),
+    ("head", 128256, 2048),
+]
+HEADS = [(32, 8, 128), (32, 8, 64), (32, 32, 80)]
+RAGGED = np.random.default_rng(0).integers(200, 1500, 256).tolist()
+# For each step: its contexts' lengths, each one's queries, and the length of a shared prefix.
+NARROW_STEPS = {
+    "1x300": ([300], 1, 0),
+    "1x8000": ([8000], 1, 0),
+    "32x640": ([640] * 32, 1, 0),
+    "96xragged": (RAGGED[:96], 1, 0),
+    "256xragged": (RAGGED, 1, 0),
+    "1024x83": ([83] * 1024, 1, 0),
+}
+WIDE_STEPS = {
+    "4x4096": ([4096] * 4, 4096, 0),
+    "32x512": ([512] * 32, 512, 0),
+    "512xshared": ([2050] * 512, 1, 2048),
+}
+
+
+def product_tiles(num_rows):
+    for rows, columns, depth, stages, bulk in itertools.product(
+        [num_rows] if num_rows <= 64 else [64, 128] if num_rows == 128 else [128, 256],
+        [32, 64, 128] if num_rows <= 32 else [64, 128] if num_rows <= 128 else [64, 128, 256],
+        [64, 128, 256],
+        [3, 4, 6],
+        [True, False] if num_rows <= 32 else [True],
+    ):
+        size = (rows + columns) * depth * 2 * stages + min(rows * columns * 2, 32768)
+        if 44_000 < size <= SHARED_BYTES and rows * columns <= 2**15 and (bulk or columns < 128):
+            warps, fit = 8 if rows * columns > 2**13 else 4, SHARED_BYTES // (size + 2048) or 1
+            yield ProductTile(rows, columns, depth, stages, 1, warps, fit, bulk)
+
+
+def product_cases(device):
+    for kind, num_columns, depth in MATRICES:
+        count = max(2, 300 * 2**20 // (2 * num_columns * depth))
+        weights = random(device, count, num_columns, depth) * depth**-0.5
+        spec = core.NormSpec(kind="rms", size=num_columns, eps=1e-5)
+        norm = core.Norm(spec, random(device, num_columns))
+        for num_rows in (16, 32, 64, 128, 256, 512, 8192):
+            if kind == "head" and num_rows > 512:
+                continue
+            x, stream = random(device, num_rows, depth), random(device, num_rows, num_columns)
+            splits = (1, 2, 4, 8) if kind == "split" and num_rows <= 256 else (1,)
+            tiles = [t._replace(num_terms=n) for t in product_tiles(num_rows) for n in splits]
+            for tile in (None, *tiles):
+                calls = [
+                    partial(product, kind, tile, x, weight, stream, norm)
+                    for weight in weights[: 2 if num_rows > 512 or device == "meta" else 12]
+                ]
+                yield (kind, num_columns, depth, num_rows, *(tile or ["vendor"])), calls
+
+
+def product(kind, tile, x, weight, stream, norm, launch):
+    """With the small kernel that follows it in a layer."""
+    if tile:
+        terms = multiply(launch, tile, x, weight, None, GATED if kind == "gated" else None)
+    else:
+        terms = F.linear(x, weight)[None]
+    if kind == "split":
+        add_and_normalise(launch, stream, terms, norm)
+    elif kind == "gated" and not tile:
+        activate(launch, terms[0], GATED)
+
+
+def attention_cases(device):
+    narrow = [AttentionTile(16, *t) for t in itertools.product((32, 64), (1, 2, 4), (2, 3, 4))]
+    narrow += [AttentionTile(*t, 4, n) for t in ((16, 128), (64, 64)) for n in (2, 3)]
+    wide = [
+        AttentionTile(rows, keys, warps, stages, peel)
+        for (rows, warps), keys, stages, peel in itertools.product(
+            ((64, 4), (128, 4), (128, 8)), (64, 128), (2, 3), (True, False)
+        )
+        if (rows, warps, keys) != (128, 4, 128) and (peel or stages == 3)
+    ]
+    usual_narrow, usual_wide = AttentionTile(16, 64, 4, 3), AttentionTile(128, 64, 8, 3, True)
+    for heads, steps in itertools.product(HEADS, (NARROW_STEPS, WIDE_STEPS)):
+        for name, step in steps.items():
+            if heads[1] > 8 and name not in ("1024x83", "32x640", "32x512"):
+                continue
+            if steps is WIDE_STEPS:
+                choices = [(usual_narrow, tile, 66) for tile in wide]
+            else:
+                choices = [(t, usual_wide, n) for t in narrow for n in (16, 33, 66, 132, 264)]
+            prepare = attention_step(device, heads, *step)
+            for *tiles, spare in choices:
+                yield (*heads, name, *tiles[steps is WIDE_STEPS], spare), prepare(tiles, spare)
+
+
+def attention_step(device, heads, seq_lens, query_len, shared_len):
+    (num_heads, num_kv_heads, head_dim), size = heads, 16
+    cache = core.CacheSpec(num_kv_heads=num_kv_heads, head_dim=head_dim)
+    spec = core.AttentionSpec(num_heads=num_heads, scale=head_dim**-0.5, cache=cache)
+    num_seqs, width = len(seq_lens), cdiv(max(seq_lens), size)
+    tables = 1 + np.random.default_rng(0).permutation(num_seqs * width).reshape(num_seqs, width)
+    tables[:, : shared_len // size] = tables[0, : shared_len // size]
+    positions = np.concatenate([np.arange(n - query_len, n, dtype=np.int32) for n in seq_lens])
+    blocks = tables[np.arange(num_seqs).repeat(query_len), positions // size]
+    layout = core.Layout(
+        bucket=core.Shape(len(positions), num_seqs, query_len, width, tables.size),
+        block_size=size,
+        query_starts=np.arange(num_seqs + 1, dtype=np.int32) * query_len,
+        seq_lens=np.array(seq_lens, np.int32),
+        positions=positions,
+        slots=(blocks * size + positions % size)[None],
+        block_tables=tables[None].astype(np.int32),
+    )
+    setup = core.Setup(
+        options=core.Options(),
+        device=torch.device(device),
+        dtype=torch.bfloat16,
+        block_size=size,
+        limits=core.StepLimits(max_num_tokens=16384, max_num_seqs=1024, max_seq_blocks=width),
+        vocab_size=1,
+        max_logprobs=0,
+        cache_groups=(cache,),
+    )
+    caches = random(device, 4, tables.size + 1, num_kv_heads, 2, size, head_dim)
+    qkv = random(device, len(positions), (num_heads + 2 * num_kv_heads) * head_dim)
+    cos_sin, same = random(device, width * size, head_dim).float() / 2, torch.nn.Identity()
+    layers = [
+        core.SelfAttention(spec, same, same, cos_sin=cos_sin, index=index, group=0)
+        for index in range(len(caches))
+    ]
+
+    def prepare(tiles, spare_tasks):
+        attention = PagedAttention(setup, Launcher(CHIP))
+        attention._tiles, attention._planner = [tiles], Planner(spare_tasks=spare_tasks)
+        arrays = attention.plan(layout) | {"positions": positions}
+        plan = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+        ids = dict.fromkeys(("token_ids", "positions", "logit_indices"), plan["positions"])
+        batch = core.Batch(bucket=layout.bucket, plan=plan, caches=caches, attention=None, **ids)
+
+        def call(layer, launch):
+            attention._launch = launch
+            attention.attend(qkv, layer, batch)
+
+        return [partial(call, layer) for layer in layers]
+
+    return prepare
+
+
+def random(device, *shape):
+    return torch.randn(shape, dtype=torch.bfloat16, device=device)
+
+
+def microseconds(calls):
+    launch, graph = Launcher(CHIP), torch.cuda.CUDAGraph()
+    calls[0](launch)
+    graph.capture_begin(POOL)
+    for call in calls:
+        call(launch)
+    graph.capture_end()
+    KEPT[:] = [graph]  # a pool lasts only while some graph uses it
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(4)]
+    for event in events:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    return 1e3 * min(a.elapsed_time(b) for a, b in itertools.pairwise(events)) / len(calls)
+
+
+def build():
+    """Records each variant with no GPU, and compiles them into Triton's cache in parallel."""
+    sys.path.insert(0, os.getcwd())
+    from tests.triton.stand_ins import Driver, Recorder
+
+    triton.runtime.driver.set_active(Driver(90))
+    recorder = Recorder(CHIP)
+    for _, calls in itertools.chain(attention_cases("meta"), product_cases("meta")):
+        calls[0](recorder)
+    KEPT.extend(recorder.launches.items())
+    print(len(KEPT), "variants", flush=True)
+    with multiprocessing.get_context("fork").Pool() as pool:
+        pool.map(build_one, range(len(KEPT)), chunksize=1)
+
+
+def build_one(index):
+    (kernel, *_), (args, constants) = KEPT[index]
+    with contextlib.suppress(triton.TritonError, RuntimeError):  # the timing run will name it
+        kernel.run(*args, grid=None, warmup=True, **constants)
+
+
+KEPT = []
+
+if __name__ == "__main__":
+    if sys.argv[1] == "build":
+        sys.exit(build())
+    POOL = torch.cuda.graph_pool_handle()
+    torch.cuda.set_stream(torch.cuda.Stream())
+    cases = {"products": product_cases, "attention": attention_cases}[sys.argv[1]]
+    for label, calls in cases("cuda"):
+        try:
+            print(*label, f"{microseconds(calls):.2f}", sep=",", flush=True)
+        except triton.TritonError as error:
+            print(label, type(error).__name__, file=sys.stderr)

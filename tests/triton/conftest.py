@@ -1,0 +1,34 @@
+"""These tests run the kernels on the GPU with `--device cuda`, and otherwise in the interpreter."""
+
+import pytest
+
+pytest.importorskip("triton")
+
+
+@pytest.fixture
+def target(request):
+    from ferrule.conformance import Target
+    from tests.triton.stand_ins import installed
+
+    if "cuda" in (request.config.getoption("--device") or []):
+        with Target("cuda") as target:
+            yield target
+    else:
+        with installed("Interpreted") as name, Target(name) as target:
+            yield target
+
+
+@pytest.fixture
+def backend(target):
+    from ferrule.conformance.target import open_backend
+
+    return open_backend(target)
+
+
+@pytest.fixture(params=["float16", "bfloat16", "float32"])
+def dtype(request, backend):
+    import torch
+
+    if getattr(torch, request.param) not in backend.dtypes:
+        pytest.skip("Triton's interpreter computes bfloat16 wrongly; pass --device cuda")
+    return request.param

@@ -1,0 +1,81 @@
+"""What the conformance suite is too small to reach: cut contexts, shared prefixes, large heads."""
+
+import math
+
+import pytest
+
+from ferrule.backend import AttentionSpec, CacheSpec, RotarySpec
+from ferrule.conformance.attention_rig import AttentionRig
+
+
+def spec(num_heads, num_kv_heads, head_dim, rotary_dim=None, **cache):
+    return AttentionSpec(
+        num_heads=num_heads,
+        scale=2 * head_dim**-0.5,
+        cache=CacheSpec(num_kv_heads=num_kv_heads, head_dim=head_dim, **cache),
+        rotary=RotarySpec(dim=rotary_dim or head_dim),
+    )
+
+
+def recording(rig):
+    plans, plan = [], rig.attention.plan
+    rig.attention.plan = lambda layout: plans.append(plan(layout)) or plans[-1]
+    return plans
+
+
+def fill_with_nan(rig):
+    for cache in rig.caches:
+        cache.fill_(math.nan)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [spec(2, 2, 32, 8), spec(1, 1, 80, 20), spec(7, 1, 128), spec(2, 1, 256), spec(18, 1, 96)],
+    ids=lambda s: f"{s.num_heads}-to-{s.cache.num_kv_heads}-of-{s.cache.head_dim}",
+)
+def test_any_head_size_and_grouping(backend, layer, dtype):
+    rig = AttentionRig(backend, [layer], dtype=dtype)
+    fill_with_nan(rig)
+    first, second = rig.context(20), rig.context(4)
+    rig.step([(first, 18), (second, 1)])
+    rig.step([(first, 1), (second, 2)])
+
+
+@pytest.mark.parametrize("window", [None, 150])
+def test_a_long_context_is_cut_into_parts(backend, window):
+    rig = AttentionRig(backend, [spec(2, 1, 32, window=window, soft_cap=4.0)])
+    fill_with_nan(rig)
+    plans, long, short = recording(rig), rig.context(391), rig.context(2)
+    rig.step([(long, 131)])
+    rig.step([(long, 258)])
+    rig.step([(short, 1), (long, 1)])
+    rig.step([(long, 1)])
+    assert plans[-1]["lanes"][1, 2] > 1
+
+
+@pytest.mark.parametrize("window", [None, 40])
+def test_a_shared_prefix_is_read_once(backend, window):
+    rig = AttentionRig(backend, [spec(3, 1, 32, window=window)])
+    fill_with_nan(rig)
+    plans, first, loner = recording(rig), rig.context(17 * rig.block_size), rig.context(8)
+    rig.step([(first, len(first))])
+    forks = [rig.context(len(first) + 3, prefix=first, num_shared_blocks=17) for _ in range(18)]
+    rig.step([*((fork, 1) for fork in forks[:9]), (loner, 3), *((fork, 1) for fork in forks[9:])])
+    rig.step([(forks[0], 2), (loner, 1), *((fork, 1) for fork in forks[1:])])
+    for plan in plans[-2:]:
+        _, num_lanes, _, start, stop, _ = plan["narrow"].T
+        assert (stop - start)[num_lanes > 0].max() < rig.block_size
+        assert plan["wide"][:, 1].max() >= 17
+
+
+@pytest.mark.gpu
+def test_a_cache_of_more_than_two_billion_values(target, backend):
+    if target.device != "cuda":
+        pytest.skip("pass --device cuda")
+    layer = spec(8, 8, 128)
+    num_blocks = 2**31 // (2 * 8 * 16 * 128) * 5 // 4
+    rig = AttentionRig(backend, [layer], num_blocks=num_blocks)
+    contexts = [rig.context(302) for _ in range(4)]
+    assert max(int(each.blocks.max()) for each in contexts) * rig.caches[0][0].numel() > 2**31
+    for count in (200, 100, 1):
+        rig.step([(context, count) for context in contexts])

@@ -1,0 +1,47 @@
+"""Whole models through the engine, against float64."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from ferrule.conformance import CHECKS
+from ferrule.conformance.driver import complete, new_engine
+from ferrule.conformance.engine_checks import tolerance
+from ferrule.conformance.reference import ReferenceModel
+from ferrule.conformance.scenarios import Traffic
+from ferrule.conformance.target import Launch, running_worker
+from ferrule.conformance.tiny_models import GPT_NEOX, QWEN2
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [
+        Launch(replace(QWEN2, hidden_size=64, mlp_size=40, windows=(5, None)), "float16"),
+        Launch(replace(GPT_NEOX, hidden_size=80, num_heads=1, num_kv_heads=1), "float32"),
+    ],
+    ids=lambda launch: launch.model.model_type,
+)
+def test_the_fused_decoder(target, launch):
+    worker = running_worker(target, launch)
+    traffic, reference = Traffic(worker, "decoder"), ReferenceModel(launch.model)
+    requests = [traffic.request(length, 2, logprobs=6) for length in (18, 1)]
+    for completion in complete(new_engine(worker), requests):
+        errors = np.stack(completion.rows) - reference.logprobs(completion.input_ids).numpy()[-2:]
+        assert np.isfinite(errors).sum() == 12
+        assert np.nanmax(np.abs(errors)) <= tolerance(launch.model, launch.dtype)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "attention/block-edges/float16",
+        "attention/block-sizes",
+        "sampler/stale-state",
+        "sampler/targets",
+        "sampler/unsound-rows",
+        "sampler/resolve",
+    ],
+)
+def test_the_conformance_checks_that_the_interpreter_has_time_for(target, name):
+    next(check for check in CHECKS if check.name == name).run(target)

@@ -1,0 +1,60 @@
+"""Whatever the step, each query meets each of its keys once, in arrays that fit the bucket."""
+
+import numpy as np
+import pytest
+
+from ferrule.backend import Layout, Shape
+from ferrule_cuda._gpu.plan import Planner
+
+BLOCK_SIZE = 16
+
+
+def random_layout(random):
+    num_seqs = random.choice([1, 3, 20, 70, 300])
+    query_lens = np.where(random.random(num_seqs) < 0.03, random.integers(1, 400, num_seqs), 1)
+    families = random.integers(random.choice([1, 3, 12, 200]), size=num_seqs)
+    num_shared = random.integers(0, 70, families.max() + 1)[families]
+    pasts = num_shared * BLOCK_SIZE + random.integers(random.choice([1, 40, 900]), size=num_seqs)
+    seq_lens = (pasts + query_lens).astype(np.int32)
+    width = -(-seq_lens.max() // BLOCK_SIZE)
+    own = np.arange(num_seqs * width).reshape(num_seqs, width)
+    shared = own.size + families[:, None] * width + np.arange(width)
+    tables = 1 + np.where(np.arange(width) < num_shared[:, None], shared, own)
+    positions = np.concatenate([np.arange(*ends) for ends in zip(pasts, seq_lens, strict=True)])
+    spare = random.integers(2) * 9
+    return Layout(
+        bucket=Shape(len(positions) + spare, num_seqs + spare, query_lens.max(), width, own.size),
+        block_size=BLOCK_SIZE,
+        query_starts=np.cumsum([0, *query_lens], dtype=np.int32),
+        seq_lens=seq_lens,
+        positions=positions.astype(np.int32),
+        slots=np.zeros((1, len(positions)), np.int32),
+        block_tables=tables[None].astype(np.int32),
+    )
+
+
+@pytest.mark.parametrize("spare_tasks", [0, 5, 130])
+def test_tasks_cover_every_context_once(spare_tasks):
+    random, planner = np.random.default_rng(spare_tasks), Planner(spare_tasks=spare_tasks)
+    for _ in range(60):
+        layout = random_layout(random)
+        plan, seqs = planner.plan(layout), np.arange(len(layout.seq_lens)).repeat(layout.query_lens)
+        ranges = [[] for _ in seqs]
+        for first, num_lanes, table, start, stop, part in (*plan["wide"], *plan["narrow"]):
+            for lane in range(first, first + num_lanes):
+                token, position, first_part = plan["lanes"][lane]
+                end = min(stop, position + 1)
+                blocks = slice(start // BLOCK_SIZE, -(-end // BLOCK_SIZE))
+                assert position == layout.positions[token]
+                assert start % BLOCK_SIZE == 0
+                assert start < end
+                assert np.array_equal(
+                    plan["tables"][table:][blocks], layout.block_tables[0, seqs[token], blocks]
+                )
+                num_parts = plan["lanes"][lane + 1, 2] - first_part
+                assert part < 0 or first_part + part < planner.max_parts(layout.bucket)
+                ranges[token].append((start, end, part, max(num_parts, 0)))
+        for position, pieces in zip(layout.positions, ranges, strict=True):
+            starts, ends, parts, counts = zip(*sorted(pieces), strict=True)
+            assert (*starts, position + 1) == (0, *ends)
+            assert parts == (tuple(range(counts[0])) or (-1,))

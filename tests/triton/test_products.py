@@ -1,0 +1,108 @@
+"""Products, norms and activations against the core's portable layers in float64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from ferrule.backend import MLP, MLPSpec, Norm, NormSpec
+from ferrule_cuda._gpu import tiles
+from ferrule_cuda._gpu.kernels.activation import ACTIVATIONS, activate
+from ferrule_cuda._gpu.kernels.norm import add_and_normalise
+from ferrule_cuda._gpu.kernels.product import ProductTile, multiply
+
+
+@pytest.fixture
+def draw(backend):
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape, dtype, scale=1.0):
+        values = scale * torch.randn(shape, generator=generator)
+        return values.to(backend.device, getattr(torch, dtype))
+
+    return draw
+
+
+def assert_rounded(got, expected, dtype):
+    """No further off than one rounding to `dtype`, and float32's error in a sum."""
+    rtol = torch.finfo(getattr(torch, dtype)).eps
+    torch.testing.assert_close(got.double(), expected.double(), rtol=rtol, atol=5e-5)
+
+
+def reference_activation(x, spec):
+    if spec.gated:
+        x = torch.cat((x[:, ::2], x[:, 1::2]), dim=1)
+    return MLP(spec, nn.Identity(), nn.Identity())(x.double())
+
+
+@pytest.mark.parametrize("num_terms", [1, 3])
+@pytest.mark.parametrize("depth", [200, 101])
+def test_ragged_products(backend, draw, dtype, depth, num_terms):
+    """A depth of 101 is too odd for the bulk copy engine."""
+    x, bias = draw(37, depth, dtype=dtype), draw(131, dtype=dtype)
+    weight = draw(131, depth, dtype=dtype, scale=depth**-0.5)
+    tile = ProductTile(16, 64, 64, num_stages=3, num_terms=num_terms)
+    terms = multiply(backend.launch, tile, x, weight, bias, upcoming=(weight, 2**20))
+    assert len(terms) == num_terms
+    assert_rounded(terms.sum(0), F.linear(x.double(), weight.double(), bias.double()), dtype)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_alone_and_in_a_product(backend, draw, activation, gated):
+    spec = MLPSpec(activation=activation, gated=gated)
+    wide = draw(3, 2100, dtype="float32", scale=3)
+    expected = reference_activation(wide, spec)
+    assert_rounded(activate(backend.launch, wide, spec), expected, "float32")
+
+    x, weight = draw(5, 64, dtype="float16"), draw(86, 64, dtype="float16", scale=0.2)
+    (got,) = multiply(backend.launch, ProductTile(16, 64, 64, 3), x, weight, None, spec)
+    assert_rounded(got, reference_activation(x.double() @ weight.double().T, spec), "float16")
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("num_rows", [1, 17, 64, 100, 200, 700])
+def test_the_tiles_that_the_rules_choose(target, backend, draw, num_rows, deterministic):
+    """On a GPU the sizes are those of real models, whose tiles are the ones that matter."""
+    gated = MLPSpec(activation="silu", gated=True)
+    cases, dtype = [(72, 136, None), (144, 72, gated)], "float16"
+    if target.device == "cuda":
+        cases = [(2048, 8192, None), (6144, 4096, None), (28672, 4096, gated), (50277, 512, None)]
+        dtype = "bfloat16"
+    for num_columns, depth, activation in cases:
+        x = draw(num_rows, depth, dtype=dtype)
+        weight = draw(64, depth, dtype=dtype, scale=depth**-0.5).repeat(-(-num_columns // 64), 1)
+        weight = weight[:num_columns] * draw(num_columns, 1, dtype=dtype).clamp(-1, 1)
+        tile = tiles.for_product(
+            backend.launch.chip,
+            x.dtype,
+            num_rows,
+            num_columns,
+            depth,
+            may_split=activation is None,
+            deterministic=deterministic,
+        )
+        assert tile or not deterministic
+        if tile:
+            got = multiply(backend.launch, tile, x, weight, None, activation).sum(0)
+            expected = x.double() @ weight.double().T
+            expected = reference_activation(expected, gated) if activation else expected
+            assert_rounded(got, expected, dtype)
+
+
+@pytest.mark.parametrize(
+    ("kind", "num_terms", "add_last"),
+    [("rms", 0, False), ("rms", 3, False), ("layer", 1, False), ("layer", 2, True)],
+)
+def test_add_and_normalise(backend, draw, dtype, kind, num_terms, add_last):
+    size = 1100
+    bias = draw(size, dtype=dtype) if kind == "layer" else None
+    norm = Norm(NormSpec(kind=kind, size=size, eps=1e-3), draw(size, dtype=dtype), bias)
+    stream = draw(3, size, dtype=dtype) + 2
+    terms = draw(num_terms, 3, size, dtype="float32" if num_terms > 1 else dtype)
+    before, after = stream.double(), stream.double() + terms.double().sum(0)
+    got = add_and_normalise(
+        backend.launch, stream, terms if num_terms else None, norm, add_last=add_last
+    )
+    assert_rounded(stream, after, dtype)
+    assert_rounded(got, norm(before if add_last else after), dtype)
