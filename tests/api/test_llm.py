@@ -4,12 +4,14 @@ import math
 import weakref
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from ferrule import LLM, SamplingParams
 from ferrule.text.detokenizer import TextStream
 from ferrule.v1.metrics.reader import Histogram
 from ferrule.worker.worker import Worker
 from tests.support.text import PYTHIA
+from tests.support.tiny_models import save_quick_llama
 
 
 def figures(llm):
@@ -66,6 +68,24 @@ def test_a_sample_with_no_token_to_draw_is_logged(make_tiny, caplog):
     assert [sample.finish_reason for sample in failed.outputs] == ["error"] * 3
     assert fine.outputs[0].token_ids == [9, 9, 9]
     assert caplog.text.count("forbid every token") == 1
+
+
+def test_a_token_that_gives_nan_spoils_no_later_request_with_its_prefix(tmp_path):
+    path = save_quick_llama(tmp_path) / "model.safetensors"
+    weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+    weights["model.embed_tokens.weight"][7] = math.nan
+    save_file(weights, path)
+    prefix, params = list(range(10, 26)), SamplingParams(temperature=0, max_tokens=3)
+    # A chunk of 7 holds the end of the prefix's block together with the token after it.
+    with LLM(tmp_path, device="cpu", skip_tokenizer_init=True, max_num_batched_tokens=7) as llm:
+        expected = llm.generate([*prefix, 8], params)[0].outputs
+        assert expected[0].finish_reason == "length"
+        assert llm.reset_prefix_cache()
+        assert llm.generate([*prefix, 7, 9], params)[0].outputs[0].finish_reason == "error"
+        for num_cached_tokens in (0, 16):
+            (output,) = llm.generate([*prefix, 8], params)
+            assert (output.outputs, output.num_cached_tokens) == (expected, num_cached_tokens)
 
 
 def test_prefixes_are_cached_by_salt_until_reset(make_tiny):

@@ -79,6 +79,10 @@ class BlockManager:
         for pool, table in zip(self.pools, self.tables, strict=True):
             pool.publish(table[row, start : start + len(hashes)], hashes)
 
+    def withdraw(self, row: int) -> None:
+        for pool, table in zip(self.pools, self.tables, strict=True):
+            pool.withdraw(table[row, : self.num_blocks[row]])
+
     def free(self, row: int) -> None:
         blocks = self.tables[:, row, : self.num_blocks[row]]
         self.release(blocks)

@@ -49,6 +49,12 @@ class BlockPool:
             if self._by_hash.setdefault(digest, block) == block:
                 self._hashes[block] = digest
 
+    def withdraw(self, blocks: Ints) -> None:
+        """Nobody will find these again. The caller holds them."""
+        for block in blocks.tolist():
+            if block in self._hashes:
+                del self._by_hash[self._hashes.pop(block)]
+
     def find(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks of the longest leading run of `hashes` that is cached."""
         blocks = []

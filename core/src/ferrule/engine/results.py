@@ -71,7 +71,7 @@ def _report(
     has_scores = is_first and request.prompt_logprobs is not None and not sequence.unscored
     sequence.num_reported += len(token_ids)
     if reason:
-        scheduler.finish(sequence)
+        scheduler.finish(sequence, has_failed=reason == "error")
     elif not request.stream and request.logprobs is None:
         state.report_at[row] = job.max_len
     return Update(

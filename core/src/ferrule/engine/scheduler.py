@@ -39,11 +39,11 @@ class Scheduler:
         self.jobs[job.request.request_id] = job
         self._make_sample(job, BlockHashes(self._info.block_size, job.request.cache_salt))
 
-    def finish(self, sequence: Sequence) -> None:
+    def finish(self, sequence: Sequence, *, has_failed: bool = False) -> None:
         """End one sample, running or waiting. What is in flight for it will be ignored."""
         job = sequence.job
         if sequence.row is not None:
-            self._vacate(sequence.row)
+            self._vacate(sequence.row, has_failed=has_failed)
         del job.sequences[sequence.index]
         if not job.sequences:
             del self.jobs[job.request.request_id]
@@ -188,9 +188,12 @@ class Scheduler:
         heapq.heappush(self._waiting, (sequence.rank, sequence))
         self._stats.num_preemptions += 1
 
-    def _vacate(self, row: int) -> None:
+    def _vacate(self, row: int, *, has_failed: bool = False) -> None:
         """Generated blocks are hashed only here, which keeps that work out of decode steps."""
-        self._publish(row, self.rows.tokens(row)[: self.rows.num_computed[row]])
+        if has_failed:  # 0 * NaN is NaN, so a bad token can spoil those before it in its chunk
+            self.blocks.withdraw(row)
+        else:
+            self._publish(row, self.rows.tokens(row)[: self.rows.num_computed[row]])
         self.blocks.free(row)
         self.rows.remove(row)
 
