@@ -146,6 +146,12 @@ def test_bad_requests_leave_a_running_stream_untouched(smol):
             smol.llm_engine.add_request("bad", prompt, SamplingParams(**options))
     with pytest.raises(ValueError, match="in use"):
         smol.llm_engine.add_request("stream", "Hi", greedy())
+    for arrival_time in ("now", math.nan):
+        with pytest.raises(ValueError, match="arrival_time"):
+            smol.llm_engine.add_request("bad", "Hi", greedy(), arrival_time)
+    for request_ids in (5, ["stream", ["bad"]]):
+        with pytest.raises(ValueError, match="must be a string"):
+            smol.llm_engine.abort_request(request_ids)
     with pytest.raises(ValueError, match="LoRA"):
         smol.generate("Hi", lora_request=LoRARequest("a", 1, "path"))
     assert text + "".join(output.outputs[0].text for output in running) == " 5, 6, 7, 8,"

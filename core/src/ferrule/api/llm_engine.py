@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from ferrule.engine.engine import Engine
+from ferrule.text import checks
 from ferrule.text.checks import InputError
 from ferrule.text.prompts import PromptType, require
 
@@ -63,6 +64,8 @@ class LLMEngine:
         priority: int = 0,
     ) -> str:
         """Queue a request, or raise `ValueError` and change nothing. Low priorities go first."""
+        if arrival_time is not None:
+            arrival_time = checks.number("arrival_time", arrival_time, 0, checks.INT64_MAX)
         submission = self._prepare(
             request_id,
             prompt,
@@ -89,7 +92,10 @@ class LLMEngine:
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """They give no further output. Unknown ids are ignored."""
         core = self._core
-        for request_id in [request_ids] if isinstance(request_ids, str) else request_ids:
+        listed = [request_ids] if isinstance(request_ids, str) else request_ids
+        if not isinstance(listed, Iterable):
+            raise checks.invalid("request_ids", request_ids, "a string, or a list of them")
+        for request_id in [checks.text("a request id", each, may_be_empty=True) for each in listed]:
             with self._all_or_nothing():
                 core.abort(request_id)
                 self._outputs.abort(request_id)
