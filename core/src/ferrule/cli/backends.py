@@ -17,13 +17,17 @@ def _run(_: argparse.Namespace) -> int:
     candidates = discover()
     if not candidates:
         raise RuntimeError(f"no backend is installed; {HOW_TO_INSTALL}")
-    rows = [
-        (c.name, _status(c, c is candidates[0]), " ".join(c.reason.split())) for c in candidates
-    ]
-    print(format_table(("Backend", "Status", "Reason"), rows))
+    print(format_backends(candidates))
     if not any(c.record and c.record.priority >= 0 for c in candidates):
         print(f"\n--device auto has none to choose; {HOW_TO_INSTALL}")
     return 0
+
+
+def format_backends(candidates: list[Candidate]) -> str:
+    rows = [
+        (c.name, _status(c, c is candidates[0]), " ".join(c.reason.split())) for c in candidates
+    ]
+    return format_table(("Backend", "Status", "Reason"), rows)
 
 
 def _status(candidate: Candidate, is_best: bool) -> str:

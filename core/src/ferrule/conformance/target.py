@@ -1,12 +1,12 @@
 """The backend under test, with whatever of it is running."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -15,7 +15,7 @@ from ferrule.weights.source import ModelSource
 from ferrule.worker import warm_up
 from ferrule.worker.discovery import create_backend
 from ferrule.worker.protocol import WorkerConfig
-from ferrule.worker.resolve import dtype_name
+from ferrule.worker.resolve import check_option_names, dtype_name
 from ferrule.worker.worker import Worker
 
 from .check import Unsupported
@@ -39,8 +39,9 @@ class Launch(NamedTuple):
 class Target:
     """A backend, named as users name it. Start-up is slow, so the last engine is kept running."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, backend_options: Mapping[str, Any] | None = None) -> None:
         self.device = device
+        self.backend_options = dict(backend_options or {})
         self._cleanup = ExitStack()
         self._started: dict[Launch, Worker | Exception] = {}
         self._warnings: list[str] = []
@@ -57,11 +58,18 @@ class Target:
         self._cleanup.close()
 
 
-def open_backend(target: Target, *features: str, dtype: str | None = None) -> Backend:
+def open_backend(
+    target: Target,
+    *features: str,
+    dtype: str | None = None,
+    memory_utilization: float = _MEMORY_UTILIZATION,
+) -> Backend:
     """A fresh backend in place of whatever ran before, if it declares what a check needs."""
     target.close()
-    _, backend = create_backend(target.device, Options(memory_utilization=_MEMORY_UTILIZATION))
+    options = Options(memory_utilization=memory_utilization, backend_options=target.backend_options)
+    _, backend = create_backend(target.device, options)
     target._cleanup.callback(backend.close)
+    check_option_names(options, target.device, backend)
     if missing := [feature for feature in features if feature not in backend.features]:
         raise Unsupported(f"{target.device} does not declare the feature {missing[0]}")
     if dtype and getattr(torch, dtype) not in backend.dtypes:
@@ -130,6 +138,7 @@ def _start(target: Target, launch: Launch) -> Worker:
             enforce_eager=launch.enforce_eager,
             deterministic=launch.deterministic,
             memory_utilization=_MEMORY_UTILIZATION,
+            backend_options=target.backend_options,
         ),
         dtype=dtype,
         max_model_len=max_seq_blocks * block_size - 3,

@@ -43,12 +43,16 @@ def discover() -> list[Candidate]:
 
 
 def create_backend(device: str, options: Options) -> tuple[str, "Backend"]:
-    record = _choose(device, discover())
+    record = usable_record(device)
     return record.name, pkgutil.resolve_name(record.factory)(options)
 
 
+def usable_record(device: str) -> BackendRecord:
+    return _choose(device, discover())
+
+
 def find_record(device: str) -> BackendRecord:
-    """As `create_backend` chooses, but a named backend need not have its hardware."""
+    """As `usable_record`, but a named backend need not have its hardware."""
     candidates = discover()
     absent = (c.absent for c in candidates if c.name == device)
     return next(absent, None) or _choose(device, candidates)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ferrule.backend import Backend, Setup, StepLimits
+from ferrule.backend import Backend, Options, Setup, StepLimits
 from ferrule.models.family import Family
 
 from .protocol import WorkerConfig
@@ -22,7 +22,7 @@ class Resolved(NamedTuple):
 
 
 def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend) -> Resolved:
-    _check_option_names(config, device, backend)
+    check_option_names(config.options, device, backend)
     cache_groups = tuple(dict.fromkeys(spec.cache for spec in family.attention))
     needs = {
         "deterministic": config.options.deterministic,
@@ -89,8 +89,8 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _check_option_names(config: WorkerConfig, device: str, backend: Backend) -> None:
-    for name in config.options.backend_options:
+def check_option_names(options: Options, device: str, backend: Backend) -> None:
+    for name in options.backend_options:
         if name not in backend.option_names:
             known = sorted(backend.option_names)
             close = difflib.get_close_matches(str(name), known, 1)

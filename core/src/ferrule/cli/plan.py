@@ -1,0 +1,148 @@
+"""`ferrule plan`: whether a model fits a device, with neither at hand."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from typing import TYPE_CHECKING, Any
+
+from ferrule.api.engine_args import EngineArgs, worker_config
+from ferrule.text import checks
+
+from .bench.shapes import SHAPES
+from .flags import add_engine_flags, given_engine_options
+from .table import format_table
+
+if TYPE_CHECKING:
+    from ferrule.worker.forecast import Forecast, StepCost
+
+_UNITS = {"": 1, "B": 1} | {
+    f"{prefix}{infix}B": base**power
+    for power, prefix in enumerate("KMGT", 1)
+    for infix, base in (("", 1000), ("I", 1024))
+}
+
+
+def add_commands(commands: Any) -> None:
+    summary = "show whether a model fits a device, with neither the chip nor the weights"
+    parser = commands.add_parser("plan", help=summary, description=summary)
+    parser.add_argument(
+        "planned", nargs="?", metavar="MODEL", help="a folder or hub name; only its config is read"
+    )
+    parser.add_argument("--shape", choices=SHAPES, help="a well-known model's dimensions instead")
+    parser.add_argument(
+        "--device-memory",
+        required=True,
+        type=_size,
+        metavar="SIZE",
+        help="all the memory of one device, such as 96GiB or 80GB",
+    )
+    add_engine_flags(parser)
+    parser.set_defaults(run=_run)
+
+
+def _size(word: str) -> int:
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *([A-Z]*)", word.strip().upper())
+    size = int(float(found[1]) * _UNITS.get(found[2], 0)) if found else 0
+    if size < 2**20:  # most likely a number of gigabytes with its unit left out
+        raise argparse.ArgumentTypeError(
+            f"{checks.show(word)} is not a size of 1MiB or more; write it like 96GiB or 80GB"
+        )
+    return size
+
+
+def _run(args: argparse.Namespace) -> int:
+    options = given_engine_options(args)
+    names = [name for name in (args.planned, args.shape, options.get("model")) if name is not None]
+    if len(names) != 1:
+        raise ValueError("name one model: `ferrule plan MODEL ...`, or `--shape NAME` in its place")
+    config = worker_config(EngineArgs(**options | {"model": names[0]}))
+
+    from ferrule.models.config import ModelConfig
+    from ferrule.worker.forecast import forecast  # imports torch
+
+    if args.shape:
+        model = ModelConfig(args.shape, {**SHAPES[args.shape], **config.hf_overrides})
+    else:
+        model = ModelConfig.load(config.source, config.hf_overrides)
+    plan = forecast(config, model, args.device_memory)
+    fits, verdict = _verdict(plan, args.device_memory)
+    sections = _heading(names[0], plan), _steps(plan), _memory(plan, args.device_memory), verdict
+    print(*sections, sep="\n\n")
+    return 0 if fits else 1
+
+
+def _heading(name: str, plan: Forecast) -> str:
+    return (
+        f"{name} on {plan.device} in {_dtype(plan.setup.dtype)}: steps of up to "
+        f"{plan.setup.limits.max_num_tokens:,} tokens and {plan.max_num_seqs:,} sequences, "
+        f"blocks of {plan.setup.block_size} tokens"
+    )
+
+
+def _steps(plan: Forecast) -> str:
+    def row(number: int, step: StepCost) -> list[str]:
+        tensor = step.largest
+        return [
+            str(number) if step.is_compiled else "eager",
+            *(f"{size:,}" for size in step.shape),
+            _bytes(step.peak_bytes),
+            _bytes(tensor.nbytes),
+            f"{_dtype(tensor.dtype)}{list(tensor.shape)}",
+        ]
+
+    sizes = ("Tokens", "Seqs", "Query", "Context blocks", "All blocks")
+    header = ("Bucket", *sizes, "Temporaries", "Largest tensor", "")
+    return format_table(header, [row(*each) for each in enumerate(plan.steps, 1)], str.rjust)
+
+
+def _memory(plan: Forecast, memory_bytes: int) -> str:
+    share = plan.setup.options.memory_utilization
+    rows = {
+        "Device": memory_bytes,
+        f"The engine's share ({share:g})": int(memory_bytes * share),
+        "  Weights": plan.weight_bytes,
+        "  Sampler state": plan.state_bytes,
+        "  Largest step": plan.peak_bytes,
+        "  Kept by the backend": plan.reserve_bytes,
+        "  KV cache": plan.cache_bytes,
+    }
+    return format_table(("Memory", ""), [(k, _bytes(v)) for k, v in rows.items()], str.rjust)
+
+
+def _verdict(plan: Forecast, memory_bytes: int) -> tuple[bool, str]:
+    num_tokens, limit = plan.num_blocks * plan.setup.block_size, plan.max_model_len
+    if not plan.steps:
+        return False, (
+            "It does not start: every bucket is above the token budget. "
+            "Raise --max-num-batched-tokens."
+        )
+    if not plan.num_blocks and plan.cache_was_given:
+        return False, (
+            f"It does not start: the KV cache needs at least {_bytes(2 * plan.block_bytes)}. "
+            "Raise --kv-cache-memory-bytes."
+        )
+    if not plan.num_blocks:
+        if plan.weight_bytes > memory_bytes:
+            return False, "It does not fit: the weights alone are larger than the device."
+        return False, (
+            "It does not fit: no room is left for a KV cache. Raise --gpu-memory-utilization, "
+            "or lower --max-num-batched-tokens or --max-num-seqs."
+        )
+    if (excess := plan.other_bytes + plan.cache_bytes - memory_bytes) > 0:
+        return False, f"It does not fit: the KV cache that was asked for is {_bytes(excess)} over."
+    capacity = (
+        f"It fits. KV capacity: {num_tokens:,} tokens in {plan.num_blocks:,} blocks, "
+        f"enough for {num_tokens / limit:.1f} contexts of {limit:,} tokens."
+    )
+    return True, capacity + " Longer requests will be refused." * (num_tokens < limit)
+
+
+def _bytes(num_bytes: int) -> str:
+    from ferrule.worker.warm_up import format_bytes
+
+    return format_bytes(num_bytes)
+
+
+def _dtype(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,249 @@
+"""What start-up would arrive at, found by going through it on tensors that have no data."""
+
+import pkgutil
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from ferrule.backend import (
+    Attention,
+    Backend,
+    BackendRecord,
+    Buckets,
+    CacheSpec,
+    Decoder,
+    Graphs,
+    Memory,
+    Options,
+    Sampler,
+    Setup,
+    Shape,
+    Transfers,
+    Unavailable,
+)
+from ferrule.backend.layout import Ints
+from ferrule.models.config import ModelConfig
+from ferrule.models.family import Family
+from ferrule.models.zoo import find_family, load_decoder
+
+from .discovery import find_record
+from .protocol import WorkerConfig
+from .resolve import resolve
+from .runner import Runner
+from .warm_up import planned_buckets, size_cache
+from .worker import _lower
+
+_NO_DATA = torch.device("meta")
+
+
+class StepCost(NamedTuple):
+    shape: Shape
+    is_compiled: bool
+    peak_bytes: int
+    largest: Tensor
+    """The largest temporary, which has no data."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast:
+    device: str
+    setup: Setup
+    max_model_len: int
+    max_num_seqs: int
+    weight_bytes: int
+    state_bytes: int
+    """What the sampler and the other parts keep between steps."""
+    peak_bytes: int
+    reserve_bytes: int
+    block_bytes: int
+    num_blocks: int
+    """0 if there is no room for a cache."""
+    cache_was_given: bool
+    steps: list[StepCost]
+
+    @property
+    def cache_bytes(self) -> int:
+        return (self.num_blocks + 1) * self.block_bytes if self.num_blocks else 0
+
+    @property
+    def other_bytes(self) -> int:
+        return self.weight_bytes + self.state_bytes + self.peak_bytes + self.reserve_bytes
+
+
+@torch.no_grad()
+def forecast(config: WorkerConfig, model: ModelConfig, memory_bytes: int) -> Forecast:
+    record, family = find_record(config.device), find_family(model)
+    backend = _create(record, config.options, memory_bytes)
+    try:
+        setup, max_model_len, max_num_seqs = resolve(config, family, record.name, backend)
+        setup = replace(setup, device=_NO_DATA)
+        parts = _Parts(backend, has_planner=bool(record.planner))
+        with _Allocations() as weights:
+            decoder = load_decoder(family, _Shapes(), setup)
+        weight_bytes = weights.live_bytes
+        short = _lower(_shorten(decoder, family), parts, setup)
+        layers = [spec.cache for spec in family.attention]
+        with _Allocations() as state:
+            runner = Runner(parts, setup, short, layers)
+
+        buckets = planned_buckets(runner)
+        steps = _costs(runner, buckets)
+        peak_bytes = max((step.peak_bytes for step in steps), default=0)
+        free = int(memory_bytes * config.options.memory_utilization)
+        free -= weight_bytes + state.live_bytes
+        reserve_bytes = backend.memory(setup).planned_reserve_bytes(max(free, 0), peak_bytes)
+        memory = _Known(setup, free, peak_bytes, reserve_bytes)
+        try:
+            num_blocks, _ = size_cache(runner, memory, buckets, config)
+        except ValueError:
+            num_blocks = 0
+        return Forecast(
+            device=record.name,
+            setup=setup,
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            weight_bytes=weight_bytes,
+            state_bytes=state.live_bytes,
+            peak_bytes=peak_bytes,
+            reserve_bytes=reserve_bytes,
+            block_bytes=runner.bytes_per_block,
+            num_blocks=num_blocks,
+            cache_was_given=bool(config.num_blocks or config.kv_cache_bytes),
+            steps=steps,
+        )
+    finally:
+        backend.close()
+
+
+def _create(record: BackendRecord, options: Options, memory_bytes: int) -> Backend:
+    try:
+        if record.planner:
+            return pkgutil.resolve_name(record.planner)(options, memory_bytes)
+        return pkgutil.resolve_name(record.factory)(options)
+    except (ImportError, Unavailable) as error:
+        way_out = "install that" if record.planner else "ask its makers for a planner"
+        raise RuntimeError(f"cannot plan for {record.name} here: {error}; {way_out}") from error
+
+
+def _shorten(decoder: Decoder, family: Family) -> Decoder:
+    """Layers of one kind have the same temporaries, so one of each will do, and the last."""
+    kept = {*map(family.attention.index, family.attention), len(decoder.blocks) - 1}
+    decoder.blocks = nn.ModuleList(decoder.blocks[index] for index in sorted(kept))
+    return decoder
+
+
+def _costs(runner: Runner, buckets: Buckets) -> list[StepCost]:
+    def cost(shape: Shape, *, is_compiled: bool) -> StepCost:
+        with _Allocations() as step:
+            runner.rehearse(shape)
+        return StepCost(shape, is_compiled, step.peak_bytes, step.largest)
+
+    runner.allocate_cache(0)
+    steps = [cost(shape, is_compiled=True) for shape in buckets.shapes]
+    largest = runner.setup.limits.shape(runner.setup.limits.max_num_tokens)
+    if buckets.eager and largest not in buckets.shapes:
+        steps.append(cost(largest, is_compiled=False))
+    return steps
+
+
+class _Parts(Backend):
+    """A planner's own parts. An ordinary backend's would compute, so portable ones stand in."""
+
+    def __init__(self, backend: Backend, *, has_planner: bool) -> None:
+        super().__init__(backend.options)
+        self._backend = backend
+        self._computer = backend if has_planner else Backend(backend.options)
+
+    def lower(self, module: nn.Module, setup: Setup) -> nn.Module:
+        return self._computer.lower(module, setup)
+
+    def attention(self, setup: Setup) -> Attention:
+        own = self._backend.attention(setup)
+        return own if self._computer is self._backend else _SizedAttention(own)
+
+    def graphs(self, setup: Setup) -> Graphs:
+        return self._backend.graphs(setup)
+
+    def sampler(self, setup: Setup) -> Sampler:
+        return self._computer.sampler(setup)
+
+    def transfers(self, setup: Setup) -> Transfers:
+        return _NoTransfers(setup)
+
+
+class _SizedAttention(Attention):
+    def __init__(self, real: Attention) -> None:
+        super().__init__(real.setup)
+        self._real = real
+
+    def bytes_per_block(self, spec: CacheSpec) -> int:
+        return self._real.bytes_per_block(spec)
+
+
+class _NoTransfers(Transfers):
+    def upload(self, arrays: Sequence[Ints]) -> Tensor:
+        return torch.empty(sum(array.size for array in arrays), dtype=torch.int32, device=_NO_DATA)
+
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[NDArray[Any]]]:
+        return list
+
+
+class _Known(Memory):
+    def __init__(self, setup: Setup, free: int, peak: int, reserve: int) -> None:
+        super().__init__(setup)
+        self._free, self._peak, self._reserve = free, peak, reserve
+
+    def free_bytes(self) -> int:
+        return self._free
+
+    def peak_bytes(self, run: Callable[[], None]) -> int:
+        return self._peak
+
+    def reserve_bytes(self) -> int:
+        return self._reserve
+
+
+class _Shapes:
+    """A checkpoint with every tensor that a model asks for, and none that it can do without."""
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        return torch.empty(shape, device=_NO_DATA)
+
+    def check_all_taken(self, but: str) -> None:
+        pass
+
+
+class _Allocations(TorchDispatchMode):
+    """Follows the storage that operations make on the meta device, until it is freed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live_bytes = self.peak_bytes = 0
+        self.largest = torch.empty(0, device=_NO_DATA)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        given = [t.untyped_storage() for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, Tensor) and tensor.is_meta:
+                storage = tensor.untyped_storage()
+                if not any(storage is each for each in given):
+                    self._add(storage.nbytes())
+                    weakref.finalize(storage, self._add, -storage.nbytes())
+                    if tensor.nbytes > self.largest.nbytes:
+                        self.largest = tensor.new_empty(tensor.shape)
+        return result
+
+    def _add(self, num_bytes: int) -> None:
+        self.live_bytes += num_bytes
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
