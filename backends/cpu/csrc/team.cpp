@@ -1,7 +1,10 @@
 #include "team.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <chrono>
+#include <new>
 
 namespace ferrule {
 namespace {
@@ -39,20 +42,46 @@ Index take(std::atomic<uint64_t>& tasks, bool first) {
   return -1;
 }
 
+// How many forks lie between this process and the one that made the first team.
+uint64_t fork_depth() {
+  static uint64_t depth = 0;
+  [[maybe_unused]] static int once = pthread_atfork(nullptr, nullptr, [] { ++depth; });
+  return depth;
+}
+
 }  // namespace
 
-Team::Team(Index size) : members_(std::clamp<Index>(size, 1, kMaxThreads)) {
+Team::Team(Index size)
+    : members_(std::clamp<Index>(size, 1, kMaxThreads)), fork_depth_(fork_depth()) {
   require(size == this->size(), "a team has from 1 to ", kMaxThreads, " threads, not ", size);
   try {
-    for (Index thread = 1; thread < size; ++thread)
-      threads_.emplace_back(&Team::serve, this, thread);
+    start();
   } catch (...) {
     dismiss();
     throw;
   }
 }
 
+void Team::start() {
+  for (Index thread = 1; thread < size(); ++thread)
+    threads_.emplace_back(&Team::serve, this, thread);
+}
+
+// A forked child has none of the threads, only the traces that they left. To join or destroy those
+// would wait for ever, so they are built over. Returns whether that was needed.
+bool Team::recover_from_fork() {
+  if (fork_depth_ == fork_depth()) return false;
+  fork_depth_ = fork_depth();
+  new (&threads_) std::vector<std::thread>;
+  new (&mutex_) std::mutex;
+  new (&wake_) std::condition_variable;
+  num_asleep_ = 0;
+  for (Member& member : members_) member.is_in_job = false;
+  return true;
+}
+
 void Team::dismiss() {
+  recover_from_fork();
   {
     std::lock_guard lock(mutex_);
     is_dismissed_ = true;
@@ -64,6 +93,7 @@ void Team::dismiss() {
 }
 
 void Team::run_job(Index num_tasks, Call call, void* body) {
+  if (recover_from_fork() && !is_dismissed_) start();
   call_ = call, body_ = body, num_working_ = std::min(size(), num_tasks);
   for (Index i = 0; i < num_working_; ++i) {
     uint64_t first = num_tasks * i / num_working_, end = num_tasks * (i + 1) / num_working_;

@@ -43,6 +43,8 @@ class Team {
     std::atomic<bool> is_in_job{false};
   };
 
+  void start();
+  bool recover_from_fork();
   void run_job(Index num_tasks, Call call, void* body);
   void work(Index thread);
   void serve(Index thread);
@@ -52,6 +54,7 @@ class Team {
   std::vector<std::thread> threads_;
   std::mutex mutex_;
   std::condition_variable wake_;
+  uint64_t fork_depth_;  // of the process that the three above belong to
 
   alignas(128) std::atomic<uint64_t> phase_{0};  // odd while a job is open
   Call call_ = nullptr;

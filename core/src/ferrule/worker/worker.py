@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import time
 import traceback
 from collections.abc import Callable
@@ -24,6 +25,9 @@ from .runner import Runner
 from .warm_up import compile_buckets, format_bytes, planned_buckets, size_cache
 
 logger = logging.getLogger(__name__)
+
+# Loading a model starts PyTorch's OpenMP threads, which a forked child would wait for in vain.
+os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 class Worker:
