@@ -108,6 +108,16 @@ def test_an_explicit_cache_size_includes_the_spare_block(start):
     assert start(kv_cache_bytes=10 * BLOCK_BYTES).info.num_blocks == 9
 
 
+def test_an_explicit_cache_size_is_checked_against_the_memory_and_int32(start, caplog):
+    start(with_memory(free=4 * BLOCK_BYTES), num_blocks=4)
+    assert "may run out" not in caplog.text
+    start(with_memory(free=4 * BLOCK_BYTES), num_blocks=5)
+    assert "override asks for a KV cache of 40.0 KiB and 32.0 KiB is free" in caplog.text
+    for size in ({"num_blocks": 2**27}, {"kv_cache_bytes": 2**62}):
+        with pytest.raises(ValueError, match="blocks and the limit is 134,217,727"):
+            start(**size)
+
+
 def test_buckets_above_the_budget_or_that_fail_are_named_and_left_out(start, caplog):
     shapes = [(1, 1, 1, 4, 4), (8, 1, 8, 4, 4), (16, 1, 16, 4, 4), (200, 1, 200, 4, 4)]
     engine = start(with_buckets(shapes, fails=lambda bucket: bucket.num_tokens == 16))

@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 # No more cache is made than this many full contexts, or than `max_num_seqs` of them if higher.
 _MIN_CACHED_CONTEXTS = 256
+_MAX_SLOTS = 2**31  # they are numbered in int32
 
 
 def planned_buckets(runner: Runner) -> Buckets:
@@ -31,6 +32,7 @@ def size_cache(
 ) -> tuple[int, Buckets]:
     """The number of blocks, and the buckets that it leaves room for."""
     if config.num_blocks:
+        _check_size(runner, memory, config.num_blocks, "num_gpu_blocks_override")
         return config.num_blocks, buckets
     if config.kv_cache_bytes:
         cache_bytes, way_out = config.kv_cache_bytes, "raise kv_cache_memory_bytes"
@@ -50,6 +52,7 @@ def size_cache(
             f"and would get {format_bytes(cache_bytes)}: {way_out}"
         )
     if config.kv_cache_bytes:
+        _check_size(runner, memory, num_blocks, "kv_cache_memory_bytes")
         return num_blocks, buckets
     limits = runner.setup.limits
     enough = max(limits.max_num_seqs, _MIN_CACHED_CONTEXTS) * limits.max_seq_blocks
@@ -88,6 +91,21 @@ def format_bytes(num_bytes: int) -> str:
         if num_bytes >= size or unit == "KiB"
     )
     return f"{num_bytes / size:.1f} {unit}"
+
+
+def _check_size(runner: Runner, memory: Memory, num_blocks: int, argument: str) -> None:
+    """A device may promise memory that it lacks, and fail only once cached prefixes fill it."""
+    most = _MAX_SLOTS // runner.setup.block_size - 1
+    if num_blocks > most:
+        raise ValueError(
+            f"{argument} asks for {num_blocks:,} KV cache blocks and the limit is {most:,}; "
+            "lower it, or leave it out"
+        )
+    if (wanted := num_blocks * runner.bytes_per_block) > (free := memory.free_bytes()):
+        logger.warning(
+            f"{argument} asks for a KV cache of {format_bytes(wanted)} and {format_bytes(free)} "
+            "is free, so memory may run out: lower it, or leave it out"
+        )
 
 
 def _compile(runner: Runner, shapes: Iterable[Shape]) -> list[Shape]:
