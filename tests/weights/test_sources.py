@@ -6,6 +6,9 @@ import pytest
 import torch
 from huggingface_hub import constants
 
+from ferrule.models.config import ModelConfig
+from ferrule.weights.source import ModelSource
+
 
 def edit_config(folder, **fields):
     path = folder / "config.json"
@@ -83,7 +86,7 @@ def test_a_model_that_does_not_exist(load, name, message):
         load(name)
 
 
-def test_a_downloaded_model_loads_offline(folder, load, offline_hub):
+def test_a_downloaded_model_loads_offline(folder, load, offline_hub, caplog):
     expected, commit = load(folder), "0" * 40
     repository = offline_hub / "models--owner--tiny"
     for part in ("refs", "snapshots"):
@@ -91,3 +94,13 @@ def test_a_downloaded_model_loads_offline(folder, load, offline_hub):
     (repository / "refs/main").write_text(commit)
     folder.rename(repository / "snapshots" / commit)
     torch.testing.assert_close(load("owner/tiny"), expected)
+    assert not caplog.text
+    assert ModelSource("owner/tiny").json("generation_config.json") is None
+    assert "generation_config.json of 'owner/tiny' is not cached" in caplog.text
+
+
+def test_a_misspelt_override_gets_a_suggestion(folder, caplog):
+    ModelConfig.load(ModelSource(str(folder)), {"num_hiden_layers": 1, "rope_scaling": None})
+    assert caplog.messages == [
+        "hf_overrides has the new key 'num_hiden_layers'; did you mean 'num_hidden_layers'?"
+    ]

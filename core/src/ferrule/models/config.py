@@ -1,10 +1,14 @@
 """A model's config.json, read without transformers, whose import takes seconds."""
 
+import logging
 import math
 from collections.abc import Mapping
+from difflib import get_close_matches
 from typing import Any
 
 from ferrule.weights.source import ModelSource
+
+logger = logging.getLogger(__name__)
 
 ROPE_UNSCALED = ("rope_theta", "partial_rotary_factor")
 _ROPE_NESTED = ("rope_parameters", "rope_scaling")
@@ -30,6 +34,9 @@ class ModelConfig:
             raise FileNotFoundError(
                 f"{source.name!r} has no config.json; pass the folder that a model was saved to"
             )
+        for key in overrides.keys() - fields.keys():
+            for meant in get_close_matches(str(key), fields, n=1, cutoff=0.9):
+                logger.warning("hf_overrides has the new key %r; did you mean %r?", key, meant)
         return cls(source.name, {**fields, **overrides, **_overridden_rope(fields, overrides)})
 
     def get(self, key: str, default: Any = None) -> Any:

@@ -1,10 +1,13 @@
 """Finding a model's files, in a folder or on the Hugging Face hub. Nothing here imports torch."""
 
 import json
+import logging
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
+
+logger = logging.getLogger(__name__)
 
 _WEIGHT_FILES = {
     "auto": ("model.safetensors", "pytorch_model.bin"),
@@ -89,8 +92,10 @@ class ModelSource:
                 f"model {self.name!r} is not a folder, nor a hub name like 'owner/model'"
             ) from error
         except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
-            # Offline, an optional file that was never fetched looks just like a missing one.
             if isinstance(error, errors.EntryNotFoundError) and filename != "config.json":
+                # Out of reach, an optional file that was never fetched looks like a missing one.
+                if isinstance(error, errors.LocalEntryNotFoundError):
+                    self._warn_if_unknown(filename)
                 return None
             raise FileNotFoundError(
                 f"model {self.name!r} is not a folder, and its {filename} could not be fetched "
@@ -98,3 +103,15 @@ class ModelSource:
                 "network, and pass hf_token for a private or gated model"
             ) from error
         return Path(path)
+
+    def _warn_if_unknown(self, filename: str) -> None:
+        """Weights are exempt: if none is found, that is an error anyway."""
+        from huggingface_hub import try_to_load_from_cache
+
+        is_known = try_to_load_from_cache(self.name, filename, self.download_dir, self.revision)
+        if not is_known and not filename.startswith(_WEIGHT_FILES["auto"]):
+            logger.warning(
+                "The hub is out of reach and %s of %r is not cached: going on as if it had none",
+                filename,
+                self.name,
+            )
