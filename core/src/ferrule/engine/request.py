@@ -46,8 +46,7 @@ class TokenLogprobs(NamedTuple):
     top_logprobs: list[float]
 
 
-@dataclass(slots=True)
-class Update:
+class Update(NamedTuple):
     """What one sample gained since its last update."""
 
     request_id: str
