@@ -1,5 +1,6 @@
 """Typed messages between two processes, as MessagePack over a socket that only they hold."""
 
+import select
 import socket
 import struct
 import threading
@@ -90,7 +91,7 @@ class Channel(Generic[_Message]):
             messages.append(self._decoder.decode(received[_LENGTH.size : end]))
             del received[:end]
 
-    def _send_what_fits(self, frame: bytearray) -> int:
+    def _send_what_fits(self, frame: bytearray | memoryview) -> int:
         try:
             return self._socket.send(frame, socket.MSG_DONTWAIT)
         except BlockingIOError:
@@ -99,9 +100,14 @@ class Channel(Generic[_Message]):
             return len(frame)
 
     def _send_backlog(self) -> None:
+        """Not `sendall`: an event loop that watches the socket may have made it non-blocking."""
+        writable = select.poll()
+        with suppress(ValueError):  # it is closed already
+            writable.register(self._socket, select.POLLOUT)
         while True:
-            with suppress(OSError):
-                self._socket.sendall(self._backlog[0])
+            rest = self._backlog[0]
+            while rest := rest[self._send_what_fits(rest) :]:
+                writable.poll()
             with self._lock:
                 self._backlog.popleft()
                 if not self._backlog:
