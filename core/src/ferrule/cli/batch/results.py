@@ -10,7 +10,7 @@ import os
 import re
 import shutil
 from codecs import BOM_UTF8
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple, NoReturn, Self
@@ -40,6 +40,7 @@ class Results:
         self._path, self._settings_key = path, settings_key
         self._file = _open_locked(path)
         self._spans: dict[int, _Span] = {}  # by the input's line
+        self._is_bare = False  # whether the file is known to hold those rows and nothing else
         self.num_dropped = 0
 
     def __enter__(self) -> Self:
@@ -57,10 +58,12 @@ class Results:
     def resume(self, lines_by_key: Mapping[str, int]) -> None:
         """Keep the answers. Error rows and a torn last row are dropped, to be made again."""
         self._file.seek(0)
-        end = 0
+        end, self._is_bare = 0, True
         for number, raw in enumerate(self._file, start=1):
             start, end = end, end + len(raw)
-            if not (data := raw.removeprefix(BOM_UTF8).strip(b"\0 \t\r\n")):
+            data = raw.removeprefix(BOM_UTF8).strip(b"\0 \t\r\n")  # a power cut can leave zeros
+            self._is_bare &= bool(data) and raw == data + b"\n"
+            if not data:
                 continue
             settings_key, key, row = _identify(data)
             if not row and not raw.endswith(b"\n") and self._may_begin_a_row(data):
@@ -78,6 +81,7 @@ class Results:
                 self._refuse(f"its line {number} answers {checks.show(row.get('custom_id'))} again")
             else:
                 self._spans[lines_by_key[key]] = _Span(start + raw.index(data), len(data))
+        self._is_bare &= not self.num_dropped
 
     def add_reply(self, request: Request, body: dict[str, Any]) -> None:
         self._add(request, (200, body), None)
@@ -93,23 +97,28 @@ class Results:
     def settle(self) -> None:
         """Leave just the known rows, in the input's order. A crash leaves the old file or this."""
         lines = sorted(self._spans)
-        packed = dict(zip(lines, _pack(self._spans[line] for line in lines), strict=True))
-        num_bytes = sum(span.size + 1 for span in packed.values())
-        if packed == self._spans and self._file.seek(0, os.SEEK_END) == num_bytes:
+        is_empty = self._file.seek(0, os.SEEK_END) == 0
+        if is_empty or (self._is_bare and lines == list(self._spans)):
             os.fsync(self._file.fileno())
-            return
-        path = self._path.resolve()
+        else:
+            self._rewrite(lines)
+        self._is_bare = True
+
+    def _rewrite(self, lines: list[int]) -> None:
+        path, spans = self._path.resolve(), {}
         draft_path = path.with_name(f".{path.name}.ferrule-draft")
         draft_path.unlink(missing_ok=True)
         draft = _open_locked(draft_path)
         try:
             shutil.copymode(path, draft_path)
-            for start, size in map(self._spans.__getitem__, lines):
+            for line in lines:
+                start, size = self._spans[line]
+                spans[line] = _Span(draft.tell(), size)
                 draft.write(os.pread(self._file.fileno(), size, start) + b"\n")
             draft.flush()
             os.fsync(draft.fileno())
             draft_path.replace(path)
-            self._file, self._spans, draft = draft, packed, self._file
+            self._file, self._spans, draft = draft, spans, self._file
         finally:
             draft_path.unlink(missing_ok=True)
             draft.close()
@@ -165,13 +174,6 @@ def _identify(data: bytes) -> tuple[str | None, str | None, Any]:
         if match := _ROW_ID.fullmatch(row["id"]):
             return match[1], match[2], row
     return None, None, row
-
-
-def _pack(spans: Iterable[_Span]) -> Iterable[_Span]:
-    start = 0
-    for _, size in spans:
-        yield _Span(start, size)
-        start += size + 1
 
 
 def _error(line: int, code: str, message: str, parameter: str | None) -> dict[str, Any]:

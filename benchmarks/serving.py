@@ -1,0 +1,161 @@
+"""What serving costs: `ferrule bench serve` over `ferrule bench`, on one shape and workload.
+
+    python benchmarks/serving.py llama-3.1-8b [--out FOLDER] [ENGINE FLAGS]
+
+The server runs first, on loopback, and has ended before the offline engine starts. It gets a
+tokenizer of made-up words, so that it pays for text as a real one does; the offline run makes none.
+"""
+
+import argparse
+import itertools
+import json
+import socket
+import string
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+from signal import SIGTERM, signal
+
+import psutil
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from ferrule.cli.bench.shapes import SHAPES, write_shape
+
+EXIT_SECONDS = 10
+LOG_TAIL_CHARS = 2500
+
+
+class StageError(Exception):
+    pass
+
+
+def say(message):
+    print(f"[{time.time() - psutil.Process().create_time():5.1f} s] {message}", flush=True)
+
+
+def write_tokenizer(folder, vocab_size):
+    """Byte-level like Llama 3's, with a piece for every id."""
+    words = ("Ġ" + "".join(word) for word in itertools.product(string.ascii_lowercase, repeat=4))
+    pieces = itertools.chain(sorted(pre_tokenizers.ByteLevel.alphabet()), words)
+    tokenizer = Tokenizer(models.BPE(dict(zip(pieces, range(vocab_size), strict=False)), []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+
+
+@contextmanager
+def ferrule(log, *words, stdout=None):
+    """A running command. Neither it nor its children outlive the block."""
+    command = [sys.executable, "-m", "ferrule", *map(str, words)]
+    print("$", *command, file=log, flush=True)
+    child = psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=stdout or log, stderr=log)
+    try:
+        yield child
+    finally:
+        if child.poll() is None:
+            family = [child, *child.children(recursive=True)]
+            child.terminate()
+            for process in psutil.wait_procs(family, EXIT_SECONDS)[1]:
+                say(f"process {process.pid} was still there {EXIT_SECONDS} s after SIGTERM")
+                with suppress(psutil.Error):
+                    process.kill()
+            psutil.wait_procs(family, EXIT_SECONDS)
+
+
+def bench(args, log, report_path, *words):
+    """Prints the command's tables, and gives its JSON report."""
+    words += ("--workloads", args.workload, "--json", report_path)
+    words += ("--repeats", args.repeats) if args.repeats else ()
+    with ferrule(log, "bench", *words, stdout=sys.stdout) as child:
+        try:
+            status = child.wait(args.timeout)
+        except psutil.TimeoutExpired:
+            raise StageError(f"the benchmark was not done in {args.timeout:g} s") from None
+    if status:
+        raise StageError(f"the benchmark ended with status {status}")
+    return json.loads(report_path.read_text())
+
+
+def wait_until_healthy(server, port, timeout):
+    deadline = time.monotonic() + timeout
+    while server.poll() is None:
+        connection = HTTPConnection("127.0.0.1", port, timeout=1)
+        with suppress(OSError, HTTPException), closing(connection):
+            connection.request("GET", "/health")
+            if connection.getresponse().status == 200:
+                return
+        if time.monotonic() > deadline:
+            raise StageError(f"the server was not ready in {timeout:g} s")
+        time.sleep(0.1)
+    raise StageError(f"the server ended with status {server.returncode} while it started")
+
+
+def served(args, engine_flags, log, folder):
+    options = write_shape(args.shape, folder)
+    write_tokenizer(folder, SHAPES[args.shape]["vocab_size"])
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    words = ["serve", options.pop("model"), *(f"--{k}={v}" for k, v in options.items())]
+    words += ["--served-model-name", args.shape, "--host", "127.0.0.1", "--port", port]
+    with ferrule(log, *words, *engine_flags) as server:
+        wait_until_healthy(server, port, args.timeout)
+        say("the server is ready")
+        began, cpu_began = time.monotonic(), sum(server.cpu_times()[:2])
+        url = f"http://127.0.0.1:{port}"
+        report = bench(args, log, folder / "served.json", "serve", "--base-url", url)
+        with suppress(psutil.Error):
+            cpu_seconds = sum(server.cpu_times()[:2]) - cpu_began
+            say(
+                f"the front end used {cpu_seconds:.1f} s of CPU in {time.monotonic() - began:.1f} s"
+            )
+    if report["results"][0]["wrong_length"]:
+        raise StageError("the server did not do the offline work")
+    return report, report["results"][0]["tokens_per_second"]
+
+
+def offline(args, engine_flags, log, folder):
+    report = bench(args, log, folder / "offline.json", "--shape", args.shape, *engine_flags)
+    return report, report["results"][0]["ferrule"]["tokens_per_second"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0], allow_abbrev=False)
+    add = parser.add_argument
+    add("shape", choices=SHAPES)
+    add("--workload", default="mixed")
+    add("--repeats", type=int, help="as for `ferrule bench`")
+    add("--offline", type=float, metavar="TOKENS_A_SECOND", help="if known: skips the offline run")
+    add("--timeout", type=float, default=120, help="seconds for a start-up, and for a benchmark")
+    add("--out", type=Path, help="a folder that keeps serving-SHAPE.log and serving-SHAPE.json")
+    args, engine_flags = parser.parse_known_args()
+    signal(SIGTERM, lambda *_: sys.exit(128 + SIGTERM))
+
+    reports, rates = {}, {"offline": args.offline} if args.offline else {}
+    with tempfile.TemporaryDirectory(prefix="ferrule-serving-") as scratch:
+        out = args.out or Path(scratch)
+        out.mkdir(parents=True, exist_ok=True)
+        log_path = out / f"serving-{args.shape}.log"
+        with log_path.open("a") as log:
+            for stage in (served,) if args.offline else (served, offline):
+                name = stage.__name__
+                say(f"{args.shape}, {name}")
+                try:
+                    reports[name], rates[name] = stage(args, engine_flags, log, Path(scratch))
+                except StageError as error:
+                    tail = log_path.read_text(errors="replace")[-LOG_TAIL_CHARS:]
+                    say(f"FAILED: {error}. The log ends:\n{tail}")
+                    return 1
+                (out / f"serving-{args.shape}.json").write_text(json.dumps(reports, indent=2))
+    say(
+        f"{args.shape}, {args.workload}: {rates['served']:,.0f} tokens a second served, "
+        f"{rates['offline']:,.0f} offline: {rates['served'] / rates['offline']:.1%}"
+    )
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
