@@ -54,7 +54,8 @@ class _Tally(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        if not op.is_view and not op._schema.is_mutable:
+        is_view = op.is_view or op.__name__.startswith("_unsafe_view")
+        if not is_view and not op._schema.is_mutable:
             for tensor in tree_leaves(result):
                 if isinstance(tensor, Tensor):
                     self._add(tensor.nbytes)
