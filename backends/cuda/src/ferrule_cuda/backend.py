@@ -21,7 +21,9 @@ def step_limits(memory_bytes: int) -> tuple[int, int]:
 
 
 def planned(options: Options, memory_bytes: int) -> PlannedBackend:
-    return PlannedBackend(options, step_limits(memory_bytes))
+    """A large GPU is taken for a Hopper, the only kind that has FP8 and products of ours."""
+    is_hopper = memory_bytes >= _LARGE_GPU_BYTES
+    return PlannedBackend(options, step_limits(memory_bytes), is_hopper=is_hopper)
 
 
 class CudaBackend(TritonBackend):

@@ -12,7 +12,7 @@ from .chip import Chip, Launcher
 from .graphs import shapes
 from .memory import graph_bytes
 
-_ANY_CHIP = Chip(num_cores=128)  # the count moves only a few megabytes of attention's parts
+_NUM_CORES = 128  # the count moves only a few megabytes of temporaries
 
 Reserve = Callable[[Setup, int], int]
 """What to keep for warm-up, given the peak of the largest step."""
@@ -28,9 +28,10 @@ class PlannedBackend(TritonBackend):
         reserve: Reserve = graph_bytes,
         *,
         captures: bool = True,
+        is_hopper: bool = False,
     ) -> None:
-        super().__init__(options, _ANY_CHIP)
-        self.launch, self._reserve = _NoLaunches(_ANY_CHIP), reserve
+        super().__init__(options, Chip(num_cores=_NUM_CORES, is_hopper=is_hopper))
+        self.launch, self._reserve = _NoLaunches(self.launch.chip), reserve
         self.max_num_batched_tokens, self.max_num_seqs = step_limits
         self._captures = captures and not options.enforce_eager
 

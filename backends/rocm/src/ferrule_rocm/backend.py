@@ -1,0 +1,81 @@
+import weakref
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from ferrule.backend import Attention, Graphs, Memory, Options, Setup, Transfers
+
+from ._gpu.backend import TritonBackend
+from ._gpu.chip import Chip
+from ._gpu.planning import PlannedBackend
+from ._gpu.transfers import PinnedTransfers
+from .graphs import HipGraphs
+from .launch import AmdAttention, AmdLauncher
+from .memory import HipMemory, warm_up_bytes
+from .plugin import SUPPORTED, is_supported
+
+_LARGE_GPU_BYTES = 60 * 2**30
+
+
+class Gpu(NamedTuple):
+    device: torch.device
+    arch: str
+    num_cores: int
+    memory_bytes: int
+    is_integrated: bool = False
+
+
+def current_gpu() -> Gpu:
+    """A ROCm build of torch calls its devices "cuda"."""
+    device = torch.device("cuda", torch.cuda.current_device())
+    gpu = torch.cuda.get_device_properties(device)
+    arch = gpu.gcnArchName.partition(":")[0]  # as in "gfx942:sramecc+:xnack-"
+    return Gpu(device, arch, gpu.multi_processor_count, gpu.total_memory, bool(gpu.is_integrated))
+
+
+def step_limits(memory_bytes: int) -> tuple[int, int]:
+    """The default tokens and sequences in a step."""
+    return (16384, 1024) if memory_bytes >= _LARGE_GPU_BYTES else (4096, 256)
+
+
+def planned(options: Options, memory_bytes: int) -> PlannedBackend:
+    return PlannedBackend(options, step_limits(memory_bytes), warm_up_bytes)
+
+
+class RocmBackend(TritonBackend):
+    overlap = 1
+    _open: ClassVar[weakref.WeakSet["RocmBackend"]] = weakref.WeakSet()
+
+    def __init__(self, options: Options) -> None:
+        gpu = self._gpu = current_gpu()
+        if not is_supported(gpu.arch):
+            raise RuntimeError(
+                f"the first visible GPU is a {gpu.arch}, and the kernels need {SUPPORTED}; "
+                "choose another with HIP_VISIBLE_DEVICES"
+            )
+        super().__init__(options, Chip(num_cores=gpu.num_cores))
+        self.device, self.launch = gpu.device, AmdLauncher(self.launch.chip, gpu.arch)
+        self.max_num_batched_tokens, self.max_num_seqs = step_limits(gpu.memory_bytes)
+
+        torch.cuda.empty_cache()
+        self._foreign_bytes = torch.cuda.memory_reserved(self.device)
+        self._open.add(self)
+
+    def attention(self, setup: Setup) -> Attention:
+        return AmdAttention(setup, self.launch, self._gpu.arch)
+
+    def graphs(self, setup: Setup) -> Graphs:
+        return HipGraphs(setup, self.launch)
+
+    def memory(self, setup: Setup) -> Memory:
+        return HipMemory(setup, self._foreign_bytes, is_integrated=self._gpu.is_integrated)
+
+    def transfers(self, setup: Setup) -> Transfers:
+        return PinnedTransfers(setup, self.overlap)
+
+    def close(self) -> None:
+        self._open.discard(self)
+        torch.cuda.synchronize(self.device)
+        if not self._open:  # another engine's graphs may hold the address of a workspace
+            torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()

@@ -1,0 +1,60 @@
+"""Launch settings for AMD GPUs.
+
+The tiles fit 64 KiB of LDS and spill no register, which tests/rocm checks by compiling them. The
+exception is a Radeon with heads of more than 128 channels, where even the least tile spills. None
+has been timed.
+"""
+
+from typing import Any
+
+from ferrule.backend import CacheSpec, Setup
+
+from ._gpu.attention import PagedAttention
+from ._gpu.chip import Chip, Launcher, power_of_two
+from ._gpu.kernels.attention import AttentionTile
+
+# By head size: for decodes, for prompts, and for either in float32, as (rows, keys, warps, stages).
+_CDNA_TILES = {
+    64: ((16, 64, 4, 2), (128, 64, 4, 2), (16, 32, 4, 1)),
+    128: ((16, 64, 4, 2), (128, 32, 4, 2), (16, 16, 4, 1)),
+    256: ((16, 32, 4, 1), (64, 32, 4, 1), (16, 16, 4, 1)),
+}
+_RDNA_TILES = {
+    64: ((16, 32, 4, 1), (64, 32, 4, 1), (16, 16, 8, 1)),
+    128: ((16, 16, 4, 1), (64, 16, 8, 1), (16, 16, 16, 1)),
+    256: ((16, 16, 16, 1), (32, 16, 16, 1), (16, 16, 16, 1)),
+}
+
+
+def is_cdna(arch: str) -> bool:
+    """Instinct cards have waves of 64 lanes and 512 registers a lane; Radeons have 32 and 256."""
+    return arch.startswith("gfx9")
+
+
+def compiler_options(arch: str) -> dict[str, Any]:
+    """A decode has 16 rows, which only the 16 x 16 matrix instructions take."""
+    return {"matrix_instr_nonkdim": 16} if is_cdna(arch) else {}
+
+
+def attention_tiles(
+    arch: str, setup: Setup, spec: CacheSpec
+) -> tuple[AttentionTile, AttentionTile]:
+    table = _CDNA_TILES if is_cdna(arch) else _RDNA_TILES
+    narrow, wide, float32 = table[max(power_of_two(spec.head_dim), 64)]
+    if setup.dtype.itemsize > 2:
+        narrow = wide = float32
+    elif setup.options.deterministic:  # a token must meet the same code as a decode and in a prompt
+        wide = narrow
+    return AttentionTile(*narrow), AttentionTile(*wide)
+
+
+class AmdLauncher(Launcher):
+    def __init__(self, chip: Chip, arch: str) -> None:
+        super().__init__(chip)
+        self._options |= compiler_options(arch)
+
+
+class AmdAttention(PagedAttention):
+    def __init__(self, setup: Setup, launch: Launcher, arch: str) -> None:
+        super().__init__(setup, launch)
+        self._tiles = [attention_tiles(arch, setup, spec) for spec in setup.cache_groups]

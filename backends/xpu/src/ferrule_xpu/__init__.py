@@ -1,0 +1,1 @@
+"""Ferrule on Intel GPUs. `_gpu` is a link to backends/triton, which the wheel takes a copy of."""

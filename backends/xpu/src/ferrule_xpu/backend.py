@@ -1,0 +1,79 @@
+"""The device, its memory and its transfers, under the core's portable layers."""
+
+from typing import NamedTuple
+
+import torch
+
+from ferrule.backend import Backend, Memory, Options, Setup, Transfers
+
+from ._gpu.memory import DeviceMemory
+from ._gpu.transfers import PinnedTransfers
+
+OPTION_NAMES = frozenset({"kernels", "graphs"})
+STEP_LIMITS = (2048, 128)
+"""The default tokens and sequences in a step."""
+
+
+class Gpu(NamedTuple):
+    device: torch.device
+    num_cores: int
+    memory_bytes: int
+    has_bfloat16: bool
+
+
+def current_gpu() -> Gpu:
+    device = torch.device("xpu", torch.xpu.current_device())
+    gpu = torch.xpu.get_device_properties(device)
+    # The Arc A770 reports bfloat16, and is known to compute wrongly in it.
+    has_bfloat16 = gpu.has_bfloat16_conversions and "A770" not in gpu.name
+    return Gpu(device, gpu.gpu_subslice_count, gpu.total_memory, has_bfloat16)
+
+
+class XpuDevice(Backend):
+    """What does not depend on the kernels."""
+
+    option_names = OPTION_NAMES
+    max_num_batched_tokens, max_num_seqs = STEP_LIMITS
+    overlap = 1
+    captures = False
+
+    def bind(self, gpu: Gpu) -> None:
+        self.device, self._memory_bytes = gpu.device, gpu.memory_bytes
+        if not gpu.has_bfloat16:
+            self.dtypes = (torch.float16, torch.float32)
+        torch.xpu.empty_cache()
+        self._foreign_bytes = torch.xpu.memory_reserved(self.device)
+
+    def memory(self, setup: Setup) -> Memory:
+        return _XpuMemory(setup, self._foreign_bytes, self._memory_bytes, captures=self.captures)
+
+    def transfers(self, setup: Setup) -> Transfers:
+        return PinnedTransfers(setup, self.overlap)
+
+    def close(self) -> None:
+        torch.xpu.synchronize(self.device)
+        torch.xpu.empty_cache()
+
+
+class PortableXpuBackend(XpuDevice):
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self.bind(current_gpu())
+
+
+class _XpuMemory(DeviceMemory):
+    def __init__(
+        self, setup: Setup, foreign_bytes: int, total_bytes: int, *, captures: bool
+    ) -> None:
+        super().__init__(setup, foreign_bytes)
+        self._total_bytes, self._captures = total_bytes, captures
+
+    def free_bytes(self) -> int:
+        try:
+            return super().free_bytes()
+        except RuntimeError:  # some drivers cannot say what is free
+            share = int(self._total_bytes * self.setup.options.memory_utilization)
+            return share - self._held_bytes()
+
+    def reserve_bytes(self) -> int:
+        return super().reserve_bytes() if self._captures else 0

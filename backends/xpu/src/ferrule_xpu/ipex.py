@@ -1,0 +1,58 @@
+"""Intel Extension for PyTorch, for those who ask: its RMS norm, among the portable layers.
+
+IPEX is retired. Beside a torch of another minor version its import ends the process, past any
+`except`, so its version is read from the package's metadata first.
+"""
+
+import importlib
+import logging
+from importlib import metadata
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ferrule.backend import Norm, Options, Setup
+
+from .backend import PortableXpuBackend
+
+logger = logging.getLogger(__name__)
+
+_PACKAGE = "intel-extension-for-pytorch"
+
+
+class IpexBackend(PortableXpuBackend):
+    def __init__(self, options: Options) -> None:
+        self._rms_norm = _import().llm.functional.rms_norm
+        super().__init__(options)
+
+    def lower(self, module: nn.Module, setup: Setup) -> nn.Module:
+        if not isinstance(module, Norm) or not module.spec.only_uses("kind", "size", "eps"):
+            return module
+        is_plain_rms = module.spec.kind == "rms" and module.bias is None
+        return _RmsNorm(module, self._rms_norm) if is_plain_rms else module
+
+
+class _RmsNorm(nn.Module):
+    def __init__(self, norm: Norm, kernel: Any) -> None:
+        super().__init__()
+        self._weight, self._eps, self._kernel = norm.weight, norm.spec.eps, kernel
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._kernel(x, self._weight, self._eps)
+
+
+def _import() -> Any:
+    series = ".".join(torch.__version__.split(".")[:2])
+    try:
+        version = metadata.version(_PACKAGE)
+    except metadata.PackageNotFoundError:
+        version = "none"
+    if not (version.startswith(f"{series}.") and version.endswith("+xpu")):
+        raise RuntimeError(
+            f"kernels='ipex' needs {_PACKAGE} {series}.*+xpu to match torch {torch.__version__}, "
+            f"and found {version}; install that from Intel's index (the last is 2.10), or leave "
+            "kernels at 'auto'"
+        )
+    logger.warning("IPEX is retired, and gets no security fixes")
+    return importlib.import_module(_PACKAGE.replace("-", "_"))
