@@ -1,0 +1,67 @@
+"""The promise to vendors: what api.txt lists keeps working."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+import ferrule.backend
+from tests.kit.api_snapshot import current, describe_class, recorded
+
+
+def test_nothing_is_removed_or_changed():
+    assert recorded()
+    lost = "\n".join(sorted(recorded() - current()))
+    assert not lost, (
+        f"Published backends rely on these, which are gone or changed:\n{lost}\n"
+        "Put them back, and add a new method or a field with a default instead."
+    )
+
+
+def test_additions_are_deliberate():
+    new = "\n".join(sorted(current() - recorded()))
+    assert not new, (
+        f"These are new:\n{new}\nIf they are to be public for good, record them with "
+        "`python -m tests.kit.api_snapshot` and describe them in docs/backend-api.md."
+    )
+
+
+def test_the_reference_names_every_export():
+    text = (Path(__file__).parents[2] / "docs" / "backend-api.md").read_text()
+    assert [n for n in ferrule.backend.__all__ if not re.search(rf"`@?{n}\b", text)] == []
+
+
+PART = """
+@dataclass(kw_only=True)
+class Part:
+    size: int
+    depth: int = 1
+    def __init__(self, setup, fast=False): self.setup = setup
+    def run(self, x: int) -> int: ...
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "breaks"),
+    [
+        ("def run", "def go", True),
+        ("x: int)", "x: int, y=0)", True),
+        ("-> int", "-> str", True),
+        ("depth: int = 1", "depth: int = 2", True),
+        ("size: int", "size: int; width: int", True),
+        ("self.setup", "self._setup", True),
+        ("setup, fast", "setup, chip, fast", True),
+        ("fast=False", "slow=True, fast=False", True),
+        ("size: int", "size: int; width: int = 0", False),
+        ("fast=False", "fast=False, *, slow=True", False),
+        ("    def run", "    def stop(self): ...\n    def run", False),
+    ],
+)
+def test_the_snapshot_tells_a_break_from_an_addition(old, new, breaks):
+    before, after = (
+        set(describe_class("Part", ast.parse(source).body[0]))
+        for source in (PART, PART.replace(old, new))
+    )
+    assert before != after
+    assert bool(before - after) == breaks

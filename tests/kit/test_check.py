@@ -1,0 +1,187 @@
+"""Backends with planted faults, installed as plugins and checked through the command."""
+
+import re
+from copy import copy
+from dataclasses import replace
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+
+from ferrule.backend import Attention, Backend, Buckets, Graphs, Memory
+from ferrule.conformance import CHECKS, Target, memory_checks
+
+PLUGIN = """
+from ferrule.backend import BackendRecord, hookimpl
+
+@hookimpl
+def ferrule_backends():
+    return [BackendRecord(name="toy", api_version={version}, priority=-1, probe=str,
+                          factory="{module}:Toy")]
+"""
+
+
+class Padded(Graphs):
+    def buckets(self):
+        return Buckets(map(self.setup.limits.shape, (4, 32)), eager=True)
+
+
+class Toy(Backend):
+    device = torch.device("cpu")
+    dtypes = (torch.float32,)
+    option_names = frozenset({"speed"})
+
+    def graphs(self, setup):
+        return Padded(setup)
+
+
+class SeesOneAhead(Attention):
+    def attend(self, qkv, layer, batch):
+        positions = (batch.positions + 1).clamp(max=len(layer.cos_sin) - 1)
+        return super().attend(qkv, layer, replace(batch, positions=positions))
+
+
+class PadsIntoBlockOne(Attention):
+    def plan(self, layout):
+        plan = super().plan(layout)
+        plan["slots"][:, len(layout.positions) :] = layout.block_size
+        return plan
+
+
+class IgnoresTheWindow(Attention):
+    def attend(self, qkv, layer, batch):
+        layer = copy(layer)
+        layer.spec = replace(layer.spec, cache=replace(layer.spec.cache, window=None))
+        return super().attend(qkv, layer, batch)
+
+
+class ForgetsTheValues(Attention):
+    def bytes_per_block(self, spec):
+        return super().bytes_per_block(spec) // 2
+
+
+class Crashes(Attention):
+    def attend(self, qkv, layer, batch):
+        raise SystemExit("the vendor's library gave up")
+
+
+class KeepsItsExample(Padded):
+    def compile(self, step, bucket, example):
+        def replay(packed):
+            packed[: bucket.num_tokens] = example[: bucket.num_tokens]
+            return step(packed)
+
+        return replay
+
+
+class IgnoresItsShare(Memory):
+    def free_bytes(self):
+        return psutil.virtual_memory().available
+
+
+class MistakesTheUnit(Memory):
+    def free_bytes(self):
+        return 1024 * super().free_bytes()
+
+
+class MeasuresTooLate(Memory):
+    def peak_bytes(self, run):
+        run()
+        return 4096
+
+
+# The part, its faulty class, what to check, and what the report must say.
+FAULTS = [
+    ("attention", SeesOneAhead, "attention", r"attention/ragged.* at position 0 \(block 0"),
+    ("attention", PadsIntoBlockOne, "attention/padding", "only to the spare block"),
+    ("attention", IgnoresTheWindow, "attention/window", "as if the window is ignored"),
+    ("attention", ForgetsTheValues, "attention/bytes-per-block", "says 8192, but a block takes"),
+    ("attention", Crashes, "attention", "test_check.py.* in attend.*library gave up"),
+    ("graphs", KeepsItsExample, "model", "first at position 0.*stale inputs"),
+    ("memory", IgnoresItsShare, "memory", "with a share of 0.05, and .* with 0.2"),
+    ("memory", MistakesTheUnit, "memory", "free_bytes says .* but the host has"),
+    ("memory", MeasuresTooLate, "memory", "peak_bytes says 4.0 KiB for a run that held 64.0 MiB"),
+]
+
+
+@pytest.fixture
+def check(ferrule, install):
+    install("toy", PLUGIN.format(version=1, module=__name__))
+    return lambda *words: ferrule("backend", "check", "toy", *words)
+
+
+@pytest.mark.parametrize(
+    ("part", "faulty", "only", "message"), FAULTS, ids=[fault[1].__name__ for fault in FAULTS]
+)
+def test_a_fault_fails_its_capability(check, monkeypatch, part, faulty, only, message):
+    monkeypatch.setattr(Toy, part, lambda _, setup: faulty(setup))
+    status, out, _ = check("--only", only, "--fail-fast")
+    assert status == 1
+    assert re.search(rf"(?ms)^FAIL .*{message}.*^{only.partition('/')[0]} +fail ", out), out
+
+
+def test_without_the_faults_each_capability_passes_or_says_why_not(check):
+    paths = ["attention/ragged", "attention/padding", "attention/window", "memory", "deterministic"]
+    status, out, _ = check(*(f"--only={path}" for path in [*paths, "model/llama/float32/alone"]))
+    rows = {name: rest for name, *rest in map(str.split, out.splitlines()[1:5])}
+    assert status == 0
+    assert {name: row[:4] for name, row in rows.items()} == {
+        "attention": ["pass", "3", "0", "4"],
+        "memory": ["pass", "3", "0", "0"],
+        "model": ["pass", "1", "0", "0"],
+        "deterministic": ["skip", "0", "0", "27"],
+    }
+    assert "toy does not declare the feature deterministic" in out
+    assert f"{len(CHECKS) - 38} of {len(CHECKS)} checks were not run" in out
+
+
+def test_later_failures_are_counted_and_shown_on_request(check, monkeypatch):
+    monkeypatch.setattr(Toy, "attention", lambda _, setup: Crashes(setup))
+    words = "--only", "attention/ragged", "--only", "attention/window"
+    assert "1 more failed, which --verbose shows: attention/window" in check(*words)[1]
+    assert check(*words, "--verbose")[1].count("FAIL ") == 2
+
+
+def test_backend_options_reach_the_backend(check, monkeypatch):
+    seen = []
+    monkeypatch.setattr(Toy, "close", lambda self: seen.append(self.options.backend_options))
+    assert check("--only=model/llama/float32/greedy", '--backend-options={"speed": 3}')[0] == 0
+    assert seen == [{"speed": 3}] * 2
+    assert "did you mean 'speed'" in check("--only=memory", '--backend-options={"sped": 3}')[1]
+
+
+def test_memory_that_a_device_cannot_give_is_a_failure(check, monkeypatch):
+    def empty(size, dtype, device):
+        if len(given) == 2:
+            raise torch.OutOfMemoryError
+        given.append(size)
+
+    given = []
+    on_a_card = SimpleNamespace(int32=torch.int32, empty=empty, get_default_device=lambda: None)
+    monkeypatch.setattr(memory_checks, "torch", on_a_card)
+    monkeypatch.setattr(Memory, "free_bytes", lambda _: 3 * 2**30)
+    (free,) = [each for each in CHECKS if each.name == "memory/free"]
+    with Target("toy") as target, pytest.raises(AssertionError, match=r"3\.0 GiB.* after 2\.0 GiB"):
+        free.run(target)
+
+
+def test_mistakes_are_one_line(check, ferrule):
+    assert "is no check, nor in the capabilities attention, " in check("--only", "atention")[2]
+    status, out, error = ferrule("backend", "check", "abacus")
+    assert (status, out) == (1, "")
+    assert "not among the installed backends" in error
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["backend", "check", "toy"],
+        ["plan", "--shape=qwen2-7b", "--device=toy", "--device-memory=96GiB"],
+    ],
+)
+def test_a_plugin_for_another_api_version_is_refused_by_name(ferrule, install, words):
+    install("toy", PLUGIN.format(version=2, module=__name__))
+    status, _, error = ferrule(*words)
+    assert status == 1
+    assert "'toy' cannot be used: it is written for backend API 2 and this Ferrule has 1" in error

@@ -1,0 +1,170 @@
+"""`ferrule plan` against arithmetic done by hand, and against real start-ups."""
+
+import json
+import re
+from importlib.metadata import entry_points
+
+import pytest
+import torch
+
+from ferrule.api.engine_args import EngineArgs, worker_config
+from ferrule.backend import Attention, Backend, Buckets, Graphs, Memory
+from ferrule.cli.bench.shapes import SHAPES
+from ferrule.conformance.tiny_models import LLAMA
+from ferrule.worker.worker import Worker
+from tests.support.tiny_models import save_quick_llama
+
+GIB = 2**30
+SMALL = ["--max-model-len=256", "--max-num-batched-tokens=64", "--max-num-seqs=4"]
+
+PLUGIN = """
+from ferrule.backend import BackendRecord, Unavailable, hookimpl
+
+def probe():
+    raise Unavailable("no such chip here")
+
+@hookimpl
+def ferrule_backends():
+    return [BackendRecord(name="toy", api_version=1, priority=1, probe=probe, factory="{}")]
+"""
+
+
+def blocks(out):
+    return int(re.search(r"in ([\d,]+) blocks, enough", out)[1].replace(",", ""))
+
+
+def config_only(folder, fields):
+    (folder / "config.json").write_text(json.dumps(fields))
+    return folder
+
+
+@pytest.mark.parametrize("device", sorted(entry_points(group="ferrule.backends").names))
+def test_every_backend_plans_with_no_chip_and_no_weights(ferrule, tmp_path, device):
+    model = config_only(tmp_path, SHAPES["llama-3.1-8b"])
+    status, out, error = ferrule("plan", model, "--device", device, "--device-memory=96GiB", *SMALL)
+    assert status == 0, error
+    assert re.search(r"Weights +15\.0 GiB", out)  # 8.03e9 parameters of 2 bytes
+    assert re.search(r"^(1|eager) .*B +\w+\[\d+", out, re.M)
+    assert "It fits" in out
+
+
+def test_the_capacity_is_what_the_parts_leave(ferrule):
+    words = "--shape=llama-3.1-8b", "--device=cuda", "--device-memory=80GiB", "--enforce-eager"
+    status, out, _ = ferrule("plan", *words)
+    weights, sampler = 2 * 8_030_261_248, 2 * 4 * 1025 * 128_256
+    step = 2 * 16384 * (28672 + 14336 + 2 * 4096)  # gate and up, their product, stream and norm
+    block = 16 * 32 * 2 * 8 * 128 * 2
+    assert status == 0
+    assert blocks(out) == pytest.approx((0.92 * 80 * GIB - weights - sampler - step) / block, 0.01)
+    assert "896.0 MiB  bfloat16[16384, 28672]" in out
+
+
+class Toy(Backend):
+    """Its own sizes, on a device of 200 MiB that it accounts for exactly."""
+
+    device = torch.device("cpu")
+    dtypes = (torch.float32,)
+
+    def attention(self, setup):
+        return Roomy(setup)
+
+    def graphs(self, setup):
+        return Two(setup)
+
+    def memory(self, setup):
+        return Small(setup)
+
+
+class Roomy(Attention):
+    def bytes_per_block(self, spec):
+        return 2 * super().bytes_per_block(spec)
+
+
+class Two(Graphs):
+    def buckets(self):
+        limits = self.setup.limits
+        return Buckets(
+            [limits.shape(1), limits.shape(64), limits.shape(64)._replace(num_tokens=65)]
+        )
+
+
+class Small(Memory):
+    def free_bytes(self):
+        weights = sum(tensor.nbytes for tensor in LLAMA.weights.values()) + 256 * 64 * 4
+        sampler = 33 * (2 * 259 + 1) * 4
+        return int(200 * 2**20 * self.setup.options.memory_utilization) - weights - sampler
+
+    def reserve_bytes(self):
+        return 2**20
+
+
+def test_a_plan_matches_a_real_start(ferrule, install, tmp_path, monkeypatch, caplog):
+    model = save_quick_llama(tmp_path / "model")
+    install("toy", PLUGIN.format(f"{__name__}:Toy"))
+    status, out, _ = ferrule("plan", model, "--device=toy", "--device-memory=200MiB", *SMALL)
+    assert status == 0
+    assert re.findall(r"^(\d|eager) +(\d+) ", out, re.M) == [("1", "1"), ("2", "64")]
+    assert "Bucket cut" in caplog.text
+
+    monkeypatch.setattr("plugin_toy.probe", str)
+    sizes = {"max_model_len": 256, "max_num_batched_tokens": 64, "max_num_seqs": 4}
+    worker = Worker(worker_config(EngineArgs(str(model), device="toy", **sizes)))
+    worker.close()
+    assert 100 < blocks(out) == pytest.approx(worker.info.num_blocks, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "verdict"),
+    [
+        (["--device-memory=2GB"], 1, "the weights alone are larger"),
+        (["--device-memory=2.6GB"], 1, "no room is left for a KV cache"),
+        (["--device-memory=8GB", "--kv-cache-memory-bytes=9000000000"], 1, "GiB over"),
+        (["--device-memory=8GB", "--kv-cache-memory-bytes=9"], 1, "needs at least 1.0 MiB"),
+        (["--device-memory=8GB", "--num-gpu-blocks-override=2"], 0, "requests will be refused"),
+    ],
+)
+def test_verdicts(ferrule, words, status, verdict):
+    result = ferrule(
+        "plan", "--shape=llama-3.2-1b", "--device=cuda", "--enforce-eager", *SMALL, *words
+    )
+    assert result[0] == status
+    assert verdict in result[1].splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("words", "error"),
+    [
+        (["--shape=qwen2-7b"], "required: --device-memory"),
+        (["--shape=qwen2-7b", "--device-memory=96"], "write it like 96GiB"),
+        (["--shape=qwen2-7b", "--device-memory=96GiG"], "write it like 96GiB"),
+        (["--device-memory=1GB"], "name one model"),
+        (["a/b", "--shape=qwen2-7b", "--device-memory=1GB"], "name one model"),
+        (["--shape=qwen2-7b", "--device-memory=1GB", "--device=abacus"], "not among the installed"),
+        (["--shape=qwen2-7b", "--device-memory=1GB", "--device=toy"], "'chipkit'; ask its makers"),
+    ],
+)
+def test_mistakes(ferrule, install, words, error):
+    install("toy", PLUGIN.format("chipkit:create"))
+    status, out, message = ferrule("plan", *words)
+    assert (bool(status), out) == (True, "")
+    assert error in message
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", ["llama-3.1-8b", "llama-3.2-1b"])
+def test_on_cuda_the_plan_is_within_five_percent(ferrule, tmp_path, record_property, shape):
+    """It needs the GPU to itself. Warm-up changes no capacity, so it is left out."""
+    model = config_only(tmp_path, SHAPES[shape])
+    total = torch.cuda.mem_get_info()[1]
+    _, out, _ = ferrule("plan", model, "--device=cuda", f"--device-memory={total}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ferrule.worker.worker.compile_buckets", lambda _, buckets, **__: buckets)
+        worker = Worker(worker_config(EngineArgs(str(model), device="cuda", load_format="dummy")))
+    worker.close()
+    planned, real = (n * worker.info.block_size for n in (blocks(out), worker.info.num_blocks))
+    record_property(
+        "measured",
+        f"{shape} on {torch.cuda.get_device_name()}: planned {planned:,} tokens, "
+        f"real {real:,}, off by {planned / real - 1:+.2%}",
+    )
+    assert planned == pytest.approx(real, rel=0.05)
