@@ -62,6 +62,8 @@ class Dispatcher:
         """Listen on the running loop. Raises if the engine is dead."""
         if self._failure:
             raise EngineDeadError(self._failure)
+        if os.getpid() != self._pid:
+            raise RuntimeError("this engine belongs to the process that made it; make a new one")
         loop = asyncio.get_running_loop()
         if loop is not self._loop:
             if self._is_used_elsewhere():

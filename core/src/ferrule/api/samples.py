@@ -24,6 +24,8 @@ class Sample:
             self._stream = TextStream(detokenizer)
         if params.stop:
             self._stops = StopFilter(params.stop, include_stop=params.include_stop_str_in_output)
+        self._has_logprobs = submission.request.logprobs is not None
+        self._is_plain = not (params.stop or self._has_logprobs)
         self._stop_reason: int | str | None = None
         self._cumulative_logprob = 0.0
         # What has not been taken yet:
@@ -33,6 +35,12 @@ class Sample:
 
     def add(self, update: Update) -> None:
         token_ids, reason = update.token_ids, update.finish_reason
+        if self._is_plain and not reason:  # most of a stream
+            self._token_ids += token_ids
+            self.num_tokens += len(token_ids)
+            if self._stream:
+                self._pieces += map(self._stream.add, token_ids)
+            return
         keeps_stop = self._submission.params.include_stop_str_in_output
         num_unwritten = int(reason == "stop" and not keeps_stop)
         if self._stream:
@@ -70,13 +78,12 @@ class Sample:
             self._pieces, self._token_ids, self._logprobs = [], [], []
         else:
             self._pieces, token_ids, logprobs = [text], token_ids.copy(), logprobs.copy()
-        has_logprobs = self._submission.request.logprobs is not None
         return CompletionOutput(
             self.index,
             text,
             token_ids,
-            self._cumulative_logprob if has_logprobs else None,
-            logprobs if has_logprobs else None,
+            self._cumulative_logprob if self._has_logprobs else None,
+            logprobs if self._has_logprobs else None,
             self.finish_reason,
             self._stop_reason,
         )

@@ -20,7 +20,8 @@ def add_config_flag(parser: argparse.ArgumentParser) -> None:
 def with_config(words: Sequence[str], actions: Actions) -> list[str]:
     """The command line with the file's flags added. Raises `ValueError` or `OSError`."""
     end = words.index("--") if "--" in words else len(words)
-    paths, given = [], set()
+    paths: list[str] = []
+    given = set()
     for index, word in enumerate(words[:end]):
         flag, has_value, value = word.partition("=")
         if flag in actions:

@@ -103,6 +103,6 @@ def _import_middleware(name: str) -> Middleware:
         raise InputError(f"middleware {name!r} cannot be imported: {error}") from error
     if inspect.iscoroutinefunction(found):
         return Middleware(BaseHTTPMiddleware, dispatch=found)
-    if not isinstance(found, type):
-        raise checks.invalid("middleware", name, "a class or an async function")
+    if not callable(found):
+        raise checks.invalid("middleware", name, "an ASGI class or an async function")
     return Middleware(found)

@@ -36,6 +36,7 @@ class ChatReply(Reply):
         begins_a_turn = body.add_generation_prompt is not False
         self._role = intake.args.response_role if begins_a_turn else last["role"]
         self._echo = message_text(last) if body.echo and last["role"] == self._role else ""
+        intake.check_copies("n", params.n, len(self._echo))
 
     def whole(self, outputs: Outputs) -> Json:
         return super().whole(outputs) | self._prompt_fields(self._prompts[0])

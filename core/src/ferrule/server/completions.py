@@ -40,6 +40,10 @@ class CompletionReply(Reply):
         )
         prompts = _list_prompts(body.prompt)
         self.submissions = intake.submissions(self.id, body, prompts, params, num_reserved)
+        if body.echo or self._returns_prompt_ids or self._returns_prompt_logprobs:
+            requests = [submission.request for submission in self.submissions]
+            sizes = (len(r.prompt_ids) * (1 + (r.prompt_logprobs or 0)) for r in requests)
+            intake.check_copies("n", params.n, sum(sizes))
         self._echoes = self._prompt_texts(intake, body) if body.echo else None
 
     def _chunk_choice(self, choice: Choice, sample: CompletionOutput) -> Json:

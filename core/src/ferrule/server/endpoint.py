@@ -1,8 +1,9 @@
 """A POST route, in plain ASGI: nothing stands between a token and the socket."""
 
 import asyncio
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Coroutine, Mapping
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 from starlette.datastructures import Headers
@@ -12,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from ferrule.utils import random_uuid
 
 from .errors import ApiError
+from .replies import Json
 from .service import Service
 
 _STREAM_HEADERS = {
@@ -37,39 +39,36 @@ class Endpoint:
         self._service, self._path = service, path
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = _Exchange(scope, send, self._service.args.enable_request_id_headers)
         try:
             data = await _read_body(scope, receive, self._service.args.max_body_bytes)
+            answer = self._service.answer(self._path, data, exchange.request_id, exchange)
+            reply = await _unless_disconnected(answer, receive)
         except ApiError as error:
-            return await error_response(error)(scope, receive, send)
-        # A task of its own also spares each token the way down through the middleware's frames.
-        answer = asyncio.create_task(self._answer(data, scope, receive, send))
-        departure = asyncio.create_task(_disconnect(receive))
-        try:
-            await asyncio.wait([answer, departure], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            departure.cancel()
-            answer.cancel()
-        if answer.done():
-            answer.result()
-
-    async def _answer(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        request_id, headers = Headers(scope=scope).get("x-request-id"), {}
-        if self._service.args.enable_request_id_headers:
-            request_id = headers["x-request-id"] = request_id or random_uuid()
-        try:
-            reply = await self._service.answer(self._path, data, request_id, _Events(send, headers))
-        except ApiError as error:
-            return await error_response(error, headers)(scope, receive, send)
-        if reply is not None:
-            await json_response(reply, 200, headers)(scope, receive, send)
+            if not exchange.is_streaming:
+                await error_response(error, exchange.headers(None))(scope, receive, send)
+        else:
+            if reply is not None:
+                headers = exchange.headers(reply.get("id"))
+                await json_response(reply, 200, headers)(scope, receive, send)
 
 
-class _Events:
-    def __init__(self, send: Send, headers: dict[str, str]) -> None:
-        self._send, self._headers = send, headers
+class _Exchange:
+    """One request's id, and the sink for its stream."""
 
-    def begin(self) -> Awaitable[None]:
-        headers = Headers(_STREAM_HEADERS | self._headers).raw
+    def __init__(self, scope: Scope, send: Send, returns_id: bool) -> None:
+        self.request_id = Headers(scope=scope).get("x-request-id")
+        self.is_streaming = False
+        self._send, self._returns_id = send, returns_id
+
+    def headers(self, reply_id: str | None) -> dict[str, str]:
+        if not self._returns_id:
+            return {}
+        return {"x-request-id": self.request_id or quote(reply_id or random_uuid())}
+
+    def begin(self, reply_id: str) -> Awaitable[None]:
+        self.is_streaming = True
+        headers = Headers(_STREAM_HEADERS | self.headers(reply_id)).raw
         return self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
     def write(self, frames: bytes) -> Awaitable[None]:
@@ -85,7 +84,7 @@ async def _read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
     while max(declared, size) <= limit:
         message = await receive()
         if message["type"] == "http.disconnect":
-            raise ApiError.malformed("the client left before it had sent the body")
+            raise _client_left()
         parts.append(message.get("body", b""))
         size += len(parts[-1])
         if not message.get("more_body") and size <= limit:
@@ -97,6 +96,26 @@ async def _read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
     )
 
 
-async def _disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+async def _unless_disconnected(
+    answer: Coroutine[Any, Any, Json | None], receive: Receive
+) -> Json | None:
+    """A task of its own also spares each chunk the way down through the middleware's frames."""
+
+    async def disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    answering, leaving = asyncio.create_task(answer), asyncio.create_task(disconnect())
+    try:
+        await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        leaving.cancel()
+        answering.cancel()
+    if not answering.done():
+        raise _client_left()
+    return answering.result()
+
+
+def _client_left() -> ApiError:
+    """Nobody will read this, but middleware expects every request to get a response."""
+    return ApiError(499, "the client closed the connection", kind="Client Closed Request")

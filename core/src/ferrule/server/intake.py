@@ -102,6 +102,8 @@ class Intake:
                 f"limit is {self.args.max_n}; split the request, or raise --max-n",
                 "n",
             )
+        lists = (body.logit_bias, body.allowed_token_ids, body.stop_token_ids, body.bad_words)
+        self.check_copies("prompt", len(prompts), sum(len(each or ()) for each in lists))
         truncation = body.truncate_prompt_tokens
         if truncation == -1:
             truncation = max(self.max_model_len - max(num_reserved, 1), 1)
@@ -113,7 +115,7 @@ class Intake:
         for prompt in prompts:
             submission = self.inputs.prepare(
                 request_id,
-                {**prompt, "cache_salt": body.cache_salt},
+                prompt | {"cache_salt": body.cache_salt},
                 params,
                 priority=body.priority or 0,
                 tokenization_kwargs=tokenization,
@@ -121,6 +123,16 @@ class Intake:
             self._check_length(len(submission.request.prompt_ids), num_reserved)
             submissions.append(submission)
         return submissions
+
+    def check_copies(self, name: str, num_copies: int, num_values: int) -> None:
+        """What is repeated for each prompt or choice counts as if the body had spelt it out."""
+        if num_copies > 1 and num_copies * num_values > self.args.max_json_values:
+            raise InputError(
+                f"{name} makes {num_copies} copies of {num_values} values and the limit is "
+                f"{self.args.max_json_values} in all; split the request, or raise "
+                "--max-json-values",
+                name,
+            )
 
     def _check_length(self, prompt_len: int, num_reserved: int) -> None:
         """Clients know this error by the words "maximum context length"."""

@@ -38,6 +38,8 @@ _KEEP_ALIVE_SECONDS = 75
 _LAST_WORDS_SECONDS = 2
 # How long a thread that renders a template may keep the event loop from the GIL.
 _SWITCH_SECONDS = 0.001
+# Far more objects than a step's updates make, so that they are gone before a collection sees them.
+_GC_THRESHOLD = 20_000
 
 
 def serve(engine_args: AsyncEngineArgs, args: ServerArgs) -> int:
@@ -56,6 +58,7 @@ def serve(engine_args: AsyncEngineArgs, args: ServerArgs) -> int:
                 logger.warning("Chat requests will be refused: %s", refusal)
             server = _Server(make_app(service, middleware), service)
             gc.freeze()
+            gc.set_threshold(_GC_THRESHOLD)
             sys.setswitchinterval(_SWITCH_SECONDS)
             loop.run(server.run_on(listener))
             return int(server.lost_engine)
@@ -111,7 +114,7 @@ class _Server(uvicorn.Server):
                 self._end_within(self._service.args.shutdown_timeout)
             await asyncio.sleep(0.1)
         self.should_exit = True
-        self._engine.shutdown()
+        await asyncio.to_thread(self._engine.shutdown)  # meanwhile, the errors go out
 
     def _end_within(self, seconds: float) -> None:
         self._ends_at = min(self._ends_at, time.monotonic() + seconds)

@@ -41,7 +41,7 @@ _LARGE_BODY_BYTES = 2**18
 class EventSink(Protocol):
     """Where a stream goes. Its methods wait while the reader is behind."""
 
-    def begin(self) -> Awaitable[None]: ...
+    def begin(self, reply_id: str) -> Awaitable[None]: ...
 
     def write(self, frames: bytes) -> Awaitable[None]: ...
 
@@ -152,7 +152,7 @@ class Service:
 
 
 async def _stream(reply: Reply, feed: Feed, sink: EventSink) -> None:
-    await sink.begin()
+    await sink.begin(reply.id)
     try:
         while True:
             frames = reply.frames(await feed.next())

@@ -74,6 +74,9 @@ class TextStream:
         self._pending_ids: list[int] = []
         self._num_sent = 0  # characters of the pending tokens' text
         self._follows_special = False
+        tokenizer = detokenizer.tokenizer
+        is_plain = tokenizer.is_byte_level and not detokenizer.joins_special_tokens
+        self._text_of = tokenizer.token_text if is_plain else None
 
     def add(self, token_id: int) -> str:
         """The characters that this token completes."""
@@ -81,6 +84,13 @@ class TextStream:
         is_special = token_id in detokenizer.tokenizer.special_ids
         if is_special and detokenizer.skips_special_tokens:
             return ""
+        # Whole characters in a byte-level vocabulary read the same after any others.
+        if (
+            self._text_of
+            and not self._pending_ids
+            and _UNFINISHED not in (piece := self._text_of(token_id))
+        ):
+            return piece
         self._pending_ids.append(token_id)
         text = detokenizer.decode_after(self._context, self._pending_ids)
         piece = text.rstrip(_UNFINISHED)[self._num_sent :]

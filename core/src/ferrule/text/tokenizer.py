@@ -26,6 +26,8 @@ class Tokenizer:
         self._native = getattr(wrapped, "backend_tokenizer", None)
         self._size = len(wrapped)
         self._token_texts: dict[int, str] = {}
+        self.is_byte_level = type(getattr(self._native, "decoder", None)).__name__ == "ByteLevel"
+        """Then a text is its tokens' bytes, end to end."""
         self.anchor_ids = self.encode("a", add_special_tokens=False)
         """Some plain text, for tokens that must not be decoded as a text's first."""
         self.has_byte_fallback = wrapped.convert_tokens_to_ids("<0x80>") not in (
