@@ -1,0 +1,115 @@
+"""Flags, config files and JSON, with no server."""
+
+import json
+import random
+
+import pytest
+
+from ferrule.cli import main
+from ferrule.server.bodies import parse_json
+from ferrule.server.errors import ApiError
+from ferrule.text.chat import load_chat_template
+from ferrule.text.files import read_text
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    def parse(*words):
+        seen = []
+        monkeypatch.setattr("ferrule.server.main.serve", lambda *args: seen.extend(args))
+        main(["serve", *map(str, words)])
+        return seen
+
+    for name in ("FERRULE_API_KEY", "VLLM_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    return parse
+
+
+def test_flags_as_vllm_spells_them(parse):
+    engine, server = parse(
+        *["m", "-tp", 1, "-pp", 1, "--max_model_len", "8k", "--max-num-batched-tokens=1.5K"],
+        *["--no-enable-prefix-caching", "--served-model-name", "a", "b", "--api-key", "c", "d"],
+    )
+    assert (engine.model, engine.max_model_len, engine.max_num_batched_tokens) == ("m", 8000, 1536)
+    assert (engine.enable_prefix_caching, engine.served_model_name) == (False, ["a", "b"])
+    assert (server.host, server.port, server.api_key) == ("127.0.0.1", 8000, ["c", "d"])
+
+
+def test_a_key_comes_from_the_environment_unless_a_flag_gives_one(parse, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "theirs")
+    assert parse()[1].api_key == ["theirs"]
+    monkeypatch.setenv("FERRULE_API_KEY", "ours")
+    assert (parse()[1].api_key, parse("--api-key", "flag")[1].api_key) == (["ours"], ["flag"])
+
+
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [
+        ("--enable-auto-tool-choice", "tool calling"),
+        ("--tool-call-parser hermes", "tool calling"),
+        ("--reasoning-parser qwen3", "reasoning parser"),
+        ("--lora-modules a=b c=d", "LoRA"),
+        ("--allowed-media-domains a.example b.example", "image"),
+        ("--api-key=", "empty"),
+        ("--ssl-keyfile key", "--ssl-certfile"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(parse, capsys, words, reason):
+    assert parse(*words.split()) == []
+    assert reason in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_files_read_the_same_however_they_were_saved(parse, tmp_path, encoding, newline):
+    text = "\nmodel: 模型\n\nport: 9\nenable_prefix_caching: no\nhf-overrides:\n  a: 1\n"
+    (path := tmp_path / "file").write_text(text, encoding=encoding, newline=newline)
+    assert read_text(path, "it") == load_chat_template(str(path)) == text
+    engine, server = parse("--config", path)
+    assert (engine.model, engine.enable_prefix_caching) == ("模型", False)
+    assert (engine.hf_overrides, server.port) == ({"a": 1}, 9)
+
+
+def test_the_command_line_wins_over_the_file(parse, tmp_path):
+    (path := tmp_path / "file").write_text("model: a\napi-key: [b]\nenforce-eager: true\nseed:\n")
+    engine, server = parse("m", "--api-key", "c", "--no-enforce-eager", f"--config={path}")
+    assert (engine.model, engine.enforce_eager, server.api_key) == ("m", False, ["c"])
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("max-model-length: 1", "did you mean 'max-model-len'"),
+        ("- port", "name: value"),
+        ("api-key: hidden\nport: [", "line 2"),
+        ("port: many", "--port"),
+        ("enforce-eager: perhaps", "True or False"),
+        ("a: !!python/name:os.getcwd", "not valid YAML"),
+    ],
+)
+def test_a_bad_config_file_is_one_line(parse, tmp_path, capsys, text, words):
+    (path := tmp_path / "file").write_text(text)
+    with pytest.raises(SystemExit, match="2"):
+        parse("--config", path)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert words in line
+    assert "hidden" not in line
+
+
+def test_json_depth_is_measured_whatever_its_strings_hold():
+    draw = random.Random(0)
+
+    def text():
+        return "".join(draw.choices('[]{}",\\é', k=draw.randrange(6)))
+
+    def nested(depth):
+        if not depth:
+            return text()
+        items = [nested(depth - 1), nested(draw.randrange(depth))]
+        return items if draw.random() < 0.5 else {f"{i}{text()}": x for i, x in enumerate(items)}
+
+    for depth in draw.choices(range(1, 8), k=200):
+        data = json.dumps(value := nested(depth), ensure_ascii=False)
+        assert parse_json(data, depth) == value
+        with pytest.raises(ApiError, match=f"nests {depth} deep"):
+            parse_json(data, depth - 1)
