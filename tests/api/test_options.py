@@ -81,8 +81,6 @@ def test_a_retired_argument_warns_once_at_the_callers_line(make_tiny):
     [
         ("tensor_parallel_size", 1, 2),
         ("pipeline_parallel_size", 1, 2),
-        ("quantization", None, "awq"),
-        ("kv_cache_dtype", "auto", "fp8"),
         ("enable_lora", False, True),
         ("limit_mm_per_prompt", {"image": 0}, {"image": 1}),
         ("task", "generate", "embed"),

@@ -121,6 +121,12 @@ class EngineArgs:
         "auto", choice(*LOAD_FORMATS), "auto, safetensors, pt, or dummy for random weights"
     )
     dtype: str = option("auto", _dtype, "auto, bfloat16, float16 or float32")
+    quantization: str | None = option(
+        None, choice("fp8", "compressed-tensors"), "fp8 rounds the layers' weights as they load"
+    )
+    kv_cache_dtype: str = option(
+        "auto", choice("auto", "fp8", "fp8_e4m3"), "auto for the model's dtype, or fp8"
+    )
     served_model_name: str | list[str] | None = option(None, _names, "the model's public name")
 
     tokenizer: str | None = option(None, _path, "where the tokenizer is, if not with the model")
@@ -163,8 +169,6 @@ class EngineArgs:
     rope_scaling: dict[str, Any] | None = option(None, checks.mapping, "")
     rope_theta: float | None = option(None, number(1, 1e30), "")
     tensor_parallel_size: int = unsupported_option(1, "tensor parallelism")
-    quantization: str | None = unsupported_option(None, "quantization")
-    kv_cache_dtype: str = unsupported_option("auto", "a quantized KV cache")
     enable_lora: bool = unsupported_option(False, "LoRA adapters")
     limit_mm_per_prompt: dict[str, Any] | None = option(None, _no_media, "")
     mm_processor_kwargs: dict[str, Any] | None = unsupported_option(None, _MEDIA, {})
@@ -208,6 +212,8 @@ def worker_config(args: EngineArgs) -> WorkerConfig:
             enforce_eager=args.enforce_eager,
             deterministic=args.deterministic,
             memory_utilization=args.gpu_memory_utilization,
+            quantization="fp8" if args.quantization == "fp8" else None,
+            fp8_cache=args.kv_cache_dtype != "auto",
         ),
         dtype=args.dtype,
         load_format=args.load_format,

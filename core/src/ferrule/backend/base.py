@@ -22,8 +22,9 @@ class Backend:
     dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16, torch.float32)
     """The first is what `dtype="auto"` makes of a float32 checkpoint."""
     weight_formats: frozenset[str] = frozenset({"dense"})
+    """Of "dense" and "fp8"."""
     features: frozenset[str] = frozenset({"sliding_window", "soft_cap"})
-    """Of "sliding_window", "soft_cap" and "deterministic"."""
+    """Of "sliding_window", "soft_cap", "deterministic" and "fp8_cache"."""
     block_sizes: tuple[int, ...] = (16, 8, 32, 64, 128)
     """The first is the default."""
     option_names: frozenset[str] = frozenset()

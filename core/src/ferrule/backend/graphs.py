@@ -25,6 +25,12 @@ class Graphs:
         """The warm-up list. The core cuts any bucket above the token budget, and says so."""
         return Buckets(eager=True)
 
+    def build_ahead(self, rehearse: Callable[[Shape], None]) -> None:
+        """A chance to build kernels side by side, before the profile meets them one by one.
+
+        `rehearse` runs an idle step of that shape, uncompiled, and ignores its results.
+        """
+
     def eager_warm_up(self) -> list[Shape]:
         """Shapes to run once uncompiled, so that every kernel of an eager step is built."""
         return []

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from . import fp8
 from .batch import Batch
 from .specs import (
     Activation,
@@ -40,6 +41,7 @@ class Weight:
     """In the "dense" format: [out_features, in_features], contiguous, in the model's dtype."""
     format: str = "dense"
     scales: Tensor | None = None
+    """In the "fp8" format, whose data is float8_e4m3fn: [out_features] float32, to multiply by."""
 
 
 class Embedding(nn.Module):
@@ -57,6 +59,9 @@ class Linear(nn.Module):
         self.spec, self.weight, self.bias = spec, weight, bias
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.weight.format == "fp8":
+            assert self.weight.scales is not None
+            return fp8.linear(x, self.weight.data, self.weight.scales, self.bias)
         return F.linear(x, self.weight.data, self.bias)
 
 

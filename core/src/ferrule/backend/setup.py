@@ -20,6 +20,10 @@ class Options:
     """Logits must not depend on batching, chunking, preemption or cache hits, to the bit."""
     memory_utilization: float = 0.92
     """The share of the device's memory that this engine may hold: `gpu_memory_utilization`."""
+    quantization: str | None = None
+    """The format that the layers' dense weights are rounded to as they load: "fp8"."""
+    fp8_cache: bool = False
+    """Keys and values are stored as e4m3, unscaled, and saturate at its range."""
     backend_options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """Plain data for the chosen backend, which lists the names and checks the values."""
 

@@ -19,11 +19,13 @@ from ferrule.backend import (
     SelfAttention,
     Setup,
     Weight,
+    fp8,
 )
 from ferrule.backend.specs import Activation
 from ferrule.weights.checkpoint import Checkpoint
 
 from .config import ModelConfig
+from .quantization import is_fp8_checkpoint
 from .rotary import Rotary
 
 ACTIVATIONS: dict[str, Activation] = {
@@ -49,6 +51,7 @@ class Family(ABC):
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
+        self.is_fp8 = is_fp8_checkpoint(config)
         self.spec = DecoderSpec(
             vocab_size=config.size("vocab_size"), hidden_size=config.size("hidden_size")
         )
@@ -86,7 +89,10 @@ class Loader:
     def linear(self, parts: Mapping[str, int], in_features: int, *, bias: bool) -> Linear:
         """One product for several that share their input: `parts` gives each one's outputs."""
         spec = LinearSpec(in_features=in_features, out_features=sum(parts.values()))
-        weight = Weight(self._stack(parts, "weight", in_features))
+        if self._family.is_fp8 or self._setup.options.quantization == "fp8":
+            weight = self._fp8_weight(parts, in_features)
+        else:
+            weight = Weight(self._stack(parts, "weight", in_features))
         return Linear(spec, weight, self._stack(parts, "bias") if bias else None)
 
     def norm(self, name: str, spec: NormSpec) -> Norm:
@@ -97,6 +103,29 @@ class Loader:
         spec = self._family.attention[index]
         group = self._setup.cache_groups.index(spec.cache)
         return SelfAttention(spec, qkv, out, cos_sin=self._cos_sin, index=index, group=group)
+
+    def _fp8_weight(self, parts: Mapping[str, int], in_features: int) -> Weight:
+        """A layer that an FP8 checkpoint left dense stays so, unless all are to be quantised."""
+        saved = [
+            self.checkpoint.take_fp8(name, size, in_features) if self._family.is_fp8 else None
+            for name, size in parts.items()
+        ]
+        if any(saved) and not all(saved):
+            raise self._family.config.error(
+                f"FP8 weights for only some of {', '.join(parts)}, which are one product here; "
+                "quantise all of them or none"
+            )
+        is_in_a_file = f"{next(iter(parts))}.weight" in self.checkpoint  # random weights are not
+        if is_in_a_file and not any(saved) and not self._setup.options.quantization:
+            return Weight(self._stack(parts, "weight", in_features))
+        pieces = [
+            each or fp8.quantize_rows(self._stack({name: size}, "weight", in_features))
+            for each, (name, size) in zip(saved, parts.items(), strict=True)
+        ]
+        device = self._setup.device
+        data = torch.cat([values.view(torch.uint8).to(device) for values, _ in pieces])
+        scales = torch.cat([scales.to(device) for _, scales in pieces])
+        return Weight(data.view(fp8.DTYPE), "fp8", scales)
 
     def _stack(self, parts: Mapping[str, int], suffix: str, *width: int) -> Tensor:
         sources = [

@@ -89,4 +89,5 @@ def _queries_first(qkv: Linear, num_heads: int) -> Linear:
         return rows.unflatten(0, (num_heads, 3, -1)).transpose(0, 1).flatten(0, 2)
 
     bias = None if qkv.bias is None else reorder(qkv.bias)
-    return Linear(qkv.spec, Weight(reorder(qkv.weight.data)), bias)
+    scales = None if qkv.weight.scales is None else reorder(qkv.weight.scales)
+    return Linear(qkv.spec, Weight(reorder(qkv.weight.data), qkv.weight.format, scales), bias)

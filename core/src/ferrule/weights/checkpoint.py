@@ -23,6 +23,9 @@ class Checkpoint(Protocol):
     def take(self, name: str, *shape: int) -> Tensor:
         """The tensor, which may be a view of a file: copy it to keep it."""
 
+    def take_fp8(self, module: str, num_rows: int, width: int) -> tuple[Tensor, Tensor] | None:
+        """A module's FP8 weight and the scale of each row, or None if its weight is dense."""
+
     def check_all_taken(self, but: str) -> None:
         """Raise if a tensor is left whose name does not match the regular expression `but`."""
 
@@ -53,10 +56,23 @@ class _FileCheckpoint:
         elif tensor.shape != shape:
             problem = f"has shape {list(tensor.shape)}, not {list(shape)}"
         elif tensor.dtype not in _DENSE_DTYPES:
-            problem = f"has type {tensor.dtype}, and only unquantised weights are supported"
+            problem = f"has type {tensor.dtype}, and only unquantised weights are supported there"
         else:
             return tensor
         raise self._mismatch(f"tensor {name} {problem}")
+
+    def take_fp8(self, module: str, num_rows: int, width: int) -> tuple[Tensor, Tensor] | None:
+        name, scale_name = f"{module}.weight", f"{module}.weight_scale"
+        if name not in self or self._tensors[name].dtype != torch.float8_e4m3fn:
+            return None
+        data, scales = self._tensors.pop(name), self._tensors.pop(scale_name, None)
+        if data.shape != (num_rows, width):
+            raise self._mismatch(
+                f"tensor {name} has shape {[*data.shape]}, not {[num_rows, width]}"
+            )
+        if scales is None or scales.numel() not in (1, num_rows):
+            raise self._mismatch(f"tensor {scale_name} must hold 1 or {num_rows} scales")
+        return data, scales.float().flatten().expand(num_rows)
 
     def check_all_taken(self, but: str) -> None:
         if unknown := sorted(name for name in self._tensors if not re.fullmatch(but, name)):
@@ -105,6 +121,9 @@ class _RandomCheckpoint:
         tensor = run.repeat(-(-size // self._PERIOD))[:size].view(shape)
         is_gain = len(shape) == 1 and name.endswith(".weight")
         return tensor + 1 if is_gain else tensor
+
+    def take_fp8(self, module: str, num_rows: int, width: int) -> None:
+        return None
 
     def check_all_taken(self, but: str) -> None:
         pass

@@ -219,6 +219,9 @@ class _Shapes:
     def take(self, name: str, *shape: int) -> Tensor:
         return torch.empty(shape, device=_NO_DATA)
 
+    def take_fp8(self, module: str, num_rows: int, width: int) -> None:
+        return None
+
     def check_all_taken(self, but: str) -> None:
         pass
 

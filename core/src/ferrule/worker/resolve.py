@@ -26,12 +26,18 @@ def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend)
     cache_groups = tuple(dict.fromkeys(spec.cache for spec in family.attention))
     needs = {
         "deterministic": config.options.deterministic,
+        "fp8_cache": config.options.fp8_cache,
         "sliding_window": any(spec.window for spec in cache_groups),
         "soft_cap": any(spec.soft_cap for spec in cache_groups),
     }
     for feature, is_needed in needs.items():
         if is_needed and feature not in backend.features:
             raise ValueError(f"the {device} backend does not support {feature}; use another device")
+    if (family.is_fp8 or config.options.quantization) and "fp8" not in backend.weight_formats:
+        raise ValueError(
+            f"the {device} backend does not support FP8 weights on this hardware; use another "
+            "device, or an unquantised checkpoint with no quantization"
+        )
 
     dtype = _dtype(config, family, backend)
     if dtype not in backend.dtypes:

@@ -47,6 +47,14 @@ class Runner:
     def bytes_per_block(self) -> int:
         return sum(map(self.attention.bytes_per_block, self._layers))
 
+    def build_ahead(self) -> None:
+        def rehearse(shape: Shape) -> None:
+            if not self._caches:
+                self.allocate_cache(0)
+            self.rehearse(shape)
+
+        self.graphs.build_ahead(rehearse)
+
     def allocate_cache(self, num_blocks: int) -> None:
         assert not self._programs, "programs hold the addresses of the cache"
         self._caches = [self.attention.allocate(spec, num_blocks + 1) for spec in self._layers]

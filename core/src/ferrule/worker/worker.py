@@ -41,6 +41,13 @@ class Worker:
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # their locals hold the weights
             self.close()
+            if isinstance(error, torch.OutOfMemoryError):
+                sizes = ". ".join(str(error).split(". ")[:3])  # the request, and what was free
+                raise ValueError(
+                    f"{config.source.name!r} does not fit on {device} ({sizes}); use a smaller "
+                    "model or quantization, or lower max_num_batched_tokens, max_num_seqs or the "
+                    "KV cache's size if it was given"
+                ) from error
             raise
         logger.info("Ready in %.1f s", time.perf_counter() - began)
 
@@ -65,6 +72,7 @@ class Worker:
         model = _load_model(config, family, backend, setup)
         runner = self._runner = Runner(backend, setup, model, [a.cache for a in family.attention])
 
+        runner.build_ahead()
         buckets = planned_buckets(runner)
         num_blocks, buckets = size_cache(runner, backend.memory(setup), buckets, config)
         runner.allocate_cache(num_blocks)
