@@ -50,7 +50,7 @@ class Update(NamedTuple):
     """What one sample gained since its last update."""
 
     request_id: str
-    index: int
+    index: int  # type: ignore[assignment]  # hides tuple.index
     token_ids: list[int]
     logprobs: list[TokenLogprobs] | None
     """One for each of `token_ids`, if asked for."""
