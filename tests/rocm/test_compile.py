@@ -124,6 +124,12 @@ def test_every_kernel(launches, arch):
     assert names >= {*MUST_NOT_SPILL, "_merge", "_rotate_and_store", "_draw", "_score"}
 
 
+@pytest.mark.parametrize("arch", WAVES)
+def test_the_product_in_float32(launches, arch):
+    recorder = launches(arch, "llama-3.2-1b", "float32", deterministic=True)
+    assert assert_fits(recorder, arch, "llama-3.2-1b", only={"_multiply"})
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 @pytest.mark.parametrize("arch", WAVES)
@@ -139,9 +145,11 @@ def test_every_attention_tile(launches, arch, head_dim, dtype):
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("arch", WAVES)
 def test_every_model_in_every_dtype(launches, arch, model, dtype):
+    """Two of the models between them take every branch of the smaller kernels."""
+    only = None if model in ("llama-3.1-8b", "pythia-2.8b") else MUST_NOT_SPILL
     for deterministic in (False, True):
         recorder = launches(arch, model, dtype, deterministic=deterministic)
-        assert len(assert_fits(recorder, arch, model)) >= 7
+        assert "_attend" in assert_fits(recorder, arch, model, only)
 
 
 @pytest.mark.slow

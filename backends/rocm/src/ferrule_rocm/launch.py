@@ -12,6 +12,7 @@ from ferrule.backend import CacheSpec, Setup
 from ._gpu.attention import PagedAttention
 from ._gpu.chip import Chip, Launcher, power_of_two
 from ._gpu.kernels.attention import AttentionTile
+from ._gpu.kernels.product import _multiply
 
 # By head size: for decodes, for prompts, and for either in float32, as (rows, keys, warps, stages).
 _CDNA_TILES = {
@@ -24,6 +25,7 @@ _RDNA_TILES = {
     128: ((16, 16, 4, 1), (64, 16, 8, 1), (16, 16, 16, 1)),
     256: ((16, 16, 16, 1), (32, 16, 16, 1), (16, 16, 16, 1)),
 }
+_RDNA_PRODUCT = {"num_warps": 8, "num_stages": 1}  # spreads the shared tile over more registers
 
 
 def is_cdna(arch: str) -> bool:
@@ -52,6 +54,12 @@ class AmdLauncher(Launcher):
     def __init__(self, chip: Chip, arch: str) -> None:
         super().__init__(chip)
         self._options |= compiler_options(arch)
+        self._product = {} if is_cdna(arch) else _RDNA_PRODUCT
+
+    def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+        if kernel is _multiply:
+            constants |= self._product
+        super().__call__(kernel, grid, *args, **constants)
 
 
 class AmdAttention(PagedAttention):
