@@ -148,7 +148,8 @@ class Sampler:
         """Apply the rule, and record each draw (0 for `NO_TOKEN`) in its row's state."""
         raw = logits.float()
         scores = self._adjust(raw, sampling)
-        is_sound = scores.amax(dim=1).isfinite()
+        # Comparisons, since not every device's maximum can come out as NaN or as -inf.
+        is_sound = (scores < math.inf).all(dim=1) & (scores > -math.inf).any(dim=1)
         if SamplingStages.NOISE in sampling.stages:
             scores = _perturb(scores, sampling)
         drawn = torch.where(is_sound, scores.argmax(dim=1).int(), 0)
