@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -135,8 +136,8 @@ class Runner:
         stages: SamplingStages,
         packed: Tensor,
     ) -> Samples:
-        *sizes, _ = map(math.prod, shapes.values())
-        parts = packed.split([*sizes, len(packed) - sum(sizes)])
+        *ends, _ = accumulate(map(math.prod, shapes.values()))
+        parts = packed.tensor_split(ends)  # slices: XLA aborts if a part of `split` is an index
         tensors = {
             name: part if len(shape) == 1 else part.view(shape)
             for (name, shape), part in zip(shapes.items(), parts, strict=True)
