@@ -80,6 +80,11 @@ def compile_buckets(runner: Runner, buckets: Buckets, *, show_progress: bool) ->
             "no bucket compiled (the log has each cause); lower max_model_len, "
             "max_num_batched_tokens or max_num_seqs, or pass enforce_eager=True"
         )
+    if not ready.eager and all(shape.max_query_len == 1 for shape in ready.shapes):
+        logger.warning(
+            "No bucket holds a prompt, so prompts advance one token a step; "
+            "if theirs were too large to compile, lower max_num_batched_tokens"
+        )
     return ready
 
 
