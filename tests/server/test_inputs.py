@@ -49,7 +49,7 @@ def test_a_key_comes_from_the_environment_unless_a_flag_gives_one(parse, monkeyp
         ("--tool-call-parser hermes", "tool calling"),
         ("--reasoning-parser qwen3", "reasoning parser"),
         ("--lora-modules a=b c=d", "LoRA"),
-        ("--allowed-media-domains a.example b.example", "image"),
+        ("m --allowed-media-domains a.example b.example", "image"),
         ("--api-key=", "empty"),
         ("--ssl-keyfile key", "--ssl-certfile"),
     ],

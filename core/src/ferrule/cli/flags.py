@@ -25,6 +25,7 @@ _SHORT = {
     "data_parallel_size": "-dp",
 }
 _SWITCHES = re.compile(r"(enable|disable|use|async)_.*|.*_use_ray")
+_LISTS = ("allowed_media_domains", "logits_processors")
 _METAVARS = {int: "N", float: "X", str: "TEXT", dict: "JSON"}
 
 
@@ -94,6 +95,8 @@ def add_engine_flags(
     for name in (*engine_args.RETIRED, *engine_args.UNSUPPORTED):
         is_switch = _SWITCHES.fullmatch(name)
         how: Any = {"action": argparse.BooleanOptionalAction} if is_switch else {"type": _any_value}
+        if greedy_lists and name in _LISTS:
+            how = {"action": "extend", "nargs": "+"}
         hidden: Any = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
         parser.add_argument(*_spellings(name), **hidden, **how)
 

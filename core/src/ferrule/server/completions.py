@@ -25,7 +25,7 @@ class CompletionReply(Reply):
         self._only_scores = bool(body.echo) and body.max_tokens == 0
         max_tokens: int | None
         if body.max_tokens is UNSET:
-            max_tokens, num_reserved = max(_DEFAULT_MAX_TOKENS, body.min_tokens or 0), 0
+            max_tokens, num_reserved = _DEFAULT_MAX_TOKENS, 0
         elif body.max_tokens is None:
             max_tokens, num_reserved = intake.inputs.defaults.sampling.get("max_tokens"), 0
         else:  # the engine draws at least one token, which scoring then drops
