@@ -1,0 +1,109 @@
+"""Every call that this package makes into Intel's PyTorch bridge."""
+
+import os
+from collections.abc import Callable
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_RECIPE_CACHE_MB = 8192
+_MAX_VARIANTS = 4096  # of one function. Dynamo's default is 8, after which it stops compiling
+
+
+class Bridge:
+    """Making one starts no device."""
+
+    def __init__(self) -> None:
+        _set_environment()
+        from habana_frameworks.torch import core, hpu
+        from habana_frameworks.torch.hpex import kernels, normalization
+        from habana_frameworks.torch.hpu import metrics
+        from habana_frameworks.torch.utils.internal import is_lazy
+
+        self._core, self._hpu, self._metrics = core, hpu, metrics
+        self._kernels, self._normalization = kernels, normalization
+        self.is_lazy: bool = is_lazy()
+
+    def count_cards(self) -> int:
+        return self._hpu.device_count() if self._hpu.is_available() else 0
+
+    def start(self) -> None:
+        self._hpu.init()
+
+    def mark_step(self) -> None:
+        """In lazy mode, end the graph here: compile what is pending if it is new, and launch it."""
+        if self.is_lazy:
+            self._core.mark_step()
+
+    def wait(self) -> None:
+        self.mark_step()
+        self._hpu.synchronize()
+
+    def compile(self, function: _Function) -> _Function:
+        """For eager mode: a recipe for each shape that `function` meets."""
+        limits = torch._dynamo.config.patch(
+            recompile_limit=_MAX_VARIANTS, accumulated_recompile_limit=_MAX_VARIANTS
+        )
+        compiled = torch.compile(function, backend="hpu_backend", dynamic=False)
+        return limits(compiled)
+
+    def graphed(self, function: _Function) -> _Function:
+        """For lazy mode: the first call captures an HPU graph, and later ones replay it."""
+        return self._hpu.wrap_in_hpu_graph_func(function)
+
+    def num_compilations(self) -> int:
+        return self._metric("graph_compilation")["TotalNumber"]
+
+    def host_fallbacks(self) -> set[str]:
+        return set(self._metric("cpu_fallback")["FallbackOps"])
+
+    def memory(self) -> tuple[int, int]:
+        """Bytes in use, and in all."""
+        self.wait()
+        free, total = self._hpu.mem_get_info()
+        return total - free, total
+
+    def peak_bytes(self, run: Callable[[], None]) -> int:
+        used, _ = self.memory()
+        self._hpu.reset_peak_memory_stats()
+        run()
+        self.wait()
+        return self._hpu.max_memory_allocated() - used
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self._normalization.FusedRMSNorm.apply(x[None], weight, eps)[0]
+
+    def rotate(self, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """[num_tokens, num_heads, dim] by [num_tokens, 1, dim], in float32 if any of them is."""
+        mode = self._kernels.RotaryPosEmbeddingMode.BLOCKWISE
+        return self._kernels.apply_rotary_pos_emb(heads, cos, sin, None, 0, mode)
+
+    def sdpa(
+        self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, softmax: str
+    ) -> Tensor:
+        """Each is [1, heads, length, head_dim]. The kernel never holds all the scores at once."""
+        dropout, is_causal, is_tiled = 0.0, False, True
+        return self._kernels.FusedSDPA.apply(
+            query, key, value, bias, dropout, is_causal, scale, softmax, is_tiled
+        )
+
+    def _metric(self, name: str) -> dict[str, Any]:
+        return dict(self._metrics.metric_global(name).stats())
+
+
+def _set_environment() -> None:
+    """Defaults only. Weight sharing patches `nn.Module`, to do what the core has done already."""
+    os.environ.setdefault("PT_HPU_WEIGHT_SHARING", "0")
+    try:
+        release = version("habana-torch-plugin")
+    except PackageNotFoundError:
+        release = f"torch-{torch.__version__}"
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = str(caches / "ferrule" / f"hpu-{release}")
+    if "," not in folder and "PT_RECIPE_CACHE_PATH" not in os.environ:
+        os.environ.setdefault("PT_HPU_RECIPE_CACHE_CONFIG", f"{folder},false,{_RECIPE_CACHE_MB}")

@@ -1,0 +1,79 @@
+"""The fused ops, each one op to the card and to torch.compile, and the compiler's entry point."""
+
+import math
+
+import fake_gaudi
+import torch
+
+_library = torch.library.Library("hpu", "DEF")
+
+
+def _define(schema):
+    def define(function):
+        name = _library.define(schema)
+        _library.impl(name, function, "CPU")
+        _library.impl(name, lambda first, *_: first.new_empty(first.shape), "Meta")
+        return function
+
+    return define
+
+
+def _require(holds, fault):
+    if not holds:
+        raise RuntimeError(fault)
+
+
+@_define("rms_norm(Tensor x, Tensor gamma, float eps) -> Tensor")
+def _rms_norm(x, gamma, eps):
+    _require(x.ndim == 3, "rms_norm takes [batch, length, size]")
+    _require(gamma.shape == x.shape[-1:], "gamma does not match the input")
+    return torch.nn.functional.rms_norm(x.float(), gamma.shape, gamma.float(), eps).to(x.dtype)
+
+
+@_define("rotary_pos_embedding(Tensor p, Tensor sin, Tensor cos, int mode) -> Tensor")
+def _rotary(p, sin, cos, mode):
+    _require(cos.shape == sin.shape == (len(p), 1, p.shape[2]), "cos and sin must be as wide as p")
+    if mode == 0:
+        half = p.shape[2] // 2
+        partner = p.roll(half, 2) * torch.where(torch.arange(2 * half) < half, -1, 1)
+    else:
+        partner = torch.stack((-p[..., 1::2], p[..., ::2]), 3).flatten(2)
+    return (p * cos + partner * sin).contiguous()
+
+
+@_define(
+    "sdpa_fwd(Tensor q, Tensor k, Tensor v, Tensor? mask, float? scale, bool is_causal) -> Tensor"
+)
+def _sdpa(q, k, v, mask, scale, is_causal):
+    """As in the real kernel the mask is added, so a NaN that it hides still spreads."""
+    _require(q.ndim == k.ndim == 4 and k.shape == v.shape, "q, k and v must be 4-D")
+    _require(q.shape[1] % k.shape[1] == 0, "the heads do not form groups")
+    _require(q.dtype == k.dtype == v.dtype, "q, k and v differ in dtype")
+    _require(
+        mask is None or (mask.ndim, mask.dtype) == (4, q.dtype), "the mask is 4-D, as q's type"
+    )
+    k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = q.float() @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale)
+    if is_causal:
+        scores = scores + torch.full(scores.shape[2:], -math.inf).triu(1)
+    weights = (scores if mask is None else scores + mask).softmax(3)
+    return (weights.to(q.dtype).float() @ v).to(q.dtype)
+
+
+def register_compiler():
+    if "hpu_backend" not in torch._dynamo.list_backends(exclude_tags=()):
+        torch._dynamo.register_backend(_compile, "hpu_backend")
+
+
+def _compile(graph, examples):
+    _require(not fake_gaudi.card.is_lazy, "torch.compile needs PT_HPU_LAZY_MODE=0")
+    _require(all(isinstance(x, torch.Tensor) for x in examples), "a shape is dynamic")
+    constants = [x for node in graph.graph.nodes for x in node.args if isinstance(x, float)]
+    _require(not any(map(math.isnan, constants)), "an op with a NaN constant leaves the graph")
+    fake_gaudi.card.traces.append(graph)
+
+    def run(*args):
+        with fake_gaudi.card.one_graph():
+            return graph(*args)
+
+    return run

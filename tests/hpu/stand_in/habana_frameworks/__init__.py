@@ -1,0 +1,1 @@
+"""A stand-in for the parts of Intel's bridge that serving uses, under their real signatures."""
