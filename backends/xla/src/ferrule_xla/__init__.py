@@ -1,0 +1,1 @@
+"""Ferrule on TPUs: the portable parts, traced once for each bucket and replayed by XLA."""

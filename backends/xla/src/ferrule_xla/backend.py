@@ -1,0 +1,171 @@
+"""The portable parts, each told what a tracing compiler needs to hear."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ferrule.backend import (
+    Attention,
+    Backend,
+    Batch,
+    Buckets,
+    CacheSpec,
+    Graphs,
+    Memory,
+    Options,
+    Program,
+    Sampler,
+    Samples,
+    Sampling,
+    SamplingStages,
+    SelfAttention,
+    Setup,
+    Shape,
+    Transfers,
+)
+
+from . import buckets
+from .runtime import IS_TPU, metrics, precision, torch_xla, xla_model
+from .tracer import Tracer
+
+Ints = NDArray[np.int32]
+
+_PROGRAM_BYTES = 2**29  # a TPU keeps the programs' code in the same memory
+_MANY_ROWS = 8  # with more, the sampler's passes over the vocabulary are worth a second program
+
+
+class XlaBackend(Backend):
+    """It has no eager mode, so `enforce_eager` changes nothing."""
+
+    dtypes = (torch.bfloat16, torch.float32)
+    option_names = buckets.OPTION_NAMES
+    max_num_batched_tokens = 512
+    max_num_seqs = 64
+    overlap = 1
+    loads_on_host = True
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        buckets.check_options(options.backend_options)
+        self.device = torch_xla.device()
+        self._tracer = Tracer()
+
+    def attention(self, setup: Setup) -> Attention:
+        return _Attention(setup, self._tracer)
+
+    def graphs(self, setup: Setup) -> Graphs:
+        return _Graphs(setup, self._tracer)
+
+    def memory(self, setup: Setup) -> Memory:
+        return _Memory(setup, self._tracer)
+
+    def sampler(self, setup: Setup) -> Sampler:
+        return _Sampler(setup, self._tracer)
+
+    def transfers(self, setup: Setup) -> Transfers:
+        return _Transfers(setup, self._tracer)
+
+    def close(self) -> None:
+        xla_model.wait_device_ops()
+
+
+class _Attention(Attention):
+    def __init__(self, setup: Setup, tracer: Tracer) -> None:
+        super().__init__(setup)
+        self._tracer = tracer
+
+    def allocate(self, spec: CacheSpec, num_blocks: int) -> Tensor:
+        return self._tracer.track(super().allocate(spec, num_blocks))
+
+    def attend(self, qkv: Tensor, layer: SelfAttention, batch: Batch) -> Tensor:
+        output = super().attend(qkv, layer, batch)
+        self._tracer.flush()
+        return output
+
+
+class _Sampler(Sampler):
+    def __init__(self, setup: Setup, tracer: Tracer) -> None:
+        self._tracer = tracer
+        super().__init__(setup)
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self._tracer.track(super().zeros(shape, dtype))
+
+    def set_bias(
+        self, row: int, token_ids: Ints, values: NDArray[np.float32], others: float
+    ) -> None:
+        super().set_bias(row, token_ids, values, others)
+        self._tracer.flush()
+
+    def set_history(self, row: int, prompt_ids: Ints, output_ids: Ints) -> None:
+        super().set_history(row, prompt_ids, output_ids)
+        self._tracer.flush()
+
+    def sample(self, logits: Tensor, sampling: Sampling) -> Samples:
+        samples = super().sample(logits, sampling)
+        self._tracer.flush()
+        return samples
+
+
+class _Graphs(Graphs):
+    def __init__(self, setup: Setup, tracer: Tracer) -> None:
+        super().__init__(setup)
+        self._tracer = tracer
+        is_rounded = IS_TPU and precision.get_mat_mul_precision() != "highest"
+        if setup.dtype == torch.float32 and is_rounded:  # a TPU multiplies in bfloat16 by default
+            precision.set_mat_mul_precision("highest")
+
+    def buckets(self) -> Buckets:
+        setup = self.setup
+        return Buckets(
+            buckets.shapes(setup.limits, setup.block_size, setup.options.backend_options)
+        )
+
+    def light_sampling(self, bucket: Shape) -> list[SamplingStages]:
+        is_worth_it = bucket.max_query_len == 1 and bucket.num_seqs > _MANY_ROWS
+        return [SamplingStages.NOISE] if is_worth_it else []
+
+    def compile(self, step: Program, bucket: Shape, example: Tensor) -> Program:
+        return self._tracer.compile(step, example)
+
+    def num_compilations(self) -> int:
+        return metrics.counter_value("UncachedCompile") or 0
+
+
+class _Memory(Memory):
+    def __init__(self, setup: Setup, tracer: Tracer) -> None:
+        super().__init__(setup)
+        self._tracer = tracer
+
+    def peak_bytes(self, run: Callable[[], None]) -> int:
+        """The temporaries before any fusion, from a trace alone: nothing compiles for it."""
+        with self._tracer.tracing():
+            return super().peak_bytes(run)
+
+    def free_bytes(self) -> int:
+        if not IS_TPU:
+            return super().free_bytes()
+        memory = xla_model.get_memory_info(self.setup.device)
+        share = self.setup.options.memory_utilization
+        return int(memory["bytes_limit"] * share) - memory["bytes_used"]
+
+    def reserve_bytes(self) -> int:
+        return _PROGRAM_BYTES if IS_TPU else 0
+
+
+class _Transfers(Transfers):
+    can_bitcast = False
+
+    def __init__(self, setup: Setup, tracer: Tracer) -> None:
+        super().__init__(setup)
+        self._tracer = tracer
+
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[NDArray[Any]]]:
+        """Each run has result buffers of its own, so they can be read after the next has begun."""
+        if self._tracer.is_tracing:
+            return list  # the profile's steps never run
+        return lambda: [tensor.numpy(force=True) for tensor in tensors]

@@ -1,0 +1,99 @@
+"""Turning a step into an XLA program, which then runs with no Python in it.
+
+Left to itself torch_xla traces every step anew, and a failed compilation loses each tensor that
+the step wrote. Here a step is traced once, and its writes are taken back before it compiles.
+"""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import compress
+
+from torch import Tensor
+
+from ferrule.backend import Program, Samples
+
+from .runtime import metrics, native, torch_xla
+
+
+class Tracer:
+    """Knows the tensors that steps write in place. A program takes their buffers over."""
+
+    def __init__(self) -> None:
+        self.is_tracing = False
+        self._state: list[weakref.ref[Tensor]] = []
+
+    def track(self, tensor: Tensor) -> Tensor:
+        self._state.append(weakref.ref(tensor))
+        self.flush()  # until now it was a formula, with no buffer
+        return tensor
+
+    def flush(self) -> None:
+        """Run what was done outside a program. Else each later read would compute it all again."""
+        if not self.is_tracing:
+            torch_xla.sync()
+
+    @contextmanager
+    def tracing(self) -> Iterator[list[Tensor]]:
+        """Yields the state. Whatever is done to it inside never reaches the device."""
+        torch_xla.sync(wait=True)
+        state = [tensor for ref in self._state if (tensor := ref()) is not None]
+        _, buffers = native._get_tensors_xla_device_data_node(state)
+        self.is_tracing = True
+        try:
+            yield state
+        finally:
+            self.is_tracing = False
+            _replace(state, buffers)
+
+    def compile(self, step: Program, example: Tensor) -> Program:
+        with self.tracing() as state:
+            argument_ids, buffers = native._get_tensors_xla_device_data_node([*state, example])
+            with _no_fallbacks():
+                samples = [tensor.clone() for tensor in step(example)]  # XLA merges repeats
+            is_written = native._check_tensor_need_materialization(state)
+            for buffer, is_donated in zip(buffers, [*is_written, False], strict=True):
+                native._set_buffer_donation(buffer, is_donated)
+            written = list(compress(state, is_written))
+            input_ids, inputs = native._get_tensors_xla_device_data_node(written + samples)
+            with _donating():
+                key = native._get_graph_hash(written + samples)
+                native._xla_warm_up_cache(written + samples, [])
+
+        # The other inputs are weights and constants, which stay as they were traced.
+        slots = [(at, argument_ids.index(i)) for at, i in enumerate(input_ids) if i in argument_ids]
+
+        def program(packed: Tensor) -> Samples:
+            arguments = [*state, packed]
+            for at, index in slots:
+                inputs[at] = arguments[index]
+            outputs = native._run_cached_graph(key, inputs)
+            _replace(written, outputs[: len(written)])
+            return Samples(*outputs[len(written) :])
+
+        return program
+
+
+def _replace(tensors: Sequence[Tensor], buffers: Sequence[Tensor]) -> None:
+    for tensor, buffer in zip(tensors, buffers, strict=True):
+        native._replace_xla_tensor(tensor, buffer)
+
+
+@contextmanager
+def _no_fallbacks() -> Iterator[None]:
+    """The host would compute such an op once, from the example, and its result never change."""
+    before = {op: metrics.counter_value(op) for op in metrics.executed_fallback_ops()}
+    yield
+    ops = [o for o in metrics.executed_fallback_ops() if metrics.counter_value(o) != before.get(o)]
+    if ops:
+        raise RuntimeError(f"XLA cannot run {', '.join(ops)}")
+
+
+@contextmanager
+def _donating() -> Iterator[None]:
+    before = native._xla_get_enable_alias_with_buffer_donor_config()
+    native._xla_set_enable_alias_with_buffer_donor_config(True)
+    try:
+        yield
+    finally:
+        native._xla_set_enable_alias_with_buffer_donor_config(before)
