@@ -48,6 +48,13 @@ def test_every_backend_plans_with_no_chip_and_no_weights(ferrule, tmp_path, devi
     assert "It fits" in out
 
 
+def test_a_plan_for_the_processor_does_not_depend_on_this_one(ferrule, monkeypatch):
+    words = "plan", "--shape=llama-3.2-1b", "--device=cpu", "--device-memory=4GiB", *SMALL
+    before = ferrule(*words)[:2]
+    monkeypatch.setattr("ferrule_cpu.host.available_bytes", lambda: 2**40)
+    assert ferrule(*words)[:2] == before
+
+
 def test_the_capacity_is_what_the_parts_leave(ferrule):
     words = "--shape=llama-3.1-8b", "--device=cuda", "--device-memory=80GiB", "--enforce-eager"
     status, out, _ = ferrule("plan", *words)

@@ -35,4 +35,7 @@ class CpuMemory(Memory):
         Cached prefixes fill any cache in time, and the host's memory is not the engine's alone.
         This also covers the sampler's tables, which only rows with a bias or penalties touch.
         """
-        return max(self.free_bytes() - (self._step_bytes or 0), 0) // 2
+        return self.planned_reserve_bytes(self.free_bytes(), self._step_bytes or 0)
+
+    def planned_reserve_bytes(self, free_bytes: int, peak_bytes: int) -> int:
+        return max(free_bytes - peak_bytes, 0) // 2

@@ -10,9 +10,7 @@ from torch import Tensor
 
 from ferrule.backend import (
     Attention,
-    Backend,
     Batch,
-    Buckets,
     CacheSpec,
     Graphs,
     Memory,
@@ -28,29 +26,23 @@ from ferrule.backend import (
     Transfers,
 )
 
-from . import buckets
+from .planning import PROGRAM_BYTES, PlannedBackend, PlannedGraphs
 from .runtime import IS_TPU, metrics, precision, torch_xla, xla_model
 from .tracer import Tracer
 
 Ints = NDArray[np.int32]
 
-_PROGRAM_BYTES = 2**29  # a TPU keeps the programs' code in the same memory
 _MANY_ROWS = 8  # with more, the sampler's passes over the vocabulary are worth a second program
 
 
-class XlaBackend(Backend):
+class XlaBackend(PlannedBackend):
     """It has no eager mode, so `enforce_eager` changes nothing."""
 
-    dtypes = (torch.bfloat16, torch.float32)
-    option_names = buckets.OPTION_NAMES
-    max_num_batched_tokens = 512
-    max_num_seqs = 64
     overlap = 1
     loads_on_host = True
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        buckets.check_options(options.backend_options)
         self.device = torch_xla.device()
         self._tracer = Tracer()
 
@@ -111,19 +103,13 @@ class _Sampler(Sampler):
         return samples
 
 
-class _Graphs(Graphs):
+class _Graphs(PlannedGraphs):
     def __init__(self, setup: Setup, tracer: Tracer) -> None:
         super().__init__(setup)
         self._tracer = tracer
         is_rounded = IS_TPU and precision.get_mat_mul_precision() != "highest"
         if setup.dtype == torch.float32 and is_rounded:  # a TPU multiplies in bfloat16 by default
             precision.set_mat_mul_precision("highest")
-
-    def buckets(self) -> Buckets:
-        setup = self.setup
-        return Buckets(
-            buckets.shapes(setup.limits, setup.block_size, setup.options.backend_options)
-        )
 
     def light_sampling(self, bucket: Shape) -> list[SamplingStages]:
         is_worth_it = bucket.max_query_len == 1 and bucket.num_seqs > _MANY_ROWS
@@ -154,7 +140,7 @@ class _Memory(Memory):
         return int(memory["bytes_limit"] * share) - memory["bytes_used"]
 
     def reserve_bytes(self) -> int:
-        return _PROGRAM_BYTES if IS_TPU else 0
+        return PROGRAM_BYTES if IS_TPU else 0
 
 
 class _Transfers(Transfers):

@@ -22,6 +22,7 @@ def ferrule_backends() -> list[BackendRecord]:
             priority=80 if platform() == "TPU" else -1,
             probe=_probe,
             factory="ferrule_xla.backend:XlaBackend",
+            planner="ferrule_xla.planning:PlannedBackend",
         )
     ]
 
