@@ -2,9 +2,12 @@
 
 import asyncio
 import copy
+import json
 import os
 import pickle
 import signal
+import threading
+from unittest.mock import AsyncMock
 
 import psutil
 import pytest
@@ -16,6 +19,7 @@ from ferrule.lora.request import LoRARequest
 from ferrule.sampling_params import RequestOutputKind
 from ferrule.server.args import ServerArgs
 from ferrule.server.errors import ApiError
+from ferrule.server.logprobs import LogprobWriter
 from ferrule.server.service import Service
 from ferrule.utils import random_uuid
 from ferrule.v1.engine.async_llm import AsyncLLM
@@ -178,3 +182,25 @@ def test_the_service_answers_without_http(engine):
             assert await status("/v1/completions", body) == 400
 
     asyncio.run(main())
+
+
+def test_a_paused_readers_backlog_is_written_off_the_event_loop(engine, monkeypatch):
+    write, on_the_loop = LogprobWriter.for_completion, []
+
+    def spy(self, token_ids, *others):
+        if threading.current_thread() is threading.main_thread():
+            on_the_loop.extend(token_ids)
+        return write(self, token_ids, *others)
+
+    async def pause(_):
+        await until_idle(engine)
+
+    monkeypatch.setattr(LogprobWriter, "for_completion", spy)
+    sink = AsyncMock(begin=pause)
+    body = {"prompt": "Hi", "n": 4, "max_tokens": 80, "ignore_eos": True, "logprobs": 1}
+    data = json.dumps(body | {"stream": True}).encode()
+    asyncio.run(Service(engine, ServerArgs()).answer("/v1/completions", data, None, sink))
+    *frames, _, _ = sink.end.call_args.args[0].split(b"\n\n")
+    choices = [json.loads(frame.removeprefix(b"data: "))["choices"][0] for frame in frames]
+    assert [len(choice["logprobs"]["tokens"]) for choice in choices] == [80] * 4
+    assert not on_the_loop

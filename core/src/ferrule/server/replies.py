@@ -95,14 +95,14 @@ class Reply(ABC):
 
     def frames(self, outputs: Outputs) -> bytes:
         """The hot path: it runs for every streamed token."""
-        frames = b""
+        frames = []
         for position, output in outputs:
             for sample in output.outputs:
                 choice = self._choice(position, output, sample)
                 if choice.is_new:
-                    frames += self._opening(choice)
-                frames += self._frame(choice, self._chunk_choice(choice, sample))
-        return frames
+                    frames.append(self._opening(choice))
+                frames.append(self._frame(choice, self._chunk_choice(choice, sample)))
+        return b"".join(frames)
 
     def ending(self) -> bytes:
         if not self._ends_with_usage:

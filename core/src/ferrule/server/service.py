@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import msgspec
@@ -23,7 +24,7 @@ from .completions import CompletionReply
 from .errors import ApiError
 from .intake import Intake
 from .protocol import ChatBody, CompletionBody, DetokenizeBody, Generation, TokenizeBody, read_body
-from .replies import DONE, Json, Reply, event
+from .replies import DONE, Json, Outputs, Reply, event
 
 _Result = TypeVar("_Result")
 
@@ -36,6 +37,8 @@ _ROUTES: dict[str, tuple[Any, Callable[..., Reply | Json]]] = {
 _MAX_ID_CHARS = 256
 # Larger bodies queue for a thread of their own, so they never keep a small one waiting.
 _LARGE_BODY_BYTES = 2**18
+# More than this at once, as for a reader that has paused, would hold up the other streams.
+_MAX_INLINE_TOKENS = 256
 
 
 class EventSink(Protocol):
@@ -129,7 +132,7 @@ class Service:
         feed = self.engine._submit(reply.submissions, arrival_time)
         try:
             if sink and reply.is_streamed:
-                await _stream(reply, feed, sink)
+                await _stream(reply, feed, sink, self._threads)
                 return None
             await feed.wait_until_finished()
         finally:
@@ -151,11 +154,15 @@ class Service:
             self._num_open -= count
 
 
-async def _stream(reply: Reply, feed: Feed, sink: EventSink) -> None:
+async def _stream(reply: Reply, feed: Feed, sink: EventSink, threads: ThreadPoolExecutor) -> None:
     await sink.begin(reply.id)
     try:
         while True:
-            frames = reply.frames(await feed.next())
+            outputs = await feed.next()
+            if _count_tokens(outputs) <= _MAX_INLINE_TOKENS:
+                frames = reply.frames(outputs)
+            else:
+                frames = await _run(threads, partial(reply.frames, outputs))
             if not feed.requests:
                 break
             await sink.write(frames)
@@ -163,6 +170,15 @@ async def _stream(reply: Reply, feed: Feed, sink: EventSink) -> None:
     except Exception as error:
         frames = event(ApiError.of(error).body()) + DONE
     await sink.end(frames)
+
+
+def _count_tokens(outputs: Outputs) -> int:
+    count = 0
+    for _, output in outputs:
+        count += len(output.prompt_logprobs or ())
+        for sample in output.outputs:
+            count += len(sample.token_ids)
+    return count
 
 
 def _run(threads: ThreadPoolExecutor, work: Callable[[], _Result]) -> Awaitable[_Result]:
