@@ -105,8 +105,9 @@ def served(args, engine_flags, log, folder):
         wait_until_healthy(server, port, args.timeout)
         say("the server is ready")
         began, cpu_began = time.monotonic(), sum(server.cpu_times()[:2])
-        url = f"http://127.0.0.1:{port}"
-        report = bench(args, log, folder / "served.json", "serve", "--base-url", url)
+        # A request that hangs fails well before the command does, so the tables are still printed.
+        client = ["serve", "--base-url", f"http://127.0.0.1:{port}", "--timeout", args.timeout / 4]
+        report = bench(args, log, folder / "served.json", *client)
         with suppress(psutil.Error):
             cpu_seconds = sum(server.cpu_times()[:2]) - cpu_began
             say(

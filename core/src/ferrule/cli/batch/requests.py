@@ -20,10 +20,7 @@ from ferrule.text.checks import InputError
 
 # No encoding yields a lone surrogate, so one can mark the lines that have undecodable bytes.
 _UNDECODABLE = "\udcff"
-codecs.register_error(
-    "ferrule.mark",
-    lambda error: (_UNDECODABLE, error.end),  # type: ignore[attr-defined]
-)
+codecs.register_error("ferrule.mark", lambda error: (_UNDECODABLE, error.end))
 
 
 @dataclass(frozen=True, slots=True)

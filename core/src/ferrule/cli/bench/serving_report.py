@@ -29,7 +29,7 @@ def summarise(workload: Workload, runs: "list[Run]") -> dict[str, Any]:
     visits = [visit for run in runs for visit in run.visits]
     good = [visit for visit in visits if visit.error is None]
     each_run = [_summarise_run(workload, run) for run in runs]
-    gaps = np.concatenate([visit.stream.gap_seconds for visit in good] or [[]])
+    gaps = np.concatenate([np.empty(0), *(visit.stream.gap_seconds for visit in good)])
     latencies: dict[str, Any] = {
         "first_token": [min(visit.stream.first_at.values()) - visit.sent_at for visit in good],
         "gap": gaps,
