@@ -52,6 +52,27 @@ def gpu(session: nox.Session) -> None:
     tool(session, "pytest", "--device", "cuda", *areas, *session.posargs)
 
 
+@nox.session
+def soak(session: nox.Session) -> None:
+    """10,000 mixed requests, with disconnects and bad input, against one server."""
+    tool(session, "pytest", "-v", "tests/soak", *session.posargs)
+
+
+@nox.session(venv_backend="venv", reuse_venv=True)
+def lm_eval(session: nox.Session) -> None:
+    """lm-evaluation-harness scores the server as it scores transformers."""
+    from importlib.metadata import version
+    from sysconfig import get_path
+
+    # The harness gets an environment of its own, which sees this one's torch and Ferrule.
+    packages = get_path("purelib", "venv", {"base": session.virtualenv.location})
+    link = f"import site; site.addsitedir({get_path('purelib')!r})\n"
+    Path(packages, "outer.pth").write_text(link)
+    pins = [f"{name}=={version(name)}" for name in ("torch", "transformers")]
+    session.install("lm-eval[api]>=0.4.13", "accelerate", *pins)
+    session.run("python", "-m", "pytest", "-v", "tests/harness", *session.posargs)
+
+
 @nox.session(venv_backend="venv")
 @nox.parametrize("backend", ["cpu", "cuda"])
 def install(session: nox.Session, backend: str) -> None:
