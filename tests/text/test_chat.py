@@ -36,6 +36,14 @@ def test_a_template_that_reads_only_parts_gets_them():
     assert render_chat(HI, hub_tokenizer(SMOL), template=template)["prompt"] == "[Hi]"
 
 
+@pytest.mark.parametrize("calls", [None, []])
+def test_a_reply_that_is_sent_back_has_no_empty_fields(calls):
+    template = "{% for m in messages %}{{ m | sort | join(' ') }};{% endfor %}"
+    reply = {"role": "assistant", "content": None, "name": None, "tool_calls": calls}
+    rendered = render_chat([*HI, reply], hub_tokenizer(SMOL), template=template)
+    assert rendered["prompt"] == "content role;content role;"
+
+
 def test_a_message_is_never_run_as_a_template():
     messages = [{"role": "user", "content": "{{ 6 * 7 }}"}]
     assert "{{ 6 * 7 }}" in render_chat(messages, hub_tokenizer(SMOL))["prompt"]

@@ -148,10 +148,11 @@ def _template_variables(tokenizer: Tokenizer, given: object) -> dict[str, Any]:
 
 
 def _message(name: str, given: object, as_parts: bool) -> Message:
-    message = checks.mapping(name, given)
+    """Empty fields go: clients send them, and templates often ask only whether a key is there."""
+    message = {key: x for key, x in checks.mapping(name, given).items() if x is not None}
     checks.text(f"{name}['role']", message.get("role"))
-    if message.get("tool_calls"):
-        calls = checks.items(f"{name}['tool_calls']", message["tool_calls"])
+    if calls := message.pop("tool_calls", None):
+        calls = checks.items(f"{name}['tool_calls']", calls)
         message["tool_calls"] = [_tool_call(f"{name}['tool_calls']", call) for call in calls]
 
     content, name = message.get("content"), f"{name}['content']"
