@@ -44,6 +44,15 @@ def test_a_reply_that_is_sent_back_has_no_empty_fields(calls):
     assert rendered["prompt"] == "content role;content role;"
 
 
+def test_a_developer_is_the_system_unless_the_template_knows_that_role():
+    def prompt(role, template=None):
+        messages = [{"role": role, "content": "Be brief"}, *HI]
+        return render_chat(messages, hub_tokenizer(SMOL), template=template)["prompt"]
+
+    assert prompt("developer") == prompt("system")
+    assert prompt("developer", "{{ messages[0].role == 'developer' }}") == "True"
+
+
 def test_a_message_is_never_run_as_a_template():
     messages = [{"role": "user", "content": "{{ 6 * 7 }}"}]
     assert "{{ 6 * 7 }}" in render_chat(messages, hub_tokenizer(SMOL))["prompt"]

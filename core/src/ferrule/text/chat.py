@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -84,6 +85,11 @@ def render_chat(
     if not listed:
         raise InputError("messages is empty; a conversation needs at least one", "messages")
     conversation = [_message(f"messages[{i}]", m, as_parts) for i, m in enumerate(listed)]
+    if any(message["role"] == "developer" for message in conversation):
+        role = _developers_role(tokenizer, options)
+        conversation = [
+            {**m, "role": role} if m["role"] == "developer" else m for m in conversation
+        ]
     text = _render(tokenizer, conversation, options, content_format)
     refuse_if_far_too_long(text, tokenizer, max_len)
     token_ids = tokenizer.wrapped.apply_chat_template(
@@ -130,6 +136,12 @@ def _reads_only_parts(tokenizer: Tokenizer, template: str | None) -> bool:
         return False
 
     return not reads("ferrule-probe") and reads([{"type": "text", "text": "ferrule-probe"}])
+
+
+def _developers_role(tokenizer: Tokenizer, options: dict[str, Any]) -> str:
+    """OpenAI's newer name for "system". Many templates drop a role that they do not know."""
+    source = tokenizer.wrapped.get_chat_template(options["chat_template"], options["tools"])
+    return "developer" if re.search("['\"]developer['\"]", source) else "system"
 
 
 def _template_variables(tokenizer: Tokenizer, given: object) -> dict[str, Any]:
