@@ -143,6 +143,9 @@ class EngineArgs:
     )
 
     device: str = option("auto", _device, "a backend's name, or auto for the best usable one")
+    backend_options: dict[str, Any] | None = option(
+        None, checks.mapping, "settings that only the chosen backend knows"
+    )
     seed: int = option(0, integer(high=2**64 - 1), "seeds the requests that have no seed")
     deterministic: bool = option(False, checks.flag, "make logits independent of batching")
     enforce_eager: bool = option(False, checks.flag, "capture no graphs")
@@ -212,6 +215,7 @@ def worker_config(args: EngineArgs) -> WorkerConfig:
             enforce_eager=args.enforce_eager,
             deterministic=args.deterministic,
             memory_utilization=args.gpu_memory_utilization,
+            backend_options=args.backend_options or {},
             quantization="fp8" if args.quantization == "fp8" else None,
             fp8_cache=args.kv_cache_dtype != "auto",
         ),
