@@ -75,6 +75,11 @@ class KeepsItsExample(Padded):
         return replay
 
 
+class NeverCopiesItsInputs(Padded):
+    def compile(self, step, bucket, example):
+        return lambda packed: step(example)
+
+
 class IgnoresItsShare(Memory):
     def free_bytes(self):
         return psutil.virtual_memory().available
@@ -99,6 +104,7 @@ FAULTS = [
     ("attention", ForgetsTheValues, "attention/bytes-per-block", "says 8192, but a block takes"),
     ("attention", Crashes, "attention", "test_check.py.* in attend.*library gave up"),
     ("graphs", KeepsItsExample, "model", "first at position 0.*stale inputs"),
+    ("graphs", NeverCopiesItsInputs, "model", "stale inputs"),
     ("memory", IgnoresItsShare, "memory", "with a share of 0.05, and .* with 0.2"),
     ("memory", MistakesTheUnit, "memory", "free_bytes says .* but the host has"),
     ("memory", MeasuresTooLate, "memory", "peak_bytes says 4.0 KiB for a run that held 64.0 MiB"),

@@ -23,6 +23,15 @@ def test_the_report_has_versions_and_every_backend(ferrule, monkeypatch):
         assert re.search(f"^{line}", out, re.M), line
 
 
+def test_it_has_the_vendors_libraries_that_no_package_requires(ferrule, monkeypatch, tmp_path):
+    for name in ("habana_torch_plugin", "pytorch_triton_rocm", "triton_xpu"):
+        (info := tmp_path / f"{name}-1.24.1.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Name: {name}\nVersion: 1.24.1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    found = re.findall(r"^(\S+) +1\.24\.1$", ferrule("doctor")[1], re.M)
+    assert found == ["habana-torch-plugin", "pytorch-triton-rocm", "triton-xpu"]
+
+
 def test_no_secret_gets_in(ferrule, install, monkeypatch, tmp_path):
     variables = {
         "HF_TOKEN": "hf_" + "a" * 30,

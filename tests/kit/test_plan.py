@@ -126,7 +126,6 @@ def test_a_plan_matches_a_real_start(ferrule, install, tmp_path, monkeypatch, ca
         (["--device-memory=2GB"], 1, "the weights alone are larger"),
         (["--device-memory=2.6GB"], 1, "no room is left for a KV cache"),
         (["--device-memory=8GB", "--kv-cache-memory-bytes=9000000000"], 1, "GiB over"),
-        (["--device-memory=8GB", "--kv-cache-memory-bytes=9"], 1, "needs at least 1.0 MiB"),
         (["--device-memory=8GB", "--num-gpu-blocks-override=2"], 0, "requests will be refused"),
     ],
 )
@@ -145,6 +144,16 @@ def test_verdicts(ferrule, words, status, verdict):
         (["--shape=qwen2-7b", "--device-memory=96"], "write it like 96GiB"),
         (["--shape=qwen2-7b", "--device-memory=96GiG"], "write it like 96GiB"),
         (["--device-memory=1GB"], "name one model"),
+        (
+            [
+                "--shape=qwen2-7b",
+                "--device-memory=1TB",
+                "--device=cuda",
+                "--enforce-eager",
+                "--kv-cache-memory-bytes=9",
+            ],
+            "raise kv_cache_memory_bytes",
+        ),
         (["a/b", "--shape=qwen2-7b", "--device-memory=1GB"], "name one model"),
         (["--shape=qwen2-7b", "--device-memory=1GB", "--device=abacus"], "not among the installed"),
         (["--shape=qwen2-7b", "--device-memory=1GB", "--device=toy"], "'chipkit'; ask its makers"),

@@ -112,16 +112,6 @@ def _memory(plan: Forecast, memory_bytes: int) -> str:
 
 def _verdict(plan: Forecast, memory_bytes: int) -> tuple[bool, str]:
     num_tokens, limit = plan.num_blocks * plan.setup.block_size, plan.max_model_len
-    if not plan.steps:
-        return False, (
-            "It does not start: every bucket is above the token budget. "
-            "Raise --max-num-batched-tokens."
-        )
-    if not plan.num_blocks and plan.cache_was_given:
-        return False, (
-            f"It does not start: the KV cache needs at least {_bytes(2 * plan.block_bytes)}. "
-            "Raise --kv-cache-memory-bytes."
-        )
     if not plan.num_blocks:
         if plan.weight_bytes > memory_bytes:
             return False, "It does not fit: the weights alone are larger than the device."

@@ -65,7 +65,6 @@ class Forecast:
     block_bytes: int
     num_blocks: int
     """0 if there is no room for a cache."""
-    cache_was_given: bool
     steps: list[StepCost]
 
     @property
@@ -95,7 +94,7 @@ def forecast(config: WorkerConfig, model: ModelConfig, memory_bytes: int) -> For
 
         buckets = planned_buckets(runner)
         steps = _costs(runner, buckets)
-        peak_bytes = max((step.peak_bytes for step in steps), default=0)
+        peak_bytes = max(step.peak_bytes for step in steps)
         free = int(memory_bytes * config.options.memory_utilization)
         free -= weight_bytes + state.live_bytes
         reserve_bytes = backend.memory(setup).planned_reserve_bytes(max(free, 0), peak_bytes)
@@ -103,6 +102,8 @@ def forecast(config: WorkerConfig, model: ModelConfig, memory_bytes: int) -> For
         try:
             num_blocks, _ = size_cache(runner, memory, buckets, config)
         except ValueError:
+            if config.num_blocks or config.kv_cache_bytes:  # no device would make these right
+                raise
             num_blocks = 0
         return Forecast(
             device=record.name,
@@ -115,7 +116,6 @@ def forecast(config: WorkerConfig, model: ModelConfig, memory_bytes: int) -> For
             reserve_bytes=reserve_bytes,
             block_bytes=runner.bytes_per_block,
             num_blocks=num_blocks,
-            cache_was_given=bool(config.num_blocks or config.kv_cache_bytes),
             steps=steps,
         )
     finally:
@@ -147,7 +147,10 @@ def _costs(runner: Runner, buckets: Buckets) -> list[StepCost]:
 
     runner.allocate_cache(0)
     steps = [cost(shape, is_compiled=True) for shape in buckets.shapes]
-    largest = runner.setup.limits.shape(runner.setup.limits.max_num_tokens)
+    limits = runner.setup.limits
+    longest, largest = limits.shape(1), limits.shape(limits.max_num_tokens)
+    if buckets.bucket(longest) is None:  # warm-up would add it
+        steps.append(cost(longest, is_compiled=True))
     if buckets.eager and largest not in buckets.shapes:
         steps.append(cost(largest, is_compiled=False))
     return steps
