@@ -5,6 +5,7 @@ This needs only plain facts about the model, so the engine may be in another pro
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from ferrule.engine.request import Request
@@ -53,6 +54,7 @@ class InputProcessor:
         self._max_logprobs = args.max_logprobs
         eos_ids = (tokenizer.eos_token_id if tokenizer else None, *defaults.eos_token_ids)
         self._eos_ids = [i for i in eos_ids if i is not None and 0 <= i < info.vocab_size]
+        self._bad_words = lru_cache(8)(self._spell_bad_words)  # many prompts share one list
 
     def default_params(self) -> SamplingParams:
         try:
@@ -114,7 +116,7 @@ class InputProcessor:
             logit_bias=params.logit_bias or {},
             allowed_token_ids=self._token_ids("allowed_token_ids", params.allowed_token_ids)
             or None,
-            bad_words=self._bad_words(params.bad_words or []),
+            bad_words=self._bad_words(tuple(params.bad_words or ())),
             logprobs=self._num_logprobs("logprobs", params.logprobs),
             prompt_logprobs=self._num_logprobs("prompt_logprobs", params.prompt_logprobs),
             priority=checks.integer("priority", priority),
@@ -140,7 +142,7 @@ class InputProcessor:
             return frozenset()
         return frozenset(check_token_ids(name, token_ids, self._info.vocab_size).tolist())
 
-    def _bad_words(self, words: list[str]) -> tuple[tuple[int, ...], ...]:
+    def _spell_bad_words(self, words: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
         """Each word as it is spelt at the start of a text, and after a space."""
         spellings = []
         for word in words:

@@ -102,8 +102,9 @@ class Intake:
                 f"limit is {self.args.max_n}; split the request, or raise --max-n",
                 "n",
             )
-        lists = (body.logit_bias, body.allowed_token_ids, body.stop_token_ids, body.bad_words)
-        self.check_copies("prompt", len(prompts), sum(len(each or ()) for each in lists))
+        lists = (body.logit_bias, body.allowed_token_ids, body.stop_token_ids)
+        copied = (*lists, body.cache_salt, *(body.bad_words or ()))  # a text counts by characters
+        self.check_copies("prompt", len(prompts), sum(len(each or ()) for each in copied))
         truncation = body.truncate_prompt_tokens
         if truncation == -1:
             truncation = max(self.max_model_len - max(num_reserved, 1), 1)
