@@ -99,6 +99,8 @@ def test_a_full_queue_is_a_429_until_there_is_room(server):
         assert server.get("/health").status == 200
     server.wait_until_idle()
     assert len(server.client.completions.create(model="tiny", prompt=[[5]] * 4).choices) == 4
+    with pytest.raises(openai.BadRequestError, match="5 prompts and the whole queue holds 4"):
+        server.client.completions.create(model="tiny", prompt=[[5]] * 5)
 
 
 def test_a_large_body_is_a_413_whether_or_not_it_says_its_size(server):

@@ -108,6 +108,7 @@ class Service:
                 reply = await _run(threads, lambda: self._prepare(path, data, request_id))
                 if not isinstance(reply, Reply):
                     return reply
+                self._check_room_for(len(reply.submissions))
                 with self._places(len(reply.submissions) - 1):
                     return await self._generate(reply, arrival_time, sink)
         except Exception as error:
@@ -138,6 +139,15 @@ class Service:
         finally:
             self.engine._dispatcher.abort(feed)
         return await _run(self._threads, lambda: reply.whole(feed.take()))
+
+    def _check_room_for(self, num_prompts: int) -> None:
+        """A 429 would have the client try for ever."""
+        if num_prompts > self.args.max_queued_requests:
+            raise InputError(
+                f"the request has {num_prompts} prompts and the whole queue holds "
+                f"{self.args.max_queued_requests}; split it, or raise --max-queued-requests",
+                "prompt",
+            )
 
     @contextmanager
     def _places(self, count: int) -> Iterator[None]:
