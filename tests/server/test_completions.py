@@ -72,6 +72,12 @@ def test_echo_with_no_new_tokens_scores_the_prompt(server, tokenizer, reference)
     assert [listed[0], *values] == scores.token_logprobs
 
 
+def test_offsets_count_a_character_once_however_many_tokens_it_takes(server):
+    scores = complete(server, "龘🦜 and é", echo=True, max_tokens=0, logprobs=0).choices[0].logprobs
+    assert len(scores.tokens) > 4
+    assert (scores.tokens[-2:], scores.text_offset[-2:]) == ([" and", " é"], [2, 6])
+
+
 @pytest.mark.parametrize(
     "fields",
     [

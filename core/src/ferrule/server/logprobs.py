@@ -9,6 +9,7 @@ from ferrule.text.tokenizer import Tokenizer
 Position = dict[int, Logprob]
 
 _FLOOR = -9999.0  # JSON has no infinity
+_LATER_BYTES = bytes(range(0x80, 0xC0))  # of a character in UTF-8
 
 
 class LogprobWriter:
@@ -23,7 +24,7 @@ class LogprobWriter:
         offsets, own, top = [], [], []
         for token_id, position in zip(token_ids, positions, strict=True):
             offsets.append(offset)
-            offset += len(self._tokenizer.token_text(token_id)) if self._tokenizer else 0
+            offset += self._num_characters(token_id)
             own.append(position and _floored(position[token_id]))
             top.append(position and self._by_name(position))
         names = list(map(self._name, token_ids))
@@ -39,6 +40,11 @@ class LogprobWriter:
             top = [self._entry(*each) for each in likeliest]
             content.append(self._entry(token_id, position[token_id]) | {"top_logprobs": top})
         return {"content": content}
+
+    def _num_characters(self, token_id: int) -> int:
+        """A character that spans several tokens counts for the one with its first byte."""
+        spelling = self._tokenizer.token_bytes(token_id) if self._tokenizer else b""
+        return len(spelling.translate(None, _LATER_BYTES))
 
     def _by_name(self, position: Position) -> dict[str, float]:
         """Where tokens read alike, as pieces of characters do, the likeliest one counts."""
