@@ -29,10 +29,14 @@ _SHOWN = re.compile(
     r"|HSA_OVERRIDE_GFX_VERSION|PT_HPU_LAZY_MODE|PYTORCH_(CUDA_|HIP_)?ALLOC_CONF|TRITON_INTERPRET"
     r"|VLLM_(PROMPT|DECODE)_(BS|QUERY|SEQ|CTX|BLOCK)_BUCKET_(MIN|STEP|MAX)"
     r"|VLLM_(BUCKETING_STRATEGY|GRAPH_RESERVED_MEM|GRAPH_PROMPT_RATIO|SKIP_WARMUP)"
+    r"|VLLM_(EXPONENTIAL_BUCKETING|PROMPT_USE_FUSEDSDPA|FP32_SOFTMAX)|TPU_ACCELERATOR_TYPE"
     r"|OMP_NUM_THREADS|HF_HUB_OFFLINE"
 )
 # Of these, only that they are set.
 _NOTED = ("HF_TOKEN", "HF_HOME", "HF_ENDPOINT", "HTTPS_PROXY", "https_proxy", "LD_PRELOAD")
+
+# They come with a vendor's build of PyTorch, so no package requires them.
+_VENDOR_PACKAGES = re.compile(r"(pytorch-)?triton(-\w+)?|habana-torch-plugin|libtpu")
 
 _SECRET_NAME = re.compile("TOKEN|KEY|SECRET|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
 _MIN_SECRET_LEN = 6  # shorter values, such as "1" or "false", are switches
@@ -80,12 +84,17 @@ def _packages() -> list[str]:
     """The core, the backends, all that they require, and those of their extras that are here."""
     points = metadata.entry_points(group="ferrule.backends")
     owners = [*metadata.distributions(name="ferrule"), *(p.dist for p in points if p.dist)]
-    names = {owner.name for owner in owners} | {"triton"}
+    names = {owner.name for owner in owners}
     for requirement in (line for owner in owners for line in owner.requires or []):
         name = re.split(r"[^\w.-]", requirement)[0]  # the rest may be a private URL
         if ";" not in requirement or any(metadata.distributions(name=name)):
             names.add(name)
-    return sorted({re.sub("[_.]", "-", name.lower()) for name in names})
+    installed = (_canonical(each.metadata.get("Name", "")) for each in metadata.distributions())
+    return sorted({*map(_canonical, names), *filter(_VENDOR_PACKAGES.fullmatch, installed)})
+
+
+def _canonical(name: str) -> str:
+    return re.sub("[_.]", "-", name.lower())
 
 
 def _version(name: str) -> str:
