@@ -74,6 +74,15 @@ def test_recipes_are_kept_on_disk_unless_the_user_says_where(gaudi, tmp_path):
     assert os.environ["PT_HPU_RECIPE_CACHE_CONFIG"] == "./cached_recipes,false,5000"
 
 
+@pytest.mark.parametrize("name", ["a-file", "a,b"])
+def test_the_bridge_is_given_no_recipe_folder_that_would_stop_it(gaudi, tmp_path, log, name):
+    (tmp_path / "a-file").touch()
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path / name)
+    assert hpu().record
+    assert "PT_HPU_RECIPE_CACHE_CONFIG" not in os.environ
+    assert "Recipes are not kept between starts" in log.text
+
+
 @pytest.mark.parametrize("enforce_eager", [False, True], ids=["compiled", "enforce_eager"])
 @pytest.mark.parametrize("gaudi", ["lazy", "eager"], indirect=True)
 def test_nothing_compiles_after_warm_up(gaudi, llama, enforce_eager):

@@ -1,5 +1,6 @@
 """Every call that this package makes into Intel's PyTorch bridge."""
 
+import logging
 import os
 from collections.abc import Callable
 from importlib.metadata import PackageNotFoundError, version
@@ -8,6 +9,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+logger = logging.getLogger(__name__)
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -99,11 +102,24 @@ class Bridge:
 def _set_environment() -> None:
     """Defaults only. Weight sharing patches `nn.Module`, to do what the core has done already."""
     os.environ.setdefault("PT_HPU_WEIGHT_SHARING", "0")
+    is_chosen = os.environ.keys() & {"PT_HPU_RECIPE_CACHE_CONFIG", "PT_RECIPE_CACHE_PATH"}
+    if not is_chosen and (folder := _recipe_folder()):
+        os.environ["PT_HPU_RECIPE_CACHE_CONFIG"] = f"{folder},false,{_RECIPE_CACHE_MB}"
+
+
+def _recipe_folder() -> Path | None:
+    """The bridge stops at a folder that it cannot make, as under a read-only home."""
     try:
         release = version("habana-torch-plugin")
     except PackageNotFoundError:
         release = f"torch-{torch.__version__}"
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = str(caches / "ferrule" / f"hpu-{release}")
-    if "," not in folder and "PT_RECIPE_CACHE_PATH" not in os.environ:
-        os.environ.setdefault("PT_HPU_RECIPE_CACHE_CONFIG", f"{folder},false,{_RECIPE_CACHE_MB}")
+    try:
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        folder = caches / "ferrule" / f"hpu-{release}"
+        folder.mkdir(parents=True, exist_ok=True)
+        if "," in str(folder) or not os.access(folder, os.W_OK):
+            raise OSError(f"{folder} is read-only, or has a comma in its name")
+    except (OSError, RuntimeError) as error:  # the second, for a user with no home
+        logger.warning("Recipes are not kept between starts (%s); set XDG_CACHE_HOME", error)
+        return None
+    return folder
