@@ -35,8 +35,17 @@ def test_the_strategy(options, environment, strategy):
 
 
 def test_a_variable_that_means_nothing_gets_one_line(log):
-    retired = ["VLLM_CONTIGUOUS_PA", "VLLM_DECODE_BS_BUCKET_PAD_MAX", "VLLM_DECODE_SEQ_BUCKET_MAX"]
-    read_settings({}, dict.fromkeys([*retired, "VLLM_DECODE_BS_BUCKET_MAX", "HOME"], "1"))
+    retired = [
+        "QUANT_CONFIG",
+        "VLLM_CONTIGUOUS_PA",
+        "VLLM_DECODE_BLOCKS_BUCKET_MAX",
+        "VLLM_DECODE_BS_BUCKET_PAD_MAX",
+        "VLLM_DECODE_SEQ_BUCKET_MAX",
+        "VLLM_PROFILER_ENABLED",
+        "VLLM_USE_V1",
+    ]
+    others = ["VLLM_DECODE_BS_BUCKET_MAX", "VLLM_PROMPT_SEQ_BUCKET_MAX", "VLLM_API_KEY", "HOME"]
+    read_settings({}, dict.fromkeys([*retired, *others], "1"))
     assert [line.partition(" has no effect: ")[0] for line in log.messages] == retired
 
 

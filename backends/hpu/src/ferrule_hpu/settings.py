@@ -32,6 +32,15 @@ _RETIRED = {
     "VLLM_DEVELOPER_MODE": "no setting needs it",
     "VLLM_ENGINE_ITERATION_TIMEOUT_S": "a step has no time limit",
     "VLLM_USE_FAKE_HPU": "use --device cpu",
+    "VLLM_ENABLE_EXPERIMENTAL_FLAGS": "no setting needs it",
+    "VLLM_USE_V1": "there is one engine",
+    "VLLM_*PROFIL*": "Ferrule has no profiler of its own",
+    "VLLM_UNIFIED_ATTN": "prompts and decodes can always share a step",
+    "VLLM_FUSED_BLOCK_SOFTMAX*": "the softmax of decodes is in plain ops",
+    "VLLM_FUSEDSDPA_SLIDE_THLD": "a window is always part of the mask",
+    "VLLM_ROW_PARALLEL_*": "a model runs on one card",
+    "QUANT_CONFIG": "this backend has no FP8",
+    "VLLM_*_BUCKET_*": f"only {', '.join(DIMENSIONS).upper()} have a MIN, STEP and MAX",
 }
 
 
@@ -81,19 +90,25 @@ _KINDS = {
 OPTION_NAMES = frozenset(_KINDS)
 
 
+def _spellings(name: str) -> tuple[str, str]:
+    variable = f"VLLM_{name.upper()}"
+    return variable, variable.replace("PROMPT_QUERY", "PROMPT_SEQ")
+
+
+_VARIABLES = {variable for name in _KINDS for variable in _spellings(name)}
+
+
 def read_settings(options: Mapping[str, Any], environment: Mapping[str, str]) -> Settings:
     variables = {name: text for name, text in environment.items() if text}
-    for variable in sorted(variables):
+    for variable in sorted(variables.keys() - _VARIABLES):
         if pattern := next((p for p in _RETIRED if fnmatchcase(variable, p)), None):
             logger.warning("%s has no effect: %s", variable, _RETIRED[pattern])
 
     values = {}
     for name, kind in _KINDS.items():
-        variable = f"VLLM_{name.upper()}"
-        spellings = (variable, variable.replace("PROMPT_QUERY", "PROMPT_SEQ"))
         if name in options:
             values[name] = _parse(f"backend_options: {name}", options[name], kind)
-        elif given := next((each for each in spellings if each in variables), None):
+        elif given := next((each for each in _spellings(name) if each in variables), None):
             values[name] = _parse(given, variables[given], kind)
 
     old = "VLLM_EXPONENTIAL_BUCKETING"
