@@ -5,8 +5,13 @@ import math
 import pytest
 
 from ferrule.backend import AttentionSpec, CacheSpec, Options, RotarySpec
+from ferrule.cli.bench.shapes import SHAPES
 from ferrule.conformance import CHECKS, Target
 from ferrule.conformance.attention_rig import AttentionRig
+from ferrule.models.config import ModelConfig
+from ferrule.weights.source import ModelSource
+from ferrule.worker.forecast import forecast
+from ferrule.worker.protocol import WorkerConfig
 from ferrule_hpu.backend import HpuBackend
 
 SPEC = AttentionSpec(
@@ -21,6 +26,16 @@ def test_the_other_kernels_conform(gaudi, option):
         check.run(target)
     gaudi.card.launch()
     assert ("hpu::sdpa_fwd" in gaudi.card.ops) == (option != "prompt_use_fusedsdpa")
+
+
+def test_the_mask_of_a_long_prompt_is_never_held_in_float32():
+    sizes = {"decode_bs": 1, "decode_block": 1, "prompt_query": 2048, "prompt_ctx": 1024}
+    options = {f"{name}_bucket_{end}": n for name, n in sizes.items() for end in ("min", "max")}
+    config = WorkerConfig(
+        source=ModelSource("8b"), device="hpu", options=Options(backend_options=options)
+    )
+    plan = forecast(config, ModelConfig("8b", SHAPES["llama-3.1-8b"]), 96 * 2**30)
+    assert plan.steps[-1].largest.nbytes == 2048 * (16 + 1024) * 128 * 2
 
 
 @pytest.mark.parametrize("fault", [math.nan, math.inf])

@@ -129,7 +129,7 @@ class FlatAttention(Attention):
         key, value = (part.transpose(0, 1) for part in context.flatten(0, 1).unbind(1))
         query = query.transpose(0, 1)
         if self._settings.prompt_use_fusedsdpa and not spec.cache.soft_cap:
-            bias = torch.where(is_visible, 0.0, _HIDDEN).to(query.dtype)[None, None]
+            bias = torch.where(is_visible, query.new_zeros(()), _HIDDEN)[None, None]
             softmax = "fp32" if self._settings.fp32_softmax else "fast"
             softmax = "None" if query.dtype == torch.float32 else softmax
             output = self._bridge.sdpa(
