@@ -65,7 +65,7 @@ class Card(TorchDispatchMode):
         if not is_made_here and not any(_key(x) in self._storages for x in inputs):
             return result
 
-        self._check(op, args, inputs, outputs)
+        self._check(op, args, kwargs, inputs, outputs)
         if not op.is_view:
             for tensor in outputs:
                 self._hold(tensor)
@@ -117,7 +117,8 @@ class Card(TorchDispatchMode):
         with torch._C._DisableTorchDispatch():
             tape.replay()
 
-    def _check(self, op, args, inputs, outputs):
+    def _check(self, op, args, kwargs, inputs, outputs):
+        """Never a TypeError, which `==` would take for "not comparable" and answer False."""
         name, dtypes = op.overloadpacket, {x.dtype for x in inputs + outputs}
         if name in _DYNAMIC:
             raise RuntimeError(f"{op} has no static shape, or leaves the graph")
@@ -126,14 +127,14 @@ class Card(TorchDispatchMode):
         if op is aten.view.dtype:
             raise RuntimeError("a graph cannot be trusted to read a tensor as another dtype")
         if torch.float64 in dtypes:
-            raise TypeError(f"{op} uses float64, which the card narrows")
+            raise RuntimeError(f"{op} uses float64, which the card narrows")
         if torch.float16 in dtypes and name in _NO_FLOAT16:
-            raise TypeError(f"{op} has no float16 kernel")
+            raise RuntimeError(f"{op} has no float16 kernel")
         if torch.int64 in dtypes and not op.is_view:
             is_index = name in _TAKE_INT64_INDICES and inputs[0].dtype != torch.int64
             if not is_index and name not in _MAKE_INT64_INDICES:
-                raise TypeError(f"{op} computes in int64, which the card narrows")
-        if name is aten.index_reduce_ and (args[1], args[4]) != (0, "amax"):
+                raise RuntimeError(f"{op} computes in int64, which the card narrows")
+        if name is aten.index_reduce_ and not _is_native_reduction(*args, **kwargs):
             self.fallbacks[name.__name__] = self.fallbacks.get(name.__name__, 0) + 1
         if name is aten.index_copy_ and args[0]._is_view():
             raise RuntimeError("a write through a view copies the whole tensor")
@@ -215,6 +216,10 @@ def stop():
     if card is not None:
         card.__exit__(None, None, None)
         card = None
+
+
+def _is_native_reduction(tensor, dim, index, source, reduce, include_self=True):
+    return (dim, reduce, include_self) == (0, "amax", True)
 
 
 def _key(tensor):

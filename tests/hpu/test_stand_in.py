@@ -1,0 +1,62 @@
+"""The other tests prove something only if the stand-in refuses what a card would."""
+
+import pytest
+import torch
+
+from ferrule_hpu.bridge import Bridge
+
+REFUSED = {
+    "float64": (lambda x, _: x.double(), "uses float64"),
+    "int64 arithmetic": (lambda x, _: x.long() + 1, "computes in int64"),
+    "int64 data": (lambda x, _: x.long().gather(0, x.long()), "computes in int64"),
+    "int64 equality": (lambda x, _: x.long() == 1, "computes in int64"),
+    "float16 SiLU": (lambda x, _: torch.nn.functional.silu(x.half()), "no float16 kernel"),
+    "a boolean mask": (lambda x, _: x[x > 0], "no static shape"),
+    "a bit cast": (lambda x, _: x.view(torch.int32), "as another dtype"),
+    "a read in a graph": (lambda x, b: b.graphed(lambda y: y.sum().item())(x), "read a value"),
+    "a mask of 2-D": (lambda x, b: b.sdpa(*[x[None, None]] * 3, x, 1.0, "None"), "is 4-D"),
+    "a bfloat16 softmax": (lambda x, b: b.sdpa(*[x[None, None]] * 4, 1.0, "fast"), "is not for"),
+    "half the angles": (lambda x, b: b.rotate(x[:, None], *[x[:, None, :2]] * 2), "as wide as"),
+}
+
+
+@pytest.fixture
+def bridge(gaudi):
+    bridge = Bridge()
+    bridge.start()
+    return bridge
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_it_refuses(gaudi, bridge, case):
+    attempt, message = REFUSED[case]
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        attempt(torch.ones(4, 4, device=gaudi.DEVICE), bridge)
+
+
+@pytest.mark.parametrize(
+    ("reduce", "include_self", "is_native"),
+    [("amax", True, True), ("amax", False, False), ("amin", True, False)],
+)
+def test_one_kind_of_index_reduce_stays_on_the_card(gaudi, bridge, reduce, include_self, is_native):
+    x, index = torch.ones(4, device=gaudi.DEVICE), torch.zeros(4, dtype=torch.int32)
+    x.index_reduce_(0, index, x.clone(), reduce, include_self=include_self)
+    assert bridge.host_fallbacks() == (set() if is_native else {"index_reduce_"})
+
+
+def test_each_new_shape_or_constant_compiles_once(gaudi, bridge):
+    counts = []
+    for size, factor in [(4, 2), (4, 2), (5, 2), (5, 3), (4, 2)]:
+        torch.ones(size, device=gaudi.DEVICE).mul(factor)
+        bridge.mark_step()
+        counts.append(bridge.num_compilations())
+    assert counts == [1, 1, 2, 3, 3]
+
+
+def test_a_replay_runs_no_python_and_fills_the_same_outputs(gaudi, bridge):
+    factors = [2, 3]
+    graph = bridge.graphed(lambda x: [x * factors.pop(0)])
+    (first,) = graph(torch.ones(1, device=gaudi.DEVICE))
+    (second,) = graph(torch.full((1,), 5.0, device=gaudi.DEVICE))
+    assert second is first
+    assert (second.item(), factors) == (10, [3])
