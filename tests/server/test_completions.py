@@ -221,6 +221,7 @@ def test_metrics_count_what_was_served(server, stream):
         "request_success_total": 2,
         "request_prompt_tokens_sum": 3,
         "request_generation_tokens_sum": 10,
+        "request_max_num_generation_tokens_sum": 5,
         "inter_token_latency_seconds_count": 8,
         "time_per_output_token_seconds_count": 8,
         "time_to_first_token_seconds_count": 1,

@@ -98,7 +98,9 @@ class OutputAssembler:
         if not request.num_unfinished:
             del self._requests[request.key]
             if self._metrics:
-                self._metrics.count_request(request.stats, request.submission.request)
+                asked = request.submission.request
+                longest = max(request.sample(index).num_tokens for index in range(asked.n))
+                self._metrics.count_request(request.stats, asked, longest)
         if sample.finish_reason == "error" and not request.has_failed:
             request.has_failed = True
             logger.error(

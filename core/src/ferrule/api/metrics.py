@@ -62,6 +62,7 @@ class RequestMetrics:
     def __init__(self) -> None:
         self._reasons = collections.Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
         self._prompt_tokens, self._generation_tokens = _Tally(_TOKENS), _Tally(_TOKENS)
+        self._longest_samples = _Tally(_TOKENS)
         self._seconds = {name: _Tally(_SECONDS) for name in _durations(RequestStateStats())}
         self._seconds_per_token = _Tally(_SECONDS)
         self.token_gaps = _Tally(_SECONDS)
@@ -70,8 +71,11 @@ class RequestMetrics:
         self._reasons[finish_reason] += 1
         self._generation_tokens.add(num_tokens)
 
-    def count_request(self, stats: RequestStateStats, request: Request) -> None:
+    def count_request(
+        self, stats: RequestStateStats, request: Request, longest_sample: int
+    ) -> None:
         self._prompt_tokens.add(len(request.prompt_ids))
+        self._longest_samples.add(longest_sample)
         if (num_gaps := stats.num_generation_tokens / request.n - 1) > 0:
             self._seconds_per_token.add((stats.last_token_ts - stats.first_token_ts) / num_gaps)
         if stats.first_token_ts:
@@ -84,6 +88,7 @@ class RequestMetrics:
             "vllm:request_time_per_output_token_seconds": self._seconds_per_token,
             "vllm:request_prompt_tokens": self._prompt_tokens,
             "vllm:request_generation_tokens": self._generation_tokens,
+            "vllm:request_max_num_generation_tokens": self._longest_samples,
         }
         return [
             *(tally.histogram(name, labels) for name, tally in tallies.items()),
