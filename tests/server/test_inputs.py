@@ -35,6 +35,15 @@ def test_flags_as_vllm_spells_them(parse):
     assert (server.host, server.port, server.api_key) == ("127.0.0.1", 8000, ["c", "d"])
 
 
+@pytest.mark.parametrize("flag", ["--api-key", "--served-model-name"])
+def test_a_model_that_a_list_swallowed_is_pointed_out(parse, caplog, flag):
+    parse("m", flag, "secret", "b")
+    assert not caplog.text
+    parse(flag, "secret", "m")
+    assert f"{flag} takes all words after it" in caplog.text
+    assert "secret" not in caplog.text
+
+
 def test_a_key_comes_from_the_environment_unless_a_flag_gives_one(parse, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "theirs")
     assert parse()[1].api_key == ["theirs"]

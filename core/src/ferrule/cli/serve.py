@@ -1,6 +1,7 @@
 """`ferrule serve`: the OpenAI-compatible server."""
 
 import argparse
+import logging
 import os
 from typing import Any
 
@@ -9,6 +10,8 @@ from ferrule.server.args import ServerArgs
 
 from .config import add_config_flag
 from .flags import add_engine_flags, add_option_flags, given_engine_options, given_options
+
+logger = logging.getLogger(__name__)
 
 _KEY_VARIABLES = ("FERRULE_API_KEY", "VLLM_API_KEY")
 
@@ -33,7 +36,16 @@ def _serve(args: argparse.Namespace) -> int:
     engine_options = given_engine_options(args)
     if args.model_name is not None:
         engine_options["model"] = args.model_name
+    if "model" not in engine_options:
+        _warn_of_a_swallowed_model(args)
     options = given_options(args, ServerArgs)
     if key := next(filter(None, map(os.environ.get, _KEY_VARIABLES)), None):
         options.setdefault("api_key", [key])
     return serve(AsyncEngineArgs(**engine_options), ServerArgs(**options))
+
+
+def _warn_of_a_swallowed_model(args: argparse.Namespace) -> None:
+    for flag in ("api-key", "served-model-name"):
+        if len(getattr(args, flag.replace("-", "_"), ())) > 1:
+            message = "Serving the default model: --%s takes all words after it, so put MODEL first"
+            logger.warning(message, flag)
