@@ -57,6 +57,7 @@ def test_a_resumed_run_draws_other_samples(batch):
         (ABC[:2], [], "line 3 answers a request, 'c'"),
         ([line("a", prompt="takes its id"), *ABC], [], "line 1 answers a request, 'a'"),
         (ABC, ["--model=another"], "another model"),
+        (ABC, ["--kv-cache-dtype=fp8"], "other flags"),
         (ABC, ["--chat-template={{ messages }}"], "other flags"),
     ],
 )

@@ -30,7 +30,7 @@ _MAX_ERRORS_LOGGED = 5
 _LOG_PERIOD_SECONDS = 10
 # Answers made under different values of these must not share a file.
 _ENGINE_SETTINGS = (
-    *("revision", "hf_overrides", "load_format", "dtype", "quantization"),
+    *("revision", "hf_overrides", "load_format", "dtype", "quantization", "kv_cache_dtype"),
     *("tokenizer", "tokenizer_revision", "chat_template"),
     *("generation_config", "override_generation_config"),
 )
