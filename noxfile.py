@@ -9,6 +9,8 @@ import nox
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "types", "imports", "tests"]
 
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
 
 def tool(session: nox.Session, *arguments: str) -> None:
     session.run(str(Path(sys.executable).with_name(arguments[0])), *arguments[1:])
@@ -36,7 +38,7 @@ def imports(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """The test suite."""
-    tool(session, "pytest", "-m", "not slow", *session.posargs)
+    tool(session, "pytest", "-m", "not slow", "-n", "2", "--dist", "loadfile", *session.posargs)
 
 
 @nox.session
@@ -50,6 +52,13 @@ def gpu(session: nox.Session) -> None:
     """The CUDA backend on a real GPU: kernels, conformance and parity with transformers."""
     areas = ["tests/cuda", "tests/triton", "tests/conformance", "tests/models"]
     tool(session, "pytest", "--device", "cuda", *areas, *session.posargs)
+    tool(session, "pytest", "-v", "-m", "gpu", "tests/rocm", "tests/kit")
+
+
+@nox.session
+def rocm(session: nox.Session) -> None:
+    """The ROCm backend's kernels, compiled for each AMD chip in every dtype and model shape."""
+    tool(session, "pytest", "tests/rocm", *session.posargs)
 
 
 @nox.session
@@ -73,8 +82,19 @@ def lm_eval(session: nox.Session) -> None:
     session.run("python", "-m", "pytest", "-v", "tests/harness", *session.posargs)
 
 
+@nox.session(python=PYTHON, venv_backend="micromamba|venv", reuse_venv=True)
+def xla(session: nox.Session) -> None:
+    """The XLA backend on the processor, in an environment with the older torch that it needs."""
+    if session.venv_backend == "micromamba":  # a quarter of the size: PyPI's torch brings CUDA
+        session.conda_install("pytorch-cpu=2.9.1", channel="conda-forge")
+    session.install("-e", "core", "-e", "backends/xla[runtime]", "pytest", "pytest-timeout")
+    env = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1", "FERRULE_TEST_PYTHON": sys.executable}
+    arguments = session.posargs or ["-m", "not slow"]
+    session.run("python", "-m", "pytest", "tests/xla", *arguments, env=env)
+
+
 @nox.session(venv_backend="venv")
-@nox.parametrize("backend", ["cpu", "cuda"])
+@nox.parametrize("backend", ["cpu", "cuda", "hpu", "rocm", "xpu"])
 def install(session: nox.Session, backend: str) -> None:
     """The core and one backend install from their two paths alone, and work elsewhere."""
     from importlib.metadata import version
@@ -88,6 +108,8 @@ def install(session: nox.Session, backend: str) -> None:
     shutil.rmtree(sources)
     session.chdir(scratch)
     session.run("ferrule", "backends", success_codes=[0, 1])
+    if backend == "rocm":  # a ROCm build of torch would have brought it
+        session.install("triton")
     session.run("python", "-c", f"import ferrule_{backend}.backend")
     if backend == "cpu":
         session.run("ferrule", "generate", "Why is the sky blue?")
