@@ -89,7 +89,7 @@ def _packages() -> list[str]:
         name = re.split(r"[^\w.-]", requirement)[0]  # the rest may be a private URL
         if ";" not in requirement or any(metadata.distributions(name=name)):
             names.add(name)
-    installed = (_canonical(each.metadata.get("Name", "")) for each in metadata.distributions())
+    installed = (_canonical(each.name or "") for each in metadata.distributions())
     return sorted({*map(_canonical, names), *filter(_VENDOR_PACKAGES.fullmatch, installed)})
 
 
