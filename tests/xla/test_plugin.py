@@ -46,6 +46,8 @@ def probe(tmp_path, monkeypatch):
         ({"PJRT_DEVICE": "TPU"}, "no TPU is attached"),
         ({"PJRT_DEVICE": "NEURON"}, "PJRT_DEVICE is 'NEURON'"),
         ({"has_tpu": True}, "set TPU_ACCELERATOR_TYPE"),
+        ({"has_tpu": True, "TPU_ACCELERATOR_TYPE": "v6e"}, "is 'v6e'; give the kind and the size"),
+        ({"has_tpu": True, "TPU_ACCELERATOR_TYPE": "v5litepod-4"}, "libtpu is missing"),
         ({"has_tpu": True, "TPU_ACCELERATOR_TYPE": "v6e-1"}, "libtpu is missing"),
     ],
 )

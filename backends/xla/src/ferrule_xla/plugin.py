@@ -1,6 +1,7 @@
 """Finding a TPU. Importing torch_xla on one asks a cloud server about it, so the probe does not."""
 
 import os
+import re
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
@@ -49,6 +50,10 @@ def _probe() -> str:
         raise Unavailable(
             "a TPU is attached, and Ferrule asks no metadata server which kind it is; "
             "set TPU_ACCELERATOR_TYPE, such as v6e-1"
+        )
+    if num_tpus and not re.fullmatch(r"(v|tpu)\d[A-Za-z]{0,7}-\d+", kind or ""):
+        raise Unavailable(  # torch_xla would fail as it is imported, and blame the metadata
+            f"TPU_ACCELERATOR_TYPE is {kind!r}; give the kind and the size, such as v6e-1"
         )
     if name == "CPU":
         return f"the processor, through torch_xla {ours}"
