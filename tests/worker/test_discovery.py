@@ -58,6 +58,12 @@ def test_with_no_backend_the_error_says_what_to_install(install):
         create("auto")
 
 
+def test_a_backend_that_is_not_installed_is_named_in_the_way_out(install):
+    install("slow")
+    with pytest.raises(ValueError, match=r"\(slow\).*`\./backends/NAME` for hpu, rocm"):
+        create("hpu")
+
+
 def test_auto_takes_the_best_usable_one_and_says_why_the_others_lost(install, caplog):
     install("slow")
     install("fast", priority=10)
