@@ -162,6 +162,7 @@ def test_bad_values_and_missing_features_are_refused_by_name(server, fields, par
 def test_fields_that_ask_for_nothing_pass(server):
     fields = {"response_format": {"type": "text"}, "tools": TOOLS, "tool_choice": "none"}
     fields |= {"user": "me", "stop": None, "n": None, "max_tokens": 1.0, "temprature": 0}
+    fields |= {"stream_options": {}}
     assert chat(server, extra_body=fields).usage.completion_tokens == 1
     assert "unknown field 'temprature', which is ignored; did you mean 'temp" in server.log()
 

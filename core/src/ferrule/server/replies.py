@@ -60,7 +60,7 @@ class Reply(ABC):
     submissions: list[Submission]
 
     def __init__(self, intake: Intake, body: Generation, request_id: str, model: str) -> None:
-        if body.stream_options and not body.stream:
+        if body.stream_options not in (None, StreamOptions()) and not body.stream:
             raise InputError("stream_options needs stream=true; leave it out", "stream_options")
         args, options = intake.args, body.stream_options or StreamOptions()
         self.id = f"{self.ID_PREFIX}-{request_id}"
