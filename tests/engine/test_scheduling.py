@@ -45,6 +45,13 @@ def test_a_long_prompt_is_chunked_beside_running_decodes():
     assert query_lens(simulator) == [[2, 6], [1, 7], [1, 7], [1]]
 
 
+def test_short_prompts_pass_a_long_one_and_leave_it_half_of_each_step():
+    engine, simulator = start(budget=8)
+    shorts = [request(name, 3, max_tokens=1) for name in "bc"]
+    run(engine, request("a", 30, max_tokens=1), *shorts)
+    assert query_lens(simulator) == [[8], [3, 5], [3, 5], [8], [4]]
+
+
 def test_without_chunking_a_prompt_waits_until_it_fits_whole():
     engine, simulator = start(budget=8, max_model_len=8, chunked_prefill=False)
     run(engine, request("a", 4, max_tokens=2), request("b", 6, max_tokens=1))

@@ -14,22 +14,19 @@ def review_bias(rows: Rows, row: int) -> Bias | None:
     output_ids = rows.tokens(row)[prompt_len:]
     is_too_short = len(output_ids) + rows.num_pending[row] < request.min_tokens
 
-    banned = {
-        last
-        for *lead, last in request.bad_words
-        if not lead or output_ids[-len(lead) :].tolist() == lead
-    }
+    bad_words = sequence.job.bad_words
+    banned = frozenset(bad_words.completing(output_ids))
     if is_too_short:
         banned |= request.stop_token_ids
-    if rows.max_pending[row]:  # otherwise each new token can complete a bad word's lead
+    if not bad_words.earlier:  # otherwise each new token can complete a word's lead
         rows.review_at[row] = min(prompt_len + request.min_tokens, NEVER) if is_too_short else NEVER
-    if frozenset(banned) == sequence.banned:
+    if banned == sequence.banned:
         return None
-    sequence.banned = frozenset(banned)
+    sequence.banned = banned
 
     if request.allowed_token_ids is None:
         values, others = dict(request.logit_bias), 0.0
     else:
         values = {token: request.logit_bias.get(token, 0.0) for token in request.allowed_token_ids}
         others = -math.inf
-    return Bias(row, values | dict.fromkeys(banned, -math.inf), others)
+    return Bias(row, values | dict.fromkeys(banned | bad_words.endings, -math.inf), others)

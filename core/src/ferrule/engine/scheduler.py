@@ -34,6 +34,7 @@ class Scheduler:
         self._waiting: list[tuple[tuple[int, int, int], Sequence]] = []  # a heap
         self._pins: dict[Job, Prefix] = {}  # prompts that are computed once for all their samples
         self._prompts_go_alone = False
+        self._may_overtake = True
 
     def add(self, job: Job) -> None:
         self.jobs[job.request.request_id] = job
@@ -83,24 +84,35 @@ class Scheduler:
                 self._unpin_youngest()
 
     def _add_prompts(self, draft: Draft, *, may_admit: bool) -> None:
-        """Nothing is admitted past a prompt that this step leaves unfinished.
+        """Prompts go in order, so a newcomer finds the earlier ones computed and shares blocks.
 
-        So a newcomer finds all earlier prompts computed, and shares their blocks.
+        But one that is too long for this step lets short ones have half of it, if it has moved on
+        since it last did so.
         """
         for row in np.flatnonzero(self.rows.num_uncomputed() > 1).tolist():
             start, stop = int(self.rows.num_computed[row]), int(self.rows.num_tokens[row])
+            if may_admit and stop - start > draft.num_spare_tokens and self._may_overtake:
+                self._may_overtake = False
+                self._admit(draft, leaving=(draft.num_spare_tokens + 1) // 2)
             count = self._chunk_len(draft, self.rows.sequences[row], start, stop)
             if not count or not self._add_chunk(draft, row, start, start + count):
                 return
-        while may_admit and self._waiting and self.rows.has_room and draft.num_spare_tokens:
+        if may_admit:
+            self._admit(draft, leaving=0)
+
+    def _admit(self, draft: Draft, *, leaving: int) -> None:
+        while self._waiting and self.rows.has_room and draft.num_spare_tokens > leaving:
             _, sequence = self._waiting[0]
             if sequence.is_done:
                 heapq.heappop(self._waiting)
-            else:
-                may_admit = self._try_admit(draft, sequence)
+            elif not self._try_admit(draft, sequence, leaving):
+                return
 
-    def _try_admit(self, draft: Draft, sequence: Sequence) -> bool:
-        """Whether the head of the queue was admitted, and this step takes all its tokens."""
+    def _try_admit(self, draft: Draft, sequence: Sequence, leaving: int) -> bool:
+        """Whether the head of the queue was admitted, and this step takes all its tokens.
+
+        To leave some of the step's tokens to another, it must fit whole.
+        """
         job, num_tokens = sequence.job, len(sequence.token_ids)
         num_blocks = -(-num_tokens // self._info.block_size)
         # A block to spare for each running sequence, or it would soon be preempted again.
@@ -110,8 +122,11 @@ class Scheduler:
                 return False
             self._unpin_youngest()
         start = prefix.shape[1] * self._info.block_size
+        if leaving and num_tokens - start > draft.num_spare_tokens - leaving:
+            return False
         count = self._chunk_len(draft, sequence, start, num_tokens)
-        if not count or (draft and not self._chunked_prefill and start + count < num_tokens):
+        may_split = not leaving and (self._chunked_prefill or not draft)
+        if not count or (start + count < num_tokens and not may_split):
             return False
 
         heapq.heappop(self._waiting)
@@ -150,6 +165,7 @@ class Scheduler:
             pin = self.blocks.tables[:, row, : self._num_shareable(job.prompt_len)].copy()
             self.blocks.hold(pin)
             self._pins[job] = pin
+        self._may_overtake |= stop < len(token_ids)
         return stop == len(token_ids)
 
     def _prefix(self, sequence: Sequence) -> Prefix:

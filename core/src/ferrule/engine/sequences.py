@@ -7,6 +7,7 @@ import numpy as np
 from ferrule.backend.layout import Ints
 from ferrule.worker.protocol import WorkerInfo
 
+from .bad_words import BadWords
 from .block_manager import BlockHashes
 from .request import Request, TokenLogprobs
 
@@ -28,6 +29,13 @@ class Job:
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     num_cached_tokens: int = 0
     scheduled_at: float = 0.0
+    _bad_words: BadWords | None = None
+
+    @property
+    def bad_words(self) -> BadWords:
+        """Built when it first runs, so that a long queue holds none."""
+        self._bad_words = self._bad_words or BadWords.of(self.request.bad_words)
+        return self._bad_words
 
     @property
     def prompt_len(self) -> int:
@@ -46,7 +54,7 @@ class Sequence:
     num_reported: int = 0
     """Output tokens that updates have carried."""
     banned: frozenset[int] | None = None
-    """The forbidden tokens that its row's bias was last made with."""
+    """The tokens that were forbidden for the moment when its row's bias was last made."""
 
     @property
     def rank(self) -> tuple[int, int, int]:
@@ -100,7 +108,7 @@ class Rows:
         self.num_tokens[row], self.num_pending[row] = num_tokens, 0
         self.num_computed[row], self.max_len[row] = num_computed, sequence.job.max_len
         self.num_logprobs[row] = -1 if request.logprobs is None else request.logprobs
-        self.max_pending[row] = 0 if any(len(word) > 1 for word in request.bad_words) else NEVER
+        self.max_pending[row] = 0 if sequence.job.bad_words.earlier else NEVER
         self.report_at[row] = 0
         self.review_at[row] = 0 if request.is_biased else NEVER
         for token_id in request.stop_token_ids:
