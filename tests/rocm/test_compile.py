@@ -124,6 +124,13 @@ def test_every_kernel(launches, arch):
     assert names >= {*MUST_NOT_SPILL, "_merge", "_rotate_and_store", "_draw", "_score"}
 
 
+@pytest.mark.parametrize("num_blocks", [256, 2**20])
+def test_the_cache_write_on_both_sides_of_2_gib(launches, num_blocks):
+    """AMD's compiler fails on a `tl.where` between pointers of the two kinds."""
+    recorder = launches("gfx942", "llama-3.1-8b", "bfloat16", num_blocks=num_blocks)
+    assert assert_fits(recorder, "gfx942", "llama-3.1-8b", only={"_rotate_and_store"})
+
+
 @pytest.mark.parametrize("arch", WAVES)
 def test_the_product_in_float32(launches, arch):
     recorder = launches(arch, "llama-3.2-1b", "float32", deterministic=True)
@@ -159,4 +166,4 @@ def test_every_block_size_in_caches_on_both_sides_of_2_gib(launches, arch, model
     """Triton reads a tensor below that size with other instructions."""
     for size, num_blocks in itertools.product(Recorded.block_sizes, (256, 2**20)):
         recorder = launches(arch, model, "bfloat16", block_size=size, num_blocks=num_blocks)
-        assert assert_fits(recorder, arch, model, only={"_attend"})
+        assert assert_fits(recorder, arch, model, only={"_attend", "_rotate_and_store"})

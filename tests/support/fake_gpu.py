@@ -58,7 +58,9 @@ class Graph(TorchDispatchMode):
 
         assert op is not torch.ops.aten._local_scalar_dense.default, "a capture cannot wait"
         result = op(*args, **(kwargs or {}))
-        if not op.is_view and "empty" not in op.__name__:
+        if "empty" in op.__name__:
+            result.zero_()  # no kernel fills it until a replay, and it may be used as an index
+        elif not op.is_view:
             self.work.append(again)
         return result
 
