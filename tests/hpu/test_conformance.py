@@ -1,10 +1,10 @@
-"""The conformance suite on the stand-in. CI has the parts and two of the engines, in lazy mode."""
+"""The conformance suite on the stand-in. CI has the parts and one engine, in lazy mode."""
 
 import pytest
 
 from ferrule.conformance import CHECKS, Target, Unsupported
 
-QUICK = ("attention/", "sampler/", "memory/", "model/llama/bfloat16", "model/qwen2/float32")
+QUICK = ("attention/", "sampler/", "memory/", "model/llama/bfloat16")
 
 
 def cases(mode):

@@ -1,4 +1,4 @@
-"""SmolLM2 on the stand-in, against transformers, to conformance's tolerance for float32."""
+"""SmolLM2 on the stand-in, in float32, against transformers in float64."""
 
 from contextlib import closing
 
@@ -16,11 +16,9 @@ from tests.support.logprobs import greedy_completions, transformers_rows
 
 pytestmark = pytest.mark.xdist_group("hpu-smol")
 
-TOLERANCE = 2e-4
-
 
 @pytest.fixture(scope="module")
-def worker(shared_gaudi):
+def worker(shared_gaudi, request):
     options = {"decode_bs_bucket_min": 4, "decode_bs_bucket_max": 4, "decode_block_bucket_max": 6}
     config = WorkerConfig(
         source=ModelSource(str(model_folder(SMOL))),
@@ -29,7 +27,7 @@ def worker(shared_gaudi):
         dtype="float32",
         max_model_len=3 * 128 - 3,
         max_num_seqs=4,
-        max_num_batched_tokens=32,
+        max_num_batched_tokens=getattr(request, "param", 32),
         max_logprobs=-1,
         num_blocks=24,
         show_progress=False,
@@ -39,11 +37,14 @@ def worker(shared_gaudi):
 
 
 def verify(worker, completions):
-    expected = transformers_rows(model_folder(SMOL), completions, torch.float32)
+    """Conformance's rule: three times plain PyTorch's own error, and at least 2e-4."""
+    expected = transformers_rows(model_folder(SMOL), completions, torch.float64)
+    plain = transformers_rows(model_folder(SMOL), completions, torch.float32)
+    tolerance = max(3 * (plain - expected).abs().max(), 2e-4)
     parts = expected.split([len(each.input_ids) for each in completions])
     for each, rows in zip(completions, parts, strict=True):
         got = torch.from_numpy(np.stack(each.rows))
-        assert (got - rows[-len(got) :]).abs().max() <= TOLERANCE
+        assert (got - rows[-len(got) :]).abs().max() <= tolerance
     assert worker.num_late_compilations() == 0
 
 
@@ -58,6 +59,11 @@ def test_prompts_and_decodes(worker):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize(
+    ("worker", "scenario"),
+    # In small steps one sequence would end before the other could preempt it.
+    [(128 if name == "preempted" else 32, name) for name in SCENARIOS],
+    indirect=["worker"],
+)
 def test_the_conformance_scenarios(worker, scenario):
     verify(worker, SCENARIOS[scenario](worker))
