@@ -11,7 +11,6 @@ import importlib.util
 import json
 import multiprocessing
 import statistics
-import tempfile
 import time
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
@@ -135,16 +134,18 @@ def main():
         parser.error(f"no workload is called {unknown.pop()!r}; choose from {', '.join(WORKLOADS)}")
     max_len = min(config["max_position_embeddings"], 32_768 if "long" in names else 8192)
     options, results = {"max_model_len": max_len} | args.options, {}
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        for engine in filter(importlib.util.find_spec, ("ferrule", "vllm")):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                job = process.submit(measure, engine, folder, names, options, time.time())
-                results[engine] = job.result()
+    folder = Path.home() / ".cache/ferrule/shapes" / args.shape  # vLLM keys its caches by it
+    folder.mkdir(parents=True, exist_ok=True)
+    Path(folder, "config.json").write_text(json.dumps(config))
+    for engine in filter(importlib.util.find_spec, ("ferrule", "vllm")):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            job = process.submit(measure, engine, str(folder), names, options, time.time())
+            results[engine] = job.result()
+            if args.json:  # after each engine, so that a peer's failure loses nothing
+                report = {"shape": args.shape, "options": options} | results
+                args.json.write_text(json.dumps(report) + "\n")
     print(args.shape, json.dumps(args.options))
     print_table(config, names, results)
-    if args.json:
-        args.json.write_text(json.dumps({"shape": args.shape, "options": options} | results) + "\n")
 
 
 if __name__ == "__main__":

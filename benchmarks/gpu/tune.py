@@ -24,6 +24,7 @@ from ferrule_cuda._gpu.attention import PagedAttention
 from ferrule_cuda._gpu.chip import Chip, Launcher, cdiv
 from ferrule_cuda._gpu.kernels.activation import activate
 from ferrule_cuda._gpu.kernels.attention import AttentionTile
+from ferrule_cuda._gpu.kernels.fp8 import Rows
 from ferrule_cuda._gpu.kernels.norm import add_and_normalise
 from ferrule_cuda._gpu.kernels.product import ProductTile, multiply
 from ferrule_cuda._gpu.plan import Planner
@@ -62,17 +63,16 @@ WIDE_STEPS = {
 
 
 def product_tiles(num_rows):
-    for rows, columns, depth, stages, bulk in itertools.product(
+    for rows, columns, depth, stages in itertools.product(
         [num_rows] if num_rows <= 64 else [64, 128] if num_rows == 128 else [128, 256],
         [32, 64, 128] if num_rows <= 32 else [64, 128] if num_rows <= 128 else [64, 128, 256],
         [64, 128, 256],
         [3, 4, 6],
-        [True, False] if num_rows <= 32 else [True],
     ):
         size = (rows + columns) * depth * 2 * stages + min(rows * columns * 2, 32768)
-        if 44_000 < size <= SHARED_BYTES and rows * columns <= 2**15 and (bulk or columns < 128):
+        if 44_000 < size <= SHARED_BYTES and rows * columns <= 2**15:
             warps, fit = 8 if rows * columns > 2**13 else 4, SHARED_BYTES // (size + 2048) or 1
-            yield ProductTile(rows, columns, depth, stages, 1, warps, fit, bulk)
+            yield ProductTile(rows, columns, depth, stages, 1, warps, fit)
 
 
 def product_cases(device):
@@ -98,7 +98,8 @@ def product_cases(device):
 def product(kind, tile, x, weight, stream, norm, launch):
     """With the small kernel that follows it in a layer."""
     if tile:
-        terms = multiply(launch, tile, x, weight, None, GATED if kind == "gated" else None)
+        activation = GATED if kind == "gated" else None
+        terms = multiply(launch, tile, Rows(x), Rows(weight), x.dtype, None, activation)
     else:
         terms = F.linear(x, weight)[None]
     if kind == "split":
@@ -170,6 +171,7 @@ def attention_step(device, heads, seq_lens, query_len, shared_len):
     def prepare(tiles, spare_tasks):
         attention = PagedAttention(setup, Launcher(CHIP))
         attention._tiles, attention._planner = [tiles], Planner(spare_tasks=spare_tasks)
+        attention._crowd_tiles = [None]
         arrays = attention.plan(layout) | {"positions": positions}
         plan = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
         ids = dict.fromkeys(("token_ids", "positions", "logit_indices"), plan["positions"])

@@ -60,6 +60,13 @@ def test_memory_stays_within_its_share_and_comes_back(model):
     assert torch.cuda.memory_reserved() <= before
 
 
+def test_a_cache_that_cannot_fit_gives_the_sizes_and_its_memory_back(model):
+    before = torch.cuda.memory_allocated()
+    with pytest.raises(ValueError, match=r"does not fit on cuda .*GiB.* is free.*KV cache"):
+        start(model, kv_cache_memory_bytes=2**40)
+    assert torch.cuda.memory_allocated() <= before
+
+
 def test_too_small_a_share_names_the_flag(model):
     with pytest.raises(ValueError, match="gpu_memory_utilization"):
         start(model, gpu_memory_utilization=0.0001)

@@ -53,12 +53,20 @@ class _Interpreter(Launcher):
             scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
         scope.set_attr(interpreter, "_patch_lang_tensor", with_index)
+        scope.set_attr(interpreter, "_convert_float", _convert_float)
         try:
             with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
                 run = interpreter.GridExecutor(_rewritten(kernel), kernel.arg_names, grid)
                 run(*args, **constants, CHAINED=False)
         finally:
             scope.restore()
+
+
+def _convert_float(data, source, target, rounding, convert=interpreter._convert_float):
+    """The interpreter's own rounding to e4m3 loses a carry into the exponent."""
+    if target != tl.float8e4nv:
+        return convert(data, source, target, rounding)
+    return torch.tensor(data).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
 
 
 def _rewritten(function, cache={}):  # noqa: B006

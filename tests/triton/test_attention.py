@@ -41,7 +41,7 @@ def test_any_head_size_and_grouping(backend, layer, dtype):
     rig.step([(first, 1), (second, 2)])
 
 
-@pytest.mark.parametrize("window", [None, 150])
+@pytest.mark.parametrize("window", [pytest.param(None, marks=pytest.mark.slow), 150])
 def test_a_long_context_is_cut_into_parts(backend, window):
     rig = AttentionRig(backend, [spec(2, 1, 32, window=window, soft_cap=4.0)])
     fill_with_nan(rig)
@@ -53,7 +53,7 @@ def test_a_long_context_is_cut_into_parts(backend, window):
     assert plans[-1]["lanes"][1, 2] > 1
 
 
-@pytest.mark.parametrize("window", [None, 40])
+@pytest.mark.parametrize("window", [None, pytest.param(40, marks=pytest.mark.slow)])
 def test_a_shared_prefix_is_read_once(backend, window):
     rig = AttentionRig(backend, [spec(3, 1, 32, window=window)])
     fill_with_nan(rig)

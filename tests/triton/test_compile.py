@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 import triton
 
 from ferrule.backend import Options
@@ -14,7 +15,8 @@ from ferrule.engine.request import Request
 from ferrule.weights.source import ModelSource
 from ferrule.worker.protocol import WorkerConfig
 from ferrule.worker.worker import Worker
-from ferrule_cuda._gpu.chip import Chip
+from ferrule_cuda._gpu.chip import Chip, Launcher
+from ferrule_cuda._gpu.kernels.sampling import _resolve, resolve
 from tests.triton.stand_ins import Driver, Recorded, Recorder, installed
 
 # For sm_80 the bound is that of sm_86 and sm_89, which get the same tiles.
@@ -24,10 +26,16 @@ MODELS = SHAPES | {
     | {"head_dim": 256, "use_sliding_window": True, "max_window_layers": 1, "vocab_size": 50_277}
 }
 
+MODES = {
+    "plain": Options(),
+    "deterministic": Options(deterministic=True),
+    "fp8": Options(quantization="fp8", fp8_cache=True),
+}
+
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
-    def start(capability, model, dtype="auto", deterministic=False, **limits):
+    def start(capability, model, dtype="auto", mode="plain", **limits):
         monkeypatch.setattr(triton.runtime.driver, "_active", Driver(capability))
         recorder = Recorder(Chip(num_cores=132, is_hopper=capability == 90))
         monkeypatch.setattr(Recorded, "recorder", recorder, raising=False)
@@ -36,7 +44,7 @@ def start(tmp_path, monkeypatch):
             config = WorkerConfig(
                 source=ModelSource(str(tmp_path)),
                 device=device,
-                options=Options(deterministic=deterministic),
+                options=MODES[mode],
                 dtype=dtype,
                 load_format="dummy",
                 max_model_len=2048,
@@ -49,15 +57,16 @@ def start(tmp_path, monkeypatch):
 
 
 def compile_cases():
-    quick = [(90, "llama-3.2-1b", "bfloat16", False), (80, "pythia-2.8b", "float16", False)]
+    quick = [(90, "llama-3.2-1b", "bfloat16", "plain"), (80, "pythia-2.8b", "float16", "plain")]
     dtypes = ("bfloat16", "float16", "float32")
-    for case in itertools.product(SHARED_BYTES, MODELS, dtypes, (False, True)):
-        yield pytest.param(*case, marks=[] if case in quick else [pytest.mark.slow])
+    for case in itertools.product(SHARED_BYTES, MODELS, dtypes, MODES):
+        if case[-1] != "fp8" or (case[0] == 90 and "float32" not in case):
+            yield pytest.param(*case, marks=[] if case in quick else [pytest.mark.slow])
 
 
-@pytest.mark.parametrize(("capability", "model", "dtype", "deterministic"), list(compile_cases()))
-def test_every_variant_compiles_and_fits(start, capability, model, dtype, deterministic):
-    _, recorder = start(capability, model, dtype, deterministic)
+@pytest.mark.parametrize(("capability", "model", "dtype", "mode"), list(compile_cases()))
+def test_every_variant_compiles_and_fits(start, capability, model, dtype, mode):
+    _, recorder = start(capability, model, dtype, mode)
     kernels = list(recorder.build())
     assert len(kernels) > 8
     for kernel in kernels:
@@ -68,16 +77,17 @@ def test_every_variant_compiles_and_fits(start, capability, model, dtype, determ
 
 
 @pytest.mark.parametrize(
-    ("model", "deterministic", "limits"),
+    ("model", "mode", "limits"),
     [
-        ("llama-3.1-8b", False, {}),
-        ("pythia-2.8b", True, {"max_num_seqs": 3, "max_num_batched_tokens": 100}),
-        ("windowed-heads-of-256", False, {"max_num_seqs": 150}),
+        ("llama-3.1-8b", "plain", {"max_num_seqs": 600}),
+        ("qwen2-7b", "fp8", {}),
+        ("pythia-2.8b", "deterministic", {"max_num_seqs": 3, "max_num_batched_tokens": 100}),
+        ("windowed-heads-of-256", "plain", {"max_num_seqs": 150}),
     ],
 )
-def test_no_step_needs_a_variant_that_warm_up_missed(start, model, deterministic, limits):
+def test_no_step_needs_a_variant_that_warm_up_missed(start, model, mode, limits):
     """Graphs are left out, as with `enforce_eager`, so steps come in every size and alignment."""
-    worker, _ = start(90, model, deterministic=deterministic, **limits)
+    worker, _ = start(90, model, mode=mode, **limits)
     engine, random = Engine(worker), np.random.default_rng(0)
     for index, (length, n) in enumerate([(1, 1), (16, 1), (300, 40), (1500, 1), (33, 270), (2, 9)]):
         prompt = random.integers(1000, size=length, dtype=np.int32)
@@ -88,3 +98,13 @@ def test_no_step_needs_a_variant_that_warm_up_missed(start, model, deterministic
         engine.step()
     assert engine.stats().num_steps > 8
     assert engine.stats().num_late_compilations == 0
+
+
+def test_building_ahead_compiles_and_launches_nothing(start):
+    """The stand-in driver can neither load a kernel nor launch one."""
+    start(90, "llama-3.2-1b")
+    launch, token_ids = Launcher(Chip(num_cores=132)), torch.zeros(4, dtype=torch.int32)
+    launch.build(lambda: resolve(launch, token_ids, token_ids))
+    assert launch.num_variants == 0
+    compiled, *_ = _resolve.device_caches[90]
+    assert any("griddepcontrol" not in kernel.asm["ptx"] for kernel in compiled.values())

@@ -36,7 +36,7 @@ def test_the_fused_decoder(target, launch):
     "name",
     [
         "attention/block-edges/float16",
-        "attention/block-sizes",
+        pytest.param("attention/block-sizes", marks=pytest.mark.slow),
         "sampler/stale-state",
         "sampler/targets",
         "sampler/unsound-rows",

@@ -8,6 +8,7 @@ from torch import nn
 from ferrule.backend import MLP, MLPSpec, Norm, NormSpec
 from ferrule_cuda._gpu import tiles
 from ferrule_cuda._gpu.kernels.activation import ACTIVATIONS, activate
+from ferrule_cuda._gpu.kernels.fp8 import Rows
 from ferrule_cuda._gpu.kernels.norm import add_and_normalise
 from ferrule_cuda._gpu.kernels.product import ProductTile, multiply
 
@@ -42,7 +43,9 @@ def test_ragged_products(backend, draw, dtype, depth, num_terms):
     x, bias = draw(37, depth, dtype=dtype), draw(131, dtype=dtype)
     weight = draw(131, depth, dtype=dtype, scale=depth**-0.5)
     tile = ProductTile(16, 64, 64, num_stages=3, num_terms=num_terms)
-    terms = multiply(backend.launch, tile, x, weight, bias, upcoming=(weight, 2**20))
+    terms = multiply(
+        backend.launch, tile, Rows(x), Rows(weight), x.dtype, bias, upcoming=(weight, 2**20)
+    )
     assert len(terms) == num_terms
     assert_rounded(terms.sum(0), F.linear(x.double(), weight.double(), bias.double()), dtype)
 
@@ -56,12 +59,17 @@ def test_activations_alone_and_in_a_product(backend, draw, activation, gated):
     assert_rounded(activate(backend.launch, wide, spec), expected, "float32")
 
     x, weight = draw(5, 64, dtype="float16"), draw(86, 64, dtype="float16", scale=0.2)
-    (got,) = multiply(backend.launch, ProductTile(16, 64, 64, 3), x, weight, None, spec)
+    (got,) = multiply(
+        backend.launch, ProductTile(16, 64, 64, 3), Rows(x), Rows(weight), x.dtype, None, spec
+    )
     assert_rounded(got, reference_activation(x.double() @ weight.double().T, spec), "float16")
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize("num_rows", [1, 17, 64, 100, 200, 700])
+@pytest.mark.parametrize(
+    "num_rows",
+    [1, 64, 200, *(pytest.param(n, marks=pytest.mark.slow) for n in (17, 100, 400, 700))],
+)
 def test_the_tiles_that_the_rules_choose(target, backend, draw, num_rows, deterministic):
     """On a GPU the sizes are those of real models, whose tiles are the ones that matter."""
     gated = MLPSpec(activation="silu", gated=True)
@@ -80,11 +88,14 @@ def test_the_tiles_that_the_rules_choose(target, backend, draw, num_rows, determ
             num_columns,
             depth,
             may_split=activation is None,
+            has_activation=activation is not None,
             deterministic=deterministic,
         )
         assert tile or not deterministic
         if tile:
-            got = multiply(backend.launch, tile, x, weight, None, activation).sum(0)
+            got = multiply(
+                backend.launch, tile, Rows(x), Rows(weight), x.dtype, None, activation
+            ).sum(0)
             expected = x.double() @ weight.double().T
             expected = reference_activation(expected, gated) if activation else expected
             assert_rounded(got, expected, dtype)
@@ -105,4 +116,4 @@ def test_add_and_normalise(backend, draw, dtype, kind, num_terms, add_last):
         backend.launch, stream, terms if num_terms else None, norm, add_last=add_last
     )
     assert_rounded(stream, after, dtype)
-    assert_rounded(got, norm(before if add_last else after), dtype)
+    assert_rounded(got.values, norm(before if add_last else after), dtype)

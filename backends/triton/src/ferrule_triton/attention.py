@@ -8,6 +8,7 @@ from ferrule.backend import Attention, Batch, CacheSpec, Layout, Plan, SelfAtten
 from . import tiles
 from .chip import Launcher
 from .kernels.attention import Outputs, attend, merge
+from .kernels.fp8 import FP8
 from .kernels.rotary import rotate_and_store
 from .plan import WIDE_LANES, Planner
 
@@ -26,11 +27,17 @@ class PagedAttention(Attention):
         self._launch = launch
         self._planner = Planner(spare_tasks=tiles.spare_attention_tasks(launch.chip, setup))
         self._tiles = [tiles.for_attention(launch.chip, setup, spec) for spec in setup.cache_groups]
+        self._crowd_tiles = [tiles.for_crowd(launch.chip, setup, s) for s in setup.cache_groups]
+        self._cache_dtype = FP8 if setup.options.fp8_cache else setup.dtype
+
+    def bytes_per_block(self, spec: CacheSpec) -> int:
+        width = 2 * spec.num_kv_heads * spec.head_dim
+        return self.setup.block_size * width * self._cache_dtype.itemsize
 
     def allocate(self, spec: CacheSpec, num_blocks: int) -> Tensor:
         """A head's keys and values in a block lie together, since one program reads them."""
         shape = (num_blocks, spec.num_kv_heads, 2, self.setup.block_size, spec.head_dim)
-        return torch.zeros(shape, dtype=self.setup.dtype, device=self.setup.device)
+        return torch.zeros(shape, dtype=self._cache_dtype, device=self.setup.device)
 
     def plan(self, layout: Layout) -> Plan:
         return self._planner.plan(layout)
@@ -40,7 +47,9 @@ class PagedAttention(Attention):
         launch, plan, spec, bucket = self._launch, batch.plan, layer.spec, batch.bucket
         cache, slots = batch.caches[layer.index], plan["slots"][layer.group]
         terms = qkv.contiguous().view(-1, *qkv.shape[-2:])
-        query = rotate_and_store(launch, terms, layer, batch.positions, slots, cache)
+        query = rotate_and_store(
+            launch, terms, layer, batch.positions, slots, cache, self.setup.dtype
+        )
 
         heads = (self._planner.max_parts(bucket), spec.num_heads)
         outputs = Outputs(
@@ -49,6 +58,8 @@ class PagedAttention(Attention):
             query.new_empty(heads, dtype=torch.float32),
         )
         narrow, wide = self._tiles[layer.group]
+        if bucket.num_seqs > tiles.CROWD:
+            narrow = self._crowd_tiles[layer.group] or narrow
         common = query, cache, outputs, spec, plan, layer.group
         if len(plan["wide"]):
             attend(launch, wide, plan["wide"], min(bucket.num_tokens, WIDE_LANES), *common)

@@ -20,6 +20,9 @@ class TritonBackend(Backend):
     def __init__(self, options: Options, chip: Chip) -> None:
         super().__init__(options)
         self.launch = Launcher(chip)
+        if chip.is_hopper:
+            self.weight_formats |= {"fp8"}
+            self.features |= {"fp8_cache"}
 
     def lower(self, module: nn.Module, setup: Setup) -> nn.Module:
         if can_fuse(module):
@@ -34,6 +37,11 @@ class TritonBackend(Backend):
         return module
 
     def attention(self, setup: Setup) -> Attention:
+        if setup.options.fp8_cache:
+            logger.warning(
+                "An FP8 cache ruins models whose keys have large offsets, such as Pythia: compare "
+                "this model's answers with kv_cache_dtype='auto'"
+            )
         return PagedAttention(setup, self.launch)
 
     def sampler(self, setup: Setup) -> Sampler:

@@ -1,5 +1,8 @@
 """What the kernels need to know of a GPU, and the one way that they are launched."""
 
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +21,7 @@ class Launcher:
     def __init__(self, chip: Chip) -> None:
         self.chip = chip
         self._variants: set[object] = set()
+        self._only_builds = False
         self._options = {"CHAINED": chip.is_hopper}
         if chip.is_hopper:
             self._options["launch_pdl"] = True
@@ -27,8 +31,27 @@ class Launcher:
         return len(self._variants)
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-        variant = kernel.run(*args, grid=grid, warmup=False, **constants, **self._options)
-        self._variants.add(variant)
+        variant = kernel.run(
+            *args, grid=grid, warmup=self._only_builds, **constants, **self._options
+        )
+        if not self._only_builds:
+            self._variants.add(variant)
+
+    def build(self, work: Callable[[], None]) -> None:
+        """Compile, on every core, the kernels that `work` launches. None of them runs.
+
+        Loading is left to the first launch. Triton's launchers are modules of one name, and two
+        threads that import them at once can be handed each other's.
+        """
+        import triton  # here, since memory and transfers also serve backends that have none
+
+        self._only_builds = True
+        try:
+            num_threads = min(len(os.sched_getaffinity(0)), 16)
+            with ThreadPoolExecutor(num_threads) as pool, triton.AsyncCompileMode(pool):
+                work()
+        finally:
+            self._only_builds = False
 
 
 def cdiv(a: Any, b: Any) -> Any:

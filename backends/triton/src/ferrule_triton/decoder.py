@@ -1,5 +1,6 @@
 """The decoder, lowered: a layer is four products, and one small kernel after each."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from ferrule.backend import (
 from . import tiles
 from .chip import Launcher
 from .kernels.activation import ACTIVATIONS, activate
+from .kernels.fp8 import Rows, quantize
 from .kernels.norm import add_and_normalise
 from .kernels.product import ProductTile, multiply
 
@@ -62,40 +64,52 @@ class _Product:
         activation: MLPSpec | None = None,
         may_split: bool = False,
     ) -> None:
-        self.weight, self._bias = linear.weight.data, linear.bias
+        self.weights, self._bias = Rows(linear.weight.data, linear.weight.scales), linear.bias
+        self.is_fp8 = linear.weight.format == "fp8"
+        if self.is_fp8 and setup.dtype == torch.float32:
+            raise ValueError("FP8 weights do not go with dtype='float32'; use bfloat16 or float16")
         self._setup, self._launch = setup, launch
         self._activation, self._may_split = activation, may_split
         if activation and activation.gated:
-            for tensor in (self.weight, self._bias):
+            for tensor in (*self.weights, self._bias):
                 if tensor is not None:
-                    tensor.copy_(torch.stack(tensor.chunk(2), dim=1).flatten(0, 1))
+                    _interleave_halves(tensor)
 
-    def __call__(self, x: Tensor, then: "_Product | None" = None) -> Tensor:
+    def __call__(self, x: Tensor | Rows, then: "_Product | None" = None) -> Tensor:
         """[num_terms, num_rows, width]. There is one term unless `may_split`."""
-        if tile := self._tile(x):
-            upcoming = (then.weight, tiles.PREFETCH_BYTES) if then else None
+        launch, activation = self._launch, self._activation
+        if isinstance(x, Tensor):
+            x = quantize(launch, x) if self.is_fp8 else Rows(x)
+        if tile := self._tile(len(x.values)):
+            upcoming = (then.weights.values, tiles.PREFETCH_BYTES) if then else None
             return multiply(
-                self._launch, tile, x, self.weight, self._bias, self._activation, upcoming
+                launch, tile, x, self.weights, self._setup.dtype, self._bias, activation, upcoming
             )
-        y = F.linear(x, self.weight, self._bias)
-        return (activate(self._launch, y, self._activation) if self._activation else y)[None]
+        y = F.linear(x.values, self.weights.values, self._bias)
+        return (activate(launch, y, activation) if activation else y)[None]
 
     def onto(self, stream: Tensor, x: Tensor, then: "_Product") -> Tensor | None:
         """Add the result to `stream` if that is free, or else return the terms still to add."""
-        if self._bias is not None or self._tile(x):
+        if self._bias is not None or self._tile(len(x)):
             return self(x, then)
-        stream.addmm_(x, self.weight.T)
+        stream.addmm_(x, self.weights.values.T)
         return None
 
-    def _tile(self, x: Tensor) -> ProductTile | None:
+    def _tile(self, num_rows: int) -> ProductTile | None:
         return tiles.for_product(
             self._launch.chip,
-            x.dtype,
-            len(x),
-            *self.weight.shape,
+            self.weights.values.dtype,
+            num_rows,
+            *self.weights.values.shape,
             may_split=self._may_split,
+            has_activation=self._activation is not None,
             deterministic=self._setup.options.deterministic,
         )
+
+
+def _interleave_halves(tensor: Tensor) -> None:
+    rows = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+    rows.copy_(torch.stack(rows.chunk(2), dim=1).flatten(0, 1))
 
 
 class _Layer:
@@ -120,19 +134,22 @@ class FusedDecoder(nn.Module):
         self._successors = [*(layer.qkv for layer in self._layers[1:]), self._head]
 
     def forward(self, batch: Batch) -> Tensor:
-        launch, stream = self._launch, self._embedding(batch.token_ids)
+        normalise = partial(add_and_normalise, self._launch)
+        stream = self._embedding(batch.token_ids)
         terms = None  # what the last product has yet to add to the stream
         is_few = len(stream) <= _MAX_ROWS_TO_PREFETCH_PAST_ATTENTION
         for layer, successor in zip(self._layers, self._successors, strict=True):
-            x = add_and_normalise(launch, stream, terms, layer.attention_norm)
-            x = layer.qkv(x, layer.out if is_few else None)
-            x = batch.attention.attend(x, layer.attention, batch)
+            normed = normalise(stream, terms, layer.attention_norm, fp8=layer.qkv.is_fp8)
+            qkv = layer.qkv(normed, layer.out if is_few else None)
+            x = batch.attention.attend(qkv, layer.attention, batch)
             if successor is self._head:  # the cache is written, so only rows with logits go on
                 x, stream = (each.index_select(0, batch.logit_indices) for each in (x, stream))
             if layer.is_parallel:
                 terms = layer.out(x, layer.up)
             else:
                 terms = layer.out.onto(stream, x, layer.up)
-            x = add_and_normalise(launch, stream, terms, layer.mlp_norm, add_last=layer.is_parallel)
-            terms = layer.down.onto(stream, layer.up(x, layer.down)[0], successor)
-        return self._head(add_and_normalise(launch, stream, terms, self._norm))[0]
+            normed = normalise(
+                stream, terms, layer.mlp_norm, add_last=layer.is_parallel, fp8=layer.up.is_fp8
+            )
+            terms = layer.down.onto(stream, layer.up(normed, layer.down)[0], successor)
+        return self._head(normalise(stream, terms, self._norm, fp8=self._head.is_fp8))[0]

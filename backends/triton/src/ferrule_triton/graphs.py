@@ -1,5 +1,7 @@
 """Captured graphs for the steps that are short enough for launches to matter."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -24,6 +26,13 @@ class CapturedGraphs(Graphs):
 
     def buckets(self) -> Buckets:
         return Buckets([] if self.setup.options.enforce_eager else shapes(self.setup), eager=True)
+
+    def build_ahead(self, rehearse: Callable[[Shape], None]) -> None:
+        def work() -> None:
+            for num_tokens in (ROW_TILES[-1] + 1, *ROW_TILES):
+                rehearse(self.setup.limits.shape(num_tokens))
+
+        self._launch.build(work)
 
     def eager_warm_up(self) -> list[Shape]:
         return kernel_shapes(self.setup)

@@ -13,10 +13,16 @@ from .chip import Chip, cdiv, power_of_two
 from .kernels.attention import AttentionTile
 from .kernels.product import ProductTile
 
-ROW_TILES = (16, 32, 64, 128)
+ROW_TILES = (16, 32, 64, 128, 256, 512)
 """A product's tile changes only where the number of rows passes one of these."""
 
+CROWD = 128
+"""With more decodes than this, attention has programs enough for each to be small."""
+
 PREFETCH_BYTES = 8 * 2**20
+
+_MIN_TERM_DEPTH = 512
+_MAX_FUSED_DEPTH = 2560  # beyond it, a pass for the activation costs less than cuBLAS gains
 
 
 @cache
@@ -29,20 +35,37 @@ def for_product(
     *,
     may_split: bool,
     deterministic: bool,
+    has_activation: bool = False,
 ) -> ProductTile | None:
-    """None leaves the product to the vendor's library."""
+    """`dtype` is the weights'. None leaves the product to the vendor's library."""
     if not chip.is_hopper or dtype.itemsize > 2:
-        return ProductTile(32, 64, 32, num_stages=2, bulk_copy=False) if deterministic else None
-    if num_rows > ROW_TILES[-1]:
-        if not deterministic:
-            return None
-        return ProductTile(128, 128, 64, num_stages=4, num_warps=8, programs_per_core=1)
-    rows = max(power_of_two(num_rows), ROW_TILES[0])
+        return ProductTile(32, 64, 32, num_stages=2, programs_per_core=2) if deterministic else None
+    num_rows = max(power_of_two(num_rows), ROW_TILES[0])
+    is_worth_fusing = has_activation and (num_rows <= 512 or depth <= _MAX_FUSED_DEPTH)
+    if num_rows > 128 and not (deterministic or dtype.itemsize == 1 or is_worth_fusing):
+        return None
+
+    def count(rows: int, columns: int) -> int:
+        return cdiv(num_rows, rows) * cdiv(num_columns, columns)
+
+    # The smallest tile that leaves no core a second one, or else the one that streams best.
+    if num_rows <= 64:
+        is_long = count(num_rows, 64) > 4 * chip.num_cores
+        sizes = (num_rows, 128, 128, 3) if is_long else (num_rows, 64, 256, 3)
+    elif num_rows == 128:
+        sizes = (64, 64, 128, 6) if count(64, 64) <= chip.num_cores else (64, 128, 128, 4)
+    elif num_rows <= 512:
+        sizes = (128, 64, 128, 4) if count(128, 64) <= chip.num_cores else (128, 128, 64, 6)
+    else:
+        sizes = (128, 256, 64, 3)
+    rows, columns, step, num_stages = sizes
+
     num_terms = 1
-    if may_split and not deterministic:
-        while cdiv(num_columns, 64) * num_terms < chip.num_cores and depth // num_terms >= 1024:
-            num_terms *= 2
-    return ProductTile(rows, 64, 128 if rows < 64 else 64, num_stages=4, num_terms=num_terms)
+    if may_split and not deterministic and num_rows <= ROW_TILES[-1]:
+        most = min(chip.num_cores // count(rows, columns), depth // _MIN_TERM_DEPTH, 4)
+        num_terms = power_of_two(most + 1) // 2 or 1
+    num_warps = 8 if rows * columns > 64 * 128 else 4
+    return ProductTile(rows, columns, step * 2 // dtype.itemsize, num_stages, num_terms, num_warps)
 
 
 def for_attention(chip: Chip, setup: Setup, spec: CacheSpec) -> tuple[AttentionTile, AttentionTile]:
@@ -51,16 +74,25 @@ def for_attention(chip: Chip, setup: Setup, spec: CacheSpec) -> tuple[AttentionT
     if setup.dtype.itemsize > 2:  # no matrix unit does IEEE float32
         narrow = wide = AttentionTile(16, 32 if key_bytes <= 512 else 16, 4, 2)
     elif chip.is_hopper and key_bytes <= 256:
-        narrow, wide = AttentionTile(16, 64, 4, 3), AttentionTile(128, 128, 8, 3, peel=True)
+        narrow = AttentionTile(16, 64 if key_bytes > 128 else 128, 4, 2)
+        wide = AttentionTile(64, 64, 4, 3, peel=True)
     else:
         keys = 64 if key_bytes <= 256 else 32
         narrow, wide = AttentionTile(16, keys, 4, 2), AttentionTile(64, keys, 4, 2, peel=True)
     if setup.options.deterministic:  # a token must meet the same code as a decode and in a prompt
-        narrow = wide = narrow._replace(rows=min(wide.rows, 64))
+        narrow = wide = wide._replace(peel=False)
     return narrow, wide
+
+
+def for_crowd(chip: Chip, setup: Setup, spec: CacheSpec) -> AttentionTile | None:
+    """For the narrow tasks of more than `CROWD` sequences, where another tile is better."""
+    is_measured = chip.is_hopper and setup.dtype.itemsize == 2 and spec.head_dim <= 128
+    if not is_measured or setup.options.deterministic:
+        return None
+    return AttentionTile(16, 32, 2 if spec.head_dim > 96 else 1, 3)
 
 
 def spare_attention_tasks(chip: Chip, setup: Setup) -> int:
     if setup.options.deterministic:
         return 0
-    return cdiv(4 * chip.num_cores, max(min(s.num_kv_heads for s in setup.cache_groups), 4))
+    return cdiv(2 * chip.num_cores, max(min(s.num_kv_heads for s in setup.cache_groups), 4))

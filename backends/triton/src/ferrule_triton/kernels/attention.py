@@ -177,7 +177,7 @@ def _attend(
             v = tl.load(keys + PAGE + slots[:, None], is_key[:, None] & is_channel, other=0.0)
             blocks = _blocks(table, first + BLOCK_N, stop, NUM_GROUPS, BLOCK_SIZE, BLOCK_N)
 
-            scores = tl.dot(q, k.T, input_precision="ieee")
+            scores = tl.dot(q, k.to(q.dtype).T, input_precision="ieee")
             if cap_scale is not None:
                 scores = _tanh(scores * cap_scale)
             if MASKED:
@@ -189,7 +189,8 @@ def _attend(
             weights = tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
             decay = tl.exp2(peak - new_peak)
             mass, peak = tl.fma(mass, decay, tl.sum(weights, 1)), new_peak
-            total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
+            total *= decay[:, None]
+            total = tl.dot(weights.to(q.dtype), v.to(q.dtype), total, input_precision="ieee")
         start = end
 
     total *= (1 / tl.where(mass == 0, 1.0, mass))[:, None]

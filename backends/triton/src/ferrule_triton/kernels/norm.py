@@ -1,6 +1,5 @@
 """Adding a branch to the residual stream, and normalising it for the next."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,15 +8,22 @@ from ferrule.backend import Norm
 
 from ..chip import Launcher, power_of_two
 from .chain import start_next, wait_for_inputs
+from .fp8 import Rows, store_row
 from .product import sum_terms
 
 
 def add_and_normalise(
-    launch: Launcher, stream: Tensor, terms: Tensor | None, norm: Norm, *, add_last: bool = False
-) -> Tensor:
+    launch: Launcher,
+    stream: Tensor,
+    terms: Tensor | None,
+    norm: Norm,
+    *,
+    add_last: bool = False,
+    fp8: bool = False,
+) -> Rows:
     """Adds `terms` to `stream` in place. With `add_last`, the norm is of the stream before that."""
     num_rows, size = stream.shape
-    out, block = torch.empty_like(stream), power_of_two(size)
+    out, block = Rows.empty_like(stream, fp8=fp8), power_of_two(size)
     num_terms = 0 if terms is None else len(terms)
     launch(
         _add_and_normalise,
@@ -26,7 +32,7 @@ def add_and_normalise(
         terms,
         norm.weight,
         norm.bias,
-        out,
+        *out,
         norm.spec.eps,
         SIZE=size,
         NUM_TERMS=num_terms,
@@ -45,6 +51,7 @@ def _add_and_normalise(
     weight,
     bias,
     out,
+    out_scales,
     eps,
     SIZE: tl.constexpr,
     NUM_TERMS: tl.constexpr,
@@ -72,4 +79,4 @@ def _add_and_normalise(
     y = x * tl.rsqrt(tl.sum(x * x) / SIZE + eps) * gain
     if bias is not None:
         y += shift
-    tl.store(out + at, y, mask)
+    store_row(out + at, out_scales, y, mask)

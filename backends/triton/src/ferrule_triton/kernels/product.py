@@ -17,6 +17,7 @@ from ferrule.backend import MLPSpec
 from ..chip import Launcher, cdiv
 from .activation import activate_tile
 from .chain import prefetch, start_next, wait_for_inputs
+from .fp8 import Rows
 
 
 class ProductTile(NamedTuple):
@@ -26,16 +27,15 @@ class ProductTile(NamedTuple):
     num_stages: int
     num_terms: int = 1
     num_warps: int = 4
-    programs_per_core: int = 2
-    bulk_copy: bool = True
-    early: bool = True
+    programs_per_core: int = 1
 
 
 def multiply(
     launch: Launcher,
     tile: ProductTile,
-    x: Tensor,
-    weight: Tensor,
+    inputs: Rows,
+    weights: Rows,
+    dtype: torch.dtype,
     bias: Tensor | None = None,
     activation: MLPSpec | None = None,
     upcoming: tuple[Tensor, int] | None = None,
@@ -45,21 +45,24 @@ def multiply(
     `upcoming` is the next product's weights, and how many bytes of them to send for at the end, so
     that the memory has work while the small kernels in between run.
     """
+    x, weight = inputs.values, weights.values
     (num_rows, depth), num_columns = x.shape, len(weight)
     is_gated = activation is not None and activation.gated
     out = x.new_empty(
         (tile.num_terms, num_rows, num_columns // 2 if is_gated else num_columns),
-        dtype=x.dtype if tile.num_terms == 1 else torch.float32,
+        dtype=dtype if tile.num_terms == 1 else torch.float32,
     )
     num_tiles = cdiv(num_rows, tile.rows) * cdiv(num_columns, tile.columns) * tile.num_terms
     num_rounds = cdiv(num_tiles, launch.chip.num_cores * tile.programs_per_core)
-    is_bulk = tile.bulk_copy and launch.chip.is_hopper and depth * x.itemsize % 16 == 0
+    is_bulk = launch.chip.is_hopper and x.itemsize <= 2 and depth * x.itemsize % 16 == 0
     next_weight, num_bytes = upcoming or (weight, 0)
     launch(
         _multiply,
         (cdiv(num_tiles, num_rounds),),
         TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]) if is_bulk else x,
         TensorDescriptor.from_tensor(weight, [tile.columns, tile.depth]) if is_bulk else weight,
+        inputs.scales,
+        weights.scales,
         bias,
         out,
         next_weight,
@@ -76,7 +79,6 @@ def multiply(
         BLOCK_N=tile.columns,
         BLOCK_K=tile.depth,
         BULK=is_bulk,
-        EARLY=tile.early,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
     )
@@ -87,6 +89,8 @@ def multiply(
 def _multiply(
     x,
     weight,
+    x_scales,
+    weight_scales,
     bias,
     out,
     upcoming,
@@ -103,17 +107,15 @@ def _multiply(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BULK: tl.constexpr,
-    EARLY: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
-    # Matrix units want 64 rows on the left, so with fewer the weights go there.
-    SWAPPED: tl.constexpr = BLOCK_M < 64 or (BLOCK_M < BLOCK_N and BLOCK_M == 64)
+    # Matrix units want 64 rows or more on the left, so with few the weights go there.
+    SWAPPED: tl.constexpr = BLOCK_M <= 64 and BLOCK_M < BLOCK_N
     OUT_N: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
     row_tiles, column_tiles = tl.cdiv(num_rows, BLOCK_M), tl.cdiv(num_columns, BLOCK_N)
     tl.assume(num_steps > 0)
     wait_for_inputs(CHAINED)
-    if EARLY:
-        start_next(CHAINED)
+    start_next(CHAINED)
 
     # The epilogue counts for itself, which lets the next tile's loads start before it ends.
     finished = tl.program_id(0) - tl.num_programs(0)
@@ -132,16 +134,21 @@ def _multiply(
         finished += tl.num_programs(0)
         term, row_tile, column_tile = _place(finished, row_tiles, column_tiles)
         result = total.T if SWAPPED else total
-        if bias is not None:
-            columns = column_tile * BLOCK_N + tl.arange(0, BLOCK_N)
-            result += tl.load(bias + columns, (columns < num_columns) & (term == 0), 0.0)[None, :]
-        result = activate_tile(result, ACTIVATION, GATED)
         rows = row_tile * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+        columns = column_tile * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+        gains, shifts = 1.0, 0.0
+        if x_scales is not None:
+            result *= tl.load(x_scales + rows, rows < num_rows, 0.0)
+            gains = tl.load(weight_scales + columns, columns < num_columns, 0.0)
+        if bias is not None:
+            shifts = tl.load(bias + columns, (columns < num_columns) & (term == 0), 0.0)
+            shifts = shifts.to(tl.float32)
+        if x_scales is not None or bias is not None:
+            result = tl.fma(result, gains, shifts)
+        result = activate_tile(result, ACTIVATION, GATED)
         outputs = column_tile * OUT_N + tl.arange(0, OUT_N)[None, :]
         at = (term * num_rows + rows).to(tl.int64) * out_width + outputs
         tl.store(out + at, result, (rows < num_rows) & (outputs < out_width))
-    if not EARLY:
-        start_next(CHAINED)
     prefetch(upcoming, upcoming_bytes, CHAINED)
 
 
@@ -163,7 +170,9 @@ def _load(
         tile = matrix.load([row, k])
     else:
         rows, ks = row + tl.arange(0, ROWS)[:, None], k + tl.arange(0, DEPTH)[None, :]
-        tile = tl.load(matrix + rows.to(tl.int64) * depth + ks, (rows < num_rows) & (ks < depth), 0)
+        tile = tl.load(
+            matrix + rows.to(tl.int64) * depth + ks, (rows < num_rows) & (ks < depth), 0.0
+        )
     return tile
 
 

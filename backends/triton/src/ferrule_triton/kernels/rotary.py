@@ -1,5 +1,6 @@
 """Turning queries and keys, and storing keys and values in the cache."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -20,12 +21,13 @@ def rotate_and_store(
     positions: Tensor,
     slots: Tensor,
     cache: Tensor,  # [num_blocks, num_kv_heads, 2, block_size, head_dim]
+    dtype: torch.dtype,
 ) -> Tensor:
     """Returns the queries, [num_tokens, num_heads * head_dim]."""
     num_terms, num_tokens, width = qkv_terms.shape
     _, num_kv_heads, _, block_size, head_dim = cache.shape
     half = 0 if layer.cos_sin is None else layer.cos_sin.shape[1] // 2
-    query = cache.new_empty(num_tokens, layer.spec.num_heads * head_dim)
+    query = cache.new_empty(num_tokens, layer.spec.num_heads * head_dim, dtype=dtype)
     heads = max(_CHANNELS_PER_PROGRAM // power_of_two(head_dim * min(num_terms, 2)), 1)
     launch(
         _rotate_and_store,
@@ -82,7 +84,7 @@ def _rotate_and_store(
     is_value = heads >= NUM_HEADS + NUM_KV_HEADS
     kv_head = heads - tl.where(is_value, NUM_HEADS + NUM_KV_HEADS, NUM_HEADS)
     page = (slot // BLOCK_SIZE * NUM_KV_HEADS + kv_head) * 2 + is_value
-    target = tl.where(
+    target = (
         heads < NUM_HEADS,
         query + (token * NUM_HEADS + heads) * HEAD_DIM,
         cache + (page * BLOCK_SIZE + slot % BLOCK_SIZE) * HEAD_DIM,
@@ -97,9 +99,16 @@ def _rotate_and_store(
         mask = (heads < ALL_HEADS) & (pairs < HALF)
         a = sum_terms(source + pairs, mask, term_size, NUM_TERMS)
         b = sum_terms(source + HALF + pairs, mask, term_size, NUM_TERMS)
-        tl.store(target + pairs, tl.where(is_value, a, a * cos - b * sin), mask)
-        tl.store(target + HALF + pairs, tl.where(is_value, b, b * cos + a * sin), mask)
+        _store(target, pairs, tl.where(is_value, a, a * cos - b * sin), mask)
+        _store(target, HALF + pairs, tl.where(is_value, b, b * cos + a * sin), mask)
     if 2 * HALF < HEAD_DIM:
         rest = 2 * HALF + tl.arange(0, BLOCK_REST)[None, :]
         mask = (heads < ALL_HEADS) & (rest < HEAD_DIM)
-        tl.store(target + rest, sum_terms(source + rest, mask, term_size, NUM_TERMS), mask)
+        _store(target, rest, sum_terms(source + rest, mask, term_size, NUM_TERMS), mask)
+
+
+@triton.jit
+def _store(target, channels, x, mask):
+    is_query, query, cache = target
+    tl.store(query + channels, x, mask & is_query)
+    tl.store(cache + channels, x, mask & ~is_query)

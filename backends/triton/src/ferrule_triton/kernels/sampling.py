@@ -27,9 +27,10 @@ _DRAW_FIELDS = [*_RACE_FIELDS, "targets", "top_k", "top_p", "min_p"]
 
 
 def resolve(launch: Launcher, token_ids: Tensor, last_token_ids: Tensor) -> Tensor:
-    out, size = torch.empty_like(token_ids), len(token_ids)
-    launch(_resolve, (cdiv(size, 512),), token_ids, last_token_ids, out, size, BLOCK=512)
-    return out
+    """In place."""
+    size = len(token_ids)
+    launch(_resolve, (cdiv(size, 512),), token_ids, last_token_ids, size, BLOCK=512)
+    return token_ids
 
 
 def draw(
@@ -64,13 +65,11 @@ def draw(
 
 
 @triton.jit(do_not_specialize=["token_ids", "size"])
-def _resolve(token_ids, last_token_ids, out, size, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+def _resolve(token_ids, last_token_ids, size, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     wait_for_inputs(CHAINED)
     ids = tl.load(token_ids + at, at < size, other=0)
-    tl.store(
-        out + at, tl.where(ids < 0, tl.load(last_token_ids - 1 - ids, ids < 0), ids), at < size
-    )
+    tl.store(token_ids + at, tl.load(last_token_ids - 1 - ids, ids < 0), ids < 0)
 
 
 @triton.jit(do_not_specialize=_RACE_FIELDS)

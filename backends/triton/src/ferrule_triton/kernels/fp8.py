@@ -1,0 +1,54 @@
+"""Rounding activations to e4m3 for a product with FP8 weights, as the core's format defines it."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..chip import Launcher, power_of_two
+from .chain import start_next, wait_for_inputs
+
+FP8 = torch.float8_e4m3fn
+
+
+class Rows(NamedTuple):
+    """One side of a product."""
+
+    values: Tensor
+    scales: Tensor | None = None
+    """[num_rows] float32, if the values are FP8."""
+
+    @classmethod
+    def empty_like(cls, x: Tensor, *, fp8: bool) -> "Rows":
+        if not fp8:
+            return cls(torch.empty_like(x))
+        return cls(torch.empty_like(x, dtype=FP8), x.new_empty(len(x), dtype=torch.float32))
+
+
+def quantize(launch: Launcher, x: Tensor) -> Rows:
+    out, size = Rows.empty_like(x, fp8=True), x.shape[1]
+    block = power_of_two(size)
+    num_warps = min(max(block // 512, 1), 16)
+    launch(_quantize, (len(x),), x, *out, SIZE=size, BLOCK=block, num_warps=num_warps)
+    return out
+
+
+@triton.jit
+def _quantize(x, out, scales, SIZE: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+    start_next(CHAINED)
+    columns = tl.arange(0, BLOCK)
+    at, mask = tl.program_id(0).to(tl.int64) * SIZE + columns, columns < SIZE
+    wait_for_inputs(CHAINED)
+    store_row(out + at, scales, tl.load(x + at, mask, other=0.0).to(tl.float32), mask)
+
+
+@triton.jit
+def store_row(pointers, scales, x, mask):
+    """This program's row of a `Rows`."""
+    if scales is not None:
+        scale = tl.maximum(tl.max(tl.where(mask, tl.abs(x), 0.0)), 1e-20) / 448
+        tl.store(scales + tl.program_id(0), scale)
+        x *= 1 / scale
+    tl.store(pointers, x, mask)

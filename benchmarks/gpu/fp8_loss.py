@@ -1,0 +1,49 @@
+"""What FP8 costs a real model: perplexity, and agreement on the likeliest token, against 16 bits.
+
+    python benchmarks/gpu/fp8_loss.py HuggingFaceTB/SmolLM2-135M-Instruct
+
+The text is the first 8,192 tokens of Python's language reference, in pieces of 512.
+"""
+
+import sys
+from pydoc_data.topics import topics
+
+import numpy as np
+
+from ferrule import LLM, SamplingParams
+
+SETTINGS = {
+    "16 bits": {},
+    "FP8 weights": {"quantization": "fp8"},
+    "FP8 cache": {"kv_cache_dtype": "fp8"},
+    "both": {"quantization": "fp8", "kv_cache_dtype": "fp8"},
+}
+
+
+def score(model, **options):
+    """The logprob of each token of the text, and the token that the model liked best there."""
+    with LLM(
+        model, max_model_len=528, max_num_seqs=16, num_gpu_blocks_override=600, **options
+    ) as llm:
+        token_ids = llm.get_tokenizer().encode("\n".join(topics.values())[:60_000])[:8192]
+        prompts = [{"prompt_token_ids": token_ids[at : at + 512]} for at in range(0, 8192, 512)]
+        outputs = llm.generate(
+            prompts, SamplingParams(max_tokens=1, prompt_logprobs=1), use_tqdm=False
+        )
+    pairs = [
+        (entries[token].logprob, min(entries, key=lambda each: (entries[each].rank, each)))
+        for output in outputs
+        for token, entries in zip(
+            output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True
+        )
+    ]
+    return np.array(pairs).T
+
+
+if __name__ == "__main__":
+    baseline = None
+    for name, options in SETTINGS.items():
+        logprobs, favourites = score(sys.argv[1], **options)
+        baseline = favourites if baseline is None else baseline
+        perplexity, agreement = np.exp(-logprobs.mean()), (favourites == baseline).mean()
+        print(f"{name:12} perplexity {perplexity:8.2f}   same likeliest token {agreement:.1%}")
