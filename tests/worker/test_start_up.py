@@ -258,3 +258,15 @@ def test_without_warm_up_a_bucket_compiles_once_on_first_use(start):
     assert runs == []
     assert generate(engine, 1) == generate(start(), 1)
     assert runs == [64]
+
+
+@pytest.mark.parametrize(
+    ("is_terminal", "show_progress", "is_shown"),
+    [(True, True, True), (True, False, False), (False, True, False)],
+)
+def test_warm_up_shows_a_bar_on_a_terminal(start, capsys, is_terminal, show_progress, is_shown):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("sys.stderr.isatty", lambda: is_terminal)
+        start(with_buckets([(1, 1, 1, 4, 4), (8, 1, 8, 4, 4)]), show_progress=show_progress)
+    shown = capsys.readouterr().err
+    assert ("Warming up: 100%" in shown and "2/2" in shown) == is_shown
