@@ -10,7 +10,8 @@ import pytest
 from ferrule.backend import Buckets
 from ferrule.engine.engine import Engine
 from ferrule.engine.request import Request
-from tests.support.simulator import VOCAB_SIZE, Simulator, digests, expected_tokens, make_info
+from ferrule.worker.protocol import Image
+from tests.support.simulator import VOCAB_SIZE, Simulator, expected_tokens, make_info, state
 
 
 def random_info(rng):
@@ -20,7 +21,9 @@ def random_info(rng):
         max_model_len=rng.choice([16, 40]),
         max_num_seqs=rng.choice([1, 3, 8]),
         budget=rng.choice([1, 5, 16, 64]),
-        num_groups=rng.choice([1, 2]),
+        windows=rng.choice([(None,), (None,), (3,), (9,), (None, 2), (6, None, 6)]),
+        rope_switch=rng.choice([None, None, 7, 20]),
+        num_stages=rng.choice([1, 1, 1, 3]),
         overlap=rng.choice([0, 1, 2]),
     )
     if rng.random() < 0.5:
@@ -42,9 +45,13 @@ def random_request(rng, request_id, stems):
         return value if rng.random() < 0.25 else otherwise
 
     stem = rng.choice(stems)
+    prompt_ids = stem[: rng.randint(1, len(stem))] + sometimes(tokens(6), [])
+    pixels, positions = bytes([rng.randrange(2)]), np.array([2, 3, 5, 6, 7], np.int32)
+    images = (Image(pixels, positions, (1,), pixels),) if len(prompt_ids) > 7 else ()
     return Request(
         request_id=request_id,
-        prompt_ids=np.array(stem[: rng.randint(1, len(stem))] + sometimes(tokens(6), []), np.int32),
+        prompt_ids=np.array(prompt_ids, np.int32),
+        images=sometimes(images, ()),
         n=rng.choice([1, 1, 2, 7]),
         seed=rng.randrange(3),
         max_tokens=rng.choice([1, 3, 12, None]),
@@ -65,10 +72,9 @@ class BlockAudit:
 
     def __init__(self, engine, simulator):
         self.scheduler, self.info = engine._scheduler, engine.info
-        self.pools = self.scheduler.blocks.pools
-        self.num_filled = np.zeros((len(self.pools), self.info.num_blocks + 1), int)
-        for pool, filled in zip(self.pools, self.num_filled, strict=True):
-            pool.allocate = self._blanking(pool.allocate, filled)
+        self.pool = self.scheduler.blocks.pool
+        self.num_filled = np.zeros(len(self.pool.ref_counts), int)
+        self.pool.allocate = self._blanking(self.pool.allocate, self.num_filled)
         simulator.before_step = self.check_writes
 
     @staticmethod
@@ -82,23 +88,19 @@ class BlockAudit:
 
     def check_writes(self, step):
         """Each slot is written once, and a block is shared only from the step that fills it."""
-        size = self.info.block_size
-        for pool, filled, slots in zip(self.pools, self.num_filled, step.layout.slots, strict=True):
-            for block, offset in zip(*np.divmod(slots, size), strict=True):
-                assert filled[block] == offset
-                filled[block] += 1
-            assert (filled[pool.ref_counts > 1] == size).all()
+        size, filled = self.info.block_size, self.num_filled
+        for block, offset in zip(*np.divmod(step.layout.slots.ravel(), size), strict=True):
+            assert filled[block] == offset
+            filled[block] += 1
+        assert (filled[self.pool.ref_counts > 1] == size).all()
 
     def check_books(self):
         blocks = self.scheduler.blocks
-        for group, pool in enumerate(self.pools):
-            held = [pin[group] for pin in self.scheduler._pins.values()]
-            held += [
-                row[:n] for row, n in zip(blocks.tables[group], blocks.num_blocks, strict=True)
-            ]
-            counts = np.bincount(np.concatenate(held), minlength=self.info.num_blocks + 1)
-            assert (pool.ref_counts == counts).all()
-            assert pool.num_free == self.info.num_blocks - np.count_nonzero(counts)
+        held = [*self.scheduler._pins.values()]
+        held += [blocks.tables[:, row, :n] for row, n in enumerate(blocks.num_blocks)]
+        counts = np.bincount(np.concatenate(held, axis=None), minlength=len(self.num_filled))[1:]
+        assert (self.pool.ref_counts == [0, *counts]).all()
+        assert self.pool.num_free == np.count_nonzero(counts == 0)
 
 
 def run_scenario(seed):
@@ -107,7 +109,7 @@ def run_scenario(seed):
     engine = Engine(
         simulator, prefix_caching=rng.random() < 0.7, chunked_prefill=rng.random() < 0.9
     )
-    audit = BlockAudit(engine, simulator)
+    audit, switch = BlockAudit(engine, simulator), engine.info.rope_switch
     stems = [[rng.randrange(VOCAB_SIZE) for _ in range(rng.randint(10, 24))] for _ in range(2)]
     arrivals = [random_request(rng, str(index), stems) for index in range(12)]
     admitted, ended, outputs, scores = {}, set(), defaultdict(list), {}
@@ -130,12 +132,12 @@ def run_scenario(seed):
             request, max_len = admitted[update.request_id]
             assert key not in ended
             if update.logprobs is not None:
-                state = digests([*request.prompt_ids, *outputs[key]])[-1]
-                assert [entry.logprob for entry in update.logprobs] == [state]
+                digests = state(request, [*request.prompt_ids, *outputs[key]], switch)
+                assert [entry.logprob for entry in update.logprobs] == digests[-1:]
             if update.prompt_logprobs is not None:
                 assert scores.setdefault(key, update.prompt_logprobs) is update.prompt_logprobs
             outputs[key] += update.token_ids
-            expected = expected_tokens(request, update.index, max_len)
+            expected = expected_tokens(request, update.index, max_len, switch)
             assert outputs[key] == expected[: len(outputs[key])]
             assert (outputs[key] == expected) == (update.finish_reason is not None)
             if update.finish_reason:
@@ -153,7 +155,9 @@ def run_scenario(seed):
     for request, _ in admitted.values():
         if request.prompt_logprobs is not None and outputs[request.request_id, 0]:
             entries = scores[request.request_id, 0]
-            assert [entry.logprob for entry in entries] == digests(request.prompt_ids)[:-1]
+            assert [entry.logprob for entry in entries] == state(
+                request, request.prompt_ids, switch
+            )[:-1]
             assert [entry.rank for entry in entries] == request.prompt_ids[1:].tolist()
     assert engine.stats().num_used_blocks == 0
     return engine.stats()
@@ -162,6 +166,6 @@ def run_scenario(seed):
 @pytest.mark.parametrize("first", [0, pytest.param(1000, marks=pytest.mark.slow)])
 def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(first):
     """The expected tokens are the same at every overlap, so this compares those as well."""
-    runs = [run_scenario(seed) for seed in range(first, first + (3000 if first else 200))]
+    runs = [run_scenario(seed) for seed in range(first, first + (3000 if first else 300))]
     assert sum(stats.num_preemptions for stats in runs) > 200
     assert sum(stats.num_cached_tokens for stats in runs) > 1000

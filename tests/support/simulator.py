@@ -4,6 +4,8 @@ A cache slot holds a digest of all tokens up to its own, and a draw is a functio
 So a request gets the tokens of `expected_tokens` only if each read found the right blocks.
 """
 
+from functools import lru_cache
+
 import numpy as np
 
 from ferrule.backend import SPARE_BLOCK, Buckets, StepLimits
@@ -20,7 +22,12 @@ def make_info(
         max_num_seqs=min(max_num_seqs, budget),
         max_seq_blocks=-(-max_model_len // block_size),
     )
-    defaults = {"num_groups": 1, "buckets": Buckets(eager=True), "overlap": 1}
+    defaults = {
+        "windows": (None,),
+        "buckets": Buckets(eager=True),
+        "overlap": 1,
+        "takes_images": True,
+    }
     return WorkerInfo(
         device="simulator",
         dtype="float32",
@@ -35,16 +42,30 @@ def make_info(
     )
 
 
-def digests(token_ids):
-    chain = [0]
+def digests(token_ids, *, is_long=False):
+    chain = [int(is_long)]
     for token_id in token_ids:
         chain.append(_extend(chain[-1], token_id))
     return chain[1:]
 
 
-def expected_tokens(request, index, max_len):
+def state(request, token_ids, rope_switch=None):
+    """The digests of a sequence that begins with the request's prompt."""
+    seen = list(token_ids)
+    for image in request.images:
+        for row, position in enumerate(image.positions):
+            seen[position] = _pixel(image, row)
+    return digests(seen, is_long=len(seen) > (rope_switch or len(seen)))
+
+
+def _pixel(image, row):
+    return (image.pixels[0] + row) % VOCAB_SIZE
+
+
+@lru_cache(256)
+def expected_tokens(request, index, max_len, rope_switch=None):
     """What one sample must come to, worked out with no cache, batch or scheduler."""
-    output, digest = [], digests(request.prompt_ids)[-1]
+    output = []
     while len(request.prompt_ids) + len(output) < max_len:
         allowed = set(request.allowed_token_ids or range(VOCAB_SIZE))
         if len(output) < request.min_tokens:
@@ -52,10 +73,10 @@ def expected_tokens(request, index, max_len):
         for *lead, last in request.bad_words:
             if output[len(output) - len(lead) :] == lead:
                 allowed.discard(last)
+        digest = state(request, [*request.prompt_ids, *output], rope_switch)[-1]
         output.append(_draw(digest, request.seed + index, allowed))
         if output[-1] in request.stop_token_ids:
             break
-        digest = _extend(digest, output[-1])
     return output
 
 
@@ -72,7 +93,7 @@ class Simulator:
         self.info = info
         self.steps = []
         self.before_step = lambda step: None
-        self._cache = np.full((info.num_groups, (info.num_blocks + 1) * info.block_size), -1)
+        self._cache = np.full((info.num_groups * info.num_blocks + 1) * info.block_size, -1)
         self._seeds, self._allowed, self._last = {}, {}, {}
 
     def num_late_compilations(self):
@@ -105,23 +126,30 @@ class Simulator:
     def _forward(self, step):
         layout, size, states = step.layout, self.info.block_size, []
         token_ids = [t if t >= 0 else self._last[~t] for t in step.token_ids.tolist()]
+        assert self.info.num_stages == 1 or (step.token_ids >= 0).all()
+        for image, first_row, tokens in step.images:
+            for row, token in enumerate(tokens, first_row):
+                token_ids[token] = _pixel(image, row)
         for seq, seq_len in enumerate(layout.seq_lens):
             start, stop = layout.query_starts[seq : seq + 2]
             past, at = seq_len - (stop - start), np.arange(seq_len)
             slots = layout.block_tables[:, seq, at // size] * size + at % size
-            assert (slots // size != SPARE_BLOCK).all()
             assert (slots[:, past:] == layout.slots[:, start:stop]).all()
             assert (layout.positions[start:stop] == at[past:]).all()
 
-            context = np.take_along_axis(self._cache, slots[:, :past], axis=1)
-            assert (context == context[0]).all(), "the groups disagree"
-            chain = np.append(0, context[0])
-            implied_ids = (chain[1:] - chain[:-1] * 1_000_003 - 1) % 16_777_213
-            assert (implied_ids < VOCAB_SIZE).all(), "the context is not one sequence's"
-            digest = int(chain[-1])
+            root = int(step.rotary_rows is not None and step.rotary_rows[start] != past)
+            digests = set()
+            for own, window in zip(slots, self.info.windows, strict=True):
+                first = max(past + 1 - window, 0) if window else 0
+                assert (own[first:] // size != SPARE_BLOCK).all()
+                chain = np.append([root][: not first], self._cache[own[first:past]]).astype(int)
+                implied_ids = (chain[1:] - chain[:-1] * 1_000_003 - 1) % 16_777_213
+                assert (implied_ids < VOCAB_SIZE).all(), "the context is not one sequence's"
+                digests.add(int(chain[-1]))
+            (digest,) = digests  # the groups agree
             for token in range(start, stop):
                 digest = _extend(digest, token_ids[token])
-                self._cache[range(len(slots)), layout.slots[:, token]] = digest
+                self._cache[layout.slots[:, token]] = digest
                 states.append(digest)
         return states
 

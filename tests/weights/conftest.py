@@ -3,7 +3,8 @@ import torch
 
 from ferrule.backend import Options, Setup, StepLimits
 from ferrule.models.config import ModelConfig
-from ferrule.models.zoo import find_family, load_decoder
+from ferrule.models.model import load_model
+from ferrule.models.zoo import find_family
 from ferrule.weights.checkpoint import open_checkpoint
 from ferrule.weights.source import ModelSource
 from tests.support.tiny_models import save_quick_llama
@@ -31,7 +32,9 @@ def load():
             max_logprobs=0,
             cache_groups=(family.attention[0].cache,),
         )
-        decoder = load_decoder(family, open_checkpoint(source, load_format, setup.device), setup)
+        decoder = load_model(
+            family, open_checkpoint(source, load_format, setup.device), setup
+        ).decoder
         modules = decoder.named_modules()
         return {name: module.weight.data for name, module in modules if hasattr(module, "weight")}
 

@@ -15,7 +15,8 @@ from ferrule.conformance.reference import ReferenceModel
 from ferrule.conformance.scenarios import Traffic
 from ferrule.conformance.tiny_models import GPT_NEOX, QWEN2
 from ferrule.models.config import ModelConfig
-from ferrule.models.zoo import find_family, load_decoder
+from ferrule.models.model import load_model
+from ferrule.models.zoo import find_family
 from ferrule.weights.checkpoint import open_checkpoint
 from ferrule.weights.source import ModelSource
 from ferrule.worker import worker
@@ -99,7 +100,7 @@ def matrices(folder, quantization=None):
     )
     family = find_family(ModelConfig.load(source, {}))
     setup = resolve(config, family, "portable", Portable(config.options)).setup
-    decoder = load_decoder(family, open_checkpoint(source, "auto", setup.device), setup)
+    decoder = load_model(family, open_checkpoint(source, "auto", setup.device), setup).decoder
     weights = [module.weight for module in decoder.modules() if isinstance(module, Linear)]
     widened = [w.data if w.scales is None else w.data.float() * w.scales[:, None] for w in weights]
     return widened, sum(weight.format == "fp8" for weight in weights)

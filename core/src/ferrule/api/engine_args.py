@@ -7,6 +7,7 @@ from typing import Any
 
 from ferrule.backend.setup import Options
 from ferrule.text import checks
+from ferrule.text.reasoning import reasoning_parser
 from ferrule.weights.source import LOAD_FORMATS, ModelSource
 from ferrule.worker.protocol import WorkerConfig
 
@@ -25,7 +26,7 @@ from .options import (
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _DTYPES = ("auto", "bfloat16", "float16", "float32", "half", "float")
-_MEDIA = "image and other media input"
+_ROUNDINGS = ("fp8", "q8_0", "q4_0")
 _size = integer(1, 2**31 - 1)
 
 RETIRED = {
@@ -37,32 +38,28 @@ RETIRED = {
     "num_scheduler_steps": "the next step is always scheduled while this one runs",
     "disable_async_output_proc": "outputs are assembled while the next step runs",
     "use_v2_block_manager": "there is one block manager",
-    "worker_use_ray": "the model runs on this machine",
-    "engine_use_ray": "the model runs on this machine",
+    "worker_use_ray": "distributed_executor_backend='ray' places the workers",
+    "engine_use_ray": "the engine runs on this machine, wherever its workers are",
     "async_scheduling": "the backend decides how far ahead steps are scheduled",
     "disable_frontend_multiprocessing": "a server's engine always has a process of its own",
     "tokenizer_pool_size": "there is no tokenizer pool",
-    "guided_decoding_backend": "structured outputs are not supported",
+    "guided_decoding_backend": "llguidance compiles every grammar",
 }
 UNSUPPORTED = {
-    "pipeline_parallel_size": only_neutral("pipeline parallelism", 1),
-    "data_parallel_size": only_neutral("data parallelism", 1),
     "enable_expert_parallel": only_neutral("expert parallelism", False),
-    "distributed_executor_backend": only_neutral("workers on other machines", "uni", "mp"),
     "cpu_offload_gb": only_neutral("offloading weights", 0),
     "compilation_config": only_neutral("vLLM's compiler settings", 0, {}),
     "speculative_config": only_neutral("speculative decoding", {}),
     "kv_transfer_config": only_neutral("KV cache transfer"),
     "kv_events_config": only_neutral("KV cache events"),
-    "structured_outputs_config": only_neutral("structured outputs", {}),
+    "structured_outputs_config": only_neutral(
+        "a choice of grammar engine", {}, {"backend": "auto"}, {"backend": "guidance"}
+    ),
     "logits_processors": only_neutral("custom logits processors", []),
     "logprobs_mode": only_neutral("logprobs from other than the raw logits", "raw_logprobs"),
     "stream_interval": only_neutral("holding tokens back from a stream", 1),
     "enable_sleep_mode": only_neutral("sleep mode", False),
     "enable_prompt_embeds": only_neutral("prompts given as embeddings", False),
-    "allowed_local_media_path": only_neutral(_MEDIA, ""),
-    "allowed_media_domains": only_neutral(_MEDIA, []),
-    "model_impl": only_neutral("running transformers' own model code", "auto", "vllm"),
     "task": only_neutral("embedding and other pooling models", "auto", "generate"),
     "runner": only_neutral("embedding and other pooling models", "auto", "generate"),
     "convert": only_neutral("embedding and other pooling models", "auto", "none"),
@@ -97,11 +94,16 @@ def _names(name: str, value: Any) -> str | list[str]:
     return [checks.text(name, each) for each in checks.items(name, value)]
 
 
-def _no_media(name: str, value: Any) -> dict[str, Any]:
+def _media_limits(name: str, value: Any) -> dict[str, Any]:
     limits = checks.mapping(name, value)
-    if any(limits.values()):
-        raise checks.unsupported(name, value, _MEDIA)
+    if any(limit for kind, limit in limits.items() if kind != "image"):
+        raise checks.unsupported(name, value, "other media than images")
+    checks.integer(f"{name}['image']", limits.get("image", 0), 0)
     return limits
+
+
+def _domains(name: str, value: Any) -> list[str]:
+    return [checks.text(name, each) for each in checks.items(name, value)]
 
 
 @vllm_keywords(retired=RETIRED, unsupported=UNSUPPORTED)
@@ -109,7 +111,7 @@ def _no_media(name: str, value: Any) -> dict[str, Any]:
 class EngineArgs:
     """None leaves a choice to the model or the backend."""
 
-    model: str = option(DEFAULT_MODEL, _path, "a folder, or a name on the Hugging Face hub")
+    model: str = option(DEFAULT_MODEL, _path, "a folder, a GGUF file, or a name on the hub")
     _: KW_ONLY
     revision: str | None = option(None, checks.text, "the model's branch, tag or commit")
     download_dir: str | None = option(None, _path, "where downloads are kept")
@@ -118,28 +120,57 @@ class EngineArgs:
         None, checks.mapping, "fields that replace those of config.json"
     )
     load_format: str = option(
-        "auto", choice(*LOAD_FORMATS), "auto, safetensors, pt, or dummy for random weights"
+        "auto", choice(*LOAD_FORMATS), "auto, safetensors, pt, gguf, or dummy for random weights"
     )
     dtype: str = option("auto", _dtype, "auto, bfloat16, float16 or float32")
     quantization: str | None = option(
-        None, choice("fp8", "compressed-tensors"), "fp8 rounds the layers' weights as they load"
+        None,
+        choice(*_ROUNDINGS, "compressed-tensors", "gguf"),
+        "fp8, q8_0 or q4_0 rounds the weights as they load",
     )
     kv_cache_dtype: str = option(
         "auto", choice("auto", "fp8", "fp8_e4m3"), "auto for the model's dtype, or fp8"
     )
+    model_impl: str = option(
+        "auto",
+        choice("auto", "ferrule", "vllm", "transformers"),
+        "whose model code runs: auto, ferrule or transformers",
+    )
+    disable_sliding_window: bool = option(False, checks.flag, "end the context at the window")
     served_model_name: str | list[str] | None = option(None, _names, "the model's public name")
 
     tokenizer: str | None = option(None, _path, "where the tokenizer is, if not with the model")
     tokenizer_revision: str | None = option(None, checks.text, "its branch, tag or commit")
     tokenizer_mode: str = unsupported_option("auto", "other tokenizers than transformers'", "hf")
     skip_tokenizer_init: bool = option(False, checks.flag, "work with token ids alone")
-    trust_remote_code: bool = option(False, checks.flag, "run a tokenizer's own Python code")
+    trust_remote_code: bool = option(False, checks.flag, "run the model's own Python code")
     chat_template: str | None = option(None, _path, "a Jinja chat template, or a file with one")
+    reasoning_parser: str | None = option(
+        None, reasoning_parser, "split off <think>: deepseek_r1 or qwen3"
+    )
     generation_config: str = option(
         "auto", _path, "sampling defaults: auto for the model's, vllm for none, or a folder"
     )
     override_generation_config: dict[str, Any] | None = option(
         None, checks.mapping, "fields that replace those of generation_config.json"
+    )
+
+    limit_mm_per_prompt: dict[str, Any] | None = option(
+        None, _media_limits, 'most images in a prompt, as {"image": 4}'
+    )
+    mm_processor_kwargs: dict[str, Any] | None = option(
+        None, checks.mapping, "settings of the model's image processor"
+    )
+    allowed_local_media_path: str = option("", _path, "a folder whose images file: URLs may name")
+    allowed_media_domains: list[str] | None = option(
+        None, _domains, "the only hosts that image URLs may name, private ones included"
+    )
+
+    tensor_parallel_size: int = option(1, _size, "devices that share each layer")
+    pipeline_parallel_size: int = option(1, _size, "stages that the layers are divided among")
+    data_parallel_size: int = option(1, _size, "replicas of the model behind one engine")
+    distributed_executor_backend: str | None = option(
+        None, choice("uni", "mp", "ray"), "mp for this machine, or ray for a Ray cluster"
     )
 
     device: str = option("auto", _device, "a backend's name, or auto for the best usable one")
@@ -171,10 +202,7 @@ class EngineArgs:
     max_lora_rank: int = option(16, _size, "")
     rope_scaling: dict[str, Any] | None = option(None, checks.mapping, "")
     rope_theta: float | None = option(None, number(1, 1e30), "")
-    tensor_parallel_size: int = unsupported_option(1, "tensor parallelism")
     enable_lora: bool = unsupported_option(False, "LoRA adapters")
-    limit_mm_per_prompt: dict[str, Any] | None = option(None, _no_media, "")
-    mm_processor_kwargs: dict[str, Any] | None = unsupported_option(None, _MEDIA, {})
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -216,7 +244,7 @@ def worker_config(args: EngineArgs) -> WorkerConfig:
             deterministic=args.deterministic,
             memory_utilization=args.gpu_memory_utilization,
             backend_options=args.backend_options or {},
-            quantization="fp8" if args.quantization == "fp8" else None,
+            quantization=args.quantization if args.quantization in _ROUNDINGS else None,
             fp8_cache=args.kv_cache_dtype != "auto",
         ),
         dtype=args.dtype,
@@ -231,4 +259,8 @@ def worker_config(args: EngineArgs) -> WorkerConfig:
         num_blocks=args.num_gpu_blocks_override,
         kv_cache_bytes=args.kv_cache_memory_bytes,
         show_progress=args.use_tqdm_on_load,
+        trust_remote_code=args.trust_remote_code,
+        model_impl="ferrule" if args.model_impl == "vllm" else args.model_impl,
+        disable_sliding_window=args.disable_sliding_window,
+        mm_processor_kwargs=args.mm_processor_kwargs or {},
     )

@@ -11,12 +11,17 @@ if TYPE_CHECKING:
     from .attention import Attention as Attention
     from .base import Backend as Backend
     from .batch import Batch as Batch
+    from .block_formats import BLOCK_FORMATS as BLOCK_FORMATS
+    from .collectives import Collectives as Collectives
+    from .experts import Experts as Experts
     from .graphs import Graphs as Graphs
     from .graphs import Program as Program
     from .layers import MLP as MLP
+    from .layers import AllReduce as AllReduce
     from .layers import Block as Block
     from .layers import Decoder as Decoder
     from .layers import Embedding as Embedding
+    from .layers import JoinedLinear as JoinedLinear
     from .layers import Linear as Linear
     from .layers import Norm as Norm
     from .layers import SelfAttention as SelfAttention
@@ -38,15 +43,18 @@ if TYPE_CHECKING:
     from .sampling import SamplingStages as SamplingStages
     from .sampling import gumbel_noise as gumbel_noise
     from .setup import Options as Options
+    from .setup import Placement as Placement
     from .setup import Setup as Setup
     from .shapes import Buckets as Buckets
     from .shapes import Shape as Shape
     from .shapes import StepLimits as StepLimits
+    from .specs import AllReduceSpec as AllReduceSpec
     from .specs import AttentionSpec as AttentionSpec
     from .specs import BlockSpec as BlockSpec
     from .specs import CacheSpec as CacheSpec
     from .specs import DecoderSpec as DecoderSpec
     from .specs import EmbeddingSpec as EmbeddingSpec
+    from .specs import ExpertsSpec as ExpertsSpec
     from .specs import LinearSpec as LinearSpec
     from .specs import MLPSpec as MLPSpec
     from .specs import NormSpec as NormSpec
@@ -59,16 +67,20 @@ __all__, __getattr__, __dir__ = lazy_exports(
         ".attention": "Attention",
         ".base": "Backend",
         ".batch": "Batch",
+        ".block_formats": "BLOCK_FORMATS",
+        ".collectives": "Collectives",
+        ".experts": "Experts",
         ".graphs": "Graphs Program",
-        ".layers": "MLP Block Decoder Embedding Linear Norm SelfAttention Weight",
+        ".layers": "MLP AllReduce Block Decoder Embedding JoinedLinear Linear Norm "
+        "SelfAttention Weight",
         ".layout": "SPARE_BLOCK Layout Plan SharedPrefix padded",
         ".memory": "Memory",
         ".plugin": "API_VERSION BackendRecord Unavailable hookimpl",
         ".sampling": "NO_TOKEN Sampler Samples Sampling SamplingStages gumbel_noise",
-        ".setup": "Options Setup",
+        ".setup": "Options Placement Setup",
         ".shapes": "Buckets Shape StepLimits",
-        ".specs": "AttentionSpec BlockSpec CacheSpec DecoderSpec EmbeddingSpec LinearSpec "
-        "MLPSpec NormSpec RotarySpec",
+        ".specs": "AllReduceSpec AttentionSpec BlockSpec CacheSpec DecoderSpec EmbeddingSpec "
+        "ExpertsSpec LinearSpec MLPSpec NormSpec RotarySpec",
         ".transfers": "Transfers",
     },
 )

@@ -9,6 +9,7 @@ from torch import Tensor
 from .batch import Batch
 from .layers import SelfAttention
 from .layout import SPARE_BLOCK, Layout, Plan, padded
+from .rotary import rotate
 from .setup import Setup
 from .specs import AttentionSpec, CacheSpec
 
@@ -64,7 +65,8 @@ class Attention:
         and returns [num_tokens, num_heads * head_dim].
 
         If any query is longer than one token, a sequence may read blocks that another fills in
-        this same step: store first. Slots past the end of a context may hold anything, NaN too.
+        this same step: store first. Slots past the end of a context or before a window may hold
+        anything, NaN too.
         """
         spec, plan, cache = layer.spec, batch.plan, batch.caches[layer.index]
         num_kv_heads = spec.cache.num_kv_heads
@@ -72,7 +74,7 @@ class Attention:
         query, key, value = heads.split([spec.num_heads, num_kv_heads, num_kv_heads], dim=1)
         if layer.cos_sin is not None:
             cos_sin = layer.cos_sin.index_select(0, batch.positions)
-            query, key = _rotate(query, cos_sin), _rotate(key, cos_sin)
+            query, key = rotate(query, cos_sin), rotate(key, cos_sin)
         cache.index_put_((plan["slots"][layer.group],), torch.stack((key, value), dim=1))
 
         blocks = cache.unflatten(0, (-1, self.setup.block_size))
@@ -94,13 +96,6 @@ class Attention:
 
 def _take(source: Tensor, indices: Tensor) -> Tensor:
     return source.index_select(0, indices.flatten()).unflatten(0, indices.shape)
-
-
-def _rotate(heads: Tensor, cos_sin: Tensor) -> Tensor:
-    cos, sin = cos_sin[:, None].chunk(2, dim=-1)
-    half = cos.shape[-1]
-    a, b, rest = heads.float().split([half, half, heads.shape[-1] - 2 * half], dim=-1)
-    return torch.cat((a * cos - b * sin, b * cos + a * sin, rest), dim=-1).to(heads.dtype)
 
 
 def _attend_tiles(

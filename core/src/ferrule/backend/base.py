@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from .attention import Attention
+from .collectives import Collectives
 from .graphs import Graphs
 from .memory import Memory
 from .sampling import Sampler
@@ -22,9 +23,9 @@ class Backend:
     dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16, torch.float32)
     """The first is what `dtype="auto"` makes of a float32 checkpoint."""
     weight_formats: frozenset[str] = frozenset({"dense"})
-    """Of "dense" and "fp8"."""
+    """Of "dense", "fp8" and `BLOCK_FORMATS`. The core dequantises the blocks of any other."""
     features: frozenset[str] = frozenset({"sliding_window", "soft_cap"})
-    """Of "sliding_window", "soft_cap", "deterministic" and "fp8_cache"."""
+    """Of "sliding_window", "soft_cap", "deterministic", "fp8_cache", "images" and "parallel"."""
     block_sizes: tuple[int, ...] = (16, 8, 32, 64, 128)
     """The first is the default."""
     option_names: frozenset[str] = frozenset()
@@ -63,6 +64,10 @@ class Backend:
 
     def transfers(self, setup: Setup) -> Transfers:
         return Transfers(setup)
+
+    def collectives(self, setup: Setup) -> Collectives:
+        """Asked for only when the model spans several ranks, and before it loads."""
+        return Collectives(setup)
 
     def close(self) -> None:
         """Give memory and threads back. The core has dropped the model and every part by now."""

@@ -30,3 +30,9 @@ class Batch:
     caches: Sequence[Tensor]
     """What `Attention.allocate` returned, for each layer."""
     attention: Attention
+    rotary_rows: Tensor | None = None
+    """[num_tokens] For layers with `long_rotary`."""
+    embeddings: Tensor | None = None
+    """[num_tokens, hidden_size] in the model's dtype, for a decoder whose spec asks for them."""
+    is_embedded: Tensor | None = None
+    """[num_tokens] 1 for the tokens of an image, with `takes_embeddings`."""

@@ -24,7 +24,9 @@ class Memory:
 
     def free_bytes(self) -> int:
         """What this engine may still take, given `options.memory_utilization`."""
-        return int(psutil.virtual_memory().available * self.setup.options.memory_utilization)
+        options = self.setup.options
+        available = psutil.virtual_memory().available / options.placement.num_local_workers
+        return int(available * options.memory_utilization)
 
     def peak_bytes(self, run: Callable[[], None]) -> int:
         """The temporaries of `run`, the largest steps that the scheduler can make.

@@ -14,6 +14,28 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Placement:
+    """Which part of the model this worker holds, and where."""
+
+    tensor_rank: int = 0
+    tensor_size: int = 1
+    stage: int = 0
+    num_stages: int = 1
+    device_index: int | None = None
+    """Which of the devices that this process can see to bind. None is the current one."""
+    num_local_workers: int = 1
+    """The workers that share this machine's cores and host memory, this one included."""
+
+    @property
+    def rank(self) -> int:
+        return self.stage * self.tensor_size + self.tensor_rank
+
+    @property
+    def world_size(self) -> int:
+        return self.num_stages * self.tensor_size
+
+
+@dataclass(frozen=True, kw_only=True)
 class Options:
     enforce_eager: bool = False
     deterministic: bool = False
@@ -21,11 +43,13 @@ class Options:
     memory_utilization: float = 0.92
     """The share of the device's memory that this engine may hold: `gpu_memory_utilization`."""
     quantization: str | None = None
-    """The format that the layers' dense weights are rounded to as they load: "fp8"."""
+    """The format that the layers' dense weights are rounded to: "fp8", "q8_0" or "q4_0"."""
     fp8_cache: bool = False
     """Keys and values are stored as e4m3, unscaled, and saturate at its range."""
     backend_options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """Plain data for the chosen backend, which lists the names and checks the values."""
+    placement: Placement = field(default_factory=Placement)
+    """It is the default unless the backend has the feature "parallel"."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,3 +63,4 @@ class Setup:
     max_logprobs: int
     """How many of the likeliest tokens a row may ask for; at most `vocab_size`."""
     cache_groups: tuple[CacheSpec, ...]
+    """Each has a block table. Two may have equal specs."""

@@ -21,12 +21,17 @@ class Spec:
 class EmbeddingSpec(Spec):
     vocab_size: int
     hidden_size: int
+    scale: float = 1.0
+    first_id: int | None = None
+    """The table is one rank's shard, which starts at this id. Other ids give zeros."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LinearSpec(Spec):
     in_features: int
     out_features: int
+    input_padding: tuple[int, int] = (0, 0)
+    """Zeros go before and after the input, as the weight is wider: a shard of whole blocks."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +49,7 @@ class RotarySpec(Spec):
 
 @dataclass(frozen=True, kw_only=True)
 class CacheSpec(Spec):
-    """Layers with equal cache specs form a group, which has a block table of its own."""
+    """The layers of a cache group have equal specs, and one block table."""
 
     num_kv_heads: int
     head_dim: int
@@ -61,6 +66,13 @@ class AttentionSpec(Spec):
     scale: float
     cache: CacheSpec
     rotary: RotarySpec | None = None
+    head_norm: NormSpec | None = None
+    """Each query and key head is normalised first. The layer does it, not `Attention.attend`."""
+    long_rotary: RotarySpec | None = None
+    """In place of `rotary`, for angles that depend on a sequence's length as well as a position.
+
+    The layer turns the heads by the rows `Batch.rotary_rows` of its `long_cos_sin`.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,12 +83,50 @@ class MLPSpec(Spec):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExpertsSpec(Spec):
+    num_experts: int
+    num_active: int
+    """A token goes to the experts of highest score, the lowest first among equals."""
+    hidden_size: int
+    inner_size: int
+    activation: Activation
+    routing: Literal["softmax", "normalised", "sparse_mixer"]
+    """An expert's share is a softmax of the scores of all experts, of the active ones, or of those
+    not picked before it whose score is within a relative `2 * jitter` of its own."""
+    jitter: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class AllReduceSpec(Spec):
+    num_ranks: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class BlockSpec(Spec):
     parallel_residual: bool = False
     """The MLP reads the block's input, not the sum after attention."""
+    norms: Literal["before", "after", "around"] = "before"
+    """On the inputs of attention and the MLP, on the sums, or on their inputs and outputs."""
+    is_sharded: bool = False
+    """Attention and the MLP give one rank's term, and `reduce` sums the terms."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderSpec(Spec):
     vocab_size: int
     hidden_size: int
+    embedding_size: int | None = None
+    """The width of the embedding and the head, which `project_in` and `project_out` bridge."""
+    learned_positions: bool = False
+    """The position's row of `positions` is added to the embedding."""
+    takes_embeddings: bool = False
+    """Where `Batch.is_embedded`, the row of `Batch.embeddings` replaces the token's."""
+    has_final_norm: bool = True
+    soft_cap: float | None = None
+    """Logits become `soft_cap * tanh(logit / soft_cap)`."""
+    is_sharded: bool = False
+    """`reduce` sums the ranks' embeddings, and `vocab_size` is this rank's run of the logits."""
+    starts_midway: bool = False
+    """A later stage of a pipeline: `Batch.embeddings` is the first block's input."""
+    ends_midway: bool = False
+    """An earlier stage: it returns the last block's output, for all tokens."""

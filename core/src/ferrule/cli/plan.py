@@ -60,11 +60,12 @@ def _run(args: argparse.Namespace) -> int:
 
     from ferrule.models.config import ModelConfig
     from ferrule.worker.forecast import forecast  # imports torch
+    from ferrule.worker.resolve import model_choices
 
     if args.shape:
         model = ModelConfig(args.shape, {**SHAPES[args.shape], **config.hf_overrides})
     else:
-        model = ModelConfig.load(config.source, config.hf_overrides)
+        model = ModelConfig.load(config.source, config.hf_overrides, model_choices(config))
     plan = forecast(config, model, args.device_memory)
     fits, verdict = _verdict(plan, args.device_memory)
     sections = _heading(names[0], plan), _steps(plan), _memory(plan, args.device_memory), verdict

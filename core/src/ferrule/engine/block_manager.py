@@ -1,87 +1,119 @@
 """Each row's block table, and the prefix cache, across all cache groups."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from hashlib import sha256
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.backend.layout import SPARE_BLOCK, Ints
-from ferrule.worker.protocol import WorkerInfo
+from ferrule.worker.protocol import Image, WorkerInfo
 
 from .block_pool import BlockPool
 
 Prefix = Ints
-"""[num_groups, num_blocks] Whole blocks that a sequence can begin with."""
+"""[num_groups, num_blocks] Whole blocks that a sequence can begin with.
+
+A group with a window may have the spare block in place of those that the next token cannot see.
+"""
 
 
 class BlockHashes:
-    """A chain over one sequence's whole blocks: each hash covers the salt and all tokens so far."""
+    """A chain over one sequence's whole blocks. Each hash covers all that its keys depend on."""
 
-    def __init__(self, block_size: int, salt: str | None) -> None:
+    def __init__(self, block_size: int, root: object, images: Iterable[Image] = ()) -> None:
         self._block_size = block_size
-        self._chain = [sha256(b"salt:" + ascii(salt).encode()).digest()]
+        self._chain = [sha256(ascii(root).encode()).digest()]
+        self._images: dict[int, bytes] = {}  # by the block that they start in
+        for image in images:
+            index, offset = divmod(int(image.positions[0]), block_size)
+            self._images[index] = self._images.get(index, b"") + image.digest + b"%d;" % offset
 
     def between(self, token_ids: Ints, start: int, stop: int) -> list[bytes]:
         chain, size = self._chain, self._block_size
         for index in range(len(chain) - 1, stop):
-            block = token_ids[index * size : (index + 1) * size]
-            chain.append(sha256(chain[-1] + block.tobytes()).digest())
+            block = token_ids[index * size : (index + 1) * size].tobytes()
+            chain.append(sha256(chain[-1] + block + self._images.get(index, b"")).digest())
         return chain[start + 1 : stop + 1]
 
     def fork(self, num_blocks: int) -> "BlockHashes":
         """For a sequence with the same first `num_blocks` blocks."""
-        fork = object.__new__(BlockHashes)
-        fork._block_size, fork._chain = self._block_size, self._chain[: num_blocks + 1]
+        fork = copy(self)
+        fork._chain = self._chain[: num_blocks + 1]
         return fork
 
 
 class BlockManager:
-    """Only whole, computed blocks are ever shared, so none is copied or written while shared."""
+    """Only whole, computed blocks are ever shared, so none is copied or written while shared.
+
+    Counts of blocks are for each group: a row's tables are all of one length.
+    """
 
     def __init__(self, info: WorkerInfo) -> None:
-        self.pools = [BlockPool(info.num_blocks) for _ in range(info.num_groups)]
+        self.pool = BlockPool(info.num_blocks * info.num_groups)
         shape = (info.num_groups, info.max_num_seqs, info.limits.max_seq_blocks)
         self.tables = np.zeros(shape, np.int32)
         self.num_blocks = np.zeros(info.max_num_seqs, np.int32)
+        self.has_windows = any(info.windows)
+        # How many blocks before its own a token sees, at most.
+        reaches = [-(-(w - 1) // info.block_size) if w else shape[2] for w in info.windows]
+        self._reaches = np.array(reaches, np.int32)[:, None]
+        self._num_dropped = np.zeros(shape[:2], np.int32)
 
     @property
     def num_free(self) -> int:
-        return min(pool.num_free for pool in self.pools)
+        return self.pool.num_free // len(self.tables)
 
     def find(self, hashes: Sequence[bytes]) -> Prefix:
-        hits = [pool.find(hashes) for pool in self.pools]
-        length = min(map(len, hits))
-        return np.array([blocks[:length] for blocks in hits], np.int32)
+        hits = [self.pool.find(_keys(group, hashes)) for group in range(len(self.tables))]
+        return self.usable(np.array(hits, np.int32))
+
+    def usable(self, blocks: Ints) -> Prefix:
+        """The longest start of `blocks` that lacks nothing which the token after it sees."""
+        if blocks.all():
+            return blocks
+        ends = np.arange(1, blocks.shape[1] + 1, dtype=np.int32)
+        gap_ends = np.maximum.accumulate(np.where(blocks == SPARE_BLOCK, ends, 0), axis=1)
+        is_enough = (gap_ends <= np.maximum(ends - self._reaches, 0)).all(axis=0)
+        return blocks[:, : ends[is_enough].max(initial=0)]
 
     def can_assign(self, prefix: Prefix, num_blocks: int) -> bool:
         """Whether `num_blocks` fit. Idle blocks of the prefix count as free until they are held."""
-        return num_blocks <= self.num_free or all(
-            num_blocks - np.count_nonzero(pool.ref_counts[blocks]) <= pool.num_free
-            for pool, blocks in zip(self.pools, prefix, strict=True)
-        )
+        if num_blocks <= self.num_free:
+            return True
+        num_idle = np.count_nonzero(self.pool.ref_counts[prefix[prefix != SPARE_BLOCK]] == 0)
+        return len(prefix) * (num_blocks - prefix.shape[1]) + num_idle <= self.pool.num_free
 
     def assign(self, row: int, prefix: Prefix, num_blocks: int) -> None:
         self.hold(prefix)
         length = prefix.shape[1]
         self.tables[:, row, :length] = prefix
-        for pool, table in zip(self.pools, self.tables, strict=True):
-            table[row, length:num_blocks] = pool.allocate(num_blocks - length)
-        self.num_blocks[row] = num_blocks
+        for table in self.tables:
+            table[row, length:num_blocks] = self.pool.allocate(num_blocks - length)
+        self.num_blocks[row], self._num_dropped[:, row] = num_blocks, 0
 
     def grow(self, rows: NDArray[np.intp]) -> None:
         """Give each row one more block."""
-        for pool, table in zip(self.pools, self.tables, strict=True):
-            table[rows, self.num_blocks[rows]] = pool.allocate(len(rows))
+        for table in self.tables:
+            table[rows, self.num_blocks[rows]] = self.pool.allocate(len(rows))
         self.num_blocks[rows] += 1
 
+    def drop_unseen(self, num_computed_blocks: Ints) -> None:
+        """Free what the windows have left behind, given each row's whole computed blocks."""
+        stops = np.minimum(num_computed_blocks, self.num_blocks) - self._reaches
+        for group, row in np.argwhere(stops > self._num_dropped).tolist():
+            blocks = self.tables[group, row, self._num_dropped[group, row] : stops[group, row]]
+            self.pool.release(blocks)
+            blocks[:] = SPARE_BLOCK
+            self._num_dropped[group, row] = stops[group, row]
+
     def publish(self, row: int, start: int, hashes: Sequence[bytes]) -> None:
-        for pool, table in zip(self.pools, self.tables, strict=True):
-            pool.publish(table[row, start : start + len(hashes)], hashes)
+        for group, table in enumerate(self.tables):
+            self.pool.publish(table[row, start : start + len(hashes)], _keys(group, hashes))
 
     def withdraw(self, row: int) -> None:
-        for pool, table in zip(self.pools, self.tables, strict=True):
-            pool.withdraw(table[row, : self.num_blocks[row]])
+        self.pool.withdraw(self.tables[:, row, : self.num_blocks[row]].ravel())
 
     def free(self, row: int) -> None:
         blocks = self.tables[:, row, : self.num_blocks[row]]
@@ -90,13 +122,15 @@ class BlockManager:
         self.num_blocks[row] = 0
 
     def hold(self, prefix: Prefix) -> None:
-        for pool, blocks in zip(self.pools, prefix, strict=True):
-            pool.hold(blocks)
+        self.pool.hold(prefix)
 
     def release(self, prefix: Prefix) -> None:
-        for pool, blocks in zip(self.pools, prefix, strict=True):
-            pool.release(blocks)
+        self.pool.release(prefix.T)  # by position, so that all groups lose a prefix's end first
 
     def forget(self) -> None:
-        for pool in self.pools:
-            pool.forget()
+        self.pool.forget()
+
+
+def _keys(group: int, hashes: Iterable[bytes]) -> Iterator[bytes]:
+    suffix = b"%d" % group if group else b""
+    return (digest + suffix for digest in hashes)

@@ -1,15 +1,18 @@
-"""The block ids of one cache group: who holds them, and what they are known to contain."""
+"""The block ids: who holds them, and what they are known to contain."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
 
 import numpy as np
 
-from ferrule.backend.layout import Ints
+from ferrule.backend.layout import SPARE_BLOCK, Ints
 
 
 class BlockPool:
-    """Hands out ids from 1. A block that nobody holds keeps its hash until it is needed."""
+    """Hands out ids from 1. A block that nobody holds keeps its hash until it is needed.
+
+    The spare block may be among those that it is given, and is passed over.
+    """
 
     def __init__(self, num_blocks: int) -> None:
         self.ref_counts = np.zeros(num_blocks + 1, np.int32)
@@ -29,6 +32,7 @@ class BlockPool:
         return blocks
 
     def hold(self, blocks: Ints) -> None:
+        blocks = blocks[blocks != SPARE_BLOCK]
         counts = self.ref_counts.take(blocks)
         self.ref_counts.put(blocks, counts + 1)
         for block in blocks[counts == 0].tolist():
@@ -36,6 +40,7 @@ class BlockPool:
 
     def release(self, blocks: Ints) -> None:
         """The last go first: a prefix is of no use without its beginning."""
+        blocks = blocks[blocks != SPARE_BLOCK]
         counts = self.ref_counts.take(blocks) - 1
         self.ref_counts.put(blocks, counts)
         for block in reversed(blocks[counts == 0].tolist()):
@@ -46,7 +51,7 @@ class BlockPool:
 
     def publish(self, blocks: Ints, hashes: Iterable[bytes]) -> None:
         for block, digest in zip(blocks.tolist(), hashes, strict=True):
-            if self._by_hash.setdefault(digest, block) == block:
+            if block != SPARE_BLOCK and self._by_hash.setdefault(digest, block) == block:
                 self._hashes[block] = digest
 
     def withdraw(self, blocks: Ints) -> None:
@@ -56,13 +61,8 @@ class BlockPool:
                 del self._by_hash[self._hashes.pop(block)]
 
     def find(self, hashes: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest leading run of `hashes` that is cached."""
-        blocks = []
-        for digest in hashes:
-            if (block := self._by_hash.get(digest)) is None:
-                break
-            blocks.append(block)
-        return blocks
+        """The spare block stands for each that is not cached."""
+        return [self._by_hash.get(digest, SPARE_BLOCK) for digest in hashes]
 
     def forget(self) -> None:
         self._blank += self._idle

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ferrule.backend.layout import Ints, Layout
 from ferrule.backend.shapes import Shape
-from ferrule.worker.protocol import Admission, Step, WorkerInfo
+from ferrule.worker.protocol import Admission, ImageSpan, Step, WorkerInfo
 
 from .bias import review_bias
 from .sequences import Rows
@@ -116,10 +116,24 @@ class Draft:
             targets=targets,
             admissions=self.admissions,
             biases=[bias for row in due if (bias := review_bias(state, row))],
+            images=self._image_spans(rows, layout) if self._info.takes_images else [],
+            rotary_rows=positions + state.rotary_offsets[token_rows]
+            if self._info.rope_switch
+            else None,
         )
         state.num_computed[rows] = seq_lens
         state.num_pending[draw_rows] += 1
         return step, Ticket(logit_rows, state.generations[logit_rows], len(draw_rows))
+
+    def _image_spans(self, rows: NDArray[np.intp], layout: Layout) -> list[ImageSpan]:
+        spans, starts = [], self._rows.num_computed[rows]
+        for seq in np.flatnonzero(starts < self._rows.images_end[rows]):
+            for image in self._rows.sequences[rows[seq]].job.request.images:
+                first, last = image.positions.searchsorted((starts[seq], layout.seq_lens[seq]))
+                if first < last:
+                    tokens = image.positions[first:last] - starts[seq] + layout.query_starts[seq]
+                    spans.append(ImageSpan(image, int(first), tokens))
+        return spans
 
     def _decode_shape(self, rows: NDArray[np.intp]) -> Shape:
         blocks = self._rows.num_computed[rows] // self._info.block_size + 1

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from ferrule.backend.layout import Ints
-from ferrule.worker.protocol import SamplerSettings
+from ferrule.worker.protocol import Image, SamplerSettings
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -14,6 +14,7 @@ FinishReason = Literal["stop", "length", "error"]
 class Request:
     request_id: str
     prompt_ids: Ints
+    images: tuple[Image, ...] = ()
     settings: SamplerSettings = field(default_factory=SamplerSettings)
     n: int = 1
     seed: int | None = None

@@ -38,7 +38,7 @@ class Scheduler:
 
     def add(self, job: Job) -> None:
         self.jobs[job.request.request_id] = job
-        self._make_sample(job, BlockHashes(self._info.block_size, job.request.cache_salt))
+        self._make_sample(job, self._new_hashes(job, self._is_long(job.prompt_len)))
 
     def finish(self, sequence: Sequence, *, has_failed: bool = False) -> None:
         """End one sample, running or waiting. What is in flight for it will be ignored."""
@@ -54,6 +54,10 @@ class Scheduler:
 
     def schedule(self) -> tuple[Step, Ticket] | None:
         """The next step, or None if nothing can run until a result comes back."""
+        if self._info.rope_switch:
+            self._requeue_crossers()
+        if self.blocks.has_windows:
+            self.blocks.drop_unseen(self.rows.num_computed // self._info.block_size)
         draft = Draft(self._info, self.rows)
         if self._prompts_go_alone:
             self._prompts_go_alone = False
@@ -68,10 +72,20 @@ class Scheduler:
         self._stats.num_computed_tokens += draft.shape.num_tokens
         return draft.commit(self.blocks.tables)
 
+    def _requeue_crossers(self) -> None:
+        """A sequence that has outgrown the short rotary angles is computed again, with the long."""
+        rows = self.rows
+        for row in np.flatnonzero((rows.num_tokens == rows.max_len) & (rows.max_len > 0)).tolist():
+            self._requeue(rows.sequences[row])
+
     def _grow_decodes(self) -> NDArray[np.intp]:
-        """The rows that have one token to compute, each with a slot for it."""
+        """The rows that have one token to compute, each with a slot for it.
+
+        In a pipeline a step takes its share of them, so that each stage has a step to work on.
+        """
         while True:
-            rows = np.flatnonzero(self.rows.num_uncomputed() == 1)
+            most = -(-len(self.rows.sequences) // self._info.num_stages)
+            rows = np.flatnonzero(self.rows.num_uncomputed() == 1)[:most]
             capacity = self.blocks.num_blocks[rows] * self._info.block_size
             full = rows[self.rows.num_computed[rows] == capacity]
             if len(full) <= self.blocks.num_free:
@@ -79,7 +93,8 @@ class Scheduler:
                     self.blocks.grow(full)
                 return rows
             if len(self.rows.sequences) > 1:
-                self._preempt(max(self.rows.sequences.values(), key=attrgetter("rank")))
+                self._requeue(max(self.rows.sequences.values(), key=attrgetter("rank")))
+                self._stats.num_preemptions += 1
             else:
                 self._unpin_youngest()
 
@@ -161,7 +176,8 @@ class Scheduler:
         job = sequence.job
         draft.add_chunk(row, start, stop, sequence.unscored)
         self._publish(row, token_ids[: min(stop, len(token_ids) - 1)])
-        if job.request.n > 1 and job not in self._pins and stop >= job.prompt_len - 1:
+        is_prompt_ready = stop >= job.prompt_len - 1 and self._is_like_prompt(sequence)
+        if job.request.n > 1 and job not in self._pins and is_prompt_ready:
             pin = self.blocks.tables[:, row, : self._num_shareable(job.prompt_len)].copy()
             self.blocks.hold(pin)
             self._pins[job] = pin
@@ -173,11 +189,24 @@ class Scheduler:
         limit = self._num_shareable(len(sequence.token_ids))
         if unscored := sequence.unscored:
             limit = min(limit, unscored.start // self._info.block_size)
-        pin = self._pins.get(sequence.job, self.blocks.tables[:, 0, :0])[:, :limit]
+        pin = self.blocks.tables[:, 0, :0]
+        if sequence.job in self._pins and self._is_like_prompt(sequence):
+            pin = self.blocks.usable(self._pins[sequence.job][:, :limit])
         if not self._prefix_caching or pin.shape[1] == limit:
             return pin
         cached = self.blocks.find(sequence.hashes.between(sequence.token_ids, 0, limit))
         return cached if cached.shape[1] > pin.shape[1] else pin
+
+    def _is_long(self, num_tokens: int) -> bool:
+        return num_tokens > (self._info.rope_switch or num_tokens)
+
+    def _is_like_prompt(self, sequence: Sequence) -> bool:
+        """Whether its prompt's blocks are those of a sample that has just begun."""
+        return sequence.is_long == self._is_long(sequence.job.prompt_len)
+
+    def _new_hashes(self, job: Job, is_long: bool) -> BlockHashes:
+        request = job.request
+        return BlockHashes(self._info.block_size, (request.cache_salt, is_long), request.images)
 
     def _num_shareable(self, num_tokens: int) -> int:
         """Whole blocks before the last token, which each sequence computes for its logits."""
@@ -191,18 +220,20 @@ class Scheduler:
             sequence.num_published_blocks = stop
 
     def _make_sample(self, job: Job, hashes: BlockHashes) -> None:
-        sequence = Sequence(job, job.num_made, job.request.prompt_ids, hashes)
+        is_long = self._is_long(job.prompt_len)
+        sequence = Sequence(job, job.num_made, job.request.prompt_ids, hashes, is_long)
         job.sequences[sequence.index] = sequence
         job.num_made += 1
         heapq.heappush(self._waiting, (sequence.rank, sequence))
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _requeue(self, sequence: Sequence) -> None:
         """A draw in flight is lost, and drawn again: the noise depends only on the position."""
         assert sequence.row is not None
         sequence.token_ids = self.rows.tokens(sequence.row).copy()
         self._vacate(sequence.row)
+        if self._is_long(len(sequence.token_ids)) and not sequence.is_long:
+            sequence.is_long, sequence.hashes = True, self._new_hashes(sequence.job, True)
         heapq.heappush(self._waiting, (sequence.rank, sequence))
-        self._stats.num_preemptions += 1
 
     def _vacate(self, row: int, *, has_failed: bool = False) -> None:
         """Generated blocks are hashed only here, which keeps that work out of decode steps."""

@@ -49,6 +49,8 @@ class Sequence:
     token_ids: Ints
     """As of its last preemption. While it runs, its row has the rest."""
     hashes: BlockHashes
+    is_long: bool
+    """Whether it is past the rope switch."""
     row: int | None = None
     num_published_blocks: int = 0
     num_reported: int = 0
@@ -81,14 +83,16 @@ class Rows:
     """
 
     def __init__(self, info: WorkerInfo) -> None:
-        size = info.max_num_seqs
+        size, self._info = info.max_num_seqs, info
         self.sequences: dict[int, Sequence] = {}
         self._free = list(reversed(range(size)))
         self.token_ids = np.zeros((size, info.max_model_len), np.int32)
         self.num_tokens = np.zeros(size, np.int32)
         self.num_pending = np.zeros(size, np.int32)
         self.num_computed = np.zeros(size, np.int32)
-        self.max_len = np.zeros(size, np.int32)  # 0 in a free row
+        self.max_len = np.zeros(size, np.int32)  # to its end or to the rope switch; 0 if free
+        self.rotary_offsets = np.zeros(size, np.int32)
+        self.images_end = np.zeros(size, np.int32)  # no later token is an image's
         self.generations = np.zeros(size, np.int64)  # tells a result from an earlier tenant's
         self.num_logprobs = np.zeros(size, np.int32)
         self.max_pending = np.zeros(size, np.int32)  # 0 if the host must see each token first
@@ -108,7 +112,12 @@ class Rows:
         self.num_tokens[row], self.num_pending[row] = num_tokens, 0
         self.num_computed[row], self.max_len[row] = num_computed, sequence.job.max_len
         self.num_logprobs[row] = -1 if request.logprobs is None else request.logprobs
-        self.max_pending[row] = 0 if sequence.job.bad_words.earlier else NEVER
+        self.images_end[row] = sequence.job.prompt_len if request.images else 0
+        if switch := self._info.rope_switch:
+            self.rotary_offsets[row] = switch * sequence.is_long
+            self.max_len[row] = min(sequence.job.max_len, NEVER if sequence.is_long else switch + 1)
+        must_wait = sequence.job.bad_words.earlier or self._info.num_stages > 1
+        self.max_pending[row] = 0 if must_wait else NEVER
         self.report_at[row] = 0
         self.review_at[row] = 0 if request.is_biased else NEVER
         for token_id in request.stop_token_ids:

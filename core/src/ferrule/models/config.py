@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from typing import Any
 
@@ -19,16 +20,35 @@ _ROPE_FLAT = {
 }
 
 
+@dataclass(frozen=True, kw_only=True)
+class ModelChoices:
+    """The engine arguments that decide how a model is built."""
+
+    source: ModelSource | None = None
+    trust_remote_code: bool = False
+    model_impl: str = "auto"
+    """"auto", "ferrule" or "transformers"."""
+    disable_sliding_window: bool = False
+    mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
 class ModelConfig:
     """Checked access to the fields. A null counts as absent, and is listed in `nulls`."""
 
-    def __init__(self, name: str, fields: Mapping[str, Any]) -> None:
-        self.name = name
+    def __init__(
+        self, name: str, fields: Mapping[str, Any], choices: "ModelChoices | None" = None
+    ) -> None:
+        self.name, self.choices = name, choices or ModelChoices()
         self.fields = {key: value for key, value in fields.items() if value is not None}
         self.nulls = fields.keys() - self.fields.keys()
 
     @classmethod
-    def load(cls, source: ModelSource, overrides: Mapping[str, Any]) -> "ModelConfig":
+    def load(
+        cls,
+        source: ModelSource,
+        overrides: Mapping[str, Any],
+        choices: "ModelChoices | None" = None,
+    ) -> "ModelConfig":
         fields = source.json("config.json")
         if fields is None:
             raise FileNotFoundError(
@@ -37,7 +57,8 @@ class ModelConfig:
         for key in overrides.keys() - fields.keys():
             for meant in get_close_matches(str(key), fields, n=1, cutoff=0.9):
                 logger.warning("hf_overrides has the new key %r; did you mean %r?", key, meant)
-        return cls(source.name, {**fields, **overrides, **_overridden_rope(fields, overrides)})
+        fields = {**fields, **overrides, **_overridden_rope(fields, overrides)}
+        return cls(source.name, fields, replace(choices or ModelChoices(), source=source))
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.fields.get(key, default)

@@ -1,22 +1,21 @@
 """GPT-NeoX and Pythia."""
 
-from torch import Tensor
+from functools import partial
 
 from ferrule.backend import (
-    MLP,
     AttentionSpec,
     Block,
     BlockSpec,
     CacheSpec,
     Decoder,
-    Linear,
+    DecoderSpec,
     MLPSpec,
     NormSpec,
-    Weight,
 )
 
 from .config import ModelConfig
-from .family import ACTIVATIONS, Family, Loader
+from .family import ACTIVATIONS, Family
+from .loader import Loader
 from .rotary import Rotary
 
 
@@ -25,7 +24,8 @@ class GPTNeoX(Family):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        hidden_size, num_heads = self.spec.hidden_size, config.size("num_attention_heads")
+        hidden_size, num_heads = config.size("hidden_size"), config.size("num_attention_heads")
+        self.spec = DecoderSpec(vocab_size=config.size("vocab_size"), hidden_size=hidden_size)
         if hidden_size % num_heads:
             raise config.error(f"hidden_size={hidden_size}, no multiple of {num_heads} heads")
         head_dim = hidden_size // num_heads
@@ -44,6 +44,8 @@ class GPTNeoX(Family):
             rotary=self.rotary.spec,
         )
         self.attention = [attention] * config.size("num_hidden_layers")
+        self.rotaries = [self.rotary] * len(self.attention)
+        self.max_positions = self.rotary.max_positions
         eps = config.number("layer_norm_eps", 1e-5)
         self.norm = NormSpec(kind="layer", size=hidden_size, eps=eps)
         self.block = BlockSpec(parallel_residual=config.flag("use_parallel_residual", True))
@@ -52,42 +54,28 @@ class GPTNeoX(Family):
         self.attention_bias = config.flag("attention_bias", True)
 
     def build(self, load: Loader) -> Decoder:
-        embedding = load.embedding("gpt_neox.embed_in")
+        embedding = load.matrix("gpt_neox.embed_in", self.spec.vocab_size, self.spec.hidden_size)
         head = "lm_head" if "lm_head.weight" in load.checkpoint else "embed_out"
-        return Decoder(
-            self.spec,
+        return load.decoder(
             embedding=embedding,
-            blocks=[self._block(load, index) for index in range(len(self.attention))],
+            block=partial(self._block, load),
             norm=load.norm("gpt_neox.final_layer_norm", self.norm),
-            head=load.head(head, embedding),
+            head=load.head(head, embedding, tied=self.config.flag("tie_word_embeddings", False)),
         )
 
     def _block(self, load: Loader, index: int) -> Block:
         layer, hidden, bias = f"gpt_neox.layers.{index}", self.spec.hidden_size, self.attention_bias
-        qkv = load.linear({f"{layer}.attention.query_key_value": 3 * hidden}, hidden, bias=bias)
-        return Block(
+        qkv = load.matrix(f"{layer}.attention.query_key_value", 3 * hidden, hidden, bias=bias)
+        query, key, value = qkv.deinterleave(3, self.attention[index].cache.head_dim)
+        out = load.matrix(f"{layer}.attention.dense", hidden, hidden, bias=bias)
+        return load.block(
             self.block,
             attention_norm=load.norm(f"{layer}.input_layernorm", self.norm),
-            attention=load.self_attention(
-                index,
-                _queries_first(qkv, self.attention[index].num_heads),
-                load.linear({f"{layer}.attention.dense": hidden}, hidden, bias=bias),
-            ),
+            attention=load.attention(index, query, key, value, out),
             mlp_norm=load.norm(f"{layer}.post_attention_layernorm", self.norm),
-            mlp=MLP(
+            mlp=load.mlp(
                 self.mlp,
-                load.linear({f"{layer}.mlp.dense_h_to_4h": self.mlp_size}, hidden, bias=True),
-                load.linear({f"{layer}.mlp.dense_4h_to_h": hidden}, self.mlp_size, bias=True),
+                up=load.matrix(f"{layer}.mlp.dense_h_to_4h", self.mlp_size, hidden, bias=True),
+                down=load.matrix(f"{layer}.mlp.dense_4h_to_h", hidden, self.mlp_size, bias=True),
             ),
         )
-
-
-def _queries_first(qkv: Linear, num_heads: int) -> Linear:
-    """The checkpoint keeps each head's query, key and value together."""
-
-    def reorder(rows: Tensor) -> Tensor:
-        return rows.unflatten(0, (num_heads, 3, -1)).transpose(0, 1).flatten(0, 2)
-
-    bias = None if qkv.bias is None else reorder(qkv.bias)
-    scales = None if qkv.weight.scales is None else reorder(qkv.weight.scales)
-    return Linear(qkv.spec, Weight(reorder(qkv.weight.data), qkv.weight.format, scales), bias)

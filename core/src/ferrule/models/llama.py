@@ -1,18 +1,21 @@
 """Llama, and the many models saved under its name."""
 
+from functools import partial
+
 from ferrule.backend import (
-    MLP,
     AttentionSpec,
     Block,
     BlockSpec,
     CacheSpec,
     Decoder,
+    DecoderSpec,
     MLPSpec,
     NormSpec,
 )
 
 from .config import ModelConfig
-from .family import ACTIVATIONS, Family, Loader
+from .family import ACTIVATIONS, Family
+from .loader import Loader
 from .rotary import Rotary
 
 
@@ -21,7 +24,8 @@ class Llama(Family):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        hidden_size, num_heads = self.spec.hidden_size, config.size("num_attention_heads")
+        hidden_size, num_heads = config.size("hidden_size"), config.size("num_attention_heads")
+        self.spec = DecoderSpec(vocab_size=config.size("vocab_size"), hidden_size=hidden_size)
         num_kv_heads = config.size("num_key_value_heads", num_heads)
         if num_heads % num_kv_heads:
             raise config.error(f"{num_heads} query heads, no multiple of {num_kv_heads} KV heads")
@@ -45,6 +49,8 @@ class Llama(Family):
             )
             for window in self.windows(config.size("num_hidden_layers"))
         ]
+        self.rotaries = [self.rotary] * len(self.attention)
+        self.max_positions = self.rotary.max_positions
         self.norm = NormSpec(kind="rms", size=hidden_size, eps=config.number("rms_norm_eps", 1e-6))
         self.mlp = MLPSpec(activation=config.choice("hidden_act", ACTIVATIONS, "silu"), gated=True)
         self.mlp_size = config.size("intermediate_size")
@@ -55,37 +61,38 @@ class Llama(Family):
         return [None] * num_layers
 
     def build(self, load: Loader) -> Decoder:
-        embedding = load.embedding("model.embed_tokens")
-        return Decoder(
-            self.spec,
+        embedding = load.matrix("model.embed_tokens", self.spec.vocab_size, self.spec.hidden_size)
+        tied = self.config.flag("tie_word_embeddings", False)
+        return load.decoder(
             embedding=embedding,
-            blocks=[self._block(load, index) for index in range(len(self.attention))],
+            block=partial(self._block, load),
             norm=load.norm("model.norm", self.norm),
-            head=load.head("lm_head", embedding),
+            head=load.head("lm_head", embedding, tied=tied),
         )
 
     def _block(self, load: Loader, index: int) -> Block:
         layer, spec, hidden = f"model.layers.{index}", self.attention[index], self.spec.hidden_size
         q_size = spec.num_heads * spec.cache.head_dim
         kv_size = spec.cache.num_kv_heads * spec.cache.head_dim
-        qkv = {
-            f"{layer}.self_attn.q_proj": q_size,
-            f"{layer}.self_attn.k_proj": kv_size,
-            f"{layer}.self_attn.v_proj": kv_size,
-        }
-        gate_up = {f"{layer}.mlp.gate_proj": self.mlp_size, f"{layer}.mlp.up_proj": self.mlp_size}
-        return Block(
+        return load.block(
             BlockSpec(),
             attention_norm=load.norm(f"{layer}.input_layernorm", self.norm),
-            attention=load.self_attention(
+            attention=load.attention(
                 index,
-                load.linear(qkv, hidden, bias=self.qkv_bias),
-                load.linear({f"{layer}.self_attn.o_proj": hidden}, q_size, bias=self.out_bias),
+                load.matrix(f"{layer}.self_attn.q_proj", q_size, hidden, bias=self.qkv_bias),
+                load.matrix(f"{layer}.self_attn.k_proj", kv_size, hidden, bias=self.qkv_bias),
+                load.matrix(f"{layer}.self_attn.v_proj", kv_size, hidden, bias=self.qkv_bias),
+                load.matrix(f"{layer}.self_attn.o_proj", hidden, q_size, bias=self.out_bias),
             ),
             mlp_norm=load.norm(f"{layer}.post_attention_layernorm", self.norm),
-            mlp=MLP(
+            mlp=load.mlp(
                 self.mlp,
-                load.linear(gate_up, hidden, bias=self.mlp_bias),
-                load.linear({f"{layer}.mlp.down_proj": hidden}, self.mlp_size, bias=self.mlp_bias),
+                gate=load.matrix(
+                    f"{layer}.mlp.gate_proj", self.mlp_size, hidden, bias=self.mlp_bias
+                ),
+                up=load.matrix(f"{layer}.mlp.up_proj", self.mlp_size, hidden, bias=self.mlp_bias),
+                down=load.matrix(
+                    f"{layer}.mlp.down_proj", hidden, self.mlp_size, bias=self.mlp_bias
+                ),
             ),
         )

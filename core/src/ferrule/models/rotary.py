@@ -54,7 +54,12 @@ class Rotary:
         }
         rope.choice("rope_type", scalings)(rope)
 
+    def switch_within(self, num_positions: int) -> int | None:
+        """The length past which a sequence takes other angles, if one can get there."""
+        return None
+
     def cos_sin(self, num_positions: int) -> Tensor:
+        """With a switch, that many rows for short sequences come before those for long ones."""
         angles = torch.outer(torch.arange(num_positions).float(), self._frequencies)
         return torch.cat((angles.cos(), angles.sin()), dim=1) * self._gain
 

@@ -12,6 +12,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ferrule.backend import Weight
+
 from .source import ModelSource
 
 _DENSE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -23,8 +25,8 @@ class Checkpoint(Protocol):
     def take(self, name: str, *shape: int) -> Tensor:
         """The tensor, which may be a view of a file: copy it to keep it."""
 
-    def take_fp8(self, module: str, num_rows: int, width: int) -> tuple[Tensor, Tensor] | None:
-        """A module's FP8 weight and the scale of each row, or None if its weight is dense."""
+    def take_matrix(self, name: str, num_rows: int, width: int) -> Weight:
+        """Like `take`, but in whatever format and dtype it is stored."""
 
     def check_all_taken(self, but: str) -> None:
         """Raise if a tensor is left whose name does not match the regular expression `but`."""
@@ -61,18 +63,19 @@ class _FileCheckpoint:
             return tensor
         raise self._mismatch(f"tensor {name} {problem}")
 
-    def take_fp8(self, module: str, num_rows: int, width: int) -> tuple[Tensor, Tensor] | None:
-        name, scale_name = f"{module}.weight", f"{module}.weight_scale"
-        if name not in self or self._tensors[name].dtype != torch.float8_e4m3fn:
-            return None
-        data, scales = self._tensors.pop(name), self._tensors.pop(scale_name, None)
+    def take_matrix(self, name: str, num_rows: int, width: int) -> Weight:
+        scale_name = f"{name}_scale"
+        is_scaled = name in self and scale_name in self
+        if not is_scaled or self._tensors[name].dtype != torch.float8_e4m3fn:
+            return Weight(self.take(name, num_rows, width))
+        data, scales = self._tensors.pop(name), self._tensors.pop(scale_name)
         if data.shape != (num_rows, width):
             raise self._mismatch(
                 f"tensor {name} has shape {[*data.shape]}, not {[num_rows, width]}"
             )
-        if scales is None or scales.numel() not in (1, num_rows):
+        if scales.numel() not in (1, num_rows):
             raise self._mismatch(f"tensor {scale_name} must hold 1 or {num_rows} scales")
-        return data, scales.float().flatten().expand(num_rows)
+        return Weight(data, "fp8", scales.float().flatten().expand(num_rows))
 
     def check_all_taken(self, but: str) -> None:
         if unknown := sorted(name for name in self._tensors if not re.fullmatch(but, name)):
@@ -122,8 +125,8 @@ class _RandomCheckpoint:
         is_gain = len(shape) == 1 and name.endswith(".weight")
         return tensor + 1 if is_gain else tensor
 
-    def take_fp8(self, module: str, num_rows: int, width: int) -> None:
-        return None
+    def take_matrix(self, name: str, num_rows: int, width: int) -> Weight:
+        return Weight(self.take(name, num_rows, width))
 
     def check_all_taken(self, but: str) -> None:
         pass

@@ -27,18 +27,20 @@ from ferrule.backend import (
     Shape,
     Transfers,
     Unavailable,
+    Weight,
 )
 from ferrule.backend.layout import Ints
 from ferrule.models.config import ModelConfig
 from ferrule.models.family import Family
-from ferrule.models.zoo import find_family, load_decoder
+from ferrule.models.model import load_model
+from ferrule.models.zoo import find_family
 
 from .discovery import find_record
 from .protocol import WorkerConfig
 from .resolve import resolve
 from .runner import Runner
 from .warm_up import planned_buckets, size_cache
-from .worker import _lower
+from .worker import lower
 
 _NO_DATA = torch.device("meta")
 
@@ -78,6 +80,7 @@ class Forecast:
 
 @torch.no_grad()
 def forecast(config: WorkerConfig, model: ModelConfig, memory_bytes: int) -> Forecast:
+    config = replace(config, load_format="dummy")
     record, family = find_record(config.device), find_family(model)
     backend = _create(record, config.options, memory_bytes)
     try:
@@ -85,12 +88,11 @@ def forecast(config: WorkerConfig, model: ModelConfig, memory_bytes: int) -> For
         setup = replace(setup, device=_NO_DATA)
         parts = _Parts(backend, has_planner=bool(record.planner))
         with _Allocations() as weights:
-            decoder = load_decoder(family, _Shapes(), setup)
+            loaded = load_model(family, _Shapes(), setup, backend.weight_formats)
         weight_bytes = weights.live_bytes
-        short = _lower(_shorten(decoder, family), parts, setup)
-        layers = [spec.cache for spec in family.attention]
+        short = lower(_shorten(loaded.decoder, family), parts, setup)
         with _Allocations() as state:
-            runner = Runner(parts, setup, short, layers)
+            runner = Runner(parts, setup, loaded._replace(decoder=short))
 
         buckets = planned_buckets(runner)
         steps = _costs(runner, buckets)
@@ -132,8 +134,10 @@ def _create(record: BackendRecord, options: Options, memory_bytes: int) -> Backe
         raise RuntimeError(f"cannot plan for {record.name} here: {error}; {way_out}") from error
 
 
-def _shorten(decoder: Decoder, family: Family) -> Decoder:
+def _shorten(decoder: nn.Module, family: Family) -> nn.Module:
     """Layers of one kind have the same temporaries, so one of each will do, and the last."""
+    if not isinstance(decoder, Decoder):
+        return decoder
     kept = {*map(family.attention.index, family.attention), len(decoder.blocks) - 1}
     decoder.blocks = nn.ModuleList(decoder.blocks[index] for index in sorted(kept))
     return decoder
@@ -222,8 +226,8 @@ class _Shapes:
     def take(self, name: str, *shape: int) -> Tensor:
         return torch.empty(shape, device=_NO_DATA)
 
-    def take_fp8(self, module: str, num_rows: int, width: int) -> None:
-        return None
+    def take_matrix(self, name: str, num_rows: int, width: int) -> Weight:
+        return Weight(self.take(name, num_rows, width))
 
     def check_all_taken(self, but: str) -> None:
         pass

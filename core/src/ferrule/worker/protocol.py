@@ -34,6 +34,12 @@ class WorkerConfig:
     num_blocks: int | None = None
     kv_cache_bytes: int | None = None
     show_progress: bool = True
+    trust_remote_code: bool = False
+    model_impl: str = "auto"
+    disable_sliding_window: bool = False
+    mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    rendezvous: str | None = None
+    """Where the ranks meet, as torch.distributed's `init_method`, if there are several."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,11 +55,21 @@ class WorkerInfo:
     max_logprobs: int
     block_size: int
     num_blocks: int
-    """In each cache group, numbered from 1: block 0 is the spare."""
-    num_groups: int
+    """For each cache group. All draw on one pool, numbered from 1: block 0 is the spare."""
+    windows: tuple[int | None, ...]
+    """One for each cache group."""
     limits: StepLimits
     buckets: Buckets
     overlap: int
+    num_stages: int = 1
+    """Of a pipeline. With several, the first never learns a draw but from the engine."""
+    rope_switch: int | None = None
+    """A longer sequence turns all its heads by other angles, and so has another cache."""
+    takes_images: bool = False
+
+    @property
+    def num_groups(self) -> int:
+        return len(self.windows)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +102,24 @@ class Bias(NamedTuple):
     others: float
 
 
+class Image(NamedTuple):
+    digest: bytes
+    """Equal only for images that encode to equal rows."""
+    positions: Ints
+    """Rising: the prompt's tokens that the encoder's rows replace."""
+    shape: tuple[int, ...]
+    pixels: bytes
+    """uint8, cut and scaled as the model's encoder takes them."""
+
+
+class ImageSpan(NamedTuple):
+    """An image's rows from `first_row` on go to these tokens of a step."""
+
+    image: Image
+    first_row: int
+    tokens: Ints
+
+
 @dataclass(frozen=True, kw_only=True)
 class Step:
     layout: Layout
@@ -101,6 +135,9 @@ class Step:
     """[num_logits - num_draws] The prompt token that follows each scored one."""
     admissions: list[Admission] = field(default_factory=list)
     biases: list[Bias] = field(default_factory=list)
+    images: list[ImageSpan] = field(default_factory=list)
+    rotary_rows: Ints | None = None
+    """[num_tokens] With a rope switch: the position, plus the switch in a sequence past it."""
 
 
 class LogprobArrays(NamedTuple):

@@ -1,12 +1,15 @@
 """Settling what the user left open, and refusing what the backend has not declared."""
 
 import difflib
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from ferrule.backend import Backend, Options, Setup, StepLimits
+from ferrule.models.config import ModelChoices
 from ferrule.models.family import Family
+from ferrule.models.partition import Partition
 
 from .protocol import WorkerConfig
 
@@ -21,10 +24,25 @@ class Resolved(NamedTuple):
     max_num_seqs: int
 
 
+def model_choices(config: WorkerConfig) -> ModelChoices:
+    return ModelChoices(
+        source=config.source,
+        trust_remote_code=config.trust_remote_code,
+        model_impl=config.model_impl,
+        disable_sliding_window=config.disable_sliding_window,
+        mm_processor_kwargs=config.mm_processor_kwargs,
+    )
+
+
 def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend) -> Resolved:
     check_option_names(config.options, device, backend)
-    cache_groups = tuple(dict.fromkeys(spec.cache for spec in family.attention))
+    options = config.options
+    if family.is_fp8 and config.load_format == "dummy":
+        options = replace(options, quantization="fp8")
+    cache_groups = Partition(family, options.placement).caches.groups
     needs = {
+        "images": family.spec.takes_embeddings,
+        "parallel": options.placement.world_size > 1,
         "deterministic": config.options.deterministic,
         "fp8_cache": config.options.fp8_cache,
         "sliding_window": any(spec.window for spec in cache_groups),
@@ -33,11 +51,12 @@ def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend)
     for feature, is_needed in needs.items():
         if is_needed and feature not in backend.features:
             raise ValueError(f"the {device} backend does not support {feature}; use another device")
-    if (family.is_fp8 or config.options.quantization) and "fp8" not in backend.weight_formats:
-        raise ValueError(
-            f"the {device} backend does not support FP8 weights on this hardware; use another "
-            "device, or an unquantised checkpoint with no quantization"
-        )
+    for format in ("fp8" if family.is_fp8 else None, options.quantization):
+        if format and format not in backend.weight_formats:
+            raise ValueError(
+                f"the {device} backend does not support {format.upper()} weights on this hardware; "
+                "use another device, or an unquantised checkpoint with no quantization"
+            )
 
     dtype = _dtype(config, family, backend)
     if dtype not in backend.dtypes:
@@ -51,11 +70,11 @@ def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend)
             f"block_size={block_size} is not supported by {device}; use one of {sizes}"
         )
 
-    max_model_len = config.max_model_len or family.rotary.max_positions
-    if max_model_len > family.rotary.max_positions:
+    max_model_len = config.max_model_len or family.max_positions
+    if max_model_len > family.max_positions:
         raise ValueError(
             f"max_model_len={max_model_len} exceeds the model's context of "
-            f"{family.rotary.max_positions} tokens; lower it, or extend the model with hf_overrides"
+            f"{family.max_positions} tokens; lower it, or extend the model with hf_overrides"
         )
 
     max_num_tokens = config.max_num_batched_tokens or max(
@@ -73,7 +92,7 @@ def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend)
 
     vocab_size = family.spec.vocab_size
     setup = Setup(
-        options=config.options,
+        options=options,
         device=backend.device,
         dtype=dtype,
         block_size=block_size,

@@ -1,20 +1,21 @@
 """Running one step: pad it to its bucket, upload it in one piece, and launch its program."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ferrule.backend import (
     Backend,
     Batch,
-    CacheSpec,
+    Collectives,
     Layout,
     Program,
+    Sampler,
     Samples,
     SamplingStages,
     Setup,
@@ -22,21 +23,33 @@ from ferrule.backend import (
     padded,
 )
 from ferrule.backend.layout import Ints
+from ferrule.models.model import Model
 
+from .images import Images
 from .protocol import LogprobArrays, Step, StepResult
 from .sampling_rows import ALL_STAGES, SamplingRows, as_sampling
+from .split_sampler import LOCAL_STAGES, SplitSampler
 
 
 class Runner:
     def __init__(
-        self, backend: Backend, setup: Setup, model: nn.Module, layers: Sequence[CacheSpec]
+        self, backend: Backend, setup: Setup, model: Model, collectives: Collectives | None = None
     ) -> None:
         self.setup = setup
         self.attention = backend.attention(setup)
         self.graphs = backend.graphs(setup)
         self._sampler = backend.sampler(setup)
         self._transfers = backend.transfers(setup)
-        self._model, self._layers = model, layers
+        self._model, self._collectives = model, collectives
+        self._place = place = setup.options.placement
+        self._drawer: Sampler | SplitSampler = self._sampler
+        if collectives and place.tensor_size > 1:
+            self._drawer = SplitSampler(self._sampler, collectives, model.vocabulary)
+        self.images = model.image_encoder and Images(model.image_encoder, setup, model.hidden_size)
+        self._embeddings: Tensor | None = None  # images' rows, or what passes between stages
+        if self.images or place.num_stages > 1:
+            shape = (setup.limits.max_num_tokens, model.hidden_size)
+            self._embeddings = torch.zeros(shape, dtype=setup.dtype, device=setup.device)
         self._sampling_rows = SamplingRows(self._sampler)
         self._caches: list[Tensor] = []
         self._programs: dict[Shape, Program] = {}
@@ -46,7 +59,9 @@ class Runner:
 
     @property
     def bytes_per_block(self) -> int:
-        return sum(map(self.attention.bytes_per_block, self._layers))
+        """Of one block for each group."""
+        group_bytes = sum(map(self.attention.bytes_per_block, self._model.caches))
+        return len(self.setup.cache_groups) * group_bytes
 
     def build_ahead(self) -> None:
         def rehearse(shape: Shape) -> None:
@@ -58,7 +73,8 @@ class Runner:
 
     def allocate_cache(self, num_blocks: int) -> None:
         assert not self._programs, "programs hold the addresses of the cache"
-        self._caches = [self.attention.allocate(spec, num_blocks + 1) for spec in self._layers]
+        size = num_blocks * len(self.setup.cache_groups) + 1
+        self._caches = [self.attention.allocate(spec, size) for spec in self._model.caches]
 
     @torch.no_grad()
     def execute(self, step: Step) -> Callable[[], StepResult]:
@@ -72,7 +88,13 @@ class Runner:
             self.postponed.remove(bucket)
         arrays, stages = self._pack(step)
         program = self._compiled(bucket, stages) or self._program(bucket, arrays, stages)
+        if self.images:
+            self.images.fill(self._embedded(bucket), step.images)
+        if self._collectives and self._place.stage:
+            self._collectives.receive(self._embedded(bucket))
         samples = program(self._transfers.upload(list(arrays.values())))
+        if self._collectives and not self._is_last_stage:
+            self._collectives.send(self._embedded(bucket))
 
         if SamplingStages.LOGPROBS not in stages:
             wait = self._transfers.download(samples[:1])
@@ -100,24 +122,42 @@ class Runner:
 
         program = run(ALL_STAGES)
         if compile:
-            self._light_programs[bucket] = {s: run(s) for s in self.graphs.light_sampling(bucket)}
+            light = self.graphs.light_sampling(bucket)
+            if self._drawer is not self._sampler and LOCAL_STAGES not in light:
+                light = sorted([LOCAL_STAGES, *light], key=len)
+            self._light_programs[bucket] = {stages: run(stages) for stages in light}
             self._programs[bucket] = program
 
     @torch.no_grad()
     def rehearse_admission(self) -> None:
         self._sampling_rows.rehearse()
 
+    @property
+    def _is_last_stage(self) -> bool:
+        return self._place.stage == self._place.num_stages - 1
+
+    def _embedded(self, bucket: Shape) -> Tensor:
+        assert self._embeddings is not None
+        return self._embeddings[: bucket.num_tokens]
+
     def _pack(self, step: Step) -> tuple[dict[str, Ints], SamplingStages]:
         """The core's arrays have dotted names, which keeps them apart from the plan's."""
         bucket = step.layout.bucket
         sampling, stages = self._sampling_rows.gather(step)
-        return {
+        arrays = {
             ".token_ids": padded(step.token_ids, bucket.num_tokens),
             ".positions": padded(step.layout.positions, bucket.num_tokens),
             ".logit_indices": padded(step.logit_indices, bucket.num_seqs),
             ".sampling": sampling,
-            **self.attention.plan(step.layout),
-        }, stages
+        }
+        if self._model.rope_switch:
+            rows = step.layout.positions if step.rotary_rows is None else step.rotary_rows
+            arrays[".rotary_rows"] = padded(rows, bucket.num_tokens)
+        if self.images:
+            arrays[".is_embedded"] = np.zeros(bucket.num_tokens, np.int32)
+            for span in step.images:
+                arrays[".is_embedded"][span.tokens] = 1
+        return arrays | self.attention.plan(step.layout), stages
 
     def _compiled(self, bucket: Shape, stages: SamplingStages) -> Program | None:
         for offered, program in self._light_programs.get(bucket, {}).items():
@@ -148,11 +188,18 @@ class Runner:
             token_ids=self._sampler.resolve(tensors.pop(".token_ids")),
             positions=tensors.pop(".positions"),
             logit_indices=tensors.pop(".logit_indices"),
+            rotary_rows=tensors.pop(".rotary_rows", None),
+            is_embedded=tensors.pop(".is_embedded", None),
+            embeddings=None if self._embeddings is None else self._embedded(bucket),
             plan=tensors,
             caches=self._caches,
             attention=self.attention,
         )
-        return self._sampler.sample(self._model(batch), sampling)
+        output = self._model.decoder(batch)
+        if self._is_last_stage:
+            return self._drawer.sample(output, sampling)
+        self._embedded(bucket).copy_(output)
+        return Samples(*[sampling.rows] * len(Samples._fields))  # nobody reads them
 
     def _idle_step(self, bucket: Shape) -> Step:
         """As many sequences and tokens as fit, with no past, all in the spare block."""

@@ -38,6 +38,7 @@ def size_cache(
         cache_bytes, way_out = config.kv_cache_bytes, "raise kv_cache_memory_bytes"
     else:
         peak, buckets = _profile(runner, memory, buckets)
+        peak += runner.images.peak_bytes() if runner.images else 0
         free, reserve = memory.free_bytes(), memory.reserve_bytes()
         cache_bytes = free - peak - reserve
         way_out = (
@@ -56,7 +57,7 @@ def size_cache(
         return num_blocks, buckets
     limits = runner.setup.limits
     enough = max(limits.max_num_seqs, _MIN_CACHED_CONTEXTS) * limits.max_seq_blocks
-    return min(num_blocks, enough), buckets
+    return min(num_blocks, enough, _most_blocks(runner)), buckets
 
 
 def compile_buckets(runner: Runner, buckets: Buckets, *, show_progress: bool) -> Buckets:
@@ -98,9 +99,13 @@ def format_bytes(num_bytes: int) -> str:
     return f"{num_bytes / size:.1f} {unit}"
 
 
+def _most_blocks(runner: Runner) -> int:
+    return (_MAX_SLOTS // runner.setup.block_size - 1) // len(runner.setup.cache_groups)
+
+
 def _check_size(runner: Runner, memory: Memory, num_blocks: int, argument: str) -> None:
     """A device may promise memory that it lacks, and fail only once cached prefixes fill it."""
-    most = _MAX_SLOTS // runner.setup.block_size - 1
+    most = _most_blocks(runner)
     if num_blocks > most:
         raise ValueError(
             f"{argument} asks for {num_blocks:,} KV cache blocks and the limit is {most:,}; "

@@ -12,15 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ferrule.backend import Backend, Buckets, Setup, Weight
+from ferrule.backend import Backend, Buckets, Collectives, Setup, Weight
 from ferrule.models.config import ModelConfig
 from ferrule.models.family import Family
-from ferrule.models.zoo import find_family, load_decoder
+from ferrule.models.model import Model, load_model
+from ferrule.models.zoo import find_family
 from ferrule.weights.checkpoint import open_checkpoint
 
 from .discovery import create_backend
 from .protocol import Step, StepResult, WorkerConfig, WorkerInfo
-from .resolve import dtype_name, resolve
+from .ranks import Ranks
+from .resolve import dtype_name, model_choices, resolve
 from .runner import Runner
 from .warm_up import compile_buckets, format_bytes, planned_buckets, size_cache
 
@@ -35,9 +37,10 @@ class Worker:
         began = time.perf_counter()
         device, self._backend = create_backend(config.device, config.options)
         self._runner: Runner | None = None
+        self._ranks: Ranks | None = None
         try:
-            family = find_family(ModelConfig.load(config.source, config.hf_overrides))
-            self.info = self._start(config, family, device)
+            model = ModelConfig.load(config.source, config.hf_overrides, model_choices(config))
+            self.info = self._start(config, find_family(model), device)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # their locals hold the weights
             self.close()
@@ -62,6 +65,8 @@ class Worker:
     def close(self) -> None:
         self._runner = None
         gc.collect()  # programs refer back to their runner
+        if self._ranks:
+            self._ranks.close()
         self._backend.close()
 
     @torch.no_grad()
@@ -69,14 +74,18 @@ class Worker:
         backend = self._backend
         setup, max_model_len, max_num_seqs = resolve(config, family, device, backend)
         logger.info("Loading %r on %s in %s", config.source.name, device, dtype_name(setup.dtype))
-        model = _load_model(config, family, backend, setup)
-        runner = self._runner = Runner(backend, setup, model, [a.cache for a in family.attention])
+        place = setup.options.placement
+        ranks = self._ranks = Ranks(place, config.rendezvous)
+        collectives = backend.collectives(setup) if place.world_size > 1 else None
+        model = _load_model(config, family, backend, setup, collectives)
+        runner = self._runner = Runner(backend, setup, model, collectives)
 
         runner.build_ahead()
-        buckets = planned_buckets(runner)
+        buckets = ranks.common(planned_buckets(runner))
         num_blocks, buckets = size_cache(runner, backend.memory(setup), buckets, config)
+        num_blocks, buckets = ranks.fewest(num_blocks), ranks.common(buckets)
         runner.allocate_cache(num_blocks)
-        buckets = compile_buckets(runner, buckets, show_progress=config.show_progress)
+        buckets = ranks.common(compile_buckets(runner, buckets, show_progress=config.show_progress))
         self._num_compilations = runner.graphs.num_compilations()
 
         max_model_len = _reachable_len(max_model_len, buckets, setup.block_size)
@@ -90,21 +99,30 @@ class Worker:
             max_logprobs=setup.max_logprobs,
             block_size=setup.block_size,
             num_blocks=num_blocks,
-            num_groups=len(setup.cache_groups),
+            windows=tuple(spec.window for spec in setup.cache_groups),
             limits=setup.limits,
             buckets=buckets,
-            overlap=backend.overlap,
+            overlap=backend.overlap if place.num_stages == 1 else place.num_stages - 1,
+            num_stages=place.num_stages,
+            rope_switch=model.rope_switch,
+            takes_images=family.spec.takes_embeddings,
         )
 
 
-def _load_model(config: WorkerConfig, family: Family, backend: Backend, setup: Setup) -> nn.Module:
+def _load_model(
+    config: WorkerConfig,
+    family: Family,
+    backend: Backend,
+    setup: Setup,
+    collectives: Collectives | None,
+) -> Model:
     loading = replace(setup, device=torch.get_default_device()) if backend.loads_on_host else setup
     checkpoint = open_checkpoint(config.source, config.load_format, loading.device)
-    decoder = load_decoder(family, checkpoint, loading)
+    model = load_model(family, checkpoint, loading, backend.weight_formats, collectives)
     del checkpoint  # unmap the files before the backend packs its copy
     if backend.loads_on_host:
-        _move(decoder, setup.device)
-    return _lower(decoder, backend, setup)
+        _move(model.decoder, setup.device)
+    return model._replace(decoder=lower(model.decoder, backend, setup))
 
 
 def _move(model: nn.Module, device: torch.device) -> None:
@@ -128,11 +146,11 @@ def _move(model: nn.Module, device: torch.device) -> None:
     moved.clear()  # the two functions refer to each other, and would keep the host's copies
 
 
-def _lower(module: nn.Module, backend: Backend, setup: Setup) -> nn.Module:
+def lower(module: nn.Module, backend: Backend, setup: Setup) -> nn.Module:
     lowered = backend.lower(module, setup) if hasattr(module, "spec") else module
     if lowered is module:
         for name in [name for name, _ in module.named_children()]:
-            setattr(module, name, _lower(getattr(module, name), backend, setup))
+            setattr(module, name, lower(getattr(module, name), backend, setup))
     return lowered
 
 

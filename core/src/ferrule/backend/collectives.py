@@ -1,0 +1,57 @@
+"""What the ranks of one model say to each other."""
+
+from functools import reduce
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .setup import Setup
+
+
+class Collectives:
+    """The default is torch.distributed, whose world the core has joined over gloo by now.
+
+    `all_reduce` and `all_gather` run inside programs, among the ranks of one pipeline stage.
+    `send` and `receive` run between programs.
+    """
+
+    process_group: str = "gloo"
+    """The name of the torch.distributed backend that carries this device's tensors."""
+    sums_in_rank_order: bool = False
+    """Otherwise only with `deterministic`. A library's own order may depend on the batch."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        place = setup.options.placement
+        ranks = torch.arange(place.world_size).view(place.num_stages, place.tensor_size)
+        self.tensor_group = self._join(ranks)[place.stage]
+        # A group for each pair of neighbours, so that a send never queues behind a receive.
+        pairs = [self._join(ranks[stage - 1 : stage + 1].T) for stage in range(1, len(ranks))]
+        self._links = [groups[place.tensor_rank] for groups in pairs]
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum of the ranks' `x`, the same on each. It may overwrite `x`."""
+        if self.sums_in_rank_order or self.setup.options.deterministic:
+            return reduce(torch.add, self.all_gather(x).float()).to(x.dtype)
+        x = x.contiguous()
+        dist.all_reduce(x, group=self.tensor_group)
+        return x
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """[tensor_size, *x.shape]"""
+        gathered = x.new_empty((self.setup.options.placement.tensor_size, *x.shape))
+        dist.all_gather(list(gathered), x.contiguous(), group=self.tensor_group)
+        return gathered
+
+    def send(self, x: Tensor) -> None:
+        """To this rank's peer in the next stage."""
+        dist.send(x, group=self._links[self.setup.options.placement.stage], group_dst=1)
+
+    def receive(self, x: Tensor) -> None:
+        """Fill `x` from this rank's peer in the stage before."""
+        dist.recv(x, group=self._links[self.setup.options.placement.stage - 1], group_src=0)
+
+    def _join(self, rows: Tensor) -> list[dist.ProcessGroup]:
+        """Every rank takes part in making every group."""
+        return [dist.new_group(ranks, backend=self.process_group) for ranks in rows.tolist()]

@@ -1,0 +1,50 @@
+"""Which block table and which cache tensor each layer uses.
+
+All groups take their blocks from one pool, and a cache tensor serves one layer of each group. So a
+block that a window lets go of is of use to any layer, and groups had best be of equal size.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ferrule.backend import CacheSpec
+
+_MAX_GROUPS = 8  # each adds a block table to every step's upload
+
+
+class Seat(NamedTuple):
+    index: int  # type: ignore[assignment]  # hides tuple.index
+    group: int
+
+
+class CacheMap:
+    def __init__(self, layers: Sequence[CacheSpec], held: range) -> None:
+        """Groups span all `layers`; tensors and seats only those `held` by this rank."""
+        counts = Counter(layers)
+        size = _group_size(list(counts.values()))
+        self.groups = tuple(spec for spec, n in counts.items() for _ in range(-(-n // size)))
+        self.tensors: list[CacheSpec] = []
+        self.seats: dict[int, Seat] = {}
+
+        seen: Counter[CacheSpec] = Counter()
+        indices: dict[tuple[int, int, int], int] = {}
+        for layer, spec in enumerate(layers):
+            turn, offset = divmod(seen[spec], self.groups.count(spec))
+            seen[spec] += 1
+            if layer in held:
+                key = (turn, spec.num_kv_heads, spec.head_dim)
+                if key not in indices:
+                    indices[key] = len(self.tensors)
+                    self.tensors.append(spec)
+                self.seats[layer] = Seat(indices[key], self.groups.index(spec) + offset)
+
+
+def _group_size(counts: list[int]) -> int:
+    """The one that leaves the fewest seats empty, and makes the fewest groups of those."""
+
+    def cost(size: int) -> tuple[int, int, int]:
+        num_groups = sum(-(-count // size) for count in counts)
+        return max(num_groups, _MAX_GROUPS), num_groups * size, num_groups
+
+    return min(range(1, max(counts) + 1), key=cost)
