@@ -17,10 +17,8 @@ def _seeded_on_one_thread():
     torch.set_num_threads(num_threads)
 
 
-@pytest.fixture(params=["portable", "avx2", "avx512", "avx512_bf16"])
+@pytest.fixture(params=_native.instruction_sets())
 def isa(request, monkeypatch):
-    if request.param not in _native.instruction_sets():
-        pytest.skip(f"this CPU or compiler has no {request.param}")
     monkeypatch.setenv("FERRULE_CPU_ISA", request.param)
     return request.param
 
@@ -34,9 +32,9 @@ def dtype(request):
 def make_backend(monkeypatch):
     backends = []
 
-    def make(num_threads=2):
+    def make(num_threads=2, **options):
         monkeypatch.setenv("FERRULE_CPU_THREADS", str(num_threads))
-        backends.append(CpuBackend(Options()))
+        backends.append(CpuBackend(Options(backend_options=options)))
         return backends[-1]
 
     yield make

@@ -4,6 +4,8 @@ import numpy as np
 import torch
 
 from ferrule import backend as fb
+from tests.cpu.blocks import joined
+from tests.cpu.blocks import linear as block_linear
 
 VOCAB_SIZE, HIDDEN_SIZE, MAX_LEN = 101, 43, 640
 
@@ -83,6 +85,38 @@ def decoder(dtype=torch.float32):
         embedding=fb.Embedding(fb.EmbeddingSpec(**sizes), head.weight),
         blocks=blocks,
         norm=norm("rms", HIDDEN_SIZE, dtype),
+        head=head,
+    )
+
+
+def quantized_decoder():
+    """The same model on every call, with weights of every block format."""
+    torch.manual_seed(1)
+    head = block_linear("q6_k", 256, VOCAB_SIZE, bias=False)
+    sizes = {"vocab_size": VOCAB_SIZE, "hidden_size": 256}
+    layers = []
+    for i, (kind, first, second) in enumerate([("rms", "q4_k", "q8_0"), ("layer", "q5_k", "q4_0")]):
+        layer = attention(4, GROUPS[i], 8, index=i, group=i)
+        q_size, kv_size = 4 * GROUPS[i].head_dim, GROUPS[i].num_kv_heads * GROUPS[i].head_dim
+        layer.qkv = joined(
+            block_linear(first, 256, q_size + kv_size), block_linear("q6_k", 256, kv_size)
+        )
+        layer.out = block_linear("q5_0", q_size, 256)
+        up, down = block_linear(first, 256, 576), block_linear(second, 288, 256)
+        layers.append(
+            fb.Block(
+                fb.BlockSpec(),
+                attention_norm=norm(kind, 256),
+                attention=layer,
+                mlp_norm=norm(kind, 256),
+                mlp=fb.MLP(fb.MLPSpec(activation="silu", gated=True), up, down),
+            )
+        )
+    return fb.Decoder(
+        fb.DecoderSpec(**sizes),
+        embedding=fb.Embedding(fb.EmbeddingSpec(**sizes), head.weight, torch.float32),
+        blocks=layers,
+        norm=norm("rms", 256),
         head=head,
     )
 

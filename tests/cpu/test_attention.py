@@ -38,6 +38,25 @@ def test_attention_matches_the_reference(backend, case):
     assert native.caches[0].isfinite().sum() == num_written
 
 
+@pytest.mark.parametrize("window", [None, 19, 300])
+def test_threads_that_divide_a_context_change_no_bit(isa, make_backend, window):
+    cache = CacheSpec(num_kv_heads=2, head_dim=24, window=window)
+    layer, setup = parts.attention(6, cache, 8), parts.make_setup(groups=[cache])
+
+    def outputs(attention):
+        torch.manual_seed(0)
+        contexts = parts.Contexts(attention, 2)
+        batches = map(contexts.advance, [(509, 3), (5, 0), (1, 1), (39, 0), (4, 1), (1, 0)])
+        return torch.cat(
+            [attention.attend(qkv_for(layer, b, torch.float32), layer, b) for b in batches]
+        )
+
+    alone = outputs(make_backend(1).attention(setup))
+    assert_close(alone, outputs(Attention(setup)))
+    for num_threads in (2, 5, 64):
+        assert torch.equal(outputs(make_backend(num_threads).attention(setup)), alone)
+
+
 def test_the_cache_rounds_as_torch_does(backend, dtype):
     cache = CacheSpec(num_kv_heads=1, head_dim=40)
     layer = parts.attention(2, cache, 0)

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from ferrule.backend import Attention, Linear, Norm
-from ferrule.worker.worker import _lower
+from ferrule.worker.worker import lower
 from ferrule_cpu.modules import NativeDecoder, NativeLayer
 from tests.cpu import parts
 
@@ -26,7 +26,7 @@ class Model:
     @classmethod
     def native(cls, backend, decoder, dtype=torch.float32):
         setup = parts.make_setup(dtype, groups=parts.GROUPS)
-        return cls(_lower(decoder, backend, setup), backend.attention(setup))
+        return cls(lower(decoder, backend, setup), backend.attention(setup))
 
     def logits(self, steps):
         contexts = parts.Contexts(self.attention, len(steps[0]))
@@ -39,9 +39,21 @@ def test_the_decoder_matches_the_reference(backend):
     assert_close(model.logits(STEPS), Model.portable(parts.decoder()).logits(STEPS))
 
 
-def test_logits_ignore_batching_chunking_and_threads(isa, make_backend, dtype):
+def test_a_quantized_decoder_matches_the_reference(isa, make_backend):
+    expected = Model.portable(parts.quantized_decoder()).logits(STEPS)
+    exact = Model.native(make_backend(quantize_activations=False), parts.quantized_decoder())
+    assert isinstance(exact.decoder, NativeDecoder)
+    assert_close(exact.logits(STEPS), expected)
+    # Rounding to 8 bits moves a product by about 0.5%, and a token meets nine of them.
+    rounded = Model.native(make_backend(), parts.quantized_decoder()).logits(STEPS)
+    assert 0 < (rounded - expected).norm() < 0.015 * expected.norm()
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_logits_ignore_batching_chunking_and_threads(isa, make_backend, dtype, is_quantized):
     def last_logits(num_threads, steps):
-        return Model.native(make_backend(num_threads), parts.decoder(dtype), dtype).logits(steps)
+        decoder = parts.quantized_decoder() if is_quantized else parts.decoder(dtype)
+        return Model.native(make_backend(num_threads), decoder, dtype).logits(steps)
 
     alone = last_logits(1, [(0, 300)])[-1]
     assert torch.equal(last_logits(2, [(150, 300)])[-1], alone)

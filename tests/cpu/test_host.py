@@ -87,6 +87,7 @@ def test_threads_respect_the_quota_and_the_affinity(monkeypatch):
     for quota, expected in [(math.inf, 6), (2.5, 2), (0.5, 1)]:
         monkeypatch.setattr(cgroups, "cpu_quota", lambda quota=quota: quota)
         assert host.num_threads() == expected
+        assert host.num_threads(num_workers=3) == max(expected // 3, 1)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ namespace ferrule {
 
 constexpr Index ceil_div(Index size, Index unit) { return (size + unit - 1) / unit; }
 constexpr Index round_up(Index size, Index unit) { return ceil_div(size, unit) * unit; }
-constexpr Index item_bytes(Format format) { return format == Format::float32 ? 4 : 2; }
 
 // Contiguous memory that someone else owns. A flat array has one column.
 template <class T>

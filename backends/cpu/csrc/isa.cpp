@@ -4,6 +4,10 @@
 
 #ifdef FERRULE_HAS_avx2
 #include <cpuid.h>
+#elif defined(FERRULE_HAS_neon_dot) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(FERRULE_HAS_neon_dot) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace ferrule {
@@ -12,7 +16,9 @@ namespace ferrule {
 namespace portable { extern const Kernels kernels; }
 namespace avx2 { extern const Kernels kernels; }
 namespace avx512 { extern const Kernels kernels; }
+namespace avx512_vnni { extern const Kernels kernels; }
 namespace avx512_bf16 { extern const Kernels kernels; }
+namespace neon_dot { extern const Kernels kernels; }
 // clang-format on
 
 namespace {
@@ -39,9 +45,11 @@ std::vector<Choice> vector_choices() {
   std::vector<Choice> choices;
   if (has_all(saved_registers, 0xE6) &&
       has_all(Leaf(7).b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL)) {
+    bool has_vnni = has_all(Leaf(7).c, bit_AVX512VNNI);
+    if (has_vnni) choices.push_back({"avx512_vnni", &avx512_vnni::kernels});
     choices.push_back({"avx512", &avx512::kernels});
 #ifdef FERRULE_HAS_avx512_bf16
-    if (has_all(Leaf(7, 1).a, 1 << 5)) {
+    if (has_vnni && has_all(Leaf(7, 1).a, 1 << 5)) {
       // The bfloat16 dot product doubles the rate of AMD's cores, but not of Intel's.
       bool is_amd = Leaf(0).b == signature_AMD_ebx;
       choices.insert(is_amd ? choices.begin() : choices.end(),
@@ -51,6 +59,23 @@ std::vector<Choice> vector_choices() {
   }
   choices.push_back({"avx2", &avx2::kernels});
   return choices;
+}
+#elif defined(FERRULE_HAS_neon_dot)
+bool has_dot_products() {
+#if defined(__APPLE__)
+  int value = 0;
+  size_t size = sizeof value;
+  return sysctlbyname("hw.optional.arm.FEAT_DotProd", &value, &size, nullptr, 0) == 0 && value;
+#elif defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+  return false;
+#endif
+}
+
+std::vector<Choice> vector_choices() {
+  if (!has_dot_products()) return {};
+  return {{"neon_dot", &neon_dot::kernels}};
 }
 #else
 std::vector<Choice> vector_choices() { return {}; }

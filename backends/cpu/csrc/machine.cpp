@@ -51,8 +51,8 @@ char* Workspace::reserve(Index num_bytes) {
   return data_.get();
 }
 
-Machine::Machine(const std::string& isa, Index num_threads)
-    : kernels(kernels_for(isa)), team(num_threads) {}
+Machine::Machine(const std::string& isa, Index num_threads, bool quantizes_inputs)
+    : kernels(kernels_for(isa)), quantizes_inputs(quantizes_inputs), team(num_threads) {}
 
 std::shared_ptr<char> Machine::allocate_weights(Index num_bytes) {
   if (used_bytes_ + num_bytes > arena_bytes_) {

@@ -38,7 +38,7 @@ struct Scratch {
 
 class Machine {
  public:
-  Machine(const std::string& isa, Index num_threads);
+  Machine(const std::string& isa, Index num_threads, bool quantizes_inputs);
 
   // Matrices lie end to end in the order of their making, so that small ones share huge pages.
   std::shared_ptr<char> allocate_weights(Index num_bytes);
@@ -47,6 +47,7 @@ class Machine {
   void close();
 
   const Kernels& kernels;
+  const bool quantizes_inputs;  // of products with weights in blocks
   Team team;
   std::mutex mutex;  // held for the whole of any call that uses the machine
 

@@ -3,22 +3,34 @@
 #include <algorithm>
 #include <cstring>
 
+#include "kernels/blocks.h"
+
 namespace ferrule {
 namespace {
 
+using Byte = unsigned char;
+
+struct Source {
+  const Byte* data;
+  Index row_bytes;
+
+  // The row that a column of a panel holds, or null for padding.
+  const Byte* row(const Panels& p, Index panel, Index column) const {
+    Index span = p.is_gated ? kPanelWidth / 2 : kPanelWidth, result = panel * span + column % span;
+    return result < p.width ? data + (column / span * p.width + result) * row_bytes : nullptr;
+  }
+};
+
 // Deals each row of one panel out in words, the unit that a lane of the kernel loads.
 template <Index WordBytes>
-void pack_panel(const Panels& p, const char* source, Index panel, char* target) {
+void pack_dense(const Panels& p, Source source, Index panel, char* target) {
   constexpr Index kRunBytes = 256;  // what is written from this much of each row stays in cache
-  Index row_bytes = p.in_features * item_bytes(p.format);
-  Index span = p.is_gated ? kPanelWidth / 2 : kPanelWidth;
-  for (Index start = 0; start < row_bytes; start += kRunBytes) {
+  for (Index start = 0; start < source.row_bytes; start += kRunBytes) {
     for (Index column = 0; column < kPanelWidth; ++column) {
-      Index result = panel * span + column % span;
-      if (result >= p.width) continue;
-      const char* row = source + (column / span * p.width + result) * row_bytes;
+      const Byte* row = source.row(p, panel, column);
+      if (!row) continue;
       char* lane = target + column * WordBytes;
-      Index at = start, stop = std::min(start + kRunBytes, row_bytes);
+      Index at = start, stop = std::min(start + kRunBytes, source.row_bytes);
       for (; at + WordBytes <= stop; at += WordBytes) {
         std::memcpy(lane + at * kPanelWidth, row + at, WordBytes);
       }
@@ -27,23 +39,113 @@ void pack_panel(const Panels& p, const char* source, Index panel, char* target) 
   }
 }
 
+uint32_t word_at(const Byte* bytes) {
+  uint32_t word;
+  std::memcpy(&word, bytes, sizeof word);
+  return word;
+}
+
+// The four digits from `i` on of a block as GGUF stores it, one to a byte.
+template <Format F>
+uint32_t file_digits(const Byte* block, int i) {
+  auto field = [=](int at, int shift, uint32_t mask) {
+    return word_at(block + at) >> shift & mask * 0x01010101;
+  };
+  if constexpr (F == Format::q8_0) {
+    return word_at(block + 2 + i) ^ 0x80808080;
+  } else if constexpr (F == Format::q4_0) {
+    return field(2 + i % 16, i / 16 * 4, 15);
+  } else if constexpr (F == Format::q5_0) {
+    uint32_t high = (word_at(block + 2) >> i & 15) * 0x00204081 & 0x01010101;  // a bit to a byte
+    return field(6 + i % 16, i / 16 * 4, 15) | high << 4;
+  } else if constexpr (F == Format::q4_k) {
+    return field(16 + i / 64 * 32 + i % 32, i / 32 % 2 * 4, 15);
+  } else if constexpr (F == Format::q5_k) {
+    return field(48 + i / 64 * 32 + i % 32, i / 32 % 2 * 4, 15) | field(16 + i % 32, i / 32, 1)
+                                                                      << 4;
+  } else {
+    return field(i / 128 * 64 + i % 64, i / 64 % 2 * 4, 15) |
+           field(128 + i / 128 * 32 + i % 32, i / 32 % 4 * 2, 3) << 4;
+  }
+}
+
+template <class B>
+void pack_scales(const Byte* blocks, Index num_groups, Index column, char* slice) {
+  auto deal = [&](const Byte* fields, Index field_bytes, Index num_fields, Index stride) {
+    for (Index i = 0; i < num_fields; ++i, slice += field_bytes * kPanelWidth) {
+      std::memcpy(slice + column * field_bytes, fields + i * stride, field_bytes);
+    }
+  };
+  if constexpr (B::coding.scaling == Scaling::plain) {
+    deal(blocks, 2, num_groups, B::coding.num_bytes);
+  } else if constexpr (B::kIsAffine) {
+    deal(blocks, 2, 2, 2), deal(blocks + 4, 4, 3, 4);
+  } else {
+    deal(blocks + 208, 2, 1, 2), deal(blocks + 192, 4, 4, 4);
+  }
+}
+
+// Spreads the group that starts at a block's digit `first` over its words.
+template <class B, int Step = 0, int Bit = 0>
+[[gnu::always_inline]] inline void pack_group(const Byte* block, int first, uint32_t* words) {
+  if constexpr (Step < kGroupSteps) {
+    constexpr Piece piece = piece_of(B::coding.bits, Step, Bit);
+    constexpr bool kIsLast = piece.next_bit == B::coding.bits;
+    uint32_t digits = file_digits<B::format>(block, first + 4 * Step);
+    words[piece.line] |= (digits & piece.mask) << piece.shift;
+    pack_group<B, Step + kIsLast, kIsLast ? 0 : piece.next_bit>(block, first, words);
+  }
+}
+
+template <class B>
+void pack_blocks(const Panels& p, Source source, Index panel, char* slice) {
+  constexpr Coding coding = B::coding;
+  constexpr size_t kBlockGroups = coding.num_values / kGroupDepth;
+  for (Index k = 0; k < p.in_features; k += kSliceDepth) {
+    size_t num_groups = std::min(kSliceDepth, p.in_features - k) / kGroupDepth;
+    for (Index column = 0; column < kPanelWidth; ++column) {
+      const Byte* row = source.row(p, panel, column);
+      if (!row) continue;
+      const Byte* blocks = row + k / coding.num_values * coding.num_bytes;
+      pack_scales<B>(blocks, num_groups, column, slice);
+      char* line = slice + scale_bytes(coding, num_groups) + column * 4;
+      for (size_t g = 0; g < num_groups; ++g) {
+        uint32_t words[coding.bits] = {};
+        pack_group<B>(blocks + g / kBlockGroups * coding.num_bytes, g % kBlockGroups * kGroupDepth,
+                      words);
+        for (uint32_t word : words) std::memcpy(line, &word, sizeof word), line += kLineBytes;
+      }
+    }
+    slice += slice_bytes(coding, num_groups);
+  }
+}
+
 }  // namespace
 
 Matrix::Matrix(Machine& machine, const void* source, Format format, Index out_features,
-               Index in_features, bool is_gated) {
-  require(out_features > 0 && in_features > 0, "a matrix cannot be empty");
+               Index row_bytes, bool is_gated) {
+  require(out_features > 0 && row_bytes > 0, "a matrix cannot be empty");
   require(!is_gated || out_features % 2 == 0, "a gated matrix cannot have ", out_features, " rows");
+  Index in_features = row_bytes / (format == Format::float32 ? 4 : 2);
   Index word_bytes = format == Format::float16 ? 2 : 4;
-  Index panel_bytes = round_up(in_features * item_bytes(format), word_bytes) * kPanelWidth;
+  auto pack = word_bytes == 2 ? pack_dense<2> : pack_dense<4>;
+  if (has_blocks(format)) {
+    Coding coding = coding_of(format);
+    require(row_bytes % coding.num_bytes == 0, "a row of ", row_bytes,
+            " bytes is not whole blocks of ", coding.num_bytes);
+    in_features = row_bytes / coding.num_bytes * coding.num_values, word_bytes = 2;
+    with_blocks(format, [&](auto blocks) { pack = pack_blocks<decltype(blocks)>; });
+  }
+  Index panel_bytes = round_up(row_bytes, word_bytes) * kPanelWidth;
   Index num_panels = ceil_div(out_features, kPanelWidth);
   Index width = is_gated ? out_features / 2 : out_features;
 
   std::lock_guard lock(machine.mutex);
   storage = machine.allocate_weights(num_panels * panel_bytes);
   panels = {storage.get(), format, is_gated, in_features, width, num_panels, panel_bytes};
-  auto pack = word_bytes == 2 ? pack_panel<2> : pack_panel<4>;
+  Source rows = {static_cast<const Byte*>(source), row_bytes};
   machine.team.run(num_panels, [&](Index panel, Index) {
-    pack(panels, static_cast<const char*>(source), panel, storage.get() + panel * panel_bytes);
+    pack(panels, rows, panel, storage.get() + panel * panel_bytes);
   });
   machine.team.rest();
 }

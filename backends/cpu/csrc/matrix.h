@@ -6,8 +6,9 @@
 namespace ferrule {
 
 struct Matrix {
-  // `source` is [out_features, in_features]. If gated, its first half is the gates.
-  Matrix(Machine& machine, const void* source, Format format, Index out_features, Index in_features,
+  // `source` is [out_features, row_bytes], with any blocks as GGUF stores them. If gated, its first
+  // half is the gates.
+  Matrix(Machine& machine, const void* source, Format format, Index out_features, Index row_bytes,
          bool is_gated);
 
   Panels panels;

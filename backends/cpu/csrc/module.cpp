@@ -80,20 +80,34 @@ void bind_machine(nb::module_& m) {
       "num_bytes"_a, "huge_pages"_a);
 
   nb::class_<Machine>(m, "Machine")
-      .def(nb::init<std::string, Index>(), "isa"_a, "num_threads"_a)
+      .def(nb::init<std::string, Index, bool>(), "isa"_a, "num_threads"_a,
+           "quantize_activations"_a = true)
       .def("close", &Machine::close, WithoutGil());
 }
 
 void bind_weights(nb::module_& m) {
+  nb::enum_<Format>(m, "BlockFormat")
+      .value("q8_0", Format::q8_0)
+      .value("q4_0", Format::q4_0)
+      .value("q5_0", Format::q5_0)
+      .value("q4_k", Format::q4_k)
+      .value("q5_k", Format::q5_k)
+      .value("q6_k", Format::q6_k);
+
   nb::class_<Matrix>(m, "Matrix")
       .def(
           "__init__",
-          [](Matrix* self, Machine& machine, const Array<2, nb::ro>& data, bool gated) {
-            Format format = format_of(data.dtype());
+          [](Matrix* self, Machine& machine, const Array<2, nb::ro>& data, bool gated,
+             std::optional<Format> blocks) {
+            if (blocks && data.dtype() != nb::dtype<uint8_t>()) {
+              throw nb::type_error("weights in blocks must be uint8");
+            }
+            Format format = blocks ? *blocks : format_of(data.dtype());
+            Index row_bytes = data.shape(1) * data.itemsize();
             nb::gil_scoped_release released;
-            new (self) Matrix(machine, data.data(), format, data.shape(0), data.shape(1), gated);
+            new (self) Matrix(machine, data.data(), format, data.shape(0), row_bytes, gated);
           },
-          "machine"_a, exact("data"), "gated"_a);
+          "machine"_a, exact("data"), "gated"_a, optional("blocks"));
 
   nb::class_<NormWeights>(m, "Norm").def(
       "__init__",
@@ -152,14 +166,16 @@ void bind_program(nb::module_& m) {
            [](Program& p, Index source, Index target) { p.add(select_op(source, target)); })
       .def("norm", [](Program& p, NormWeights norm, Index source,
                       Index target) { p.add(norm_op(norm, source, target)); })
+      .def("gate", [](Program& p, Activation activation, Index source,
+                      Index target) { p.add(gate_op(activation, source, target)); })
       .def(
           "product",
-          [](Program& p, Matrix weight, Index source, Index target, const Floats& bias,
+          [](Program& p, std::vector<Matrix> parts, Index source, Index target, const Floats& bias,
              const NormWeights* norm, Activation activation, std::optional<Index> residual) {
-            p.add(product_op(weight, copy(bias), norm ? *norm : NormWeights{}, activation, source,
+            p.add(product_op(parts, copy(bias), norm ? *norm : NormWeights{}, activation, source,
                              residual, target));
           },
-          "weight"_a, "source"_a, "target"_a, optional("bias"), optional("norm"),
+          "parts"_a, "source"_a, "target"_a, optional("bias"), optional("norm"),
           "activation"_a = Activation::none, optional("residual"))
       .def(
           "attend",

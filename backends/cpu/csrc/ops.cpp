@@ -2,6 +2,7 @@
 #include "ops.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace ferrule {
 namespace {
@@ -89,60 +90,158 @@ struct NormOp : Op {
   }
 };
 
-// A task is one panel of one band. Each thread prepares the bands that it meets for itself, which
-// saves a barrier and leaves the operand in its own cache.
+struct GateOp : Op {
+  Activation activation;
+  Index source, target;
+
+  GateOp(Activation activation, Index source, Index target)
+      : activation(activation), source(source), target(target) {}
+
+  void check(const Frame& frame) const override {
+    require_shape("a gate's input", frame[source], frame[target].num_rows, 2 * frame[target].width);
+  }
+
+  void run(const Frame& frame) const override {
+    View<float> from = frame[source], to = frame[target];
+    each_row(frame, to.num_rows, [&](Index row) {
+      frame.machine.kernels.gate(activation, from.row(row), to.width, to.row(row));
+    });
+  }
+};
+
+// A task is one panel of one band.
 struct ProductOp : Op {
-  Matrix weight;
+  static constexpr Index kMaxPrivateRows = 4;  // that each thread prepares, to save a barrier
+  static constexpr Index kMinBandRows = 16;
+
+  struct Part {
+    Matrix weight;
+    Index first_column, first_panel;
+    Index operand;  // neighbours of one format read the same
+  };
+
+  std::vector<Part> parts;
+  Index in_features, width = 0, num_panels = 0, num_operands = 0;
   std::vector<float> bias;
   NormWeights norm;
   Activation activation;
   Index source, target;
   std::optional<Index> residual;
 
-  explicit ProductOp(Matrix weight) : weight(std::move(weight)) {}
+  explicit ProductOp(const std::vector<Matrix>& weights) {
+    require(!weights.empty(), "a product needs a weight");
+    in_features = weights[0].panels.in_features;
+    for (const Matrix& weight : weights) {
+      require_size("the inputs of a product's part", weight.panels.in_features, in_features);
+      require(!weight.panels.is_gated || weights.size() == 1, "a gated matrix cannot be joined");
+      num_operands += parts.empty() || parts.back().weight.panels.format != weight.panels.format;
+      parts.push_back({weight, width, num_panels, num_operands - 1});
+      width += weight.panels.width, num_panels += weight.panels.num_panels;
+    }
+  }
 
   Index operand_bytes(Index num_rows) const {
-    return num_rows * round_up(weight.panels.in_features, kSliceDepth) * sizeof(float);
+    return num_rows * round_up(in_features, kSliceDepth) * sizeof(float);
   }
-  Index scratch_bytes() const override { return operand_bytes(kMaxBandRows); }
+  Index scratch_bytes() const override { return num_operands * operand_bytes(kMaxBandRows); }
 
   void check(const Frame& frame) const override {
-    const Panels& w = weight.panels;
     Index num_rows = frame[source].num_rows;
     require(source != target, "a product cannot overwrite its input");
-    require_shape("a product's input", frame[source], num_rows, w.in_features);
-    require_shape("a product's output", frame[target], num_rows, w.width);
-    if (residual) require_shape("a residual", frame[*residual], num_rows, w.width);
-    if (!bias.empty()) require_size("a bias's size", bias.size(), w.width * (1 + w.is_gated));
-    if (!norm.gain.empty()) require_size("a norm's size", norm.gain.size(), w.in_features);
+    require_shape("a product's input", frame[source], num_rows, in_features);
+    require_shape("a product's output", frame[target], num_rows, width);
+    if (residual) require_shape("a residual", frame[*residual], num_rows, width);
+    if (!bias.empty()) {
+      require_size("a bias's size", bias.size(), width * (1 + parts[0].weight.panels.is_gated));
+    }
+    if (!norm.gain.empty()) require_size("a norm's size", norm.gain.size(), in_features);
   }
 
   void run(const Frame& frame) const override {
-    Machine& machine = frame.machine;
-    Index num_rows = frame[source].num_rows, num_panels = weight.panels.num_panels;
+    Index num_rows = frame[source].num_rows;
+    if (num_rows > kMaxPrivateRows) return run_in_bands(frame, num_rows);
     if (!num_rows) return;
-    Product product = {weight.panels,      as_norm(norm),
-                       activation,         or_null(bias),
-                       frame[source].data, residual ? frame[*residual].data : nullptr,
-                       frame[target].data};
-    Index band_rows = round_up(ceil_div(num_rows, ceil_div(num_rows, kMaxBandRows)), 8);
-    Scratch scratch = machine.scratch(operand_bytes(band_rows));
-    struct alignas(128) Prepared {
-      Index first_row = -1;
-    };
-    std::vector<Prepared> prepared(machine.team.size());
 
-    machine.team.run(ceil_div(num_rows, band_rows) * num_panels, [&](Index task, Index thread) {
-      Index first_row = task / num_panels * band_rows;
-      Band band = {first_row, std::min(band_rows, num_rows - first_row), scratch.of<void>(thread)};
-      if (prepared[thread].first_row != first_row) machine.kernels.prepare(product, band);
-      prepared[thread].first_row = first_row;
-      machine.kernels.multiply(product, band, task % num_panels);
+    Scratch scratch = frame.machine.scratch(num_operands * operand_bytes(num_rows));
+    struct alignas(128) Flag {
+      bool is_set = false;
+    };
+    std::vector<Flag> is_prepared(frame.machine.team.size());
+    frame.machine.team.run(num_panels, [&](Index panel, Index thread) {
+      Band band = {0, num_rows, scratch.of<void>(thread)};
+      if (!std::exchange(is_prepared[thread].is_set, true)) prepare(frame, band, 0, num_rows);
+      multiply(frame, band, panel);
     });
+  }
+
+  // Bands go in waves of one for each thread. In a full wave a thread multiplies the band that it
+  // prepared, which is still in its cache.
+  void run_in_bands(const Frame& frame, Index num_rows) const {
+    Team& team = frame.machine.team;
+    Index enough_bands = std::min(ceil_div(2 * team.size(), num_panels), num_rows / kMinBandRows);
+    Index num_bands = std::max(ceil_div(num_rows, kMaxBandRows), enough_bands);
+    Index band_rows = round_up(ceil_div(num_rows, num_bands), 8);
+    Scratch scratch = frame.machine.scratch(num_operands * operand_bytes(band_rows));
+
+    for (Index start = 0; start < num_rows; start += team.size() * band_rows) {
+      Index wave_rows = std::min(team.size() * band_rows, num_rows - start);
+      auto band_at = [&](Index i) {
+        Index first_row = start + i * band_rows;
+        return Band{first_row, std::min(band_rows, num_rows - first_row), scratch.of<void>(i)};
+      };
+      team.run(ceil_div(wave_rows, kMaxPrivateRows), [&](Index task, Index) {
+        Index row = task * kMaxPrivateRows;
+        Band band = band_at(row / band_rows);
+        row %= band_rows;
+        prepare(frame, band, row, std::min(row + kMaxPrivateRows, band.num_rows));
+      });
+      team.run(ceil_div(wave_rows, band_rows) * num_panels, [&](Index task, Index) {
+        multiply(frame, band_at(task / num_panels), task % num_panels);
+      });
+    }
+  }
+
+  void prepare(const Frame& frame, const Band& band, Index start, Index stop) const {
+    Index num_done = 0;
+    for (const Part& part : parts) {
+      if (part.operand < num_done) continue;
+      Product product = product_of(frame, part);
+      for (Index row = start; row < stop; ++row) {
+        frame.machine.kernels.prepare(product, band_of(band, part), row);
+      }
+      ++num_done;
+    }
+  }
+
+  void multiply(const Frame& frame, const Band& band, Index panel) const {
+    const Part* part = &parts.back();
+    while (part->first_panel > panel) --part;
+    frame.machine.kernels.multiply(product_of(frame, *part), band_of(band, *part),
+                                   panel - part->first_panel);
+  }
+
+  Band band_of(Band band, const Part& part) const {
+    band.operand = static_cast<char*>(band.operand) + part.operand * operand_bytes(band.num_rows);
+    return band;
+  }
+
+  Product product_of(const Frame& frame, const Part& part) const {
+    return {part.weight.panels,
+            as_norm(norm),
+            activation,
+            bias.empty() ? nullptr : bias.data() + part.first_column,
+            frame[source].data,
+            residual ? frame[*residual].data + part.first_column : nullptr,
+            frame[target].data + part.first_column,
+            width,
+            frame.machine.quantizes_inputs};
   }
 };
 
 struct AttentionOp : Op {
+  static constexpr Index kTasksPerThread = 4;   // with fewer, threads take single spans
+  static constexpr Index kSpanBytes = 1 << 20;  // for each thread, of those spans' states
+
   AttentionLayer layer;
   Index source, target;
 
@@ -150,9 +249,11 @@ struct AttentionOp : Op {
       : layer(std::move(layer)), source(source), target(target) {}
 
   Index rotary_dim() const { return layer.cos_sin.data ? layer.cos_sin.width : 0; }
-  Index scratch_bytes() const override {
-    return 2 * kMaxQueryRows * round_up(layer.head_dim, 16) * sizeof(float);
+  Index state_size(Index num_rows) const {
+    return num_rows * (16 + 2 * round_up(layer.head_dim, 16));
   }
+  Index state_bytes(Index num_rows) const { return state_size(num_rows) * sizeof(float); }
+  Index scratch_bytes() const override { return std::max(state_bytes(kMaxQueryRows), kSpanBytes); }
 
   void check(const Frame& frame) const override {
     require(frame.step.layout, "attention needs a layout");
@@ -193,17 +294,71 @@ struct AttentionOp : Op {
       machine.kernels.rotate_and_store(attention, token, layout.positions[token], slots[token]);
     });
 
-    std::vector<Queries> tasks = divide(layout, num_tokens, machine.team.size());
-    Scratch scratch = machine.scratch(scratch_bytes());
-    machine.team.run(tasks.size(), [&](Index task, Index thread) {
-      machine.kernels.attend(attention, tasks[task], scratch.of<float>(thread));
-    });
+    if (!attend_by_span(machine, attention, layout, num_tokens)) {
+      std::vector<Queries> tasks = divide(layout, rows_per_task(machine, num_tokens, 1));
+      Scratch scratch = machine.scratch(state_bytes(kMaxQueryRows));
+      machine.team.run(tasks.size(), [&](Index task, Index thread) {
+        float* state = scratch.of<float>(thread);
+        machine.kernels.attend(attention, tasks[task], 0, stop_span(tasks[task]), state);
+        machine.kernels.conclude(attention, tasks[task], state, 1, 0);
+      });
+    }
     std::fill(output.row(num_tokens), output.row(output.num_rows), 0.f);
   }
 
+  // A few queries with long contexts keep all threads busy only if those divide the contexts.
+  // Returns whether this step is such a one.
+  bool attend_by_span(Machine& machine, const Attention& attention, const Layout& layout,
+                      Index num_tokens) const {
+    Index num_threads = machine.team.size(), enough = kTasksPerThread * num_threads;
+    Index longest = layer.window ? std::min(layer.window, layout.max_seq_len) : layout.max_seq_len;
+    if (num_threads == 1 || longest <= kSpanTokens) return false;
+    if (num_tokens * layer.num_heads >= enough * kMaxQueryRows) return false;
+    std::vector<Queries> tasks =
+        divide(layout, rows_per_task(machine, num_tokens, longest / kSpanTokens));
+    if (Index(tasks.size()) >= enough) return false;
+
+    std::vector<Index> starts = {0};  // of each task's spans, among those of all tasks
+    Index num_rows = 0;
+    for (const Queries& task : tasks) {
+      starts.push_back(starts.back() + stop_span(task) - first_span(task));
+      num_rows = std::max(num_rows, task.num_rows);
+    }
+    Index thread_bytes = ceil_div(starts.back() * state_bytes(num_rows), num_threads);
+    if (thread_bytes > kSpanBytes) return false;
+
+    float* states = machine.scratch(thread_bytes).of<float>(0);
+    Index size = state_size(num_rows);
+    machine.team.run(starts.back(), [&](Index i, Index) {
+      Index task = std::upper_bound(starts.begin(), starts.end(), i) - starts.begin() - 1;
+      Index span = first_span(tasks[task]) + i - starts[task];
+      machine.kernels.attend(attention, tasks[task], span, span + 1, states + i * size);
+    });
+    machine.team.run(tasks.size(), [&](Index task, Index) {
+      machine.kernels.conclude(attention, tasks[task], states + starts[task] * size,
+                               starts[task + 1] - starts[task], size);
+    });
+    return true;
+  }
+
+  Index position_of(const Queries& q, Index row) const {
+    return q.first_position + (q.first_row + row) / (layer.num_heads / layer.num_kv_heads);
+  }
+  Index first_span(const Queries& q) const {
+    return layer.window ? std::max<Index>(position_of(q, 0) + 1 - layer.window, 0) / kSpanTokens
+                        : 0;
+  }
+  Index stop_span(const Queries& q) const {
+    return position_of(q, q.num_rows - 1) / kSpanTokens + 1;
+  }
+
   // The queries of a head group share their loads, unless that would leave threads idle.
-  std::vector<Queries> divide(const Layout& layout, Index num_tokens, Index num_threads) const {
-    Index most = std::clamp<Index>(num_tokens * layer.num_heads / num_threads, 1, kMaxQueryRows);
+  Index rows_per_task(const Machine& machine, Index num_tokens, Index num_spans) const {
+    Index share = num_tokens * layer.num_heads * num_spans / machine.team.size();
+    return std::clamp<Index>(share, 1, kMaxQueryRows);
+  }
+
+  std::vector<Queries> divide(const Layout& layout, Index most) const {
     Index num_seqs = layout.seq_lens.size();
     std::vector<Queries> tasks;
     for (Index s = 0; s < num_seqs; ++s) {
@@ -236,13 +391,17 @@ std::unique_ptr<Op> norm_op(NormWeights norm, Index source, Index target) {
   return std::make_unique<NormOp>(std::move(norm), source, target);
 }
 
-std::unique_ptr<Op> product_op(Matrix weight, std::vector<float> bias, NormWeights norm,
+std::unique_ptr<Op> product_op(std::vector<Matrix> parts, std::vector<float> bias, NormWeights norm,
                                Activation activation, Index source, std::optional<Index> residual,
                                Index target) {
-  auto op = std::make_unique<ProductOp>(std::move(weight));
+  auto op = std::make_unique<ProductOp>(parts);
   op->bias = std::move(bias), op->norm = std::move(norm), op->activation = activation;
   op->source = source, op->residual = residual, op->target = target;
   return op;
+}
+
+std::unique_ptr<Op> gate_op(Activation activation, Index source, Index target) {
+  return std::make_unique<GateOp>(activation, source, target);
 }
 
 std::unique_ptr<Op> attention_op(AttentionLayer layer, Index source, Index target) {

@@ -30,10 +30,14 @@ std::unique_ptr<Op> select_op(Index source, Index target);
 
 std::unique_ptr<Op> norm_op(NormWeights norm, Index source, Index target);
 
-// target = residual + activation(norm(source) @ weight.T + bias)
-std::unique_ptr<Op> product_op(Matrix weight, std::vector<float> bias, NormWeights norm,
+// target = residual + activation(norm(source) @ weight.T + bias), where the weight's rows are those
+// of its `parts`, one after another.
+std::unique_ptr<Op> product_op(std::vector<Matrix> parts, std::vector<float> bias, NormWeights norm,
                                Activation activation, Index source, std::optional<Index> residual,
                                Index target);
+
+// target = activation(the left half of source) * its right half
+std::unique_ptr<Op> gate_op(Activation activation, Index source, Index target);
 
 // Turns the queries and keys of `source` in place, stores keys and values, and attends.
 std::unique_ptr<Op> attention_op(AttentionLayer layer, Index source, Index target);

@@ -12,18 +12,19 @@ namespace ferrule {
 
 using Index = std::ptrdiff_t;
 
-enum class Format { float32, float16, bfloat16 };
+enum class Format { float32, float16, bfloat16, q8_0, q4_0, q5_0, q4_k, q5_k, q6_k };
 enum class Activation { none, silu, gelu, gelu_tanh, relu };
 
 constexpr Index kPanelWidth = 32;    // outputs whose weights lie together
 constexpr Index kSliceDepth = 256;   // inputs summed in one run, before the run joins the total
 constexpr Index kMaxBandRows = 128;  // rows that share one pass over the weights
 constexpr Index kPageTokens = 16;    // tokens whose keys and values lie together
+constexpr Index kSpanTokens = 256;   // tokens under one softmax, before it joins the others
 constexpr Index kMaxQueryRows = 48;  // queries that share one pass over a context
 
 // A matrix as [num_panels, in_features, kPanelWidth], padded with zeros. In bfloat16, pairs of
 // inputs lie together: [num_panels, in_features / 2, kPanelWidth, 2]. A gated panel has 16 gates
-// and then their 16 values.
+// and then their 16 values. `blocks.h` has the layout of the formats from q8_0 on.
 struct Panels {
   const char* data;
   Format format;
@@ -48,6 +49,8 @@ struct Product {
   const float* input;     // [num_rows, in_features]
   const float* residual;  // [num_rows, width], or null; may be `output`
   float* output;          // [num_rows, width]
+  Index stride;           // between rows of `residual`, and of `output`
+  bool quantizes_input;   // to 8 bits, if the weight is in blocks
 };
 
 // Up to kMaxBandRows rows of a product's input, in the form that the weight's kernel reads.
@@ -87,12 +90,16 @@ struct Kernels {
   void (*embed)(const Panels&, Index token_id, float* output);
   void (*normalize)(const Norm&, const float* input, Index size, float* output);
 
-  void (*prepare)(const Product&, const Band&);
+  void (*prepare)(const Product&, const Band&, Index row);  // counted within the band
   void (*multiply)(const Product&, const Band&, Index panel);
+  // `input` is `width` gates and then their values.
+  void (*gate)(Activation, const float* input, Index width, float* output);
 
   void (*rotate_and_store)(const Attention&, Index token, Index position, Index slot);
-  // `scratch` has room for [2, kMaxQueryRows, head_dim rounded up to 16] floats.
-  void (*attend)(const Attention&, const Queries&, float* scratch);
+  // A `state` has room for [num_rows, 16 + 2 * head_dim rounded up to 16] floats. `conclude` writes
+  // the output, from one state of the whole context or from one for each of its spans.
+  void (*attend)(const Attention&, const Queries&, Index first_span, Index stop_span, float* state);
+  void (*conclude)(const Attention&, const Queries&, float* states, Index count, Index state_size);
 
   // Passes over one row of logits.
   void (*add)(const float* x, const float* y, Index size, float* output);

@@ -1,7 +1,8 @@
 // Rotary embeddings, the cache write, and paged attention with a running softmax.
 //
-// A context is cut into spans at fixed positions, and a token that a query cannot see adds exactly
-// zero. So a query gets the same bits whichever others share its tile.
+// A context is cut into spans at fixed positions. Each has a softmax of its own, they are joined in
+// order, and a token that a query cannot see adds exactly zero. So a query gets the same bits
+// whichever others share its tile, and whichever threads take its spans.
 #pragma once
 
 #include "functions.h"
@@ -9,7 +10,6 @@
 
 namespace ferrule::FERRULE_ISA {
 
-constexpr Index kSpanTokens = 256;
 constexpr Index kScoreStride = kSpanTokens + 4 * kLanes;  // a tile may overrun its last token
 
 template <class T>
@@ -55,10 +55,40 @@ inline void rotate_and_store(const Attention& a, Index token, Index position, In
   });
 }
 
+// What the sums so far, and those of the next span, are multiplied by when they are joined.
+struct Factors {
+  float earlier, later;
+
+  INLINE void join(float* sums, Vec more) const {
+    store(sums, fma(load(sums), splat(earlier), more * later));
+  }
+};
+
 // One query's view of the context, and its softmax so far.
 struct Softmax {
   Index start, stop;
   float best, mass;
+
+  INLINE Factors join(float span_best, float span_mass) {
+    float top = span_best > best ? span_best : best;
+    Vec factors = exp(Vec{best, span_best} - Vec{top, top});
+    best = top;
+    mass = mass * factors[0] + span_mass * factors[1];
+    return {factors[0], factors[1]};
+  }
+};
+
+// What a `state` holds.
+struct State {
+  Index stride;
+  Softmax* rows;
+  float *queries, *sums;  // [num_rows, stride]
+
+  INLINE State(const Attention& a, const Queries& q, float* memory)
+      : stride(round_up(a.head_dim, kLanes)),
+        rows(reinterpret_cast<Softmax*>(memory)),
+        queries(memory + q.num_rows * 16),
+        sums(queries + q.num_rows * stride) {}
 };
 
 // The part of one span that a tile of queries sees, counted from the span's `origin`.
@@ -97,13 +127,13 @@ void score(const Span<T>& span, const float* queries, Index stride, float* score
   }
 }
 
-// Turns one row's scores into weights. Returns the factor by which its earlier sums shrink.
-inline float soften(const Attention& a, Softmax& row, Index origin, Index start, Index stop,
-                    float* scores) {
+// Turns one row's scores into weights, and joins them to its softmax.
+inline Factors soften(const Attention& a, Softmax& row, Index origin, Index start, Index stop,
+                      float* scores) {
   Index first = start / kLanes * kLanes;
   int32_t seen_from = int32_t(row.start - origin), seen_to = int32_t(row.stop - origin);
   float scale = a.scale, cap = a.soft_cap;
-  Vec bests = splat(row.best);
+  Vec bests = splat(-__FLT_MAX__);
   for (Index t = first; t < stop; t += kLanes) {
     Vec x = load(scores + t) * scale;
     if (cap) x = cap * tanh(x / cap);
@@ -114,22 +144,20 @@ inline float soften(const Attention& a, Softmax& row, Index origin, Index start,
     store(scores + t, x);
     bests = max(x, bests);
   }
-  float best = max_of(bests), shrink = exp(splat(row.best - best))[0];
+  float best = max_of(bests);
   Vec mass = {};
   for (Index t = first; t < stop; t += kLanes) {
     Vec weight = exp(load(scores + t) - best);
     store(scores + t, weight);
     mass += weight;
   }
-  row.best = best;
-  row.mass = row.mass * shrink + sum_of(mass);
-  return shrink;
+  return row.join(best, sum_of(mass));
 }
 
-// sums[r] = sums[r] * shrinks[r] + weights[r] @ values, for `Vecs` vectors of channels from `d`.
+// Joins weights[r] @ values to sums[r], for `Vecs` vectors of channels from `d`.
 // Lanes past the head's end read on into the page, and are never used.
 template <class T, int Rows, int Vecs>
-void mix(const Span<T>& span, const float* weights, const float* shrinks, Index d, float* sums,
+void mix(const Span<T>& span, const float* weights, const Factors* factors, Index d, float* sums,
          Index stride) {
   Tile<Rows, Vecs> tile;
   for (size_t t = span.start; t < size_t(span.stop);) {
@@ -139,33 +167,33 @@ void mix(const Span<T>& span, const float* weights, const float* shrinks, Index 
       tile.add(weights + t, kScoreStride, [=](int v) { return load(value + v * kLanes); });
     }
   }
-  tile.each([&](int r, int v) {
-    float* sum = sums + r * stride + d + v * kLanes;
-    store(sum, fma(load(sum), splat(shrinks[r]), tile.sums[r][v]));
-  });
+  tile.each(
+      [&](int r, int v) { factors[r].join(sums + r * stride + d + v * kLanes, tile.sums[r][v]); });
 }
 
 template <class T, int Rows>
 void attend_span(const Attention& a, const Span<T>& span, Softmax* rows, const float* queries,
                  float* sums, Index stride) {
   alignas(64) float scores[Rows * kScoreStride];
-  float shrinks[Rows];
+  Factors factors[Rows];
   score<T, Rows>(span, queries, stride, scores);
   for (int r = 0; r < Rows; ++r) {
-    shrinks[r] = soften(a, rows[r], span.origin, span.start, span.stop, scores + r * kScoreStride);
+    factors[r] = soften(a, rows[r], span.origin, span.start, span.stop, scores + r * kScoreStride);
   }
   constexpr int kVecs = tile_vecs(Rows);
   Index d = 0;
   for (; d + kVecs * kLanes <= a.head_dim; d += kVecs * kLanes) {
-    mix<T, Rows, kVecs>(span, scores, shrinks, d, sums, stride);
+    mix<T, Rows, kVecs>(span, scores, factors, d, sums, stride);
   }
-  for (; d < a.head_dim; d += kLanes) mix<T, Rows, 1>(span, scores, shrinks, d, sums, stride);
+  for (; d < a.head_dim; d += kLanes) mix<T, Rows, 1>(span, scores, factors, d, sums, stride);
 }
 
 template <class T>
-void attend_context(const Attention& a, const Queries& q, Softmax* rows, const float* queries,
-                    float* sums, Index stride) {
-  Index start = rows[0].start, stop = rows[q.num_rows - 1].stop;
+void attend_context(const Attention& a, const Queries& q, Index first_span, Index stop_span,
+                    const State& state) {
+  Softmax* rows = state.rows;
+  Index start = max(rows[0].start, first_span * kSpanTokens);
+  Index stop = min(rows[q.num_rows - 1].stop, stop_span * kSpanTokens);
   for (Index origin = start / kSpanTokens * kSpanTokens; origin < stop; origin += kSpanTokens) {
     constexpr Index kNumPages = kSpanTokens / kPageTokens + 8;  // with overrun and lookahead
     const T* pages[kNumPages];
@@ -179,33 +207,48 @@ void attend_context(const Attention& a, const Queries& q, Softmax* rows, const f
         Span<T> span = {pages, origin, max(rows[r].start - origin, 0),
                         min(rows[r + count.value - 1].stop - origin, kSpanTokens), a.head_dim};
         if (span.start >= span.stop) return;
-        attend_span<T, count.value>(a, span, rows + r, queries + r * stride, sums + r * stride,
-                                    stride);
+        attend_span<T, count.value>(a, span, rows + r, state.queries + r * state.stride,
+                                    state.sums + r * state.stride, state.stride);
       });
     }
   }
 }
 
-inline void attend(const Attention& a, const Queries& q, float* scratch) {
-  Index group = a.num_heads / a.num_kv_heads, stride = round_up(a.head_dim, kLanes);
-  float *queries = scratch, *sums = scratch + q.num_rows * stride;
-  Softmax rows[kMaxQueryRows];
-  float* outputs[kMaxQueryRows];
+inline void attend(const Attention& a, const Queries& q, Index first_span, Index stop_span,
+                   float* memory) {
+  Index group = a.num_heads / a.num_kv_heads;
+  State state(a, q, memory);
   for (Index r = 0; r < q.num_rows; ++r) {
     Index offset = (q.first_row + r) / group, head = q.kv_head * group + (q.first_row + r) % group;
-    Index token = q.first_token + offset, stop = q.first_position + offset + 1;
-    rows[r] = {a.window ? max(stop - a.window, 0) : 0, stop, -__FLT_MAX__, 0};
-    outputs[r] = a.output + (token * a.num_heads + head) * a.head_dim;
+    Index stop = q.first_position + offset + 1;
+    state.rows[r] = {a.window ? max(stop - a.window, 0) : 0, stop, -__FLT_MAX__, 0};
+    const float* query = head_of(a, q.first_token + offset, head);
     for (Index d = 0; d < a.head_dim; d += kLanes) {
-      store(queries + r * stride + d, load(head_of(a, token, head) + d, a.head_dim - d));
-      store(sums + r * stride + d, Vec{});
+      store(state.queries + r * state.stride + d, load(query + d, a.head_dim - d));
+      store(state.sums + r * state.stride + d, Vec{});
     }
   }
   with_type(a.format,
-            [&](auto type) { attend_context<decltype(type)>(a, q, rows, queries, sums, stride); });
+            [&](auto type) { attend_context<decltype(type)>(a, q, first_span, stop_span, state); });
+}
+
+inline void conclude(const Attention& a, const Queries& q, float* memory, Index num_states,
+                     Index state_size) {
+  Index group = a.num_heads / a.num_kv_heads;
+  State state(a, q, memory);
   for (Index r = 0; r < q.num_rows; ++r) {
+    float* sums = state.sums + r * state.stride;
+    for (Index i = 1; i < num_states; ++i) {
+      State next(a, q, memory + i * state_size);
+      Factors factors = state.rows[r].join(next.rows[r].best, next.rows[r].mass);
+      for (Index d = 0; d < a.head_dim; d += kLanes) {
+        factors.join(sums + d, load(next.sums + r * state.stride + d));
+      }
+    }
+    Index offset = (q.first_row + r) / group, head = q.kv_head * group + (q.first_row + r) % group;
+    float* output = a.output + ((q.first_token + offset) * a.num_heads + head) * a.head_dim;
     for (Index d = 0; d < a.head_dim; d += kLanes) {
-      store(outputs[r] + d, load(sums + r * stride + d) / rows[r].mass, a.head_dim - d);
+      store(output + d, load(sums + d) / state.rows[r].mass, a.head_dim - d);
     }
   }
 }

@@ -7,8 +7,9 @@
 namespace ferrule::FERRULE_ISA {
 
 extern const Kernels kernels = {
-    embed,    normalize, prepare, multiply,      rotate_and_store, attend,        add,
-    penalize, temper,    maximum, find_at_least, count_above,      mass_at_least, draw_at_least,
+    embed,         normalize,   prepare,       multiply,      gate,   rotate_and_store,
+    attend,        conclude,    add,           penalize,      temper, maximum,
+    find_at_least, count_above, mass_at_least, draw_at_least,
 };
 
 }  // namespace ferrule::FERRULE_ISA

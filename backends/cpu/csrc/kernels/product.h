@@ -1,103 +1,20 @@
 // Products with packed weights, fused with the norm before and the activation and residual after.
 #pragma once
 
+#include "block_product.h"
+#include "dense_product.h"
 #include "functions.h"
-#include "norm.h"
-#include "tile.h"
 
 namespace ferrule::FERRULE_ISA {
 
-// How weights of one type meet their input. A `Word` holds one output's weights for `kDepth`
-// inputs, an `Operand` is one input, and `step` adds those inputs' terms to a tile.
-template <class T>
-struct Dot {
-  using Word = T;
-  using Operand = float;
-  static constexpr Index kDepth = 1;
-
-  template <class Tile>
-  static INLINE void step(Tile& tile, const Operand* x, const Word* w) {
-    tile.add(x, kSliceDepth, [=](int v) { return load(w + v * kLanes); });
-  }
-};
-
-template <>
-struct Dot<BFloat16> {
-  using Word = uint32_t;
-  static constexpr Index kDepth = 2;
-
-#if defined(__AVX512BF16__)
-  using Operand = BFloat16;
-
-  template <class Tile>
-  static INLINE void step(Tile& tile, const Operand* x, const Word* w) {
-    tile.add(
-        [=](int r) { return Vec(read<Word>(x + r * kSliceDepth) + Bits{}); },
-        [=](int v) { return read<Vec>(w + v * kLanes); },
-        [](Vec a, Vec b, Vec c) -> Vec { return _mm512_dpbf16_ps(c, __m512bh(a), __m512bh(b)); });
-  }
-#else
-  using Operand = float;
-
-  template <class Tile>
-  static INLINE void step(Tile& tile, const Operand* x, const Word* w) {
-    tile.add(x, kSliceDepth, [=](int v) { return Vec(read<Bits>(w + v * kLanes) << 16); });
-    asm("" : "+r"(w));  // load the words again, as no register is free to keep them
-    tile.add(x + 1, kSliceDepth, [=](int v) { return Vec(read<Bits>(w + v * kLanes) & ~0xFFFFu); });
-  }
-#endif
-};
-
-// The operand is [num_slices, num_rows, kSliceDepth], so tiles read it as one stream.
-inline void prepare(const Product& p, const Band& band) {
-  with_type(p.weight.format, [&](auto type) {
-    Index size = p.weight.in_features, slice_size = band.num_rows * kSliceDepth;
-    for (Index r = 0; r < band.num_rows; ++r) {
-      auto* row =
-          static_cast<typename Dot<decltype(type)>::Operand*>(band.operand) + r * kSliceDepth;
-      each_normalized(p.norm, p.input + (band.first_row + r) * size, size, [=](size_t i, Vec y) {
-        store(row + i / kSliceDepth * slice_size + i % kSliceDepth, y);
-      });
-    }
-  });
-}
-
-// Weights to fetch ahead of their use: `stride` more bytes for each step of a tile.
-struct Lookahead {
-  uintptr_t address;
-  Index stride;
-};
-
-// Adds one slice of a panel to `totals`, which is [Rows, kPanelWidth].
-template <class D, int Rows>
-void multiply_slice(const typename D::Operand* x, const typename D::Word* w, Index num_steps,
-                    Lookahead ahead, bool is_first, float* totals) {
-  constexpr int kVecs = min(Rows == 1 ? 8 : tile_vecs(Rows), kPanelWidth / kLanes);
-  constexpr Index kStepBytes = kPanelWidth * sizeof *w;
-  for (Index column = 0; column < kPanelWidth; column += kVecs * kLanes) {
-    Tile<Rows, kVecs> tile;
-    for (Index s = 0; s < num_steps; ++s) {
-      UNROLLED
-      for (Index byte = 0; Rows == kTileRows && byte < kStepBytes; byte += 64) {
-        __builtin_prefetch(reinterpret_cast<void*>(ahead.address + s * ahead.stride + byte), 0, 2);
-      }
-      D::step(tile, x + s * D::kDepth, w + s * kPanelWidth + column);
-    }
-    tile.each([&](int r, int v) {
-      float* total = totals + r * kPanelWidth + column + v * kLanes;
-      store(total, is_first ? tile.sums[r][v] : load(total) + tile.sums[r][v]);
-    });
-  }
-}
-
-INLINE Index results_per_panel(const Panels& weight) { return kPanelWidth >> weight.is_gated; }
-
-// A panel's results lie a row apart, a stride that the hardware does not follow.
-INLINE void fetch_results(const Product& p, Index first_row, Index num_rows, Index panel) {
-  Index span = results_per_panel(p.weight);
-  for (Index row = first_row; row < first_row + num_rows; ++row) {
-    const float* results = p.output + row * p.weight.width + panel * span;
-    for (Index i = 0; i < span; i += 16) __builtin_prefetch(results + i, 0, 2);
+inline void prepare(const Product& p, const Band& band, Index r) {
+  Format format = p.weight.format;
+  if (!has_blocks(format)) {
+    with_type(format, [&](auto type) { prepare_dense<Dot<decltype(type)>>(p, band, r); });
+  } else if (p.quantizes_input) {
+    with_blocks(format, [&](auto blocks) { prepare_blocks<decltype(blocks)>(p, band, r); });
+  } else {
+    prepare_dense<Dot<float>>(p, band, r);
   }
 }
 
@@ -110,7 +27,7 @@ inline void finish_panel(const Product p, const Band band, Index panel, const fl
     Vec value_bias = p.bias && p.weight.is_gated ? load(p.bias + width + column, count) : Vec{};
     for (Index r = 0; r < band.num_rows; ++r) {
       const float* total = totals + r * kPanelWidth + lane;
-      Index at = (band.first_row + r) * width + column;
+      Index at = (band.first_row + r) * p.stride + column;
       Vec y = activate(p.activation, load(total) + bias);
       if (p.weight.is_gated) y *= load(total + span) + value_bias;
       if (p.residual) y += load(p.residual + at, count);
@@ -121,53 +38,31 @@ inline void finish_panel(const Product p, const Band band, Index panel, const fl
 
 inline void multiply(const Product& p, const Band& band, Index panel) {
   alignas(64) float totals[kMaxBandRows * kPanelWidth];
-  with_type(p.weight.format, [&](auto type) {
-    using D = Dot<decltype(type)>;
-    auto* x = static_cast<const typename D::Operand*>(band.operand);
-    auto* w =
-        reinterpret_cast<const typename D::Word*>(p.weight.data + panel * p.weight.panel_bytes);
-    constexpr Index kStepBytes = kPanelWidth * sizeof *w;
-    // The full tiles of a slice take turns to fetch the next, so memory streams at an even pace.
-    // Fewer rows read one plain stream, which the hardware fetches better by itself.
-    Index num_tiles = max(band.num_rows / kTileRows, 1);
-    Index stride = (kStepBytes + num_tiles - 1) / num_tiles;
-    constexpr Index kSliceBytes = kSliceDepth / D::kDepth * kStepBytes;
-
-    for (Index k = 0; k < p.weight.in_features; k += kSliceDepth) {
-      Index num_steps = (min(kSliceDepth, p.weight.in_features - k) + D::kDepth - 1) / D::kDepth;
-      Lookahead ahead = {reinterpret_cast<uintptr_t>(w) + kSliceBytes, stride};
-      for (Index r = 0; r < band.num_rows; r += kTileRows) {
-        with_tile_rows(band.num_rows - r, [&](auto rows) {
-          if (k == 0) fetch_results(p, band.first_row + r, rows.value, panel);
-          multiply_slice<D, rows.value>(x + r * kSliceDepth, w, num_steps, ahead, k == 0,
-                                        totals + r * kPanelWidth);
-        });
-        ahead.address += num_steps * stride;
-      }
-      x += band.num_rows * kSliceDepth;
-      w += num_steps * kPanelWidth;
-    }
-  });
+  Format format = p.weight.format;
+  if (!has_blocks(format)) {
+    with_type(format, [&](auto t) { multiply_dense<Dot<decltype(t)>>(p, band, panel, totals); });
+  } else if (p.quantizes_input) {
+    with_blocks(format, [&](auto b) { multiply_blocks<decltype(b)>(p, band, panel, totals); });
+  } else {
+    with_blocks(format, [&](auto b) { multiply_dequantized<decltype(b)>(p, band, panel, totals); });
+  }
   finish_panel(p, band, panel, totals);
 }
 
 // Reads a row back out of its panel, so that tied embeddings need no second copy.
 inline void embed(const Panels& table, Index token_id, float* output) {
-  with_type(table.format, [&](auto type) {
-    using T = decltype(type);
-    constexpr Index kDepth = Dot<T>::kDepth;
-    auto* panel =
-        reinterpret_cast<const T*>(table.data + token_id / kPanelWidth * table.panel_bytes);
-    const T* row = panel + token_id % kPanelWidth * kDepth;
-    for (Index k = 0; k < table.in_features; k += kLanes) {
-      T lanes[kLanes] = {};
-      Index count = min(kLanes, table.in_features - k);
-      for (Index i = 0; i < count; ++i) {
-        lanes[i] = row[(k + i) / kDepth * kDepth * kPanelWidth + i % kDepth];
-      }
-      store(output + k, load(lanes), count);
-    }
-  });
+  if (has_blocks(table.format)) {
+    with_blocks(table.format, [&](auto b) { embed_blocks<decltype(b)>(table, token_id, output); });
+  } else {
+    with_type(table.format, [&](auto t) { embed_dense<decltype(t)>(table, token_id, output); });
+  }
+}
+
+inline void gate(Activation activation, const float* input, Index width, float* output) {
+  for (Index i = 0; i < width; i += kLanes) {
+    Vec gates = load(input + i, width - i), values = load(input + width + i, width - i);
+    store(output + i, activate(activation, gates) * values, width - i);
+  }
 }
 
 }  // namespace ferrule::FERRULE_ISA

@@ -12,12 +12,12 @@ namespace ferrule::FERRULE_ISA {
 // Few rows take wider tiles, to have enough chains in flight.
 constexpr int tile_vecs(int rows) { return 2 * rows <= kTileRows ? 4 : 2; }
 
-template <int Rows, int Vecs>
+template <int Rows, int Vecs, class V = Vec>
 struct Tile {
-  Vec sums[Rows][Vecs];
+  V sums[Rows][Vecs];
 
   INLINE Tile() {
-    each([&](int r, int v) { sums[r][v] = Vec{}; });
+    each([&](int r, int v) { sums[r][v] = V{}; });
   }
 
   template <class Body>
@@ -29,17 +29,22 @@ struct Tile {
     }
   }
 
-  // sums[r][v] = combine(left(r), right(v), sums[r][v])
+  // sums[r][v] = combine(left(r), right(v), sums[r][v]). The shorter side waits in registers.
   template <class Left, class Right, class Combine>
   INLINE void add(Left left, Right right, Combine combine) {
-    Vec columns[Vecs];
+    constexpr bool kHoldsRows = Rows < Vecs;
+    constexpr int kNumHeld = min(Rows, Vecs), kNumPassing = max(Rows, Vecs);
+    V held[kNumHeld];
     UNROLLED
-    for (int v = 0; v < Vecs; ++v) columns[v] = right(v);
+    for (int i = 0; i < kNumHeld; ++i) held[i] = kHoldsRows ? left(i) : right(i);
     UNROLLED
-    for (int r = 0; r < Rows; ++r) {
-      Vec row = left(r);
+    for (int j = 0; j < kNumPassing; ++j) {
+      V passing = kHoldsRows ? right(j) : left(j);
       UNROLLED
-      for (int v = 0; v < Vecs; ++v) sums[r][v] = combine(row, columns[v], sums[r][v]);
+      for (int i = 0; i < kNumHeld; ++i) {
+        V& sum = kHoldsRows ? sums[i][j] : sums[j][i];
+        sum = kHoldsRows ? combine(held[i], passing, sum) : combine(passing, held[i], sum);
+      }
     }
   }
 
@@ -55,6 +60,13 @@ template <int N>
 struct Count {
   static constexpr int value = N;
 };
+
+// Calls `body` with each `Count` below N.
+template <int N, class Body>
+INLINE void repeat(Body body) {
+  if constexpr (N > 1) repeat<N - 1>(body);
+  body(Count<N - 1>{});
+}
 
 // Calls `body` with `min(rows, kTileRows)` as a `Count`.
 template <int Rows = kTileRows, class Body>

@@ -6,11 +6,15 @@
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
+#elif defined(__SSE2__)
+#include <emmintrin.h>
 #endif
 
 #include "api.h"
 
 #define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // for a lambda
+#define NOINLINE __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
 namespace ferrule::FERRULE_ISA {
@@ -24,9 +28,19 @@ constexpr int kLanes = 8, kTileRows = 6;
 constexpr int kLanes = 4, kTileRows = 6;
 #endif
 
+// A tile of integer sums, which needs more registers beside it.
+#if defined(__AVX512F__)
+constexpr int kBlockTileRows = 8, kBlockTileSums = 16;
+#elif defined(__aarch64__)
+constexpr int kBlockTileRows = 4, kBlockTileSums = 16;
+#else
+constexpr int kBlockTileRows = 4, kBlockTileSums = 8;
+#endif
+
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Halves __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
 
 enum class Float16 : uint16_t {};
@@ -117,6 +131,24 @@ INLINE Shorts to_float16(Vec x) {
 #endif
 #endif
 
+// The same arithmetic as `fma`, for a sum that does not stay in a register.
+INLINE Vec fma_once(Vec a, Vec b, Vec c) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return fma(a, b, c);
+#endif
+}
+
+// As a float, because that broadcast takes no vector unit on any x86 core.
+INLINE Bits broadcast(const uint32_t* word) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return Bits(_mm256_set1_ps(read<float>(word)));
+#else
+  return Bits{} + *word;
+#endif
+}
+
 INLINE Shorts to_bfloat16(Vec x) {
 #if defined(__AVX512BF16__)
   return Shorts(_mm512_cvtneps_pbh(x));
@@ -153,14 +185,22 @@ INLINE void store(T* target, Vec x, Index count) {
   for (Index i = 0; i < count; ++i) target[i] = lanes[i];
 }
 
-template <class Combine>
-INLINE float reduce(Vec x, Combine combine) {
-  typedef float Quad __attribute__((vector_size(16)));
+// Combines every fourth lane.
+template <class V, class Combine>
+INLINE auto fold(V x, Combine combine) {
+  typedef decltype(+x[0]) Quad __attribute__((vector_size(16)));
   Quad quads[kLanes / 4];
   write(quads, x);
   UNROLLED
   for (int i = 1; i < kLanes / 4; ++i) quads[0] = combine(quads[0], quads[i]);
-  return combine(combine(quads[0][0], quads[0][2]), combine(quads[0][1], quads[0][3]));
+  return quads[0];
+}
+
+template <class V, class Combine>
+INLINE auto reduce(V x, Combine combine) {
+  auto quad = fold(x, combine);
+  quad = combine(quad, decltype(quad){quad[2], quad[3], quad[0], quad[1]});
+  return combine(quad, decltype(quad){quad[1], quad[0], quad[3], quad[2]})[0];
 }
 
 INLINE float sum_of(Vec x) {
@@ -171,17 +211,12 @@ INLINE float max_of(Vec x) {
   return reduce(x, [](auto a, auto b) { return a > b ? a : b; });
 }
 
-// Calls `body` with a value of the type that `format` names.
+// Calls `body` with a value of the floating-point type that `format` names.
 template <class Body>
 INLINE void with_type(Format format, Body body) {
-  switch (format) {
-    case Format::float32:
-      return body(float{});
-    case Format::float16:
-      return body(Float16{});
-    case Format::bfloat16:
-      return body(BFloat16{});
-  }
+  if (format == Format::float32) return body(float{});
+  if (format == Format::float16) return body(Float16{});
+  if (format == Format::bfloat16) return body(BFloat16{});
 }
 
 }  // namespace ferrule::FERRULE_ISA

@@ -7,6 +7,7 @@ from ferrule.backend import (
     Attention,
     Backend,
     Block,
+    Collectives,
     Decoder,
     Memory,
     Options,
@@ -21,22 +22,34 @@ from .attention import CpuAttention
 from .builder import Packer
 from .memory import CpuMemory
 from .sampler import CpuSampler
-from .support import can_attend, is_supported
+from .support import WEIGHT_FORMATS, can_attend, is_supported
 from .transfers import CpuTransfers
 
 logger = logging.getLogger("ferrule.cpu")
 
 
+class CpuCollectives(Collectives):
+    sums_in_rank_order = True  # as logits here never depend on the batch
+
+
 class CpuBackend(Backend):
     device = torch.device("cpu")
-    features = frozenset({"sliding_window", "soft_cap", "deterministic"})
+    weight_formats = WEIGHT_FORMATS
+    features = frozenset({"sliding_window", "soft_cap", "deterministic", "images", "parallel"})
     block_sizes = (16, 32, 64, 128)
+    option_names = frozenset({"quantize_activations"})
     max_num_batched_tokens = 4096
     max_num_seqs = 256
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self._machine = _native.Machine(host.instruction_set(), host.num_threads())
+        quantize = options.backend_options.get("quantize_activations", True)
+        if not isinstance(quantize, bool):
+            raise ValueError(
+                f"backend_options: quantize_activations must be true or false, not {quantize!r}"
+            )
+        num_threads = host.num_threads(options.placement.num_local_workers)
+        self._machine = _native.Machine(host.instruction_set(), num_threads, quantize)
         self._packer = Packer(self._machine)
         self._can_attend = True
         self._step_bytes: int | None = None
@@ -71,6 +84,9 @@ class CpuBackend(Backend):
 
     def transfers(self, setup: Setup) -> Transfers:
         return CpuTransfers(setup)
+
+    def collectives(self, setup: Setup) -> Collectives:
+        return CpuCollectives(setup)
 
     def close(self) -> None:
         self._machine.close()

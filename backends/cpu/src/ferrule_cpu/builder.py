@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ferrule.backend import Weight
+from ferrule.backend import JoinedLinear, Weight
 
 from . import _native
 from .attention import add_attention
@@ -35,7 +35,8 @@ class Packer:
         weight, matrices = module.weight, self._matrices[gated]
         del module.weight
         if weight not in matrices:
-            matrices[weight] = _native.Matrix(self.machine, weight.data, gated)
+            blocks = None if weight.format == "dense" else _native.BlockFormat[weight.format]
+            matrices[weight] = _native.Matrix(self.machine, weight.data, gated, blocks)
             self._untrimmed_bytes += weight.data.nbytes
         return matrices[weight]
 
@@ -87,11 +88,12 @@ class Builder:
         gated: bool = False,
         residual: int | None = None,
     ) -> None:
+        parts = list(linear.parts) if isinstance(linear, JoinedLinear) else [linear]
         self.program.product(
-            self._packer.take(linear, gated=gated),
+            [self._packer.take(part, gated=gated) for part in parts],
             source,
             target,
-            bias=None if linear.bias is None else _floats(linear.bias),
+            bias=_joined_bias(parts),
             norm=None if norm is None else _norm(norm),
             activation=_native.Activation[activation],
             residual=residual,
@@ -115,7 +117,14 @@ class Builder:
 
     def _expand(self, mlp: Part, source: int, norm: Part = None) -> int:
         inner, spec = self._buffer("wide", mlp.down.spec.in_features), mlp.spec
-        self.linear(mlp.up, source, inner, norm=norm, activation=spec.activation, gated=spec.gated)
+        if spec.gated and isinstance(mlp.up, JoinedLinear):  # a panel holds only one format
+            both = self._buffer("gates and values", mlp.up.spec.out_features)
+            self.linear(mlp.up, source, both, norm=norm)
+            self.program.gate(_native.Activation[spec.activation], both, inner)
+        else:
+            self.linear(
+                mlp.up, source, inner, norm=norm, activation=spec.activation, gated=spec.gated
+            )
         return inner
 
     def _select(self, source: int, role: str, width: int) -> int:
@@ -134,6 +143,19 @@ class Builder:
 def _norm(norm: Part) -> _native.Norm:
     bias = None if norm.bias is None else _floats(norm.bias)
     return _native.Norm(_floats(norm.weight), bias, norm.spec.eps, norm.spec.kind == "layer")
+
+
+def _joined_bias(parts: list[Part]) -> NDArray[np.float32] | None:
+    if all(part.bias is None for part in parts):
+        return None
+    return np.concatenate(
+        [
+            np.zeros(part.spec.out_features, np.float32)
+            if part.bias is None
+            else _floats(part.bias)
+            for part in parts
+        ]
+    )
 
 
 def _floats(tensor: Tensor) -> NDArray[np.float32]:

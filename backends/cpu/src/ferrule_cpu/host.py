@@ -24,11 +24,11 @@ def instruction_set() -> str:
     return isa
 
 
-def num_threads() -> int:
-    """One for each core that the process may use, within its quota of CPU time."""
+def num_threads(num_workers: int = 1) -> int:
+    """One for each core that the process may use, within its quota, shared among the workers."""
     wanted = os.environ.get("FERRULE_CPU_THREADS")
     if not wanted:
-        return max(1, int(min(_num_cores(), cgroups.cpu_quota())))
+        return max(1, int(min(_num_cores(), cgroups.cpu_quota())) // num_workers)
     if not wanted.isdecimal() or not 1 <= int(wanted) <= _MAX_THREADS:
         raise ValueError(
             f"FERRULE_CPU_THREADS={wanted!r} is not a whole number from 1 to {_MAX_THREADS}; "

@@ -24,7 +24,9 @@ class CpuMemory(Memory):
         self._step_bytes = step_bytes
 
     def free_bytes(self) -> int:
-        return int(host.available_bytes() * self.setup.options.memory_utilization)
+        options = self.setup.options
+        available = host.available_bytes() / options.placement.num_local_workers
+        return int(available * options.memory_utilization)
 
     def peak_bytes(self, run: Callable[[], None]) -> int:
         return super().peak_bytes(run) if self._step_bytes is None else self._step_bytes

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ferrule.backend import MLP, Batch, Block, Decoder, Embedding, Linear, Norm, Setup
+from ferrule.backend import MLP, Batch, Block, Decoder, Embedding, JoinedLinear, Linear, Norm, Setup
 
 from . import _native
 from ._native import INPUT, OUTPUT
@@ -32,7 +32,7 @@ def lower(module: nn.Module, setup: Setup, packer: Packer) -> nn.Module:
             down: Part = module.down
             builder.mlp(module, INPUT, OUTPUT)
             return NativeLayer(builder.program, down.spec.out_features)
-        case Linear():
+        case Linear() | JoinedLinear():
             builder.linear(module, INPUT, OUTPUT)
             return NativeLayer(builder.program, module.spec.out_features)
     return module

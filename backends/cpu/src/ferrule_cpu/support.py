@@ -2,13 +2,25 @@
 
 from torch import nn
 
-from ferrule.backend import MLP, Block, Decoder, Embedding, Linear, Norm, SelfAttention
+from ferrule.backend import (
+    MLP,
+    Block,
+    Decoder,
+    Embedding,
+    JoinedLinear,
+    Linear,
+    Norm,
+    SelfAttention,
+)
 
 from . import _native
+
+WEIGHT_FORMATS = frozenset({"dense", *_native.BlockFormat.__members__})
 
 _FIELDS: dict[type, tuple[str, ...]] = {
     Embedding: ("vocab_size", "hidden_size"),
     Linear: ("in_features", "out_features"),
+    JoinedLinear: ("in_features", "out_features"),
     Norm: ("kind", "size", "eps"),
     MLP: ("activation", "gated"),
     SelfAttention: ("num_heads", "scale", "cache", "rotary"),
@@ -25,7 +37,8 @@ _PARTS: dict[type, dict[str, type]] = {
 
 def is_supported(module: nn.Module, kind: type | None = None) -> bool:
     """Whether it and all its parts are known. A subclass may compute anything, so it is not."""
-    kind = kind or type(module)
+    if kind is None or (kind is Linear and type(module) is JoinedLinear):
+        kind = type(module)
     return (
         type(module) is kind
         and kind in _FIELDS
@@ -46,7 +59,9 @@ def can_attend(layer: SelfAttention) -> bool:
 def _has_known_spec(module: nn.Module) -> bool:
     match module:
         case Embedding() | Linear():
-            is_known = module.weight.format == "dense"
+            is_known = module.weight.format in WEIGHT_FORMATS
+        case JoinedLinear():
+            is_known = all(type(part) is Linear and is_supported(part) for part in module.parts)
         case Norm():
             is_known = module.spec.kind in ("rms", "layer")
         case MLP():
