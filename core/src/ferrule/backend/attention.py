@@ -65,8 +65,7 @@ class Attention:
         and returns [num_tokens, num_heads * head_dim].
 
         If any query is longer than one token, a sequence may read blocks that another fills in
-        this same step: store first. Slots past the end of a context or before a window may hold
-        anything, NaN too.
+        this same step: store first. Slots past the end of a context may hold anything, NaN too.
         """
         spec, plan, cache = layer.spec, batch.plan, batch.caches[layer.index]
         num_kv_heads = spec.cache.num_kv_heads

@@ -43,7 +43,7 @@ class Layout:
     block_tables: Ints
     """[num_groups, num_seqs, width] Any width from the longest context's to the bucket's.
 
-    Entries past a context name some valid block, and those that a window has left the spare one.
+    Entries past a context name some valid block. Those that a window has left repeat a later one.
     """
 
     @property
@@ -54,7 +54,7 @@ class Layout:
         """Sets of sequences that begin with the same blocks, all before their own queries."""
         table = self.block_tables[group]
         num_past_blocks = (self.seq_lens - self.query_lens) // self.block_size
-        is_whole = (self.block_tables[:, :, 0] != SPARE_BLOCK).all(axis=0)
+        is_whole = (self.block_tables[:, :, :1] != self.block_tables[:, :, 1:2]).all(axis=(0, 2))
         candidates = np.flatnonzero(num_past_blocks * is_whole)
         first_blocks = table[candidates, 0]
         blocks, num_readers = np.unique(first_blocks, return_counts=True)

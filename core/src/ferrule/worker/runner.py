@@ -29,6 +29,7 @@ from .images import Images
 from .protocol import LogprobArrays, Step, StepResult
 from .sampling_rows import ALL_STAGES, SamplingRows, as_sampling
 from .split_sampler import LOCAL_STAGES, SplitSampler
+from .windows import repeat_first_seen
 
 
 class Runner:
@@ -49,7 +50,7 @@ class Runner:
         self._embeddings: Tensor | None = None  # images' rows, or what passes between stages
         if self.images or place.num_stages > 1:
             shape = (setup.limits.max_num_tokens, model.hidden_size)
-            self._embeddings = torch.zeros(shape, dtype=setup.dtype, device=setup.device)
+            self._embeddings = self._sampler.zeros(shape, setup.dtype)
         self._sampling_rows = SamplingRows(self._sampler)
         self._caches: list[Tensor] = []
         self._programs: dict[Shape, Program] = {}
@@ -157,7 +158,10 @@ class Runner:
             arrays[".is_embedded"] = np.zeros(bucket.num_tokens, np.int32)
             for span in step.images:
                 arrays[".is_embedded"][span.tokens] = 1
-        return arrays | self.attention.plan(step.layout), stages
+        layout, groups = step.layout, self.setup.cache_groups
+        if any(spec.window for spec in groups):
+            layout = repeat_first_seen(layout, groups)
+        return arrays | self.attention.plan(layout), stages
 
     def _compiled(self, bucket: Shape, stages: SamplingStages) -> Program | None:
         for offered, program in self._light_programs.get(bucket, {}).items():

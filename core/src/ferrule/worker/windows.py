@@ -1,0 +1,22 @@
+"""What a backend sees of the blocks that a window has left behind."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ferrule.backend import CacheSpec, Layout
+
+
+def repeat_first_seen(layout: Layout, groups: Sequence[CacheSpec]) -> Layout:
+    """The engine has freed those blocks, so each entry names a later, whole block of its sequence.
+
+    A kernel that reads them and masks their scores then meets only numbers, as it always did.
+    """
+    past, size = layout.seq_lens - layout.query_lens, layout.block_size
+    tables, columns = layout.block_tables.copy(), np.arange(layout.block_tables.shape[2])
+    for table, spec in zip(tables, groups, strict=True):
+        if spec.window:
+            first = np.minimum((past + 1 - spec.window) // size, past // size - 1)
+            table[:] = np.take_along_axis(table, np.maximum(columns, first[:, None]), axis=1)
+    return replace(layout, block_tables=tables)
