@@ -1,0 +1,86 @@
+// Runs one native operation without Python, for a CPU that only an emulator offers.
+//
+//   driver                                                         lists the instruction sets
+//   driver ISA product FORMAT OUT_FEATURES ROW_BYTES ROWS QUANTIZE  reads a weight, then its input
+//   driver ISA embed FORMAT OUT_FEATURES ROW_BYTES                  reads a table
+//   driver ISA attend FORMAT HEADS KV_HEADS HEAD_DIM TOKENS         reads one sequence's qkv
+//
+// Arrays come from standard input, and the float32 result goes to standard output.
+#include <cstdio>
+#include <numeric>
+
+#include "isa.h"
+#include "ops.h"
+
+using namespace ferrule;
+
+template <class T>
+std::vector<T> read_array(Index size) {
+  std::vector<T> values(size);
+  require(std::fread(values.data(), sizeof(T), size, stdin) == size_t(size), "too little input");
+  return values;
+}
+
+std::vector<int32_t> count_to(Index size) {
+  std::vector<int32_t> values(size);
+  std::iota(values.begin(), values.end(), 0);
+  return values;
+}
+
+int main(int argc, char** argv) {
+  if (argc == 1) {
+    for (const std::string& name : instruction_sets()) std::puts(name.c_str());
+    return 0;
+  }
+  auto number = [&](int i) { return i < argc ? std::stol(argv[i]) : 0; };
+  std::string operation = argv[2];
+  Format format = Format(number(3));
+  auto machine = std::make_shared<Machine>(argv[1], 2, number(7));
+  Program program(machine);
+  auto run = [&](View<float> input, Index num_rows, Index width, const Step& step) {
+    std::vector<float> output(num_rows * width);
+    program.run(input, {output.data(), num_rows, width}, step, false);
+    std::fwrite(output.data(), sizeof(float), output.size(), stdout);
+  };
+
+  if (operation == "attend") {
+    Index num_heads = number(4), num_kv_heads = number(5), head_dim = number(6);
+    Index num_tokens = number(7), num_blocks = ceil_div(num_tokens, kPageTokens);
+    Index width = (num_heads + 2 * num_kv_heads) * head_dim;
+    std::vector<float> qkv = read_array<float>(num_tokens * width);
+    std::vector<float> pages(num_blocks * kPageTokens * 2 * num_kv_heads * head_dim);
+    Cache cache = {pages.data(), format, num_blocks, kPageTokens, num_kv_heads, head_dim};
+    std::vector<int32_t> numbers = count_to(num_tokens);
+    int32_t starts[] = {0, int32_t(num_tokens)};
+    Layout layout = {{numbers.data(), num_tokens},
+                     {starts, 2},
+                     {starts + 1, 1},
+                     {numbers.data(), 1, num_tokens},
+                     {numbers.data(), 1, num_blocks},
+                     {&cache, 1},
+                     nullptr};
+    layout.survey();
+    AttentionLayer layer = {};
+    layer.num_heads = num_heads, layer.num_kv_heads = num_kv_heads, layer.head_dim = head_dim;
+    layer.scale = 0.125f;
+    program.add(attention_op(layer, Program::kInput, Program::kOutput));
+    run({qkv.data(), num_tokens, width}, num_tokens, num_heads * head_dim, {{}, {}, &layout});
+    return 0;
+  }
+
+  Index out_features = number(4), row_bytes = number(5);
+  Matrix weight(*machine, read_array<char>(out_features * row_bytes).data(), format, out_features,
+                row_bytes, false);
+  Index in_features = weight.panels.in_features;
+  if (operation == "embed") {
+    std::vector<int32_t> token_ids = count_to(out_features);
+    program.add(embed_op(weight, Program::kOutput));
+    run({}, out_features, in_features, {{token_ids.data(), out_features}, {}});
+  } else {
+    Index num_rows = number(6);
+    std::vector<float> input = read_array<float>(num_rows * in_features);
+    program.add(product_op({weight}, {}, {}, Activation::none, Program::kInput, std::nullopt,
+                           Program::kOutput));
+    run({input.data(), num_rows, in_features}, num_rows, out_features, {});
+  }
+}

@@ -1,0 +1,104 @@
+"""The Arm kernels, cross-compiled and run under qemu-user. `nox -s arm` runs this."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from ferrule_cpu import _native
+from tests.cpu import blocks
+
+COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
+SOURCES = Path(__file__).parents[2] / "backends/cpu/csrc"
+DENSE_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(900),
+    pytest.mark.skipif(
+        not (shutil.which(COMPILER) and shutil.which(EMULATOR)),
+        reason=f"needs {COMPILER} and {EMULATOR}",
+    ),
+]
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("arm")
+
+    def build(*arguments):
+        flags = ["-std=c++17", "-O2", "-ffp-contract=off", "-fno-math-errno", "-Wall", "-Wextra"]
+        subprocess.run([COMPILER, *flags, "-Werror", *arguments], cwd=folder, check=True)
+
+    for isa, march in [("portable", "armv8-a"), ("neon_dot", "armv8.2-a+dotprod")]:
+        kernels = SOURCES / "kernels/kernels.cpp"
+        build(f"-march={march}", f"-DFERRULE_ISA={isa}", "-c", kernels, "-o", f"{isa}.o")
+    sources = [path for path in SOURCES.glob("*.cpp") if path.name != "module.cpp"]
+    sources += [Path(__file__).with_name("driver.cpp"), "portable.o", "neon_dot.o"]
+    build("-DFERRULE_HAS_neon_dot", f"-I{SOURCES}", *sources, "-static", "-pthread", "-o", "driver")
+
+    def run(cpu, *arguments, arrays=()):
+        command = [EMULATOR, "-cpu", cpu, folder / "driver", *map(str, arguments)]
+        data = b"".join(array.contiguous().view(torch.uint8).numpy().tobytes() for array in arrays)
+        return subprocess.run(command, input=data, stdout=subprocess.PIPE, check=True).stdout
+
+    return run
+
+
+@pytest.fixture(params=[("cortex-a72", "portable"), ("neoverse-n1", "neon_dot")], ids="-".join)
+def native(request, driver):
+    def run(*arguments, arrays):
+        output = driver(*request.param, *arguments, arrays=arrays)
+        return torch.frombuffer(bytearray(output), dtype=torch.float32)
+
+    return run
+
+
+def product(native, code, data, x, quantize=True):
+    sizes = len(data), data[0].nbytes, len(x)
+    return native("product", code, *sizes, int(quantize), arrays=[data, x]).view(len(x), -1)
+
+
+def test_dot_products_are_chosen_only_where_the_cpu_has_them(driver):
+    assert driver("neoverse-n1").split() == [b"neon_dot", b"portable"]
+    assert driver("cortex-a72").split() == [b"portable"]
+
+
+@pytest.mark.parametrize("quantize", [True, False])
+@pytest.mark.parametrize("name", blocks.FACTORS)
+def test_block_products(native, name, quantize):
+    width, code = 768 if name.endswith("_k") else 608, _native.BlockFormat[name].value
+    weight, x = blocks.weight(name, width, 70), blocks.whole_inputs(39, width)
+    together = product(native, code, weight.data, x, quantize)
+    assert_close(together, (x.double() @ blocks.values(weight).double().T).float())
+    for num_rows in (1, 2, 3):
+        alone = product(native, code, weight.data, x[:num_rows], quantize)
+        assert torch.equal(alone, together[:num_rows])
+
+
+@pytest.mark.parametrize("name", blocks.FACTORS)
+def test_block_embeddings(native, name):
+    table = blocks.weight(name, 512, 37)
+    actual = native(
+        "embed", _native.BlockFormat[name].value, *table.data.shape, arrays=[table.data]
+    )
+    assert torch.equal(actual, blocks.values(table).flatten())
+
+
+def test_dense_products(native, dtype):
+    data, x = (torch.randn(70, 515) / 23).to(dtype), torch.randn(39, 515)
+    together = product(native, DENSE_FORMATS[dtype], data, x)
+    assert_close(together, (x.double() @ data.double().T).float())
+    assert torch.equal(product(native, DENSE_FORMATS[dtype], data, x[:1]), together[:1])
+
+
+def test_attention(native, dtype):
+    qkv = torch.randn(270, 5, 40).to(dtype).float()
+    query, key, value = qkv.transpose(0, 1).split([3, 1, 1])
+    expected = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=0.125)
+    actual = native("attend", DENSE_FORMATS[dtype], 3, 1, 40, 270, arrays=[qkv])
+    assert_close(actual, expected.transpose(0, 1).flatten())
