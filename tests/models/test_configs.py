@@ -129,7 +129,7 @@ def rotary_table(folder, model_type, fields, overrides):
     sizes = {"vocab_size": 8, "hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 1}
     config = {"model_type": model_type, "num_attention_heads": 2, **sizes, **fields}
     (folder / "config.json").write_text(json.dumps(config))
-    return find_family(ModelConfig.load(ModelSource(str(folder)), overrides)).rotary.cos_sin(9)
+    return find_family(ModelConfig.load(ModelSource(str(folder)), overrides)).rotaries[0].cos_sin(9)
 
 
 @pytest.mark.parametrize("spelling", ["old", "new"])

@@ -16,6 +16,88 @@ TINY = {
 }
 
 
+def longrope(kind="longrope", num_pairs=16, **more):
+    """With `SWITCH`. The two sets of factors are far enough apart for a mix-up to show."""
+    return {
+        "type": kind,
+        "short_factor": [1 + index / 16 for index in range(num_pairs)],
+        "long_factor": [1.5 + index / 2 for index in range(num_pairs)],
+        **more,
+    }
+
+
+WINDOW = {"sliding_window": 20}
+SWITCH = {"original_max_position_embeddings": 48}
+_PHI = {"pad_token_id": None, "eos_token_id": 2, **SWITCH}
+_GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 24, **WINDOW}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64}
+
+# For each name, a `model_type` and the fields beside `TINY`, spelt as the published models do.
+# A context of 64 tokens passes every window and rope switch.
+TINY_MODELS = {
+    "llama": ("llama", {}),
+    "mistral": ("mistral", WINDOW),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "max_window_layers": 1, **WINDOW}),
+    "qwen3": ("qwen3", {"head_dim": 64, "tie_word_embeddings": True}),
+    "gemma2": ("gemma2", {**_GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}),
+    "gemma3": (
+        "gemma3_text",
+        {
+            **_GEMMA,
+            "num_hidden_layers": 3,
+            "sliding_window_pattern": 3,
+            "rope_theta": 5000.0,
+            "rope_local_base_freq": 100.0,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        },
+    ),
+    "phi3": ("phi3", {**_PHI, **WINDOW, "rope_scaling": longrope()}),
+    "phi4-mini": (
+        "phi3",
+        {
+            **_PHI,
+            "partial_rotary_factor": 0.75,
+            "rope_scaling": longrope(num_pairs=12),
+            "tie_word_embeddings": True,
+        },
+    ),
+    "opt": ("opt", {"ffn_dim": 192}),
+    "opt-350m": ("opt", {"ffn_dim": 192, "do_layer_norm_before": False, "word_embed_proj_dim": 64}),
+    "gpt2": ("gpt2", {"n_inner": 192, "bos_token_id": 1, "eos_token_id": 2}),
+    "gpt_neox": ("gpt_neox", {}),
+    "mixtral": ("mixtral", {**_EXPERTS, **WINDOW}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        {
+            "num_hidden_layers": 3,
+            "mlp_only_layers": [1],
+            "num_experts": 8,
+            "num_experts_per_tok": 3,
+            "moe_intermediate_size": 64,
+            "norm_topk_prob": True,
+        },
+    ),
+    "phimoe": (
+        "phimoe",
+        {
+            **_EXPERTS,
+            **SWITCH,
+            "attention_bias": True,
+            "lm_head_bias": True,
+            "router_jitter_noise": 0.2,
+            "rope_theta": 10_000.0,
+            "rope_scaling": longrope(short_mscale=1.1, long_mscale=1.3, **SWITCH),
+        },
+    ),
+}
+
+
+def save_tiny(folder, name, **fields):
+    """One of `TINY_MODELS`, with `fields` changed."""
+    model_type, own = TINY_MODELS[name]
+    return save_random_model(folder, model_type, **own | fields)
+
+
 def save_quick_llama(folder):
     """The conformance suite's Llama, for tests that should not wait for transformers to import."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -27,7 +109,7 @@ def save_random_model(folder, model_type, *, made_on="cpu", saved_as=torch.float
     """A model that transformers built. Its config.json has `fields` spelt exactly as given."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    grouped = {} if model_type == "gpt_neox" else {"num_key_value_heads": 2}
+    grouped = {} if model_type in ("gpt_neox", "gpt2", "opt") else {"num_key_value_heads": 2}
     config = json.dumps({"model_type": model_type, **TINY, **grouped, **fields})
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(config)

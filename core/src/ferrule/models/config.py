@@ -11,6 +11,9 @@ from ferrule.weights.source import ModelSource
 
 logger = logging.getLogger(__name__)
 
+_PARTS = ("text_config", "vision_config")
+_SHARED = ("dtype", "torch_dtype", "quantization_config", "tie_word_embeddings")
+
 ROPE_UNSCALED = ("rope_theta", "partial_rotary_factor")
 _ROPE_NESTED = ("rope_parameters", "rope_scaling")
 _ROPE_FLAT = {
@@ -33,7 +36,7 @@ class ModelChoices:
 
 
 class ModelConfig:
-    """Checked access to the fields. A null counts as absent, and is listed in `nulls`."""
+    """Checked access to the fields. A null counts as absent, but takes no family's default."""
 
     def __init__(
         self, name: str, fields: Mapping[str, Any], choices: "ModelChoices | None" = None
@@ -57,8 +60,24 @@ class ModelConfig:
         for key in overrides.keys() - fields.keys():
             for meant in get_close_matches(str(key), fields, n=1, cutoff=0.9):
                 logger.warning("hf_overrides has the new key %r; did you mean %r?", key, meant)
-        fields = {**fields, **overrides, **_overridden_rope(fields, overrides)}
+        fields = _overridden(fields, overrides)
         return cls(source.name, fields, replace(choices or ModelChoices(), source=source))
+
+    def replace(self, **fields: Any) -> "ModelConfig":
+        return ModelConfig(
+            self.name, dict.fromkeys(self.nulls) | self.fields | fields, self.choices
+        )
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "ModelConfig":
+        given = self.fields.keys() | self.nulls
+        return self.replace(**{key: defaults[key] for key in defaults.keys() - given})
+
+    def nested(self, key: str) -> "ModelConfig":
+        """A part's own config, with the fields that speak for the whole checkpoint."""
+        if not isinstance(part := self.get(key), dict):
+            raise self.error(f"{key}={part!r}, which must be an object")
+        shared = {name: self.fields[name] for name in _SHARED if name in self.fields}
+        return ModelConfig(self.name, part | shared, self.choices)
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.fields.get(key, default)
@@ -87,8 +106,45 @@ class ModelConfig:
             raise self.error(f"{key}={value!r}, but Ferrule supports only {', '.join(choices)}")
         return choices[value]
 
+    def require(self, **supported: Any) -> None:
+        """Refuses a field that is present with any other value."""
+        for key, value in supported.items():
+            if self.get(key, value) != value:
+                raise self.error(
+                    f"{key}={self.get(key)!r}, but this family supports only {key}={value!r}"
+                )
+
     def error(self, problem: str) -> ValueError:
         return ValueError(f"the config of {self.name!r} has {problem}")
+
+
+def _overridden(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """An override of a part's config changes the fields that it names, and keeps the others."""
+    parts = {
+        key: _overridden(saved[key], overrides[key])
+        for key in _PARTS
+        if isinstance(saved.get(key), dict) and isinstance(overrides.get(key), dict)
+    }
+    rope = saved.get("rope_parameters")
+    if isinstance(rope, dict) and any(isinstance(each, dict) for each in rope.values()):
+        return {**saved, **overrides, **parts, **_overridden_rope_by_type(rope, overrides)}
+    return {**saved, **overrides, **parts, **_overridden_rope(saved, overrides)}
+
+
+def _overridden_rope_by_type(
+    saved: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> dict[str, Any]:
+    """With rope settings for each type of layer, an override that names none is the full ones'."""
+    given = overrides.get("rope_parameters")
+    if isinstance(given, dict) and any(isinstance(each, dict) for each in given.values()):
+        changes = {kind: {"rope_parameters": each} for kind, each in given.items()}
+    else:
+        local = {"rope_theta": overrides.get("rope_local_base_freq")}
+        changes = {"full_attention": dict(overrides), "sliding_attention": local}
+    rope = dict(saved)
+    for kind, change in changes.items():
+        rope[kind] = _overridden({"rope_parameters": saved.get(kind)}, change)["rope_parameters"]
+    return {"rope_parameters": rope}
 
 
 def _overridden_rope(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from torch import Tensor, nn
 
@@ -46,13 +46,15 @@ class Family(ABC):
     rotaries: Sequence[Rotary] = ()
     """One for each layer, or none at all."""
     max_positions: int
+    defaults: ClassVar[dict[str, Any]] = {}
+    """For the fields that a config leaves out. `self.config` has them filled in."""
     leftovers = r".*\.rotary_emb\.inv_freq"
     """Matches the buffers that old checkpoints hold beside the weights."""
     can_be_split = True
     """Whether `build` makes all of the model with the `Loader`, which shards what it makes."""
 
     def __init__(self, config: ModelConfig) -> None:
-        self.config = config
+        self.config = config.with_defaults(self.defaults)
         self.is_fp8 = is_fp8_checkpoint(config)
 
     @abstractmethod

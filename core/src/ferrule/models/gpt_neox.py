@@ -24,13 +24,14 @@ class GPTNeoX(Family):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
+        config.require(is_causal=True, per_layer_config={})
         hidden_size, num_heads = config.size("hidden_size"), config.size("num_attention_heads")
         self.spec = DecoderSpec(vocab_size=config.size("vocab_size"), hidden_size=hidden_size)
         if hidden_size % num_heads:
             raise config.error(f"hidden_size={hidden_size}, no multiple of {num_heads} heads")
         head_dim = hidden_size // num_heads
 
-        self.rotary = Rotary(
+        rotary = Rotary(
             config,
             head_dim=head_dim,
             theta=config.number("rotary_emb_base", 10_000),
@@ -41,11 +42,11 @@ class GPTNeoX(Family):
             num_heads=num_heads,
             scale=head_dim**-0.5,
             cache=CacheSpec(num_kv_heads=num_heads, head_dim=head_dim),
-            rotary=self.rotary.spec,
+            rotary=rotary.spec,
         )
         self.attention = [attention] * config.size("num_hidden_layers")
-        self.rotaries = [self.rotary] * len(self.attention)
-        self.max_positions = self.rotary.max_positions
+        self.rotaries = [rotary] * len(self.attention)
+        self.max_positions = rotary.max_positions
         eps = config.number("layer_norm_eps", 1e-5)
         self.norm = NormSpec(kind="layer", size=hidden_size, eps=eps)
         self.block = BlockSpec(parallel_residual=config.flag("use_parallel_residual", True))
@@ -55,7 +56,7 @@ class GPTNeoX(Family):
 
     def build(self, load: Loader) -> Decoder:
         embedding = load.matrix("gpt_neox.embed_in", self.spec.vocab_size, self.spec.hidden_size)
-        head = "lm_head" if "lm_head.weight" in load.checkpoint else "embed_out"
+        head = load.find(["embed_out", "lm_head"], ".weight")
         return load.decoder(
             embedding=embedding,
             block=partial(self._block, load),

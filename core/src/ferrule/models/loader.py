@@ -64,6 +64,10 @@ class Loader:
         self._foreign = Converter(replace(setup, device=torch.device("meta")), formats)
         self._tables: dict[Rotary, Tensor] = {}
 
+    def find(self, starts: Sequence[str], end: str) -> str:
+        """Which of `starts` makes a tensor's name with `end`. The first, if none does."""
+        return next((start for start in starts if start + end in self.checkpoint), starts[0])
+
     def tensor(self, name: str, *shape: int) -> Tensor:
         """Whole, on the device and in the model's dtype."""
         return self._convert.tensor(self.checkpoint.take(name, *shape))
@@ -78,6 +82,11 @@ class Loader:
             weight = self.checkpoint.take_matrix(f"{name}.weight", num_rows, width)
         offsets = self.checkpoint.take(f"{name}.bias", num_rows) if bias else None
         return Matrix(name, width, weight, offsets)
+
+    def matrices(self, name: str, count: int, num_rows: int, width: int) -> list[Matrix]:
+        """Those that are stacked in the one tensor `name`."""
+        stack = self.checkpoint.take(name, count, num_rows, width)
+        return [Matrix(f"{name}[{i}]", width, Weight(data)) for i, data in enumerate(stack)]
 
     def head(self, name: str, embedding: Matrix, *, tied: bool, bias: bool = False) -> Matrix:
         """A head that the checkpoint holds is used even if the config ties it, as it may differ."""

@@ -41,8 +41,10 @@ class Rotary:
             raise config.error(f"rope parameters {rope.fields}: need theta > 1 and factor > 0")
         self.spec = RotarySpec(dim=dim)
         self.max_positions = max_positions
-        self._gain = 1.0
+        self.switch: int | None = None
+        self._gain = self._long_gain = 1.0
         self._frequencies = 1 / rope.number("rope_theta") ** (torch.arange(0, dim, 2).float() / dim)
+        self._long_frequencies = self._frequencies
         scalings: dict[str, Callable[[ModelConfig], None]] = {
             "default": lambda _: None,
             # Dynamic scaling starts past max_position_embeddings. From there on a key's angle
@@ -51,17 +53,58 @@ class Rotary:
             "linear": self._linear,
             "llama3": self._llama3,
             "yarn": self._yarn,
+            "longrope": self._longrope,
+            "su": self._longrope,
+            "divisors": self._divisors,
         }
-        rope.choice("rope_type", scalings)(rope)
+        scale = rope.choice("rope_type", scalings)
+        outer, inner = config.get(_ORIGINAL), rope.get(_ORIGINAL)
+        if scale in (self._llama3, self._yarn, self._longrope) and outer not in (None, inner):
+            raise config.error(
+                f"{_ORIGINAL}={outer}, and {inner} in its rope parameters; make the two agree"
+            )
+        scale(rope)
+
+    @classmethod
+    def from_config(cls, config: ModelConfig, head_dim: int) -> "Rotary":
+        """For a config whose fields are named as Llama's."""
+        return cls(
+            config,
+            head_dim=head_dim,
+            theta=config.number("rope_theta", 10_000),
+            share=config.number("partial_rotary_factor", 1.0),
+            max_positions=config.size("max_position_embeddings", 2048),
+        )
 
     def switch_within(self, num_positions: int) -> int | None:
         """The length past which a sequence takes other angles, if one can get there."""
-        return None
+        return self.switch if self.switch and self.switch < num_positions else None
 
     def cos_sin(self, num_positions: int) -> Tensor:
         """With a switch, that many rows for short sequences come before those for long ones."""
-        angles = torch.outer(torch.arange(num_positions).float(), self._frequencies)
-        return torch.cat((angles.cos(), angles.sin()), dim=1) * self._gain
+        table = _table(num_positions, self._frequencies) * self._gain
+        if not self.switch_within(num_positions):
+            return table
+        return torch.cat((table, _table(num_positions, self._long_frequencies) * self._long_gain))
+
+    def _divided(self, rope: ModelConfig, key: str) -> Tensor:
+        divisors, count = rope.get(key), len(self._frequencies)
+        is_whole = isinstance(divisors, list) and len(divisors) == count
+        if not is_whole or not all(type(x) in (int, float) and 0 < x < math.inf for x in divisors):
+            raise rope.error(f"{key}={divisors!r}, which must list {count} numbers above 0")
+        return self._frequencies / torch.tensor(divisors, dtype=torch.float32)
+
+    def _divisors(self, rope: ModelConfig) -> None:
+        self._frequencies = self._divided(rope, "divisors")
+
+    def _longrope(self, rope: ModelConfig) -> None:
+        self.switch = rope.size(_ORIGINAL)
+        self._long_frequencies = self._divided(rope, "long_factor")
+        self._frequencies = self._divided(rope, "short_factor")
+        factor = max(rope.number("factor", self.max_positions / self.switch), 1)
+        gain = rope.number("attention_factor", (1 + math.log(factor, max(self.switch, 2))) ** 0.5)
+        self._gain = rope.number("short_mscale", gain)
+        self._long_gain = rope.number("long_mscale", gain)
 
     def _slow_down(self, factor: float, extent: Tensor) -> None:
         """Divide each frequency by `factor` where `extent` is 1, not at 0, and blend between."""
@@ -77,6 +120,8 @@ class Rotary:
         self._slow_down(rope.number("factor"), (many - turns) / (many - few))
 
     def _yarn(self, rope: ModelConfig) -> None:
+        if rope.get("long_factor"):  # early Phi-3, whose own code and transformers differ on it
+            raise rope.error("rope_type='yarn' with a long_factor; if it is longrope, call it so")
         original = rope.size(_ORIGINAL)
         factor, dim = rope.number("factor", self.max_positions / original), self.spec.dim
 
@@ -97,3 +142,8 @@ class Rotary:
         default_gain = gain(above) / gain(below) if above and below else gain(1)
         self._gain = rope.number("attention_factor", default_gain)
         self.max_positions = max(self.max_positions, int(original * factor))
+
+
+def _table(num_positions: int, frequencies: Tensor) -> Tensor:
+    angles = torch.outer(torch.arange(num_positions).float(), frequencies)
+    return torch.cat((angles.cos(), angles.sin()), dim=1)

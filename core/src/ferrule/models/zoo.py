@@ -1,13 +1,75 @@
-"""From a config to its family."""
+"""From a config to its family. Only that family's module is imported."""
+
+from __future__ import annotations
+
+import pkgutil
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from .config import ModelConfig
-from .family import Family
-from .gpt_neox import GPTNeoX
-from .llama import Llama
-from .qwen2 import Qwen2
+from .plugin import installed_families
 
-_FAMILIES: dict[str, type[Family]] = {"gpt_neox": GPTNeoX, "llama": Llama, "qwen2": Qwen2}
+if TYPE_CHECKING:
+    from .family import Family
+
+FAMILIES = {
+    "gemma2": "gemma2:Gemma2",
+    "gemma3": "gemma3:Gemma3WithoutTower",
+    "gemma3_text": "gemma3:Gemma3",
+    "gpt2": "gpt2:GPT2",
+    "gpt_neox": "gpt_neox:GPTNeoX",
+    "idefics3": "idefics3:Idefics3",
+    "llama": "llama:Llama",
+    "mistral": "mistral:Mistral",
+    "mixtral": "mixtral:Mixtral",
+    "opt": "opt:OPT",
+    "phi3": "phi3:Phi3",
+    "phi3_v": "phi3_v:Phi3V",
+    "phimoe": "phimoe:PhiMoE",
+    "qwen2": "qwen2:Qwen2",
+    "qwen3": "qwen3:Qwen3",
+    "qwen3_moe": "qwen3_moe:Qwen3MoE",
+}
+_FOREIGN = f"{__package__}.foreign.family:Foreign"
 
 
 def find_family(config: ModelConfig) -> Family:
-    return config.choice("model_type", _FAMILIES)(config)
+    family: Family = pkgutil.resolve_name(_locate(config))(config)
+    if config.choices.disable_sliding_window:
+        _drop_windows(family)
+    return family
+
+
+def _locate(config: ModelConfig) -> str:
+    model_type, model_impl = config.get("model_type"), config.choices.model_impl
+    if not isinstance(model_type, str):
+        raise config.error(f"model_type={model_type!r}, which must name a family, such as 'llama'")
+    if model_impl == "transformers":
+        return _FOREIGN
+    if model_type in FAMILIES:
+        return f"{__package__}.{FAMILIES[model_type]}"
+    installed = installed_families()
+    if model_type in installed:
+        first, *others = sorted(installed[model_type])
+        if others:
+            raise config.error(
+                f"model_type={model_type!r}, which both {first} and {others[0]} claim; "
+                "uninstall one of their packages"
+            )
+        return first
+    if model_impl == "ferrule":
+        raise config.error(
+            f"model_type={model_type!r}, but model_impl='ferrule' supports only "
+            f"{', '.join(sorted({*FAMILIES, *installed}))}; pass model_impl='auto' to run it "
+            "through transformers"
+        )
+    return _FOREIGN
+
+
+def _drop_windows(family: Family) -> None:
+    """No answer changes, as the context then ends where the first token would leave a window."""
+    windows = [spec.cache.window for spec in family.attention if spec.cache.window]
+    family.max_positions = min([family.max_positions, *windows])
+    family.attention = [
+        replace(spec, cache=replace(spec.cache, window=None)) for spec in family.attention
+    ]
