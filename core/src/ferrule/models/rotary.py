@@ -81,9 +81,10 @@ class Rotary:
         return self.switch if self.switch and self.switch < num_positions else None
 
     def cos_sin(self, num_positions: int) -> Tensor:
-        """With a switch, that many rows for short sequences come before those for long ones."""
-        table = _table(num_positions, self._frequencies) * self._gain
-        if not self.switch_within(num_positions):
+        """With a switch, `switch` rows for short sequences come before those for long ones."""
+        switch = self.switch_within(num_positions)
+        table = _table(switch or num_positions, self._frequencies) * self._gain
+        if not switch:
             return table
         return torch.cat((table, _table(num_positions, self._long_frequencies) * self._long_gain))
 
