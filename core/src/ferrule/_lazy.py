@@ -1,9 +1,13 @@
-"""Package exports that are imported on first use."""
+"""Imports that wait for their first use."""
 
 import importlib
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
+
+TRANSFORMERS_LOCK = threading.RLock()
+"""Two threads that import one package can each be handed it half made."""
 
 
 def lazy_exports(

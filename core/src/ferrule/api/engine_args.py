@@ -165,12 +165,20 @@ class EngineArgs:
     allowed_media_domains: list[str] | None = option(
         None, _domains, "the only hosts that image URLs may name, private ones included"
     )
+    image_fetch_timeout: float = option(
+        10.0, number(0, 3600, above=True), "seconds for all of a prompt's image URLs"
+    )
+    max_image_bytes: int = option(20 * 2**20, _size, "largest image file that a URL may bring")
+    max_image_pixels: int = option(2**26, _size, "most pixels in an image")
 
     tensor_parallel_size: int = option(1, _size, "devices that share each layer")
     pipeline_parallel_size: int = option(1, _size, "stages that the layers are divided among")
     data_parallel_size: int = option(1, _size, "replicas of the model behind one engine")
     distributed_executor_backend: str | None = option(
         None, choice("uni", "mp", "ray"), "mp for this machine, or ray for a Ray cluster"
+    )
+    distributed_timeout_seconds: float = option(
+        300.0, number(0, 1e6, above=True), "how long a step, or a silent worker, is waited for"
     )
 
     device: str = option("auto", _device, "a backend's name, or auto for the best usable one")
@@ -262,5 +270,4 @@ def worker_config(args: EngineArgs) -> WorkerConfig:
         trust_remote_code=args.trust_remote_code,
         model_impl="ferrule" if args.model_impl == "vllm" else args.model_impl,
         disable_sliding_window=args.disable_sliding_window,
-        mm_processor_kwargs=args.mm_processor_kwargs or {},
     )

@@ -41,6 +41,9 @@ class BackendRecord:
     planner, the declarations, buckets and sizes are `factory`'s, and the steps are portable.
     """
 
+    ray_resource: str | None = None
+    """The Ray resource of which each worker takes one, such as "GPU". None refuses Ray."""
+
 
 @hookspec
 def ferrule_backends() -> list[BackendRecord]:

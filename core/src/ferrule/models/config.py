@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Any
 
@@ -32,7 +32,7 @@ class ModelChoices:
     model_impl: str = "auto"
     """"auto", "ferrule" or "transformers"."""
     disable_sliding_window: bool = False
-    mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    load_format: str = "auto"
 
 
 class ModelConfig:

@@ -30,8 +30,8 @@ ACTIVATIONS: dict[str, Activation] = {
 
 
 class ImageEncoder(Protocol):
-    largest_shape: tuple[int, ...]
-    """The pixels that take the most memory to encode, of all that a request may bring."""
+    peak_bytes: int
+    """At least what any image's pixels, temporaries and rows take."""
 
     def __call__(self, pixels: Tensor) -> Tensor:
         """From one image's uint8 pixels to [num_tokens, hidden_size], both on the device."""
@@ -52,6 +52,8 @@ class Family(ABC):
     """Matches the buffers that old checkpoints hold beside the weights."""
     can_be_split = True
     """Whether `build` makes all of the model with the `Loader`, which shards what it makes."""
+    can_be_captured = True
+    """Whether a step never waits for a value on the device. If not, it runs eagerly."""
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config.with_defaults(self.defaults)

@@ -57,7 +57,7 @@ class Loader:
         collectives: Collectives | None,
     ) -> None:
         self.checkpoint, self.setup = checkpoint, setup
-        self._family, self._collectives = family, collectives
+        self._family, self.collectives = family, collectives
         self.num_positions = setup.limits.max_seq_blocks * setup.block_size
         self._partition, self._place = partition, partition.placement
         self._convert = self._own = Converter(setup, formats)
@@ -260,8 +260,8 @@ class Loader:
     def _all_reduce(self) -> AllReduce | None:
         if self._place.tensor_size == 1:
             return None
-        assert self._collectives
-        return AllReduce(AllReduceSpec(num_ranks=self._place.tensor_size), self._collectives)
+        assert self.collectives
+        return AllReduce(AllReduceSpec(num_ranks=self._place.tensor_size), self.collectives)
 
     def _embedding(
         self, table: Weight, width: int, scale: float, first_id: int | None

@@ -30,7 +30,7 @@ def model_choices(config: WorkerConfig) -> ModelChoices:
         trust_remote_code=config.trust_remote_code,
         model_impl=config.model_impl,
         disable_sliding_window=config.disable_sliding_window,
-        mm_processor_kwargs=config.mm_processor_kwargs,
+        load_format=config.load_format,
     )
 
 
@@ -39,6 +39,8 @@ def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend)
     options = config.options
     if family.is_fp8 and config.load_format == "dummy":
         options = replace(options, quantization="fp8")
+    if not family.can_be_captured:
+        options = replace(options, enforce_eager=True)
     cache_groups = Partition(family, options.placement).caches.groups
     needs = {
         "images": family.spec.takes_embeddings,

@@ -37,7 +37,6 @@ class Worker:
         began = time.perf_counter()
         device, self._backend = create_backend(config.device, config.options)
         self._runner: Runner | None = None
-        self._ranks: Ranks | None = None
         try:
             model = ModelConfig.load(config.source, config.hf_overrides, model_choices(config))
             self.info = self._start(config, find_family(model), device)
@@ -65,8 +64,6 @@ class Worker:
     def close(self) -> None:
         self._runner = None
         gc.collect()  # programs refer back to their runner
-        if self._ranks:
-            self._ranks.close()
         self._backend.close()
 
     @torch.no_grad()
@@ -75,7 +72,7 @@ class Worker:
         setup, max_model_len, max_num_seqs = resolve(config, family, device, backend)
         logger.info("Loading %r on %s in %s", config.source.name, device, dtype_name(setup.dtype))
         place = setup.options.placement
-        ranks = self._ranks = Ranks(place, config.rendezvous)
+        ranks = Ranks(place, config.rendezvous)
         collectives = backend.collectives(setup) if place.world_size > 1 else None
         model = _load_model(config, family, backend, setup, collectives)
         runner = self._runner = Runner(backend, setup, model, collectives)
@@ -122,11 +119,16 @@ def _load_model(
     del checkpoint  # unmap the files before the backend packs its copy
     if backend.loads_on_host:
         _move(model.decoder, setup.device)
+    if isinstance(encoder := model.image_encoder, nn.Module):
+        if backend.loads_on_host:
+            _move(encoder, setup.device)
+        lower(encoder, backend, setup)  # its parts, in place
     return model._replace(decoder=lower(model.decoder, backend, setup))
 
 
 def _move(model: nn.Module, device: torch.device) -> None:
     """What layers share, such as a tied embedding, stays shared."""
+    model.to(device)  # the parameters of a model from transformers
     moved: dict[Tensor | Weight, Tensor | Weight] = {}
 
     def move_fields(owner: object) -> dict[str, Any]:
