@@ -39,8 +39,9 @@ def test_what_is_no_sound_number_is_refused_by_name(name):
         {"logit_bias": {5: math.nan}},
         {"logit_bias": {"x": 1}},
         {"ignore_eos": "no"},
-        {"structured_outputs": StructuredOutputsParams(regex="a")},
-        {"guided_decoding": {"regex": "a"}},
+        {"structured_outputs": "a"},
+        {"guided_decoding": {"regex": 1}},
+        {"ignore_eos": True, "structured_outputs": StructuredOutputsParams(regex="a")},
     ],
 )
 def test_bad_sampling_params_name_their_field(options):

@@ -3,8 +3,10 @@
 import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import openai
+import pydantic
 import pytest
 from transformers import AutoTokenizer
 
@@ -143,10 +145,11 @@ def test_a_continued_message_can_be_echoed(server):
         ({"messages": []}, "messages", "empty"),
         ({"messages": [{"role": "user", "content": 1}]}, "messages", "string"),
         ({"chat_template": "{{ 1 }}"}, "chat_template", "--trust-request-chat-template"),
-        ({"tools": TOOLS}, "tools", "tool calling"),
-        ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice", "tool calling"),
-        ({"response_format": {"type": "json_object"}}, "response_format", "structured outputs"),
-        ({"guided_choice": ["a"]}, "guided_choice", "structured outputs"),
+        ({"tools": TOOLS}, "tool_choice", "--enable-auto-tool-choice"),
+        ({"functions": [{"name": "now"}]}, "functions", "`tools`"),
+        ({"response_format": {"type": "json"}}, "response_format", "json_object"),
+        ({"response_format": {"type": "json_schema"}}, "response_format", "a dict"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice", "only one"),
         ({"use_beam_search": True}, "use_beam_search", "beam search"),
         ({"best_of": 2}, "best_of", "ranking"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages", "image"),
@@ -157,6 +160,48 @@ def test_bad_values_and_missing_features_are_refused_by_name(server, fields, par
         chat(server, extra_body=fields)
     error = caught.value.body
     assert (error["type"], error["param"], error["code"]) == ("BadRequestError", parameter, 400)
+
+
+def test_the_client_parses_a_reply_into_a_pydantic_model(server):
+    class Place(pydantic.BaseModel):
+        city: str = pydantic.Field(max_length=20)
+        size: Literal["small", "large"]
+
+    class Person(pydantic.BaseModel):
+        age: int = pydantic.Field(ge=0, le=120)
+        home: Place | None
+
+    messages = [{"role": "user", "content": "Ada is 36 and lives in London. Describe her in JSON."}]
+    reply = server.client.chat.completions.parse(
+        model=server.model, messages=messages, response_format=Person, temperature=0
+    )
+    assert isinstance(reply.choices[0].message.parsed, Person)
+
+
+def test_a_forced_text_streams_in_whole_characters(server):
+    fields = {"structured_outputs": {"choice": ["龘🦜한국어"]}}
+    chunks = list(chat(server, stream=True, extra_body=fields))
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == "龘🦜한국어"
+
+
+def test_bad_grammars_are_refused_while_other_requests_carry_on(server):
+    def complete(**fields):
+        return server.post("/v1/completions", {"prompt": "Hi", "max_tokens": 40} | fields)
+
+    def with_schema(schema):
+        return complete(response_format={"type": "json_schema", "json_schema": {"schema": schema}})
+
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(complete, ignore_eos=True)
+        bad = with_schema({"type": "strng"}), complete(guided_regex="[a")
+        good = with_schema({"type": "boolean"})
+    errors = [reply.json()["error"] for reply in bad]
+    assert [(each["code"], each["param"]) for each in errors] == [
+        (400, "response_format"),
+        (400, "guided_regex"),
+    ]
+    assert good.json()["choices"][0]["text"] in ("true", "false")
+    assert other.result().json()["usage"]["completion_tokens"] == 40
 
 
 def test_fields_that_ask_for_nothing_pass(server):

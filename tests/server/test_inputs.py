@@ -54,9 +54,9 @@ def test_a_key_comes_from_the_environment_unless_a_flag_gives_one(parse, monkeyp
 @pytest.mark.parametrize(
     ("words", "reason"),
     [
-        ("--enable-auto-tool-choice", "tool calling"),
-        ("--tool-call-parser hermes", "tool calling"),
-        ("--reasoning-parser qwen3", "reasoning parser"),
+        ("--enable-auto-tool-choice", "--tool-call-parser"),
+        ("--tool-call-parser pythonic", "'hermes'"),
+        ("--reasoning-parser granite", "'qwen3'"),
         ("--lora-modules a=b c=d", "LoRA"),
         ("m --allowed-media-domains a.example b.example", "image"),
         ("--api-key=", "empty"),

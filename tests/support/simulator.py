@@ -110,7 +110,8 @@ class Simulator:
             self._seeds[admission.row] = admission.seed
             self._allowed[admission.row] = set(range(VOCAB_SIZE))
             self._last.pop(admission.row, None)
-        for row, values, others in step.biases:
+        for row, listed_ids, listed_values, others in step.biases:
+            values = dict(zip(listed_ids.tolist(), listed_values, strict=True))
             self._allowed[row] = {t for t in range(VOCAB_SIZE) if values.get(t, others) > -np.inf}
 
         states = np.array(self._forward(step))[step.logit_indices]

@@ -106,8 +106,9 @@ class OutputAssembler:
             logger.error(
                 "Request %r, sample %d, ends with finish_reason 'error' after %d tokens: no token "
                 "could be drawn. Either the logits were not numbers (an overflow in float16, so "
-                "try dtype='bfloat16' or 'float32'; or damaged weights), or allowed_token_ids, "
-                "bad_words, logit_bias and min_tokens together forbid every token",
+                "try dtype='bfloat16' or 'float32'; or damaged weights), or the grammar failed, or "
+                "allowed_token_ids, bad_words, logit_bias, min_tokens and the grammar together "
+                "forbid every token",
                 request.submission.request.request_id,
                 sample.index,
                 sample.num_tokens,
@@ -146,6 +147,7 @@ class OpenRequest:
                 self._prompt_ids,
                 skip_special_tokens=params.skip_special_tokens,
                 spaces_between_special_tokens=params.spaces_between_special_tokens,
+                kept_ids=submission.marker_ids,
             )
 
     def sample(self, index: int) -> Sample:

@@ -128,7 +128,8 @@ class AsyncLLMEngine:
         )
         call = self._calls[request_id] = _Call()
         try:
-            submission = await asyncio.to_thread(prepare) if _is_long(prompt) else prepare()
+            is_slow = _is_long(prompt) or getattr(sampling_params, "structured_outputs", None)
+            submission = await asyncio.to_thread(prepare) if is_slow else prepare()
             feed = call.feed = self._submit([submission], arrival_time)
             if call.is_aborted:
                 self._dispatcher.abort(feed)
@@ -178,6 +179,7 @@ class AsyncLLMEngine:
         The end of a `with` block, dropping the last reference and the program's exit do this too.
         """
         self._release()
+        self._inputs.grammars.close()
 
     shutdown_background_loop = shutdown
 

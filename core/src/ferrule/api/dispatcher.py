@@ -18,7 +18,7 @@ from ferrule.engine.messages import (
     Report,
     ResetPrefixCache,
 )
-from ferrule.engine.request import Stats
+from ferrule.engine.request import Request, Stats
 
 from .assembly import OpenRequest, OutputAssembler
 from .engine_process import EngineProcess
@@ -45,6 +45,7 @@ class Dispatcher:
         self._stats = Stats()
         self._failure: str | None = None
         self._is_released = False
+        self._has_sent_vocabulary = False
 
     @property
     def failure(self) -> str | None:
@@ -86,9 +87,7 @@ class Dispatcher:
         ]
         feed = Feed(requests, loop)
         self._feeds.update(dict.fromkeys(requests, feed))
-        self._channel.send(
-            Add([replace(each.submission.request, request_id=each.key) for each in requests])
-        )
+        self._channel.send(Add([self._for_engine(request) for request in requests]))
         return feed
 
     def abort(self, feed: Feed) -> None:
@@ -113,6 +112,13 @@ class Dispatcher:
         if not self._is_used_elsewhere():  # or else that loop is about to read the end
             self._release()
         self._process.stop()
+
+    def _for_engine(self, request: OpenRequest) -> Request:
+        grammar = request.submission.request.grammar
+        if grammar and self._has_sent_vocabulary:
+            grammar = replace(grammar, vocabulary=None)
+        self._has_sent_vocabulary |= grammar is not None
+        return replace(request.submission.request, request_id=request.key, grammar=grammar)
 
     def _read(self) -> None:
         try:

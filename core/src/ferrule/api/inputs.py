@@ -17,6 +17,7 @@ from ferrule.text.tokenizer import Tokenizer
 from ferrule.worker.protocol import SamplerSettings, WorkerInfo
 
 from .engine_args import EngineArgs
+from .grammars import Grammars
 from .model_defaults import ModelDefaults
 from .sampling_params import RequestOutputKind, SamplingParams
 
@@ -34,6 +35,8 @@ class Submission:
     """A copy of the user's."""
     eos_token_id: int | None
     """The one stop token that has no `stop_reason`."""
+    marker_ids: frozenset[int] = frozenset()
+    """Special tokens that stay in the text even under `skip_special_tokens`, for a parser."""
 
 
 class InputProcessor:
@@ -55,6 +58,7 @@ class InputProcessor:
         eos_ids = (tokenizer.eos_token_id if tokenizer else None, *defaults.eos_token_ids)
         self._eos_ids = [i for i in eos_ids if i is not None and 0 <= i < info.vocab_size]
         self._bad_words = lru_cache(8)(self._spell_bad_words)  # many prompts share one list
+        self.grammars = Grammars(tokenizer, info.vocab_size, args.reasoning_parser)
 
     def default_params(self) -> SamplingParams:
         try:
@@ -117,6 +121,7 @@ class InputProcessor:
             allowed_token_ids=self._token_ids("allowed_token_ids", params.allowed_token_ids)
             or None,
             bad_words=self._bad_words(tuple(params.bad_words or ())),
+            grammar=self.grammars.for_request(params.structured_outputs, encoded.token_ids),
             logprobs=self._num_logprobs("logprobs", params.logprobs),
             prompt_logprobs=self._num_logprobs("prompt_logprobs", params.prompt_logprobs),
             priority=checks.integer("priority", priority),

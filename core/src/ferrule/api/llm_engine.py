@@ -124,6 +124,7 @@ class LLMEngine:
         self._outputs.clear()
         self._open_core = None
         self._release()
+        self._inputs.grammars.close()
 
     def __enter__(self) -> Self:
         return self

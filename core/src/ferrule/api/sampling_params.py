@@ -3,21 +3,14 @@
 
 import enum
 import math
-from dataclasses import dataclass, replace
+from dataclasses import InitVar, dataclass, replace
 from typing import Any, Self
 
 from ferrule.text import checks
 from ferrule.text.checks import InputError
 
-from .options import (
-    check_options,
-    integer,
-    number,
-    only_neutral,
-    option,
-    unsupported_option,
-    vllm_keywords,
-)
+from .options import check_options, integer, number, only_neutral, option, vllm_keywords
+from .structured_outputs import StructuredOutputsParams, structured_outputs
 
 MAX_SAMPLES = 16_384
 _MIN_TEMPERATURE = 0.01
@@ -32,18 +25,6 @@ class RequestOutputKind(enum.Enum):
     """Each output holds what is new."""
     FINAL_ONLY = 2
     """One output, at the end."""
-
-
-@dataclass
-class StructuredOutputsParams:
-    """Here so that imports succeed. A request that has one is refused."""
-
-    json: str | dict[str, Any] | None = None
-    regex: str | None = None
-    choice: list[str] | None = None
-    grammar: str | None = None
-    json_object: bool | None = None
-    structural_tag: str | None = None
 
 
 def _strings(name: str, value: Any) -> list[str]:
@@ -80,13 +61,12 @@ def _output_kind(name: str, value: Any) -> RequestOutputKind:
 @vllm_keywords(
     retired={"best_of": "n samples are drawn, and all are returned"},
     unsupported={
-        "guided_decoding": only_neutral("structured outputs"),
         "logits_processors": only_neutral("custom logits processors", []),
         "use_beam_search": only_neutral("beam search", False),
         "extra_args": only_neutral("custom logits processors", {}),
         "logprob_token_ids": only_neutral("logprobs of chosen token ids", []),
         "flat_logprobs": only_neutral("flat logprobs", False),
-        "thinking_token_budget": only_neutral("a reasoning parser"),
+        "thinking_token_budget": only_neutral("a budget for thinking"),
         "repetition_detection": only_neutral("repetition detection"),
         "truncate_prompt_tokens": only_neutral("truncation outside tokenization_kwargs"),
     },
@@ -125,12 +105,19 @@ class SamplingParams:
     output_kind: RequestOutputKind = option(
         RequestOutputKind.CUMULATIVE, _output_kind, "what each of a stream's outputs holds"
     )
-    structured_outputs: StructuredOutputsParams | None = unsupported_option(
-        None, "structured outputs"
+    structured_outputs: StructuredOutputsParams | None = option(
+        None, structured_outputs, "a schema, pattern or grammar that the output must match"
     )
+    guided_decoding: InitVar[StructuredOutputsParams | None] = None
+    """The older name of `structured_outputs`."""
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, guided_decoding: StructuredOutputsParams | None) -> None:
         check_options(self, keep_none=("max_tokens",))
+        if guided_decoding is not None:
+            if self.structured_outputs:
+                message = "guided_decoding is the older name of structured_outputs; pass only one"
+                raise InputError(message, "guided_decoding")
+            self.structured_outputs = structured_outputs("guided_decoding", guided_decoding)
         self.stop = self.stop or []
         self.stop_token_ids = self.stop_token_ids or []
         self.bad_words = self.bad_words or []
@@ -153,6 +140,11 @@ class SamplingParams:
             raise InputError("stop strings need detokenize=True; or use stop_token_ids", "stop")
         if self.allowed_token_ids == []:
             raise checks.invalid("allowed_token_ids", [], "None or at least one token id")
+        if self.ignore_eos and self.structured_outputs:
+            raise InputError(
+                "ignore_eos=True would leave a structured output no way to end; use min_tokens",
+                "ignore_eos",
+            )
 
     @classmethod
     def from_optional(cls, **options: Any) -> Self:

@@ -11,7 +11,8 @@ from ferrule.backend.layout import Ints, Layout
 from ferrule.backend.shapes import Shape
 from ferrule.worker.protocol import Admission, ImageSpan, Step, WorkerInfo
 
-from .bias import review_bias
+from .bias import review_biases
+from .matchers import Matchers
 from .sequences import Rows
 
 
@@ -65,7 +66,7 @@ class Draft:
         self._chunks[row] = stop - start
         self.shape = self._shape_with(start, stop, unscored)
 
-    def commit(self, block_tables: Ints) -> tuple[Step, Ticket]:
+    def commit(self, block_tables: Ints, matchers: Matchers) -> tuple[Step, Ticket]:
         """Build the step, and count its tokens as computed and its draws as pending."""
         state, block_size = self._rows, self._info.block_size
         rows, query_lens = self._decodes, np.ones(len(self._decodes), np.int32)
@@ -115,7 +116,7 @@ class Draft:
             draw_rows=draw_rows.astype(np.int32),
             targets=targets,
             admissions=self.admissions,
-            biases=[bias for row in due if (bias := review_bias(state, row))],
+            biases=review_biases(state, due, matchers) if due else [],
             images=self._image_spans(rows, layout) if self._info.takes_images else [],
             rotary_rows=positions + state.rotary_offsets[token_rows]
             if self._info.rope_switch

@@ -10,10 +10,14 @@ from dataclasses import replace
 from ferrule.worker.protocol import Executor, StepResult, WorkerInfo
 
 from .draft import Ticket
+from .matchers import Matchers
 from .request import Request, Stats, Update
 from .results import confirm
 from .scheduler import Scheduler
 from .sequences import Job
+
+# How long a step with nothing to run waits for a grammar, before new requests get a turn.
+_GRAMMAR_POLL_SECONDS = 0.002
 
 
 class Engine:
@@ -33,7 +37,8 @@ class Engine:
         self._arrivals = itertools.count()
         self._stats = Stats()
         self._policy = {"prefix_caching": prefix_caching, "chunked_prefill": chunked_prefill}
-        self._scheduler = Scheduler(self.info, self._stats, **self._policy)
+        self._matchers = Matchers()
+        self._scheduler = Scheduler(self.info, self._stats, self._matchers, **self._policy)
         self._in_flight: deque[tuple[Ticket, Callable[[], StepResult]]] = deque()
 
     @property
@@ -44,6 +49,8 @@ class Engine:
         return check_fit(request, self.info)
 
     def add(self, request: Request) -> None:
+        if request.grammar and request.grammar.vocabulary:
+            self._matchers.vocabulary = request.grammar.vocabulary
         max_len = self.check(request)
         if request.request_id in self._scheduler.jobs:
             raise ValueError(f"request id {request.request_id!r} is in use; pass a new one")
@@ -67,7 +74,8 @@ class Engine:
 
     def clear(self) -> None:
         """Drop all requests and cached blocks, whatever state an interrupt has left them in."""
-        self._scheduler = Scheduler(self.info, self._stats, **self._policy)
+        self._scheduler = Scheduler(self.info, self._stats, self._matchers, **self._policy)
+        self._matchers.close()
         self._drain()
 
     def reset_prefix_cache(self) -> bool:
@@ -88,6 +96,7 @@ class Engine:
         )
 
     def close(self) -> None:
+        self._matchers.close()
         self._drain()
         self._executor.close()
 
@@ -96,7 +105,9 @@ class Engine:
             step, ticket = work
             self._in_flight.append((ticket, self._executor.execute(step)))
         if not self._in_flight:
-            if self.has_unfinished:
+            if self._scheduler.compiling:
+                self._matchers.poll(_GRAMMAR_POLL_SECONDS)
+            elif self.has_unfinished:
                 raise RuntimeError("requests are waiting and none can run: a bug in Ferrule")
             return []
         ticket, wait = self._in_flight.popleft()

@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 from ferrule.backend.layout import Ints
 from ferrule.worker.protocol import Image, SamplerSettings
 
+from .grammar import Grammar
+
 FinishReason = Literal["stop", "length", "error"]
 
 
@@ -27,6 +29,7 @@ class Request:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     allowed_token_ids: frozenset[int] | None = None
     bad_words: tuple[tuple[int, ...], ...] = ()
+    grammar: Grammar | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     priority: int = 0
@@ -37,7 +40,8 @@ class Request:
 
     @property
     def is_biased(self) -> bool:
-        return bool(self.logit_bias or self.allowed_token_ids or self.bad_words or self.min_tokens)
+        bans = self.allowed_token_ids or self.bad_words or self.min_tokens or self.grammar
+        return bool(self.logit_bias or bans)
 
 
 class TokenLogprobs(NamedTuple):
@@ -56,7 +60,9 @@ class Update(NamedTuple):
     logprobs: list[TokenLogprobs] | None
     """One for each of `token_ids`, if asked for."""
     finish_reason: FinishReason | None
-    """"error" means that no token could be drawn: the logits were NaN, or all forbidden."""
+    """"error" means that no token could be drawn: the logits were NaN, or all forbidden,
+    or the grammar failed.
+    """
     prompt_logprobs: list[TokenLogprobs] | None
     """One for each prompt token after the first. It comes once, with sample 0's first token."""
     num_cached_tokens: int

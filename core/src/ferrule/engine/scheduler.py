@@ -18,20 +18,30 @@ from ferrule.worker.protocol import Admission, Step, WorkerInfo
 
 from .block_manager import BlockHashes, BlockManager, Prefix
 from .draft import Draft, Ticket
+from .matchers import Matchers
 from .request import Stats
 from .sequences import Job, Rows, Sequence
+
+_MAX_COMPILING = 256  # so that a long queue holds no compiled grammars
 
 
 class Scheduler:
     def __init__(
-        self, info: WorkerInfo, stats: Stats, *, prefix_caching: bool, chunked_prefill: bool
+        self,
+        info: WorkerInfo,
+        stats: Stats,
+        matchers: Matchers,
+        *,
+        prefix_caching: bool,
+        chunked_prefill: bool,
     ) -> None:
         self.jobs: dict[str, Job] = {}
         self.rows = Rows(info)
         self.blocks = BlockManager(info)
-        self._info, self._stats = info, stats
+        self._info, self._stats, self._matchers = info, stats, matchers
         self._prefix_caching, self._chunked_prefill = prefix_caching, chunked_prefill
         self._waiting: list[tuple[tuple[int, int, int], Sequence]] = []  # a heap
+        self.compiling: list[Sequence] = []  # out of the queue until their grammars are ready
         self._pins: dict[Job, Prefix] = {}  # prompts that are computed once for all their samples
         self._prompts_go_alone = False
         self._may_overtake = True
@@ -46,14 +56,19 @@ class Scheduler:
         if sequence.row is not None:
             self._vacate(sequence.row, has_failed=has_failed)
         del job.sequences[sequence.index]
+        if job.has_begun_compiling:
+            self._matchers.release(job.arrival, sequence.index if job.sequences else None)
         if not job.sequences:
             del self.jobs[job.request.request_id]
             self._unpin(job)
         if not self.jobs:
             self._waiting.clear()
+            self.compiling.clear()
 
     def schedule(self) -> tuple[Step, Ticket] | None:
-        """The next step, or None if nothing can run until a result comes back."""
+        """The next step, or None if nothing can run until a result or a grammar comes back."""
+        if self.compiling:
+            self._requeue_compiled()
         if self._info.rope_switch:
             self._requeue_crossers()
         if self.blocks.has_windows:
@@ -70,7 +85,16 @@ class Scheduler:
             return None
         self._stats.num_steps += 1
         self._stats.num_computed_tokens += draft.shape.num_tokens
-        return draft.commit(self.blocks.tables)
+        return draft.commit(self.blocks.tables, self._matchers)
+
+    def _requeue_compiled(self) -> None:
+        self._matchers.poll(0)
+        sequences, self.compiling = self.compiling, []
+        for sequence in sequences:
+            if self._matchers.is_compiling(sequence.job.arrival):
+                self.compiling.append(sequence)
+            else:
+                heapq.heappush(self._waiting, (sequence.rank, sequence))
 
     def _requeue_crossers(self) -> None:
         """A sequence that has outgrown the short rotary angles is computed again, with the long."""
@@ -118,8 +142,15 @@ class Scheduler:
     def _admit(self, draft: Draft, *, leaving: int) -> None:
         while self._waiting and self.rows.has_room and draft.num_spare_tokens > leaving:
             _, sequence = self._waiting[0]
+            job = sequence.job
             if sequence.is_done:
                 heapq.heappop(self._waiting)
+            elif job.request.grammar and not job.has_begun_compiling:
+                if len(self.compiling) == _MAX_COMPILING:
+                    return
+                self._matchers.compile(job.arrival, job.request.grammar)
+                job.has_begun_compiling = True
+                self.compiling.append(heapq.heappop(self._waiting)[1])
             elif not self._try_admit(draft, sequence, leaving):
                 return
 

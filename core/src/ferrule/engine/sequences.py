@@ -1,6 +1,7 @@
 """A request's samples while they wait, and the array rows that they live in while they run."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,6 +11,9 @@ from ferrule.worker.protocol import WorkerInfo
 from .bad_words import BadWords
 from .block_manager import BlockHashes
 from .request import Request, TokenLogprobs
+
+if TYPE_CHECKING:
+    from .bias import RowBias
 
 NEVER = np.iinfo(np.int32).max
 
@@ -29,6 +33,7 @@ class Job:
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     num_cached_tokens: int = 0
     scheduled_at: float = 0.0
+    has_begun_compiling: bool = False
     _bad_words: BadWords | None = None
 
     @property
@@ -36,6 +41,11 @@ class Job:
         """Built when it first runs, so that a long queue holds none."""
         self._bad_words = self._bad_words or BadWords.of(self.request.bad_words)
         return self._bad_words
+
+    @property
+    def depends_on_last_token(self) -> bool:
+        """Whether each token can change the bias, so that the host must see it first."""
+        return bool(self.request.grammar or self.bad_words.earlier)
 
     @property
     def prompt_len(self) -> int:
@@ -55,8 +65,9 @@ class Sequence:
     num_published_blocks: int = 0
     num_reported: int = 0
     """Output tokens that updates have carried."""
-    banned: frozenset[int] | None = None
-    """The tokens that were forbidden for the moment when its row's bias was last made."""
+    num_matched: int = 0
+    """Output tokens that its grammar has been given."""
+    bias: "RowBias | None" = None
 
     @property
     def rank(self) -> tuple[int, int, int]:
@@ -84,6 +95,7 @@ class Rows:
 
     def __init__(self, info: WorkerInfo) -> None:
         size, self._info = info.max_num_seqs, info
+        self.vocab_size = info.vocab_size
         self.sequences: dict[int, Sequence] = {}
         self._free = list(reversed(range(size)))
         self.token_ids = np.zeros((size, info.max_model_len), np.int32)
@@ -116,7 +128,7 @@ class Rows:
         if switch := self._info.rope_switch:
             self.rotary_offsets[row] = switch * sequence.is_long
             self.max_len[row] = min(sequence.job.max_len, NEVER if sequence.is_long else switch + 1)
-        must_wait = sequence.job.bad_words.earlier or self._info.num_stages > 1
+        must_wait = sequence.job.depends_on_last_token or self._info.num_stages > 1
         self.max_pending[row] = 0 if must_wait else NEVER
         self.report_at[row] = 0
         self.review_at[row] = 0 if request.is_biased else NEVER
@@ -126,7 +138,7 @@ class Rows:
 
     def remove(self, row: int) -> None:
         sequence = self.sequences.pop(row)
-        sequence.row = sequence.banned = None
+        sequence.row = sequence.bias = None
         self.max_len[row] = 0
         self.generations[row] += 1
         for token_id in sequence.job.request.stop_token_ids:

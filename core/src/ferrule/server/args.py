@@ -11,9 +11,9 @@ from ferrule.api.sampling_params import MAX_SAMPLES
 from ferrule.text import checks
 from ferrule.text.chat import CONTENT_FORMATS
 from ferrule.text.checks import InputError
+from ferrule.text.tool_formats import PLAIN, TOOL_FORMATS, ToolFormat
 
 _LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
-_TOOLS = "tool calling"
 _limit = integer(1)
 
 
@@ -69,6 +69,10 @@ class ServerArgs:
     trust_request_chat_template: bool = option(
         False, checks.flag, "let a request bring its own template"
     )
+    enable_auto_tool_choice: bool = option(False, checks.flag, "let the model choose to call tools")
+    tool_call_parser: str | None = option(
+        None, choice(*TOOL_FORMATS), f"how the model writes a call: {', '.join(TOOL_FORMATS)}"
+    )
     response_role: str = option("assistant", checks.text, "the role of a chat's answer")
     return_tokens_as_token_ids: bool = option(False, checks.flag, "write token_id:N in logprobs")
     enable_prompt_tokens_details: bool = option(False, checks.flag, "report cached tokens in usage")
@@ -87,10 +91,7 @@ class ServerArgs:
     # vLLM's, with nothing to decide here. They have no help, and so are hidden from `--help`.
     disable_fastapi_docs: bool = option(False, checks.flag, "")
     api_server_count: int = unsupported_option(1, "several front ends")
-    enable_auto_tool_choice: bool = unsupported_option(False, _TOOLS)
-    tool_call_parser: str | None = unsupported_option(None, _TOOLS)
-    tool_parser_plugin: str | None = unsupported_option(None, _TOOLS, "")
-    reasoning_parser: str | None = unsupported_option(None, "a reasoning parser", "")
+    tool_parser_plugin: str | None = unsupported_option(None, "parsers from outside", "")
     lora_modules: list[str] | None = unsupported_option(None, "LoRA adapters", [])
 
     def __post_init__(self) -> None:
@@ -98,3 +99,10 @@ class ServerArgs:
         wants_tls = self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs
         if wants_tls and not self.ssl_certfile:
             raise InputError("TLS needs the server's certificate; pass --ssl-certfile")
+        if self.enable_auto_tool_choice and not self.tool_call_parser:
+            names = ", ".join(TOOL_FORMATS)
+            raise InputError(f"--enable-auto-tool-choice needs --tool-call-parser, one of {names}")
+
+    @property
+    def tool_format(self) -> ToolFormat:
+        return TOOL_FORMATS[self.tool_call_parser] if self.tool_call_parser else PLAIN

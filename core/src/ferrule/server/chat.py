@@ -1,14 +1,24 @@
 """`/v1/chat/completions`."""
 
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+
 from ferrule.api.outputs import CompletionOutput
-from ferrule.text import checks
+from ferrule.text import reasoning
 from ferrule.text.chat import message_text
 from ferrule.text.checks import InputError
+from ferrule.text.markers import special_ids
+from ferrule.text.prompts import require
+from ferrule.text.reasoning import Thinking
 
+from .constraints import read_constraint
 from .intake import Intake
 from .logprobs import for_prompt
+from .messages import MessageWriter
 from .protocol import ChatBody
 from .replies import Choice, Json, Outputs, Prompt, Reply, event
+from .tools import read_tools
 
 
 class ChatReply(Reply):
@@ -18,7 +28,8 @@ class ChatReply(Reply):
 
     def __init__(self, intake: Intake, body: ChatBody, request_id: str, model: str) -> None:
         super().__init__(intake, body, request_id, model)
-        _refuse_tool_calls(body)
+        tokenizer, constraint = require(intake.tokenizer, "chat"), read_constraint(body)
+        tools = read_tools(body, intake.args, tokenizer, constraint)
         if body.top_logprobs and not body.logprobs:
             raise InputError("top_logprobs needs logprobs=true", "top_logprobs")
         self._num_top = body.top_logprobs or 0
@@ -27,10 +38,22 @@ class ChatReply(Reply):
         params = intake.params(
             body,
             intake.inputs.defaults.sampling.get("max_tokens") if asked is None else asked,
+            tools.constraint if tools else constraint,
             logprobs=self._num_top if body.logprobs else None,
         )
         prompts = [intake.render(body)]
-        self.submissions = intake.submissions(self.id, body, prompts, params, asked or 0)
+        (submission,) = intake.submissions(self.id, body, prompts, params, asked or 0)
+
+        thinking = intake.inputs.grammars.thinking_after(submission.request.prompt_ids)
+        markers = tools.calling.format.markers if tools else []
+        markers += () if thinking is Thinking.OVER else (reasoning.OPENING, reasoning.CLOSING)
+        self.submissions = [replace(submission, marker_ids=special_ids(tokenizer, markers))]
+        self._writers: dict[int, MessageWriter] | None = None
+        if tools or thinking is not Thinking.OVER:
+            shown = body.include_reasoning is not False
+            self._writers = defaultdict(
+                partial(MessageWriter, thinking, tools, shows_reasoning=shown)
+            )
 
         last = body.messages[-1]
         begins_a_turn = body.add_generation_prompt is not False
@@ -52,11 +75,17 @@ class ChatReply(Reply):
     def _chunk_choice(self, choice: Choice, sample: CompletionOutput) -> Json:
         fields: Json = {
             "index": choice.index,
-            "delta": {"content": self._echo + sample.text if choice.is_new else sample.text},
+            "delta": {"content": sample.text},
             "logprobs": None,
             "finish_reason": sample.finish_reason,
             "stop_reason": sample.stop_reason,
         }
+        if self._writers is not None:
+            writer = self._writers[choice.index]
+            fields["delta"] = writer.delta(sample)
+            fields["finish_reason"] = writer.finish_reason(sample)
+        if choice.is_new and self._echo:
+            fields["delta"]["content"] = self._echo + fields["delta"].get("content", "")
         if self._returns_ids:
             fields["token_ids"] = sample.token_ids
         if sample.logprobs is not None:
@@ -69,8 +98,11 @@ class ChatReply(Reply):
 
     def _whole_choice(self, choice: Choice, sample: CompletionOutput) -> Json:
         fields = self._chunk_choice(choice, sample)
-        message = {"role": self._role, **fields.pop("delta"), "refusal": None, "reasoning": None}
-        return fields | {"message": message}
+        delta = fields.pop("delta")
+        for call in delta.get("tool_calls", ()):
+            del call["index"]
+        empty = {"content": None if delta else "", "refusal": None, "reasoning": None}
+        return fields | {"message": {"role": self._role} | empty | delta}
 
     def _prompt_fields(self, prompt: Prompt) -> Json:
         fields: Json = {}
@@ -79,15 +111,3 @@ class ChatReply(Reply):
         if self._returns_prompt_logprobs:
             fields["prompt_logprobs"] = for_prompt(prompt.logprobs)
         return fields
-
-
-def _refuse_tool_calls(body: ChatBody) -> None:
-    """With `tool_choice="none"` the tools only go to the template, and that works."""
-    if body.tool_choice not in (None, "none", "auto"):
-        raise checks.unsupported("tool_choice", body.tool_choice, "tool calling")
-    if body.tools and body.tool_choice != "none":
-        raise InputError(
-            "tools needs tool calling, which Ferrule does not support; leave it out, or send "
-            'tool_choice="none" to only show the tools to the model',
-            "tools",
-        )

@@ -8,6 +8,7 @@ from msgspec import UNSET
 from ferrule.api.outputs import CompletionOutput
 from ferrule.text.checks import InputError
 
+from .constraints import read_constraint
 from .intake import Intake
 from .logprobs import Position, for_prompt
 from .protocol import CompletionBody
@@ -35,6 +36,7 @@ class CompletionReply(Reply):
         params = intake.params(
             body,
             max_tokens,
+            read_constraint(body),
             logprobs=body.logprobs,
             **({} if self._returns_prompt_logprobs else scoring),
         )

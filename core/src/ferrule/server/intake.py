@@ -12,7 +12,9 @@ from ferrule.text.checks import InputError
 from ferrule.text.prompts import TextPrompt, TokensPrompt, require
 
 from .args import ServerArgs
+from .constraints import Constraint
 from .protocol import Body, ChatBody, Generation, Sampling
+from .tools import for_template
 
 _SAMPLING_FIELDS = [
     name for name in Sampling.__struct_fields__ if name not in Body.__struct_fields__
@@ -56,7 +58,7 @@ class Intake:
         variables = dict(self.args.default_chat_template_kwargs or {})
         variables |= {name: value for name, value in named.items() if value is not None}
         rendered = self.inputs.chat(
-            body.messages,
+            [for_template(message, self.args.tool_format) for message in body.messages],
             template=body.chat_template,
             content_format=self.args.chat_template_content_format,
             add_generation_prompt=body.add_generation_prompt is not False,
@@ -67,7 +69,9 @@ class Intake:
         )
         return TextPrompt(prompt=rendered["prompt"] or "") if body.add_special_tokens else rendered
 
-    def params(self, body: Generation, max_tokens: int | None, **others: Any) -> SamplingParams:
+    def params(
+        self, body: Generation, max_tokens: int | None, constraint: Constraint | None, **others: Any
+    ) -> SamplingParams:
         """A field that the request leaves out takes the model's default."""
         given = {name: getattr(body, name) for name in _SAMPLING_FIELDS} | others
         if body.logit_bias:
@@ -79,12 +83,15 @@ class Intake:
         if self._token_cap and (max_tokens is None or max_tokens > self._token_cap):
             max_tokens = self._token_cap
         options["max_tokens"] = max_tokens
+        options["structured_outputs"] = constraint.params if constraint else None
         kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
         self._check_strings("stop", body.stop, "max_stop_strings")
         self._check_strings("bad_words", body.bad_words, "max_bad_words")
         params = SamplingParams(output_kind=kind, **options)
         if body.best_of not in (None, params.n):
             raise checks.unsupported("best_of", body.best_of, "ranking of samples")
+        if constraint:
+            self.inputs.grammars.check(constraint.params, constraint.field)
         return params
 
     def submissions(

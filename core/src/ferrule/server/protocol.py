@@ -63,6 +63,13 @@ class Generation(Sampling, kw_only=True):
     cache_salt: str | None = None
     priority: int | None = None
     request_id: str | None = None
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
+    guided_json: str | dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
 
 
 class CompletionBody(Generation, kw_only=True):
@@ -80,6 +87,8 @@ class ChatBody(Generation, kw_only=True):
     top_logprobs: int | None = None
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    include_reasoning: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template: str | None = None
@@ -100,18 +109,11 @@ class DetokenizeBody(Body, kw_only=True):
     tokens: list[Any]
 
 
-_STRUCTURED = only_neutral("structured outputs", {}, [], "")
 _MEDIA = only_neutral("image and other media input", {})
 _UNSUPPORTED = {
-    "response_format": only_neutral("structured outputs", {"type": "text"}),
-    "structured_outputs": _STRUCTURED,
-    "structural_tag": _STRUCTURED,
-    "guided_json": _STRUCTURED,
-    "guided_regex": _STRUCTURED,
-    "guided_choice": _STRUCTURED,
-    "guided_grammar": _STRUCTURED,
-    "functions": only_neutral("tool calling", []),
-    "function_call": only_neutral("tool calling", "none"),
+    "structural_tag": only_neutral("structural tags", {}, [], ""),
+    "functions": only_neutral("the form of tool calls that `tools` replaced", []),
+    "function_call": only_neutral("the form of tool calls that `tool_choice` replaced", "none"),
     "web_search_options": only_neutral("web search"),
     "modalities": only_neutral("output other than text", ["text"]),
     "audio": only_neutral("output other than text"),
@@ -125,15 +127,14 @@ _UNSUPPORTED = {
     "vllm_xargs": only_neutral("custom logits processors", {}),
     "logprob_token_ids": only_neutral("logprobs of chosen token ids", []),
     "repetition_detection": only_neutral("repetition detection"),
-    "thinking_token_budget": only_neutral("a reasoning parser", -1),
-    "include_reasoning": only_neutral("a reasoning parser", True),
+    "thinking_token_budget": only_neutral("a budget for thinking", -1),
     "truncation_side": only_neutral("truncation that keeps the start", "left"),
     "kv_transfer_params": only_neutral("KV cache transfer", {}),
 }
 # They ask nothing of the answer.
 _NO_EFFECT = {
     *("user", "safety_identifier", "metadata", "store", "service_tier"),
-    *("prompt_cache_key", "prediction", "parallel_tool_calls"),
+    *("prompt_cache_key", "prediction", "guided_decoding_backend"),
 }
 _MAX_WARNINGS = 100
 _warned: set[str] = set()

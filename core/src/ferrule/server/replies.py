@@ -129,8 +129,9 @@ class Reply(ABC):
         if sample.finish_reason == "error":
             raise ApiError(
                 500,
-                "no token could be drawn: either the model's logits were not numbers, or "
-                "allowed_token_ids, bad_words and min_tokens together forbid every token",
+                "no token could be drawn: either the model's logits were not numbers, or a "
+                "grammar failed (see the server's log), or allowed_token_ids, bad_words, "
+                "min_tokens and the grammar together forbid every token",
             )
         index = position * self._n + sample.index
         if index not in self._choices:

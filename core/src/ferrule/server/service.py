@@ -12,6 +12,7 @@ import msgspec
 
 from ferrule.api.async_llm import AsyncLLMEngine
 from ferrule.api.feed import Feed
+from ferrule.api.grammars import MAX_CHECKERS
 from ferrule.text import checks
 from ferrule.text.checks import InputError
 from ferrule.utils import random_uuid
@@ -21,6 +22,7 @@ from .args import ServerArgs
 from .bodies import parse_json
 from .chat import ChatReply
 from .completions import CompletionReply
+from .constraints import may_be_constrained
 from .errors import ApiError
 from .intake import Intake
 from .protocol import ChatBody, CompletionBody, DetokenizeBody, Generation, TokenizeBody, read_body
@@ -65,6 +67,7 @@ class Service:
         self._num_open = 0
         self._threads = ThreadPoolExecutor(4, "ferrule-request")
         self._large_thread = ThreadPoolExecutor(1, "ferrule-large-request")
+        self._grammar_threads = ThreadPoolExecutor(MAX_CHECKERS, "ferrule-constrained-request")
 
     def model_cards(self) -> list[Json]:
         card = {
@@ -106,6 +109,8 @@ class Service:
             with self._places(1):
                 threads = self._large_thread if len(data) > _LARGE_BODY_BYTES else self._threads
                 reply = await _run(threads, lambda: self._prepare(path, data, request_id))
+                if callable(reply):
+                    reply = await _run(self._grammar_threads, reply)
                 if not isinstance(reply, Reply):
                     return reply
                 self._check_room_for(len(reply.submissions))
@@ -114,7 +119,10 @@ class Service:
         except Exception as error:
             raise ApiError.of(error) from None
 
-    def _prepare(self, path: str, data: bytes, request_id: str | None) -> Reply | Json:
+    def _prepare(
+        self, path: str, data: bytes, request_id: str | None
+    ) -> Reply | Json | Callable[[], Reply]:
+        """What may have to wait for a grammar is left undone, to keep these threads free."""
         if path not in _ROUTES:
             raise ApiError(404, f"{checks.show(path)} is not one of {', '.join(_ROUTES)}")
         kind, handle = _ROUTES[path]
@@ -123,7 +131,8 @@ class Service:
         model = self.find_model(body.model)
         if not isinstance(handle, type):
             return handle(self.intake, body)
-        return handle(self.intake, body, _request_id(request_id, body), model)
+        make = partial(handle, self.intake, body, _request_id(request_id, body), model)
+        return make if may_be_constrained(body) else make()
 
     async def _generate(
         self, reply: Reply, arrival_time: float, sink: EventSink | None

@@ -29,9 +29,12 @@ class Detokenizer:
         *,
         skip_special_tokens: bool = True,
         spaces_between_special_tokens: bool = True,
+        kept_ids: frozenset[int] = frozenset(),
     ) -> None:
+        """`kept_ids` are special tokens that are never skipped."""
         self.tokenizer = tokenizer
         self.skips_special_tokens = skip_special_tokens
+        self.kept_ids = kept_ids
         self.joins_special_tokens = not skip_special_tokens and not spaces_between_special_tokens
         self.context = self._find_context(prompt_ids)
 
@@ -46,6 +49,9 @@ class Detokenizer:
         return text
 
     def decode(self, token_ids: list[int]) -> str:
+        if self.kept_ids and self.skips_special_tokens:
+            special, kept = self.tokenizer.special_ids, self.kept_ids
+            return self.tokenizer.decode([i for i in token_ids if i in kept or i not in special])
         return self.tokenizer.decode(token_ids, skip_special_tokens=self.skips_special_tokens)
 
     def decode_after(self, context: _Context, token_ids: list[int]) -> str:
@@ -82,7 +88,7 @@ class TextStream:
         """The characters that this token completes."""
         detokenizer = self._detokenizer
         is_special = token_id in detokenizer.tokenizer.special_ids
-        if is_special and detokenizer.skips_special_tokens:
+        if is_special and detokenizer.skips_special_tokens and token_id not in detokenizer.kept_ids:
             return ""
         # Whole characters in a byte-level vocabulary read the same after any others.
         if (

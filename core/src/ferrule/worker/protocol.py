@@ -37,7 +37,6 @@ class WorkerConfig:
     trust_remote_code: bool = False
     model_impl: str = "auto"
     disable_sliding_window: bool = False
-    mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
     rendezvous: str | None = None
     """Where the ranks meet, as torch.distributed's `init_method`, if there are several."""
 
@@ -95,10 +94,12 @@ class Admission(NamedTuple):
 
 
 class Bias(NamedTuple):
-    """What to add to a row's logits from now on: `values` by token id, `others` to the rest."""
+    """What to add to a row's logits from now on: `values` at `token_ids`, `others` elsewhere."""
 
     row: int
-    values: Mapping[int, float]
+    token_ids: Ints
+    """Distinct. With none, the row has no bias."""
+    values: NDArray[np.float32]
     others: float
 
 

@@ -44,13 +44,11 @@ class SamplingRows:
             self._sampler.set_history(row, admission.prompt_ids, admission.output_ids)
 
     def set_bias(self, bias: Bias) -> None:
-        flag, has_bias = SamplingStages.BIAS.value, bool(bias.values)
+        flag, has_bias = SamplingStages.BIAS.value, len(bias.token_ids) > 0
         self._fields[_HAS_BIAS, bias.row] = has_bias
         self._stages[bias.row] = self._stages[bias.row] & ~flag | flag * has_bias
         if has_bias:
-            token_ids = np.fromiter(bias.values, np.int32)
-            values = np.fromiter(bias.values.values(), np.float32)
-            self._sampler.set_bias(bias.row, token_ids, values, bias.others)
+            self._sampler.set_bias(*bias)
 
     def rehearse(self) -> None:
         """Write the spare row's state, which no draw uses, as a device may compile these too."""

@@ -32,9 +32,13 @@ _LOG_PERIOD_SECONDS = 10
 _ENGINE_SETTINGS = (
     *("revision", "hf_overrides", "load_format", "dtype", "quantization", "kv_cache_dtype"),
     *("tokenizer", "tokenizer_revision", "chat_template"),
-    *("generation_config", "override_generation_config"),
+    *("generation_config", "override_generation_config", "reasoning_parser"),
 )
-_REQUEST_SETTINGS = ("chat_template_content_format", "default_chat_template_kwargs")
+_REQUEST_SETTINGS = (
+    "chat_template_content_format",
+    "default_chat_template_kwargs",
+    "tool_call_parser",
+)
 
 
 def run_batch(

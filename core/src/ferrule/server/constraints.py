@@ -1,0 +1,53 @@
+"""The several fields by which a request can constrain its output."""
+
+from typing import Any, NamedTuple
+
+from ferrule.api.structured_outputs import StructuredOutputsParams, structured_outputs
+from ferrule.text import checks
+from ferrule.text.checks import InputError
+
+from .protocol import ChatBody, Generation
+
+_GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
+_FIELDS = ("response_format", "structured_outputs", *_GUIDED)
+
+
+class Constraint(NamedTuple):
+    field: str
+    """The one to blame if it does not compile."""
+    params: StructuredOutputsParams
+
+
+def may_be_constrained(body: object) -> bool:
+    """Cheap, and it raises nothing."""
+    if isinstance(body, ChatBody) and body.tool_choice not in (None, "none", "auto"):
+        return True
+    return isinstance(body, Generation) and any(getattr(body, field) for field in _FIELDS)
+
+
+def read_constraint(body: Generation) -> Constraint | None:
+    found = []
+    for field in _FIELDS:
+        if (value := getattr(body, field)) in (None, "", [], {}):
+            continue
+        if field == "response_format":
+            value = _read_response_format(value)
+        elif field in _GUIDED:
+            value = {field.removeprefix("guided_"): value}
+        spacing = body.guided_whitespace_pattern
+        if params := structured_outputs(field, {"whitespace_pattern": spacing or None} | value):
+            found.append(Constraint(field, params))
+    if len(found) > 1:
+        names = " and ".join(each.field for each in found)
+        raise InputError(f"{names} each constrain the output; send only one", found[-1].field)
+    return found[0] if found else None
+
+
+def _read_response_format(given: dict[str, Any]) -> dict[str, Any]:
+    kinds = ("text", "json_object", "json_schema")
+    kind = checks.choice("response_format['type']", given.get("type"), kinds)
+    if kind != "json_schema":
+        return {"json_object": kind == "json_object"}
+    name = "response_format['json_schema']"
+    schema = checks.mapping(name, given.get("json_schema")).get("schema")
+    return {"json": checks.mapping(f"{name}['schema']", schema)}

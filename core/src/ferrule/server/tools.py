@@ -1,0 +1,170 @@
+"""`tools` and `tool_choice`: which calls to look for, and the grammar that forces one."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from ferrule.api.grammars import json_schema
+from ferrule.api.structured_outputs import StructuredOutputsParams
+from ferrule.text import checks
+from ferrule.text.checks import InputError
+from ferrule.text.markers import in_lark, special_id
+from ferrule.text.reply_parser import IN_NAME, Calling
+from ferrule.text.tokenizer import Tokenizer
+from ferrule.text.tool_formats import NAME_END, ToolFormat
+from ferrule.utils import random_uuid
+
+from .args import ServerArgs
+from .constraints import Constraint
+from .protocol import ChatBody
+
+Schemas = dict[str, dict[str, Any]]
+"""Of each function's arguments, by its name."""
+
+_SHORT_ID = re.compile(r"[a-zA-Z0-9]{9}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolUse:
+    calling: Calling
+    constraint: Constraint | None
+    is_parallel: bool
+    finish_reason: str
+    """Of a reply that has a call and ends by itself."""
+
+
+def read_tools(
+    body: ChatBody, args: ServerArgs, tokenizer: Tokenizer, answer: Constraint | None
+) -> ToolUse | None:
+    """None if no call is looked for. `answer` is what constrains a reply that has no call."""
+    choice = "auto" if body.tool_choice is None else body.tool_choice
+    if isinstance(choice, str):
+        checks.choice("tool_choice", choice, ("none", "auto", "required"))
+    if choice == "none" or (choice == "auto" and not body.tools):
+        return None
+    if not body.tools:
+        raise InputError("tool_choice asks for a call, so it needs tools", "tool_choice")
+    if choice == "auto" and not args.enable_auto_tool_choice:
+        raise InputError(
+            'tool_choice="auto", the default with tools, needs a server that was started with '
+            '--enable-auto-tool-choice and --tool-call-parser; or send "required", "none" or a '
+            "function's name",
+            "tool_choice",
+        )
+    format, schemas = args.tool_format, _read_schemas(body.tools, args.tool_format)
+    is_named = isinstance(choice, dict)
+    if isinstance(choice, dict):
+        name = _function("tool_choice", choice)["name"]
+        schemas = {name: schemas[checks.choice("tool_choice['function']['name']", name, schemas)]}
+    is_parallel = body.parallel_tool_calls is not False and not is_named
+
+    constraint = None
+    if choice != "auto" or answer:
+        start = "calls | " + _other_answer(answer) if choice == "auto" and answer else "calls"
+        rules = _call_rules(schemas, format, tokenizer, is_parallel=is_parallel)
+        params = StructuredOutputsParams(grammar=f"start: {start}\n{rules}")
+        constraint = Constraint(answer.field if choice == "auto" and answer else "tools", params)
+    return ToolUse(
+        calling=Calling(format=format, names=schemas, only_at_start=constraint is not None),
+        constraint=constraint,
+        is_parallel=is_parallel,
+        finish_reason="stop" if is_named else "tool_calls",
+    )
+
+
+def new_call_id(format: ToolFormat) -> str:
+    return _shortened(random_uuid()) if format.has_short_ids else f"call_{random_uuid()}"
+
+
+def for_template(message: Any, format: ToolFormat) -> Any:
+    """An earlier message, as templates expect it. What is malformed is for the renderer to name."""
+    if not isinstance(message, dict):
+        return message
+    if thoughts := message.get("reasoning") or message.get("reasoning_content"):
+        message = message | {"reasoning": thoughts, "reasoning_content": thoughts}
+    if format.has_short_ids:  # the conversation may have begun with another model
+        message = _with_short_id(message, "tool_call_id")
+        if isinstance(calls := message.get("tool_calls"), list):
+            message = message | {"tool_calls": [_with_short_id(call, "id") for call in calls]}
+    return message
+
+
+def _with_short_id(fields: Any, key: str) -> Any:
+    has_id = isinstance(fields, dict) and isinstance(fields.get(key), str)
+    return fields | {key: _shortened(fields[key])} if has_id else fields
+
+
+def _shortened(call_id: str) -> str:
+    digest = hashlib.sha256(call_id.encode(errors="replace")).hexdigest()
+    return call_id if _SHORT_ID.fullmatch(call_id) else digest[:9]
+
+
+def _function(name: str, given: dict[str, Any]) -> dict[str, Any]:
+    checks.choice(f"{name}['type']", given.get("type", "function"), ["function"])
+    function = checks.mapping(f"{name}['function']", given.get("function"))
+    checks.text(f"{name}['function']['name']", function.get("name"))
+    return function
+
+
+def _read_schemas(tools: list[dict[str, Any]], format: ToolFormat) -> Schemas:
+    schemas: Schemas = {}
+    for index, tool in enumerate(tools):
+        function, where = _function(f"tools[{index}]", tool), f"tools[{index}]['function']"
+        if (name := function["name"]) in schemas:
+            raise checks.invalid(f"{where}['name']", name, "unique")
+        if format.may_lead_with_name and not IN_NAME.fullmatch(name):
+            raise checks.invalid(f"{where}['name']", name, "letters, digits, '_', '.' and '-'")
+        given = function.get("parameters") or {"additionalProperties": False}
+        schemas[name] = checks.mapping(f"{where}['parameters']", given) | {"type": "object"}
+    return schemas
+
+
+def _other_answer(answer: Constraint) -> str:
+    if (schema := json_schema(answer.params)) is None:
+        raise InputError(
+            f'{answer.field} can go with tool_choice="auto" only if it asks for JSON; send '
+            'tool_choice="none"',
+            answer.field,
+        )
+    return f"%json {json.dumps(schema)}"
+
+
+def _call_rules(
+    schemas: Schemas, format: ToolFormat, tokenizer: Tokenizer, *, is_parallel: bool
+) -> str:
+    """Lark whose rule `calls` is the model's own way to write them."""
+    opening = in_lark(tokenizer, format.opening) if format.opening else ""
+    separator = json.dumps(format.separator)
+    before = after = ""
+    if format.may_lead_with_name and special_id(tokenizer, NAME_END) is not None:
+        name_end, separator = in_lark(tokenizer, NAME_END), ""
+        each = (f"{json.dumps(name)} {name_end} {_json(x)}" for name, x in schemas.items())
+        call = f"{opening} ({' | '.join(each)})"
+    else:
+        call = _json(
+            {"anyOf": [_call_schema(i, *x, format) for i, x in enumerate(schemas.items())]}
+        )
+        if format.closing:
+            call = rf'{opening} "\n" {call} "\n" {in_lark(tokenizer, format.closing)}'
+        elif format.is_list:
+            before, after = f'{opening} " "? "["', '"]"'
+        elif opening:
+            before = f"{opening}?"
+    others = f"({separator} call)*" if is_parallel else ""
+    return f"calls: {before} call {others} {after}\ncall: {call}"
+
+
+def _call_schema(
+    index: int, name: str, arguments: dict[str, Any], format: ToolFormat
+) -> dict[str, Any]:
+    """With an `$id`, the arguments' references still start from their own root."""
+    own_root = {"$id": f"https://ferrule.invalid/tools/{index}"} | arguments
+    properties = {"name": {"const": name}, format.arguments_key: own_root}
+    closed = {"required": list(properties), "additionalProperties": False}
+    return {"type": "object", "properties": properties, **closed}
+
+
+def _json(schema: dict[str, Any]) -> str:
+    return f"%json {json.dumps(json_schema(StructuredOutputsParams(json=schema)))}"

@@ -1,0 +1,105 @@
+"""Reading a text that is still arriving, as if it were all there.
+
+The methods are generators, which yield while they need more text. So a parser is written straight
+through, and what it finds cannot depend on where the text was cut.
+"""
+
+import re
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+_Result = TypeVar("_Result")
+
+Reading = Generator[None, None, _Result]
+Write = Callable[[str], object]
+
+_SPACES = re.compile(r"\s*")
+_IN_SCALAR = re.compile(r"[\w.+-]*")
+_IN_STRING = re.compile(r'[^"\\]*')
+_IN_BRACKETS = re.compile(r'[^"{}\[\]<]*')  # a tag ends a value that was never closed
+
+
+class Cursor:
+    """All that it steps over goes to a `write`, as soon as it is certain."""
+
+    def __init__(self) -> None:
+        self._text, self._at, self._is_whole = "", 0, False
+
+    def extend(self, piece: str, *, is_last: bool) -> None:
+        self._text, self._at, self._is_whole = self._text[self._at :] + piece, 0, is_last
+
+    def peek(self) -> Reading[str]:
+        """The next character, or "" at the end."""
+        while self._at == len(self._text) and not self._is_whole:
+            yield
+        return self._text[self._at : self._at + 1]
+
+    def take(self, literal: str, write: Write) -> Reading[bool]:
+        """Step over `literal`, if it comes next."""
+        while (ahead := self._text[self._at : self._at + len(literal)]) != literal:
+            if self._is_whole or not literal.startswith(ahead):
+                return False
+            yield
+        self._step_to(self._at + len(literal), write)
+        return True
+
+    def run(self, characters: re.Pattern[str], write: Write) -> Reading[None]:
+        """Step over a run of one class of characters."""
+        while True:
+            match = characters.match(self._text, self._at)
+            assert match
+            self._step_to(match.end(), write)
+            if self._at < len(self._text) or self._is_whole:
+                return
+            yield
+
+    def spaces(self, write: Write) -> Reading[None]:
+        return self.run(_SPACES, write)
+
+    def until(self, marker: str, write: Write) -> Reading[bool]:
+        """Step up to `marker`, or to the end if it never comes."""
+        while (start := self._text.find(marker, self._at)) < 0:
+            if self._is_whole:
+                self._step_to(len(self._text), write)
+                return False
+            start = max(len(self._text) - len(marker) + 1, self._at)
+            while not marker.startswith(self._text[start:]):
+                start += 1
+            self._step_to(start, write)
+            yield
+        self._step_to(start, write)
+        return True
+
+    def rest(self, write: Write) -> Reading[None]:
+        while (yield from self.peek()):
+            self._step_to(len(self._text), write)
+
+    def json_value(self, write: Write) -> Reading[bool]:
+        """Step over one value, going by its quotes and brackets alone. Whether it was whole."""
+        depth = 0
+        while True:
+            yield from self.run(_IN_BRACKETS if depth else _IN_SCALAR, write)
+            character = yield from self.peek()
+            if character == '"':
+                if not (yield from self._json_string(write)):
+                    return False
+            elif character in ("{", "[") or (depth and character in ("}", "]")):
+                depth += 1 if character in "{[" else -1
+                self._step_to(self._at + 1, write)
+            else:
+                return bool(character) and not depth
+            if not depth:
+                return True
+
+    def _json_string(self, write: Write) -> Reading[bool]:
+        while (yield from self.peek()):
+            self._step_to(self._at + 1, write)  # the first quote, or an escaped character
+            yield from self.run(_IN_STRING, write)
+            if not (yield from self.take("\\", write)):
+                return (yield from self.take('"', write))
+        return False
+
+    def _step_to(self, end: int, write: Write) -> None:
+        if end > self._at:
+            write(self._text[self._at : end])
+            self._at = end

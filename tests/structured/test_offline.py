@@ -1,0 +1,258 @@
+"""Random weights, which have no wish to obey, and more ids than the tokenizer has."""
+
+import json
+import math
+import re
+import signal
+import subprocess
+import sys
+
+import psutil
+import pydantic
+import pytest
+
+from ferrule import LLM, SamplingParams
+from ferrule.sampling_params import GuidedDecodingParams, StructuredOutputsParams
+from tests.structured.schemas import INTEGER, record
+from tests.support.text import sentencepiece_tokenizer, write_tiny_model
+
+pytestmark = pytest.mark.xdist_group("structured_offline")
+
+EOS = 2
+PAIR = record(a=INTEGER | {"minimum": 0, "maximum": 9}, b={"type": "boolean"})
+SPACE = r"( |\n[ \t]{0,32})?"
+PATTERNS = [
+    ({"regex": r"\d{3}/[ab]+é"}, r"[0-9]{3}/[ab]+é"),
+    ({"choice": ["Hi", "Hi a", '"\\\n', "龘🦜", "", "</s>"]}, r'Hi|Hi a|"\\\n|龘🦜||</s>'),
+    ({"grammar": 'start: "(" start ")" | "a"'}, r"\(*a\)*"),
+    ({"grammar": 'root ::= "f" digit+\ndigit ::= [0-1]'}, "f[01]+"),
+    ({"json": PAIR, "disable_any_whitespace": True}, r'\{"a":\d,"b":(true|false)\}'),
+    ({"json": json.dumps(PAIR)}, SPACE.join([r"\{", '"a"', ":", r"\d", ",", '"b"', "(?s:.*)"])),
+    ({"json": PAIR, "whitespace_pattern": r"\t"}, r"[^ \n]*"),
+]
+
+
+def byte(character):
+    return 3 + ord(character)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = write_tiny_model(tmp_path_factory.mktemp("tiny"))
+    sentencepiece_tokenizer().wrapped.save_pretrained(folder)
+    return folder
+
+
+def load(folder, **options):
+    usual = {"device": "cpu", "dtype": "float32", "load_format": "dummy", "max_num_seqs": 8}
+    return LLM(folder, **usual | options)
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    with load(folder) as llm:
+        yield llm
+
+
+def params(constraint, **options):
+    usual = {"seed": 0, "max_tokens": 120, "structured_outputs": constraint}
+    return SamplingParams(**usual | options)
+
+
+def samples(llm, constraint, **options):
+    return llm.generate("Hi", params(constraint, **options), use_tqdm=False)[0].outputs
+
+
+def texts(llm, constraint, **options):
+    found = samples(llm, constraint, **{"n": 16} | options)
+    assert {sample.finish_reason for sample in found} == {"stop"}
+    return {sample.text for sample in found}
+
+
+def mixed_batch(llm):
+    listed = [params(constraint, n=2, max_tokens=40) for constraint, _ in PATTERNS]
+    listed.append(params({"regex": "([ab]c){18}"}, n=4, max_tokens=40))
+    listed.insert(3, params(None, max_tokens=40))
+    outputs = llm.generate(["Hi"] * len(listed), listed, use_tqdm=False)
+    return [[sample.token_ids for sample in output.outputs] for output in outputs]
+
+
+@pytest.mark.parametrize(("constraint", "pattern"), PATTERNS)
+def test_each_kind_of_constraint_holds(llm, constraint, pattern):
+    found = texts(llm, StructuredOutputsParams(**constraint), logit_bias={byte("}"): 3})
+    assert len(found) > 2
+    assert all(re.fullmatch(pattern, text) for text in found), found
+
+
+def test_any_json_object(llm):
+    nudges = {byte(each): 4 for each in '"}]'}
+    found = texts(llm, {"json_object": True}, logit_bias=nudges)
+    assert {type(json.loads(text)) for text in found} == {dict}
+
+
+def test_the_older_names_work(llm):
+    class Flag(pydantic.BaseModel, extra="forbid"):
+        on: bool
+
+    guided = GuidedDecodingParams.from_optional(json=Flag, regex=None, backend="outlines")
+    found = texts(llm, None, guided_decoding=guided)
+    assert {Flag.model_validate_json(text).on for text in found} == {True, False}
+
+
+def test_ids_without_text_are_never_drawn(llm):
+    found = samples(llm, {"regex": "(?s:.){60}"}, n=8)
+    drawn = {token_id for sample in found for token_id in sample.token_ids}
+    assert drawn <= set(range(EOS, len(llm.get_tokenizer())))
+
+
+def test_neighbours_and_preemption_change_nothing(llm, folder):
+    expected = mixed_batch(llm)
+    assert expected[3] == [samples(llm, None, max_tokens=40)[0].token_ids]
+    with load(folder, block_size=16, num_gpu_blocks_override=5, max_model_len=64) as cramped:
+        assert mixed_batch(cramped) == expected
+        counts = {metric.name: metric.value for metric in cramped.get_metrics()}
+    assert counts["vllm:num_preemptions"] > 0
+
+
+@pytest.mark.devices("static")
+def test_another_backend_draws_the_same_tokens(llm, folder, device):
+    with load(folder, device=device, max_num_seqs=4, max_model_len=64) as other:
+        assert mixed_batch(other) == mixed_batch(llm)
+        assert not other.llm_engine._core.stats().num_late_compilations
+
+
+def test_biases_and_bans_apply_within_the_grammar(llm):
+    either = {"regex": "[xy]{3}"}
+    assert texts(llm, either, logit_bias={byte("x"): 50, byte("z"): 100}) == {"xxx"}
+    assert texts(llm, either, logit_bias={byte("x"): -math.inf, EOS: -math.inf}) == {"yyy"}
+    assert texts(llm, either, allowed_token_ids=[byte("y"), byte("z")]) == {"yyy"}
+    space = llm.get_tokenizer().convert_tokens_to_ids("▁")
+    spelt = {"allowed_token_ids": [space, byte("x"), byte("y")]}
+    assert texts(llm, {"regex": "( x| y){2}"}, bad_words=["x"], **spelt) == {" y y"}
+    (stuck,) = samples(llm, either, allowed_token_ids=[byte("z")])
+    assert (stuck.finish_reason, stuck.token_ids) == ("error", [])
+
+
+def test_min_tokens_holds_as_far_as_the_grammar_goes(llm):
+    assert texts(llm, {"regex": "x+"}, min_tokens=5, logit_bias={EOS: 50}) == {"xxxxx"}
+    assert texts(llm, {"regex": "x{1,3}"}, min_tokens=5, logit_bias={EOS: 50}) == {"xxx"}
+
+
+def test_a_stop_token_waits_until_the_text_is_complete(llm):
+    eager = {"stop_token_ids": [byte("y")], "logit_bias": {byte("y"): 50}}
+    (sample,) = samples(llm, {"regex": "[xy]{3}x*"}, **eager)
+    assert (sample.text, sample.stop_reason) == ("xxx", byte("y"))
+    assert texts(llm, {"grammar": 'start: "x" </s>'}) == {"x"}
+    assert texts(llm, {"regex": "x,y"}, stop=",") == {"x"}
+
+
+def test_plain_tags_think_before_the_constraint(folder):
+    """The tags take several tokens here, and only their characters can be drawn."""
+    closing = [byte(each) for each in "</think>"]
+    with load(folder, reasoning_parser="deepseek_r1") as llm:
+        wanted = params({"choice": ["z"]}, n=8, allowed_token_ids=[*closing, byte("z")])
+        thinking, told, free = llm.generate(["<think>\n", "<think></think>", "<think>Hi"], wanted)
+    assert all(len(sample.text) > 8 for sample in thinking.outputs)
+    assert {sample.text for sample in told.outputs} == {"z"}
+    assert {sample.text[:7] for sample in free.outputs} == {"z", "<think>"}
+
+
+DEEP = {str(i): record(a={"$ref": f"#/$defs/{i + 1}"}) for i in range(5000)} | {"5000": {}}
+
+
+@pytest.mark.parametrize(
+    ("constraint", "words"),
+    [
+        ({"json": {"type": "strng"}}, "strng"),
+        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"$ref": "#"}}, "cannot be used"),
+        ({"json": {"$ref": "#/$defs/0", "$defs": DEEP}}, "cannot be used"),
+        ({"json": "{"}, "not a JSON object"),
+        ({"json": {"const": {1}}}, "only JSON data"),
+        ({"regex": "[a"}, "unclosed"),
+        ({"regex": "a" * 2**22}, "the limit is"),
+        ({"grammar": "start: missing"}, "missing"),
+        ({"grammar": "start: <missing>"}, "missing"),
+        ({"grammar": "root ::= ("}, "GBNF"),
+        ({"choice": []}, "at least one"),
+        ({"regex": "a", "choice": ["a"]}, "exactly one"),
+        ({"structural_tag": "{}"}, "structural tags"),
+        ({"regx": "a"}, "one of 'json'"),
+    ],
+)
+def test_a_bad_constraint_is_refused_and_harms_nothing(llm, constraint, words):
+    with pytest.raises(ValueError, match=words) as caught:
+        samples(llm, constraint)
+    assert caught.value.parameter == "structured_outputs"
+    assert texts(llm, {"choice": [words]}, n=1) == {words}
+
+
+def finish(engine):
+    last = {}
+    while engine.has_unfinished_requests():
+        last |= {output.request_id: output.outputs for output in engine.step()}
+    return {name: [sample.finish_reason for sample in found] for name, found in last.items()}
+
+
+def test_a_matcher_that_fails_ends_only_its_sample(llm, monkeypatch):
+    matchers = llm.llm_engine._core._matchers
+    masks = matchers.masks
+
+    def mislead(news):
+        return masks([(k, i, [byte("?")] if i == 1 and ids else ids) for k, i, ids in news])
+
+    monkeypatch.setattr(matchers, "masks", mislead)
+    found = [(each.text, each.finish_reason) for each in samples(llm, {"regex": "xxx"}, n=3)]
+    assert found == [("xxx", "stop"), ("x", "error"), ("xxx", "stop")]
+
+
+def test_if_llguidance_dies_ordinary_and_later_requests_go_on(llm):
+    engine = llm.llm_engine
+    engine.add_request("constrained", "Hi", params({"regex": "x{99}"}))
+    while not engine.step():
+        pass
+    engine.add_request("ordinary", "Hi", params(None, max_tokens=4, ignore_eos=True))
+    engine._core._matchers._process._child.kill()
+    assert finish(engine) == {"constrained": ["error"], "ordinary": ["length"]}
+    assert texts(llm, {"regex": "x"}) == {"x"}
+
+
+def test_steps_go_on_while_a_grammar_compiles(llm):
+    assert texts(llm, {"regex": "x"}) == {"x"}
+    engine = llm.llm_engine
+    child = engine._core._matchers._process._child
+    child.send_signal(signal.SIGSTOP)
+    try:
+        for name in ("constrained", "aborted"):
+            engine.add_request(name, "Hi", params({"regex": "x"}))
+        engine.add_request("ordinary", "Hi", params(None, max_tokens=8, ignore_eos=True))
+        outputs = [output for _ in range(12) for output in engine.step()]
+        assert {output.request_id for output in outputs} == {"ordinary"}
+        assert outputs[-1].finished
+        engine.abort_request("aborted")
+    finally:
+        child.send_signal(signal.SIGCONT)
+    assert finish(engine) == {"constrained": ["stop"]}
+    assert not engine._core._matchers._is_compiled
+
+
+def test_processes_start_on_first_use_and_end_with_the_model(folder):
+    def others():
+        return set(psutil.Process().children()) - before
+
+    before = set(psutil.Process().children())
+    with load(folder) as llm:
+        samples(llm, None)
+        assert not others()
+        samples(llm, {"regex": "x"})
+        assert len(others()) == 2
+    assert not others()
+    assert "llguidance" not in sys.modules
+
+
+def test_its_process_imports_no_model_library():
+    program = (
+        "import sys, ferrule.engine.grammar_main\n"
+        "print(*{'torch', 'transformers'} & sys.modules.keys())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program]).strip() == b""

@@ -1,0 +1,224 @@
+"""Tool calls and reasoning, through the `openai` client and `run-batch`."""
+
+import asyncio
+import json
+import re
+from contextlib import nullcontext
+from typing import Literal
+
+import jsonschema
+import openai
+import pydantic
+import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
+
+from ferrule import SamplingParams
+from ferrule.cli import main
+
+pytestmark = pytest.mark.xdist_group("tools")
+
+DIGIT = {"$ref": "#/$defs/digit"}
+SCHEMAS = {
+    "add": {
+        "$defs": {"digit": {"type": "integer", "minimum": 0, "maximum": 9}},
+        "properties": {"a": DIGIT, "b": DIGIT},
+        "required": ["a", "b"],
+        "additionalProperties": False,
+    },
+    "now": {},
+}
+TOOLS = [{"type": "function", "function": {"name": k, "parameters": v}} for k, v in SCHEMAS.items()]
+PARSERS = ["hermes", "llama3_json", "mistral"]
+BOTH = [("add", '{"a": 1, "b": 25}'), ("now", "{}")]
+
+
+def summary(choice):
+    message = choice.message
+    calls = [(call.function.name, call.function.arguments) for call in message.tool_calls or ()]
+    return getattr(message, "reasoning", None), message.content or None, calls, choice.finish_reason
+
+
+@pytest.fixture
+def ask(connect):
+    """The choices of a whole reply, which a stream must join to."""
+
+    async def ask(parser, cue, **fields):
+        request = {"model": "m", "messages": [{"role": "user", "content": cue}], "seed": 0}
+        request["extra_body"] = {"tools": TOOLS, "max_tokens": 1000} | fields
+        async with connect(parser) as client:
+            whole = await client.chat.completions.create(**request)
+            state = ChatCompletionStreamState()
+            async for chunk in await client.chat.completions.create(**request, stream=True):
+                state.handle_chunk(chunk)
+        joined = state.current_completion_snapshot.choices
+        assert list(map(summary, joined)) == list(map(summary, whole.choices))
+        return whole.choices
+
+    return lambda *words, **fields: asyncio.run(ask(*words, **fields))
+
+
+@pytest.mark.parametrize(
+    ("parser", "cue", "expected"),
+    [
+        ("hermes", "<|hermes|>", ("They want a sum.", "Wait.", BOTH, "tool_calls")),
+        ("llama3_json", "<|llama3_json|>", (None, None, [("now", "{}")], "tool_calls")),
+        ("mistral", "<|mistral|>", (None, None, [("now", "{}")], "tool_calls")),
+        ("hermes", "<|plain|>", (None, "Just text", [], "stop")),
+        ("hermes", "<think>", ("They want a sum.", "Wait.", BOTH, "tool_calls")),
+        ("hermes", "</think>", (None, "\n\nWait.", BOTH, "tool_calls")),
+    ],
+)
+def test_the_model_chooses(ask, parser, cue, expected):
+    (choice,) = ask(parser, cue)
+    assert summary(choice) == expected
+    ids = {call.id for call in choice.message.tool_calls or ()}
+    assert len(ids) == len(expected[2])
+    assert all(re.fullmatch("[a-z0-9]{9}" if parser == "mistral" else "call_.+", x) for x in ids)
+
+
+def test_a_reply_that_is_cut_off_is_the_same_streamed(ask):
+    found = [summary(*ask("hermes", "<|hermes|>", max_tokens=count)) for count in range(1, 13)]
+    assert {reason for *_, reason in found} == {"length"}
+    assert found[6][1:3] == ("Wait.\n<tool", [])
+    assert found[9][1:3] == ("Wait.", [("add", '{"a": 1, "b": 2')])
+
+
+def test_calls_and_reasoning_can_be_left_out(ask):
+    one = ask("hermes", "<|hermes|>", parallel_tool_calls=False, include_reasoning=False)
+    assert summary(*one) == (None, "Wait.", BOTH[:1], "tool_calls")
+    reasoning, content, calls, reason = summary(*ask("hermes", "<|hermes|>", tool_choice="none"))
+    assert (reasoning, calls, reason) == ("They want a sum.", [], "stop")
+    assert content.startswith('Wait.\n<tool_call>\n{"name": "add"')
+
+
+@pytest.mark.parametrize("parser", [None, *PARSERS, "older mistral"])
+def test_required_calls_fit_their_schemas(ask, parser, monkeypatch):
+    if parser == "older mistral":
+        parser = "mistral"
+        monkeypatch.setattr("ferrule.server.tools.NAME_END", "[NO SUCH TOKEN]")
+
+    def calls(reason="tool_calls", **fields):
+        fields["bad_words"] = ["now", "{}"]  # these tokens would lead back into a script
+        choices = [summary(each) for each in ask(parser, "</think>", n=12, **fields)]
+        assert {(content, ending) for _, content, _, ending in choices} == {(None, reason)}
+        for name, arguments in (call for choice in choices for call in choice[2]):
+            jsonschema.validate(json.loads(arguments), SCHEMAS[name] or {"const": {}})
+        return {tuple(name for name, _ in choice[2]) for choice in choices}
+
+    assert max(map(len, calls(tool_choice="required"))) > 1
+    assert calls(tool_choice="required", parallel_tool_calls=False) == {("add",), ("now",)}
+    assert calls("stop", tool_choice={"type": "function", "function": {"name": "add"}}) == {
+        ("add",)
+    }
+
+
+@pytest.mark.parametrize("cue", ["<|hermes|>", "<think>"])
+def test_a_constraint_begins_after_the_thinking(ask, cue):
+    (choice,) = ask(None, cue, tools=None, guided_choice=["yes"])
+    assert summary(choice) == ("They want a sum.", "yes", [], "stop")
+    (choice,) = ask("hermes", cue, tool_choice=TOOLS[1])
+    assert summary(choice)[:2] == ("They want a sum.", None)
+    assert json.loads(choice.message.tool_calls[0].function.arguments) == {}
+
+
+@pytest.mark.parametrize("parser", PARSERS)
+def test_with_a_response_format_the_model_either_calls_or_answers(ask, parser):
+    answer = {"text": "<tool_call>[TOOL_CALLS]<|python_tag|>now{}"}
+    schema = {"properties": {"text": {"const": answer["text"]}}, "required": ["text"]}
+    schema |= {"type": "object", "additionalProperties": False}
+    wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    choices = [summary(each) for each in ask(parser, "</think>", n=24, response_format=wanted)]
+    assert {reason for *_, reason in choices} == {"stop", "tool_calls"}
+    for _, content, calls, _ in choices:
+        assert content is None if calls else json.loads(content) == answer
+
+
+def test_the_clients_own_tools_are_parsed(connect):
+    class Paint(pydantic.BaseModel):
+        colour: Literal["red", "blue"]
+
+    async def call():
+        async with connect("hermes") as client:
+            return await client.chat.completions.parse(
+                model="m",
+                messages=[{"role": "user", "content": "</think>"}],
+                tools=[openai.pydantic_function_tool(Paint)],
+                tool_choice="required",
+            )
+
+    message = asyncio.run(call()).choices[0].message
+    assert isinstance(message.tool_calls[0].function.parsed_arguments, Paint)
+
+
+@pytest.mark.parametrize("parser", ["hermes", "mistral"])
+def test_a_reply_and_its_results_go_back_through_the_template(ask, connect, parser):
+    message = ask("hermes", "<|hermes|>", parallel_tool_calls=False)[0].message
+    call_id = message.tool_calls[0].id
+    earlier = message.model_dump(exclude={"reasoning_content"})
+    messages = [earlier, {"role": "tool", "tool_call_id": call_id, "content": "=26"}]
+
+    async def render():
+        async with connect(parser) as client:
+            body = {"messages": messages, "tools": TOOLS}
+            client.base_url = client.base_url.join("/")
+            body = await client.post("/tokenize", body=body, cast_to=object)
+            return await client.post("/detokenize", body=body, cast_to=object)
+
+    shown_id = call_id if parser == "hermes" else "[a-z0-9]{9}"
+    pattern = rf'add;now;They want a sum\.\(({shown_id}) add {{"a": 1, "b": 25}}\)Wait\.\1=26'
+    assert re.fullmatch(pattern, asyncio.run(render())["prompt"])
+
+
+def named(name, **function):
+    return {"type": "function", "function": {"name": name, **function}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "parameter", "words"),
+    [
+        ({"tool_choice": "any"}, "tool_choice", "'required'"),
+        ({"tool_choice": named("sub")}, "tool_choice", "one of 'add', 'now'"),
+        ({"tool_choice": "required", "tools": []}, "tool_choice", "needs tools"),
+        ({"tools": [{"type": "custom"}]}, "tools", "'function'"),
+        ({"tools": [named("a"), named("a")]}, "tools", "unique"),
+        ({"tools": [named("a b")]}, "tools", "letters"),
+        ({"tools": [named("a", parameters=[1])]}, "tools", "a dict"),
+        (
+            {"tools": [named("a", parameters={"not": {}})], "tool_choice": "required"},
+            "tools",
+            "Unimplemented",
+        ),
+        ({"guided_regex": "a"}, "guided_regex", "only if it asks for JSON"),
+    ],
+)
+def test_bad_tools_are_refused_by_name(ask, fields, parameter, words):
+    with pytest.raises(openai.BadRequestError, match=re.escape(words)) as caught:
+        ask("mistral", "a", **fields)
+    assert caught.value.body["param"] == parameter
+
+
+def test_a_batch_has_calls_and_constraints(engine, tmp_path, monkeypatch):
+    monkeypatch.setattr("ferrule.cli.batch.runner.AsyncLLMEngine", lambda _: nullcontext(engine))
+    messages = [{"role": "user", "content": "<|hermes|>"}]
+    bodies = [{"tools": TOOLS}, {"guided_regex": "[a"}, {"guided_choice": ["yes"]}]
+    lines = [
+        {"custom_id": str(i), "url": "/v1/chat/completions", "body": {"messages": messages} | body}
+        for i, body in enumerate(bodies)
+    ]
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text("\n".join(map(json.dumps, lines)))
+    flags = "--enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3"
+    assert main(["run-batch", "-i", str(source), "-o", str(target), *flags.split()]) == 0
+    called, bad, chosen = (json.loads(row)["response"] for row in target.read_text().splitlines())
+    calls = called["body"]["choices"][0]["message"]["tool_calls"]
+    assert [tuple(call["function"].values()) for call in calls] == BOTH
+    assert bad["status_code"] == 400
+    assert chosen["body"]["choices"][0]["message"]["content"] == "yes"
+
+
+def test_the_async_engine_constrains_after_the_thinking(engine):
+    async def generate():
+        params = SamplingParams(structured_outputs={"choice": ["yes"]}, skip_special_tokens=False)
+        return [output async for output in engine.generate("<think>", params, "a")][-1]
+
+    assert re.fullmatch(r"They want a sum\.</think>\n*yes", asyncio.run(generate()).outputs[0].text)
