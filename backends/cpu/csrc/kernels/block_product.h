@@ -82,10 +82,13 @@ INLINE void multiply_group(const InputGroup<B>* x, const char* lines, const floa
     repeat<kSteps * Dot::kParts>([&](auto j) INLINED {
       constexpr int kStep = decltype(i)::value * kSteps + j.value / Dot::kParts;
       constexpr int kPart = j.value % Dot::kParts;
-      tile.add([=](int r) INLINED { return broadcast(&x[r * kSliceGroups].words[kPart][kStep]); },
-               [=](int v)
-                   INLINED { return Source::template part<kStep>(lines + v * kLanes * 4, kPart); },
-               [](Bits a, Bits b, Bits c) INLINED { return Dot::add(a, b, c); });
+      auto input = [=](int r)
+                       INLINED { return Dot::input(x[r * kSliceGroups].words[kPart], kStep); };
+      auto digits = [=](int v) INLINED {
+        return Source::template part<kStep>(lines + v * sizeof(Bits), kPart);
+      };
+      tile.add(input, digits,
+               [](Bits a, Bits b, Bits c) INLINED { return Dot::template add<kStep>(a, b, c); });
     });
     tile.each([&](int r, int v) INLINED {
       const InputGroup<B>& input = x[r * kSliceGroups];

@@ -12,6 +12,8 @@ namespace ferrule::FERRULE_ISA {
 INLINE Bits settled(Bits x) {
 #if defined(__SSE2__)
   asm volatile("" : : "v"(x));
+#elif defined(__aarch64__)
+  asm volatile("" : : "w"(x));
 #endif
   return x;
 }
@@ -37,11 +39,15 @@ struct WideDot {
   static INLINE Bits part(Bits digits, int p) {
     return p ? Bits(Halves(digits) >> 8) : digits & 0x00FF00FF;
   }
+  static INLINE Bits input(const uint32_t* words, int step) { return broadcast(words + step); }
   // `low` and `high` are the sums of the inputs in the words' low and high halves.
   static INLINE uint32_t start(uint32_t zero, uint32_t low, uint32_t high) {
     return -zero * (low + high);
   }
-  static INLINE Bits add(Bits x, Bits w, Bits sums) { return settled(sums + dot_pairs(w, x)); }
+  template <int Step>
+  static INLINE Bits add(Bits x, Bits w, Bits sums) {
+    return settled(sums + dot_pairs(w, x));
+  }
   static INLINE Ints total(Bits sums) { return Ints(sums); }
 };
 
@@ -52,6 +58,7 @@ struct IntegerDot : WideDot {
   static constexpr int kParts = 1;
 
   static INLINE Bits part(Bits digits, int) { return digits; }
+  template <int Step>
   static INLINE Bits add(Bits x, Bits w, Bits sums) {
     return Bits(_mm512_dpbusd_epi32(__m512i(sums), __m512i(w), __m512i(x)));
   }
@@ -65,11 +72,15 @@ struct IntegerDot : WideDot {
   static constexpr int kParts = 1;
 
   static INLINE Bits part(Bits digits, int) { return NumBits == 8 ? digits ^ 0x80808080 : digits; }
+  static INLINE Bits input(const uint32_t* words, int step) {
+    return read<Bits>(words + step / 4 * 4);
+  }
   static INLINE uint32_t start(uint32_t zero, uint32_t low, uint32_t high) {
     return NumBits == 8 ? 0 : WideDot::start(zero, low, high);
   }
+  template <int Step>
   static INLINE Bits add(Bits x, Bits w, Bits sums) {
-    return Bits(vdotq_s32(int32x4_t(sums), int8x16_t(w), int8x16_t(x)));
+    return settled(Bits(vdotq_laneq_s32(int32x4_t(sums), int8x16_t(w), int8x16_t(x), Step % 4)));
   }
 };
 
@@ -78,13 +89,14 @@ struct IntegerDot : WideDot {
 // Each half of a lane keeps a 16-bit sum, at twice the rate of `WideDot`. One scale covers at most
 // 16 terms of 16 * 127, or 8 terms of 32 * 127, so the sums fit once their zero is taken away.
 template <int NumBits>
-struct IntegerDot {
+struct IntegerDot : WideDot {
   static constexpr int kParts = 1;
 
   static INLINE Bits part(Bits digits, int) { return digits; }
   static INLINE uint32_t start(uint32_t zero, uint32_t low, uint32_t high) {
     return (-zero * low & 0xFFFF) | -zero * high << 16;
   }
+  template <int Step>
   static INLINE Bits add(Bits x, Bits w, Bits sums) {
 #if defined(__AVX512F__)
     Halves terms = Halves(_mm512_maddubs_epi16(__m512i(w), __m512i(x)));
