@@ -3,8 +3,13 @@
 import pkgutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import Any
 
+from ferrule.cluster.crew import LocalCrew, Team, placed
+from ferrule.cluster.loading import load_worker
 from ferrule.engine.engine import Engine
+from ferrule.engine.interface import AnyEngine
+from ferrule.text.checks import InputError
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.worker.discovery import discover
 
@@ -14,11 +19,12 @@ from .logs import show_logs
 from .model_defaults import ModelDefaults
 
 
-def start(args: EngineArgs) -> tuple[Engine, InputProcessor]:
+def start(args: EngineArgs) -> tuple[AnyEngine, InputProcessor]:
     """Both in this process. Importing transformers takes seconds, which the weights' load hides."""
     show_logs()
     defaults = ModelDefaults.load(args)  # first, so that a misspelt model fails at once
-    if not args.skip_tokenizer_init:
+    is_here = args.data_parallel_size == 1 and not _has_worker_processes(args)
+    if is_here and not args.skip_tokenizer_init:
         _import_worker(args.device)
     with ThreadPoolExecutor(1, "ferrule-tokenizer") as pool:
         tokenizer = pool.submit(load_tokenizer, args)
@@ -30,21 +36,50 @@ def start(args: EngineArgs) -> tuple[Engine, InputProcessor]:
             raise
 
 
-def start_engine(args: EngineArgs) -> Engine:
-    from ferrule.worker.worker import Worker  # imports torch
+def start_engine(args: EngineArgs) -> AnyEngine:
+    return start_replica(args, 0)
 
-    return Engine(
-        Worker(worker_config(args)),
-        seed=args.seed,
-        prefix_caching=args.enable_prefix_caching,
-        chunked_prefill=args.enable_chunked_prefill,
-    )
+
+def start_replica(args: EngineArgs, replica: int) -> Engine:
+    team, config = _team(args, replica), worker_config(args)
+    policy: dict[str, Any] = {
+        "seed": args.seed,
+        "prefix_caching": args.enable_prefix_caching,
+        "chunked_prefill": args.enable_chunked_prefill,
+    }
+    if not _has_worker_processes(args):
+        return Engine(load_worker(placed(config, team.placement(0))), **policy)
+
+    from ferrule.cluster.executor import RankEngine, RankExecutor  # imports msgspec
+
+    crew = LocalCrew(config, team)
+    return RankEngine(RankExecutor(crew, args.distributed_timeout_seconds), **policy)
 
 
 def load_tokenizer(args: EngineArgs) -> Tokenizer | None:
     if args.skip_tokenizer_init:
         return None
     return Tokenizer.load(tokenizer_source(args), trust_remote_code=args.trust_remote_code)
+
+
+def _team(args: EngineArgs, replica: int) -> Team:
+    return Team(
+        tensor_size=args.tensor_parallel_size,
+        num_stages=args.pipeline_parallel_size,
+        num_replicas=args.data_parallel_size,
+        replica=replica,
+    )
+
+
+def _has_worker_processes(args: EngineArgs) -> bool:
+    backend, num_ranks = args.distributed_executor_backend, _team(args, 0).num_ranks
+    if backend == "uni" and num_ranks > 1:
+        raise InputError(
+            f"distributed_executor_backend='uni' runs one rank, and tensor_parallel_size times "
+            f"pipeline_parallel_size is {num_ranks}; leave it out, or pass 'mp' or 'ray'",
+            "distributed_executor_backend",
+        )
+    return num_ranks > 1 or backend in ("mp", "ray")
 
 
 def _import_worker(device: str) -> None:

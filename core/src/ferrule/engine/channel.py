@@ -26,22 +26,23 @@ class Channel(Generic[_Message]):
         connection.setblocking(True)
         connection.set_inheritable(False)
         self._socket = connection
-        self._encoder = msgspec.msgpack.Encoder(enc_hook=_to_plain)
         self._decoder = msgspec.msgpack.Decoder(incoming, dec_hook=_from_plain)
         self._scratch = memoryview(bytearray(_READ_BYTES))
         self._received = bytearray()
         self._backlog: deque[memoryview] = deque()
         self._lock = threading.Lock()
         self._writer: threading.Thread | None = None
+        self._readable = select.poll()
+        self._readable.register(connection, select.POLLIN)
 
     def fileno(self) -> int:
         return self._socket.fileno()
 
     def send(self, message: object) -> None:
         """If the other end is gone the message is dropped, and `receive` will say so."""
-        frame = bytearray(_LENGTH.size)
-        self._encoder.encode_into(message, frame, _LENGTH.size)
-        _LENGTH.pack_into(frame, 0, len(frame) - _LENGTH.size)
+        self.send_frame(encode(message))
+
+    def send_frame(self, frame: bytearray) -> None:
         with self._lock:
             if self._backlog:
                 self._backlog.append(memoryview(frame))
@@ -59,7 +60,7 @@ class Channel(Generic[_Message]):
                 size = self._socket.recv_into(self._scratch, 0, flags)
             except BlockingIOError:
                 return messages
-            except ConnectionError:
+            except OSError:  # reset, or over TCP unreachable
                 size = 0
             if not size and not messages:
                 raise EOFError
@@ -67,6 +68,10 @@ class Channel(Generic[_Message]):
             self._unpack(messages)
             if messages and size < _READ_BYTES:
                 return messages
+
+    def poll(self, seconds: float) -> bool:
+        """Waits for bytes, or the end. Unlike `receive`, it loses nothing if interrupted."""
+        return bool(self._readable.poll(seconds * 1000))
 
     def flush(self, timeout: float) -> None:
         if self._writer:
@@ -114,9 +119,17 @@ class Channel(Generic[_Message]):
                     return
 
 
+def encode(message: object) -> bytearray:
+    """A frame, which any number of channels can send."""
+    frame = bytearray(_LENGTH.size)
+    _encoder.encode_into(message, frame, _LENGTH.size)
+    _LENGTH.pack_into(frame, 0, len(frame) - _LENGTH.size)
+    return frame
+
+
 def _to_plain(value: object) -> object:
-    if isinstance(value, np.ndarray) and value.dtype == np.int32:
-        return value.tobytes()
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return value.dtype.char, value.shape, value.tobytes()
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, Buckets):
@@ -128,4 +141,9 @@ def _from_plain(kind: Any, plain: Any) -> object:
     if kind is Buckets:
         shapes, eager = plain
         return Buckets((Shape(*shape) for shape in shapes), eager=eager)
-    return np.frombuffer(plain, np.int32)
+    dtype, shape, data = plain
+    array = np.frombuffer(bytearray(data), dtype)  # a copy that torch may write to
+    return array if len(shape) == 1 else array.reshape(shape)
+
+
+_encoder = msgspec.msgpack.Encoder(enc_hook=_to_plain)

@@ -3,27 +3,32 @@
 import time
 
 from .channel import Channel
-from .engine import Engine
+from .interface import AnyEngine
 from .messages import Abort, Add, Command, PrefixCacheReset, Report, ResetPrefixCache
 
 # Steps that give no update still change the statistics, which are never older than this.
 _STATS_SECONDS = 0.1
+# An idle engine steps this often, which is when it notices a dead worker.
+_IDLE_SECONDS = 0.25
 
 
-def serve(engine: Engine, channel: Channel[Command]) -> None:
+def serve(engine: AnyEngine, channel: Channel[Command]) -> None:
     """Runs until the other end hangs up, which raises `EOFError`."""
-    reported_at = 0.0
+    reported, reported_at = engine.stats(), 0.0
     while True:
-        commands = channel.receive(wait=not engine.has_unfinished)
+        if not engine.has_unfinished:
+            channel.poll(_IDLE_SECONDS)
+        commands = channel.receive()
         for command in commands:
             _obey(engine, command, channel)
         updates, now = engine.step(), time.monotonic()
-        if updates or commands or now > reported_at + _STATS_SECONDS:
-            channel.send(Report(updates, engine.stats(), now))
-            reported_at = now
+        is_stale = now > reported_at + _STATS_SECONDS and engine.stats() != reported
+        if updates or commands or is_stale:
+            reported, reported_at = engine.stats(), now
+            channel.send(Report(updates, reported, now))
 
 
-def _obey(engine: Engine, command: Command, channel: Channel[Command]) -> None:
+def _obey(engine: AnyEngine, command: Command, channel: Channel[Command]) -> None:
     match command:
         case Add(requests):
             for request in requests:

@@ -1,7 +1,9 @@
 """What the workers of one model settle together at start-up."""
 
 from datetime import timedelta
+from urllib.parse import urlsplit
 
+import torch
 import torch.distributed as dist
 
 from ferrule.backend import Buckets, Placement, Shape
@@ -11,30 +13,59 @@ _PATIENCE = timedelta(days=1)
 
 
 class Ranks:
+    """The connections last as long as the process, so a rank's error is not also its peers'."""
+
     def __init__(self, placement: Placement, rendezvous: str | None) -> None:
         self._count = placement.world_size
         if self._count > 1:
+            assert rendezvous
             dist.init_process_group(
-                "gloo", rendezvous, _PATIENCE, world_size=self._count, rank=placement.rank
+                "gloo",
+                store=_store(rendezvous, placement),
+                timeout=_PATIENCE,
+                world_size=self._count,
+                rank=placement.rank,
             )
 
     def fewest(self, count: int) -> int:
         return min(each for (each,) in self._gather([count]))
 
     def common(self, buckets: Buckets) -> Buckets:
-        def shapes(sizes: list[int]) -> set[Shape]:
-            width = len(Shape._fields)
-            return {Shape(*sizes[start : start + width]) for start in range(0, len(sizes), width)}
-
-        gathered = self._gather([size for shape in buckets.shapes for size in shape])
-        return Buckets(set.intersection(*map(shapes, gathered)), eager=buckets.eager)
-
-    def close(self) -> None:
-        if self._count > 1 and dist.is_initialized():
-            dist.destroy_process_group()
+        most = -self.fewest(-len(buckets.shapes))
+        if not most:
+            return buckets
+        width, filler = len(Shape._fields), Shape(0, 0, 0, 0, 0)
+        own = [*buckets.shapes, *[filler] * (most - len(buckets.shapes))]
+        offers = [
+            {Shape(*sizes[start : start + width]) for start in range(0, len(sizes), width)}
+            for sizes in self._gather([size for shape in own for size in shape])
+        ]
+        return Buckets(set.intersection(*offers) - {filler}, eager=buckets.eager)
 
     def _gather(self, values: list[int]) -> list[list[int]]:
-        gathered = [values] * self._count
-        if self._count > 1:
-            dist.all_gather_object(gathered, values)
-        return gathered
+        """As tensors: `all_gather_object` would unpickle what comes from the network."""
+        if self._count == 1:
+            return [values]
+        own = torch.tensor(values)
+        gathered = own.new_empty((self._count, len(values)))
+        dist.all_gather(list(gathered), own)
+        return gathered.tolist()
+
+
+def _store(rendezvous: str, placement: Placement) -> dist.Store:
+    """`file://PATH`, or `tcp://HOST:PORT#FD`, where rank 0 has inherited the listening socket.
+
+    Left to itself, torch would listen on every interface.
+    """
+    url = urlsplit(rendezvous)
+    if url.scheme == "file":
+        store = dist.FileStore(url.path, placement.world_size)
+        store.set_timeout(_PATIENCE)
+        return store
+    assert url.hostname
+    assert url.port
+    is_host = placement.rank == 0
+    listener = int(url.fragment) if is_host and url.fragment else None
+    return dist.TCPStore(
+        url.hostname, url.port, placement.world_size, is_host, _PATIENCE, master_listen_fd=listener
+    )

@@ -1,0 +1,16 @@
+"""Loading a worker in this process."""
+
+import os
+
+import psutil
+
+from ferrule.worker.protocol import Executor, WorkerConfig
+
+
+def load_worker(config: WorkerConfig) -> Executor:
+    if (num_workers := config.options.placement.num_local_workers) > 1:
+        num_cores = min(psutil.cpu_count(logical=False) or 1, len(os.sched_getaffinity(0)))
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(num_cores // num_workers, 1)))
+    from ferrule.worker.worker import Worker  # imports torch, which reads that variable
+
+    return Worker(config)

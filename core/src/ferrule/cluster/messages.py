@@ -1,0 +1,65 @@
+"""What the engine and a worker's process say to each other, over two sockets.
+
+One carries steps and results. The other is the lifeline, which a thread at each end attends to
+whatever the step loop is doing.
+"""
+
+import msgspec
+
+from ferrule.engine.messages import Failure, Ready
+from ferrule.worker.protocol import Step, StepResult, WorkerConfig, WorkerInfo
+
+PULSE_SECONDS = 0.25
+
+
+class _Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Execute(_Message):
+    serial: int
+    step: Step
+
+
+class Collect(_Message):
+    """The engine waits for this step, and will send no other meanwhile."""
+
+    serial: int
+
+
+class Result(_Message):
+    serial: int
+    result: StepResult
+    num_late_compilations: int
+
+
+class Load(_Message):
+    config: WorkerConfig
+    log_level: int
+
+
+class Pulse(_Message):
+    pass
+
+
+class Log(_Message):
+    logger: str
+    level: int
+    text: str
+
+
+Order = Execute | Collect
+News = Ready | Pulse | Log | Failure
+
+
+def answering_rank(tensor_size: int, num_stages: int) -> int:
+    """The one that sends results: the first of the last stage."""
+    return tensor_size * (num_stages - 1)
+
+
+def num_held_steps(info: WorkerInfo) -> int:
+    """How many steps a worker leaves running until the next comes, or `Collect`.
+
+    A pipeline's overlap is among its stages, not within one.
+    """
+    return info.overlap if info.num_stages == 1 else 0

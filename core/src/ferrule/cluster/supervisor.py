@@ -1,0 +1,158 @@
+"""Watching a crew's lifelines: while it loads, while it steps, and while it is idle."""
+
+import logging
+import select
+import threading
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from ferrule.engine.channel import Channel, encode
+from ferrule.engine.messages import Failure, Ready
+from ferrule.worker.protocol import WorkerInfo
+
+from .crew import Crew
+from .messages import PULSE_SECONDS, Load, Log, News
+
+logger = logging.getLogger(__name__)
+
+# A rank's death shows as its peers' errors too, and those may be read first.
+_BLAME_SECONDS = 1.0
+_MOST_MISSED_PULSES = 4
+
+
+class Supervisor:
+    """At the first fault its thread finds the rank to blame, ends all, and calls `on_end`."""
+
+    def __init__(self, crew: Crew, timeout: float, on_end: Callable[[], None]) -> None:
+        self._crew, self._timeout, self._on_end = crew, timeout, on_end
+        self._lifelines = [Channel[News](member.lifeline, News) for member in crew.members]
+        self._silences = [0.0] * len(self._lifelines)
+        self._infos: dict[int, WorkerInfo] = {}
+        self._failures: dict[int, Failure] = {}
+        self._lost: list[int] = []
+        self._warnings: set[str] = set()
+        self._verdict: str | Failure | None = None
+        self._is_settled = threading.Event()  # all are ready, or all have ended
+        self._thread = threading.Thread(target=self._run, name="ferrule-supervisor", daemon=True)
+        self._thread.start()
+
+    def load(self) -> WorkerInfo:
+        """Raises what a rank's start-up raised."""
+        level = logging.getLogger("ferrule").getEffectiveLevel()
+        try:
+            frames = [
+                encode(Load(member.config, max(level, logging.WARNING) if rank else level))
+                for rank, member in enumerate(self._crew.members)
+            ]
+        except (TypeError, OverflowError) as error:
+            raise ValueError(f"engine arguments must hold only JSON data: {error}") from None
+        for lifeline, frame in zip(self._lifelines, frames, strict=True):
+            lifeline.send_frame(frame)
+        self._is_settled.wait()
+        self.check()
+        return self._infos[0]
+
+    def check(self) -> None:
+        if self._verdict:
+            self.raise_verdict()
+
+    def raise_verdict(self) -> NoReturn:
+        """For whoever has seen a sign of the end. By then no process is left."""
+        self._thread.join()
+        assert self._verdict
+        if isinstance(self._verdict, str):
+            raise RuntimeError(self._verdict) from None
+        error = self._verdict.as_error()
+        error.add_note(f"It came from {self._name(next(iter(self._failures)))}.")
+        raise error from None
+
+    def time_out(self) -> NoReturn:
+        silent = self._silent_for(_MOST_MISSED_PULSES * PULSE_SECONDS)
+        cause = f"{silent} stopped responding" if silent else "every rank is alive, but stuck"
+        self.stop(f"a step took more than {self._limit}: {cause}")
+        self.raise_verdict()
+
+    def stop(self, reason: str) -> None:
+        self._verdict = self._verdict or reason
+        for lifeline in self._lifelines:
+            lifeline.hang_up()
+        if threading.current_thread() is not self._thread:  # which may be collecting garbage
+            self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            verdict = self._watch()
+        except Exception as error:
+            logger.exception("A worker's message could not be read")
+            verdict = f"a bug in Ferrule ({type(error).__name__}: {error})"
+        self._verdict = self._verdict or verdict
+        try:
+            for lifeline in self._lifelines:
+                lifeline.close()
+            self._crew.stop()
+        finally:
+            self._on_end()
+            self._is_settled.set()
+
+    def _watch(self) -> str | Failure:
+        while not (self._verdict or self._lost or self._failures):
+            self._listen()
+            if silent := self._silent_for(max(self._timeout, 2 * PULSE_SECONDS)):
+                return f"{silent} stopped responding for {self._limit}"
+        deadline = time.monotonic() + _BLAME_SECONDS
+        while not (self._verdict or self._lost) and time.monotonic() < deadline:
+            if len(self._failures) == len(self._lifelines):
+                break
+            self._listen()
+        if self._verdict:
+            return self._verdict
+        is_loading = not self._is_settled.is_set()
+        if self._lost:
+            ends = (f"{self._name(rank)} {self._crew.describe_end(rank)}" for rank in self._lost)
+            return "; ".join(ends) + (" while the model loaded" if is_loading else "")
+        rank, failure = next(iter(self._failures.items()))
+        if is_loading:
+            return failure
+        logger.error("%s", failure.traceback.rstrip())
+        return f"{self._name(rank)} failed ({failure.type_names[0]}: {failure.message})"
+
+    def _listen(self) -> None:
+        readable, began = select.poll(), time.monotonic()
+        for lifeline in self._lifelines:
+            readable.register(lifeline, select.POLLIN)
+        readable.poll(PULSE_SECONDS * 1000)
+        waited = min(time.monotonic() - began, PULSE_SECONDS)  # more, if we were suspended too
+        for rank, lifeline in enumerate(self._lifelines):
+            try:
+                news = lifeline.receive()
+            except EOFError:
+                self._lost.append(rank)
+                continue
+            self._silences[rank] = 0 if news else self._silences[rank] + waited
+            for each in news:
+                self._note(rank, each)
+
+    def _note(self, rank: int, news: News) -> None:
+        match news:
+            case Ready(info):
+                self._infos[rank] = info
+                if len(self._infos) == len(self._lifelines):
+                    self._is_settled.set()
+            case Failure():
+                self._failures[rank] = news
+            case Log(name, level, text) if text not in self._warnings:
+                if level >= logging.WARNING and not self._is_settled.is_set():
+                    self._warnings.add(text)  # the other ranks are likely to say the same
+                logging.getLogger(name).log(level, "%s", text)
+
+    def _silent_for(self, seconds: float) -> str:
+        ranks = [rank for rank, silence in enumerate(self._silences) if silence > seconds]
+        return " and ".join(map(self._name, ranks))
+
+    def _name(self, rank: int) -> str:
+        return f"rank {rank} ({self._crew.members[rank].whereabouts})"
+
+    @property
+    def _limit(self) -> str:
+        return f"distributed_timeout_seconds={self._timeout:g}"

@@ -1,0 +1,91 @@
+"""A worker's process: `python -m ferrule.cluster.worker_main STEPS_FD LIFELINE_FD PARENT_PID`."""
+
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import NoReturn
+
+from ferrule.engine.channel import Channel
+from ferrule.engine.messages import Failure, Ready
+from ferrule.worker.protocol import Executor, StepResult
+
+from .loading import load_worker
+from .messages import (
+    PULSE_SECONDS,
+    Execute,
+    Load,
+    Log,
+    Order,
+    Pulse,
+    Result,
+    answering_rank,
+    num_held_steps,
+)
+
+
+def main() -> None:
+    steps_fd, lifeline_fd, parent_pid = map(int, sys.argv[1:])
+    # A supervisor may signal every process of a service, and the engine needs this one to drain.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    steps = Channel[Order](socket.socket(fileno=steps_fd), Order)
+    lifeline = Channel[Load](socket.socket(fileno=lifeline_fd), Load)
+    try:
+        (load,) = lifeline.receive(wait=True)
+    except EOFError:
+        return
+    keeper = threading.Thread(target=_keep, args=[lifeline, parent_pid])
+    keeper.start()
+    _forward_logs(lifeline, load.log_level)
+    place = load.config.options.placement
+    try:
+        worker = load_worker(load.config)
+        gc.freeze()  # or each full collection would walk all of torch, in the middle of a step
+        lifeline.send(Ready(worker.info))
+        _serve(worker, steps, place.rank == answering_rank(place.tensor_size, place.num_stages))
+    except BaseException as error:
+        lifeline.send(Failure.of(error))
+    keeper.join()  # while this process lives, its peers have no lost connection to report
+
+
+def _serve(worker: Executor, steps: Channel[Order], answers: bool) -> NoReturn:
+    """Starts steps and waits for them in the order that an engine in this process would."""
+    running: deque[tuple[int, Callable[[], StepResult]]] = deque()
+    num_held = num_held_steps(worker.info)
+    while True:
+        for order in steps.receive(wait=True):
+            due = order.serial
+            if isinstance(order, Execute):
+                running.append((order.serial, worker.execute(order.step)))
+                due -= num_held
+            while running and running[0][0] <= due:
+                serial, wait = running.popleft()
+                result = wait()
+                if answers:
+                    steps.send(Result(serial, result, worker.num_late_compilations()))
+
+
+def _keep(lifeline: Channel[Load], parent_pid: int) -> NoReturn:
+    """Ends the process once the engine hangs up, or the parent is gone."""
+    while not lifeline.poll(PULSE_SECONDS) and os.getppid() == parent_pid:
+        lifeline.send(Pulse())
+    os._exit(1)
+
+
+def _forward_logs(lifeline: Channel[Load], level: int) -> None:
+    class Forward(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if record.name.startswith("ferrule") or record.levelno >= logging.WARNING:
+                text = self.format(record).encode(errors="backslashreplace").decode()
+                lifeline.send(Log(record.name, record.levelno, text))
+
+    logging.basicConfig(level=level, format="%(message)s", handlers=[Forward()])
+
+
+if __name__ == "__main__":
+    main()
