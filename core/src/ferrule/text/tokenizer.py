@@ -37,10 +37,18 @@ class Tokenizer:
 
     @classmethod
     def load(cls, source: ModelSource, *, trust_remote_code: bool) -> "Tokenizer":
+        way_out = "name another with tokenizer=, or pass skip_tokenizer_init=True and token ids"
+        if file := source.gguf:
+            from .gguf_tokenizer import build_tokenizer
+
+            try:
+                return cls(build_tokenizer(file, source.name))
+            except ValueError as error:
+                raise ValueError(f"{error}; {way_out}") from error
+
         from transformers import AutoTokenizer  # takes seconds
 
         folder = Path(source.name).expanduser()
-        way_out = "name another with tokenizer=, or pass skip_tokenizer_init=True and token ids"
         try:
             wrapped = AutoTokenizer.from_pretrained(
                 folder if folder.is_dir() else source.name,

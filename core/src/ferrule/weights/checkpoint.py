@@ -1,5 +1,6 @@
 """Reading a checkpoint's tensors by name."""
 
+import json
 import math
 import re
 import zipfile
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from ferrule.backend import Weight
 
+from .mapping import MappedFile
 from .source import ModelSource
 
 _DENSE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -35,6 +37,10 @@ class Checkpoint(Protocol):
 def open_checkpoint(source: ModelSource, load_format: str, device: torch.device) -> Checkpoint:
     if load_format == "dummy":
         return _RandomCheckpoint(device)
+    if source.gguf and load_format in ("auto", "gguf"):
+        from .gguf.checkpoint import GGUFCheckpoint
+
+        return GGUFCheckpoint(source.gguf)
     return _FileCheckpoint(source.name, source.weight_files(load_format))
 
 
@@ -92,7 +98,7 @@ class _FileCheckpoint:
 def _map_file(path: Path) -> dict[str, Tensor]:
     try:
         if path.suffix == ".safetensors":
-            return load_file(path)
+            return _map_safetensors(path)
         contents = torch.load(
             path, lambda storage, _: storage, weights_only=True, mmap=zipfile.is_zipfile(path)
         )
@@ -104,6 +110,19 @@ def _map_file(path: Path) -> dict[str, Tensor]:
             f"cannot read {path} ({path.stat().st_size:,} bytes): it is cut off, damaged or not "
             f"plain weights ({type(error).__name__}); download it again"
         ) from error
+
+
+def _map_safetensors(path: Path) -> dict[str, Tensor]:
+    """The library checks the file. Its views would hold every page until the last was dropped."""
+    tensors, pages = load_file(path), MappedFile(path)
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data_start = file.tell()
+    for name, tensor in tensors.items():
+        offset = data_start + header[name]["data_offsets"][0]
+        if tensor.nbytes and offset % tensor.itemsize == 0:
+            tensors[name] = pages.view(offset, tensor.nbytes).view(tensor.dtype).view(tensor.shape)
+    return tensors
 
 
 class _RandomCheckpoint:

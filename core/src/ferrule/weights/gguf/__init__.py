@@ -1,0 +1,1 @@
+"""GGUF files, made to look like the config and the checkpoint that transformers would save."""

@@ -1,0 +1,170 @@
+"""Finding a GGUF model: a file, its parts, and a repository's on a mock of the hub."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from ferrule.weights.gguf.choice import choose, models_among
+from ferrule.weights.source import ModelSource
+from tests.gguf.files import tiny_llama, write
+
+METADATA, TENSORS = tiny_llama()
+CONTENTS = {name: tensor.tobytes() for name, tensor in TENSORS.items()}
+COMMIT = "1" * 40
+
+
+def contents(name, **options):
+    tensors = ModelSource(str(name), **options).gguf.tensors
+    return {name: tensor.read() for name, tensor in tensors.items()}
+
+
+@pytest.fixture
+def parts(tmp_path):
+    (tmp_path / "repository/big").mkdir(parents=True)
+    write(tmp_path / "repository/big/m-F32.gguf", METADATA, TENSORS, split_max_tensors=4)
+    return sorted((tmp_path / "repository/big").iterdir())
+
+
+def test_any_part_of_a_split_model_gives_the_whole(parts):
+    assert len(parts) == 3
+    assert contents(parts[0]) == contents(parts[2]) == CONTENTS
+
+
+def test_a_missing_part(parts):
+    parts[1].unlink()
+    with pytest.raises(FileNotFoundError, match=r"00002-of-00003\.gguf, a part of .* is missing"):
+        contents(parts[0])
+
+
+def test_a_part_under_another_name(parts):
+    parts[1].write_bytes(parts[2].read_bytes())
+    with pytest.raises(ValueError, match="is part 3 of 3, where part 2 of 3 was expected"):
+        contents(parts[0])
+    with pytest.raises(ValueError, match="is part 1 of 3, where part 1 of 1 was expected"):
+        contents(parts[0].rename(parts[0].with_name("m.gguf")))
+
+
+def test_a_file_with_no_suffix_or_with_a_colon(tmp_path):
+    assert contents(write(tmp_path / "sha256:0123", METADATA, TENSORS)) == CONTENTS
+
+
+def test_a_file_that_does_not_exist(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"there is no file .*typo\.gguf"):
+        contents(tmp_path / "typo.gguf")
+
+
+def test_a_folder_of_gguf_files(parts):
+    with pytest.raises(FileNotFoundError, match=r"but GGUF files \(m-F32-00001-of-00003\.gguf\)"):
+        ModelSource(str(parts[0].parent)).json("config.json")
+    assert contents(f"{parts[0].parent}:f32") == CONTENTS
+
+
+MODELS = models_among(
+    [
+        *("README.md", "m-BF16.gguf", "m.f16.gguf", "mmproj-m-F16.gguf", "m-Q4_0_4_4.gguf"),
+        *("m-Q4_0.gguf", "m-Q4_K_M.gguf", "m-IQ4_XS-imat.gguf", "m-Q2_K.gguf", "m-UD-Q2_K.gguf"),
+        *(f"Q8_0/m-Q8_0-0000{index}-of-00002.gguf" for index in (2, 1)),
+    ]
+)
+
+
+@pytest.mark.parametrize(
+    ("tag", "chosen"),
+    [
+        ("q4_k_m", "m-Q4_K_M.gguf"),
+        ("F16", "m.f16.gguf"),
+        ("Q4_0", "m-Q4_0.gguf"),
+        ("IQ4_XS", "m-IQ4_XS-imat.gguf"),
+        ("Q8_0", "Q8_0/m-Q8_0-00001-of-00002.gguf"),
+        ("UD-Q2_K", "m-UD-Q2_K.gguf"),
+        ("m-Q2_K.gguf", "m-Q2_K.gguf"),
+    ],
+)
+def test_a_tag_picks_one_model(tag, chosen):
+    assert choose("owner/m", tag, MODELS) == chosen
+
+
+def test_a_tag_is_never_guessed_at():
+    with pytest.raises(ValueError, match=r"several .* as in 'owner/m:m-Q2_K\.gguf'"):
+        choose("owner/m", "Q2_K", MODELS)
+    with pytest.raises(FileNotFoundError, match=r"no GGUF file for 'Q4_K'; it has .*m-Q4_K_M"):
+        choose("owner/m", "Q4_K", MODELS)
+
+
+@pytest.fixture
+def hub(parts, tmp_path, monkeypatch):
+    """Serves owner/m, and gives the requests that it has had."""
+    root, requests = tmp_path / "repository", []
+    write(root / "m-Q4_K_M.gguf", METADATA, TENSORS)
+    files = {str(path.relative_to(root)): path.read_bytes() for path in root.rglob("*.gguf")}
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+        def do_HEAD(self):
+            requests.append((self.command, self.path, self.headers["Authorization"]))
+            if self.path.startswith("/api/models/owner/m"):
+                siblings = [{"rfilename": name} for name in files]
+                body = json.dumps({"id": "owner/m", "sha": COMMIT, "siblings": siblings}).encode()
+            else:
+                body = files.get(self.path.split("/", 5)[-1], b"")
+            self.send_response(200 if body else 404)
+            if not body:
+                is_known = self.path.startswith("/owner/m/")
+                self.send_header("X-Error-Code", "EntryNotFound" if is_known else "RepoNotFound")
+            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("ETag", hashlib.sha256(body).hexdigest())
+            self.send_header("Content-Length", len(body))
+            self.end_headers()
+            return body
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        yield requests
+        server.shutdown()
+
+
+@pytest.mark.parametrize(("tag", "num_files"), [("Q4_K_M", 1), ("F32", 3)])
+@pytest.mark.parametrize("revision", [None, "v2", COMMIT])
+def test_only_the_named_model_is_fetched_and_it_then_loads_offline(
+    hub, monkeypatch, tag, num_files, revision
+):
+    assert contents(f"owner/m:{tag}", revision=revision, token="made-up") == CONTENTS
+    fetched = [path for method, path, _ in hub if method == "GET" and "/resolve/" in path]
+    assert len(fetched) == num_files
+    assert all(tag in path for path in fetched)
+    assert {token for _, path, token in hub if "owner/m" in path} == {"Bearer made-up"}
+
+    hub.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert contents(f"owner/m:{tag}", revision=revision) == CONTENTS
+    assert not hub
+
+
+@pytest.mark.usefixtures("hub")
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("owner/m", "as in 'owner/model:Q4_K_M'"),
+        ("owner/m:Q6_K", r"no GGUF file for 'Q6_K'; it has big/m-F32.*, m-Q4_K_M\.gguf"),
+        ("owner/other:Q6_K", "could not be listed on the hub.*check the name"),
+    ],
+)
+def test_a_name_that_the_hub_does_not_have(name, message):
+    with pytest.raises(FileNotFoundError, match=message):
+        ModelSource(name).json("config.json")

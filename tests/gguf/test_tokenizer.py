@@ -1,0 +1,165 @@
+"""Tokenizers made from metadata, against those that the metadata was made from."""
+
+import io
+import json
+import random
+
+import pytest
+import sentencepiece
+
+from ferrule.text.chat import render_chat
+from ferrule.text.tokenizer import Tokenizer
+from ferrule.weights.source import ModelSource
+from tests.gguf.files import byte_level_vocabulary, tiny_vocabulary, write
+from tests.gguf.texts import varied_texts
+from tests.support.hub import PYTHIA_14M, SMOL, model_folder
+
+CHAT = [{"role": "user", "content": "Why is 2 + 2 = 4?\n"}]
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(metadata):
+        source = ModelSource(str(write(tmp_path / "a.gguf", metadata)))
+        return Tokenizer.load(source, trust_remote_code=False)
+
+    return load
+
+
+def assert_same(ours, original):
+    for text in varied_texts(list(original.get_added_vocab())[:4]):
+        token_ids = original.encode(text)
+        assert ours.encode(text, add_special_tokens=True) == token_ids, repr(text)
+        for skip in (False, True):
+            expected = original.backend_tokenizer.decode(token_ids, skip_special_tokens=skip)
+            assert ours.decode(token_ids, skip_special_tokens=skip) == expected
+
+
+@pytest.mark.parametrize(("name", "pre"), [(SMOL, "smollm"), (PYTHIA_14M, "olmo")])
+def test_a_real_byte_level_tokenizer(load, name, pre):
+    from transformers import PreTrainedTokenizerFast
+
+    original = PreTrainedTokenizerFast.from_pretrained(model_folder(name))
+    ours = load(byte_level_vocabulary(original, pre))
+    assert_same(ours, original)
+    assert ours.is_byte_level
+    if original.chat_template:
+        expected = original.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)
+        assert render_chat(CHAT, ours)["prompt_token_ids"] == expected
+
+
+@pytest.mark.parametrize(("kind", "pre"), [("Qwen2Tokenizer", "qwen2"), ("GPT2Tokenizer", "gpt-2")])
+def test_the_splitting_of_transformers_own_class(load, kind, pre):
+    """The vocabulary is learnt with no splitting, so its merges cross any cut that is missed."""
+    import transformers
+    from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+    learner = Tokenizer(models.BPE())
+    learner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=1500, initial_alphabet=alphabet, show_progress=False)
+    learner.train_from_iterator(varied_texts(), trainer)
+    merges = [tuple(pair) for pair in json.loads(learner.to_str())["model"]["merges"]]
+    original = getattr(transformers, kind)(vocab=learner.get_vocab(), merges=merges)
+    original.add_tokens(["<think>"])
+    assert_same(load(byte_level_vocabulary(original, pre)), original)
+
+
+@pytest.mark.parametrize("adds_space", [True, False])
+def test_a_sentencepiece_model(load, adds_space):
+    saved = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(varied_texts(count=1000)),
+        model_writer=saved,
+        model_type="bpe",
+        vocab_size=600,
+        byte_fallback=True,
+        character_coverage=0.98,
+        add_dummy_prefix=adds_space,
+        allow_whitespace_only_pieces=True,
+        remove_extra_whitespaces=False,
+        normalization_rule_name="identity",
+        num_threads=1,
+        minloglevel=2,
+    )
+    original = sentencepiece.SentencePieceProcessor(model_proto=saved.getvalue())
+    ids = list(range(len(original)))
+    ours = load(
+        {
+            "tokenizer.ggml.model": "llama",
+            "tokenizer.ggml.tokens": original.id_to_piece(ids),
+            "tokenizer.ggml.scores": original.get_score(ids),
+            "tokenizer.ggml.token_type": [2, 3, 3] + [6] * 256 + [1] * (len(ids) - 259),
+            "tokenizer.ggml.add_space_prefix": adds_space,
+        }
+    )
+    assert ours.has_byte_fallback
+    for text in varied_texts():
+        token_ids = original.encode(text, add_bos=True)
+        assert ours.encode(text, add_special_tokens=True) == token_ids, repr(text)
+        assert ours.decode(token_ids, skip_special_tokens=True) == text
+
+
+@pytest.mark.parametrize(
+    ("bos", "eos", "expected"),
+    [(None, None, "<s> ▁ab"), (False, None, "▁ab"), (True, True, "<s> ▁ab </s>")],
+)
+def test_what_is_added_to_a_text(load, bos, eos, expected):
+    flags = {"tokenizer.ggml.add_bos_token": bos, "tokenizer.ggml.add_eos_token": eos}
+    tokenizer = load(tiny_vocabulary() | flags)
+    token_ids = tokenizer.encode("ab", add_special_tokens=True)
+    assert tokenizer.wrapped.convert_ids_to_tokens(token_ids) == expected.split()
+
+
+def test_a_chat_has_one_bos_and_no_space_after_it(load):
+    tokenizer = load(tiny_vocabulary() | {"tokenizer.chat_template.tool_use": "{{ 'c' }}"})
+    chat = [{"role": "user", "content": "ab ab"}]
+    for tools, expected in ((None, ["<s>", "ab", "▁ab"]), ([{}], ["▁", "c"])):
+        token_ids = render_chat(chat, tokenizer, tools=tools)["prompt_token_ids"]
+        assert tokenizer.wrapped.convert_ids_to_tokens(token_ids) == expected
+
+
+def test_placeholders_decode_to_nothing(load):
+    assert load(tiny_vocabulary()).decode([5, 63, 6]) == "ab"
+
+
+BYTE_LEVEL = {"model": "gpt2", "pre": "gpt-2", "merges": ["a b"]}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model": None}, "has no tokenizer.ggml.model"),
+        ({"model": "rwkv"}, "is of kind 'rwkv'"),
+        (BYTE_LEVEL | {"pre": "viking"}, "pre-tokenizer .* is 'viking', and only .*llama-bpe"),
+        (BYTE_LEVEL | {"pre": None}, "pre-tokenizer .* is None"),
+        (BYTE_LEVEL | {"merges": ["a c"]}, "merge 'a c' does not fit its tokens"),
+        (BYTE_LEVEL | {"merges": ["a"]}, "merge 'a' does not fit its tokens"),
+        (BYTE_LEVEL | {"add_bos_token": True}, "adds a bos token, and does not say which"),
+        ({"remove_extra_whitespaces": True}, "has remove_extra_whitespaces"),
+        ({"bos_token_id": 99}, "bos_token_id=99 is no id"),
+        ({"token_type": [1, 1]}, "64 tokens, and types for 2"),
+        ({"scores": [1.0]}, "scores for 1"),
+        ({"scores": ["high"]}, "not an array of float"),
+        ({"tokens": ["a"] * 64}, "token 'a' repeats"),
+        ({"tokens": [b"\xff"] * 64}, "which is not UTF-8"),
+    ],
+)
+def test_a_refusal_names_the_cause_and_the_way_out(load, changes, message):
+    changes = {f"tokenizer.ggml.{key}": value for key, value in changes.items()}
+    with pytest.raises(ValueError, match=f"{message}.*name another with tokenizer="):
+        load(tiny_vocabulary() | changes)
+
+
+def test_a_damaged_vocabulary_loads_or_is_refused(tmp_path):
+    path, rng, messages = write(tmp_path / "a.gguf", tiny_vocabulary(20)), random.Random(0), []
+    whole = path.read_bytes()
+    for _ in range(400):
+        at = rng.randrange(len(whole))
+        path.write_bytes(whole[:at] + bytes([rng.choice(b"\0\1\3\5 a\xff")]) + whole[at + 1 :])
+        try:
+            Tokenizer.load(ModelSource(str(path)), trust_remote_code=False)
+        except ValueError as error:
+            messages.append(str(error))
+    assert len(messages) > 100
+    assert all(str(path) in message for message in messages)
