@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from ferrule import __version__
 from ferrule.api.logs import LEVEL_VARIABLE, show_logs
 
-from . import backends, batch, bench, doctor, generate, kit, plan, serve
+from . import backends, batch, bench, doctor, generate, kit, plan, serve, verify
 from .flags import Parser
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="ferrule", description="A language-model inference engine for any chip.")
     parser.add_argument("--version", action="version", version=f"ferrule {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (generate, serve, batch, plan, backends, kit, doctor, bench):
+    for module in (generate, serve, batch, plan, verify, backends, kit, doctor, bench):
         module.add_commands(commands)
     try:
         args = parser.parse_args(argv)

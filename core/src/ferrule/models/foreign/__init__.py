@@ -1,0 +1,1 @@
+"""Decoders outside the zoo: transformers' own model, with Ferrule's attention and products."""

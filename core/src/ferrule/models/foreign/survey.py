@@ -1,0 +1,213 @@
+"""Learning what a model asks of its attention, by running it on a few tokens with no weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ferrule.backend import AttentionSpec, CacheSpec
+
+from . import calls
+from .code import ModelCode, PreTrained, fill
+from .products import matrices
+from .refusal import Unfit
+
+_NUM_TOKENS = 5
+_LIMITS = ("max_position_embeddings", "max_sequence_length", "max_seq_len", "seq_length")
+_HARMLESS_TENSORS = ("position_ids", "cache_position")
+_EXTRAS = {
+    **dict.fromkeys(("s_aux", "sinks"), "attention sinks"),
+    **dict.fromkeys(("position_bias", "alibi"), "a bias on its attention scores"),
+    **dict.fromkeys(("indices", "block_indices"), "sparse attention"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Survey:
+    attention: list[AttentionSpec]
+    """In the order of the calls."""
+    vocab_size: int
+    hidden_size: int
+    max_positions: int
+    plain_implementation: str
+    """The attention of transformers' own that defines the model."""
+    pried_into: frozenset[str]
+    """The products whose weights the model reads, besides calling them."""
+    can_be_captured: bool
+
+
+@torch.no_grad()
+def survey(code: ModelCode) -> Survey:
+    settings = code.settings.get_text_config()
+    _check_settings(settings)
+    model = code.skeleton(torch.float32)
+    _check_modules(model)
+    max_positions = _max_positions(settings)
+    stubs = _hollow_out(model)
+
+    attention: list[AttentionSpec] = []
+    masks: list[object] = []
+
+    def note(
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: object = None,
+        **keywords: Any,
+    ) -> Tensor:
+        _check_call(module, query, key, attention_mask, keywords)
+        cache = CacheSpec(
+            num_kv_heads=key.shape[1],
+            head_dim=max(key.shape[3], value.shape[3]),
+            window=_window(attention_mask, keywords.get("sliding_window"), max_positions),
+            soft_cap=keywords.get("softcap") or None,
+        )
+        scale = keywords.get("scaling")
+        scale = query.shape[3] ** -0.5 if scale is None else float(scale)
+        attention.append(AttentionSpec(num_heads=query.shape[1], scale=scale, cache=cache))
+        masks.append(attention_mask)
+        return calls.own_values(module, query, key, value)
+
+    calls.use(model, calls.MASKED)
+    tokens = torch.arange(_NUM_TOKENS, dtype=torch.int32)
+    logits = calls.run(model, note, tokens, tokens, tokens)
+    if not attention:
+        raise Unfit(
+            "its layers do not call transformers' AttentionInterface, so they cannot use a paged "
+            "cache"
+            + "; if transformers has this model, leave trust_remote_code out"
+            * code.is_remote
+        )
+    return Survey(
+        attention=attention,
+        vocab_size=logits.shape[1],
+        hidden_size=model.get_input_embeddings().weight.shape[1],
+        max_positions=max_positions,
+        plain_implementation="sdpa" if all(mask is None for mask in masks) else "eager",
+        can_be_captured=_can_be_captured(model),
+        pried_into=frozenset(name for name, stub in stubs.items() if stub.is_pried_into),
+    )
+
+
+def _check_settings(settings: Any) -> None:
+    if getattr(settings, "alibi", False):
+        raise Unfit("it biases its attention scores (ALiBi)")
+    rope = getattr(settings, "rope_parameters", None) or {}
+    for each in (rope, *rope.values()):
+        if isinstance(each, dict) and each.get("rope_type") == "longrope":
+            raise Unfit("its rope (longrope) depends on the longest position in a batch")
+
+
+def _check_modules(model: PreTrained) -> None:
+    for name, module in model.named_modules():
+        kind = type(module).__name__
+        if any(word in kind for word in ("Mamba", "DeltaNet", "Rwkv", "Recurrent", "LSTM")):
+            if module is not model:
+                raise Unfit(f"it has state-space or recurrent layers ({kind})")
+        elif isinstance(module, nn.Conv1d):
+            raise Unfit(f"it has convolution layers ({name})")
+        if any("alibi" in each for each in (*dir(type(module)), *module._buffers)):
+            raise Unfit("it biases its attention scores (ALiBi)")
+
+
+def _max_positions(settings: Any) -> int:
+    for name in _LIMITS:
+        if type(limit := getattr(settings, name, None)) is int and limit > 0:
+            return limit
+    raise Unfit(
+        "its config gives no length of context; pass hf_overrides={'max_position_embeddings': N}"
+    )
+
+
+def _check_call(
+    module: nn.Module, query: Tensor, key: Tensor, mask: object, keywords: dict[str, Any]
+) -> None:
+    for name, given in keywords.items():
+        if isinstance(given, Tensor) and name not in _HARMLESS_TENSORS:
+            raise Unfit(f"it has {_EXTRAS.get(name, 'an unknown input to its attention')} ({name})")
+    if any((len(x), x.shape[2]) != (1, _NUM_TOKENS) for x in (query, key)):
+        raise Unfit("its attention takes other queries or keys than one for each token")
+    is_causal = keywords.get("is_causal")
+    if mask is None and not (
+        getattr(module, "is_causal", True) if is_causal is None else is_causal
+    ):
+        raise Unfit("its attention is bidirectional")
+
+
+def _window(mask: object, stated: int | None, max_positions: int) -> int | None:
+    """Many models state their window only through the mask, so its rule is tried out to the end."""
+    if mask is None:
+        return stated if stated and stated < max_positions else None
+    if not (rule := calls.mask_rule(mask)):
+        raise Unfit("it makes its own attention mask, or adds a bias to the scores as ALiBi does")
+    keys, zero = torch.arange(max_positions), torch.tensor(0)
+    last = max_positions - 1
+    queries = torch.tensor([[0], [last // 3], [last // 2], [max(last - 1, 0)], [last]])
+    is_seen = rule(zero, zero, queries, keys).expand(len(queries), len(keys))
+    if (is_seen & (keys > queries)).any():
+        raise Unfit("its attention is bidirectional")
+    window = int(is_seen[-1].sum())
+    if not torch.equal(is_seen, (keys <= queries) & (keys > queries - window)):
+        raise Unfit("its attention is chunked, or masked in another way than by a sliding window")
+    return window if window < max_positions else None
+
+
+def _hollow_out(model: PreTrained) -> dict[str, "_Stub"]:
+    """Every weight becomes zeros that take no memory, and no product is computed."""
+    for parameter in list(model.parameters()):
+        fill(parameter, torch.zeros((), dtype=parameter.dtype).expand(parameter.shape))
+    stubs = {name: _Stub(model.get_submodule(name), m.num_rows) for name, m in matrices(model)}
+    for name, stub in stubs.items():
+        model.set_submodule(name, stub)
+    return stubs
+
+
+class _Stub(nn.Module):
+    def __init__(self, product: nn.Module, num_rows: int) -> None:
+        super().__init__()
+        self.product, self._num_rows, self.is_pried_into = product, num_rows, False
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.new_zeros((*x.shape[:-1], self._num_rows))
+
+    def __getattr__(self, name: str) -> Any:
+        product = super().__getattr__("product")
+        if name == "product":
+            return product
+        found = getattr(product, name)
+        self.is_pried_into = True
+        return found
+
+
+def _can_be_captured(model: PreTrained) -> bool:
+    """A pass that needs no tensor's value also runs on tensors that have none."""
+    calls.use(model, calls.UNMASKED)
+    tokens = torch.empty(_NUM_TOKENS, dtype=torch.int32, device="meta")
+    model.to("meta")
+    try:
+        with _NoUploads():
+            calls.run(model, _idle, tokens, tokens, tokens)
+    except Exception:
+        return False
+    return True
+
+
+def _idle(_: nn.Module, query: Tensor, key: Tensor, value: Tensor, *__: Any, **___: Any) -> Tensor:
+    return query.new_empty((1, _NUM_TOKENS, query.shape[1], value.shape[3]))
+
+
+class _NoUploads(TorchFunctionMode):
+    """A copy from the host waits for the device, too."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        is_copy = function in (torch.tensor, torch.as_tensor, Tensor.to)
+        if is_copy and result.is_meta and not getattr(args[0], "is_meta", False):
+            raise RuntimeError("a copy from the host")
+        return result
