@@ -171,7 +171,7 @@ def test_gpt_neox_takes_a_rope_override_by_either_name(tmp_path, saved, override
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"rope_scaling": {"type": "longrope"}}, "rope_type='longrope'.*linear, llama3, yarn"),
+        ({"rope_scaling": {"type": "mrope"}}, "rope_type='mrope'.*linear, llama3, yarn"),
         ({"rope_scaling": {"type": "linear"}}, "factor=None"),
         ({"rope_scaling": "yarn"}, "one flat object"),
         ({"rope_theta": 0}, "theta > 1"),

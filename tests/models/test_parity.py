@@ -50,7 +50,12 @@ LLAMA_1B = {
     },
 }
 ON_GPU = {"pythia-14m", "llama-1b"}
-FROM_HUB = {"smol": SMOL, "pythia-160m": PYTHIA_160M, "pythia-14m": PYTHIA_14M}
+FROM_HUB = {
+    "smol": SMOL,
+    "pythia-160m": PYTHIA_160M,
+    "pythia-14m": PYTHIA_14M,
+    "gpt2": "openai-community/gpt2",
+}
 
 
 @pytest.fixture
@@ -73,7 +78,7 @@ def model(name, device, tmp_path):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize(
     "name",
-    ["smol", "pythia-160m", "tiny-qwen2"]
+    ["smol", "pythia-160m", "gpt2", "tiny-qwen2"]
     + [pytest.param(name, marks=pytest.mark.gpu) for name in sorted(ON_GPU)],
 )
 def test_errors_are_no_worse_than_transformers_own(device, name, model, dtype, request):

@@ -98,6 +98,36 @@ def save_tiny(folder, name, **fields):
     return save_random_model(folder, model_type, **own | fields)
 
 
+@torch.no_grad()
+def reference_rows(folder, completions, dtype=torch.float64):
+    """transformers' logprobs for the rows of `completions`, with no cache and no batch.
+
+    Under longrope a row takes the angles of its sequence's length when it was computed.
+    """
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(  # only eager attention has Gemma 2's soft cap
+        folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
+    )
+    rope = getattr(model.config, "rope_parameters", None) or {}
+    switch = rope["original_max_position_embeddings"] if "long_factor" in rope else float("inf")
+    short_factor = rope.get("short_factor")
+
+    def logits(token_ids):
+        if short_factor and model.config.model_type == "phimoe":
+            # The published model takes the long factors past the switch; transformers never does.
+            rope["short_factor"] = rope["long_factor"] if len(token_ids) > switch else short_factor
+        return model(torch.tensor([token_ids]), use_cache=False).logits[0]
+
+    rows = []
+    for each in completions:
+        whole = logits(each.input_ids)
+        if len(each.request.prompt_ids) <= switch < len(whole):
+            whole[:switch] = logits(each.input_ids[:switch])
+        rows.append(whole[-len(each.rows) :])
+    return torch.cat(rows).double().log_softmax(-1)
+
+
 def save_quick_llama(folder):
     """The conformance suite's Llama, for tests that should not wait for transformers to import."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -105,8 +135,13 @@ def save_quick_llama(folder):
     return folder
 
 
-def save_random_model(folder, model_type, *, made_on="cpu", saved_as=torch.float32, **fields):
-    """A model that transformers built. Its config.json has `fields` spelt exactly as given."""
+def save_random_model(
+    folder, model_type, *, made_on="cpu", saved_as=torch.float32, respelt=False, **fields
+):
+    """A model that transformers built. Its config.json has `fields` spelt exactly as given.
+
+    If `respelt`, the config and the tensors' names are those that transformers now uses itself.
+    """
     from transformers import AutoConfig, AutoModelForCausalLM
 
     grouped = {} if model_type in ("gpt_neox", "gpt2", "opt") else {"num_key_value_heads": 2}
@@ -122,6 +157,7 @@ def save_random_model(folder, model_type, *, made_on="cpu", saved_as=torch.float
             parameter.data.copy_(0.25 * noise + name.endswith("weight"))
         else:
             parameter.data.copy_(1.25 * noise / parameter.shape[1] ** 0.5)
-    model.save_pretrained(folder)
-    (folder / "config.json").write_text(config)
+    model.save_pretrained(folder, save_original_format=not respelt)
+    if not respelt:
+        (folder / "config.json").write_text(config)
     return folder

@@ -34,7 +34,7 @@ _FOREIGN = f"{__package__}.foreign.family:Foreign"
 
 
 def find_family(config: ModelConfig) -> Family:
-    family: Family = pkgutil.resolve_name(_locate(config))(config)
+    family = _import(_locate(config))(config)
     if config.choices.disable_sliding_window:
         _drop_windows(family)
     return family
@@ -64,6 +64,16 @@ def _locate(config: ModelConfig) -> str:
             "through transformers"
         )
     return _FOREIGN
+
+
+def _import(name: str) -> type[Family]:
+    try:
+        return pkgutil.resolve_name(name)
+    except Exception as error:
+        raise RuntimeError(
+            f"the family {name} failed to load ({type(error).__name__}: {error}); "
+            "repair or upgrade the package that has it"
+        ) from error
 
 
 def _drop_windows(family: Family) -> None:
