@@ -1,4 +1,4 @@
-"""The engine's process: `python -m ferrule.api.engine_main SOCKET_FD PARENT_PID`."""
+"""The engine's process: `python -m ferrule.api.engine_main SOCKET_FD PARENT_PID [REPLICA]`."""
 
 import gc
 import logging
@@ -11,21 +11,22 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 
+from ferrule.cluster.replicas import Replicas
 from ferrule.engine.channel import Channel
-from ferrule.engine.engine import Engine
+from ferrule.engine.interface import AnyEngine
 from ferrule.engine.messages import Command, Failure, Ready, Start
 from ferrule.engine.service import serve
 
 from .engine_args import EngineArgs
 from .logs import show_logs
-from .startup import start_engine
+from .startup import start_engine, start_replica
 
 _PARENT_POLL_SECONDS = 0.25
 _LAST_WORDS_SECONDS = 2
 
 
-def main(start: Callable[[EngineArgs], Engine] = start_engine) -> int:
-    descriptor, parent_pid = map(int, sys.argv[1:])
+def main(start: Callable[[EngineArgs], AnyEngine] = start_engine) -> int:
+    descriptor, parent_pid, *replica = map(int, sys.argv[1:])
     threading.Thread(target=_exit_with, args=[parent_pid], daemon=True).start()
     # A supervisor may signal every process of a service, and the parent needs this one to drain.
     signal.signal(signal.SIGTERM, lambda *_: None)
@@ -35,9 +36,12 @@ def main(start: Callable[[EngineArgs], Engine] = start_engine) -> int:
             assert isinstance(first, Start)
             logging.getLogger("ferrule").setLevel(first.log_level)
             show_logs()
-            engine = start(EngineArgs(**first.engine_args))
+            args = EngineArgs(**first.engine_args)
+            engine = start_replica(args, *replica) if replica else start(args)
         except Exception as error:
             return _report(error, channel)
+        if isinstance(engine, Replicas):
+            engine.wake_for(channel)
         gc.freeze()  # or each full collection would walk all of torch, in the middle of a step
         channel.send(Ready(engine.info))
         try:

@@ -3,12 +3,11 @@
 import dataclasses
 import logging
 import os
-import signal
 import socket
 import subprocess
-import sys
 from contextlib import suppress
 
+from ferrule.cluster.processes import describe_end, start_module
 from ferrule.engine.channel import Channel
 from ferrule.engine.messages import Event, Failure, Ready, Start
 from ferrule.text.checks import InputError
@@ -23,24 +22,24 @@ _EXIT_SECONDS = 5
 class EngineProcess:
     """It starts loading at once, and ends when this process does, however that comes about."""
 
-    def __init__(self, args: EngineArgs) -> None:
+    def __init__(self, args: EngineArgs, replica: int | None = None) -> None:
+        """With `replica`, it is only that one of the engine's. The first logs for all."""
         ours, theirs = socket.socketpair()
         self.channel = Channel[Event](ours, Event)
         self._is_ready = False
         fields = {field.name: getattr(args, field.name) for field in dataclasses.fields(EngineArgs)}
+        level = logging.getLogger("ferrule").getEffectiveLevel()
+        if replica:
+            level, fields["use_tqdm_on_load"] = max(level, logging.WARNING), False
         with theirs:
             try:
-                self.channel.send(Start(fields, logging.getLogger("ferrule").getEffectiveLevel()))
+                self.channel.send(Start(fields, level))
             except (TypeError, OverflowError) as error:
                 self.channel.close()
                 raise InputError(f"engine arguments must hold only JSON data: {error}") from None
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", MAIN_MODULE, str(theirs.fileno()), str(os.getpid())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-                start_new_session=True,  # Ctrl-C is for the parent to handle
-            )
+            arguments = [theirs.fileno(), os.getpid(), *([] if replica is None else [replica])]
+            self._child = start_module(MAIN_MODULE, *arguments, descriptors=[theirs.fileno()])
+        self._name = "the engine's process" if replica is None else f"replica {replica}'s process"
 
     @property
     def has_ended(self) -> bool:
@@ -60,19 +59,12 @@ class EngineProcess:
 
     def describe_end(self) -> str:
         """For when it has hung up without a word."""
-        with suppress(subprocess.TimeoutExpired):
-            self._child.wait(0.5)
-        status = self._child.returncode
-        if status == -signal.SIGKILL:
-            return "the engine's process was killed (SIGKILL: is the machine out of memory?)"
-        if status is not None and status < 0:
-            return f"the engine's process died ({signal.strsignal(-status)})"
-        return "the engine's process exited" + ("" if status is None else f" with status {status}")
+        return f"{self._name} {describe_end(self._child)}"
 
-    def stop(self) -> None:
+    def stop(self, *, at_once: bool = False) -> None:
         """Any thread may call this. Once it returns, the device's memory is free."""
         self.channel.hang_up()
         with suppress(subprocess.TimeoutExpired):
-            self._child.wait(_EXIT_SECONDS if self._is_ready else 0)
+            self._child.wait(_EXIT_SECONDS if self._is_ready and not at_once else 0)
         self._child.kill()
         self._child.wait()

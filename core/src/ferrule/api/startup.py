@@ -3,10 +3,14 @@
 import pkgutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from ferrule.cluster.crew import LocalCrew, Team, placed
+from ferrule._lazy import TRANSFORMERS_LOCK
+from ferrule.cluster.crew import Crew, LocalCrew, Team, placed
+from ferrule.cluster.executor import RankEngine, RankExecutor
 from ferrule.cluster.loading import load_worker
+from ferrule.cluster.replicas import Replicas
 from ferrule.engine.engine import Engine
 from ferrule.engine.interface import AnyEngine
 from ferrule.text.checks import InputError
@@ -14,6 +18,7 @@ from ferrule.text.tokenizer import Tokenizer
 from ferrule.worker.discovery import discover
 
 from .engine_args import EngineArgs, tokenizer_source, worker_config
+from .engine_process import EngineProcess
 from .inputs import InputProcessor
 from .logs import show_logs
 from .model_defaults import ModelDefaults
@@ -37,7 +42,15 @@ def start(args: EngineArgs) -> tuple[AnyEngine, InputProcessor]:
 
 
 def start_engine(args: EngineArgs) -> AnyEngine:
-    return start_replica(args, 0)
+    if args.data_parallel_size == 1:
+        return start_replica(args, 0)
+    return Replicas(
+        partial(EngineProcess, args),
+        args.data_parallel_size,
+        seed=args.seed,
+        prefix_caching=args.enable_prefix_caching,
+        timeout=args.distributed_timeout_seconds,
+    )
 
 
 def start_replica(args: EngineArgs, replica: int) -> Engine:
@@ -49,17 +62,20 @@ def start_replica(args: EngineArgs, replica: int) -> Engine:
     }
     if not _has_worker_processes(args):
         return Engine(load_worker(placed(config, team.placement(0))), **policy)
+    if args.distributed_executor_backend == "ray":
+        from ferrule.cluster.ray_crew import RayCrew  # Ray is an extra
 
-    from ferrule.cluster.executor import RankEngine, RankExecutor  # imports msgspec
-
-    crew = LocalCrew(config, team)
+        crew: Crew = RayCrew(config, team)
+    else:
+        crew = LocalCrew(config, team)
     return RankEngine(RankExecutor(crew, args.distributed_timeout_seconds), **policy)
 
 
 def load_tokenizer(args: EngineArgs) -> Tokenizer | None:
     if args.skip_tokenizer_init:
         return None
-    return Tokenizer.load(tokenizer_source(args), trust_remote_code=args.trust_remote_code)
+    with TRANSFORMERS_LOCK:
+        return Tokenizer.load(tokenizer_source(args), trust_remote_code=args.trust_remote_code)
 
 
 def _team(args: EngineArgs, replica: int) -> Team:

@@ -45,6 +45,19 @@ class Team:
             num_local_workers=self.num_workers,
         )
 
+    def bundle_width(self, node_sizes: Sequence[int], resource: str) -> int:
+        """The most ranks of a stage that can stay together, on nodes with so many devices."""
+        for width in range(min(self.tensor_size, max(node_sizes, default=0)), 0, -1):
+            room = sum(size // width * width for size in node_sizes)
+            if self.tensor_size % width == 0 and room >= self.num_workers:
+                return width
+        raise ValueError(
+            f"tensor_parallel_size={self.tensor_size}, pipeline_parallel_size={self.num_stages} "
+            f"and data_parallel_size={self.num_replicas} need {self.num_workers} of Ray's "
+            f"resource {resource!r}, and the cluster has {sum(node_sizes)} (by node: "
+            f"{', '.join(map(str, node_sizes))}); add nodes, or lower those sizes"
+        )
+
 
 class Member(NamedTuple):
     """A process that waits to be told its `config`."""

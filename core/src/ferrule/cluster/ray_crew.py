@@ -1,0 +1,146 @@
+"""A crew on a Ray cluster. Ray places and starts the workers, and then carries no message."""
+
+import logging
+import secrets
+import signal
+import threading
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from ferrule.worker.discovery import find_record
+from ferrule.worker.protocol import WorkerConfig
+
+from .crew import Member, Team, placed
+from .ray_host import Host, connect
+
+try:
+    import ray
+    from ray.exceptions import RayError
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+except ImportError as error:
+    raise ImportError(
+        "distributed_executor_backend='ray' needs Ray, the extra `ferrule[ray]`: "
+        "`pip install ray` on every node, or leave the argument out to use this machine alone"
+    ) from error
+
+logger = logging.getLogger(__name__)
+
+_PLACEMENT_SECONDS = 10
+_ANSWER_SECONDS = 2
+_SECRET_BYTES = 32
+# Ray's options for the two resources that it does not take by name.
+_OWN_OPTIONS = ("num_cpus", "num_gpus")
+
+
+class RayCrew:
+    """A bundle of the placement group is a stage, or an equal part of one if no node holds it."""
+
+    def __init__(self, config: WorkerConfig, team: Team) -> None:
+        record = find_record(config.device)
+        if not (resource := record.ray_resource):
+            raise ValueError(
+                f"the {record.name} backend names no Ray resource; leave "
+                "distributed_executor_backend out to use this machine alone"
+            )
+        _join_cluster()
+        self.members: list[Member] = []
+        self._hosts: list[Any] = []
+        nodes = [node for node in ray.nodes() if node["Alive"]]
+        sizes = [int(node["Resources"].get(resource, 0)) for node in nodes]
+        self._width = width = team.bundle_width(sizes, resource)
+        if width < team.tensor_size:
+            logger.warning(
+                "The nodes cannot hold %d ranks each, so all-reduce will cross the network; "
+                "tensor_parallel_size=%d with more pipeline stages would not",
+                team.tensor_size,
+                width,
+            )
+        option = f"num_{resource.lower()}s"
+        demand = {option: width} if option in _OWN_OPTIONS else {"resources": {resource: width}}
+        self._group = ray.util.placement_group(
+            [{resource: width}] * (team.num_ranks // width),
+            "SPREAD" if option == "num_cpus" else "PACK",  # workers on one node share its cores
+        )
+        try:
+            self._wait_for_room(team, resource)
+            self._start(replace(config, device=record.name), team, demand, max(sizes))
+        except BaseException as error:
+            for member in self.members:
+                member.steps.close()
+                member.lifeline.close()
+            self.stop()
+            if isinstance(error, RayError | OSError):
+                raise RuntimeError(
+                    "the workers could not be started; every node needs this version of Ferrule, "
+                    f"and must be reachable from this one ({error})"
+                ) from error
+            raise
+
+    def describe_end(self, rank: int) -> str:
+        host, index = divmod(rank, self._width)
+        try:
+            return ray.get(self._hosts[host].describe_end.remote(index), timeout=_ANSWER_SECONDS)
+        except RayError:
+            return "was lost with its Ray node or actor"
+
+    def stop(self) -> None:
+        if not ray.is_initialized():  # any call would start a new cluster
+            return
+        with suppress(RayError):
+            stops = [host.stop.remote() for host in self._hosts]
+            ray.wait(stops, num_returns=len(stops), timeout=_ANSWER_SECONDS)
+            ray.util.remove_placement_group(self._group)
+
+    def _wait_for_room(self, team: Team, resource: str) -> None:
+        if not self._group.wait(_PLACEMENT_SECONDS):
+            free = ray.available_resources().get(resource, 0)
+            raise RuntimeError(
+                f"{team.num_ranks} ranks need as many of Ray's resource {resource!r}, "
+                f"{self._width} to a node, and after {_PLACEMENT_SECONDS} s the cluster has "
+                f"{free:g} of its {ray.cluster_resources().get(resource, 0):g} free; "
+                "end the jobs that hold the rest, or add nodes"
+            )
+
+    def _start(
+        self, config: WorkerConfig, team: Team, demand: dict[str, Any], node_size: int
+    ) -> None:
+        width = self._width
+        for bundle in range(team.num_ranks // width):
+            strategy = PlacementGroupSchedulingStrategy(self._group, bundle)
+            options = {"num_cpus": 0, **demand, "scheduling_strategy": strategy}
+            self._hosts.append(ray.remote(Host).options(**options).remote())
+        first, *others = self._hosts
+        doors = ray.get([first.listen.remote(True), *(h.listen.remote(False) for h in others)])
+        config = replace(config, rendezvous=doors[0][2])
+        num_bundles = Counter(address for address, _, _ in doors)
+
+        for host, (address, port, _) in zip(self._hosts, doors, strict=True):
+            keys = [secrets.token_bytes(_SECRET_BYTES) for _ in range(2 * width)]
+            starting = host.start.remote(keys)
+            ends = [connect(address, port, key) for key in keys]
+            # The other replicas place themselves, and may all have come to this node.
+            num_local = min(num_bundles[address] * width * team.num_replicas, node_size)
+            for index, pid in enumerate(ray.get(starting)):
+                place = team.placement(len(self.members))
+                place = replace(place, device_index=index, num_local_workers=num_local)
+                whereabouts = f"process {pid} on {address}"
+                self.members.append(
+                    Member(placed(config, place), whereabouts, *ends[2 * index : 2 * index + 2])
+                )
+
+
+def _join_cluster() -> None:
+    if ray.is_initialized():
+        return
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(address="auto", logging_level=logging.WARNING)
+    except ConnectionError as error:
+        raise RuntimeError(
+            "no Ray cluster was found; start one with `ray start --head` or set RAY_ADDRESS, or "
+            "leave distributed_executor_backend out to use this machine alone"
+        ) from error
+    if on_terminate is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_terminate)  # Ray's own would not let a server drain

@@ -1,0 +1,232 @@
+"""Several engines behind the interface of one. Each steps at its own pace."""
+
+import itertools
+import logging
+import math
+import os
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+
+from ferrule.engine.engine import check_fit
+from ferrule.engine.messages import Abort, ResetPrefixCache
+from ferrule.engine.request import Request, Stats, Update
+
+from .interrupts import whole
+from .replica import HasDescriptor, Replica, ReplicaProcess, readable, wait_for_all
+from .router import Booking, Router
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.25
+# Past the timeout, for a replica to say which of its own ranks is stuck.
+_GRACE_SECONDS = 3
+
+
+@dataclass(slots=True)
+class _Job:
+    request_id: str
+    request: Request
+    """Under an id that is never used again, so late news of it reaches no other."""
+    booking: Booking
+    has_reported: bool = False
+    finished: set[int] = field(default_factory=set)
+
+
+class Replicas:
+    def __init__(
+        self,
+        start: Callable[[int], ReplicaProcess],
+        count: int,
+        *,
+        seed: int,
+        prefix_caching: bool,
+        timeout: float,
+    ) -> None:
+        self._pid, self._timeout = os.getpid(), timeout
+        self._processes: list[ReplicaProcess] = []
+        self._alive: dict[int, Replica] = {}
+        try:
+            self._processes += map(start, range(count))
+            self._replicas = wait_for_all(self._processes)
+        except BaseException:
+            self.close()
+            raise
+        self._alive.update(enumerate(self._replicas))
+        infos = [replica.info for replica in self._replicas]
+        self.info = replace(  # any request must fit any replica
+            infos[0],
+            num_blocks=min(info.num_blocks for info in infos),
+            max_model_len=min(info.max_model_len for info in infos),
+            max_num_seqs=sum(info.max_num_seqs for info in infos),
+        )
+        self._router = Router(count, self.info, prefix_caching=prefix_caching)
+        self._random = random.Random(seed)
+        self._serials = itertools.count()
+        self._jobs: dict[str, _Job] = {}  # by the replicas' id
+        self._keys: dict[str, str] = {}  # by the caller's id
+        self._vocabulary: list[bytes] | None = None
+        self._alarms: list[HasDescriptor] = []
+        self._end = ""
+
+    @property
+    def has_unfinished(self) -> bool:
+        return bool(self._jobs)
+
+    def wake_for(self, source: HasDescriptor) -> None:
+        """`step` returns as soon as this can be read, so that a new request waits for no step."""
+        self._alarms.append(source)
+
+    def check(self, request: Request) -> int:
+        return check_fit(request, self.info)
+
+    def add(self, request: Request) -> None:
+        self._check_alive()
+        if request.grammar and request.grammar.vocabulary:
+            self._vocabulary = request.grammar.vocabulary
+        self.check(request)
+        if request.request_id in self._keys:
+            raise ValueError(f"request id {request.request_id!r} is in use; pass a new one")
+        # Left to the replicas, whose generators are alike, equal prompts would get equal samples.
+        seed = self._random.getrandbits(64) if request.seed is None else request.seed
+        keyed = replace(request, request_id=str(next(self._serials)), seed=seed)
+        with whole(self._stop):
+            self._jobs[keyed.request_id] = _Job(request.request_id, keyed, self._send(keyed))
+            self._keys[request.request_id] = keyed.request_id
+
+    def abort(self, request_id: str, index: int | None = None) -> None:
+        if (key := self._keys.get(request_id)) is None:
+            return
+        job = self._jobs[key]
+        with whole(self._stop):
+            self._replicas[job.booking.replica].channel.send(Abort([(key, index)]))
+            if index is None:
+                self._remove(job)
+            else:
+                self._finish(job, index)
+
+    def step(self) -> list[Update]:
+        """Waits a while for any replica's news, and gives all that has come."""
+        self._check_alive()
+        updates = self._listen(_POLL_SECONDS if self._jobs else 0)
+        self._check_alive()
+        return updates
+
+    def clear(self) -> None:
+        if os.getpid() == self._pid:
+            for request_id in list(self._keys):
+                self.abort(request_id)
+            self.reset_prefix_cache()
+
+    def reset_prefix_cache(self) -> bool:
+        if self._jobs:
+            return False
+        with whole(self._stop):
+            self._router.forget_prefixes()
+            for replica in self._alive.values():
+                replica.channel.send(ResetPrefixCache())
+        return True
+
+    def stats(self) -> Stats:
+        """Sums, but for the used blocks: the replicas' mean share of `info.num_blocks`."""
+        if not self._jobs and os.getpid() == self._pid:
+            self._listen(0)
+        names = [each.name for each in fields(Stats)]
+        sums = {name: sum(getattr(each.stats, name) for each in self._replicas) for name in names}
+        alive = self._alive.values()
+        num_running = min(sum(each.stats.num_running for each in alive), len(self._jobs))
+        used = sum(each.stats.num_used_blocks / each.info.num_blocks for each in alive)
+        return replace(
+            Stats(**sums),
+            num_running=num_running,
+            num_waiting=len(self._jobs) - num_running,
+            num_used_blocks=math.ceil(used / max(len(alive), 1) * self.info.num_blocks),
+        )
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:  # or else a fork is exiting, and they are not its to end
+            self._stop("the engine was shut down")
+
+    def _check_alive(self) -> None:
+        if os.getpid() != self._pid:
+            raise RuntimeError("this engine belongs to the process that made it; make a new one")
+        if not self._alive:
+            raise RuntimeError(self._end)
+
+    def _send(self, request: Request) -> Booking:
+        booking = self._router.book(request, self._alive)
+        self._alive[booking.replica].add(request, self._vocabulary)
+        return booking
+
+    def _listen(self, seconds: float) -> list[Update]:
+        began = time.monotonic()
+        ready = readable([*(each.channel for each in self._alive.values()), *self._alarms], seconds)
+        waited = min(time.monotonic() - began, seconds)  # more, if we were suspended too
+        updates: list[Update] = []
+        with whole(self._stop):
+            for replica in self._alive.values():
+                if replica.channel.fileno() in ready:
+                    updates += filter(None, map(self._take, replica.read()))
+                elif replica.num_requests:
+                    replica.silence += waited
+                if replica.silence > self._timeout + _GRACE_SECONDS:
+                    limit = f"distributed_timeout_seconds={self._timeout:g}"
+                    replica.fault = f"replica {replica.index} stopped responding for {limit}"
+            if dead := [index for index, replica in self._alive.items() if replica.fault]:
+                updates += self._bury(dead)
+        return updates
+
+    def _take(self, update: Update) -> Update | None:
+        job = self._jobs.get(update.request_id)
+        if job is None or update.index in job.finished:
+            return None
+        if not job.has_reported:
+            job.has_reported = True
+            self._router.release_prompt(job.booking)
+        if update.finish_reason:
+            self._finish(job, update.index)
+        return update._replace(request_id=job.request_id)
+
+    def _bury(self, dead: list[int]) -> list[Update]:
+        """Their requests begin again elsewhere, unless a caller has seen a part of the answer."""
+        reasons = {index: self._alive.pop(index).fault for index in dead}
+        for index, reason in reasons.items():
+            logger.error("%s; %d of %d left", reason, len(self._alive), len(self._replicas))
+            self._end = f"no replica is left; {reason}"
+            self._processes[index].stop(at_once=True)
+            self._processes[index].channel.close()
+        errors: list[Update] = []
+        for job in [job for job in self._jobs.values() if job.booking.replica in reasons]:
+            if job.has_reported or not self._alive:
+                errors += _errors(job, reasons[job.booking.replica])
+                self._remove(job)
+            else:
+                job.booking = self._send(job.request)
+        return errors
+
+    def _finish(self, job: _Job, index: int) -> None:
+        job.finished.add(index)
+        if len(job.finished) == job.request.n:
+            self._remove(job)
+
+    def _remove(self, job: _Job) -> None:
+        del self._jobs[self._keys.pop(job.request_id)]
+        self._router.release(job.booking)
+        self._replicas[job.booking.replica].num_requests -= 1
+
+    def _stop(self, reason: str) -> None:
+        self._end = reason
+        self._alive.clear()
+        for process in self._processes:
+            process.channel.close()
+        for process in self._processes:
+            process.stop()
+
+
+def _errors(job: _Job, reason: str) -> list[Update]:
+    unfinished = (index for index in range(job.request.n) if index not in job.finished)
+    return [
+        Update(job.request_id, index, [], None, "error", None, 0, 0, error=reason)
+        for index in unfinished
+    ]
