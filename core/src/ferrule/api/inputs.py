@@ -12,12 +12,22 @@ from ferrule.engine.request import Request
 from ferrule.text import checks
 from ferrule.text.chat import Message, check_chat_template, load_chat_template, render_chat
 from ferrule.text.checks import InputError
-from ferrule.text.prompts import PromptType, TokensPrompt, check_token_ids, encode_prompt, require
+from ferrule.text.images import ImageReader
+from ferrule.text.prompts import (
+    Prompt,
+    PromptType,
+    TokensPrompt,
+    check_token_ids,
+    encode_prompt,
+    require,
+    require_reader,
+)
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.worker.protocol import SamplerSettings, WorkerInfo
 
 from .engine_args import EngineArgs
 from .grammars import Grammars
+from .images import load_image_reader, processors_chat_template
 from .model_defaults import ModelDefaults
 from .sampling_params import RequestOutputKind, SamplingParams
 
@@ -50,6 +60,12 @@ class InputProcessor:
         self.tokenizer = tokenizer
         self.defaults = defaults
         self.chat_template = args.chat_template and load_chat_template(args.chat_template)
+        self.images: ImageReader | None = None
+        if tokenizer and info.takes_images:
+            self.images = load_image_reader(args, tokenizer, info.max_model_len)
+            self.chat_template = self.chat_template or processors_chat_template(args)
+        elif tokenizer and args.mm_processor_kwargs:
+            require_reader(None, "mm_processor_kwargs", "mm_processor_kwargs")
         if tokenizer and self.chat_template is not None:
             check_chat_template(tokenizer, self.chat_template)
         self.max_tokenized_len = max(info.max_model_len, _MAX_TOKENIZED_LEN)
@@ -80,7 +96,13 @@ class InputProcessor:
     ) -> TokensPrompt:
         """A prompt for `prepare`. The options are those of `render_chat`."""
         template = self.chat_template if template is None else template
-        return render_chat(messages, require(self.tokenizer, "chat"), template=template, **options)
+        tokenizer = require(self.tokenizer, "chat")
+        return render_chat(messages, tokenizer, template=template, reader=self.images, **options)
+
+    def encode(self, prompt: PromptType, **options: Any) -> Prompt:
+        """It waits for any image's URL. The options are those of `encode_prompt`."""
+        vocab_size = self._info.vocab_size
+        return encode_prompt(prompt, self.tokenizer, vocab_size, reader=self.images, **options)
 
     def prepare(
         self,
@@ -104,13 +126,14 @@ class InputProcessor:
             require(self.tokenizer, "stop")
         options = self._tokenization(tokenization_kwargs)
         options["max_len"] = self.max_prompt_len(options.get("truncate_prompt_tokens"))
-        encoded = encode_prompt(prompt, self.tokenizer, self._info.vocab_size, **options)
+        encoded = self.encode(prompt, **options)
 
         eos_ids = [] if params.ignore_eos else self._eos_ids
         self._token_ids("logit_bias", list(params.logit_bias or ()))
         request = Request(
             request_id=checks.text("request_id", request_id),
             prompt_ids=encoded.token_ids,
+            images=encoded.images,
             settings=_sampler_settings(params),
             n=params.n,
             seed=params.seed,

@@ -89,9 +89,6 @@ class LLM:
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """As `generate`, for one conversation or a list of them."""
-        if mm_processor_kwargs:
-            feature = "image and other media input"
-            raise checks.unsupported("mm_processor_kwargs", mm_processor_kwargs, feature)
         listed = checks.items("messages", messages)
         conversations = listed if listed and isinstance(listed[0], list | tuple) else [listed]
 
@@ -104,6 +101,7 @@ class LLM:
                 continue_final_message=continue_final_message,
                 tools=tools,
                 template_kwargs=chat_template_kwargs,
+                processor_kwargs=mm_processor_kwargs,
             )
 
         prompts = _for_each("conversation", len(conversations), render)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
-from ferrule.engine.engine import Engine
+from ferrule.engine.interface import AnyEngine
 from ferrule.text import checks
 from ferrule.text.checks import InputError
 from ferrule.text.prompts import PromptType, require
@@ -27,7 +27,7 @@ class LLMEngine:
     def __init__(self, engine_args: EngineArgs) -> None:
         args = replace(engine_args)  # checks what was assigned since
         core, self._inputs = startup.start(args)
-        self._open_core: Engine | None = core
+        self._open_core: AnyEngine | None = core
         self._release = weakref.finalize(self, core.close)
         self._release.atexit = False  # the system takes the memory back sooner
         self._info = core.info
@@ -133,7 +133,7 @@ class LLMEngine:
         self.close()
 
     @property
-    def _core(self) -> Engine:
+    def _core(self) -> AnyEngine:
         if self._open_core is None:
             raise RuntimeError("this engine is closed; create a new one")
         return self._open_core

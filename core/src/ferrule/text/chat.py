@@ -6,19 +6,29 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import checks
 from .checks import InputError
 from .files import read_text
-from .prompts import TokensPrompt, refuse_if_far_too_long
+from .prompts import TokensPrompt, refuse_if_far_too_long, require_reader
 from .tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from .images import ImageReader
+    from .tilers import Tiler
 
 Message = Mapping[str, Any]
 
 CONTENT_FORMATS = ("auto", "string", "openai")
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-_PRINTED_PART = "{'type': 'text'"
+_IMAGE_PARTS = {
+    "image_url": "image_url",
+    "input_image": "image_url",
+    "image_pil": "image_pil",
+    "image": "image",
+}
+_PRINTED_PART = "{'type': '"
 
 
 def load_chat_template(template: str) -> str:
@@ -43,6 +53,17 @@ def has_chat_template(tokenizer: Tokenizer) -> bool:
     return bool(tokenizer.wrapped.chat_template)
 
 
+def has_images(messages: object) -> bool:
+    """Of messages that have not been checked yet."""
+
+    def values(listed: object, key: str) -> list[object]:
+        entries = listed if isinstance(listed, list | tuple) else ()
+        return [entry.get(key) for entry in entries if isinstance(entry, Mapping)]
+
+    kinds = (kind for content in values(messages, "content") for kind in values(content, "type"))
+    return any(isinstance(kind, str) and kind in _IMAGE_PARTS for kind in kinds)
+
+
 def render_chat(
     messages: Sequence[Message],
     tokenizer: Tokenizer,
@@ -54,8 +75,10 @@ def render_chat(
     tools: Sequence[Any] | None = None,
     template_kwargs: Mapping[str, Any] | None = None,
     max_len: int | None = None,
+    reader: "ImageReader | None" = None,
+    processor_kwargs: Mapping[str, Any] | None = None,
 ) -> TokensPrompt:
-    """The template alone writes special tokens, so BOS never comes twice."""
+    """The template alone writes special tokens, so BOS never comes twice. No image is read yet."""
     if template is not None:
         check_chat_template(tokenizer, template)
     elif not has_chat_template(tokenizer):
@@ -78,13 +101,20 @@ def render_chat(
             "continue_final_message",
         )
 
-    as_parts = content_format == "openai" or (
-        content_format == "auto" and _reads_only_parts(tokenizer, template)
-    )
     listed = checks.items("messages", messages)
     if not listed:
         raise InputError("messages is empty; a conversation needs at least one", "messages")
-    conversation = [_message(f"messages[{i}]", m, as_parts) for i, m in enumerate(listed)]
+    tiler = None
+    if has_images(listed):
+        tiler = require_reader(reader, "an image in a message", "messages").tiler
+    as_parts = content_format == "openai" or (
+        content_format == "auto"
+        and (_reads_only_parts(tokenizer, template) or _places_images(tokenizer, template, tiler))
+    )
+    pictures: list[object] = []
+    conversation = [
+        _message(f"messages[{i}]", m, as_parts, pictures, tiler) for i, m in enumerate(listed)
+    ]
     if any(message["role"] == "developer" for message in conversation):
         role = _developers_role(tokenizer, options)
         conversation = [
@@ -92,14 +122,24 @@ def render_chat(
         ]
     text = _render(tokenizer, conversation, options, content_format)
     refuse_if_far_too_long(text, tokenizer, max_len)
-    token_ids = tokenizer.wrapped.apply_chat_template(
-        conversation, return_dict=False, tokenizer_kwargs={"verbose": False}, **options
-    )
-    return TokensPrompt(prompt=text, prompt_token_ids=token_ids)
+    if reader:
+        reader.check_placeholders(text, len(pictures))
+    if tiler:
+        token_ids = tiler.encode_chat(text)
+    else:
+        token_ids = tokenizer.wrapped.apply_chat_template(
+            conversation, return_dict=False, tokenizer_kwargs={"verbose": False}, **options
+        )
+    prompt = TokensPrompt(prompt=text, prompt_token_ids=token_ids)
+    if pictures:
+        prompt["multi_modal_data"] = {"image": pictures}
+    if processor_kwargs is not None:
+        prompt["mm_processor_kwargs"] = processor_kwargs
+    return prompt
 
 
 def message_text(message: Message) -> str:
-    return _message("message", message, as_parts=False)["content"]
+    return _message("message", message, False, [], None)["content"]
 
 
 def _render(
@@ -118,7 +158,8 @@ def _render(
         if content_format == "string":
             is_misread = any(contents) and _reads_only_parts(tokenizer, options["chat_template"])
         else:
-            typed = sum(part["text"].count(_PRINTED_PART) for parts in contents for part in parts)
+            texts = (part.get("text", "") for parts in contents for part in parts)
+            typed = sum(each.count(_PRINTED_PART) for each in texts)
             is_misread = text.count(_PRINTED_PART) > typed
         if is_misread:
             raise InputError(f"the chat template garbles the messages{hint}", "messages")
@@ -127,15 +168,26 @@ def _render(
 
 def _reads_only_parts(tokenizer: Tokenizer, template: str | None) -> bool:
     """Found by trying. Most templates read strings; a few only lists of typed parts."""
+    parts = [{"type": "text", "text": "ferrule-probe"}]
+    return "ferrule-probe" not in _probe(tokenizer, template, "ferrule-probe") and (
+        "ferrule-probe" in _probe(tokenizer, template, parts)
+    )
 
-    def reads(content: object) -> bool:
-        with suppress(Exception):
-            return "ferrule-probe" in tokenizer.wrapped.apply_chat_template(
-                [{"role": "user", "content": content}], chat_template=template, tokenize=False
-            )
+
+def _places_images(tokenizer: Tokenizer, template: str | None, tiler: "Tiler | None") -> bool:
+    """Whether the template writes an image part's placeholder itself."""
+    if tiler is None:
         return False
+    parts = [{"type": "image"}, {"type": "text", "text": "?"}]
+    return bool(tiler.placeholders(_probe(tokenizer, template, parts)))
 
-    return not reads("ferrule-probe") and reads([{"type": "text", "text": "ferrule-probe"}])
+
+def _probe(tokenizer: Tokenizer, template: str | None, content: object) -> str:
+    with suppress(Exception):
+        return tokenizer.wrapped.apply_chat_template(
+            [{"role": "user", "content": content}], chat_template=template, tokenize=False
+        )
+    return ""
 
 
 def _developers_role(tokenizer: Tokenizer, options: dict[str, Any]) -> str:
@@ -159,8 +211,13 @@ def _template_variables(tokenizer: Tokenizer, given: object) -> dict[str, Any]:
     return variables
 
 
-def _message(name: str, given: object, as_parts: bool) -> Message:
-    """Empty fields go: clients send them, and templates often ask only whether a key is there."""
+def _message(
+    name: str, given: object, as_parts: bool, pictures: list[object], tiler: "Tiler | None"
+) -> Message:
+    """Empty fields go: clients send them, and templates often ask only whether a key is there.
+
+    Its images join `pictures`. In a string their placeholders come first, unless the text has them.
+    """
     message = {key: x for key, x in checks.mapping(name, given).items() if x is not None}
     checks.text(f"{name}['role']", message.get("role"))
     if calls := message.pop("tool_calls", None):
@@ -168,25 +225,41 @@ def _message(name: str, given: object, as_parts: bool) -> Message:
         message["tool_calls"] = [_tool_call(f"{name}['tool_calls']", call) for call in calls]
 
     content, name = message.get("content"), f"{name}['content']"
+    num_earlier = len(pictures)
     if isinstance(content, list | tuple):
-        texts = [_part_text(f"{name}[{index}]", part) for index, part in enumerate(content)]
+        parts = [_part(f"{name}[{index}]", part, pictures) for index, part in enumerate(content)]
     elif content is None and message["role"] == "assistant":
-        texts = []
+        parts = []
     else:
-        texts = [checks.text(name, content, may_be_empty=True)]
-    parts = [{"type": "text", "text": text} for text in texts]
-    return message | {"content": parts if as_parts else "\n".join(texts)}
+        parts = [_text_part(name, content)]
+    if as_parts:
+        return message | {"content": parts}
+    texts = [part["text"] for part in parts if "text" in part]
+    if tiler and not any(map(tiler.placeholders, texts)):
+        texts[:0] = [tiler.placeholder(i + 1) for i in range(num_earlier, len(pictures))]
+    return message | {"content": "\n".join(texts)}
 
 
-def _part_text(name: str, part: object) -> str:
-    if isinstance(part, str):
-        return checks.text(name, part, may_be_empty=True)
-    fields = checks.mapping(name, part)
+def _part(name: str, given: object, pictures: list[object]) -> dict[str, str]:
+    if isinstance(given, str):
+        return _text_part(name, given)
+    fields = checks.mapping(name, given)
     kind = checks.text(f"{name}['type']", fields.get("type"))
-    if kind not in _TEXT_PARTS:
-        raise checks.unsupported(f"{name}['type']", kind, "image and other media input")
-    key = _TEXT_PARTS[kind]
-    return checks.text(f"{name}[{key!r}]", fields.get(key), may_be_empty=True)
+    if key := _TEXT_PARTS.get(kind):
+        return _text_part(f"{name}[{key!r}]", fields.get(key))
+    if not (key := _IMAGE_PARTS.get(kind)):
+        raise checks.unsupported(f"{name}['type']", kind, "other input than text and images")
+    name, picture = f"{name}[{key!r}]", fields.get(key)
+    if isinstance(picture, Mapping):
+        name, picture = f"{name}['url']", picture.get("url")
+    if key == "image_url":
+        checks.text(name, picture)
+    pictures.append(picture)
+    return {"type": "image"}
+
+
+def _text_part(name: str, text: object) -> dict[str, str]:
+    return {"type": "text", "text": checks.text(name, text, may_be_empty=True)}
 
 
 def _tool_call(name: str, given: object) -> Message:

@@ -4,21 +4,28 @@ from array import array
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 import numpy as np
 
 from ferrule.backend.layout import Ints
+from ferrule.worker.protocol import Image
 
 from . import checks
 from .checks import InputError
 from .tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from .images import ImageReader
 
 
 class TextPrompt(TypedDict):
     prompt: str
     cache_salt: NotRequired[str | None]
     """Prompts share cached prefixes only if their salts are equal."""
+    multi_modal_data: NotRequired[Mapping[str, Any] | None]
+    """`{"image": ...}`, with one image or a list: one for each placeholder in the prompt."""
+    mm_processor_kwargs: NotRequired[Mapping[str, Any] | None]
 
 
 class TokensPrompt(TypedDict):
@@ -26,15 +33,15 @@ class TokensPrompt(TypedDict):
     prompt: NotRequired[str | None]
     """Only handed back, as `RequestOutput.prompt`."""
     cache_salt: NotRequired[str | None]
+    multi_modal_data: NotRequired[Mapping[str, Any] | None]
+    mm_processor_kwargs: NotRequired[Mapping[str, Any] | None]
 
 
 PromptType = str | list[int] | TextPrompt | TokensPrompt
 
-_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "multi_modal_data", "mm_processor_kwargs")
 _UNSUPPORTED_KEYS = {
-    "multi_modal_data": "image and other media input",
-    "mm_processor_kwargs": "image and other media input",
-    "multi_modal_uuids": "image and other media input",
+    "multi_modal_uuids": "media named by an id",
     "prompt_embeds": "prompts given as embeddings",
     "encoder_prompt": "encoder-decoder models",
     "decoder_prompt": "encoder-decoder models",
@@ -47,6 +54,7 @@ class Prompt:
     text: str | None
     token_ids: Ints
     cache_salt: str | None
+    images: tuple[Image, ...] = ()
 
 
 def encode_prompt(
@@ -57,26 +65,41 @@ def encode_prompt(
     add_special_tokens: bool = True,
     truncate_prompt_tokens: int | None = None,
     max_len: int | None = None,
+    reader: "ImageReader | None" = None,
 ) -> Prompt:
     """Truncation keeps the end. Whether the prompt fits is for the engine to say."""
     fields = _fields(prompt)
-    text, token_ids, salt = (fields.get(key) for key in _KEYS)
+    text, token_ids, salt, media, options = (fields.get(key) for key in _KEYS)
     if text is not None:
         checks.text("prompt", text, may_be_empty=True)
     if salt is not None:
         checks.text("cache_salt", salt)
+    pictures = _pictures(media)
+    if pictures:
+        require(tokenizer, "an image")
+        require_reader(reader, "an image in multi_modal_data", "multi_modal_data")
+    if options is not None and checks.mapping("mm_processor_kwargs", options):
+        require_reader(reader, "mm_processor_kwargs", "mm_processor_kwargs").options(options)
+
     if token_ids is not None:
         checked = check_token_ids("prompt_token_ids", token_ids, vocab_size)
     elif text is not None:
         encoder = require(tokenizer, "a text prompt")
         refuse_if_far_too_long(text, encoder, max_len)
-        token_ids = encoder.encode(text, add_special_tokens=add_special_tokens)
+        if reader:
+            reader.check_placeholders(text, len(pictures))
+        token_ids = (reader.tiler if reader else encoder).encode(
+            text, add_special_tokens=add_special_tokens
+        )
         checked = check_token_ids("prompt", token_ids, vocab_size)
     else:
         raise InputError("a prompt dict needs the key 'prompt' or 'prompt_token_ids'", "prompt")
-    if truncate_prompt_tokens is not None:
-        checked = checked[-truncate_prompt_tokens:]
-    return Prompt(text, checked, salt)
+
+    images: tuple[Image, ...] = ()
+    if reader and pictures:
+        checked, images = reader.insert(checked, pictures, options, salt)
+    encoded = Prompt(text, checked, salt, images)
+    return encoded if truncate_prompt_tokens is None else _end(encoded, truncate_prompt_tokens)
 
 
 def refuse_if_far_too_long(text: str, tokenizer: Tokenizer, max_len: int | None) -> None:
@@ -119,6 +142,44 @@ def require(tokenizer: Tokenizer | None, what: str) -> Tokenizer:
             "load it, or work with token ids"
         )
     return tokenizer
+
+
+def require_reader(reader: "ImageReader | None", what: str, parameter: str) -> "ImageReader":
+    if reader is None:
+        raise InputError(
+            f"{what} needs a model that takes images, and this one takes only text; leave it out",
+            parameter,
+        )
+    return reader
+
+
+def _pictures(media: object) -> list[object]:
+    kinds = {} if media is None else checks.mapping("multi_modal_data", media)
+    images = kinds.pop("image", None)
+    for kind, value in kinds.items():
+        if value is not None and not (isinstance(value, list) and not value):
+            raise InputError(
+                f"multi_modal_data has the key {checks.show(kind)}, and Ferrule supports only "
+                "'image'",
+                "multi_modal_data",
+            )
+    if isinstance(images, list | tuple):
+        return list(images)
+    return [] if images is None else [images]
+
+
+def _end(prompt: Prompt, num_tokens: int) -> Prompt:
+    """An image stays whole, or goes."""
+    start = max(len(prompt.token_ids) - num_tokens, 0)
+    kept = [image for image in prompt.images if image.positions[-1] >= start]
+    if kept and kept[0].positions[0] < start:
+        raise InputError(
+            f"truncate_prompt_tokens={num_tokens} cuts through an image, which needs the last "
+            f"{len(prompt.token_ids) - kept[0].positions[0]} tokens; raise it, or shorten the text",
+            "truncate_prompt_tokens",
+        )
+    images = tuple(image._replace(positions=image.positions - start) for image in kept)
+    return Prompt(prompt.text, prompt.token_ids[start:], prompt.cache_salt, images)
 
 
 def _is_token_id(value: object, vocab_size: int) -> bool:

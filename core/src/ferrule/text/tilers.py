@@ -1,0 +1,182 @@
+"""How each family cuts an image into tiles, and spells it in a prompt."""
+
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from ferrule.models.config import ModelConfig
+from ferrule.models.image_config import MAX_TILES, MAX_TILES_A_SIDE, ImageConfig
+
+from . import checks
+from .tokenizer import Tokenizer
+
+
+class Tiled(NamedTuple):
+    pixels: NDArray[np.uint8]
+    """As the family's encoder takes them."""
+    token_ids: list[int]
+    """What replaces the placeholder. It has `Tiler.token_id` for each of the encoder's rows."""
+
+
+class Tiler(ABC):
+    token_id: int
+    """In a prompt's ids, the placeholder of one image."""
+    defaults: dict[str, Any]
+    """Every key that `mm_processor_kwargs` may have, with the model's own value."""
+
+    def __init__(self, config: ImageConfig, tokenizer: Tokenizer) -> None:
+        self.config, self._tokenizer = config, tokenizer
+
+    @abstractmethod
+    def placeholder(self, number: int) -> str:
+        """In a prompt's text. The first image has the number 1."""
+
+    @abstractmethod
+    def placeholders(self, text: str) -> list[str]: ...
+
+    @abstractmethod
+    def check_option(self, name: str, key: str, value: Any) -> None: ...
+
+    @abstractmethod
+    def cut(self, image: Image.Image, options: Mapping[str, Any]) -> Tiled: ...
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """With one `token_id` for each placeholder."""
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def encode_chat(self, text: str) -> list[int]:
+        return self.encode(text, add_special_tokens=False)
+
+    def _special_id(self, token: str) -> int:
+        token_id = self._tokenizer.wrapped.get_added_vocab().get(token)
+        if token_id is None:
+            raise ValueError(
+                f"the tokenizer of {self.config.name!r} lacks {token}, which its images need; "
+                "use the tokenizer that was published with the model"
+            )
+        return token_id
+
+
+class Idefics3Tiler(Tiler):
+    """The image is stretched to whole tiles, and one more tile shows all of it."""
+
+    def __init__(self, config: ModelConfig, tokenizer: Tokenizer) -> None:
+        super().__init__(images := ImageConfig.of_idefics3(config), tokenizer)
+        self.token_id = self._special_id("<image>")
+        self._filter = Image.Resampling(images.get("resample", Image.Resampling.LANCZOS))
+        self.defaults = {
+            "do_image_splitting": images.get("do_image_splitting", True),
+            "size": images.get("size", {"longest_edge": 4 * images.tile_size}),
+        }
+
+    def placeholder(self, number: int) -> str:
+        return "<image>"
+
+    def placeholders(self, text: str) -> list[str]:
+        return re.findall("<image>", text)
+
+    def check_option(self, name: str, key: str, value: Any) -> None:
+        if key == "do_image_splitting":
+            checks.flag(name, value)
+        elif list(checks.mapping(name, value)) != ["longest_edge"]:
+            raise checks.invalid(name, value, "{'longest_edge': pixels}")
+        else:
+            most = MAX_TILES_A_SIDE * self.config.tile_size
+            checks.integer(f"{name}['longest_edge']", value["longest_edge"], 1, most)
+
+    def cut(self, image: Image.Image, options: Mapping[str, Any]) -> Tiled:
+        size = self.config.tile_size
+        longest = int(options["size"]["longest_edge"])
+        image = image.resize(_scaled(image, longest, multiple=2), self._filter)
+        if options["do_image_splitting"]:
+            longest = _round_up(max(image.size), size)
+            image = image.resize(_scaled(image, longest, multiple=size), self._filter)
+
+        mark, rows = "<fake_token_around_image>", "<image>" * self.config.rows_a_side**2
+        tiles, text = [], ""
+        if options["do_image_splitting"] and max(image.size) > size:
+            for y in range(image.height // size):
+                for x in range(image.width // size):
+                    tiles.append(image.crop((x * size, y * size, (x + 1) * size, (y + 1) * size)))
+                    text += f"{mark}<row_{y + 1}_col_{x + 1}>{rows}"
+                text += "\n"
+            text += "\n"
+        tiles.append(image.resize((size, size), self._filter))
+        text += f"{mark}<global-img>{rows}{mark}"
+        pixels = np.stack([np.asarray(tile) for tile in tiles])
+        return Tiled(pixels, self.encode(text, add_special_tokens=False))
+
+
+class Phi3VTiler(Tiler):
+    """The image is scaled to the most tiles that `num_crops` allows, and filled out with white."""
+
+    _PLACEHOLDER = re.compile(r"<\|image_\d+\|>")
+
+    def __init__(self, config: ModelConfig, tokenizer: Tokenizer) -> None:
+        super().__init__(images := ImageConfig.of_phi3_v(config), tokenizer)
+        self.token_id = self._special_id("<|image|>")
+        self.defaults = {"num_crops": images.get("num_crops", 1)}
+
+    def placeholder(self, number: int) -> str:
+        return f"<|image_{number}|>"
+
+    def placeholders(self, text: str) -> list[str]:
+        return self._PLACEHOLDER.findall(text)
+
+    def check_option(self, name: str, key: str, value: Any) -> None:
+        checks.integer(name, value, 1, MAX_TILES)
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """As in the model's own processor, what follows an image starts anew, BOS included."""
+        first, *others = self._PLACEHOLDER.split(text)
+        token_ids = super().encode(first, add_special_tokens=add_special_tokens)
+        for piece in others:
+            token_ids += [self.token_id, *super().encode(piece, add_special_tokens=True)]
+        return token_ids
+
+    def encode_chat(self, text: str) -> list[int]:
+        """The published template leaves the first BOS to the processor too."""
+        bos = self._tokenizer.wrapped.bos_token
+        return self.encode(text, add_special_tokens=not (bos and text.startswith(bos)))
+
+    def cut(self, image: Image.Image, options: Mapping[str, Any]) -> Tiled:
+        size, most = self.config.tile_size, int(options["num_crops"])
+        is_tall = image.width < image.height
+        image = image.transpose(Image.Transpose.TRANSPOSE) if is_tall else image
+        ratio = image.width / image.height
+        across = max(n for n in range(1, most + 1) if n * math.ceil(n / ratio) <= most)
+        width, height = _scaled(image, across * size, multiple=1)
+        scaled = np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
+        spare = _round_up(height, size) - height
+        margins = ((spare // 2, spare - spare // 2), (0, 0), (0, 0))
+        pixels = np.pad(scaled, margins, constant_values=255)
+        pixels = pixels.swapaxes(0, 1) if is_tall else pixels
+
+        # Each line of rows ends in a marker, and another parts the tiles from the overview.
+        side = self.config.rows_a_side
+        num_lines, line_len = (length // size * side for length in pixels.shape[:2])
+        num_rows = num_lines * (line_len + 1) + 1 + side * (side + 1)
+        return Tiled(pixels, [self.token_id] * num_rows)
+
+
+TILERS: dict[str, type[Idefics3Tiler | Phi3VTiler]] = {
+    "idefics3": Idefics3Tiler,
+    "phi3_v": Phi3VTiler,
+}
+
+
+def _scaled(image: Image.Image, longest: int, *, multiple: int) -> tuple[int, int]:
+    """The width and height in the same proportion, with the shorter rounded up to a `multiple`."""
+    ratio, is_wide = image.width / image.height, image.width >= image.height
+    shorter = max(_round_up(int(longest / ratio if is_wide else longest * ratio), multiple), 1)
+    return (longest, shorter) if is_wide else (shorter, longest)
+
+
+def _round_up(length: int, multiple: int) -> int:
+    return -(-length // multiple) * multiple

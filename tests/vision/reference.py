@@ -1,0 +1,124 @@
+"""What transformers makes of the same prompts and images."""
+
+import json
+from itertools import product
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageOps
+from safetensors.torch import load_file
+
+from tests.vision.tiny import phi3v_parts, published_name
+
+
+def idefics3_processor(folder):
+    """With the image processor that needs no torchvision."""
+    from transformers import AutoTokenizer, Idefics3Processor
+    from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
+    return Idefics3Processor(
+        Idefics3ImageProcessorPil.from_pretrained(folder),
+        AutoTokenizer.from_pretrained(folder),
+        json.loads((folder / "processor_config.json").read_text())["image_seq_len"],
+        json.loads((folder / "chat_template.json").read_text())["chat_template"],
+    )
+
+
+class Idefics3:
+    def __init__(self, folder):
+        from transformers import Idefics3ForConditionalGeneration
+
+        self.processor = idefics3_processor(folder)
+        self.model = Idefics3ForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
+
+    @torch.no_grad()
+    def run(self, text, images, output_ids, **options):
+        """The prompt's ids, and the logprobs from which each of `output_ids` was drawn."""
+        inputs = self.processor(text=text, images=images, return_tensors="pt", **options)
+        prompt_ids = inputs["input_ids"][0].tolist()
+        logits = self.model(
+            input_ids=torch.tensor([prompt_ids + list(output_ids)[:-1]]),
+            pixel_values=inputs["pixel_values"],
+            logits_to_keep=len(output_ids),
+        ).logits
+        return prompt_ids, logits[0].log_softmax(-1)
+
+
+class Phi3V:
+    """The published steps, one patch at a time, between transformers' CLIP and Phi-3."""
+
+    def __init__(self, folder):
+        from transformers import AutoTokenizer
+
+        self.tokenizer = AutoTokenizer.from_pretrained(folder)
+        self.parts = phi3v_parts(json.loads((folder / "config.json").read_text()))
+        saved = load_file(folder / "model.safetensors")
+        self.parts.load_state_dict({n: saved[published_name(n)] for n in self.parts.state_dict()})
+        self.size = self.parts.tower.config.image_size
+
+    @torch.no_grad()
+    def run(self, text, images, output_ids, num_crops=4):
+        """As `Idefics3.run`. Each draw has a pass of its own, as the angles follow the length."""
+        prompt_ids, rows = [], []
+        for number, image in enumerate(images, 1):
+            before, text = text.split(f"<|image_{number}|>")
+            rows.append(self._encode(self._fit(image, num_crops)))
+            prompt_ids += self.tokenizer(before).input_ids + [-1] * len(rows[-1])
+        prompt_ids += self.tokenizer(text).input_ids
+
+        decoder, token_ids = self.parts.decoder, torch.tensor(prompt_ids + list(output_ids))
+        inputs = decoder.get_input_embeddings()(token_ids.clamp(min=0))
+        inputs[token_ids < 0] = torch.cat(rows)
+        logits = [
+            decoder(inputs_embeds=inputs[None, :end], use_cache=False).logits[0, -1]
+            for end in range(len(prompt_ids), len(token_ids))
+        ]
+        image_id = self.tokenizer.convert_tokens_to_ids("<|image|>")
+        return [image_id if i < 0 else i for i in prompt_ids], torch.stack(logits).log_softmax(-1)
+
+    def _fit(self, image, num_crops):
+        if image.width < image.height:
+            turn = Image.Transpose.TRANSPOSE
+            return self._fit(image.transpose(turn), num_crops).transpose(turn)
+        ratio, across = image.width / image.height, num_crops
+        while across * np.ceil(across / ratio) > num_crops:
+            across -= 1
+        width = across * self.size
+        image = image.resize((width, int(width / ratio)), Image.Resampling.BILINEAR)
+        spare = -image.height % self.size
+        return ImageOps.expand(image, (0, spare // 2, 0, (spare + 1) // 2), "white")
+
+    def _encode(self, image):
+        from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+
+        pixels = (np.asarray(image) / 255 - OPENAI_CLIP_MEAN) / OPENAI_CLIP_STD
+        pixels = torch.tensor(pixels, dtype=torch.float32).permute(2, 0, 1)[None]
+        overview = F.interpolate(pixels, (self.size, self.size), mode="bicubic")
+        rows = [*self._lines(pixels), self.parts.glb_GN.flatten(), *self._lines(overview)]
+        return self.parts.img_projection(torch.stack(rows))
+
+    def _lines(self, pixels):
+        size, side = self.size, self.size // 14
+        height, width = (length // size for length in pixels.shape[2:])
+        patches = {}
+        for top, left in product(range(height), range(width)):
+            tile = pixels[..., top * size : (top + 1) * size, left * size : (left + 1) * size]
+            states = self.parts.tower(tile, output_hidden_states=True).hidden_states[-2]
+            for index, state in enumerate(states[0, 1:]):
+                patches[top * side + index // side, left * side + index % side] = state
+        for y in range(0, height * side, 2):
+            for x in range(0, width * side, 2):
+                yield torch.cat([patches[y + dy, x + dx] for dy in (0, 1) for dx in (0, 1)])
+            yield self.parts.sub_GN.flatten()
+
+
+def assert_matches(output, reference, text, images, **options):
+    """The same prompt ids, the same greedy tokens, and all reported logprobs as in float32."""
+    sample = output.outputs[0]
+    prompt_ids, rows = reference.run(text, images, sample.token_ids, **options)
+    assert output.prompt_token_ids == prompt_ids
+    assert list(sample.token_ids) == rows.argmax(-1).tolist()
+    for row, reported in zip(rows, sample.logprobs, strict=True):
+        ours = torch.tensor([each.logprob for each in reported.values()])
+        torch.testing.assert_close(ours, row[list(reported)], atol=5e-4, rtol=0)

@@ -1,0 +1,192 @@
+"""Tiny random models that see images, in the published layouts, and pictures to show them."""
+
+import base64
+import io
+import json
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+from tests.support.tiny_models import longrope
+
+PHI_TOWER = "model.vision_embed_tokens.img_processor.vision_model."
+SMALL_CLIP = {
+    "num_hidden_layers": 3,
+    "num_attention_heads": 2,
+    "intermediate_size": 64,
+    "image_size": 56,
+}
+_PHI_TEMPLATE = (
+    "{% for m in messages %}{{ '<|' + m.role + '|>\n' + m.content + '<|end|>\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|assistant|>\n' }}{% endif %}"
+)
+_IDEFICS_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}:{% for part in m.content %}"
+    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}<end_of_utterance>"
+    "{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+)
+_DECODER = {
+    "vocab_size": 320,
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
+    "pad_token_id": 0,
+    "eos_token_id": 2,
+}
+
+
+def picture(width, height, seed=0):
+    """Patches of colour with noise on them, so that both a wrong place and a wrong filter show."""
+    random = np.random.default_rng(seed)
+    patches = Image.fromarray(random.integers(200, size=(5, 5, 3), dtype=np.uint8))
+    noise = random.integers(56, size=(height, width, 3), dtype=np.uint8)
+    return Image.fromarray(patches.resize((width, height), Image.Resampling.NEAREST) + noise)
+
+
+def file_bytes(image, format="PNG", **options):
+    image.save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+def data_url(image):
+    return f"data:image/png;base64,{base64.b64encode(file_bytes(image)).decode()}"
+
+
+def image_part(url):
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def ask(*parts):
+    """A conversation of one message. A string is text, and a PIL image goes as a data: URL."""
+
+    def part(given):
+        if isinstance(given, Image.Image):
+            return image_part(data_url(given))
+        return {"type": "text", "text": given} if isinstance(given, str) else given
+
+    return [{"role": "user", "content": list(map(part, parts))}]
+
+
+def save_idefics3(folder):
+    """Its tiles have 32 pixels a side and give 4 rows. Both tokenizer and template add BOS."""
+    from transformers import Idefics3Config, Idefics3ForConditionalGeneration
+
+    marks = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
+    marks += [f"<row_{y}_col_{x}>" for y in range(1, 7) for x in range(1, 7)]
+    tokenizer = _save_tokenizer(folder, marks, None)
+    config = Idefics3Config(
+        text_config={"model_type": "llama", **_DECODER, "max_position_embeddings": 1024},
+        vision_config={**SMALL_CLIP, "hidden_size": 32, "image_size": 32, "patch_size": 8},
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+    )
+    _randomize(Idefics3ForConditionalGeneration(config)).save_pretrained(folder)
+    _save_json(folder / "chat_template.json", chat_template=_IDEFICS_TEMPLATE)
+    _save_json(folder / "processor_config.json", image_seq_len=4)
+    _save_json(
+        folder / "preprocessor_config.json",
+        size={"longest_edge": 96},
+        max_image_size={"longest_edge": 32},
+        image_mean=[0.4, 0.5, 0.6],
+        image_std=[0.3, 0.2, 0.25],
+    )
+    return folder
+
+
+def save_phi3v(folder, *, vision_config=SMALL_CLIP, **fields):
+    """With `vision_config=None`, its tower has the published depth and tiles, and is only narrower.
+
+    Otherwise its tiles have 56 pixels a side and give 4 rows. The rope switch is at 96 tokens.
+    """
+    _save_tokenizer(folder, ["<|image|>", "<|user|>", "<|assistant|>", "<|end|>"], _PHI_TEMPLATE)
+    config = {
+        **_DECODER,
+        "architectures": ["Phi3VForCausalLM"],
+        "model_type": "phi3_v",
+        "max_position_embeddings": 2048,
+        "original_max_position_embeddings": 96,
+        "rope_scaling": longrope("su"),
+        "sliding_window": 1024,
+        "embd_layer": {
+            "embedding_cls": "image",
+            "hd_transform_order": "sub_glb",
+            "projection_cls": "mlp",
+            "use_hd_transform": True,
+            "with_learnable_separator": True,
+        },
+        "img_processor": {
+            "image_dim_out": 32,
+            "model_name": "openai/clip-vit-large-patch14-336",
+            "name": "clip_vision_model",
+            "num_img_tokens": 4 if vision_config else 144,
+        },
+        **({"vision_config": vision_config} if vision_config else {}),
+        **fields,
+    }
+    _save_json(folder / "config.json", **config)
+    _save_json(folder / "preprocessor_config.json", num_crops=4)
+    parts = _randomize(phi3v_parts(config))
+    tensors = {published_name(name): tensor for name, tensor in parts.state_dict().items()}
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def phi3v_parts(config):
+    """transformers' Phi-3 and CLIP, and what joins them."""
+    from transformers import CLIPVisionConfig, CLIPVisionModel, Phi3Config, Phi3ForCausalLM
+
+    own = ("architectures", "model_type", "embd_layer", "img_processor", "vision_config")
+    text = {key: value for key, value in config.items() if key not in own}
+    text["rope_parameters"] = text.pop("rope_scaling") | {"type": "longrope", "rope_theta": 1e4}
+    width, hidden_size = config["img_processor"]["image_dim_out"], config["hidden_size"]
+    large = {"num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 4096}
+    tower = large | {"image_size": 336} | config.get("vision_config", {})
+
+    parts = torch.nn.Module()
+    parts.decoder = Phi3ForCausalLM(Phi3Config(**text))
+    parts.tower = CLIPVisionModel(CLIPVisionConfig(hidden_size=width, patch_size=14, **tower))
+    parts.img_projection = torch.nn.Sequential(
+        torch.nn.Linear(4 * width, hidden_size),
+        torch.nn.GELU(),
+        torch.nn.Linear(hidden_size, hidden_size),
+    )
+    parts.glb_GN = torch.nn.Parameter(torch.empty(1, 1, 4 * width))
+    parts.sub_GN = torch.nn.Parameter(torch.empty(1, 1, 1, 4 * width))
+    return parts.eval()
+
+
+def published_name(name):
+    part, _, rest = name.partition(".")
+    if part == "tower":
+        return PHI_TOWER + rest.removeprefix("vision_model.")
+    return rest if part == "decoder" else f"model.vision_embed_tokens.{name}"
+
+
+def _randomize(model):
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if parameter.ndim == 1 or name.endswith("_GN"):
+            parameter.data.copy_(0.25 * noise + name.endswith("weight"))
+        else:
+            parameter.data.copy_(1.25 * noise / parameter[0].numel() ** 0.5)
+    return model
+
+
+def _save_tokenizer(folder, marks, template):
+    from transformers import LlamaTokenizer
+
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁"]
+    vocab = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = LlamaTokenizer(vocab=vocab, merges=[], add_bos_token=True)
+    tokenizer.add_tokens(marks, special_tokens=True)
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def _save_json(path, **fields):
+    path.write_text(json.dumps(fields))
