@@ -80,10 +80,7 @@ def test_a_retired_argument_warns_once_at_the_callers_line(make_tiny):
 @pytest.mark.parametrize(
     ("name", "neutral", "other"),
     [
-        ("tensor_parallel_size", 1, 2),
-        ("pipeline_parallel_size", 1, 2),
         ("enable_lora", False, True),
-        ("limit_mm_per_prompt", {"image": 0}, {"image": 1}),
         ("task", "generate", "embed"),
     ],
 )

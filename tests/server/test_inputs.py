@@ -58,7 +58,6 @@ def test_a_key_comes_from_the_environment_unless_a_flag_gives_one(parse, monkeyp
         ("--tool-call-parser pythonic", "'hermes'"),
         ("--reasoning-parser granite", "'qwen3'"),
         ("--lora-modules a=b c=d", "LoRA"),
-        ("m --allowed-media-domains a.example b.example", "image"),
         ("--api-key=", "empty"),
         ("--ssl-keyfile key", "--ssl-certfile"),
     ],

@@ -24,7 +24,7 @@ BAD_FIELDS = [
     (400, {"prompt": [10**9]}),
     (400, {"prompt": "word " * 2000}),
     (400, {"prompt": ["fine", "word " * 600], "stream": True}),
-    (400, {"guided_regex": "[a"}),
+    (400, {"guided_regex": "a", "guided_choice": ["a"]}),
     (404, {"model": "another"}),
     (413, {"prompt": "x" * MAX_BODY_BYTES}),
 ]

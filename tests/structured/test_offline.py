@@ -6,12 +6,16 @@ import re
 import signal
 import subprocess
 import sys
+from contextlib import closing
 
+import numpy as np
 import psutil
 import pydantic
 import pytest
 
 from ferrule import LLM, SamplingParams
+from ferrule.api.grammars import Grammars
+from ferrule.engine.matchers import Matchers
 from ferrule.sampling_params import GuidedDecodingParams, StructuredOutputsParams
 from tests.structured.schemas import INTEGER, record
 from tests.support.text import sentencepiece_tokenizer, write_tiny_model
@@ -52,6 +56,13 @@ def load(folder, **options):
 def llm(folder):
     with load(folder) as llm:
         yield llm
+
+
+@pytest.fixture(scope="module")
+def thinker():
+    grammars = Grammars(sentencepiece_tokenizer(), 320, "deepseek_r1")
+    with closing(grammars), closing(Matchers()) as matchers:
+        yield grammars, matchers
 
 
 def params(constraint, **options):
@@ -146,15 +157,29 @@ def test_a_stop_token_waits_until_the_text_is_complete(llm):
     assert texts(llm, {"regex": "x,y"}, stop=",") == {"x"}
 
 
-def test_plain_tags_think_before_the_constraint(folder):
-    """The tags take several tokens here, and only their characters can be drawn."""
-    closing = [byte(each) for each in "</think>"]
-    with load(folder, reasoning_parser="deepseek_r1") as llm:
-        wanted = params({"choice": ["z"]}, n=8, allowed_token_ids=[*closing, byte("z")])
-        thinking, told, free = llm.generate(["<think>\n", "<think></think>", "<think>Hi"], wanted)
-    assert all(len(sample.text) > 8 for sample in thinking.outputs)
-    assert {sample.text for sample in told.outputs} == {"z"}
-    assert {sample.text[:7] for sample in free.outputs} == {"z", "<think>"}
+@pytest.mark.parametrize(
+    ("prompt", "reply", "allowed"),
+    [
+        ("Hi", "", "z<"),
+        ("<think>Hi", "", "z<"),
+        ("Hi", "<think>a", "z<a\n"),
+        ("Hi", "<think>a</think>", "z\n"),
+        ("<think>\n", "a</think", "z<a\n"),
+        ("<think>\n", "a</think>\n\n", "z"),
+        ("<think></think>\n", "", "z"),
+    ],
+)
+def test_the_constraint_waits_for_tags_that_are_plain_text(thinker, prompt, reply, allowed):
+    grammars, matchers = thinker
+    prompt_ids = np.array(sentencepiece_tokenizer().encode(prompt, add_special_tokens=True))
+    grammar = grammars.for_request(StructuredOutputsParams(choice=["z"]), prompt_ids)
+    matchers.vocabulary = grammar.vocabulary
+    matchers.compile(0, grammar)
+    while matchers.is_compiling(0):
+        matchers.poll(1)
+    (mask,) = matchers.masks([(0, 0, list(map(byte, reply)))])
+    bits = np.unpackbits(mask, bitorder="little")
+    assert "".join(each for each in "z<a\n" if bits[byte(each)]) == allowed
 
 
 DEEP = {str(i): record(a={"$ref": f"#/$defs/{i + 1}"}) for i in range(5000)} | {"5000": {}}
@@ -202,8 +227,10 @@ def test_a_matcher_that_fails_ends_only_its_sample(llm, monkeypatch):
         return masks([(k, i, [byte("?")] if i == 1 and ids else ids) for k, i, ids in news])
 
     monkeypatch.setattr(matchers, "masks", mislead)
-    found = [(each.text, each.finish_reason) for each in samples(llm, {"regex": "xxx"}, n=3)]
-    assert found == [("xxx", "stop"), ("x", "error"), ("xxx", "stop")]
+    found = samples(llm, {"regex": "xxx"}, n=3)
+    endings = [(each.text, each.finish_reason) for each in found]
+    assert endings == [("xxx", "stop"), ("x", "error"), ("xxx", "stop")]
+    assert "its grammar failed" in found[1].error
 
 
 def test_if_llguidance_dies_ordinary_and_later_requests_go_on(llm):

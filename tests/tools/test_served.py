@@ -133,6 +133,14 @@ def test_with_a_response_format_the_model_either_calls_or_answers(ask, parser):
         assert content is None if calls else json.loads(content) == answer
 
 
+@pytest.mark.parametrize("draft", ["draft-04", "draft-07"])
+def test_references_start_from_a_tools_own_schema_in_older_drafts(ask, draft):
+    schema = json.loads(json.dumps(SCHEMAS["add"]).replace("$defs", "definitions"))
+    tool = named("add", parameters={"$schema": f"http://json-schema.org/{draft}/schema#"} | schema)
+    (choice,) = ask("hermes", "</think>", tools=[tool], tool_choice=tool)
+    jsonschema.validate(json.loads(choice.message.tool_calls[0].function.arguments), schema)
+
+
 def test_the_clients_own_tools_are_parsed(connect):
     class Paint(pydantic.BaseModel):
         colour: Literal["red", "blue"]

@@ -104,14 +104,11 @@ class OutputAssembler:
         if sample.finish_reason == "error" and not request.has_failed:
             request.has_failed = True
             logger.error(
-                "Request %r, sample %d, ends with finish_reason 'error' after %d tokens: no token "
-                "could be drawn. Either the logits were not numbers (an overflow in float16, so "
-                "try dtype='bfloat16' or 'float32'; or damaged weights), or the grammar failed, or "
-                "allowed_token_ids, bad_words, logit_bias, min_tokens and the grammar together "
-                "forbid every token",
+                "Request %r, sample %d, ends with finish_reason 'error' after %d tokens: %s",
                 request.submission.request.request_id,
                 sample.index,
                 sample.num_tokens,
+                sample.error,
             )
 
 

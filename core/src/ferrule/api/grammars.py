@@ -1,6 +1,7 @@
 """From `StructuredOutputsParams` to a grammar that is known to compile."""
 
 import json
+import re
 import threading
 from dataclasses import replace
 from functools import lru_cache
@@ -24,6 +25,7 @@ _NAME = "structured_outputs"
 _MAX_CHARS = 2**21
 _MAX_SECONDS = 60
 _MAX_ERROR_CHARS = 500
+_QUOTED_SOURCE = re.compile(r"\n +\d+ \| .*", re.DOTALL)  # often Lark that the user never wrote
 # With no bound, a model that the grammar has cornered writes spaces until `max_tokens`.
 _WHITESPACE = r" |\n[ \t]{0,32}"
 
@@ -80,7 +82,7 @@ class Grammars:
                 raise
             self._idle.append(process)
         if error:
-            raise InputError(error.strip()[:_MAX_ERROR_CHARS])
+            raise InputError(_QUOTED_SOURCE.sub("", error).strip()[:_MAX_ERROR_CHARS])
         return replace(grammar, vocabulary=self._vocabulary)
 
     def _take_process(self) -> GrammarProcess:

@@ -31,6 +31,8 @@ class CompletionOutput:
     stop_reason: int | str | None = None
     """The stop string or token id that ended it; None for the main end-of-sequence token."""
     lora_request: None = None
+    error: str | None = None
+    """What went wrong, if `finish_reason` is "error"."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -7,6 +7,12 @@ from ferrule.text.stops import StopFilter
 from .inputs import Submission
 from .outputs import CompletionOutput, Logprob, SampleLogprobs
 
+_NO_TOKEN = (
+    "no token could be drawn. Either the logits were not numbers (an overflow in float16, so try "
+    "dtype='bfloat16' or 'float32'; or damaged weights), or allowed_token_ids, bad_words, "
+    "logit_bias, min_tokens and the grammar together forbid every token"
+)
+
 
 class Sample:
     """Text is made token by token only for a stream or stop strings; otherwise once, at the end."""
@@ -15,6 +21,7 @@ class Sample:
         params = submission.params
         self.index = index
         self.finish_reason: str | None = None
+        self.error: str | None = None
         self.num_tokens = 0
         self.last_token_ts = 0.0
         self._submission = submission
@@ -55,6 +62,8 @@ class Sample:
             self._cumulative_logprob += logprobs.logprob
 
         if reason and not self.finish_reason:
+            if reason == "error":
+                self.error = update.error or _NO_TOKEN
             if reason == "stop" and token_ids[-1] != self._submission.eos_token_id:
                 self._stop_reason = token_ids[-1]
             self.finish(reason, num_unwritten)
@@ -86,6 +95,7 @@ class Sample:
             logprobs if self._has_logprobs else None,
             self.finish_reason,
             self._stop_reason,
+            error=self.error,
         )
 
     def _write(self, piece: str, num_tokens: int) -> bool:

@@ -30,11 +30,12 @@ def _take_news(rows: Rows, row: int) -> tuple[int, int, list[int]]:
     return sequence.job.arrival, sequence.index, token_ids
 
 
-def _review(rows: Rows, row: int, mask: Mask | None) -> Bias | None:
+def _review(rows: Rows, row: int, mask: Mask | str | None) -> Bias | None:
     sequence = rows.sequences[row]
     job, request = sequence.job, sequence.job.request
-    if request.grammar and mask is None:  # with nothing to draw, the sample ends in an error
-        return _sparse(row, np.zeros(1, bool), _indices(()), np.empty(0, np.float32))
+    if isinstance(mask, str):  # with nothing to draw, the sample ends in an error
+        sequence.grammar_error = f"its grammar failed: {mask}"
+        return Bias(row, np.zeros(1, np.int32), np.full(1, -math.inf, np.float32), -math.inf)
     output_ids = rows.tokens(row)[job.prompt_len :]
     is_too_short = len(output_ids) + rows.num_pending[row] < request.min_tokens
     banned = job.bad_words.completing(output_ids)

@@ -40,18 +40,15 @@ class Matchers:
         """Learn which compilations are over. One that failed will fail its first mask."""
         self._receive(seconds)
 
-    def masks(self, samples: Sequence[tuple[int, int, list[int]]]) -> list[Mask | None]:
-        """Feed each sample its new tokens, as in `Advance`. None for one that cannot go on."""
-        masks: list[Mask | None] = [None] * len(samples)
+    def masks(self, samples: Sequence[tuple[int, int, list[int]]]) -> list[Mask | str]:
+        """Feed each sample its new tokens, as in `Advance`. Gives its mask, or why it has none."""
+        masks: list[Mask | str] = ["llguidance's process was lost"] * len(samples)
         places = [place for place, (key, *_) in enumerate(samples) if key in self._is_compiled]
         if not places or not (reply := self._ask(Advance([samples[place] for place in places]))):
             return masks
         rows = np.frombuffer(reply.bits, np.uint8).reshape(len(places), -1)
         for at, place in enumerate(places):
-            if at in reply.errors:
-                logger.error("A sample's grammar failed: %s", reply.errors[at].partition("\n")[0])
-            else:
-                masks[place] = rows[at]
+            masks[place] = reply.errors[at].partition("\n")[0] if at in reply.errors else rows[at]
         return masks
 
     def release(self, key: int, index: int | None = None) -> None:

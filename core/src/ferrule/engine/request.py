@@ -60,14 +60,14 @@ class Update(NamedTuple):
     logprobs: list[TokenLogprobs] | None
     """One for each of `token_ids`, if asked for."""
     finish_reason: FinishReason | None
-    """"error" means that no token could be drawn: the logits were NaN, or all forbidden,
-    or the grammar failed.
-    """
+    """"error" means that no token could be drawn: the logits were NaN, or all forbidden."""
     prompt_logprobs: list[TokenLogprobs] | None
     """One for each prompt token after the first. It comes once, with sample 0's first token."""
     num_cached_tokens: int
     scheduled_at: float
     """When the request first ran, by `time.monotonic`."""
+    error: str | None = None
+    """What went wrong, if "error" has another cause than the logits."""
 
 
 @dataclass(slots=True)

@@ -83,6 +83,7 @@ def _report(
         job.prompt_logprobs if has_scores else None,
         job.num_cached_tokens,
         job.scheduled_at,
+        sequence.grammar_error,
     )
 
 

@@ -180,7 +180,7 @@ class Scheduler:
         self.blocks.assign(row, prefix, num_blocks)
         sequence.num_published_blocks = prefix.shape[1]
         prompt_ids, output_ids = job.request.prompt_ids, sequence.token_ids[job.prompt_len :]
-        seed = job.seed + sequence.index
+        seed = (job.seed + sequence.index) % 2**64
         draft.admissions.append(Admission(row, job.request.settings, seed, prompt_ids, output_ids))
         if not job.scheduled_at:
             job.scheduled_at, job.num_cached_tokens = time.monotonic(), start

@@ -67,6 +67,7 @@ class Sequence:
     """Output tokens that updates have carried."""
     num_matched: int = 0
     """Output tokens that its grammar has been given."""
+    grammar_error: str | None = None
     bias: "RowBias | None" = None
 
     @property

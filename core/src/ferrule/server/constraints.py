@@ -22,7 +22,8 @@ def may_be_constrained(body: object) -> bool:
     """Cheap, and it raises nothing."""
     if isinstance(body, ChatBody) and body.tool_choice not in (None, "none", "auto"):
         return True
-    return isinstance(body, Generation) and any(getattr(body, field) for field in _FIELDS)
+    values = (getattr(body, field, None) for field in _FIELDS)
+    return any(value and value != {"type": "text"} for value in values)
 
 
 def read_constraint(body: Generation) -> Constraint | None:

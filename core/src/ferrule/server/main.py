@@ -28,6 +28,7 @@ from .app import make_app, make_middleware
 from .args import ServerArgs
 from .listener import bound_socket, url_of
 from .service import Service
+from .tools import shows_tools
 
 logger = logging.getLogger(__name__)
 
@@ -54,8 +55,7 @@ def serve(engine_args: AsyncEngineArgs, args: ServerArgs) -> int:
             engine = AsyncLLMEngine(engine_args)
         with engine:
             service = Service(engine, args)
-            if refusal := service.intake.chat_refusal:
-                logger.warning("Chat requests will be refused: %s", refusal)
+            _warn_of_the_template(service)
             server = _Server(make_app(service, middleware), service)
             gc.freeze()
             gc.set_threshold(_GC_THRESHOLD)
@@ -118,6 +118,16 @@ class _Server(uvicorn.Server):
 
     def _end_within(self, seconds: float) -> None:
         self._ends_at = min(self._ends_at, time.monotonic() + seconds)
+
+
+def _warn_of_the_template(service: Service) -> None:
+    tokenizer, template = service.intake.tokenizer, service.intake.inputs.chat_template
+    if refusal := service.intake.chat_refusal:
+        logger.warning("Chat requests will be refused: %s", refusal)
+    elif tokenizer and service.args.tool_call_parser and not shows_tools(tokenizer, template):
+        logger.warning(
+            "The chat template shows the model no tools; pass a --chat-template that does"
+        )
 
 
 @contextmanager

@@ -126,13 +126,8 @@ class Reply(ABC):
         return b'%b%b],"usage":%b}\n\n' % (self._frame_start, _encode(fields), _encode(usage))
 
     def _choice(self, position: int, output: RequestOutput, sample: CompletionOutput) -> Choice:
-        if sample.finish_reason == "error":
-            raise ApiError(
-                500,
-                "no token could be drawn: either the model's logits were not numbers, or a "
-                "grammar failed (see the server's log), or allowed_token_ids, bad_words, "
-                "min_tokens and the grammar together forbid every token",
-            )
+        if sample.error:
+            raise ApiError(500, f"the reply could not be finished: {sample.error}")
         index = position * self._n + sample.index
         if index not in self._choices:
             first = Prompt(

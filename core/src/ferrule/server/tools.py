@@ -74,6 +74,11 @@ def read_tools(
     )
 
 
+def shows_tools(tokenizer: Tokenizer, template: str | None) -> bool:
+    """Whether the chat template so much as names them."""
+    return "tools" in str(template or tokenizer.wrapped.chat_template)
+
+
 def new_call_id(format: ToolFormat) -> str:
     return _shortened(random_uuid()) if format.has_short_ids else f"call_{random_uuid()}"
 
@@ -159,8 +164,8 @@ def _call_rules(
 def _call_schema(
     index: int, name: str, arguments: dict[str, Any], format: ToolFormat
 ) -> dict[str, Any]:
-    """With an `$id`, the arguments' references still start from their own root."""
-    own_root = {"$id": f"https://ferrule.invalid/tools/{index}"} | arguments
+    """With an `$id` (once `id`), the arguments' references still start from their own root."""
+    own_root = dict.fromkeys(("$id", "id"), f"https://ferrule.invalid/{index}") | arguments
     properties = {"name": {"const": name}, format.arguments_key: own_root}
     closed = {"required": list(properties), "additionalProperties": False}
     return {"type": "object", "properties": properties, **closed}
