@@ -18,7 +18,9 @@ logger = logging.getLogger(__name__)
 
 # A rank's death shows as its peers' errors too, and those may be read first.
 _BLAME_SECONDS = 1.0
-_MOST_MISSED_PULSES = 4
+_SILENCE_SECONDS = 4 * PULSE_SECONDS
+# Loading a library holds the GIL, which a pulse needs.
+_LOADING_SILENCE_SECONDS = 120
 
 
 class Supervisor:
@@ -68,7 +70,7 @@ class Supervisor:
         raise error from None
 
     def time_out(self) -> NoReturn:
-        silent = self._silent_for(_MOST_MISSED_PULSES * PULSE_SECONDS)
+        silent = self._silent_for(_SILENCE_SECONDS)
         cause = f"{silent} stopped responding" if silent else "every rank is alive, but stuck"
         self.stop(f"a step took more than {self._limit}: {cause}")
         self.raise_verdict()
@@ -98,8 +100,9 @@ class Supervisor:
     def _watch(self) -> str | Failure:
         while not (self._verdict or self._lost or self._failures):
             self._listen()
-            if silent := self._silent_for(max(self._timeout, 2 * PULSE_SECONDS)):
-                return f"{silent} stopped responding for {self._limit}"
+            least = _SILENCE_SECONDS if self._is_settled.is_set() else _LOADING_SILENCE_SECONDS
+            if silent := self._silent_for(max(self._timeout, least)):
+                return f"{silent} stopped responding for more than {self._limit}"
         deadline = time.monotonic() + _BLAME_SECONDS
         while not (self._verdict or self._lost) and time.monotonic() < deadline:
             if len(self._failures) == len(self._lifelines):

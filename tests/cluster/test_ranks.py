@@ -1,0 +1,163 @@
+"""Worker processes: their steps, their start-up and their faults."""
+
+import logging
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from ferrule import LLM
+from tests.cluster.helpers import (
+    PROMPTS,
+    assert_answers_rightly,
+    generate,
+    open_stream,
+    params,
+    wait_until_gone,
+)
+from tests.cluster.simulated import answer
+from tests.support.server import launch, serve, wait_for
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left():
+    before = psutil.Process().children()
+    yield
+    assert psutil.Process().children() == before
+    assert "ferrule-supervisor" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_each_rank_gets_its_place_and_one_speaks_for_all(simulation, caplog):
+    caplog.set_level(logging.INFO, "ferrule")
+    with LLM(**simulation.args(tensor_parallel_size=2, pipeline_parallel_size=2)) as llm:
+        assert_answers_rightly(llm)
+        last = 2**64 - 1
+        assert generate(llm, [[1]], params(n=2, seed=last))[0][1] == answer([1], 0, 12)
+    names = ("stage", "tensor_rank", "device_index", "num_local_workers", "progress")
+    assert [tuple(record[name] for name in names) for record in simulation.records()] == [
+        (0, 0, 0, 4, True),
+        (0, 1, 1, 4, False),
+        (1, 0, 2, 4, False),
+        (1, 1, 3, 4, False),
+    ]
+    said = [record.message for record in caplog.records if record.name == "ferrule.simulated"]
+    assert sorted(said) == ["Loading", "The cache is small"]
+
+
+@pytest.mark.parametrize("overlap", [0, 2])
+def test_a_worker_starts_as_many_steps_ahead_as_its_backend_asks(simulation, overlap):
+    with LLM(**simulation.args(overlap, distributed_executor_backend="mp")) as llm:
+        assert generate(llm, [[3]], params(8)) == [[answer([3], 7, 8)]]
+    assert (simulation.folder / "ahead-0").read_text() == ["00000000", "", "22222210"][overlap]
+
+
+def test_ctrl_c_at_any_moment_leaves_the_ranks_in_step(simulation):
+    with LLM(**simulation.args(tensor_parallel_size=2)) as llm:
+
+        def interrupted(delay):
+            threading.Timer(delay, os.kill, [os.getpid(), signal.SIGINT]).start()
+            while True:
+                generate(llm, PROMPTS, params(100))
+
+        for attempt in range(12):
+            with pytest.raises(KeyboardInterrupt):
+                interrupted(0.02 + 0.003 * attempt)
+            assert_answers_rightly(llm)
+
+
+def test_a_fork_can_neither_use_nor_end_the_ranks(simulation):
+    with LLM(**simulation.args(distributed_executor_backend="mp")) as llm:
+        if not (pid := os.fork()):
+            try:
+                generate(llm, PROMPTS, params())
+            except RuntimeError as error:
+                llm.close()
+                os._exit("belongs to the process that made it" not in str(error))
+            finally:
+                os._exit(1)
+        assert os.waitpid(pid, 0)[1] == 0
+        assert_answers_rightly(llm)
+
+
+def test_bad_arguments_are_refused(simulation):
+    with pytest.raises(ValueError, match=r"'uni' runs one rank, .* is 2"):
+        LLM(**simulation.args(tensor_parallel_size=2, distributed_executor_backend="uni"))
+    with pytest.raises(ValueError, match="only JSON data"):
+        LLM(**simulation.args(tensor_parallel_size=2, hf_overrides={"a": object()}))
+
+
+def test_one_ranks_start_up_error_arrives_while_the_others_still_load(simulation):
+    simulation.order("hold-load-0", "fail-load-1")
+    with pytest.raises(MemoryError) as caught:
+        LLM(**simulation.args(tensor_parallel_size=2))
+    assert str(caught.value) == "the device is full"
+    assert "rank 1" in caught.value.__notes__[-1]
+
+
+def test_a_rank_killed_while_loading_is_named(simulation):
+    simulation.order("hold-load-0", "hold-load-1")
+    with ThreadPoolExecutor(1) as pool:
+        loading = pool.submit(LLM, **simulation.args(tensor_parallel_size=2))
+        wait_for(lambda: len(simulation.records()) == 2)
+        simulation.workers()[1].kill()
+        with pytest.raises(RuntimeError, match=r"^rank 1 .* was killed .* while the model loaded"):
+            loading.result()
+
+
+def test_a_rank_killed_while_idle_takes_the_others_along_and_every_call_says_so(simulation):
+    with LLM(**simulation.args(tensor_parallel_size=2)) as llm:
+        workers = simulation.workers()
+        workers[1].kill()
+        wait_until_gone(workers)
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match=rf"^rank 1 \(process {workers[1].pid}\) was"):
+                generate(llm, PROMPTS, params())
+
+
+def test_an_error_in_a_step_names_its_rank(simulation):
+    with LLM(**simulation.args(pipeline_parallel_size=2)) as llm:
+        simulation.order("fail-step-0", "hold-step-1")
+        with pytest.raises(RuntimeError, match=r"^rank 0 .* \(MemoryError: the device is full\)"):
+            generate(llm, PROMPTS, params())
+
+
+@pytest.mark.parametrize(
+    ("is_stopped", "message"), [(True, r"rank 1 \S+ \d+\) stopped responding"), (False, "stuck")]
+)
+def test_a_step_that_never_ends_times_out(simulation, is_stopped, message):
+    with LLM(**simulation.args(tensor_parallel_size=2, distributed_timeout_seconds=3)) as llm:
+        simulation.order("hold-step-0")
+        if is_stopped:
+            simulation.workers()[1].suspend()
+        with pytest.raises(RuntimeError, match=message) as caught:
+            generate(llm, PROMPTS, params())
+    assert "distributed_timeout_seconds=3" in str(caught.value)
+
+
+def test_a_server_turns_unhealthy_when_a_rank_dies_while_it_is_idle(simulation, server_env):
+    with serve(*simulation.flags(tensor_parallel_size=2), env=server_env) as server:
+        assert server.get("/health").status == 200
+        children = server.children()
+        simulation.workers()[1].kill()
+        wait_for(lambda: server.get("/health").status == 503)
+        reply = server.post("/v1/completions", {"model": server.model, "prompt": [1]})
+        assert (reply.status, "rank 1" in reply.text) == (503, True)
+        wait_until_gone(children)
+
+
+def test_no_child_outlives_a_killed_server_and_it_starts_again(simulation, server_env):
+    flags = simulation.flags(tensor_parallel_size=2)
+    simulation.order("hold-load-1", "slow-step")
+    with launch(*flags, env=server_env) as server:
+        wait_for(lambda: len(simulation.records()) == 2, 60)
+        children = server.children()
+    wait_until_gone(children)
+
+    simulation.lift("hold-load-1")
+    with serve(*flags, env=server_env) as server, open_stream(server, [1], 500):
+        children = server.children()
+        server.process.kill()
+    wait_until_gone(children)
