@@ -57,6 +57,8 @@ class Card(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if op.namespace == "c10d":
+            return self._communicate(op, args, kwargs)
         result = op(*args, **kwargs)
         if self._tape is not None:
             self._tape.record(op, args, kwargs, result)
@@ -74,6 +76,19 @@ class Card(TorchDispatchMode):
                 if not self.is_lazy and not self._is_in_graph:
                     self.launch()
         return result
+
+    def _communicate(self, op, args, kwargs):
+        """A collective ends the graph before it, and has no recipe."""
+
+        def run(*args):
+            result = op(*args, **kwargs)
+            (result[-1] if isinstance(result, tuple) else result).wait()
+            return result
+
+        self.launch()
+        if self._tape is not None:
+            self._tape.record(lambda *args: [run(*args)][:0], args, {}, None)
+        return run(*args)
 
     def launch(self):
         """Compile the pending ops as one graph, unless they have a recipe."""

@@ -7,6 +7,7 @@ from ferrule.backend import (
     Attention,
     Backend,
     Block,
+    Collectives,
     Graphs,
     Memory,
     Options,
@@ -17,6 +18,7 @@ from ferrule.backend import (
 
 from .attention import FlatAttention
 from .bridge import Bridge
+from .collectives import Hccl
 from .graphs import Recipes
 from .memory import PoolMemory
 from .regions import Layer, RegionSampler, fuse
@@ -26,6 +28,7 @@ from .settings import OPTION_NAMES, read_settings
 class HpuBackend(Backend):
     device = torch.device("hpu")
     dtypes = (torch.bfloat16, torch.float32)  # the bridge has no SiLU in float16
+    features = Backend.features | {"parallel"}
     block_sizes = (128,)
     option_names = OPTION_NAMES
     loads_on_host = True
@@ -34,7 +37,7 @@ class HpuBackend(Backend):
         super().__init__(options)
         self._settings = read_settings(options.backend_options, os.environ)
         self._bridge = bridge or Bridge()
-        self._bridge.start()
+        self._bridge.start(options.placement.device_index)
 
     def lower(self, module: nn.Module, setup: Setup) -> nn.Module:
         if isinstance(module, Block):
@@ -55,6 +58,9 @@ class HpuBackend(Backend):
 
     def transfers(self, setup: Setup) -> Transfers:
         return _Transfers(setup)
+
+    def collectives(self, setup: Setup) -> Collectives:
+        return Hccl(setup, self._bridge)
 
     def close(self) -> None:
         self._bridge.wait()

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
+from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, TypeVar
@@ -35,8 +36,21 @@ class Bridge:
     def count_cards(self) -> int:
         return self._hpu.device_count() if self._hpu.is_available() else 0
 
-    def start(self) -> None:
+    def start(self, index: int | None) -> None:
+        """Take that card among the visible ones. With no index, the bridge takes any free one."""
+        if index is not None:
+            named = os.environ.get("HABANA_VISIBLE_MODULES")
+            modules = named.split(",") if named else [*map(str, range(self.count_cards()))]
+            if index >= len(modules):
+                raise ValueError(
+                    f"a worker needs card number {index + 1} and {len(modules)} are visible; "
+                    "lower the parallel sizes, or check HABANA_VISIBLE_MODULES"
+                )
+            os.environ["HLS_MODULE_ID"] = modules[index]
         self._hpu.init()
+
+    def register_hccl(self) -> None:
+        import_module("habana_frameworks.torch.distributed.hccl")
 
     def mark_step(self) -> None:
         """In lazy mode, end the graph here: compile what is pending if it is new, and launch it."""
@@ -102,6 +116,7 @@ class Bridge:
 def _set_environment() -> None:
     """Defaults only. Weight sharing patches `nn.Module`, to do what the core has done already."""
     os.environ.setdefault("PT_HPU_WEIGHT_SHARING", "0")
+    os.environ.setdefault("PT_HPU_ENABLE_LAZY_COLLECTIVES", "true")
     is_chosen = os.environ.keys() & {"PT_HPU_RECIPE_CACHE_CONFIG", "PT_RECIPE_CACHE_PATH"}
     if not is_chosen and (folder := _recipe_folder()):
         os.environ["PT_HPU_RECIPE_CACHE_CONFIG"] = f"{folder},false,{_RECIPE_CACHE_MB}"

@@ -13,6 +13,7 @@ def ferrule_backends() -> list[BackendRecord]:
             probe=_probe,
             factory="ferrule_hpu.backend:HpuBackend",
             planner="ferrule_hpu.planning:plan",
+            ray_resource="HPU",
         )
     ]
 

@@ -10,5 +10,6 @@ def ferrule_backends() -> list[BackendRecord]:
             priority=-1,
             probe=lambda: "fixed shapes on CPU tensors, for tests",
             factory="ferrule_static.backend:StaticBackend",
+            ray_resource="CPU",
         )
     ]

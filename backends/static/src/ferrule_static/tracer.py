@@ -59,7 +59,7 @@ def _describe(values: Iterable[Any], entry: list[Any]) -> None:
             entry += value.shape, value.dtype
         elif isinstance(value, (list, tuple)):
             _describe(value, entry)
-        else:
+        elif not isinstance(value, torch.ScriptObject):  # a collective's group, or its handle
             entry.append(value)
 
 

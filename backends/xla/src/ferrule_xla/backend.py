@@ -12,6 +12,7 @@ from ferrule.backend import (
     Attention,
     Batch,
     CacheSpec,
+    Collectives,
     Graphs,
     Memory,
     Options,
@@ -27,6 +28,7 @@ from ferrule.backend import (
 )
 
 from .planning import PROGRAM_BYTES, PlannedBackend, PlannedGraphs
+from .ranks import XlaCollectives, bind
 from .runtime import IS_TPU, metrics, precision, torch_xla, xla_model
 from .tracer import Tracer
 
@@ -43,6 +45,7 @@ class XlaBackend(PlannedBackend):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
+        bind(options.placement)
         self.device = torch_xla.device()
         self._tracer = Tracer()
 
@@ -60,6 +63,9 @@ class XlaBackend(PlannedBackend):
 
     def transfers(self, setup: Setup) -> Transfers:
         return _Transfers(setup, self._tracer)
+
+    def collectives(self, setup: Setup) -> Collectives:
+        return XlaCollectives(setup, self._tracer)
 
     def close(self) -> None:
         xla_model.wait_device_ops()

@@ -12,6 +12,7 @@ PROGRAM_BYTES = 2**29  # a TPU keeps the programs' code in the same memory
 class PlannedBackend(Backend):
     device = torch.device("meta")
     dtypes = (torch.bfloat16, torch.float32)
+    features = Backend.features | {"parallel"}
     option_names = buckets.OPTION_NAMES
     max_num_batched_tokens = 512
     max_num_seqs = 64

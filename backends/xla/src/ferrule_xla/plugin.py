@@ -24,6 +24,7 @@ def ferrule_backends() -> list[BackendRecord]:
             probe=_probe,
             factory="ferrule_xla.backend:XlaBackend",
             planner="ferrule_xla.planning:PlannedBackend",
+            ray_resource="TPU",
         )
     ]
 

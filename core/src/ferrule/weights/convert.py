@@ -76,7 +76,8 @@ class Converter:
         if weight.format == format:
             return weight
         if format in BLOCK_FORMATS:
-            return Weight(quantize(weight.widened(torch.float32), format), format)
+            exact = weight.data if weight.format == "dense" else weight.widened(torch.float32)
+            return Weight(quantize(exact, format), format)
         dense = weight.widened(self._setup.dtype)
         if weight.format not in self._formats:
             self._added_bytes[weight.format] += dense.nbytes - weight.data.nbytes

@@ -49,7 +49,7 @@ class SplitSampler:
             noisy = torch.where(scaled >= sampling.min_p[:, None].log(), scaled + noise, -math.inf)
             x = torch.where(temperature == 0, x, noisy)
 
-        own = torch.stack((x.amax(dim=1), (x.argmax(dim=1) + self._first_id).float()))
+        own = torch.stack((x.amax(dim=1), x.argmax(dim=1).float() + self._first_id))
         scores, ids = gather(own).unbind(1)
         drawn = ids.gather(0, scores.argmax(dim=0, keepdim=True))[0].int()
         token_ids = torch.where(sampling.targets < 0, drawn * is_sound, sampling.targets)

@@ -127,13 +127,18 @@ def _compile(runner: Runner, shapes: Iterable[Shape]) -> list[Shape]:
         try:
             runner.rehearse(shape, compile=True)
         except Exception as error:
-            _drop(shape, error)
+            _drop(runner, shape, error)
         else:
             compiled.append(shape)
     return compiled
 
 
-def _drop(shape: Shape, error: Exception) -> None:
+def _drop(runner: Runner, shape: Shape, error: Exception) -> None:
+    if runner.setup.options.placement.tensor_size > 1:  # the others may be waiting in its sums
+        raise RuntimeError(
+            f"the bucket of {shape} failed to compile ({error!r}), and under tensor parallelism "
+            "none can be dropped; lower max_num_batched_tokens, max_num_seqs or max_model_len"
+        ) from error
     logger.warning("Bucket dropped, as it failed to compile: %s: %s", shape, repr(error))
     logger.debug("The failure's traceback", exc_info=error)
 
@@ -156,7 +161,7 @@ def _profile(runner: Runner, memory: Memory, buckets: Buckets) -> tuple[int, Buc
             try:
                 runner.rehearse(shape)
             except Exception as error:
-                _drop(shape, error)
+                _drop(runner, shape, error)
                 shapes.remove(shape)
 
     while num_shapes := len(shapes):

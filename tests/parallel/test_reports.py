@@ -1,0 +1,68 @@
+"""Faults that users reported of vLLM's tensor parallelism, through the public interface."""
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from ferrule import LLM, SamplingParams, TokensPrompt
+from tests.gguf import files
+from tests.support.text import SMOL
+
+VOCAB_SIZE, STOP_ID = 67, 66
+
+
+def answer(model, prompts, params, **arguments):
+    with LLM(str(model), device="cpu", max_model_len=64, **arguments) as llm:
+        return llm.generate(prompts, params, use_tqdm=False)
+
+
+@pytest.mark.parametrize(
+    ("model", "sizes"),
+    [
+        pytest.param(SMOL, [2], id="smol"),
+        pytest.param(SMOL, [3, 4], id="smol, larger", marks=pytest.mark.slow),
+        pytest.param("EleutherAI/pythia-160m", [5], id="pythia", marks=pytest.mark.slow),
+    ],
+)
+def test_heads_need_not_divide(model, sizes):
+    """vllm#11797"""
+    params = [SamplingParams(temperature=t, seed=3, max_tokens=8) for t in (0, 0.8)]
+
+    def texts(size):
+        prompts = ["The sky is blue because"] * 2
+        outputs = answer(model, prompts, params, dtype="float32", tensor_parallel_size=size)
+        return [output.outputs[0].text for output in outputs]
+
+    assert [texts(size) for size in sizes] == [texts(1)] * len(sizes)
+
+
+def save_talker(path, *, tied):
+    """A Q8_0 model whose likeliest token is its last, which is its stop token."""
+    metadata, tensors = files.tiny_llama(width=96, vocab_size=VOCAB_SIZE)
+    embedding = tensors["token_embd.weight"]
+    embedding[:, 0] = 4
+    head = embedding if tied else np.random.default_rng(1).permutation(embedding)
+    head[STOP_ID, 0] = 6
+    tensors |= {} if tied else {"output.weight": head}
+    metadata |= files.tiny_vocabulary(VOCAB_SIZE) | {"tokenizer.ggml.eos_token_id": STOP_ID}
+    return files.write(path, metadata, files.stored_as(tensors, Type.Q8_0))
+
+
+@pytest.mark.parametrize("tied", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_last_ids_of_a_gguf_have_their_logits_and_stop_the_text(tmp_path, tied):
+    """vllm#7880"""
+    path, prompt = save_talker(tmp_path / "model.gguf", tied=tied), [5, 40, STOP_ID, 9]
+    prompts = [TokensPrompt(prompt_token_ids=prompt)]
+    exact = {"dtype": "float32", "backend_options": {"quantize_activations": False}}
+
+    def rows(size):
+        params = SamplingParams(temperature=0, prompt_logprobs=-1)
+        (output,) = answer(
+            path, prompts, params, tensor_parallel_size=size, max_logprobs=-1, **exact
+        )
+        scored = output.prompt_logprobs[1:]
+        return np.array([[row[token].logprob for token in range(VOCAB_SIZE)] for row in scored])
+
+    assert np.abs(rows(2) - rows(1)).max() < 1e-3
+    (output,) = answer(path, prompts, SamplingParams(seed=0), tensor_parallel_size=2)
+    assert (output.outputs[0].finish_reason, output.outputs[0].token_ids) == ("stop", [STOP_ID])
