@@ -92,7 +92,9 @@ def random_blocks(kind, num_rows, width, seed=0):
     """`gguf` quantises to few types. These are random bytes, less the blocks of wild scale."""
     num_values, num_bytes = gguf.GGML_QUANT_SIZES[kind]
     count = num_rows * width // num_values
-    blocks = np.random.default_rng(seed).integers(256, size=(4096, num_bytes), dtype=np.uint8)
+    blocks = np.random.default_rng(seed).integers(
+        256, size=(2**21 // num_values, num_bytes), dtype=np.uint8
+    )
     with np.errstate(all="ignore"):
         peaks = np.abs(gguf.dequantize(blocks, kind)).max(axis=1)
     tame = blocks[peaks < 0.3]

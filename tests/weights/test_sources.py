@@ -31,7 +31,7 @@ def test_a_config_saved_by_another_editor(folder, load, encoding):
         (b"[" * 100_000, r"config\.json is not valid JSON"),
         (b"[]", "must hold a JSON object, not list"),
         (b"{}", "model_type=None"),
-        (b'{"model_type": "llama"}', "vocab_size=None, which must be a positive integer"),
+        (b'{"model_type": "llama"}', "hidden_size=None, which must be a positive integer"),
     ],
     ids=["empty", "cut-off", "not-text", "bottomless", "list", "no-type", "no-sizes"],
 )
@@ -51,9 +51,9 @@ def test_a_file_in_place_of_the_folder(folder, load):
         load(folder / "model.safetensors")
 
 
-def test_an_unsupported_family_is_told_the_supported_ones(folder, load):
+def test_an_unsupported_family_is_told_why(folder, load):
     edit_config(folder, model_type="mamba")
-    with pytest.raises(ValueError, match=r"model_type='mamba'.* gpt_neox, llama, qwen2"):
+    with pytest.raises(ValueError, match=r"model_type='mamba'.* state-space or recurrent layers"):
         load(folder)
 
 

@@ -40,7 +40,7 @@ def open_checkpoint(source: ModelSource, load_format: str, device: torch.device)
     if source.gguf and load_format in ("auto", "gguf"):
         from .gguf.checkpoint import GGUFCheckpoint
 
-        return GGUFCheckpoint(source.gguf)
+        return GGUFCheckpoint(source.gguf, has_data=device.type != "meta")
     return _FileCheckpoint(source.name, source.weight_files(load_format))
 
 

@@ -24,7 +24,9 @@ _ROTATED = re.compile(r".*\.self_attn\.[qk]_proj\.(weight|bias)")
 
 
 class GGUFCheckpoint:
-    def __init__(self, file: GGUFFile) -> None:
+    def __init__(self, file: GGUFFile, *, has_data: bool) -> None:
+        """Without data, the tensors have only their formats and shapes, and nothing is read."""
+        self._has_data = has_data
         self._file, self._architecture = file, find_architecture(file)
         self._head_dim = model_config(file)["head_dim"]
         self._tensors = self._architecture.tensors(file)
@@ -65,6 +67,7 @@ class GGUFCheckpoint:
                 f"its tensor for {name} has shape {[*tensor.shape]}, not {[*shape]}"
             )
         data = self._parts[tensor.path].view(tensor.offset, tensor.num_bytes)
+        data = data if self._has_data else data.to("meta")
         if self._architecture.interleaves_rotary and _ROTATED.fullmatch(name):
             # [head, pair, 2] becomes [head, 2, pair]. Blocks lie within rows, so bytes will do.
             pairs = data.view(shape[0] // self._head_dim, self._head_dim // 2, 2, -1)

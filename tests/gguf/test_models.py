@@ -1,0 +1,188 @@
+"""Models in GGUF, against transformers on the weights that the files stand for."""
+
+import json
+import logging
+import math
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from ferrule import LLM, SamplingParams
+from ferrule.weights.checkpoint import open_checkpoint
+from ferrule.weights.source import ModelSource
+from tests.gguf.files import (
+    BLOCK_TYPES,
+    DENSE_TYPES,
+    Type,
+    converted,
+    random_blocks,
+    stored_as,
+    tiny_llama,
+    tiny_vocabulary,
+    write,
+)
+from tests.support.hub import SMOL, model_folder
+from tests.support.logprobs import greedy_completions, random_prompts, rows_of, small_worker
+from tests.support.tiny_models import reference_rows, save_tiny
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+# Each is one of `TINY_MODELS`, less what GGUF has no way to say.
+MODELS = {
+    "llama": ("llama", {}),
+    "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 48}),
+    "llama3": ("llama", {"rope_scaling": LLAMA3, "tie_word_embeddings": True}),
+    "linear": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
+    "yarn": ("qwen3", {"rope_scaling": YARN | {"beta_fast": 8.0, "attention_factor": 1.3}}),
+    "mistral": ("mistral", {}),
+    "mixtral": ("mixtral", {"rope_theta": 1e6, "rms_norm_eps": 1e-5}),
+    "qwen2": ("qwen2", {"use_sliding_window": False, "sliding_window": None}),
+    "qwen3": ("qwen3", {}),
+    "qwen3_moe": ("qwen3_moe", {"mlp_only_layers": []}),
+    "gemma2": ("gemma2", {"query_pre_attn_scalar": 32}),
+    "gemma3": ("gemma3", {"query_pre_attn_scalar": 32}),
+    "phi3": ("phi3", {"rms_norm_eps": 1e-5}),
+    "phi4-mini": ("phi4-mini", {"rms_norm_eps": 1e-5}),
+}
+
+
+def rope_scaling(folder, architecture):
+    """The metadata and the tensors that stand for a model's `rope_scaling`."""
+    from transformers import AutoConfig
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    config = json.loads((folder / "config.json").read_text())
+    rope, keys, tensors = config.get("rope_scaling", {}), {}, {}
+    if rope == LLAMA3:
+        scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](AutoConfig.from_pretrained(folder), "cpu")
+        tensors["rope_freqs.weight"] = 10_000 ** -np.linspace(0, 1, 16, False) / scaled.numpy()
+    elif "long_factor" in rope:
+        original = config["original_max_position_embeddings"]
+        stretch = config["max_position_embeddings"] / original
+        tensors = {f"rope_factors_{n}.weight": rope[f"{n}_factor"] for n in ("long", "short")}
+        keys = {
+            "dimension_count": 2 * len(rope["long_factor"]),
+            "scaling.original_context_length": original,
+            "scaling.attn_factor": math.sqrt(1 + math.log(stretch, original)),
+        }
+    elif rope:
+        keys = {
+            "scaling.type": rope["rope_type"],
+            "scaling.factor": rope["factor"],
+            "scaling.original_context_length": rope.get("original_max_position_embeddings"),
+            "scaling.yarn_beta_fast": rope.get("beta_fast"),
+            "scaling.yarn_attn_factor": rope.get("attention_factor"),
+        }
+    metadata = {f"{architecture}.rope.{key}": value for key, value in keys.items()}
+    return metadata, {name: np.array(each, np.float32) for name, each in tensors.items()}
+
+
+def completions_of(model, device, prompts):
+    with small_worker(model, device) as worker:
+        return greedy_completions(worker, prompts, 4)
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize("name", MODELS)
+def test_an_f32_file_gives_the_logprobs_of_transformers(tmp_path, device, name):
+    folder = save_tiny(tmp_path / "model", MODELS[name][0], **MODELS[name][1])
+    metadata, tensors = converted(folder)
+    more_metadata, more_tensors = rope_scaling(folder, metadata["general.architecture"])
+    path = write(tmp_path / "a.gguf", metadata | more_metadata, tensors | more_tensors)
+    completions = completions_of(path, device, random_prompts(259, 9, 200))
+    expected = reference_rows(folder, completions)
+    torch.testing.assert_close(rows_of(completions), expected, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("kind", [*DENSE_TYPES, *BLOCK_TYPES], ids=lambda kind: kind.name)
+def test_queries_of_every_type_come_in_transformers_order(tmp_path, kind):
+    metadata, tensors = tiny_llama(256)
+    name = "blk.0.attn_q.weight"
+    is_dense = kind in DENSE_TYPES
+    data = gguf.quantize(tensors[name], kind) if is_dense else random_blocks(kind, 256, 256)
+    path = write(tmp_path / "a.gguf", metadata, tensors | {name: (data, kind)})
+    checkpoint = open_checkpoint(ModelSource(str(path)), "gguf", torch.device("cpu"))
+    weight = checkpoint.take_matrix("model.layers.0.self_attn.q_proj.weight", 256, 256)
+    assert weight.format == ("dense" if is_dense else kind.name.lower())
+    heads = gguf.dequantize(data, kind).reshape(8, 32, 256)
+    expected = np.concatenate([heads[:, 0::2], heads[:, 1::2]], axis=1).reshape(256, 256)
+    np.testing.assert_array_equal(weight.widened(torch.float32), expected)
+
+
+@pytest.mark.parametrize(
+    ("device", "kinds"),
+    [("static", "Q4_K Q6_K Q8_0 Q5_0"), ("cpu", "IQ4_XS Q2_K Q5_1 F16 Q3_K")],
+)
+def test_types_that_a_backend_lacks_are_dequantised(tmp_path, caplog, device, kinds):
+    metadata, dense = tiny_llama(256)
+    kinds, stored = [Type[name] for name in kinds.split()], dict(dense)
+    for seed, name in enumerate(name for name in dense if dense[name].ndim > 1):
+        kind, shape = kinds[seed % len(kinds)], dense[name].shape
+        is_dense = kind in DENSE_TYPES
+        data = gguf.quantize(dense[name], kind) if is_dense else random_blocks(kind, *shape, seed)
+        stored[name], dense[name] = (data, kind), gguf.dequantize(data, kind)
+    metadata["llama.context_length"] = 256
+    paths = [write(tmp_path / f"{i}.gguf", metadata, t) for i, t in enumerate((stored, dense))]
+    with caplog.at_level(logging.WARNING, "ferrule"):
+        actual, expected = (completions_of(p, device, random_prompts(64, 20)) for p in paths)
+    assert torch.equal(rows_of(actual), rows_of(expected))
+    assert caplog.text.count("MiB more") == 1
+
+
+@pytest.fixture
+def path(tmp_path):
+    metadata, tensors = tiny_llama()
+    return write(tmp_path / "a.gguf", metadata | tiny_vocabulary(), stored_as(tensors, Type.Q8_0))
+
+
+SMALL = {"device": "cpu", "num_gpu_blocks_override": 16, "use_tqdm_on_load": False}
+
+
+def test_a_chat_ends_at_a_stop_token_that_only_the_vocabulary_names(path):
+    llm = LLM(path, load_format="gguf", quantization="gguf", **SMALL)
+    im_end = llm.get_tokenizer().convert_tokens_to_ids("<|im_end|>")
+    params = SamplingParams(logit_bias={im_end: 100})
+    (output,) = llm.chat([{"role": "user", "content": "ab"}], params, use_tqdm=False)
+    assert llm.get_tokenizer().decode(output.prompt_token_ids) == "<s>ab"
+    completion = output.outputs[0]
+    assert (completion.text, [*completion.token_ids]) == ("", [im_end])
+    assert completion.finish_reason == "stop"
+
+
+def test_another_tokenizer_spares_reading_the_files_own(tmp_path):
+    metadata, tensors = tiny_llama()
+    path = write(tmp_path / "a.gguf", metadata | {"tokenizer.ggml.model": "rwkv"}, tensors)
+    llm = LLM(path, tokenizer=model_folder(SMOL), **SMALL)
+    assert llm.generate("!", use_tqdm=False)[0].prompt_token_ids == [17]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"blk.0.ffn_up.weight": None}, r"no tensor for model\.layers\.0\.mlp\.up_proj\.weight"),
+        ({"blk.0.attn_k.weight": np.ones((16, 32), "f")}, r"k_proj.* \[16, 32\], not \[32, 32\]"),
+        ({"output.bias": np.ones(64, "f")}, r"no use for 1 tensors \(lm_head\.bias\)"),
+        ({"output_norm.weight": np.ones(32, np.int32)}, "type I32, which .* cannot dequantise"),
+    ],
+    ids=["missing", "misshapen", "unused", "integers"],
+)
+def test_a_tensor_that_does_not_fit(tmp_path, changes, message):
+    metadata, tensors = tiny_llama()
+    tensors = {name: each for name, each in (tensors | changes).items() if each is not None}
+    with pytest.raises(ValueError, match=message):
+        LLM(write(tmp_path / "a.gguf", metadata, tensors), skip_tokenizer_init=True, **SMALL)
+
+
+def test_a_load_format_that_is_not_the_models(path):
+    with pytest.raises(ValueError, match=r"'safetensors' is not the format of .*leave load_f"):
+        open_checkpoint(ModelSource(str(path)), "safetensors", torch.device("cpu"))
+    with pytest.raises(ValueError, match=r"'gguf' is not the format of .*pass a \.gguf file"):
+        open_checkpoint(ModelSource(str(path.parent)), "gguf", torch.device("cpu"))
