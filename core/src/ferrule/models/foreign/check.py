@@ -65,15 +65,15 @@ def _check_isolation(model: PreTrained, text: Tensor, max_positions: int) -> Non
     positions = torch.arange(len(text), dtype=torch.int32, device=text.device)
     kept, is_other = positions[1::2], positions % 2 == 0
     usual = calls.run(model, calls.own_values, text, positions, kept)
-    far = torch.where(is_other, max_positions - 1, positions)
-    if not _error(calls.run(model, calls.own_values, text, far, kept), usual) <= TOLERANCE:
-        raise Unfit("a token's logits depend on the longest position in its batch")
     others = torch.where(is_other, text.roll(1), text)
     if not _error(calls.run(model, calls.own_values, others, positions, kept), usual) <= TOLERANCE:
         raise Unfit(
             "its tokens mix outside transformers' AttentionInterface, as they do in convolution "
             "and state-space layers, or in attention that bypasses it"
         )
+    far = torch.where(is_other, max_positions - 1, positions)
+    if not _error(calls.run(model, calls.own_values, text, far, kept), usual) <= TOLERANCE:
+        raise Unfit("a token's logits depend on the longest position in its batch")
 
 
 def _error(logits: Tensor, expected: Tensor) -> float:

@@ -27,24 +27,53 @@ def matrices(model: PreTrained) -> Iterator[tuple[str, Matrix]]:
 
 
 def hand_over(model: PreTrained, load: Loader, *, but: Collection[str]) -> None:
-    """Each rank keeps some rows of each matrix. Only the head is spared a `quantization`."""
+    """As in the zoo, `quantization` spares routers, and leaves the head 8 bits or more."""
     setup, place = load.setup, load.setup.options.placement
     convert = Converter(setup, {"dense", setup.options.quantization or "dense"})
-    head = next((n for n, m in model.named_modules() if m is model.get_output_embeddings()), None)
-    for name, whole in matrices(model):
-        if name in but:
-            continue
+
+    def product(whole: Matrix, format: str, *, may_share: bool = False) -> Product:
         num_ranks = place.tensor_size if whole.num_rows >= place.tensor_size else 1
         shares = [share(whole.num_rows, rank, num_ranks) for rank in range(num_ranks)]
         part = whole.rows(shares[place.tensor_rank % num_ranks])
-        format = convert.vocabulary_format(part) if name == head else convert.layer_format(part)
-        is_ready = name == head and format == "dense" and place.tensor_size == 1
+        is_shared = may_share and format == "dense" and place.tensor_size == 1
         linear = Linear(
             LinearSpec(in_features=part.width, out_features=part.num_rows),
-            part.weight if is_ready else convert.stack([part], format),  # a tied head stays tied
+            part.weight if is_shared else convert.stack([part], format),
             None if part.bias is None else convert.tensor(part.bias),
         )
-        model.set_submodule(name, Product(linear, shares, load.collectives))
+        return Product(linear, shares, load.collectives)
+
+    def products(name: str, stack: Tensor) -> list[Product]:
+        experts = [Matrix(name, data.shape[1], Weight(data)) for data in stack.data]
+        return [product(each, convert.layer_format(each)) for each in experts]
+
+    head = model.get_output_embeddings()
+    for name, matrix in matrices(model):
+        if name in but:
+            continue
+        if model.get_submodule(name) is head:  # which may be tied to the embedding
+            made = product(matrix, convert.vocabulary_format(matrix), may_share=True)
+        else:
+            is_router = name.endswith((".gate", ".router"))
+            made = product(matrix, "dense" if is_router else convert.layer_format(matrix))
+        model.set_submodule(name, made)
+    for name, module in list(model.named_modules()):
+        if _holds_plain_experts(module):
+            ups, downs = products(name, module.gate_up_proj), products(name, module.down_proj)
+            del module.gate_up_proj, module.down_proj
+            model.set_submodule(name, ExpertProducts(module, ups, downs))
+
+
+def _holds_plain_experts(module: nn.Module) -> bool:
+    """transformers puts these flags on the modules whose `forward` any kernel may replace."""
+    extras = ("has_bias", "is_transposed", "has_post_expert_norm")
+    names = {name for name, _ in module.named_parameters()}
+    return (
+        hasattr(module, "_apply_gate")
+        and getattr(module, "has_gate", False)
+        and not any(getattr(module, flag, False) for flag in extras)
+        and names == {"gate_up_proj", "down_proj"}
+    )
 
 
 class Product(nn.Module):
@@ -59,6 +88,23 @@ class Product(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         y = gather(self.linear(x.reshape(-1, x.shape[-1])), self._shares, self._collectives)
         return y.view(*x.shape[:-1], y.shape[1])
+
+
+class ExpertProducts(nn.Module):
+    """The experts that have tokens, one after another."""
+
+    def __init__(self, original: PreTrained, ups: list[Product], downs: list[Product]) -> None:
+        super().__init__()
+        self.original, self.ups, self.downs = original, nn.ModuleList(ups), nn.ModuleList(downs)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        total = torch.zeros_like(hidden_states, dtype=torch.float32)
+        for expert in top_k_index.unique().tolist():
+            tokens, picks = torch.where(top_k_index == expert)
+            inner = self.original._apply_gate(self.ups[expert](hidden_states[tokens]))
+            output = self.downs[expert](inner).float()
+            total.index_add_(0, tokens, output * top_k_weights[tokens, picks, None])
+        return total.to(hidden_states.dtype)
 
 
 def gather(x: Tensor, shares: list[range], collectives: Collectives | None) -> Tensor:
