@@ -3,12 +3,13 @@ from typing import ClassVar
 
 import torch
 
-from ferrule.backend import Graphs, Memory, Options, Setup, Transfers
+from ferrule.backend import Collectives, Graphs, Memory, Options, Setup, Transfers
 
 from ._gpu.backend import TritonBackend
 from ._gpu.chip import Chip
 from ._gpu.graphs import CapturedGraphs
 from ._gpu.memory import DeviceMemory
+from ._gpu.parallel import Seat
 from ._gpu.planning import PlannedBackend
 from ._gpu.transfers import PinnedTransfers
 
@@ -31,6 +32,7 @@ class CudaBackend(TritonBackend):
     _open: ClassVar[weakref.WeakSet["CudaBackend"]] = weakref.WeakSet()
 
     def __init__(self, options: Options) -> None:
+        self._seat = Seat(options, torch.cuda, "nccl", "CUDA_VISIBLE_DEVICES")
         self.device = torch.device("cuda", torch.cuda.current_device())
         gpu = torch.cuda.get_device_properties(self.device)
         chip = Chip(
@@ -45,13 +47,16 @@ class CudaBackend(TritonBackend):
         self._open.add(self)
 
     def graphs(self, setup: Setup) -> Graphs:
-        return CapturedGraphs(setup, self.launch)
+        return CapturedGraphs(self._seat.settled(setup), self.launch)
 
     def memory(self, setup: Setup) -> Memory:
-        return DeviceMemory(setup, self._foreign_bytes)
+        return DeviceMemory(self._seat.settled(setup), self._foreign_bytes, self._seat.num_sharers)
 
     def transfers(self, setup: Setup) -> Transfers:
         return PinnedTransfers(setup, self.overlap)
+
+    def collectives(self, setup: Setup) -> Collectives:
+        return self._seat.collectives(setup)
 
     def close(self) -> None:
         self._open.discard(self)

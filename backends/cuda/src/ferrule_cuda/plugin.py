@@ -1,11 +1,12 @@
 """Finding a usable GPU. The driver is asked directly: that needs no context, and no torch."""
 
 import ctypes
-import os
-import shutil
+import re
 from typing import NamedTuple
 
 from ferrule.backend import BackendRecord, Unavailable, hookimpl
+
+from ._gpu.toolchain import missing_tool
 
 _OLDEST_CAPABILITY = (8, 0)
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
@@ -29,6 +30,7 @@ def ferrule_backends() -> list[BackendRecord]:
             probe=_probe,
             factory="ferrule_cuda.backend:CudaBackend",
             planner="ferrule_cuda.backend:planned",
+            ray_resource="GPU",
         )
     ]
 
@@ -52,9 +54,26 @@ def _probe() -> str:
             "torch is built for CUDA {} and the driver runs up to {}.{}; upgrade the driver, or "
             "install a torch for an older CUDA".format(torch.version.cuda, *gpu.driver_version)
         )
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        raise Unavailable(f"found {description}, but Triton needs a C compiler; install gcc")
+    targets = torch.cuda.get_arch_list()
+    if targets and not any(_runs_on(target, gpu.capability) for target in targets):
+        raise Unavailable(
+            f"found {description}, but torch {torch.__version__} has kernels only for "
+            f"{', '.join(targets)}; install a build of torch for this card"
+        )
+    if problem := missing_tool():
+        raise Unavailable(f"found {description}, but {problem}")
     return description
+
+
+def _runs_on(target: str, capability: tuple[int, int]) -> bool:
+    """Machine code runs on later chips of its generation, and PTX on all later ones."""
+    if not (found := re.fullmatch(r"(sm|compute)_(\d+)(\d)([a-z]?)", target)):
+        return True
+    kind, built_for, suffix = found[1], (int(found[2]), int(found[3])), found[4]
+    if suffix == "a":
+        return built_for == capability
+    is_portable = kind == "compute" and not suffix
+    return built_for <= capability and (is_portable or built_for[0] == capability[0])
 
 
 def _first_gpu() -> _GPU:

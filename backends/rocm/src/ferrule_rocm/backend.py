@@ -3,10 +3,11 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
-from ferrule.backend import Attention, Graphs, Memory, Options, Setup, Transfers
+from ferrule.backend import Attention, Collectives, Graphs, Memory, Options, Setup, Transfers
 
 from ._gpu.backend import TritonBackend
 from ._gpu.chip import Chip
+from ._gpu.parallel import Seat
 from ._gpu.planning import PlannedBackend
 from ._gpu.transfers import PinnedTransfers
 from .graphs import HipGraphs
@@ -47,10 +48,11 @@ class RocmBackend(TritonBackend):
     _open: ClassVar[weakref.WeakSet["RocmBackend"]] = weakref.WeakSet()
 
     def __init__(self, options: Options) -> None:
+        self._seat = Seat(options, torch.cuda, "nccl", "HIP_VISIBLE_DEVICES")  # that is RCCL
         gpu = self._gpu = current_gpu()
         if not is_supported(gpu.arch):
             raise RuntimeError(
-                f"the first visible GPU is a {gpu.arch}, and the kernels need {SUPPORTED}; "
+                f"this worker's GPU is a {gpu.arch}, and the kernels need {SUPPORTED}; "
                 "choose another with HIP_VISIBLE_DEVICES"
             )
         super().__init__(options, Chip(num_cores=gpu.num_cores))
@@ -65,13 +67,21 @@ class RocmBackend(TritonBackend):
         return AmdAttention(setup, self.launch, self._gpu.arch)
 
     def graphs(self, setup: Setup) -> Graphs:
-        return HipGraphs(setup, self.launch)
+        return HipGraphs(self._seat.settled(setup), self.launch)
 
     def memory(self, setup: Setup) -> Memory:
-        return HipMemory(setup, self._foreign_bytes, is_integrated=self._gpu.is_integrated)
+        return HipMemory(
+            self._seat.settled(setup),
+            self._foreign_bytes,
+            self._seat.num_sharers,
+            is_integrated=self._gpu.is_integrated,
+        )
 
     def transfers(self, setup: Setup) -> Transfers:
         return PinnedTransfers(setup, self.overlap)
+
+    def collectives(self, setup: Setup) -> Collectives:
+        return self._seat.collectives(setup)
 
     def close(self) -> None:
         self._open.discard(self)

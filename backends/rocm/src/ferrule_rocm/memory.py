@@ -18,8 +18,10 @@ def warm_up_bytes(setup: Setup, peak_bytes: int) -> int:
 
 
 class HipMemory(DeviceMemory):
-    def __init__(self, setup: Setup, foreign_bytes: int, *, is_integrated: bool) -> None:
-        super().__init__(setup, foreign_bytes)
+    def __init__(
+        self, setup: Setup, foreign_bytes: int, num_sharers: int, *, is_integrated: bool
+    ) -> None:
+        super().__init__(setup, foreign_bytes, num_sharers)
         self._is_integrated = is_integrated
         self._library_bytes = 0
 
@@ -33,8 +35,7 @@ class HipMemory(DeviceMemory):
     def free_bytes(self) -> int:
         free = super().free_bytes() - self._library_bytes
         if self._is_integrated:  # the driver does not count what the host has taken
-            host = psutil.virtual_memory().available * self.setup.options.memory_utilization
-            return min(free, int(host))
+            return min(free, self._share(psutil.virtual_memory().available))
         return free
 
     def reserve_bytes(self) -> int:

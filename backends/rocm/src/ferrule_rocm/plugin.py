@@ -2,12 +2,13 @@
 
 import os
 import re
-import shutil
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 from ferrule.backend import BackendRecord, Unavailable, hookimpl
+
+from ._gpu.toolchain import missing_tool
 
 _TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
 _DRIVER = Path("/dev/kfd")
@@ -25,6 +26,7 @@ def ferrule_backends() -> list[BackendRecord]:
             probe=_probe,
             factory="ferrule_rocm.backend:RocmBackend",
             planner="ferrule_rocm.backend:planned",
+            ray_resource="GPU",
         )
     ]
 
@@ -61,8 +63,8 @@ def _probe() -> str:
         )
     if not find_spec("triton"):
         raise Unavailable(f"found {description}, but no Triton; reinstall the ROCm build of torch")
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        raise Unavailable(f"found {description}, but Triton needs a C compiler; install gcc")
+    if problem := missing_tool():
+        raise Unavailable(f"found {description}, but {problem}")
     return description
 
 

@@ -9,7 +9,7 @@ from . import tiles
 from .chip import Launcher
 from .kernels.attention import Outputs, attend, merge
 from .kernels.fp8 import FP8
-from .kernels.rotary import rotate_and_store
+from .kernels.rotary import Turn, rotate_and_store
 from .plan import WIDE_LANES, Planner
 
 _MAX_HEAD_DIM = 256
@@ -43,12 +43,15 @@ class PagedAttention(Attention):
         return self._planner.plan(layout)
 
     def attend(self, qkv: Tensor, layer: SelfAttention, batch: Batch) -> Tensor:
+        return self.attend_turned(qkv, Turn(layer.cos_sin, batch.positions), layer, batch)
+
+    def attend_turned(self, qkv: Tensor, turn: Turn, layer: SelfAttention, batch: Batch) -> Tensor:
         """Also takes `qkv` as the terms that `multiply` leaves. Padding comes back as anything."""
         launch, plan, spec, bucket = self._launch, batch.plan, layer.spec, batch.bucket
         cache, slots = batch.caches[layer.index], plan["slots"][layer.group]
         terms = qkv.contiguous().view(-1, *qkv.shape[-2:])
         query = rotate_and_store(
-            launch, terms, layer, batch.positions, slots, cache, self.setup.dtype
+            launch, terms, spec.num_heads, turn, slots, cache, self.setup.dtype
         )
 
         heads = (self._planner.max_parts(bucket), spec.num_heads)

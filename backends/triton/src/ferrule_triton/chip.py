@@ -1,5 +1,6 @@
 """What the kernels need to know of a GPU, and the one way that they are launched."""
 
+import contextvars
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,8 @@ class Chip:
     """Multiprocessors, or compute units."""
     is_hopper: bool = False
     """It has dependent launch, the bulk copy engine, and tiles that were measured on it."""
+    reads_blocks: bool = True
+    """Whether the kernels for GGUF's block formats are known to compile well for it."""
 
 
 class Launcher:
@@ -45,13 +48,17 @@ class Launcher:
         """
         import triton  # here, since memory and transfers also serve backends that have none
 
+        def compile_all() -> None:
+            with triton.AsyncCompileMode(pool):
+                work()
+
+        pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16))
         self._only_builds = True
         try:
-            num_threads = min(len(os.sched_getaffinity(0)), 16)
-            with ThreadPoolExecutor(num_threads) as pool, triton.AsyncCompileMode(pool):
-                work()
+            contextvars.copy_context().run(compile_all)  # an interrupted mode stays set
         finally:
             self._only_builds = False
+            pool.shutdown(cancel_futures=True)
 
 
 def cdiv(a: Any, b: Any) -> Any:

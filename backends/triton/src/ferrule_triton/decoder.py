@@ -1,155 +1,184 @@
 """The decoder, lowered: a layer is four products, and one small kernel after each."""
 
-from functools import partial
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ferrule.backend import (
-    MLP,
-    Batch,
-    Block,
-    Decoder,
-    Embedding,
-    Linear,
-    MLPSpec,
-    Norm,
-    SelfAttention,
-    Setup,
-)
+from ferrule.backend import Batch, Decoder, Experts, Norm, Setup
 
-from . import tiles
+from .attention import PagedAttention
 from .chip import Launcher
-from .kernels.activation import ACTIVATIONS, activate
-from .kernels.fp8 import Rows, quantize
-from .kernels.norm import add_and_normalise
-from .kernels.product import ProductTile, multiply
-
-_KNOWN_FIELDS: dict[type, tuple[str, ...]] = {
-    Decoder: ("vocab_size", "hidden_size"),
-    Embedding: ("vocab_size", "hidden_size"),
-    Block: ("parallel_residual",),
-    SelfAttention: ("num_heads", "scale", "cache", "rotary"),
-    MLP: ("activation", "gated"),
-    Linear: ("in_features", "out_features"),
-    Norm: ("kind", "size", "eps"),
-}
+from .kernels.activation import soft_cap
+from .kernels.fp8 import Rows
+from .kernels.norm import add_and_normalise, add_terms
+from .kernels.rotary import Turn
+from .parts import BlockEmbedding, GroupedExperts, KernelLinear
+from .planes import CODINGS
+from .products import Product, product
 
 # With more rows than this, attention reads enough to push prefetched weights out of L2 again.
 _MAX_ROWS_TO_PREFETCH_PAST_ATTENTION = 4
 
 
-def can_fuse(module: nn.Module) -> bool:
-    def is_known(part: Any) -> bool:
-        fields = _KNOWN_FIELDS.get(type(part))
-        if fields is None:
-            return type(part) is nn.ModuleList
-        is_computable = type(part) is not MLP or part.spec.activation in ACTIVATIONS
-        return is_computable and part.spec.only_uses(*fields)
+class _Stream:
+    """The residual stream. A branch's terms wait to be added by the kernel of the next norm."""
 
-    return type(module) is Decoder and all(map(is_known, module.modules()))
+    def __init__(self, values: Tensor, launch: Launcher) -> None:
+        self.values, self._launch = values, launch
+        self._terms: Tensor | None = None
+        self._terms_norm: Norm | None = None
 
+    def add(self, terms: Tensor | None, norm: Norm | None = None) -> None:
+        self._terms, self._terms_norm = terms, norm
 
-class _Product:
-    """A linear layer, on our kernel or the vendor's as the number of rows decides."""
-
-    def __init__(
-        self,
-        linear: Linear,
-        setup: Setup,
-        launch: Launcher,
-        *,
-        activation: MLPSpec | None = None,
-        may_split: bool = False,
-    ) -> None:
-        self.weights, self._bias = Rows(linear.weight.data, linear.weight.scales), linear.bias
-        self.is_fp8 = linear.weight.format == "fp8"
-        if self.is_fp8 and setup.dtype == torch.float32:
-            raise ValueError("FP8 weights do not go with dtype='float32'; use bfloat16 or float16")
-        self._setup, self._launch = setup, launch
-        self._activation, self._may_split = activation, may_split
-        if activation and activation.gated:
-            for tensor in (*self.weights, self._bias):
-                if tensor is not None:
-                    _interleave_halves(tensor)
-
-    def __call__(self, x: Tensor | Rows, then: "_Product | None" = None) -> Tensor:
-        """[num_terms, num_rows, width]. There is one term unless `may_split`."""
-        launch, activation = self._launch, self._activation
-        if isinstance(x, Tensor):
-            x = quantize(launch, x) if self.is_fp8 else Rows(x)
-        if tile := self._tile(len(x.values)):
-            upcoming = (then.weights.values, tiles.PREFETCH_BYTES) if then else None
-            return multiply(
-                launch, tile, x, self.weights, self._setup.dtype, self._bias, activation, upcoming
-            )
-        y = F.linear(x.values, self.weights.values, self._bias)
-        return (activate(launch, y, activation) if activation else y)[None]
-
-    def onto(self, stream: Tensor, x: Tensor, then: "_Product") -> Tensor | None:
-        """Add the result to `stream` if that is free, or else return the terms still to add."""
-        if self._bias is not None or self._tile(len(x)):
-            return self(x, then)
-        stream.addmm_(x, self.weights.values.T)
-        return None
-
-    def _tile(self, num_rows: int) -> ProductTile | None:
-        return tiles.for_product(
-            self._launch.chip,
-            self.weights.values.dtype,
-            num_rows,
-            *self.weights.values.shape,
-            may_split=self._may_split,
-            has_activation=self._activation is not None,
-            deterministic=self._setup.options.deterministic,
+    def normalised(self, norm: Norm, *, fp8: bool = False, add_last: bool = False) -> Rows:
+        terms, terms_norm = self._terms, self._terms_norm
+        self.add(None)
+        return add_and_normalise(
+            self._launch,
+            self.values,
+            terms,
+            norm,
+            terms_norm=terms_norm,
+            add_last=add_last,
+            fp8=fp8,
         )
 
-
-def _interleave_halves(tensor: Tensor) -> None:
-    rows = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
-    rows.copy_(torch.stack(rows.chunk(2), dim=1).flatten(0, 1))
+    def settled(self, any_norm: Norm) -> Tensor:
+        """The kernel that adds also normalises, which here is of no use."""
+        if self._terms is not None:
+            self.normalised(any_norm)
+        return self.values
 
 
 class _Layer:
     def __init__(self, block: Any, setup: Setup, launch: Launcher) -> None:
-        self.is_parallel: bool = block.spec.parallel_residual
-        self.attention: SelfAttention = block.attention
-        self.attention_norm: Norm = block.attention_norm
-        self.mlp_norm: Norm = block.mlp_norm
-        self.qkv = _Product(block.attention.qkv, setup, launch, may_split=True)
-        self.out = _Product(block.attention.out, setup, launch, may_split=True)
-        self.up = _Product(block.mlp.up, setup, launch, activation=block.mlp.spec)
-        self.down = _Product(block.mlp.down, setup, launch, may_split=True)
+        self.block, self._launch = block, launch
+        self.qkv = product(block.attention.qkv, setup, launch, may_split=True)
+        self._out = product(block.attention.out, setup, launch, may_split=True)
+        self._experts = None
+        if isinstance(block.mlp, Experts):
+            self._experts = GroupedExperts(block.mlp, setup, launch)
+            self._up = self._experts.router
+        else:
+            self._up = product(block.mlp.up, setup, launch, activation=block.mlp.spec)
+            self._down = product(block.mlp.down, setup, launch, may_split=True)
+
+    def __call__(
+        self, stream: _Stream, batch: Batch, then: Product | None, kept: Tensor | None
+    ) -> None:
+        """Once the cache is written, only the rows `kept` go on."""
+        block = self.block
+        is_after = block.spec.norms == "after"
+        is_parallel = block.spec.parallel_residual and not is_after
+        if is_after:
+            x = self._attend(stream.settled(block.attention_norm), batch)
+        else:
+            x = self._attend(stream.normalised(block.attention_norm, fp8=self.qkv.is_fp8), batch)
+        if kept is not None:
+            x, stream.values = (each.index_select(0, kept) for each in (x, stream.values))
+        if is_parallel:
+            self._add(stream, self._out(x, self._up), block.attention_out_norm)
+        else:
+            self._finish(stream, self._out, x, self._up, block.attention_out_norm)
+
+        if is_after:
+            stream.values = stream.normalised(block.attention_norm).values
+            self._feed_forward(stream, stream.values, batch, then, kept)
+            stream.values = stream.normalised(block.mlp_norm).values
+        else:
+            fp8 = self._up.is_fp8 and not self._experts
+            normed = stream.normalised(block.mlp_norm, add_last=is_parallel, fp8=fp8)
+            self._feed_forward(stream, normed if fp8 else normed.values, batch, then, kept)
+
+    def _attend(self, x: Tensor | Rows, batch: Batch) -> Tensor:
+        layer, is_few = (
+            self.block.attention,
+            len(batch.positions) <= _MAX_ROWS_TO_PREFETCH_PAST_ATTENTION,
+        )
+        turn = Turn(layer.cos_sin, batch.positions, layer.query_norm, layer.key_norm)
+        if layer.long_cos_sin is not None:
+            assert batch.rotary_rows is not None
+            turn = turn._replace(cos_sin=layer.long_cos_sin, rows=batch.rotary_rows)
+        assert isinstance(batch.attention, PagedAttention)
+        qkv = self.qkv(x, self._out if is_few else None)
+        return batch.attention.attend_turned(qkv, turn, layer, batch)
+
+    def _feed_forward(
+        self,
+        stream: _Stream,
+        x: Tensor | Rows,
+        batch: Batch,
+        then: Product | None,
+        kept: Tensor | None,
+    ) -> None:
+        norm = self.block.mlp_out_norm
+        if not self._experts:
+            self._finish(stream, self._down, self._up(x, self._down)[0], then, norm)
+            return
+        assert isinstance(x, Tensor)
+        slots = batch.plan["slots"][self.block.attention.group]
+        slots = slots if kept is None else slots.index_select(0, kept)
+        self._add(stream, self._experts.terms(x, slots, then), norm)
+
+    def _finish(
+        self, stream: _Stream, last: Product, x: Tensor, then: Product | None, norm: Norm | None
+    ) -> None:
+        """The last product of a branch."""
+        if norm or self.block.reduce:
+            self._add(stream, last(x, then), norm)
+        else:
+            stream.add(last.onto(stream.values, x, then))
+
+    def _add(self, stream: _Stream, terms: Tensor, norm: Norm | None) -> None:
+        if reduce := self.block.reduce:
+            terms = reduce(add_terms(self._launch, terms, stream.values.dtype))[None]
+        stream.add(terms, norm)
 
 
 class FusedDecoder(nn.Module):
     def __init__(self, decoder: Any, setup: Setup, launch: Launcher) -> None:
         super().__init__()
-        self._launch = launch
-        self._embedding, self._norm = decoder.embedding, decoder.norm
+        self._spec, self._launch = decoder.spec, launch
+        self._embed = _entrance(decoder, setup, launch).embed
         self._layers = [_Layer(block, setup, launch) for block in decoder.blocks]
-        self._head = _Product(decoder.head, setup, launch)
-        self._successors = [*(layer.qkv for layer in self._layers[1:]), self._head]
+        self._norm = decoder.norm if isinstance(decoder.norm, Norm) else None
+        last = () if self._spec.ends_midway else (decoder.project_out, decoder.head)
+        self._exits = [product(linear, setup, launch) for linear in last if linear]
 
     def forward(self, batch: Batch) -> Tensor:
-        normalise = partial(add_and_normalise, self._launch)
-        stream = self._embedding(batch.token_ids)
-        terms = None  # what the last product has yet to add to the stream
-        is_few = len(stream) <= _MAX_ROWS_TO_PREFETCH_PAST_ATTENTION
-        for layer, successor in zip(self._layers, self._successors, strict=True):
-            normed = normalise(stream, terms, layer.attention_norm, fp8=layer.qkv.is_fp8)
-            qkv = layer.qkv(normed, layer.out if is_few else None)
-            x = batch.attention.attend(qkv, layer.attention, batch)
-            if successor is self._head:  # the cache is written, so only rows with logits go on
-                x, stream = (each.index_select(0, batch.logit_indices) for each in (x, stream))
-            if layer.is_parallel:
-                terms = layer.out(x, layer.up)
-            else:
-                terms = layer.out.onto(stream, x, layer.up)
-            normed = normalise(
-                stream, terms, layer.mlp_norm, add_last=layer.is_parallel, fp8=layer.up.is_fp8
-            )
-            terms = layer.down.onto(stream, layer.up(normed, layer.down)[0], successor)
-        return self._head(normalise(stream, terms, self._norm, fp8=self._head.is_fp8))[0]
+        x, (*layers, last), exits = self._embed(batch), self._layers, self._exits
+        stream = _Stream(x.clone() if x is batch.embeddings else x, self._launch)
+        for layer, successor in zip(layers, self._layers[1:], strict=True):
+            layer(stream, batch, successor.qkv, None)
+        if self._spec.ends_midway:
+            last(stream, batch, None, None)
+            return stream.settled(last.block.mlp_norm)
+
+        last(stream, batch, exits[0], batch.logit_indices)
+        if self._norm:
+            (x,) = exits[0](stream.normalised(self._norm, fp8=exits[0].is_fp8))
+        else:
+            (x,) = exits[0](stream.settled(last.block.mlp_norm))
+        for head in exits[1:]:
+            (x,) = head(x)
+        return soft_cap(self._launch, x, cap) if (cap := self._spec.soft_cap) else x
+
+
+def _entrance(decoder: Any, setup: Setup, launch: Launcher) -> Decoder:
+    """A decoder with only what `embed` needs."""
+
+    def table(part: Any) -> Any:
+        has_blocks = hasattr(part, "weight") and part.weight.format in CODINGS
+        return BlockEmbedding(part, setup, launch) if has_blocks else part
+
+    return Decoder(
+        decoder.spec,
+        embedding=table(decoder.embedding),
+        positions=table(decoder.positions),
+        project_in=decoder.project_in and KernelLinear(decoder.project_in, setup, launch),
+        reduce=decoder.reduce,
+        blocks=(),
+        norm=nn.Identity(),
+        head=nn.Identity(),
+    )

@@ -17,11 +17,12 @@ def graph_bytes(setup: Setup, peak_bytes: int) -> int:
 
 
 class DeviceMemory(Memory):
-    def __init__(self, setup: Setup, foreign_bytes: int) -> None:
+    def __init__(self, setup: Setup, foreign_bytes: int, num_sharers: int = 1) -> None:
         """`foreign_bytes` is what this process held before the engine started."""
         super().__init__(setup)
         self._gpu = torch.get_device_module(setup.device)
         self._foreign_bytes, self._peak_bytes = foreign_bytes, 0
+        self._num_sharers = num_sharers  # the engine's workers on this card
 
     def peak_bytes(self, run: Callable[[], None]) -> int:
         before = self._held_bytes()
@@ -33,10 +34,13 @@ class DeviceMemory(Memory):
     def free_bytes(self) -> int:
         held = max(self._held_bytes() - self._foreign_bytes, 0)
         free, total = self._gpu.mem_get_info(self.setup.device)
-        return min(int(total * self.setup.options.memory_utilization) - held, free - _MARGIN_BYTES)
+        return min(self._share(total) - held, (free - _MARGIN_BYTES) // self._num_sharers)
 
     def reserve_bytes(self) -> int:
         return graph_bytes(self.setup, self._peak_bytes)
+
+    def _share(self, total_bytes: int) -> int:
+        return int(total_bytes * self.setup.options.memory_utilization) // self._num_sharers
 
     def _held_bytes(self) -> int:
         self._gpu.synchronize(self.setup.device)

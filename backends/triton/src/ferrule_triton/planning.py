@@ -28,9 +28,9 @@ class PlannedBackend(TritonBackend):
         reserve: Reserve = graph_bytes,
         *,
         captures: bool = True,
-        is_hopper: bool = False,
+        **traits: bool,
     ) -> None:
-        super().__init__(options, Chip(num_cores=_NUM_CORES, is_hopper=is_hopper))
+        super().__init__(options, Chip(num_cores=_NUM_CORES, **traits))
         self.launch, self._reserve = _NoLaunches(self.launch.chip), reserve
         self.max_num_batched_tokens, self.max_num_seqs = step_limits
         self._captures = captures and not options.enforce_eager

@@ -53,7 +53,7 @@ class FusedSampler(Sampler):
 
     def _send(self, array: NDArray[Any]) -> Tensor:
         """A copy from pageable memory would wait for the step that is running."""
-        staged = torch.tensor(array)
+        staged = torch.tensor(array, device="cpu")
         if torch.accelerator.is_available():
             staged = staged.pin_memory()
         return staged.to(self.setup.device, non_blocking=True)

@@ -7,11 +7,12 @@ from functools import cache
 
 import torch
 
-from ferrule.backend import CacheSpec, Setup
+from ferrule.backend import CacheSpec, ExpertsSpec, Setup
 
 from .chip import Chip, cdiv, power_of_two
 from .kernels.attention import AttentionTile
 from .kernels.product import ProductTile
+from .planes import SPAN
 
 ROW_TILES = (16, 32, 64, 128, 256, 512)
 """A product's tile changes only where the number of rows passes one of these."""
@@ -22,6 +23,7 @@ CROWD = 128
 PREFETCH_BYTES = 8 * 2**20
 
 _MIN_TERM_DEPTH = 512
+_MAX_WIDENED_COLUMNS = 2**16  # a larger head would take gigabytes
 _MAX_FUSED_DEPTH = 2560  # beyond it, a pass for the activation costs less than cuBLAS gains
 
 
@@ -66,6 +68,69 @@ def for_product(
         num_terms = power_of_two(most + 1) // 2 or 1
     num_warps = 8 if rows * columns > 64 * 128 else 4
     return ProductTile(rows, columns, step * 2 // dtype.itemsize, num_stages, num_terms, num_warps)
+
+
+@cache
+def for_blocks(
+    chip: Chip,
+    dtype: torch.dtype,
+    num_rows: int,
+    num_columns: int,
+    depth: int,
+    *,
+    may_split: bool,
+    deterministic: bool,
+) -> ProductTile | None:
+    """For weights in a block format. None widens them for the vendor's library. Not measured."""
+    is_many = num_rows > (ROW_TILES[-1] if chip.is_hopper else 64)
+    if is_many and num_columns <= _MAX_WIDENED_COLUMNS and not deterministic:
+        return None
+    num_rows = max(power_of_two(num_rows), ROW_TILES[0])
+    tile = _block_tile(chip, dtype, 32 if deterministic else num_rows)
+    if not may_split or deterministic or is_many:
+        return tile
+    # A program takes turns at unpacking and multiplying, so a core needs several to stay busy.
+    count = cdiv(num_rows, tile.rows) * cdiv(num_columns, tile.columns)
+    wanted = chip.num_cores * max(64 // tile.rows, 1)
+    most = min(wanted // count, depth // _MIN_TERM_DEPTH, 8)
+    return tile._replace(num_terms=power_of_two(most + 1) // 2 or 1)
+
+
+@cache
+def for_experts(
+    chip: Chip,
+    dtype: torch.dtype,
+    spec: ExpertsSpec,
+    num_tokens: int,
+    *,
+    has_blocks: bool,
+    deterministic: bool,
+) -> ProductTile:
+    """It holds twice an expert's mean number of tokens, so few are read twice. Not measured."""
+    num_tokens = max(power_of_two(num_tokens), ROW_TILES[0])
+    rows = power_of_two(min(2 * num_tokens * spec.num_active // spec.num_experts, num_tokens))
+    rows = 128 if num_tokens > ROW_TILES[-1] else min(max(rows, 16), 128)
+    if deterministic:
+        rows = 32
+    if has_blocks:
+        return _block_tile(chip, dtype, rows)
+    if dtype.itemsize > 2:
+        return ProductTile(16, 32, 32, num_stages=2)
+    if not chip.is_hopper:
+        return ProductTile(min(rows, 64), 64, 64, num_stages=2)
+    if rows == 128:
+        return ProductTile(128, 256, 64, num_stages=3, num_warps=8)
+    return ProductTile(rows, 64, 128, 4) if rows < 64 else ProductTile(64, 128, 64, 4)
+
+
+def _block_tile(chip: Chip, dtype: torch.dtype, rows: int) -> ProductTile:
+    if dtype.itemsize > 2:
+        return ProductTile(16, 16, SPAN, num_stages=1)
+    if not chip.is_hopper:
+        return ProductTile(min(rows, 32), 64, SPAN, num_stages=2)
+    if rows <= 32:
+        return ProductTile(rows, 64, SPAN, num_stages=3)
+    return ProductTile(min(rows, 128), 128, SPAN, 3 if rows == 64 else 2, num_warps=8)
 
 
 def for_attention(chip: Chip, setup: Setup, spec: CacheSpec) -> tuple[AttentionTile, AttentionTile]:

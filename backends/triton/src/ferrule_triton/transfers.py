@@ -18,11 +18,12 @@ class _Pinned:
     """A page-locked buffer of 32-bit words that grows when it must."""
 
     def __init__(self) -> None:
-        self._words = torch.empty(0, dtype=torch.int32)
+        self._words = torch.empty(0, dtype=torch.int32, device="cpu")
 
     def take(self, size: int) -> Tensor:
         if size > len(self._words):
-            self._words = torch.empty(power_of_two(size), dtype=torch.int32, pin_memory=True)
+            room = power_of_two(size)
+            self._words = torch.empty(room, dtype=torch.int32, device="cpu", pin_memory=True)
         return self._words[:size]
 
 

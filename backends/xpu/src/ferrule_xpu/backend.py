@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 import torch
 
-from ferrule.backend import Backend, Memory, Options, Setup, Transfers
+from ferrule.backend import Backend, Collectives, Memory, Options, Setup, Transfers
 
+from ._gpu import parallel
 from ._gpu.memory import DeviceMemory
 from ._gpu.transfers import PinnedTransfers
 
-OPTION_NAMES = frozenset({"kernels", "graphs"})
+OPTION_NAMES = parallel.OPTION_NAMES | {"kernels", "graphs"}
 STEP_LIMITS = (2048, 128)
 """The default tokens and sequences in a step."""
 
@@ -37,7 +38,11 @@ class XpuDevice(Backend):
     overlap = 1
     captures = False
 
+    def take_seat(self, options: Options) -> None:
+        self._seat = parallel.Seat(options, torch.xpu, "xccl", "ZE_AFFINITY_MASK")
+
     def bind(self, gpu: Gpu) -> None:
+        self.features |= parallel.FEATURES
         self.device, self._memory_bytes = gpu.device, gpu.memory_bytes
         if not gpu.has_bfloat16:
             self.dtypes = (torch.float16, torch.float32)
@@ -45,10 +50,19 @@ class XpuDevice(Backend):
         self._foreign_bytes = torch.xpu.memory_reserved(self.device)
 
     def memory(self, setup: Setup) -> Memory:
-        return _XpuMemory(setup, self._foreign_bytes, self._memory_bytes, captures=self.captures)
+        return _XpuMemory(
+            setup,
+            self._foreign_bytes,
+            self._seat.num_sharers,
+            self._memory_bytes,
+            captures=self.captures,
+        )
 
     def transfers(self, setup: Setup) -> Transfers:
         return PinnedTransfers(setup, self.overlap)
+
+    def collectives(self, setup: Setup) -> Collectives:
+        return self._seat.collectives(setup)
 
     def close(self) -> None:
         torch.xpu.synchronize(self.device)
@@ -58,22 +72,28 @@ class XpuDevice(Backend):
 class PortableXpuBackend(XpuDevice):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
+        self.take_seat(options)
         self.bind(current_gpu())
 
 
 class _XpuMemory(DeviceMemory):
     def __init__(
-        self, setup: Setup, foreign_bytes: int, total_bytes: int, *, captures: bool
+        self,
+        setup: Setup,
+        foreign_bytes: int,
+        num_sharers: int,
+        total_bytes: int,
+        *,
+        captures: bool,
     ) -> None:
-        super().__init__(setup, foreign_bytes)
+        super().__init__(setup, foreign_bytes, num_sharers)
         self._total_bytes, self._captures = total_bytes, captures
 
     def free_bytes(self) -> int:
         try:
             return super().free_bytes()
         except RuntimeError:  # some drivers cannot say what is free
-            share = int(self._total_bytes * self.setup.options.memory_utilization)
-            return share - self._held_bytes()
+            return self._share(self._total_bytes) - self._held_bytes()
 
     def reserve_bytes(self) -> int:
         return super().reserve_bytes() if self._captures else 0

@@ -8,6 +8,8 @@ import torch
 
 from ferrule.backend import Backend, Options
 
+from ._gpu.parallel import FEATURES
+from ._gpu.toolchain import missing_headers
 from .backend import OPTION_NAMES, STEP_LIMITS, PortableXpuBackend
 
 logger = logging.getLogger(__name__)
@@ -40,11 +42,12 @@ def planned(options: Options, memory_bytes: int) -> Backend:
     if kernels in ("portable", "ipex"):
         backend = Backend(options)
         backend.device = torch.device("meta")
+        backend.features |= FEATURES
         backend.max_num_batched_tokens, backend.max_num_seqs = STEP_LIMITS
     else:
         from ._gpu.planning import PlannedBackend
 
-        backend = PlannedBackend(options, STEP_LIMITS, captures=graphs)
+        backend = PlannedBackend(options, STEP_LIMITS, captures=graphs, reads_blocks=False)
     backend.option_names = OPTION_NAMES
     return backend
 
@@ -70,4 +73,4 @@ def _triton_problem() -> str | None:
         return "this Triton has no Intel target; uninstall it, and reinstall torch's +xpu build"
     if not (os.environ.get("CXX") or any(map(shutil.which, ("icpx", "g++", "clang++", "cl")))):
         return "Triton needs a C++ compiler; install g++"
-    return None
+    return missing_headers()

@@ -18,8 +18,14 @@ class FusedXpuBackend(XpuDevice, TritonBackend):
                 f"backend_options: graphs=true needs torch.xpu.XPUGraph, which torch "
                 f"{torch.__version__} lacks; upgrade torch, or leave graphs off"
             )
+        if graphs and options.placement.tensor_size > 1:
+            raise ValueError(
+                "backend_options: XPU graphs cannot hold the sums of tensor_parallel_size="
+                f"{options.placement.tensor_size}; leave graphs off"
+            )
+        self.take_seat(options)
         gpu = current_gpu()
-        TritonBackend.__init__(self, options, Chip(num_cores=gpu.num_cores))
+        TritonBackend.__init__(self, options, Chip(num_cores=gpu.num_cores, reads_blocks=False))
         self.bind(gpu)
         self.captures = graphs
 

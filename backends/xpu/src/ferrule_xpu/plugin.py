@@ -13,6 +13,7 @@ def ferrule_backends() -> list[BackendRecord]:
             probe=_probe,
             factory="ferrule_xpu.choice:create",
             planner="ferrule_xpu.choice:planned",
+            ray_resource="GPU",
         )
     ]
 

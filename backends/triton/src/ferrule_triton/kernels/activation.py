@@ -1,5 +1,6 @@
-"""The MLP's activation. A gated one takes each gate next to the value that it scales."""
+"""The MLP's activation, and the soft cap. A gate lies next to the value that it scales."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -27,6 +28,26 @@ def activate(launch: Launcher, x: Tensor, spec: MLPSpec) -> Tensor:
         BLOCK=_BLOCK,
     )
     return out
+
+
+def soft_cap(launch: Launcher, logits: Tensor, cap: float) -> Tensor:
+    """In float32."""
+    out, (num_rows, width) = torch.empty_like(logits, dtype=torch.float32), logits.shape
+    launch(
+        _soft_cap, (num_rows, cdiv(width, _BLOCK)), logits, out, CAP=cap, WIDTH=width, BLOCK=_BLOCK
+    )
+    return out
+
+
+@triton.jit
+def _soft_cap(
+    x, out, CAP: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
+):
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at, mask = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    start_next(CHAINED)
+    wait_for_inputs(CHAINED)
+    tl.store(out + at, CAP * tanh(tl.load(x + at, mask, 0.0).to(tl.float32) / CAP), mask)
 
 
 @triton.jit
@@ -66,3 +87,11 @@ def activate_tile(x, ACTIVATION: tl.constexpr, GATED: tl.constexpr):
     if GATED:
         x = x * up
     return x
+
+
+@triton.jit
+def tanh(x):
+    """The series serves near zero, where the quotient would cancel."""
+    square = x * x
+    series = x * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315))))
+    return tl.where(square < 0.04, series, 1 - 2 / (1 + tl.exp(2 * x)))

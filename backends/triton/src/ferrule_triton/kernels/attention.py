@@ -15,6 +15,7 @@ from torch import Tensor
 from ferrule.backend import AttentionSpec
 
 from ..chip import Launcher, cdiv, power_of_two
+from .activation import tanh
 from .chain import start_next, wait_for_inputs
 
 _LOW = tl.constexpr(-1e30)  # where a running maximum starts; -inf would make NaN of an empty row
@@ -179,7 +180,7 @@ def _attend(
 
             scores = tl.dot(q, k.to(q.dtype).T, input_precision="ieee")
             if cap_scale is not None:
-                scores = _tanh(scores * cap_scale)
+                scores = tanh(scores * cap_scale)
             if MASKED:
                 is_seen = key_positions[None, :] <= tl.minimum(positions, stop - 1)[:, None]
                 if WINDOW is not None:
@@ -209,14 +210,6 @@ def _blocks(
     """The block of each key in a tile."""
     entries = first // BLOCK_SIZE + tl.arange(0, BLOCK_N) // BLOCK_SIZE
     return tl.load(table + tl.minimum(entries, (stop - 1) // BLOCK_SIZE) * NUM_GROUPS)
-
-
-@triton.jit
-def _tanh(x):
-    """The series serves near zero, where the quotient would cancel."""
-    square = x * x
-    series = x * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315))))
-    return tl.where(square < 0.04, series, 1 - 2 / (1 + tl.exp(2 * x)))
 
 
 @triton.jit(do_not_specialize=["lanes"])

@@ -1,12 +1,13 @@
 """Adding a branch to the residual stream, and normalising it for the next."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ferrule.backend import Norm
 
-from ..chip import Launcher, power_of_two
+from ..chip import Launcher, cdiv, power_of_two
 from .chain import start_next, wait_for_inputs
 from .fp8 import Rows, store_row
 from .product import sum_terms
@@ -18,10 +19,14 @@ def add_and_normalise(
     terms: Tensor | None,
     norm: Norm,
     *,
+    terms_norm: Norm | None = None,
     add_last: bool = False,
     fp8: bool = False,
 ) -> Rows:
-    """Adds `terms` to `stream` in place. With `add_last`, the norm is of the stream before that."""
+    """Adds `terms`, through `terms_norm` if there is one, to `stream` in place.
+
+    With `add_last`, the norm is of the stream before that.
+    """
     num_rows, size = stream.shape
     out, block = Rows.empty_like(stream, fp8=fp8), power_of_two(size)
     num_terms = 0 if terms is None else len(terms)
@@ -34,14 +39,35 @@ def add_and_normalise(
         norm.bias,
         *out,
         norm.spec.eps,
+        *norm_arguments(terms_norm),
         SIZE=size,
         NUM_TERMS=num_terms,
-        CENTRED=norm.spec.kind == "layer",
+        CENTRED=is_centred(norm),
+        TERMS_CENTRED=is_centred(terms_norm),
         ADD_LAST=add_last,
         BLOCK=block,
         num_warps=min(max(block // (256 if num_terms > 1 else 512), 1), 16),
     )
     return out
+
+
+def add_terms(launch: Launcher, terms: Tensor, dtype: torch.dtype) -> Tensor:
+    """Their sum, taken in order."""
+    if len(terms) == 1:
+        return terms[0]
+    out = torch.empty_like(terms[0], dtype=dtype)
+    num_rows, size = out.shape
+    grid = num_rows, cdiv(size, 1024)
+    launch(_add_terms, grid, terms, out, SIZE=size, NUM_TERMS=len(terms), BLOCK=1024)
+    return out
+
+
+def norm_arguments(norm: Norm | None) -> tuple[Tensor | None, Tensor | None, float | None]:
+    return (None, None, None) if norm is None else (norm.weight, norm.bias, norm.spec.eps)
+
+
+def is_centred(norm: Norm | None) -> bool:
+    return norm is not None and norm.spec.kind == "layer"
 
 
 @triton.jit
@@ -53,9 +79,13 @@ def _add_and_normalise(
     out,
     out_scales,
     eps,
+    terms_weight,
+    terms_bias,
+    terms_eps,
     SIZE: tl.constexpr,
     NUM_TERMS: tl.constexpr,
     CENTRED: tl.constexpr,
+    TERMS_CENTRED: tl.constexpr,
     ADD_LAST: tl.constexpr,
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -70,13 +100,40 @@ def _add_and_normalise(
 
     x = tl.load(stream + at, mask, other=0.0).to(tl.float32)
     if NUM_TERMS:
-        total = x + sum_terms(terms + at, mask, tl.num_programs(0) * SIZE, NUM_TERMS)
+        branch = sum_terms(terms + at, mask, tl.num_programs(0) * SIZE, NUM_TERMS)
+        if terms_weight is not None:
+            branch = _standardise(branch, mask, terms_eps, SIZE, TERMS_CENTRED)
+            branch *= tl.load(terms_weight + columns, mask, 0.0).to(tl.float32)
+            if terms_bias is not None:
+                branch += tl.load(terms_bias + columns, mask, 0.0).to(tl.float32)
+        total = x + branch
         tl.store(stream + at, total, mask)
         if not ADD_LAST:
             x = total
-    if CENTRED:
-        x = tl.where(mask, x - tl.sum(x) / SIZE, 0.0)
-    y = x * tl.rsqrt(tl.sum(x * x) / SIZE + eps) * gain
+    y = _standardise(x, mask, eps, SIZE, CENTRED) * gain
     if bias is not None:
         y += shift
     store_row(out + at, out_scales, y, mask)
+
+
+@triton.jit
+def _standardise(x, mask, eps, SIZE: tl.constexpr, CENTRED: tl.constexpr):
+    if CENTRED:
+        x = tl.where(mask, x - tl.sum(x) / SIZE, 0.0)
+    return x * tl.rsqrt(tl.sum(x * x) / SIZE + eps)
+
+
+@triton.jit
+def _add_terms(
+    terms,
+    out,
+    SIZE: tl.constexpr,
+    NUM_TERMS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    start_next(CHAINED)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at, mask = tl.program_id(0).to(tl.int64) * SIZE + columns, columns < SIZE
+    wait_for_inputs(CHAINED)
+    tl.store(out + at, sum_terms(terms + at, mask, tl.num_programs(0) * SIZE, NUM_TERMS), mask)

@@ -141,7 +141,8 @@ def _multiply(
             result *= tl.load(x_scales + rows, rows < num_rows, 0.0)
             gains = tl.load(weight_scales + columns, columns < num_columns, 0.0)
         if bias is not None:
-            shifts = tl.load(bias + columns, (columns < num_columns) & (term == 0), 0.0)
+            terms = tl.full(columns.shape, term, tl.int32)  # interpreters mistype a scalar mask
+            shifts = tl.load(bias + columns, (columns < num_columns) & (terms == 0), 0.0)
             shifts = shifts.to(tl.float32)
         if x_scales is not None or bias is not None:
             result = tl.fma(result, gains, shifts)
@@ -179,6 +180,8 @@ def _load(
 @triton.jit
 def sum_terms(pointers, mask, term_size, NUM_TERMS: tl.constexpr):
     """Read what `multiply` wrote, in float32."""
+    if NUM_TERMS > 4:  # a long prompt has that many only from experts
+        term_size = term_size.to(tl.int64)
     total = tl.load(pointers, mask, other=0.0).to(tl.float32)
     for term in tl.static_range(1, NUM_TERMS):
         total += tl.load(pointers + term * term_size, mask, other=0.0)

@@ -1,24 +1,36 @@
-"""Turning queries and keys, and storing keys and values in the cache."""
+"""Normalising and turning queries and keys, and storing keys and values in the cache."""
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ferrule.backend import SelfAttention
+from ferrule.backend import Norm
 
 from ..chip import Launcher, cdiv, power_of_two
 from .chain import start_next, wait_for_inputs
+from .norm import is_centred, norm_arguments
 from .product import sum_terms
 
 _CHANNELS_PER_PROGRAM = 2048
 
 
+class Turn(NamedTuple):
+    cos_sin: Tensor | None
+    rows: Tensor
+    """[num_tokens] Of `cos_sin`."""
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    """Both or neither, with one spec."""
+
+
 def rotate_and_store(
     launch: Launcher,
     qkv_terms: Tensor,  # [num_terms, num_tokens, (num_heads + 2 * num_kv_heads) * head_dim]
-    layer: SelfAttention,
-    positions: Tensor,
+    num_heads: int,
+    turn: Turn,
     slots: Tensor,
     cache: Tensor,  # [num_blocks, num_kv_heads, 2, block_size, head_dim]
     dtype: torch.dtype,
@@ -26,26 +38,30 @@ def rotate_and_store(
     """Returns the queries, [num_tokens, num_heads * head_dim]."""
     num_terms, num_tokens, width = qkv_terms.shape
     _, num_kv_heads, _, block_size, head_dim = cache.shape
-    half = 0 if layer.cos_sin is None else layer.cos_sin.shape[1] // 2
-    query = cache.new_empty(num_tokens, layer.spec.num_heads * head_dim, dtype=dtype)
+    half = 0 if turn.cos_sin is None else turn.cos_sin.shape[1] // 2
+    query = cache.new_empty(num_tokens, num_heads * head_dim, dtype=dtype)
     heads = max(_CHANNELS_PER_PROGRAM // power_of_two(head_dim * min(num_terms, 2)), 1)
     launch(
         _rotate_and_store,
         (num_tokens * cdiv(width // head_dim, heads),),
         qkv_terms,
-        layer.cos_sin,
-        positions,
+        turn.cos_sin,
+        turn.rows,
         slots,
         query,
         cache,
         num_tokens,
+        *norm_arguments(turn.query_norm),
+        *norm_arguments(turn.key_norm)[:2],
+        CENTRED=is_centred(turn.query_norm),
         NUM_TERMS=num_terms,
-        NUM_HEADS=layer.spec.num_heads,
+        NUM_HEADS=num_heads,
         NUM_KV_HEADS=num_kv_heads,
         HEAD_DIM=head_dim,
         HALF=half,
         BLOCK_SIZE=block_size,
         BLOCK_HEADS=heads,
+        BLOCK_DIM=power_of_two(head_dim),
         BLOCK_HALF=power_of_two(half),
         BLOCK_REST=power_of_two(head_dim - 2 * half),
     )
@@ -61,6 +77,12 @@ def _rotate_and_store(
     query,
     cache,
     num_tokens,
+    query_gain,
+    query_shift,
+    eps,
+    key_gain,
+    key_shift,
+    CENTRED: tl.constexpr,
     NUM_TERMS: tl.constexpr,
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
@@ -68,6 +90,7 @@ def _rotate_and_store(
     HALF: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
     BLOCK_REST: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -95,16 +118,66 @@ def _rotate_and_store(
         cos, sin = tl.load(angles, pairs < HALF), tl.load(angles + HALF, pairs < HALF)
     wait_for_inputs(CHAINED)
 
+    if query_gain is not None:
+        mean, scale = _moments(
+            source, heads < ALL_HEADS, term_size, eps, HEAD_DIM, BLOCK_DIM, NUM_TERMS, CENTRED
+        )
+        norm = heads < NUM_HEADS, is_value, mean, scale
     if HALF:
         mask = (heads < ALL_HEADS) & (pairs < HALF)
         a = sum_terms(source + pairs, mask, term_size, NUM_TERMS)
         b = sum_terms(source + HALF + pairs, mask, term_size, NUM_TERMS)
+        if query_gain is not None:
+            a = _normalise(a, pairs, HALF, norm, query_gain, query_shift, key_gain, key_shift)
+            b = _normalise(
+                b, HALF + pairs, 2 * HALF, norm, query_gain, query_shift, key_gain, key_shift
+            )
         _store(target, pairs, tl.where(is_value, a, a * cos - b * sin), mask)
         _store(target, HALF + pairs, tl.where(is_value, b, b * cos + a * sin), mask)
     if 2 * HALF < HEAD_DIM:
         rest = 2 * HALF + tl.arange(0, BLOCK_REST)[None, :]
         mask = (heads < ALL_HEADS) & (rest < HEAD_DIM)
-        _store(target, rest, sum_terms(source + rest, mask, term_size, NUM_TERMS), mask)
+        x = sum_terms(source + rest, mask, term_size, NUM_TERMS)
+        if query_gain is not None:
+            x = _normalise(x, rest, HEAD_DIM, norm, query_gain, query_shift, key_gain, key_shift)
+        _store(target, rest, x, mask)
+
+
+@triton.jit
+def _moments(
+    source,
+    is_head,
+    term_size,
+    eps,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    NUM_TERMS: tl.constexpr,
+    CENTRED: tl.constexpr,
+):
+    """What to take off each head, and what then to multiply it by."""
+    channels = tl.arange(0, BLOCK)[None, :]
+    x, mean = sum_terms(source + channels, is_head & (channels < SIZE), term_size, NUM_TERMS), 0.0
+    if CENTRED:
+        mean = tl.sum(x, 1, keep_dims=True) / SIZE
+        x = tl.where(channels < SIZE, x - mean, 0.0)
+    return mean, tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + eps)
+
+
+@triton.jit
+def _normalise(x, channels, end, norm, query_gain, query_shift, key_gain, key_shift):
+    is_query, is_value, mean, scale = norm
+    y = (x - mean) * scale * _either(is_query, query_gain, key_gain, channels, end)
+    if query_shift is not None:
+        y += _either(is_query, query_shift, key_shift, channels, end)
+    return tl.where(is_value, x, y)
+
+
+@triton.jit
+def _either(is_query, for_queries, for_keys, channels, end):
+    first = tl.load(for_queries + channels, channels < end, 0.0).to(tl.float32)
+    return tl.where(
+        is_query, first, tl.load(for_keys + channels, channels < end, 0.0).to(tl.float32)
+    )
 
 
 @triton.jit

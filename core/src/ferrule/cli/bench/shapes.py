@@ -10,7 +10,7 @@ _MAX_MODEL_LEN = 8192
 def _decoder(
     family: str, *, layers: int, width: int, mlp: int, heads: int, vocab: int, **others: Any
 ) -> dict[str, Any]:
-    classes = {"llama": "Llama", "qwen2": "Qwen2", "gpt_neox": "GPTNeoX"}
+    classes = {"llama": "Llama", "qwen2": "Qwen2", "qwen3_moe": "Qwen3Moe", "gpt_neox": "GPTNeoX"}
     return {
         "model_type": family,
         "architectures": [f"{classes[family]}ForCausalLM"],
@@ -72,6 +72,23 @@ SHAPES = {
         rms_norm_eps=1e-6,
         rope_theta=1_000_000.0,
         max_position_embeddings=32_768,
+    ),
+    "qwen3-30b-a3b": _decoder(
+        "qwen3_moe",
+        layers=48,
+        width=2048,
+        mlp=6144,
+        heads=32,
+        vocab=151_936,
+        head_dim=128,
+        num_key_value_heads=4,
+        num_experts=128,
+        num_experts_per_tok=8,
+        moe_intermediate_size=768,
+        norm_topk_prob=True,
+        rms_norm_eps=1e-6,
+        rope_theta=1_000_000.0,
+        max_position_embeddings=40_960,
     ),
 }
 

@@ -1,0 +1,169 @@
+"""One product for all experts, each with its own tokens. An expert that has none is not read.
+
+The grid has room for any routing. Each program finds its tile from the counts, or that it has none.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..chip import Launcher, cdiv, power_of_two
+from ..planes import Planes
+from .activation import activate_tile
+from .blocks import sum_spans
+from .chain import prefetch, start_next, wait_for_inputs
+from .fp8 import Rows
+from .product import ProductTile
+from .routing import Routes
+
+
+def multiply_grouped(
+    launch: Launcher,
+    tile: ProductTile,
+    x: Tensor,
+    weights: Rows | Planes,
+    routes: Routes,
+    activation: str | None = None,
+    upcoming: tuple[Tensor, int] | None = None,
+) -> Tensor:
+    """[num_active, num_tokens, width]: a row for each pair, and anything for padding.
+
+    With `activation` it is the gated first product, and `x` has a row for each token. Else it is
+    the second: `x` has a row for each pair, and the results are scaled by the pairs' shares.
+    """
+    (num_experts, num_tokens), num_pairs = routes.pairs.shape, routes.shares.numel()
+    if isinstance(weights, Planes):
+        tensors, num_columns = weights.tensors, weights.num_rows // num_experts
+        format, height, is_ragged = weights.format, weights.low.shape[1], weights.is_ragged
+    else:
+        tensors, num_columns = (
+            (weights.values, None, weights.scales),
+            len(weights.values) // num_experts,
+        )
+        format, height, is_ragged = None, 0, x.shape[-1] % tile.depth != 0
+    out = x.new_empty(*routes.shares.shape, num_columns // 2 if activation else num_columns)
+    num_used = min(num_experts, num_pairs)
+    row_tiles = num_used + (num_pairs - num_used) // tile.rows * (num_tokens > tile.rows)
+    next_weight, num_bytes = upcoming or (x, 0)
+    launch(
+        _multiply_grouped,
+        (row_tiles * cdiv(num_columns, tile.columns),),
+        x,
+        *tensors,
+        *routes,
+        out,
+        next_weight,
+        min(num_bytes, next_weight.nbytes),
+        num_tokens,
+        height,
+        NUM_EXPERTS=num_experts,
+        NUM_COLUMNS=num_columns,
+        DEPTH=x.shape[-1],
+        RAGGED=is_ragged,
+        FORMAT=format,
+        ACTIVATION=activation,
+        BLOCK_E=power_of_two(num_experts),
+        BLOCK_M=tile.rows,
+        BLOCK_N=tile.columns,
+        BLOCK_K=tile.depth,
+        num_warps=tile.num_warps,
+        num_stages=tile.num_stages,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["upcoming_bytes", "num_tokens"])
+def _multiply_grouped(
+    x,
+    values,
+    high,
+    scales,
+    counts,
+    pairs,
+    shares,
+    out,
+    upcoming,
+    upcoming_bytes,
+    num_tokens,
+    height,
+    NUM_EXPERTS: tl.constexpr,
+    NUM_COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    RAGGED: tl.constexpr,
+    FORMAT: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    IS_FIRST: tl.constexpr = ACTIVATION is not None
+    SHRINK: tl.constexpr = 2 if IS_FIRST else 1
+    COLUMN_TILES: tl.constexpr = (NUM_COLUMNS + BLOCK_N - 1) // BLOCK_N
+    wait_for_inputs(CHAINED)
+    start_next(CHAINED)
+
+    experts = tl.arange(0, BLOCK_E)
+    sizes = tl.cdiv(tl.load(counts + experts, experts < NUM_EXPERTS, 0), BLOCK_M) * COLUMN_TILES
+    is_before = tl.cumsum(sizes) <= tl.program_id(0)
+    expert = tl.sum(is_before.to(tl.int32))
+    if expert < NUM_EXPERTS:
+        # Rows turn fastest, so programs that read the same weights run together.
+        index, count = (
+            tl.program_id(0) - tl.sum(tl.where(is_before, sizes, 0)),
+            tl.load(counts + expert),
+        )
+        row_tile, column_tile = index % tl.cdiv(count, BLOCK_M), index // tl.cdiv(count, BLOCK_M)
+        places = row_tile * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+        is_row = places < count
+        rows = tl.load(pairs + expert * num_tokens + places, is_row, 0)
+        x_rows = x + (rows % num_tokens if IS_FIRST else rows).to(tl.int64) * DEPTH
+        columns = column_tile * BLOCK_N + tl.arange(0, BLOCK_N)
+        if FORMAT is None:
+            columns = expert * NUM_COLUMNS + columns % NUM_COLUMNS
+            result = _sum_steps(x_rows, is_row, values, columns, DEPTH, RAGGED, BLOCK_K)
+            if scales is not None:
+                result *= tl.load(scales + columns)[None, :]
+        else:
+            planes, columns = (values, high, scales, height), expert * NUM_COLUMNS + columns
+            result = sum_spans(
+                x_rows, is_row, planes, columns, DEPTH, 0, 1, RAGGED, FORMAT, CHAINED
+            )
+
+        if IS_FIRST:
+            result = activate_tile(result, ACTIVATION, True)
+        else:
+            result *= tl.load(shares + rows, is_row, 0.0)
+        outputs = column_tile * (BLOCK_N // SHRINK) + tl.arange(0, BLOCK_N // SHRINK)[None, :]
+        at = rows.to(tl.int64) * (NUM_COLUMNS // SHRINK) + outputs
+        tl.store(out + at, result, is_row & (outputs < NUM_COLUMNS // SHRINK))
+    if not IS_FIRST:
+        prefetch(upcoming, upcoming_bytes, CHAINED)
+
+
+@triton.jit
+def _sum_steps(
+    x_rows,
+    is_row,
+    weight,
+    columns,
+    DEPTH: tl.constexpr,
+    RAGGED: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+):
+    """[len(x_rows), len(columns)]. FP8 weights are widened, and the input is not rounded."""
+    BLOCK_M: tl.constexpr = x_rows.shape[0]
+    BLOCK_N: tl.constexpr = columns.shape[0]
+    SWAPPED: tl.constexpr = BLOCK_M < 64 or weight.dtype != x_rows.dtype
+    weight_rows = weight + columns[:, None].to(tl.int64) * DEPTH
+    total = tl.zeros((BLOCK_N, BLOCK_M) if SWAPPED else (BLOCK_M, BLOCK_N), tl.float32)
+    for first in range(0, DEPTH, BLOCK_K):
+        ks = first + tl.arange(0, BLOCK_K)[None, :]
+        a = tl.load(x_rows + ks, is_row & (ks < DEPTH) if RAGGED else is_row, 0.0)
+        w = tl.load(weight_rows + ks, ks < DEPTH, 0.0) if RAGGED else tl.load(weight_rows + ks)
+        if SWAPPED:
+            total = tl.dot(w.to(a.dtype), a.T, total, input_precision="ieee")
+        else:
+            total = tl.dot(a, w.T, total, input_precision="ieee")
+    return total.T if SWAPPED else total

@@ -1,0 +1,125 @@
+"""Picking each token's experts, and listing each expert's tokens, in shapes that never change.
+
+A *pair* is a token with one of its experts: number `rank * num_tokens + token`.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ferrule.backend import ExpertsSpec
+
+from ..chip import Launcher, power_of_two
+from .chain import start_next, wait_for_inputs
+from .product import sum_terms
+
+_INF = tl.constexpr(float("inf"))
+
+
+class Routes(NamedTuple):
+    counts: Tensor
+    """[num_experts]"""
+    pairs: Tensor
+    """[num_experts, num_tokens] Each row starts with that expert's pairs."""
+    shares: Tensor
+    """[num_active, num_tokens] float32"""
+
+
+def route(
+    launch: Launcher, terms: Tensor, spec: ExpertsSpec, dtype: torch.dtype, slots: Tensor | None
+) -> Routes:
+    """`terms` sum to the scores. A token whose cache slot is 0 is padding, and gets no expert."""
+    num_terms, num_tokens, num_experts = terms.shape
+    picks = terms.new_empty((spec.num_active, num_tokens), dtype=torch.int32)
+    shares = torch.empty_like(picks, dtype=torch.float32)
+    routes = Routes(picks.new_empty(num_experts), picks.new_empty(num_experts, num_tokens), shares)
+    launch(
+        _pick,
+        (num_tokens,),
+        terms,
+        slots,
+        picks,
+        shares,
+        DTYPE=getattr(tl, str(dtype).removeprefix("torch.")),
+        ROUTING=spec.routing,
+        JITTER=spec.jitter,
+        NUM_TERMS=num_terms,
+        NUM_EXPERTS=num_experts,
+        NUM_ACTIVE=spec.num_active,
+        BLOCK=power_of_two(num_experts),
+        num_warps=1,
+    )
+    launch(
+        _group,
+        (num_experts,),
+        picks,
+        *routes[:2],
+        picks.numel(),
+        num_tokens,
+        BLOCK=2048,
+        num_warps=8,
+    )
+    return routes
+
+
+@triton.jit(do_not_specialize=["slots"])
+def _pick(
+    terms,
+    slots,
+    picks,
+    shares,
+    DTYPE: tl.constexpr,
+    ROUTING: tl.constexpr,
+    JITTER: tl.constexpr,
+    NUM_TERMS: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,
+    NUM_ACTIVE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    start_next(CHAINED)
+    token, num_tokens, experts = tl.program_id(0), tl.num_programs(0), tl.arange(0, BLOCK)
+    is_free = experts < NUM_EXPERTS
+    wait_for_inputs(CHAINED)
+
+    at = terms + token * NUM_EXPERTS + experts
+    scores = sum_terms(at, is_free, num_tokens * NUM_EXPERTS, NUM_TERMS).to(DTYPE).to(tl.float32)
+    scores = tl.where(is_free, scores, -_INF)
+    order = tl.where(scores == scores, scores, -_INF)  # whatever the scores, picks are distinct
+    weights, ranks = tl.exp(scores - tl.max(order)), tl.zeros((BLOCK,), tl.int32)
+    for rank in tl.static_range(NUM_ACTIVE):
+        best = tl.max(tl.where(is_free, order, -_INF))
+        is_picked = experts == tl.min(tl.where(is_free & (order == best), experts, BLOCK))
+        if ROUTING == "sparse_mixer":
+            is_far = tl.div_rn(best - scores, tl.maximum(tl.abs(scores), best)) > 2 * JITTER
+            rivals = tl.where(is_free & ~is_far, tl.exp(scores - best), 0.0)
+            weights = tl.where(is_picked, 1 / tl.sum(rivals), weights)
+        ranks = tl.where(is_picked, rank, ranks)
+        is_free &= ~is_picked
+
+    is_picked = ~is_free & (experts < NUM_EXPERTS)
+    if ROUTING == "softmax":
+        weights /= tl.sum(weights)
+    elif ROUTING == "normalised":
+        weights /= tl.sum(tl.where(is_picked, weights, 0.0))
+    if slots is not None:
+        experts = tl.where(tl.load(slots + token) == 0, -1, experts)
+    tl.store(picks + ranks * num_tokens + token, experts, is_picked)
+    tl.store(shares + ranks * num_tokens + token, weights, is_picked)
+
+
+@triton.jit(do_not_specialize=["num_pairs", "num_tokens"])
+def _group(picks, counts, pairs, num_pairs, num_tokens, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+    start_next(CHAINED)
+    expert, count = tl.program_id(0), 0
+    wait_for_inputs(CHAINED)
+    for first in range(0, num_pairs, BLOCK):
+        indices = first + tl.arange(0, BLOCK)
+        is_own = tl.load(picks + indices, indices < num_pairs, -1) == expert
+        places = count + tl.cumsum(is_own.to(tl.int32)) - 1
+        tl.store(pairs + expert * num_tokens + places, indices, is_own)
+        count += tl.sum(is_own.to(tl.int32))
+    tl.store(counts + expert, count)

@@ -1,0 +1,191 @@
+"""Linear layers, on our kernels or the vendor's as the number of rows decides."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ferrule.backend import JoinedLinear, Linear, LinearSpec, MLPSpec, Setup, Weight
+
+from . import tiles
+from .chip import Launcher
+from .kernels.activation import activate
+from .kernels.blocks import multiply_blocks, widen
+from .kernels.fp8 import Rows, quantize
+from .kernels.product import ProductTile, multiply
+from .planes import CODINGS, Planes, repack
+
+logger = logging.getLogger("ferrule.gpu")
+
+_repacked: WeakKeyDictionary[Weight, Planes] = WeakKeyDictionary()
+
+
+class Product(ABC):
+    is_fp8 = False
+    first_read: Tensor
+    """The weights to prefetch."""
+
+    def __init__(
+        self,
+        spec: LinearSpec,
+        setup: Setup,
+        launch: Launcher,
+        activation: MLPSpec | None,
+        may_split: bool,
+    ) -> None:
+        self._spec, self._setup, self._launch = spec, setup, launch
+        self._activation, self._may_split = activation, may_split
+
+    @abstractmethod
+    def __call__(self, x: Tensor | Rows, then: "Product | None" = None) -> Tensor:
+        """[num_terms, num_rows, width]. There is one term unless `may_split`."""
+
+    def onto(self, stream: Tensor, x: Tensor, then: "Product | None") -> Tensor | None:
+        """Add the result to `stream` if that is free, or else return the terms still to add."""
+        return self(x, then)
+
+    def _padded(self, x: Tensor) -> Tensor:
+        return F.pad(x, self._spec.input_padding) if any(self._spec.input_padding) else x
+
+    def _activated(self, y: Tensor) -> Tensor:
+        return (activate(self._launch, y, self._activation) if self._activation else y)[None]
+
+
+def product(
+    linear: Any,
+    setup: Setup,
+    launch: Launcher,
+    *,
+    activation: MLPSpec | None = None,
+    may_split: bool = False,
+) -> Product:
+    """It takes over the weights of a `Linear` or a `JoinedLinear`."""
+    parts = list(linear.parts) if isinstance(linear, JoinedLinear) else [linear]
+    is_gated = activation is not None and activation.gated
+    if len(parts) > 1 and (is_gated or any(p.weight.format not in CODINGS for p in parts)):
+        parts = [_widened(linear.spec, parts, setup, launch)]
+    first = parts[0]
+    if is_gated:
+        interleave_halves(first.weight.data, first.weight.scales, first.bias)
+    common = linear.spec, setup, launch, activation, may_split
+    if first.weight.format in CODINGS:
+        return _BlockProduct(parts, *common)
+    return _PlainProduct(first, *common)
+
+
+def planes_of(weight: Weight) -> Planes:
+    """A tied weight is repacked once. Its blocks are freed, or a model would be held twice."""
+    if weight not in _repacked:
+        _repacked[weight] = repack(weight)
+        weight.data.set_()
+    return _repacked[weight]
+
+
+def interleave_halves(*tensors: Tensor | None, num_matrices: int = 1) -> None:
+    """In place, in each of the matrices that are stacked in a tensor."""
+    for tensor in tensors:
+        if tensor is not None:
+            rows = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+            halves = rows.unflatten(0, (num_matrices, 2, -1)).unbind(1)
+            rows.copy_(torch.stack(halves, dim=2).flatten(0, 2))
+
+
+def upcoming(then: Product | None) -> tuple[Tensor, int] | None:
+    return (then.first_read, tiles.PREFETCH_BYTES) if then else None
+
+
+class _PlainProduct(Product):
+    """Dense, or FP8."""
+
+    def __init__(self, linear: Linear, *common: Any) -> None:
+        super().__init__(*common)
+        self._weights, self._bias = Rows(linear.weight.data, linear.weight.scales), linear.bias
+        self.is_fp8, self.first_read = linear.weight.format == "fp8", linear.weight.data
+        if self.is_fp8 and self._setup.dtype == torch.float32:
+            raise ValueError("FP8 weights do not go with dtype='float32'; use bfloat16 or float16")
+
+    def __call__(self, x: Tensor | Rows, then: Product | None = None) -> Tensor:
+        launch, weights, bias = self._launch, self._weights, self._bias
+        if isinstance(x, Tensor):
+            x = quantize(launch, x) if self.is_fp8 else Rows(x)
+        x = Rows(self._padded(x.values), x.scales)
+        if tile := self._tile(len(x.values)):
+            dtype, activation = self._setup.dtype, self._activation
+            return multiply(launch, tile, x, weights, dtype, bias, activation, upcoming(then))
+        return self._activated(F.linear(x.values, weights.values, bias))
+
+    def onto(self, stream: Tensor, x: Tensor, then: Product | None) -> Tensor | None:
+        if self._bias is not None or self._tile(len(x)):
+            return self(x, then)
+        stream.addmm_(self._padded(x), self._weights.values.T)
+        return None
+
+    def _tile(self, num_rows: int) -> ProductTile | None:
+        return tiles.for_product(
+            self._launch.chip,
+            self._weights.values.dtype,
+            num_rows,
+            *self._weights.values.shape,
+            may_split=self._may_split,
+            has_activation=self._activation is not None,
+            deterministic=self._setup.options.deterministic,
+        )
+
+
+class _BlockProduct(Product):
+    """Parts in block formats, whose results lie side by side."""
+
+    def __init__(self, parts: Sequence[Linear], *common: Any) -> None:
+        super().__init__(*common)
+        self._parts = [(planes_of(part.weight), part.bias) for part in parts]
+        self.first_read = self._parts[0][0].low.view(torch.uint8)
+
+    def __call__(self, x: Tensor | Rows, then: Product | None = None) -> Tensor:
+        x = self._padded(x if isinstance(x, Tensor) else x.values)
+        launch, activation = self._launch, self._activation
+        tile = tiles.for_blocks(
+            launch.chip,
+            x.dtype,
+            len(x),
+            self._spec.out_features,
+            x.shape[1],
+            may_split=self._may_split,
+            deterministic=self._setup.options.deterministic,
+        )
+        if not tile:
+            results = [F.linear(x, widen(launch, w, x.dtype), bias) for w, bias in self._parts]
+            return self._activated(torch.cat(results, dim=1) if results[1:] else results[0])
+
+        shrink = 2 if activation and activation.gated else 1
+        widths = [weights.num_rows // shrink for weights, _ in self._parts]
+        dtype = x.dtype if tile.num_terms == 1 else torch.float32
+        out = x.new_empty((tile.num_terms, len(x), sum(widths)), dtype=dtype)
+        for (weights, bias), columns in zip(self._parts, out.split(widths, dim=2), strict=True):
+            ahead = upcoming(then if weights is self._parts[-1][0] else None)
+            multiply_blocks(launch, tile, x, weights, columns, bias, activation, ahead)
+        return out
+
+
+def _widened(spec: LinearSpec, parts: Sequence[Linear], setup: Setup, launch: Launcher) -> Linear:
+    weights = [part.weight for part in parts]
+    before = sum(weight.data.nbytes for weight in weights)
+    dense = torch.cat(
+        [
+            widen(launch, planes_of(w), setup.dtype)
+            if w.format in CODINGS
+            else w.widened(setup.dtype)
+            for w in weights
+        ]
+    )
+    logger.warning(
+        "No kernel joins %s in one product, so it was dequantised, which takes %.1f MiB more",
+        " and ".join(weight.format for weight in weights),
+        (dense.nbytes - before) / 2**20,
+    )
+    biases = [part.bias for part in parts if part.bias is not None]
+    return Linear(spec, Weight(dense), torch.cat(biases) if biases else None)

@@ -1,0 +1,122 @@
+"""Products that read GGUF's block formats, against the `gguf` package's dequantisation."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from ferrule.backend import JoinedLinear, Linear, LinearSpec, MLPSpec, Options
+from ferrule.conformance.target import part_setup
+from ferrule_cuda._gpu import planes, tiles
+from ferrule_cuda._gpu.kernels.blocks import widen
+from ferrule_cuda._gpu.products import product
+from tests.triton.matrices import copied, random_weight
+
+GATED = MLPSpec(activation="silu", gated=True)
+
+
+@pytest.fixture
+def generator():
+    return torch.Generator().manual_seed(0)
+
+
+def linear(parts, width, device, bias=None):
+    """`parts` are the weights of its runs of rows."""
+    sizes = [len(part.data) for part in parts]
+    biases = [None] * len(parts) if bias is None else bias.to(device, copy=True).split(sizes)
+    linears = [
+        Linear(LinearSpec(in_features=width, out_features=size), copied(part, device), offsets)
+        for part, size, offsets in zip(parts, sizes, biases, strict=True)
+    ]
+    spec = LinearSpec(in_features=width, out_features=sum(sizes))
+    return JoinedLinear(spec, linears) if len(parts) > 1 else linears[0]
+
+
+def assert_close_to_product(got, x, parts, bias=None, activation=None):
+    """Weights and results are each rounded once to the dtype, and their errors add in squares."""
+    weight = torch.cat([part.widened(torch.float64) for part in parts]).to(got.device)
+    expected = F.linear(x.double(), weight, None if bias is None else bias.to(weight))
+    if activation:
+        gate, up = expected.chunk(2, dim=1)
+        expected = F.silu(gate) * up
+    eps = max(torch.finfo(x.dtype).eps, 4e-6)  # float32 loses more in the sum
+    assert (got.double() - expected).norm() <= eps * expected.norm()
+    assert (got.double() - expected).abs().max() <= 2 * eps * expected.abs().max()
+
+
+@pytest.mark.parametrize("format", planes.CODINGS)
+def test_repacking_loses_no_bit(backend, generator, monkeypatch, format):
+    monkeypatch.setattr(planes, "_WEIGHTS_AT_ONCE", 5000)
+    width = 512 if format.endswith("k") else 288
+    weight = random_weight(format, 37, width, None, generator)
+    packed, expected = planes.repack(copied(weight, backend.device)), weight.widened(torch.float32)
+    assert torch.equal(widen(backend.launch, packed, torch.float32).cpu(), expected)
+
+    ids = torch.tensor([136, 99, 100, 137, 105], dtype=torch.int32, device=backend.device)
+    rows = widen(backend.launch, packed, torch.float32, ids, first_id=100).cpu()
+    assert torch.equal(rows[[0, 2, 4]], expected[[36, 0, 5]])
+    assert not rows[[1, 3]].any()
+
+
+@pytest.mark.parametrize("format", planes.CODINGS)
+def test_planes_are_about_as_large_as_blocks(generator, format):
+    weight = copied(random_weight(format, 1, 4096, None, generator), "meta")
+    weight = replace(weight, data=weight.data.expand(4096, -1))
+    size = sum(each.nbytes for each in planes.repack(weight).tensors if each is not None)
+    assert size <= 1.07 * weight.data.nbytes
+
+
+@pytest.mark.parametrize("format", planes.CODINGS)
+def test_a_product_with_a_bias(backend, generator, dtype, format):
+    setup, width = part_setup(backend, dtype=dtype), 512 if format.endswith("k") else 288
+    weight = random_weight(format, 13, width, None, generator)
+    x, bias = (torch.randn(s, generator=generator).to(setup.dtype) for s in ((3, width), (13,)))
+    x = x.to(backend.device)
+    (got,) = product(linear([weight], width, backend.device, bias), setup, backend.launch)(x)
+    assert_close_to_product(got, x, [weight], bias)
+
+
+@pytest.mark.parametrize(
+    ("formats", "activation", "num_rows"),
+    [
+        (["q4_k", "q6_k"], None, 2),
+        (["q4_k", "q6_k"], None, 513),
+        (["q4_0"], GATED, 70),
+        (["q4_0"], GATED, 513),
+        (["q8_0", "dense"], None, 2),
+        (["q4_k", "q5_k"], GATED, 2),
+    ],
+    ids=str,
+)
+def test_joined_gated_and_widened_products(
+    backend, generator, caplog, formats, activation, num_rows
+):
+    setup, width = part_setup(backend, dtype="float16"), 256 if activation else 1024
+    parts = [random_weight(format, 24, width, setup.dtype, generator) for format in formats]
+    x = torch.randn(num_rows, width, generator=generator).to(backend.device, setup.dtype)
+    bias = torch.randn(24 * len(parts), generator=generator).half()
+    module, split = linear(parts, width, backend.device, bias), not activation
+    terms = product(module, setup, backend.launch, activation=activation, may_split=split)(x)
+    assert len(terms) == (2 if split and num_rows == 2 else 1)
+    assert_close_to_product(terms.sum(0), x, parts, bias, activation)
+    assert ("dequantised" in caplog.text) == (formats[-1] in ("dense", "q5_k"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("format", planes.CODINGS)
+def test_real_sizes_in_every_tile(target, backend, generator, format, deterministic):
+    if target.device != "cuda":
+        pytest.skip("pass --device cuda")
+    setup = replace(part_setup(backend), options=Options(deterministic=deterministic))
+    for size, width, activation in [(4096, 14336, None), (7168, 4096, GATED), (1031, 768, None)]:
+        weight = random_weight(format, size, width, None, generator)
+        module, split = linear([weight], width, backend.device), not activation
+        multiply = product(module, setup, backend.launch, activation=activation, may_split=split)
+        dense = [copied(type(weight)(weight.widened(torch.float32)), backend.device)]
+        x = torch.randn(700, width, generator=generator).to(backend.device, setup.dtype)
+        for num_rows in (1, *tiles.ROW_TILES, 700):
+            got = multiply(x[:num_rows], multiply).sum(0)
+            assert_close_to_product(got, x[:num_rows], dense, None, activation)
+            assert not deterministic or torch.equal(got[:1], multiply(x[:1])[0])

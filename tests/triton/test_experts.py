@@ -1,0 +1,139 @@
+"""Routing and the grouped products, against the core's `Experts`."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from ferrule.backend import Experts, ExpertsSpec, Linear, LinearSpec, Options, Weight
+from ferrule.conformance.target import part_setup
+from ferrule_cuda._gpu import tiles
+from ferrule_cuda._gpu.kernels.routing import route
+from ferrule_cuda._gpu.parts import GroupedExperts
+from tests.triton.matrices import copied, random_weight
+
+SMALL = ExpertsSpec(
+    num_experts=3,
+    num_active=2,
+    hidden_size=72,
+    inner_size=40,
+    activation="silu",
+    routing="normalised",
+)
+QWEN3 = replace(SMALL, num_experts=128, num_active=8, hidden_size=2048, inner_size=768)
+PHI = replace(
+    QWEN3, num_experts=16, num_active=2, inner_size=1600, routing="sparse_mixer", jitter=0.01
+)
+
+
+def shares_of(routes):
+    """[num_tokens, num_experts], from the lists that the products read."""
+    counts, pairs, shares = (each.cpu() for each in routes)
+    table = torch.zeros(pairs.T.shape)
+    for expert, count in enumerate(counts):
+        own = pairs[expert, :count].long()
+        table[own % len(table), expert] = shares.flatten()[own]
+    return table
+
+
+@pytest.mark.parametrize("routing", ["softmax", "normalised", "sparse_mixer"])
+def test_routing_with_ties_and_padding(backend, routing):
+    spec = replace(SMALL, num_experts=6, num_active=3, routing=routing, jitter=0.2)
+    terms = torch.randint(-4, 4, (2, 7, 6), generator=torch.Generator().manual_seed(0)) / 2
+    terms[:, 0], terms[:, 1] = 0, terms[:, 1] - 9
+    slots = torch.tensor([16, 17, 18, 0, 40, 41, 42], dtype=torch.int32)
+    routes = route(
+        backend.launch, terms.to(backend.device), spec, torch.float16, slots.to(backend.device)
+    )
+    expected = Experts(spec, None, None, None).route(terms.sum(0)) * (slots != 0)[:, None]
+    torch.testing.assert_close(shares_of(routes), expected)
+    assert routes.counts.sum() == 6 * 3
+
+
+@pytest.mark.parametrize("routing", ["softmax", "normalised", "sparse_mixer"])
+def test_scores_that_are_not_numbers_pick_distinct_experts_and_spoil_the_result(backend, routing):
+    scores = torch.tensor([[math.nan] * 3, [-math.inf] * 3, [math.inf, 0, math.inf]])
+    spec = replace(SMALL, routing=routing)
+    routes = route(backend.launch, scores[None].to(backend.device), spec, torch.float32, None)
+    assert routes.counts.tolist() == [3, 2, 1]
+    assert routes.shares.isnan().any(dim=0).all()
+
+
+def pair(backend, setup, spec, formats):
+    """The grouped layer, and the portable one in float32. Scores are exact in every dtype."""
+    generator, count = torch.Generator().manual_seed(0), spec.num_experts
+    shapes = (2 * spec.inner_size, spec.hidden_size), (spec.hidden_size, spec.inner_size)
+    weights = [
+        random_weight(format, count * num_rows, width, setup.dtype, generator)
+        for format, (num_rows, width) in zip(formats, shapes, strict=True)
+    ]
+
+    def build(dtype, weights):
+        sizes = LinearSpec(in_features=spec.hidden_size, out_features=count)
+        router = torch.eye(count, spec.hidden_size, dtype=dtype, device=backend.device)
+        return Experts(
+            spec, Linear(sizes, Weight(router)), *(copied(w, backend.device) for w in weights)
+        )
+
+    portable = build(torch.float32, [Weight(each.widened(torch.float32)) for each in weights])
+    return GroupedExperts(build(setup.dtype, weights), setup, backend.launch), portable
+
+
+def tokens(setup, spec, count):
+    x = torch.randn(count, spec.hidden_size, generator=torch.Generator().manual_seed(1))
+    return x.to(setup.device, setup.dtype)
+
+
+def assert_close(got, expected):
+    """Both weights, the inner values, the terms and their sum are rounded once each."""
+    eps = max(torch.finfo(got.dtype).eps, 4e-6)
+    assert ((got - expected).norm(dim=1) <= 2 * eps * expected.norm(dim=1)).all()
+
+
+def test_an_expert_with_several_tiles_and_one_with_none(backend, dtype):
+    setup = replace(part_setup(backend, dtype=dtype), options=Options(deterministic=True))
+    grouped, portable = pair(backend, setup, SMALL, ["dense", "dense"])
+    x = tokens(setup, SMALL, 35)
+    x[:, 1] = -5
+    grouped._up.values[80:160] = grouped._down.values[72:144] = math.nan
+    assert_close(grouped(x), portable(x.float()))
+
+
+@pytest.mark.parametrize(
+    ("formats", "sizes", "count"),
+    [
+        (["dense", "dense"], (128, 128), 40),
+        (["fp8", "fp8"], (72, 40), 3),
+        (["q4_k", "q5_0"], (256, 32), 1),
+        (["q8_0", "dense"], (32, 24), 3),
+    ],
+    ids=str,
+)
+def test_each_format(backend, formats, sizes, count):
+    setup = part_setup(backend, dtype="float16")
+    spec = replace(SMALL, hidden_size=sizes[0], inner_size=sizes[1], activation="gelu_tanh")
+    grouped, portable = pair(backend, setup, spec, formats)
+    x = tokens(setup, spec, count)
+    assert_close(grouped(x), portable(x.float()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(
+    ("spec", "formats"),
+    [(QWEN3, ["dense"] * 2), (QWEN3, ["q4_k", "q6_k"]), (PHI, ["dense"] * 2), (PHI, ["fp8"] * 2)],
+    ids=["qwen3", "qwen3-q4_k_m", "phi", "phi-fp8"],
+)
+def test_real_sizes_in_every_tile(target, backend, spec, formats, deterministic):
+    if target.device != "cuda":
+        pytest.skip("pass --device cuda")
+    setup = replace(part_setup(backend), options=Options(deterministic=deterministic))
+    grouped, portable = pair(backend, setup, spec, formats)
+    x = tokens(setup, spec, 1500)
+    x[:, 3] += 1  # a favourite, which has several tiles
+    expected = portable(x.float())
+    for count in (1, *tiles.ROW_TILES, 1500):
+        got = grouped(x[:count])
+        assert_close(got, expected[:count])
+        assert not deterministic or torch.equal(got[:1], grouped(x[:1]))
