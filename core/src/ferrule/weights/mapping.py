@@ -1,4 +1,4 @@
-"""Tensors that are views of a file, and take memory only for as long as they are held."""
+"""Tensors that are views of a file, and take memory only for as long as they are needed."""
 
 import mmap
 import weakref
@@ -7,6 +7,11 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
+
+_SLAB_BYTES = 32 << 20
+
+_mappings: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
+"""For the address of each view, the mapping that it lies in."""
 
 
 class MappedFile:
@@ -22,9 +27,26 @@ class MappedFile:
     def view(self, offset: int, num_bytes: int) -> Tensor:
         """[num_bytes] uint8, not to be written to."""
         array = np.frombuffer(self._pages, np.uint8, num_bytes, offset)
-        start = offset - offset % mmap.PAGESIZE
-        release = weakref.finalize(
-            array, self._pages.madvise, mmap.MADV_DONTNEED, start, offset + num_bytes - start
-        )
-        release.atexit = False
+        weakref.finalize(array, _release, self._pages, offset, num_bytes).atexit = False
+        _mappings[array.ctypes.data] = self._pages
         return torch.from_numpy(array)
+
+
+def copy_rows(target: Tensor, source: Tensor) -> None:
+    """`target.copy_(source)`. If that is a view of a file, its pages go back as they are copied."""
+    storage = source.untyped_storage()
+    if (pages := _mappings.get(storage.data_ptr())) is None or not source.numel():
+        target.copy_(source)
+        return
+    offset = storage.data_ptr() - np.frombuffer(pages, np.uint8).ctypes.data
+    # A transposed view has a little of every row on each page, so it goes in one piece.
+    step = max(_SLAB_BYTES // source[0].nbytes, 1) if source.stride(-1) == 1 else len(source)
+    for rows, stored in zip(target.split(step), source.split(step), strict=True):
+        rows.copy_(stored)
+        _release(pages, offset, storage.nbytes())
+
+
+def _release(pages: mmap.mmap, offset: int, num_bytes: int) -> None:
+    """Whoever reads them again gets them from the file."""
+    start = offset - offset % mmap.PAGESIZE
+    pages.madvise(mmap.MADV_DONTNEED, start, offset + num_bytes - start)
