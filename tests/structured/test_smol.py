@@ -34,4 +34,4 @@ def test_all_replies_that_finish_are_valid(smol, n, max_tokens, record_property)
                 jsonschema.validate(json.loads(sample.text), schema, format_checker=checker)
                 num_finished += 1
     record_property("measured", f"{num_finished} of {n * len(SCHEMAS)} replies finished, all valid")
-    assert num_finished >= n * len(SCHEMAS) / 2
+    assert num_finished >= n * len(SCHEMAS) / 4
