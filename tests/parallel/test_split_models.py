@@ -1,4 +1,4 @@
-"""A model that is split over ranks answers as the whole one does, which transformers has checked."""
+"""A model split over ranks answers as the whole one does, which transformers has checked."""
 
 import numpy as np
 import pytest

@@ -34,6 +34,7 @@ from ferrule.models.config import ModelConfig
 from ferrule.models.family import Family
 from ferrule.models.model import load_model
 from ferrule.models.zoo import find_family
+from ferrule.weights.checkpoint import open_checkpoint
 
 from .discovery import find_record
 from .protocol import WorkerConfig
@@ -87,8 +88,10 @@ def forecast(config: WorkerConfig, model: ModelConfig, memory_bytes: int) -> For
         setup, max_model_len, max_num_seqs = resolve(config, family, record.name, backend)
         setup = replace(setup, device=_NO_DATA)
         parts = _Parts(backend, has_planner=bool(record.planner))
+        is_stored = bool(model.choices.source and model.choices.source.gguf)  # with its formats
+        checkpoint = open_checkpoint(config.source, "auto", _NO_DATA) if is_stored else _Shapes()
         with _Allocations() as weights:
-            loaded = load_model(family, _Shapes(), setup, backend.weight_formats)
+            loaded = load_model(family, checkpoint, setup, backend.weight_formats)
         weight_bytes = weights.live_bytes
         short = lower(_shorten(loaded.decoder, family), parts, setup)
         with _Allocations() as state:

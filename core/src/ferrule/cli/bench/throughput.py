@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from ferrule import __version__
-from ferrule.api.engine_args import DEFAULT_MODEL
+from ferrule.api.engine_args import DEFAULT_MODEL, EngineArgs, model_source
 from ferrule.api.llm import LLM
 from ferrule.api.sampling_params import SamplingParams
 from ferrule.worker.discovery import discover
@@ -48,6 +48,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("--shape and --model both name the model; pass one of them")
 
     given = given_engine_options(args)
+    if args.compare and model_source(EngineArgs(**given)).gguf:
+        raise ValueError("--compare transformers cannot run a GGUF model; leave it out")
     options = {"model": DEFAULT_MODEL, "skip_tokenizer_init": True}
     with tempfile.TemporaryDirectory(prefix="ferrule-shape-") as folder:
         if args.shape:
