@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
+from gguf import TokenType
 
 from ferrule import LLM, SamplingParams, TokensPrompt
 from tests.gguf import files
@@ -45,6 +46,7 @@ def save_talker(path, *, tied):
     head[STOP_ID, 0] = 6
     tensors |= {} if tied else {"output.weight": head}
     metadata |= files.tiny_vocabulary(VOCAB_SIZE) | {"tokenizer.ggml.eos_token_id": STOP_ID}
+    metadata["tokenizer.ggml.token_type"][STOP_ID] = TokenType.CONTROL.value
     return files.write(path, metadata, files.stored_as(tensors, Type.Q8_0))
 
 

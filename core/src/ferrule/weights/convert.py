@@ -10,6 +10,7 @@ from torch import Tensor
 from ferrule.backend import BLOCK_FORMATS, Setup, Weight, fp8
 from ferrule.backend.block_formats import quantize
 
+from .mapping import copy_rows
 from .stored import Matrix, block_width
 
 logger = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ class Converter:
                 self._convert(matrix.weight, format),
                 slice(start, start + matrix.num_rows),
             )
-            data[rows].copy_(weight.data)
+            copy_rows(data[rows], weight.data)
             if scales is not None and weight.scales is not None:
                 scales[rows].copy_(weight.scales)
             start = rows.stop
