@@ -1,4 +1,4 @@
-"""The backend API as lines of text. Run as a module, it records additions in api.txt.
+"""The API of backends and families as lines of text. Run as a module, it records additions in api.txt.
 
 The lines are cut so that a compatible change only adds some. A field with a default, or an optional
 parameter of something that backends only call, has a line of its own. A method is one line, as
@@ -7,14 +7,25 @@ backends override it, and so is a named tuple, as they unpack it.
 
 import ast
 import inspect
+import re
 import sys
 import textwrap
 from pathlib import Path
 
 import ferrule.backend
 import ferrule.conformance
+import ferrule.models
 
 SNAPSHOT = Path(__file__).with_name("api.txt")
+# A family is handed these objects, and what only the core does with them may change.
+_CORES_OWN = re.compile(
+    r"ferrule\.models\.("
+    r"(Family|Llama)\W+(can_be_|is_fp8|build_image_encoder|takes_embeddings)"
+    r"|Loader\W+(__init__|collectives|num_positions|self_attention)"
+    r"|Matrix\W+(is |bias|columns|format|weight|with_bias|zeros)"
+    r"|ModelConfig\W+(__init__|choices|load|nulls|with_defaults)"
+    r"|Rotary\W+(cos_sin|switch))"
+)
 
 
 def recorded():
@@ -24,9 +35,10 @@ def recorded():
 def current():
     return {
         line
-        for package in (ferrule.backend, ferrule.conformance)
+        for package in (ferrule.backend, ferrule.conformance, ferrule.models)
         for name in package.__all__
         for line in describe(f"{package.__name__}.{name}", getattr(package, name))
+        if not _CORES_OWN.match(line)
     }
 
 

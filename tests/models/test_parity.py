@@ -75,11 +75,19 @@ def model(name, device, tmp_path):
         yield save_random_model(tmp_path, "qwen2"), random_prompts(259, 6, 27, 150)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def case(name, dtype):
+    is_slow = name == "gpt2" and dtype != "float32"
+    marks = [pytest.mark.gpu] * (name in ON_GPU) + [pytest.mark.slow] * is_slow
+    return pytest.param(name, dtype, marks=marks)
+
+
 @pytest.mark.parametrize(
-    "name",
-    ["smol", "pythia-160m", "gpt2", "tiny-qwen2"]
-    + [pytest.param(name, marks=pytest.mark.gpu) for name in sorted(ON_GPU)],
+    ("name", "dtype"),
+    [
+        case(name, dtype)
+        for name in ("smol", "pythia-160m", "gpt2", "tiny-qwen2", *sorted(ON_GPU))
+        for dtype in ("float32", "bfloat16", "float16")
+    ],
 )
 def test_errors_are_no_worse_than_transformers_own(device, name, model, dtype, request):
     folder, prompts = model
