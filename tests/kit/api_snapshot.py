@@ -1,4 +1,4 @@
-"""The API of backends and families as lines of text. Run as a module, it records additions in api.txt.
+"""What backends and families use, as lines of text. As a module, it records additions in api.txt.
 
 The lines are cut so that a compatible change only adds some. A field with a default, or an optional
 parameter of something that backends only call, has a line of its own. A method is one line, as
