@@ -31,7 +31,6 @@ from ferrule.backend import (
 )
 from ferrule.backend.layout import Ints
 from ferrule.models.config import ModelConfig
-from ferrule.models.family import Family
 from ferrule.models.model import load_model
 from ferrule.models.zoo import find_family
 from ferrule.weights.checkpoint import open_checkpoint
@@ -93,7 +92,7 @@ def forecast(config: WorkerConfig, model: ModelConfig, memory_bytes: int) -> For
         with _Allocations() as weights:
             loaded = load_model(family, checkpoint, setup, backend.weight_formats)
         weight_bytes = weights.live_bytes
-        short = lower(_shorten(loaded.decoder, family), parts, setup)
+        short = lower(_shorten(loaded.decoder), parts, setup)
         with _Allocations() as state:
             runner = Runner(parts, setup, loaded._replace(decoder=short))
 
@@ -137,11 +136,12 @@ def _create(record: BackendRecord, options: Options, memory_bytes: int) -> Backe
         raise RuntimeError(f"cannot plan for {record.name} here: {error}; {way_out}") from error
 
 
-def _shorten(decoder: nn.Module, family: Family) -> nn.Module:
+def _shorten(decoder: nn.Module) -> nn.Module:
     """Layers of one kind have the same temporaries, so one of each will do, and the last."""
     if not isinstance(decoder, Decoder):
         return decoder
-    kept = {*map(family.attention.index, family.attention), len(decoder.blocks) - 1}
+    kinds = [[getattr(part, "spec", None) for part in block.modules()] for block in decoder.blocks]
+    kept = {*map(kinds.index, kinds), len(kinds) - 1}
     decoder.blocks = nn.ModuleList(decoder.blocks[index] for index in sorted(kept))
     return decoder
 

@@ -74,9 +74,12 @@ def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend)
 
     max_model_len = config.max_model_len or family.max_positions
     if max_model_len > family.max_positions:
+        way_out = "extend the model with hf_overrides"
+        if config.disable_sliding_window:
+            way_out = "leave out disable_sliding_window, which ends the context at the window"
         raise ValueError(
             f"max_model_len={max_model_len} exceeds the model's context of "
-            f"{family.max_positions} tokens; lower it, or extend the model with hf_overrides"
+            f"{family.max_positions} tokens; lower it, or {way_out}"
         )
 
     max_num_tokens = config.max_num_batched_tokens or max(

@@ -91,11 +91,9 @@ class Runner:
         program = self._compiled(bucket, stages) or self._program(bucket, arrays, stages)
         if self.images:
             self.images.fill(self._embedded(bucket), step.images)
-        if self._collectives and self._place.stage:
-            self._collectives.receive(self._embedded(bucket))
+        self._receive(bucket)
         samples = program(self._transfers.upload(list(arrays.values())))
-        if self._collectives and not self._is_last_stage:
-            self._collectives.send(self._embedded(bucket))
+        self._send(bucket)
 
         if SamplingStages.LOGPROBS not in stages:
             wait = self._transfers.download(samples[:1])
@@ -132,6 +130,20 @@ class Runner:
     @torch.no_grad()
     def rehearse_admission(self) -> None:
         self._sampling_rows.rehearse()
+
+    @torch.no_grad()
+    def rehearse_handover(self, bucket: Shape) -> None:
+        """All stages call it together."""
+        self._receive(bucket)
+        self._send(bucket)
+
+    def _receive(self, bucket: Shape) -> None:
+        if self._collectives and self._place.stage:
+            self._collectives.receive(self._embedded(bucket))
+
+    def _send(self, bucket: Shape) -> None:
+        if self._collectives and not self._is_last_stage:
+            self._collectives.send(self._embedded(bucket))
 
     @property
     def _is_last_stage(self) -> bool:

@@ -83,6 +83,8 @@ class Worker:
         num_blocks, buckets = ranks.fewest(num_blocks), ranks.common(buckets)
         runner.allocate_cache(num_blocks)
         buckets = ranks.common(compile_buckets(runner, buckets, show_progress=config.show_progress))
+        for bucket in buckets.shapes:
+            runner.rehearse_handover(bucket)
         self._num_compilations = runner.graphs.num_compilations()
 
         max_model_len = _reachable_len(max_model_len, buckets, setup.block_size)
