@@ -3,6 +3,7 @@
 import signal
 import socket
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,8 +11,16 @@ from numpy.typing import NDArray
 
 from ferrule.cluster.crew import Team
 from ferrule.cluster.interrupts import whole
+from ferrule.cluster.messages import Execute, Result
 from ferrule.cluster.ray_host import accept_known, connect
+from ferrule.cluster.replica import Replica
 from ferrule.engine.channel import Channel, encode
+from ferrule.engine.engine import Engine
+from ferrule.engine.grammar import Grammar
+from ferrule.engine.messages import Add
+from ferrule.engine.request import Request
+from ferrule.worker.protocol import Image
+from tests.support.simulator import Simulator, expected_tokens, make_info
 
 
 def test_arrays_keep_their_shape_and_dtype_and_can_be_written_to():
@@ -32,6 +41,46 @@ def test_arrays_keep_their_shape_and_dtype_and_can_be_written_to():
         assert (got.flags.writeable, got.flags.aligned) == (True, True)
     with pytest.raises(TypeError, match="not plain data"):
         encode(np.array([object()]))
+
+
+def test_steps_with_images_biases_and_logprobs_mean_the_same_on_the_other_side():
+    near, far = (Channel(end, Execute | Result) for end in socket.socketpair())
+
+    def carried(message):
+        near.send(message)
+        return far.receive(wait=True)[0]
+
+    class Remote(Simulator):
+        def execute(self, step):
+            result = super().execute(carried(Execute(0, step)).step)()
+            return lambda: carried(Result(0, result, 0)).result
+
+    request = Request(
+        request_id="",
+        prompt_ids=np.arange(40, dtype=np.int32) % 12,
+        images=(Image(b"digest", np.arange(28, 36, dtype=np.int32), (1,), b"\x05"),),
+        seed=3,
+        allowed_token_ids=frozenset({1, 4, 7}),
+        logprobs=1,
+        prompt_logprobs=1,
+    )
+    engine, token_ids = Engine(Remote(make_info(windows=(None, 8), rope_switch=44))), []
+    engine.add(request)
+    with closing(near), closing(far):
+        while engine.has_unfinished:
+            token_ids += [each for update in engine.step() for each in update.token_ids]
+    assert token_ids == expected_tokens(request, 0, 56, 44)
+
+
+def test_each_replica_gets_the_vocabulary_with_its_first_grammar():
+    near, far = (Channel(end, Add) for end in socket.socketpair())
+    replica = Replica(0, SimpleNamespace(channel=near), make_info())
+    with closing(near), closing(far):
+        for grammar in (None, Grammar("regex", "a"), Grammar("regex", "b", vocabulary=[b"a"])):
+            prompt_ids = np.ones(1, np.int32)
+            replica.add(Request(request_id="", prompt_ids=prompt_ids, grammar=grammar), [b"a"])
+        _, *constrained = (add.requests[0].grammar for add in far.receive())
+    assert [grammar.vocabulary for grammar in constrained] == [[b"a"], None]
 
 
 def test_ctrl_c_waits_for_a_message_and_any_other_exception_tears_it():

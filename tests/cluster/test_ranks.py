@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from ferrule import LLM
+from ferrule.cluster.crew import Team
 from tests.cluster.helpers import (
     PROMPTS,
     assert_answers_rightly,
@@ -85,6 +86,8 @@ def test_a_fork_can_neither_use_nor_end_the_ranks(simulation):
 def test_bad_arguments_are_refused(simulation):
     with pytest.raises(ValueError, match=r"'uni' runs one rank, .* is 2"):
         LLM(**simulation.args(tensor_parallel_size=2, distributed_executor_backend="uni"))
+    with pytest.raises(ValueError, match=r"need 1000000 processes, .* holds at most \d+"):
+        Team(tensor_size=1000, num_replicas=1000).check_fits_here()
     with pytest.raises(ValueError, match="only JSON data"):
         LLM(**simulation.args(tensor_parallel_size=2, hf_overrides={"a": object()}))
 

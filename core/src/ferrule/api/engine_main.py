@@ -30,6 +30,7 @@ def main(start: Callable[[EngineArgs], AnyEngine] = start_engine) -> int:
     threading.Thread(target=_exit_with, args=[parent_pid], daemon=True).start()
     # A supervisor may signal every process of a service, and the parent needs this one to drain.
     signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     with closing(Channel[Command](socket.socket(fileno=descriptor), Command)) as channel:
         try:
             (first,) = channel.receive(wait=True)

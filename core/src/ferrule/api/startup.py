@@ -42,6 +42,12 @@ def start(args: EngineArgs) -> tuple[AnyEngine, InputProcessor]:
 
 
 def start_engine(args: EngineArgs) -> AnyEngine:
+    if args.distributed_executor_backend != "ray":
+        _team(args, 0).check_fits_here()
+    elif args.data_parallel_size > 1:
+        from ferrule.cluster.ray_crew import check_cluster
+
+        check_cluster(args.device, _team(args, 0))
     if args.data_parallel_size == 1:
         return start_replica(args, 0)
     return Replicas(

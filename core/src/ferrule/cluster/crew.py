@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
+import psutil
+
 from ferrule.backend.setup import Placement
 from ferrule.worker.protocol import WorkerConfig
 
@@ -14,6 +16,7 @@ from .processes import Process, describe_end, start_module
 
 INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 _MAIN_MODULE = "ferrule.cluster.worker_main"
+_LEAST_WORKER_BYTES = 2**28  # torch, with no model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +27,12 @@ class Team:
     num_stages: int = 1
     num_replicas: int = 1
     replica: int = 0
+
+    def __str__(self) -> str:
+        return (
+            f"tensor_parallel_size={self.tensor_size}, pipeline_parallel_size={self.num_stages} "
+            f"and data_parallel_size={self.num_replicas}"
+        )
 
     @property
     def num_ranks(self) -> int:
@@ -45,6 +54,14 @@ class Team:
             num_local_workers=self.num_workers,
         )
 
+    def check_fits_here(self) -> None:
+        """Only a started worker knows the model's limits, and too many would exhaust memory."""
+        if self.num_workers > (most := psutil.virtual_memory().total // _LEAST_WORKER_BYTES):
+            raise ValueError(
+                f"{self} need {self.num_workers} processes, and this machine's memory holds at "
+                f"most {most}; lower those sizes, or pass distributed_executor_backend='ray'"
+            )
+
     def bundle_width(self, node_sizes: Sequence[int], resource: str) -> int:
         """The most ranks of a stage that can stay together, on nodes with so many devices."""
         for width in range(min(self.tensor_size, max(node_sizes, default=0)), 0, -1):
@@ -52,10 +69,9 @@ class Team:
             if self.tensor_size % width == 0 and room >= self.num_workers:
                 return width
         raise ValueError(
-            f"tensor_parallel_size={self.tensor_size}, pipeline_parallel_size={self.num_stages} "
-            f"and data_parallel_size={self.num_replicas} need {self.num_workers} of Ray's "
-            f"resource {resource!r}, and the cluster has {sum(node_sizes)} (by node: "
-            f"{', '.join(map(str, node_sizes))}); add nodes, or lower those sizes"
+            f"{self} need {self.num_workers} of Ray's resource {resource!r}, and the cluster has "
+            f"{sum(node_sizes)} (by node: {', '.join(map(str, node_sizes))}); add nodes, or lower "
+            "those sizes"
         )
 
 

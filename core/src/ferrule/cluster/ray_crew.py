@@ -1,14 +1,16 @@
 """A crew on a Ray cluster. Ray places and starts the workers, and then carries no message."""
 
 import logging
+import os
 import secrets
 import signal
 import threading
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from ferrule.weights.source import ModelSource
 from ferrule.worker.discovery import find_record
 from ferrule.worker.protocol import WorkerConfig
 
@@ -34,22 +36,34 @@ _SECRET_BYTES = 32
 _OWN_OPTIONS = ("num_cpus", "num_gpus")
 
 
+class Fit(NamedTuple):
+    device: str
+    resource: str
+    bundle_width: int
+    largest_node_size: int
+
+
+def check_cluster(device: str, team: Team) -> Fit:
+    """Raises if the cluster could not hold all replicas even if it were idle."""
+    record = find_record(device)
+    if not (resource := record.ray_resource):
+        raise ValueError(
+            f"the {record.name} backend names no Ray resource; leave "
+            "distributed_executor_backend out to use this machine alone"
+        )
+    _join_cluster()
+    sizes = [int(node["Resources"].get(resource, 0)) for node in ray.nodes() if node["Alive"]]
+    return Fit(record.name, resource, team.bundle_width(sizes, resource), max(sizes))
+
+
 class RayCrew:
     """A bundle of the placement group is a stage, or an equal part of one if no node holds it."""
 
     def __init__(self, config: WorkerConfig, team: Team) -> None:
-        record = find_record(config.device)
-        if not (resource := record.ray_resource):
-            raise ValueError(
-                f"the {record.name} backend names no Ray resource; leave "
-                "distributed_executor_backend out to use this machine alone"
-            )
-        _join_cluster()
+        device, resource, width, node_size = check_cluster(config.device, team)
         self.members: list[Member] = []
         self._hosts: list[Any] = []
-        nodes = [node for node in ray.nodes() if node["Alive"]]
-        sizes = [int(node["Resources"].get(resource, 0)) for node in nodes]
-        self._width = width = team.bundle_width(sizes, resource)
+        self._width = width
         if width < team.tensor_size:
             logger.warning(
                 "The nodes cannot hold %d ranks each, so all-reduce will cross the network; "
@@ -65,7 +79,8 @@ class RayCrew:
         )
         try:
             self._wait_for_room(team, resource)
-            self._start(replace(config, device=record.name), team, demand, max(sizes))
+            config = replace(config, device=device, source=_anchored(config.source))
+            self._start(config, team, demand, node_size)
         except BaseException as error:
             for member in self.members:
                 member.steps.close()
@@ -129,6 +144,13 @@ class RayCrew:
                 self.members.append(
                     Member(placed(config, place), whereabouts, *ends[2 * index : 2 * index + 2])
                 )
+
+
+def _anchored(source: ModelSource) -> ModelSource:
+    """A worker's current folder is not this process's."""
+    name = os.path.abspath(source.name) if os.path.exists(source.name) else source.name
+    folder = source.download_dir and os.path.abspath(os.path.expanduser(source.download_dir))
+    return replace(source, name=name, download_dir=folder)
 
 
 def _join_cluster() -> None:

@@ -14,7 +14,7 @@ from .processes import Process, describe_end
 CONNECT_SECONDS = 30
 _SECRET_SECONDS = 2
 # A machine that vanishes closes no connection. Unanswered probes end one within this time.
-_DEAD_LINK_SECONDS = 8
+_DEAD_LINK_SECONDS = 5
 
 
 class Host:

@@ -112,8 +112,10 @@ class Supervisor:
             return self._verdict
         is_loading = not self._is_settled.is_set()
         if self._lost:
-            ends = (f"{self._name(rank)} {self._crew.describe_end(rank)}" for rank in self._lost)
-            return "; ".join(ends) + (" while the model loaded" if is_loading else "")
+            first, *others = self._lost
+            when = " while the model loaded" if is_loading else ""
+            rest = "".join(f"; {self._name(rank)} is gone too" for rank in others)
+            return f"{self._name(first)} {self._crew.describe_end(first)}{when}{rest}"
         rank, failure = next(iter(self._failures.items()))
         if is_loading:
             return failure

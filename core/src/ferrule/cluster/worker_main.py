@@ -33,6 +33,7 @@ def main() -> None:
     steps_fd, lifeline_fd, parent_pid = map(int, sys.argv[1:])
     # A supervisor may signal every process of a service, and the engine needs this one to drain.
     signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     steps = Channel[Order](socket.socket(fileno=steps_fd), Order)
     lifeline = Channel[Load](socket.socket(fileno=lifeline_fd), Load)
     try:
