@@ -125,6 +125,7 @@ def test_neighbours_and_preemption_change_nothing(llm, folder):
     assert counts["vllm:num_preemptions"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.devices("static")
 def test_another_backend_draws_the_same_tokens(llm, folder, device):
     with load(folder, device=device, max_num_seqs=4, max_model_len=64) as other:
