@@ -6,6 +6,7 @@ import logging
 import time
 import weakref
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
 from typing import Any, NoReturn, Self
@@ -34,6 +35,7 @@ logger = logging.getLogger(__name__)
 
 # A longer text takes more than a millisecond to tokenise, which other streams would notice.
 _MAX_INLINE_CHARS = 2048
+_IMAGE_THREADS = 32  # they mostly wait for hosts
 
 
 @dataclass(slots=True)
@@ -64,6 +66,7 @@ class AsyncLLMEngine:
         self._dispatcher = Dispatcher(process, OutputAssembler(tokenizer, self._metrics))
         self._release = weakref.finalize(self, self._dispatcher.close)
         self._calls: dict[str, _Call] = {}
+        self._image_threads = ThreadPoolExecutor(_IMAGE_THREADS, "ferrule-image")
 
     @classmethod
     def from_engine_args(
@@ -128,8 +131,12 @@ class AsyncLLMEngine:
         )
         call = self._calls[request_id] = _Call()
         try:
-            is_slow = _is_long(prompt) or getattr(sampling_params, "structured_outputs", None)
-            submission = await asyncio.to_thread(prepare) if is_slow else prepare()
+            if isinstance(prompt, Mapping) and prompt.get("multi_modal_data") is not None:
+                submission = await asyncio.wrap_future(self._image_threads.submit(prepare))
+            elif _is_long(prompt) or getattr(sampling_params, "structured_outputs", None):
+                submission = await asyncio.to_thread(prepare)
+            else:
+                submission = prepare()
             feed = call.feed = self._submit([submission], arrival_time)
             if call.is_aborted:
                 self._dispatcher.abort(feed)

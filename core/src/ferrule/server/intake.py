@@ -66,8 +66,15 @@ class Intake:
             tools=body.tools or None,
             template_kwargs=variables | (body.chat_template_kwargs or {}),
             max_len=max_len or self.inputs.max_prompt_len(body.truncate_prompt_tokens),
+            processor_kwargs=body.mm_processor_kwargs,
         )
-        return TextPrompt(prompt=rendered["prompt"] or "") if body.add_special_tokens else rendered
+        if not body.add_special_tokens:
+            return rendered
+        return TextPrompt(
+            prompt=rendered["prompt"] or "",
+            multi_modal_data=rendered.get("multi_modal_data"),
+            mm_processor_kwargs=body.mm_processor_kwargs,
+        )
 
     def params(
         self, body: Generation, max_tokens: int | None, constraint: Constraint | None, **others: Any

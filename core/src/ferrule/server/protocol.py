@@ -95,6 +95,7 @@ class ChatBody(Generation, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     documents: list[dict[str, str]] | None = None
     reasoning_effort: str | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
 
 
 class TokenizeBody(ChatBody, kw_only=True):
@@ -109,7 +110,6 @@ class DetokenizeBody(Body, kw_only=True):
     tokens: list[Any]
 
 
-_MEDIA = only_neutral("image and other media input", {})
 _UNSUPPORTED = {
     "structural_tag": only_neutral("structural tags", {}, [], ""),
     "functions": only_neutral("the form of tool calls that `tools` replaced", []),
@@ -117,8 +117,8 @@ _UNSUPPORTED = {
     "web_search_options": only_neutral("web search"),
     "modalities": only_neutral("output other than text", ["text"]),
     "audio": only_neutral("output other than text"),
-    "mm_processor_kwargs": _MEDIA,
-    "media_io_kwargs": _MEDIA,
+    "mm_processor_kwargs": only_neutral("images outside a chat", {}),
+    "media_io_kwargs": only_neutral("settings for reading media", {}),
     "suffix": only_neutral("filling in the middle", ""),
     "prompt_embeds": only_neutral("prompts given as embeddings"),
     "use_beam_search": only_neutral("beam search", False),

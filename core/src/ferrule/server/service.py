@@ -14,6 +14,7 @@ from ferrule.api.async_llm import AsyncLLMEngine
 from ferrule.api.feed import Feed
 from ferrule.api.grammars import MAX_CHECKERS
 from ferrule.text import checks
+from ferrule.text.chat import has_images
 from ferrule.text.checks import InputError
 from ferrule.utils import random_uuid
 
@@ -109,8 +110,8 @@ class Service:
             with self._places(1):
                 threads = self._large_thread if len(data) > _LARGE_BODY_BYTES else self._threads
                 reply = await _run(threads, lambda: self._prepare(path, data, request_id))
-                if callable(reply):
-                    reply = await _run(self._grammar_threads, reply)
+                if isinstance(reply, tuple):
+                    reply = await _run(*reply)
                 if not isinstance(reply, Reply):
                     return reply
                 self._check_room_for(len(reply.submissions))
@@ -121,18 +122,20 @@ class Service:
 
     def _prepare(
         self, path: str, data: bytes, request_id: str | None
-    ) -> Reply | Json | Callable[[], Reply]:
-        """What may have to wait for a grammar is left undone, to keep these threads free."""
+    ) -> Reply | Json | tuple[ThreadPoolExecutor, Callable[[], Reply | Json]]:
+        """What may wait for an image or a grammar is left to other threads, to keep these free."""
         if path not in _ROUTES:
             raise ApiError(404, f"{checks.show(path)} is not one of {', '.join(_ROUTES)}")
         kind, handle = _ROUTES[path]
         given = parse_json(data, self.args.max_json_depth, self.args.max_json_values)
         body = read_body(given, kind)
         model = self.find_model(body.model)
-        if not isinstance(handle, type):
-            return handle(self.intake, body)
-        make = partial(handle, self.intake, body, _request_id(request_id, body), model)
-        return make if may_be_constrained(body) else make()
+        generates = isinstance(handle, type)
+        names = (_request_id(request_id, body), model) if generates else ()
+        make = partial(handle, self.intake, body, *names)
+        if isinstance(body, ChatBody) and has_images(body.messages):
+            return self.engine._image_threads, make
+        return (self._grammar_threads, make) if generates and may_be_constrained(body) else make()
 
     async def _generate(
         self, reply: Reply, arrival_time: float, sink: EventSink | None

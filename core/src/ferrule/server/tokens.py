@@ -1,6 +1,6 @@
 """`/tokenize` and `/detokenize`."""
 
-from ferrule.text.prompts import PromptType, check_token_ids, encode_prompt, require
+from ferrule.text.prompts import PromptType, check_token_ids, require
 
 from .errors import ApiError
 from .intake import Intake
@@ -15,12 +15,8 @@ def tokenize(intake: Intake, body: TokenizeBody) -> Json:
         raise ApiError.malformed("the request needs either prompt or messages", "prompt")
     max_len = intake.inputs.max_tokenized_len
     prompt: PromptType = intake.render(body, max_len) if body.prompt is None else body.prompt
-    token_ids = encode_prompt(
-        prompt,
-        tokenizer,
-        intake.vocab_size,
-        add_special_tokens=body.add_special_tokens is not False,
-        max_len=max_len,
+    token_ids = intake.inputs.encode(
+        prompt, add_special_tokens=body.add_special_tokens is not False, max_len=max_len
     ).token_ids.tolist()
     names = tokenizer.wrapped.convert_ids_to_tokens(token_ids) if body.return_token_strs else None
     return {
