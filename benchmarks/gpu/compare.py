@@ -8,6 +8,7 @@ Each engine runs in a process of its own, with its default settings and random w
 import argparse
 import importlib
 import importlib.util
+import itertools
 import json
 import multiprocessing
 import statistics
@@ -64,9 +65,51 @@ class StepClock:
         return seconds
 
 
+class ExpertTally:
+    """Counts the experts that decode steps read: random weights need not pick them evenly."""
+
+    def __init__(self):
+        import torch
+
+        from ferrule.worker.worker import Worker
+        from ferrule_cuda._gpu import parts
+        from ferrule_cuda._gpu.graphs import CapturedGraphs
+
+        self._samples, counts, latest, steps = [], {}, [], itertools.count()
+        route, compile, execute = parts.route, CapturedGraphs.compile, Worker.execute
+
+        def kept_route(*args):
+            routes = route(*args)
+            if torch.cuda.is_current_stream_capturing():
+                latest.append(routes.counts)
+            return routes
+
+        def noted_compile(graphs, step, bucket, example):
+            latest.clear()
+            program = compile(graphs, step, bucket, example)
+            counts[bucket] = list(latest)
+            return program
+
+        def sampled_execute(worker, step):
+            wait, bucket = execute(worker, step), step.layout.bucket
+            if bucket.max_query_len == 1 and counts.get(bucket) and next(steps) % 16 == 0:
+                self._samples.append(torch.stack(counts[bucket]))
+            return wait
+
+        parts.route, CapturedGraphs.compile = kept_route, noted_compile
+        Worker.execute = sampled_execute
+
+    def take(self):
+        """The mean for a layer since the last call, or None."""
+        means = [each.count_nonzero().item() / len(each) for each in self._samples]
+        self._samples.clear()
+        return statistics.mean(means) if means else None
+
+
 def measure(engine, folder, names, options, began):
     library = importlib.import_module(engine)
-    llm = library.LLM(model=folder, load_format="dummy", skip_tokenizer_init=True, **options)
+    tally = ExpertTally() if engine == "ferrule" else None
+    llm = library.LLM(model=folder, skip_tokenizer_init=True, **{"load_format": "dummy"} | options)
 
     def run(workload, jobs):
         settings = {"n": workload.n, "temperature": workload.temperature, "top_p": workload.top_p}
@@ -87,6 +130,8 @@ def measure(engine, folder, names, options, began):
     results = {"first_token_seconds": time.time() - began}
     run(WORKLOADS["batch32"], WORKLOADS["batch32"].jobs(99))
     clock = StepClock() if engine == "ferrule" else None
+    if tally:
+        tally.take()
     for name in names:
         workload, times = WORKLOADS[name], []
         while len(times) < 3 and max(times, default=0) < LONG_RUN_SECONDS:
@@ -97,6 +142,7 @@ def measure(engine, folder, names, options, began):
         }
         if clock:
             steps = clock.take()
+            results[name]["experts_read"] = tally.take()
             results[name]["idle"] = 1 - sum(map(sum, steps.values())) / sum(times)
             results[name]["steps"] = {
                 size: {"count": len(each), "mean_seconds": statistics.mean(each)}
@@ -114,12 +160,14 @@ def print_table(config, names, results):
     print(f"{'Workload':10}", *(f"{column:>10}" for column in columns))
     for name in names:
         ours = results["ferrule"][name]
-        rate, limit = ours["tokens_per_second"], limits.tokens_per_second(config, WORKLOADS[name])
+        rate, num_read = ours["tokens_per_second"], ours["experts_read"]
+        limit = limits.tokens_per_second(config, WORKLOADS[name], num_read)
         cells = [f"{rate:,.1f}", f"{limit:,.0f}", f"{rate / limit:.0%}", f"{ours['idle']:.1%}"]
         if "vllm" in results:
             theirs = results["vllm"][name]["tokens_per_second"]
             cells += [f"{theirs:,.1f}", f"{rate / theirs:.2f}"]
-        print(f"{name:10}", *(f"{cell:>10}" for cell in cells))
+        note = f"({num_read:.1f} experts read in a layer)" if num_read else ""
+        print(f"{name:10}", *(f"{cell:>10}" for cell in cells), note)
 
 
 def main():

@@ -1,14 +1,17 @@
-"""Time the candidate tiles of the product and attention kernels: the data behind tiles.py.
+"""Time the candidate tiles of the kernels: the data behind tiles.py.
 
-    python benchmarks/gpu/tune.py build                  # compile all candidates, on every core
+    python benchmarks/gpu/tune.py build [SWEEP ...]      # compile the candidates, on every core
     python benchmarks/gpu/tune.py products > products.csv
     python benchmarks/gpu/tune.py attention > attention.csv
+    python benchmarks/gpu/tune.py blocks > blocks.csv
+    python benchmarks/gpu/tune.py experts > experts.csv
 
 Each figure is microseconds a call, in a replayed graph whose operands are too large for L2.
 """
 
 import contextlib
 import itertools
+import math
 import multiprocessing
 import os
 import sys
@@ -24,10 +27,14 @@ from ferrule_cuda._gpu.attention import PagedAttention
 from ferrule_cuda._gpu.chip import Chip, Launcher, cdiv
 from ferrule_cuda._gpu.kernels.activation import activate
 from ferrule_cuda._gpu.kernels.attention import AttentionTile
+from ferrule_cuda._gpu.kernels.blocks import multiply_blocks, widen
 from ferrule_cuda._gpu.kernels.fp8 import Rows
+from ferrule_cuda._gpu.kernels.grouped import multiply_grouped
 from ferrule_cuda._gpu.kernels.norm import add_and_normalise
 from ferrule_cuda._gpu.kernels.product import ProductTile, multiply
+from ferrule_cuda._gpu.kernels.routing import route
 from ferrule_cuda._gpu.plan import Planner
+from ferrule_cuda._gpu.planes import SPAN, repack
 
 CHIP = Chip(num_cores=132, is_hopper=True)
 SHARED_BYTES = 226 * 1024
@@ -44,6 +51,14 @@ MATRICES = [
     ("gated", 16384, 2048),
     ("head", 128256, 2048),
 ]
+EXPERTS = core.ExpertsSpec(
+    num_experts=128,
+    num_active=8,
+    hidden_size=2048,
+    inner_size=768,
+    activation="silu",
+    routing="normalised",
+)
 HEADS = [(32, 8, 128), (32, 8, 64), (32, 32, 80)]
 RAGGED = np.random.default_rng(0).integers(200, 1500, 256).tolist()
 # For each step: its contexts' lengths, each one's queries, and the length of a shared prefix.
@@ -106,6 +121,74 @@ def product(kind, tile, x, weight, stream, norm, launch):
         add_and_normalise(launch, stream, terms, norm)
     elif kind == "gated" and not tile:
         activate(launch, terms[0], GATED)
+
+
+def block_cases(device):
+    for format, (kind, num_columns, depth) in itertools.product(
+        ("q4_k", "q6_k", "q8_0"), MATRICES[:5]
+    ):
+        block = core.BLOCK_FORMATS[format]
+        shape = num_columns, depth // block.num_values * block.num_bytes
+        count = 1 if device == "meta" else min(max(2, 200 * 2**20 // math.prod(shape)), 16)
+        data = torch.randint(32, shape, dtype=torch.uint8, device=device)  # as float16, finite
+        weights = [repack(core.Weight(data, format)) for _ in range(count)]
+        spec = core.NormSpec(kind="rms", size=num_columns, eps=1e-5)
+        norm = core.Norm(spec, random(device, num_columns))
+        for num_rows in (1, 32, 128, 512):
+            x, stream = random(device, num_rows, depth), random(device, num_rows, num_columns)
+            splits = (1, 2, 4, 8) if kind == "split" and num_rows <= 128 else (1,)
+            tiles = [
+                ProductTile(rows, columns, SPAN, stages, terms, warps)
+                for rows in ([max(num_rows, 16)] if num_rows < 64 else [64, 128])
+                for columns, warps in ((64, 4), (128, 4), (128, 8))
+                for stages in {16: (2, 3, 4), 128: (2,)}.get(rows, (2, 3))
+                for terms in splits
+            ]
+            for tile in (None, *tiles):
+                calls = [partial(block_product, kind, tile, x, w, stream, norm) for w in weights]
+                yield (format, kind, num_columns, depth, num_rows, *(tile or ["vendor"])), calls
+
+
+def block_product(kind, tile, x, weights, stream, norm, launch):
+    if not tile:
+        product(kind, None, x, widen(launch, weights, x.dtype), stream, norm, launch)
+        return
+    shape = tile.num_terms, len(x), weights.num_rows // (2 if kind == "gated" else 1)
+    terms = x.new_empty(shape, dtype=x.dtype if tile.num_terms == 1 else torch.float32)
+    multiply_blocks(launch, tile, x, weights, terms, None, GATED if kind == "gated" else None)
+    if kind == "split":
+        add_and_normalise(launch, stream, terms, norm)
+
+
+def expert_cases(device):
+    """Picks are uniform. Each call has picks of its own, so it finds few weights in L2."""
+    count, hidden, inner = EXPERTS.num_experts, EXPERTS.hidden_size, EXPERTS.inner_size
+    launch = Launcher(CHIP) if device == "cuda" else lambda *args, **constants: None
+    for kind, num_columns, depth in (("up", 2 * inner, hidden), ("down", hidden, inner)):
+        weights = Rows(random(device, count * num_columns, depth) * depth**-0.5)
+        activation = EXPERTS.activation if kind == "up" else None
+        for num_tokens, heights in {
+            1: [16],
+            32: [16],
+            256: [16, 32, 64],
+            1024: [64, 128],
+            16384: [128],
+        }.items():
+            x = random(device, num_tokens * (1 if activation else EXPERTS.num_active), depth)
+            scores = random(device, 8 if num_tokens == 1 else 2, 1, num_tokens, count)
+            picks = [route(launch, each, EXPERTS, x.dtype, None) for each in scores]
+            for tile in dict.fromkeys(
+                t
+                for rows in heights
+                for t in product_tiles(2 * rows if rows == 128 else rows)
+                if t.rows == rows
+            ):
+                calls = [partial(grouped, tile, x, weights, routes, activation) for routes in picks]
+                yield (kind, num_tokens, *tile), calls
+
+
+def grouped(tile, x, weights, routes, activation, launch):
+    multiply_grouped(launch, tile, x, weights, routes, activation)
 
 
 def attention_cases(device):
@@ -206,14 +289,14 @@ def microseconds(calls):
     return 1e3 * min(a.elapsed_time(b) for a, b in itertools.pairwise(events)) / len(calls)
 
 
-def build():
+def build(names):
     """Records each variant with no GPU, and compiles them into Triton's cache in parallel."""
     sys.path.insert(0, os.getcwd())
     from tests.triton.stand_ins import Driver, Recorder
 
     triton.runtime.driver.set_active(Driver(90))
     recorder = Recorder(CHIP)
-    for _, calls in itertools.chain(attention_cases("meta"), product_cases("meta")):
+    for _, calls in itertools.chain.from_iterable(SWEEPS[name]("meta") for name in names):
         calls[0](recorder)
     KEPT.extend(recorder.launches.items())
     print(len(KEPT), "variants", flush=True)
@@ -228,14 +311,19 @@ def build_one(index):
 
 
 KEPT = []
+SWEEPS = {
+    "products": product_cases,
+    "attention": attention_cases,
+    "blocks": block_cases,
+    "experts": expert_cases,
+}
 
 if __name__ == "__main__":
     if sys.argv[1] == "build":
-        sys.exit(build())
+        sys.exit(build(sys.argv[2:] or SWEEPS))
     POOL = torch.cuda.graph_pool_handle()
     torch.cuda.set_stream(torch.cuda.Stream())
-    cases = {"products": product_cases, "attention": attention_cases}[sys.argv[1]]
-    for label, calls in cases("cuda"):
+    for label, calls in SWEEPS[sys.argv[1]]("cuda"):
         try:
             print(*label, f"{microseconds(calls):.2f}", sep=",", flush=True)
         except triton.TritonError as error:

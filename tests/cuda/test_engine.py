@@ -70,3 +70,11 @@ def test_a_cache_that_cannot_fit_gives_the_sizes_and_its_memory_back(model):
 def test_too_small_a_share_names_the_flag(model):
     with pytest.raises(ValueError, match="gpu_memory_utilization"):
         start(model, gpu_memory_utilization=0.0001)
+
+
+def test_an_engine_starts_while_the_gpu_is_the_default_device(model):
+    penalised = SamplingParams(temperature=0, repetition_penalty=1.5, logit_bias={5: 1.0})
+    with start(model, dtype="float32") as llm:
+        expected = generate(llm, params=penalised)
+    with torch.device("cuda"), start(model, dtype="float32") as llm:
+        assert generate(llm, params=penalised) == expected

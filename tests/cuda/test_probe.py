@@ -1,6 +1,7 @@
 """Each reason for declining, against a made-up driver."""
 
 import ctypes
+import sysconfig
 
 import pytest
 import torch
@@ -26,8 +27,11 @@ class Driver:
 
 
 @pytest.fixture
-def probe(monkeypatch):
-    def probe(driver, cuda="13.0", hip=None):
+def probe(monkeypatch, tmp_path):
+    (tmp_path / "Python.h").touch()
+    monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(tmp_path))
+
+    def probe(driver, cuda="13.0", hip=None, targets="sm_80 sm_90"):
         def load(name):
             if driver is None:
                 raise OSError(name)
@@ -36,6 +40,7 @@ def probe(monkeypatch):
         monkeypatch.setattr(ctypes, "CDLL", load)
         monkeypatch.setattr(torch.version, "cuda", cuda)
         monkeypatch.setattr(torch.version, "hip", hip)
+        monkeypatch.setattr(torch.cuda, "get_arch_list", targets.split)
         return ferrule_backends()[0].probe()
 
     return probe
@@ -56,6 +61,9 @@ def test_a_usable_gpu_is_described(probe):
         (Driver(), {"cuda": None}, "has an NVIDIA H100, but torch .* install a CUDA build"),
         (Driver(), {"cuda": None, "hip": "7.0"}, "is built for ROCm"),
         (Driver(version=12_040), {}, "built for CUDA 13.0 and the driver runs up to 12.4"),
+        (Driver(capability=(12, 0)), {}, "has kernels only for sm_80, sm_90; install a build"),
+        (Driver(capability=(8, 0)), {"targets": "sm_86 compute_90"}, "has kernels only for"),
+        (Driver(capability=(10, 3)), {"targets": "sm_100a compute_90a"}, "has kernels only for"),
     ],
 )
 def test_declining_gives_the_reason(probe, driver, build, reason):
@@ -67,4 +75,15 @@ def test_a_missing_compiler_is_named(probe, monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CC", raising=False)
     with pytest.raises(Unavailable, match="C compiler"):
+        probe(Driver())
+
+
+@pytest.mark.parametrize(("capability", "targets"), [((8, 9), "sm_86"), ((12, 0), "compute_90")])
+def test_kernels_for_an_earlier_chip_may_serve(probe, capability, targets):
+    assert "compute capability" in probe(Driver(capability=capability), targets=targets)
+
+
+def test_missing_headers_are_named(probe, tmp_path):
+    (tmp_path / "Python.h").unlink()
+    with pytest.raises(Unavailable, match=r"Python\.h, .* install python3-dev"):
         probe(Driver())

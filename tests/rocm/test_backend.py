@@ -2,10 +2,11 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
-from ferrule.backend import Options, Unavailable
+from ferrule.backend import Options, Placement, Unavailable
 from ferrule.conformance.target import part_setup
 from ferrule_cuda import plugin as cuda_plugin
 from ferrule_rocm import backend, memory, plugin
@@ -68,7 +69,7 @@ def probe(tmp_path, monkeypatch):
         monkeypatch.setattr(plugin, "_DRIVER", tmp_path / ("0" if may_open else "missing"))
         monkeypatch.setattr(torch.version, "hip", hip)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: num_visible)
-        monkeypatch.setenv("CC", "cc")
+        monkeypatch.setattr(plugin, "missing_tool", lambda: None)
         return plugin.ferrule_backends()[0].probe()
 
     return probe
@@ -100,3 +101,18 @@ def test_the_cuda_backend_declines_a_hip_build(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     with pytest.raises(Unavailable, match="built for ROCm"):
         cuda_plugin.ferrule_backends()[0].probe()
+
+
+def test_host_buffers_ignore_the_default_device(gpu):
+    rocm = backend.RocmBackend(Options())
+    transfers, sampler = rocm.transfers(part_setup(rocm)), rocm.sampler(part_setup(rocm))
+    ids = np.array([3, 5], np.int32)
+    with torch.device("meta"):
+        assert transfers.download([transfers.upload([ids])])()[0].tolist() == [3, 5]
+        sampler.set_history(0, ids, ids[:1])
+    assert sampler.history[0, 3:6].tolist() == [3, 0, 1]
+
+
+def test_a_worker_beyond_the_last_card_is_refused(gpu):
+    with pytest.raises(ValueError, match=r"needs GPU 1, .* HIP_VISIBLE_DEVICES"):
+        backend.RocmBackend(Options(placement=Placement(device_index=1)))

@@ -28,7 +28,7 @@ from tests.triton.stand_ins import Driver, Recorder, _NoResults
 
 LDS_BYTES = 64 * 1024
 WAVES = {"gfx90a": 64, "gfx942": 64, "gfx1100": 32}
-MUST_NOT_SPILL = ("_attend", "_multiply")
+MUST_NOT_SPILL = ("_attend", "_multiply", "_multiply_blocks", "_multiply_grouped")
 
 WINDOWED = SHAPES["qwen2-7b"] | {"use_sliding_window": True, "max_window_layers": 1}
 MODELS = SHAPES | {f"windowed-heads-of-{n}": WINDOWED | {"head_dim": n} for n in (32, 64, 128, 256)}
@@ -67,7 +67,7 @@ class Recorded(backend.RocmBackend):
 def launches(tmp_path, monkeypatch):
     """One launch of each variant that warm-up makes, on tensors with no data."""
 
-    def launches(arch, model, dtype, *, deterministic=False, block_size=16, num_blocks=2**20):
+    def launches(arch, model, dtype, *, block_size=16, num_blocks=2**20, **options):
         gpu = backend.Gpu(torch.device("meta"), arch, num_cores=104, memory_bytes=2**36)
         recorder = Recorder(Chip(num_cores=gpu.num_cores))
         monkeypatch.setattr(triton.runtime.driver, "_active", AmdDriver(arch))
@@ -75,7 +75,7 @@ def launches(tmp_path, monkeypatch):
         config = WorkerConfig(
             source=ModelSource(str(tmp_path)),
             device="rocm",
-            options=Options(deterministic=deterministic),
+            options=Options(**options),
             dtype=dtype,
             load_format="dummy",
             max_model_len=2048,
@@ -121,7 +121,7 @@ def test_every_kernel(launches, arch):
     names = assert_fits(launches(arch, "llama-3.1-8b", "bfloat16"), arch, "llama-3.1-8b")
     recorder = launches(arch, "pythia-2.8b", "float16", deterministic=True)
     names |= assert_fits(recorder, arch, "pythia-2.8b", only=MUST_NOT_SPILL)
-    assert names >= {*MUST_NOT_SPILL, "_merge", "_rotate_and_store", "_draw", "_score"}
+    assert names >= {"_attend", "_multiply", "_merge", "_rotate_and_store", "_draw", "_score"}
 
 
 @pytest.mark.parametrize("num_blocks", [256, 2**20])
@@ -167,3 +167,14 @@ def test_every_block_size_in_caches_on_both_sides_of_2_gib(launches, arch, model
     for size, num_blocks in itertools.product(Recorded.block_sizes, (256, 2**20)):
         recorder = launches(arch, model, "bfloat16", block_size=size, num_blocks=num_blocks)
         assert assert_fits(recorder, arch, model, only={"_attend", "_rotate_and_store"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", [None, "q8_0", "q5_0", "q4_k", "q6_k"])
+@pytest.mark.parametrize("arch", WAVES)
+def test_experts_and_block_formats(launches, arch, format):
+    model, kernels = "qwen3-30b-a3b", {"_multiply_grouped", "_pick", "_group", "_rotate_and_store"}
+    if format:
+        kernels = {"_multiply_grouped", "_multiply_blocks", "_widen"}
+    recorder = launches(arch, model, "bfloat16", quantization=format)
+    assert assert_fits(recorder, arch, model, only=kernels) == kernels

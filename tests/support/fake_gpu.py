@@ -87,6 +87,7 @@ class FakeGpu:
         idle = "graph_pool_handle synchronize empty_cache set_device reset_peak_memory_stats"
         for name, function in (functions | dict.fromkeys(idle.split(), nothing)).items():
             monkeypatch.setattr(module, name, function)
+        monkeypatch.setattr(module, "device_count", lambda: 1)
         empty = torch.empty
         monkeypatch.setattr(torch, "empty", lambda *a, pin_memory=False, **k: empty(*a, **k))
         monkeypatch.setattr(torch, "get_device_module", lambda device: module)

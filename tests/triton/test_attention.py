@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from ferrule.backend import AttentionSpec, CacheSpec, RotarySpec
+from ferrule.backend import SPARE_BLOCK, AttentionSpec, CacheSpec, RotarySpec
 from ferrule.conformance.attention_rig import AttentionRig
 
 
@@ -66,6 +66,16 @@ def test_a_shared_prefix_is_read_once(backend, window):
         _, num_lanes, _, start, stop, _ = plan["narrow"].T
         assert (stop - start)[num_lanes > 0].max() < rig.block_size
         assert plan["wide"][:, 1].max() >= 17
+
+
+def test_blocks_that_a_window_has_left_are_never_read(backend):
+    rig = AttentionRig(backend, [spec(2, 1, 32, window=19)])
+    fill_with_nan(rig)
+    context = rig.context(60)
+    for count in (37, 1, 13, 1):
+        context.blocks[:, : max(context.num_computed - 18, 0) // rig.block_size] = SPARE_BLOCK
+        rig.step([(context, count)])
+    assert (context.blocks == SPARE_BLOCK).sum() == 2
 
 
 @pytest.mark.gpu

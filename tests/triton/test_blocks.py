@@ -62,7 +62,7 @@ def test_repacking_loses_no_bit(backend, generator, monkeypatch, format):
 @pytest.mark.parametrize("format", planes.CODINGS)
 def test_planes_are_about_as_large_as_blocks(generator, format):
     weight = copied(random_weight(format, 1, 4096, None, generator), "meta")
-    weight = replace(weight, data=weight.data.expand(4096, -1))
+    weight = replace(weight, data=weight.data.expand(14336, -1))
     size = sum(each.nbytes for each in planes.repack(weight).tensors if each is not None)
     assert size <= 1.07 * weight.data.nbytes
 

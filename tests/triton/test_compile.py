@@ -2,11 +2,14 @@
 
 import itertools
 import json
+import re
+import subprocess
 
 import numpy as np
 import pytest
 import torch
 import triton
+from triton.runtime import _async_compile
 
 from ferrule.backend import Options
 from ferrule.cli.bench.shapes import SHAPES
@@ -17,6 +20,7 @@ from ferrule.worker.protocol import WorkerConfig
 from ferrule.worker.worker import Worker
 from ferrule_cuda._gpu.chip import Chip, Launcher
 from ferrule_cuda._gpu.kernels.sampling import _resolve, resolve
+from ferrule_cuda._gpu.planes import CODINGS
 from tests.triton.stand_ins import Driver, Recorded, Recorder, installed
 
 # For sm_80 the bound is that of sm_86 and sm_89, which get the same tiles.
@@ -25,11 +29,31 @@ MODELS = SHAPES | {
     "windowed-heads-of-256": SHAPES["qwen2-7b"]
     | {"head_dim": 256, "use_sliding_window": True, "max_window_layers": 1, "vocab_size": 50_277}
 }
+# Between them, these take each branch of the norm, rotary and routing kernels.
+ZOO = {
+    name: SHAPES["llama-3.2-1b"] | {"rope_parameters": None, "model_type": kind} | fields
+    for name, (kind, fields) in {
+        "gemma2": ("gemma2", {"head_dim": 256}),
+        "gemma3": ("gemma3_text", {"head_dim": 256, "sliding_window_pattern": 2}),
+        "opt-350m": (
+            "opt",
+            {"ffn_dim": 4096, "do_layer_norm_before": False, "word_embed_proj_dim": 512},
+        ),
+        "phimoe": (
+            "phimoe",
+            {"num_local_experts": 16, "intermediate_size": 6400, "lm_head_bias": True},
+        ),
+    }.items()
+}
 
 MODES = {
     "plain": Options(),
     "deterministic": Options(deterministic=True),
     "fp8": Options(quantization="fp8", fp8_cache=True),
+}
+# With no data to round, a model can be said to have any format.
+QUANTISED = {format: Options(quantization=format) for format in CODINGS} | {
+    "deterministic q4_k": Options(quantization="q4_k", deterministic=True)
 }
 
 
@@ -39,12 +63,14 @@ def start(tmp_path, monkeypatch):
         monkeypatch.setattr(triton.runtime.driver, "_active", Driver(capability))
         recorder = Recorder(Chip(num_cores=132, is_hopper=capability == 90))
         monkeypatch.setattr(Recorded, "recorder", recorder, raising=False)
-        (tmp_path / "config.json").write_text(json.dumps(MODELS[model] | {"num_hidden_layers": 2}))
+        (tmp_path / "config.json").write_text(
+            json.dumps((MODELS | ZOO)[model] | {"num_hidden_layers": 2})
+        )
         with installed("Recorded") as device:
             config = WorkerConfig(
                 source=ModelSource(str(tmp_path)),
                 device=device,
-                options=MODES[mode],
+                options=(MODES | QUANTISED)[mode],
                 dtype=dtype,
                 load_format="dummy",
                 max_model_len=2048,
@@ -62,6 +88,8 @@ def compile_cases():
     for case in itertools.product(SHARED_BYTES, MODELS, dtypes, MODES):
         if case[-1] != "fp8" or (case[0] == 90 and "float32" not in case):
             yield pytest.param(*case, marks=[] if case in quick else [pytest.mark.slow])
+    for capability, model in itertools.product(SHARED_BYTES, ZOO):
+        yield pytest.param(capability, model, "bfloat16", "plain", marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(("capability", "model", "dtype", "mode"), list(compile_cases()))
@@ -76,9 +104,50 @@ def test_every_variant_compiles_and_fits(start, capability, model, dtype, mode):
         assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == (capability == 90), kernel.name
 
 
+def unpacking_cases():
+    cases = [(c, "llama-3.1-8b", "bfloat16", f) for c in SHARED_BYTES for f in QUANTISED]
+    cases += [(c, "pythia-2.8b", t, "q6_k") for c in SHARED_BYTES for t in ("float16", "float32")]
+    cases += [
+        (c, "qwen3-30b-a3b", "bfloat16", f) for c in SHARED_BYTES for f in ("plain", "q8_0", "q6_k")
+    ]
+    cases += [(90, "qwen3-30b-a3b", "bfloat16", "fp8")]
+    yield from (pytest.param(*case, 512, marks=pytest.mark.slow) for case in cases)
+    yield 90, "qwen3-30b-a3b", "bfloat16", "q4_k", 16
+
+
+@pytest.mark.parametrize(
+    ("capability", "model", "dtype", "mode", "num_rows"), list(unpacking_cases())
+)
+def test_experts_and_blocks_stream_through_registers(
+    start, tmp_path, capability, model, dtype, mode, num_rows
+):
+    limits = {} if num_rows > 16 else {"max_num_batched_tokens": 16, "max_num_seqs": 16}
+    _, recorder = start(capability, model, dtype, mode, **limits)
+    names = ("_multiply_blocks", "_multiply_grouped", "_widen")
+    recorder.launches = {k: v for k, v in recorder.launches.items() if k[0].__name__ in names}
+    assert recorder.launches
+    for kernel in recorder.build():
+        what = f"{kernel.name} {kernel.src.constants}"
+        assert kernel.metadata.shared <= SHARED_BYTES[capability], what
+        assert "tf32" not in kernel.asm["ptx"], what
+        if dtype == "float32" or kernel.name == "_widen":
+            continue
+        (cubin := tmp_path / "cubin").write_bytes(kernel.asm["cubin"])
+        tool = triton.knobs.nvidia.cuobjdump.path
+        assert " STACK:0 " in subprocess.check_output([tool, "-res-usage", cubin], text=True), what
+        loop = re.search(r"scf\.for .*?scf\.yield", kernel.asm["ttgir"], re.S)[0]
+        assert "async_copy_global_to_local" in loop, what
+        assert not re.search(r"convert_layout|local_alloc|tt\.load", loop), what
+        assert "cvt.rn.f32.s32" not in kernel.asm["ptx"], what
+
+
 @pytest.mark.parametrize(
     ("model", "mode", "limits"),
     [
+        ("qwen3-30b-a3b", "plain", {"max_num_seqs": 150}),
+        ("qwen3-30b-a3b", "q4_k", {}),
+        ("qwen2-7b", "q8_0", {"max_num_seqs": 600}),
+        ("gemma3", "plain", {"max_num_seqs": 20}),
         ("llama-3.1-8b", "plain", {"max_num_seqs": 600}),
         ("qwen2-7b", "fp8", {}),
         ("pythia-2.8b", "deterministic", {"max_num_seqs": 3, "max_num_batched_tokens": 100}),
@@ -108,3 +177,15 @@ def test_building_ahead_compiles_and_launches_nothing(start):
     assert launch.num_variants == 0
     compiled, *_ = _resolve.device_caches[90]
     assert any("griddepcontrol" not in kernel.asm["ptx"] for kernel in compiled.values())
+
+
+def test_an_interrupted_build_leaves_later_launches_alone():
+    def interrupt():
+        raise KeyboardInterrupt
+
+    def work():
+        _async_compile.active_mode.get().submit("kernel", interrupt, None)
+
+    with pytest.raises(KeyboardInterrupt):
+        Launcher(Chip(num_cores=1)).build(work)
+    assert _async_compile.active_mode.get() is None

@@ -12,6 +12,9 @@ from ferrule.conformance.reference import ReferenceModel
 from ferrule.conformance.scenarios import Traffic
 from ferrule.conformance.target import Launch, running_worker
 from ferrule.conformance.tiny_models import GPT_NEOX, QWEN2
+from ferrule_cuda._gpu.decoder import FusedDecoder
+from tests.support.logprobs import rows_of, small_worker
+from tests.support.tiny_models import TINY_MODELS, reference_rows, save_tiny
 
 
 @pytest.mark.parametrize(
@@ -45,3 +48,23 @@ def test_the_fused_decoder(target, launch):
 )
 def test_the_conformance_checks_that_the_interpreter_has_time_for(target, name):
     next(check for check in CHECKS if check.name == name).run(target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TINY_MODELS)
+def test_each_family_is_fused_and_answers_as_transformers_does(target, tmp_path, name):
+    """A window of 5 and a rope switch at 8 keep the interpreter's contexts short."""
+    fields = TINY_MODELS[name][1]
+    short = {"sliding_window": 5, "original_max_position_embeddings": 8}
+    changes = {key: value for key, value in short.items() if key in fields}
+    if name == "phimoe":
+        changes["rope_scaling"] = fields["rope_scaling"] | {"original_max_position_embeddings": 8}
+    folder = save_tiny(tmp_path, name, **changes)
+    sizes = {"max_model_len": 16, "max_num_seqs": 2, "max_num_batched_tokens": 8}
+    with small_worker(folder, target.device, **sizes) as worker:
+        assert isinstance(worker._runner._model.decoder, FusedDecoder)
+        request = Traffic(worker, name).request(7, 3, logprobs=8)
+        completions = complete(new_engine(worker), [request])
+    errors = (rows_of(completions) - reference_rows(folder, completions)).numpy()
+    assert np.isfinite(errors).sum() >= 24
+    assert np.nanmax(np.abs(errors)) < 1e-4

@@ -32,6 +32,7 @@ def gpu(monkeypatch):
 @pytest.fixture
 def intel_triton(monkeypatch):
     monkeypatch.setitem(triton.backends.backends, "intel", None)
+    monkeypatch.setattr(choice, "missing_headers", lambda: None)
 
 
 def create(**backend_options):

@@ -42,17 +42,17 @@ class TritonBackend(Backend):
             self.features |= {"fp8_cache"}
 
     def lower(self, module: nn.Module, setup: Setup) -> nn.Module:
-        if not is_known(module):
-            if isinstance(module, Decoder):
-                logger.info("The model has layers with no fused kernel, so they run in PyTorch")
+        if isinstance(module, Decoder) and is_known(module):
+            return FusedDecoder(module, setup, self.launch)
+        if isinstance(module, Decoder):
             if setup.options.deterministic:
                 raise ValueError(
                     "deterministic=True needs the fused decoder, and this model has layers that it "
                     "does not know; pass deterministic=False, or use another device"
                 )
+            logger.info("The model has layers with no fused kernel, so they run in PyTorch")
+        if not is_known(module):
             return module
-        if isinstance(module, Decoder):
-            return FusedDecoder(module, setup, self.launch)
         if isinstance(module, Experts):
             return GroupedExperts(module, setup, self.launch)
         if isinstance(module, Linear) and module.weight.format in CODINGS:

@@ -49,8 +49,8 @@ class Planes(NamedTuple):
     """[num_spans, height, num_words] The low bits of each value."""
     high: Tensor | None
     scales: Tensor
-    """[num_spans, num_words, height] Eight float16. Or, with factors: eight bytes of scales and
-    eight of mins, or 16 of scales plus 128, and then the two factors as float16."""
+    """[num_spans, num_pairs, height, 2] Eight float16. Or, with factors: eight bytes of scales
+    and eight of mins, or 16 of scales plus 128, and then the two factors as float16."""
 
     @property
     def is_ragged(self) -> bool:
@@ -70,16 +70,17 @@ def repack(weight: Weight) -> Planes:
     if coding.high_bits:
         word = torch.uint8 if coding.high_bits == 1 else torch.int32
         high = data.new_zeros((num_spans, height, coding.group), dtype=word)
-    scales = low.new_zeros((num_spans, 4 + coding.has_factors, height))
+    scales = low.new_zeros((num_spans, 2 + coding.has_factors, height, 2))
 
     span_bytes, at_once = SPAN // block.num_values * block.num_bytes, cdiv(_WEIGHTS_AT_ONCE, width)
     for start in range(0, 0 if data.is_meta else num_rows, at_once):
         rows = F.pad(data[start : start + at_once], (0, -row_bytes % span_bytes))
         parts = _repack_blocks(rows.view(-1, block.num_bytes), weight.format)
-        for plane, part in zip((low, high, scales.mT), parts, strict=True):
+        for plane, part in zip((low, high, scales.transpose(1, 2)), parts, strict=True):
             if plane is not None and part is not None:
                 words = part.contiguous().view(len(rows), num_spans, -1).view(plane.dtype)
-                plane[:, start : start + len(rows)] = words.transpose(0, 1)
+                target = plane[:, start : start + len(rows)].transpose(0, 1)
+                target.copy_(words.view(target.shape))
     return Planes(weight.format, num_rows, width, low, high, scales)
 
 
@@ -90,7 +91,7 @@ def _repack_blocks(blocks: Tensor, format: str) -> list[Tensor | None]:
         scales = blocks[:, :2]
     elif format == "q6_k":
         values = _split(blocks[:, :128], 4, run=64) | _split(blocks[:, 128:192], 2, run=32) << 4
-        scales = F.pad(torch.cat((blocks[:, 192:208] ^ 128, blocks[:, 208:]), dim=1), (0, 2))
+        scales = F.pad(torch.cat((blocks[:, 192:208] ^ 128, blocks[:, 208:]), dim=1), (0, 6))
     else:
         values = _split(blocks[:, -128:], 4, run=32)
         if format == "q5_k":
@@ -98,7 +99,9 @@ def _repack_blocks(blocks: Tensor, format: str) -> list[Tensor | None]:
         # Four scales and four mins have a byte each, whose spare bits complete the other eight.
         first, last = blocks[:, 4:12], _split(blocks[:, 12:16], 4, run=4)
         halves = [each.view(-1, 2, 4) for each in (first & 63, last | first >> 6 << 4)]
-        scales = torch.cat((torch.cat(halves, dim=2).flatten(1), blocks[:, :4]), dim=1)
+        scales = torch.cat(
+            (torch.cat(halves, dim=2).flatten(1), F.pad(blocks[:, :4], (0, 4))), dim=1
+        )
     group, low_bits, high_bits, *_ = CODINGS[format]
     high = None
     if high_bits:

@@ -127,7 +127,7 @@ def _block_tile(chip: Chip, dtype: torch.dtype, rows: int) -> ProductTile:
     if dtype.itemsize > 2:
         return ProductTile(16, 16, SPAN, num_stages=1)
     if not chip.is_hopper:
-        return ProductTile(min(rows, 32), 64, SPAN, num_stages=2)
+        return ProductTile(min(rows, 32), 64, SPAN, num_stages=3 if rows == 16 else 2)
     if rows <= 32:
         return ProductTile(rows, 64, SPAN, num_stages=3)
     return ProductTile(min(rows, 128), 128, SPAN, 3 if rows == 64 else 2, num_warps=8)

@@ -31,6 +31,7 @@ class PinnedTransfers(Transfers):
     def __init__(self, setup: Setup, overlap: int) -> None:
         super().__init__(setup)
         self._gpu = torch.get_device_module(setup.device)
+        overlap = max(overlap, setup.options.placement.num_stages - 1)
         depth = overlap + 2  # the steps in flight, and the one whose results are being read
         self._uploads = itertools.cycle([_Pinned() for _ in range(depth)])
         self._downloads = itertools.cycle([(_Pinned(), self._gpu.Event()) for _ in range(depth)])

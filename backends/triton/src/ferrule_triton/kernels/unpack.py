@@ -44,7 +44,7 @@ def load_group(
     # A field starts at bit 11 or above, which leaves bits to round in. Neighbours share a shift.
     SHARERS: tl.constexpr = 1 + (12 - LOW_BITS - HIGH_BITS) // LOW_BITS
     PLACE: tl.constexpr = 11 + INDEX % FIELDS % SHARERS * LOW_BITS
-    scales += span * (5 if HAS_FACTORS else 4) * height + rows
+    scales += (span * (3 if HAS_FACTORS else 2) * height + rows[:, None]) * 2 + tl.arange(0, 2)
     rows, columns = (span * height + rows[:, None]).to(tl.int64), tl.arange(0, GROUP)[None, :]
 
     words = tl.load(low + rows * (8 * LOW_BITS) + INDEX // FIELDS * GROUP + columns)
@@ -96,7 +96,8 @@ def _power(PLACE: tl.constexpr):
 
 @triton.jit
 def _word(scales, INDEX: tl.constexpr, height):
-    return tl.load(scales + INDEX * height)[:, None]
+    """Words go in pairs: a tile with fewer words than threads is copied by only a few of them."""
+    return tl.load(scales + INDEX // 2 * 2 * height).split()[INDEX % 2][:, None]
 
 
 @triton.jit
