@@ -10,6 +10,8 @@ import pytest
 import torch
 
 from ferrule import LLM, SamplingParams
+from ferrule.models.config import ModelConfig
+from ferrule.models.zoo import find_family
 from ferrule.weights.checkpoint import open_checkpoint
 from ferrule.weights.source import ModelSource
 from tests.gguf.files import (
@@ -27,6 +29,7 @@ from tests.support.hub import SMOL, model_folder
 from tests.support.logprobs import greedy_completions, random_prompts, rows_of, small_worker
 from tests.support.tiny_models import reference_rows, save_tiny
 
+SMALL = {"device": "cpu", "num_gpu_blocks_override": 16, "use_tqdm_on_load": False}
 LLAMA3 = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -137,13 +140,27 @@ def test_types_that_a_backend_lacks_are_dequantised(tmp_path, caplog, device, ki
     assert caplog.text.count("MiB more") == 1
 
 
+@pytest.mark.parametrize("kind", [Type.Q8_0, Type.Q4_0], ids=lambda kind: kind.name)
+def test_quantising_at_load_equals_a_file_quantised_by_gguf(tmp_path, kind):
+    folder = save_tiny(tmp_path / "model", "llama")
+    metadata, tensors = converted(folder)
+    vocabulary = {name: tensors[name] for name in ("token_embd.weight", "output.weight")}
+    stored = stored_as(tensors, kind) | stored_as(vocabulary, Type.Q8_0)
+    path = write(tmp_path / "a.gguf", metadata, stored)
+
+    def scores(model, **options):
+        llm = LLM(model, skip_tokenizer_init=True, **SMALL, **options)
+        params = SamplingParams(temperature=0, logprobs=0, detokenize=False)
+        (output,) = llm.generate({"prompt_token_ids": [5, 6, 7]}, params, use_tqdm=False)
+        return output.outputs[0].cumulative_logprob
+
+    assert scores(folder, quantization=kind.name.lower()) == scores(path) != scores(folder)
+
+
 @pytest.fixture
 def path(tmp_path):
     metadata, tensors = tiny_llama()
     return write(tmp_path / "a.gguf", metadata | tiny_vocabulary(), stored_as(tensors, Type.Q8_0))
-
-
-SMALL = {"device": "cpu", "num_gpu_blocks_override": 16, "use_tqdm_on_load": False}
 
 
 def test_a_chat_ends_at_a_stop_token_that_only_the_vocabulary_names(path):
@@ -179,6 +196,18 @@ def test_a_tensor_that_does_not_fit(tmp_path, changes, message):
     tensors = {name: each for name, each in (tensors | changes).items() if each is not None}
     with pytest.raises(ValueError, match=message):
         LLM(write(tmp_path / "a.gguf", metadata, tensors), skip_tokenizer_init=True, **SMALL)
+
+
+def test_a_plan_gets_formats_and_no_data(path):
+    checkpoint = open_checkpoint(ModelSource(str(path)), "auto", torch.device("meta"))
+    weight = checkpoint.take_matrix("model.layers.0.self_attn.q_proj.weight", 32, 32)
+    assert (weight.format, weight.data.shape, weight.data.is_meta) == ("q8_0", (32, 34), True)
+
+
+def test_an_override_restores_mistrals_window(path):
+    overrides = {"model_type": "mistral", "sliding_window": 16}
+    family = find_family(ModelConfig.load(ModelSource(str(path)), overrides))
+    assert family.attention[0].cache.window == 16
 
 
 def test_a_load_format_that_is_not_the_models(path):
