@@ -10,6 +10,7 @@ from ferrule.cli import main
 from ferrule.models import llama
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.worker import worker
+from tests.gguf.files import converted, write
 from tests.support.hub import PYTHIA_160M, SMOL, model_folder
 from tests.support.text import sentencepiece_tokenizer
 from tests.support.tiny_models import save_random_model
@@ -137,6 +138,14 @@ def test_quantisation_is_measured_and_not_judged(verify, folder):
     assert status == 0
     assert float(re.search(r"2, same (\S+)", report)[1]) > 0.01
     assert "is not judged" in report
+
+
+def test_gguf_is_compared_with_the_model_that_it_was_made_from(verify, folder, tmp_path):
+    path = write(tmp_path / "model.gguf", *converted(folder))
+    words = [path, "--tokenizer", folder, "--dtype", "float32", "--prompt", "Hi"]
+    assert "name the model that it was made from with --reference" in verify(*words)[1]
+    status, report = verify(*words, "--reference", folder)
+    assert (status, report.splitlines()[-1]) == (0, "They match.")
 
 
 def test_one_model_is_held_at_a_time(verify, folder, monkeypatch):

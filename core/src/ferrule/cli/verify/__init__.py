@@ -56,7 +56,8 @@ def _engine_args(args: argparse.Namespace) -> EngineArgs:
     names = [name for name in (args.verified, options.get("model")) if name is not None]
     if len(names) != 1:
         raise ValueError("name one model: `ferrule verify MODEL`")
-    given = EngineArgs(**options | {"model": names[0], "max_logprobs": -1})
+    options |= {"model": names[0], "max_logprobs": -1}
+    given = EngineArgs(**options)
     if given.load_format == "dummy" or given.skip_tokenizer_init:
         flag = "--skip-tokenizer-init" if given.skip_tokenizer_init else "--load-format dummy"
         raise ValueError(f"verify needs the model's weights and tokenizer; leave out {flag}")

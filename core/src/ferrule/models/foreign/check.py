@@ -85,9 +85,9 @@ def _error(logits: Tensor, expected: Tensor) -> float:
 def _paged_logits(model: PreTrained, survey: Survey, setup: Setup, texts: list[Tensor]) -> Tensor:
     """Two steps of chunks side by side, then one of decodes, through the portable attention."""
     attention = Attention(replace(setup, dtype=torch.float32, block_size=_BLOCK_SIZE))
-    tables = 1 + np.arange(len(texts) * -(-len(texts[0]) // _BLOCK_SIZE), dtype=np.int32)
-    tables = tables.reshape(-1, len(texts)).T
-    caches = [attention.allocate(spec.cache, 1 + tables.size) for spec in survey.attention]
+    num_blocks = len(texts) * -(-len(texts[0]) // _BLOCK_SIZE)
+    tables = 1 + np.arange(num_blocks).reshape(-1, len(texts)).T  # the sequences' blocks alternate
+    caches = [attention.allocate(spec.cache, 1 + num_blocks) for spec in survey.attention]
     same = nn.Identity()
     layers = [
         PagedLayer(spec, SelfAttention(spec, same, same, cos_sin=None, index=index, group=0))

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
+from huggingface_hub.utils import WeakFileLock
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import dynamic_module_utils
@@ -126,7 +126,7 @@ def fill(parameter: nn.Parameter, data: Tensor) -> None:
     torch.utils.swap_tensors(parameter, nn.Parameter(data, requires_grad=False))
 
 
-def _without_data(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+def _without_data(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
 
 
