@@ -33,8 +33,6 @@ def load_image_reader(args: EngineArgs, tokenizer: Tokenizer, max_model_len: int
 def processors_chat_template(args: EngineArgs) -> str | None:
     """Older processors kept theirs apart from the tokenizer's, which may know nothing of images."""
     source = tokenizer_source(args)
-    if source.file("chat_template.jinja"):  # the tokenizer has read it
-        return None
     for filename in ("chat_template.json", "processor_config.json"):
         if isinstance(template := (source.json(filename) or {}).get("chat_template"), str):
             return template
