@@ -1,0 +1,160 @@
+// What attention checks, and how it divides its work. No division changes any result.
+#include "op_parts.h"
+
+namespace ferrule {
+namespace {
+
+struct AttentionOp : Op {
+  static constexpr Index kTasksPerThread = 4;   // with fewer, threads take single spans
+  static constexpr Index kSpanBytes = 1 << 20;  // for each thread, of those spans' states
+
+  AttentionLayer layer;
+  Index source, target;
+
+  AttentionOp(AttentionLayer layer, Index source, Index target)
+      : layer(std::move(layer)), source(source), target(target) {}
+
+  Index rotary_dim() const { return layer.cos_sin.data ? layer.cos_sin.width : 0; }
+  Index state_size(Index num_rows) const {
+    return num_rows * (16 + 2 * round_up(layer.head_dim, 16));
+  }
+  Index state_bytes(Index num_rows) const { return state_size(num_rows) * sizeof(float); }
+  Index scratch_bytes() const override { return std::max(state_bytes(kMaxQueryRows), kSpanBytes); }
+
+  void check(const Frame& frame) const override {
+    require(frame.step.layout, "attention needs a layout");
+    const Layout& layout = *frame.step.layout;
+    Index num_tokens = layout.positions.size(), q_size = layer.num_heads * layer.head_dim;
+    require_shape("qkv", frame[source], num_tokens,
+                  q_size + 2 * layer.num_kv_heads * layer.head_dim);
+    require_shape("attention's output", frame[target], num_tokens, q_size);
+    require(layer.index < layout.caches.size(), "there is no cache for layer ", layer.index);
+    require(layer.group < layout.slots.num_rows, "there are no slots for group ", layer.group);
+    require(!rotary_dim() || layout.max_position < layer.cos_sin.num_rows, "position ",
+            layout.max_position, " is past the rotary table of ", layer.cos_sin.num_rows);
+
+    const Cache& cache = layout.caches[layer.index];
+    require_size("a cache's number of heads", cache.num_kv_heads, layer.num_kv_heads);
+    require_size("a cache's head size", cache.head_dim, layer.head_dim);
+    Index max_block = std::max(layout.max_block, layout.max_slot / cache.block_size);
+    require(max_block < cache.num_blocks, "block ", max_block, " is past the cache's ",
+            cache.num_blocks, " blocks");
+    require(layout.max_seq_len <= layout.block_tables.width * cache.block_size, "a context of ",
+            layout.max_seq_len, " tokens is past its table of ", layout.block_tables.width,
+            " blocks");
+  }
+
+  void run(const Frame& frame) const override {
+    Machine& machine = frame.machine;
+    const Layout& layout = *frame.step.layout;
+    const Cache& cache = layout.caches[layer.index];
+    View<float> output = frame[target];
+    Attention attention = {layer.num_heads, layer.num_kv_heads, layer.head_dim, rotary_dim(),
+                           layer.window,    layer.scale,        layer.soft_cap, layer.cos_sin.data,
+                           cache.format,    cache.block_size,   cache.data,     frame[source].data,
+                           output.data};
+
+    Index num_tokens = layout.query_starts[layout.seq_lens.size()];
+    const int32_t* slots = layout.slots.row(layer.group);
+    each_row(frame, num_tokens, [&](Index token) {
+      machine.kernels.rotate_and_store(attention, token, layout.positions[token], slots[token]);
+    });
+
+    if (!attend_by_span(machine, attention, layout, num_tokens)) {
+      std::vector<Queries> tasks = divide(layout, rows_per_task(machine, num_tokens, 1));
+      Scratch scratch = machine.scratch(state_bytes(kMaxQueryRows));
+      machine.team.run(tasks.size(), [&](Index task, Index thread) {
+        float* state = scratch.of<float>(thread);
+        machine.kernels.attend(attention, tasks[task], 0, stop_span(tasks[task]), state);
+        machine.kernels.conclude(attention, tasks[task], state, 1, 0);
+      });
+    }
+    std::fill(output.row(num_tokens), output.row(output.num_rows), 0.f);
+  }
+
+  // A few queries with long contexts keep all threads busy only if those divide the contexts.
+  // Returns whether this step is such a one.
+  bool attend_by_span(Machine& machine, const Attention& attention, const Layout& layout,
+                      Index num_tokens) const {
+    Index num_threads = machine.team.size(), enough = kTasksPerThread * num_threads;
+    Index longest = layer.window ? std::min(layer.window, layout.max_seq_len) : layout.max_seq_len;
+    if (num_threads == 1 || longest <= kSpanTokens) return false;
+    if (num_tokens * layer.num_heads >= enough * kMaxQueryRows) return false;
+    std::vector<Queries> tasks =
+        divide(layout, rows_per_task(machine, num_tokens, longest / kSpanTokens));
+    if (Index(tasks.size()) >= enough) return false;
+
+    std::vector<Index> starts = {0};  // of each task's spans, among those of all tasks
+    Index num_rows = 0;
+    for (const Queries& task : tasks) {
+      starts.push_back(starts.back() + stop_span(task) - first_span(task));
+      num_rows = std::max(num_rows, task.num_rows);
+    }
+    Index thread_bytes = ceil_div(starts.back() * state_bytes(num_rows), num_threads);
+    if (thread_bytes > kSpanBytes) return false;
+
+    float* states = machine.scratch(thread_bytes).of<float>(0);
+    Index size = state_size(num_rows);
+    machine.team.run(starts.back(), [&](Index i, Index) {
+      Index task = std::upper_bound(starts.begin(), starts.end(), i) - starts.begin() - 1;
+      Index span = first_span(tasks[task]) + i - starts[task];
+      machine.kernels.attend(attention, tasks[task], span, span + 1, states + i * size);
+    });
+    machine.team.run(tasks.size(), [&](Index task, Index) {
+      machine.kernels.conclude(attention, tasks[task], states + starts[task] * size,
+                               starts[task + 1] - starts[task], size);
+    });
+    return true;
+  }
+
+  Index position_of(const Queries& q, Index row) const {
+    return q.first_position + (q.first_row + row) / (layer.num_heads / layer.num_kv_heads);
+  }
+  Index first_span(const Queries& q) const {
+    return layer.window ? std::max<Index>(position_of(q, 0) + 1 - layer.window, 0) / kSpanTokens
+                        : 0;
+  }
+  Index stop_span(const Queries& q) const {
+    return position_of(q, q.num_rows - 1) / kSpanTokens + 1;
+  }
+
+  // The queries of a head group share their loads, unless that would leave threads idle.
+  Index rows_per_task(const Machine& machine, Index num_tokens, Index num_spans) const {
+    Index share = num_tokens * layer.num_heads * num_spans / machine.team.size();
+    return std::clamp<Index>(share, 1, kMaxQueryRows);
+  }
+
+  std::vector<Queries> divide(const Layout& layout, Index most) const {
+    Index num_seqs = layout.seq_lens.size();
+    std::vector<Queries> tasks;
+    for (Index s = 0; s < num_seqs; ++s) {
+      const int32_t* blocks = layout.block_tables.row(layer.group * num_seqs + s);
+      Index first_token = layout.query_starts[s],
+            query_len = layout.query_starts[s + 1] - first_token;
+      Index num_rows = query_len * (layer.num_heads / layer.num_kv_heads);
+      for (Index head = 0; head < layer.num_kv_heads; ++head) {
+        for (Index row = 0; row < num_rows; row += most) {
+          tasks.push_back({blocks, first_token, layout.seq_lens[s] - query_len, head, row,
+                           std::min(most, num_rows - row)});
+        }
+      }
+    }
+    return tasks;
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Op> attention_op(AttentionLayer layer, Index source, Index target) {
+  require(
+      layer.num_heads > 0 && layer.num_kv_heads > 0 && layer.num_heads % layer.num_kv_heads == 0,
+      layer.num_heads, " query heads cannot share ", layer.num_kv_heads, " KV heads");
+  require(layer.head_dim > 0 && layer.window >= 0 && layer.index >= 0 && layer.group >= 0,
+          "head_dim must be positive, and window, index and group not negative");
+  Index rotary_dim = layer.cos_sin.data ? layer.cos_sin.width : 0;
+  require(rotary_dim % 2 == 0 && rotary_dim <= layer.head_dim, "a rotary size of ", rotary_dim,
+          " must be even and at most ", layer.head_dim);
+  return std::make_unique<AttentionOp>(std::move(layer), source, target);
+}
+
+}  // namespace ferrule
