@@ -62,6 +62,35 @@ def rocm(session: nox.Session) -> None:
 
 
 @nox.session
+def arm(session: nox.Session) -> None:
+    """The CPU backend's Arm kernels, cross-compiled and run under qemu-user."""
+    for program in ("aarch64-linux-gnu-g++", "qemu-aarch64"):
+        if not shutil.which(program):
+            session.error(f"{program} is missing: install g++-aarch64-linux-gnu and qemu-user")
+    tool(session, "pytest", "tests/cpu/test_arm.py", *session.posargs)
+
+
+@nox.session(venv_backend="venv", reuse_venv=True)
+def sanitizers(session: nox.Session) -> None:
+    """The CPU backend's tests under AddressSanitizer and UBSan, with GCC."""
+    from sysconfig import get_path
+
+    # The checked build gets an environment of its own. It sees this one's packages as plain
+    # folders, because an editable install's import hook would lead back to the ordinary build.
+    packages = get_path("purelib", "venv", {"base": session.virtualenv.location})
+    Path(packages, "outer.pth").write_text(f"{Path('core/src').resolve()}\n{get_path('purelib')}\n")
+    settings = ["-Ccmake.define.FERRULE_SANITIZE=ON", "-Cinstall.strip=false"]
+    session.install("--no-deps", "--ignore-installed", *settings, "./backends/cpu")
+    libraries = [
+        str(session.run("g++", f"-print-file-name={name}", external=True, silent=True)).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    env = {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
+    arguments = ["--capture=sys", "-m", "not slow", "tests/cpu", *session.posargs]
+    session.run("python", "-m", "pytest", *arguments, env=env)
+
+
+@nox.session
 def soak(session: nox.Session) -> None:
     """10,000 mixed requests, with disconnects and bad input, against one server."""
     tool(session, "pytest", "-v", "tests/soak", *session.posargs)

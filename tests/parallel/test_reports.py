@@ -7,7 +7,10 @@ from gguf import TokenType
 
 from ferrule import LLM, SamplingParams, TokensPrompt
 from tests.gguf import files
+from tests.support.server import serve
 from tests.support.text import SMOL
+from tests.support.tiny_models import save_tiny
+from tests.vision.tiny import ask, picture, save_phi3v
 
 VOCAB_SIZE, STOP_ID = 67, 66
 
@@ -68,3 +71,27 @@ def test_the_last_ids_of_a_gguf_have_their_logits_and_stop_the_text(tmp_path, ti
     assert np.abs(rows(2) - rows(1)).max() < 1e-3
     (output,) = answer(path, prompts, SamplingParams(seed=0), tensor_parallel_size=2)
     assert (output.outputs[0].finish_reason, output.outputs[0].token_ids) == ("stop", [STOP_ID])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["phi3", "phimoe", "phi3_v"])
+def test_phi_models_serve_on_eight_ranks(tmp_path, name):
+    """vllm#8553"""
+    folder, sizes = tmp_path / "Phi-3.5", {"max_position_embeddings": 4096}
+    if name == "phi3_v":
+        save_phi3v(folder, **sizes)
+        route, body = "/v1/chat/completions", {"messages": ask("What?", picture(90, 60))}
+    else:
+        save_tiny(folder, name, num_attention_heads=8, hidden_size=256, **sizes)
+        route, body = "/v1/completions", {"prompt": list(range(3, 47))}
+    flags = ["--max-model-len", 4096, "--trust-remote-code", "--dtype", "float32"]
+    flags += ["--skip-tokenizer-init"] * (name != "phi3_v")
+
+    def token_ids(size):
+        with serve(folder, "--tensor-parallel-size", size, *flags) as server:
+            extra = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}
+            reply = server.post(route, body | extra | {"return_token_ids": True})
+        assert reply.status == 200, reply.text
+        return reply.json()["choices"][0]["token_ids"]
+
+    assert token_ids(8) == token_ids(1)

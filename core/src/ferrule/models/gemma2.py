@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from ferrule.backend import Block, BlockSpec, Decoder, Norm, NormSpec
@@ -58,8 +59,8 @@ class Gemma2(Llama):
 
     def build(self, load: Loader) -> Decoder:
         # Gemma rounds the scale to the model's dtype: in bfloat16, the root of 3584 is 59.75.
-        root = torch.tensor(self.spec.hidden_size**0.5, dtype=load.setup.dtype, device="cpu")
-        self.embedding_scale = root.item()
+        root = torch.from_numpy(np.sqrt([self.spec.hidden_size]))
+        self.embedding_scale = root.to(load.setup.dtype).item()
         return super().build(load)
 
     def build_block(self, load: Loader, name: str, index: int) -> Block:

@@ -57,6 +57,8 @@ def size_cache(
         return num_blocks, buckets
     limits = runner.setup.limits
     enough = max(limits.max_num_seqs, _MIN_CACHED_CONTEXTS) * limits.max_seq_blocks
+    if config.max_cache_tokens:
+        enough = min(enough, -(-config.max_cache_tokens // runner.setup.block_size))
     return min(num_blocks, enough, _most_blocks(runner)), buckets
 
 
