@@ -50,8 +50,6 @@ class Family(ABC):
     """For the fields that a config leaves out. `self.config` has them filled in."""
     leftovers = r".*\.rotary_emb\.inv_freq"
     """Matches the buffers that old checkpoints hold beside the weights."""
-    can_be_split = True
-    """Whether `build` makes all of the model with the `Loader`, which shards what it makes."""
     can_be_captured = True
     """Whether a step never waits for a value on the device. If not, it runs eagerly."""
 

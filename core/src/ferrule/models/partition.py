@@ -60,11 +60,6 @@ def scaled(run: range, unit: int) -> range:
 
 def _check(family: Family, placement: Placement) -> None:
     name = family.config.name
-    if placement.world_size > 1 and not family.can_be_split:
-        raise ValueError(
-            f"{name!r} runs through transformers' own code, which Ferrule cannot split; set "
-            "tensor_parallel_size and pipeline_parallel_size to 1, and use data_parallel_size"
-        )
     for argument, size, limit, parts in (
         (
             "tensor",
