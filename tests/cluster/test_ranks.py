@@ -55,8 +55,9 @@ def test_a_worker_starts_as_many_steps_ahead_as_its_backend_asks(simulation, ove
     assert (simulation.folder / "ahead-0").read_text() == ["00000000", "", "22222210"][overlap]
 
 
-def test_ctrl_c_at_any_moment_leaves_the_ranks_in_step(simulation):
-    with LLM(**simulation.args(tensor_parallel_size=2)) as llm:
+@pytest.mark.parametrize("size", ["tensor_parallel_size", "data_parallel_size"])
+def test_ctrl_c_at_any_moment_leaves_the_processes_in_step(simulation, size):
+    with LLM(**simulation.args(**{size: 2})) as llm:
 
         def interrupted(delay):
             threading.Timer(delay, os.kill, [os.getpid(), signal.SIGINT]).start()
