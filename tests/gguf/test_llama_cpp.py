@@ -121,20 +121,13 @@ def test_a_vocabulary_gives_the_ids_recorded_from_its_original(name):
     assert [tokenizer.encode(text, add_special_tokens=False) for text in texts] == expected
 
 
-@pytest.mark.devices("cpu")
-@pytest.mark.parametrize(
-    ("model", "kind"),
-    [
-        *(("smol", kind) for kind in ("Q8_0", "Q4_0", "Q4_K_M")),
-        *(("wide", kind) for kind in ("Q4_K_M", "Q5_K_M")),
-    ],
-)
-def test_perplexity_is_within_a_percent(made, device, record_property, model, kind):
-    path = made(model, kind)
+def their_perplexity(path):
     flags = ["-m", path, "-f", TEXT, "-c", CONTEXT, "--chunks", NUM_CHUNKS, "--no-warmup"]
     printed = run(BUILD / "bin/llama-perplexity", *flags)
-    theirs = float(re.search(r"Final estimate: PPL = ([\d.]+)", printed)[1])
+    return float(re.search(r"Final estimate: PPL = ([\d.]+)", printed)[1])
 
+
+def our_perplexity(path, device):
     llm = LLM(path, device=device, max_model_len=2 * CONTEXT, kv_cache_memory_bytes=2**28)
     token_ids = llm.get_tokenizer().encode(TEXT.read_text())[: NUM_CHUNKS * CONTEXT]
     chunks = np.reshape(token_ids, (NUM_CHUNKS, CONTEXT)).tolist()
@@ -145,6 +138,29 @@ def test_perplexity_is_within_a_percent(made, device, record_property, model, ki
         for output in outputs
         for index in range(CONTEXT // 2 + 1, CONTEXT)
     ]
-    ours = math.exp(-np.mean(scores))
-    record_property("measured", f"{model} {kind} on {device}: {ours:.4f}, llama.cpp {theirs:.4f}")
+    return math.exp(-np.mean(scores))
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q4_K_M"])
+def test_perplexity_is_within_a_percent(made, device, record_property, kind):
+    ours, theirs = our_perplexity(made("smol", kind), device), their_perplexity(made("smol", kind))
+    record_property("measured", f"{kind} on {device}: {ours:.4f}, llama.cpp {theirs:.4f}")
     assert ours == pytest.approx(theirs, rel=0.01)
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize("kind", ["Q4_K_M", "Q5_K_M"])
+def test_k_quants_have_the_perplexity_of_their_weights(made, device, record_property, kind):
+    """llama.cpp rounds their inputs with one scale for 256 values, which costs this model about
+    1.5%. So the file bounds the perplexity from above, and its weights in F16 from both sides.
+    """
+    path = made("wide", kind)
+    expanded = path.with_suffix(".F16.gguf")
+    run(BUILD / "bin/llama-quantize", "--allow-requantize", path, expanded, "F16")
+    ours, exact = our_perplexity(path, device), their_perplexity(expanded)
+    theirs = their_perplexity(path)
+    figures = f"{ours:.4f}, llama.cpp {theirs:.4f}, and {exact:.4f} in F16"
+    record_property("measured", f"widened {kind} on {device}: {figures}")
+    assert ours == pytest.approx(exact, rel=0.01)
+    assert ours < 1.01 * theirs
