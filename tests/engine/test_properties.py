@@ -9,8 +9,11 @@ import pytest
 
 from ferrule.backend import Buckets
 from ferrule.engine.engine import Engine
-from ferrule.engine.request import Request
-from ferrule.worker.protocol import Image
+from ferrule.engine.request import Request, Stats
+from ferrule.engine.speculation.ngram import NgramLookup
+from ferrule.engine.speculation.speculator import Speculation
+from ferrule.worker.protocol import Image, SamplerSettings
+from tests.speculation.guessing import Oracle, make_drafts_free
 from tests.support.simulator import VOCAB_SIZE, Simulator, expected_tokens, make_info, state
 
 
@@ -37,6 +40,13 @@ def random_info(rng):
     return replace(info, buckets=Buckets(shapes))
 
 
+def with_room_for_drafts(rng, info):
+    budget = max(info.limits.max_num_tokens, rng.choice([4, 16]))
+    limits = replace(info.limits, max_num_tokens=budget, max_num_seqs=budget)
+    shapes = [*info.buckets.shapes, limits.shape(rng.choice([3, 12]))]
+    return replace(info, limits=limits, buckets=Buckets(shapes, eager=info.buckets.eager))
+
+
 def random_request(rng, request_id, stems):
     def tokens(most):
         return [rng.randrange(VOCAB_SIZE) for _ in range(rng.randint(1, most))]
@@ -52,6 +62,7 @@ def random_request(rng, request_id, stems):
         request_id=request_id,
         prompt_ids=np.array(prompt_ids, np.int32),
         images=sometimes(images, ()),
+        settings=SamplerSettings(presence_penalty=float(request_id == "5")),
         n=rng.choice([1, 1, 2, 7]),
         seed=rng.randrange(3),
         max_tokens=rng.choice([1, 3, 12, None]),
@@ -67,6 +78,21 @@ def random_request(rng, request_id, stems):
     )
 
 
+def random_speculation(rng, info):
+    def answer(sequence):
+        job = sequence.job
+        return expected_tokens(job.request, sequence.index, job.max_len, info.rope_switch)
+
+    def garble(guesses):
+        guesses = [t if rng.random() < accuracy else rng.randrange(VOCAB_SIZE) for t in guesses]
+        return guesses[: rng.choice([None, None, None, 0, 2])]
+
+    accuracy = rng.choice([0.3, 0.8, 1])
+    oracle = Oracle(answer, garble, is_cheap=rng.random() < 0.5)
+    proposer = NgramLookup(info, 1, 3) if rng.random() < 0.1 else oracle
+    return Speculation(proposer, rng.choice([1, 3, 9]))
+
+
 class BlockAudit:
     """Holds the pools' books against the tables, and each write against the block's history."""
 
@@ -75,7 +101,26 @@ class BlockAudit:
         self.pool = self.scheduler.blocks.pool
         self.num_filled = np.zeros(len(self.pool.ref_counts), int)
         self.pool.allocate = self._blanking(self.pool.allocate, self.num_filled)
+        self._settle_draft, self.scheduler.settle_draft = self.scheduler.settle_draft, self.rewind
+        self._requeue, self.scheduler._requeue = self.scheduler._requeue, self.check_preemption
         simulator.before_step = self.check_writes
+
+    def rewind(self, row, num_kept):
+        """The slots of rejected tokens are blank again."""
+        self._settle_draft(row, num_kept)
+        blocks, size = self.scheduler.blocks, self.info.block_size
+        first, offset = divmod(self.scheduler.rows.num_computed[row], size)
+        for block in blocks.tables[:, row, first : blocks.num_blocks[row]].T:
+            self.num_filled[block], offset = offset, 0
+
+    def check_preemption(self, sequence):
+        """None happens while a draft holds a block."""
+        rows = self.scheduler.rows
+        if rows.num_tokens[sequence.row] < rows.max_len[sequence.row]:
+            needed = -(-rows.num_tokens // self.info.block_size)
+            needed = np.maximum(needed, -(-rows.num_computed // self.info.block_size))
+            assert (self.scheduler.blocks.num_blocks <= needed).all()
+        self._requeue(sequence)
 
     @staticmethod
     def _blanking(allocate, filled):
@@ -101,14 +146,18 @@ class BlockAudit:
         counts = np.bincount(np.concatenate(held, axis=None), minlength=len(self.num_filled))[1:]
         assert (self.pool.ref_counts == [0, *counts]).all()
         assert self.pool.num_free == np.count_nonzero(counts == 0)
+        assert (self.num_filled[list(self.pool._hashes)] == self.info.block_size).all()
 
 
-def run_scenario(seed):
+def run_scenario(seed, *, speculates=False):
     rng = random.Random(seed)
-    simulator = Simulator(random_info(rng))
+    info = random_info(rng)
+    simulator = Simulator(with_room_for_drafts(rng, info) if speculates else info)
     engine = Engine(
         simulator, prefix_caching=rng.random() < 0.7, chunked_prefill=rng.random() < 0.9
     )
+    if speculates:
+        engine.speculate(random_speculation(rng, engine.info))
     audit, switch = BlockAudit(engine, simulator), engine.info.rope_switch
     stems = [[rng.randrange(VOCAB_SIZE) for _ in range(rng.randint(10, 24))] for _ in range(2)]
     arrivals = [random_request(rng, str(index), stems) for index in range(12)]
@@ -132,8 +181,11 @@ def run_scenario(seed):
             request, max_len = admitted[update.request_id]
             assert key not in ended
             if update.logprobs is not None:
-                digests = state(request, [*request.prompt_ids, *outputs[key]], switch)
-                assert [entry.logprob for entry in update.logprobs] == digests[-1:]
+                digests = state(request, [*request.prompt_ids, *outputs[key]], switch)[-1:]
+                for stop in range(1, len(update.token_ids)):
+                    seen = [*request.prompt_ids, *outputs[key], *update.token_ids[:stop]]
+                    digests.append(state(request, seen, switch)[-1])
+                assert [entry.logprob for entry in update.logprobs] == digests
             if update.prompt_logprobs is not None:
                 assert scores.setdefault(key, update.prompt_logprobs) is update.prompt_logprobs
             outputs[key] += update.token_ids
@@ -169,3 +221,13 @@ def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(first):
     runs = [run_scenario(seed) for seed in range(first, first + (3000 if first else 300))]
     assert sum(stats.num_preemptions for stats in runs) > 200
     assert sum(stats.num_cached_tokens for stats in runs) > 1000
+
+
+@pytest.mark.parametrize("first", [0, pytest.param(1000, marks=pytest.mark.slow)])
+def test_drafts_change_none_of_that(first, monkeypatch):
+    make_drafts_free(monkeypatch)
+    seeds = range(first, first + (3000 if first else 120))
+    total = Stats.total([run_scenario(seed, speculates=True) for seed in seeds])
+    print(total)
+    assert total.num_preemptions > 50
+    assert 1000 < total.num_accepted_tokens < total.num_draft_tokens - 1000

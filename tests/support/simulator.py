@@ -94,7 +94,7 @@ class Simulator:
         self.steps = []
         self.before_step = lambda step: None
         self._cache = np.full((info.num_groups * info.num_blocks + 1) * info.block_size, -1)
-        self._seeds, self._allowed, self._last = {}, {}, {}
+        self._seeds, self._allowed, self._last, self._settings = {}, {}, {}, {}
 
     def num_late_compilations(self):
         return 0
@@ -108,6 +108,7 @@ class Simulator:
         self._check_shape(step)
         for admission in step.admissions:
             self._seeds[admission.row] = admission.seed
+            self._settings[admission.row] = admission.settings
             self._allowed[admission.row] = set(range(VOCAB_SIZE))
             self._last.pop(admission.row, None)
         for row, listed_ids, listed_values, others in step.biases:
@@ -119,6 +120,9 @@ class Simulator:
         for row, digest in zip(step.draw_rows.tolist(), states.tolist(), strict=False):
             token_ids.append(_draw(digest, self._seeds[row], self._allowed[row]))
             self._last[row] = max(token_ids[-1], 0)
+        for row in np.flatnonzero(np.bincount(step.draw_rows) > 1).tolist():
+            assert not self._settings[row].has_penalties
+            del self._last[row]  # a device writes these draws in any order
         token_ids = np.array([*token_ids, *step.targets], np.int32)
         logprobs = states.astype(np.float32)
         arrays = LogprobArrays(logprobs, token_ids, token_ids[:, None], logprobs[:, None])

@@ -112,6 +112,15 @@ def engine_metrics(stats: Stats, num_blocks: int, labels: dict[str, str]) -> lis
         Counter("ferrule:steps", labels, stats.num_steps),
         Counter("ferrule:computed_tokens", labels, stats.num_computed_tokens),
         Counter("ferrule:late_compilations", labels, stats.num_late_compilations),
+        *_speculation_metrics(stats, labels),
+    ]
+
+
+def _speculation_metrics(stats: Stats, labels: dict[str, str]) -> list[Metric]:
+    return [
+        Counter("vllm:spec_decode_num_drafts", labels, stats.num_drafts),
+        Counter("vllm:spec_decode_num_draft_tokens", labels, stats.num_draft_tokens),
+        Counter("vllm:spec_decode_num_accepted_tokens", labels, stats.num_accepted_tokens),
     ]
 
 

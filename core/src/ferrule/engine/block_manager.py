@@ -99,6 +99,14 @@ class BlockManager:
             table[rows, self.num_blocks[rows]] = self.pool.allocate(len(rows))
         self.num_blocks[rows] += 1
 
+    def shrink(self, row: int, num_blocks: int) -> None:
+        """Take back the row's blocks after the first `num_blocks`."""
+        if num_blocks < self.num_blocks[row]:
+            blocks = self.tables[:, row, num_blocks : self.num_blocks[row]]
+            self.release(blocks)
+            blocks[:] = SPARE_BLOCK
+            self.num_blocks[row] = num_blocks
+
     def drop_unseen(self, num_computed_blocks: Ints) -> None:
         """Free what the windows have left behind, given each row's whole computed blocks."""
         stops = np.minimum(num_computed_blocks, self.num_blocks) - self._reaches
@@ -116,10 +124,7 @@ class BlockManager:
         self.pool.withdraw(self.tables[:, row, : self.num_blocks[row]].ravel())
 
     def free(self, row: int) -> None:
-        blocks = self.tables[:, row, : self.num_blocks[row]]
-        self.release(blocks)
-        blocks[:] = SPARE_BLOCK
-        self.num_blocks[row] = 0
+        self.shrink(row, 0)
 
     def hold(self, prefix: Prefix) -> None:
         self.pool.hold(prefix)

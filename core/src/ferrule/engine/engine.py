@@ -9,12 +9,13 @@ from dataclasses import replace
 
 from ferrule.worker.protocol import Executor, StepResult, WorkerInfo
 
-from .draft import Ticket
+from .builder import Ticket
 from .matchers import Matchers
 from .request import Request, Stats, Update
 from .results import confirm
 from .scheduler import Scheduler
 from .sequences import Job
+from .speculation.speculator import Speculation
 
 # How long a step with nothing to run waits for a grammar, before new requests get a turn.
 _GRAMMAR_POLL_SECONDS = 0.002
@@ -38,12 +39,18 @@ class Engine:
         self._stats = Stats()
         self._policy = {"prefix_caching": prefix_caching, "chunked_prefill": chunked_prefill}
         self._matchers = Matchers()
-        self._scheduler = Scheduler(self.info, self._stats, self._matchers, **self._policy)
+        self._speculation: Speculation | None = None
+        self._scheduler = self._new_scheduler()
         self._in_flight: deque[tuple[Ticket, Callable[[], StepResult]]] = deque()
 
     @property
     def has_unfinished(self) -> bool:
         return bool(self._scheduler.jobs)
+
+    def speculate(self, speculation: Speculation | None) -> None:
+        """It drops all requests. The proposer will be closed with the engine."""
+        self._speculation = speculation
+        self.clear()
 
     def check(self, request: Request) -> int:
         return check_fit(request, self.info)
@@ -74,14 +81,18 @@ class Engine:
 
     def clear(self) -> None:
         """Drop all requests and cached blocks, whatever state an interrupt has left them in."""
-        self._scheduler = Scheduler(self.info, self._stats, self._matchers, **self._policy)
+        self._scheduler = self._new_scheduler()
         self._matchers.close()
         self._drain()
+        if self._speculation:
+            self._speculation.proposer.forget()
 
     def reset_prefix_cache(self) -> bool:
         """Forget all cached blocks. Refused, with False, while any request is unfinished."""
         if not self.has_unfinished:
             self._scheduler.blocks.forget()
+            if self._speculation:
+                self._speculation.proposer.forget()
         return not self.has_unfinished
 
     def stats(self) -> Stats:
@@ -99,6 +110,11 @@ class Engine:
         self._matchers.close()
         self._drain()
         self._executor.close()
+        if self._speculation:
+            self._speculation.proposer.close()
+
+    def _new_scheduler(self) -> Scheduler:
+        return Scheduler(self.info, self._stats, self._matchers, self._speculation, **self._policy)
 
     def _step(self) -> list[Update]:
         while len(self._in_flight) <= self.info.overlap and (work := self._scheduler.schedule()):

@@ -1,8 +1,9 @@
 """What goes into the engine and what comes out: token ids, already validated."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass, field
+from itertools import zip_longest
+from typing import Any, Literal, NamedTuple, Self
 
 from ferrule.backend.layout import Ints
 from ferrule.worker.protocol import Image, SamplerSettings
@@ -84,3 +85,22 @@ class Stats:
     num_cached_tokens: int = 0
     num_computed_tokens: int = 0
     num_generated_tokens: int = 0
+    num_drafts: int = 0
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
+
+    def count_draft(self, length: int, num_accepted: int) -> None:
+        self.num_drafts += 1
+        self.num_draft_tokens += length
+        self.num_accepted_tokens += num_accepted
+        self.num_generated_tokens += num_accepted + 1
+
+    @classmethod
+    def total(cls, parts: Sequence[Self]) -> Self:
+        return cls(*map(_total, zip(*map(astuple, parts), strict=True)))
+
+
+def _total(values: tuple[Any, ...]) -> Any:
+    if isinstance(values[0], tuple):
+        return tuple(map(sum, zip_longest(*values, fillvalue=0)))
+    return sum(values)

@@ -4,13 +4,17 @@ import numpy as np
 
 from ferrule.worker.protocol import StepResult
 
-from .draft import Ticket
+from .builder import Ticket
 from .request import FinishReason, Stats, TokenLogprobs, Update
 from .scheduler import Scheduler
+from .sequences import Rows
 
 
 def confirm(scheduler: Scheduler, stats: Stats, ticket: Ticket, result: StepResult) -> list[Update]:
-    updates = _confirm_scores(scheduler, ticket, result)
+    if ticket.draft_lens:
+        updates = _confirm_drafts(scheduler, stats, ticket, result)
+    else:
+        updates = _confirm_scores(scheduler, ticket, result)
     state, num_draws = scheduler.rows, ticket.num_draws
     rows = ticket.rows[:num_draws]
     indices = np.flatnonzero(state.generations[rows] == ticket.generations[:num_draws])
@@ -31,19 +35,62 @@ def confirm(scheduler: Scheduler, stats: Stats, ticket: Ticket, result: StepResu
         is_due[notable].tolist(),
         strict=True,
     ):
-        job = state.sequences[row].job
-        reason: FinishReason | None = None
-        if token_id < 0:
-            reason = "error"
-        elif token_id in job.request.stop_token_ids:
-            reason = "stop"
-        elif state.num_tokens[row] == job.max_len:
-            reason = "length"
+        reason = _finish_reason(state, row, token_id)
         if reason or due:
-            k = job.request.logprobs
+            k = state.sequences[row].job.request.logprobs
             logprobs = [] if k is None or token_id < 0 else [_logprobs(result, index, k)]
             updates.append(_report(scheduler, row, logprobs, reason))
+    if scheduler.speculator:
+        scheduler.speculator.note_result()
     return updates
+
+
+def _confirm_drafts(
+    scheduler: Scheduler, stats: Stats, ticket: Ticket, result: StepResult
+) -> list[Update]:
+    state, speculator, updates, stop = scheduler.rows, scheduler.speculator, [], ticket.num_draws
+    assert speculator
+    for length in ticket.draft_lens:
+        start, stop = stop, stop + length + 1
+        row, draws = int(ticket.rows[start]), result.token_ids[start:stop].tolist()
+        if state.generations[row] != ticket.generations[start]:
+            continue
+        if min(draws) < 0:  # a wrong guess may have spoilt its chunk, so plain steps must decide
+            scheduler.settle_draft(row, 0)
+            speculator.note_failure(row)
+            continue
+        request = state.sequences[row].job.request
+        places = state.token_ids[row, state.num_tokens[row] :]
+        num_accepted = _num_accepted(places[:length].tolist(), draws, request.stop_token_ids)
+        num_kept = num_accepted + 1
+        places[num_accepted] = draws[num_accepted]
+        scheduler.settle_draft(row, num_kept)
+        speculator.note_draft(row, length, num_accepted)
+        stats.count_draft(length, num_accepted)
+
+        reason = _finish_reason(state, row, draws[num_accepted])
+        if reason or state.num_tokens[row] >= state.report_at[row]:
+            k, kept = request.logprobs, range(start, start + num_kept)
+            logprobs = [] if k is None else [_logprobs(result, index, k) for index in kept]
+            updates.append(_report(scheduler, row, logprobs, reason))
+    return updates
+
+
+def _num_accepted(guesses: list[int], draws: list[int], stop_token_ids: frozenset[int]) -> int:
+    """The guesses that were drawn, and that the sample goes on after."""
+    for count, (guess, draw) in enumerate(zip(guesses, draws, strict=False)):
+        if guess != draw or draw in stop_token_ids:
+            return count
+    return len(guesses)
+
+
+def _finish_reason(state: Rows, row: int, token_id: int) -> FinishReason | None:
+    job = state.sequences[row].job
+    if token_id < 0:
+        return "error"
+    if token_id in job.request.stop_token_ids:
+        return "stop"
+    return "length" if state.num_tokens[row] == job.max_len else None
 
 
 def _confirm_scores(scheduler: Scheduler, ticket: Ticket, result: StepResult) -> list[Update]:

@@ -17,10 +17,11 @@ from ferrule.backend.layout import Ints
 from ferrule.worker.protocol import Admission, Step, WorkerInfo
 
 from .block_manager import BlockHashes, BlockManager, Prefix
-from .draft import Draft, Ticket
+from .builder import StepBuilder, Ticket
 from .matchers import Matchers
 from .request import Stats
 from .sequences import Job, Rows, Sequence
+from .speculation.speculator import Speculation, Speculator
 
 _MAX_COMPILING = 256  # so that a long queue holds no compiled grammars
 
@@ -31,6 +32,7 @@ class Scheduler:
         info: WorkerInfo,
         stats: Stats,
         matchers: Matchers,
+        speculation: Speculation | None = None,
         *,
         prefix_caching: bool,
         chunked_prefill: bool,
@@ -38,6 +40,7 @@ class Scheduler:
         self.jobs: dict[str, Job] = {}
         self.rows = Rows(info)
         self.blocks = BlockManager(info)
+        self.speculator = speculation and Speculator(speculation, info, self.rows, self.blocks)
         self._info, self._stats, self._matchers = info, stats, matchers
         self._prefix_caching, self._chunked_prefill = prefix_caching, chunked_prefill
         self._waiting: list[tuple[tuple[int, int, int], Sequence]] = []  # a heap
@@ -67,25 +70,37 @@ class Scheduler:
 
     def schedule(self) -> tuple[Step, Ticket] | None:
         """The next step, or None if nothing can run until a result or a grammar comes back."""
+        if self.speculator and self.speculator.must_wait():
+            return None
         if self.compiling:
             self._requeue_compiled()
         if self._info.rope_switch:
             self._requeue_crossers()
         if self.blocks.has_windows:
             self.blocks.drop_unseen(self.rows.num_computed // self._info.block_size)
-        draft = Draft(self._info, self.rows)
+        step = StepBuilder(self._info, self.rows)
         if self._prompts_go_alone:
             self._prompts_go_alone = False
-            self._add_prompts(draft, may_admit=True)
-        if not draft:
+            self._add_prompts(step, may_admit=True)
+        if not step:
             num_preemptions = self._stats.num_preemptions
-            draft.add_decodes(self._grow_decodes())
-            self._add_prompts(draft, may_admit=self._stats.num_preemptions == num_preemptions)
-        if not draft:
+            step.add_decodes(self._grow_decodes())
+            self._add_prompts(step, may_admit=self._stats.num_preemptions == num_preemptions)
+        if not step:
             return None
+        if self.speculator:
+            self.speculator.extend(step)
         self._stats.num_steps += 1
-        self._stats.num_computed_tokens += draft.shape.num_tokens
-        return draft.commit(self.blocks.tables, self._matchers)
+        self._stats.num_computed_tokens += step.shape.num_tokens
+        return step.commit(self.blocks.tables, self._matchers)
+
+    def settle_draft(self, row: int, num_kept: int) -> None:
+        """So many draws have come of a draft. The blocks of its other tokens go back."""
+        rows = self.rows
+        rows.num_tokens[row] += num_kept
+        rows.num_computed[row] += num_kept
+        rows.num_pending[row] = 0
+        self.blocks.shrink(row, -(-int(rows.num_tokens[row]) // self._info.block_size))
 
     def _requeue_compiled(self) -> None:
         self._matchers.poll(0)
@@ -122,7 +137,7 @@ class Scheduler:
             else:
                 self._unpin_youngest()
 
-    def _add_prompts(self, draft: Draft, *, may_admit: bool) -> None:
+    def _add_prompts(self, step: StepBuilder, *, may_admit: bool) -> None:
         """Prompts go in order, so a newcomer finds the earlier ones computed and shares blocks.
 
         But one that is too long for this step lets short ones have half of it, if it has moved on
@@ -130,17 +145,17 @@ class Scheduler:
         """
         for row in np.flatnonzero(self.rows.num_uncomputed() > 1).tolist():
             start, stop = int(self.rows.num_computed[row]), int(self.rows.num_tokens[row])
-            if may_admit and stop - start > draft.num_spare_tokens and self._may_overtake:
+            if may_admit and stop - start > step.num_spare_tokens and self._may_overtake:
                 self._may_overtake = False
-                self._admit(draft, leaving=(draft.num_spare_tokens + 1) // 2)
-            count = self._chunk_len(draft, self.rows.sequences[row], start, stop)
-            if not count or not self._add_chunk(draft, row, start, start + count):
+                self._admit(step, leaving=(step.num_spare_tokens + 1) // 2)
+            count = self._chunk_len(step, self.rows.sequences[row], start, stop)
+            if not count or not self._add_chunk(step, row, start, start + count):
                 return
         if may_admit:
-            self._admit(draft, leaving=0)
+            self._admit(step, leaving=0)
 
-    def _admit(self, draft: Draft, *, leaving: int) -> None:
-        while self._waiting and self.rows.has_room and draft.num_spare_tokens > leaving:
+    def _admit(self, step: StepBuilder, *, leaving: int) -> None:
+        while self._waiting and self.rows.has_room and step.num_spare_tokens > leaving:
             _, sequence = self._waiting[0]
             job = sequence.job
             if sequence.is_done:
@@ -151,10 +166,10 @@ class Scheduler:
                 self._matchers.compile(job.arrival, job.request.grammar)
                 job.has_begun_compiling = True
                 self.compiling.append(heapq.heappop(self._waiting)[1])
-            elif not self._try_admit(draft, sequence, leaving):
+            elif not self._try_admit(step, sequence, leaving):
                 return
 
-    def _try_admit(self, draft: Draft, sequence: Sequence, leaving: int) -> bool:
+    def _try_admit(self, step: StepBuilder, sequence: Sequence, leaving: int) -> bool:
         """Whether the head of the queue was admitted, and this step takes all its tokens.
 
         To leave some of the step's tokens to another, it must fit whole.
@@ -168,10 +183,10 @@ class Scheduler:
                 return False
             self._unpin_youngest()
         start = prefix.shape[1] * self._info.block_size
-        if leaving and num_tokens - start > draft.num_spare_tokens - leaving:
+        if leaving and num_tokens - start > step.num_spare_tokens - leaving:
             return False
-        count = self._chunk_len(draft, sequence, start, num_tokens)
-        may_split = not leaving and (self._chunked_prefill or not draft)
+        count = self._chunk_len(step, sequence, start, num_tokens)
+        may_split = not leaving and (self._chunked_prefill or not step)
         if not count or (start + count < num_tokens and not may_split):
             return False
 
@@ -180,32 +195,32 @@ class Scheduler:
         self.blocks.assign(row, prefix, num_blocks)
         sequence.num_published_blocks = prefix.shape[1]
         prompt_ids, output_ids = job.request.prompt_ids, sequence.token_ids[job.prompt_len :]
-        seed = (job.seed + sequence.index) % 2**64
-        draft.admissions.append(Admission(row, job.request.settings, seed, prompt_ids, output_ids))
+        settings = job.request.settings
+        step.admissions.append(Admission(row, settings, sequence.seed, prompt_ids, output_ids))
         if not job.scheduled_at:
             job.scheduled_at, job.num_cached_tokens = time.monotonic(), start
             self._stats.num_prompt_tokens += job.prompt_len
             self._stats.num_cached_tokens += start
-        is_whole = self._add_chunk(draft, row, start, start + count)
+        is_whole = self._add_chunk(step, row, start, start + count)
         if sequence.index + 1 == job.num_made < job.request.n:
             self._make_sample(job, sequence.hashes.fork(self._num_shareable(job.prompt_len)))
         return is_whole
 
-    def _chunk_len(self, draft: Draft, sequence: Sequence, start: int, stop: int) -> int:
+    def _chunk_len(self, step: StepBuilder, sequence: Sequence, start: int, stop: int) -> int:
         """Where buckets leave a prompt little room beside decodes, the two take turns."""
-        count = draft.room_for(start, stop, sequence.unscored)
-        if count < stop - start and draft.has_only_decodes:
-            alone = Draft(self._info, self.rows).room_for(start, stop, sequence.unscored)
-            if 2 * count < min(alone, draft.num_spare_tokens):
+        count = step.room_for(start, stop, sequence.unscored)
+        if count < stop - start and step.has_only_decodes:
+            alone = StepBuilder(self._info, self.rows).room_for(start, stop, sequence.unscored)
+            if 2 * count < min(alone, step.num_spare_tokens):
                 self._prompts_go_alone = True
                 return 0
         return count
 
-    def _add_chunk(self, draft: Draft, row: int, start: int, stop: int) -> bool:
+    def _add_chunk(self, step: StepBuilder, row: int, start: int, stop: int) -> bool:
         """Whether the chunk is the sequence's last."""
         sequence, token_ids = self.rows.sequences[row], self.rows.tokens(row)
         job = sequence.job
-        draft.add_chunk(row, start, stop, sequence.unscored)
+        step.add_chunk(row, start, stop, sequence.unscored)
         self._publish(row, token_ids[: min(stop, len(token_ids) - 1)])
         is_prompt_ready = stop >= job.prompt_len - 1 and self._is_like_prompt(sequence)
         if job.request.n > 1 and job not in self._pins and is_prompt_ready:

@@ -76,6 +76,10 @@ class Sequence:
         return self.job.request.priority, self.job.arrival, self.index
 
     @property
+    def seed(self) -> int:
+        return (self.job.seed + self.index) % 2**64
+
+    @property
     def is_done(self) -> bool:
         return self.index not in self.job.sequences
 

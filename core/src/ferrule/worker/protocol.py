@@ -33,6 +33,8 @@ class WorkerConfig:
     block_size: int | None = None
     num_blocks: int | None = None
     kv_cache_bytes: int | None = None
+    max_cache_tokens: int | None = None
+    """Bounds a cache that is sized by the free memory."""
     show_progress: bool = True
     trust_remote_code: bool = False
     model_impl: str = "auto"
@@ -81,6 +83,10 @@ class SamplerSettings:
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
+
+    @property
+    def has_penalties(self) -> bool:
+        return (self.repetition_penalty, self.frequency_penalty, self.presence_penalty) != (1, 0, 0)
 
 
 class Admission(NamedTuple):
@@ -131,7 +137,7 @@ class Step:
     num_logprobs: Ints
     """[num_logits] -1 for none."""
     draw_rows: Ints
-    """[num_draws]"""
+    """[num_draws] A row that draws several times has no penalties, and is not `~row` next."""
     targets: Ints
     """[num_logits - num_draws] The prompt token that follows each scored one."""
     admissions: list[Admission] = field(default_factory=list)

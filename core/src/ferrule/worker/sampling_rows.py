@@ -82,9 +82,8 @@ class SamplingRows:
 @lru_cache(maxsize=256)
 def _encode(s: SamplerSettings, vocab_size: int) -> tuple[Ints, int]:
     """One column of fields, and the value of the stages that it needs."""
-    has_penalties = (s.repetition_penalty, s.frequency_penalty, s.presence_penalty) != (1, 0, 0)
     top_k = s.top_k if s.top_k < vocab_size else 0
-    ints = {"targets": -1, "num_logprobs": -1, "has_penalties": has_penalties, "top_k": top_k}
+    ints = {"targets": -1, "num_logprobs": -1, "has_penalties": s.has_penalties, "top_k": top_k}
     # Below float32's normal range top_p would round to 0, and keep no token at all.
     floats = vars(s) | {"top_p": max(s.top_p, 1e-30)}
     column = np.concatenate(
@@ -93,7 +92,7 @@ def _encode(s: SamplerSettings, vocab_size: int) -> tuple[Ints, int]:
             np.array([floats[name] for name in _FLOATS], np.float32).view(np.int32),
         )
     )
-    stages = SamplingStages.PENALTIES if has_penalties else SamplingStages(0)
+    stages = SamplingStages.PENALTIES if s.has_penalties else SamplingStages(0)
     if s.temperature:
         stages |= SamplingStages.NOISE
         if top_k:

@@ -22,12 +22,15 @@ class Ticket(NamedTuple):
     rows: NDArray[np.intp]
     generations: NDArray[np.int64]
     num_draws: int
+    """These come first. Then come the draws of each draft, or else the scored tokens."""
+    draft_lens: list[int]
 
 
-class Draft:
+class StepBuilder:
     def __init__(self, info: WorkerInfo, rows: Rows) -> None:
         self._info, self._rows = info, rows
-        self._decodes = np.empty(0, np.intp)
+        self.decodes = np.empty(0, np.intp)
+        self._drafts: dict[int, int] = {}  # guessed tokens, by row
         self._chunks: dict[int, int] = {}  # tokens, by row
         self._scored: list[tuple[int, int, range]] = []  # row, offset to token index, positions
         self.shape = Shape(0, 0, 0, 0, 0)
@@ -49,11 +52,19 @@ class Draft:
         assert not self
         if not len(rows):
             return
-        if not self._has_bucket(shape := self._decode_shape(rows)):
+        if not has_bucket(self._info, shape := self._decode_shape(rows)):
             rows = np.array(sorted(rows, key=lambda row: self._rows.sequences[row].rank))
             rows = rows[: self._most(len(rows), lambda count: self._decode_shape(rows[:count]))]
             shape = self._decode_shape(rows)
-        self._decodes, self.shape = rows, shape
+        self.decodes, self.shape = rows, shape
+
+    def add_drafts(self, lengths: Ints, shape: Shape) -> None:
+        """Each decode brings so many guesses, which follow its tokens in its row."""
+        assert self.has_only_decodes
+        rows, has_draft = self.decodes, lengths > 0
+        self._drafts = dict(zip(rows[has_draft].tolist(), lengths[has_draft].tolist(), strict=True))
+        self._chunks = {row: length + 1 for row, length in self._drafts.items()}
+        self.decodes, self.shape = rows[~has_draft], shape
 
     def room_for(self, start: int, stop: int, unscored: range) -> int:
         """How many of a sequence's positions from `start` to `stop` fit."""
@@ -67,9 +78,12 @@ class Draft:
         self.shape = self._shape_with(start, stop, unscored)
 
     def commit(self, block_tables: Ints, matchers: Matchers) -> tuple[Step, Ticket]:
-        """Build the step, and count its tokens as computed and its draws as pending."""
+        """Build the step, and count its tokens as computed and its draws as pending.
+
+        A row with a draft has one draw pending, and nothing more computed until that returns.
+        """
         state, block_size = self._rows, self._info.block_size
-        rows, query_lens = self._decodes, np.ones(len(self._decodes), np.int32)
+        rows, query_lens = self.decodes, np.ones(len(self.decodes), np.int32)
         if self._chunks:
             rows = np.concatenate((rows, list(self._chunks)))
             query_lens = np.concatenate((query_lens, list(self._chunks.values())), dtype=np.int32)
@@ -80,8 +94,10 @@ class Draft:
         token_rows = rows.repeat(query_lens)
         positions = (seq_lens - query_starts[1:]).repeat(query_lens)
         positions += np.arange(len(positions), dtype=np.int32)
-        is_confirmed = positions < state.num_tokens[token_rows]
-        token_ids = np.where(is_confirmed, state.token_ids[token_rows, positions], ~token_rows)
+        is_known = positions < state.num_tokens[token_rows]
+        if self._drafts:
+            is_known[len(self.decodes) :] = True
+        token_ids = np.where(is_known, state.token_ids[token_rows, positions], ~token_rows)
         blocks, offsets = np.divmod(positions, block_size)
         bucket = self._info.buckets.bucket(self.shape)
         assert bucket
@@ -108,6 +124,12 @@ class Draft:
             targets = np.append(targets, state.token_ids[row, at + 1])
 
         due = draw_rows[seq_lens[draws] >= state.review_at[draw_rows]].tolist()
+        num_draws, computed = len(draw_rows), seq_lens
+        if self._drafts:  # every token draws
+            logit_rows = draw_rows = token_rows
+            logit_indices = np.arange(len(token_rows), dtype=np.int32)
+            num_logprobs = state.num_logprobs[token_rows]
+            computed = np.where(draws, seq_lens, seq_lens - query_lens)
         step = Step(
             layout=layout,
             token_ids=token_ids.astype(np.int32),
@@ -122,9 +144,10 @@ class Draft:
             if self._info.rope_switch
             else None,
         )
-        state.num_computed[rows] = seq_lens
-        state.num_pending[draw_rows] += 1
-        return step, Ticket(logit_rows, state.generations[logit_rows], len(draw_rows))
+        state.num_computed[rows] = computed
+        state.num_pending[draw_rows] += 1  # once for a row that is listed several times
+        draft_lens = list(self._drafts.values())
+        return step, Ticket(logit_rows, state.generations[logit_rows], num_draws, draft_lens)
 
     def _image_spans(self, rows: NDArray[np.intp], layout: Layout) -> list[ImageSpan]:
         spans, starts = [], self._rows.num_computed[rows]
@@ -152,17 +175,21 @@ class Draft:
             shape.num_blocks + blocks,
         )
 
-    def _has_bucket(self, shape: Shape) -> bool:
-        buckets = self._info.buckets
-        if shape.num_seqs > self._info.limits.max_num_seqs:
-            return False
-        return buckets.eager or buckets.bucket(shape) is not None
-
     def _most(self, wanted: int, shape_of: Callable[[int], Shape]) -> int:
-        """The largest count up to `wanted` whose shape has a bucket, or 0."""
-        if not wanted or self._has_bucket(shape_of(wanted)):
-            return wanted
-        return bisect_left(range(1, wanted), True, key=lambda n: not self._has_bucket(shape_of(n)))
+        return most_that_fit(wanted, lambda count: has_bucket(self._info, shape_of(count)))
+
+
+def has_bucket(info: WorkerInfo, shape: Shape) -> bool:
+    if shape.num_seqs > info.limits.max_num_seqs:
+        return False
+    return info.buckets.eager or info.buckets.bucket(shape) is not None
+
+
+def most_that_fit(wanted: int, fits: Callable[[int], bool]) -> int:
+    """The largest count up to `wanted` that fits, or 0."""
+    if not wanted or fits(wanted):
+        return wanted
+    return bisect_left(range(1, wanted), True, key=lambda count: not fits(count))
 
 
 def _overlap(start: int, stop: int, other: range) -> range:

@@ -1,0 +1,60 @@
+"""The check of `speculative_config`, which has vLLM's keys."""
+
+import os
+from typing import Any
+
+from ferrule.text import checks
+
+_LOOKUP_KEYS = ("prompt_lookup_min", "prompt_lookup_max")
+_KEYS = ("method", "model", "num_speculative_tokens", *_LOOKUP_KEYS)
+_NGRAM_MODELS = ("ngram", "[ngram]")  # how vLLM also lets the method be named
+_DEFAULT_LOOKUP, _MAX_LOOKUP, _MAX_TOKENS = 5, 64, 64
+
+
+def speculative_config(name: str, value: Any) -> dict[str, Any] | None:
+    """With the method and all of its keys filled in. An empty one is None."""
+    given = {key: each for key, each in checks.mapping(name, value).items() if each is not None}
+    if not given:
+        return None
+    if isinstance(model := given.get("model"), os.PathLike):
+        model = os.fspath(model)
+    if model is not None and checks.text(f"{name}['model']", model) in _NGRAM_MODELS:
+        model, given = None, {"method": "ngram"} | given
+    method = given.get("method", "draft_model" if model else None)
+    checks.choice(f"{name}['method']", method, ("ngram", "draft_model"))
+    for key in given:
+        if key not in _KEYS:
+            hint = checks.did_you_mean(key, _KEYS) or f"; the keys are {', '.join(_KEYS)}"
+            raise checks.InputError(f"{name} does not take the key {checks.show(key)}{hint}", name)
+
+    key = "num_speculative_tokens"
+    count = checks.integer(f"{name}[{key!r}]", given.get(key), 1, _MAX_TOKENS)
+    config = {"method": method, key: count}
+    if method == "ngram":
+        if model:
+            raise _misplaced(name, "model", method)
+        return config | _lookup_sizes(name, given)
+    for key in _LOOKUP_KEYS:
+        if key in given:
+            raise _misplaced(name, key, method)
+    if not model:
+        raise checks.invalid(f"{name}['model']", given.get("model"), "the draft model")
+    return config | {"model": model}
+
+
+def _lookup_sizes(name: str, given: dict[str, Any]) -> dict[str, int]:
+    """As in vLLM, one that is left out equals the other."""
+    sizes = [
+        checks.integer(f"{name}[{key!r}]", given[key], 1, _MAX_LOOKUP)
+        for key in _LOOKUP_KEYS
+        if key in given
+    ] or [_DEFAULT_LOOKUP]
+    shortest, longest = sizes[0], sizes[-1]
+    if shortest > longest:
+        limit = f"at most prompt_lookup_max={longest}"
+        raise checks.invalid(f"{name}['prompt_lookup_min']", shortest, limit)
+    return {"prompt_lookup_min": shortest, "prompt_lookup_max": longest}
+
+
+def _misplaced(name: str, key: str, method: str) -> checks.InputError:
+    return checks.InputError(f"{name}[{key!r}] has no use with {method!r}; leave it out", name)

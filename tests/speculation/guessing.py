@@ -1,0 +1,37 @@
+"""Proposers that know the answer, and clocks that make speculation's choices repeatable."""
+
+import itertools
+
+import numpy as np
+
+from ferrule.engine.speculation import speculator
+from ferrule.engine.speculation.proposer import NO_GUESS
+
+
+class Oracle:
+    """It guesses what `answer(sequence)` says the output will be, as `garble` leaves that."""
+
+    def __init__(self, answer, garble=lambda guesses: guesses, *, is_cheap=True):
+        self._answer, self._garble, self.is_cheap = answer, garble, is_cheap
+        self.num_calls = 0
+
+    def propose(self, state, rows, lengths):
+        self.num_calls += 1
+        guesses = np.full((len(rows), lengths.max()), NO_GUESS, np.int32)
+        for at, row in enumerate(rows):
+            sequence = state.sequences[row]
+            rest = self._answer(sequence)[state.num_tokens[row] - sequence.job.prompt_len :]
+            own = self._garble([*rest, *[0] * lengths.max()][: lengths.max()])
+            guesses[at, : len(own)] = own
+        return guesses
+
+    def forget(self):
+        pass
+
+    def close(self):
+        pass
+
+
+def make_drafts_free(monkeypatch):
+    """Every step seems to take as long as any other."""
+    monkeypatch.setattr(speculator, "perf_counter", itertools.count().__next__)
