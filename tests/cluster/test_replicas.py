@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 
 import numpy as np
 import psutil
@@ -66,7 +67,8 @@ def test_replicas_of_several_ranks_answer_as_one_engine(simulation):
         assert metrics(llm)["vllm:prompt_tokens"] == sum(map(len, PROMPTS))
 
         samples = generate(llm, [[4]] * 4, params(seed=None))
-        assert len({str(sample) for sample in samples}) == 4
+        seeds = random.Random(0)  # as one engine draws them
+        assert samples == [[answer([4], seeds.getrandbits(64), 12)] for _ in range(4)]
 
         def num_cached():
             (output,) = llm.generate({"prompt_token_ids": [5] * 41}, params(1), use_tqdm=False)

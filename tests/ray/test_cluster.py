@@ -1,0 +1,202 @@
+"""A real Ray cluster of two nodes with two CPUs each: `nox -s ray`."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from ferrule import LLM, SamplingParams
+from tests.cluster.helpers import (
+    PROMPTS,
+    assert_answers_rightly,
+    generate,
+    listening_addresses,
+    open_stream,
+    params,
+    wait_until_gone,
+)
+from tests.cluster.simulated import SITE, Simulation
+from tests.ray.nodes import ENV, Node, free_port
+from tests.support.hub import PYTHIA_14M, model_folder
+from tests.support.server import launch, serve, wait_for
+from tests.support.tiny_models import save_quick_llama
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not find_spec("ray"), reason="needs Ray: run `nox -s ray`"),
+]
+
+RAY = {"distributed_executor_backend": "ray"}
+
+
+class Cluster:
+    def __init__(self, folder, stack):
+        self._folder, self._stack, self.nodes = folder, stack, []
+
+    def add(self, *words):
+        words = words or [f"--address={os.environ['RAY_ADDRESS']}"]
+        node = Node(self._folder / f"{len(self.nodes)}.log", 2, *words)
+        self._stack.callback(node.kill)
+        node.wait_until_ready()
+        self.nodes.append(node)
+
+    def node_of(self, process):
+        (node,) = [node for node in self.nodes if process in node.processes()]
+        return node
+
+    def workers(self):
+        processes = (process for node in self.nodes for process in node.processes())
+        return [each for each in processes if "ferrule.cluster.worker_main" in each.cmdline()]
+
+
+@pytest.fixture(scope="module")
+def cluster(pytestconfig):
+    with ExitStack() as stack:
+        patch, port = stack.enter_context(pytest.MonkeyPatch.context()), free_port()
+        paths = f"{SITE}:{pytestconfig.rootpath}"
+        for name, value in (
+            ENV | {"PYTHONPATH": paths, "RAY_ADDRESS": f"127.0.0.1:{port}"}
+        ).items():
+            patch.setenv(name, value)
+        patch.syspath_prepend(SITE)
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))  # short, for sockets
+        cluster = Cluster(folder, stack)
+        cluster.add("--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={folder}")
+        patch.setenv("RAY_ADDRESS", f"127.0.0.1:{port}")
+        cluster.add()
+        import ray
+
+        stack.callback(ray.shutdown)
+        yield cluster
+
+
+@pytest.fixture
+def simulation(cluster, tmp_path):
+    import ray
+
+    yield Simulation(tmp_path)
+    if not ray.is_initialized():
+        ray.init()
+    wait_for(lambda: ray.available_resources().get("CPU") == 4, 90)
+
+
+def test_two_stages_of_two_ranks_on_two_nodes_give_one_devices_tokens(cluster, tmp_path):
+    options = {"device": "cpu", "dtype": "float32", "skip_tokenizer_init": True, "max_num_seqs": 4}
+    save_quick_llama(tmp_path)
+    sizes = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
+    with LLM(tmp_path, **options, **sizes, **RAY) as llm:
+        split = generate(llm, PROMPTS, params(logprobs=2))
+        workers = cluster.workers()
+        assert listening_addresses(workers) == {"127.0.0.1"}
+        assert len({cluster.node_of(worker) for worker in workers}) == 2
+    wait_until_gone(workers)
+    with LLM(tmp_path, **options) as llm:
+        assert split == generate(llm, PROMPTS, params(logprobs=2))
+
+
+def test_a_stage_spans_nodes_only_if_it_must(cluster, simulation, caplog):
+    with LLM(**simulation.args(tensor_parallel_size=2, data_parallel_size=2, **RAY)) as llm:
+        assert_answers_rightly(llm)
+        by_actor = {worker.ppid(): cluster.node_of(worker) for worker in simulation.workers()}
+        assert len(by_actor) == len(set(by_actor.values())) == 2
+    simulation.forget_workers()
+    with LLM(**simulation.args(tensor_parallel_size=4, **RAY)) as llm:
+        assert_answers_rightly(llm)
+    places = [(each["tensor_rank"], each["device_index"]) for each in simulation.records()]
+    assert sorted(places) == [(0, 0), (1, 1), (2, 0), (3, 1)]
+    assert "all-reduce will cross the network" in caplog.text
+
+
+def test_a_cluster_that_is_too_small_or_too_busy_is_an_error(simulation):
+    with pytest.raises(ValueError, match=r"need 5 of .* 'CPU', .* has 4 \(by node: 2, 2\)"):
+        LLM(**simulation.args(pipeline_parallel_size=5, **RAY))
+    with (
+        LLM(**simulation.args(tensor_parallel_size=2, **RAY)),
+        pytest.raises(RuntimeError, match=r"3 ranks need .* has 2 of its 4 free"),
+    ):
+        LLM(**simulation.args(pipeline_parallel_size=3, **RAY))
+
+
+def test_a_killed_worker_is_named(simulation):
+    with LLM(**simulation.args(tensor_parallel_size=2, **RAY)) as llm:
+        workers = simulation.workers()
+        workers[1].kill()
+        wait_until_gone(workers)
+        with pytest.raises(RuntimeError, match=r"^rank 1 \(.* on 127\.0\.0\.1\) was killed"):
+            generate(llm, PROMPTS, params())
+
+
+def test_a_killed_server_gives_its_workers_and_their_resources_back(simulation):
+    simulation.order("hold-load-0")
+    with launch(*simulation.flags(pipeline_parallel_size=2, **RAY)) as server:
+        wait_for(lambda: len(simulation.records()) == 2, 120)
+        processes = simulation.workers() + server.children()
+    wait_until_gone(processes)
+
+
+def lose_second_node(cluster, simulation):
+    """Only Ray's processes are killed, so the worker has to end by itself. Gives its rank."""
+    workers = simulation.workers()
+    (rank,) = [at for at, each in enumerate(workers) if cluster.node_of(each) is cluster.nodes[-1]]
+    cluster.nodes[-1].kill(spare=workers)
+    wait_until_gone(workers)
+    return rank
+
+
+def replace_second_node(cluster):
+    import ray
+
+    wait_for(lambda: sum(node["Alive"] for node in ray.nodes()) == 1, 120)
+    cluster.add()
+
+
+def test_a_node_lost_while_loading_is_named(cluster, simulation):
+    simulation.order("hold-load-0")
+    with ThreadPoolExecutor(1) as pool:
+        loading = pool.submit(LLM, **simulation.args(pipeline_parallel_size=2, **RAY))
+        wait_for(lambda: len(simulation.records()) == 2, 120)
+        rank = lose_second_node(cluster, simulation)
+        with pytest.raises(RuntimeError, match=rf"^rank {rank} .* Ray node .* while the model"):
+            loading.result()
+    replace_second_node(cluster)
+
+
+def test_a_node_lost_in_mid_stream_is_named(cluster, simulation):
+    simulation.order("slow-step")
+    with serve(*simulation.flags(pipeline_parallel_size=2, **RAY)) as server:
+        with open_stream(server, [1], 500) as stream:
+            rank = lose_second_node(cluster, simulation)
+            ending = stream.read().decode()[-600:]
+        assert f"rank {rank} (process" in ending
+        assert "lost with its Ray node" in ending
+        wait_for(lambda: server.get("/health").status == 503)
+    replace_second_node(cluster)
+
+
+def test_the_ray_data_example_answers_every_row(cluster, tmp_path, pytestconfig):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    prompts = [f"{count} plus {count} is" for count in range(10)] + ["", None]
+    (source := tmp_path / "prompts").mkdir()
+    for part in range(2):
+        ids = range(part, len(prompts), 2)
+        table = pa.table({"id": list(ids), "prompt": prompts[part::2]})
+        pq.write_table(table, source / f"{part}.parquet")
+    model, target = model_folder(PYTHIA_14M), tmp_path / "answers"
+    command = [sys.executable, pytestconfig.rootpath / "examples/ray_data.py", source, target]
+    command += ["--model", model, "--actors=2", "--batch-size=4", "--max-tokens=6"]
+    subprocess.run(command, check=True, timeout=600)
+
+    rows = pq.read_table(target).sort_by("id").to_pylist()
+    assert [row["prompt"] for row in rows] == prompts
+    assert [bool(row["error"]) for row in rows] == [False] * 10 + [True] * 2
+    with LLM(model, device="cpu") as llm:
+        outputs = llm.generate(prompts[:10], SamplingParams(temperature=0, max_tokens=6))
+    assert [row["text"] for row in rows[:10]] == [output.outputs[0].text for output in outputs]
