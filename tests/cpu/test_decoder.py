@@ -1,3 +1,4 @@
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, make_dataclass, replace
@@ -6,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from ferrule.backend import Attention, Linear, Norm
+from ferrule.backend import Attention, Linear, Norm, Weight
 from ferrule.worker.worker import lower
 from ferrule_cpu.modules import NativeDecoder, NativeLayer
 from tests.cpu import parts
@@ -106,6 +107,20 @@ def test_the_original_weights_are_dropped(make_backend):
     originals = [weakref.ref(m.weight.data) for m in decoder.modules() if isinstance(m, Linear)]
     Model.native(make_backend(), decoder)
     assert not any(original() is not None for original in originals)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems may keep the pages")
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_large_embedding_is_freed_while_it_is_packed(make_backend, monkeypatch, is_shared):
+    monkeypatch.setattr("ferrule_cpu.builder._LARGE_BYTES", 0)
+    decoder, reference = parts.decoder(), parts.decoder()
+    table = torch.randn(parts.VOCAB_SIZE, parts.HIDDEN_SIZE)
+    reference.head.weight = reference.embedding.weight = Weight(table.clone())
+    decoder.embedding.weight = Weight(table)
+    decoder.head.weight = Weight(table) if is_shared else decoder.embedding.weight
+    model = Model.native(make_backend(), decoder)
+    assert_close(model.logits(STEPS), Model.portable(reference).logits(STEPS))
+    assert bool(table.all()) == is_shared
 
 
 def test_two_engines_run_side_by_side(make_backend):

@@ -1,5 +1,8 @@
 #include "matrix.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -120,12 +123,21 @@ void pack_blocks(const Panels& p, Source source, Index panel, char* slice) {
   }
 }
 
+// Gives back the pages that lie wholly within these bytes.
+void discard(const Byte* data, Index num_bytes) {
+  Index page_bytes = sysconf(_SC_PAGESIZE), address = reinterpret_cast<Index>(data);
+  Index start = round_up(address, page_bytes),
+        stop = (address + num_bytes) / page_bytes * page_bytes;
+  if (start < stop) madvise(reinterpret_cast<void*>(start), stop - start, MADV_DONTNEED);
+}
+
 }  // namespace
 
 Matrix::Matrix(Machine& machine, const void* source, Format format, Index out_features,
-               Index row_bytes, bool is_gated) {
+               Index row_bytes, bool is_gated, bool consumes) {
   require(out_features > 0 && row_bytes > 0, "a matrix cannot be empty");
   require(!is_gated || out_features % 2 == 0, "a gated matrix cannot have ", out_features, " rows");
+  require(!is_gated || !consumes, "a gated matrix cannot consume its source");
   Index in_features = row_bytes / (format == Format::float32 ? 4 : 2);
   Index word_bytes = format == Format::float16 ? 2 : 4;
   auto pack = word_bytes == 2 ? pack_dense<2> : pack_dense<4>;
@@ -146,6 +158,8 @@ Matrix::Matrix(Machine& machine, const void* source, Format format, Index out_fe
   Source rows = {static_cast<const Byte*>(source), row_bytes};
   machine.team.run(num_panels, [&](Index panel, Index) {
     pack(panels, rows, panel, storage.get() + panel * panel_bytes);
+    Index num_rows = std::min(kPanelWidth, out_features - panel * kPanelWidth);
+    if (consumes) discard(rows.row(panels, panel, 0), num_rows * row_bytes);
   });
   machine.team.rest();
 }

@@ -98,16 +98,17 @@ void bind_weights(nb::module_& m) {
       .def(
           "__init__",
           [](Matrix* self, Machine& machine, const Array<2, nb::ro>& data, bool gated,
-             std::optional<Format> blocks) {
+             std::optional<Format> blocks, bool consume) {
             if (blocks && data.dtype() != nb::dtype<uint8_t>()) {
               throw nb::type_error("weights in blocks must be uint8");
             }
             Format format = blocks ? *blocks : format_of(data.dtype());
             Index row_bytes = data.shape(1) * data.itemsize();
             nb::gil_scoped_release released;
-            new (self) Matrix(machine, data.data(), format, data.shape(0), row_bytes, gated);
+            new (self)
+                Matrix(machine, data.data(), format, data.shape(0), row_bytes, gated, consume);
           },
-          "machine"_a, exact("data"), "gated"_a, optional("blocks"));
+          "machine"_a, exact("data"), "gated"_a, optional("blocks"), "consume"_a = false);
 
   nb::class_<NormWeights>(m, "Norm").def(
       "__init__",

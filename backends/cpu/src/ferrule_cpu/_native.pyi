@@ -31,7 +31,12 @@ class BlockFormat(enum.Enum):
 
 class Matrix:
     def __init__(
-        self, machine: Machine, data: Tensor, gated: bool, blocks: BlockFormat | None = None
+        self,
+        machine: Machine,
+        data: Tensor,
+        gated: bool,
+        blocks: BlockFormat | None = None,
+        consume: bool = False,
     ) -> None: ...
 
 class Norm:

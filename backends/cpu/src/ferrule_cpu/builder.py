@@ -1,7 +1,8 @@
 """Writing supported modules out as a native program. Each weight is dropped once it is packed."""
 
+from collections import Counter
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,7 @@ from .attention import add_attention
 Part = Any
 
 _TRIM_BYTES = 64 << 20
+_LARGE_BYTES = 64 << 20
 
 
 class Packer:
@@ -27,6 +29,21 @@ class Packer:
             gated: WeakKeyDictionary() for gated in (False, True)
         }
         self._untrimmed_bytes = 0
+        self._disposable: WeakSet[Weight] = WeakSet()
+
+    def own(self, decoder: Part) -> None:
+        """Nothing will read its weights again, so its largest may be freed as they are packed.
+
+        Otherwise the embedding would be in memory twice, beside all the other weights.
+        """
+        held = (getattr(module, "weight", None) for module in decoder.modules())
+        weights = {weight for weight in held if isinstance(weight, Weight)}
+        owners = Counter(weight.data.untyped_storage().data_ptr() for weight in weights)
+        for weight in weights & {decoder.embedding.weight, getattr(decoder.head, "weight", None)}:
+            storage = weight.data.untyped_storage()
+            is_private = storage.resizable() and owners[storage.data_ptr()] == 1  # not borrowed
+            if is_private and weight.data.nbytes >= _LARGE_BYTES:
+                self._disposable.add(weight)
 
     def take(self, module: Part, *, gated: bool = False) -> _native.Matrix:
         if self._untrimmed_bytes > _TRIM_BYTES:  # or the allocator keeps the dropped originals
@@ -36,7 +53,8 @@ class Packer:
         del module.weight
         if weight not in matrices:
             blocks = None if weight.format == "dense" else _native.BlockFormat[weight.format]
-            matrices[weight] = _native.Matrix(self.machine, weight.data, gated, blocks)
+            consume = weight in self._disposable and not gated
+            matrices[weight] = _native.Matrix(self.machine, weight.data, gated, blocks, consume)
             self._untrimmed_bytes += weight.data.nbytes
         return matrices[weight]
 
@@ -51,6 +69,7 @@ class Builder:
         self._is_selected = False  # whether only the rows that give logits are left
 
     def decoder(self, decoder: Part) -> None:
+        self._packer.own(decoder)
         x = self._buffer("hidden", decoder.spec.hidden_size)
         self.embedding(decoder.embedding, x)
         *blocks, last = decoder.blocks
