@@ -3,6 +3,7 @@
 import shutil
 import sys
 from pathlib import Path
+from sysconfig import get_path
 
 import nox
 
@@ -10,10 +11,17 @@ nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "types", "imports", "tests"]
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+SEES_FERRULE = f"import site; site.addsitedir({get_path('purelib')!r})"
 
 
 def tool(session: nox.Session, *arguments: str) -> None:
     session.run(str(Path(sys.executable).with_name(arguments[0])), *arguments[1:])
+
+
+def link(session: nox.Session, lines: str) -> None:
+    """Let a session's own environment see packages of this one, through a .pth file."""
+    packages = get_path("purelib", "venv", {"base": session.virtualenv.location})
+    Path(packages, "outer.pth").write_text(f"{lines}\n")
 
 
 @nox.session
@@ -73,12 +81,8 @@ def arm(session: nox.Session) -> None:
 @nox.session(venv_backend="venv", reuse_venv=True)
 def sanitizers(session: nox.Session) -> None:
     """The CPU backend's tests under AddressSanitizer and UBSan, with GCC."""
-    from sysconfig import get_path
-
-    # The checked build gets an environment of its own. It sees this one's packages as plain
-    # folders, because an editable install's import hook would lead back to the ordinary build.
-    packages = get_path("purelib", "venv", {"base": session.virtualenv.location})
-    Path(packages, "outer.pth").write_text(f"{Path('core/src').resolve()}\n{get_path('purelib')}\n")
+    # As plain folders, because an editable install's hook would lead back to the ordinary build.
+    link(session, f"{Path('core/src').resolve()}\n{get_path('purelib')}")
     settings = ["-Ccmake.define.FERRULE_SANITIZE=ON", "-Cinstall.strip=false"]
     session.install("--no-deps", "--ignore-installed", *settings, "./backends/cpu")
     libraries = [
@@ -100,15 +104,19 @@ def soak(session: nox.Session) -> None:
 def lm_eval(session: nox.Session) -> None:
     """lm-evaluation-harness scores the server as it scores transformers."""
     from importlib.metadata import version
-    from sysconfig import get_path
 
-    # The harness gets an environment of its own, which sees this one's torch and Ferrule.
-    packages = get_path("purelib", "venv", {"base": session.virtualenv.location})
-    link = f"import site; site.addsitedir({get_path('purelib')!r})\n"
-    Path(packages, "outer.pth").write_text(link)
+    link(session, SEES_FERRULE)
     pins = [f"{name}=={version(name)}" for name in ("torch", "transformers")]
     session.install("lm-eval[api]>=0.4.13", "accelerate", *pins)
     session.run("python", "-m", "pytest", "-v", "tests/harness", *session.posargs)
+
+
+@nox.session(venv_backend="venv", reuse_venv=True)
+def ray(session: nox.Session) -> None:
+    """Ranks, faults and the Ray Data example, on a Ray cluster of two nodes on this machine."""
+    link(session, SEES_FERRULE)
+    session.install("ray[data]>=2.61")
+    session.run("python", "-m", "pytest", "-v", "tests/ray", *session.posargs)
 
 
 @nox.session(python=PYTHON, venv_backend="micromamba|venv", reuse_venv=True)

@@ -44,7 +44,7 @@ def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend)
     cache_groups = Partition(family, options.placement).caches.groups
     needs = {
         "images": family.spec.takes_embeddings,
-        "parallel": options.placement.world_size > 1,
+        "parallel": options.placement.world_size > 1 or bool(options.placement.device_index),
         "deterministic": config.options.deterministic,
         "fp8_cache": config.options.fp8_cache,
         "sliding_window": any(spec.window for spec in cache_groups),
