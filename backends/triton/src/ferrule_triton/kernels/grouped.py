@@ -162,8 +162,10 @@ def _sum_steps(
         ks = first + tl.arange(0, BLOCK_K)[None, :]
         a = tl.load(x_rows + ks, is_row & (ks < DEPTH) if RAGGED else is_row, 0.0)
         w = tl.load(weight_rows + ks, ks < DEPTH, 0.0) if RAGGED else tl.load(weight_rows + ks)
+        if w.dtype != a.dtype:  # the direct way to bfloat16 has a slow instruction
+            w = w.to(tl.float32).to(a.dtype)
         if SWAPPED:
-            total = tl.dot(w.to(a.dtype), a.T, total, input_precision="ieee")
+            total = tl.dot(w, a.T, total, input_precision="ieee")
         else:
             total = tl.dot(a, w.T, total, input_precision="ieee")
     return total.T if SWAPPED else total
