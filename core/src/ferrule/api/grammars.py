@@ -1,15 +1,16 @@
 """From `StructuredOutputsParams` to a grammar that is known to compile."""
 
+from __future__ import annotations
+
 import json
 import re
 import threading
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ferrule.backend.layout import Ints
-from ferrule.engine.grammar import SPECIAL, Compiled, Grammar, Release
-from ferrule.engine.grammar_process import GrammarProcess
+from ferrule.engine.grammar import SPECIAL, Grammar
 from ferrule.text import checks
 from ferrule.text.checks import InputError
 from ferrule.text.prompts import require
@@ -17,6 +18,9 @@ from ferrule.text.reasoning import Thinking, thinking_after, thinking_rules
 from ferrule.text.tokenizer import Tokenizer
 
 from .structured_outputs import StructuredOutputsParams
+
+if TYPE_CHECKING:
+    from ferrule.engine.grammar_process import GrammarProcess
 
 MAX_CHECKERS = 2
 """Processes that try grammars out. The second starts only if the first is busy."""
@@ -86,6 +90,8 @@ class Grammars:
         return replace(grammar, vocabulary=self._vocabulary)
 
     def _take_process(self) -> GrammarProcess:
+        from ferrule.engine.grammar_process import GrammarProcess
+
         with self._lock:
             while self._idle:
                 if (process := self._idle.pop()).is_usable:
@@ -136,12 +142,11 @@ def _compile(grammar: Grammar, process: GrammarProcess) -> str:
     """llguidance's complaint, if it has one. After an exception the process is of no more use."""
     process.compile(0, grammar)
     try:
-        events = process.receive(_MAX_SECONDS)
+        news = process.receive(_MAX_SECONDS)
     except EOFError:
         reason = "llguidance crashed on it, as it does on very long chains of references or rules"
         raise InputError(f"{reason}; flatten it") from None
-    if not events:
+    if not news:
         raise InputError(f"it takes over {_MAX_SECONDS} s to compile; simplify it")
-    process.send(Release(0, None))
-    assert isinstance(events[0], Compiled)
-    return events[0].error
+    process.release(0)
+    return news.compiled[0]

@@ -20,7 +20,8 @@ import llguidance.numpy
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 
 from .channel import Channel
-from .grammar import SPECIAL, Advance, Command, Compile, Compiled, Grammar, Load, Masks, Release
+from .grammar import SPECIAL, Grammar
+from .grammar_messages import Advance, Command, Compile, Compiled, Load, Masks, Release
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # or errors would quote the output
 

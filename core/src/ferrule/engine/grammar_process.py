@@ -1,4 +1,7 @@
-"""The process that runs llguidance, as its parent sees it."""
+"""The process that runs llguidance, as its parent sees it.
+
+It needs msgspec, which plain generation does not, so it is imported with the first grammar.
+"""
 
 import os
 import select
@@ -7,13 +10,21 @@ import subprocess
 import sys
 import weakref
 from dataclasses import replace
+from typing import NamedTuple
 
 from .channel import Channel
-from .grammar import Compile, Event, Grammar, Load
+from .grammar import Grammar
+from .grammar_messages import Advance, Compile, Compiled, Event, Load, Masks, Release
 
 _MAIN_MODULE = "ferrule.engine.grammar_main"
 # Masks are computed in Rust's threads, which get more stack than the compilation had.
 _STACK_BYTES = 2**25
+
+
+class News(NamedTuple):
+    compiled: dict[int, str]
+    """By key: llguidance's complaint, or nothing."""
+    masks: Masks | None
 
 
 class GrammarProcess:
@@ -37,8 +48,7 @@ class GrammarProcess:
                 start_new_session=True,  # Ctrl-C is for the parent to handle
             )
         self.stop = weakref.finalize(self, _stop, self._child, self._channel, self._parent_pid)
-        self.send = self._channel.send
-        self.send(Load(vocabulary))
+        self._channel.send(Load(vocabulary))
 
     @property
     def is_usable(self) -> bool:
@@ -46,16 +56,23 @@ class GrammarProcess:
         return os.getpid() == self._parent_pid and self._child.poll() is None
 
     def compile(self, key: int, grammar: Grammar) -> None:
-        self.send(Compile(key, replace(grammar, vocabulary=None)))
+        self._channel.send(Compile(key, replace(grammar, vocabulary=None)))
 
-    def receive(self, seconds: float) -> list[Event]:
-        """Nothing if the time runs out. Raises `EOFError` if the process has died."""
+    def advance(self, samples: list[tuple[int, int, list[int]]]) -> None:
+        self._channel.send(Advance(samples))
+
+    def release(self, key: int, index: int | None = None) -> None:
+        self._channel.send(Release(key, index))
+
+    def receive(self, seconds: float) -> News | None:
+        """None if the time runs out. Raises `EOFError` if the process has died."""
         readable = select.poll()
         readable.register(self._channel, select.POLLIN)
         while readable.poll(seconds * 1000):
             if events := self._channel.receive():
-                return events
-        return []
+                compiled = {each.key: each.error for each in events if isinstance(each, Compiled)}
+                return News(compiled, next((e for e in events if isinstance(e, Masks)), None))
+        return None
 
 
 def _stop(child: subprocess.Popen[bytes], channel: Channel[Event], parent_pid: int) -> None:

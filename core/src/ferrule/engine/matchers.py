@@ -1,13 +1,19 @@
 """The engine's side of structured output: grammars compile elsewhere, and masks come back."""
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .grammar import Advance, Compiled, Event, Grammar, Masks, Release
-from .grammar_process import GrammarProcess
+from .grammar import Grammar
+
+if TYPE_CHECKING:
+    from .grammar_messages import Masks
+    from .grammar_process import GrammarProcess, News
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +34,8 @@ class Matchers:
 
     def compile(self, key: int, grammar: Grammar) -> None:
         if not (self._process and self._process.is_usable):
+            from .grammar_process import GrammarProcess
+
             self.close()
             self._process = GrammarProcess(self.vocabulary)
         self._is_compiled[key] = False
@@ -44,7 +52,7 @@ class Matchers:
         """Feed each sample its new tokens, as in `Advance`. Gives its mask, or why it has none."""
         masks: list[Mask | str] = ["llguidance's process was lost"] * len(samples)
         places = [place for place, (key, *_) in enumerate(samples) if key in self._is_compiled]
-        if not places or not (reply := self._ask(Advance([samples[place] for place in places]))):
+        if not places or not (reply := self._ask([samples[place] for place in places])):
             return masks
         rows = np.frombuffer(reply.bits, np.uint8).reshape(len(places), -1)
         for at, place in enumerate(places):
@@ -54,7 +62,7 @@ class Matchers:
     def release(self, key: int, index: int | None = None) -> None:
         """Forget one sample, or a grammar with all of its own."""
         if self._process and key in self._is_compiled:
-            self._process.send(Release(key, index))
+            self._process.release(key, index)
             if index is None:
                 del self._is_compiled[key]
 
@@ -65,26 +73,26 @@ class Matchers:
         self._process = None
         self._is_compiled.clear()
 
-    def _ask(self, question: Advance) -> Masks | None:
+    def _ask(self, samples: list[tuple[int, int, list[int]]]) -> Masks | None:
         assert self._process
-        self._process.send(question)
-        while events := self._receive(_MAX_SECONDS):
-            if masks := [event for event in events if isinstance(event, Masks)]:
-                return masks[0]
+        self._process.advance(samples)
+        while news := self._receive(_MAX_SECONDS):
+            if news.masks:
+                return news.masks
         if self._process:
             self._give_up(f"gave no mask for {_MAX_SECONDS} s")
         return None
 
-    def _receive(self, seconds: float) -> list[Event]:
+    def _receive(self, seconds: float) -> News | None:
         try:
-            events = self._process.receive(seconds) if self._process else []
+            news = self._process.receive(seconds) if self._process else None
         except EOFError:
             self._give_up("died")
-            return []
-        for event in events:
-            if isinstance(event, Compiled) and event.key in self._is_compiled:
-                self._is_compiled[event.key] = True
-        return events
+            return None
+        for key in news.compiled if news else ():
+            if key in self._is_compiled:
+                self._is_compiled[key] = True
+        return news
 
     def _give_up(self, what: str) -> None:
         logger.error("llguidance's process %s, which ends the constrained samples it had", what)

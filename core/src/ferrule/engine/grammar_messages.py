@@ -1,0 +1,45 @@
+"""What is said to the process that runs llguidance, and what it answers."""
+
+import msgspec
+
+from .grammar import Grammar
+
+
+class _Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Load(_Message):
+    vocabulary: list[bytes]
+
+
+class Compile(_Message):
+    key: int
+    grammar: Grammar
+
+
+class Advance(_Message):
+    samples: list[tuple[int, int, list[int]]]
+    """A grammar's key, a sample's index, and the tokens that it has drawn since its last mask."""
+
+
+class Release(_Message):
+    key: int
+    index: int | None
+    """None is the grammar with all its samples."""
+
+
+class Compiled(_Message):
+    key: int
+    error: str
+
+
+class Masks(_Message):
+    bits: bytes
+    """A row for each sample: a bit for each id, lowest first, then one for "it may end here"."""
+    errors: dict[int, str]
+    """By place in the list, for the samples that cannot go on."""
+
+
+Command = Load | Compile | Advance | Release
+Event = Compiled | Masks
