@@ -228,6 +228,5 @@ def test_drafts_change_none_of_that(first, monkeypatch):
     make_drafts_free(monkeypatch)
     seeds = range(first, first + (3000 if first else 120))
     total = Stats.total([run_scenario(seed, speculates=True) for seed in seeds])
-    print(total)
     assert total.num_preemptions > 50
     assert 1000 < total.num_accepted_tokens < total.num_draft_tokens - 1000

@@ -22,6 +22,7 @@ from .options import (
     vllm_keywords,
     warn,
 )
+from .speculation import check_speculative_config
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -49,7 +50,6 @@ UNSUPPORTED = {
     "enable_expert_parallel": only_neutral("expert parallelism", False),
     "cpu_offload_gb": only_neutral("offloading weights", 0),
     "compilation_config": only_neutral("vLLM's compiler settings", 0, {}),
-    "speculative_config": only_neutral("speculative decoding", {}),
     "kv_transfer_config": only_neutral("KV cache transfer"),
     "kv_events_config": only_neutral("KV cache events"),
     "structured_outputs_config": only_neutral(
@@ -199,6 +199,11 @@ class EngineArgs:
     max_num_batched_tokens: int | None = option(None, _size, "most tokens in a step")
     enable_prefix_caching: bool = option(True, checks.flag, "reuse prompts' computed prefixes")
     enable_chunked_prefill: bool = option(True, checks.flag, "split long prompts over steps")
+    speculative_config: dict[str, Any] | None = option(
+        None,
+        check_speculative_config,
+        'drafts, as {"method": "ngram", "num_speculative_tokens": 4}',
+    )
     max_logprobs: int = option(20, integer(-1), "most logprobs for a token; -1 is no limit")
     disable_log_stats: bool = option(False, checks.flag, "keep no timings of requests")
     use_tqdm_on_load: bool = option(True, checks.flag, "show progress while warming up")
@@ -214,6 +219,15 @@ class EngineArgs:
 
     def __post_init__(self) -> None:
         check_options(self)
+        if (
+            "model" in (self.speculative_config or {})
+            and self.distributed_executor_backend == "ray"
+        ):
+            raise checks.InputError(
+                "a draft model runs in the engine's own process, which has no device with "
+                "distributed_executor_backend='ray'; use 'mp', or the method 'ngram'",
+                "speculative_config",
+            )
         for name in ("rope_scaling", "rope_theta"):
             if (value := getattr(self, name)) is not None:
                 warn(f"{name} is retired; it is taken as hf_overrides={{{name!r}: ...}}")

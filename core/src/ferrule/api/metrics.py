@@ -121,6 +121,12 @@ def _speculation_metrics(stats: Stats, labels: dict[str, str]) -> list[Metric]:
         Counter("vllm:spec_decode_num_drafts", labels, stats.num_drafts),
         Counter("vllm:spec_decode_num_draft_tokens", labels, stats.num_draft_tokens),
         Counter("vllm:spec_decode_num_accepted_tokens", labels, stats.num_accepted_tokens),
+        *(
+            Counter(
+                "vllm:spec_decode_num_accepted_tokens_per_pos", labels | {"position": str(at)}, n
+            )
+            for at, n in enumerate(stats.num_accepted_by_position)
+        ),
     ]
 
 

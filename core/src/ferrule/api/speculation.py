@@ -11,7 +11,7 @@ _NGRAM_MODELS = ("ngram", "[ngram]")  # how vLLM also lets the method be named
 _DEFAULT_LOOKUP, _MAX_LOOKUP, _MAX_TOKENS = 5, 64, 64
 
 
-def speculative_config(name: str, value: Any) -> dict[str, Any] | None:
+def check_speculative_config(name: str, value: Any) -> dict[str, Any] | None:
     """With the method and all of its keys filled in. An empty one is None."""
     given = {key: each for key, each in checks.mapping(name, value).items() if each is not None}
     if not given:

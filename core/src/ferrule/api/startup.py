@@ -1,4 +1,7 @@
-"""Starting the two halves: the engine with its model, and the text side with its tokenizer."""
+"""Starting the two halves: the engine with its model, and the text side with its tokenizer.
+
+What talks to other processes is imported on use: an engine in one process needs no msgspec.
+"""
 
 import pkgutil
 from concurrent.futures import ThreadPoolExecutor
@@ -8,9 +11,7 @@ from typing import Any
 
 from ferrule._lazy import TRANSFORMERS_LOCK
 from ferrule.cluster.crew import Crew, LocalCrew, Team, placed
-from ferrule.cluster.executor import RankEngine, RankExecutor
 from ferrule.cluster.loading import load_worker
-from ferrule.cluster.replicas import Replicas
 from ferrule.engine.engine import Engine
 from ferrule.engine.interface import AnyEngine
 from ferrule.text.checks import InputError
@@ -18,17 +19,18 @@ from ferrule.text.tokenizer import Tokenizer
 from ferrule.worker.discovery import discover
 
 from .engine_args import EngineArgs, tokenizer_source, worker_config
-from .engine_process import EngineProcess
 from .inputs import InputProcessor
 from .logs import show_logs
 from .model_defaults import ModelDefaults
+from .proposers import start_speculating
 
 
 def start(args: EngineArgs) -> tuple[AnyEngine, InputProcessor]:
     """Both in this process. Importing transformers takes seconds, which the weights' load hides."""
     show_logs()
     defaults = ModelDefaults.load(args)  # first, so that a misspelt model fails at once
-    is_here = args.data_parallel_size == 1 and not _has_worker_processes(args)
+    has_draft_model = "model" in (args.speculative_config or {})
+    is_here = args.data_parallel_size == 1 and (not _has_worker_processes(args) or has_draft_model)
     if is_here and not args.skip_tokenizer_init:
         _import_worker(args.device)
     with ThreadPoolExecutor(1, "ferrule-tokenizer") as pool:
@@ -50,6 +52,10 @@ def start_engine(args: EngineArgs) -> AnyEngine:
         check_cluster(args.device, _team(args, 0))
     if args.data_parallel_size == 1:
         return start_replica(args, 0)
+    from ferrule.cluster.replicas import Replicas
+
+    from .engine_process import EngineProcess
+
     return Replicas(
         partial(EngineProcess, args),
         args.data_parallel_size,
@@ -60,6 +66,14 @@ def start_engine(args: EngineArgs) -> AnyEngine:
 
 
 def start_replica(args: EngineArgs, replica: int) -> Engine:
+    start_target = partial(_start_target, args, replica)
+    if not args.speculative_config:
+        return start_target()
+    config = placed(worker_config(args), _team(args, replica).placement(0))
+    return start_speculating(args.speculative_config, config, start_target)
+
+
+def _start_target(args: EngineArgs, replica: int) -> Engine:
     team, config = _team(args, replica), worker_config(args)
     policy: dict[str, Any] = {
         "seed": args.seed,
@@ -68,6 +82,8 @@ def start_replica(args: EngineArgs, replica: int) -> Engine:
     }
     if not _has_worker_processes(args):
         return Engine(load_worker(placed(config, team.placement(0))), **policy)
+    from ferrule.cluster.executor import RankEngine, RankExecutor
+
     if args.distributed_executor_backend == "ray":
         from ferrule.cluster.ray_crew import RayCrew  # Ray is an extra
 

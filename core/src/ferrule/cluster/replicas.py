@@ -7,7 +7,7 @@ import os
 import random
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 
 from ferrule.engine.engine import check_fit
 from ferrule.engine.messages import Abort, ResetPrefixCache
@@ -132,13 +132,11 @@ class Replicas:
         """Sums, but for the used blocks: the replicas' mean share of `info.num_blocks`."""
         if not self._jobs and os.getpid() == self._pid:
             self._listen(0)
-        names = [each.name for each in fields(Stats)]
-        sums = {name: sum(getattr(each.stats, name) for each in self._replicas) for name in names}
         alive = self._alive.values()
         num_running = min(sum(each.stats.num_running for each in alive), len(self._jobs))
         used = sum(each.stats.num_used_blocks / each.info.num_blocks for each in alive)
         return replace(
-            Stats(**sums),
+            Stats.total([each.stats for each in self._replicas]),
             num_running=num_running,
             num_waiting=len(self._jobs) - num_running,
             num_used_blocks=math.ceil(used / max(len(alive), 1) * self.info.num_blocks),

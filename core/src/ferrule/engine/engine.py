@@ -47,9 +47,10 @@ class Engine:
     def has_unfinished(self) -> bool:
         return bool(self._scheduler.jobs)
 
-    def speculate(self, speculation: Speculation | None) -> None:
+    def speculate(self, speculation: Speculation) -> None:
         """It drops all requests. The proposer will be closed with the engine."""
         self._speculation = speculation
+        self._stats.num_accepted_by_position = (0,) * speculation.max_tokens
         self.clear()
 
     def check(self, request: Request) -> int:

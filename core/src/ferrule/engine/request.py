@@ -87,12 +87,18 @@ class Stats:
     num_generated_tokens: int = 0
     num_drafts: int = 0
     num_draft_tokens: int = 0
-    num_accepted_tokens: int = 0
+    num_accepted_by_position: tuple[int, ...] = ()
+    """One for each place in a draft."""
+
+    @property
+    def num_accepted_tokens(self) -> int:
+        return sum(self.num_accepted_by_position)
 
     def count_draft(self, length: int, num_accepted: int) -> None:
         self.num_drafts += 1
         self.num_draft_tokens += length
-        self.num_accepted_tokens += num_accepted
+        counts = zip_longest(self.num_accepted_by_position, [1] * num_accepted, fillvalue=0)
+        self.num_accepted_by_position = tuple(map(sum, counts))
         self.num_generated_tokens += num_accepted + 1
 
     @classmethod

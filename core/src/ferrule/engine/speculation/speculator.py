@@ -19,8 +19,8 @@ from .costs import StepCosts
 from .proposer import NO_GUESS, Proposer
 
 _MIN_GAIN = 1.05
-# After so many tries in a row with no token accepted, it rests one more step between tries.
-_TRIES_PER_REST, _MAX_REST = 4, 15
+_RESTS = (0, 0, 0, 0, 1, 1, 1, 1, 3, 3, 3, 3, 7, 7, 7, 7, 15)
+"""Steps between tries, by the number of tries since a token was last accepted."""
 
 
 class Speculation(NamedTuple):
@@ -75,8 +75,8 @@ class Speculator:
         if self._rest:
             self._rest -= 1
         elif self._costs.knows_plain(len(rows)):
+            self._rest = _RESTS[min(self._num_vain_tries, len(_RESTS) - 1)]
             self._num_vain_tries += 1
-            self._rest = min(self._num_vain_tries // _TRIES_PER_REST, _MAX_REST)
             if not self._flights or self._info.num_stages > 1:
                 self._add_drafts(builder, rows)
         self._flights.append(_Flight(began, len(rows), builder.shape.num_tokens - len(rows)))

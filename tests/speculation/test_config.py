@@ -1,0 +1,60 @@
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from ferrule import EngineArgs
+
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
+DRAFT = {"method": "draft_model", "model": "small", "num_speculative_tokens": 3}
+
+
+def lookup(shortest, longest):
+    return NGRAM | {"prompt_lookup_min": shortest, "prompt_lookup_max": longest}
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ({}, None),
+        (NGRAM, lookup(5, 5)),
+        (NGRAM | {"prompt_lookup_max": 3, "model": None}, lookup(3, 3)),
+        (NGRAM | {"prompt_lookup_min": 7}, lookup(7, 7)),
+        (lookup(2, 4), lookup(2, 4)),
+        ({"model": "[ngram]", "num_speculative_tokens": 3}, lookup(5, 5)),
+        ({"model": Path("small"), "num_speculative_tokens": 3}, DRAFT),
+    ],
+)
+def test_what_is_left_out_is_filled_in_as_vllm_does(given, meant):
+    args = EngineArgs(speculative_config=given)
+    assert args.speculative_config == replace(args).speculative_config == meant
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ("ngram", "a dict"),
+        (DRAFT | {"method": "eagle"}, "'ngram', 'draft_model', not 'eagle'"),
+        ({"num_speculative_tokens": 3}, "method"),
+        (DRAFT | {"draft_tensor_parallel_size": 1}, "'draft_tensor_parallel_size'; the keys are"),
+        (NGRAM | {"prompt_lookup_mx": 1}, "did you mean 'prompt_lookup_max'"),
+        ({"method": "ngram"}, "num_speculative_tokens.* an integer"),
+        (NGRAM | {"num_speculative_tokens": 0}, "at least 1"),
+        (NGRAM | {"num_speculative_tokens": 10**6}, "at most 64"),
+        (lookup(4, 2), "at most prompt_lookup_max=2, not 4"),
+        (lookup(0, 2), "prompt_lookup_min.* at least 1"),
+        (NGRAM | {"model": "small"}, "'model'.* no use with 'ngram'"),
+        (DRAFT | {"prompt_lookup_max": 2}, "no use with 'draft_model'"),
+        (DRAFT | {"model": None}, "the draft model"),
+        (DRAFT | {"model": 7}, "a string"),
+    ],
+)
+def test_a_bad_config_is_refused_by_name(given, words):
+    with pytest.raises(ValueError, match=f"speculative_config.*{words}"):
+        EngineArgs(speculative_config=given)
+
+
+def test_a_draft_model_is_refused_under_ray():
+    EngineArgs(speculative_config=NGRAM, distributed_executor_backend="ray")
+    with pytest.raises(ValueError, match="use 'mp', or the method 'ngram'"):
+        EngineArgs(speculative_config=DRAFT, distributed_executor_backend="ray")

@@ -1,0 +1,147 @@
+"""When drafts are made, against a simulated worker whose steps take simulated time."""
+
+import numpy as np
+import pytest
+
+from ferrule.backend import Buckets
+from ferrule.engine.engine import Engine
+from ferrule.engine.request import Request
+from ferrule.engine.speculation import speculator
+from ferrule.engine.speculation.speculator import Speculation
+from ferrule.worker.protocol import SamplerSettings
+from tests.speculation.guessing import Oracle
+from tests.support.simulator import VOCAB_SIZE, Simulator, expected_tokens, make_info
+
+LENGTH = 400
+
+
+class Device(Simulator):
+    """Its steps run in turn, for `seconds(num_tokens)` each, and the clock moves in the waits."""
+
+    def __init__(self, info, seconds):
+        super().__init__(info)
+        self.now = self._busy_until = 0.0
+        self.num_overlapped = 0
+        self._seconds = seconds
+
+    def execute(self, step):
+        result = super().execute(step)
+        self.num_overlapped += self._busy_until > self.now
+        end = self._busy_until = max(self.now, self._busy_until) + self._seconds(
+            len(step.token_ids)
+        )
+
+        def wait():
+            self.now = end + 1e-6
+            return result()
+
+        return wait
+
+
+def answer(sequence):
+    return expected_tokens(sequence.job.request, 0, sequence.job.max_len)
+
+
+def wrong(guesses):
+    return [(token_id + 1) % VOCAB_SIZE for token_id in guesses]
+
+
+def request(index=0, **fields):
+    prompt_ids = np.array([index, 1, 2], np.int32)
+    fields = {"seed": index, "max_tokens": LENGTH} | fields
+    return Request(request_id=str(index), prompt_ids=prompt_ids, **fields)
+
+
+@pytest.fixture
+def run(monkeypatch):
+    def run(proposer, seconds=lambda num_tokens: 1, requests=None, **fields):
+        info = make_info(max_model_len=512, num_blocks=512, max_num_seqs=32, **fields)
+        device, requests = Device(info, seconds), requests or [request()]
+        monkeypatch.setattr(speculator, "perf_counter", lambda: device.now)
+        engine, outputs = Engine(device), {each.request_id: [] for each in requests}
+        engine.speculate(Speculation(proposer, 4))
+        for each in requests:
+            engine.add(each)
+        while engine.has_unfinished:
+            for update in engine.step():
+                outputs[update.request_id] += update.token_ids
+        for each in requests:
+            assert outputs[each.request_id] == expected_tokens(each, 0, engine.check(each))
+        return device, engine.stats()
+
+    return run
+
+
+@pytest.mark.parametrize("worker", [{"overlap": 0}, {"overlap": 1}, {"num_stages": 2}], ids=str)
+def test_good_guesses_come_five_tokens_a_step(run, worker):
+    _, stats = run(Oracle(answer), lambda n: 1 + 0.1 * (n - 1), **worker)
+    assert stats.num_steps < LENGTH / 4.5
+    assert stats.num_accepted_tokens == stats.num_draft_tokens
+    assert stats.num_generated_tokens == LENGTH
+
+
+@pytest.mark.parametrize("is_cheap", [True, False])
+@pytest.mark.parametrize("slope", [0.02, 0.25])
+def test_wrong_guesses_cost_little_and_steps_overlap_again(run, slope, is_cheap):
+    device, stats = run(Oracle(answer, wrong, is_cheap=is_cheap), lambda n: 1 + slope * (n - 1))
+    assert stats.num_accepted_tokens == 0
+    assert device.now < LENGTH * 1.03
+    assert device.num_overlapped > LENGTH * 0.75
+
+
+def test_a_proposer_with_nothing_to_say_is_seldom_asked(run):
+    proposer = Oracle(answer, lambda guesses: [])
+    device, stats = run(proposer)
+    assert stats.num_drafts == 0
+    assert proposer.num_calls < LENGTH / 6
+    assert device.num_overlapped > LENGTH * 0.8
+
+
+def test_drafts_resume_when_the_guesses_get_better(run):
+    def late(sequence):
+        right = answer(sequence)
+        return wrong(right[:100]) + right[100:]
+
+    _, stats = run(Oracle(late), lambda n: 1 + 0.15 * (n - 1))
+    assert stats.num_accepted_tokens > (LENGTH - 100) * 0.65
+
+
+def test_it_backs_off_where_a_draft_token_costs_more_than_a_plain_one(run):
+    requests = [request(index, max_tokens=150) for index in range(4)]
+    _, stats = run(Oracle(answer), lambda n: n if n <= 4 else 1.2 * n, requests)
+    assert 0 < stats.num_draft_tokens < 600 / 4
+
+
+def test_one_stalled_step_does_not_end_the_drafts(run):
+    stalls = iter([100])
+    _, stats = run(Oracle(answer), lambda n: next(stalls, 1) if n == 5 else 1)
+    assert stats.num_steps < LENGTH / 4.5
+
+
+def test_drafts_go_to_the_sequences_that_accept_them(run):
+    def half_right(sequence):
+        return wrong(answer(sequence)) if sequence.job.arrival else answer(sequence)
+
+    requests = [request(0), request(1, max_tokens=80)]
+    _, stats = run(Oracle(half_right), lambda n: 1 + 0.1 * n, requests)
+    assert stats.num_accepted_tokens > LENGTH * 0.7
+    assert stats.num_draft_tokens - stats.num_accepted_tokens < 40
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"settings": SamplerSettings(repetition_penalty=1.1)}, {"bad_words": ((1, 2),)}],
+    ids=["penalty", "bad words"],
+)
+def test_a_draw_that_depends_on_the_last_gets_no_draft(run, fields):
+    proposer = Oracle(answer)
+    run(proposer, requests=[request(max_tokens=30, **fields)])
+    assert proposer.num_calls == 0
+
+
+def test_drafts_are_cut_to_the_buckets(run):
+    shape = make_info(max_model_len=512, max_num_seqs=32).limits.shape
+    buckets = Buckets([shape(1), shape(3), shape(32, 1)])
+    device, stats = run(Oracle(answer), requests=[request(max_tokens=60)], buckets=buckets)
+    assert max(len(step.token_ids) for step in device.steps) == 3
+    assert stats.num_accepted_tokens > 30
