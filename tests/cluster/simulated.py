@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 
 from ferrule.engine.request import Request
+from ferrule.worker.joining import joining
 from tests.support.simulator import Simulator, expected_tokens, make_info
 
 SITE = Path(__file__).with_name("site")
@@ -30,6 +31,9 @@ class SimulatedRank(Simulator):
         scratch.rename(scratch.with_suffix(".worker"))
         logging.getLogger("ferrule.simulated").info("Loading")
         logging.getLogger("ferrule.simulated").warning("The cache is small")
+        self._obey("download")
+        with joining():
+            self._obey("join")
         self._obey("load")
         stages = place.num_stages
         overlap = overlap if stages == 1 else stages - 1

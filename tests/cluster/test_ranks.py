@@ -10,7 +10,10 @@ import psutil
 import pytest
 
 from ferrule import LLM
+from ferrule.cluster import supervisor
 from ferrule.cluster.crew import Team
+from ferrule.cluster.supervisor import Supervisor
+from ferrule.worker.joining import Phase
 from tests.cluster.helpers import (
     PROMPTS,
     assert_answers_rightly,
@@ -99,6 +102,31 @@ def test_one_ranks_start_up_error_arrives_while_the_others_still_load(simulation
         LLM(**simulation.args(tensor_parallel_size=2))
     assert str(caught.value) == "the device is full"
     assert "rank 1" in caught.value.__notes__[-1]
+
+
+def test_ranks_that_cannot_reach_each_other_time_out_once_all_have_come(simulation, monkeypatch):
+    supervisors, watch = [], Supervisor._watch
+    monkeypatch.setattr(Supervisor, "_watch", lambda self: supervisors.append(self) or watch(self))
+    simulation.order("hold-download-0", "hold-join-1")
+    arguments = simulation.args(tensor_parallel_size=2, distributed_timeout_seconds=1)
+    with ThreadPoolExecutor(1) as pool:
+        loading = pool.submit(LLM, **arguments)
+        try:
+            wait_for(lambda: len(simulation.records()) == 2)
+            wait_for(lambda: supervisors[0]._phases == [Phase.BEFORE, Phase.JOINING])
+            assert supervisors[0]._seconds_joining == 0
+        finally:
+            simulation.lift("hold-download-0")
+            supervisors[0]._seconds_joining = supervisor._LOADING_SILENCE_SECONDS - 1
+        with pytest.raises(RuntimeError, match=r"rank 1 \S+ \S+ could not join .* firewall"):
+            loading.result()
+
+
+def test_several_workers_are_refused_off_linux_and_one_is_not(monkeypatch):
+    monkeypatch.setattr("sys.platform", "darwin")
+    Team().check_fits_here()
+    with pytest.raises(ValueError, match="data_parallel_size=2 need Linux, and this is darwin"):
+        Team(num_replicas=2).check_fits_here()
 
 
 def test_a_rank_killed_while_loading_is_named(simulation):

@@ -1,11 +1,14 @@
 """Several cards, each a process with a stand-in of its own, whose hccl is gloo."""
 
 import os
+from unittest.mock import Mock
 
 import pytest
 
-from ferrule.backend import Options, Placement
+from ferrule.backend import Options, Placement, Shape
 from ferrule_hpu.backend import HpuBackend
+from ferrule_hpu.graphs import Recipes
+from ferrule_hpu.settings import read_settings
 from tests.support.ranks import assert_same, job, run_alone, run_split
 from tests.support.tiny_models import save_tiny
 
@@ -35,6 +38,18 @@ def test_the_unusual_layers_keep_to_the_cards_rules(gaudi, tmp_path, name):
     expected = run_alone(job(folder))
     config = job(folder, device="hpu", options={"backend_options": FEW}, num_blocks=8)
     assert_same([run_alone(config)], expected)
+
+
+def test_a_card_with_no_room_for_a_graph_runs_as_many_sums_as_one_with_room():
+    setup = Mock(options=Options(placement=Placement(tensor_size=2)))
+    bridge = Mock(host_fallbacks=set, graphed=lambda step: step, memory=lambda: (0, 0))
+
+    def num_runs(room):
+        recipes = Recipes(setup, read_settings({}, {}), bridge, room)
+        recipes.compile(step := Mock(), Shape(1, 1, 1, 1, 1), None)
+        return step.call_count
+
+    assert num_runs(0) == num_runs(2**20)
 
 
 def test_a_worker_takes_its_own_card_of_the_visible_ones(gaudi):

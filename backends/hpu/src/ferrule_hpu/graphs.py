@@ -53,7 +53,9 @@ class Recipes(Graphs):
         """A bucket whose graph does not fit still has its recipes: only its launches are slower."""
         is_prompt = bucket.max_query_len > 1
         room = min(self._spare_bytes, self._spare_prompt_bytes) if is_prompt else self._spare_bytes
-        if room > 0:
+        # Cards that share layers differ in their room, and must all run a step's sums as often.
+        is_shared = self.setup.options.placement.tensor_size > 1
+        if room > 0 or (is_shared and self._settings.graph_reserved_mem):
             before, _ = self._bridge.memory()
             graph = self._bridge.graphed(step)
             graph(example)

@@ -38,7 +38,7 @@ _RETIRED = {
     "VLLM_UNIFIED_ATTN": "prompts and decodes can always share a step",
     "VLLM_FUSED_BLOCK_SOFTMAX*": "the softmax of decodes is in plain ops",
     "VLLM_FUSEDSDPA_SLIDE_THLD": "a window is always part of the mask",
-    "VLLM_ROW_PARALLEL_*": "a model runs on one card",
+    "VLLM_ROW_PARALLEL_*": "a sum across cards is never cut into chunks",
     "QUANT_CONFIG": "this backend has no FP8",
     "VLLM_*_BUCKET_*": f"only {', '.join(DIMENSIONS).upper()} have a MIN, STEP and MAX",
 }

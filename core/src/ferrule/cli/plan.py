@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ferrule.api.engine_args import EngineArgs, worker_config
@@ -56,8 +57,12 @@ def _run(args: argparse.Namespace) -> int:
     names = [name for name in (args.planned, args.shape, options.get("model")) if name is not None]
     if len(names) != 1:
         raise ValueError("name one model: `ferrule plan MODEL ...`, or `--shape NAME` in its place")
-    config = worker_config(EngineArgs(**options | {"model": names[0]}))
+    engine_args = EngineArgs(**options | {"model": names[0]})
+    if "model" in (engine_args.speculative_config or {}):
+        raise ValueError("a plan cannot count a draft model; plan each of the two by itself")
+    config = worker_config(engine_args)
 
+    from ferrule.backend import Placement
     from ferrule.models.config import ModelConfig
     from ferrule.worker.forecast import forecast  # imports torch
     from ferrule.worker.resolve import model_choices
@@ -66,9 +71,14 @@ def _run(args: argparse.Namespace) -> int:
         model = ModelConfig(args.shape, {**SHAPES[args.shape], **config.hf_overrides})
     else:
         model = ModelConfig.load(config.source, config.hf_overrides, model_choices(config))
+    sizes = Placement(
+        tensor_size=engine_args.tensor_parallel_size, num_stages=engine_args.pipeline_parallel_size
+    )
+    config = replace(config, options=replace(config.options, placement=sizes))
     plan = forecast(config, model, args.device_memory)
+    heading = _heading(names[0], plan) + _devices(plan, engine_args.data_parallel_size)
     fits, verdict = _verdict(plan, args.device_memory)
-    sections = _heading(names[0], plan), _steps(plan), _memory(plan, args.device_memory), verdict
+    sections = heading, _steps(plan), _memory(plan, args.device_memory), verdict
     print(*sections, sep="\n\n")
     return 0 if fits else 1
 
@@ -79,6 +89,14 @@ def _heading(name: str, plan: Forecast) -> str:
         f"{plan.setup.limits.max_num_tokens:,} tokens and {plan.max_num_seqs:,} sequences, "
         f"blocks of {plan.setup.block_size} tokens"
     )
+
+
+def _devices(plan: Forecast, num_replicas: int) -> str:
+    place = plan.setup.options.placement
+    if (count := place.world_size * num_replicas) == 1:
+        return ""
+    capacity = f" The KV capacity is that of each of {num_replicas} replicas." * (num_replicas > 1)
+    return f"\nIt takes {count} devices. This is the fullest, rank {place.rank}.{capacity}"
 
 
 def _steps(plan: Forecast) -> str:

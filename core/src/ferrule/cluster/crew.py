@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -56,6 +57,10 @@ class Team:
 
     def check_fits_here(self) -> None:
         """Only a started worker knows the model's limits, and too many would exhaust memory."""
+        if self.num_workers == 1:
+            return
+        if not sys.platform.startswith("linux"):
+            raise ValueError(f"{self} need Linux, and this is {sys.platform}; set all three to 1")
         if self.num_workers > (most := psutil.virtual_memory().total // _LEAST_WORKER_BYTES):
             raise ValueError(
                 f"{self} need {self.num_workers} processes, and this machine's memory holds at "

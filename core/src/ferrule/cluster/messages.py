@@ -7,6 +7,7 @@ whatever the step loop is doing.
 import msgspec
 
 from ferrule.engine.messages import Failure, Ready
+from ferrule.worker.joining import Phase
 from ferrule.worker.protocol import Step, StepResult, WorkerConfig, WorkerInfo
 
 PULSE_SECONDS = 0.25
@@ -39,7 +40,7 @@ class Load(_Message):
 
 
 class Pulse(_Message):
-    pass
+    phase: Phase = Phase.BEFORE
 
 
 class Log(_Message):

@@ -9,10 +9,11 @@ from typing import NoReturn
 
 from ferrule.engine.channel import Channel, encode
 from ferrule.engine.messages import Failure, Ready
+from ferrule.worker.joining import Phase
 from ferrule.worker.protocol import WorkerInfo
 
-from .crew import Crew
-from .messages import PULSE_SECONDS, Load, Log, News
+from .crew import INTERFACE_VARIABLES, Crew
+from .messages import PULSE_SECONDS, Load, Log, News, Pulse
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +31,8 @@ class Supervisor:
         self._crew, self._timeout, self._on_end = crew, timeout, on_end
         self._lifelines = [Channel[News](member.lifeline, News) for member in crew.members]
         self._silences = [0.0] * len(self._lifelines)
+        self._phases = [Phase.BEFORE] * len(self._lifelines)
+        self._seconds_joining = 0.0  # since the last rank began to
         self._infos: dict[int, WorkerInfo] = {}
         self._failures: dict[int, Failure] = {}
         self._lost: list[int] = []
@@ -103,6 +106,8 @@ class Supervisor:
             least = _SILENCE_SECONDS if self._is_settled.is_set() else _LOADING_SILENCE_SECONDS
             if silent := self._silent_for(max(self._timeout, least)):
                 return f"{silent} stopped responding for more than {self._limit}"
+            if self._seconds_joining > max(self._timeout, _LOADING_SILENCE_SECONDS):
+                return self._blame_links()
         deadline = time.monotonic() + _BLAME_SECONDS
         while not (self._verdict or self._lost) and time.monotonic() < deadline:
             if len(self._failures) == len(self._lifelines):
@@ -128,6 +133,7 @@ class Supervisor:
             readable.register(lifeline, select.POLLIN)
         readable.poll(PULSE_SECONDS * 1000)
         waited = min(time.monotonic() - began, PULSE_SECONDS)  # more, if we were suspended too
+        self._seconds_joining += waited * (min(self._phases) == Phase.JOINING)
         for rank, lifeline in enumerate(self._lifelines):
             try:
                 news = lifeline.receive()
@@ -140,6 +146,8 @@ class Supervisor:
 
     def _note(self, rank: int, news: News) -> None:
         match news:
+            case Pulse(phase):
+                self._phases[rank] = phase
             case Ready(info):
                 self._infos[rank] = info
                 if len(self._infos) == len(self._lifelines):
@@ -150,6 +158,14 @@ class Supervisor:
                 if level >= logging.WARNING and not self._is_settled.is_set():
                     self._warnings.add(text)  # the other ranks are likely to say the same
                 logging.getLogger(name).log(level, "%s", text)
+
+    def _blame_links(self) -> str:
+        ranks = [rank for rank, phase in enumerate(self._phases) if phase == Phase.JOINING]
+        return (
+            f"{' and '.join(map(self._name, ranks))} could not join the other ranks within "
+            f"{self._limit}; check the links between the devices, and on several machines the "
+            f"firewall, {' and '.join(INTERFACE_VARIABLES)}"
+        )
 
     def _silent_for(self, seconds: float) -> str:
         ranks = [rank for rank, silence in enumerate(self._silences) if silence > seconds]

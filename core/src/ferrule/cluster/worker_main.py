@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from ferrule.engine.channel import Channel
 from ferrule.engine.messages import Failure, Ready
+from ferrule.worker.joining import phase
 from ferrule.worker.protocol import Executor, StepResult
 
 from .loading import load_worker
@@ -74,7 +75,7 @@ def _serve(worker: Executor, steps: Channel[Order], answers: bool) -> NoReturn:
 def _keep(lifeline: Channel[Load], parent_pid: int) -> NoReturn:
     """Ends the process once the engine hangs up, or the parent is gone."""
     while not lifeline.poll(PULSE_SECONDS) and os.getppid() == parent_pid:
-        lifeline.send(Pulse())
+        lifeline.send(Pulse(phase()))
     os._exit(1)
 
 

@@ -18,10 +18,12 @@ from ferrule.backend import (
     BackendRecord,
     Buckets,
     CacheSpec,
+    Collectives,
     Decoder,
     Graphs,
     Memory,
     Options,
+    Placement,
     Sampler,
     Setup,
     Shape,
@@ -31,7 +33,9 @@ from ferrule.backend import (
 )
 from ferrule.backend.layout import Ints
 from ferrule.models.config import ModelConfig
+from ferrule.models.family import Family
 from ferrule.models.model import load_model
+from ferrule.models.partition import Partition
 from ferrule.models.zoo import find_family
 from ferrule.weights.checkpoint import open_checkpoint
 
@@ -78,10 +82,32 @@ class Forecast:
         return self.weight_bytes + self.state_bytes + self.peak_bytes + self.reserve_bytes
 
 
-@torch.no_grad()
 def forecast(config: WorkerConfig, model: ModelConfig, memory_bytes: int) -> Forecast:
-    config = replace(config, load_format="dummy")
-    record, family = find_record(config.device), find_family(model)
+    """Of the rank that has the least room, among those of the sizes in `config`'s placement."""
+    config, family = replace(config, load_format="dummy"), find_family(model)
+    plans = [
+        _forecast(
+            replace(config, options=replace(config.options, placement=p)), family, memory_bytes
+        )
+        for p in _fullest(family, config.options.placement)
+    ]
+    return min(plans, key=lambda plan: (plan.num_blocks, -plan.other_bytes - plan.cache_bytes))
+
+
+def _fullest(family: Family, sizes: Placement) -> list[Placement]:
+    """Of each stage, the first rank, whose other shares are the longest, and that of most heads."""
+
+    def num_heads(rank: int) -> tuple[int, int]:
+        query, kv = Partition(family, replace(sizes, tensor_rank=rank)).heads(family.attention[0])
+        return len(kv), len(query)
+
+    ranks = sorted({0, max(range(sizes.tensor_size), key=num_heads)})
+    return [replace(sizes, stage=s, tensor_rank=r) for s in range(sizes.num_stages) for r in ranks]
+
+
+@torch.no_grad()
+def _forecast(config: WorkerConfig, family: Family, memory_bytes: int) -> Forecast:
+    record, model = find_record(config.device), family.config
     backend = _create(record, config.options, memory_bytes)
     try:
         setup, max_model_len, max_num_seqs = resolve(config, family, record.name, backend)
@@ -89,12 +115,13 @@ def forecast(config: WorkerConfig, model: ModelConfig, memory_bytes: int) -> For
         parts = _Parts(backend, has_planner=bool(record.planner))
         is_stored = bool(model.choices.source and model.choices.source.gguf)  # with its formats
         checkpoint = open_checkpoint(config.source, "auto", _NO_DATA) if is_stored else _Shapes()
+        collectives = _NoCollectives(setup)
         with _Allocations() as weights:
-            loaded = load_model(family, checkpoint, setup, backend.weight_formats)
+            loaded = load_model(family, checkpoint, setup, backend.weight_formats, collectives)
         weight_bytes = weights.live_bytes
         short = lower(_shorten(loaded.decoder), parts, setup)
         with _Allocations() as state:
-            runner = Runner(parts, setup, loaded._replace(decoder=short))
+            runner = Runner(parts, setup, loaded._replace(decoder=short), collectives)
 
         buckets = planned_buckets(runner)
         steps = _costs(runner, buckets)
@@ -203,6 +230,17 @@ class _NoTransfers(Transfers):
 
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[NDArray[Any]]]:
         return list
+
+
+class _NoCollectives(Collectives):
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return super().all_reduce(x) if self.setup.options.deterministic else x
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return x.new_empty((self.setup.options.placement.tensor_size, *x.shape))
 
 
 class _Known(Memory):

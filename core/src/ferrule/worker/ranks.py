@@ -52,7 +52,7 @@ class Ranks:
         return gathered.tolist()
 
 
-def _store(rendezvous: str, placement: Placement) -> dist.Store:
+def _store(rendezvous: str, placement: Placement) -> "dist.Store":  # not in every build of torch
     """`file://PATH`, or `tcp://HOST:PORT#FD`, where rank 0 has inherited the listening socket.
 
     Left to itself, torch would listen on every interface.

@@ -20,6 +20,7 @@ from ferrule.models.zoo import find_family
 from ferrule.weights.checkpoint import open_checkpoint
 
 from .discovery import create_backend
+from .joining import joining
 from .protocol import Step, StepResult, WorkerConfig, WorkerInfo
 from .ranks import Ranks
 from .resolve import dtype_name, model_choices, resolve
@@ -72,13 +73,15 @@ class Worker:
         setup, max_model_len, max_num_seqs = resolve(config, family, device, backend)
         logger.info("Loading %r on %s in %s", config.source.name, device, dtype_name(setup.dtype))
         place = setup.options.placement
-        ranks = Ranks(place, config.rendezvous)
-        collectives = backend.collectives(setup) if place.world_size > 1 else None
+        with joining():
+            ranks = Ranks(place, config.rendezvous)
+            collectives = backend.collectives(setup) if place.world_size > 1 else None
         model = _load_model(config, family, backend, setup, collectives)
         runner = self._runner = Runner(backend, setup, model, collectives)
 
-        runner.build_ahead()
+        # First, as it waits for the slowest rank's load, and a device's collective would give up.
         buckets = ranks.common(planned_buckets(runner))
+        runner.build_ahead()
         num_blocks, buckets = size_cache(runner, backend.memory(setup), buckets, config)
         num_blocks, buckets = ranks.fewest(num_blocks), ranks.common(buckets)
         runner.allocate_cache(num_blocks)
