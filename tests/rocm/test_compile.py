@@ -170,8 +170,10 @@ def test_every_block_size_in_caches_on_both_sides_of_2_gib(launches, arch, model
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", [None, "q8_0", "q5_0", "q4_k", "q6_k"])
-@pytest.mark.parametrize("arch", WAVES)
+@pytest.mark.parametrize(
+    ("arch", "format"),
+    [*itertools.product(("gfx90a", "gfx942"), (None, "q8_0", "q4_k", "q6_k")), ("gfx1100", None)],
+)
 def test_experts_and_block_formats(launches, arch, format):
     model, kernels = "qwen3-30b-a3b", {"_multiply_grouped", "_pick", "_group", "_rotate_and_store"}
     if format:

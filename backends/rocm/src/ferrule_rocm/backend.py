@@ -11,7 +11,7 @@ from ._gpu.parallel import Seat
 from ._gpu.planning import PlannedBackend
 from ._gpu.transfers import PinnedTransfers
 from .graphs import HipGraphs
-from .launch import AmdAttention, AmdLauncher
+from .launch import AmdAttention, AmdLauncher, is_cdna
 from .memory import HipMemory, warm_up_bytes
 from .plugin import SUPPORTED, is_supported
 
@@ -55,7 +55,7 @@ class RocmBackend(TritonBackend):
                 f"this worker's GPU is a {gpu.arch}, and the kernels need {SUPPORTED}; "
                 "choose another with HIP_VISIBLE_DEVICES"
             )
-        super().__init__(options, Chip(num_cores=gpu.num_cores))
+        super().__init__(options, Chip(num_cores=gpu.num_cores, reads_blocks=is_cdna(gpu.arch)))
         self.device, self.launch = gpu.device, AmdLauncher(self.launch.chip, gpu.arch)
         self.max_num_batched_tokens, self.max_num_seqs = step_limits(gpu.memory_bytes)
 

@@ -12,6 +12,8 @@ from ferrule.backend import CacheSpec, Setup
 from ._gpu.attention import PagedAttention
 from ._gpu.chip import Chip, Launcher, power_of_two
 from ._gpu.kernels.attention import AttentionTile
+from ._gpu.kernels.blocks import _multiply_blocks
+from ._gpu.kernels.grouped import _multiply_grouped
 from ._gpu.kernels.product import _multiply
 
 # By head size: for decodes, for prompts, and for either in float32, as (rows, keys, warps, stages).
@@ -57,7 +59,8 @@ class AmdLauncher(Launcher):
         self._product = {} if is_cdna(arch) else _RDNA_PRODUCT
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-        if kernel is _multiply:
+        if any(kernel is each for each in (_multiply, _multiply_blocks, _multiply_grouped)):
+            constants["num_stages"] = min(constants["num_stages"], 2)  # LDS holds no more
             constants |= self._product
         super().__call__(kernel, grid, *args, **constants)
 

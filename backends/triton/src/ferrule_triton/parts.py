@@ -46,7 +46,8 @@ class GroupedExperts(nn.Module):
         self.router = product(experts.router, setup, launch, may_split=True)
         interleave_halves(experts.up.data, experts.up.scales, num_matrices=self._spec.num_experts)
         self._up, self._down = _readable(experts.up), _readable(experts.down)
-        if setup.dtype == torch.float32 and "fp8" in (experts.up.format, experts.down.format):
+        self._formats = experts.up.format, experts.down.format
+        if setup.dtype == torch.float32 and "fp8" in self._formats:
             raise ValueError("FP8 weights do not go with dtype='float32'; use bfloat16 or float16")
 
     def forward(self, x: Tensor) -> Tensor:
@@ -62,10 +63,10 @@ class GroupedExperts(nn.Module):
                 x.dtype,
                 spec,
                 len(x),
-                has_blocks=isinstance(weights, Planes),
+                format=format,
                 deterministic=self._setup.options.deterministic,
             )
-            for weights in (self._up, self._down)
+            for format in self._formats
         )
         inner = multiply_grouped(launch, up, x, self._up, routes, spec.activation)
         return multiply_grouped(launch, down, inner, self._down, routes, upcoming=upcoming(then))

@@ -12,7 +12,7 @@ from ferrule.backend import CacheSpec, ExpertsSpec, Setup
 from .chip import Chip, cdiv, power_of_two
 from .kernels.attention import AttentionTile
 from .kernels.product import ProductTile
-from .planes import SPAN
+from .planes import CODINGS, SPAN
 
 ROW_TILES = (16, 32, 64, 128, 256, 512)
 """A product's tile changes only where the number of rows passes one of these."""
@@ -103,7 +103,7 @@ def for_experts(
     spec: ExpertsSpec,
     num_tokens: int,
     *,
-    has_blocks: bool,
+    format: str,
     deterministic: bool,
 ) -> ProductTile:
     """It holds twice an expert's mean number of tokens, so few are read twice. Not measured."""
@@ -112,14 +112,14 @@ def for_experts(
     rows = 128 if num_tokens > ROW_TILES[-1] else min(max(rows, 16), 128)
     if deterministic:
         rows = 32
-    if has_blocks:
+    if format in CODINGS:
         return _block_tile(chip, dtype, rows)
     if dtype.itemsize > 2:
         return ProductTile(16, 32, 32, num_stages=2)
     if not chip.is_hopper:
         return ProductTile(min(rows, 64), 64, 64, num_stages=2)
     if rows == 128:
-        return ProductTile(128, 256, 64, num_stages=3, num_warps=8)
+        return ProductTile(128, 128 if format == "fp8" else 256, 64, num_stages=3, num_warps=8)
     return ProductTile(rows, 64, 128, 4) if rows < 64 else ProductTile(64, 128, 64, 4)
 
 
@@ -127,7 +127,7 @@ def _block_tile(chip: Chip, dtype: torch.dtype, rows: int) -> ProductTile:
     if dtype.itemsize > 2:
         return ProductTile(16, 16, SPAN, num_stages=1)
     if not chip.is_hopper:
-        return ProductTile(min(rows, 32), 64, SPAN, num_stages=3 if rows == 16 else 2)
+        return ProductTile(min(rows, 32), 64, SPAN, num_stages=3)
     if rows <= 32:
         return ProductTile(rows, 64, SPAN, num_stages=3)
     return ProductTile(min(rows, 128), 128, SPAN, 3 if rows == 64 else 2, num_warps=8)
