@@ -56,7 +56,7 @@ def summarize_orders(orders, tax_rate):
 """
 TASKS = {
     "copy and edit": (
-        f"```python\n{CODE}```\n\nRewrite this function with `totals` renamed to `sums`.",
+        f"Add type hints to this function:\n\n```python\n{CODE}```",
         SamplingParams(temperature=0, max_tokens=200),
     ),
     "free prose": (

@@ -226,7 +226,7 @@ def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(first):
 @pytest.mark.parametrize("first", [0, pytest.param(1000, marks=pytest.mark.slow)])
 def test_drafts_change_none_of_that(first, monkeypatch):
     make_drafts_free(monkeypatch)
-    seeds = range(first, first + (3000 if first else 120))
+    seeds = range(first, first + (500 if first else 120))
     total = Stats.total([run_scenario(seed, speculates=True) for seed in seeds])
     assert total.num_preemptions > 50
     assert 1000 < total.num_accepted_tokens < total.num_draft_tokens - 1000

@@ -118,6 +118,12 @@ def test_one_stalled_step_does_not_end_the_drafts(run):
     assert stats.num_steps < LENGTH / 4.5
 
 
+def test_drafts_resume_on_a_machine_that_has_slowed_down(run):
+    paces = iter([1] * 10)
+    _, stats = run(Oracle(answer), lambda n: next(paces, 10))
+    assert stats.num_accepted_tokens > LENGTH / 2
+
+
 def test_drafts_go_to_the_sequences_that_accept_them(run):
     def half_right(sequence):
         return wrong(answer(sequence)) if sequence.job.arrival else answer(sequence)
