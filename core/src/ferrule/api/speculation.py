@@ -20,8 +20,8 @@ def check_speculative_config(name: str, value: Any) -> dict[str, Any] | None:
         model = os.fspath(model)
     if model is not None and checks.text(f"{name}['model']", model) in _NGRAM_MODELS:
         model, given = None, {"method": "ngram"} | given
-    method = given.get("method", "draft_model" if model else None)
-    checks.choice(f"{name}['method']", method, ("ngram", "draft_model"))
+    named = given.get("method", "draft_model" if model else None)
+    method = checks.choice(f"{name}['method']", named, ("ngram", "draft_model"))
     for key in given:
         if key not in _KEYS:
             hint = checks.did_you_mean(key, _KEYS) or f"; the keys are {', '.join(_KEYS)}"
