@@ -61,6 +61,7 @@ class AmdLauncher(Launcher):
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
         if any(kernel is each for each in (_multiply, _multiply_blocks, _multiply_grouped)):
             constants["num_stages"] = min(constants["num_stages"], 2)  # LDS holds no more
+            constants.pop("maxnreg", None)  # NVIDIA's
             constants |= self._product
         super().__call__(kernel, grid, *args, **constants)
 

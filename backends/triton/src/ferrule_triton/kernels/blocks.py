@@ -54,7 +54,13 @@ def multiply_blocks(
         FORMAT=weights.format,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
+        **register_budget(launch),
     )
+
+
+def register_budget(launch: Launcher) -> dict[str, int]:
+    """Given none, the assembler for Ampere spills to fit programs that shared memory does not."""
+    return {} if launch.chip.is_hopper else {"maxnreg": 255}
 
 
 def widen(

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..chip import Launcher, cdiv, power_of_two
 from ..planes import Planes
 from .activation import activate_tile
-from .blocks import sum_spans
+from .blocks import register_budget, sum_spans
 from .chain import prefetch, start_next, wait_for_inputs
 from .fp8 import Rows
 from .product import ProductTile
@@ -68,6 +68,7 @@ def multiply_grouped(
         BLOCK_K=tile.depth,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
+        **(register_budget(launch) if format else {}),
     )
     return out
 
