@@ -7,7 +7,19 @@ from dataclasses import replace
 import pytest
 import torch
 
-from ferrule.backend import Attention, Block, Norm, Sampler
+from ferrule.backend import (
+    BLOCK_FORMATS,
+    MLP,
+    Attention,
+    Block,
+    Decoder,
+    Embedding,
+    Experts,
+    Norm,
+    Sampler,
+    SelfAttention,
+    Weight,
+)
 from ferrule.conformance import CHECKS, Target, Unsupported
 from ferrule_static.backend import StaticBackend
 from ferrule_static.graphs import StrictGraphs
@@ -182,12 +194,65 @@ def test_a_planted_fault_is_found(monkeypatch, fault):
         BY_NAME[check].run(target)
 
 
+def forgets(kind, **fields):
+    """As a kernel would that was written before these fields were."""
+
+    def lower(self, module, setup):
+        if isinstance(module, kind):
+            for name, value in fields.items():
+                if hasattr(module.spec, name):
+                    module.spec = replace(module.spec, **{name: value})
+                else:
+                    setattr(module, name, value)
+        return module
+
+    return lower
+
+
+def misreads_rows(self, module, setup):
+    for name, weight in list(vars(module).items()):
+        if isinstance(weight, Weight) and weight.format != "dense":
+            setattr(module, name, replace(weight, data=weight.data.roll(1, 0)))
+    return module
+
+
+FORMATS = ("fp8", *BLOCK_FORMATS)
+LOWERINGS = {
+    "head-norms": forgets(SelfAttention, head_norm=None),
+    "long-rotary": forgets(SelfAttention, long_rotary=None),
+    "norms-around": forgets(Block, attention_out_norm=None, mlp_out_norm=None),
+    "norms-after": forgets(Block, norms="before"),
+    "relu": forgets(MLP, activation="silu"),
+    "embedding-scale": forgets(Embedding, scale=1.0),
+    "learned-positions": forgets(Decoder, positions=None),
+    "given-embeddings": forgets(Decoder, takes_embeddings=False),
+    "logits-cap": forgets(Decoder, soft_cap=None),
+    "experts/softmax": forgets(Experts, routing="normalised"),
+    "experts/normalised": forgets(Experts, routing="softmax"),
+    "experts/sparse-mixer": forgets(Experts, routing="normalised"),
+    **{f"{part}/{name}": misreads_rows for part in ("format", "experts") for name in FORMATS},
+}
+
+
+@pytest.mark.parametrize("name", LOWERINGS)
+def test_a_field_that_lower_ignores_is_found(monkeypatch, name):
+    monkeypatch.setattr(StaticBackend, "features", StaticBackend.features | {"images"})
+    monkeypatch.setattr(StaticBackend, "weight_formats", frozenset({"dense", *FORMATS}))
+    with Target("static") as target:
+        BY_NAME[f"lower/{name}"].run(target)
+        monkeypatch.setattr(StaticBackend, "lower", LOWERINGS[name])
+        with pytest.raises(AssertionError, match=r"(?s)off by \d+% .* a Llama with \{.*only_uses"):
+            BY_NAME[f"lower/{name}"].run(target)
+
+
 @pytest.mark.parametrize(
     ("check", "reason"),
     [
         ("attention/window", "the feature sliding_window"),
         ("attention/soft-cap", "the feature soft_cap"),
         ("attention/ragged/float16", "the dtype float16"),
+        ("lower/given-embeddings", "the feature images"),
+        ("lower/format/q4_k", "the weight format q4_k"),
         ("model/qwen2/float32/alone", "the feature sliding_window"),
         ("model/llama/bfloat16/alone", "the dtype bfloat16"),
         ("deterministic/qwen2/float32/alone", "the feature deterministic"),

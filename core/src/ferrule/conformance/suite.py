@@ -4,7 +4,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
-from . import attention_checks, engine_checks, memory_checks, sampler_checks
+from . import attention_checks, engine_checks, lowering_checks, memory_checks, sampler_checks
 from .check import Check, Unsupported
 from .target import Target
 
@@ -12,6 +12,7 @@ CHECKS: tuple[Check, ...] = (
     *attention_checks.checks(),
     *sampler_checks.checks(),
     *memory_checks.checks(),
+    *lowering_checks.checks(),
     *engine_checks.checks(),
 )
 """The parts come before whole models, so that the first failure is the nearest to the fault."""
