@@ -33,9 +33,10 @@ def install(tmp_path, monkeypatch):
         found = metadata.distributions(path=[str(tmp_path)])
         return [point for dist in found for point in dist.entry_points.select(group=group)]
 
-    def install(name, source=PLUGIN, **fields):
+    def install(name, source=PLUGIN, package=None, **fields):
         defaults = {"probe": "return 'a chip'", "hook": "ferrule_backends", "api_version": 1}
-        module, info = f"plugin_{name}", tmp_path / f"plugin_{name}-1.dist-info"
+        module = f"plugin_{package or name}"
+        info = tmp_path / f"{module}-1.dist-info"
         source = source.format(name=name, **defaults | {"priority": 0} | fields)
         (tmp_path / f"{module}.py").write_text(source)
         info.mkdir()
@@ -95,6 +96,19 @@ def test_a_broken_plugin_is_loud_and_breaks_nothing_else(install, caplog, fault,
     assert reason in warning
     with pytest.raises(RuntimeError, match=f"device='bad' cannot be used.*{reason}"):
         create("bad")
+
+
+@pytest.mark.parametrize("fields", [{}, {"probe": "raise Unavailable('no card')"}])
+def test_two_plugins_with_one_name_are_loud_and_neither_is_used(install, caplog, fields):
+    install("good")
+    install("chip", priority=10)
+    install("chip", package="fork", priority=20, **fields)
+    assert create("auto") == "the good backend"
+    clash = "both plugin_chip and plugin_fork claim that name; uninstall one"
+    assert f"chip IS BROKEN, so good is used: {clash}" in caplog.text
+    for choose in (create, discovery.find_record):
+        with pytest.raises(RuntimeError, match=f"device='chip' cannot be used: {clash}"):
+            choose("chip")
 
 
 def test_an_unknown_device_lists_the_installed_ones(install):

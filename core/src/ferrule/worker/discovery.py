@@ -38,7 +38,11 @@ class Candidate:
 
 def discover() -> list[Candidate]:
     """Every installed backend: the usable ones first, best first."""
-    found = [c for point in entry_points(group="ferrule.backends") for c in _load(point)]
+    claims: dict[str, dict[str, Candidate]] = {}
+    for point in entry_points(group="ferrule.backends"):
+        for candidate in _load(point):
+            claims.setdefault(candidate.name, {})[point.value] = candidate
+    found = [_sole(name, by_module) for name, by_module in claims.items()]
     return sorted(found, key=lambda c: (not c.record, c.record and -c.record.priority, c.name))
 
 
@@ -71,6 +75,15 @@ def _load(point: EntryPoint) -> list[Candidate]:
         return [_probe(record) for record in records]
     except (Exception, SystemExit) as error:
         return [_broken(point.name, f"{point.value} failed to load", error)]
+
+
+def _sole(name: str, by_module: dict[str, Candidate]) -> Candidate:
+    """Which of two packages with one name is meant cannot be known, so neither is used."""
+    first, *others = sorted(by_module)
+    if not others:
+        return by_module[first]
+    reason = f"both {first} and {others[0]} claim that name; uninstall one of their packages"
+    return Candidate(name, reason, is_broken=True)
 
 
 def _probe(record: BackendRecord) -> Candidate:
