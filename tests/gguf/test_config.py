@@ -36,6 +36,9 @@ def test_metadata_that_changes_nothing_is_accepted(config_of):
         "quantize.imatrix.entries_count": 7,
         "llama.attention.causal": True,
         "llama.expert_count": 0,
+        "llama.expert_shared_feed_forward_length": 0,  # as in Qwen3-Coder
+        "llama.mm.tokens_per_image": 256,  # as in Google's files of Gemma 3
+        "llama.vision.block_count": 27,
         "llama.rope.scaling.type": "none",
         "llama.rope.scaling.factor": 4.0,
         "llama.vocab_size": 64,
@@ -50,6 +53,7 @@ def test_metadata_that_changes_nothing_is_accepted(config_of):
         ({"general.type": "adapter"}, "general.type is 'adapter'"),
         ({"llama.attention.causal": False}, "'llama.attention.causal' is False"),
         ({"llama.attention.scale": 0.5}, "'llama.attention.scale' is 0.5"),
+        ({"llama.expert_shared_feed_forward_length": 64}, "feed_forward_length' is 64"),
         ({"llama.pooling_type": 3}, "'llama.pooling_type' is 3"),
         ({"llama.yet_to_be_invented": [1, 2]}, r"yet_to_be_invented' is \[2 of INT32\]"),
         ({"llama.rope.scaling.type": "cubic"}, "'llama.rope.scaling.type' is 'cubic'"),
@@ -71,6 +75,7 @@ def test_metadata_that_is_refused(config_of, metadata, message):
     [
         ({}, "blk.0.attn_sinks.weight", "a llama model has no use for tensor 'blk.0.attn_sinks"),
         ({}, "blk.0.attn_q_norm.weight", "no use for tensor 'blk.0.attn_q_norm"),
+        ({"llama.vision.block_count": 1}, "v.post_ln.weight", "no use for tensor 'v.post_ln"),
         ({}, "blk.0.attn_q.scale", "no use for tensor 'blk.0.attn_q.scale'"),
         ({"llama.rope.scaling.factor": 2.0}, "rope_freqs.weight", "no use for rope_freqs"),
     ],

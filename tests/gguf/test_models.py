@@ -215,3 +215,8 @@ def test_a_load_format_that_is_not_the_models(path):
         open_checkpoint(ModelSource(str(path)), "safetensors", torch.device("cpu"))
     with pytest.raises(ValueError, match=r"'gguf' is not the format of .*pass a \.gguf file"):
         open_checkpoint(ModelSource(str(path.parent)), "gguf", torch.device("cpu"))
+
+
+def test_transformers_code_is_refused_for_the_format(path):
+    with pytest.raises(ValueError, match="it is in GGUF; leave model_impl out"):
+        small_worker(path, "cpu", model_impl="transformers")

@@ -163,3 +163,22 @@ def test_a_damaged_vocabulary_loads_or_is_refused(tmp_path):
             messages.append(str(error))
     assert len(messages) > 100
     assert all(str(path) in message for message in messages)
+
+
+@pytest.mark.parametrize(("blanks", "kind"), [("▁▁", 1), ("▁▁", 4), ("  ", 4)])
+def test_gemmas_vocabulary_as_each_converter_writes_it(load, blanks, kind):
+    """Google's own files have no add_space_prefix, and give the turn markers the plain type."""
+    tokens = ["<unk>", "<bos>", "<eos>", "<start_of_turn>", "<end_of_turn>", blanks, *"▁ab", "▁a"]
+    tokenizer = load(
+        {
+            "general.architecture": "gemma3",
+            "tokenizer.ggml.model": "llama",
+            "tokenizer.ggml.tokens": tokens,
+            "tokenizer.ggml.token_type": [2, 3, 3, 1, 1, kind, 1, 1, 1, 1],
+            "tokenizer.ggml.scores": [0.0] * 6 + [-3.0, -4.0, -5.0, -1.0],
+        }
+    )
+    text = "a  a a<start_of_turn>b<end_of_turn>"
+    token_ids = tokenizer.encode(text, add_special_tokens=True)
+    assert token_ids == [1, 7, 5, 7, 9, 3, 8, 4]
+    assert tokenizer.decode(token_ids, skip_special_tokens=True) == "a  a ab"

@@ -26,6 +26,7 @@ _UNSUPPORTED = (
     "suppress_tokens",
 )
 _SPACE = "▁"
+_TURN_MARKER = "<start_of_turn>"  # which Google's own files of Gemma 3 list as plain text
 
 
 def build_tokenizer(file: GGUFFile, name: str) -> Any:
@@ -94,11 +95,12 @@ class _Vocabulary:
     def added(self) -> Iterator[AddedToken]:
         """The tokens that are matched whole, before the rest of a text is split."""
         for token_id, (token, kind) in enumerate(zip(self.tokens, self.types, strict=True)):
-            is_special = (
-                kind in (TokenType.CONTROL, TokenType.UNKNOWN) or token_id in self._stop_ids
-            )
-            if is_special or kind == TokenType.USER_DEFINED:
-                yield AddedToken(token, special=is_special, normalized=False)
+            is_marker = token_id in self._stop_ids or token == _TURN_MARKER
+            if is_marker or kind in (TokenType.CONTROL, TokenType.UNKNOWN):
+                yield AddedToken(token, special=True, normalized=False)
+            elif kind == TokenType.USER_DEFINED:
+                # Older files spell the blanks in these as SentencePiece does, newer ones plainly.
+                yield AddedToken(token, special=False, normalized=_SPACE in token)
 
 
 def _byte_level(file: GGUFFile, vocabulary: _Vocabulary) -> tuple[Tokenizer, bool]:
@@ -131,9 +133,10 @@ def _sentencepiece(file: GGUFFile, vocabulary: _Vocabulary, unknown: str) -> Tok
         BPE(vocabulary.ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
     added = list(vocabulary.added())
-    adds_space = file.get(_KEY + "add_space_prefix", bool, True)
+    architecture = file.metadata.get("general.architecture")
+    adds_space = file.get(_KEY + "add_space_prefix", bool, architecture not in ("gemma2", "gemma3"))
     native.normalizer = normalizers.Replace(" ", _SPACE)
-    if file.metadata.get("general.architecture") == "phi3":
+    if architecture == "phi3":
         # Its markers swallow the blanks after them, and the text that follows gets a space anew.
         added = [
             AddedToken(each.content, special=each.special, normalized=False, rstrip=True)

@@ -24,7 +24,9 @@ class Foreign(Family):
     def __init__(self, config: ModelConfig) -> None:
         with TRANSFORMERS_LOCK, refusing(config, "a trial of its code"):
             source = config.choices.source
-            if config.get("quantization_config") or (source and source.gguf):
+            if source and source.gguf:
+                raise Unfit("it is in GGUF; leave model_impl out, or use its safetensors")
+            if config.get("quantization_config"):
                 raise Unfit("its checkpoint is quantised; use an unquantised one")
 
             from .code import ModelCode

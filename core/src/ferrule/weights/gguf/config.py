@@ -31,11 +31,14 @@ _DESCRIPTIVE = (
     "tensor_data_layout",
     "vocab_size",  # the embedding's rows decide
 )
+_OF_THE_TOWER = ("mm.", "vision.")  # whose tensors are in another file, or else are refused
 _NEUTRAL = {
     "attention.causal": True,
     "attention.sliding_window": 0,
     "expert_count": 0,
     "expert_gating_func": 1,  # softmax
+    "expert_shared_count": 0,
+    "expert_shared_feed_forward_length": 0,
     "expert_used_count": 0,
     "pooling_type": 0,
     "rope.scaling.attn_factor": 1,
@@ -75,7 +78,7 @@ class _Settings:
 
     def check_all_taken(self) -> None:
         for key in sorted(self._left.difference(_DESCRIPTIVE)):
-            if self.peek(key) != _NEUTRAL.get(key):
+            if not key.startswith(_OF_THE_TOWER) and self.peek(key) != _NEUTRAL.get(key):
                 raise self.refusal(key)
         if self._left_tensors:
             raise self.file.error(f"its rope scaling has no use for {min(self._left_tensors)}")
