@@ -1,5 +1,6 @@
 """A transformers tokenizer, and the few things that the engine asks of it."""
 
+import codecs
 import re
 from pathlib import Path
 from typing import Any
@@ -63,6 +64,11 @@ class Tokenizer:
                     f"the tokenizer of {source.name!r} is code that comes with the model; read "
                     "that code, and pass trust_remote_code=True to run it"
                 ) from error
+            if marked := _marked_file(folder):
+                raise ValueError(
+                    f"{marked} begins with a byte-order mark, which transformers cannot read when "
+                    "it loads the tokenizer; save it as UTF-8 with no BOM"
+                ) from error
             cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
             raise ValueError(
                 f"the tokenizer of {source.name!r} cannot be loaded ({cause}); {way_out}"
@@ -101,3 +107,13 @@ class Tokenizer:
             if spelt.decode(errors="replace") == text:
                 return spelt
         return text.encode()
+
+
+def _marked_file(folder: Path) -> Path | None:
+    """Editors and shells on Windows add the mark."""
+    for path in sorted(folder.glob("*.json")):
+        if path.is_file() and path.name.startswith(("config", "token", "special", "added")):
+            with path.open("rb") as file:
+                if file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_LE, codecs.BOM_BE)):
+                    return path
+    return None
