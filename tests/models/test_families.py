@@ -166,6 +166,15 @@ def test_variant(device, tmp_path, name, variant):
     assert_right(folder, run(folder, device))
 
 
+def test_gemma3_in_its_published_pattern_is_as_close_as_transformers(device, tmp_path):
+    """Rounding grows with depth: at seven layers, transformers' own float32 passes 1e-4."""
+    folder = save_tiny(tmp_path, "gemma3", num_hidden_layers=7, sliding_window_pattern=6)
+    completions = run(folder, device)
+    truth = reference_rows(folder, completions)
+    ours, theirs = rows_of(completions), reference_rows(folder, completions, torch.float32)
+    assert (ours - truth).abs().max() < 3 * (theirs - truth).abs().max()
+
+
 @pytest.mark.parametrize(("name", "prefix"), [("opt", "model."), ("gpt2", "transformer.")])
 def test_tensors_with_no_prefix(device, tmp_path, name, prefix):
     folder = save_tiny(tmp_path, name)
