@@ -6,6 +6,7 @@ import torch
 from ferrule import backend as fb
 from tests.cpu.blocks import joined
 from tests.cpu.blocks import linear as block_linear
+from tests.cpu.blocks import weight as block_weight
 
 VOCAB_SIZE, HIDDEN_SIZE, MAX_LEN = 101, 43, 640
 
@@ -41,6 +42,27 @@ def mlp(size, inner_size, activation, gated, dtype=torch.float32):
     spec = fb.MLPSpec(activation=activation, gated=gated)
     up = linear(size, inner_size * (1 + gated), dtype)
     return fb.MLP(spec, up, linear(inner_size, size, dtype))
+
+
+def experts(size, inner_size, routing="softmax", *, format=torch.float32):
+    """Three of five, the same on every call. `format` is a dtype, or the name of a block format."""
+    torch.manual_seed(3)
+
+    def weight(*sizes):
+        is_dense = isinstance(format, torch.dtype)
+        return linear(*sizes, format).weight if is_dense else block_weight(format, *sizes)
+
+    spec = fb.ExpertsSpec(
+        num_experts=5,
+        num_active=3,
+        hidden_size=size,
+        inner_size=inner_size,
+        activation="silu",
+        routing=routing,
+        jitter=0.3,
+    )
+    up, down = weight(size, 5 * 2 * inner_size), weight(inner_size, 5 * size)
+    return fb.Experts(spec, linear(size, 5), up, down)
 
 
 def attention(num_heads, cache, rotary_dim, dtype=torch.float32, *, index=0, group=0):
@@ -165,5 +187,8 @@ class Contexts:
             logit_indices=tensor(counts.cumsum() - 1, num_seqs),
             plan={name: tensor(a, *a.shape) for name, a in self.attention.plan(layout).items()},
             caches=self.caches,
+            rotary_rows=tensor((positions + 100 * token_seqs) % MAX_LEN, num_tokens),
+            embeddings=torch.arange(num_tokens * HIDDEN_SIZE).sin().view(num_tokens, -1),
+            is_embedded=tensor(positions % 2, num_tokens),
             attention=self.attention,
         )

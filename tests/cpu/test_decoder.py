@@ -11,6 +11,7 @@ from ferrule.backend import Attention, Linear, Norm, Weight
 from ferrule.worker.worker import lower
 from ferrule_cpu.modules import NativeDecoder, NativeLayer
 from tests.cpu import parts
+from tests.cpu.variants import VARIANTS, variant
 
 STEPS = [(5, 40, 1), (1, 1, 17)]
 
@@ -38,6 +39,41 @@ def test_the_decoder_matches_the_reference(backend):
     model = Model.native(backend, parts.decoder())
     assert isinstance(model.decoder, NativeDecoder)
     assert_close(model.logits(STEPS), Model.portable(parts.decoder()).logits(STEPS))
+
+
+@pytest.mark.parametrize(
+    "names", [*VARIANTS, " ".join(VARIANTS), "around experts projected learned embedded sharded"]
+)
+def test_each_field_of_a_spec_matches_the_reference(backend, names):
+    model = Model.native(backend, variant(names))
+    assert isinstance(model.decoder, NativeDecoder)
+    assert_close(model.logits(STEPS), Model.portable(variant(names)).logits(STEPS))
+
+
+@pytest.mark.parametrize("name", ["", "blocks.0", "blocks.1.mlp"])
+def test_the_same_fields_hold_in_the_parts_of_an_unknown_decoder(make_backend, name):
+    names = "head_norm long_rotary around experts sharded padded scaled"
+    decoder = variant(names)
+    part = decoder.get_submodule(name)
+    part.spec = with_new_field(part.spec)
+    model = Model.native(make_backend(), decoder)
+    assert model.decoder.get_submodule(name) is part
+    assert_close(model.logits(STEPS), Model.portable(variant(names)).logits(STEPS))
+
+
+def test_a_failed_sum_over_ranks_leaves_the_program_usable(make_backend, monkeypatch):
+    decoder = variant("sharded")
+    collectives = decoder.reduce.collectives
+    model = Model.native(make_backend(), decoder)
+    expected = model.logits(STEPS)
+    with monkeypatch.context() as patch:
+        patch.setattr(collectives, "all_reduce", lambda x: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            model.logits(STEPS)
+        patch.setattr(collectives, "all_reduce", lambda x: x[1:])
+        with pytest.raises(ValueError, match="size of a call's result"):
+            model.logits(STEPS)
+    assert torch.equal(model.logits(STEPS), expected)
 
 
 def test_a_quantized_decoder_matches_the_reference(isa, make_backend):
@@ -102,6 +138,27 @@ def test_an_unknown_field_inside_attention_gets_the_portable_kernel(make_backend
     assert type(Model.native(make_backend(), decoder).attention) is Attention
 
 
+def test_deterministic_is_refused_unless_all_is_native(make_backend):
+    backend, decoder = make_backend(), parts.decoder()
+    backend.options = replace(backend.options, deterministic=True)
+    assert isinstance(Model.native(backend, parts.decoder()).decoder, NativeDecoder)
+    decoder.head.spec = with_new_field(decoder.head.spec)
+    for module in (decoder, decoder.blocks):
+        with pytest.raises(ValueError, match="pass deterministic=False"):
+            Model.native(backend, module)
+
+
+def test_a_peak_is_measured_without_the_native_sums(make_backend):
+    backend, setup = make_backend(), parts.make_setup()
+    mlp, x = parts.mlp(8, 5000, "relu", gated=False), torch.randn(100, 8)
+    expected, outputs = mlp(x), []
+    native = backend.lower(mlp, setup)
+    peak = backend.memory(setup).peak_bytes(lambda: outputs.append(native(x)))
+    assert peak > 100 * 5000 * 4  # the inner rows, which PyTorch never sees
+    assert not outputs[0].any()
+    assert_close(native(x), expected)
+
+
 def test_the_original_weights_are_dropped(make_backend):
     decoder = parts.decoder()
     originals = [weakref.ref(m.weight.data) for m in decoder.modules() if isinstance(m, Linear)]
@@ -112,7 +169,7 @@ def test_the_original_weights_are_dropped(make_backend):
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems may keep the pages")
 @pytest.mark.parametrize("is_shared", [False, True])
 def test_a_large_embedding_is_freed_while_it_is_packed(make_backend, monkeypatch, is_shared):
-    monkeypatch.setattr("ferrule_cpu.builder._LARGE_BYTES", 0)
+    monkeypatch.setattr("ferrule_cpu.packer._LARGE_BYTES", 0)
     decoder, reference = parts.decoder(), parts.decoder()
     table = torch.randn(parts.VOCAB_SIZE, parts.HIDDEN_SIZE)
     reference.head.weight = reference.embedding.weight = Weight(table.clone())
@@ -154,6 +211,21 @@ def test_a_bad_index_is_refused_before_anything_runs(make_backend, name, value, 
     with pytest.raises(ValueError, match=message):
         model.decoder(batch)
     assert all(cache.isnan().all() for cache in batch.caches)
+
+
+@pytest.mark.parametrize(
+    ("names", "field", "message"),
+    [
+        ("long_rotary", "rotary_rows", "rotary_rows holds 640"),
+        ("learned", "positions", "holds 640"),
+    ],
+)
+def test_a_row_past_its_table_is_refused(make_backend, names, field, message):
+    model = Model.native(make_backend(), variant(names))
+    batch = parts.Contexts(model.attention, 3).advance(STEPS[0])
+    getattr(batch, field)[-1] = parts.MAX_LEN
+    with pytest.raises(ValueError, match=message):
+        model.decoder(batch)
 
 
 def test_wrong_shapes_and_dtypes_are_refused(make_backend):

@@ -30,8 +30,13 @@ struct AttentionOp : Op {
     require_shape("attention's output", frame[target], num_tokens, q_size);
     require(layer.index < layout.caches.size(), "there is no cache for layer ", layer.index);
     require(layer.group < layout.slots.num_rows, "there are no slots for group ", layer.group);
-    require(!rotary_dim() || layout.max_position < layer.cos_sin.num_rows, "position ",
-            layout.max_position, " is past the rotary table of ", layer.cos_sin.num_rows);
+    if (layer.reads_rotary_rows) {
+      require_size("the length of rotary_rows", frame.step.rotary_rows.size(), num_tokens);
+      require_within("rotary_rows", frame.step.rotary_rows, 0, layer.cos_sin.num_rows);
+    } else {
+      require(!rotary_dim() || layout.max_position < layer.cos_sin.num_rows, "position ",
+              layout.max_position, " is past the rotary table of ", layer.cos_sin.num_rows);
+    }
 
     const Cache& cache = layout.caches[layer.index];
     require_size("a cache's number of heads", cache.num_kv_heads, layer.num_kv_heads);
@@ -56,8 +61,12 @@ struct AttentionOp : Op {
 
     Index num_tokens = layout.query_starts[layout.seq_lens.size()];
     const int32_t* slots = layout.slots.row(layer.group);
+    View<const int32_t> rows = layer.reads_rotary_rows ? frame.step.rotary_rows : layout.positions;
     each_row(frame, num_tokens, [&](Index token) {
-      machine.kernels.rotate_and_store(attention, token, layout.positions[token], slots[token]);
+      float* queries = frame[source].row(token);
+      normalize(machine, layer.query_norm, queries, layer.num_heads);
+      normalize(machine, layer.key_norm, queries + output.width, layer.num_kv_heads);
+      machine.kernels.rotate_and_store(attention, token, rows[token], slots[token]);
     });
 
     if (!attend_by_span(machine, attention, layout, num_tokens)) {
@@ -70,6 +79,12 @@ struct AttentionOp : Op {
       });
     }
     std::fill(output.row(num_tokens), output.row(output.num_rows), 0.f);
+  }
+
+  void normalize(Machine& machine, const NormWeights& norm, float* heads, Index count) const {
+    for (Index i = 0; !norm.gain.empty() && i < count; ++i, heads += layer.head_dim) {
+      machine.kernels.normalize(as_norm(norm), heads, layer.head_dim, heads);
+    }
   }
 
   // A few queries with long contexts keep all threads busy only if those divide the contexts.
@@ -154,6 +169,9 @@ std::unique_ptr<Op> attention_op(AttentionLayer layer, Index source, Index targe
   Index rotary_dim = layer.cos_sin.data ? layer.cos_sin.width : 0;
   require(rotary_dim % 2 == 0 && rotary_dim <= layer.head_dim, "a rotary size of ", rotary_dim,
           " must be even and at most ", layer.head_dim);
+  for (const NormWeights* norm : {&layer.query_norm, &layer.key_norm}) {
+    if (!norm->gain.empty()) require_size("a head norm's size", norm->gain.size(), layer.head_dim);
+  }
   return std::make_unique<AttentionOp>(std::move(layer), source, target);
 }
 

@@ -51,6 +51,10 @@ class Machine {
   Team team;
   std::mutex mutex;  // held for the whole of any call that uses the machine
 
+  // In a dry run, programs give zeros and only note the most workspace that they would have used.
+  bool is_dry = false;
+  Index dry_bytes = 0;
+
  private:
   Workspace activations_, scratch_;
   std::shared_ptr<char> arena_;

@@ -137,7 +137,6 @@ Matrix::Matrix(Machine& machine, const void* source, Format format, Index out_fe
                Index row_bytes, bool is_gated, bool consumes) {
   require(out_features > 0 && row_bytes > 0, "a matrix cannot be empty");
   require(!is_gated || out_features % 2 == 0, "a gated matrix cannot have ", out_features, " rows");
-  require(!is_gated || !consumes, "a gated matrix cannot consume its source");
   Index in_features = row_bytes / (format == Format::float32 ? 4 : 2);
   Index word_bytes = format == Format::float16 ? 2 : 4;
   auto pack = word_bytes == 2 ? pack_dense<2> : pack_dense<4>;
@@ -159,8 +158,9 @@ Matrix::Matrix(Machine& machine, const void* source, Format format, Index out_fe
   machine.team.run(num_panels, [&](Index panel, Index) {
     pack(panels, rows, panel, storage.get() + panel * panel_bytes);
     Index num_rows = std::min(kPanelWidth, out_features - panel * kPanelWidth);
-    if (consumes) discard(rows.row(panels, panel, 0), num_rows * row_bytes);
+    if (consumes && !is_gated) discard(rows.row(panels, panel, 0), num_rows * row_bytes);
   });
+  if (consumes) discard(rows.data, out_features * row_bytes);
   machine.team.rest();
 }
 

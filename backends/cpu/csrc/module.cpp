@@ -6,6 +6,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "isa.h"
 #include "ops.h"
 #include "sampler.h"
@@ -82,6 +84,8 @@ void bind_machine(nb::module_& m) {
   nb::class_<Machine>(m, "Machine")
       .def(nb::init<std::string, Index, bool>(), "isa"_a, "num_threads"_a,
            "quantize_activations"_a = true)
+      .def_rw("is_dry", &Machine::is_dry)
+      .def_ro("dry_bytes", &Machine::dry_bytes)
       .def("close", &Machine::close, WithoutGil());
 }
 
@@ -124,6 +128,11 @@ void bind_weights(nb::module_& m) {
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu", Activation::relu);
+
+  nb::enum_<Routing>(m, "Routing")
+      .value("softmax", Routing::softmax)
+      .value("normalised", Routing::normalised)
+      .value("sparse_mixer", Routing::sparse_mixer);
 }
 
 void bind_layout(nb::module_& m) {
@@ -155,6 +164,25 @@ void bind_layout(nb::module_& m) {
           exact("block_tables"));
 }
 
+NormWeights or_empty(const NormWeights* norm) { return norm ? *norm : NormWeights{}; }
+
+// The function gets a copy of the rows, as it may keep them, and its result takes their place.
+struct PythonCall {
+  nb::callable function;
+
+  void operator()(View<float> rows) const {
+    nb::gil_scoped_acquire acquired;
+    nb::ndarray<nb::numpy, float> given(rows.data, {size_t(rows.num_rows), size_t(rows.width)});
+    nb::object returned = function(given.cast(nb::rv_policy::copy));
+    Array<2, const float> result;
+    if (!nb::try_cast(returned, result, false)) {
+      throw nb::type_error("a call must return a contiguous float32 matrix");
+    }
+    require_size("the size of a call's result", result.size(), rows.size());
+    std::copy_n(result.data(), rows.size(), rows.data);
+  }
+};
+
 void bind_program(nb::module_& m) {
   m.attr("INPUT") = Program::kInput;
   m.attr("OUTPUT") = Program::kOutput;
@@ -162,7 +190,22 @@ void bind_program(nb::module_& m) {
       .def(nb::init<std::shared_ptr<Machine>>())
       .def("buffer", &Program::add_buffer, "width"_a, "selected"_a)
       .def("workspace_bytes", &Program::workspace_bytes)
-      .def("embed", [](Program& p, Matrix table, Index target) { p.add(embed_op(table, target)); })
+      .def(
+          "embed",
+          [](Program& p, Matrix table, Index target, bool by_position, float scale,
+             std::optional<Index> first_id) {
+            p.add(embed_op(table, target, {by_position, scale, first_id}));
+          },
+          "table"_a, "target"_a, "by_position"_a = false, "scale"_a = 1.f, optional("first_id"))
+      .def("overlay",
+           [](Program& p, Index source, Index target) { p.add(overlay_op(source, target)); })
+      .def("pad", [](Program& p, Index source, Index before,
+                     Index target) { p.add(pad_op(source, before, target)); })
+      .def("add", [](Program& p, Index source, Index residual,
+                     Index target) { p.add(add_op(source, residual, target)); })
+      .def("soft_cap", [](Program& p, float cap, Index target) { p.add(soft_cap_op(cap, target)); })
+      .def("call", [](Program& p, nb::callable function,
+                      Index target) { p.add(call_op(PythonCall{function}, target)); })
       .def("select",
            [](Program& p, Index source, Index target) { p.add(select_op(source, target)); })
       .def("norm", [](Program& p, NormWeights norm, Index source,
@@ -173,8 +216,8 @@ void bind_program(nb::module_& m) {
           "product",
           [](Program& p, std::vector<Matrix> parts, Index source, Index target, const Floats& bias,
              const NormWeights* norm, Activation activation, std::optional<Index> residual) {
-            p.add(product_op(parts, copy(bias), norm ? *norm : NormWeights{}, activation, source,
-                             residual, target));
+            p.add(product_op(parts, copy(bias), or_empty(norm), activation, source, residual,
+                             target));
           },
           "parts"_a, "source"_a, "target"_a, optional("bias"), optional("norm"),
           "activation"_a = Activation::none, optional("residual"))
@@ -182,25 +225,48 @@ void bind_program(nb::module_& m) {
           "attend",
           [](Program& p, Index source, Index target, Index num_heads, Index num_kv_heads,
              Index head_dim, Index window, float scale, float soft_cap, Index index, Index group,
-             Array<2, const float> cos_sin) {
-            AttentionLayer layer = {num_heads,     num_kv_heads,
-                                    head_dim,      window,
-                                    scale,         soft_cap,
-                                    index,         group,
-                                    view(cos_sin), std::make_shared<decltype(cos_sin)>(cos_sin)};
+             Array<2, const float> cos_sin, bool reads_rotary_rows, const NormWeights* query_norm,
+             const NormWeights* key_norm) {
+            AttentionLayer layer = {num_heads,
+                                    num_kv_heads,
+                                    head_dim,
+                                    window,
+                                    scale,
+                                    soft_cap,
+                                    index,
+                                    group,
+                                    view(cos_sin),
+                                    std::make_shared<decltype(cos_sin)>(cos_sin),
+                                    reads_rotary_rows,
+                                    or_empty(query_norm),
+                                    or_empty(key_norm)};
             p.add(attention_op(layer, source, target));
           },
           "source"_a, "target"_a, "num_heads"_a, "num_kv_heads"_a, "head_dim"_a, "window"_a,
-          "scale"_a, "soft_cap"_a, "index"_a, "group"_a, optional("cos_sin"))
+          "scale"_a, "soft_cap"_a, "index"_a, "group"_a, optional("cos_sin"),
+          "reads_rotary_rows"_a = false, optional("query_norm"), optional("key_norm"))
+      .def(
+          "experts",
+          [](Program& p, std::vector<Matrix> ups, std::vector<Matrix> downs, Index source,
+             Index target, Index scores, Index inner, Index terms, Activation activation,
+             Index num_active, Routing routing, float jitter) {
+            p.add(experts_op({ups, downs, activation, num_active, routing, jitter},
+                             {source, target, scores, inner, terms}));
+          },
+          "ups"_a, "downs"_a, "source"_a, "target"_a, "scores"_a, "inner"_a, "terms"_a,
+          "activation"_a, "num_active"_a, "routing"_a, "jitter"_a)
       .def(
           "run",
           [](const Program& p, const Array<2, float>& output, const Array<2, float>& input,
-             const Ints& token_ids, const Ints& logit_indices, const Layout* layout, bool linger) {
-            p.run(view(input), view(output), {view(token_ids), view(logit_indices), layout},
-                  linger);
+             const Ints& token_ids, const Ints& logit_indices, const Layout* layout,
+             const Ints& rotary_rows, const Ints& is_embedded, bool linger) {
+            Step step = {view(token_ids), view(logit_indices), layout, view(rotary_rows),
+                         view(is_embedded)};
+            p.run(view(input), view(output), step, linger);
           },
           exact("output"), optional("input"), optional("token_ids"), optional("logit_indices"),
-          optional("layout"), "linger"_a = false, WithoutGil());
+          optional("layout"), optional("rotary_rows"), optional("is_embedded"), "linger"_a = false,
+          WithoutGil());
 }
 
 // Arrays passed by name, which the call's keywords keep alive.

@@ -17,6 +17,11 @@ void each_row(const Frame& frame, Index num_rows, Body body) {
   });
 }
 
+// The room for a band's operand, of any format.
+constexpr Index operand_bytes(Index num_rows, Index in_features) {
+  return num_rows * round_up(in_features, kSliceDepth) * sizeof(float);
+}
+
 inline void require_shape(const char* name, const View<float>& buffer, Index num_rows,
                           Index width) {
   require(buffer.num_rows == num_rows && buffer.width == width, name, " must be [", num_rows, ", ",

@@ -7,20 +7,130 @@ namespace {
 struct EmbedOp : Op {
   Matrix table;
   Index target;
+  Lookup lookup;
 
-  EmbedOp(Matrix table, Index target) : table(std::move(table)), target(target) {}
+  EmbedOp(Matrix table, Index target, Lookup lookup)
+      : table(std::move(table)), target(target), lookup(lookup) {}
+
+  View<const int32_t> ids(const Step& step) const {
+    return lookup.is_by_position ? step.layout->positions : step.token_ids;
+  }
 
   void check(const Frame& frame) const override {
     require(!table.panels.is_gated, "an embedding cannot be gated");
-    require_shape("embeddings", frame[target], frame.step.token_ids.size(),
-                  table.panels.in_features);
-    require_within("token_ids", frame.step.token_ids, 0, table.panels.width);
+    require(!lookup.is_by_position || frame.step.layout, "learned positions need a layout");
+    require_shape("embeddings", frame[target], ids(frame.step).size(), table.panels.in_features);
+    require_within(lookup.is_by_position ? "positions" : "token_ids", ids(frame.step), 0,
+                   lookup.first_id ? INT32_MAX : table.panels.width);
   }
 
   void run(const Frame& frame) const override {
-    each_row(frame, frame[target].num_rows, [&](Index row) {
-      frame.machine.kernels.embed(table.panels, frame.step.token_ids[row], frame[target].row(row));
+    const Kernels& kernels = frame.machine.kernels;
+    View<float> to = frame[target];
+    each_row(frame, to.num_rows, [&](Index row) {
+      Index id = ids(frame.step)[row] - lookup.first_id.value_or(0);
+      float* x = to.row(row);
+      if (id < 0 || id >= table.panels.width) return std::fill(x, x + to.width, 0.f);
+      kernels.embed(table.panels, id, x);
+      if (lookup.scale != 1) kernels.scale_and_add(x, lookup.scale, nullptr, to.width, x);
     });
+  }
+};
+
+struct OverlayOp : Op {
+  Index source, target;
+
+  OverlayOp(Index source, Index target) : source(source), target(target) {}
+
+  void check(const Frame& frame) const override {
+    View<float> to = frame[target];
+    require(source != target, "rows cannot overlay themselves");
+    require_shape("the given embeddings", frame[source], to.num_rows, to.width);
+    require_size("the length of is_embedded", frame.step.is_embedded.size(), to.num_rows);
+  }
+
+  void run(const Frame& frame) const override {
+    View<float> from = frame[source], to = frame[target];
+    each_row(frame, to.num_rows, [&](Index row) {
+      if (frame.step.is_embedded[row]) std::copy_n(from.row(row), to.width, to.row(row));
+    });
+  }
+};
+
+struct PadOp : Op {
+  Index source, before, target;
+
+  PadOp(Index source, Index before, Index target)
+      : source(source), before(before), target(target) {}
+
+  void check(const Frame& frame) const override {
+    View<float> from = frame[source], to = frame[target];
+    require(source != target, "rows cannot be padded in place");
+    require_size("the number of padded rows", to.num_rows, from.num_rows);
+    require(0 <= before && before <= to.width - from.width, before, " zeros and ", from.width,
+            " values do not fit a row of ", to.width);
+  }
+
+  void run(const Frame& frame) const override {
+    View<float> from = frame[source], to = frame[target];
+    each_row(frame, to.num_rows, [&](Index row) {
+      std::fill_n(to.row(row), to.width, 0.f);
+      std::copy_n(from.row(row), from.width, to.row(row) + before);
+    });
+  }
+};
+
+struct AddOp : Op {
+  Index source, residual, target;
+
+  AddOp(Index source, Index residual, Index target)
+      : source(source), residual(residual), target(target) {}
+
+  void check(const Frame& frame) const override {
+    View<float> to = frame[target];
+    require_shape("a term", frame[source], to.num_rows, to.width);
+    require_shape("a residual", frame[residual], to.num_rows, to.width);
+  }
+
+  void run(const Frame& frame) const override {
+    View<float> x = frame[source], y = frame[residual], to = frame[target];
+    each_row(frame, to.num_rows, [&](Index row) {
+      frame.machine.kernels.scale_and_add(x.row(row), 1, y.row(row), to.width, to.row(row));
+    });
+  }
+};
+
+struct SoftCapOp : Op {
+  static constexpr Index kTaskSize = 8192;  // one row of logits is work for many threads
+
+  float cap;
+  Index target;
+
+  SoftCapOp(float cap, Index target) : cap(cap), target(target) {}
+
+  void check(const Frame& frame) const override { frame[target]; }
+
+  void run(const Frame& frame) const override {
+    View<float> all = frame[target];
+    frame.machine.team.run(ceil_div(all.size(), kTaskSize), [&](Index task, Index) {
+      Index start = task * kTaskSize, size = std::min(kTaskSize, all.size() - start);
+      frame.machine.kernels.soft_cap(all.data + start, cap, size, all.data + start);
+    });
+  }
+};
+
+struct CallOp : Op {
+  std::function<void(View<float>)> function;
+  Index target;
+
+  CallOp(std::function<void(View<float>)> function, Index target)
+      : function(std::move(function)), target(target) {}
+
+  void check(const Frame& frame) const override { frame[target]; }
+
+  void run(const Frame& frame) const override {
+    frame.machine.team.rest();
+    if (frame[target].size()) function(frame[target]);
   }
 };
 
@@ -85,8 +195,28 @@ struct GateOp : Op {
 
 }  // namespace
 
-std::unique_ptr<Op> embed_op(Matrix table, Index target) {
-  return std::make_unique<EmbedOp>(std::move(table), target);
+std::unique_ptr<Op> embed_op(Matrix table, Index target, Lookup lookup) {
+  return std::make_unique<EmbedOp>(std::move(table), target, lookup);
+}
+
+std::unique_ptr<Op> overlay_op(Index source, Index target) {
+  return std::make_unique<OverlayOp>(source, target);
+}
+
+std::unique_ptr<Op> pad_op(Index source, Index before, Index target) {
+  return std::make_unique<PadOp>(source, before, target);
+}
+
+std::unique_ptr<Op> add_op(Index source, Index residual, Index target) {
+  return std::make_unique<AddOp>(source, residual, target);
+}
+
+std::unique_ptr<Op> soft_cap_op(float cap, Index target) {
+  return std::make_unique<SoftCapOp>(cap, target);
+}
+
+std::unique_ptr<Op> call_op(std::function<void(View<float>)> function, Index target) {
+  return std::make_unique<CallOp>(std::move(function), target);
 }
 
 std::unique_ptr<Op> select_op(Index source, Index target) {

@@ -1,6 +1,7 @@
 // The operations of a program. `source`, `target` and `residual` are buffers' numbers.
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "matrix.h"
@@ -17,13 +18,53 @@ struct NormWeights {
 struct AttentionLayer {
   Index num_heads, num_kv_heads, head_dim, window;
   float scale, soft_cap;
-  Index index, group;          // into the layout's caches and block tables
-  View<const float> cos_sin;   // [num_positions, rotary_dim], or null
-  std::shared_ptr<void> keep;  // what owns `cos_sin`
+  Index index, group;                // into the layout's caches and block tables
+  View<const float> cos_sin;         // [num_positions, rotary_dim], or null
+  std::shared_ptr<void> keep;        // what owns `cos_sin`
+  bool reads_rotary_rows;            // of `cos_sin`, and not the rows of the positions
+  NormWeights query_norm, key_norm;  // of each head, before it turns
 };
 
-// target = table[token_ids]
-std::unique_ptr<Op> embed_op(Matrix table, Index target);
+struct Lookup {
+  bool is_by_position = false;  // and not by token id
+  float scale = 1;
+  std::optional<Index> first_id;  // of a table that is a shard: ids outside it give zeros
+};
+
+// As the core's `ExpertsSpec` defines them.
+enum class Routing { softmax, normalised, sparse_mixer };
+
+struct Mixture {
+  std::vector<Matrix> ups, downs;  // one of each for an expert, the first gated
+  Activation activation;
+  Index num_active;
+  Routing routing;
+  float jitter;
+};
+
+struct MixtureBuffers {
+  Index source, target;
+  Index scores;        // the router's, which are overwritten
+  Index inner, terms;  // room for both products' results, `num_active` times for each token
+};
+
+// target = table[ids] * scale
+std::unique_ptr<Op> embed_op(Matrix table, Index target, Lookup lookup = {});
+
+// target = source, in the rows where `is_embedded`
+std::unique_ptr<Op> overlay_op(Index source, Index target);
+
+// target = source, with `before` zeros on its left and the rest on its right
+std::unique_ptr<Op> pad_op(Index source, Index before, Index target);
+
+// target = residual + source
+std::unique_ptr<Op> add_op(Index source, Index residual, Index target);
+
+// target = cap * tanh(target / cap)
+std::unique_ptr<Op> soft_cap_op(float cap, Index target);
+
+// Has `function` change the target while the threads sleep. It must not use the machine.
+std::unique_ptr<Op> call_op(std::function<void(View<float>)> function, Index target);
 
 // target = source[logit_indices]
 std::unique_ptr<Op> select_op(Index source, Index target);
@@ -38,6 +79,9 @@ std::unique_ptr<Op> product_op(std::vector<Matrix> parts, std::vector<float> bia
 
 // target = activation(the left half of source) * its right half
 std::unique_ptr<Op> gate_op(Activation activation, Index source, Index target);
+
+// target = the sum over each token's experts of their shares times their MLPs of source
+std::unique_ptr<Op> experts_op(Mixture mixture, MixtureBuffers buffers);
 
 // Turns the queries and keys of `source` in place, stores keys and values, and attends.
 std::unique_ptr<Op> attention_op(AttentionLayer layer, Index source, Index target);

@@ -38,7 +38,7 @@ struct ProductOp : Op {
   }
 
   Index operand_bytes(Index num_rows) const {
-    return num_rows * round_up(in_features, kSliceDepth) * sizeof(float);
+    return ferrule::operand_bytes(num_rows, in_features);
   }
   Index scratch_bytes() const override { return num_operands * operand_bytes(kMaxBandRows); }
 

@@ -68,6 +68,11 @@ void Program::run(View<float> input, View<float> output, const Step& step, bool 
     next += buffer.num_bytes(num_rows);
   }
   for (auto& op : ops_) op->check(frame);
+  if (machine_->is_dry) {
+    machine_->dry_bytes = std::max(machine_->dry_bytes, workspace_bytes(num_tokens, num_logits));
+    std::fill_n(output.data, output.size(), 0.f);
+    return;
+  }
   for (auto& op : ops_) op->run(frame);
   if (!linger) machine_->team.rest();
 }

@@ -89,6 +89,9 @@ struct Penalties {
 struct Kernels {
   void (*embed)(const Panels&, Index token_id, float* output);
   void (*normalize)(const Norm&, const float* input, Index size, float* output);
+  // x * factor + y, where `y` may be null.
+  void (*scale_and_add)(const float* x, float factor, const float* y, Index size, float* output);
+  void (*soft_cap)(const float* x, float cap, Index size, float* output);
 
   void (*prepare)(const Product&, const Band&, Index row);  // counted within the band
   void (*multiply)(const Product&, const Band&, Index panel);

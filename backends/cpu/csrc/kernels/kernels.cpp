@@ -3,13 +3,14 @@
 #include "attention.h"
 #include "logits.h"
 #include "product.h"
+#include "rows.h"
 
 namespace ferrule::FERRULE_ISA {
 
 extern const Kernels kernels = {
-    embed,         normalize,   prepare,       multiply,      gate,   rotate_and_store,
-    attend,        conclude,    add,           penalize,      temper, maximum,
-    find_at_least, count_above, mass_at_least, draw_at_least,
+    embed,  normalize,        scale_and_add, soft_cap,    prepare,       multiply,
+    gate,   rotate_and_store, attend,        conclude,    add,           penalize,
+    temper, maximum,          find_at_least, count_above, mass_at_least, draw_at_least,
 };
 
 }  // namespace ferrule::FERRULE_ISA

@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,9 @@ def zeros(num_bytes: int, huge_pages: bool) -> NDArray[np.uint8]: ...
 def sample(machine: Machine, logits: _Floats, **arrays: NDArray[np.generic]) -> None: ...
 
 class Machine:
+    is_dry: bool
+    @property
+    def dry_bytes(self) -> int: ...
     def __init__(self, isa: str, num_threads: int, quantize_activations: bool = True) -> None: ...
     def close(self) -> None: ...
 
@@ -49,6 +52,11 @@ class Activation(enum.Enum):
     gelu_tanh = 3
     relu = 4
 
+class Routing(enum.Enum):
+    softmax = 0
+    normalised = 1
+    sparse_mixer = 2
+
 class Caches:
     def __init__(self, tensors: Sequence[Tensor], /) -> None: ...
 
@@ -67,7 +75,19 @@ class Program:
     def __init__(self, machine: Machine, /) -> None: ...
     def buffer(self, width: int, selected: bool) -> int: ...
     def workspace_bytes(self, num_tokens: int, num_logits: int, /) -> int: ...
-    def embed(self, table: Matrix, target: int, /) -> None: ...
+    def embed(
+        self,
+        table: Matrix,
+        target: int,
+        by_position: bool = False,
+        scale: float = 1.0,
+        first_id: int | None = None,
+    ) -> None: ...
+    def overlay(self, source: int, target: int, /) -> None: ...
+    def pad(self, source: int, before: int, target: int, /) -> None: ...
+    def add(self, source: int, residual: int, target: int, /) -> None: ...
+    def soft_cap(self, cap: float, target: int, /) -> None: ...
+    def call(self, function: Callable[[_Floats], _Floats], target: int, /) -> None: ...
     def select(self, source: int, target: int, /) -> None: ...
     def norm(self, norm: Norm, source: int, target: int, /) -> None: ...
     def gate(self, activation: Activation, source: int, target: int, /) -> None: ...
@@ -94,6 +114,23 @@ class Program:
         index: int,
         group: int,
         cos_sin: _Floats | None = None,
+        reads_rotary_rows: bool = False,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+    ) -> None: ...
+    def experts(
+        self,
+        ups: Sequence[Matrix],
+        downs: Sequence[Matrix],
+        source: int,
+        target: int,
+        scores: int,
+        inner: int,
+        terms: int,
+        activation: Activation,
+        num_active: int,
+        routing: Routing,
+        jitter: float,
     ) -> None: ...
     def run(
         self,
@@ -102,5 +139,7 @@ class Program:
         token_ids: _Ints | None = None,
         logit_indices: _Ints | None = None,
         layout: Layout | None = None,
+        rotary_rows: _Ints | None = None,
+        is_embedded: _Ints | None = None,
         linger: bool = False,
     ) -> None: ...

@@ -19,10 +19,22 @@ from ferrule.backend import (
 
 from . import _native
 from .memory import lazy_zeros
+from .packer import pack_norm
 
 
-def add_attention(program: _native.Program, layer: SelfAttention, source: int, target: int) -> None:
+def add_attention(
+    program: _native.Program,
+    layer: SelfAttention,
+    source: int,
+    target: int,
+    *,
+    prepares_heads: bool,
+) -> None:
+    """With `prepares_heads` it does the layer's `head_norm` and `long_rotary` too."""
     spec = layer.spec
+    is_long = prepares_heads and layer.long_cos_sin is not None
+    has_norms = prepares_heads and spec.head_norm is not None
+    cos_sin = layer.long_cos_sin if is_long else layer.cos_sin
     program.attend(
         source,
         target,
@@ -34,7 +46,10 @@ def add_attention(program: _native.Program, layer: SelfAttention, source: int, t
         soft_cap=spec.cache.soft_cap or 0.0,
         index=layer.index,
         group=layer.group,
-        cos_sin=None if layer.cos_sin is None else layer.cos_sin.numpy(),
+        cos_sin=None if cos_sin is None else cos_sin.numpy(),
+        reads_rotary_rows=is_long,
+        query_norm=pack_norm(layer.query_norm) if has_norms else None,
+        key_norm=pack_norm(layer.key_norm) if has_norms else None,
     )
 
 
@@ -70,8 +85,8 @@ class CpuAttention(Attention):
 
     def attend(self, qkv: Tensor, layer: SelfAttention, batch: Batch) -> Tensor:
         if layer not in self._programs:
-            self._programs[layer] = _native.Program(self._machine)
-            add_attention(self._programs[layer], layer, _native.INPUT, _native.OUTPUT)
+            program = self._programs[layer] = _native.Program(self._machine)
+            add_attention(program, layer, _native.INPUT, _native.OUTPUT, prepares_heads=False)
         width = layer.spec.num_heads * layer.spec.cache.head_dim
         output = torch.empty((len(qkv), width), dtype=torch.float32)
         self._programs[layer].run(

@@ -19,8 +19,8 @@ from ferrule.backend import (
 
 from . import _native, host, modules
 from .attention import CpuAttention
-from .builder import Packer
 from .memory import CpuMemory
+from .packer import Packer
 from .sampler import CpuSampler
 from .support import WEIGHT_FORMATS, can_attend, is_supported
 from .transfers import CpuTransfers
@@ -55,6 +55,8 @@ class CpuBackend(Backend):
         self._step_bytes: int | None = None
 
     def lower(self, module: nn.Module, setup: Setup) -> nn.Module:
+        if self.options.deterministic:
+            _require_whole(module)
         # Layers share one plan, so if any needs the portable attention, all of them get it.
         layers = (part for part in module.modules() if isinstance(part, SelfAttention))
         if self._can_attend and not all(map(can_attend, layers)):
@@ -77,7 +79,7 @@ class CpuBackend(Backend):
         return CpuAttention(setup, self._machine) if self._can_attend else Attention(setup)
 
     def memory(self, setup: Setup) -> Memory:
-        return CpuMemory(setup, self._step_bytes)
+        return CpuMemory(setup, self._machine, self._step_bytes)
 
     def sampler(self, setup: Setup) -> Sampler:
         return CpuSampler(setup, self._machine)
@@ -90,3 +92,15 @@ class CpuBackend(Backend):
 
     def close(self) -> None:
         self._machine.close()
+
+
+def _require_whole(module: nn.Module) -> None:
+    """The core offers a decoder's layers only if the decoder itself is left to PyTorch."""
+    if isinstance(module, Block | SelfAttention) or (
+        isinstance(module, Decoder) and not is_supported(module)
+    ):
+        raise ValueError(
+            "deterministic=True needs a model that is native as a whole, and this one has parts "
+            "that ferrule-cpu leaves to PyTorch, whose sums may depend on the batch; pass "
+            "deterministic=False, or upgrade ferrule-cpu"
+        )

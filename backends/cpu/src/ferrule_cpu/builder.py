@@ -1,62 +1,13 @@
-"""Writing supported modules out as a native program. Each weight is dropped once it is packed."""
+"""Writing supported modules out as a native program."""
 
-from collections import Counter
-from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+import torch
 
-import numpy as np
-from numpy.typing import NDArray
-from torch import Tensor
-
-from ferrule.backend import JoinedLinear, Weight
+from ferrule.backend import Experts, JoinedLinear
 
 from . import _native
+from ._native import INPUT, OUTPUT
 from .attention import add_attention
-
-# `support.is_supported` has proved the type of each part, which `nn.Module` cannot express.
-Part = Any
-
-_TRIM_BYTES = 64 << 20
-_LARGE_BYTES = 64 << 20
-
-
-class Packer:
-    """Packs each weight once, however many modules share it."""
-
-    def __init__(self, machine: _native.Machine) -> None:
-        self.machine = machine
-        self._matrices: dict[bool, WeakKeyDictionary[Weight, _native.Matrix]] = {
-            gated: WeakKeyDictionary() for gated in (False, True)
-        }
-        self._untrimmed_bytes = 0
-        self._disposable: WeakSet[Weight] = WeakSet()
-
-    def own(self, decoder: Part) -> None:
-        """Nothing will read its weights again, so its largest may be freed as they are packed.
-
-        Otherwise the embedding would be in memory twice, beside all the other weights.
-        """
-        held = (getattr(module, "weight", None) for module in decoder.modules())
-        weights = {weight for weight in held if isinstance(weight, Weight)}
-        owners = Counter(weight.data.untyped_storage().data_ptr() for weight in weights)
-        for weight in weights & {decoder.embedding.weight, getattr(decoder.head, "weight", None)}:
-            storage = weight.data.untyped_storage()
-            is_private = storage.resizable() and owners[storage.data_ptr()] == 1  # not borrowed
-            if is_private and weight.data.nbytes >= _LARGE_BYTES:
-                self._disposable.add(weight)
-
-    def take(self, module: Part, *, gated: bool = False) -> _native.Matrix:
-        if self._untrimmed_bytes > _TRIM_BYTES:  # or the allocator keeps the dropped originals
-            _native.trim_heap()
-            self._untrimmed_bytes = 0
-        weight, matrices = module.weight, self._matrices[gated]
-        del module.weight
-        if weight not in matrices:
-            blocks = None if weight.format == "dense" else _native.BlockFormat[weight.format]
-            consume = weight in self._disposable and not gated
-            matrices[weight] = _native.Matrix(self.machine, weight.data, gated, blocks, consume)
-            self._untrimmed_bytes += weight.data.nbytes
-        return matrices[weight]
+from .packer import Packer, Part, floats, joined_bias, pack_norm
 
 
 class Builder:
@@ -69,20 +20,26 @@ class Builder:
         self._is_selected = False  # whether only the rows that give logits are left
 
     def decoder(self, decoder: Part) -> None:
+        """Its input is `Batch.embeddings`, if it reads them."""
         self._packer.own(decoder)
-        x = self._buffer("hidden", decoder.spec.hidden_size)
-        self.embedding(decoder.embedding, x)
+        spec = decoder.spec
+        hidden = OUTPUT if spec.ends_midway else self._buffer("hidden", spec.hidden_size)
+        x = INPUT if spec.starts_midway else self._embed(decoder, hidden)
         *blocks, last = decoder.blocks
         for block in blocks:
-            self.block(block, x, x)
+            self.block(block, x, hidden)
+            x = hidden
+        if spec.ends_midway:
+            self.block(last, x, OUTPUT)
+            return
 
         # Once the last keys and values are stored, the other tokens have no more to give.
         heads = self._attend(last, x)
         self._is_selected = True
         heads = self._select(heads, "heads", last.attention.out.spec.in_features)
-        x = self._select(x, "hidden", decoder.spec.hidden_size)
+        x = self._select(x, "hidden", spec.hidden_size)
         self._finish_block(last, heads, x, x)
-        self.linear(decoder.head, x, _native.OUTPUT, norm=decoder.norm)
+        self._logits(decoder, x)
 
     def block(self, block: Part, source: int, target: int) -> None:
         self._finish_block(block, self._attend(block, source), source, target)
@@ -90,11 +47,31 @@ class Builder:
     def mlp(self, mlp: Part, source: int, target: int) -> None:
         self.linear(mlp.down, self._expand(mlp, source), target)
 
-    def embedding(self, embedding: Part, target: int) -> None:
-        self.program.embed(self._packer.take(embedding), target)
+    def experts(self, experts: Part, source: int, target: int, norm: Part = None) -> None:
+        spec = experts.spec
+        source = self._normed(norm, source)
+        scores = self._buffer("scores", spec.num_experts)
+        self.linear(experts.router, source, scores)
+        self.program.experts(
+            self._packer.take(experts, "up", gated=True, count=spec.num_experts),
+            self._packer.take(experts, "down", count=spec.num_experts),
+            source,
+            target,
+            scores=scores,
+            inner=self._buffer("wide", spec.num_active * spec.inner_size),
+            terms=self._buffer("experts' terms", spec.num_active * spec.hidden_size),
+            activation=_native.Activation[spec.activation],
+            num_active=spec.num_active,
+            routing=_native.Routing[spec.routing],
+            jitter=spec.jitter,
+        )
+
+    def embedding(self, embedding: Part, target: int, *, by_position: bool = False) -> None:
+        (table,), spec = self._packer.take(embedding), embedding.spec
+        self.program.embed(table, target, by_position, spec.scale, spec.first_id)
 
     def norm(self, norm: Part, source: int, target: int) -> None:
-        self.program.norm(_norm(norm), source, target)
+        self.program.norm(pack_norm(norm), source, target)
 
     def linear(
         self,
@@ -107,32 +84,92 @@ class Builder:
         gated: bool = False,
         residual: int | None = None,
     ) -> None:
+        if any(padding := linear.spec.input_padding):
+            padded = self._buffer("padded", linear.spec.in_features + sum(padding))
+            self.program.pad(self._normed(norm, source), padding[0], padded)
+            source, norm = padded, None
         parts = list(linear.parts) if isinstance(linear, JoinedLinear) else [linear]
         self.program.product(
-            [self._packer.take(part, gated=gated) for part in parts],
+            [matrix for part in parts for matrix in self._packer.take(part, gated=gated)],
             source,
             target,
-            bias=_joined_bias(parts),
-            norm=None if norm is None else _norm(norm),
+            bias=joined_bias(parts),
+            norm=None if norm is None else pack_norm(norm),
             activation=_native.Activation[activation],
             residual=residual,
         )
+
+    def _embed(self, decoder: Part, target: int) -> int:
+        width = decoder.embedding.spec.hidden_size
+        rows = self._buffer("term", width) if decoder.project_in else target
+        self.embedding(decoder.embedding, rows)
+        self._reduce(decoder.reduce, rows)
+        if decoder.project_in:
+            self.linear(decoder.project_in, rows, target)
+        if decoder.spec.takes_embeddings:
+            self.program.overlay(INPUT, target)
+        if decoder.positions:
+            rows = self._buffer("term", decoder.spec.hidden_size)
+            self.embedding(decoder.positions, rows, by_position=True)
+            self.program.add(rows, target, target)
+        return target
+
+    def _logits(self, decoder: Part, source: int) -> None:
+        norm = decoder.norm if decoder.spec.has_final_norm else None
+        if decoder.project_out:
+            projected = self._buffer("term", decoder.project_out.spec.out_features)
+            self.linear(decoder.project_out, source, projected, norm=norm)
+            source, norm = projected, None
+        self.linear(decoder.head, source, OUTPUT, norm=norm)
+        if decoder.spec.soft_cap:
+            self.program.soft_cap(decoder.spec.soft_cap, OUTPUT)
 
     def _attend(self, block: Part, source: int) -> int:
         layer = block.attention
         qkv = self._buffer("wide", layer.qkv.spec.out_features)
         heads = self._buffer("heads", layer.out.spec.in_features)
-        self.linear(layer.qkv, source, qkv, norm=block.attention_norm)
-        add_attention(self.program, layer, qkv, heads)
+        norm = None if block.spec.norms == "after" else block.attention_norm
+        self.linear(layer.qkv, source, qkv, norm=norm)
+        add_attention(self.program, layer, qkv, heads, prepares_heads=True)
         return heads
 
     def _finish_block(self, block: Part, heads: int, source: int, target: int) -> None:
+        attended = (block.attention.out, heads)
+        if block.spec.norms == "after":
+            self._add(block, *attended, source, target)
+            self.norm(block.attention_norm, target, target)
+            self._add(block, *self._start_mlp(block.mlp, target), target, target)
+            self.norm(block.mlp_norm, target, target)
+            return
         if block.spec.parallel_residual:  # read the input first, as the target may be the same
-            inner = self._expand(block.mlp, source, block.mlp_norm)
-        self.linear(block.attention.out, heads, target, residual=source)
+            started = self._start_mlp(block.mlp, source, block.mlp_norm)
+        self._add(block, *attended, source, target, block.attention_out_norm)
         if not block.spec.parallel_residual:
-            inner = self._expand(block.mlp, target, block.mlp_norm)
-        self.linear(block.mlp.down, inner, target, residual=target)
+            started = self._start_mlp(block.mlp, target, block.mlp_norm)
+        self._add(block, *started, target, target, block.mlp_out_norm)
+
+    def _start_mlp(self, mlp: Part, source: int, norm: Part = None) -> tuple[Part, int]:
+        """The product that is left to do, if any, and its input."""
+        if not isinstance(mlp, Experts):
+            return mlp.down, self._expand(mlp, source, norm)
+        mixed = self._buffer("mixed", mlp.spec.hidden_size)
+        self.experts(mlp, source, mixed, norm)
+        return None, mixed
+
+    def _add(
+        self, block: Part, linear: Part, source: int, residual: int, target: int, norm: Part = None
+    ) -> None:
+        """target = residual + norm(block.reduce(linear(source))), of those parts that exist."""
+        if linear and not norm and not block.reduce:
+            self.linear(linear, source, target, residual=residual)
+            return
+        term = self._buffer("term", linear.spec.out_features) if linear else source
+        if linear:
+            self.linear(linear, source, term)
+        self._reduce(block.reduce, term)
+        if norm:
+            self.norm(norm, term, term)
+        self.program.add(term, residual, target)
 
     def _expand(self, mlp: Part, source: int, norm: Part = None) -> int:
         inner, spec = self._buffer("wide", mlp.down.spec.in_features), mlp.spec
@@ -146,6 +183,17 @@ class Builder:
             )
         return inner
 
+    def _normed(self, norm: Part, source: int) -> int:
+        if not norm:
+            return source
+        target = self._buffer("normed", norm.spec.size)
+        self.norm(norm, source, target)
+        return target
+
+    def _reduce(self, reduce: Part, target: int) -> None:
+        if reduce:
+            self.program.call(lambda rows: floats(reduce(torch.from_numpy(rows))), target)
+
     def _select(self, source: int, role: str, width: int) -> int:
         target = self._buffer(role, width)
         self.program.select(source, target)
@@ -157,25 +205,3 @@ class Builder:
         if key not in self._buffers:
             self._buffers[key] = self.program.buffer(width, self._is_selected)
         return self._buffers[key]
-
-
-def _norm(norm: Part) -> _native.Norm:
-    bias = None if norm.bias is None else _floats(norm.bias)
-    return _native.Norm(_floats(norm.weight), bias, norm.spec.eps, norm.spec.kind == "layer")
-
-
-def _joined_bias(parts: list[Part]) -> NDArray[np.float32] | None:
-    if all(part.bias is None for part in parts):
-        return None
-    return np.concatenate(
-        [
-            np.zeros(part.spec.out_features, np.float32)
-            if part.bias is None
-            else _floats(part.bias)
-            for part in parts
-        ]
-    )
-
-
-def _floats(tensor: Tensor) -> NDArray[np.float32]:
-    return tensor.float().contiguous().numpy()

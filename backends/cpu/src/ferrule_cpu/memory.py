@@ -18,10 +18,10 @@ def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, *, huge_pages: bool) 
 
 
 class CpuMemory(Memory):
-    def __init__(self, setup: Setup, step_bytes: int | None) -> None:
+    def __init__(self, setup: Setup, machine: _native.Machine, step_bytes: int | None) -> None:
         """`step_bytes` is the largest step's need, or None if PyTorch runs some of the model."""
         super().__init__(setup)
-        self._step_bytes = step_bytes
+        self._machine, self._step_bytes = machine, step_bytes
 
     def free_bytes(self) -> int:
         options = self.setup.options
@@ -29,7 +29,14 @@ class CpuMemory(Memory):
         return int(available * options.memory_utilization)
 
     def peak_bytes(self, run: Callable[[], None]) -> int:
-        return super().peak_bytes(run) if self._step_bytes is None else self._step_bytes
+        """Only PyTorch's temporaries need a run, and their sizes do not need the native sums."""
+        if self._step_bytes is not None:
+            return self._step_bytes
+        self._machine.is_dry = True
+        try:
+            return super().peak_bytes(run) + self._machine.dry_bytes
+        finally:
+            self._machine.is_dry = False
 
     def reserve_bytes(self) -> int:
         """Half of what the step leaves.

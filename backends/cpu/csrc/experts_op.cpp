@@ -1,0 +1,194 @@
+// A mixture of experts: routing, and products over the tokens of each expert in use.
+#include <cmath>
+#include <numeric>
+
+#include "op_parts.h"
+
+namespace ferrule {
+namespace {
+
+struct Pick {
+  Index expert;
+  float share;
+  Index row;  // among all picks, once they are sorted by expert
+};
+
+// Up to kMaxBandRows sorted picks of one expert.
+struct Group {
+  Index expert, first_row, num_rows;
+
+  Index stop_row() const { return first_row + num_rows; }
+};
+
+// The first of the highest scores, where NaN is the highest of all.
+Index best_of(const float* scores, Index count) {
+  auto is_less = [](float a, float b) { return !std::isnan(a) && !(a >= b); };
+  return std::max_element(scores, scores + count, is_less) - scores;
+}
+
+struct ExpertsOp : Op {
+  Mixture mixture;
+  MixtureBuffers buffers;
+
+  ExpertsOp(Mixture mixture, MixtureBuffers buffers)
+      : mixture(std::move(mixture)), buffers(buffers) {}
+
+  Index num_experts() const { return mixture.ups.size(); }
+  Index hidden_size() const { return mixture.ups[0].panels.in_features; }
+  Index inner_size() const { return mixture.ups[0].panels.width; }
+  Index scratch_bytes() const override {
+    return operand_bytes(kMaxBandRows, std::max(hidden_size(), inner_size()));
+  }
+
+  void check(const Frame& frame) const override {
+    Index num_tokens = frame[buffers.source].num_rows, count = mixture.num_active;
+    require_shape("the experts' input", frame[buffers.source], num_tokens, hidden_size());
+    require_shape("the experts' scores", frame[buffers.scores], num_tokens, num_experts());
+    require_shape("the experts' inner rows", frame[buffers.inner], num_tokens,
+                  count * inner_size());
+    require_shape("the experts' terms", frame[buffers.terms], num_tokens, count * hidden_size());
+    require_shape("the experts' output", frame[buffers.target], num_tokens, hidden_size());
+  }
+
+  void run(const Frame& frame) const override {
+    View<float> source = frame[buffers.source], target = frame[buffers.target];
+    Index count = mixture.num_active, num_picks = source.num_rows * count;
+    View<float> inner = {frame[buffers.inner].data, num_picks, inner_size()};
+    View<float> terms = {frame[buffers.terms].data, num_picks, hidden_size()};
+
+    std::vector<Pick> picks(num_picks);
+    each_row(frame, source.num_rows,
+             [&](Index token) { route(frame[buffers.scores].row(token), &picks[token * count]); });
+    std::vector<Group> groups = sort(picks);
+    std::vector<const float*> inputs(num_picks);
+    for (Index i = 0; i < num_picks; ++i) inputs[picks[i].row] = source.row(i / count);
+    multiply(frame, mixture.ups, mixture.activation, groups, inputs, inner);
+    for (Index row = 0; row < num_picks; ++row) inputs[row] = inner.row(row);
+    multiply(frame, mixture.downs, Activation::none, groups, inputs, terms);
+
+    // A token's terms are added in the order of its picks, whatever else is in the step.
+    each_row(frame, target.num_rows, [&](Index token) {
+      float* sum = target.row(token);
+      for (Index i = 0; i < count; ++i) {
+        const Pick& pick = picks[token * count + i];
+        frame.machine.kernels.scale_and_add(terms.row(pick.row), pick.share, i ? sum : nullptr,
+                                            target.width, sum);
+      }
+    });
+  }
+
+  // One token's picks, the best first. It strikes each out of the scores.
+  void route(float* scores, Pick* picks) const {
+    Routing routing = mixture.routing;
+    float top = 0, mass = 0;
+    for (Index i = 0; i < mixture.num_active; ++i) {
+      Index expert = best_of(scores, num_experts());
+      if (i == 0 || routing == Routing::sparse_mixer) {
+        top = scores[expert];
+        mass = routing == Routing::normalised ? 0 : mass_below(top, scores);
+      }
+      float weight = std::exp(scores[expert] - top);
+      if (routing == Routing::normalised) mass += weight;
+      picks[i] = {expert, routing == Routing::normalised ? weight : weight / mass, 0};
+      scores[expert] = -INFINITY;
+    }
+    for (Index i = 0; routing == Routing::normalised && i < mixture.num_active; ++i) {
+      picks[i].share /= mass;
+    }
+  }
+
+  // The sum of exp(score - top), to which a sparse mixer admits only the scores near the top.
+  float mass_below(float top, const float* scores) const {
+    float mass = 0;
+    for (Index expert = 0; expert < num_experts(); ++expert) {
+      float score = scores[expert], gap = (top - score) / std::max(std::abs(score), top);
+      if (mixture.routing == Routing::sparse_mixer && gap > 2 * mixture.jitter) continue;
+      mass += std::exp(score - top);
+    }
+    return mass;
+  }
+
+  // Gives each pick its row.
+  std::vector<Group> sort(std::vector<Pick>& picks) const {
+    std::vector<Index> starts(num_experts() + 1);
+    for (Pick& pick : picks) pick.row = starts[pick.expert + 1]++;
+    std::partial_sum(starts.begin(), starts.end(), starts.begin());
+    for (Pick& pick : picks) pick.row += starts[pick.expert];
+
+    std::vector<Group> groups;
+    for (Index expert = 0; expert < num_experts(); ++expert) {
+      for (Index row = starts[expert], stop = starts[expert + 1]; row < stop;) {
+        Index num_rows = ceil_div(stop - row, ceil_div(stop - row, kMaxBandRows));
+        groups.push_back({expert, row, num_rows});
+        row += num_rows;
+      }
+    }
+    return groups;
+  }
+
+  // A task is one panel of one group. Groups go in waves of as many as the scratch memory holds.
+  void multiply(const Frame& frame, const std::vector<Matrix>& weights, Activation activation,
+                const std::vector<Group>& groups, const std::vector<const float*>& inputs,
+                View<float> output) const {
+    Machine& machine = frame.machine;
+    Index num_panels = weights[0].panels.num_panels, depth = weights[0].panels.in_features;
+    Index thread_rows = std::min(kMaxBandRows, ceil_div(output.num_rows, machine.team.size()));
+    char* operands = machine.scratch(operand_bytes(thread_rows, depth)).data;
+    auto product_of = [&](const Group& group, const float* input) {
+      return Product{weights[group.expert].panels,
+                     {},
+                     activation,
+                     nullptr,
+                     input,
+                     nullptr,
+                     output.data,
+                     output.width,
+                     machine.quantizes_inputs};
+    };
+
+    for (auto wave = groups.begin(); wave != groups.end();) {
+      Index start = wave->first_row;
+      auto group_of = [&](Index row) {
+        return std::partition_point(wave, groups.end(),
+                                    [=](const Group& group) { return group.stop_row() <= row; });
+      };
+      auto band_of = [&](const Group& group, Index first_row) {
+        char* operand = operands + operand_bytes(group.first_row - start, depth);
+        return Band{first_row, group.num_rows, operand};
+      };
+      auto end = group_of(start + thread_rows * machine.team.size());
+      each_row(frame, end[-1].stop_row() - start, [&](Index i) {
+        const Group& group = *group_of(start + i);
+        Index row = start + i - group.first_row;
+        // The band starts so far back that this row of it is the input's first.
+        machine.kernels.prepare(product_of(group, inputs[start + i]), band_of(group, -row), row);
+      });
+      machine.team.run((end - wave) * num_panels, [&](Index task, Index) {
+        const Group& group = wave[task / num_panels];
+        machine.kernels.multiply(product_of(group, nullptr), band_of(group, group.first_row),
+                                 task % num_panels);
+      });
+      wave = end;
+    }
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Op> experts_op(Mixture mixture, MixtureBuffers buffers) {
+  Index num_experts = mixture.ups.size();
+  require(0 < mixture.num_active && mixture.num_active <= num_experts, "a token cannot go to ",
+          mixture.num_active, " of ", num_experts, " experts");
+  require_size("the number of experts' second matrices", mixture.downs.size(), num_experts);
+  const Panels& first = mixture.ups[0].panels;
+  for (Index expert = 0; expert < num_experts; ++expert) {
+    const Panels &up = mixture.ups[expert].panels, &down = mixture.downs[expert].panels;
+    require(up.is_gated && up.in_features == first.in_features && up.width == first.width &&
+                !down.is_gated && down.in_features == up.width && down.width == up.in_features,
+            "expert ", expert, " is not a gated MLP from ", first.in_features, " through ",
+            first.width, " and back");
+  }
+  return std::make_unique<ExpertsOp>(std::move(mixture), buffers);
+}
+
+}  // namespace ferrule

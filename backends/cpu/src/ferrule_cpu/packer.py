@@ -1,0 +1,85 @@
+"""Turning weights into what the native code reads. Each matrix is dropped once it is packed."""
+
+from collections import Counter
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ferrule.backend import Experts, Weight
+
+from . import _native
+
+# `support.is_supported` has proved the type of each part, which `nn.Module` cannot express.
+Part = Any
+
+_TRIM_BYTES = 64 << 20
+_LARGE_BYTES = 64 << 20
+
+
+class Packer:
+    """Packs each weight once, however many modules share it."""
+
+    def __init__(self, machine: _native.Machine) -> None:
+        self.machine = machine
+        self._matrices: WeakKeyDictionary[Weight, dict[tuple[bool, int], list[_native.Matrix]]]
+        self._matrices = WeakKeyDictionary()
+        self._untrimmed_bytes = 0
+        self._disposable: WeakSet[Weight] = WeakSet()
+
+    def own(self, decoder: Part) -> None:
+        """Nothing will read its weights again, so its largest may be freed as they are packed.
+
+        Otherwise the embedding, or a layer's experts, would be in memory twice.
+        """
+        mixtures = [module for module in decoder.modules() if isinstance(module, Experts)]
+        owners = Counter(w.data.untyped_storage().data_ptr() for w in _weights(*decoder.modules()))
+        for weight in _weights(decoder.embedding, decoder.head, *mixtures):
+            storage = weight.data.untyped_storage()
+            is_private = storage.resizable() and owners[storage.data_ptr()] == 1  # not borrowed
+            if is_private and weight.data.nbytes >= _LARGE_BYTES:
+                self._disposable.add(weight)
+
+    def take(
+        self, module: Part, name: str = "weight", *, gated: bool = False, count: int = 1
+    ) -> list[_native.Matrix]:
+        """The `count` matrices that are stacked in the module's weight of that name."""
+        if self._untrimmed_bytes > _TRIM_BYTES:  # or the allocator keeps the dropped originals
+            _native.trim_heap()
+            self._untrimmed_bytes = 0
+        weight = vars(module).pop(name)
+        packed = self._matrices.setdefault(weight, {})
+        if (gated, count) not in packed:
+            blocks = None if weight.format == "dense" else _native.BlockFormat[weight.format]
+            packed[gated, count] = [
+                _native.Matrix(self.machine, data, gated, blocks, weight in self._disposable)
+                for data in weight.data.unflatten(0, (count, -1))
+            ]
+            self._untrimmed_bytes += weight.data.nbytes
+        return packed[gated, count]
+
+
+def pack_norm(norm: Part) -> _native.Norm:
+    bias = None if norm.bias is None else floats(norm.bias)
+    return _native.Norm(floats(norm.weight), bias, norm.spec.eps, norm.spec.kind == "layer")
+
+
+def joined_bias(parts: list[Part]) -> NDArray[np.float32] | None:
+    if all(part.bias is None for part in parts):
+        return None
+    return np.concatenate(
+        [
+            np.zeros(part.spec.out_features, np.float32) if part.bias is None else floats(part.bias)
+            for part in parts
+        ]
+    )
+
+
+def floats(tensor: Tensor) -> NDArray[np.float32]:
+    return tensor.float().contiguous().numpy()
+
+
+def _weights(*modules: Part) -> set[Weight]:
+    return {held for each in modules for held in vars(each).values() if isinstance(held, Weight)}
