@@ -27,6 +27,9 @@ def jobs(tmp_path_factory):
         path = files.write(root / f"{kind.name}.gguf", metadata, files.stored_as(tensors, kind))
         jobs[name] = job(path, options=EXACT)
 
+    jobs["bfloat16"] = job(root / "gemma3", dtype="bfloat16")
+    jobs["bfloat16 file"] = job(root / "Q8_0.gguf", dtype="bfloat16", options=EXACT)
+
     wide = save_tiny(root / "wide", "llama", hidden_size=256, intermediate_size=512)
     metadata, tensors = files.converted(wide)
     for seed, (name, tensor) in enumerate(tensors.items()):
@@ -61,3 +64,14 @@ def whole(jobs):
 def test_logprobs_and_seeded_samples_are_those_of_one_rank(outcomes, whole, name):
     assert_same(outcomes[name], whole[name])
     assert all(np.array_equal(each.logprobs, outcomes[name][0].logprobs) for each in outcomes[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "exact"), [("bfloat16", "gemma3"), ("bfloat16 file", "q8_0 file")]
+)
+def test_ranks_round_about_as_much_as_one_does(outcomes, whole, name, exact):
+    def error(outcome):  # of the prompt's rows, which follow the same tokens in all
+        return np.sqrt(np.mean((outcome.logprobs - whole[exact].logprobs)[:43] ** 2))
+
+    assert 0 < error(outcomes[name][0]) < 3 * error(whole[name])
+    assert all(each.token_ids == outcomes[name][0].token_ids for each in outcomes[name])

@@ -80,15 +80,15 @@ class Card(TorchDispatchMode):
     def _communicate(self, op, args, kwargs):
         """A collective ends the graph before it, and has no recipe."""
 
-        def run(*args):
+        def replay(*args):
             result = op(*args, **kwargs)
             (result[-1] if isinstance(result, tuple) else result).wait()
-            return result
+            return []
 
         self.launch()
         if self._tape is not None:
-            self._tape.record(lambda *args: [run(*args)][:0], args, {}, None)
-        return run(*args)
+            self._tape.record(replay, args, {}, None)
+        return op(*args, **kwargs)  # its caller waits: a second wait for a send would never end
 
     def launch(self):
         """Compile the pending ops as one graph, unless they have a recipe."""
