@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import weakref
 
 import pytest
@@ -10,10 +11,11 @@ from ferrule.cli import main
 from ferrule.models import llama
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.worker import worker
-from tests.gguf.files import converted, write
+from tests.gguf.files import byte_level_vocabulary, converted, write
 from tests.support.hub import PYTHIA_160M, SMOL, model_folder
 from tests.support.text import sentencepiece_tokenizer
 from tests.support.tiny_models import save_random_model
+from tests.vision.tiny import save_idefics3
 
 SMALL = ["--device", "cpu", "--max-num-seqs", "8", "--max-num-batched-tokens", "128"]
 
@@ -127,6 +129,13 @@ def test_the_users_prompts_and_template(verify, folder, tmp_path):
     assert "\ndo_sample True False\ntop_k, if sampling 0 50\n" in report
 
 
+def test_a_processors_template_that_reads_only_parts(verify, tmp_path):
+    folder = save_idefics3(tmp_path)
+    status, report = verify(folder, "--chat", "Hi", "--max-tokens", 2)
+    assert status == 0, report
+    assert "has no chat template" not in verify(folder, "--prompt", "Hi", "--max-tokens", 2)[1]
+
+
 def test_overrides_reach_both_sides(verify, folder):
     overrides = '{"rope_theta": 50, "hidden_act": "relu"}'
     status, report = verify(folder, "--dtype", "float32", "--hf-overrides", overrides)
@@ -146,6 +155,35 @@ def test_gguf_is_compared_with_the_model_that_it_was_made_from(verify, folder, t
     assert "name the model that it was made from with --reference" in verify(*words)[1]
     status, report = verify(*words, "--reference", folder)
     assert (status, report.splitlines()[-1]) == (0, "They match.")
+    status, report = verify(*words, "--reference", folder, "-q", "q4_0")
+    assert (status, "is not judged" in report) == (0, True)
+
+
+def test_a_tokenizer_class_that_departs_from_its_file_is_named(verify, tmp_path):
+    """SmolLM2's file cuts a text before each digit, as its GGUF does. GPT2Tokenizer does not."""
+    from transformers import AutoTokenizer
+
+    folder = save_random_model(tmp_path / "model", "llama", vocab_size=49_152, hidden_size=32)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(model_folder(SMOL) / name, folder)
+    metadata, tensors = converted(folder)
+    metadata |= byte_level_vocabulary(AutoTokenizer.from_pretrained(folder), "smollm")
+    path = write(tmp_path / "model.gguf", metadata, tensors)
+    status, report = verify(path, "--reference", folder, "--prompt", "a\n\n1", "--max-tokens", 1)
+    assert status == 1
+    assert "those of the model's tokenizer.json, which transformers' GPT2Tokenizer" in report
+
+
+def test_naming_gguf_as_the_quantisation_excuses_no_error(verify, folder):
+    status, report = verify(folder, "--dtype", "float32", "-q", "gguf", "--prompt", "Hi")
+    assert (status, report.splitlines()[-1]) == (0, "They match.")
+
+
+def test_quantisation_does_not_excuse_another_model(verify, folder, tmp_path):
+    other = save(tmp_path, intermediate_size=160)
+    status, report = verify(folder, "-q", "q8_0", "--prompt", "Hi", "--reference", other)
+    assert status == 1
+    assert "more than the logits' own spread" in report
 
 
 def test_one_model_is_held_at_a_time(verify, folder, monkeypatch):

@@ -52,7 +52,7 @@ class Answers:
     dtype: str
     is_quantised: bool
     chat_template: str | None
-    """One that replaces the model's."""
+    """One that replaces the tokenizer's: the user's, or the processor's."""
     defaults: SamplingParams
     stop_ids: list[int]
     each: list[Answer]
@@ -100,11 +100,10 @@ def _answer(prompt: Prompt, output: RequestOutput) -> Answer:
 
 
 def _is_quantised(args: EngineArgs) -> bool:
+    if args.quantization not in (None, "gguf") or args.kv_cache_dtype != "auto":
+        return True
     source = model_source(args)
     if source.gguf:
         types = {each.type.name for each in source.gguf.tensors.values()}
         return not types <= {"F32", "F16", "BF16"}
-    config = source.json("config.json") or {}
-    return bool(
-        args.quantization or args.kv_cache_dtype != "auto" or config.get("quantization_config")
-    )
+    return bool((source.json("config.json") or {}).get("quantization_config"))

@@ -79,8 +79,14 @@ def compare(ours: Answers, reference: Reference) -> Comparison:
         their_ids = reference.prompt_ids(answer.prompt, ours.chat_template)
         divergence = _divergence(answer, scores, tie, reference)
         error = _rms(errors[index])
-        problems = _id_problems(answer.prompt_ids, their_ids)
-        if not ours.is_quantised:
+        problems = _id_problems(answer, their_ids, reference)
+        if ours.is_quantised:
+            if not error <= scores.spread:
+                problems.append(
+                    f"logprobs are off by {error:.2g}, more than the logits' own spread of "
+                    f"{scores.spread:.2g}: it is another model, or quantisation has ruined it"
+                )
+        else:
             if not error <= limit:
                 problems.append(
                     f"logprobs are off by {error:.2g}, and rounding explains {limit:.2g}"
@@ -129,12 +135,19 @@ def _divergence(
     return Divergence(index, ours, theirs, lead, lead <= tie)
 
 
-def _id_problems(ours: list[int], theirs: list[int]) -> list[str]:
+def _id_problems(answer: Answer, theirs: list[int], reference: Reference) -> list[str]:
+    ours, prompt = answer.prompt_ids, answer.prompt
     if ours == theirs:
         return []
     pairs = enumerate(zip(ours, theirs, strict=False))
     at = next((index for index, (a, b) in pairs if a != b), min(len(ours), len(theirs)))
-    return [
+    problem = (
         f"from index {at} its ids are {ours[at : at + 6]} in Ferrule, "
         f"and {theirs[at : at + 6]} in transformers"
-    ]
+    )
+    if not prompt.is_chat and reference.saved_ids(prompt.text) == ours:
+        problem += (
+            f"; Ferrule's are those of the model's tokenizer.json, which transformers' "
+            f"{type(reference.tokenizer).__name__} does not follow here"
+        )
+    return [problem]

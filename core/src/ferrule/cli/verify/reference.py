@@ -2,11 +2,12 @@
 
 import gc
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import tokenizers
 import torch
 import transformers
 from numpy.typing import NDArray
@@ -30,6 +31,8 @@ class Scores(NamedTuple):
     """Its own greedy choice in the place of each output token."""
     leads: Floats
     """By how much each choice's logprob exceeds that of the output token."""
+    spread: float
+    """The standard deviation of a row of logits, on average."""
 
 
 class Reference:
@@ -40,10 +43,11 @@ class Reference:
         self._args = args
         other = name and ModelSource(name, None, args.download_dir, args.hf_token)
         self._source = other or model_source(args)
+        self._tokenizer_source = other or tokenizer_source(args)
         self.generation_config: Any = None
         """Known once `score` has run."""
         with self._running():
-            self.tokenizer = self._load(AutoTokenizer, other or tokenizer_source(args))
+            self.tokenizer = self._load(AutoTokenizer, self._tokenizer_source)
             self._config = self._load(AutoConfig, self._source)
             if args.hf_overrides:
                 read = ModelConfig.load(self._source, args.hf_overrides)
@@ -53,9 +57,19 @@ class Reference:
         with self._running():
             if not prompt.is_chat:
                 return self.tokenizer(prompt.text).input_ids
+            parts = [{"type": "text", "text": prompt.text}]
+            content = prompt.text if self._reads_strings(template) else parts
             return self.tokenizer.apply_chat_template(
-                prompt.messages, chat_template=template, add_generation_prompt=True
+                [{"role": "user", "content": content}],
+                chat_template=template,
+                add_generation_prompt=True,
             ).input_ids
+
+    def saved_ids(self, text: str) -> list[int] | None:
+        """By tokenizer.json as it stands. A tokenizer class may replace parts of that."""
+        path = self._tokenizer_source.file("tokenizer.json")
+        with self._running():
+            return tokenizers.Tokenizer.from_file(str(path)).encode(text).ids if path else None
 
     def score(self, answers: Sequence[Answer], dtype: str) -> list[Scores]:
         """Both sides read Ferrule's tokens, so one near-tie does not spoil all that follows it."""
@@ -73,6 +87,15 @@ class Reference:
             )
             self.generation_config = model.generation_config
             return [_score(model, answer) for answer in answers]
+
+    def _reads_strings(self, template: str | None) -> bool:
+        """That of a model that sees may read only typed parts, which its users then pass."""
+        probe = Prompt("ferrule-probe")
+        with suppress(Exception):
+            return probe.text in self.tokenizer.apply_chat_template(
+                probe.messages, chat_template=template, tokenize=False
+            )
+        return False
 
     def _load(self, auto: Any, source: ModelSource, **options: Any) -> Any:
         folder = Path(source.name).expanduser()
@@ -99,12 +122,13 @@ class Reference:
 @torch.no_grad()
 def _score(model: Any, answer: Answer) -> Scores:
     token_ids = torch.tensor([[*answer.prompt_ids, *answer.output_ids][:-1]])
-    logprobs, best_ids, leads = [], [], []
+    logprobs, best_ids, leads, spreads = [], [], [], []
     logits = model(input_ids=token_ids, use_cache=False).logits[0]
     for index, asked in enumerate(answer.logprobs):
         row = logits[index].double().log_softmax(0)
         logprobs += row[list(asked)].tolist()
+        spreads.append(float(row[row.isfinite()].std()))
         if (step := index + 1 - len(answer.prompt_ids)) >= 0:
             best_ids.append(int(row.argmax()))
             leads.append(float(row.max() - row[answer.output_ids[step]]))
-    return Scores(np.array(logprobs), best_ids, np.array(leads))
+    return Scores(np.array(logprobs), best_ids, np.array(leads), float(np.mean(spreads)))

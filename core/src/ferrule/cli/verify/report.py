@@ -47,7 +47,8 @@ def _verdict(ours: Answers, comparison: Comparison) -> str:
         return "\n  ".join(["MISMATCH:", *comparison.mismatches])
     if ours.is_quantised:
         return (
-            "The prompt ids match. The error includes what quantisation costs, and is not judged."
+            "The prompt ids match. The error includes what quantisation costs, so it is not judged "
+            "against rounding."
         )
     if any(finding.divergence for finding in comparison.findings):
         return (

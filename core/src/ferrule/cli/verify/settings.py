@@ -61,7 +61,8 @@ def template_notes(ours: Answers, reference: Reference) -> list[str]:
     tokenizer = reference.tokenizer
     chat = next((each for each in ours.each if each.prompt.is_chat), None)
     if not chat:
-        return [] if tokenizer.chat_template else ["The model has no chat template."]
+        has_template = ours.chat_template or tokenizer.chat_template
+        return [] if has_template else ["The model has no chat template."]
     notes = []
     is_replaced = ours.chat_template and tokenizer.chat_template
     if is_replaced and reference.prompt_ids(chat.prompt, None) != chat.prompt_ids:
