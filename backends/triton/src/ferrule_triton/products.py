@@ -65,7 +65,7 @@ def product(
     may_split: bool = False,
 ) -> Product:
     """It takes over the weights of a `Linear` or a `JoinedLinear`."""
-    parts = list(linear.parts) if isinstance(linear, JoinedLinear) else [linear]
+    parts: list[Any] = list(linear.parts) if isinstance(linear, JoinedLinear) else [linear]
     is_gated = activation is not None and activation.gated
     if len(parts) > 1 and (is_gated or any(p.weight.format not in CODINGS for p in parts)):
         parts = [_widened(linear.spec, parts, setup, launch)]
@@ -82,7 +82,7 @@ def planes_of(weight: Weight) -> Planes:
     """A tied weight is repacked once. Its blocks are freed, or a model would be held twice."""
     if weight not in _repacked:
         _repacked[weight] = repack(weight)
-        weight.data.set_()
+        weight.data.set_(weight.data.new_empty(0).untyped_storage())
     return _repacked[weight]
 
 

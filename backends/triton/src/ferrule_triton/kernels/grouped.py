@@ -32,6 +32,7 @@ def multiply_grouped(
     the second: `x` has a row for each pair, and the results are scaled by the pairs' shares.
     """
     (num_experts, num_tokens), num_pairs = routes.pairs.shape, routes.shares.numel()
+    tensors: tuple[Tensor | None, ...]
     if isinstance(weights, Planes):
         tensors, num_columns = weights.tensors, weights.num_rows // num_experts
         format, height, is_ragged = weights.format, weights.low.shape[1], weights.is_ragged
