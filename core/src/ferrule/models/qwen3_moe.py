@@ -15,8 +15,9 @@ class Qwen3MoE(Qwen3):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        routing = "normalised" if config.flag("norm_topk_prob", False) else "softmax"
-        self.experts = read_experts(self, config.size("moe_intermediate_size"), routing)
+        size = config.size("moe_intermediate_size")
+        normalises = config.flag("norm_topk_prob", False)
+        self.experts = read_experts(self, size, "normalised" if normalises else "softmax")
         self.sparse_step = config.size("decoder_sparse_step", 1)
         self.dense_layers = dense = config.get("mlp_only_layers", [])
         if not isinstance(dense, list) or any(type(index) is not int for index in dense):
