@@ -86,6 +86,7 @@ def test_phi_models_serve_on_eight_ranks(tmp_path, name):
         route, body = "/v1/completions", {"prompt": list(range(3, 47))}
     flags = ["--max-model-len", 4096, "--trust-remote-code", "--dtype", "float32"]
     flags += ["--skip-tokenizer-init"] * (name != "phi3_v")
+    flags += ["--max-num-batched-tokens", 128] * (name != "phi3")  # each rank rehearses that many
 
     def token_ids(size):
         with serve(folder, "--tensor-parallel-size", size, *flags) as server:
