@@ -49,7 +49,8 @@ class Packer:
         if self._untrimmed_bytes > _TRIM_BYTES:  # or the allocator keeps the dropped originals
             _native.trim_heap()
             self._untrimmed_bytes = 0
-        weight = vars(module).pop(name)
+        weight = getattr(module, name)
+        delattr(module, name)
         packed = self._matrices.setdefault(weight, {})
         if (gated, count) not in packed:
             blocks = None if weight.format == "dense" else _native.BlockFormat[weight.format]
