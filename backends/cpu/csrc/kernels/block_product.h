@@ -107,6 +107,7 @@ template <class B, class Source, int Rows>
 NOINLINE void multiply_groups(const InputGroup<B>* __restrict x, const char* __restrict lines,
                               const Scales<B>& __restrict s, Index num_groups, Lookahead ahead,
                               float* __restrict totals) {
+  static_assert(kPanelWidth % (block_tile_vecs(Rows) * kLanes) == 0);
   for (Index column = 0; column < kPanelWidth; column += block_tile_vecs(Rows) * kLanes) {
     for (Index g = 0; g < num_groups; ++g, ahead.address += ahead.stride) {
       for (Index byte = 0; byte < ahead.stride; byte += 64) {

@@ -63,6 +63,9 @@ struct Lookahead {
   Index stride;
 };
 
+// Bytes that a few rows fetch ahead in their one plain stream. It pays on Zen 3, and not on Zen 4.
+constexpr Index kOwnLookahead = kLanes == 8 ? 2048 : 0;
+
 // Adds one slice of a panel to `totals`, which is [Rows, kPanelWidth].
 template <class D, int Rows>
 void multiply_slice(const typename D::Operand* x, const typename D::Word* w, Index num_steps,
@@ -75,6 +78,11 @@ void multiply_slice(const typename D::Operand* x, const typename D::Word* w, Ind
       UNROLLED
       for (Index byte = 0; Rows == kTileRows && byte < kStepBytes; byte += 64) {
         __builtin_prefetch(reinterpret_cast<void*>(ahead.address + s * ahead.stride + byte), 0, 2);
+      }
+      UNROLLED
+      for (Index byte = 0; kOwnLookahead && Rows < kTileRows && byte < kStepBytes; byte += 64) {
+        auto address = reinterpret_cast<uintptr_t>(w + s * kPanelWidth) + kOwnLookahead;
+        __builtin_prefetch(reinterpret_cast<void*>(address + byte));
       }
       D::step(tile, x + s * D::kDepth, w + s * kPanelWidth + column);
     }
@@ -102,8 +110,7 @@ void multiply_rows(const Product& p, const Band& band, Index panel, Index k,
                    const typename D::Word* w, const void* next, float* totals) {
   auto* x = static_cast<const typename D::Operand*>(band.operand) + k * band.num_rows;
   Index num_steps = (min(kSliceDepth, p.weight.in_features - k) + D::kDepth - 1) / D::kDepth;
-  // The full tiles take turns to fetch, so memory streams at an even pace. Fewer rows read one
-  // plain stream, which the hardware fetches better by itself.
+  // The full tiles take turns to fetch, so memory streams at an even pace.
   Index num_turns = max(band.num_rows / kTileRows, 1);
   Index stride = (kPanelWidth * sizeof *w + num_turns - 1) / num_turns;
   Lookahead ahead = {reinterpret_cast<uintptr_t>(next), stride};

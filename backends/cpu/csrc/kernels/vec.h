@@ -33,6 +33,8 @@ constexpr int kLanes = 4, kTileRows = 6;
 constexpr int kBlockTileRows = 8, kBlockTileSums = 16;
 #elif defined(__aarch64__)
 constexpr int kBlockTileRows = 4, kBlockTileSums = 16;
+#elif defined(__AVX2__)
+constexpr int kBlockTileRows = 3, kBlockTileSums = 12;
 #else
 constexpr int kBlockTileRows = 4, kBlockTileSums = 8;
 #endif
