@@ -46,7 +46,8 @@ def imports(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """The test suite."""
-    tool(session, "pytest", "-m", "not slow", "-n", "2", "--dist", "loadfile", *session.posargs)
+    options = ["-n", "2", "--dist", "loadfile", "--timeout", "300"]
+    tool(session, "pytest", "-m", "not slow", *options, *session.posargs)
 
 
 @nox.session

@@ -1,6 +1,7 @@
 """Options and settings for every test area."""
 
 import os
+import signal
 
 import pytest
 
@@ -51,6 +52,13 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip(f"needs an NVIDIA GPU, and torch {torch.__version__} finds none")
+
+
+@pytest.fixture(autouse=True)
+def usual_signals():
+    """A command that runs in this process leaves its handlers, and a shell may ignore Ctrl-C."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def pytest_terminal_summary(terminalreporter, config):

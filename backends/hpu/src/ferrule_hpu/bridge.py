@@ -36,7 +36,7 @@ class Bridge:
     def count_cards(self) -> int:
         return self._hpu.device_count() if self._hpu.is_available() else 0
 
-    def start(self, index: int | None) -> None:
+    def start(self, index: int | None = None) -> None:
         """Take that card among the visible ones. With no index, the bridge takes any free one."""
         if index is not None:
             named = os.environ.get("HABANA_VISIBLE_MODULES")

@@ -18,7 +18,7 @@ class _NoBridge(Bridge):
         self.is_lazy = True  # so that nothing goes to torch.compile
         self._memory_bytes = memory_bytes
 
-    def start(self, index: int | None) -> None:
+    def start(self, index: int | None = None) -> None:
         pass
 
     def mark_step(self) -> None:
