@@ -80,7 +80,7 @@ def test_a_retired_argument_warns_once_at_the_callers_line(make_tiny):
 @pytest.mark.parametrize(
     ("name", "neutral", "other"),
     [
-        ("enable_lora", False, True),
+        ("enable_sleep_mode", False, True),
         ("task", "generate", "embed"),
     ],
 )

@@ -41,7 +41,7 @@ def test_a_base_model_continues_the_text_and_says_so(capsys, caplog):
         (["generate", "--top-p", "nan", "Hi"], "top_p must be"),
         (["generate", "two", "words"], "quotes"),
         (["generate", ""], "not empty"),
-        (["generate", "--enable-lora", "Hi"], "LoRA"),
+        (["generate", "--cpu-offload-gb", "1", "Hi"], "offloading"),
         (["generate", "--model", "./no/such/folder", "Hi"], "not a folder"),
         (["generate", "--model", PYTHIA, "--device", "abacus", "Hi"], "installed backends"),
         (["bench", "--workloads", "singel"], "one of 'single'"),

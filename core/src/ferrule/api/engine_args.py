@@ -171,6 +171,11 @@ class EngineArgs:
     max_image_bytes: int = option(20 * 2**20, _size, "largest image file that a URL may bring")
     max_image_pixels: int = option(2**26, _size, "most pixels in an image")
 
+    enable_lora: bool = option(False, checks.flag, "let requests name LoRA adapters")
+    max_loras: int = option(1, _size, "most adapters on the device, and so in one step")
+    max_lora_rank: int = option(16, _size, "highest rank of an adapter")
+    max_cpu_loras: int | None = option(None, _size, "most adapters kept in the host's memory")
+
     tensor_parallel_size: int = option(1, _size, "devices that share each layer")
     pipeline_parallel_size: int = option(1, _size, "stages that the layers are divided among")
     data_parallel_size: int = option(1, _size, "replicas of the model behind one engine")
@@ -211,11 +216,8 @@ class EngineArgs:
     # vLLM's, with nothing to decide here. They have no help, and so are hidden from `--help`.
     scheduling_policy: str = option("fcfs", choice("fcfs", "priority"), "")
     disable_custom_all_reduce: bool = option(False, checks.flag, "")
-    max_loras: int = option(1, _size, "")
-    max_lora_rank: int = option(16, _size, "")
     rope_scaling: dict[str, Any] | None = option(None, checks.mapping, "")
     rope_theta: float | None = option(None, number(1, 1e30), "")
-    enable_lora: bool = unsupported_option(False, "LoRA adapters")
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -268,6 +270,8 @@ def worker_config(args: EngineArgs) -> WorkerConfig:
             backend_options=args.backend_options or {},
             quantization=args.quantization if args.quantization in _ROUNDINGS else None,
             fp8_cache=args.kv_cache_dtype != "auto",
+            num_adapter_slots=args.max_loras if args.enable_lora else 0,
+            max_adapter_rank=args.max_lora_rank,
         ),
         dtype=args.dtype,
         load_format=args.load_format,

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 from ferrule._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from .adapters import AdaptedLinear as AdaptedLinear
+    from .adapters import AdaptedMLP as AdaptedMLP
     from .attention import Attention as Attention
     from .base import Backend as Backend
     from .batch import Batch as Batch
@@ -48,6 +50,7 @@ if TYPE_CHECKING:
     from .shapes import Buckets as Buckets
     from .shapes import Shape as Shape
     from .shapes import StepLimits as StepLimits
+    from .specs import AdaptedLinearSpec as AdaptedLinearSpec
     from .specs import AllReduceSpec as AllReduceSpec
     from .specs import AttentionSpec as AttentionSpec
     from .specs import BlockSpec as BlockSpec
@@ -64,6 +67,7 @@ if TYPE_CHECKING:
 __all__, __getattr__, __dir__ = lazy_exports(
     __name__,
     {
+        ".adapters": "AdaptedLinear AdaptedMLP",
         ".attention": "Attention",
         ".base": "Backend",
         ".batch": "Batch",
@@ -79,8 +83,8 @@ __all__, __getattr__, __dir__ = lazy_exports(
         ".sampling": "NO_TOKEN Sampler Samples Sampling SamplingStages gumbel_noise",
         ".setup": "Options Placement Setup",
         ".shapes": "Buckets Shape StepLimits",
-        ".specs": "AllReduceSpec AttentionSpec BlockSpec CacheSpec DecoderSpec EmbeddingSpec "
-        "ExpertsSpec LinearSpec MLPSpec NormSpec RotarySpec",
+        ".specs": "AdaptedLinearSpec AllReduceSpec AttentionSpec BlockSpec CacheSpec DecoderSpec "
+        "EmbeddingSpec ExpertsSpec LinearSpec MLPSpec NormSpec RotarySpec",
         ".transfers": "Transfers",
     },
 )

@@ -25,7 +25,8 @@ class Backend:
     weight_formats: frozenset[str] = frozenset({"dense"})
     """Of "dense", "fp8" and `BLOCK_FORMATS`. The core dequantises the blocks of any other."""
     features: frozenset[str] = frozenset({"sliding_window", "soft_cap"})
-    """Of "sliding_window", "soft_cap", "deterministic", "fp8_cache", "images" and "parallel"."""
+    """Of "sliding_window", "soft_cap", "deterministic", "fp8_cache", "images", "parallel" and
+    "lora"."""
     block_sizes: tuple[int, ...] = (16, 8, 32, 64, 128)
     """The first is the default."""
     option_names: frozenset[str] = frozenset()

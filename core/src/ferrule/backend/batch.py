@@ -36,3 +36,5 @@ class Batch:
     """[num_tokens, hidden_size] in the model's dtype, for a decoder whose spec asks for them."""
     is_embedded: Tensor | None = None
     """[num_tokens] 1 for the tokens of an image, with `takes_embeddings`."""
+    adapter_slots: Tensor | None = None
+    """[num_tokens] With LoRA: each token's slot, or -1 for the base model and for padding."""

@@ -142,7 +142,10 @@ class MLP(nn.Module):
 
 
 class SelfAttention(nn.Module):
-    """`qkv` gives all query heads, then all key heads, then all value heads."""
+    """`qkv` gives all query heads, then all key heads, then all value heads.
+
+    With LoRA, it and `out` are `AdaptedLinear`.
+    """
 
     def __init__(
         self,
@@ -166,10 +169,11 @@ class SelfAttention(nn.Module):
         self.long_cos_sin = long_cos_sin
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        qkv = self.qkv(x)
+        slots = () if batch.adapter_slots is None else (batch.adapter_slots,)
+        qkv = self.qkv(x, *slots)
         if self.spec.head_norm or self.spec.long_rotary:
             qkv = self._prepare_heads(qkv, batch)
-        return self.out(batch.attention.attend(qkv, self, batch))
+        return self.out(batch.attention.attend(qkv, self, batch), *slots)
 
     def _prepare_heads(self, qkv: Tensor, batch: Batch) -> Tensor:
         cache = self.spec.cache
@@ -204,12 +208,13 @@ class Block(nn.Module):
         self.reduce = reduce
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        slots = (batch.adapter_slots,) if self.spec.has_adapted_mlp else ()
         if self.spec.norms == "after":
             x = self.attention_norm(x + _apply(self.reduce, self.attention(x, batch)))
-            return self.mlp_norm(x + _apply(self.reduce, self.mlp(x)))
+            return self.mlp_norm(x + _apply(self.reduce, self.mlp(x, *slots)))
         y = self.attention(self.attention_norm(x), batch)
         attended = x + _apply(self.attention_out_norm, _apply(self.reduce, y))
-        y = self.mlp(self.mlp_norm(x if self.spec.parallel_residual else attended))
+        y = self.mlp(self.mlp_norm(x if self.spec.parallel_residual else attended), *slots)
         return attended + _apply(self.mlp_out_norm, _apply(self.reduce, y))
 
 

@@ -50,6 +50,9 @@ class Options:
     """Plain data for the chosen backend, which lists the names and checks the values."""
     placement: Placement = field(default_factory=Placement)
     """It is the default unless the backend has the feature "parallel"."""
+    num_adapter_slots: int = 0
+    """`max_loras`, or 0 with LoRA off, as it is unless the backend has the feature "lora"."""
+    max_adapter_rank: int = 16
 
 
 @dataclass(frozen=True, kw_only=True)

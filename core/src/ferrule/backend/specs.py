@@ -35,6 +35,17 @@ class LinearSpec(Spec):
 
 
 @dataclass(frozen=True, kw_only=True)
+class AdaptedLinearSpec(Spec):
+    in_features: int
+    out_features: int
+    widths: tuple[int, ...]
+    """The outputs of its parts, side by side, such as q, k and v. Each has its own `down`."""
+    num_slots: int
+    rank: int
+    """A multiple of 8."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class NormSpec(Spec):
     kind: Literal["rms", "layer"]
     size: int
@@ -109,6 +120,8 @@ class BlockSpec(Spec):
     """On the inputs of attention and the MLP, on the sums, or on their inputs and outputs."""
     is_sharded: bool = False
     """Attention and the MLP give one rank's term, and `reduce` sums the terms."""
+    has_adapted_mlp: bool = False
+    """`mlp` is an `AdaptedMLP`, and so takes `Batch.adapter_slots` too."""
 
 
 @dataclass(frozen=True, kw_only=True)

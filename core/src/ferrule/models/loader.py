@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ferrule.backend import (
     MLP,
+    AdaptedMLP,
     AllReduce,
     AllReduceSpec,
     Block,
@@ -33,6 +34,7 @@ from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.convert import Converter
 from ferrule.weights.stored import Matrix, block_width
 
+from .adapters import AdapterSlots
 from .family import Family
 from .partition import Partition, scaled
 from .rotary import Rotary
@@ -63,6 +65,7 @@ class Loader:
         self._convert = self._own = Converter(setup, formats)
         self._foreign = Converter(replace(setup, device=torch.device("meta")), formats)
         self._tables: dict[Rotary, Tensor] = {}
+        self.adapters = AdapterSlots(setup) if setup.options.num_adapter_slots else None
 
     def find(self, starts: Sequence[str], end: str) -> str:
         """Which of `starts` makes a tensor's name with `end`. The first, if none does."""
@@ -125,10 +128,11 @@ class Loader:
         own, own_kv = (scaled(run, spec.cache.head_dim) for run in self._partition.heads(spec))
         held = _widen(own, self._block_width(out))
         padding = (own.start - held.start, held.stop - own.stop)
+        inputs = [query.rows(own), key.rows(own_kv), value.rows(own_kv)]
         return self.self_attention(
             index,
-            self._widening([query.rows(own), key.rows(own_kv), value.rows(own_kv)]),
-            self._narrowing(out, held, padding),
+            self._adapted(self._widening(inputs), inputs),
+            self._adapted(self._narrowing(out, held, padding), [out], columns=own),
             query_norm=query_norm,
             key_norm=key_norm,
         )
@@ -165,8 +169,15 @@ class Loader:
         )
 
     def mlp(self, spec: MLPSpec, *, gate: Matrix | None = None, up: Matrix, down: Matrix) -> MLP:
-        inputs, held = self._cut_inner([up] if gate is None else [gate, up], down)
-        return MLP(spec, self._widening(inputs), self._narrowing(down, held))
+        whole = [up] if gate is None else [gate, up]
+        own, held = self._inner(down)
+        padding = (own.start - held.start, held.stop - own.stop)
+        widening = self._widening(_padded_rows(whole, own, held))
+        return MLP(
+            spec,
+            self._adapted(widening, [matrix.rows(own) for matrix in whole], padding=padding),
+            self._adapted(self._narrowing(down, held), [down], columns=held),
+        )
 
     def experts(
         self, spec: ExpertsSpec, router: Matrix, experts: Sequence[tuple[Matrix, Matrix, Matrix]]
@@ -174,8 +185,8 @@ class Loader:
         """Each of `experts` is a gate, an up and a down, with no bias."""
         ups, downs = [], []
         for gate, up, down in experts:
-            inputs, held = self._cut_inner([gate, up], down)
-            ups += inputs
+            own, held = self._inner(down)
+            ups += _padded_rows([gate, up], own, held)
             downs.append(down.columns(held))
 
         def stack(matrices: list[Matrix]) -> Weight:
@@ -188,6 +199,9 @@ class Loader:
     def block(self, spec: BlockSpec, **parts: nn.Module) -> Block:
         """`parts` are the arguments of `Block`."""
         reduce = self._all_reduce()
+        if self.adapters and isinstance(mlp := parts["mlp"], MLP):
+            parts["mlp"] = AdaptedMLP(mlp.spec, mlp.up, mlp.down)
+            spec = replace(spec, has_adapted_mlp=True)
         return Block(replace(spec, is_sharded=bool(reduce)), **parts, reduce=reduce)
 
     def decoder(
@@ -274,14 +288,26 @@ class Loader:
     def _block_width(self, matrix: Matrix) -> int:
         return max(map(block_width, (matrix.format, self._convert.layer_format(matrix))))
 
-    def _cut_inner(self, inputs: list[Matrix], down: Matrix) -> tuple[list[Matrix], range]:
-        """Rows for this rank, and columns of `down`. Zero rows fill out the latter's blocks."""
+    def _inner(self, down: Matrix) -> tuple[range, range]:
+        """This rank's share of an MLP's width, and the whole blocks of `down` that hold it."""
         unit = self._block_width(down)
         own = self._partition.share(down.width, max(unit, _ALIGNMENT))
-        held = _widen(own, unit)
-        before, after = own.start - held.start, held.stop - own.stop
-        pieces = [each for m in inputs for each in (m.zeros(before), m.rows(own), m.zeros(after))]
-        return [piece for piece in pieces if piece.num_rows], held
+        return own, _widen(own, unit)
+
+    def _adapted(
+        self,
+        base: nn.Module,
+        matrices: list[Matrix],
+        *,
+        columns: range | None = None,
+        padding: tuple[int, int] = (0, 0),
+    ) -> nn.Module:
+        if not self.adapters:
+            return base
+        origins = [matrix.origin for matrix in matrices]
+        if columns:  # `Matrix.columns` cuts only whole blocks
+            origins = [o._replace(columns=o.columns[columns.start : columns.stop]) for o in origins]
+        return self.adapters.adapt(base, origins, padding, is_held=self._convert is self._own)
 
     def _widening(self, matrices: list[Matrix]) -> nn.Module:
         """One product for several that share their input."""
@@ -321,6 +347,13 @@ class Loader:
         biases = [matrix.bias for matrix in matrices if matrix.bias is not None]
         assert len(biases) in (0, len(matrices)), "all parts of a product have a bias, or none"
         return Linear(spec, weight, self._convert.tensor(*biases) if biases else None)
+
+
+def _padded_rows(matrices: list[Matrix], own: range, held: range) -> list[Matrix]:
+    """The `own` rows of each, with zero rows for the rest of `held`."""
+    before, after = own.start - held.start, held.stop - own.stop
+    pieces = [each for m in matrices for each in (m.zeros(before), m.rows(own), m.zeros(after))]
+    return [piece for piece in pieces if piece.num_rows]
 
 
 def _widen(run: range, unit: int) -> range:

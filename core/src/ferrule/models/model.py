@@ -8,6 +8,7 @@ from torch import nn
 from ferrule.backend import CacheSpec, Collectives, Setup
 from ferrule.weights.checkpoint import Checkpoint
 
+from .adapters import AdapterSlots
 from .family import Family, ImageEncoder
 from .loader import Loader
 from .partition import Partition
@@ -24,6 +25,7 @@ class Model(NamedTuple):
     """The ids whose logits the decoder gives."""
     rope_switch: int | None
     """The length past which a sequence takes other rotary angles, if one can get there."""
+    adapters: AdapterSlots | None = None
 
 
 def load_model(
@@ -41,4 +43,6 @@ def load_model(
         checkpoint.check_all_taken(but=family.leftovers + f"|{FP8_LEFTOVERS}" * family.is_fp8)
     switch = family.rotaries[0].switch_within(load.num_positions) if family.rotaries else None
     caches, vocabulary = partition.caches.tensors, partition.vocabulary
-    return Model(decoder, encoder, family.spec.hidden_size, caches, vocabulary, switch)
+    return Model(
+        decoder, encoder, family.spec.hidden_size, caches, vocabulary, switch, load.adapters
+    )

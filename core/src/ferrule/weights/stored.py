@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,15 @@ def block_width(format: str) -> int:
     return 1 if format in ("dense", "fp8") else block_format(format).num_values
 
 
+class Origin(NamedTuple):
+    """Where a `Matrix` lies in the whole one that the checkpoint holds."""
+
+    name: str
+    shape: tuple[int, int]
+    rows: range | Tensor
+    columns: range
+
+
 @dataclass(frozen=True, eq=False)
 class Matrix:
     """Some rows of a checkpoint's matrix, with their bias."""
@@ -24,6 +34,7 @@ class Matrix:
     _weight: Weight
     _bias: Tensor | None = None
     _rows: Tensor | None = None  # which, if not all in their order
+    _origin: Origin | None = None  # of `_weight`, if that is not the whole
 
     @property
     def format(self) -> str:
@@ -41,6 +52,15 @@ class Matrix:
     def bias(self) -> Tensor | None:
         return self._bias if self._bias is None or self._rows is None else self._bias[self._rows]
 
+    @property
+    def origin(self) -> Origin:
+        shape = (len(self._weight.data), self.width)
+        origin = self._origin or Origin(self.name, shape, range(shape[0]), range(shape[1]))
+        if self._rows is None:
+            return origin
+        assert isinstance(origin.rows, range)
+        return origin._replace(rows=self._rows + origin.rows.start)
+
     def with_bias(self, bias: Tensor | None) -> "Matrix":
         assert bias is None or self._rows is None
         return replace(self, _bias=bias)
@@ -56,14 +76,18 @@ class Matrix:
 
     def rows(self, rows: range) -> "Matrix":
         run = slice(rows.start, rows.stop)
-        return self._select(run) if self._rows is None else replace(self, _rows=self._rows[run])
+        if self._rows is not None:
+            return replace(self, _rows=self._rows[run])
+        return replace(self._select(run), _origin=self.origin._replace(rows=self.origin.rows[run]))
 
     def columns(self, columns: range) -> "Matrix":
         """They must be whole blocks."""
         data = self._weight.data
         start, stop = (data.shape[1] * end // self.width for end in (columns.start, columns.stop))
         weight = replace(self._weight, data=data[:, start:stop])
-        return replace(self, width=len(columns), _weight=weight)
+        origin = replace(self, _rows=None).origin
+        origin = origin._replace(columns=origin.columns[columns.start : columns.stop])
+        return replace(self, width=len(columns), _weight=weight, _origin=origin)
 
     def zeros(self, num_rows: int) -> "Matrix":
         """Rows of zeros in the same format. In each, zero bytes stand for zeros."""

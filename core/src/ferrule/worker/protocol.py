@@ -145,6 +145,8 @@ class Step:
     images: list[ImageSpan] = field(default_factory=list)
     rotary_rows: Ints | None = None
     """[num_tokens] With a rope switch: the position, plus the switch in a sequence past it."""
+    adapter_slots: Ints | None = None
+    """[num_tokens] -1 for the base model, and None if all are."""
 
 
 class LogprobArrays(NamedTuple):

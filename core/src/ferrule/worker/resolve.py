@@ -47,6 +47,7 @@ def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend)
         "parallel": options.placement.world_size > 1 or bool(options.placement.device_index),
         "deterministic": config.options.deterministic,
         "fp8_cache": config.options.fp8_cache,
+        "lora": bool(options.num_adapter_slots),
         "sliding_window": any(spec.window for spec in cache_groups),
         "soft_cap": any(spec.soft_cap for spec in cache_groups),
     }

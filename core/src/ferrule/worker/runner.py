@@ -170,6 +170,9 @@ class Runner:
             arrays[".is_embedded"] = np.zeros(bucket.num_tokens, np.int32)
             for span in step.images:
                 arrays[".is_embedded"][span.tokens] = 1
+        if self._model.adapters:
+            slots = step.token_ids[:0] if step.adapter_slots is None else step.adapter_slots
+            arrays[".adapter_slots"] = padded(slots, bucket.num_tokens, fill=-1)
         layout, groups = step.layout, self.setup.cache_groups
         if any(spec.window for spec in groups):
             layout = repeat_first_seen(layout, groups)
@@ -206,6 +209,7 @@ class Runner:
             logit_indices=tensors.pop(".logit_indices"),
             rotary_rows=tensors.pop(".rotary_rows", None),
             is_embedded=tensors.pop(".is_embedded", None),
+            adapter_slots=tensors.pop(".adapter_slots", None),
             embeddings=None if self._embeddings is None else self._embedded(bucket),
             plan=tensors,
             caches=self._caches,
