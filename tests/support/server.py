@@ -119,9 +119,9 @@ class Server:
 
 
 @contextmanager
-def launch(*words, module=SERVE, key=None, env=None):
+def launch(*words, module=SERVE, key=None, env=None, python=sys.executable):
     """A server that may still be loading. `key` is what requests send, if it wants one."""
-    command = [sys.executable, "-m", *module, *map(str, words)]
+    command = [python, "-m", *module, *map(str, words)]
     for flag, value in (("--port", "0"), ("--device", "cpu")):
         command += [] if flag in command else [flag, value]
     inherited = {name: value for name, value in os.environ.items() if "_API_KEY" not in name}
