@@ -6,9 +6,9 @@ from importlib.metadata import PackageNotFoundError
 
 import pytest
 
-from ferrule.backend import Buckets, Shape, StepLimits
+from ferrule.backend import Buckets, Options, Shape, StepLimits
 from ferrule.worker.discovery import _choose, discover
-from ferrule_xla import buckets, plugin
+from ferrule_xla import planning, plugin
 
 INSTALLED = {"torch-xla": "2.9.0", "torch": "2.9.1+cpu"}
 TPU = {"TPU_ACCELERATOR_TYPE": "v6e-1", "TPU_LIBRARY_PATH": "libtpu.so"}
@@ -46,7 +46,7 @@ def probe(tmp_path, monkeypatch):
         ({"PJRT_DEVICE": "TPU"}, "no TPU is attached"),
         ({"PJRT_DEVICE": "NEURON"}, "PJRT_DEVICE is 'NEURON'"),
         ({"has_tpu": True}, "set TPU_ACCELERATOR_TYPE"),
-        ({"has_tpu": True, "TPU_ACCELERATOR_TYPE": "v6e"}, "is 'v6e'; give the kind and the size"),
+        ({"has_tpu": True, "TPU_ACCELERATOR_TYPE": "v6e"}, "such as v6e-1, and not 'v6e'"),
         ({"has_tpu": True, "TPU_ACCELERATOR_TYPE": "v5litepod-4"}, "libtpu is missing"),
         ({"has_tpu": True, "TPU_ACCELERATOR_TYPE": "v6e-1"}, "libtpu is missing"),
     ],
@@ -96,13 +96,13 @@ import ferrule_xla.runtime
 
 def test_the_buckets_reach_every_limit():
     limits = StepLimits(max_num_tokens=512, max_num_seqs=64, max_seq_blocks=512)
-    listed = Buckets(buckets.shapes(limits, 16, {}))
+    listed = Buckets(planning.shapes(limits, 16, {}))
     assert len(listed.shapes) == 15
     assert listed.bucket(Shape(64, 64, 1, 512, 64 * 512))
     assert listed.bucket(Shape(512, 1, 512, 512, 512))
 
     options = {"decode_buckets": [999], "token_buckets": [999], "context_buckets": [100]}
-    assert {shape[:4] for shape in buckets.shapes(limits, 16, options)} == {
+    assert {shape[:4] for shape in planning.shapes(limits, 16, options)} == {
         (*sizes, blocks) for sizes in ((64, 64, 1), (512, 32, 512)) for blocks in (7, 512)
     }
 
@@ -110,4 +110,4 @@ def test_the_buckets_reach_every_limit():
 @pytest.mark.parametrize("sizes", [8, "8", [], [0], [True], [1.5], None])
 def test_bad_sizes_are_refused_by_name(sizes):
     with pytest.raises(ValueError, match="token_buckets must be a list of positive integers"):
-        buckets.check_options({"token_buckets": sizes})
+        planning.PlannedBackend(Options(backend_options={"token_buckets": sizes}))

@@ -1,5 +1,8 @@
 """What a program does to the tensors around it, when it runs and when it cannot be made."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 
@@ -8,9 +11,9 @@ from ferrule.backend import Samples
 
 @pytest.fixture
 def parts(runtime):
-    from ferrule_xla.tracer import Tracer
+    from ferrule_xla import tracer
 
-    tracer, device = Tracer(), runtime.torch_xla.device()
+    device = runtime.torch_xla.device()
     total = tracer.track(torch.zeros(4, device=device))
 
     def upload(*values):
@@ -51,3 +54,13 @@ def test_an_op_that_the_host_would_run_is_refused_and_not_frozen(parts):
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"XLA cannot run aten::view_copy\.dtype"):
             tracer.compile(lambda packed: Samples(*[packed.view(torch.float32)] * 5), upload(1, 2))
+
+
+def test_a_program_does_not_keep_another_engines_state_alive(parts):
+    tracer, total, step, upload = parts
+    other = tracer.track(torch.ones(3, device=total.device))
+    program, held = tracer.compile(step, upload(0, 99)), weakref.ref(other)
+    assert (program(upload(1, 5))[0].tolist(), other.tolist()) == ([0, 10, 0, 0], [1, 1, 1])
+    del other
+    gc.collect()
+    assert held() is None

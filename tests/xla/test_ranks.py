@@ -19,14 +19,14 @@ def test_two_stages_answer_as_one_does(runtime, tmp_path):
 
 def test_a_program_can_hold_a_sum_and_a_gather(runtime, monkeypatch):
     """This process is rank 1 of 2, and the runtime has no other: so that one's term is zero."""
+    from ferrule_xla import tracer
     from ferrule_xla.ranks import XlaCollectives
-    from ferrule_xla.tracer import Tracer
 
     monkeypatch.setenv("XLA_ALWAYS_ALLREDUCE", "1")
     monkeypatch.setattr(torch.distributed, "new_group", lambda *_, **__: None)
-    tracer, device = Tracer(), runtime.torch_xla.device()
+    device = runtime.torch_xla.device()
     options = Options(placement=Placement(tensor_rank=1, tensor_size=2))
-    collectives = XlaCollectives(SimpleNamespace(options=options), tracer)
+    collectives = XlaCollectives(SimpleNamespace(options=options))
 
     def step(packed):
         gathered = collectives.all_gather(collectives.all_reduce(packed.float()))

@@ -1,7 +1,8 @@
 import os
+from collections.abc import Callable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ferrule.backend import (
     Attention,
@@ -18,11 +19,9 @@ from ferrule.backend import (
 
 from .attention import FlatAttention
 from .bridge import Bridge
-from .collectives import Hccl
 from .graphs import Recipes
-from .memory import PoolMemory
 from .regions import Layer, RegionSampler, fuse
-from .settings import OPTION_NAMES, read_settings
+from .settings import OPTION_NAMES, Settings, read_settings
 
 
 class HpuBackend(Backend):
@@ -51,7 +50,7 @@ class HpuBackend(Backend):
         return Recipes(setup, self._settings, self._bridge, self.memory(setup).reserve_bytes())
 
     def memory(self, setup: Setup) -> Memory:
-        return PoolMemory(setup, self._settings, self._bridge)
+        return _PoolMemory(setup, self._settings, self._bridge)
 
     def sampler(self, setup: Setup) -> Sampler:
         return RegionSampler(setup, self._bridge)
@@ -60,10 +59,51 @@ class HpuBackend(Backend):
         return _Transfers(setup)
 
     def collectives(self, setup: Setup) -> Collectives:
-        return Hccl(setup, self._bridge)
+        return _Hccl(setup, self._bridge)
 
     def close(self) -> None:
         self._bridge.wait()
+
+
+class _PoolMemory(Memory):
+    """The memory profiler, on the statistics of the bridge's one pool."""
+
+    def __init__(self, setup: Setup, settings: Settings, bridge: Bridge) -> None:
+        super().__init__(setup)
+        self._bridge = bridge
+        self._graph_share = 0 if setup.options.enforce_eager else settings.graph_reserved_mem
+
+    def peak_bytes(self, run: Callable[[], None]) -> int:
+        return self._bridge.peak_bytes(run)
+
+    def free_bytes(self) -> int:
+        used, total = self._bridge.memory()
+        return int(total * self.setup.options.memory_utilization) - used
+
+    def reserve_bytes(self) -> int:
+        return self.planned_reserve_bytes(self.free_bytes(), 0)
+
+    def planned_reserve_bytes(self, free_bytes: int, peak_bytes: int) -> int:
+        return int(max(free_bytes, 0) * self._graph_share)
+
+
+class _Hccl(Collectives):
+    """In lazy mode a collective is launched between two graphs, and an HPU graph replays it."""
+
+    process_group = "hccl"
+
+    def __init__(self, setup: Setup, bridge: Bridge) -> None:
+        bridge.register_hccl()
+        super().__init__(setup)
+        self._bridge = bridge
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        self._bridge.mark_step()
+        return super().all_reduce(x)
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        self._bridge.mark_step()
+        return super().all_gather(x)
 
 
 class _Transfers(Transfers):

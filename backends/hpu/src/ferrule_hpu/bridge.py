@@ -3,17 +3,14 @@
 import logging
 import os
 from collections.abc import Callable
-from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 logger = logging.getLogger(__name__)
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _RECIPE_CACHE_MB = 8192
 _MAX_VARIANTS = 4096  # of one function. Dynamo's default is 8, after which it stops compiling
@@ -50,7 +47,7 @@ class Bridge:
         self._hpu.init()
 
     def register_hccl(self) -> None:
-        import_module("habana_frameworks.torch.distributed.hccl")
+        import habana_frameworks.torch.distributed.hccl  # noqa: F401
 
     def mark_step(self) -> None:
         """In lazy mode, end the graph here: compile what is pending if it is new, and launch it."""
@@ -61,7 +58,7 @@ class Bridge:
         self.mark_step()
         self._hpu.synchronize()
 
-    def compile(self, function: _Function) -> _Function:
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """For eager mode: a recipe for each shape that `function` meets."""
         limits = torch._dynamo.config.patch(
             recompile_limit=_MAX_VARIANTS, accumulated_recompile_limit=_MAX_VARIANTS
@@ -69,15 +66,15 @@ class Bridge:
         compiled = torch.compile(function, backend="hpu_backend", dynamic=False)
         return limits(compiled)
 
-    def graphed(self, function: _Function) -> _Function:
+    def graphed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """For lazy mode: the first call captures an HPU graph, and later ones replay it."""
         return self._hpu.wrap_in_hpu_graph_func(function)
 
     def num_compilations(self) -> int:
-        return self._metric("graph_compilation")["TotalNumber"]
+        return dict(self._metrics.metric_global("graph_compilation").stats())["TotalNumber"]
 
     def host_fallbacks(self) -> set[str]:
-        return set(self._metric("cpu_fallback")["FallbackOps"])
+        return set(dict(self._metrics.metric_global("cpu_fallback").stats())["FallbackOps"])
 
     def memory(self) -> tuple[int, int]:
         """Bytes in use, and in all."""
@@ -108,9 +105,6 @@ class Bridge:
         return self._kernels.FusedSDPA.apply(
             query, key, value, bias, dropout, is_causal, scale, softmax, is_tiled
         )
-
-    def _metric(self, name: str) -> dict[str, Any]:
-        return dict(self._metrics.metric_global(name).stats())
 
 
 def _set_environment() -> None:

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from ferrule.backend import Backend, Options
+from ferrule.backend import Options
 
 from .backend import HpuBackend
 from .bridge import Bridge
 
 
-def plan(options: Options, memory_bytes: int) -> Backend:
+def plan(options: Options, memory_bytes: int) -> HpuBackend:
     return HpuBackend(options, _NoBridge(memory_bytes))
 
 

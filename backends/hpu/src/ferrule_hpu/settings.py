@@ -95,12 +95,9 @@ def _spellings(name: str) -> tuple[str, str]:
     return variable, variable.replace("PROMPT_QUERY", "PROMPT_SEQ")
 
 
-_VARIABLES = {variable for name in _KINDS for variable in _spellings(name)}
-
-
 def read_settings(options: Mapping[str, Any], environment: Mapping[str, str]) -> Settings:
     variables = {name: text for name, text in environment.items() if text}
-    for variable in sorted(variables.keys() - _VARIABLES):
+    for variable in sorted(set(variables).difference(*map(_spellings, _KINDS))):
         if pattern := next((p for p in _RETIRED if fnmatchcase(variable, p)), None):
             logger.warning("%s has no effect: %s", variable, _RETIRED[pattern])
 

@@ -27,13 +27,12 @@ from ferrule.backend import (
     Transfers,
 )
 
+from . import tracer
 from .planning import PROGRAM_BYTES, PlannedBackend, PlannedGraphs
 from .ranks import XlaCollectives, bind
 from .runtime import IS_TPU, metrics, precision, torch_xla, xla_model
-from .tracer import Tracer
 
 Ints = NDArray[np.int32]
-
 _MANY_ROWS = 8  # with more, the sampler's passes over the vocabulary are worth a second program
 
 
@@ -47,72 +46,62 @@ class XlaBackend(PlannedBackend):
         super().__init__(options)
         bind(options.placement)
         self.device = torch_xla.device()
-        self._tracer = Tracer()
 
     def attention(self, setup: Setup) -> Attention:
-        return _Attention(setup, self._tracer)
+        return _Attention(setup)
 
     def graphs(self, setup: Setup) -> Graphs:
-        return _Graphs(setup, self._tracer)
+        return _Graphs(setup)
 
     def memory(self, setup: Setup) -> Memory:
-        return _Memory(setup, self._tracer)
+        return _Memory(setup)
 
     def sampler(self, setup: Setup) -> Sampler:
-        return _Sampler(setup, self._tracer)
+        return _Sampler(setup)
 
     def transfers(self, setup: Setup) -> Transfers:
-        return _Transfers(setup, self._tracer)
+        return _Transfers(setup)
 
     def collectives(self, setup: Setup) -> Collectives:
-        return XlaCollectives(setup, self._tracer)
+        return XlaCollectives(setup)
 
     def close(self) -> None:
         xla_model.wait_device_ops()
 
 
 class _Attention(Attention):
-    def __init__(self, setup: Setup, tracer: Tracer) -> None:
-        super().__init__(setup)
-        self._tracer = tracer
-
     def allocate(self, spec: CacheSpec, num_blocks: int) -> Tensor:
-        return self._tracer.track(super().allocate(spec, num_blocks))
+        return tracer.track(super().allocate(spec, num_blocks))
 
     def attend(self, qkv: Tensor, layer: SelfAttention, batch: Batch) -> Tensor:
         output = super().attend(qkv, layer, batch)
-        self._tracer.flush()
+        tracer.flush()
         return output
 
 
 class _Sampler(Sampler):
-    def __init__(self, setup: Setup, tracer: Tracer) -> None:
-        self._tracer = tracer
-        super().__init__(setup)
-
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return self._tracer.track(super().zeros(shape, dtype))
+        return tracer.track(super().zeros(shape, dtype))
 
     def set_bias(
         self, row: int, token_ids: Ints, values: NDArray[np.float32], others: float
     ) -> None:
         super().set_bias(row, token_ids, values, others)
-        self._tracer.flush()
+        tracer.flush()
 
     def set_history(self, row: int, prompt_ids: Ints, output_ids: Ints) -> None:
         super().set_history(row, prompt_ids, output_ids)
-        self._tracer.flush()
+        tracer.flush()
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Samples:
         samples = super().sample(logits, sampling)
-        self._tracer.flush()
+        tracer.flush()
         return samples
 
 
 class _Graphs(PlannedGraphs):
-    def __init__(self, setup: Setup, tracer: Tracer) -> None:
+    def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._tracer = tracer
         is_rounded = IS_TPU and precision.get_mat_mul_precision() != "highest"
         if setup.dtype == torch.float32 and is_rounded:  # a TPU multiplies in bfloat16 by default
             precision.set_mat_mul_precision("highest")
@@ -122,20 +111,16 @@ class _Graphs(PlannedGraphs):
         return [SamplingStages.NOISE] if is_worth_it else []
 
     def compile(self, step: Program, bucket: Shape, example: Tensor) -> Program:
-        return self._tracer.compile(step, example)
+        return tracer.compile(step, example)
 
     def num_compilations(self) -> int:
         return metrics.counter_value("UncachedCompile") or 0
 
 
 class _Memory(Memory):
-    def __init__(self, setup: Setup, tracer: Tracer) -> None:
-        super().__init__(setup)
-        self._tracer = tracer
-
     def peak_bytes(self, run: Callable[[], None]) -> int:
         """The temporaries before any fusion, from a trace alone: nothing compiles for it."""
-        with self._tracer.tracing():
+        with tracer.tracing():
             return super().peak_bytes(run)
 
     def free_bytes(self) -> int:
@@ -152,12 +137,8 @@ class _Memory(Memory):
 class _Transfers(Transfers):
     can_bitcast = False
 
-    def __init__(self, setup: Setup, tracer: Tracer) -> None:
-        super().__init__(setup)
-        self._tracer = tracer
-
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[NDArray[Any]]]:
         """Each run has result buffers of its own, so they can be read after the next has begun."""
-        if self._tracer.is_tracing:
+        if tracer.is_tracing:
             return list  # the profile's steps never run
         return lambda: [tensor.numpy(force=True) for tensor in tensors]

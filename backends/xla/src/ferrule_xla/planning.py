@@ -1,25 +1,34 @@
-"""All of the backend that needs no torch_xla, which is enough for `ferrule plan`."""
+"""Declarations and buckets. They need no torch_xla, and are enough for `ferrule plan`."""
+
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
-from ferrule.backend import Backend, Buckets, Graphs, Memory, Options, Setup
-
-from . import buckets
+from ferrule.backend import Backend, Buckets, Graphs, Memory, Options, Setup, Shape, StepLimits
 
 PROGRAM_BYTES = 2**29  # a TPU keeps the programs' code in the same memory
+_PROMPT_SEQS = 32  # the sequences in a step with a prompt, and the prompt tokens that it can score
 
 
 class PlannedBackend(Backend):
     device = torch.device("meta")
     dtypes = (torch.bfloat16, torch.float32)
     features = Backend.features | {"parallel"}
-    option_names = buckets.OPTION_NAMES
+    option_names = frozenset({"decode_buckets", "token_buckets", "context_buckets"})
     max_num_batched_tokens = 512
     max_num_seqs = 64
 
     def __init__(self, options: Options, memory_bytes: int = 0) -> None:
         super().__init__(options)
-        buckets.check_options(options.backend_options)
+        for name in self.option_names & options.backend_options.keys():
+            sizes = options.backend_options[name]
+            is_list = isinstance(sizes, list | tuple) and len(sizes) > 0
+            if not is_list or not all(type(size) is int and size > 0 for size in sizes):
+                raise ValueError(
+                    f"backend_options: {name} must be a list of positive integers, "
+                    f"such as [8, 64], not {sizes!r}"
+                )
 
     def graphs(self, setup: Setup) -> Graphs:
         return PlannedGraphs(setup)
@@ -30,10 +39,28 @@ class PlannedBackend(Backend):
 
 class PlannedGraphs(Graphs):
     def buckets(self) -> Buckets:
-        setup, options = self.setup, self.setup.options.backend_options
-        return Buckets(buckets.shapes(setup.limits, setup.block_size, options))
+        setup = self.setup
+        return Buckets(shapes(setup.limits, setup.block_size, setup.options.backend_options))
 
 
 class _TpuMemory(Memory):
     def reserve_bytes(self) -> int:
         return PROGRAM_BYTES
+
+
+def shapes(limits: StepLimits, block_size: int, options: Mapping[str, Any]) -> set[Shape]:
+    """Steps of decodes and of prompts, at each length of context. Each is a whole program."""
+    decodes = options.get("decode_buckets") or _ladder(1, limits.max_num_seqs, 8)
+    tokens = options.get("token_buckets") or _ladder(128, limits.max_num_tokens, 4)
+    longest = limits.max_seq_blocks * block_size
+    contexts = [*(options.get("context_buckets") or _ladder(512, longest, 4)), longest]
+
+    sizes = [(min(size, limits.max_num_seqs), size, 1) for size in decodes]
+    sizes += [(size, _PROMPT_SEQS, size) for size in tokens]
+    return {
+        limits.shape(*size, -(-context // block_size)) for size in sizes for context in contexts
+    }
+
+
+def _ladder(first: int, last: int, ratio: int) -> list[int]:
+    return [min(first * ratio**rung, last) for rung in range(last.bit_length())]

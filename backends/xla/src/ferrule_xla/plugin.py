@@ -46,15 +46,11 @@ def _probe() -> str:
         raise Unavailable("no TPU is attached; to try XLA on the processor, set PJRT_DEVICE=CPU")
     if name not in ("TPU", "CPU"):
         raise Unavailable(f"PJRT_DEVICE is {name!r}; set it to TPU or CPU")
-    kind = os.environ.get("TPU_ACCELERATOR_TYPE")
-    if num_tpus and not kind:
-        raise Unavailable(
-            "a TPU is attached, and Ferrule asks no metadata server which kind it is; "
-            "set TPU_ACCELERATOR_TYPE, such as v6e-1"
-        )
-    if num_tpus and not re.fullmatch(r"(v|tpu)\d[A-Za-z]{0,7}-\d+", kind or ""):
+    kind = os.environ.get("TPU_ACCELERATOR_TYPE", "")
+    if num_tpus and not re.fullmatch(r"(v|tpu)\d[A-Za-z]{0,7}-\d+", kind):
         raise Unavailable(  # torch_xla would fail as it is imported, and blame the metadata
-            f"TPU_ACCELERATOR_TYPE is {kind!r}; give the kind and the size, such as v6e-1"
+            "Ferrule asks no metadata server which TPU is attached; set TPU_ACCELERATOR_TYPE to "
+            f"its kind and size, such as v6e-1, and not {kind!r}"
         )
     if name == "CPU":
         return f"the processor, through torch_xla {ours}"

@@ -5,10 +5,10 @@ import os
 import torch
 from torch import Tensor
 
-from ferrule.backend import Collectives, Placement, Setup
+from ferrule.backend import Collectives, Placement
 
+from . import tracer
 from .runtime import IS_TPU, pjrt, torch_xla, xla_model
-from .tracer import Tracer
 
 
 def bind(place: Placement) -> None:
@@ -41,10 +41,6 @@ def bind(place: Placement) -> None:
 class XlaCollectives(Collectives):
     """Sums are ops of the program. Stages hand over through the host, between programs."""
 
-    def __init__(self, setup: Setup, tracer: Tracer) -> None:
-        super().__init__(setup)
-        self._tracer = tracer
-
     def all_reduce(self, x: Tensor) -> Tensor:
         return xla_model.all_reduce(xla_model.REDUCE_SUM, x)
 
@@ -60,4 +56,4 @@ class XlaCollectives(Collectives):
     def receive(self, x: Tensor) -> None:
         super().receive(received := torch.empty(x.shape, dtype=x.dtype))
         x.copy_(received)
-        self._tracer.flush()
+        tracer.flush()

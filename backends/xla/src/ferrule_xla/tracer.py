@@ -15,63 +15,63 @@ from ferrule.backend import Program, Samples
 
 from .runtime import metrics, native, torch_xla
 
+# These belong to the process, as torch_xla's own trace does.
+_state: list[weakref.ref[Tensor]] = []
+is_tracing = False
 
-class Tracer:
-    """Knows the tensors that steps write in place. A program takes their buffers over."""
 
-    def __init__(self) -> None:
-        self.is_tracing = False
-        self._state: list[weakref.ref[Tensor]] = []
+def track(tensor: Tensor) -> Tensor:
+    """For a tensor that steps write in place. A program takes its buffer over."""
+    _state[:] = [ref for ref in _state if ref() is not None] + [weakref.ref(tensor)]
+    flush()  # until now it was a formula, with no buffer
+    return tensor
 
-    def track(self, tensor: Tensor) -> Tensor:
-        self._state.append(weakref.ref(tensor))
-        self.flush()  # until now it was a formula, with no buffer
-        return tensor
 
-    def flush(self) -> None:
-        """Run what was done outside a program. Else each later read would compute it all again."""
-        if not self.is_tracing:
-            torch_xla.sync()
+def flush() -> None:
+    """Run what was done outside a program. Else each later read would compute it all again."""
+    if not is_tracing:
+        torch_xla.sync()
 
-    @contextmanager
-    def tracing(self) -> Iterator[list[Tensor]]:
-        """Yields the state. Whatever is done to it inside never reaches the device."""
-        torch_xla.sync(wait=True)
-        state = [tensor for ref in self._state if (tensor := ref()) is not None]
-        _, buffers = native._get_tensors_xla_device_data_node(state)
-        self.is_tracing = True
-        try:
-            yield state
-        finally:
-            self.is_tracing = False
-            _replace(state, buffers)
 
-    def compile(self, step: Program, example: Tensor) -> Program:
-        with self.tracing() as state:
-            argument_ids, buffers = native._get_tensors_xla_device_data_node([*state, example])
-            with _no_fallbacks():
-                samples = [tensor.clone() for tensor in step(example)]  # XLA merges repeats
-            is_written = native._check_tensor_need_materialization(state)
-            for buffer, is_donated in zip(buffers, [*is_written, False], strict=True):
-                native._set_buffer_donation(buffer, is_donated)
-            written = list(compress(state, is_written))
-            input_ids, inputs = native._get_tensors_xla_device_data_node(written + samples)
-            with _donating():
-                key = native._get_graph_hash(written + samples)
-                native._xla_warm_up_cache(written + samples, [])
+@contextmanager
+def tracing() -> Iterator[list[Tensor]]:
+    """Yields the state. Whatever is done to it inside never reaches the device."""
+    global is_tracing
+    torch_xla.sync(wait=True)
+    state = [tensor for ref in _state if (tensor := ref()) is not None]
+    _, buffers = native._get_tensors_xla_device_data_node(state)
+    is_tracing = True
+    try:
+        yield state
+    finally:
+        is_tracing = False
+        _replace(state, buffers)
 
-        # The other inputs are weights and constants, which stay as they were traced.
-        slots = [(at, argument_ids.index(i)) for at, i in enumerate(input_ids) if i in argument_ids]
 
-        def program(packed: Tensor) -> Samples:
-            arguments = [*state, packed]
-            for at, index in slots:
-                inputs[at] = arguments[index]
-            outputs = native._run_cached_graph(key, inputs)
-            _replace(written, outputs[: len(written)])
-            return Samples(*outputs[len(written) :])
+def compile(step: Program, example: Tensor) -> Program:
+    with tracing() as state:
+        argument_ids, buffers = native._get_tensors_xla_device_data_node([*state, example])
+        with _no_fallbacks():
+            samples = [tensor.clone() for tensor in step(example)]  # XLA merges repeats
+        is_written = native._check_tensor_need_materialization(state)
+        for buffer, is_donated in zip(buffers, [*is_written, False], strict=True):
+            native._set_buffer_donation(buffer, is_donated)
+        written = list(compress(state, is_written))
+        input_ids, traced = native._get_tensors_xla_device_data_node(written + samples)
+        with _donating():
+            key = native._get_graph_hash(written + samples)
+            native._xla_warm_up_cache(written + samples, [])
 
-        return program
+    # The other inputs are weights and constants, which stay as they were traced.
+    live = dict(zip(argument_ids, [*state, example], strict=True))
+    inputs = [live.get(i, tensor) for i, tensor in zip(input_ids, traced, strict=True)]
+
+    def program(packed: Tensor) -> Samples:
+        outputs = native._run_cached_graph(key, [packed if x is example else x for x in inputs])
+        _replace(written, outputs[: len(written)])
+        return Samples(*outputs[len(written) :])
+
+    return program
 
 
 def _replace(tensors: Sequence[Tensor], buffers: Sequence[Tensor]) -> None:
