@@ -30,7 +30,7 @@ from ferrule.backend import (
     Setup,
     Weight,
 )
-from ferrule.weights.checkpoint import Checkpoint
+from ferrule.weights.checkpoint import Checkpoint, Reordering
 from ferrule.weights.convert import Converter
 from ferrule.weights.stored import Matrix, block_width
 
@@ -79,12 +79,15 @@ class Loader:
         self, name: str, num_rows: int, width: int, *, bias: bool = False, transposed: bool = False
     ) -> Matrix:
         """`name.weight` and `name.bias`, not read yet. A `transposed` one is [width, num_rows]."""
+        order = None
         if transposed:
             weight = Weight(self.checkpoint.take(f"{name}.weight", width, num_rows).T)
+        elif isinstance(self.checkpoint, Reordering):
+            weight, order = self.checkpoint.take_stored(f"{name}.weight", num_rows, width)
         else:
             weight = self.checkpoint.take_matrix(f"{name}.weight", num_rows, width)
         offsets = self.checkpoint.take(f"{name}.bias", num_rows) if bias else None
-        return Matrix(name, width, weight, offsets)
+        return Matrix(name, width, weight, offsets, _order=order)
 
     def matrices(self, name: str, count: int, num_rows: int, width: int) -> list[Matrix]:
         """Those that are stacked in the one tensor `name`."""

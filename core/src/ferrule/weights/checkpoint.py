@@ -7,7 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 from safetensors.torch import load_file
@@ -32,6 +32,14 @@ class Checkpoint(Protocol):
 
     def check_all_taken(self, but: str) -> None:
         """Raise if a tensor is left whose name does not match the regular expression `but`."""
+
+
+@runtime_checkable
+class Reordering(Protocol):
+    """A checkpoint whose `take_matrix` may have to read all rows, to put them in order."""
+
+    def take_stored(self, name: str, num_rows: int, width: int) -> tuple[Weight, Tensor | None]:
+        """The matrix unread, and where each row is in it, if they are out of order."""
 
 
 def open_checkpoint(source: ModelSource, load_format: str, device: torch.device) -> Checkpoint:

@@ -35,6 +35,7 @@ class Matrix:
     _bias: Tensor | None = None
     _rows: Tensor | None = None  # which, if not all in their order
     _origin: Origin | None = None  # of `_weight`, if that is not the whole
+    _order: Tensor | None = None  # where each row is stored, if a file has them in another order
 
     @property
     def format(self) -> str:
@@ -42,11 +43,13 @@ class Matrix:
 
     @property
     def num_rows(self) -> int:
-        return len(self._weight.data if self._rows is None else self._rows)
+        return self._num_held if self._rows is None else len(self._rows)
 
     @property
     def weight(self) -> Weight:
-        return self._weight if self._rows is None else self._select(self._rows)._weight
+        if self._rows is not None:
+            return self._select(self._rows).weight
+        return self._weight if self._order is None else _rows_of(self._weight, self._order)
 
     @property
     def bias(self) -> Tensor | None:
@@ -54,7 +57,7 @@ class Matrix:
 
     @property
     def origin(self) -> Origin:
-        shape = (len(self._weight.data), self.width)
+        shape = (self._num_held, self.width)
         origin = self._origin or Origin(self.name, shape, range(shape[0]), range(shape[1]))
         if self._rows is None:
             return origin
@@ -98,9 +101,17 @@ class Matrix:
         assert data is not None
         return Matrix(self.name, self.width, Weight(data, self.format, scales), bias)
 
+    @property
+    def _num_held(self) -> int:
+        return len(self._weight.data if self._order is None else self._order)
+
     def _select(self, rows: slice | Tensor) -> "Matrix":
-        weight = self._weight
-        scales, bias = (
-            None if each is None else each[rows] for each in (weight.scales, self._bias)
-        )
-        return Matrix(self.name, self.width, Weight(weight.data[rows], self.format, scales), bias)
+        bias = None if self._bias is None else self._bias[rows]
+        if self._order is not None:
+            return Matrix(self.name, self.width, self._weight, bias, _order=self._order[rows])
+        return Matrix(self.name, self.width, _rows_of(self._weight, rows), bias)
+
+
+def _rows_of(weight: Weight, rows: slice | Tensor) -> Weight:
+    scales = None if weight.scales is None else weight.scales[rows]
+    return Weight(weight.data[rows], weight.format, scales)

@@ -49,15 +49,26 @@ class GGUFCheckpoint:
         dense = weight.data if weight.format == "dense" else weight.widened(torch.float32)
         if self._architecture.norms_include_one and name.endswith("norm.weight"):
             dense = dense.float() - 1
-        return dense.view(shape)
+        dense, order = dense.view(shape), self._order(name, shape[0])
+        return dense if order is None else dense[order]
 
     def take_matrix(self, name: str, num_rows: int, width: int) -> Weight:
-        return self._take_rows(name, (num_rows, width))
+        weight, order = self.take_stored(name, num_rows, width)
+        return weight if order is None else Weight(weight.data[order], weight.format)
+
+    def take_stored(self, name: str, num_rows: int, width: int) -> tuple[Weight, Tensor | None]:
+        return self._take_rows(name, (num_rows, width)), self._order(name, num_rows)
 
     def check_all_taken(self, but: str) -> None:
         if unknown := sorted(name for name in self._tensors if not re.fullmatch(but, name)):
             names = ", ".join(unknown[:3]) + ", ..." * (len(unknown) > 3)
             raise self._file.error(f"the model has no use for {len(unknown)} tensors ({names})")
+
+    def _order(self, name: str, num_rows: int) -> Tensor | None:
+        """Llama's queries and keys are stored as [head, pair, 2], and used as [head, 2, pair]."""
+        if not (self._architecture.interleaves_rotary and _ROTATED.fullmatch(name)):
+            return None
+        return torch.arange(num_rows).view(-1, self._head_dim // 2, 2).mT.flatten()
 
     def _take_rows(self, name: str, shape: tuple[int, ...]) -> Weight:
         if (tensor := self._tensors.pop(name, None)) is None:
@@ -68,10 +79,6 @@ class GGUFCheckpoint:
             )
         data = self._parts[tensor.path].view(tensor.offset, tensor.num_bytes)
         data = data if self._has_data else data.to("meta")
-        if self._architecture.interleaves_rotary and _ROTATED.fullmatch(name):
-            # [head, pair, 2] becomes [head, 2, pair]. Blocks lie within rows, so bytes will do.
-            pairs = data.view(shape[0] // self._head_dim, self._head_dim // 2, 2, -1)
-            data = pairs.transpose(1, 2).flatten()
         rows = data.view(shape[0] if len(shape) > 1 else 1, -1)
         if tensor.type in _DENSE:
             return Weight(rows.view(_DENSE[tensor.type]))
