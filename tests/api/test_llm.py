@@ -7,6 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from ferrule import LLM, SamplingParams
+from ferrule.sampling_params import StructuredOutputsParams
 from ferrule.text.detokenizer import TextStream
 from ferrule.v1.metrics.reader import Histogram
 from ferrule.worker.worker import Worker
@@ -62,8 +63,34 @@ def test_with_no_tokenizer_ids_work_and_text_is_refused(make_tiny):
             llm.generate(prompt, SamplingParams(**options))
 
 
+def test_bans_that_leave_no_first_token_are_refused_and_one_token_is_enough(make_tiny):
+    llm = make_tiny()
+    (word,) = llm.get_tokenizer().encode("<unk>", add_special_tokens=False)
+    bans = {"logit_bias": {7: -math.inf}, "bad_words": ["<unk>"], "min_tokens": 1, "max_tokens": 1}
+    others = dict.fromkeys(set(range(320)) - {2, word}, -math.inf)
+    for options, message in (
+        ({"allowed_token_ids": [7]}, "all 1 of allowed_token_ids are forbidden by logit_bias;"),
+        ({"allowed_token_ids": [2, word]}, "all 2 of .* by bad_words and min_tokens, which"),
+        ({"logit_bias": others}, "all 320 tokens .* by logit_bias and bad_words and min_tokens"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            llm.generate([5], SamplingParams(**bans | options))
+    del others[9]
+    for options in ({"allowed_token_ids": [2, 7, 9, word]}, {"logit_bias": others}):
+        assert llm.generate([5], SamplingParams(**bans | options))[0].outputs[0].token_ids == [9]
+
+
+@pytest.mark.parametrize(("given", "num_blocks", "longest"), [(-1, 3, 48), ("auto", 20, 128)])
+def test_the_longest_context_that_fits(make_tiny, given, num_blocks, longest):
+    llm = make_tiny(max_model_len=given, num_gpu_blocks_override=num_blocks, block_size=16)
+    assert llm.llm_engine.max_model_len == longest
+    (output,) = llm.generate([5], SamplingParams(max_tokens=1000, ignore_eos=True))
+    assert len(output.outputs[0].token_ids) == longest - 1
+
+
 def test_a_sample_with_no_token_to_draw_is_logged(make_tiny, caplog):
-    hopeless = SamplingParams(n=3, allowed_token_ids=[2], min_tokens=1)
+    only_yes = StructuredOutputsParams(choice=["yes"])
+    hopeless = SamplingParams(n=3, allowed_token_ids=[2], structured_outputs=only_yes)
     failed, fine = make_tiny().generate([[5], [5]], [hopeless, forced(9)])
     assert [sample.finish_reason for sample in failed.outputs] == ["error"] * 3
     assert fine.outputs[0].token_ids == [9, 9, 9]

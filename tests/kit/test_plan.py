@@ -38,6 +38,15 @@ def config_only(folder, fields):
     return folder
 
 
+@pytest.mark.parametrize("word", ["-1", "auto"])
+def test_the_longest_context_that_fits_is_planned(ferrule, tmp_path, word):
+    sizes = ["--max-model-len", word, "--num-gpu-blocks-override=5", "--block-size=16"]
+    sizes += ["--device-memory=8GiB"]
+    status, out, error = ferrule("plan", save_quick_llama(tmp_path), "--device=cpu", *sizes)
+    assert status == 0, error
+    assert "enough for 1.0 contexts of 80 tokens" in out
+
+
 @pytest.mark.parametrize("device", sorted(entry_points(group="ferrule.backends").names))
 def test_every_backend_plans_with_no_chip_and_no_weights(ferrule, tmp_path, device):
     model = config_only(tmp_path, SHAPES["llama-3.1-8b"])

@@ -71,6 +71,11 @@ def _path(name: str, value: Any) -> str:
     return checks.text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
 
 
+def _model_len(name: str, value: Any) -> int:
+    is_auto = isinstance(value, str) and value == "auto"
+    return -1 if is_auto or checks.integer(name, value) == -1 else _size(name, value)
+
+
 def _dtype(name: str, value: Any) -> str:
     """A `torch.dtype` is known by how it prints, which spares importing torch."""
     dtype = str(value).removeprefix("torch.") if type(value).__module__ == "torch" else value
@@ -199,7 +204,9 @@ class EngineArgs:
     kv_cache_memory_bytes: int | None = option(None, integer(1), "the KV cache's size in bytes")
     num_gpu_blocks_override: int | None = option(None, _size, "the KV cache's size in blocks")
     block_size: int | None = option(None, _size, "tokens in a KV cache block")
-    max_model_len: int | None = option(None, _size, "most tokens of a prompt with its output")
+    max_model_len: int | None = option(
+        None, _model_len, "most tokens of a prompt with its output; -1 is the longest that fits"
+    )
     max_num_seqs: int | None = option(None, _size, "most sequences that run at once")
     max_num_batched_tokens: int | None = option(None, _size, "most tokens in a step")
     enable_prefix_caching: bool = option(True, checks.flag, "reuse prompts' computed prefixes")
@@ -221,6 +228,9 @@ class EngineArgs:
 
     def __post_init__(self) -> None:
         check_options(self)
+        if self.max_cpu_loras and self.max_cpu_loras < self.max_loras:
+            limit = f"at least max_loras, which is {self.max_loras}"
+            raise checks.invalid("max_cpu_loras", self.max_cpu_loras, limit)
         if (
             "model" in (self.speculative_config or {})
             and self.distributed_executor_backend == "ray"
@@ -254,9 +264,13 @@ def tokenizer_source(args: EngineArgs) -> ModelSource:
     return ModelSource(name, revision, args.download_dir, args.hf_token)
 
 
-def model_name(args: EngineArgs) -> str:
+def model_names(args: EngineArgs) -> list[str]:
     names = args.served_model_name or args.model
-    return names if isinstance(names, str) else names[0]
+    return [names] if isinstance(names, str) else names
+
+
+def model_name(args: EngineArgs) -> str:
+    return model_names(args)[0]
 
 
 def worker_config(args: EngineArgs) -> WorkerConfig:
@@ -276,7 +290,8 @@ def worker_config(args: EngineArgs) -> WorkerConfig:
         dtype=args.dtype,
         load_format=args.load_format,
         hf_overrides=args.hf_overrides or {},
-        max_model_len=args.max_model_len,
+        max_model_len=None if args.max_model_len == -1 else args.max_model_len,
+        fits_len_to_cache=args.max_model_len == -1,
         max_num_seqs=args.max_num_seqs,
         max_num_batched_tokens=args.max_num_batched_tokens,
         enable_chunked_prefill=args.enable_chunked_prefill,

@@ -3,6 +3,7 @@
 This needs only plain facts about the model, so the engine may be in another process.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -25,9 +26,11 @@ from ferrule.text.prompts import (
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.worker.protocol import SamplerSettings, WorkerInfo
 
+from .adapters import Adapters
 from .engine_args import EngineArgs
 from .grammars import Grammars
 from .images import load_image_reader, processors_chat_template
+from .lora import LoRARequest
 from .model_defaults import ModelDefaults
 from .sampling_params import RequestOutputKind, SamplingParams
 
@@ -47,6 +50,7 @@ class Submission:
     """The one stop token that has no `stop_reason`."""
     marker_ids: frozenset[int] = frozenset()
     """Special tokens that stay in the text even under `skip_special_tokens`, for a parser."""
+    lora_request: LoRARequest | None = None
 
 
 class InputProcessor:
@@ -75,6 +79,7 @@ class InputProcessor:
         self._eos_ids = [i for i in eos_ids if i is not None and 0 <= i < info.vocab_size]
         self._bad_words = lru_cache(8)(self._spell_bad_words)  # many prompts share one list
         self.grammars = Grammars(tokenizer, info.vocab_size, args.reasoning_parser)
+        self.adapters = Adapters(args, info)
 
     def default_params(self) -> SamplingParams:
         try:
@@ -111,13 +116,11 @@ class InputProcessor:
         params: SamplingParams,
         *,
         priority: int = 0,
-        lora_request: object = None,
+        lora_request: LoRARequest | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         output_kind: RequestOutputKind | None = None,
     ) -> Submission:
         """Raises `InputError` for all that is wrong, except a size that the engine cannot fit."""
-        if lora_request is not None:
-            raise checks.unsupported("lora_request", lora_request, "LoRA adapters")
         if not isinstance(params, SamplingParams):
             raise checks.invalid("sampling_params", params, "a SamplingParams")
         params = params.clone()
@@ -134,6 +137,7 @@ class InputProcessor:
             request_id=checks.text("request_id", request_id),
             prompt_ids=encoded.token_ids,
             images=encoded.images,
+            adapter=None if lora_request is None else self.adapters.load(lora_request),
             settings=_sampler_settings(params),
             n=params.n,
             seed=params.seed,
@@ -151,7 +155,9 @@ class InputProcessor:
             cache_salt=encoded.cache_salt,
             stream=bool(params.stop) or params.output_kind is not RequestOutputKind.FINAL_ONLY,
         )
-        return Submission(request, encoded.text, params, eos_ids[0] if eos_ids else None)
+        _check_a_token_is_left(request, self._info.vocab_size)
+        eos_id = eos_ids[0] if eos_ids else None
+        return Submission(request, encoded.text, params, eos_id, lora_request=lora_request)
 
     def _tokenization(self, given: object) -> dict[str, Any]:
         options = {} if given is None else checks.mapping("tokenization_kwargs", given)
@@ -192,6 +198,31 @@ class InputProcessor:
                 name,
             )
         return min(count, self._info.vocab_size)
+
+
+def _check_a_token_is_left(request: Request, vocab_size: int) -> None:
+    """For the first draw. What a grammar or a longer bad word leaves shows only as it runs."""
+    allowed = request.allowed_token_ids
+    bans = {
+        "logit_bias": {i for i, bias in request.logit_bias.items() if bias == -math.inf},
+        "bad_words": {word[0] for word in request.bad_words if len(word) == 1},
+        # A grammar that cannot go on may stop early.
+        "min_tokens": request.stop_token_ids if request.min_tokens and not request.grammar else (),
+    }
+    banned = set[int]().union(*bans.values())
+    if allowed <= banned if allowed else len(banned) == vocab_size:
+        names = [
+            name for name, ids in bans.items() if (allowed.intersection(ids) if allowed else ids)
+        ]
+        scope = (
+            f"all {len(allowed)} of allowed_token_ids" if allowed else f"all {vocab_size} tokens"
+        )
+        raise InputError(
+            f"{scope} are forbidden by {' and '.join(names)}"
+            + ", which holds back the stop tokens" * ("min_tokens" in names)
+            + "; leave at least one token to draw",
+            "allowed_token_ids" if allowed else names[0],
+        )
 
 
 def _sampler_settings(params: SamplingParams) -> SamplerSettings:

@@ -28,6 +28,8 @@ _SWITCHES = re.compile(r"(enable|disable|use|async)_.*|.*_use_ray")
 _LISTS = ("allowed_media_domains", "logits_processors")
 _METAVARS = {int: "N", float: "X", str: "TEXT", dict: "JSON"}
 
+_OWN_PARSING = {"max_model_len": {"type": lambda word: -1 if word == "auto" else _integer(word)}}
+
 
 class Parser(argparse.ArgumentParser):
     """Flags take dashes or underscores, are never abbreviated, and fail in one line."""
@@ -84,7 +86,7 @@ def add_option_flags(
                 dest=field.name,
                 default=argparse.SUPPRESS,
                 help=field.metadata["help"] or argparse.SUPPRESS,
-                **_parsing(field.type, greedy_lists),
+                **_parsing(field.type, greedy_lists) | _OWN_PARSING.get(field.name, {}),
             )
 
 

@@ -136,6 +136,8 @@ def _forecast(config: WorkerConfig, family: Family, memory_bytes: int) -> Foreca
             if config.num_blocks or config.kv_cache_bytes:  # no device would make these right
                 raise
             num_blocks = 0
+        if config.fits_len_to_cache and num_blocks:
+            max_model_len = min(max_model_len, num_blocks * setup.block_size)
         return Forecast(
             device=record.name,
             setup=setup,

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ferrule.backend.layout import Ints, Layout
 from ferrule.backend.setup import Options
 from ferrule.backend.shapes import Buckets, StepLimits
+from ferrule.weights.adapter import Piece
 from ferrule.weights.source import ModelSource
 
 
@@ -25,6 +26,8 @@ class WorkerConfig:
     load_format: str = "auto"
     hf_overrides: Mapping[str, Any] = field(default_factory=dict)
     max_model_len: int | None = None
+    fits_len_to_cache: bool = False
+    """Lowers `max_model_len` to what the cache holds."""
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     enable_chunked_prefill: bool = True
@@ -67,6 +70,9 @@ class WorkerInfo:
     rope_switch: int | None = None
     """A longer sequence turns all its heads by other angles, and so has another cache."""
     takes_images: bool = False
+    num_adapter_slots: int = 0
+    adapter_targets: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    """The shape of each of the checkpoint's matrices that a LoRA adapter may change."""
 
     @property
     def num_groups(self) -> int:
@@ -127,6 +133,14 @@ class ImageSpan(NamedTuple):
     tokens: Ints
 
 
+class AdapterWrite(NamedTuple):
+    """A piece of an adapter goes to its slot. The first one clears the slot."""
+
+    slot: int
+    is_first: bool
+    piece: Piece
+
+
 @dataclass(frozen=True, kw_only=True)
 class Step:
     layout: Layout
@@ -147,6 +161,7 @@ class Step:
     """[num_tokens] With a rope switch: the position, plus the switch in a sequence past it."""
     adapter_slots: Ints | None = None
     """[num_tokens] -1 for the base model, and None if all are."""
+    adapter_writes: list[AdapterWrite] = field(default_factory=list)
 
 
 class LogprobArrays(NamedTuple):

@@ -91,6 +91,8 @@ class Worker:
         self._num_compilations = runner.graphs.num_compilations()
 
         max_model_len = _reachable_len(max_model_len, buckets, setup.block_size)
+        if config.fits_len_to_cache:
+            max_model_len = min(max_model_len, num_blocks * setup.block_size)
         _log_capacity(num_blocks, setup.block_size, runner.bytes_per_block, max_model_len)
         return WorkerInfo(
             device=device,
@@ -108,6 +110,8 @@ class Worker:
             num_stages=place.num_stages,
             rope_switch=model.rope_switch,
             takes_images=family.spec.takes_embeddings,
+            num_adapter_slots=setup.options.num_adapter_slots,
+            adapter_targets=model.adapters.targets if model.adapters else {},
         )
 
 
@@ -124,6 +128,8 @@ def _load_model(
     del checkpoint  # unmap the files before the backend packs its copy
     if backend.loads_on_host:
         _move(model.decoder, setup.device)
+    if model.adapters:
+        model.adapters.settle()
     if isinstance(encoder := model.image_encoder, nn.Module):
         if backend.loads_on_host:
             _move(encoder, setup.device)
