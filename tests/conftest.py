@@ -23,6 +23,7 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may have it ignored
     config.addinivalue_line("markers", "devices(*names): what `device` is without --device")
     config.addinivalue_line("markers", "xdist_group(name): tests that share one process")
     # Under plain `-n`, tests that share an engine would each start their own.
@@ -52,13 +53,6 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip(f"needs an NVIDIA GPU, and torch {torch.__version__} finds none")
-
-
-@pytest.fixture(autouse=True)
-def usual_signals():
-    """A command that runs in this process leaves its handlers, and a shell may ignore Ctrl-C."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -1,5 +1,6 @@
 import codecs
 import os
+import signal
 
 import pytest
 from openai.types import Completion
@@ -11,6 +12,15 @@ from tests.batch.lines import TEMPLATE, choice, line
 from tests.support.hub import PYTHIA_14M, model_folder
 
 TEXT = "天空 caf\u00e9 \u2028 🙂"
+
+
+def test_a_caller_that_goes_on_keeps_its_signal_handlers(batch):
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    before = list(map(signal.getsignal, numbers))
+    assert batch.run([line("only", prompt="Hi", max_tokens=1)]) == 0
+    assert list(map(signal.getsignal, numbers)) == before
+    with pytest.raises(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
 
 
 def test_rows_are_openais_in_the_inputs_order_with_the_python_apis_text(batch):

@@ -5,7 +5,8 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from ferrule import __version__
 from ferrule.api.logs import LEVEL_VARIABLE, show_logs
@@ -31,13 +32,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             parser.print_help()
             return 2
         show_logs()
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _handlers_restored():
             warnings.showwarning = lambda message, *_, **__: logger.warning("%s", message)
             status = args.run(args)
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second one need not wait for clean-up
+        if argv is None:  # the process ends, and a second Ctrl-C need not wait for its clean-up
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
         print(file=sys.stderr)
         return 128 + signal.SIGINT
     except BrokenPipeError:
@@ -49,3 +51,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = " ".join(str(error).split()) or type(error).__name__
         print(f"ferrule: error: {message}", file=sys.stderr)
         return 1
+
+
+@contextmanager
+def _handlers_restored() -> Iterator[None]:
+    """A command sets its own, uvloop leaves them behind, and the caller may go on."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            if handler is not None and signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
