@@ -1,14 +1,17 @@
 """What crosses between processes, and who may connect."""
 
+import itertools
 import signal
 import socket
-from contextlib import closing
+import sys
+from contextlib import closing, contextmanager, suppress
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from numpy.typing import NDArray
 
+from ferrule.cluster.broadcast import Broadcaster
 from ferrule.cluster.crew import Team
 from ferrule.cluster.interrupts import whole
 from ferrule.cluster.messages import Execute, Result
@@ -98,6 +101,70 @@ def test_ctrl_c_waits_for_a_message_and_any_other_exception_tears_it():
         send(lambda: 1 / 0)
     assert "ZeroDivisionError broke off a message" in events[1]
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@contextmanager
+def interrupted_at(moment):
+    """Ctrl-C comes before that instruction of Ferrule's. It gives a list of whether it came."""
+    count, came = itertools.count(), []
+
+    def trace(frame, event, _):
+        frame.f_trace_opcodes = True
+        if event == "opcode" and next(count) == moment:
+            came.append(True)
+            signal.raise_signal(signal.SIGINT)
+        return trace if frame.f_globals["__name__"].startswith("ferrule.") else None
+
+    sys.settrace(trace)
+    try:
+        with suppress(KeyboardInterrupt):
+            yield came
+    finally:
+        sys.settrace(None)
+
+
+@pytest.mark.parametrize("size", [10, 20_000], ids=["at once", "in parts"])
+def test_wherever_ctrl_c_comes_all_ranks_get_a_message_or_none_does(size):
+    pairs = [socket.socketpair() for _ in range(2)]
+    pairs[1][0].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    near, far = ([Channel(end, bytes) for end in ends] for ends in zip(*pairs, strict=True))
+    ranks, message = Broadcaster(near, pytest.fail), bytes(size)
+    for moment in itertools.count():
+        frame = encode(message)
+        with interrupted_at(moment) as came:
+            ranks.send(frame)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        ranks.send(encode(b"next"))
+        first, second = (list(iter(lambda end=end: end.receive_one(10), b"next")) for end in far)
+        assert first == second in ([], [message])
+        near[1].flush(10)
+        if not came:
+            break
+    assert (moment > 20, first) == (True, [message])
+    for channel in (*near, *far):
+        channel.close()
+
+
+def test_wherever_ctrl_c_comes_only_the_awaited_answer_can_be_lost():
+    near, far = (Channel(end, int) for end in socket.socketpair())
+    with closing(near), closing(far):
+        for moment in itertools.count():
+            for number in (1, 2, 3):
+                far.send(number)
+            with interrupted_at(moment) as came:
+                near.receive_one(10)
+            assert list(iter(lambda: near.receive_one(0), None)) in ([1, 2, 3], [2, 3])
+            if not came:
+                break
+    assert moment > 20
+
+
+def test_a_small_message_touches_no_signal_handler(monkeypatch):
+    near, far = (Channel(end, int) for end in socket.socketpair())
+    with closing(near), closing(far), monkeypatch.context() as patch:
+        patch.delattr(signal, "signal")
+        Broadcaster([near], pytest.fail).send(encode(1))
+        assert far.receive_one(10) == 1
 
 
 def test_only_a_connection_with_an_unused_secret_reaches_a_worker():

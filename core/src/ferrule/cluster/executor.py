@@ -1,10 +1,9 @@
 """An engine whose model is in other processes, one for each rank."""
 
+import itertools
 import os
 import socket
-from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,9 +12,9 @@ from ferrule.engine.engine import Engine
 from ferrule.engine.request import Update
 from ferrule.worker.protocol import Step, StepResult
 
+from .broadcast import Broadcaster
 from .crew import Crew
-from .interrupts import whole
-from .messages import Collect, Execute, Order, Result, answering_rank, num_held_steps
+from .messages import Collect, Execute, Result, answering_rank, num_held_steps
 from .supervisor import Supervisor
 
 # Room for a large step, which would otherwise be left to a thread. The system may grant less.
@@ -32,9 +31,10 @@ class RankExecutor:
         self._channels = [Channel[Result](member.steps, Result) for member in crew.members]
         place = crew.members[0].config.options.placement
         self._answers = self._channels[answering_rank(place.tensor_size, place.num_stages)]
-        self._results: deque[Result] = deque()
-        self._num_sent = self._num_late_compilations = 0
+        self._serials = itertools.count(1)  # an interrupt may skip one
+        self._last_sent = self._num_late_compilations = 0
         self._supervisor = Supervisor(crew, timeout, on_end=self._answers.hang_up)
+        self._ranks = Broadcaster(self._channels, self._supervisor.stop)
         try:
             self.info = self._supervisor.load()
         except BaseException:
@@ -44,8 +44,10 @@ class RankExecutor:
 
     def execute(self, step: Step) -> Callable[[], StepResult]:
         self.check()
-        self._broadcast(Execute(self._num_sent + 1, step))
-        return partial(self._wait, self._num_sent)
+        serial = next(self._serials)
+        self._ranks.send(encode(Execute(serial, step)))
+        self._last_sent = serial
+        return partial(self._wait, serial)
 
     def num_late_compilations(self) -> int:
         return self._num_late_compilations
@@ -61,32 +63,21 @@ class RankExecutor:
             for channel in self._channels:
                 channel.close()
 
-    def _broadcast(self, order: Order) -> None:
-        frame = encode(order)
-        with whole(self._supervisor.stop):
-            self._num_sent = max(self._num_sent, order.serial)
-            for channel in self._channels:
-                channel.send_frame(frame)
-
     def _wait(self, serial: int) -> StepResult:
+        """Steps are waited for in order, so an earlier answer is one that an interrupt left."""
         self.check()
-        if serial + self._num_held > self._num_sent:
-            self._broadcast(Collect(serial))
-        while True:
-            while self._results:
-                answer = self._results.popleft()
-                if answer.serial == serial:  # or else nobody waits for it, after an interrupt
-                    self._num_late_compilations = answer.num_late_compilations
-                    return answer.result
-            self._receive()
+        if serial + self._num_held > self._last_sent:
+            self._ranks.send(encode(Collect(serial)))
+        while (answer := self._receive()).serial != serial:
+            pass
+        self._num_late_compilations = answer.num_late_compilations
+        return answer.result
 
-    def _receive(self) -> None:
-        if not self._answers.poll(self._timeout):
-            self._supervisor.time_out()
-        with whole(self._supervisor.stop), suppress(EOFError):
-            self._results += self._answers.receive()
-            return
-        self._supervisor.raise_verdict()
+    def _receive(self) -> Result:
+        try:
+            return self._answers.receive_one(self._timeout) or self._supervisor.time_out()
+        except EOFError:
+            self._supervisor.raise_verdict()
 
 
 class RankEngine(Engine):

@@ -17,6 +17,7 @@ _Message = TypeVar("_Message")
 
 _LENGTH = struct.Struct("<Q")
 _READ_BYTES = 1 << 18
+_CHUNK_BYTES = 1 << 16  # small enough for the heap, where no allocation is a system call
 
 
 class Channel(Generic[_Message]):
@@ -25,7 +26,7 @@ class Channel(Generic[_Message]):
     def __init__(self, connection: socket.socket, incoming: Any) -> None:
         connection.setblocking(True)
         connection.set_inheritable(False)
-        self._socket = connection
+        self.connection = connection
         self._decoder = msgspec.msgpack.Decoder(incoming, dec_hook=_from_plain)
         self._scratch = memoryview(bytearray(_READ_BYTES))
         self._received = bytearray()
@@ -35,8 +36,16 @@ class Channel(Generic[_Message]):
         self._readable = select.poll()
         self._readable.register(connection, select.POLLIN)
 
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._backlog)
+
+    @property
+    def is_mid_message(self) -> bool:
+        return bool(self._received)
+
     def fileno(self) -> int:
-        return self._socket.fileno()
+        return self.connection.fileno()
 
     def send(self, message: object) -> None:
         """If the other end is gone the message is dropped, and `receive` will say so."""
@@ -57,7 +66,7 @@ class Channel(Generic[_Message]):
         while True:
             flags = 0 if wait and not messages else socket.MSG_DONTWAIT
             try:
-                size = self._socket.recv_into(self._scratch, 0, flags)
+                size = self.connection.recv_into(self._scratch, 0, flags)
             except BlockingIOError:
                 return messages
             except OSError:  # reset, or over TCP unreachable
@@ -65,9 +74,25 @@ class Channel(Generic[_Message]):
             if not size and not messages:
                 raise EOFError
             self._received += self._scratch[:size]
-            self._unpack(messages)
+            while (message := self._unpack()) is not None:
+                messages.append(message)
             if messages and size < _READ_BYTES:
                 return messages
+
+    def receive_one(self, seconds: float) -> _Message | None:
+        """None after so long a silence. An interrupt may lose this message, but no other."""
+        while (message := self._unpack()) is None:
+            if not self._readable.poll(seconds * 1000):
+                return None
+            size = len(self._received)
+            try:  # as one call into C, so that no signal handler runs between reading and keeping
+                any(map(self._received.extend, map(self.connection.recv, [_CHUNK_BYTES])))
+            except OSError as error:
+                if error.errno is None:  # a signal handler's
+                    raise
+            if len(self._received) == size:
+                raise EOFError
+        return message
 
     def poll(self, seconds: float) -> bool:
         """Waits for bytes, or the end. Unlike `receive`, it loses nothing if interrupted."""
@@ -80,25 +105,24 @@ class Channel(Generic[_Message]):
     def hang_up(self) -> None:
         """Both ends get `EOFError` next. Any thread may call this."""
         with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+            self.connection.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self.hang_up()
         self.flush(1)
-        self._socket.close()
+        self.connection.close()
 
-    def _unpack(self, messages: list[_Message]) -> None:
-        received = self._received
-        while len(received) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(received)[0]
-            if end > len(received):
-                return
-            messages.append(self._decoder.decode(received[_LENGTH.size : end]))
-            del received[:end]
+    def _unpack(self) -> _Message | None:
+        received, size = self._received, len(self._received)
+        if size < _LENGTH.size or size < (end := _LENGTH.size + _LENGTH.unpack_from(received)[0]):
+            return None
+        message = self._decoder.decode(received[_LENGTH.size : end])
+        del received[:end]
+        return message
 
     def _send_what_fits(self, frame: bytearray | memoryview) -> int:
         try:
-            return self._socket.send(frame, socket.MSG_DONTWAIT)
+            return self.connection.send(frame, socket.MSG_DONTWAIT)
         except BlockingIOError:
             return 0
         except OSError:
@@ -108,7 +132,7 @@ class Channel(Generic[_Message]):
         """Not `sendall`: an event loop that watches the socket may have made it non-blocking."""
         writable = select.poll()
         with suppress(ValueError):  # it is closed already
-            writable.register(self._socket, select.POLLOUT)
+            writable.register(self.connection, select.POLLOUT)
         while True:
             rest = self._backlog[0]
             while rest := rest[self._send_what_fits(rest) :]:
