@@ -1,4 +1,5 @@
-from contextlib import suppress
+import time
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -7,6 +8,17 @@ from tests.cluster.simulated import answer
 from tests.support.server import has_ended, wait_for
 
 PROMPTS = [[(3 * length + at) % 12 for at in range(length)] for length in (1, 5, 40, 9, 70, 2)]
+FAULT_SECONDS = 10
+
+
+@contextmanager
+def in_time(record_property, fault):
+    """Around a fault and all that must follow it. No process has to start meanwhile."""
+    began = time.monotonic()
+    yield
+    seconds = time.monotonic() - began
+    record_property("measured", f"{fault}: {seconds:.2f} s")
+    assert seconds < FAULT_SECONDS
 
 
 def params(max_tokens=12, seed=7, **options):
@@ -27,7 +39,7 @@ def assert_answers_rightly(llm):
 def wait_until_gone(processes):
     assert processes
     try:
-        wait_for(lambda: all(map(has_ended, processes)))
+        wait_for(lambda: all(map(has_ended, processes)), FAULT_SECONDS)
     finally:
         for process in processes:
             with suppress(psutil.NoSuchProcess):

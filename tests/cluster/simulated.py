@@ -3,6 +3,7 @@
 The ranks have no collectives, so they stall only when told to. Files in a folder tell them.
 """
 
+import ctypes
 import json
 import logging
 import os
@@ -55,6 +56,13 @@ class SimulatedRank(Simulator):
 
     def _obey(self, phase):
         assert "torch" not in sys.modules
+        if (self._folder / f"fork-{phase}-{self._index}").exists() and not os.fork():
+            while (self._folder / f"fork-{phase}-{self._index}").exists():
+                time.sleep(0.05)
+            os._exit(0)
+        if (self._folder / f"freeze-{phase}-{self._index}").exists():
+            (self._folder / "frozen").touch()
+            ctypes.PyDLL(None).sleep(60)  # as a library that loads, it holds the GIL
         while (self._folder / f"hold-{phase}-{self._index}").exists():
             time.sleep(0.01)
         if (self._folder / f"fail-{phase}-{self._index}").exists():

@@ -10,6 +10,7 @@ import pytest
 from ferrule import LLM
 from tests.cluster.helpers import (
     generate,
+    in_time,
     listening_addresses,
     open_stream,
     params,
@@ -22,7 +23,7 @@ from tests.support.text import write_tiny_model
 TINY = {"device": "cpu", "load_format": "dummy", "skip_tokenizer_init": True, "max_num_seqs": 2}
 
 
-def test_a_killed_rank_is_blamed_and_not_the_peer_that_lost_it(tmp_path):
+def test_a_killed_rank_is_blamed_and_not_the_peer_that_lost_it(tmp_path, record_property):
     flags = [write_tiny_model(tmp_path), "--load-format", "dummy", "--skip-tokenizer-init"]
     flags += ["--hf-overrides", '{"max_position_embeddings": 16384}', "--max-num-seqs", 2]
     (scratch := tmp_path / "scratch").mkdir()
@@ -33,13 +34,16 @@ def test_a_killed_rank_is_blamed_and_not_the_peer_that_lost_it(tmp_path):
         assert not any("libtorch" in each.path for each in engine.memory_maps())
         mapped = [each.path for child in children for each in child.memory_maps()]
         victim = max(ranks, key=lambda rank: (rank.create_time(), rank.pid))
-        with open_stream(server, [5], 16000) as stream:
+        with (
+            open_stream(server, [5], 16000) as stream,
+            in_time(record_property, "A rank killed while streaming"),
+        ):
             victim.kill()
             ending = stream.read().decode()[-600:]
+            wait_for(lambda: server.get("/health").status == 503)
+            wait_until_gone(children)
         assert f"rank 1 (process {victim.pid}) was killed" in ending
         assert "rank 0" not in ending
-        wait_for(lambda: server.get("/health").status == 503)
-        wait_until_gone(children)
     assert [path for path in mapped if path.startswith("/dev/shm") and Path(path).exists()] == []
     assert [path for path in scratch.rglob("*") if path.is_file()] == []
 

@@ -11,13 +11,14 @@ import pytest
 
 from ferrule import LLM
 from ferrule.cluster import supervisor
-from ferrule.cluster.crew import Team
+from ferrule.cluster.crew import LocalCrew, Team
 from ferrule.cluster.supervisor import Supervisor
 from ferrule.worker.joining import Phase
 from tests.cluster.helpers import (
     PROMPTS,
     assert_answers_rightly,
     generate,
+    in_time,
     open_stream,
     params,
     wait_until_gone,
@@ -129,14 +130,34 @@ def test_several_workers_are_refused_off_linux_and_one_is_not(monkeypatch):
         Team(num_replicas=2).check_fits_here()
 
 
-def test_a_rank_killed_while_loading_is_named(simulation):
+def test_a_rank_killed_while_loading_is_named(simulation, record_property):
     simulation.order("hold-load-0", "hold-load-1")
     with ThreadPoolExecutor(1) as pool:
         loading = pool.submit(LLM, **simulation.args(tensor_parallel_size=2))
         wait_for(lambda: len(simulation.records()) == 2)
-        simulation.workers()[1].kill()
-        with pytest.raises(RuntimeError, match=r"^rank 1 .* was killed .* while the model loaded"):
-            loading.result()
+        with in_time(record_property, "A rank killed while loading"):
+            simulation.workers()[1].kill()
+            with pytest.raises(RuntimeError, match=r"^rank 1 .* killed .* while the model loaded"):
+                loading.result()
+
+
+def test_neither_a_ranks_fork_nor_a_rank_that_will_not_end_delays_the_error(
+    simulation, monkeypatch, record_property
+):
+    may_end, stop = threading.Event(), LocalCrew.stop
+    monkeypatch.setattr(LocalCrew, "stop", lambda crew: may_end.wait(60) and stop(crew))
+    simulation.order("fork-load-1")
+    with LLM(**simulation.args(tensor_parallel_size=2, distributed_timeout_seconds=20)) as llm:
+        try:
+            simulation.order("hold-step-0")
+            with in_time(record_property, "A rank killed, and another that will not end"):
+                simulation.workers()[1].kill()
+                with pytest.raises(RuntimeError, match=r"^rank 1 .* was killed"):
+                    generate(llm, PROMPTS, params())
+        finally:
+            may_end.set()
+            simulation.lift("fork-load-1")
+    wait_for(lambda: "ferrule-supervisor" not in [each.name for each in threading.enumerate()])
 
 
 def test_a_rank_killed_while_idle_takes_the_others_along_and_every_call_says_so(simulation):
@@ -169,27 +190,36 @@ def test_a_step_that_never_ends_times_out(simulation, is_stopped, message):
     assert "distributed_timeout_seconds=3" in str(caught.value)
 
 
-def test_a_server_turns_unhealthy_when_a_rank_dies_while_it_is_idle(simulation, server_env):
+def test_a_server_turns_unhealthy_when_a_rank_dies_while_it_is_idle(
+    simulation, server_env, record_property
+):
     with serve(*simulation.flags(tensor_parallel_size=2), env=server_env) as server:
         assert server.get("/health").status == 200
         children = server.children()
-        simulation.workers()[1].kill()
-        wait_for(lambda: server.get("/health").status == 503)
-        reply = server.post("/v1/completions", {"model": server.model, "prompt": [1]})
-        assert (reply.status, "rank 1" in reply.text) == (503, True)
-        wait_until_gone(children)
+        with in_time(record_property, "A rank killed in an idle server"):
+            simulation.workers()[1].kill()
+            wait_for(lambda: server.get("/health").status == 503)
+            reply = server.post("/v1/completions", {"model": server.model, "prompt": [1]})
+            assert (reply.status, "rank 1" in reply.text) == (503, True)
+            wait_until_gone(children)
 
 
-def test_no_child_outlives_a_killed_server_and_it_starts_again(simulation, server_env):
+def test_no_child_outlives_a_killed_server_and_it_starts_again(
+    simulation, server_env, record_property
+):
     flags = simulation.flags(tensor_parallel_size=2)
-    simulation.order("hold-load-1", "slow-step")
+    simulation.order("freeze-load-1", "slow-step")
     with launch(*flags, env=server_env) as server:
         wait_for(lambda: len(simulation.records()) == 2, 60)
+        wait_for((simulation.folder / "frozen").exists)
         children = server.children()
-    wait_until_gone(children)
+        with in_time(record_property, "The parent killed while loading"):
+            server.process.kill()
+            wait_until_gone(children)
 
-    simulation.lift("hold-load-1")
+    simulation.lift("freeze-load-1")
     with serve(*flags, env=server_env) as server, open_stream(server, [1], 500):
         children = server.children()
-        server.process.kill()
-    wait_until_gone(children)
+        with in_time(record_property, "The parent killed while streaming"):
+            server.process.kill()
+            wait_until_gone(children)

@@ -16,6 +16,7 @@ from tests.cluster.helpers import (
     PROMPTS,
     assert_answers_rightly,
     generate,
+    in_time,
     open_stream,
     params,
     wait_until_gone,
@@ -142,22 +143,28 @@ def test_a_dead_replicas_requests_move_or_fail_and_the_last_ends_the_engine(simu
         asyncio.run(main(engine))
 
 
-def test_a_served_stream_names_its_dead_replica_and_the_server_goes_on(simulation, server_env):
+def test_a_served_stream_names_its_dead_replica_and_the_server_goes_on(
+    simulation, server_env, record_property
+):
     simulation.order("slow-step")
     flags = simulation.flags(data_parallel_size=2, pipeline_parallel_size=2)
     with serve(*flags, env=server_env) as server:
         workers, children = simulation.workers(), server.children()
-        with open_stream(server, [1], 500) as stream:
+        with (
+            open_stream(server, [1], 500) as stream,
+            in_time(record_property, "A replica's rank killed while streaming"),
+        ):
             workers[1].kill()
             frames = stream.read().decode().split("\n\n")
+            wait_until_gone(workers[:2])
         (error,) = [json.loads(frame[6:])["error"] for frame in frames if '{"error"' in frame]
         assert "replica 0" in error["message"]
         assert f"rank 1 (process {workers[1].pid}) was killed" in error["message"]
-        wait_until_gone(workers[:2])
 
         reply = server.post("/v1/completions", {"model": server.model, "prompt": [1]})
         assert (reply.status, server.get("/health").status) == (200, 200)
         server.wait_until_idle()
-        workers[2].kill()
-        wait_for(lambda: server.get("/health").status == 503)
-        wait_until_gone(children)
+        with in_time(record_property, "The last replica's rank killed"):
+            workers[2].kill()
+            wait_for(lambda: server.get("/health").status == 503)
+            wait_until_gone(children)

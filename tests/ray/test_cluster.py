@@ -16,6 +16,7 @@ from tests.cluster.helpers import (
     PROMPTS,
     assert_answers_rightly,
     generate,
+    in_time,
     listening_addresses,
     open_stream,
     params,
@@ -123,8 +124,11 @@ def test_a_cluster_that_is_too_small_or_too_busy_is_an_error(simulation):
         LLM(**simulation.args(pipeline_parallel_size=3, **RAY))
 
 
-def test_a_killed_worker_is_named(simulation):
-    with LLM(**simulation.args(tensor_parallel_size=2, **RAY)) as llm:
+def test_a_killed_worker_is_named(simulation, record_property):
+    with (
+        LLM(**simulation.args(tensor_parallel_size=2, **RAY)) as llm,
+        in_time(record_property, "A worker killed on Ray"),
+    ):
         workers = simulation.workers()
         workers[1].kill()
         wait_until_gone(workers)
@@ -132,12 +136,14 @@ def test_a_killed_worker_is_named(simulation):
             generate(llm, PROMPTS, params())
 
 
-def test_a_killed_server_gives_its_workers_and_their_resources_back(simulation):
+def test_a_killed_server_gives_its_workers_and_their_resources_back(simulation, record_property):
     simulation.order("hold-load-0")
     with launch(*simulation.flags(pipeline_parallel_size=2, **RAY)) as server:
         wait_for(lambda: len(simulation.records()) == 2, 120)
         processes = simulation.workers() + server.children()
-    wait_until_gone(processes)
+        with in_time(record_property, "The parent killed while loading on Ray"):
+            server.process.kill()
+            wait_until_gone(processes)
 
 
 def lose_second_node(cluster, simulation):
@@ -156,26 +162,30 @@ def replace_second_node(cluster):
     cluster.add()
 
 
-def test_a_node_lost_while_loading_is_named(cluster, simulation):
+def test_a_node_lost_while_loading_is_named(cluster, simulation, record_property):
     simulation.order("hold-load-0")
     with ThreadPoolExecutor(1) as pool:
         loading = pool.submit(LLM, **simulation.args(pipeline_parallel_size=2, **RAY))
         wait_for(lambda: len(simulation.records()) == 2, 120)
-        rank = lose_second_node(cluster, simulation)
-        with pytest.raises(RuntimeError, match=rf"^rank {rank} .* Ray node .* while the model"):
-            loading.result()
+        with in_time(record_property, "A Ray node lost while loading"):
+            rank = lose_second_node(cluster, simulation)
+            with pytest.raises(RuntimeError, match=rf"^rank {rank} .* Ray node .* while the model"):
+                loading.result()
     replace_second_node(cluster)
 
 
-def test_a_node_lost_in_mid_stream_is_named(cluster, simulation):
+def test_a_node_lost_in_mid_stream_is_named(cluster, simulation, record_property):
     simulation.order("slow-step")
     with serve(*simulation.flags(pipeline_parallel_size=2, **RAY)) as server:
-        with open_stream(server, [1], 500) as stream:
+        with (
+            open_stream(server, [1], 500) as stream,
+            in_time(record_property, "A Ray node lost while streaming"),
+        ):
             rank = lose_second_node(cluster, simulation)
             ending = stream.read().decode()[-600:]
+            wait_for(lambda: server.get("/health").status == 503)
         assert f"rank {rank} (process" in ending
         assert "lost with its Ray node" in ending
-        wait_for(lambda: server.get("/health").status == 503)
     replace_second_node(cluster)
 
 
@@ -200,3 +210,22 @@ def test_the_ray_data_example_answers_every_row(cluster, tmp_path, pytestconfig)
     with LLM(model, device="cpu") as llm:
         outputs = llm.generate(prompts[:10], SamplingParams(temperature=0, max_tokens=6))
     assert [row["text"] for row in rows[:10]] == [output.outputs[0].text for output in outputs]
+
+
+def test_the_loss_of_the_head_node_is_named(cluster, tmp_path, record_property):
+    """It comes last, as it ends the cluster."""
+    import ray
+
+    ray.shutdown()  # a driver exits when it has long been without its head
+    (simulation := Simulation(tmp_path)).order("slow-step")
+    with serve(*simulation.flags(pipeline_parallel_size=2, **RAY)) as server:
+        workers, head = simulation.workers(), cluster.nodes[0]
+        (rank,) = [at for at, each in enumerate(workers) if cluster.node_of(each) is head]
+        with (
+            open_stream(server, [1], 500) as stream,
+            in_time(record_property, "Ray's head node lost while streaming"),
+        ):
+            head.kill(spare=workers)
+            assert f"rank {rank} (process" in stream.read().decode()[-600:]
+            wait_for(lambda: server.get("/health").status == 503)
+            wait_until_gone(workers)

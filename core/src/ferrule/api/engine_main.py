@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 
+from ferrule.cluster.processes import keep_from_forks
 from ferrule.cluster.replicas import Replicas
 from ferrule.engine.channel import Channel
 from ferrule.engine.interface import AnyEngine
@@ -31,7 +32,8 @@ def main(start: Callable[[EngineArgs], AnyEngine] = start_engine) -> int:
     # A supervisor may signal every process of a service, and the parent needs this one to drain.
     signal.signal(signal.SIGTERM, lambda *_: None)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    with closing(Channel[Command](socket.socket(fileno=descriptor), Command)) as channel:
+    connection = keep_from_forks(socket.socket(fileno=descriptor))
+    with closing(Channel[Command](connection, Command)) as channel:
         try:
             (first,) = channel.receive(wait=True)
             assert isinstance(first, Start)

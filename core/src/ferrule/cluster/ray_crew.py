@@ -30,6 +30,7 @@ except ImportError as error:
 logger = logging.getLogger(__name__)
 
 _PLACEMENT_SECONDS = 10
+_START_SECONDS = 120  # of an actor, whose node may be lost meanwhile
 _ANSWER_SECONDS = 2
 _SECRET_BYTES = 32
 # Ray's options for the two resources that it does not take by name.
@@ -127,7 +128,8 @@ class RayCrew:
             options = {"num_cpus": 0, **demand, "scheduling_strategy": strategy}
             self._hosts.append(ray.remote(Host).options(**options).remote())
         first, *others = self._hosts
-        doors = ray.get([first.listen.remote(True), *(h.listen.remote(False) for h in others)])
+        listening = [first.listen.remote(True), *(host.listen.remote(False) for host in others)]
+        doors = ray.get(listening, timeout=_START_SECONDS)
         config = replace(config, rendezvous=doors[0][2])
         num_bundles = Counter(address for address, _, _ in doors)
 
@@ -137,7 +139,7 @@ class RayCrew:
             ends = [connect(address, port, key) for key in keys]
             # The other replicas place themselves, and may all have come to this node.
             num_local = min(num_bundles[address] * width * team.num_replicas, node_size)
-            for index, pid in enumerate(ray.get(starting)):
+            for index, pid in enumerate(ray.get(starting, timeout=_START_SECONDS)):
                 place = team.placement(len(self.members))
                 place = replace(place, device_index=index, num_local_workers=num_local)
                 whereabouts = f"process {pid} on {address}"

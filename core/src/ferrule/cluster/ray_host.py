@@ -14,7 +14,7 @@ from .processes import Process, describe_end
 CONNECT_SECONDS = 30
 _SECRET_SECONDS = 2
 # A machine that vanishes closes no connection. Unanswered probes end one within this time.
-_DEAD_LINK_SECONDS = 5
+_DEAD_LINK_SECONDS = 4
 
 
 class Host:
@@ -45,6 +45,9 @@ class Host:
         env = {name: os.environ.get(name, interface) for name in INTERFACE_VARIABLES}
         os.environ.pop("OMP_NUM_THREADS", None)  # Ray's choice, which ignores idle cores
         for steps, lifeline in zip(ends[::2], ends[1::2], strict=True):
+            # Probes are sent only on an idle connection, and pulses keep this end busy.
+            limit = _DEAD_LINK_SECONDS * 1000
+            lifeline.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit)
             shared = [self._store.fileno()] if self._store else []
             self._processes.append(start_worker(steps, lifeline, shared, env))
             if self._store:  # rank 0 has it now

@@ -19,13 +19,15 @@ logger = logging.getLogger(__name__)
 
 # A rank's death shows as its peers' errors too, and those may be read first.
 _BLAME_SECONDS = 1.0
+# How long an error waits for the other ranks to be gone. One may hang in a driver, or out of reach.
+_CLEAN_UP_SECONDS = 2.0
 _SILENCE_SECONDS = 4 * PULSE_SECONDS
 # Loading a library holds the GIL, which a pulse needs.
 _LOADING_SILENCE_SECONDS = 120
 
 
 class Supervisor:
-    """At the first fault its thread finds the rank to blame, ends all, and calls `on_end`."""
+    """At the first fault its thread finds the rank to blame, calls `on_end`, and ends all."""
 
     def __init__(self, crew: Crew, timeout: float, on_end: Callable[[], None]) -> None:
         self._crew, self._timeout, self._on_end = crew, timeout, on_end
@@ -38,7 +40,9 @@ class Supervisor:
         self._lost: list[int] = []
         self._warnings: set[str] = set()
         self._verdict: str | Failure | None = None
-        self._is_settled = threading.Event()  # all are ready, or all have ended
+        self._is_settled = threading.Event()  # all are ready, or there is a verdict
+        self._is_judged = threading.Event()
+        self._clean_up_deadline: float | None = None  # only after a fault
         self._thread = threading.Thread(target=self._run, name="ferrule-supervisor", daemon=True)
         self._thread.start()
 
@@ -63,8 +67,8 @@ class Supervisor:
             self.raise_verdict()
 
     def raise_verdict(self) -> NoReturn:
-        """For whoever has seen a sign of the end. By then no process is left."""
-        self._thread.join()
+        """For whoever has seen a sign of the end. As a rule, no process is left by then."""
+        self._wait_for_clean_up()
         assert self._verdict
         if isinstance(self._verdict, str):
             raise RuntimeError(self._verdict) from None
@@ -75,6 +79,7 @@ class Supervisor:
     def time_out(self) -> NoReturn:
         silent = self._silent_for(_SILENCE_SECONDS)
         cause = f"{silent} stopped responding" if silent else "every rank is alive, but stuck"
+        self._clean_up_deadline = time.monotonic() + _CLEAN_UP_SECONDS
         self.stop(f"a step took more than {self._limit}: {cause}")
         self.raise_verdict()
 
@@ -83,7 +88,12 @@ class Supervisor:
         for lifeline in self._lifelines:
             lifeline.hang_up()
         if threading.current_thread() is not self._thread:  # which may be collecting garbage
-            self._thread.join()
+            self._wait_for_clean_up()
+
+    def _wait_for_clean_up(self) -> None:
+        self._is_judged.wait()
+        deadline = self._clean_up_deadline
+        self._thread.join(deadline and max(deadline - time.monotonic(), 0))
 
     def _run(self) -> None:
         try:
@@ -91,14 +101,15 @@ class Supervisor:
         except Exception as error:
             logger.exception("A worker's message could not be read")
             verdict = f"a bug in Ferrule ({type(error).__name__}: {error})"
-        self._verdict = self._verdict or verdict
-        try:
-            for lifeline in self._lifelines:
-                lifeline.close()
-            self._crew.stop()
-        finally:
-            self._on_end()
-            self._is_settled.set()
+        if not self._verdict:
+            self._clean_up_deadline = time.monotonic() + _CLEAN_UP_SECONDS
+            self._verdict = verdict
+        self._on_end()
+        self._is_judged.set()
+        self._is_settled.set()
+        for lifeline in self._lifelines:
+            lifeline.close()
+        self._crew.stop()
 
     def _watch(self) -> str | Failure:
         while not (self._verdict or self._lost or self._failures):

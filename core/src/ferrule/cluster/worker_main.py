@@ -28,6 +28,7 @@ from .messages import (
     answering_rank,
     num_held_steps,
 )
+from .processes import keep_from_forks
 
 
 def main() -> None:
@@ -35,8 +36,8 @@ def main() -> None:
     # A supervisor may signal every process of a service, and the engine needs this one to drain.
     signal.signal(signal.SIGTERM, lambda *_: None)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    steps = Channel[Order](socket.socket(fileno=steps_fd), Order)
-    lifeline = Channel[Load](socket.socket(fileno=lifeline_fd), Load)
+    steps = Channel[Order](keep_from_forks(socket.socket(fileno=steps_fd)), Order)
+    lifeline = Channel[Load](keep_from_forks(socket.socket(fileno=lifeline_fd)), Load)
     try:
         (load,) = lifeline.receive(wait=True)
     except EOFError:
