@@ -1,9 +1,12 @@
-"""What each rank holds, worked out with no process and no weights."""
+"""What each rank holds, worked out with no process."""
 
 from dataclasses import replace
 
 import pytest
 import torch
+from gguf import GGMLQuantizationType as Type
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from ferrule.backend import Backend, CacheSpec, Options, Placement, Weight
 from ferrule.cli.bench.shapes import SHAPES
@@ -12,10 +15,13 @@ from ferrule.models.config import ModelConfig
 from ferrule.models.model import load_model
 from ferrule.models.partition import Partition
 from ferrule.models.zoo import find_family
+from ferrule.weights import mapping
+from ferrule.weights.checkpoint import open_checkpoint
 from ferrule.weights.source import ModelSource
 from ferrule.worker.forecast import _Shapes
 from ferrule.worker.protocol import WorkerConfig
 from ferrule.worker.resolve import resolve
+from tests.gguf import files
 
 
 class Planned(Backend):
@@ -77,6 +83,47 @@ def test_a_rank_holds_little_more_than_its_share(tensor_size, num_stages, record
     most = max(weight_bytes(family, tensor_rank=r, stage=s, **sizes) for r, s in ends)
     record_property("measured", f"8B at {sizes}: {most:,} bytes, {most / share:.4f} of a share")
     assert 1 <= most / share < 1.15
+
+
+class Reads(TorchDispatchMode):
+    """Counts the bytes that are taken out of mapped files."""
+
+    num_bytes = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        tensors = [each for each in tree_leaves(args) if isinstance(each, torch.Tensor)]
+        mapped = [
+            each for each in tensors if each.untyped_storage().data_ptr() in mapping._mappings
+        ]
+        if mapped and not operation.is_view and operation is not torch.ops.aten.new_zeros.default:
+            is_gather = operation is torch.ops.aten.index.Tensor
+            self.num_bytes += sum(each.nbytes for each in ([result] if is_gather else mapped))
+        return result
+
+
+@pytest.mark.parametrize(("tensor_size", "num_stages"), [(4, 1), (1, 2)])
+def test_a_rank_reads_little_more_than_its_share_of_a_gguf(tmp_path, tensor_size, num_stages):
+    metadata, tensors = files.tiny_llama(width=256)
+    tensors |= {name.replace("blk.0", "blk.1"): each for name, each in tensors.items()}
+    stored = files.stored_as(tensors, Type.Q8_0)
+    path = files.write(tmp_path / "a.gguf", metadata | {"llama.block_count": 2}, stored)
+    source, cpu = ModelSource(str(path)), torch.device("cpu")
+    family = find_family(ModelConfig.load(source, {}))
+
+    def bytes_read(**placement):
+        options = Options(placement=Placement(**placement))
+        config = WorkerConfig(source=source, options=options)
+        setup = replace(resolve(config, family, "planned", Planned(options)).setup, device=cpu)
+        checkpoint = open_checkpoint(source, "auto", cpu)
+        with Reads() as reads:
+            load_model(family, checkpoint, setup, {"q8_0"}, collectives=object())
+        return reads.num_bytes
+
+    whole = bytes_read()
+    assert 0.95 < whole / path.stat().st_size <= 1
+    share = whole / (tensor_size * num_stages)
+    assert 1 <= bytes_read(tensor_size=tensor_size, num_stages=num_stages) / share < 1.05
 
 
 @pytest.mark.parametrize(
