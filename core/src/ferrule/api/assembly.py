@@ -189,5 +189,6 @@ class OpenRequest:
             [samples[index].output(take=is_delta or is_finished) for index in sorted(samples)],
             is_finished,
             self.stats if self._metrics else None,
+            lora_request=self.submission.lora_request,
             num_cached_tokens=self._num_cached_tokens,
         )

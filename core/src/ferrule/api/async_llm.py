@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 from ferrule.engine.engine import check_fit
 from ferrule.text import checks
@@ -67,6 +67,7 @@ class AsyncLLMEngine:
         self._release = weakref.finalize(self, self._dispatcher.close)
         self._calls: dict[str, _Call] = {}
         self._image_threads = ThreadPoolExecutor(_IMAGE_THREADS, "ferrule-image")
+        self._adapter_thread = ThreadPoolExecutor(1, "ferrule-adapter")
 
     @classmethod
     def from_engine_args(
@@ -133,6 +134,8 @@ class AsyncLLMEngine:
         try:
             if isinstance(prompt, Mapping) and prompt.get("multi_modal_data") is not None:
                 submission = await asyncio.wrap_future(self._image_threads.submit(prepare))
+            elif lora_request is not None and not self._inputs.adapters.is_loaded(lora_request):
+                submission = await asyncio.wrap_future(self._adapter_thread.submit(prepare))
             elif _is_long(prompt) or getattr(sampling_params, "structured_outputs", None):
                 submission = await asyncio.to_thread(prepare)
             else:
@@ -174,11 +177,20 @@ class AsyncLLMEngine:
         """Forget all cached prefixes. Refused, with False, while any request is unfinished."""
         return await self._dispatcher.reset_prefix_cache()
 
-    async def add_lora(self, lora_request: LoRARequest) -> NoReturn:
-        raise checks.unsupported("lora_request", lora_request, "LoRA adapters")
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Read and check an adapter now, and not with its first request. Raises `ValueError`."""
+        await asyncio.wrap_future(
+            self._adapter_thread.submit(self._inputs.adapters.load, lora_request)
+        )
+        return True
 
-    async def remove_lora(self, lora_id: int) -> NoReturn:
-        raise checks.unsupported("lora_id", lora_id, "LoRA adapters")
+    async def remove_lora(self, lora_id: int) -> bool:
+        """Whether it was loaded. Its open requests finish, and the next one reads it again."""
+        return self._inputs.adapters.remove(lora_id)
+
+    async def list_loras(self) -> set[int]:
+        """The ids of the adapters that are kept in the host's memory."""
+        return self._inputs.adapters.ids()
 
     def shutdown(self) -> None:
         """End the engine's process. Unfinished requests raise `EngineDeadError`.
@@ -187,6 +199,7 @@ class AsyncLLMEngine:
         """
         self._release()
         self._inputs.grammars.close()
+        self._inputs.adapters.clear()
 
     shutdown_background_loop = shutdown
 

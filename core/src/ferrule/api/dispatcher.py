@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from ferrule.engine.adapter_link import AdapterSender
 from ferrule.engine.messages import (
     Abort,
-    Add,
     Event,
     Failure,
     PrefixCacheReset,
@@ -46,6 +46,7 @@ class Dispatcher:
         self._failure: str | None = None
         self._is_released = False
         self._has_sent_vocabulary = False
+        self._adapters = AdapterSender()
 
     @property
     def failure(self) -> str | None:
@@ -58,6 +59,14 @@ class Dispatcher:
         """A request that the engine has yet to read counts as waiting."""
         num_unseen = len(self._assembler) - self._stats.num_running - self._stats.num_waiting
         return replace(self._stats, num_waiting=self._stats.num_waiting + max(num_unseen, 0))
+
+    def adapters_in_use(self) -> tuple[set[str], set[str]]:
+        """The names of the adapters of the requests that have a token, and of those that wait."""
+        running, waiting = set[str](), set[str]()
+        for request in self._feeds:
+            if adapter := request.submission.lora_request:
+                (running if request.stats.first_token_ts else waiting).add(adapter.name)
+        return running, waiting
 
     def attach(self) -> asyncio.AbstractEventLoop:
         """Listen on the running loop. Raises if the engine is dead."""
@@ -87,7 +96,8 @@ class Dispatcher:
         ]
         feed = Feed(requests, loop)
         self._feeds.update(dict.fromkeys(requests, feed))
-        self._channel.send(Add([self._for_engine(request) for request in requests]))
+        for command in self._adapters.commands([self._for_engine(each) for each in requests]):
+            self._channel.send(command)
         return feed
 
     def abort(self, feed: Feed) -> None:

@@ -114,6 +114,19 @@ class LLMEngine:
         """Forget all cached prefixes. Refused, with False, while any request is unfinished."""
         return self._core.reset_prefix_cache()
 
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Read and check an adapter now, and not with its first request. Raises `ValueError`."""
+        self._inputs.adapters.load(lora_request)
+        return True
+
+    def remove_lora(self, lora_id: int) -> bool:
+        """Whether it was loaded. Its open requests finish, and the next one reads it again."""
+        return self._inputs.adapters.remove(lora_id)
+
+    def list_loras(self) -> set[int]:
+        """The ids of the adapters that are kept in the host's memory."""
+        return self._inputs.adapters.ids()
+
     def get_metrics(self) -> list[Metric]:
         """Counters and gauges; without `disable_log_stats`, histograms of requests too."""
         metrics = engine_metrics(self._core.stats(), self._info.num_blocks, dict(self._labels))
@@ -125,6 +138,7 @@ class LLMEngine:
         self._open_core = None
         self._release()
         self._inputs.grammars.close()
+        self._inputs.adapters.clear()
 
     def __enter__(self) -> Self:
         return self

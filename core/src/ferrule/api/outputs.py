@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from .lora import LoRARequest
+
 
 @dataclass(slots=True)
 class Logprob:
@@ -30,7 +32,7 @@ class CompletionOutput:
     """"stop", "length", "abort" or "error"; None while it runs."""
     stop_reason: int | str | None = None
     """The stop string or token id that ended it; None for the main end-of-sequence token."""
-    lora_request: None = None
+    lora_request: LoRARequest | None = None
     error: str | None = None
     """What went wrong, if `finish_reason` is "error"."""
 
@@ -64,6 +66,6 @@ class RequestOutput:
     finished: bool
     metrics: RequestStateStats | None = None
     """None under `disable_log_stats`."""
-    lora_request: None = None
+    lora_request: LoRARequest | None = None
     num_cached_tokens: int = 0
     """Prompt tokens that came from the prefix cache."""

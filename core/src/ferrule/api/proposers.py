@@ -56,7 +56,9 @@ def _draft_config(model: str, target: WorkerConfig) -> WorkerConfig:
     return WorkerConfig(
         source=source,
         device=target.device,
-        options=replace(target.options, placement=placement, quantization=None),
+        options=replace(
+            target.options, placement=placement, quantization=None, num_adapter_slots=0
+        ),
         dtype=target.dtype,
         load_format="dummy" if target.load_format == "dummy" else "auto",
         max_model_len=min(context, wanted) if isinstance(context, int) else None,

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
+from ferrule.engine.adapter_link import AdapterSender
 from ferrule.engine.channel import Channel
-from ferrule.engine.messages import Add, Event, Failure, Report
+from ferrule.engine.messages import Event, Failure, Report
 from ferrule.engine.request import Request, Stats, Update
 from ferrule.worker.protocol import WorkerInfo
 
@@ -41,13 +42,15 @@ class Replica:
         self.fault = ""
         """Why it is dead, if it is."""
         self._has_vocabulary = False
+        self._adapters = AdapterSender()
 
     def add(self, request: Request, vocabulary: list[bytes] | None) -> None:
         if request.grammar:
             lacking = None if self._has_vocabulary else vocabulary
             request = replace(request, grammar=replace(request.grammar, vocabulary=lacking))
             self._has_vocabulary = True
-        self.channel.send(Add([request]))
+        for command in self._adapters.commands([request]):
+            self.channel.send(command)
         self.num_requests += 1
 
     def read(self) -> list[Update]:

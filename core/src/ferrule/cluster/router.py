@@ -64,7 +64,7 @@ class Router:
         if not self._prefix_caching:
             return []
         size, prompt_ids = self._info.block_size, request.prompt_ids
-        chain = BlockHashes(size, request.cache_salt, request.images)
+        chain = BlockHashes(size, request.cache_root, request.images)
         return chain.between(prompt_ids, 0, (len(prompt_ids) - 1) // size)
 
     def _num_cached_tokens(self, replica: int, hashes: list[bytes]) -> int:

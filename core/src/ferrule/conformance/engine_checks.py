@@ -30,7 +30,7 @@ def tolerance(model: TinyModel, dtype: str) -> float:
     return max(3 * float((rounded - ReferenceModel(model).logprobs(token_ids)).abs().max()), 2e-4)
 
 
-def _compare(
+def compare(
     completion: Completion, expected: NDArray[np.floating], limit: float, source: str
 ) -> None:
     """`expected` has a row for every input token, and the completion has the last few."""
@@ -53,7 +53,7 @@ def _matches_reference(target: Target, launch: Launch, scenario: Scenario) -> No
     limit = tolerance(launch.model, worker.info.dtype)
     for completion in scenario(worker):
         expected = reference.logprobs(completion.input_ids).numpy()
-        _compare(completion, expected, limit, f"float64 ({_summary(scenario)})")
+        compare(completion, expected, limit, f"float64 ({_summary(scenario)})")
 
 
 def _is_bit_identical(target: Target, launch: Launch, scenario: Scenario) -> None:
@@ -63,11 +63,11 @@ def _is_bit_identical(target: Target, launch: Launch, scenario: Scenario) -> Non
     limit = tolerance(launch.model, info.dtype)
     for completion in scenario(worker):
         prompt = np.array(completion.input_ids, np.int32)
-        _compare(completion, reference.logprobs(completion.input_ids).numpy(), limit, "float64")
+        compare(completion, reference.logprobs(completion.input_ids).numpy(), limit, "float64")
         request = traffic.request(prompt, 1, prompt_logprobs=info.vocab_size)
         (replay,) = complete(new_engine(worker), [request])
         source = f"the same tokens scored as one lone prompt ({_summary(scenario)})"
-        _compare(completion, np.stack(replay.rows), 0, source)
+        compare(completion, np.stack(replay.rows), 0, source)
 
 
 def _summary(scenario: Scenario) -> str:

@@ -4,7 +4,7 @@ Nothing here calls the engine's own layers.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -51,9 +51,17 @@ def dense_attention(
 class ReferenceModel:
     """In float64 it is the truth. In a narrower dtype it shows what rounding may fairly cost."""
 
-    def __init__(self, model: TinyModel, dtype: torch.dtype = torch.float64) -> None:
+    def __init__(
+        self,
+        model: TinyModel,
+        dtype: torch.dtype = torch.float64,
+        changes: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        """`changes` are added to the weights of those names."""
         self._model = model
         self._weights = {name: weight.to(dtype) for name, weight in model.weights.items()}
+        for name, change in (changes or {}).items():
+            self._weights[name] = self._weights[name] + change.to(dtype)
 
     def logprobs(self, token_ids: Sequence[int]) -> Tensor:
         """[num_tokens, vocab_size] float64: row `i` is about the token after `token_ids[i]`."""

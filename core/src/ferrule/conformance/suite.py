@@ -4,7 +4,14 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
-from . import attention_checks, engine_checks, lowering_checks, memory_checks, sampler_checks
+from . import (
+    adapter_checks,
+    attention_checks,
+    engine_checks,
+    lowering_checks,
+    memory_checks,
+    sampler_checks,
+)
 from .check import Check, Unsupported
 from .target import Target
 
@@ -14,6 +21,7 @@ CHECKS: tuple[Check, ...] = (
     *memory_checks.checks(),
     *lowering_checks.checks(),
     *engine_checks.checks(),
+    *adapter_checks.checks(),
 )
 """The parts come before whole models, so that the first failure is the nearest to the fault."""
 

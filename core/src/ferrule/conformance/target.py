@@ -22,6 +22,7 @@ from .check import Unsupported
 from .tiny_models import TinyModel
 
 MAX_NUM_SEQS = 24
+NUM_ADAPTER_SLOTS = 3
 _MEMORY_UTILIZATION = 0.05  # so that many processes can check one device at once
 
 
@@ -34,6 +35,8 @@ class Launch(NamedTuple):
     deterministic: bool = False
     enforce_eager: bool = False
     profiles_memory: bool = False
+    adapter_rank: int = 0
+    """0 is without LoRA."""
 
 
 class Target:
@@ -124,6 +127,7 @@ def _start(target: Target, launch: Launch) -> Worker:
     target._warnings = []
     features = ["deterministic"] * launch.deterministic
     features += ["sliding_window"] * any(launch.model.windows)
+    features += ["lora"] * bool(launch.adapter_rank)
     backend = open_backend(target, *features, dtype=launch.dtype)
     dtype, block_size = launch.dtype or dtype_name(backend.dtypes[0]), backend.block_sizes[0]
     target.close()
@@ -139,6 +143,8 @@ def _start(target: Target, launch: Launch) -> Worker:
             deterministic=launch.deterministic,
             memory_utilization=_MEMORY_UTILIZATION,
             backend_options=target.backend_options,
+            num_adapter_slots=NUM_ADAPTER_SLOTS if launch.adapter_rank else 0,
+            max_adapter_rank=launch.adapter_rank or Options.max_adapter_rank,
         ),
         dtype=dtype,
         max_model_len=max_seq_blocks * block_size - 3,

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ferrule.backend.layout import Ints, Layout
 from ferrule.backend.shapes import Shape
-from ferrule.worker.protocol import Admission, ImageSpan, Step, WorkerInfo
+from ferrule.worker.protocol import AdapterWrite, Admission, ImageSpan, Step, WorkerInfo
 
 from .bias import review_biases
 from .matchers import Matchers
@@ -35,6 +35,7 @@ class StepBuilder:
         self._scored: list[tuple[int, int, range]] = []  # row, offset to token index, positions
         self.shape = Shape(0, 0, 0, 0, 0)
         self.admissions: list[Admission] = []
+        self.adapter_writes: list[AdapterWrite] = []
 
     def __bool__(self) -> bool:
         return self.shape.num_tokens > 0
@@ -140,6 +141,8 @@ class StepBuilder:
             admissions=self.admissions,
             biases=review_biases(state, due, matchers) if due else [],
             images=self._image_spans(rows, layout) if self._info.takes_images else [],
+            adapter_slots=state.adapter_slots[token_rows] if self._info.num_adapter_slots else None,
+            adapter_writes=self.adapter_writes,
             rotary_rows=positions + state.rotary_offsets[token_rows]
             if self._info.rope_switch
             else None,

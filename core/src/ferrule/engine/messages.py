@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import msgspec
 
+from ferrule.weights.adapter import Piece
 from ferrule.worker.protocol import WorkerInfo
 
 from .request import Request, Stats, Update
@@ -24,6 +25,17 @@ class Start(_Message):
 class Add(_Message):
     requests: list[Request]
     """Each has passed `check_fit`, and has an id that was never used before."""
+
+
+class AddPiece(_Message):
+    """Of an adapter that a later `Add` names."""
+
+    digest: bytes
+    piece: Piece
+
+
+class DropAdapter(_Message):
+    digest: bytes
 
 
 class Abort(_Message):
@@ -77,5 +89,5 @@ class Failure(_Message):
         return error
 
 
-Command = Start | Add | Abort | ResetPrefixCache
+Command = Start | Add | AddPiece | DropAdapter | Abort | ResetPrefixCache
 Event = Ready | Report | PrefixCacheReset | Failure

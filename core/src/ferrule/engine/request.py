@@ -6,6 +6,7 @@ from itertools import zip_longest
 from typing import Any, Literal, NamedTuple, Self
 
 from ferrule.backend.layout import Ints
+from ferrule.weights.adapter import Adapter
 from ferrule.worker.protocol import Image, SamplerSettings
 
 from .grammar import Grammar
@@ -18,6 +19,7 @@ class Request:
     request_id: str
     prompt_ids: Ints
     images: tuple[Image, ...] = ()
+    adapter: Adapter | None = None
     settings: SamplerSettings = field(default_factory=SamplerSettings)
     n: int = 1
     seed: int | None = None
@@ -38,6 +40,11 @@ class Request:
     cache_salt: str | None = None
     stream: bool = False
     """Report each token. Otherwise only the first and the end are reported, which is cheaper."""
+
+    @property
+    def cache_root(self) -> tuple[str | None, bytes | None]:
+        """What its keys and values depend on, or may be shared under, beside the prompt."""
+        return self.cache_salt, self.adapter.digest if self.adapter else None
 
     @property
     def is_biased(self) -> bool:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from ferrule.backend.layout import Ints
 from ferrule.worker.protocol import Admission, Step, WorkerInfo
 
+from .adapter_slots import AdapterSlots
 from .block_manager import BlockHashes, BlockManager, Prefix
 from .builder import StepBuilder, Ticket
 from .matchers import Matchers
@@ -46,6 +47,8 @@ class Scheduler:
         self._waiting: list[tuple[tuple[int, int, int], Sequence]] = []  # a heap
         self.compiling: list[Sequence] = []  # out of the queue until their grammars are ready
         self._pins: dict[Job, Prefix] = {}  # prompts that are computed once for all their samples
+        num_slots = info.num_adapter_slots
+        self._adapters = AdapterSlots(num_slots, self.jobs) if num_slots else None
         self._prompts_go_alone = False
         self._may_overtake = True
 
@@ -76,6 +79,9 @@ class Scheduler:
             self._requeue_compiled()
         if self._info.rope_switch:
             self._requeue_crossers()
+        if self._adapters:
+            for sequence in self._adapters.begin_step(is_idle=not self.rows.sequences):
+                heapq.heappush(self._waiting, (sequence.rank, sequence))
         if self.blocks.has_windows:
             self.blocks.drop_unseen(self.rows.num_computed // self._info.block_size)
         step = StepBuilder(self._info, self.rows)
@@ -90,6 +96,8 @@ class Scheduler:
             return None
         if self.speculator:
             self.speculator.extend(step)
+        if self._adapters:
+            step.adapter_writes = self._adapters.take_writes()
         self._stats.num_steps += 1
         self._stats.num_computed_tokens += step.shape.num_tokens
         return step.commit(self.blocks.tables, self._matchers)
@@ -166,6 +174,8 @@ class Scheduler:
                 self._matchers.compile(job.arrival, job.request.grammar)
                 job.has_begun_compiling = True
                 self.compiling.append(heapq.heappop(self._waiting)[1])
+            elif self._adapters and self._adapters.parks(sequence):
+                heapq.heappop(self._waiting)
             elif not self._try_admit(step, sequence, leaving):
                 return
 
@@ -192,6 +202,8 @@ class Scheduler:
 
         heapq.heappop(self._waiting)
         row = self.rows.add(sequence, start)
+        if self._adapters:
+            self.rows.adapter_slots[row] = self._adapters.enter(sequence)
         self.blocks.assign(row, prefix, num_blocks)
         sequence.num_published_blocks = prefix.shape[1]
         prompt_ids, output_ids = job.request.prompt_ids, sequence.token_ids[job.prompt_len :]
@@ -252,7 +264,7 @@ class Scheduler:
 
     def _new_hashes(self, job: Job, is_long: bool) -> BlockHashes:
         request = job.request
-        return BlockHashes(self._info.block_size, (request.cache_salt, is_long), request.images)
+        return BlockHashes(self._info.block_size, (request.cache_root, is_long), request.images)
 
     def _num_shareable(self, num_tokens: int) -> int:
         """Whole blocks before the last token, which each sequence computes for its logits."""
@@ -287,6 +299,8 @@ class Scheduler:
             self.blocks.withdraw(row)
         else:
             self._publish(row, self.rows.tokens(row)[: self.rows.num_computed[row]])
+        if self._adapters:
+            self._adapters.leave(int(self.rows.adapter_slots[row]))
         self.blocks.free(row)
         self.rows.remove(row)
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .bias import RowBias
 
 NEVER = np.iinfo(np.int32).max
+NO_SLOT = -1
 
 
 @dataclass(eq=False, slots=True)
@@ -109,6 +110,7 @@ class Rows:
         self.num_computed = np.zeros(size, np.int32)
         self.max_len = np.zeros(size, np.int32)  # to its end or to the rope switch; 0 if free
         self.rotary_offsets = np.zeros(size, np.int32)
+        self.adapter_slots = np.full(size, NO_SLOT, np.int32)
         self.images_end = np.zeros(size, np.int32)  # no later token is an image's
         self.generations = np.zeros(size, np.int64)  # tells a result from an earlier tenant's
         self.num_logprobs = np.zeros(size, np.int32)

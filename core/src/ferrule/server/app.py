@@ -32,7 +32,10 @@ _UNSUPPORTED_ROUTES = {
     "the Responses API": ("/v1/responses",),
     "the Messages API": ("/v1/messages",),
     "audio": ("/v1/audio/transcriptions", "/v1/audio/translations"),
-    "LoRA adapters": ("/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
+    "adding or removing LoRA adapters while it serves": (
+        "/v1/load_lora_adapter",
+        "/v1/unload_lora_adapter",
+    ),
 }
 
 

@@ -26,6 +26,10 @@ def _words(name: str, value: Any) -> list[str]:
     return [checks.text(name, word) for word in words]
 
 
+def _modules(name: str, value: Any) -> list[str]:
+    return [checks.text(name, word) for word in checks.items(name, value)]
+
+
 def _keys(name: str, value: Any) -> list[str]:
     keys = checks.items(name, value)
     if not all(isinstance(key, str) and key and key == key.strip() for key in keys):
@@ -60,6 +64,9 @@ class ServerArgs:
     uvicorn_log_level: str = option("info", choice(*_LOG_LEVELS), ", ".join(_LOG_LEVELS))
     disable_uvicorn_access_log: bool = option(False, checks.flag, "log no line for each request")
 
+    lora_modules: list[str] | None = option(
+        None, _modules, "LoRA adapters that a request may name as its model, each as name=path"
+    )
     chat_template_content_format: str = option(
         "auto", choice(*CONTENT_FORMATS), "how the template reads content: auto, string or openai"
     )
@@ -92,7 +99,6 @@ class ServerArgs:
     disable_fastapi_docs: bool = option(False, checks.flag, "")
     api_server_count: int = unsupported_option(1, "several front ends")
     tool_parser_plugin: str | None = unsupported_option(None, "parsers from outside", "")
-    lora_modules: list[str] | None = unsupported_option(None, "LoRA adapters", [])
 
     def __post_init__(self) -> None:
         check_options(self)

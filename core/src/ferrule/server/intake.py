@@ -11,6 +11,7 @@ from ferrule.text.chat import has_chat_template
 from ferrule.text.checks import InputError
 from ferrule.text.prompts import TextPrompt, TokensPrompt, require
 
+from .adapters import served_adapters
 from .args import ServerArgs
 from .constraints import Constraint
 from .protocol import Body, ChatBody, Generation, Sampling
@@ -32,6 +33,9 @@ class Intake:
         self.max_model_len = engine.max_model_len
         self.vocab_size = engine._info.vocab_size
         self.inputs.default_params()  # a bad generation config is no client's fault
+        self.adapters = served_adapters(engine._args, args)
+        for adapter in self.adapters.values():  # nor is a bad adapter
+            self.inputs.adapters.load(adapter)
         self._token_cap = (engine._args.override_generation_config or {}).get("max_new_tokens")
 
     @property
@@ -133,6 +137,7 @@ class Intake:
                 prompt | {"cache_salt": body.cache_salt},
                 params,
                 priority=body.priority or 0,
+                lora_request=self.adapters.get(body.model or ""),
                 tokenization_kwargs=tokenization,
             )
             self._check_length(len(submission.request.prompt_ids), num_reserved)

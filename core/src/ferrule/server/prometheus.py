@@ -50,7 +50,12 @@ class _EngineCollector(Collector):
             "enable_prefix_caching": args.enable_prefix_caching,
             "gpu_memory_utilization": args.gpu_memory_utilization,
         }
-        adapters = {"max_lora": "0", "running_lora_adapters": "", "waiting_lora_adapters": ""}
+        running, waiting = self._engine._dispatcher.adapters_in_use()
+        adapters = {
+            "max_lora": str(info.num_adapter_slots),
+            "running_lora_adapters": ",".join(sorted(running)),
+            "waiting_lora_adapters": ",".join(sorted(waiting)),
+        }
         return [
             Gauge("vllm:cache_config_info", {name: str(x) for name, x in cache.items()}, 1),
             Gauge("vllm:lora_requests_info", adapters, time.time()),

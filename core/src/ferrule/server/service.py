@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 import msgspec
 
 from ferrule.api.async_llm import AsyncLLMEngine
+from ferrule.api.engine_args import model_names
 from ferrule.api.feed import Feed
 from ferrule.api.grammars import MAX_CHECKERS
 from ferrule.text import checks
@@ -62,8 +63,7 @@ class Service:
     def __init__(self, engine: AsyncLLMEngine, args: ServerArgs) -> None:
         self.engine, self.args = engine, args
         self.intake = Intake(engine, args)
-        names = engine._args.served_model_name or engine._args.model
-        self.model_names = [names] if isinstance(names, str) else names
+        self.model_names = [*model_names(engine._args), *self.intake.adapters]
         self._created = int(time.time())
         self._num_open = 0
         self._threads = ThreadPoolExecutor(4, "ferrule-request")
@@ -79,7 +79,11 @@ class Service:
             "parent": None,
             "max_model_len": self.engine.max_model_len,
         }
-        return [{"id": name} | card for name in self.model_names]
+        cards = {name: {"id": name} | card for name in self.model_names}
+        for name, adapter in self.intake.adapters.items():
+            parent = adapter.base_model_name or self.model_names[0]
+            cards[name] |= {"root": adapter.path, "parent": parent}
+        return [cards[name] for name in self.model_names]
 
     def find_model(self, name: str | None) -> str:
         if name and name not in self.model_names:
@@ -123,7 +127,7 @@ class Service:
     def _prepare(
         self, path: str, data: bytes, request_id: str | None
     ) -> Reply | Json | tuple[ThreadPoolExecutor, Callable[[], Reply | Json]]:
-        """What may wait for an image or a grammar is left to other threads, to keep these free."""
+        """What may wait for an image, an adapter or a grammar is left to other threads."""
         if path not in _ROUTES:
             raise ApiError(404, f"{checks.show(path)} is not one of {', '.join(_ROUTES)}")
         kind, handle = _ROUTES[path]
@@ -135,6 +139,9 @@ class Service:
         make = partial(handle, self.intake, body, *names)
         if isinstance(body, ChatBody) and has_images(body.messages):
             return self.engine._image_threads, make
+        adapter = self.intake.adapters.get(model)
+        if generates and adapter and not self.intake.inputs.adapters.is_loaded(adapter):
+            return self.engine._adapter_thread, make
         return (self._grammar_threads, make) if generates and may_be_constrained(body) else make()
 
     async def _generate(

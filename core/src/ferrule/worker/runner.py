@@ -83,6 +83,9 @@ class Runner:
             self._sampling_rows.admit(admission)
         for bias in step.biases:
             self._sampling_rows.set_bias(bias)
+        for write in step.adapter_writes:
+            assert self._model.adapters
+            self._model.adapters.write(*write)
         bucket = step.layout.bucket
         if bucket in self.postponed:
             self.rehearse(bucket, compile=True)

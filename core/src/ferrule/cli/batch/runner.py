@@ -16,6 +16,7 @@ from tqdm import tqdm
 from ferrule.api.async_llm import AsyncLLMEngine
 from ferrule.api.engine_args import AsyncEngineArgs
 from ferrule.server import loop
+from ferrule.server.adapters import served_adapters
 from ferrule.server.args import ServerArgs
 from ferrule.server.errors import ApiError
 from ferrule.server.service import Service
@@ -38,6 +39,7 @@ _REQUEST_SETTINGS = (
     "chat_template_content_format",
     "default_chat_template_kwargs",
     "tool_call_parser",
+    "lora_modules",
 )
 
 
@@ -47,6 +49,7 @@ def run_batch(
     """Gives the exit status."""
     if target.exists() and target.samefile(source):
         raise ValueError(f"{target} is the input too; name another output")
+    served_adapters(args, options)
     with open_input(source) as file, Results(target, _settings_key(args, options)) as results:
         read = partial(read_requests, file, options)
         num_lines, num_requests = _survey(read(), results, resume=not overwrite)

@@ -65,6 +65,8 @@ class Foreign(Family):
     def _check_setup(self, setup: Setup) -> None:
         if setup.options.placement.num_stages > 1:
             raise Unfit("its code cannot be cut into stages; set pipeline_parallel_size to 1")
+        if setup.options.num_adapter_slots:
+            raise Unfit("its code has no slots for LoRA adapters; merge the adapter into it")
         if setup.options.deterministic:
             raise Unfit("PyTorch's sums there may depend on the batch; pass deterministic=False")
         if setup.device.type == "meta" and not self.can_be_captured:

@@ -1,0 +1,90 @@
+"""PEFT's adapter_config.json: each module's rank and scale, and what cannot be honoured."""
+
+import math
+import re
+import sys
+from pathlib import Path
+from reprlib import repr as brief
+from typing import Any, Self
+
+from .source import ModelSource
+
+# Any other field that is set may change the result, so it is refused, even if PEFT adds it later.
+_READ = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
+_HARMLESS = {
+    *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "task_type"),
+    # The tensors tell which modules change.
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("fan_in_fan_out", "ensure_weight_tying", "megatron_config", "megatron_core"),
+    # These matter only to training, or together with a field that is refused.
+    *("inference_mode", "lora_dropout", "merge_weights", "runtime_config", "qalora_group_size"),
+    *("eva_config", "corda_config", "loftq_config", "lora_ga_config"),
+}
+_ALLOWED = {
+    "peft_type": ["LORA"],
+    "bias": ["none"],
+    # The others, such as PiSSA's, change the base model's weights too.
+    "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
+}
+
+
+class PeftConfig:
+    def __init__(self, fields: dict[str, Any]) -> None:
+        for name, value in fields.items():
+            if value and name not in _READ | _HARMLESS and value not in _ALLOWED.get(name, ()):
+                raise ValueError(
+                    f"its config has {name:.80}={brief(value)}, and only plain LoRA is supported; "
+                    "merge it into the model with PEFT's merge_and_unload"
+                )
+        self._is_stabilised = bool(fields.get("use_rslora"))
+        self._ranks = _by_module(fields, "r", "rank_pattern")
+        self._alphas = _by_module(fields, "lora_alpha", "alpha_pattern")
+
+    @classmethod
+    def load(cls, source: ModelSource) -> Self:
+        if Path(source.name).expanduser().is_file():
+            raise ValueError("it is a file; pass the folder that PEFT saved")
+        try:
+            fields = source.json("adapter_config.json")
+        except FileNotFoundError as error:
+            raise ValueError(
+                "there is no such folder, and no such adapter could be fetched from the hub; "
+                "check the path"
+            ) from error
+        if fields is None:
+            raise ValueError("it has no adapter_config.json; pass the folder that PEFT saved")
+        return cls(fields)
+
+    def rank(self, module: str) -> int:
+        rank = _look_up(self._ranks, module)
+        if not isinstance(rank, int) or rank < 1:
+            raise ValueError(f"its config gives {module} a rank of {rank}; mend it")
+        return rank
+
+    def scale(self, module: str) -> float:
+        rank = self.rank(module)
+        return _look_up(self._alphas, module) / (math.sqrt(rank) if self._is_stabilised else rank)
+
+
+def _by_module(fields: dict[str, Any], usual: str, special: str) -> dict[re.Pattern[str], float]:
+    """A pattern is a regular expression for the end of a module's name. The first match counts."""
+    patterns = fields.get(special) or {}
+    try:
+        values = {re.compile(rf"(.*\.)?({key})"): value for key, value in patterns.items()}
+    except (AttributeError, re.error):
+        raise ValueError(
+            f"its config has {special}={brief(patterns)}, which must map regular expressions to "
+            "numbers; mend it"
+        ) from None
+    values[re.compile(".*")] = fields.get(usual, 8)
+    for value in values.values():
+        if type(value) not in (int, float) or not abs(value) <= sys.maxsize:
+            raise ValueError(
+                f"its config has {brief(value)} in {usual} or {special}, where a number must be; "
+                "mend it"
+            )
+    return values
+
+
+def _look_up(values: dict[re.Pattern[str], float], module: str) -> float:
+    return next(value for pattern, value in values.items() if pattern.fullmatch(module))
