@@ -10,6 +10,7 @@ from ferrule.backend import Options, Placement, Unavailable
 from ferrule.conformance.target import part_setup
 from ferrule_cuda import plugin as cuda_plugin
 from ferrule_rocm import backend, memory, plugin
+from tests.rocm.long_heads import assert_attends_rightly
 from tests.support.fake_gpu import GIB, FakeGpu, assert_generates_rightly, offer
 
 MI300 = backend.Gpu(torch.device("cpu"), "gfx942", num_cores=2, memory_bytes=16 * GIB)
@@ -28,6 +29,12 @@ def test_graphs_give_the_right_tokens(gpu, tmp_path):
     captures = [index for index, (kind, _) in enumerate(gpu.events) if kind == "capture"]
     assert {gpu.events[index - 1] for index in captures} == {("launch", "side")}
     assert {kind for kind, _ in gpu.events[captures[-1] + 1 :]} == {"replay"}
+
+
+@pytest.mark.parametrize(("head_dim", "dtype"), [(256, "float16"), (144, "float32")])
+def test_a_radeon_attends_over_long_heads(gpu, monkeypatch, head_dim, dtype):
+    monkeypatch.setattr(backend, "current_gpu", lambda: MI300._replace(arch="gfx1100"))
+    assert_attends_rightly(head_dim, dtype)
 
 
 @pytest.mark.parametrize(

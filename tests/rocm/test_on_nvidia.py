@@ -7,6 +7,7 @@ import pytest
 
 from ferrule.conformance import CHECKS, Target
 from ferrule_rocm import backend, launch, plugin
+from tests.rocm.long_heads import assert_attends_rightly
 from tests.support.fake_gpu import offer
 
 pytestmark = pytest.mark.gpu
@@ -23,14 +24,24 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("arch", "path"), CASES)
-def test_conformance(monkeypatch, arch, path):
+@pytest.fixture(autouse=True)
+def disguised(monkeypatch, arch):
     offer(monkeypatch, plugin)
     real = backend.current_gpu()
     monkeypatch.setattr(backend, "current_gpu", lambda: real._replace(arch=arch))
     monkeypatch.setattr(launch, "compiler_options", lambda arch: {})
+
+
+@pytest.mark.parametrize(("arch", "path"), CASES)
+def test_conformance(path):
     checks = [check for check in CHECKS if check.name.startswith(path)]
     assert checks
     with Target("rocm") as target:
         for check in checks:
             check.run(target)
+
+
+@pytest.mark.parametrize(("head_dim", "dtype"), [(256, "bfloat16"), (144, "float32")])
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1100"])
+def test_long_heads(head_dim, dtype):
+    assert_attends_rightly(head_dim, dtype)

@@ -1,7 +1,6 @@
 """Launch settings for AMD GPUs.
 
-The tiles fit 64 KiB of LDS and spill no register, which tests/rocm checks by compiling them. The
-exception is a Radeon with heads of more than 128 channels, where even the least tile spills. None
+The tiles fit 64 KiB of LDS and spill no register, which tests/rocm checks by compiling them. None
 has been timed.
 """
 
@@ -12,9 +11,6 @@ from ferrule.backend import CacheSpec, Setup
 from ._gpu.attention import PagedAttention
 from ._gpu.chip import Chip, Launcher, power_of_two
 from ._gpu.kernels.attention import AttentionTile
-from ._gpu.kernels.blocks import _multiply_blocks
-from ._gpu.kernels.grouped import _multiply_grouped
-from ._gpu.kernels.product import _multiply
 
 # By head size: for decodes, for prompts, and for either in float32, as (rows, keys, warps, stages).
 _CDNA_TILES = {
@@ -25,8 +21,9 @@ _CDNA_TILES = {
 _RDNA_TILES = {
     64: ((16, 32, 4, 1), (64, 32, 4, 1), (16, 16, 8, 1)),
     128: ((16, 16, 4, 1), (64, 16, 8, 1), (16, 16, 16, 1)),
-    256: ((16, 16, 16, 1), (32, 16, 16, 1), (16, 16, 16, 1)),
+    256: ((16, 32, 8, 1), (32, 32, 8, 1), (16, 16, 8, 1)),
 }
+_RDNA_QUERY_CHANNELS = 128  # a Radeon's registers hold no longer query beside a tile of keys
 _RDNA_PRODUCT = {"num_warps": 8, "num_stages": 1}  # spreads the shared tile over more registers
 
 
@@ -49,7 +46,8 @@ def attention_tiles(
         narrow = wide = float32
     elif setup.options.deterministic:  # a token must meet the same code as a decode and in a prompt
         wide = narrow
-    return AttentionTile(*narrow), AttentionTile(*wide)
+    in_runs = not is_cdna(arch) and spec.head_dim > _RDNA_QUERY_CHANNELS
+    return AttentionTile(*narrow, in_runs=in_runs), AttentionTile(*wide, in_runs=in_runs)
 
 
 class AmdLauncher(Launcher):
@@ -59,9 +57,10 @@ class AmdLauncher(Launcher):
         self._product = {} if is_cdna(arch) else _RDNA_PRODUCT
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-        if any(kernel is each for each in (_multiply, _multiply_blocks, _multiply_grouped)):
-            constants["num_stages"] = min(constants["num_stages"], 2)  # LDS holds no more
-            constants.pop("maxnreg", None)  # NVIDIA's
+        constants.pop("maxnreg", None)  # NVIDIA's
+        if constants.get("num_stages", 0) > 2:
+            constants["num_stages"] = 2  # LDS holds no more
+        if kernel.__name__.startswith("_multiply"):
             constants |= self._product
         super().__call__(kernel, grid, *args, **constants)
 

@@ -20,6 +20,7 @@ from .chain import start_next, wait_for_inputs
 
 _LOW = tl.constexpr(-1e30)  # where a running maximum starts; -inf would make NaN of an empty row
 _HEADS_PER_MERGE = 4
+_RUN = tl.constexpr(32)
 
 
 class AttentionTile(NamedTuple):
@@ -29,6 +30,8 @@ class AttentionTile(NamedTuple):
     num_stages: int
     peel: bool = False
     """The keys that all rows see get a loop of their own, with no mask."""
+    in_runs: bool = False
+    """Scores are summed over runs of channels, for chips whose registers hold no whole query."""
 
 
 class Outputs(NamedTuple):
@@ -68,6 +71,7 @@ def attend(
         row_tiles,
         (cap or spec.scale) * math.log2(math.e),
         spec.scale / cap if cap else None,
+        cdiv(head_dim, _RUN.value) if tile.in_runs else None,
         WINDOW=spec.cache.window,
         NUM_GROUPS=len(plan["slots"]),
         NUM_HEADS=spec.num_heads,
@@ -112,6 +116,7 @@ def _attend(
     row_tiles,
     scale,
     cap_scale,
+    num_runs,
     WINDOW: tl.constexpr,
     NUM_GROUPS: tl.constexpr,
     NUM_HEADS: tl.constexpr,
@@ -178,7 +183,11 @@ def _attend(
             v = tl.load(keys + PAGE + slots[:, None], is_key[:, None] & is_channel, other=0.0)
             blocks = _blocks(table, first + BLOCK_N, stop, NUM_GROUPS, BLOCK_SIZE, BLOCK_N)
 
-            scores = tl.dot(q, k.to(q.dtype).T, input_precision="ieee")
+            if num_runs is None:
+                scores = tl.dot(q, k.to(q.dtype).T, input_precision="ieee")
+            else:
+                key_rows = cache + kv_head * 2 * PAGE + slots
+                scores = _sum_runs(query + at, key_rows, is_key, num_runs, HEAD_DIM)
             if cap_scale is not None:
                 scores = tanh(scores * cap_scale)
             if MASKED:
@@ -201,6 +210,18 @@ def _attend(
         slot = (tl.load(lane + 2) + part) * NUM_HEADS + heads
         tl.store(parts + slot[:, None] * HEAD_DIM + channels, total, is_row[:, None] & is_channel)
         tl.store(log_masses + slot, peak + tl.log2(mass), is_row)
+
+
+@triton.jit
+def _sum_runs(queries, keys, is_key, num_runs, HEAD_DIM: tl.constexpr):
+    """Were `num_runs` a constant, LLVM would unroll the loop and hold the queries after all."""
+    scores = tl.zeros((queries.shape[0], keys.shape[0]), tl.float32)
+    for run in range(num_runs):
+        channels = run * _RUN + tl.arange(0, _RUN)[None, :]
+        q = tl.load(queries[:, None] + channels, channels < HEAD_DIM, other=0.0)
+        k = tl.load(keys[:, None] + channels, is_key[:, None] & (channels < HEAD_DIM), other=0.0)
+        scores = tl.dot(q, k.to(q.dtype).T, scores, input_precision="ieee")
+    return scores
 
 
 @triton.jit

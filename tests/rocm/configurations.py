@@ -1,0 +1,89 @@
+"""Every configuration that the backend can choose for a chip: kernel, tile and launch settings.
+
+They are found by starting engines, so a new tile or kernel needs no entry here, unless it takes
+a model or an option that none of those engines has. Its test then fails, and says so.
+"""
+
+import re
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+
+from ferrule.cli.bench.shapes import SHAPES
+from ferrule_rocm._gpu import kernels
+from ferrule_rocm._gpu.kernels.norm import add_terms
+from tests.rocm.compiling import assert_fit, declared, record, record_call
+
+KERNELS = sorted(
+    {
+        name
+        for path in Path(kernels.__file__).parent.glob("*.py")
+        for name in re.findall(r"\blaunch\(\s*(_\w+),", path.read_text())
+    }
+)
+NEEDS_FORMAT = {"_quantize": "fp8", "_multiply_blocks": "q8_0", "_widen": "q8_0"}
+
+EXPERTS = SHAPES["qwen3-30b-a3b"]
+CAPPED = SHAPES["llama-3.1-8b"] | {"model_type": "gemma2", "rope_parameters": None}
+"""A window and a soft cap, with which attention needs the most registers."""
+
+
+@cache
+def launches_of_every_kind(arch):
+    backend, launches = declared(arch), []
+    for dtype in ("bfloat16", "float32"):
+        for head_dim in (16, 32, 64, 128, 256):
+            launches += record(arch, CAPPED | {"head_dim": head_dim}, dtype)
+        launches += record(arch, EXPERTS, dtype)
+        launches += record(arch, CAPPED, dtype, deterministic=True)
+        if "lora" in backend.features:
+            for rank in (8, 64, 256):
+                launches += record(arch, CAPPED, dtype, num_adapter_slots=2, max_adapter_rank=rank)
+        for format in sorted(backend.weight_formats - {"dense"}):
+            launches += record(arch, EXPERTS, dtype, quantization=format)
+    for block_size in backend.block_sizes[1:]:
+        launches += record(arch, CAPPED, "bfloat16", block_size=block_size)
+    terms = torch.empty(8, 16, 4096, dtype=torch.bfloat16, device="meta")
+    launches += record_call(arch, add_terms, terms, terms.dtype)
+    return launches + record(arch, SHAPES["pythia-2.8b"], "float16", deterministic=True)
+
+
+def traits(launch):
+    """Its configuration, and its weight format. Launch settings are the names in lower case."""
+    constants = launch.constants
+    chosen = {k: v for k, v in constants.items() if k.startswith("BLOCK") or k.islower()}
+    return {(launch.args[0].itemsize, *chosen.items()), constants.get("FORMAT")}
+
+
+def covering(launches):
+    """A few that have every trait between them."""
+    chosen, missing = [], set().union(*map(traits, launches))
+    while missing:
+        chosen.append(max(launches, key=lambda launch: len(traits(launch) & missing)))
+        missing -= traits(chosen[-1])
+    return chosen
+
+
+def suite(arch):
+    """Each chip has a test file, so that several processes can share the work."""
+
+    class Suite:
+        @pytest.fixture(params=KERNELS)
+        def launches(self, request):
+            name, everything = request.param, launches_of_every_kind(arch)
+            if found := [launch for launch in everything if launch.name == name]:
+                return found
+            if NEEDS_FORMAT.get(name, "dense") not in declared(arch).weight_formats:
+                pytest.skip(f"{arch} has no {NEEDS_FORMAT[name]} weights")
+            pytest.fail(f"no engine launched {name}; add one to launches_of_every_kind")
+
+        def test_every_configuration(self, launches):
+            assert_fit(arch, covering(launches))
+
+        @pytest.mark.slow
+        def test_every_variant(self, launches):
+            assert_fit(arch, launches)
+
+    return Suite

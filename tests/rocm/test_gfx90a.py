@@ -1,0 +1,3 @@
+from tests.rocm.configurations import suite
+
+TestKernels = suite("gfx90a")
