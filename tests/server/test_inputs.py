@@ -57,7 +57,7 @@ def test_a_key_comes_from_the_environment_unless_a_flag_gives_one(parse, monkeyp
         ("--enable-auto-tool-choice", "--tool-call-parser"),
         ("--tool-call-parser pythonic", "'hermes'"),
         ("--reasoning-parser granite", "'qwen3'"),
-        ("--lora-modules a=b c=d", "LoRA"),
+        ("--lora-modules a=b c=d", "--enable-lora"),
         ("--api-key=", "empty"),
         ("--ssl-keyfile key", "--ssl-certfile"),
     ],

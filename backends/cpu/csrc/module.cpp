@@ -43,6 +43,14 @@ Format format_of(nb::dlpack::dtype dtype) {
   throw nb::type_error("weights and caches must be float32, float16 or bfloat16");
 }
 
+// All axes but the last become rows.
+template <class A>
+PlainMatrix plain_matrix(const A& array) {
+  require(array.size() > 0, "a matrix cannot be empty");
+  Index width = array.shape(array.ndim() - 1);
+  return {array.data(), format_of(array.dtype()), Index(array.size()) / width, width};
+}
+
 // Every layer's cache, unwrapped once for all steps.
 struct Caches {
   std::vector<Array<5>> arrays;
@@ -222,6 +230,16 @@ void bind_program(nb::module_& m) {
           "parts"_a, "source"_a, "target"_a, optional("bias"), optional("norm"),
           "activation"_a = Activation::none, optional("residual"))
       .def(
+          "adapt",
+          [](Program& p, Array<4, nb::ro> down, Array<3, nb::ro> up, std::vector<Index> widths,
+             Index source, Index target, Index low, bool selected) {
+            auto keep = std::make_shared<std::pair<decltype(down), decltype(up)>>(down, up);
+            Index num_slots = down.shape(0);
+            p.add(adapter_op({plain_matrix(down), plain_matrix(up), num_slots, widths, keep},
+                             {source, target, low, selected}));
+          },
+          exact("down"), exact("up"), "widths"_a, "source"_a, "target"_a, "low"_a, "selected"_a)
+      .def(
           "attend",
           [](Program& p, Index source, Index target, Index num_heads, Index num_kv_heads,
              Index head_dim, Index window, float scale, float soft_cap, Index index, Index group,
@@ -259,14 +277,15 @@ void bind_program(nb::module_& m) {
           "run",
           [](const Program& p, const Array<2, float>& output, const Array<2, float>& input,
              const Ints& token_ids, const Ints& logit_indices, const Layout* layout,
-             const Ints& rotary_rows, const Ints& is_embedded, bool linger) {
-            Step step = {view(token_ids), view(logit_indices), layout, view(rotary_rows),
-                         view(is_embedded)};
+             const Ints& rotary_rows, const Ints& is_embedded, const Ints& adapter_slots,
+             bool linger) {
+            Step step = {view(token_ids),   view(logit_indices), layout,
+                         view(rotary_rows), view(is_embedded),   view(adapter_slots)};
             p.run(view(input), view(output), step, linger);
           },
           exact("output"), optional("input"), optional("token_ids"), optional("logit_indices"),
-          optional("layout"), optional("rotary_rows"), optional("is_embedded"), "linger"_a = false,
-          WithoutGil());
+          optional("layout"), optional("rotary_rows"), optional("is_embedded"),
+          optional("adapter_slots"), "linger"_a = false, WithoutGil());
 }
 
 // Arrays passed by name, which the call's keywords keep alive.

@@ -181,14 +181,18 @@ struct GateOp : Op {
   GateOp(Activation activation, Index source, Index target)
       : activation(activation), source(source), target(target) {}
 
+  bool has_values() const { return source != target; }
+
   void check(const Frame& frame) const override {
-    require_shape("a gate's input", frame[source], frame[target].num_rows, 2 * frame[target].width);
+    View<float> to = frame[target];
+    require_shape("a gate's input", frame[source], to.num_rows, (1 + has_values()) * to.width);
   }
 
   void run(const Frame& frame) const override {
     View<float> from = frame[source], to = frame[target];
     each_row(frame, to.num_rows, [&](Index row) {
-      frame.machine.kernels.gate(activation, from.row(row), to.width, to.row(row));
+      const float* values = has_values() ? from.row(row) + to.width : nullptr;
+      frame.machine.kernels.gate(activation, from.row(row), values, to.width, to.row(row));
     });
   }
 };

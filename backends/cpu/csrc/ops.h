@@ -48,6 +48,21 @@ struct MixtureBuffers {
   Index inner, terms;  // room for both products' results, `num_active` times for each token
 };
 
+// As the core's `AdaptedLinear` holds them. They are read in place, as the core rewrites slots.
+struct Adapters {
+  PlainMatrix down;  // [num_slots * widths.size() * rank, in_features]
+  PlainMatrix up;    // [num_slots * out_features, rank]
+  Index num_slots;
+  std::vector<Index> widths;
+  std::shared_ptr<void> keep;  // what owns the two
+};
+
+struct AdapterBuffers {
+  Index source, target;
+  Index low;         // room for `rank` values for each of `widths`
+  bool is_selected;  // their rows are those of `logit_indices`
+};
+
 // target = table[ids] * scale
 std::unique_ptr<Op> embed_op(Matrix table, Index target, Lookup lookup = {});
 
@@ -77,8 +92,11 @@ std::unique_ptr<Op> product_op(std::vector<Matrix> parts, std::vector<float> bia
                                Activation activation, Index source, std::optional<Index> residual,
                                Index target);
 
-// target = activation(the left half of source) * its right half
+// target = activation(the left half of source) * its right half, or in place, activation(target)
 std::unique_ptr<Op> gate_op(Activation activation, Index source, Index target);
+
+// target += source @ down.T @ up.T, of each row's slot in `adapter_slots`
+std::unique_ptr<Op> adapter_op(Adapters adapters, AdapterBuffers buffers);
 
 // target = the sum over each token's experts of their shares times their MLPs of source
 std::unique_ptr<Op> experts_op(Mixture mixture, MixtureBuffers buffers);

@@ -35,8 +35,9 @@ struct Step {
   View<const int32_t> token_ids;      // [num_tokens]
   View<const int32_t> logit_indices;  // [num_logits]
   const Layout* layout = nullptr;
-  View<const int32_t> rotary_rows = {};  // [num_tokens]
-  View<const int32_t> is_embedded = {};  // [num_tokens]
+  View<const int32_t> rotary_rows = {};    // [num_tokens]
+  View<const int32_t> is_embedded = {};    // [num_tokens]
+  View<const int32_t> adapter_slots = {};  // [num_tokens], -1 for none
 };
 
 struct Frame {

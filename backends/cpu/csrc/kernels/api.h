@@ -33,6 +33,13 @@ struct Panels {
   Index num_panels, panel_bytes;
 };
 
+// [num_rows, width] finite values, in one of the floating-point formats.
+struct PlainMatrix {
+  const void* data;
+  Format format;
+  Index num_rows, width;
+};
+
 struct Norm {
   const float* gain;  // [size], or null for no norm at all
   const float* bias;  // [size], or null
@@ -95,8 +102,11 @@ struct Kernels {
 
   void (*prepare)(const Product&, const Band&, Index row);  // counted within the band
   void (*multiply)(const Product&, const Band&, Index panel);
-  // `input` is `width` gates and then their values.
-  void (*gate)(Activation, const float* input, Index width, float* output);
+  // activation(gates) * values, where `values` may be null.
+  void (*gate)(Activation, const float* gates, const float* values, Index width, float* output);
+  // output += the matrix's rows from `first_row` on, times x
+  void (*add_dots)(const PlainMatrix&, Index first_row, Index num_rows, const float* x,
+                   float* output);
 
   void (*rotate_and_store)(const Attention&, Index token, Index position, Index slot);
   // A `state` has room for [num_rows, 16 + 2 * head_dim rounded up to 16] floats. `conclude` writes

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, into the namespace that FERRULE_ISA names. The kernels
 // use nothing from the standard library, so no code is shared between those builds.
 #include "attention.h"
+#include "dots.h"
 #include "logits.h"
 #include "product.h"
 #include "rows.h"
@@ -8,9 +9,9 @@
 namespace ferrule::FERRULE_ISA {
 
 extern const Kernels kernels = {
-    embed,  normalize,        scale_and_add, soft_cap,    prepare,       multiply,
-    gate,   rotate_and_store, attend,        conclude,    add,           penalize,
-    temper, maximum,          find_at_least, count_above, mass_at_least, draw_at_least,
+    embed,    normalize,        scale_and_add, soft_cap,      prepare,       multiply, gate,
+    add_dots, rotate_and_store, attend,        conclude,      add,           penalize, temper,
+    maximum,  find_at_least,    count_above,   mass_at_least, draw_at_least,
 };
 
 }  // namespace ferrule::FERRULE_ISA

@@ -58,10 +58,11 @@ inline void embed(const Panels& table, Index token_id, float* output) {
   }
 }
 
-inline void gate(Activation activation, const float* input, Index width, float* output) {
+inline void gate(Activation activation, const float* gates, const float* values, Index width,
+                 float* output) {
   for (Index i = 0; i < width; i += kLanes) {
-    Vec gates = load(input + i, width - i), values = load(input + width + i, width - i);
-    store(output + i, activate(activation, gates) * values, width - i);
+    Vec y = activate(activation, load(gates + i, width - i));
+    store(output + i, values ? y * load(values + i, width - i) : y, width - i);
   }
 }
 

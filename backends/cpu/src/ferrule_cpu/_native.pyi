@@ -101,6 +101,16 @@ class Program:
         activation: Activation = ...,
         residual: int | None = None,
     ) -> None: ...
+    def adapt(
+        self,
+        down: Tensor,
+        up: Tensor,
+        widths: Sequence[int],
+        source: int,
+        target: int,
+        low: int,
+        selected: bool,
+    ) -> None: ...
     def attend(
         self,
         source: int,
@@ -141,5 +151,6 @@ class Program:
         layout: Layout | None = None,
         rotary_rows: _Ints | None = None,
         is_embedded: _Ints | None = None,
+        adapter_slots: _Ints | None = None,
         linger: bool = False,
     ) -> None: ...

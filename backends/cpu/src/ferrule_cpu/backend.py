@@ -35,7 +35,7 @@ class CpuCollectives(Collectives):
 class CpuBackend(Backend):
     device = torch.device("cpu")
     weight_formats = WEIGHT_FORMATS
-    features = frozenset({"sliding_window", "soft_cap", "deterministic", "images", "parallel"})
+    features = Backend.features | {"deterministic", "images", "parallel", "lora"}
     block_sizes = (16, 32, 64, 128)
     option_names = frozenset({"quantize_activations"})
     max_num_batched_tokens = 4096

@@ -2,7 +2,7 @@
 
 import torch
 
-from ferrule.backend import Experts, JoinedLinear
+from ferrule.backend import AdaptedLinear, Experts, JoinedLinear
 
 from . import _native
 from ._native import INPUT, OUTPUT
@@ -84,6 +84,12 @@ class Builder:
         gated: bool = False,
         residual: int | None = None,
     ) -> None:
+        if isinstance(linear, AdaptedLinear):
+            assert activation == "none", "it comes after the adapter's term"
+            source = self._normed(norm, source)
+            self.linear(linear.base, source, target, residual=residual)
+            self._adapt(linear, source, target)
+            return
         if any(padding := linear.spec.input_padding):
             padded = self._buffer("padded", linear.spec.in_features + sum(padding))
             self.program.pad(self._normed(norm, source), padding[0], padded)
@@ -98,6 +104,11 @@ class Builder:
             activation=_native.Activation[activation],
             residual=residual,
         )
+
+    def _adapt(self, linear: AdaptedLinear, source: int, target: int) -> None:
+        widths = linear.spec.widths
+        low = self._buffer("low rank", len(widths) * linear.spec.rank)
+        self.program.adapt(linear.down, linear.up, widths, source, target, low, self._is_selected)
 
     def _embed(self, decoder: Part, target: int) -> int:
         width = decoder.embedding.spec.hidden_size
@@ -173,8 +184,10 @@ class Builder:
 
     def _expand(self, mlp: Part, source: int, norm: Part = None) -> int:
         inner, spec = self._buffer("wide", mlp.down.spec.in_features), mlp.spec
-        if spec.gated and isinstance(mlp.up, JoinedLinear):  # a panel holds only one format
-            both = self._buffer("gates and values", mlp.up.spec.out_features)
+        # A panel holds only one format, and an adapter's term comes before the activation.
+        if isinstance(mlp.up, AdaptedLinear) or (spec.gated and isinstance(mlp.up, JoinedLinear)):
+            width = mlp.up.spec.out_features
+            both = self._buffer("gates and values", width) if spec.gated else inner
             self.linear(mlp.up, source, both, norm=norm)
             self.program.gate(_native.Activation[spec.activation], both, inner)
         else:

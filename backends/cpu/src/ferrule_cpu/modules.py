@@ -89,6 +89,7 @@ class NativeDecoder(nn.Module):
             layout=_layout(batch),
             rotary_rows=_ints(batch.rotary_rows),
             is_embedded=_ints(batch.is_embedded),
+            adapter_slots=_ints(batch.adapter_slots),
             linger=not self._ends_midway,
         )
         return torch.from_numpy(output)
@@ -121,6 +122,7 @@ class NativeLayer(nn.Module):
             rows.numpy(),
             layout=_layout(batch) if batch else None,
             rotary_rows=_ints(batch.rotary_rows) if batch else None,
+            adapter_slots=_ints(batch.adapter_slots) if batch else None,
         )
         return output.to(x.dtype).view(*x.shape[:-1], output.shape[1])
 

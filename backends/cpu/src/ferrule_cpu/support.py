@@ -7,6 +7,8 @@ from torch import nn
 
 from ferrule.backend import (
     MLP,
+    AdaptedLinear,
+    AdaptedMLP,
     AllReduce,
     Block,
     Decoder,
@@ -26,12 +28,14 @@ _FIELDS: dict[type, str] = {
     Embedding: "vocab_size hidden_size scale first_id",
     Linear: "in_features out_features input_padding",
     JoinedLinear: "in_features out_features",
+    AdaptedLinear: "in_features out_features widths num_slots rank",
     Norm: "kind size eps",
     MLP: "activation gated",
+    AdaptedMLP: "activation gated",
     Experts: "num_experts num_active hidden_size inner_size activation routing jitter",
     SelfAttention: "num_heads scale cache rotary head_norm long_rotary",
     AllReduce: "num_ranks",
-    Block: "parallel_residual norms is_sharded",
+    Block: "parallel_residual norms is_sharded has_adapted_mlp",
     Decoder: "vocab_size hidden_size embedding_size learned_positions takes_embeddings "
     "has_final_norm soft_cap is_sharded starts_midway ends_midway",
 }
@@ -65,11 +69,13 @@ def _has_known_parts(module: nn.Module) -> bool:
         case JoinedLinear():
             parts: list[Any] = list(module.parts)
             return _are(parts, Linear) and not any(any(part.spec.input_padding) for part in parts)
+        case AdaptedLinear():
+            return _are([module.base], *_PRODUCT)
         case Norm():
             return module.spec.kind in ("rms", "layer")
-        case MLP():
+        case MLP() | AdaptedMLP():
             return module.spec.activation in _native.Activation.__members__ and _are(
-                [module.up, module.down], *_PRODUCT
+                [module.up, module.down], *_PRODUCT, AdaptedLinear
             )
         case Experts():
             return (
@@ -82,14 +88,14 @@ def _has_known_parts(module: nn.Module) -> bool:
             head_norm = Norm if module.spec.head_norm else NoneType
             return (
                 can_attend(module)
-                and _are([module.qkv, module.out], *_PRODUCT)
+                and _are([module.qkv, module.out], *_PRODUCT, AdaptedLinear)
                 and _are([module.query_norm, module.key_norm], head_norm)
             )
         case Block():
             return (
                 module.spec.norms in ("before", "after", "around")
                 and _are([module.attention], SelfAttention)
-                and _are([module.mlp], MLP, Experts)
+                and _are([module.mlp], MLP, AdaptedMLP, Experts)
                 and _are([module.attention_norm, module.mlp_norm], Norm)
                 and _are([module.attention_out_norm, module.mlp_out_norm], Norm, NoneType)
                 and _are([module.reduce], AllReduce, NoneType)

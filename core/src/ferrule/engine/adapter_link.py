@@ -24,8 +24,8 @@ class AdapterSender:
             yield DropAdapter(digest)
         for request in requests:
             if (adapter := request.adapter) and adapter.digest not in self._sent:
+                yield from (AddPiece(adapter.digest, *each) for each in enumerate(adapter.pieces))
                 self._sent[adapter.digest] = weakref.ref(adapter)
-                yield from (AddPiece(adapter.digest, piece) for piece in adapter.pieces)
         yield Add(
             [replace(r, adapter=Adapter(r.adapter.digest)) if r.adapter else r for r in requests]
         )
@@ -40,7 +40,7 @@ class AdapterReceiver:
             del self._adapters[command.digest]
         else:
             adapter = self._adapters.setdefault(command.digest, Adapter(command.digest))
-            adapter.pieces.append(command.piece)
+            adapter.pieces[command.index :] = [command.piece]  # an interrupted sender starts again
 
     def complete(self, request: Request) -> Request:
         if not request.adapter:

@@ -31,6 +31,7 @@ class AddPiece(_Message):
     """Of an adapter that a later `Add` names."""
 
     digest: bytes
+    index: int
     piece: Piece
 
 

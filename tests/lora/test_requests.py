@@ -1,0 +1,204 @@
+"""Adapters in the Python API: identity, reuse, and what is refused."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from ferrule import EngineArgs, SamplingParams
+from ferrule.api.engine_args import worker_config
+from ferrule.lora.request import LoRARequest
+from ferrule.models.config import ModelConfig
+from ferrule.weights import peft
+from ferrule.worker.forecast import forecast
+from tests.lora.adapters import (
+    assert_match_peft,
+    changed,
+    generate,
+    rows_of,
+    save_adapter,
+    small_llm,
+)
+from tests.speculation.guessing import make_drafts_free
+from tests.support.tiny_models import save_tiny
+
+pytestmark = pytest.mark.xdist_group("lora")
+
+Q = "base_model.model.model.layers.0.self_attn.q_proj"
+
+
+@pytest.fixture(scope="module")
+def llm(llama):
+    with small_llm(llama, max_cpu_loras=2) as llm:
+        yield llm
+
+
+def counter(llm, name):
+    return next(metric.value for metric in llm.get_metrics() if metric.name == name)
+
+
+def test_a_cached_prefix_belongs_to_its_adapter(llm, llama, adapters):
+    """All have one name, and the last has the first one's id too."""
+    prompt, impostor = range(40, 90), replace(adapters[1], lora_int_id=1)
+    first = [generate(llm, [each], prompt)[0] for each in (None, adapters[0], impostor)]
+    assert [output.num_cached_tokens for output in first] == [0, 0, 0]
+    assert_match_peft(llama, first)
+    (again,) = generate(llm, [adapters[0]], prompt)
+    assert again.num_cached_tokens == 48
+    assert np.array_equal(rows_of(again), rows_of(first[1]))
+
+
+def test_logits_are_bit_identical_however_they_are_scheduled(llm, llama, adapters, monkeypatch):
+    batch, prompt = [None, *adapters, *adapters], range(100, 114)
+    alone = [rows_of(generate(llm, [each], prompt, max_tokens=24)[0]) for each in batch]
+    monkeypatch.setattr(peft, "_PIECE_BYTES", 4096)
+    with small_llm(llama, num_gpu_blocks_override=7, max_num_batched_tokens=9) as crowded:
+        outputs = generate(crowded, batch, prompt, max_tokens=24)
+        assert counter(crowded, "vllm:num_preemptions") > 0
+    assert all(np.array_equal(rows_of(a), b) for a, b in zip(outputs, alone, strict=True))
+    with small_llm(llama, enable_lora=False) as plain:
+        assert np.array_equal(rows_of(generate(plain, [None], prompt, max_tokens=24)[0]), alone[0])
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft model"])
+def test_speculation_changes_nothing(llm, llama, adapters, monkeypatch, method):
+    make_drafts_free(monkeypatch)
+    config = (
+        {"method": "ngram", "prompt_lookup_min": 1} if method == "ngram" else {"model": str(llama)}
+    )
+    params = {"max_tokens": 20, "allowed_token_ids": [3, 4, 5], "temperature": 1, "seed": 0}
+    with small_llm(llama, speculative_config=config | {"num_speculative_tokens": 3}) as drafting:
+        drafted = generate(drafting, [None, *adapters], **params)
+        assert counter(drafting, "vllm:spec_decode_num_accepted_tokens") > 0
+    for output, expected in zip(drafted, generate(llm, [None, *adapters], **params), strict=True):
+        assert np.array_equal(rows_of(output), rows_of(expected))
+
+
+def test_adding_listing_and_removing(llm, llama, adapters, tmp_path):
+    engine, own = llm.llm_engine, replace(changed(tmp_path, adapters[0]), lora_int_id=9)
+    assert all(engine.add_lora(each) for each in [*adapters, own])
+    assert engine.list_loras() == {3, 9}  # as max_cpu_loras is 2
+
+    before = rows_of(generate(llm, [own])[0])
+    shutil.rmtree(tmp_path)
+    params = SamplingParams(temperature=0, max_tokens=5, logprobs=-1, ignore_eos=True)
+    engine.add_request("open", {"prompt_token_ids": [*range(3, 23)]}, params, lora_request=own)
+    assert [engine.remove_lora(9), engine.remove_lora(9)] == [True, False]
+    assert engine.list_loras() == {3}
+    outputs = []
+    while engine.has_unfinished_requests():
+        outputs += engine.step()
+    assert np.array_equal(rows_of(outputs[-1]), before)
+
+    changed(tmp_path, adapters[1])  # trained further, and saved in the same place
+    assert_match_peft(llama, generate(llm, [None, own]))
+
+
+def test_a_plan_counts_the_slots(llama):
+    def weight_bytes(**options):
+        config = worker_config(EngineArgs(str(llama), device="cpu", dtype="float32", **options))
+        return forecast(config, ModelConfig.load(config.source, {}), 2**30).weight_bytes
+
+    inputs, outputs = 6 * 128 + 192, 3 * 128 + 2 * 64 + 2 * 192  # of a layer's seven matrices
+    added = weight_bytes(enable_lora=True, max_loras=3, max_lora_rank=20) - weight_bytes()
+    assert added == 2 * 3 * 24 * (inputs + outputs) * 4
+
+
+def refusal(llm, adapter):
+    with pytest.raises(ValueError, match=r"(?i)lora") as error:
+        generate(llm, [None, adapter])
+    assert not llm.llm_engine.has_unfinished_requests()
+    assert generate(llm, [None])[0].finished
+    return str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"use_dora": True}, "use_dora=True"),
+        ({"modules_to_save": ["lm_head"]}, "modules_to_save=['lm_head']"),
+        ({"bias": "all"}, "bias='all'"),
+        ({"lora_bias": True}, "lora_bias=True"),
+        ({"target_modules": ["q_proj", "lm_head"]}, "the embedding or the head"),
+        ({"target_modules": ["embed_tokens"]}, "the embedding or the head"),
+        ({"r": 17}, "rank is 17 and max_lora_rank is 16"),
+        ({"rank_pattern": {"up_proj": 32}}, "rank is 32 and max_lora_rank is 16"),
+    ],
+)
+def test_what_peft_can_save_and_we_cannot_honour(llm, llama, tmp_path, options, words):
+    assert words in refusal(llm, save_adapter(tmp_path, llama, **options))
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "words"),
+    [
+        ("llama", {"intermediate_size": 64}, "it is for this model"),
+        ("llama", {"num_hidden_layers": 3}, "trained on this base model"),
+        ("gpt2", {}, "trained on this base model"),
+    ],
+)
+def test_another_models_adapter(llm, tmp_path, name, fields, words):
+    other = save_tiny(tmp_path / "model", name, **fields)
+    assert words in refusal(llm, save_adapter(tmp_path / "a", other))
+
+
+def with_tensor(name, tensor):
+    return {
+        "tensors": lambda all: {k: v for k, v in (all | {name: tensor}).items() if v is not None}
+    }
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"peft_type": "IA3"}, "peft_type='IA3'"),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights='pissa'"),
+        ({"next_years_variant": {"k": 2}}, "next_years_variant"),
+        ({"target_parameters": ["mlp.experts.down_proj"]}, "target_parameters"),
+        ({"r": 4}, "config and weights belong together"),
+        ({"r": 0}, "a rank of 0"),
+        ({"lora_alpha": "16"}, "'16' in lora_alpha"),
+        ({"lora_alpha": float("nan")}, "nan in lora_alpha"),
+        ({"rank_pattern": {"(": 2}}, "rank_pattern"),
+        ({"alpha_pattern": [1]}, "alpha_pattern"),
+        ({"tensors": lambda _: {}}, "no tensor"),
+        (with_tensor(f"{Q}.lora_B.weight", None), "only lora_A"),
+        (with_tensor(f"{Q}.lora_B.weight", torch.tensor(1.0)), "its factors"),
+        (with_tensor(f"{Q}.lora_B.weight", torch.full((128, 16), torch.nan)), "NaN"),
+        (with_tensor(f"{Q}.lora_B.weight", torch.ones(128, 16).int()), "floating-point"),
+        (with_tensor("model.layers.0.mlp.experts.1.w1.lora_A.weight", torch.ones(1)), "experts"),
+    ],
+)
+def test_damaged_adapters(llm, adapters, tmp_path, change, words):
+    assert words in refusal(llm, changed(tmp_path, adapters[0], **change))
+
+
+def test_missing_and_corrupt_files(llm, adapters, tmp_path):
+    adapter, weights = changed(tmp_path, adapters[0]), tmp_path / "adapter_model.safetensors"
+    assert "is a file" in refusal(llm, replace(adapter, lora_path=weights))
+    weights.write_bytes(weights.read_bytes()[:-100])
+    assert "cut off" in refusal(llm, adapter)
+    weights.unlink()
+    assert "no adapter_model.safetensors" in refusal(llm, adapter)
+    Path(tmp_path, "adapter_config.json").write_text("{")
+    assert "not valid JSON" in refusal(llm, adapter)
+    Path(tmp_path, "adapter_config.json").unlink()
+    assert "no adapter_config.json" in refusal(llm, adapter)
+    assert "no such folder" in refusal(llm, replace(adapter, lora_path=str(tmp_path / "absent")))
+
+
+def test_bad_requests_and_arguments(llm, llama, adapters, tmp_path):
+    assert "must be a LoRARequest" in refusal(llm, adapters[0].path)
+    assert "lora_path" in refusal(llm, LoRARequest("a", 1))
+    assert "at least 1" in refusal(llm, replace(adapters[0], lora_int_id=0))
+    with small_llm(llama, enable_lora=False) as plain:
+        assert "enable_lora=True" in refusal(plain, adapters[0])
+    with small_llm(llama, dtype="float16") as narrow:
+        assert "beyond float16" in refusal(narrow, changed(tmp_path, adapters[0], lora_alpha=1e9))
+    with pytest.raises(ValueError, match="max_cpu_loras must be at least max_loras"):
+        EngineArgs(max_loras=4, max_cpu_loras=2)
+    with pytest.raises(ValueError, match="no slots for LoRA"):
+        small_llm(llama, model_impl="transformers")
