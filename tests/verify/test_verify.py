@@ -5,25 +5,27 @@ import re
 import shutil
 import weakref
 
+import numpy as np
 import pytest
 
 from ferrule.cli import main
-from ferrule.models import llama
+from ferrule.models import llama, rotary
+from ferrule.text import tilers
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.worker import worker
 from tests.gguf.files import byte_level_vocabulary, converted, write
 from tests.support.hub import PYTHIA_160M, SMOL, model_folder
 from tests.support.text import sentencepiece_tokenizer
-from tests.support.tiny_models import save_random_model
-from tests.vision.tiny import save_idefics3
+from tests.support.tiny_models import TINY_MODELS, save_random_model
+from tests.vision.tiny import picture, save_idefics3
 
 SMALL = ["--device", "cpu", "--max-num-seqs", "8", "--max-num-batched-tokens", "128"]
 
 
-def save(folder, generation_config=None, **fields):
+def save(folder, generation_config=None, kind="llama", **fields):
     tokenizer = sentencepiece_tokenizer().wrapped
     sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 512}
-    save_random_model(folder, "llama", **sizes, **fields)
+    save_random_model(folder, kind, **sizes, **fields)
     tokenizer.save_pretrained(folder)
     generation_config = {"eos_token_id": 2, **(generation_config or {})}
     (folder / "generation_config.json").write_text(json.dumps(generation_config))
@@ -136,6 +138,71 @@ def test_a_processors_template_that_reads_only_parts(verify, tmp_path):
     assert "has no chat template" not in verify(folder, "--prompt", "Hi", "--max-tokens", 2)[1]
 
 
+@pytest.mark.parametrize("name", ["phi3", "phimoe"])
+def test_longrope_passes_on_both_sides_of_its_switch_and_across(
+    verify, tmp_path, monkeypatch, name
+):
+    kind, fields = TINY_MODELS[name]
+    words = [save(tmp_path, kind=kind, **fields), "--dtype", "float32", "--max-tokens", 8]
+    words += [f"--prompt={'z' * length}" for length in (5, 42, 46, 47)]
+    status, report = verify(*words)
+    assert status == 0, report
+    assert re.findall(r"(\d+), same", report) == ["7", "44", "48", "49"]
+    assert ("was given the long factors" in report) == (name == "phimoe")
+
+    monkeypatch.setattr(rotary.Rotary, "switch_within", lambda *_: None)
+    status, report = verify(*words)
+    assert (status, sorted(set(re.findall(r"prompt (\d):", report)))) == (1, ["2", "3", "4"])
+
+
+@pytest.fixture(scope="module")
+def seeing(tmp_path_factory):
+    return save_idefics3(tmp_path_factory.mktemp("seeing"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_model_that_sees_is_shown_an_image(verify, seeing, monkeypatch, dtype):
+    words = [seeing, "--dtype", dtype, "--max-tokens", 2]
+    status, report = verify(*words)
+    assert status == 0, report
+    assert re.search(r"^6 image .*, same", report, re.M)
+
+    right = tilers.Idefics3Tiler.cut
+
+    def with_colours_swapped(*given):
+        tiled = right(*given)
+        return tiled._replace(pixels=np.flip(tiled.pixels, tiled.pixels.shape.index(3)))
+
+    monkeypatch.setattr(tilers.Idefics3Tiler, "cut", with_colours_swapped)
+    status, report = verify(*words)
+    assert (status, set(re.findall(r"prompt (\d):", report))) == (1, {"6"})
+
+
+def test_the_users_image_is_cut_alike_on_both_sides(verify, seeing, tmp_path, monkeypatch):
+    picture(70, 90).save(path := tmp_path / "own.png")
+    words = [seeing, "--image", path, "--max-tokens", 2]
+    whole = ["--mm-processor-kwargs", '{"do_image_splitting": false}']
+    reports = [verify(*words, *more) for more in ([], whole)]
+    assert [status for status, _ in reports] == [0, 0], reports
+    assert len({re.search(r"(\d+), same", report)[1] for _, report in reports}) == 2
+
+    right = tilers.Idefics3Tiler.cut
+    monkeypatch.setattr(
+        tilers.Idefics3Tiler, "cut", lambda own, image, how: right(own, image.resize((90, 9)), how)
+    )
+    status, report = verify(*words)
+    assert status == 1
+    assert "MISMATCH:\n the prompt with an image of 70 x 90: from index" in report
+
+
+def test_the_report_says_if_the_built_in_image_was_left_out(verify, seeing, monkeypatch):
+    status, report = verify(seeing, "--max-tokens", 1, "--limit-mm-per-prompt", '{"image": 0}')
+    assert (status, "No image was compared: the prompt has 1 images" in report) == (0, True)
+    monkeypatch.setattr("transformers.AutoProcessor.from_pretrained", None)
+    status, report = verify(seeing, "--max-tokens", 1)
+    assert (status, "No image was compared: transformers" in report) == (0, True)
+
+
 def test_overrides_reach_both_sides(verify, folder):
     overrides = '{"rope_theta": 50, "hidden_act": "relu"}'
     status, report = verify(folder, "--dtype", "float32", "--hf-overrides", overrides)
@@ -215,6 +282,7 @@ def test_one_model_is_held_at_a_time(verify, folder, monkeypatch):
         (["--skip-tokenizer-init"], "leave out --skip-tokenizer-init"),
         (["--max-tokens", "0"], "--max-tokens"),
         (["--prompt-file", "absent.txt"], "absent.txt"),
+        (["--image", __file__], "the image .* is not a file of any of the formats"),
         (["--prompt", "Hi", "--reference", "/"], "transformers .* cannot run '/'"),
     ],
 )

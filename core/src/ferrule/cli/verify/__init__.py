@@ -9,7 +9,6 @@ from ferrule.text import checks
 from ferrule.text.files import read_text
 
 from ..flags import add_engine_flags, given_engine_options
-from .answers import Prompt, ask_ferrule
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +21,7 @@ def add_commands(commands: Any) -> None:
         ("--prompt", "TEXT", "a text to continue, in place of the built-in prompts"),
         ("--prompt-file", "FILE", "a file that holds one such text"),
         ("--chat", "TEXT", "a user's message, for the chat template"),
+        ("--image", "FILE", "an image to ask about, for a model that sees"),
     ):
         parser.add_argument(flag, action="append", default=[], metavar=metavar, help=help)
     parser.add_argument(
@@ -35,10 +35,14 @@ def add_commands(commands: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
+    from .answers import ask_ferrule
+    from .prompts import Prompt, about_image
+
     engine_args = _engine_args(args)
     max_tokens = checks.integer("--max-tokens", args.max_tokens, 1)
     texts = [*args.prompt, *(read_text(path, "the prompt file") for path in args.prompt_file)]
     prompts = [Prompt(text) for text in texts] + [Prompt(text, is_chat=True) for text in args.chat]
+    prompts += [about_image(path, engine_args.max_image_pixels) for path in args.image]
     ours = ask_ferrule(engine_args, prompts, max_tokens)
 
     from .comparison import compare  # imports transformers

@@ -2,36 +2,17 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from ferrule.api.engine_args import EngineArgs, model_source
+from ferrule.api.inputs import InputProcessor
 from ferrule.api.llm import LLM
 from ferrule.api.outputs import RequestOutput
 from ferrule.api.sampling_params import SamplingParams
-from ferrule.text.chat import Message
+
+from .prompts import BUILT_IN, Prompt, built_in_image
 
 _NUM_LOGPROBS = 5
-
-
-class Prompt(NamedTuple):
-    text: str
-    is_chat: bool = False
-
-    @property
-    def messages(self) -> list[Message]:
-        return [{"role": "user", "content": self.text}]
-
-
-_BUILT_IN = (
-    Prompt("The capital of France is"),
-    Prompt('def fibonacci(n):\n    """The nth number."""\n'),
-    Prompt("  Grüße aus Köln, 你好!\n\n1, 2, 3,"),
-    Prompt(
-        "The keeper climbed the stairs at dusk, wound the clockwork and trimmed the wick. For "
-        "thirty years no ship had struck the reef. But that night the fog came early, and"
-    ),
-    Prompt("Why is the sky blue?", is_chat=True),
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +22,10 @@ class Answer:
     output_ids: list[int]
     """Greedy, and past any end of the text."""
     logprobs: list[dict[int, float]]
-    """For each token but the very first: of that token, and of the likeliest in its place."""
+    """For each token but the very first: of that token, and of the likeliest in its place.
+
+    It is empty within an image, where nothing is ever drawn.
+    """
     has_failed: bool
     """The logits were not numbers."""
 
@@ -56,6 +40,9 @@ class Answers:
     defaults: SamplingParams
     stop_ids: list[int]
     each: list[Answer]
+    optional_image: bool = False
+    """The last is about the built-in image, which transformers need not be able to read."""
+    notes: tuple[str, ...] = ()
 
 
 def ask_ferrule(args: EngineArgs, prompts: list[Prompt], max_tokens: int) -> Answers:
@@ -64,7 +51,8 @@ def ask_ferrule(args: EngineArgs, prompts: list[Prompt], max_tokens: int) -> Ans
     with LLM(**options) as llm:
         inputs = llm.llm_engine._inputs
         can_chat = inputs.chat_template or llm.get_tokenizer().chat_template
-        prompts = prompts or [each for each in _BUILT_IN if can_chat or not each.is_chat]
+        wants_image, notes = bool(inputs.images and not prompts), list[str]()
+        prompts = prompts or [each for each in BUILT_IN if can_chat or not each.is_chat]
         count = min(_NUM_LOGPROBS, inputs._info.vocab_size)
         params = SamplingParams(
             temperature=0,
@@ -73,8 +61,16 @@ def ask_ferrule(args: EngineArgs, prompts: list[Prompt], max_tokens: int) -> Ans
             logprobs=count,
             prompt_logprobs=count,
         )
-        rendered: list[Any] = [inputs.chat(p.messages) if p.is_chat else p.text for p in prompts]
+        rendered = [_render(prompt, inputs) for prompt in prompts]
         outputs = llm.generate(rendered, params, use_tqdm=False)
+        if wants_image:
+            try:
+                prompt = built_in_image()
+                outputs += llm.generate(_render(prompt, inputs), params, use_tqdm=False)
+                prompts.append(prompt)
+            except ValueError as error:  # such as a context that is too short for it
+                notes.append(f"No image was compared: {error}.")
+        image_id = inputs.images.tiler.token_id if inputs.images else None
         defaults = llm.get_default_sampling_params()
         return Answers(
             device=inputs._info.device,
@@ -83,18 +79,28 @@ def ask_ferrule(args: EngineArgs, prompts: list[Prompt], max_tokens: int) -> Ans
             chat_template=inputs.chat_template,
             defaults=defaults,
             stop_ids=sorted(inputs.prepare("0", rendered[0], defaults).request.stop_token_ids),
-            each=list(map(_answer, prompts, outputs)),
+            each=[_answer(*pair, image_id) for pair in zip(prompts, outputs, strict=True)],
+            optional_image=wants_image and not notes,
+            notes=tuple(notes),
         )
 
 
-def _answer(prompt: Prompt, output: RequestOutput) -> Answer:
+def _render(prompt: Prompt, inputs: InputProcessor) -> Any:
+    return inputs.chat(prompt.messages) if prompt.is_chat else prompt.text
+
+
+def _answer(prompt: Prompt, output: RequestOutput, image_id: int | None) -> Answer:
     (sample,) = output.outputs
     rows = [*(output.prompt_logprobs or ()), *(sample.logprobs or ())]
+    logprobs = [{i: each.logprob for i, each in row.items()} for row in rows if row is not None]
+    for index, token_id in enumerate(output.prompt_token_ids[:-1] if prompt.image else ()):
+        if token_id == image_id:
+            logprobs[index] = {}
     return Answer(
         prompt=prompt,
         prompt_ids=list(output.prompt_token_ids),
         output_ids=list(sample.token_ids),
-        logprobs=[{i: each.logprob for i, each in row.items()} for row in rows if row is not None],
+        logprobs=logprobs,
         has_failed=sample.finish_reason == "error",
     )
 

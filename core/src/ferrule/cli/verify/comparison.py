@@ -1,14 +1,14 @@
 """Telling a real mismatch from rounding, by measuring what rounding does to transformers itself."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from .answers import Answer, Answers
 from .reference import Floats, Reference, Scores
-from .settings import Difference, default_differences, template_notes
+from .settings import Difference, default_differences, rope_notes, template_notes
 
 MARGIN = 3
 """Two ways to round differ by chance, so an error may be this many times transformers' own."""
@@ -43,6 +43,8 @@ class Comparison:
     findings: list[Finding]
     defaults: list[Difference]
     notes: list[str]
+    other_problems: list[str]
+    """Of prompts that could not be scored."""
 
     @property
     def mismatches(self) -> list[str]:
@@ -50,7 +52,7 @@ class Comparison:
             f"prompt {number}: {problem}"
             for number, finding in enumerate(self.findings, 1)
             for problem in finding.problems
-        ]
+        ] + self.other_problems
 
 
 def compare(ours: Answers, reference: Reference) -> Comparison:
@@ -59,16 +61,19 @@ def compare(ours: Answers, reference: Reference) -> Comparison:
             f"Ferrule's logits for prompt {failed[0]} are not numbers in {ours.dtype}, so there "
             "is nothing to compare; try --dtype float32"
         )
-    exact = reference.score(ours.each, "float32")
+    ours, problems_aside = _comparable(ours, reference)
+    exact = reference.score(ours, "float32")
     errors = [
         np.array([value for row in answer.logprobs for value in row.values()]) - scores.logprobs
         for answer, scores in zip(ours.each, exact, strict=True)
     ]
     roundings = None
     if ours.dtype != "float32":
-        roundings = _differences(reference.score(ours.each, ours.dtype), exact)
-    elif not ours.is_quantised and max(map(_rms, errors)) > FLOOR:  # it takes twice the memory
-        roundings = _differences(reference.score(ours.each, "float64"), exact)
+        roundings = _differences(reference.score(ours, ours.dtype), exact)
+    elif (
+        not ours.is_quantised and max(map(_rms, errors), default=0) > FLOOR
+    ):  # it takes twice the memory
+        roundings = _differences(reference.score(ours, "float64"), exact)
 
     pooled = np.concatenate(roundings) if roundings else np.zeros(1)
     findings = []
@@ -107,8 +112,29 @@ def compare(ours: Answers, reference: Reference) -> Comparison:
         version=reference.version,
         findings=findings,
         defaults=default_differences(ours, reference.generation_config),
-        notes=template_notes(ours, reference),
+        notes=[*ours.notes, *template_notes(ours, reference), *rope_notes(reference)],
+        other_problems=problems_aside,
     )
+
+
+def _comparable(ours: Answers, reference: Reference) -> tuple[Answers, list[str]]:
+    """transformers cannot run an image's tokens unless they are as many as it would have made."""
+    kept, notes, problems = [], list(ours.notes), []
+    for answer in ours.each:
+        if answer.prompt.image:
+            try:
+                their_ids = reference.prompt_ids(answer.prompt, ours.chat_template)
+            except RuntimeError as error:
+                if not ours.optional_image:
+                    raise
+                notes.append(f"No image was compared: {error}.")
+                continue
+            if found := _id_problems(answer, their_ids, reference):
+                width, height = answer.prompt.image.size
+                problems.append(f"the prompt with an image of {width} x {height}: {found[0]}")
+                continue
+        kept.append(answer)
+    return replace(ours, each=kept, notes=tuple(notes)), problems
 
 
 def _differences(some: Sequence[Scores], others: Sequence[Scores]) -> list[Floats]:

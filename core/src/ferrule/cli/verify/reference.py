@@ -1,8 +1,10 @@
 """transformers' side, loaded as its own users load it. It holds one model at a time."""
 
 import gc
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,13 +13,14 @@ import tokenizers
 import torch
 import transformers
 from numpy.typing import NDArray
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoProcessor, AutoTokenizer
 
 from ferrule.api.engine_args import EngineArgs, model_source, tokenizer_source
 from ferrule.models.config import ModelConfig
 from ferrule.weights.source import ModelSource
 
-from .answers import Answer, Prompt
+from .answers import Answer, Answers
+from .prompts import Prompt
 
 Floats = NDArray[np.float64]
 
@@ -46,6 +49,7 @@ class Reference:
         self._tokenizer_source = other or tokenizer_source(args)
         self.generation_config: Any = None
         """Known once `score` has run."""
+        self.was_given_long_factors = False
         with self._running():
             self.tokenizer = self._load(AutoTokenizer, self._tokenizer_source)
             self._config = self._load(AutoConfig, self._source)
@@ -54,16 +58,32 @@ class Reference:
                 self._config = type(self._config).from_dict(read.fields | dict.fromkeys(read.nulls))
 
     def prompt_ids(self, prompt: Prompt, template: str | None) -> list[int]:
+        if prompt.image:
+            return self.inputs(prompt, template)["input_ids"][0].tolist()
         with self._running():
             if not prompt.is_chat:
                 return self.tokenizer(prompt.text).input_ids
-            parts = [{"type": "text", "text": prompt.text}]
-            content = prompt.text if self._reads_strings(template) else parts
+            content = prompt.text if self._reads_strings(template) else prompt.parts
             return self.tokenizer.apply_chat_template(
                 [{"role": "user", "content": content}],
                 chat_template=template,
                 add_generation_prompt=True,
             ).input_ids
+
+    def inputs(self, prompt: Prompt, template: str | None) -> dict[str, Any]:
+        """What the model's processor makes of a prompt with an image."""
+        with self._running():
+            return dict(
+                self._processor.apply_chat_template(
+                    prompt.messages,
+                    chat_template=template,
+                    add_generation_prompt=True,
+                    tokenize=True,
+                    return_dict=True,
+                    return_tensors="pt",
+                    processor_kwargs=dict(self._args.mm_processor_kwargs or {}),
+                )
+            )
 
     def saved_ids(self, text: str) -> list[int] | None:
         """By tokenizer.json as it stands. A tokenizer class may replace parts of that."""
@@ -71,9 +91,12 @@ class Reference:
         with self._running():
             return tokenizers.Tokenizer.from_file(str(path)).encode(text).ids if path else None
 
-    def score(self, answers: Sequence[Answer], dtype: str) -> list[Scores]:
+    def score(self, ours: Answers, dtype: str) -> list[Scores]:
         """Both sides read Ferrule's tokens, so one near-tie does not spoil all that follows it."""
         gc.collect()  # of the model before this one
+        seen = [
+            each.prompt.image and self.inputs(each.prompt, ours.chat_template) for each in ours.each
+        ]
         is_text = type(self._config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         auto = AutoModelForCausalLM if is_text else transformers.AutoModelForImageTextToText
         with self._running():
@@ -86,7 +109,45 @@ class Reference:
                 experts_implementation="eager",
             )
             self.generation_config = model.generation_config
-            return [_score(model, answer) for answer in answers]
+            return [
+                _score(self._logits(model, answer, inputs or {}), answer)
+                for answer, inputs in zip(ours.each, seen, strict=True)
+            ]
+
+    @cached_property
+    def _processor(self) -> Any:
+        """The one that resizes with Pillow, as published models' own did."""
+        return self._load(AutoProcessor, self._source, backend="pil")
+
+    @torch.no_grad()
+    def _logits(self, model: Any, answer: Answer, inputs: dict[str, Any]) -> torch.Tensor:
+        """Uncached. Under longrope a row has the angles of the length at which it was drawn."""
+        token_ids = [*answer.prompt_ids, *answer.output_ids][:-1]
+        pixels = {
+            name: each for name, each in inputs.items() if name.startswith(("pixel", "image"))
+        }
+        config = model.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        switch = math.inf
+        if "long_factor" in rope:
+            switch = rope["original_max_position_embeddings"]
+
+        def run(length: int) -> torch.Tensor:
+            # Phi-MoE's published code changes factors at the switch, and transformers does not.
+            is_amiss = config.model_type == "phimoe" and length > switch
+            self.was_given_long_factors |= is_amiss
+            if is_amiss:
+                config.rope_parameters = rope | {"short_factor": rope["long_factor"]}
+            ids = torch.tensor([token_ids[:length]])
+            logits = model(input_ids=ids, use_cache=False, **pixels).logits[0]
+            if is_amiss:
+                config.rope_parameters = rope
+            return logits
+
+        logits = run(len(token_ids))
+        if len(answer.prompt_ids) <= switch < len(token_ids):
+            logits[: int(switch)] = run(int(switch))
+        return logits
 
     def _reads_strings(self, template: str | None) -> bool:
         """That of a model that sees may read only typed parts, which its users then pass."""
@@ -119,12 +180,11 @@ class Reference:
             ) from error
 
 
-@torch.no_grad()
-def _score(model: Any, answer: Answer) -> Scores:
-    token_ids = torch.tensor([[*answer.prompt_ids, *answer.output_ids][:-1]])
+def _score(logits: torch.Tensor, answer: Answer) -> Scores:
     logprobs, best_ids, leads, spreads = [], [], [], []
-    logits = model(input_ids=token_ids, use_cache=False).logits[0]
     for index, asked in enumerate(answer.logprobs):
+        if not asked:
+            continue
         row = logits[index].double().log_softmax(0)
         logprobs += row[list(asked)].tolist()
         spreads.append(float(row[row.isfinite()].std()))

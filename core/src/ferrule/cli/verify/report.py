@@ -34,7 +34,7 @@ def _row(number: int, finding: Finding) -> list[str]:
         tokens += f"{'a near-tie' if found.is_near_tie else 'behind'} by {found.lead:.2g}"
     return [
         str(number),
-        "chat " * answer.prompt.is_chat + shown,
+        ("image " if answer.prompt.image else "chat " * answer.prompt.is_chat) + shown,
         f"{len(answer.prompt_ids)}, {'same' if finding.has_same_ids else 'DIFFERENT'}",
         f"{finding.error:.2g}",
         "-" if finding.rounding is None else f"{finding.rounding:.2g}",

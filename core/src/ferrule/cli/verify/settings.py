@@ -59,7 +59,7 @@ def default_differences(ours: Answers, generation_config: Any) -> list[Differenc
 
 def template_notes(ours: Answers, reference: Reference) -> list[str]:
     tokenizer = reference.tokenizer
-    chat = next((each for each in ours.each if each.prompt.is_chat), None)
+    chat = next((each for each in ours.each if each.prompt.is_chat and not each.prompt.image), None)
     if not chat:
         has_template = ours.chat_template or tokenizer.chat_template
         return [] if has_template else ["The model has no chat template."]
@@ -74,3 +74,11 @@ def template_notes(ours: Answers, reference: Reference) -> list[str]:
             "that renders a chat to text and then tokenises it gets that twice."
         )
     return notes
+
+
+def rope_notes(reference: Reference) -> list[str]:
+    note = (
+        "Past the rope switch transformers was given the long factors, which the model's published "
+        "code takes. Left to itself it keeps the short ones, and answers differently."
+    )
+    return [note] * reference.was_given_long_factors
