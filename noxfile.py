@@ -1,9 +1,11 @@
 """The project's checks. `./run nox` starts them in the environment that it keeps."""
 
+import platform
 import shutil
 import sys
 from pathlib import Path
 from sysconfig import get_path
+from tempfile import TemporaryDirectory
 
 import nox
 
@@ -16,6 +18,11 @@ SEES_FERRULE = f"import site; site.addsitedir({get_path('purelib')!r})"
 
 def tool(session: nox.Session, *arguments: str) -> None:
     session.run(str(Path(sys.executable).with_name(arguments[0])), *arguments[1:])
+
+
+def require(session: nox.Session, program: str, package: str) -> None:
+    if not shutil.which(program):
+        session.error(f"{program} is missing: install {package}")
 
 
 def link(session: nox.Session, lines: str) -> None:
@@ -73,9 +80,8 @@ def rocm(session: nox.Session) -> None:
 @nox.session
 def arm(session: nox.Session) -> None:
     """The CPU backend's Arm kernels, cross-compiled and run under qemu-user."""
-    for program in ("aarch64-linux-gnu-g++", "qemu-aarch64"):
-        if not shutil.which(program):
-            session.error(f"{program} is missing: install g++-aarch64-linux-gnu and qemu-user")
+    require(session, "aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu")
+    require(session, "qemu-aarch64", "qemu-user")
     tool(session, "pytest", "tests/cpu/test_arm.py", *session.posargs)
 
 
@@ -131,23 +137,25 @@ def xla(session: nox.Session) -> None:
     session.run("python", "-m", "pytest", "tests/xla", *arguments, env=env)
 
 
-@nox.session(venv_backend="venv")
-@nox.parametrize("backend", ["cpu", "cuda", "hpu", "rocm", "xpu"])
-def install(session: nox.Session, backend: str) -> None:
-    """The core and one backend install from their two paths alone, and work elsewhere."""
+@nox.session(venv_backend="venv", reuse_venv=True)
+def dist(session: nox.Session) -> None:
+    """Every package's sdist, and its wheel built from that, from the last commit into dist/."""
+    session.install("build>=1.2")
+    shutil.rmtree("dist", ignore_errors=True)
+    with TemporaryDirectory() as clone:
+        session.run("git", "clone", "--quiet", ".", clone, external=True)
+        backends = sorted(path.parent for path in Path(clone).glob("backends/*/pyproject.toml"))
+        for package in (Path(clone, "core"), *backends):
+            session.run("python", "-m", "build", "--outdir", "dist", str(package), silent=True)
+
+
+@nox.session(venv_backend="venv", requires=["dist"])
+def install(session: nox.Session) -> None:
+    """The wheels and the git URLs work in a new environment, and on older processors."""
     from importlib.metadata import version
 
-    scratch = Path(session.create_tmp()).resolve()
-    sources = scratch / "sources"
-    shutil.rmtree(sources, ignore_errors=True)
-    session.run("git", "clone", "--quiet", ".", str(sources), external=True)
+    if platform.machine() == "x86_64" and sys.platform == "linux":
+        require(session, "qemu-x86_64", "qemu-user")
     session.install(f"torch=={version('torch')}")
-    session.install(str(sources / "core"), str(sources / "backends" / backend))
-    shutil.rmtree(sources)
-    session.chdir(scratch)
-    session.run("ferrule", "backends", success_codes=[0, 1])
-    if backend == "rocm":  # a ROCm build of torch would have brought it
-        session.install("triton")
-    session.run("python", "-c", f"import ferrule_{backend}.backend")
-    if backend == "cpu":
-        session.run("ferrule", "generate", "Why is the sky blue?")
+    session.env["FERRULE_TEST_ENVIRONMENT"] = session.virtualenv.location
+    tool(session, "pytest", "-v", "tests/install", *session.posargs)
