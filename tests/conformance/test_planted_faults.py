@@ -10,6 +10,7 @@ import torch
 from ferrule.backend import (
     BLOCK_FORMATS,
     MLP,
+    AdaptedLinear,
     Attention,
     Block,
     Decoder,
@@ -245,6 +246,20 @@ def test_a_field_that_lower_ignores_is_found(monkeypatch, name):
             BY_NAME[f"lower/{name}"].run(target)
 
 
+@pytest.mark.parametrize("fault", ["copies the slots", "takes slot 0 for none"])
+def test_a_fault_in_adapted_layers_is_found(monkeypatch, fault):
+    def lower(self, module, setup):
+        if isinstance(module, AdaptedLinear) and fault == "copies the slots":
+            module.up = module.up.clone()
+        elif isinstance(module, AdaptedLinear):
+            module.register_forward_pre_hook(lambda _, given: (given[0], given[1].clamp(min=0)))
+        return module
+
+    monkeypatch.setattr(StaticBackend, "lower", lower)
+    with Target("static") as target, pytest.raises(AssertionError, match=r"float64 with .*adapter"):
+        BY_NAME["lora/llama/bfloat16"].run(target)
+
+
 @pytest.mark.parametrize(
     ("check", "reason"),
     [
@@ -256,6 +271,7 @@ def test_a_field_that_lower_ignores_is_found(monkeypatch, name):
         ("model/qwen2/float32/alone", "the feature sliding_window"),
         ("model/llama/bfloat16/alone", "the dtype bfloat16"),
         ("deterministic/qwen2/float32/alone", "the feature deterministic"),
+        ("lora/gpt_neox/float32", "the feature lora"),
     ],
 )
 def test_what_is_not_declared_is_skipped_with_a_reason(monkeypatch, check, reason):

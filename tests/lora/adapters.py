@@ -14,9 +14,10 @@ ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 
 
 def _base(folder):
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-    return AutoModelForCausalLM.from_pretrained(
+    sees = "vision_config" in (folder / "config.json").read_text()
+    return (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(
         folder, dtype=torch.float64, attn_implementation="eager", experts_implementation="eager"
     )
 

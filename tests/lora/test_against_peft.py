@@ -19,6 +19,7 @@ from tests.lora.adapters import (
     small_llm,
 )
 from tests.support.tiny_models import TINY_MODELS, save_tiny
+from tests.vision.tiny import save_idefics3
 
 pytestmark = pytest.mark.xdist_group("lora")
 
@@ -78,6 +79,16 @@ def test_narrow_dtypes_err_no_more_with_an_adapter(llama, adapters, dtype):
         outputs = generate(llm, [None, *adapters], prompt_logprobs=-1)
     base, *others = (error_from_peft(llama, output) for output in outputs)
     assert max(others) < 3 * base
+
+
+def test_the_text_model_behind_an_image_tower(tmp_path):
+    """A plain `q_proj` names the tower's modules too."""
+    save_idefics3(model := tmp_path / "model")
+    text = save_adapter(tmp_path / "a", model, target_modules=r".*text_model.*_proj")
+    with small_llm(model) as llm:
+        assert_match_peft(model, generate(llm, [None, text]))
+        with pytest.raises(ValueError, match="the image encoder"):
+            generate(llm, [save_adapter(tmp_path / "b", model, target_modules=["q_proj"])])
 
 
 def test_a_checkpoint_whose_names_lack_the_models_prefix(tmp_path):

@@ -48,7 +48,6 @@ def server(pythia, served):
 
 
 def assert_is_pefts(pythia, adapter, choice):
-    """In float32, PyTorch's own logprobs of this model are off by as much as 0.01."""
     rows = peft_rows(pythia, adapter, PROMPT + choice["token_ids"][:-1])[len(PROMPT) - 1 :]
     assert np.abs(rows.max(axis=1) - choice["logprobs"]["token_logprobs"]).max() < 0.01
 

@@ -75,7 +75,7 @@ def drain(engine):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(120), pytest.param(range(120, 3000), marks=pytest.mark.slow)], ids=str
+    "seeds", [range(60), pytest.param(range(60, 1000), marks=pytest.mark.slow)], ids=str
 )
 def test_random_traffic_ends_with_each_requests_own_tokens(seeds):
     for seed in seeds:

@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from ferrule.api.engine_args import DEFAULT_MODEL, AsyncEngineArgs
+from ferrule.server.adapters import served_adapters
 from ferrule.server.args import ServerArgs
 
 from .config import add_config_flag
@@ -41,7 +42,9 @@ def _serve(args: argparse.Namespace) -> int:
     options = given_options(args, ServerArgs)
     if key := next(filter(None, map(os.environ.get, _KEY_VARIABLES)), None):
         options.setdefault("api_key", [key])
-    return serve(AsyncEngineArgs(**engine_options), ServerArgs(**options))
+    engine_args, server_args = AsyncEngineArgs(**engine_options), ServerArgs(**options)
+    served_adapters(engine_args, server_args)  # to refuse before the model loads
+    return serve(engine_args, server_args)
 
 
 def _warn_of_a_swallowed_model(args: argparse.Namespace) -> None:

@@ -28,7 +28,8 @@ def _random_adapter(
     info: WorkerInfo, targets: list[str], rank: int, seed: int
 ) -> tuple[Adapter, dict[str, Tensor]]:
     """With what it adds to each weight. Its factors hold values that no dtype rounds."""
-    generator, tensors, changes = torch.Generator().manual_seed(seed), {}, {}
+    generator, changes = torch.Generator().manual_seed(seed), {}
+    tensors: dict[str, Tensor] = {}
 
     def noise(num_rows: int, width: int) -> Tensor:
         values = 0.6 * torch.randn(num_rows, width, generator=generator) / width**0.5

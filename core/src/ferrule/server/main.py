@@ -24,7 +24,6 @@ from ferrule.api.logs import show_logs_of
 
 from . import loop
 from .activity import log_activity
-from .adapters import served_adapters
 from .app import make_app, make_middleware
 from .args import ServerArgs
 from .listener import bound_socket, url_of
@@ -49,7 +48,6 @@ def serve(engine_args: AsyncEngineArgs, args: ServerArgs) -> int:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # until it serves
     _allow_many_files()
     show_logs_of("uvicorn")
-    served_adapters(engine_args, args)
     middleware = make_middleware(args)
     runs_users_code = engine_args.trust_remote_code or args.middleware
     with bound_socket(args) as listener:

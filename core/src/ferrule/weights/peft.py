@@ -26,9 +26,9 @@ _STORED_TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16"
 _KINDS = {
     r"(\.bias|_bias)$": "a bias",
     r"lora_magnitude": "DoRA's magnitudes",
+    r"vision|connector|projector": "the image encoder",
     r"lm_head|embed_|\b(wte|wpe)\b": "the embedding or the head",
     r"\b(experts|router|gate)\b": "the experts or their router",
-    r"vision|connector|projector": "the image encoder",
 }
 
 Floats = NDArray[np.float32]

@@ -20,7 +20,7 @@ _HARMLESS = {
     *("inference_mode", "lora_dropout", "merge_weights", "runtime_config", "qalora_group_size"),
     *("eva_config", "corda_config", "loftq_config", "lora_ga_config"),
 }
-_ALLOWED = {
+_ALLOWED: dict[str, list[object]] = {
     "peft_type": ["LORA"],
     "bias": ["none"],
     # The others, such as PiSSA's, change the base model's weights too.
