@@ -98,7 +98,6 @@ def test_served(folder, expected):
     assert served_text(folder) == expected.text
 
 
-@pytest.mark.slow
 def test_served_on_two_ranks(folder, expected):
     assert served_text(folder, "--tensor-parallel-size", 2) == expected.text
 

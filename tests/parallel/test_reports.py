@@ -53,7 +53,7 @@ def save_talker(path, *, tied):
     return files.write(path, metadata, files.stored_as(tensors, Type.Q8_0))
 
 
-@pytest.mark.parametrize("tied", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tied", [False, True])
 def test_the_last_ids_of_a_gguf_have_their_logits_and_stop_the_text(tmp_path, tied):
     """vllm#7880"""
     path, prompt = save_talker(tmp_path / "model.gguf", tied=tied), [5, 40, STOP_ID, 9]
@@ -73,26 +73,27 @@ def test_the_last_ids_of_a_gguf_have_their_logits_and_stop_the_text(tmp_path, ti
     assert (output.outputs[0].finish_reason, output.outputs[0].token_ids) == ("stop", [STOP_ID])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["phi3", "phimoe", "phi3_v"])
 def test_phi_models_serve_on_eight_ranks(tmp_path, name):
     """vllm#8553"""
     folder, sizes = tmp_path / "Phi-3.5", {"max_position_embeddings": 4096}
-    if name == "phi3_v":
+    if sees := name == "phi3_v":
         save_phi3v(folder, **sizes)
         route, body = "/v1/chat/completions", {"messages": ask("What?", picture(90, 60))}
     else:
         save_tiny(folder, name, num_attention_heads=8, hidden_size=256, **sizes)
         route, body = "/v1/completions", {"prompt": list(range(3, 47))}
-    flags = ["--max-model-len", 4096, "--trust-remote-code", "--dtype", "float32"]
-    flags += ["--skip-tokenizer-init"] * (name != "phi3_v")
-    flags += ["--max-num-batched-tokens", 128] * (name != "phi3")  # each rank rehearses that many
+    greedy = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}
 
-    def token_ids(size):
-        with serve(folder, "--tensor-parallel-size", size, *flags) as server:
-            extra = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}
-            reply = server.post(route, body | extra | {"return_token_ids": True})
-        assert reply.status == 200, reply.text
-        return reply.json()["choices"][0]["token_ids"]
+    flags = ["--tensor-parallel-size", 8, "--max-model-len", 4096, "--trust-remote-code"]
+    flags += ["--dtype", "float32", *["--skip-tokenizer-init"] * (not sees)]
+    flags += ["--max-num-batched-tokens", 128]  # each rank rehearses that many
+    with serve(folder, *flags) as server:
+        reply = server.post(route, body | greedy | {"return_token_ids": True})
+    assert reply.status == 200, reply.text
 
-    assert token_ids(8) == token_ids(1)
+    small = {"max_num_batched_tokens": 128, "num_gpu_blocks_override": 32}
+    with LLM(folder, device="cpu", dtype="float32", skip_tokenizer_init=not sees, **small) as llm:
+        (prompt,) = body.values()
+        (output,) = (llm.chat if sees else llm.generate)(prompt, SamplingParams(**greedy))
+    assert reply.json()["choices"][0]["token_ids"] == list(output.outputs[0].token_ids)

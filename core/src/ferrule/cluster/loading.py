@@ -1,5 +1,6 @@
 """Loading a worker in this process."""
 
+import gc
 import os
 
 import psutil
@@ -11,6 +12,11 @@ def load_worker(config: WorkerConfig) -> Executor:
     if (num_workers := config.options.placement.num_local_workers) > 1:
         num_cores = min(psutil.cpu_count(logical=False) or 1, len(os.sched_getaffinity(0)))
         os.environ.setdefault("OMP_NUM_THREADS", str(max(num_cores // num_workers, 1)))
-    from ferrule.worker.worker import Worker  # imports torch, which reads that variable
-
+    was_collecting = gc.isenabled()
+    gc.disable()  # the import makes next to no garbage, and a sixth of its time would go to looking
+    try:
+        from ferrule.worker.worker import Worker  # imports torch, which reads that variable
+    finally:
+        if was_collecting:
+            gc.enable()
     return Worker(config)
