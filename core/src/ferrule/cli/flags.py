@@ -28,7 +28,9 @@ _SWITCHES = re.compile(r"(enable|disable|use|async)_.*|.*_use_ray")
 _LISTS = ("allowed_media_domains", "logits_processors")
 _METAVARS = {int: "N", float: "X", str: "TEXT", dict: "JSON"}
 
-_OWN_PARSING = {"max_model_len": {"type": lambda word: -1 if word == "auto" else _integer(word)}}
+_OWN_PARSING: dict[str, dict[str, Any]] = {
+    "max_model_len": {"type": lambda word: -1 if word == "auto" else _integer(word)}
+}
 
 
 class Parser(argparse.ArgumentParser):

@@ -95,7 +95,8 @@ class Reference:
         """Both sides read Ferrule's tokens, so one near-tie does not spoil all that follows it."""
         gc.collect()  # of the model before this one
         seen = [
-            each.prompt.image and self.inputs(each.prompt, ours.chat_template) for each in ours.each
+            self.inputs(each.prompt, ours.chat_template) if each.prompt.image else {}
+            for each in ours.each
         ]
         is_text = type(self._config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         auto = AutoModelForCausalLM if is_text else transformers.AutoModelForImageTextToText
@@ -110,7 +111,7 @@ class Reference:
             )
             self.generation_config = model.generation_config
             return [
-                _score(self._logits(model, answer, inputs or {}), answer)
+                _score(self._logits(model, answer, inputs), answer)
                 for answer, inputs in zip(ours.each, seen, strict=True)
             ]
 
