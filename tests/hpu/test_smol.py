@@ -1,4 +1,4 @@
-"""SmolLM2 on the stand-in, in float32, against transformers in float64."""
+"""SmolLM2 on the stand-in, against transformers in float64."""
 
 from contextlib import closing
 
@@ -19,15 +19,16 @@ pytestmark = pytest.mark.xdist_group("hpu-smol")
 
 @pytest.fixture(scope="module")
 def worker(shared_gaudi, request):
+    dtype, budget = getattr(request, "param", ("float32", 32))
     options = {"decode_bs_bucket_min": 4, "decode_bs_bucket_max": 4, "decode_block_bucket_max": 6}
     config = WorkerConfig(
         source=ModelSource(str(model_folder(SMOL))),
         device="hpu",
         options=Options(backend_options=options),
-        dtype="float32",
+        dtype=dtype,
         max_model_len=3 * 128 - 3,
         max_num_seqs=4,
-        max_num_batched_tokens=getattr(request, "param", 32),
+        max_num_batched_tokens=budget,
         max_logprobs=-1,
         num_blocks=24,
         show_progress=False,
@@ -39,7 +40,7 @@ def worker(shared_gaudi, request):
 def verify(worker, completions):
     """Conformance's rule: three times plain PyTorch's own error, and at least 2e-4."""
     expected = transformers_rows(model_folder(SMOL), completions, torch.float64)
-    plain = transformers_rows(model_folder(SMOL), completions, torch.float32)
+    plain = transformers_rows(model_folder(SMOL), completions, getattr(torch, worker.info.dtype))
     tolerance = max(3 * (plain - expected).abs().max(), 2e-4)
     parts = expected.split([len(each.input_ids) for each in completions])
     for each, rows in zip(completions, parts, strict=True):
@@ -60,10 +61,15 @@ def test_prompts_and_decodes(worker):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("worker", "scenario"),
-    # In small steps one sequence would end before the other could preempt it.
-    [(128 if name == "preempted" else 32, name) for name in SCENARIOS],
-    indirect=["worker"],
+    ("shared_gaudi", "worker"),
+    # In smaller steps one sequence would end before the other could preempt it.
+    [
+        pytest.param(mode, (dtype, 128), id=f"{mode}-{dtype}")
+        for mode in ("eager", "lazy")
+        for dtype in ("bfloat16", "float32")
+    ],
+    indirect=True,
 )
+@pytest.mark.parametrize("scenario", SCENARIOS)
 def test_the_conformance_scenarios(worker, scenario):
     verify(worker, SCENARIOS[scenario](worker))
