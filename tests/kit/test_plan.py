@@ -12,6 +12,7 @@ from ferrule.backend import Attention, Backend, Buckets, Graphs, Memory
 from ferrule.cli.bench.shapes import SHAPES
 from ferrule.conformance.tiny_models import LLAMA
 from ferrule.worker.worker import Worker
+from tests.support.hub import SMOL, model_folder
 from tests.support.tiny_models import save_quick_llama
 
 GIB = 2**30
@@ -73,6 +74,15 @@ def test_the_capacity_is_what_the_parts_leave(ferrule):
     assert status == 0
     assert blocks(out) == pytest.approx((0.92 * 80 * GIB - weights - sampler - step) / block, 0.01)
     assert "896.0 MiB  bfloat16[16384, 28672]" in out
+
+
+def test_the_weights_include_what_repacking_adds(ferrule):
+    """On a GPU a matrix gains 128 rows, and is padded to whole spans of 256 columns."""
+    words = model_folder(SMOL), "--device=cuda", "--device-memory=8GiB", "--quantization=q8_0"
+    _, out, _ = ferrule("plan", *words, "--enforce-eager", *SMALL)
+    matrices = [(49_152, 576)] + 30 * [(960, 576), (576, 576), (3072, 576), (576, 1536)]
+    planes = sum((rows + 128) * -(-width // 256) * (256 + 16) for rows, width in matrices)
+    assert float(re.search(r"Weights +(\S+) MiB", out)[1]) == pytest.approx(planes / 2**20, abs=0.2)
 
 
 class Toy(Backend):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import psutil
+import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -34,7 +35,7 @@ class Memory:
         It is asked before `free_bytes`. A backend that knows the answer need not call `run`.
         If a bucket fails in `run`, the core drops it and asks again.
         """
-        with _Tally() as tally:
+        with Tally() as tally:
             run()
         return tally.peak_bytes
 
@@ -47,21 +48,31 @@ class Memory:
         return self.reserve_bytes()
 
 
-class _Tally(TorchDispatchMode):
-    """Follows the storage that PyTorch operations allocate, on any device."""
+class Tally(TorchDispatchMode):
+    """Follows the storage that operations make, on `device` or on any, until it is freed."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device | None = None) -> None:
         super().__init__()
+        self._device = device
         self.live_bytes = self.peak_bytes = 0
+        self._largest = 0, torch.Size([0]), torch.float32
+
+    def largest(self) -> Tensor:
+        """A tensor like the largest that was made, with no data."""
+        _, shape, dtype = self._largest
+        return torch.empty(shape, dtype=dtype, device="meta")
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        is_view = op.is_view or op.__name__.startswith("_unsafe_view")
-        if not is_view and not op._schema.is_mutable:
-            for tensor in tree_leaves(result):
-                if isinstance(tensor, Tensor):
-                    self._add(tensor.nbytes)
-                    weakref.finalize(tensor.untyped_storage(), self._add, -tensor.nbytes)
+        given = [t.untyped_storage() for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, Tensor) and self._device in (None, tensor.device):
+                storage = tensor.untyped_storage()
+                if not any(storage is each for each in given):
+                    self._add(tensor.nbytes)  # a lazy tensor's storage says that it has none
+                    weakref.finalize(storage, self._add, -tensor.nbytes)
+                    if tensor.nbytes > self._largest[0]:
+                        self._largest = tensor.nbytes, tensor.shape, tensor.dtype
         return result
 
     def _add(self, num_bytes: int) -> None:

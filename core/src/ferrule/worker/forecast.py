@@ -1,7 +1,6 @@
 """What start-up would arrive at, found by going through it on tensors that have no data."""
 
 import pkgutil
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -9,10 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from ferrule.backend import (
+    BLOCK_FORMATS,
     Attention,
     Backend,
     BackendRecord,
@@ -32,9 +30,10 @@ from ferrule.backend import (
     Weight,
 )
 from ferrule.backend.layout import Ints
+from ferrule.backend.memory import Tally
 from ferrule.models.config import ModelConfig
 from ferrule.models.family import Family
-from ferrule.models.model import load_model
+from ferrule.models.model import Model, load_model
 from ferrule.models.partition import Partition
 from ferrule.models.zoo import find_family
 from ferrule.weights.checkpoint import open_checkpoint
@@ -114,13 +113,22 @@ def _forecast(config: WorkerConfig, family: Family, memory_bytes: int) -> Foreca
         setup = replace(setup, device=_NO_DATA)
         parts = _Parts(backend, has_planner=bool(record.planner))
         is_stored = bool(model.choices.source and model.choices.source.gguf)  # with its formats
-        checkpoint = open_checkpoint(config.source, "auto", _NO_DATA) if is_stored else _Shapes()
         collectives = _NoCollectives(setup)
-        with _Allocations() as weights:
-            loaded = load_model(family, checkpoint, setup, backend.weight_formats, collectives)
+
+        def load() -> Model:
+            files = open_checkpoint(config.source, "auto", _NO_DATA) if is_stored else _Shapes()
+            return load_model(family, files, setup, backend.weight_formats, collectives)
+
+        has_blocks = is_stored or setup.options.quantization in BLOCK_FORMATS
+        with Tally(_NO_DATA) as weights:
+            loaded = load()
+            if is_repacked := has_blocks and record.planner:
+                loaded = loaded._replace(decoder=lower(loaded.decoder, parts, setup))
         weight_bytes = weights.live_bytes
+        if is_repacked:  # lowering takes a decoder apart
+            loaded = load()
         short = lower(_shorten(loaded.decoder), parts, setup)
-        with _Allocations() as state:
+        with Tally(_NO_DATA) as state:
             runner = Runner(parts, setup, loaded._replace(decoder=short), collectives)
 
         buckets = planned_buckets(runner)
@@ -177,9 +185,9 @@ def _shorten(decoder: nn.Module) -> nn.Module:
 
 def _costs(runner: Runner, buckets: Buckets) -> list[StepCost]:
     def cost(shape: Shape, *, is_compiled: bool) -> StepCost:
-        with _Allocations() as step:
+        with Tally(_NO_DATA) as step:
             runner.rehearse(shape)
-        return StepCost(shape, is_compiled, step.peak_bytes, step.largest)
+        return StepCost(shape, is_compiled, step.peak_bytes, step.largest())
 
     runner.allocate_cache(0)
     steps = [cost(shape, is_compiled=True) for shape in buckets.shapes]
@@ -274,29 +282,3 @@ class _Shapes:
 
     def check_all_taken(self, but: str) -> None:
         pass
-
-
-class _Allocations(TorchDispatchMode):
-    """Follows the storage that operations make on the meta device, until it is freed."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.live_bytes = self.peak_bytes = 0
-        self.largest = torch.empty(0, device=_NO_DATA)
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
-        given = [t.untyped_storage() for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, Tensor) and tensor.is_meta:
-                storage = tensor.untyped_storage()
-                if not any(storage is each for each in given):
-                    self._add(storage.nbytes())
-                    weakref.finalize(storage, self._add, -storage.nbytes())
-                    if tensor.nbytes > self.largest.nbytes:
-                        self.largest = tensor.new_empty(tensor.shape)
-        return result
-
-    def _add(self, num_bytes: int) -> None:
-        self.live_bytes += num_bytes
-        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
