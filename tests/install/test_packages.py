@@ -102,7 +102,8 @@ def test_the_cpu_wheel_runs_on_an_older_processor(tmp_path, processor, isa):
     """qemu stops a program at any instruction that the processor lacks."""
     install(wheel, "cpu")
     program = PYTHON, Path(__file__).with_name("answer.py"), save_quick_llama(tmp_path / "model")
-    emulated = json.loads(run("qemu-x86_64", "-cpu", processor, *program))
+    blas = {"OPENBLAS_CORETYPE": processor}  # for NumPy, in case the host's is forced
+    emulated = json.loads(run("qemu-x86_64", "-cpu", processor, *program, **blas))
     native = json.loads(run(*program, FERRULE_CPU_ISA=isa))
     assert emulated["isa"] == isa
     assert emulated["token_ids"] == native["token_ids"]
