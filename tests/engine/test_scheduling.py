@@ -73,6 +73,16 @@ def test_the_next_step_is_launched_before_this_one_is_read():
     assert [step.token_ids.tolist() for step in simulator.steps][1:] == [[~0]]
 
 
+@pytest.mark.parametrize(("holds_draws", "num_steps"), [(True, 8), (False, 12)])
+def test_a_row_whose_bias_follows_its_token_sits_out_unless_draws_are_held(holds_draws, num_steps):
+    engine, simulator = start(holds_draws=holds_draws)
+    no_repeats = tuple((token, token) for token in range(VOCAB_SIZE))
+    bound = request("a", 3, max_tokens=8, bad_words=no_repeats)
+    updates = run(engine, bound, request("b", 3, max_tokens=8))
+    assert [t for u in updates["a"] for t in u.token_ids] == expected_tokens(bound, 0, 11)
+    assert len(simulator.steps) == num_steps
+
+
 @pytest.mark.parametrize("prefix_caching", [True, False])
 @pytest.mark.parametrize("n", [3, 300])
 def test_samples_compute_the_prompts_whole_blocks_once(n, prefix_caching):

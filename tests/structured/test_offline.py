@@ -15,6 +15,7 @@ import pytest
 
 from ferrule import LLM, SamplingParams
 from ferrule.api.grammars import Grammars
+from ferrule.backend import Graphs
 from ferrule.engine.matchers import Matchers
 from ferrule.sampling_params import GuidedDecodingParams, StructuredOutputsParams
 from tests.structured.schemas import INTEGER, record
@@ -123,6 +124,26 @@ def test_neighbours_and_preemption_change_nothing(llm, folder):
         assert mixed_batch(cramped) == expected
         counts = {metric.name: metric.value for metric in cramped.get_metrics()}
     assert counts["vllm:num_preemptions"] > 0
+
+
+def test_masks_that_come_after_the_model_has_run_change_nothing(llm, folder, monkeypatch):
+    monkeypatch.setattr("ferrule_cpu.backend.CpuBackend.overlap", 1)
+    monkeypatch.setattr(Graphs, "lends_logits", True)
+    with load(folder, block_size=16, num_gpu_blocks_override=12, max_model_len=64) as holding:
+        assert holding.llm_engine._core.info.holds_draws
+        assert mixed_batch(holding) == mixed_batch(llm)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_held_draws_equal_those_that_sit_out(folder, monkeypatch):
+    def draws():
+        with load(folder, device="cuda", deterministic=True, kv_cache_memory_bytes=2**24) as llm:
+            return llm.llm_engine._core.info.holds_draws, mixed_batch(llm)
+
+    is_held, held = draws()
+    monkeypatch.setattr("ferrule_cuda._gpu.graphs.CapturedGraphs.lends_logits", False)
+    assert is_held
+    assert draws() == (False, held)
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ A cache slot holds a digest of all tokens up to its own, and a draw is a functio
 So a request gets the tokens of `expected_tokens` only if each read found the right blocks.
 """
 
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -92,6 +92,7 @@ class Simulator:
     def __init__(self, info):
         self.info = info
         self.steps = []
+        self._is_holding = False
         self.before_step = lambda step: None
         self._cache = np.full((info.num_groups * info.num_blocks + 1) * info.block_size, -1)
         self._seeds, self._allowed, self._last, self._settings = {}, {}, {}, {}
@@ -103,6 +104,11 @@ class Simulator:
         pass
 
     def execute(self, step):
+        return self.hold(step)(step.biases)
+
+    def hold(self, step):
+        assert not self._is_holding
+        self._is_holding = self.info.holds_draws
         self.before_step(step)
         self.steps.append(step)
         self._check_shape(step)
@@ -111,11 +117,12 @@ class Simulator:
             self._settings[admission.row] = admission.settings
             self._allowed[admission.row] = set(range(VOCAB_SIZE))
             self._last.pop(admission.row, None)
-        for row, listed_ids, listed_values, others in step.biases:
-            values = dict(zip(listed_ids.tolist(), listed_values, strict=True))
-            self._allowed[row] = {t for t in range(VOCAB_SIZE) if values.get(t, others) > -np.inf}
+        return partial(self._release, step, np.array(self._forward(step))[step.logit_indices])
 
-        states = np.array(self._forward(step))[step.logit_indices]
+    def _release(self, step, states, biases):
+        self._is_holding = False
+        for row, mask, *_ in biases:
+            self._allowed[row] = set(np.unpackbits(mask, bitorder="little").nonzero()[0].tolist())
         token_ids = []
         for row, digest in zip(step.draw_rows.tolist(), states.tolist(), strict=False):
             token_ids.append(_draw(digest, self._seeds[row], self._allowed[row]))

@@ -33,6 +33,8 @@ def installed(name):
 class _PaddedSteps(Graphs):
     """A few decodes are padded as for a graph, and nothing is captured."""
 
+    lends_logits = True
+
     def buckets(self):
         return Buckets([self.setup.limits.shape(3, 3, 1)], eager=True)
 

@@ -17,6 +17,8 @@ _FEW_SEQS = 16
 class CapturedGraphs(Graphs):
     """Kernels read lengths from the upload, so one graph serves every length of context."""
 
+    lends_logits = True
+
     def __init__(self, setup: Setup, launch: Launcher) -> None:
         super().__init__(setup)
         self._launch = launch
@@ -55,6 +57,16 @@ class CapturedGraphs(Graphs):
             return samples
 
         return replay
+
+    def lend(self, logits: Tensor) -> Tensor:
+        """The pool keeps the memory. A reference would keep it from the graphs that follow."""
+        storage = logits.untyped_storage()
+        borrowed = torch._C._construct_storage_from_data_pointer(
+            storage.data_ptr(), logits.device, storage.nbytes()
+        )
+        return logits.new_empty(0).set_(
+            borrowed, logits.storage_offset(), logits.shape, logits.stride()
+        )
 
     def num_compilations(self) -> int:
         return self._num_graphs + self._launch.num_variants

@@ -11,7 +11,7 @@ from ferrule.backend import Sampler, Samples, Sampling, Setup
 
 from .chip import Launcher
 from .kernels.logprobs import score
-from .kernels.sampling import draw, resolve
+from .kernels.sampling import draw, resolve, unmask
 
 
 class FusedSampler(Sampler):
@@ -28,6 +28,9 @@ class FusedSampler(Sampler):
         self, row: int, token_ids: NDArray[np.int32], values: NDArray[np.float32], others: float
     ) -> None:
         self.bias[row].fill_(others).index_put_((self._send(token_ids),), self._send(values))
+
+    def set_masks(self, rows: NDArray[np.int32], masks: NDArray[np.uint8]) -> None:
+        unmask(self._launch, self._send(rows), self._send(masks), self.bias)
 
     def set_history(
         self, row: int, prompt_ids: NDArray[np.int32], output_ids: NDArray[np.int32]

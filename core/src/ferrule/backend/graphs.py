@@ -17,6 +17,11 @@ class Graphs:
 
     skips_warm_up: bool = False
     """Compile each bucket when a step first needs it, with one more upload and download."""
+    lends_logits: bool = False
+    """The sampler can also run uncompiled, on the logits that a program has left: see `lend`.
+
+    With an overlap of 1, the model then runs while the host works out a grammar's masks.
+    """
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -50,6 +55,13 @@ class Graphs:
         programs may share their output buffers.
         """
         return step
+
+    def lend(self, logits: Tensor) -> Tensor:
+        """Where a program leaves the `logits` that `step` made while it was being compiled.
+
+        They are read before the next program runs, so the result need not own its memory.
+        """
+        return logits
 
     def num_compilations(self) -> int:
         """Graphs and kernels built so far. It must not grow after warm-up."""

@@ -22,7 +22,7 @@ import enum
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -111,6 +111,20 @@ def _shift_right(x: Tensor, count: int) -> Tensor:
     return torch.bitwise_right_shift(x, x.new_full((), count)) & ((1 << (32 - count)) - 1)
 
 
+def listed_bias(
+    mask: NDArray[np.uint8], vocab_size: int, token_ids: Ints, values: NDArray[Any]
+) -> tuple[Ints, NDArray[np.float32], float]:
+    """For `set_bias`. It lists the allowed tokens or the forbidden ones, whichever are fewer."""
+    is_allowed = np.unpackbits(mask, count=vocab_size, bitorder="little").view(bool)
+    lists_bans = 2 * np.count_nonzero(is_allowed) > vocab_size
+    is_listed = is_allowed ^ lists_bans
+    is_listed[token_ids] = is_listed[0] = True  # so that the list is never empty
+    listed = np.flatnonzero(is_listed)
+    sums = np.where(is_allowed[listed], np.float32(0), np.float32(-math.inf))
+    sums[listed.searchsorted(token_ids)] += values
+    return listed.astype(np.int32), sums, 0.0 if lists_bans else -math.inf
+
+
 class Sampler:
     """Draws tokens, and keeps on the device what each running sequence needs for its next draw."""
 
@@ -132,6 +146,12 @@ class Sampler:
         bias = np.full(self.setup.vocab_size, others, np.float32)
         bias[token_ids] = values
         _write_row(self.bias, row, bias)
+
+    def set_masks(self, rows: Ints, masks: NDArray[np.uint8]) -> None:
+        """Biases that only forbid: each has a bit for each id, lowest first, set if allowed."""
+        none = np.empty(0, np.int32)
+        for row, mask in zip(rows.tolist(), masks, strict=True):
+            self.set_bias(row, *listed_bias(mask, self.setup.vocab_size, none, none))
 
     def set_history(self, row: int, prompt_ids: Ints, output_ids: Ints) -> None:
         """Called between steps, when a sequence with penalties takes a row."""

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -119,6 +120,25 @@ def _sampling(target: Target, launch: Launch) -> None:
             )
 
 
+def _masks(target: Target, launch: Launch) -> None:
+    """Masks follow each row's last token. Suspect `Sampler.set_masks`, or `Graphs.lend`."""
+    worker, reference = running_worker(target, launch), ReferenceModel(launch.model)
+    traffic, last = Traffic(worker, "masks"), worker.info.vocab_size - 1
+    requests = [
+        traffic.request(
+            length, 5, allowed_token_ids=frozenset(pair), bad_words=tuple((t, t) for t in pair)
+        )
+        for length, pair in ((3, (7, last)), (20, (8, 130)))
+    ]
+    *masked, free = complete(new_engine(worker), [*requests, traffic.request(4, 7)])
+    for completion in masked:
+        ids, pair = completion.output_ids, completion.request.allowed_token_ids
+        require(all({*two} == pair for two in pairwise(ids)), f"{ids} must take turns of {pair}")
+    limit = tolerance(launch.model, worker.info.dtype)
+    for completion in (*masked, free):
+        _compare(completion, reference.logprobs(completion.input_ids).numpy(), limit, "float64")
+
+
 def _warm_up(target: Target, launch: Launch) -> None:
     """Every listed bucket compiles, and with `eager_warm_up` they leave nothing to compile."""
     worker = running_worker(target, launch)
@@ -146,6 +166,8 @@ def _accuracy_checks(path: str, launch: Launch) -> Iterator[Check]:
         yield make_check(f"{path}/{name}", group, _matches_reference, launch, scenario)
     yield make_check(f"{path}/greedy", group, _greedy, launch)
     yield make_check(f"{path}/sampling", group, _sampling, launch)
+    if launch.model is LLAMA:
+        yield make_check(f"{path}/masks", group, _masks, launch)
     yield make_check(f"{path}/warm-up", group, _warm_up, launch)
 
 

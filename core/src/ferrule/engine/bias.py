@@ -7,8 +7,8 @@ import math
 from collections.abc import Collection
 
 import numpy as np
-from numpy.typing import NDArray
 
+from ferrule.backend.layout import Ints
 from ferrule.worker.protocol import Bias
 
 from .matchers import Mask, Matchers
@@ -16,7 +16,7 @@ from .sequences import NEVER, Job, Rows
 
 
 def review_biases(rows: Rows, due: list[int], matchers: Matchers) -> list[Bias]:
-    """The biases for these rows' next draws, where they differ from the last ones'."""
+    """The biases for the draws that these rows were last given, where they have changed."""
     constrained = [row for row in due if rows.sequences[row].job.request.grammar]
     masks = matchers.masks([_take_news(rows, row) for row in constrained])
     by_row = dict(zip(constrained, masks, strict=True))
@@ -35,9 +35,10 @@ def _review(rows: Rows, row: int, mask: Mask | str | None) -> Bias | None:
     job, request = sequence.job, sequence.job.request
     if isinstance(mask, str):  # with nothing to draw, the sample ends in an error
         sequence.grammar_error = f"its grammar failed: {mask}"
-        return Bias(row, np.zeros(1, np.int32), np.full(1, -math.inf, np.float32), -math.inf)
+        nothing = np.zeros(-(-rows.vocab_size // 8), np.uint8)
+        return Bias(row, nothing, np.empty(0, np.int32), np.empty(0, np.float32))
     output_ids = rows.tokens(row)[job.prompt_len :]
-    is_too_short = len(output_ids) + rows.num_pending[row] < request.min_tokens
+    is_too_short = len(output_ids) + rows.num_pending[row] <= request.min_tokens
     banned = job.bad_words.completing(output_ids)
     if is_too_short:
         banned |= request.stop_token_ids
@@ -49,57 +50,44 @@ def _review(rows: Rows, row: int, mask: Mask | str | None) -> Bias | None:
 
 
 class RowBias:
-    """The part of a running sequence's bias that never changes, and what the last one was from."""
+    """The part of a running sequence's bias that never changes, and its last mask."""
 
     def __init__(self, job: Job, vocab_size: int) -> None:
         request = job.request
-        self._is_allowed = np.full(vocab_size, request.allowed_token_ids is None)
-        self._is_allowed[_indices(request.allowed_token_ids or ())] = True
-        self._is_allowed[_indices(job.bad_words.endings)] = False
+        is_allowed = np.full(vocab_size, request.allowed_token_ids is None)
+        is_allowed[_indices(request.allowed_token_ids or ())] = True
+        is_allowed[_indices(job.bad_words.endings)] = False
         token_ids = _indices(request.logit_bias)
         values = np.fromiter(request.logit_bias.values(), np.float32)
         is_finite = values > -math.inf
-        self._is_allowed[token_ids[~is_finite]] = False
+        is_allowed[token_ids[~is_finite]] = False
         self._token_ids, self._values = token_ids[is_finite], values[is_finite]
-        self._stop_ids = _indices(request.stop_token_ids)
-        self._last: tuple[set[int], bytes] | None = None
+        self._vocab_size, self._allowed = vocab_size, np.packbits(is_allowed, bitorder="little")
+        self._stops = self._mask_of(request.stop_token_ids)
+        self._last = b""
 
     def next(self, row: int, banned: set[int], mask: Mask | None) -> Bias | None:
         """None if the row's bias can stay."""
-        inputs = banned, b"" if mask is None else mask.tobytes()
-        if inputs == self._last:
-            return None
-        self._last = inputs
-        is_allowed = self._is_allowed.copy()
-        is_allowed[_indices(banned)] = False
+        allowed = self._allowed & ~self._mask_of(banned) if banned else self._allowed
         if mask is not None:
-            self._constrain(is_allowed, mask)
-        return _sparse(row, is_allowed, self._token_ids, self._values)
+            allowed = self._constrained(allowed, mask)
+        last, self._last = self._last, allowed.tobytes()
+        return None if self._last == last else Bias(row, allowed, self._token_ids, self._values)
 
-    def _constrain(self, is_allowed: NDArray[np.bool_], mask: Mask) -> None:
+    def _constrained(self, allowed: Mask, mask: Mask) -> Mask:
         """Stop tokens wait until the text is complete, and no ban holds them if it cannot go on."""
-        bits = np.unpackbits(mask, count=len(is_allowed) + 1, bitorder="little").view(bool)
-        fits, is_complete = bits[:-1], bits[-1]
-        may_stop = is_allowed[self._stop_ids] & is_complete
-        is_allowed &= fits
-        is_allowed[self._stop_ids] = False
-        can_go_on = is_allowed.any()
-        is_allowed[self._stop_ids] = may_stop if can_go_on else is_complete | fits[self._stop_ids]
+        fits, stops = mask[: len(allowed)], self._stops
+        is_complete = mask[self._vocab_size // 8] >> self._vocab_size % 8 & 1
+        going_on = allowed & fits & ~stops
+        if not going_on.any():
+            return stops if is_complete else stops & fits
+        return going_on | allowed & stops if is_complete else going_on
+
+    def _mask_of(self, token_ids: Collection[int]) -> Mask:
+        is_listed = np.zeros(self._vocab_size, bool)
+        is_listed[_indices(token_ids)] = True
+        return np.packbits(is_listed, bitorder="little")
 
 
-def _sparse(
-    row: int, is_allowed: NDArray[np.bool_], bias_ids: NDArray[np.intp], values: NDArray[np.float32]
-) -> Bias:
-    """It lists the allowed tokens or the forbidden ones, whichever are fewer."""
-    lists_bans = 2 * np.count_nonzero(is_allowed) > len(is_allowed)
-    is_listed = is_allowed ^ lists_bans
-    is_listed[bias_ids] = True
-    is_listed[0] |= not lists_bans  # an empty list is no bias at all
-    token_ids = np.flatnonzero(is_listed)
-    sums = np.where(is_allowed[token_ids], np.float32(0), np.float32(-math.inf))
-    sums[token_ids.searchsorted(bias_ids)] += values
-    return Bias(row, token_ids.astype(np.int32), sums, 0.0 if lists_bans else -math.inf)
-
-
-def _indices(token_ids: Collection[int]) -> NDArray[np.intp]:
-    return np.fromiter(token_ids, np.intp, len(token_ids))
+def _indices(token_ids: Collection[int]) -> Ints:
+    return np.fromiter(token_ids, np.int32, len(token_ids))

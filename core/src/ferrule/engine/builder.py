@@ -24,6 +24,8 @@ class Ticket(NamedTuple):
     num_draws: int
     """These come first. Then come the draws of each draft, or else the scored tokens."""
     draft_lens: list[int]
+    held_rows: list[int]
+    """With any, the step comes without biases. These rows' are due once all before it are back."""
 
 
 class StepBuilder:
@@ -131,6 +133,10 @@ class StepBuilder:
             logit_indices = np.arange(len(token_rows), dtype=np.int32)
             num_logprobs = state.num_logprobs[token_rows]
             computed = np.where(draws, seq_lens, seq_lens - query_lens)
+        state.num_pending[draw_rows] += 1  # once for a row that is listed several times
+        is_held = self._info.holds_draws and any(
+            state.sequences[row].job.depends_on_last_token for row in due
+        )
         step = Step(
             layout=layout,
             token_ids=token_ids.astype(np.int32),
@@ -139,7 +145,7 @@ class StepBuilder:
             draw_rows=draw_rows.astype(np.int32),
             targets=targets,
             admissions=self.admissions,
-            biases=review_biases(state, due, matchers) if due else [],
+            biases=review_biases(state, due, matchers) if due and not is_held else [],
             images=self._image_spans(rows, layout) if self._info.takes_images else [],
             adapter_slots=state.adapter_slots[token_rows] if self._info.num_adapter_slots else None,
             adapter_writes=self.adapter_writes,
@@ -148,9 +154,8 @@ class StepBuilder:
             else None,
         )
         state.num_computed[rows] = computed
-        state.num_pending[draw_rows] += 1  # once for a row that is listed several times
-        draft_lens = list(self._drafts.values())
-        return step, Ticket(logit_rows, state.generations[logit_rows], num_draws, draft_lens)
+        generations, draft_lens = state.generations[logit_rows], list(self._drafts.values())
+        return step, Ticket(logit_rows, generations, num_draws, draft_lens, due * is_held)
 
     def _image_spans(self, rows: NDArray[np.intp], layout: Layout) -> list[ImageSpan]:
         spans, starts = [], self._rows.num_computed[rows]

@@ -6,9 +6,11 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import cast
 
-from ferrule.worker.protocol import Executor, StepResult, WorkerInfo
+from ferrule.worker.protocol import Executor, HoldingExecutor, Step, StepResult, WorkerInfo
 
+from .bias import review_biases
 from .builder import Ticket
 from .matchers import Matchers
 from .request import Request, Stats, Update
@@ -120,6 +122,8 @@ class Engine:
     def _step(self) -> list[Update]:
         while len(self._in_flight) <= self.info.overlap and (work := self._scheduler.schedule()):
             step, ticket = work
+            if ticket.held_rows:
+                return self._hold(step, ticket)
             self._in_flight.append((ticket, self._executor.execute(step)))
         if not self._in_flight:
             if self._scheduler.compiling:
@@ -127,6 +131,17 @@ class Engine:
             elif self.has_unfinished:
                 raise RuntimeError("requests are waiting and none can run: a bug in Ferrule")
             return []
+        return self._confirm()
+
+    def _hold(self, step: Step, ticket: Ticket) -> list[Update]:
+        """The model runs while the host waits for the last tokens and works out their masks."""
+        release = cast(HoldingExecutor, self._executor).hold(step)
+        updates, rows = self._confirm() if self._in_flight else [], self._scheduler.rows
+        due = [row for row in ticket.held_rows if row in rows.sequences]
+        self._in_flight.append((ticket, release(review_biases(rows, due, self._matchers))))
+        return updates
+
+    def _confirm(self) -> list[Update]:
         ticket, wait = self._in_flight.popleft()
         return confirm(self._scheduler, self._stats, ticket, wait())
 

@@ -135,8 +135,8 @@ class Rows:
         if switch := self._info.rope_switch:
             self.rotary_offsets[row] = switch * sequence.is_long
             self.max_len[row] = min(sequence.job.max_len, NEVER if sequence.is_long else switch + 1)
-        must_wait = sequence.job.depends_on_last_token or self._info.num_stages > 1
-        self.max_pending[row] = 0 if must_wait else NEVER
+        must_wait = sequence.job.depends_on_last_token and not self._info.holds_draws
+        self.max_pending[row] = 0 if must_wait or self._info.num_stages > 1 else NEVER
         self.report_at[row] = 0
         self.review_at[row] = 0 if request.is_biased else NEVER
         for token_id in request.stop_token_ids:

@@ -73,6 +73,8 @@ class WorkerInfo:
     num_adapter_slots: int = 0
     adapter_targets: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     """The shape of each of the checkpoint's matrices that a LoRA adapter may change."""
+    holds_draws: bool = False
+    """Whether the executor is a `HoldingExecutor`."""
 
     @property
     def num_groups(self) -> int:
@@ -106,13 +108,14 @@ class Admission(NamedTuple):
 
 
 class Bias(NamedTuple):
-    """What to add to a row's logits from now on: `values` at `token_ids`, `others` elsewhere."""
+    """What a row may draw from now on, and what to add to the logits of some of those tokens."""
 
     row: int
+    mask: NDArray[np.uint8]
+    """A bit for each id, lowest first, set if it is allowed."""
     token_ids: Ints
-    """Distinct. With none, the row has no bias."""
+    """Distinct."""
     values: NDArray[np.float32]
-    others: float
 
 
 class Image(NamedTuple):
@@ -191,3 +194,11 @@ class Executor(Protocol):
     def num_late_compilations(self) -> int: ...
 
     def close(self) -> None: ...
+
+
+Release = Callable[[list[Bias]], Callable[[], StepResult]]
+
+
+class HoldingExecutor(Executor, Protocol):
+    def hold(self, step: Step) -> Release:
+        """Start a step whose biases are not known yet. They must come before any other step."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
@@ -26,7 +27,7 @@ from ferrule.backend.layout import Ints
 from ferrule.models.model import Model
 
 from .images import Images
-from .protocol import LogprobArrays, Step, StepResult
+from .protocol import Bias, LogprobArrays, Release, Step, StepResult
 from .sampling_rows import ALL_STAGES, SamplingRows, as_sampling
 from .split_sampler import LOCAL_STAGES, SplitSampler
 from .windows import repeat_first_seen
@@ -55,6 +56,8 @@ class Runner:
         self._caches: list[Tensor] = []
         self._programs: dict[Shape, Program] = {}
         self._light_programs: dict[Shape, dict[SamplingStages, Program]] = {}
+        self._lent: dict[Program, Tensor] = {}  # where each compiled program leaves its logits
+        self._logits: list[Tensor] = []  # those that `_run` has just made
         self.postponed: set[Shape] = set()
         """Buckets to compile on first use."""
 
@@ -79,13 +82,34 @@ class Runner:
 
     @torch.no_grad()
     def execute(self, step: Step) -> Callable[[], StepResult]:
+        samples, stages, _ = self._launch(step)
+        return self._download(samples, stages)
+
+    @torch.no_grad()
+    def hold(self, step: Step) -> Release:
+        """The program draws for nobody, and the sampler runs again once the biases are known."""
+        none = np.empty(0, np.int32)
+        _, _, logits = self._launch(replace(step, draw_rows=none, targets=none, num_logprobs=none))
+        assert logits is not None
+
+        @torch.no_grad()
+        def release(biases: list[Bias]) -> Callable[[], StepResult]:
+            self._sampling_rows.set_biases(biases)
+            fields, stages = self._sampling_rows.gather(step)
+            uploaded = self._transfers.upload([fields]).view(fields.shape)
+            sampling = as_sampling(uploaded, stages, self._transfers)
+            return self._download(self._drawer.sample(logits, sampling), stages)
+
+        return release
+
+    def _launch(self, step: Step) -> tuple[Samples, SamplingStages, Tensor | None]:
+        """Also gives the logits, if they are lent."""
         for admission in step.admissions:
             self._sampling_rows.admit(admission)
-        for bias in step.biases:
-            self._sampling_rows.set_bias(bias)
         for write in step.adapter_writes:
             assert self._model.adapters
             self._model.adapters.write(*write)
+        self._sampling_rows.set_biases(step.biases)
         bucket = step.layout.bucket
         if bucket in self.postponed:
             self.rehearse(bucket, compile=True)
@@ -95,9 +119,12 @@ class Runner:
         if self.images:
             self.images.fill(self._embedded(bucket), step.images)
         self._receive(bucket)
+        self._logits.clear()
         samples = program(self._transfers.upload(list(arrays.values())))
         self._send(bucket)
+        return samples, stages, self._logits.pop() if self._logits else self._lent.get(program)
 
+    def _download(self, samples: Samples, stages: SamplingStages) -> Callable[[], StepResult]:
         if SamplingStages.LOGPROBS not in stages:
             wait = self._transfers.download(samples[:1])
             return lambda: StepResult(wait()[0], None)
@@ -119,7 +146,10 @@ class Runner:
             packed = self._transfers.upload(list(arrays.values()))
             if compile:
                 program = self.graphs.compile(program, bucket, packed)
+                if self._logits:
+                    self._lent[program] = self.graphs.lend(self._logits.pop())
             self._transfers.download(program(packed))()
+            self._logits.clear()
             return program
 
         program = run(ALL_STAGES)
@@ -219,6 +249,8 @@ class Runner:
             attention=self.attention,
         )
         output = self._model.decoder(batch)
+        if self.graphs.lends_logits:
+            self._logits = [output]
         if self._is_last_stage:
             return self._drawer.sample(output, sampling)
         self._embedded(bucket).copy_(output)

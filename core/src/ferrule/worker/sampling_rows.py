@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ferrule.backend import Sampler, Sampling, SamplingStages, Transfers
 from ferrule.backend.layout import Ints
+from ferrule.backend.sampling import listed_bias
 
 from .protocol import Admission, Bias, SamplerSettings, Step
 
@@ -33,6 +34,8 @@ class SamplingRows:
         self._fields = np.zeros((len(_INTS) + len(_FLOATS), num_rows), np.int32)
         self._seeds = np.zeros(num_rows, np.uint64)
         self._stages = np.zeros(num_rows, np.int32)
+        everything = np.ones(sampler.setup.vocab_size, bool)
+        self._open_mask = np.packbits(everything, bitorder="little").tobytes()
         self._write(self._spare_row, SamplerSettings(temperature=0.0))
         self._fields[_TARGETS, self._spare_row] = 0
 
@@ -43,22 +46,30 @@ class SamplingRows:
         if self._fields[_HAS_PENALTIES, row]:
             self._sampler.set_history(row, admission.prompt_ids, admission.output_ids)
 
-    def set_bias(self, bias: Bias) -> None:
-        flag, has_bias = SamplingStages.BIAS.value, len(bias.token_ids) > 0
-        self._fields[_HAS_BIAS, bias.row] = has_bias
-        self._stages[bias.row] = self._stages[bias.row] & ~flag | flag * has_bias
-        if has_bias:
-            self._sampler.set_bias(*bias)
+    def set_biases(self, biases: list[Bias]) -> None:
+        flag, vocab_size, masks = SamplingStages.BIAS.value, self._sampler.setup.vocab_size, {}
+        for row, mask, token_ids, values in biases:
+            has_bias = len(token_ids) > 0 or mask.tobytes() != self._open_mask
+            self._fields[_HAS_BIAS, row] = has_bias
+            self._stages[row] = self._stages[row] & ~flag | flag * has_bias
+            if len(token_ids):
+                self._sampler.set_bias(row, *listed_bias(mask, vocab_size, token_ids, values))
+            elif has_bias:
+                masks[row] = mask
+        if masks:
+            self._sampler.set_masks(np.fromiter(masks, np.int32), np.stack(list(masks.values())))
 
     def rehearse(self) -> None:
         """Write the spare row's state, which no draw uses, as a device may compile these too."""
         token_ids = np.zeros(1, np.int32)
         self._sampler.set_bias(self._spare_row, token_ids, np.zeros(1, np.float32), 0.0)
+        mask = np.frombuffer(self._open_mask, np.uint8)
+        self._sampler.set_masks(token_ids + self._spare_row, np.stack([mask]))
         self._sampler.set_history(self._spare_row, token_ids, token_ids)
 
     def gather(self, step: Step) -> tuple[Ints, SamplingStages]:
         """The fields of `Sampling` as one [num_fields, num_seqs] array, and the stages in use."""
-        num_draws, num_logits = len(step.draw_rows), len(step.logit_indices)
+        num_draws, num_logits = len(step.draw_rows), len(step.num_logprobs)
         rows = np.full(step.layout.bucket.num_seqs, self._spare_row)
         rows[:num_draws] = step.draw_rows
         fields = self._fields.take(rows, axis=1)

@@ -21,7 +21,7 @@ from ferrule.weights.checkpoint import open_checkpoint
 
 from .discovery import create_backend
 from .joining import joining
-from .protocol import Step, StepResult, WorkerConfig, WorkerInfo
+from .protocol import Release, Step, StepResult, WorkerConfig, WorkerInfo
 from .ranks import Ranks
 from .resolve import dtype_name, model_choices, resolve
 from .runner import Runner
@@ -57,6 +57,10 @@ class Worker:
     def execute(self, step: Step) -> Callable[[], StepResult]:
         assert self._runner
         return self._runner.execute(step)
+
+    def hold(self, step: Step) -> Release:
+        assert self._runner
+        return self._runner.hold(step)
 
     def num_late_compilations(self) -> int:
         assert self._runner
@@ -112,6 +116,7 @@ class Worker:
             takes_images=family.spec.takes_embeddings,
             num_adapter_slots=setup.options.num_adapter_slots,
             adapter_targets=model.adapters.targets if model.adapters else {},
+            holds_draws=runner.graphs.lends_logits and backend.overlap == place.world_size == 1,
         )
 
 

@@ -33,6 +33,13 @@ def resolve(launch: Launcher, token_ids: Tensor, last_token_ids: Tensor) -> Tens
     return token_ids
 
 
+def unmask(launch: Launcher, rows: Tensor, masks: Tensor, bias: Tensor) -> None:
+    """Write the bias that each mask of bits stands for."""
+    vocab_size = bias.shape[1]
+    grid = len(rows), cdiv(vocab_size, CHUNK)
+    launch(_unmask, grid, rows, masks, bias, VOCAB=vocab_size, CHUNK=CHUNK)
+
+
 def draw(
     launch: Launcher,
     logits: Tensor,
@@ -70,6 +77,15 @@ def _resolve(token_ids, last_token_ids, size, BLOCK: tl.constexpr, CHAINED: tl.c
     wait_for_inputs(CHAINED)
     ids = tl.load(token_ids + at, at < size, other=0)
     tl.store(token_ids + at, tl.load(last_token_ids - 1 - ids, ids < 0), ids < 0)
+
+
+@triton.jit
+def _unmask(rows, masks, bias, VOCAB: tl.constexpr, CHUNK: tl.constexpr, CHAINED: tl.constexpr):
+    index, ids = tl.program_id(0), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    wait_for_inputs(CHAINED)
+    bits = tl.load(masks + index * tl.cdiv(VOCAB, 8) + ids // 8, ids < VOCAB).to(tl.int32)
+    values = tl.where(bits >> ids % 8 & 1 == 1, 0.0, -_INF)
+    tl.store(bias + tl.load(rows + index).to(tl.int64) * VOCAB + ids, values, ids < VOCAB)
 
 
 @triton.jit(do_not_specialize=_RACE_FIELDS)
