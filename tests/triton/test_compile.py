@@ -50,6 +50,7 @@ MODES = {
     "plain": Options(),
     "deterministic": Options(deterministic=True),
     "fp8": Options(quantization="fp8", fp8_cache=True),
+    "lora": Options(num_adapter_slots=8, max_adapter_rank=16),
 }
 # With no data to round, a model can be said to have any format.
 QUANTISED = {format: Options(quantization=format) for format in CODINGS} | {
@@ -153,6 +154,7 @@ def test_experts_and_blocks_stream_through_registers(
         ("gemma3", "plain", {"max_num_seqs": 20}),
         ("llama-3.1-8b", "plain", {"max_num_seqs": 600}),
         ("qwen2-7b", "fp8", {}),
+        ("llama-3.2-1b", "lora", {"max_num_seqs": 600}),
         ("pythia-2.8b", "deterministic", {"max_num_seqs": 3, "max_num_batched_tokens": 100}),
         ("windowed-heads-of-256", "plain", {"max_num_seqs": 150}),
     ],

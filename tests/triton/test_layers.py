@@ -51,6 +51,8 @@ CASES = {
         "padding": (8, 8),
         "experts": True,
     },
+    "adapters": {"rank": 24, "padding": (8, 8), "format": "q8_0", "num_layers": 2},
+    "adapters beside experts": {"rank": 8, "experts": True, "norm": "layer"},
     "first stage": {"decoder": {"ends_midway": True}},
 }
 
@@ -67,6 +69,7 @@ def build(case, device, dtype, stored_as):
     generator, hidden, format = torch.Generator().manual_seed(0), 32, case.get("format", "dense")
     spec = core.DecoderSpec(vocab_size=VOCAB, hidden_size=hidden, **case.get("decoder", {}))
     block_spec, width = core.BlockSpec(**case.get("block", {})), spec.embedding_size or hidden
+    block_spec = replace(block_spec, has_adapted_mlp="rank" in case and "experts" not in case)
     reduce = core.AllReduce(core.AllReduceSpec(num_ranks=2), Halving())
 
     def vector(*shape, dtype=dtype):
@@ -81,6 +84,14 @@ def build(case, device, dtype, stored_as):
         bias = vector(num_rows) if case.get("norm") == "layer" else None
         return core.Linear(sizes, shared or weight(num_rows, width + sum(padding)), bias)
 
+    def adapted(base, *widths):
+        if not (rank := case.get("rank")):
+            return base
+        sizes = {"in_features": base.spec.in_features, "out_features": sum(widths)}
+        kind = core.AdaptedLinearSpec(widths=widths, num_slots=3, rank=rank, **sizes)
+        down, up = vector(3, len(widths), rank, kind.in_features), vector(3, sum(widths), rank)
+        return core.AdaptedLinear(kind, base, down / 8, up / 8)
+
     def norm(spec=None):
         spec = spec or core.NormSpec(kind=case.get("norm", "rms"), size=hidden, eps=1e-3)
         gain = 1 + vector(spec.size, dtype=torch.float32) / 4
@@ -93,7 +104,8 @@ def build(case, device, dtype, stored_as):
     def mlp():
         if not case.get("experts"):
             kind = core.MLPSpec(activation="silu", gated=True)
-            return core.MLP(kind, linear(64, hidden), linear(hidden, 32))
+            up, down = adapted(linear(64, hidden), 32, 32), adapted(linear(hidden, 32), hidden)
+            return (core.AdaptedMLP if "rank" in case else core.MLP)(kind, up, down)
         sizes = {"num_experts": 3, "num_active": 2, "hidden_size": hidden, "inner_size": 16}
         kind = core.ExpertsSpec(activation="silu", routing="softmax", **sizes)
         return core.Experts(kind, linear(3, hidden), weight(96, hidden), weight(3 * hidden, 16))
@@ -104,8 +116,8 @@ def build(case, device, dtype, stored_as):
         cos_sin = torch.cat((angles.cos(), angles.sin()), dim=1)
         attention = core.SelfAttention(
             heads,
-            linear(96, hidden),
-            linear(hidden, 48, case.get("padding", (0, 0))),
+            adapted(linear(96, hidden), 48, 24, 24),
+            adapted(linear(hidden, 48, case.get("padding", (0, 0))), hidden),
             cos_sin=heads.rotary and cos_sin,
             long_cos_sin=heads.long_rotary and cos_sin,
             query_norm=heads.head_norm and norm(heads.head_norm),
@@ -134,7 +146,7 @@ def build(case, device, dtype, stored_as):
     )
 
 
-def run(decoder, attention):
+def run(decoder, attention, case):
     """One prompt, with the logits of two of its tokens."""
     setup, positions = attention.setup, np.arange(NUM_TOKENS, dtype=np.int32)
     layout = core.Layout(
@@ -159,6 +171,7 @@ def run(decoder, attention):
         rotary_rows=ints([7, 4, 5]),
         embeddings=embeddings.to(setup.device, setup.dtype),
         is_embedded=ints([0, 1, 0]),
+        adapter_slots=ints([0, -1, 2]) if "rank" in case else None,
         plan={name: ints(array) for name, array in attention.plan(layout).items()},
         caches=[attention.allocate(CACHE, 2) for _ in range(2)],
         attention=attention,
@@ -176,8 +189,8 @@ def errors(backend, setup, case, change=lambda decoder: None):
     )
     change(ours)
     ours = lower(ours, backend, setup)
-    truth = run(exact, core.Attention(replace(setup, dtype=torch.float32)))
-    results = run(ours, backend.attention(setup)), run(same, core.Attention(setup))
+    truth = run(exact, core.Attention(replace(setup, dtype=torch.float32)), case)
+    results = run(ours, backend.attention(setup), case), run(same, core.Attention(setup), case)
     return ours, *((result - truth).abs().max() for result in results)
 
 

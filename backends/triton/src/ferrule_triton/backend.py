@@ -29,7 +29,7 @@ logger = logging.getLogger("ferrule.gpu")
 class TritonBackend(Backend):
     """The parts that are kernels. A vendor's subclass adds graphs, memory and transfers."""
 
-    features = Backend.features | parallel.FEATURES | {"deterministic"}
+    features = Backend.features | parallel.FEATURES | {"deterministic", "lora"}
     option_names = parallel.OPTION_NAMES
 
     def __init__(self, options: Options, chip: Chip) -> None:

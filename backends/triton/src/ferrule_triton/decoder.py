@@ -69,7 +69,7 @@ class _Layer:
     ) -> None:
         """Once the cache is written, only the rows `kept` go on."""
         block = self.block
-        is_after = block.spec.norms == "after"
+        is_after, slots = block.spec.norms == "after", batch.adapter_slots
         is_parallel = block.spec.parallel_residual and not is_after
         if is_after:
             x = self._attend(stream.settled(block.attention_norm), batch)
@@ -77,19 +77,21 @@ class _Layer:
             x = self._attend(stream.normalised(block.attention_norm, fp8=self.qkv.is_fp8), batch)
         if kept is not None:
             x, stream.values = (each.index_select(0, kept) for each in (x, stream.values))
+            slots = None if slots is None else slots.index_select(0, kept)
+        out = self._out.under(slots)
         if is_parallel:
-            self._add(stream, self._out(x, self._up), block.attention_out_norm)
+            self._add(stream, out(x, self._up), block.attention_out_norm)
         else:
-            self._finish(stream, self._out, x, self._up, block.attention_out_norm)
+            self._finish(stream, out, x, self._up, block.attention_out_norm)
 
         if is_after:
             stream.values = stream.normalised(block.attention_norm).values
-            self._feed_forward(stream, stream.values, batch, then, kept)
+            self._feed_forward(stream, stream.values, batch, slots, then, kept)
             stream.values = stream.normalised(block.mlp_norm).values
         else:
             fp8 = self._up.is_fp8 and not self._experts
             normed = stream.normalised(block.mlp_norm, add_last=is_parallel, fp8=fp8)
-            self._feed_forward(stream, normed if fp8 else normed.values, batch, then, kept)
+            self._feed_forward(stream, normed if fp8 else normed.values, batch, slots, then, kept)
 
     def _attend(self, x: Tensor | Rows, batch: Batch) -> Tensor:
         layer, is_few = (
@@ -101,7 +103,7 @@ class _Layer:
             assert batch.rotary_rows is not None
             turn = turn._replace(cos_sin=layer.long_cos_sin, rows=batch.rotary_rows)
         assert isinstance(batch.attention, PagedAttention)
-        qkv = self.qkv(x, self._out if is_few else None)
+        qkv = self.qkv.under(batch.adapter_slots)(x, self._out if is_few else None)
         return batch.attention.attend_turned(qkv, turn, layer, batch)
 
     def _feed_forward(
@@ -109,17 +111,19 @@ class _Layer:
         stream: _Stream,
         x: Tensor | Rows,
         batch: Batch,
+        slots: Tensor | None,
         then: Product | None,
         kept: Tensor | None,
     ) -> None:
         norm = self.block.mlp_out_norm
         if not self._experts:
-            self._finish(stream, self._down, self._up(x, self._down)[0], then, norm)
+            up, down = self._up.under(slots), self._down.under(slots)
+            self._finish(stream, down, up(x, down)[0], then, norm)
             return
         assert isinstance(x, Tensor)
-        slots = batch.plan["slots"][self.block.attention.group]
-        slots = slots if kept is None else slots.index_select(0, kept)
-        self._add(stream, self._experts.terms(x, slots, then), norm)
+        places = batch.plan["slots"][self.block.attention.group]
+        places = places if kept is None else places.index_select(0, kept)
+        self._add(stream, self._experts.terms(x, places, then), norm)
 
     def _finish(
         self, stream: _Stream, last: Product, x: Tensor, then: Product | None, norm: Norm | None

@@ -1,5 +1,6 @@
 """Linear layers, on our kernels or the vendor's as the number of rows decides."""
 
+import copy
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,11 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ferrule.backend import JoinedLinear, Linear, LinearSpec, MLPSpec, Setup, Weight
+from ferrule.backend import AdaptedLinear, JoinedLinear, Linear, LinearSpec, MLPSpec, Setup, Weight
 
 from . import tiles
 from .chip import Launcher
 from .kernels.activation import activate
+from .kernels.adapters import expand, shrink
 from .kernels.blocks import multiply_blocks, widen
 from .kernels.fp8 import Rows, quantize
 from .kernels.product import ProductTile, multiply
@@ -45,6 +47,14 @@ class Product(ABC):
     def __call__(self, x: Tensor | Rows, then: "Product | None" = None) -> Tensor:
         """[num_terms, num_rows, width]. There is one term unless `may_split`."""
 
+    @abstractmethod
+    def tile(self, num_rows: int) -> ProductTile | None:
+        """None if the vendor's library takes that many rows."""
+
+    def under(self, slots: Tensor | None) -> "Product":
+        """The product for rows with these LoRA slots."""
+        return self
+
     def onto(self, stream: Tensor, x: Tensor, then: "Product | None") -> Tensor | None:
         """Add the result to `stream` if that is free, or else return the terms still to add."""
         return self(x, then)
@@ -64,7 +74,10 @@ def product(
     activation: MLPSpec | None = None,
     may_split: bool = False,
 ) -> Product:
-    """It takes over the weights of a `Linear` or a `JoinedLinear`."""
+    """It takes over the weights of a `Linear`, a `JoinedLinear` or an `AdaptedLinear`."""
+    if isinstance(linear, AdaptedLinear):
+        base = product(linear.base, setup, launch, may_split=may_split)
+        return _AdaptedProduct(linear, base, base._spec, setup, launch, activation, may_split)
     parts: list[Any] = list(linear.parts) if isinstance(linear, JoinedLinear) else [linear]
     is_gated = activation is not None and activation.gated
     if len(parts) > 1 and (is_gated or any(p.weight.format not in CODINGS for p in parts)):
@@ -114,18 +127,18 @@ class _PlainProduct(Product):
         if isinstance(x, Tensor):
             x = quantize(launch, x) if self.is_fp8 else Rows(x)
         x = Rows(self._padded(x.values), x.scales)
-        if tile := self._tile(len(x.values)):
+        if tile := self.tile(len(x.values)):
             dtype, activation = self._setup.dtype, self._activation
             return multiply(launch, tile, x, weights, dtype, bias, activation, upcoming(then))
         return self._activated(F.linear(x.values, weights.values, bias))
 
     def onto(self, stream: Tensor, x: Tensor, then: Product | None) -> Tensor | None:
-        if self._bias is not None or self._tile(len(x)):
+        if self._bias is not None or self.tile(len(x)):
             return self(x, then)
         stream.addmm_(self._padded(x), self._weights.values.T)
         return None
 
-    def _tile(self, num_rows: int) -> ProductTile | None:
+    def tile(self, num_rows: int) -> ProductTile | None:
         return tiles.for_product(
             self._launch.chip,
             self._weights.values.dtype,
@@ -148,27 +161,71 @@ class _BlockProduct(Product):
     def __call__(self, x: Tensor | Rows, then: Product | None = None) -> Tensor:
         x = self._padded(x if isinstance(x, Tensor) else x.values)
         launch, activation = self._launch, self._activation
-        tile = tiles.for_blocks(
-            launch.chip,
-            x.dtype,
-            len(x),
-            self._spec.out_features,
-            x.shape[1],
-            may_split=self._may_split,
-            deterministic=self._setup.options.deterministic,
-        )
-        if not tile:
+        if not (tile := self.tile(len(x))):
             results = [F.linear(x, widen(launch, w, x.dtype), bias) for w, bias in self._parts]
             return self._activated(torch.cat(results, dim=1) if results[1:] else results[0])
 
-        shrink = 2 if activation and activation.gated else 1
-        widths = [weights.num_rows // shrink for weights, _ in self._parts]
+        ratio = 2 if activation and activation.gated else 1
+        widths = [weights.num_rows // ratio for weights, _ in self._parts]
         dtype = x.dtype if tile.num_terms == 1 else torch.float32
         out = x.new_empty((tile.num_terms, len(x), sum(widths)), dtype=dtype)
         for (weights, bias), columns in zip(self._parts, out.split(widths, dim=2), strict=True):
             ahead = upcoming(then if weights is self._parts[-1][0] else None)
             multiply_blocks(launch, tile, x, weights, columns, bias, activation, ahead)
         return out
+
+    def tile(self, num_rows: int) -> ProductTile | None:
+        return tiles.for_blocks(
+            self._launch.chip,
+            self._setup.dtype,
+            num_rows,
+            self._spec.out_features,
+            self._parts[0][0].width,
+            may_split=self._may_split,
+            deterministic=self._setup.options.deterministic,
+        )
+
+
+class _AdaptedProduct(Product):
+    """A product of any kind, and then each row's LoRA change, with the activation after that."""
+
+    _slots: Tensor
+
+    def __init__(self, linear: AdaptedLinear, base: Product, *common: Any) -> None:
+        super().__init__(*common)
+        self._base, self.first_read = base, base.first_read
+        self._down, self._up, self._sizes = linear.down, linear.up, linear.spec
+
+    def under(self, slots: Tensor | None) -> Product:
+        assert slots is not None
+        bound = copy.copy(self)
+        bound._slots = slots
+        return bound
+
+    def tile(self, num_rows: int) -> ProductTile | None:
+        return self._base.tile(num_rows)
+
+    def __call__(self, x: Tensor | Rows, then: Product | None = None) -> Tensor:
+        x = x if isinstance(x, Tensor) else x.values
+        low, terms = self._low(x), self._base(x, then)
+        y = self._change(x, low, terms[0])
+        return y[None] if self._activation else terms
+
+    def onto(self, stream: Tensor, x: Tensor, then: Product | None) -> Tensor | None:
+        low, terms = self._low(x), self._base.onto(stream, x, then)
+        self._change(x, low, stream if terms is None else terms[0])
+        return terms
+
+    def _low(self, x: Tensor) -> Tensor:
+        return x.new_empty(len(x), len(self._sizes.widths) * self._sizes.rank)
+
+    def _change(self, x: Tensor, low: Tensor, y: Tensor) -> Tensor:
+        launch, slots, sizes = self._launch, self._slots, self._sizes
+        first, second = tiles.for_adapters(
+            launch.chip, x.dtype, sizes, len(x), deterministic=self._setup.options.deterministic
+        )
+        shrink(launch, first, x, slots, self._down, low, is_beside=bool(self.tile(len(x))))
+        return expand(launch, second, low, slots, self._up, sizes.widths, y, self._activation)
 
 
 def _widened(spec: LinearSpec, parts: Sequence[Linear], setup: Setup, launch: Launcher) -> Linear:

@@ -6,6 +6,8 @@ from torch import nn
 
 from ferrule.backend import (
     MLP,
+    AdaptedLinear,
+    AdaptedMLP,
     AllReduce,
     Block,
     Decoder,
@@ -24,9 +26,11 @@ _KNOWN_FIELDS: dict[type, str] = {
     Decoder: "vocab_size hidden_size embedding_size learned_positions takes_embeddings "
     "has_final_norm soft_cap is_sharded starts_midway ends_midway",
     Embedding: "vocab_size hidden_size scale first_id",
-    Block: "parallel_residual norms is_sharded",
+    Block: "parallel_residual norms is_sharded has_adapted_mlp",
     SelfAttention: "num_heads scale cache rotary head_norm long_rotary",
     MLP: "activation gated",
+    AdaptedMLP: "activation gated",
+    AdaptedLinear: "in_features out_features widths num_slots rank",
     Experts: "num_experts num_active hidden_size inner_size activation routing jitter",
     Linear: _LINEAR_FIELDS,
     JoinedLinear: _LINEAR_FIELDS,
@@ -42,7 +46,7 @@ def is_known(module: Any) -> bool:
         return all(map(is_known, parts))
     if kind not in _KNOWN_FIELDS or not module.spec.only_uses(*_KNOWN_FIELDS[kind].split()):
         return False
-    if kind in (MLP, Experts) and module.spec.activation not in ACTIVATIONS:
+    if kind in (MLP, AdaptedMLP, Experts) and module.spec.activation not in ACTIVATIONS:
         return False
     if kind is SelfAttention and not _has_matching_norms(module):
         return False

@@ -7,9 +7,10 @@ from functools import cache
 
 import torch
 
-from ferrule.backend import CacheSpec, ExpertsSpec, Setup
+from ferrule.backend import AdaptedLinearSpec, CacheSpec, ExpertsSpec, Setup
 
 from .chip import Chip, cdiv, power_of_two
+from .kernels.adapters import AdapterTile
 from .kernels.attention import AttentionTile
 from .kernels.product import ProductTile
 from .planes import CODINGS, SPAN
@@ -131,6 +132,20 @@ def _block_tile(chip: Chip, dtype: torch.dtype, rows: int) -> ProductTile:
     if rows <= 32:
         return ProductTile(rows, 64, SPAN, num_stages=3)
     return ProductTile(min(rows, 128), 128, SPAN, 3 if rows == 64 else 2, num_warps=8)
+
+
+@cache
+def for_adapters(
+    chip: Chip, dtype: torch.dtype, spec: AdaptedLinearSpec, num_rows: int, *, deterministic: bool
+) -> tuple[AdapterTile, AdapterTile]:
+    """For `shrink`, which must fit on a core beside a product, and for `expand`."""
+    if not chip.is_hopper or dtype.itemsize > 2:
+        return AdapterTile(16, 16, 64, 2), AdapterTile(16, 64, 16, 2)
+    depth = min(max(power_of_two(spec.rank), 16), 32)
+    if num_rows > ROW_TILES[-1] and not deterministic:
+        columns = min(max(power_of_two(spec.rank * len(spec.widths)), 16), 128)
+        return AdapterTile(64, columns, 128, 3), AdapterTile(64, 64, depth, 2)
+    return AdapterTile(16, 16, 256, 4), AdapterTile(32, 64, depth, 8)
 
 
 def for_attention(chip: Chip, setup: Setup, spec: CacheSpec) -> tuple[AttentionTile, AttentionTile]:

@@ -76,6 +76,12 @@ def _activate_rows(
 def activate_tile(x, ACTIVATION: tl.constexpr, GATED: tl.constexpr):
     if GATED:
         x, up = x.reshape(x.shape[0], x.shape[1] // 2, 2).split()
+    x = activated(x, ACTIVATION)
+    return x * up if GATED else x
+
+
+@triton.jit
+def activated(x, ACTIVATION: tl.constexpr):
     if ACTIVATION == "silu":
         x = x * tl.sigmoid(x)
     elif ACTIVATION == "gelu":
@@ -84,8 +90,6 @@ def activate_tile(x, ACTIVATION: tl.constexpr, GATED: tl.constexpr):
         x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)
-    if GATED:
-        x = x * up
     return x
 
 
