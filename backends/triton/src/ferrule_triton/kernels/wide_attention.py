@@ -1,0 +1,324 @@
+"""Attention's wide tasks on Hopper, in Gluon, which lets softmax overlap the matrix unit.
+
+A program stays on its core and takes every n-th *item*: one KV head of 128 rows of a task. One
+group of warps copies queries, keys and values into shared memory, running ahead into the next item.
+Two others take 64 rows each, and work out one tile's softmax while the last one's product runs.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+
+from ferrule.backend import AttentionSpec
+
+from ..chip import Launcher, cdiv, power_of_two
+from .attention import _LOW, AttentionTile, Outputs
+from .chain import start_next, wait_for_inputs
+
+_ROWS = gl.constexpr(64)  # of one group of warps
+
+
+@dataclass(frozen=True)
+class _Heads:
+    num: int
+    num_kv: int
+    sharers: int
+    dim: int
+
+
+def attend_wide(
+    launch: Launcher,
+    tile: AttentionTile,
+    tasks: Tensor,
+    max_lanes: int,
+    query: Tensor,
+    cache: Tensor,
+    outputs: Outputs,
+    spec: AttentionSpec,
+    plan: Mapping[str, Tensor],
+    group: int,
+) -> None:
+    """As `attend`, for 16 bits, with no window and no soft cap."""
+    _, num_kv_heads, _, block_size, head_dim = cache.shape
+    row_tiles = cdiv(max_lanes * spec.num_heads // num_kv_heads, 2 * _ROWS.value)
+    num_items = len(tasks) * row_tiles * num_kv_heads
+    launch(
+        _attend_wide,
+        (min(num_items, launch.chip.num_cores),),
+        query,
+        cache,
+        *outputs,
+        tasks,
+        plan["lanes"],
+        plan["tables"],
+        group,
+        row_tiles,
+        num_items,
+        spec.scale * math.log2(math.e),
+        NUM_GROUPS=len(plan["slots"]),
+        HEADS=_Heads(spec.num_heads, num_kv_heads, spec.num_heads // num_kv_heads, head_dim),
+        BLOCK_SIZE=block_size,
+        BLOCK_N=tile.keys,
+        BLOCK_D=max(power_of_two(head_dim), 64),
+        STAGES=tile.num_stages,
+        TURNS=tile.peel,
+    )
+
+
+@gluon.jit(do_not_specialize=["tasks", "lanes", "tables", "group", "row_tiles", "num_items"])
+def _attend_wide(
+    query,
+    cache,
+    out,
+    parts,
+    log_masses,
+    tasks,
+    lanes,
+    tables,
+    group,
+    row_tiles,
+    num_items,
+    scale,
+    NUM_GROUPS: gl.constexpr,
+    HEADS: gl.constexpr,
+    BLOCK_SIZE: gl.constexpr,
+    BLOCK_N: gl.constexpr,
+    BLOCK_D: gl.constexpr,
+    STAGES: gl.constexpr,
+    TURNS: gl.constexpr,
+    CHAINED: gl.constexpr,
+):
+    start_next(CHAINED)
+    dtype: gl.constexpr = query.dtype.element_ty
+    rings = (
+        _ring(dtype, 2, _ROWS, BLOCK_D, 1),
+        _ring(dtype, STAGES, BLOCK_N, BLOCK_D, 2),
+        _ring(dtype, STAGES, BLOCK_N, BLOCK_D, 2),
+    )
+    turns = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(2):
+        mbarrier.init(turns.index(index), 1)
+    work, outputs = (tasks, lanes, row_tiles, num_items), (out, parts, log_masses)
+    wait_for_inputs(CHAINED)
+    gl.warp_specialize(
+        [
+            (_compute, (gl.constexpr(0), work, rings, turns, outputs, scale, HEADS, TURNS)),
+            (_compute, (gl.constexpr(1), work, rings, turns, outputs, scale, HEADS, TURNS)),
+            (_copy, (work, rings, query, cache, tables + group, HEADS, NUM_GROUPS, BLOCK_SIZE)),
+        ],
+        [4, 4],
+        [224, 56],
+    )
+
+
+@gluon.jit
+def _ring(dtype, SIZE: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr, READERS: gl.constexpr):
+    """Tiles in shared memory, each with a barrier for "filled" and one for "free"."""
+    tiles = gl.allocate_shared_memory(dtype, [SIZE, ROWS, WIDTH], gl.NVMMASharedLayout(128, 16))
+    filled = gl.allocate_shared_memory(gl.int64, [SIZE, 1], mbarrier.MBarrierLayout())
+    free = gl.allocate_shared_memory(gl.int64, [SIZE, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(SIZE):
+        mbarrier.init(filled.index(index), 128)  # each copying thread
+        mbarrier.init(free.index(index), READERS)
+    return tiles, filled, free
+
+
+@gluon.jit
+def _fill(ring, count, pointers, mask):
+    tiles, filled, free = ring
+    index, lap = count % tiles.shape[0], count // tiles.shape[0]
+    mbarrier.wait(free.index(index), lap & 1 ^ 1)
+    async_copy.async_copy_global_to_shared(tiles.index(index), pointers, mask, ".cg")
+    async_copy.mbarrier_arrive(filled.index(index), increment_count=False)
+
+
+@gluon.jit
+def _take(ring, count):
+    tiles, filled, _ = ring
+    index, lap = count % tiles.shape[0], count // tiles.shape[0]
+    mbarrier.wait(filled.index(index), lap & 1)
+    return tiles.index(index)
+
+
+@gluon.jit
+def _free(ring, count):
+    mbarrier.arrive(ring[2].index(count % ring[0].shape[0]))
+
+
+@gluon.jit
+def _open(work, item, HEADS: gl.constexpr):
+    """A prompt's lanes have rising positions, and those of a shared prefix all lie past it."""
+    tasks, lanes, row_tiles, _ = work
+    kv_head, index = item % HEADS.num_kv, item // HEADS.num_kv
+    task, first_row = tasks + index // row_tiles * 6, index % row_tiles * 2 * _ROWS
+    lanes += gl.load(task) * 3
+    num_rows, start, position = gl.load(task + 1) * HEADS.sharers, gl.load(task + 3), gl.load(lanes + 1)
+    last_row = gl.minimum(first_row + 2 * _ROWS, num_rows) - 1
+    stop = gl.minimum(gl.load(task + 4), position + last_row // HEADS.sharers + 1)
+    return task, lanes, kv_head, first_row, num_rows, position, start, stop
+
+
+@gluon.jit
+def _copy(
+    work,
+    rings,
+    query,
+    cache,
+    tables,
+    HEADS: gl.constexpr,
+    NUM_GROUPS: gl.constexpr,
+    BLOCK_SIZE: gl.constexpr,
+):
+    """Keys go from the last tile to the first, so the tiles that need a mask lead."""
+    queries, keys, values = rings
+    BLOCK_N: gl.constexpr = keys[0].shape[1]
+    BLOCK_D: gl.constexpr = keys[0].shape[2]
+    PAGE: gl.constexpr = BLOCK_SIZE * HEADS.dim
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [256 // BLOCK_D, BLOCK_D // 8], [4, 1], [1, 0])
+    channels = gl.arange(0, BLOCK_D, gl.SliceLayout(0, layout))[None, :]
+    offsets = gl.arange(0, BLOCK_N, gl.SliceLayout(1, layout))[:, None]
+    num_queries, count = 0, 0
+    for item in range(gl.program_id(0), work[3], gl.num_programs(0)):
+        task, lanes, kv_head, first_row, num_rows, _, start, stop = _open(work, item, HEADS)
+        if first_row < num_rows:
+            for half in range(2):
+                rows = first_row + half * _ROWS + gl.arange(0, _ROWS, gl.SliceLayout(1, layout))
+                at = _place(lanes, gl.minimum(rows, num_rows - 1), kv_head, 0, 0, HEADS) * HEADS.dim
+                _fill(queries, num_queries + half, query + at[:, None] + channels, channels < HEADS.dim)
+            num_queries += 2
+            table = tables + gl.load(task + 2) * NUM_GROUPS
+            num_tiles = gl.cdiv(stop - start, BLOCK_N)
+            for index in range(num_tiles):
+                first = start + (num_tiles - 1 - index) * BLOCK_N
+                entries = first // BLOCK_SIZE + offsets // BLOCK_SIZE
+                is_key = first + offsets < stop
+                blocks = gl.load(table + entries * NUM_GROUPS, is_key, 0)
+                page = cache + kv_head * 2 * PAGE + offsets % BLOCK_SIZE * HEADS.dim + channels
+                page += blocks.to(gl.int64) * (HEADS.num_kv * 2 * PAGE)
+                _fill(keys, count, page, is_key & (channels < HEADS.dim))
+                _fill(values, count, page + PAGE, is_key & (channels < HEADS.dim))
+                count += 1
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+
+
+@gluon.jit
+def _place(lanes, rows, kv_head, FIELD: gl.constexpr, offset, HEADS: gl.constexpr):
+    """The rows' heads among all tokens' (field 0), or among all parts' (field 2)."""
+    index = gl.load(lanes + rows // HEADS.sharers * 3 + FIELD) + offset
+    return index.to(gl.int64) * HEADS.num + kv_head * HEADS.sharers + rows % HEADS.sharers
+
+
+@gluon.jit
+def _compute(
+    HALF: gl.constexpr, work, rings, turns, outputs, scale, HEADS: gl.constexpr, TURNS: gl.constexpr
+):
+    queries, keys, values = rings
+    BLOCK_N: gl.constexpr = keys[0].shape[1]
+    BLOCK_D: gl.constexpr = keys[0].shape[2]
+    by_key: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_N, 16])
+    by_channel: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_D, 16])
+    operand: gl.constexpr = gl.DotOperandLayout(0, by_channel, 2)
+    nothing = gl.zeros((_ROWS, BLOCK_N), gl.float32, by_key)
+    num_queries, count, num_turns = HALF, 0, 0
+    for item in range(gl.program_id(0), work[3], gl.num_programs(0)):
+        task, lanes, kv_head, first_row, num_rows, position, start, stop = _open(work, item, HEADS)
+        if first_row < num_rows:
+            num_tiles = gl.cdiv(stop - start, BLOCK_N)
+            num_whole = (gl.minimum(stop, position + first_row // HEADS.sharers + 1) - start) // BLOCK_N
+            first_row += HALF * _ROWS
+            rows = first_row + gl.arange(0, _ROWS, gl.SliceLayout(1, by_key))
+            last_keys = gl.minimum(position + rows // HEADS.sharers, stop - 1) - start
+            peak = gl.full((_ROWS,), _LOW, gl.float32, gl.SliceLayout(1, by_key))
+            total = gl.zeros((_ROWS, BLOCK_D), gl.float32, by_channel)
+
+            q = _take(queries, num_queries)
+            scores = hopper.warpgroup_mma(q, _take(keys, count).permute((1, 0)), nothing, use_acc=False)
+            _free(keys, count)
+            scores = _masked(scores, last_keys - (num_tiles - 1) * BLOCK_N)
+            scores, decay, peak = _softmax(scores, peak, scale)
+            mass = gl.sum(scores, 1)
+            done = 1
+            for MASKED in gl.static_range(1, -1, -1):
+                end = num_tiles - num_whole if MASKED else num_tiles
+                for index in range(done, end):
+                    weights = gl.convert_layout(_rounded(scores, q.dtype), operand)
+                    k = _take(keys, count + 1).permute((1, 0))
+                    if TURNS:
+                        mbarrier.wait(turns.index(HALF), num_turns & 1 ^ 1 ^ HALF)
+                    next_scores = hopper.warpgroup_mma(q, k, nothing, use_acc=False, is_async=True)
+                    total *= _by_row(decay, by_channel)
+                    next_total = hopper.warpgroup_mma(weights, _take(values, count), total, is_async=True)
+                    if TURNS:
+                        mbarrier.arrive(turns.index(1 - HALF))
+                        num_turns += 1
+                    scores = hopper.warpgroup_mma_wait(1, (next_scores,))
+                    _free(keys, count + 1)
+                    if MASKED:
+                        scores = _masked(scores, last_keys - (num_tiles - 1 - index) * BLOCK_N)
+                    scores, decay, peak = _softmax(scores, peak, scale)
+                    mass = mass * decay + gl.sum(scores, 1)
+                    _take(values, count)  # a branch, which the assembler moves no wait above
+                    total, scores, mass = hopper.warpgroup_mma_wait(0, (next_total, scores, mass))
+                    _free(values, count)
+                    count += 1
+                done = gl.maximum(done, end)
+            _free(queries, num_queries)
+            total *= _by_row(decay, by_channel)
+            weights = gl.convert_layout(_rounded(scores, q.dtype), operand)
+            total = hopper.warpgroup_mma(weights, _take(values, count), total)
+            _free(values, count)
+            num_queries, count = num_queries + 2, count + 1
+
+            total *= _by_row(1 / mass, by_channel)
+            _store(outputs, total, peak + gl.log2(mass), task, lanes, kv_head, first_row, num_rows, HEADS)
+
+
+@gluon.jit
+def _masked(scores, last_keys):
+    keys = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
+    return gl.where(keys[None, :] <= last_keys[:, None], scores, float("-inf"))
+
+
+@gluon.jit
+def _softmax(scores, peak, scale):
+    new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
+    return gl.exp2(scores * scale - new_peak[:, None]), gl.exp2(peak - new_peak), new_peak
+
+
+@gluon.jit
+def _rounded(x, dtype: gl.constexpr):
+    """Here and now. LLVM would put a plain cast off until after the next scores, and spill."""
+    PAIR: gl.constexpr = "bf16x2" if dtype == gl.bfloat16 else "f16x2"
+    return gl.inline_asm_elementwise(
+        "cvt.rn." + PAIR + ".f32 $0, $2, $1;", "=r,r,r", [x], dtype, is_pure=False, pack=2
+    )
+
+
+@gluon.jit
+def _by_row(column, layout: gl.constexpr):
+    return gl.convert_layout(column, gl.SliceLayout(1, layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def _store(outputs, total, log_mass, task, lanes, kv_head, first_row, num_rows, HEADS: gl.constexpr):
+    out, parts, log_masses = outputs
+    layout: gl.constexpr = total.type.layout
+    part = gl.load(task + 5)
+    rows = first_row + gl.arange(0, _ROWS, gl.SliceLayout(1, layout))
+    channels = gl.arange(0, total.shape[1], gl.SliceLayout(0, layout))[None, :]
+    is_row, rows = rows < num_rows, gl.minimum(rows, num_rows - 1)
+    mask = is_row[:, None] & (channels < HEADS.dim)
+    if part < 0:
+        at = _place(lanes, rows, kv_head, 0, 0, HEADS)
+        gl.store(out + at[:, None] * HEADS.dim + channels, total.to(out.dtype.element_ty), mask)
+    else:
+        at = _place(lanes, rows, kv_head, 2, part, HEADS)
+        gl.store(parts + at[:, None] * HEADS.dim + channels, total, mask)
+        gl.store(log_masses + at, gl.convert_layout(log_mass, rows.type.layout), is_row)
