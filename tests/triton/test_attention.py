@@ -1,6 +1,7 @@
 """What the conformance suite is too small to reach: cut contexts, shared prefixes, large heads."""
 
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -76,6 +77,27 @@ def test_blocks_that_a_window_has_left_are_never_read(backend):
         context.blocks[:, : max(context.num_computed - 18, 0) // rig.block_size] = SPARE_BLOCK
         rig.step([(context, count)])
     assert (context.blocks == SPARE_BLOCK).sum() == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("layer", "block_size"),
+    [(spec(32, 8, 128), 16), (spec(7, 1, 128), 8), (spec(4, 4, 80, 20), 128), (spec(9, 3, 64), 32)],
+)
+def test_large_ragged_steps(target, backend, layer, block_size, dtype):
+    """On Hopper these go to the Gluon kernel, whose programs take several items each."""
+    if target.device != "cuda":
+        pytest.skip("pass --device cuda")
+    backend.launch.chip = replace(backend.launch.chip, num_cores=5)
+    rig = AttentionRig(backend, [layer], dtype=dtype, block_size=block_size, num_blocks=2000)
+    fill_with_nan(rig)
+    long, middle, short = rig.context(512), rig.context(391), rig.context(8)
+    rig.step([(long, 129), (short, 2), (middle, 125)])
+    rig.step([(middle, 1), (long, 250), (short, 3)])
+    rig.step([(short, 1), (middle, 120), (long, 133)])
+    forks = [rig.context(400, prefix=long, num_shared_blocks=384 // block_size) for _ in range(20)]
+    rig.step([(fork, 1) for fork in forks] + [(rig.context(140), 140)])
 
 
 @pytest.mark.gpu

@@ -62,7 +62,8 @@ QUANTISED = {format: Options(quantization=format) for format in CODINGS} | {
 def start(tmp_path, monkeypatch):
     def start(capability, model, dtype="auto", mode="plain", **limits):
         monkeypatch.setattr(triton.runtime.driver, "_active", Driver(capability))
-        recorder = Recorder(Chip(num_cores=132, is_hopper=capability == 90))
+        is_hopper = capability == 90
+        recorder = Recorder(Chip(num_cores=132, is_hopper=is_hopper, has_gluon=is_hopper))
         monkeypatch.setattr(Recorded, "recorder", recorder, raising=False)
         (tmp_path / "config.json").write_text(
             json.dumps((MODELS | ZOO)[model] | {"num_hidden_layers": 2})

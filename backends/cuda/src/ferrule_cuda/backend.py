@@ -2,6 +2,7 @@ import weakref
 from typing import ClassVar
 
 import torch
+import triton
 
 from ferrule.backend import Collectives, Graphs, Memory, Options, Setup, Transfers
 
@@ -38,6 +39,7 @@ class CudaBackend(TritonBackend):
         chip = Chip(
             num_cores=gpu.multi_processor_count,
             is_hopper=gpu.major == 9,
+            has_gluon=gpu.major == 9 and triton.__version__.startswith("3.6."),
         )
         super().__init__(options, chip)
         self.max_num_batched_tokens, self.max_num_seqs = step_limits(gpu.total_memory)

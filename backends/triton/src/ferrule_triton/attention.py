@@ -28,6 +28,7 @@ class PagedAttention(Attention):
         self._planner = Planner(spare_tasks=tiles.spare_attention_tasks(launch.chip, setup))
         self._tiles = [tiles.for_attention(launch.chip, setup, spec) for spec in setup.cache_groups]
         self._crowd_tiles = [tiles.for_crowd(launch.chip, setup, s) for s in setup.cache_groups]
+        self._gluon_tiles = [tiles.for_gluon(launch.chip, setup, s) for s in setup.cache_groups]
         self._cache_dtype = FP8 if setup.options.fp8_cache else setup.dtype
 
     def bytes_per_block(self, spec: CacheSpec) -> int:
@@ -65,7 +66,12 @@ class PagedAttention(Attention):
             narrow = self._crowd_tiles[layer.group] or narrow
         common = query, cache, outputs, spec, plan, layer.group
         if len(plan["wide"]):
-            attend(launch, wide, plan["wide"], min(bucket.num_tokens, WIDE_LANES), *common)
+            kernel = attend
+            if bucket.num_tokens > tiles.CROWD and (tile := self._gluon_tiles[layer.group]):
+                from .kernels.wide_attention import attend_wide
+
+                kernel, wide = attend_wide, tile
+            kernel(launch, wide, plan["wide"], min(bucket.num_tokens, WIDE_LANES), *common)
         attend(launch, narrow, plan["narrow"], 1, *common)
         if self._planner.spare_tasks:
             merge(launch, outputs, plan["lanes"], bucket.num_seqs)

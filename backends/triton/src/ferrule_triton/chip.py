@@ -14,6 +14,8 @@ class Chip:
     """Multiprocessors, or compute units."""
     is_hopper: bool = False
     """It has dependent launch, the bulk copy engine, and tiles that were measured on it."""
+    has_gluon: bool = False
+    """A Hopper, with the release of Triton that the Gluon kernel was written for."""
     reads_blocks: bool = True
     """Whether the kernels for GGUF's block formats are known to compile well for it."""
 

@@ -164,6 +164,15 @@ def for_attention(chip: Chip, setup: Setup, spec: CacheSpec) -> tuple[AttentionT
     return narrow, wide
 
 
+def for_gluon(chip: Chip, setup: Setup, spec: CacheSpec) -> AttentionTile | None:
+    """For wide tasks, where `attend_wide` can take them."""
+    options, is_plain = setup.options, spec.only_uses("num_kv_heads", "head_dim")
+    has_tile = setup.dtype.itemsize == 2 and spec.head_dim in range(64, 129, 16)
+    if not (chip.has_gluon and is_plain and has_tile) or options.deterministic or options.fp8_cache:
+        return None
+    return AttentionTile(224, 128, 4, 2 if spec.head_dim > 64 else 3, peel=True)
+
+
 def for_crowd(chip: Chip, setup: Setup, spec: CacheSpec) -> AttentionTile | None:
     """For the narrow tasks of more than `CROWD` sequences, where another tile is better."""
     is_measured = chip.is_hopper and setup.dtype.itemsize == 2 and spec.head_dim <= 128

@@ -68,6 +68,7 @@ def attend_wide(
         BLOCK_D=max(power_of_two(head_dim), 64),
         STAGES=tile.num_stages,
         TURNS=tile.peel,
+        REGS=tile.rows,
     )
 
 
@@ -92,6 +93,7 @@ def _attend_wide(
     BLOCK_D: gl.constexpr,
     STAGES: gl.constexpr,
     TURNS: gl.constexpr,
+    REGS: gl.constexpr,
     CHAINED: gl.constexpr,
 ):
     start_next(CHAINED)
@@ -113,7 +115,7 @@ def _attend_wide(
             (_copy, (work, rings, query, cache, tables + group, HEADS, NUM_GROUPS, BLOCK_SIZE)),
         ],
         [4, 4],
-        [224, 56],
+        [REGS, 504 - 2 * REGS],
     )
 
 
@@ -243,12 +245,12 @@ def _compute(
             _free(keys, count)
             scores = _masked(scores, last_keys - (num_tiles - 1) * BLOCK_N)
             scores, decay, peak = _softmax(scores, peak, scale)
-            mass = gl.sum(scores, 1)
+            mass, pairs = gl.sum(scores, 1), _packed(scores, q.dtype)
             done = 1
             for MASKED in gl.static_range(1, -1, -1):
                 end = num_tiles - num_whole if MASKED else num_tiles
                 for index in range(done, end):
-                    weights = gl.convert_layout(_rounded(scores, q.dtype), operand)
+                    weights = gl.convert_layout(_unpacked(pairs, q.dtype), operand)
                     k = _take(keys, count + 1).permute((1, 0))
                     if TURNS:
                         mbarrier.wait(turns.index(HALF), num_turns & 1 ^ 1 ^ HALF)
@@ -267,11 +269,12 @@ def _compute(
                     _take(values, count)  # a branch, which the assembler moves no wait above
                     total, scores, mass = hopper.warpgroup_mma_wait(0, (next_total, scores, mass))
                     _free(values, count)
+                    pairs = _packed(scores, q.dtype)
                     count += 1
                 done = gl.maximum(done, end)
             _free(queries, num_queries)
             total *= _by_row(decay, by_channel)
-            weights = gl.convert_layout(_rounded(scores, q.dtype), operand)
+            weights = gl.convert_layout(_unpacked(pairs, q.dtype), operand)
             total = hopper.warpgroup_mma(weights, _take(values, count), total)
             _free(values, count)
             num_queries, count = num_queries + 2, count + 1
@@ -293,11 +296,17 @@ def _softmax(scores, peak, scale):
 
 
 @gluon.jit
-def _rounded(x, dtype: gl.constexpr):
-    """Here and now. LLVM would put a plain cast off until after the next scores, and spill."""
+def _packed(x, dtype: gl.constexpr):
+    """Rounded, two to a word. LLVM would split 16-bit values to carry them round a loop."""
     PAIR: gl.constexpr = "bf16x2" if dtype == gl.bfloat16 else "f16x2"
+    ASM: gl.constexpr = "cvt.rn." + PAIR + ".f32 $0, $3, $2; mov.b32 $1, 0;"
+    return gl.inline_asm_elementwise(ASM, "=r,=r,r,r", [x], gl.int32, is_pure=True, pack=2)
+
+
+@gluon.jit
+def _unpacked(pairs, dtype: gl.constexpr):
     return gl.inline_asm_elementwise(
-        "cvt.rn." + PAIR + ".f32 $0, $2, $1;", "=r,r,r", [x], dtype, is_pure=False, pack=2
+        "mov.b32 $0, $1;", "=r,r,r", [pairs], dtype.value, is_pure=True, pack=2
     )
 
 

@@ -1,0 +1,79 @@
+"""The LoRA kernels against the portable layer in float64, with rows of all slots shuffled."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+from ferrule import backend as core
+from ferrule.conformance.target import part_setup
+from ferrule_cuda._gpu.products import product
+
+GATED = core.MLPSpec(activation="silu", gated=True)
+PLAIN = core.MLPSpec(activation="gelu", gated=False)
+
+
+def layer(widths, depth, rank, dtype, device, stored_as):
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape):
+        values = torch.randn(shape, generator=generator) * shape[-1] ** -0.5
+        return values.to(stored_as).to(device, dtype)
+
+    sizes = {"in_features": depth, "out_features": sum(widths)}
+    base = core.Linear(core.LinearSpec(**sizes), core.Weight(draw(sum(widths), depth)))
+    spec = core.AdaptedLinearSpec(widths=widths, num_slots=5, rank=rank, **sizes)
+    down, up = draw(5, len(widths), rank, depth), draw(5, sum(widths), rank)
+    return core.AdaptedLinear(spec, base, down, up)
+
+
+def inputs(num_rows, depth, setup):
+    generator = torch.Generator().manual_seed(num_rows)
+    slots = torch.randint(-1, 5, (num_rows,), generator=generator, dtype=torch.int32)
+    slots[64:200], slots[200:300] = -1, 3
+    x = torch.randn(num_rows, depth, generator=generator)
+    return x.to(setup.device, setup.dtype), slots.to(setup.device)
+
+
+@pytest.mark.parametrize(
+    ("widths", "rank", "activation"),
+    [((72, 8, 24), 8, None), ((40, 40), 40, GATED), ((24,), 16, PLAIN)],
+)
+def test_each_row_gets_its_own_adapter(target, backend, dtype, widths, rank, activation):
+    is_gpu = target.device == "cuda"
+    if not is_gpu and dtype != "float16":
+        pytest.skip("the interpreter has time for one dtype; pass --device cuda")
+    setup, depth = part_setup(backend, dtype=dtype), 4104 if is_gpu else 40
+    widths = tuple(width * (25 if is_gpu else 1) for width in widths)
+    exact, same, ours = (
+        layer(widths, depth, rank, each, setup.device, setup.dtype)
+        for each in (torch.float64, setup.dtype, setup.dtype)
+    )
+    fused = product(ours, setup, backend.launch, activation=activation, may_split=not activation)
+    then = core.MLP(activation, nn.Identity(), nn.Identity()) if activation else nn.Identity()
+    for num_rows in (1, 37, 130, 700) if is_gpu else (19,):
+        x, slots = inputs(num_rows, depth, setup)
+        truth = then(exact(x.double(), slots))
+        theirs = (then(same(x, slots)) - truth).abs().max()
+        assert (fused.under(slots)(x).sum(0) - truth).abs().max() <= 2 * theirs + 5e-5
+        if not activation:
+            stream = torch.zeros_like(truth, dtype=x.dtype)
+            terms = fused.under(slots).onto(stream, x, None)
+            got = stream if terms is None else terms.sum(0)
+            assert (got - truth).abs().max() <= 2 * theirs + 5e-5
+
+
+@pytest.mark.gpu
+def test_in_deterministic_mode_neither_the_batch_nor_the_slot_changes_a_bit(target, backend):
+    if target.device != "cuda":
+        pytest.skip("pass --device cuda")
+    setup = replace(part_setup(backend, dtype="bfloat16"), options=core.Options(deterministic=True))
+    linear = layer((512, 512), 1024, 24, setup.dtype, setup.device, setup.dtype)
+    linear.down[4], linear.up[4] = linear.down[3], linear.up[3]
+    fused = product(linear, setup, backend.launch, activation=GATED)
+    x, slots = inputs(700, 1024, setup)
+    whole = fused.under(slots)(x)[0]
+    slots[slots == 3] = 4
+    for rows in (slice(0, 1), slice(7, 50), slice(190, 330)):
+        assert torch.equal(fused.under(slots[rows])(x[rows].clone())[0], whole[rows])
