@@ -144,6 +144,8 @@ def block_cases(device):
                 for stages in {16: (2, 3, 4), 128: (2,)}.get(rows, (2, 3))
                 for terms in splits
             ]
+            if num_rows == 1:
+                tiles += [ProductTile(1, n, SPAN, 1, 1, w) for n in (16, 32) for w in (2, 4, 8, 16)]
             for tile in (None, *tiles):
                 calls = [partial(block_product, kind, tile, x, w, stream, norm) for w in weights]
                 yield (format, kind, num_columns, depth, num_rows, *(tile or ["vendor"])), calls
@@ -254,7 +256,7 @@ def attention_step(device, heads, seq_lens, query_len, shared_len):
     def prepare(tiles, spare_tasks):
         attention = PagedAttention(setup, Launcher(CHIP))
         attention._tiles, attention._planner = [tiles], Planner(spare_tasks=spare_tasks)
-        attention._crowd_tiles = [None]
+        attention._crowd_tiles = attention._gluon_tiles = [None]
         arrays = attention.plan(layout) | {"positions": positions}
         plan = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
         ids = dict.fromkeys(("token_ids", "positions", "logit_indices"), plan["positions"])

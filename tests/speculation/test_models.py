@@ -85,6 +85,19 @@ def test_outputs_are_the_same_to_the_bit(target, method, tmp_path):
     assert (num_accepted > 0.9 * num_drafted) == (method == "itself")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", ["ngram", "itself"])
+def test_on_a_gpu_they_are_the_same_in_deterministic_mode(tmp_path, method):
+    folder = saved(QWEN2, tmp_path)
+    config = NGRAM if method == "ngram" else {"model": folder, "num_speculative_tokens": 4}
+    options = OPTIONS | {"device": "cuda", "deterministic": True}
+    with LLM(folder, **options) as llm:
+        expected = answers(llm)
+    with LLM(folder, speculative_config=config, **options) as llm:
+        assert answers(llm) == expected
+        assert counts(llm.get_metrics())[1] > 20
+
+
 def test_a_static_backend_compiles_nothing_more(tmp_path):
     folder, params = saved(LLAMA, tmp_path), SamplingParams(max_tokens=24, seed=1)
     options = OPTIONS | {"device": "static", "max_model_len": 48, "max_num_batched_tokens": 32}

@@ -73,14 +73,17 @@ def test_a_product_with_a_bias(backend, generator, dtype, format):
     weight = random_weight(format, 13, width, None, generator)
     x, bias = (torch.randn(s, generator=generator).to(setup.dtype) for s in ((3, width), (13,)))
     x = x.to(backend.device)
-    (got,) = product(linear([weight], width, backend.device, bias), setup, backend.launch)(x)
-    assert_close_to_product(got, x, [weight], bias)
+    multiply = product(linear([weight], width, backend.device, bias), setup, backend.launch)
+    assert_close_to_product(multiply(x)[0], x, [weight], bias)
+    if backend.launch.chip.has_gluon:
+        assert_close_to_product(multiply(x[:1])[0], x[:1], [weight], bias)
 
 
 @pytest.mark.parametrize(
     ("formats", "activation", "num_rows"),
     [
         (["q4_k", "q6_k"], None, 2),
+        (["q4_k", "q6_k"], None, 1),
         (["q4_k", "q6_k"], None, 513),
         (["q4_0"], GATED, 70),
         (["q4_0"], GATED, 513),
@@ -98,7 +101,8 @@ def test_joined_gated_and_widened_products(
     bias = torch.randn(24 * len(parts), generator=generator).half()
     module, split = linear(parts, width, backend.device, bias), not activation
     terms = product(module, setup, backend.launch, activation=activation, may_split=split)(x)
-    assert len(terms) == (2 if split and num_rows == 2 else 1)
+    is_split = split and num_rows in ((2,) if backend.launch.chip.has_gluon else (1, 2))
+    assert len(terms) == 1 + is_split
     assert_close_to_product(terms.sum(0), x, parts, bias, activation)
     assert ("dequantised" in caplog.text) == (formats[-1] in ("dense", "q5_k"))
 

@@ -137,6 +137,17 @@ def test_phi3v_matches_clip_and_phi3(phi, phi_reference):
 
 
 @pytest.mark.slow
+@pytest.mark.gpu
+def test_both_families_on_a_gpu(idefics3_folder, idefics_reference, phi3v_folder, phi_reference):
+    for folder, expected, text in (
+        (idefics3_folder, idefics_reference, "a<image> and <image>b"),
+        (phi3v_folder, phi_reference, "<|image_1|>\n<|image_2|>\nWhich?"),
+    ):
+        with start(folder, device="cuda") as llm:
+            (output,) = run(llm, prompt(text, A, B))
+        assert_matches(output, expected, text, [A, B])
+
+
 def test_phi3v_has_the_published_tower_unless_told_otherwise(tmp_path):
     folder, image = save_phi3v(tmp_path, vision_config=None, sliding_window=None), picture(800, 600)
     with start(folder, max_num_batched_tokens=512) as llm:

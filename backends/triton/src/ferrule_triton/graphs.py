@@ -31,7 +31,7 @@ class CapturedGraphs(Graphs):
 
     def build_ahead(self, rehearse: Callable[[Shape], None]) -> None:
         def work() -> None:
-            for num_tokens in (ROW_TILES[-1] + 1, *ROW_TILES):
+            for num_tokens in (ROW_TILES[-1] + 1, *ROW_TILES, 1):
                 rehearse(self.setup.limits.shape(num_tokens))
 
         self._launch.build(work)
@@ -86,7 +86,7 @@ def shapes(setup: Setup) -> list[Shape]:
 def kernel_shapes(setup: Setup) -> list[Shape]:
     """Steps that between them use every variant. The largest leads, to shape the allocator."""
     limits = setup.limits
-    sizes = [limits.max_num_tokens, *reversed(ROW_TILES)]
+    sizes = [limits.max_num_tokens, *reversed(ROW_TILES), 1]
     return list(dict.fromkeys(map(limits.shape, sizes)))
 
 

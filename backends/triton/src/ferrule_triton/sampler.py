@@ -56,7 +56,7 @@ class FusedSampler(Sampler):
 
     def _send(self, array: NDArray[Any]) -> Tensor:
         """A copy from pageable memory would wait for the step that is running."""
-        staged = torch.tensor(array, device="cpu")
-        if torch.accelerator.is_available():
-            staged = staged.pin_memory()
+        dtype, is_pinned = getattr(torch, array.dtype.name), torch.accelerator.is_available()
+        staged = torch.empty(array.shape, dtype=dtype, device="cpu", pin_memory=is_pinned)
+        staged.numpy()[:] = array  # PyTorch's own copy would wake its threads
         return staged.to(self.setup.device, non_blocking=True)

@@ -43,9 +43,13 @@ def for_product(
     """`dtype` is the weights'. None leaves the product to the vendor's library."""
     if not chip.is_hopper or dtype.itemsize > 2:
         return ProductTile(32, 64, 32, num_stages=2, programs_per_core=2) if deterministic else None
+    is_whole = num_rows == power_of_two(num_rows)  # cuBLAS has tiles for the sizes in between
     num_rows = max(power_of_two(num_rows), ROW_TILES[0])
-    is_worth_fusing = has_activation and (num_rows <= 512 or depth <= _MAX_FUSED_DEPTH)
-    if num_rows > 128 and not (deterministic or dtype.itemsize == 1 or is_worth_fusing):
+    if num_rows <= 128:
+        is_ours = num_rows <= 64 or is_whole or has_activation
+    else:
+        is_ours = has_activation and (is_whole if num_rows <= 512 else depth <= _MAX_FUSED_DEPTH)
+    if not (is_ours or deterministic or dtype.itemsize == 1):
         return None
 
     def count(rows: int, columns: int) -> int:
@@ -55,6 +59,8 @@ def for_product(
     if num_rows <= 64:
         is_long = count(num_rows, 64) > 4 * chip.num_cores
         sizes = (num_rows, 128, 128, 3) if is_long else (num_rows, 64, 256, 3)
+    elif num_rows <= 256 and count(128, 256) > 0.75 * chip.num_cores:
+        sizes = (128, 256, 64, 4)
     elif num_rows == 128:
         sizes = (64, 64, 128, 6) if count(64, 64) <= chip.num_cores else (64, 128, 128, 4)
     elif num_rows <= 512:
@@ -82,7 +88,10 @@ def for_blocks(
     may_split: bool,
     deterministic: bool,
 ) -> ProductTile | None:
-    """For weights in a block format. None widens them for the vendor's library. Not measured."""
+    """For weights in a block format. None widens them for the vendor's library."""
+    if num_rows == 1 and chip.has_gluon and dtype.itemsize == 2 and not deterministic:
+        num_warps = power_of_two(min(24 * chip.num_cores * 16 // num_columns, depth // SPAN // 2))
+        return ProductTile(1, 16, SPAN, num_stages=1, num_warps=min(max(num_warps, 4), 16))
     is_many = num_rows > (ROW_TILES[-1] if chip.is_hopper else 64)
     if is_many and num_columns <= _MAX_WIDENED_COLUMNS and not deterministic:
         return None
@@ -107,7 +116,7 @@ def for_experts(
     format: str,
     deterministic: bool,
 ) -> ProductTile:
-    """It holds twice an expert's mean number of tokens, so few are read twice. Not measured."""
+    """It holds twice an expert's mean number of tokens, so few are read twice."""
     num_tokens = max(power_of_two(num_tokens), ROW_TILES[0])
     rows = power_of_two(min(2 * num_tokens * spec.num_active // spec.num_experts, num_tokens))
     rows = 128 if num_tokens > ROW_TILES[-1] else min(max(rows, 16), 128)
@@ -121,7 +130,7 @@ def for_experts(
         return ProductTile(min(rows, 64), 64, 64, num_stages=2)
     if rows == 128:
         return ProductTile(128, 128 if format == "fp8" else 256, 64, num_stages=3, num_warps=8)
-    return ProductTile(rows, 64, 128, 4) if rows < 64 else ProductTile(64, 128, 64, 4)
+    return ProductTile(rows, 128, 128, 3) if rows < 64 else ProductTile(64, 128, 64, 4)
 
 
 def _block_tile(chip: Chip, dtype: torch.dtype, rows: int) -> ProductTile:
@@ -170,7 +179,7 @@ def for_gluon(chip: Chip, setup: Setup, spec: CacheSpec) -> AttentionTile | None
     has_tile = setup.dtype.itemsize == 2 and spec.head_dim in range(64, 129, 16)
     if not (chip.has_gluon and is_plain and has_tile) or options.deterministic or options.fp8_cache:
         return None
-    return AttentionTile(224, 128, 4, 2 if spec.head_dim > 64 else 3, peel=True)
+    return AttentionTile(224, 128, 4, 3, peel=True)
 
 
 def for_crowd(chip: Chip, setup: Setup, spec: CacheSpec) -> AttentionTile | None:

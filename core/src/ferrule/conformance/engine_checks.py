@@ -136,7 +136,7 @@ def _masks(target: Target, launch: Launch) -> None:
         require(all({*two} == pair for two in pairwise(ids)), f"{ids} must take turns of {pair}")
     limit = tolerance(launch.model, worker.info.dtype)
     for completion in (*masked, free):
-        _compare(completion, reference.logprobs(completion.input_ids).numpy(), limit, "float64")
+        compare(completion, reference.logprobs(completion.input_ids).numpy(), limit, "float64")
 
 
 def _warm_up(target: Target, launch: Launch) -> None:

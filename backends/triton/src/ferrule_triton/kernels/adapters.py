@@ -116,13 +116,14 @@ def _shrink(
     is_own = tl.load(slots + rows, rows < num_rows, -1, cache_modifier=".cg") == slot
     if tl.max(is_own.to(tl.int32)) > 0:
         columns = tl.program_id(2) * BLOCK_N + tl.arange(0, BLOCK_N)
-        x += rows.to(tl.int64) * DEPTH
-        down += (slot * WIDTH + columns[:, None] % WIDTH).to(tl.int64) * DEPTH
+        x_rows = x + rows.to(tl.int64) * DEPTH
+        weights = down + (slot * WIDTH + columns[:, None] % WIDTH).to(tl.int64) * DEPTH
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for first in range(0, DEPTH, BLOCK_K):
             ks = first + tl.arange(0, BLOCK_K)[None, :]
-            a = tl.load(x + ks, is_own & (ks < DEPTH), 0.0, cache_modifier=".cg")
-            total = tl.dot(a, tl.load(down + ks, ks < DEPTH, 0.0).T, total, input_precision="ieee")
+            a = tl.load(x_rows + ks, is_own & (ks < DEPTH), 0.0, cache_modifier=".cg")
+            w = tl.load(weights + ks, ks < DEPTH, 0.0)
+            total = tl.dot(a, w.T, total, input_precision="ieee")
         tl.store(out + rows * WIDTH + columns[None, :], total, is_own & (columns[None, :] < WIDTH))
     if tl.program_id(0) + tl.program_id(1) + tl.program_id(2) == 0:
         wait_for_inputs(CHAINED and BESIDE)

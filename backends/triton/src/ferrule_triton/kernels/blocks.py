@@ -28,6 +28,11 @@ def multiply_blocks(
     upcoming: tuple[Tensor, int] | None = None,
 ) -> None:
     """As `multiply`, into `out`, which may be some columns of a wider result."""
+    if tile.rows == 1:
+        from .one_row import multiply_row  # Gluon's interface differs in other releases
+
+        multiply_row(launch, tile, x, weights, out, bias, activation, upcoming)
+        return
     num_terms, num_rows, width = out.shape
     next_weight, num_bytes = upcoming or (weights.low.view(torch.uint8), 0)
     launch(

@@ -27,16 +27,23 @@ def wait_for_inputs(CHAINED: tl.constexpr):
 def prefetch(pointer, num_bytes, CHAINED: tl.constexpr):
     """All programs together ask L2 for the first `num_bytes`, and do not wait for them."""
     if CHAINED:
-        offsets = (tl.program_id(0) + tl.num_programs(0) * tl.arange(0, 128)) * PREFETCH_BYTES
-        tl.inline_asm_elementwise(
-            "{ .reg .pred p; setp.ne.b32 p, $2, 0;"
-            " @p cp.async.bulk.prefetch.L2.global [$1], 4096; } // $0",
-            "=r,l,r",
-            [pointer.to(tl.int64) + offsets, (offsets + PREFETCH_BYTES <= num_bytes).to(tl.int32)],
-            dtype=tl.int32,
-            is_pure=False,
-            pack=1,
-        )
+        prefetch_pages(pointer, num_bytes, tl.arange(0, 128))
+
+
+@triton.jit
+def prefetch_pages(pointer, num_bytes, turns):
+    """Each program asks for a page in each of its `turns`."""
+    pages = tl.program_id(0) + tl.num_programs(0) * turns
+    is_wanted = pages < num_bytes // PREFETCH_BYTES
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.b32 p, $2, 0;"
+        " @p cp.async.bulk.prefetch.L2.global [$1], 4096; } // $0",
+        "=r,l,r",
+        [pointer.to(tl.int64) + pages.to(tl.int64) * PREFETCH_BYTES, is_wanted.to(tl.int32)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
 
 
 @triton.jit

@@ -112,7 +112,7 @@ def _multiply(
     # Matrix units want 64 rows or more on the left, so with few the weights go there.
     SWAPPED: tl.constexpr = BLOCK_M <= 64 and BLOCK_M < BLOCK_N
     OUT_N: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
-    row_tiles, column_tiles = tl.cdiv(num_rows, BLOCK_M), tl.cdiv(num_columns, BLOCK_N)
+    column_tiles = tl.cdiv(num_columns, BLOCK_N)
     tl.assume(num_steps > 0)
     wait_for_inputs(CHAINED)
     start_next(CHAINED)
@@ -120,21 +120,21 @@ def _multiply(
     # The epilogue counts for itself, which lets the next tile's loads start before it ends.
     finished = tl.program_id(0) - tl.num_programs(0)
     for index in tl.range(tl.program_id(0), num_tiles, tl.num_programs(0), flatten=BULK):
-        term, row_tile, column_tile = _place(index, row_tiles, column_tiles)
+        term, row, column_tile = _place(index, num_rows, column_tiles, BLOCK_M)
         total = tl.zeros((BLOCK_N, BLOCK_M) if SWAPPED else (BLOCK_M, BLOCK_N), tl.float32)
         for step in range(num_steps):
             k = (term * num_steps + step) * BLOCK_K
             w = _load(weight, column_tile * BLOCK_N, k, num_columns, depth, BLOCK_N, BLOCK_K, BULK)
-            a = _load(x, row_tile * BLOCK_M, k, num_rows, depth, BLOCK_M, BLOCK_K, BULK)
+            a = _load(x, row, k, num_rows, depth, BLOCK_M, BLOCK_K, BULK)
             if SWAPPED:
                 total = tl.dot(w, a.T, total, input_precision="ieee")
             else:
                 total = tl.dot(a, w.T, total, input_precision="ieee")
 
         finished += tl.num_programs(0)
-        term, row_tile, column_tile = _place(finished, row_tiles, column_tiles)
+        term, row, column_tile = _place(finished, num_rows, column_tiles, BLOCK_M)
         result = total.T if SWAPPED else total
-        rows = row_tile * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+        rows = row + tl.arange(0, BLOCK_M)[:, None]
         columns = column_tile * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
         gains, shifts = 1.0, 0.0
         if x_scales is not None:
@@ -154,13 +154,18 @@ def _multiply(
 
 
 @triton.jit
-def _place(index, row_tiles, column_tiles):
-    """Tiles go through bands of rows, so that those which run together share both operands."""
+def _place(index, num_rows, column_tiles, BLOCK_M: tl.constexpr):
+    """Tiles go through bands of rows, so that those which run together share both operands.
+
+    The last overlaps the one before it, since a bulk copy is slow for each row that it makes up.
+    """
     BAND: tl.constexpr = 16
+    row_tiles = tl.cdiv(num_rows, BLOCK_M)
     term, index = index // (row_tiles * column_tiles), index % (row_tiles * column_tiles)
     first_row, index = index // (BAND * column_tiles) * BAND, index % (BAND * column_tiles)
     height = tl.minimum(row_tiles - first_row, BAND)
-    return term, first_row + index % height, index // height
+    row = tl.minimum((first_row + index % height) * BLOCK_M, tl.maximum(num_rows - BLOCK_M, 0))
+    return term, row, index // height
 
 
 @triton.jit

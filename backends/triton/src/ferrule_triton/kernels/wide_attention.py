@@ -120,7 +120,9 @@ def _attend_wide(
 
 
 @gluon.jit
-def _ring(dtype, SIZE: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr, READERS: gl.constexpr):
+def _ring(
+    dtype, SIZE: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr, READERS: gl.constexpr
+):
     """Tiles in shared memory, each with a barrier for "filled" and one for "free"."""
     tiles = gl.allocate_shared_memory(dtype, [SIZE, ROWS, WIDTH], gl.NVMMASharedLayout(128, 16))
     filled = gl.allocate_shared_memory(gl.int64, [SIZE, 1], mbarrier.MBarrierLayout())
@@ -160,7 +162,11 @@ def _open(work, item, HEADS: gl.constexpr):
     kv_head, index = item % HEADS.num_kv, item // HEADS.num_kv
     task, first_row = tasks + index // row_tiles * 6, index % row_tiles * 2 * _ROWS
     lanes += gl.load(task) * 3
-    num_rows, start, position = gl.load(task + 1) * HEADS.sharers, gl.load(task + 3), gl.load(lanes + 1)
+    num_rows, start, position = (
+        gl.load(task + 1) * HEADS.sharers,
+        gl.load(task + 3),
+        gl.load(lanes + 1),
+    )
     last_row = gl.minimum(first_row + 2 * _ROWS, num_rows) - 1
     stop = gl.minimum(gl.load(task + 4), position + last_row // HEADS.sharers + 1)
     return task, lanes, kv_head, first_row, num_rows, position, start, stop
@@ -182,29 +188,48 @@ def _copy(
     BLOCK_N: gl.constexpr = keys[0].shape[1]
     BLOCK_D: gl.constexpr = keys[0].shape[2]
     PAGE: gl.constexpr = BLOCK_SIZE * HEADS.dim
-    layout: gl.constexpr = gl.BlockedLayout([1, 8], [256 // BLOCK_D, BLOCK_D // 8], [4, 1], [1, 0])
-    channels = gl.arange(0, BLOCK_D, gl.SliceLayout(0, layout))[None, :]
-    offsets = gl.arange(0, BLOCK_N, gl.SliceLayout(1, layout))[:, None]
+    RUN: gl.constexpr = 8  # keys for a thread, which all lie in one block
+    lines: gl.constexpr = gl.BlockedLayout([RUN, 8], [256 // BLOCK_D, BLOCK_D // 8], [4, 1], [1, 0])
+    runs: gl.constexpr = gl.BlockedLayout(
+        [1, 1, 1], [256 // BLOCK_D, 1, BLOCK_D // 8], [4, 1, 1], [2, 1, 0]
+    )
+    channels = gl.arange(0, BLOCK_D, gl.SliceLayout(0, lines))[None, :]
+    offsets = gl.arange(0, BLOCK_N, gl.SliceLayout(1, lines))
+    firsts = gl.arange(0, BLOCK_N // RUN, gl.SliceLayout(1, gl.SliceLayout(2, runs)))[:, None] * RUN
     num_queries, count = 0, 0
     for item in range(gl.program_id(0), work[3], gl.num_programs(0)):
         task, lanes, kv_head, first_row, num_rows, _, start, stop = _open(work, item, HEADS)
         if first_row < num_rows:
             for half in range(2):
-                rows = first_row + half * _ROWS + gl.arange(0, _ROWS, gl.SliceLayout(1, layout))
+                rows = first_row + half * _ROWS + gl.arange(0, _ROWS, gl.SliceLayout(1, lines))
                 at = _place(lanes, gl.minimum(rows, num_rows - 1), kv_head, 0, 0, HEADS) * HEADS.dim
-                _fill(queries, num_queries + half, query + at[:, None] + channels, channels < HEADS.dim)
+                _fill(
+                    queries,
+                    num_queries + half,
+                    query + at[:, None] + channels,
+                    channels < HEADS.dim,
+                )
             num_queries += 2
             table = tables + gl.load(task + 2) * NUM_GROUPS
             num_tiles = gl.cdiv(stop - start, BLOCK_N)
             for index in range(num_tiles):
                 first = start + (num_tiles - 1 - index) * BLOCK_N
-                entries = first // BLOCK_SIZE + offsets // BLOCK_SIZE
-                is_key = first + offsets < stop
-                blocks = gl.load(table + entries * NUM_GROUPS, is_key, 0)
-                page = cache + kv_head * 2 * PAGE + offsets % BLOCK_SIZE * HEADS.dim + channels
-                page += blocks.to(gl.int64) * (HEADS.num_kv * 2 * PAGE)
-                _fill(keys, count, page, is_key & (channels < HEADS.dim))
-                _fill(values, count, page + PAGE, is_key & (channels < HEADS.dim))
+                entries = first // BLOCK_SIZE + firsts // BLOCK_SIZE
+                blocks = gl.load(table + entries * NUM_GROUPS, first + firsts < stop, 0)
+                slots = (
+                    blocks.to(gl.int64) * HEADS.num_kv + kv_head
+                ) * 2 * BLOCK_SIZE + firsts % BLOCK_SIZE
+                slots = slots.broadcast_to(BLOCK_N // RUN, RUN).reshape(BLOCK_N)
+                slots = gl.convert_layout(slots, offsets.type.layout, assert_trivial=True)
+                at = (
+                    cache
+                    + slots[:, None] * HEADS.dim
+                    + channels
+                    + offsets[:, None] % RUN * HEADS.dim
+                )
+                mask = (offsets[:, None] < stop - first) & (channels < HEADS.dim)
+                _fill(keys, count, at, mask)
+                _fill(values, count, at + PAGE, mask)
                 count += 1
     async_copy.commit_group()
     async_copy.wait_group(0)
@@ -233,7 +258,9 @@ def _compute(
         task, lanes, kv_head, first_row, num_rows, position, start, stop = _open(work, item, HEADS)
         if first_row < num_rows:
             num_tiles = gl.cdiv(stop - start, BLOCK_N)
-            num_whole = (gl.minimum(stop, position + first_row // HEADS.sharers + 1) - start) // BLOCK_N
+            num_whole = (
+                gl.minimum(stop, position + first_row // HEADS.sharers + 1) - start
+            ) // BLOCK_N
             first_row += HALF * _ROWS
             rows = first_row + gl.arange(0, _ROWS, gl.SliceLayout(1, by_key))
             last_keys = gl.minimum(position + rows // HEADS.sharers, stop - 1) - start
@@ -241,7 +268,9 @@ def _compute(
             total = gl.zeros((_ROWS, BLOCK_D), gl.float32, by_channel)
 
             q = _take(queries, num_queries)
-            scores = hopper.warpgroup_mma(q, _take(keys, count).permute((1, 0)), nothing, use_acc=False)
+            scores = hopper.warpgroup_mma(
+                q, _take(keys, count).permute((1, 0)), nothing, use_acc=False
+            )
             _free(keys, count)
             scores = _masked(scores, last_keys - (num_tiles - 1) * BLOCK_N)
             scores, decay, peak = _softmax(scores, peak, scale)
@@ -256,7 +285,9 @@ def _compute(
                         mbarrier.wait(turns.index(HALF), num_turns & 1 ^ 1 ^ HALF)
                     next_scores = hopper.warpgroup_mma(q, k, nothing, use_acc=False, is_async=True)
                     total *= _by_row(decay, by_channel)
-                    next_total = hopper.warpgroup_mma(weights, _take(values, count), total, is_async=True)
+                    next_total = hopper.warpgroup_mma(
+                        weights, _take(values, count), total, is_async=True
+                    )
                     if TURNS:
                         mbarrier.arrive(turns.index(1 - HALF))
                         num_turns += 1
@@ -280,7 +311,17 @@ def _compute(
             num_queries, count = num_queries + 2, count + 1
 
             total *= _by_row(1 / mass, by_channel)
-            _store(outputs, total, peak + gl.log2(mass), task, lanes, kv_head, first_row, num_rows, HEADS)
+            _store(
+                outputs,
+                total,
+                peak + gl.log2(mass),
+                task,
+                lanes,
+                kv_head,
+                first_row,
+                num_rows,
+                HEADS,
+            )
 
 
 @gluon.jit
@@ -316,7 +357,9 @@ def _by_row(column, layout: gl.constexpr):
 
 
 @gluon.jit
-def _store(outputs, total, log_mass, task, lanes, kv_head, first_row, num_rows, HEADS: gl.constexpr):
+def _store(
+    outputs, total, log_mass, task, lanes, kv_head, first_row, num_rows, HEADS: gl.constexpr
+):
     out, parts, log_masses = outputs
     layout: gl.constexpr = total.type.layout
     part = gl.load(task + 5)

@@ -1,0 +1,186 @@
+"""One row times weights in a block format, in Gluon, straight from memory to the matrix unit.
+
+Scaling each weight costs more than reading it. But one row leaves the matrix unit idle, so a span
+of the row is folded into a column for each group. A group's bare values meet all the columns, its
+sum with its own is kept, and only that sum is scaled. A program's warps take the spans in turn.
+"""
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
+
+from ferrule.backend import MLPSpec
+
+from ..chip import Launcher, cdiv
+from ..planes import Planes
+from .activation import activate_tile
+from .chain import prefetch_pages, start_next, wait_for_inputs
+from .product import ProductTile
+from .unpack import SPAN, coding
+
+
+def multiply_row(
+    launch: Launcher,
+    tile: ProductTile,
+    x: Tensor,
+    weights: Planes,
+    out: Tensor,
+    bias: Tensor | None = None,
+    activation: MLPSpec | None = None,
+    upcoming: tuple[Tensor, int] | None = None,
+) -> None:
+    """As `multiply_blocks`, for one row of 16 bits and one term."""
+    next_weight, num_bytes = upcoming or (weights.low.view(torch.uint8), 0)
+    launch(
+        _multiply_row,
+        (cdiv(weights.num_rows, tile.columns),),
+        x,
+        *weights.tensors,
+        bias,
+        out,
+        next_weight,
+        min(num_bytes, next_weight.nbytes),
+        weights.num_rows,
+        weights.low.shape[1],
+        weights.width,
+        ACTIVATION=activation and activation.activation,
+        GATED=activation is not None and activation.gated,
+        BLOCK_N=tile.columns,
+        FORMAT=weights.format,
+        num_warps=tile.num_warps,
+    )
+
+
+@gluon.jit(do_not_specialize=["upcoming_bytes", "num_columns"])
+def _multiply_row(
+    x,
+    low,
+    high,
+    scales,
+    bias,
+    out,
+    upcoming,
+    upcoming_bytes,
+    num_columns,
+    height,
+    depth,
+    ACTIVATION: gl.constexpr,
+    GATED: gl.constexpr,
+    BLOCK_N: gl.constexpr,
+    FORMAT: gl.constexpr,
+    CHAINED: gl.constexpr,
+):
+    WARPS: gl.constexpr = gl.num_warps()
+    GROUP: gl.constexpr = coding(FORMAT, "group")
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
+    LEFT: gl.constexpr = gl.DotOperandLayout(0, SUMS, 4)
+    RIGHT: gl.constexpr = gl.DotOperandLayout(1, SUMS, 4)
+    first_column, last_span = gl.program_id(0) * BLOCK_N, (depth - 1) // SPAN
+    groups = _along(2, SPAN // GROUP, SUMS)
+    nothing = gl.zeros((WARPS, BLOCK_N, SPAN // GROUP), gl.float32, SUMS)
+    ones = gl.full((WARPS, BLOCK_N, GROUP), 1, x.dtype.element_ty, LEFT)
+    wait_for_inputs(CHAINED)
+    start_next(CHAINED)
+
+    total = nothing
+    for first in range(0, last_span + 1, WARPS):
+        starts = (first + _along(0, WARPS, RIGHT)) * SPAN + _along(2, SPAN // GROUP, RIGHT) * GROUP
+        a = gl.load(x + starts + _along(1, GROUP, RIGHT), starts < depth, 0.0)
+        spans = gl.minimum(first + _along(0, WARPS, SUMS), last_span)
+        rows = first_column + _along(1, BLOCK_N, SUMS)
+        gains, shifts = _load_scales(scales, spans, rows, height, groups, a.dtype, FORMAT)
+        spans = gl.minimum(first + _along(0, WARPS, LEFT), last_span)
+        rows = (spans * height + first_column + _along(1, BLOCK_N, LEFT)).to(gl.int64)
+        sums = _sum_groups(a, low, high, rows, groups, nothing, FORMAT)
+        total += sums * gains - mma_v2(ones, a, nothing) * shifts
+
+    ROW: gl.constexpr = gl.BlockedLayout([1, 2], [1, 32], [1, WARPS], [1, 0])
+    result = gl.convert_layout(gl.sum(gl.sum(total, 2), 0), gl.SliceLayout(0, ROW))[None, :]
+    if bias is not None:
+        columns = first_column + gl.arange(0, BLOCK_N, gl.SliceLayout(0, ROW))[None, :]
+        result += gl.load(bias + columns, columns < num_columns, 0.0).to(gl.float32)
+    result = gl.convert_layout(activate_tile(result, ACTIVATION, GATED), ROW)
+    outputs = gl.arange(0, result.shape[1], gl.SliceLayout(0, ROW))[None, :]
+    outputs += gl.program_id(0) * result.shape[1]
+    gl.store(out + outputs, result, outputs < (num_columns // 2 if GATED else num_columns))
+    turns = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
+    prefetch_pages(upcoming, upcoming_bytes, turns)
+
+
+@gluon.jit
+def _along(AXIS: gl.constexpr, SIZE: gl.constexpr, LAYOUT: gl.constexpr):
+    """Indices along one of three axes."""
+    if AXIS == 0:
+        return gl.arange(0, SIZE, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None, None]
+    elif AXIS == 1:
+        return gl.arange(0, SIZE, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :, None]
+    else:
+        return gl.arange(0, SIZE, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, None, :]
+
+
+@gluon.jit
+def _sum_groups(a, low, high, rows, groups, nothing, FORMAT: gl.constexpr):
+    """Each nibble is masked into a power of two, whose mantissa counts in ones or in sixteens."""
+    GROUP: gl.constexpr = coding(FORMAT, "group")
+    LOW_BITS: gl.constexpr = coding(FORMAT, "low_bits")
+    HIGH_BITS: gl.constexpr = coding(FORMAT, "high_bits")
+    LAYOUT: gl.constexpr = rows.type.layout
+    columns, sums = _along(2, GROUP, LAYOUT), nothing
+    if HIGH_BITS:
+        high_words = gl.load(high + rows * GROUP + columns).to(gl.int32)
+    for INDEX in gl.static_range(SPAN // GROUP):
+        if INDEX * LOW_BITS % 32 == 0:
+            words = gl.load(low + rows * (8 * LOW_BITS) + INDEX * LOW_BITS // 32 * GROUP + columns)
+        products = nothing
+        for NIBBLE in gl.static_range(LOW_BITS // 4):
+            values = gl.full(words.shape, _unit(a.dtype) * 16**NIBBLE, a.dtype, LAYOUT)
+            values = _insert(values, words, INDEX * LOW_BITS % 32 + 4 * NIBBLE, 4, 0)
+            if HIGH_BITS:
+                values = _insert(values, high_words, INDEX * HIGH_BITS, HIGH_BITS, 4)
+            products = mma_v2(values, a, products)
+        sums = gl.where(groups == INDEX, products, sums)
+    return sums
+
+
+@gluon.jit
+def _load_scales(scales, spans, rows, height, groups, DTYPE: gl.constexpr, FORMAT: gl.constexpr):
+    """A weight is `value * gain - shift`, for the values of `_sum_groups`."""
+    ZERO: gl.constexpr = coding(FORMAT, "zero")
+    HAS_FACTORS: gl.constexpr = coding(FORMAT, "has_factors")
+    BASE: gl.constexpr = _unit(DTYPE) * (17 if coding(FORMAT, "low_bits") == 8 else 1) + ZERO
+    scales += (spans * (3 if HAS_FACTORS else 2) * height + rows) * 2
+    halves, mins = scales.to(gl.pointer_type(gl.float16)), 0.0
+    if HAS_FACTORS:
+        at = scales.to(gl.pointer_type(gl.uint8)) + groups // 8 * 8 * height + groups % 8
+        factors = halves + 8 * height
+        gains = (gl.load(at).to(gl.float32) - (128 if ZERO else 0)) * gl.load(factors)
+        if not ZERO:
+            mins = gl.load(at + 8 * height).to(gl.float32) * gl.load(factors + 1)
+    else:
+        gains = gl.load(halves + groups // 4 * 4 * height + groups % 4).to(gl.float32)
+    return gains, gains * BASE + mins
+
+
+@gluon.constexpr_function
+def _unit(dtype):
+    return 2.0**dtype.fp_mantissa_width
+
+
+@gluon.jit
+def _insert(values, words, START: gl.constexpr, SIZE: gl.constexpr, PLACE: gl.constexpr):
+    """The field that starts at the bit `START` of `words` goes to the bit `PLACE`, two at a time."""
+    CODE: gl.constexpr = _insertion(START, SIZE, PLACE)
+    return gl.inline_asm_elementwise(CODE, "=r,r,r,r", [words, values], values.dtype, True, pack=2)
+
+
+@gluon.constexpr_function
+def _insertion(start, size, place):
+    halves, shift = 0x5410 if start < 16 else 0x7632, start % 16 - place
+    mask = ((1 << size) - 1 << place) * 0x10001
+    return (
+        f"{{ .reg .b32 both; prmt.b32 both, $1, $2, {halves};"
+        f" {'shr' if shift > 0 else 'shl'}.b32 both, both, {abs(shift)};"
+        f" lop3.b32 $0, both, {mask}, $3, (0xF0 & 0xCC) | 0xAA; }}"
+    )
