@@ -2,7 +2,7 @@
 
     python benchmarks/gpu/features.py llama-3.1-8b TOKENIZER_FOLDER
 
-The tokenizer's vocabulary decides what a mask costs, so give it the shape's own. Weights are random.
+Weights are random. The vocabulary decides what a mask costs, so give the shape's own tokenizer.
 """
 
 import argparse

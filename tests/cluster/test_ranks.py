@@ -5,7 +5,9 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
+import numpy as np
 import psutil
 import pytest
 
@@ -13,6 +15,7 @@ from ferrule import LLM
 from ferrule.cluster import supervisor
 from ferrule.cluster.crew import LocalCrew, Team
 from ferrule.cluster.supervisor import Supervisor
+from ferrule.engine.request import Request
 from ferrule.worker.joining import Phase
 from tests.cluster.helpers import (
     PROMPTS,
@@ -25,6 +28,7 @@ from tests.cluster.helpers import (
 )
 from tests.cluster.simulated import answer
 from tests.support.server import launch, serve, wait_for
+from tests.support.simulator import VOCAB_SIZE, expected_tokens
 
 
 @pytest.fixture(autouse=True)
@@ -57,6 +61,18 @@ def test_a_worker_starts_as_many_steps_ahead_as_its_backend_asks(simulation, ove
     with LLM(**simulation.args(overlap, distributed_executor_backend="mp")) as llm:
         assert generate(llm, [[3]], params(8)) == [[answer([3], 7, 8)]]
     assert (simulation.folder / "ahead-0").read_text() == ["00000000", "", "22222210"][overlap]
+
+
+def test_ranks_hold_a_step_until_its_biases_come(simulation):
+    no_repeats = tuple((token, token) for token in range(VOCAB_SIZE))
+    request = Request(request_id="", prompt_ids=np.int32([3]), seed=1, bad_words=no_repeats)
+    with LLM(**simulation.args(tensor_parallel_size=2)) as llm:
+        engine, token_ids = llm.llm_engine._core, []
+        engine.add(replace(request, max_tokens=40))
+        while engine.has_unfinished:
+            token_ids += [token for update in engine.step() for token in update.token_ids]
+    assert token_ids == expected_tokens(request, 0, 41)
+    assert not (simulation.folder / "ahead-0").exists(), "no step went the usual way"
 
 
 @pytest.mark.parametrize("size", ["tensor_parallel_size", "data_parallel_size"])

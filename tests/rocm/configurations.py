@@ -20,6 +20,7 @@ KERNELS = sorted(
     {
         name
         for path in Path(kernels.__file__).parent.glob("*.py")
+        if "@gluon.jit" not in path.read_text()  # those are Hopper's
         for name in re.findall(r"\blaunch\(\s*(_\w+),", path.read_text())
     }
 )

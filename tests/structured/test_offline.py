@@ -136,11 +136,12 @@ def test_masks_that_come_after_the_model_has_run_change_nothing(llm, folder, mon
 
 @pytest.mark.gpu
 def test_on_a_gpu_held_draws_equal_those_that_sit_out(folder, monkeypatch):
-    def draws():
-        with load(folder, device="cuda", deterministic=True, kv_cache_memory_bytes=2**24) as llm:
+    def draws(**options):
+        with load(folder, device="cuda", kv_cache_memory_bytes=2**24, **options) as llm:
             return llm.llm_engine._core.info.holds_draws, mixed_batch(llm)
 
     is_held, held = draws()
+    assert draws(tensor_parallel_size=2, backend_options={"process_group": "gloo"}) == (True, held)
     monkeypatch.setattr("ferrule_cuda._gpu.graphs.CapturedGraphs.lends_logits", False)
     assert is_held
     assert draws() == (False, held)

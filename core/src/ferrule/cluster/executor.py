@@ -10,11 +10,11 @@ from typing import Any
 from ferrule.engine.channel import Channel, encode
 from ferrule.engine.engine import Engine
 from ferrule.engine.request import Update
-from ferrule.worker.protocol import Step, StepResult
+from ferrule.worker.protocol import Bias, Release, Step, StepResult
 
 from .broadcast import Broadcaster
 from .crew import Crew
-from .messages import Collect, Execute, Result, answering_rank, num_held_steps
+from .messages import Collect, Draw, Execute, Hold, Result, answering_rank, num_steps_ahead
 from .supervisor import Supervisor
 
 # Room for a large step, which would otherwise be left to a thread. The system may grant less.
@@ -40,14 +40,19 @@ class RankExecutor:
         except BaseException:
             self.close()
             raise
-        self._num_held = num_held_steps(self.info)
+        self._num_ahead = num_steps_ahead(self.info)
 
     def execute(self, step: Step) -> Callable[[], StepResult]:
-        self.check()
-        serial = next(self._serials)
-        self._ranks.send(encode(Execute(serial, step)))
-        self._last_sent = serial
-        return partial(self._wait, serial)
+        return partial(self._wait, self._start(Execute, step))
+
+    def hold(self, step: Step) -> Release:
+        serial = self._start(Hold, step)
+
+        def release(biases: list[Bias]) -> Callable[[], StepResult]:
+            self._ranks.send(encode(Draw(serial, biases)))
+            return partial(self._wait, serial)
+
+        return release
 
     def num_late_compilations(self) -> int:
         return self._num_late_compilations
@@ -63,10 +68,17 @@ class RankExecutor:
             for channel in self._channels:
                 channel.close()
 
+    def _start(self, order: type[Execute | Hold], step: Step) -> int:
+        self.check()
+        serial = next(self._serials)
+        self._ranks.send(encode(order(serial, step)))
+        self._last_sent = serial
+        return serial
+
     def _wait(self, serial: int) -> StepResult:
         """Steps are waited for in order, so an earlier answer is one that an interrupt left."""
         self.check()
-        if serial + self._num_held > self._last_sent:
+        if serial + self._num_ahead > self._last_sent:
             self._ranks.send(encode(Collect(serial)))
         while (answer := self._receive()).serial != serial:
             pass

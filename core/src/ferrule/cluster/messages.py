@@ -8,7 +8,7 @@ import msgspec
 
 from ferrule.engine.messages import Failure, Ready
 from ferrule.worker.joining import Phase
-from ferrule.worker.protocol import Step, StepResult, WorkerConfig, WorkerInfo
+from ferrule.worker.protocol import Bias, Step, StepResult, WorkerConfig, WorkerInfo
 
 PULSE_SECONDS = 0.25
 
@@ -20,6 +20,18 @@ class _Message(msgspec.Struct, tag=True, array_like=True):
 class Execute(_Message):
     serial: int
     step: Step
+
+
+class Hold(_Message):
+    serial: int
+    step: Step
+
+
+class Draw(_Message):
+    """The biases of the step that is held."""
+
+    serial: int
+    biases: list[Bias]
 
 
 class Collect(_Message):
@@ -49,7 +61,7 @@ class Log(_Message):
     text: str
 
 
-Order = Execute | Collect
+Order = Execute | Hold | Draw | Collect
 News = Ready | Pulse | Log | Failure
 
 
@@ -58,7 +70,7 @@ def answering_rank(tensor_size: int, num_stages: int) -> int:
     return tensor_size * (num_stages - 1)
 
 
-def num_held_steps(info: WorkerInfo) -> int:
+def num_steps_ahead(info: WorkerInfo) -> int:
     """How many steps a worker leaves running until the next comes, or `Collect`.
 
     A pipeline's overlap is among its stages, not within one.

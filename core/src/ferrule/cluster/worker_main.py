@@ -9,24 +9,27 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import NoReturn
+from typing import NoReturn, cast
 
 from ferrule.engine.channel import Channel
 from ferrule.engine.messages import Failure, Ready
 from ferrule.worker.joining import phase
-from ferrule.worker.protocol import Executor, StepResult
+from ferrule.worker.protocol import Executor, HoldingExecutor, StepResult
 
 from .loading import load_worker
 from .messages import (
     PULSE_SECONDS,
+    Collect,
+    Draw,
     Execute,
+    Hold,
     Load,
     Log,
     Order,
     Pulse,
     Result,
     answering_rank,
-    num_held_steps,
+    num_steps_ahead,
 )
 from .processes import keep_from_forks
 
@@ -59,13 +62,16 @@ def main() -> None:
 def _serve(worker: Executor, steps: Channel[Order], answers: bool) -> NoReturn:
     """Starts steps and waits for them in the order that an engine in this process would."""
     running: deque[tuple[int, Callable[[], StepResult]]] = deque()
-    num_held = num_held_steps(worker.info)
+    num_ahead = num_steps_ahead(worker.info)
     while True:
         for order in steps.receive(wait=True):
-            due = order.serial
             if isinstance(order, Execute):
                 running.append((order.serial, worker.execute(order.step)))
-                due -= num_held
+            elif isinstance(order, Hold):
+                release = cast(HoldingExecutor, worker).hold(order.step)
+            elif isinstance(order, Draw):
+                running.append((order.serial, release(order.biases)))
+            due = order.serial - (0 if isinstance(order, Collect) else num_ahead)
             while running and running[0][0] <= due:
                 serial, wait = running.popleft()
                 result = wait()

@@ -116,7 +116,7 @@ class Worker:
             takes_images=family.spec.takes_embeddings,
             num_adapter_slots=setup.options.num_adapter_slots,
             adapter_targets=model.adapters.targets if model.adapters else {},
-            holds_draws=runner.graphs.lends_logits and backend.overlap == place.world_size == 1,
+            holds_draws=runner.graphs.lends_logits and backend.overlap == place.num_stages == 1,
         )
 
 

@@ -68,7 +68,7 @@ def expand(
     y: Tensor,
     activation: MLPSpec | None = None,
 ) -> Tensor:
-    """Adds each row of `low` times its slot's `up` to `y`, and activates. In place, unless gated."""
+    """Adds each row of `low` times its slot's `up` to `y`, and activates. In place if ungated."""
     is_gated, out = activation is not None and activation.gated, y
     if is_gated:
         widths, out = widths[:1], y.new_empty(len(y), widths[0])

@@ -170,7 +170,7 @@ def _unit(dtype):
 
 @gluon.jit
 def _insert(values, words, START: gl.constexpr, SIZE: gl.constexpr, PLACE: gl.constexpr):
-    """The field that starts at the bit `START` of `words` goes to the bit `PLACE`, two at a time."""
+    """The field at the bit `START` of `words` goes to the bit `PLACE`, two values at a time."""
     CODE: gl.constexpr = _insertion(START, SIZE, PLACE)
     return gl.inline_asm_elementwise(CODE, "=r,r,r,r", [words, values], values.dtype, True, pack=2)
 
