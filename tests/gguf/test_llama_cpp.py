@@ -48,20 +48,38 @@ def run(*command):
     return done.stdout + done.stderr
 
 
-def save_wide_smol(folder):
+def save_wide_smol(folder, *, is_rotated):
     """SmolLM2 padded with zeros from 576 to 768, which K-quants divide. Its answers stay."""
     shutil.copytree(model_folder(SMOL), folder)
     config = json.loads((folder / "config.json").read_text())
     config |= {"hidden_size": 768, "num_attention_heads": 12, "num_key_value_heads": 4}
     config["rms_norm_eps"] *= 576 / 768
+    config["tie_word_embeddings"] = not is_rotated
     (folder / "config.json").write_text(json.dumps(config))
     tensors = load_file(model_folder(SMOL) / "model.safetensors")
     for name, tensor in tensors.items():
         padding = [(0, {576: 192, 192: 64}.get(size, 0)) for size in reversed(tensor.shape)]
         gain = math.sqrt(576 / 768) if tensor.ndim == 1 else 1
         tensors[name] = F.pad(tensor.float() * gain, sum(padding, ()))
-    save_file(tensors, folder / "model.safetensors")
+    save_file(dict(rotated(tensors)) if is_rotated else tensors, folder / "model.safetensors")
     return folder
+
+
+def rotated(tensors):
+    """The same function in a random basis of the residual stream, where no channel stands out."""
+    basis = torch.linalg.qr(torch.randn(768, 768, generator=torch.Generator().manual_seed(0))).Q
+    embedding = tensors["model.embed_tokens.weight"]
+    yield "lm_head.weight", embedding * tensors["model.norm.weight"] @ basis.T
+    for name, tensor in tensors.items():
+        if tensor.ndim == 1:  # its gains go into the matrices that follow
+            yield name, torch.ones(768)
+        elif tensor is embedding:
+            yield name, tensor @ basis.T
+        elif "o_proj" in name or "down_proj" in name:
+            yield name, basis @ tensor
+        else:
+            norm = "input_layernorm" if "self_attn" in name else "post_attention_layernorm"
+            yield name, tensor * tensors[f"{name.rsplit('.', 3)[0]}.{norm}.weight"] @ basis.T
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +90,9 @@ def made(tmp_path_factory):
     def made(model, kind):
         path = folder / f"{model}-{kind}.gguf"
         if kind == "F32":
-            saved = save_wide_smol(folder / model) if model == "wide" else model_folder(SMOL)
+            saved = model_folder(SMOL)
+            if model != "smol":
+                saved = save_wide_smol(folder / model, is_rotated=model == "rotated")
             converter = sources() / "convert_hf_to_gguf.py"
             run(sys.executable, converter, saved, "--outtype", "f32", "--outfile", path)
         else:
@@ -142,25 +162,31 @@ def our_perplexity(path, device):
 
 
 @pytest.mark.devices("cpu")
-@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q4_K_M"])
-def test_perplexity_is_within_a_percent(made, device, record_property, kind):
-    ours, theirs = our_perplexity(made("smol", kind), device), their_perplexity(made("smol", kind))
-    record_property("measured", f"{kind} on {device}: {ours:.4f}, llama.cpp {theirs:.4f}")
+@pytest.mark.parametrize(
+    ("model", "kind"),
+    [
+        *(("rotated", kind) for kind in ("Q4_K_M", "Q5_K_M")),
+        *(("smol", kind) for kind in ("Q8_0", "Q4_0", "Q4_K_M")),
+    ],
+)
+def test_perplexity_is_within_a_percent(made, device, record_property, model, kind):
+    ours, theirs = our_perplexity(made(model, kind), device), their_perplexity(made(model, kind))
+    record_property("measured", f"{model} {kind} on {device}: {ours:.4f}, llama.cpp {theirs:.4f}")
     assert ours == pytest.approx(theirs, rel=0.01)
 
 
 @pytest.mark.devices("cpu")
 @pytest.mark.parametrize("kind", ["Q4_K_M", "Q5_K_M"])
-def test_k_quants_have_the_perplexity_of_their_weights(made, device, record_property, kind):
+def test_outliers_cost_k_quants_no_perplexity(made, device, record_property, kind):
     """llama.cpp rounds their inputs with one scale for 256 values, which costs this model about
     1.5%. So the file bounds the perplexity from above, and its weights in F16 from both sides.
     """
-    path = made("wide", kind)
+    path = made("padded", kind)
     expanded = path.with_suffix(".F16.gguf")
     run(BUILD / "bin/llama-quantize", "--allow-requantize", path, expanded, "F16")
     ours, exact = our_perplexity(path, device), their_perplexity(expanded)
     theirs = their_perplexity(path)
     figures = f"{ours:.4f}, llama.cpp {theirs:.4f}, and {exact:.4f} in F16"
-    record_property("measured", f"widened {kind} on {device}: {figures}")
+    record_property("measured", f"padded {kind} on {device}: {figures}")
     assert ours == pytest.approx(exact, rel=0.01)
     assert ours < 1.01 * theirs
