@@ -66,8 +66,10 @@ def chunked(worker: Executor) -> list[Completion]:
 def preempted(worker: Executor) -> list[Completion]:
     """The cache runs out, so a sequence loses its blocks and is computed again as one prompt."""
     traffic, size = Traffic(worker, "preempted"), worker.info.block_size
-    engine = new_engine(worker, num_blocks=5, prefix_caching=False)
-    completions = complete(engine, [traffic.request(2 * size - 6, 12) for _ in range(2)])
+    # A short window would give a prompt's first block back, which leaves room for both.
+    held = 1 if any(window and window < size for window in worker.info.windows) else 2
+    engine = new_engine(worker, num_blocks=2 * held + 1, prefix_caching=False)
+    completions = complete(engine, [traffic.request(held * size - 6, 12) for _ in range(2)])
     require(engine.stats().num_preemptions, "no sequence was preempted")
     return completions
 
