@@ -36,7 +36,7 @@ from ferrule_cuda._gpu.kernels.routing import route
 from ferrule_cuda._gpu.plan import Planner
 from ferrule_cuda._gpu.planes import SPAN, repack
 
-CHIP = Chip(num_cores=132, is_hopper=True)
+CHIP = Chip(num_cores=132, is_hopper=True, has_gluon=True)
 SHARED_BYTES = 226 * 1024
 GATED = core.MLPSpec(activation="silu", gated=True)
 MATRICES = [
@@ -60,6 +60,7 @@ EXPERTS = core.ExpertsSpec(
     routing="normalised",
 )
 HEADS = [(32, 8, 128), (32, 8, 64), (32, 32, 80)]
+GLUON_TILES = [AttentionTile(128, 128, 4, num_stages) for num_stages in (2, 3)]
 RAGGED = np.random.default_rng(0).integers(200, 1500, 256).tolist()
 # For each step: its contexts' lengths, each one's queries, and the length of a shared prefix.
 NARROW_STEPS = {
@@ -209,7 +210,7 @@ def attention_cases(device):
             if heads[1] > 8 and name not in ("1024x83", "32x640", "32x512"):
                 continue
             if steps is WIDE_STEPS:
-                choices = [(usual_narrow, tile, 66) for tile in wide]
+                choices = [(usual_narrow, tile, 66) for tile in (*wide, *GLUON_TILES)]
             else:
                 choices = [(t, usual_wide, n) for t in narrow for n in (16, 33, 66, 132, 264)]
             prepare = attention_step(device, heads, *step)
@@ -256,7 +257,8 @@ def attention_step(device, heads, seq_lens, query_len, shared_len):
     def prepare(tiles, spare_tasks):
         attention = PagedAttention(setup, Launcher(CHIP))
         attention._tiles, attention._planner = [tiles], Planner(spare_tasks=spare_tasks)
-        attention._crowd_tiles = attention._gluon_tiles = [None]
+        attention._crowd_tiles = [None]
+        attention._gluon_tiles = [tiles[1] if tiles[1] in GLUON_TILES else None]
         arrays = attention.plan(layout) | {"positions": positions}
         plan = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
         ids = dict.fromkeys(("token_ids", "positions", "logit_indices"), plan["positions"])

@@ -181,6 +181,7 @@ class _BlockProduct(Product):
             num_rows,
             self._spec.out_features,
             self._parts[0][0].width,
+            format=self._parts[0][0].format,
             may_split=self._may_split,
             deterministic=self._setup.options.deterministic,
         )

@@ -43,14 +43,11 @@ def for_product(
     """`dtype` is the weights'. None leaves the product to the vendor's library."""
     if not chip.is_hopper or dtype.itemsize > 2:
         return ProductTile(32, 64, 32, num_stages=2, programs_per_core=2) if deterministic else None
-    is_whole = num_rows == power_of_two(num_rows)  # cuBLAS has tiles for the sizes in between
-    num_rows = max(power_of_two(num_rows), ROW_TILES[0])
-    if num_rows <= 128:
-        is_ours = num_rows <= 64 or is_whole or has_activation
-    else:
-        is_ours = has_activation and (is_whole if num_rows <= 512 else depth <= _MAX_FUSED_DEPTH)
-    if not (is_ours or deterministic or dtype.itemsize == 1):
+    fills_tiles = num_rows <= 256 or num_rows % 128 == 0  # cuBLAS has tiles of any height
+    is_fused = has_activation and (fills_tiles if num_rows <= 512 else depth <= _MAX_FUSED_DEPTH)
+    if num_rows > 128 and not (deterministic or dtype.itemsize == 1 or is_fused):
         return None
+    num_rows = max(power_of_two(num_rows), ROW_TILES[0])
 
     def count(rows: int, columns: int) -> int:
         return cdiv(num_rows, rows) * cdiv(num_columns, columns)
@@ -59,10 +56,10 @@ def for_product(
     if num_rows <= 64:
         is_long = count(num_rows, 64) > 4 * chip.num_cores
         sizes = (num_rows, 128, 128, 3) if is_long else (num_rows, 64, 256, 3)
-    elif num_rows <= 256 and count(128, 256) > 0.75 * chip.num_cores:
-        sizes = (128, 256, 64, 4)
     elif num_rows == 128:
         sizes = (64, 64, 128, 6) if count(64, 64) <= chip.num_cores else (64, 128, 128, 4)
+    elif num_rows <= 512 and is_fused and count(128, 256) > 0.75 * chip.num_cores:
+        sizes = (128, 256, 64, 4)
     elif num_rows <= 512:
         sizes = (128, 64, 128, 4) if count(128, 64) <= chip.num_cores else (128, 128, 64, 6)
     else:
@@ -85,13 +82,16 @@ def for_blocks(
     num_columns: int,
     depth: int,
     *,
+    format: str,
     may_split: bool,
     deterministic: bool,
 ) -> ProductTile | None:
     """For weights in a block format. None widens them for the vendor's library."""
     if num_rows == 1 and chip.has_gluon and dtype.itemsize == 2 and not deterministic:
-        num_warps = power_of_two(min(24 * chip.num_cores * 16 // num_columns, depth // SPAN // 2))
-        return ProductTile(1, 16, SPAN, num_stages=1, num_warps=min(max(num_warps, 4), 16))
+        if num_columns < 64 * chip.num_cores:
+            return ProductTile(1, 16, SPAN, num_stages=1, num_warps=8)
+        is_light = CODINGS[format].low_bits + CODINGS[format].high_bits == 4
+        return ProductTile(1, 16 if is_light else 32, SPAN, num_stages=1)
     is_many = num_rows > (ROW_TILES[-1] if chip.is_hopper else 64)
     if is_many and num_columns <= _MAX_WIDENED_COLUMNS and not deterministic:
         return None
@@ -154,7 +154,7 @@ def for_adapters(
     if num_rows > ROW_TILES[-1] and not deterministic:
         columns = min(max(power_of_two(spec.rank * len(spec.widths)), 16), 128)
         return AdapterTile(64, columns, 128, 3), AdapterTile(64, 64, depth, 2)
-    return AdapterTile(16, 16, 256, 4), AdapterTile(32, 64, depth, 8)
+    return AdapterTile(16, 16, 512, 3), AdapterTile(32, 64, depth, 3)
 
 
 def for_attention(chip: Chip, setup: Setup, spec: CacheSpec) -> tuple[AttentionTile, AttentionTile]:
@@ -179,7 +179,7 @@ def for_gluon(chip: Chip, setup: Setup, spec: CacheSpec) -> AttentionTile | None
     has_tile = setup.dtype.itemsize == 2 and spec.head_dim in range(64, 129, 16)
     if not (chip.has_gluon and is_plain and has_tile) or options.deterministic or options.fp8_cache:
         return None
-    return AttentionTile(224, 128, 4, 3, peel=True)
+    return AttentionTile(128, 128, 4, 3)
 
 
 def for_crowd(chip: Chip, setup: Setup, spec: CacheSpec) -> AttentionTile | None:

@@ -19,6 +19,7 @@ from .grammar_messages import Advance, Compile, Compiled, Event, Load, Masks, Re
 _MAIN_MODULE = "ferrule.engine.grammar_main"
 # Masks are computed in Rust's threads, which get more stack than the compilation had.
 _STACK_BYTES = 2**25
+_SEND_BUFFER_BYTES = 2**22  # for a step's masks in one piece; the system may grant less
 
 
 class News(NamedTuple):
@@ -32,6 +33,7 @@ class GrammarProcess:
 
     def __init__(self, vocabulary: list[bytes]) -> None:
         ours, theirs = socket.socketpair()
+        theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
         self._channel = Channel[Event](ours, Event)
         self._parent_pid = os.getpid()
         settings = {

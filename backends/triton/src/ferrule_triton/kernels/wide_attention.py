@@ -67,8 +67,6 @@ def attend_wide(
         BLOCK_N=tile.keys,
         BLOCK_D=max(power_of_two(head_dim), 64),
         STAGES=tile.num_stages,
-        TURNS=tile.peel,
-        REGS=tile.rows,
     )
 
 
@@ -92,8 +90,6 @@ def _attend_wide(
     BLOCK_N: gl.constexpr,
     BLOCK_D: gl.constexpr,
     STAGES: gl.constexpr,
-    TURNS: gl.constexpr,
-    REGS: gl.constexpr,
     CHAINED: gl.constexpr,
 ):
     start_next(CHAINED)
@@ -103,19 +99,16 @@ def _attend_wide(
         _ring(dtype, STAGES, BLOCK_N, BLOCK_D, 2),
         _ring(dtype, STAGES, BLOCK_N, BLOCK_D, 2),
     )
-    turns = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(2):
-        mbarrier.init(turns.index(index), 1)
     work, outputs = (tasks, lanes, row_tiles, num_items), (out, parts, log_masses)
     wait_for_inputs(CHAINED)
     gl.warp_specialize(
         [
-            (_compute, (gl.constexpr(0), work, rings, turns, outputs, scale, HEADS, TURNS)),
-            (_compute, (gl.constexpr(1), work, rings, turns, outputs, scale, HEADS, TURNS)),
+            (_compute, (gl.constexpr(0), work, rings, outputs, scale, HEADS)),
+            (_compute, (gl.constexpr(1), work, rings, outputs, scale, HEADS)),
             (_copy, (work, rings, query, cache, tables + group, HEADS, NUM_GROUPS, BLOCK_SIZE)),
         ],
         [4, 4],
-        [REGS, 504 - 2 * REGS],
+        [224, 56],  # registers
     )
 
 
@@ -162,11 +155,8 @@ def _open(work, item, HEADS: gl.constexpr):
     kv_head, index = item % HEADS.num_kv, item // HEADS.num_kv
     task, first_row = tasks + index // row_tiles * 6, index % row_tiles * 2 * _ROWS
     lanes += gl.load(task) * 3
-    num_rows, start, position = (
-        gl.load(task + 1) * HEADS.sharers,
-        gl.load(task + 3),
-        gl.load(lanes + 1),
-    )
+    num_rows = gl.load(task + 1) * HEADS.sharers
+    start, position = gl.load(task + 3), gl.load(lanes + 1)
     last_row = gl.minimum(first_row + 2 * _ROWS, num_rows) - 1
     stop = gl.minimum(gl.load(task + 4), position + last_row // HEADS.sharers + 1)
     return task, lanes, kv_head, first_row, num_rows, position, start, stop
@@ -196,6 +186,7 @@ def _copy(
     channels = gl.arange(0, BLOCK_D, gl.SliceLayout(0, lines))[None, :]
     offsets = gl.arange(0, BLOCK_N, gl.SliceLayout(1, lines))
     firsts = gl.arange(0, BLOCK_N // RUN, gl.SliceLayout(1, gl.SliceLayout(2, runs)))[:, None] * RUN
+    is_channel, within_run = channels < HEADS.dim, offsets[:, None] % RUN * HEADS.dim
     num_queries, count = 0, 0
     for item in range(gl.program_id(0), work[3], gl.num_programs(0)):
         task, lanes, kv_head, first_row, num_rows, _, start, stop = _open(work, item, HEADS)
@@ -203,12 +194,7 @@ def _copy(
             for half in range(2):
                 rows = first_row + half * _ROWS + gl.arange(0, _ROWS, gl.SliceLayout(1, lines))
                 at = _place(lanes, gl.minimum(rows, num_rows - 1), kv_head, 0, 0, HEADS) * HEADS.dim
-                _fill(
-                    queries,
-                    num_queries + half,
-                    query + at[:, None] + channels,
-                    channels < HEADS.dim,
-                )
+                _fill(queries, num_queries + half, query + at[:, None] + channels, is_channel)
             num_queries += 2
             table = tables + gl.load(task + 2) * NUM_GROUPS
             num_tiles = gl.cdiv(stop - start, BLOCK_N)
@@ -216,18 +202,12 @@ def _copy(
                 first = start + (num_tiles - 1 - index) * BLOCK_N
                 entries = first // BLOCK_SIZE + firsts // BLOCK_SIZE
                 blocks = gl.load(table + entries * NUM_GROUPS, first + firsts < stop, 0)
-                slots = (
-                    blocks.to(gl.int64) * HEADS.num_kv + kv_head
-                ) * 2 * BLOCK_SIZE + firsts % BLOCK_SIZE
+                pages = (blocks.to(gl.int64) * HEADS.num_kv + kv_head) * 2
+                slots = pages * BLOCK_SIZE + firsts % BLOCK_SIZE
                 slots = slots.broadcast_to(BLOCK_N // RUN, RUN).reshape(BLOCK_N)
                 slots = gl.convert_layout(slots, offsets.type.layout, assert_trivial=True)
-                at = (
-                    cache
-                    + slots[:, None] * HEADS.dim
-                    + channels
-                    + offsets[:, None] % RUN * HEADS.dim
-                )
-                mask = (offsets[:, None] < stop - first) & (channels < HEADS.dim)
+                at = cache + slots[:, None] * HEADS.dim + channels + within_run
+                mask = (offsets[:, None] < stop - first) & is_channel
                 _fill(keys, count, at, mask)
                 _fill(values, count, at + PAGE, mask)
                 count += 1
@@ -243,9 +223,7 @@ def _place(lanes, rows, kv_head, FIELD: gl.constexpr, offset, HEADS: gl.constexp
 
 
 @gluon.jit
-def _compute(
-    HALF: gl.constexpr, work, rings, turns, outputs, scale, HEADS: gl.constexpr, TURNS: gl.constexpr
-):
+def _compute(HALF: gl.constexpr, work, rings, outputs, scale, HEADS: gl.constexpr):
     queries, keys, values = rings
     BLOCK_N: gl.constexpr = keys[0].shape[1]
     BLOCK_D: gl.constexpr = keys[0].shape[2]
@@ -253,24 +231,20 @@ def _compute(
     by_channel: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_D, 16])
     operand: gl.constexpr = gl.DotOperandLayout(0, by_channel, 2)
     nothing = gl.zeros((_ROWS, BLOCK_N), gl.float32, by_key)
-    num_queries, count, num_turns = HALF, 0, 0
+    num_queries, count = HALF, 0
     for item in range(gl.program_id(0), work[3], gl.num_programs(0)):
         task, lanes, kv_head, first_row, num_rows, position, start, stop = _open(work, item, HEADS)
         if first_row < num_rows:
-            num_tiles = gl.cdiv(stop - start, BLOCK_N)
-            num_whole = (
-                gl.minimum(stop, position + first_row // HEADS.sharers + 1) - start
-            ) // BLOCK_N
+            seen_by_all = gl.minimum(stop, position + first_row // HEADS.sharers + 1) - start
+            num_tiles, num_whole = gl.cdiv(stop - start, BLOCK_N), seen_by_all // BLOCK_N
             first_row += HALF * _ROWS
             rows = first_row + gl.arange(0, _ROWS, gl.SliceLayout(1, by_key))
             last_keys = gl.minimum(position + rows // HEADS.sharers, stop - 1) - start
             peak = gl.full((_ROWS,), _LOW, gl.float32, gl.SliceLayout(1, by_key))
             total = gl.zeros((_ROWS, BLOCK_D), gl.float32, by_channel)
 
-            q = _take(queries, num_queries)
-            scores = hopper.warpgroup_mma(
-                q, _take(keys, count).permute((1, 0)), nothing, use_acc=False
-            )
+            q, first_keys = _take(queries, num_queries), _take(keys, count).permute((1, 0))
+            scores = hopper.warpgroup_mma(q, first_keys, nothing, use_acc=False)
             _free(keys, count)
             scores = _masked(scores, last_keys - (num_tiles - 1) * BLOCK_N)
             scores, decay, peak = _softmax(scores, peak, scale)
@@ -281,16 +255,10 @@ def _compute(
                 for index in range(done, end):
                     weights = gl.convert_layout(_unpacked(pairs, q.dtype), operand)
                     k = _take(keys, count + 1).permute((1, 0))
-                    if TURNS:
-                        mbarrier.wait(turns.index(HALF), num_turns & 1 ^ 1 ^ HALF)
                     next_scores = hopper.warpgroup_mma(q, k, nothing, use_acc=False, is_async=True)
                     total *= _by_row(decay, by_channel)
-                    next_total = hopper.warpgroup_mma(
-                        weights, _take(values, count), total, is_async=True
-                    )
-                    if TURNS:
-                        mbarrier.arrive(turns.index(1 - HALF))
-                        num_turns += 1
+                    v = _take(values, count)
+                    next_total = hopper.warpgroup_mma(weights, v, total, is_async=True)
                     scores = hopper.warpgroup_mma_wait(1, (next_scores,))
                     _free(keys, count + 1)
                     if MASKED:
@@ -311,17 +279,8 @@ def _compute(
             num_queries, count = num_queries + 2, count + 1
 
             total *= _by_row(1 / mass, by_channel)
-            _store(
-                outputs,
-                total,
-                peak + gl.log2(mass),
-                task,
-                lanes,
-                kv_head,
-                first_row,
-                num_rows,
-                HEADS,
-            )
+            log_mass = peak + gl.log2(mass)
+            _store(outputs, total, log_mass, task, lanes, kv_head, first_row, num_rows, HEADS)
 
 
 @gluon.jit
