@@ -5,6 +5,7 @@ import os
 import secrets
 import signal
 import threading
+import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
@@ -15,11 +16,11 @@ from ferrule.worker.discovery import find_record
 from ferrule.worker.protocol import WorkerConfig
 
 from .crew import Member, Team, placed
-from .ray_host import Host, connect
+from .ray_host import Host, connect, is_listening
 
 try:
     import ray
-    from ray.exceptions import RayError
+    from ray.exceptions import GetTimeoutError, RayError
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 except ImportError as error:
     raise ImportError(
@@ -30,7 +31,8 @@ except ImportError as error:
 logger = logging.getLogger(__name__)
 
 _PLACEMENT_SECONDS = 10
-_START_SECONDS = 120  # of an actor, whose node may be lost meanwhile
+_START_SECONDS = 120  # of an actor
+_PROBE_SECONDS = 0.5
 _ANSWER_SECONDS = 2
 _SECRET_BYTES = 32
 # Ray's options for the two resources that it does not take by name.
@@ -65,6 +67,7 @@ class RayCrew:
         self.members: list[Member] = []
         self._hosts: list[Any] = []
         self._width = width
+        self._nodes: list[tuple[str, int]] = []  # where each bundle's node listens
         if width < team.tensor_size:
             logger.warning(
                 "The nodes cannot hold %d ranks each, so all-reduce will cross the network; "
@@ -80,14 +83,18 @@ class RayCrew:
         )
         try:
             self._wait_for_room(team, resource)
+            self._nodes = _nodes_of(self._group)
             config = replace(config, device=device, source=_anchored(config.source))
             self._start(config, team, demand, node_size)
         except BaseException as error:
             for member in self.members:
                 member.steps.close()
                 member.lifeline.close()
-            self.stop()
+            stopping = threading.Thread(target=self.stop, daemon=True)  # Ray's head may be gone
+            stopping.start()
+            stopping.join(_ANSWER_SECONDS)
             if isinstance(error, RayError | OSError):
+                self._check_nodes()
                 raise RuntimeError(
                     "the workers could not be started; every node needs this version of Ferrule, "
                     f"and must be reachable from this one ({error})"
@@ -129,7 +136,7 @@ class RayCrew:
             self._hosts.append(ray.remote(Host).options(**options).remote())
         first, *others = self._hosts
         listening = [first.listen.remote(True), *(host.listen.remote(False) for host in others)]
-        doors = ray.get(listening, timeout=_START_SECONDS)
+        doors = self._get(listening)
         config = replace(config, rendezvous=doors[0][2])
         num_bundles = Counter(address for address, _, _ in doors)
 
@@ -139,13 +146,36 @@ class RayCrew:
             ends = [connect(address, port, key) for key in keys]
             # The other replicas place themselves, and may all have come to this node.
             num_local = min(num_bundles[address] * width * team.num_replicas, node_size)
-            for index, pid in enumerate(ray.get(starting, timeout=_START_SECONDS)):
+            for index, pid in enumerate(self._get(starting)):
                 place = team.placement(len(self.members))
                 place = replace(place, device_index=index, num_local_workers=num_local)
                 whereabouts = f"process {pid} on {address}"
                 self.members.append(
                     Member(placed(config, place), whereabouts, *ends[2 * index : 2 * index + 2])
                 )
+
+    def _get(self, answers: Any) -> Any:
+        deadline = time.monotonic() + _START_SECONDS
+        while time.monotonic() < deadline:
+            with suppress(GetTimeoutError):
+                return ray.get(answers, timeout=_PROBE_SECONDS)
+            self._check_nodes()
+        raise TimeoutError(f"Ray's actors did not answer within {_START_SECONDS} s")
+
+    def _check_nodes(self) -> None:
+        """Until the workers have lifelines. Ray itself takes many seconds to miss a node."""
+        for bundle, (address, port) in enumerate(self._nodes):
+            if not is_listening(address, port):
+                raise RuntimeError(
+                    f"rank {bundle * self._width} (on {address}) was lost with its Ray node before "
+                    f"it had started; check that node, and that this one can reach its port {port}"
+                )
+
+
+def _nodes_of(group: Any) -> list[tuple[str, int]]:
+    nodes = {n["NodeID"]: (n["NodeManagerAddress"], n["NodeManagerPort"]) for n in ray.nodes()}
+    ids = ray.util.placement_group_table(group)["bundles_to_node_id"]
+    return [nodes[ids[bundle]] for bundle in sorted(ids)]
 
 
 def _anchored(source: ModelSource) -> ModelSource:

@@ -63,9 +63,16 @@ class Host:
 
 
 def connect(address: str, port: int, secret: bytes) -> socket.socket:
-    connection = socket.create_connection((address, port), CONNECT_SECONDS)
+    connection = socket.create_connection((address, port), _DEAD_LINK_SECONDS)
     connection.sendall(secret)
     return _tuned(connection)
+
+
+def is_listening(address: str, port: int) -> bool:
+    """The kernel answers for a process however busy it is."""
+    with suppress(OSError), socket.create_connection((address, port), _DEAD_LINK_SECONDS):
+        return True
+    return False
 
 
 def accept_known(listener: socket.socket, secrets: list[bytes]) -> list[socket.socket]:
