@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 from ferrule.engine.request import Request
-from ferrule.worker.joining import joining
+from ferrule.worker.joining import Phase, enter, joining
 from tests.support.simulator import Simulator, expected_tokens, make_info
 
 SITE = Path(__file__).with_name("site")
@@ -36,6 +36,8 @@ class SimulatedRank(Simulator):
         with joining():
             self._obey("join")
         self._obey("load")
+        enter(Phase.WARMING_UP)
+        self._obey("warm")
         stages = place.num_stages
         overlap = overlap if stages == 1 else stages - 1
         sizes = {"num_blocks": 512, "max_model_len": MAX_LEN}
@@ -66,6 +68,8 @@ class SimulatedRank(Simulator):
             ctypes.PyDLL(None).sleep(60)  # as a library that loads, it holds the GIL
         while (self._folder / f"hold-{phase}-{self._index}").exists():
             time.sleep(0.01)
+        if (path := self._folder / f"wait-{phase}-{self._index}").exists():
+            path.read_bytes()  # of a named pipe
         if (self._folder / f"fail-{phase}-{self._index}").exists():
             raise MemoryError("the device is full")
         if (self._folder / f"slow-{phase}").exists():

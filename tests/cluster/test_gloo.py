@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from ferrule import LLM
+from ferrule.cluster.supervisor import Supervisor
 from tests.cluster.helpers import (
     generate,
     in_time,
@@ -16,6 +17,7 @@ from tests.cluster.helpers import (
     params,
     wait_until_gone,
 )
+from tests.cluster.simulated import SITE
 from tests.support.hub import PYTHIA_14M
 from tests.support.server import serve, wait_for
 from tests.support.text import write_tiny_model
@@ -56,16 +58,30 @@ def test_too_many_ranks_for_the_heads_is_the_models_own_error(tmp_path):
     assert psutil.Process().children() == before
 
 
-@pytest.mark.slow
 def test_a_collective_that_waits_for_a_stopped_rank_times_out(tmp_path):
     before = set(psutil.Process().children())
-    options = {"tensor_parallel_size": 2, "distributed_timeout_seconds": 8}
+    options = {"tensor_parallel_size": 2, "distributed_timeout_seconds": 3}
     with LLM(write_tiny_model(tmp_path), **options, **TINY) as llm:
         victim = max(set(psutil.Process().children()) - before, key=lambda rank: rank.pid)
         victim.suspend()
         with pytest.raises(RuntimeError, match=rf"\(process {victim.pid}\) stopped responding"):
             generate(llm, [[5]], params())
         assert set(psutil.Process().children()) == before
+
+
+def test_a_collective_that_sticks_in_warm_up_times_out(tmp_path, monkeypatch):
+    def hurried(self, listen=Supervisor._listen):
+        listen(self)
+        self._seconds_stalled += 300 * (self._seconds_stalled > 2)
+
+    monkeypatch.syspath_prepend(SITE)
+    monkeypatch.setattr(Supervisor, "_listen", hurried)
+    before = psutil.Process().children()
+    options = {"tensor_parallel_size": 2, "backend_options": {"deserter": 1}}
+    places = r"rank 0 \S+ \S+ in \w+ \(distributed_c10d.*, rank 1 \S+ \S+ in desert .* raise that"
+    with pytest.raises(RuntimeError, match=rf"^warm-up stood still .*=300, with {places}"):
+        LLM(write_tiny_model(tmp_path), **options, **TINY)
+    assert psutil.Process().children() == before
 
 
 @pytest.mark.slow

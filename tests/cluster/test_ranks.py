@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -134,9 +135,30 @@ def test_ranks_that_cannot_reach_each_other_time_out_once_all_have_come(simulati
             assert supervisors[0]._seconds_joining == 0
         finally:
             simulation.lift("hold-download-0")
-            supervisors[0]._seconds_joining = supervisor._LOADING_SILENCE_SECONDS - 1
+            supervisors[0]._seconds_joining = supervisor._LEAST_WAIT_SECONDS - 1
         with pytest.raises(RuntimeError, match=r"rank 1 \S+ \S+ could not join .* firewall"):
             loading.result()
+
+
+def test_ranks_wait_in_warm_up_for_as_long_as_one_still_loads(simulation, monkeypatch):
+    supervisors, watch = [], Supervisor._watch
+    monkeypatch.setattr(Supervisor, "_watch", lambda self: supervisors.append(self) or watch(self))
+    for name in ("wait-warm-0", "wait-load-1", "wait-warm-1"):
+        os.mkfifo(simulation.folder / name)
+    arguments = simulation.args(tensor_parallel_size=2, distributed_timeout_seconds=1)
+    with ThreadPoolExecutor(1) as pool:
+        loading = pool.submit(LLM, **arguments)
+        try:
+            wait_for(lambda: len(simulation.records()) == 2 and supervisors[0]._stalls[0])
+            time.sleep(1)
+            assert supervisors[0]._seconds_stalled == 0
+            (simulation.folder / "wait-load-1").write_text("")
+            wait_for(lambda: supervisors[0]._seconds_stalled > 0)
+            monkeypatch.setattr(supervisor, "_LEAST_WAIT_SECONDS", 0)
+            with pytest.raises(RuntimeError, match=r"still .* rank 0 .* and rank 1 \S+ \S+ in "):
+                loading.result(30)
+        finally:
+            supervisors[0].stop("the test is over")
 
 
 def test_several_workers_are_refused_off_linux_and_one_is_not(monkeypatch):

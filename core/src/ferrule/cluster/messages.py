@@ -53,6 +53,8 @@ class Load(_Message):
 
 class Pulse(_Message):
     phase: Phase = Phase.BEFORE
+    stall: str = ""
+    """Where a rank that warms up has waited since its last pulse."""
 
 
 class Log(_Message):

@@ -24,6 +24,8 @@ _CLEAN_UP_SECONDS = 2.0
 _SILENCE_SECONDS = 4 * PULSE_SECONDS
 # Loading a library holds the GIL, which a pulse needs.
 _LOADING_SILENCE_SECONDS = 120
+# For ranks that wait for each other at start-up, however short a step's limit is.
+_LEAST_WAIT_SECONDS = 120
 
 
 class Supervisor:
@@ -35,6 +37,8 @@ class Supervisor:
         self._silences = [0.0] * len(self._lifelines)
         self._phases = [Phase.BEFORE] * len(self._lifelines)
         self._seconds_joining = 0.0  # since the last rank began to
+        self._stalls = [""] * len(self._lifelines)
+        self._seconds_stalled = 0.0  # since any rank last did some of its warm-up
         self._infos: dict[int, WorkerInfo] = {}
         self._failures: dict[int, Failure] = {}
         self._lost: list[int] = []
@@ -117,8 +121,11 @@ class Supervisor:
             least = _SILENCE_SECONDS if self._is_settled.is_set() else _LOADING_SILENCE_SECONDS
             if silent := self._silent_for(max(self._timeout, least)):
                 return f"{silent} stopped responding for more than {self._limit}"
-            if self._seconds_joining > max(self._timeout, _LOADING_SILENCE_SECONDS):
+            patience = max(self._timeout, _LEAST_WAIT_SECONDS)
+            if self._seconds_joining > patience:
                 return self._blame_links()
+            if self._seconds_stalled > patience and self._is_stalled():
+                return self._blame_stalls()
         deadline = time.monotonic() + _BLAME_SECONDS
         while not (self._verdict or self._lost) and time.monotonic() < deadline:
             if len(self._failures) == len(self._lifelines):
@@ -145,6 +152,7 @@ class Supervisor:
         readable.poll(PULSE_SECONDS * 1000)
         waited = min(time.monotonic() - began, PULSE_SECONDS)  # more, if we were suspended too
         self._seconds_joining += waited * (min(self._phases) == Phase.JOINING)
+        self._seconds_stalled = self._seconds_stalled + waited if self._is_stalled() else 0
         for rank, lifeline in enumerate(self._lifelines):
             try:
                 news = lifeline.receive()
@@ -157,8 +165,8 @@ class Supervisor:
 
     def _note(self, rank: int, news: News) -> None:
         match news:
-            case Pulse(phase):
-                self._phases[rank] = phase
+            case Pulse(phase, stall):
+                self._phases[rank], self._stalls[rank] = phase, stall
             case Ready(info):
                 self._infos[rank] = info
                 if len(self._infos) == len(self._lifelines):
@@ -176,6 +184,23 @@ class Supervisor:
             f"{' and '.join(map(self._name, ranks))} could not join the other ranks within "
             f"{self._limit}; check the links between the devices, and on several machines the "
             f"firewall, {' and '.join(INTERFACE_VARIABLES)}"
+        )
+
+    def _is_stalled(self) -> bool:
+        """While one rank works, the others may wait for it as long as it takes."""
+        unready = [stall for rank, stall in enumerate(self._stalls) if rank not in self._infos]
+        return bool(unready) and all(unready)
+
+    def _blame_stalls(self) -> str:
+        names: dict[str, list[str]] = {}
+        for rank, stall in enumerate(self._stalls):
+            if rank not in self._infos:
+                names.setdefault(stall, []).append(self._name(rank))
+        places = ", ".join(f"{' and '.join(each)} in {stall}" for stall, each in names.items())
+        return (
+            f"warm-up stood still for more than {self._limit}, with {places}; check the links "
+            "between the devices (NCCL_DEBUG=INFO shows NCCL's), try enforce_eager=True, or raise "
+            "that limit"
         )
 
     def _silent_for(self, seconds: float) -> str:

@@ -13,7 +13,7 @@ from typing import NoReturn, cast
 
 from ferrule.engine.channel import Channel
 from ferrule.engine.messages import Failure, Ready
-from ferrule.worker.joining import phase
+from ferrule.worker.joining import Phase, enter, phase
 from ferrule.worker.protocol import Executor, HoldingExecutor, StepResult
 
 from .loading import load_worker
@@ -32,6 +32,7 @@ from .messages import (
     num_steps_ahead,
 )
 from .processes import keep_from_forks
+from .stalls import StallWatch
 
 
 def main() -> None:
@@ -52,6 +53,7 @@ def main() -> None:
     try:
         worker = load_worker(load.config)
         gc.freeze()  # or each full collection would walk all of torch, in the middle of a step
+        enter(Phase.READY)
         lifeline.send(Ready(worker.info))
         _serve(worker, steps, place.rank == answering_rank(place.tensor_size, place.num_stages))
     except BaseException as error:
@@ -81,8 +83,9 @@ def _serve(worker: Executor, steps: Channel[Order], answers: bool) -> NoReturn:
 
 def _keep(lifeline: Channel[Load], parent_pid: int) -> NoReturn:
     """Ends the process once the engine hangs up, or the parent is gone."""
+    watch = StallWatch(threading.main_thread())
     while not lifeline.poll(PULSE_SECONDS) and os.getppid() == parent_pid:
-        lifeline.send(Pulse(phase()))
+        lifeline.send(Pulse(phase(), watch.stall() if phase() == Phase.WARMING_UP else ""))
     os._exit(1)
 
 

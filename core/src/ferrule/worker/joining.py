@@ -1,4 +1,4 @@
-"""How far this process has come in joining the other ranks, for a thread that watches it."""
+"""How far this process has come in its start-up, for a thread that watches it."""
 
 import enum
 from collections.abc import Iterator
@@ -9,6 +9,8 @@ class Phase(enum.IntEnum):
     BEFORE = 0
     JOINING = 1
     JOINED = 2
+    WARMING_UP = 3
+    READY = 4
 
 
 _phase = Phase.BEFORE
@@ -18,10 +20,14 @@ def phase() -> Phase:
     return _phase
 
 
+def enter(phase: Phase) -> None:
+    global _phase
+    _phase = phase
+
+
 @contextmanager
 def joining() -> Iterator[None]:
     """For making connections, which takes little time once every rank has come this far."""
-    global _phase
-    _phase = Phase.JOINING
+    enter(Phase.JOINING)
     yield
-    _phase = Phase.JOINED
+    enter(Phase.JOINED)

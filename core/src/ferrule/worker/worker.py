@@ -20,7 +20,7 @@ from ferrule.models.zoo import find_family
 from ferrule.weights.checkpoint import open_checkpoint
 
 from .discovery import create_backend
-from .joining import joining
+from .joining import Phase, enter, joining
 from .protocol import Release, Step, StepResult, WorkerConfig, WorkerInfo
 from .ranks import Ranks
 from .resolve import dtype_name, model_choices, resolve
@@ -82,6 +82,7 @@ class Worker:
             collectives = backend.collectives(setup) if place.world_size > 1 else None
         model = _load_model(config, family, backend, setup, collectives)
         runner = self._runner = Runner(backend, setup, model, collectives)
+        enter(Phase.WARMING_UP)
 
         # First, as it waits for the slowest rank's load, and a device's collective would give up.
         buckets = ranks.common(planned_buckets(runner))
