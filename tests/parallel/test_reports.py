@@ -23,18 +23,19 @@ def answer(model, prompts, params, **arguments):
 @pytest.mark.parametrize(
     ("model", "sizes"),
     [
-        pytest.param(SMOL, [2], id="smol"),
-        pytest.param(SMOL, [3, 4], id="smol, larger", marks=pytest.mark.slow),
+        pytest.param(SMOL, [2, 3, 4], id="smol"),
         pytest.param("EleutherAI/pythia-160m", [5], id="pythia", marks=pytest.mark.slow),
     ],
 )
 def test_heads_need_not_divide(model, sizes):
     """vllm#11797"""
     params = [SamplingParams(temperature=t, seed=3, max_tokens=8) for t in (0, 0.8)]
+    small = {"dtype": "float32", "max_num_seqs": 2, "max_num_batched_tokens": 16}
+    small |= {"num_gpu_blocks_override": 8}
 
     def texts(size):
         prompts = ["The sky is blue because"] * 2
-        outputs = answer(model, prompts, params, dtype="float32", tensor_parallel_size=size)
+        outputs = answer(model, prompts, params, tensor_parallel_size=size, **small)
         return [output.outputs[0].text for output in outputs]
 
     assert [texts(size) for size in sizes] == [texts(1)] * len(sizes)
