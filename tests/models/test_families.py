@@ -12,8 +12,11 @@ from ferrule.conformance.driver import complete, new_engine
 from ferrule.engine.request import Request
 from ferrule.models.config import ModelChoices, ModelConfig
 from ferrule.models.zoo import FAMILIES, find_family
+from ferrule.text.tokenizer import Tokenizer
+from ferrule.weights.source import ModelSource
 from ferrule.worker.protocol import SamplerSettings
 from tests.support.logprobs import greedy_completions, random_prompts, rows_of, small_worker
+from tests.support.text import sentencepiece_tokenizer
 from tests.support.tiny_models import (
     SWITCH,
     TINY,
@@ -134,7 +137,6 @@ VARIANTS = {
         "yarn": {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, **SWITCH}},
     },
     "phi3": {
-        "su": {"rope_scaling": longrope("su")},
         "4k": {"rope_scaling": None},
         "published-head-size": {"hidden_size": 384, "rope_scaling": longrope(num_pairs=48)},
         "factor": {"rope_scaling": longrope(factor=32.0)},
@@ -164,6 +166,20 @@ VARIANTS = {
 def test_variant(device, tmp_path, name, variant):
     folder = save_tiny(tmp_path, name, **VARIANTS[name][variant])
     assert_right(folder, run(folder, device))
+
+
+def test_su_is_longropes_old_name(device, tmp_path):
+    """transformers 5.17 cannot read it, so it gets the new one."""
+    folder = save_tiny(tmp_path, "phi3", rope_scaling=longrope())
+    config = (path := folder / "config.json").read_text()
+    assert '"longrope"' in config
+    path.write_text(config.replace('"longrope"', '"su"'))
+    completions = run(folder, device)
+    (saved := sentencepiece_tokenizer()).wrapped.save_pretrained(folder)
+    loaded = Tokenizer.load(ModelSource(str(folder)), trust_remote_code=False)
+    assert loaded.wrapped("Hi a").input_ids == saved.wrapped("Hi a").input_ids
+    path.write_text(config)
+    assert_right(folder, completions)
 
 
 def test_gemma3_in_its_published_pattern_is_as_close_as_transformers(device, tmp_path):

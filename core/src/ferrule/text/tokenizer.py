@@ -47,11 +47,9 @@ class Tokenizer:
             except ValueError as error:
                 raise ValueError(f"{error}; {way_out}") from error
 
-        from transformers import AutoTokenizer  # takes seconds
-
         folder = Path(source.name).expanduser()
         try:
-            wrapped = AutoTokenizer.from_pretrained(
+            wrapped = _from_pretrained(
                 folder if folder.is_dir() else source.name,
                 revision=source.revision,
                 cache_dir=source.download_dir,
@@ -107,6 +105,19 @@ class Tokenizer:
             if spelt.decode(errors="replace") == text:
                 return spelt
         return text.encode()
+
+
+def _from_pretrained(name: str | Path, **options: Any) -> Any:
+    from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig  # takes seconds
+
+    try:
+        return AutoTokenizer.from_pretrained(name, **options)
+    except KeyError as error:  # 5.17 refuses Phi-3's "su" rope, which is nothing to a tokenizer
+        if "rope_parameters" not in str(error):
+            raise
+    fields, _ = PreTrainedConfig.get_config_dict(name, **options)
+    config = AutoConfig.for_model(fields["model_type"], name_or_path=str(name))
+    return AutoTokenizer.from_pretrained(name, config=config, **options)
 
 
 def _marked_file(folder: Path) -> Path | None:
