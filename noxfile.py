@@ -97,7 +97,8 @@ def sanitizers(session: nox.Session) -> None:
         for name in ("libasan.so", "libstdc++.so")
     ]
     env = {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
-    arguments = ["--capture=sys", "-m", "not slow", "tests/cpu", *session.posargs]
+    areas = ["tests/cpu", "tests/lora/test_native.py"]
+    arguments = ["--capture=sys", "-m", "not slow", *areas, *session.posargs]
     session.run("python", "-m", "pytest", *arguments, env=env)
 
 

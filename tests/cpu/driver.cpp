@@ -4,6 +4,9 @@
 //   driver ISA product FORMAT OUT_FEATURES ROW_BYTES ROWS QUANTIZE  reads a weight, then its input
 //   driver ISA embed FORMAT OUT_FEATURES ROW_BYTES                  reads a table
 //   driver ISA attend FORMAT HEADS KV_HEADS HEAD_DIM TOKENS         reads one sequence's qkv
+//   driver ISA adapt FORMAT OUT_FEATURES IN_FEATURES ROWS RANK      reads down, up and the input
+//   driver ISA experts FORMAT EXPERTS HIDDEN_SIZE INNER_SIZE ROWS   reads the router, each expert's
+//                                                                  up and down, and the input
 //
 // Arrays come from standard input, and the float32 result goes to standard output.
 #include <cstdio>
@@ -65,6 +68,44 @@ int main(int argc, char** argv) {
     layer.scale = 0.125f;
     program.add(attention_op(layer, Program::kInput, Program::kOutput));
     run({qkv.data(), num_tokens, width}, num_tokens, num_heads * head_dim, {{}, {}, &layout});
+    return 0;
+  }
+
+  Index value_bytes = format == Format::float32 ? 4 : 2;
+  if (operation == "adapt") {
+    Index width = number(4), depth = number(5), num_rows = number(6), rank = number(7);
+    std::vector<char> down = read_array<char>(rank * depth * value_bytes);
+    std::vector<char> up = read_array<char>(width * rank * value_bytes);
+    std::vector<float> input = read_array<float>(num_rows * depth);
+    std::vector<int32_t> slots(num_rows);
+    program.add(adapter_op(
+        {{down.data(), format, rank, depth}, {up.data(), format, width, rank}, 1, {width}, nullptr},
+        {Program::kInput, Program::kOutput, program.add_buffer(rank, false), false}));
+    Step step = {};
+    step.adapter_slots = {slots.data(), num_rows};
+    run({input.data(), num_rows, depth}, num_rows, width, step);
+    return 0;
+  }
+
+  if (operation == "experts") {
+    Index num_experts = number(4), hidden = number(5), inner = number(6), num_rows = number(7);
+    auto matrix = [&](Index height, Index width, bool is_gated) {
+      std::vector<char> data = read_array<char>(height * width * value_bytes);
+      return Matrix(*machine, data.data(), format, height, width * value_bytes, is_gated);
+    };
+    Index scores = program.add_buffer(num_experts, false);
+    program.add(product_op({matrix(num_experts, hidden, false)}, {}, {}, Activation::none,
+                           Program::kInput, std::nullopt, scores));
+    Mixture mixture = {{}, {}, Activation::silu, 2, Routing::softmax, 0};
+    for (Index expert = 0; expert < num_experts; ++expert) {
+      mixture.ups.push_back(matrix(2 * inner, hidden, true));
+      mixture.downs.push_back(matrix(hidden, inner, false));
+    }
+    program.add(experts_op(mixture, {Program::kInput, Program::kOutput, scores,
+                                     program.add_buffer(2 * inner, false),
+                                     program.add_buffer(2 * hidden, false)}));
+    std::vector<float> input = read_array<float>(num_rows * hidden);
+    run({input.data(), num_rows, hidden}, num_rows, hidden, {});
     return 0;
   }
 

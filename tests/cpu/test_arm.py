@@ -102,3 +102,21 @@ def test_attention(native, dtype):
     expected = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=0.125)
     actual = native("attend", DENSE_FORMATS[dtype], 3, 1, 40, 270, arrays=[qkv])
     assert_close(actual, expected.transpose(0, 1).flatten())
+
+
+def test_adapters(native, dtype):
+    down, up = (torch.randn(10, 37) / 6).to(dtype), (torch.randn(70, 10) / 3).to(dtype)
+    x = torch.randn(5, 37)
+    actual = native("adapt", DENSE_FORMATS[dtype], 70, 37, 5, 10, arrays=[down, up, x])
+    assert_close(actual, (x.double() @ down.double().T @ up.double().T).float().flatten())
+
+
+def test_experts(native):
+    router, x = torch.randn(5, 43) / 6, torch.randn(30, 43)
+    ups, downs = torch.randn(5, 2 * 21, 43) / 6, torch.randn(5, 43, 21) / 4
+    shares, picks = (x @ router.T).softmax(1).topk(2)
+    gate, up = torch.einsum("tpoi,ti->tpo", ups[picks], x).chunk(2, dim=2)
+    expected = torch.einsum("tp,tpoi,tpi->to", shares, downs[picks], F.silu(gate) * up)
+    matrices = [matrix for pair in zip(ups, downs, strict=True) for matrix in pair]
+    actual = native("experts", 0, 5, 43, 21, 30, arrays=[router, *matrices, x])
+    assert_close(actual, expected.flatten())
