@@ -115,11 +115,13 @@ class BlockAudit:
             self.num_filled[block], offset = offset, 0
 
     def check_preemption(self, sequence):
-        """None happens while a draft holds a block."""
+        """None happens while a draft holds a block.
+
+        A row may have the one for its next token, if no bucket had room for that decode.
+        """
         rows = self.scheduler.rows
         if rows.num_tokens[sequence.row] < rows.max_len[sequence.row]:
-            needed = -(-rows.num_tokens // self.info.block_size)
-            needed = np.maximum(needed, -(-rows.num_computed // self.info.block_size))
+            needed = -(-np.maximum(rows.num_tokens, rows.num_computed + 1) // self.info.block_size)
             assert (self.scheduler.blocks.num_blocks <= needed).all()
         self._requeue(sequence)
 
@@ -222,6 +224,10 @@ def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(first):
     runs = [run_scenario(seed) for seed in range(first, first + (3000 if first else 300))]
     assert sum(stats.num_preemptions for stats in runs) > 200
     assert sum(stats.num_cached_tokens for stats in runs) > 1000
+
+
+def test_a_preemption_beside_a_decode_that_no_bucket_held():
+    assert run_scenario(2537).num_preemptions
 
 
 @pytest.mark.parametrize("first", [0, pytest.param(1000, marks=pytest.mark.slow)])
