@@ -1,11 +1,16 @@
 """Logprobs with an adapter are PEFT's."""
 
+import json
+import shutil
+
 import gguf
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from ferrule import SamplingParams
+from ferrule.backend import fp8
 from tests.gguf import files
 from tests.lora.adapters import (
     ATTENTION,
@@ -19,7 +24,9 @@ from tests.lora.adapters import (
     small_llm,
 )
 from tests.support.tiny_models import TINY_MODELS, save_tiny
-from tests.vision.tiny import save_idefics3
+from tests.vision import reference
+from tests.vision.tiny import picture, save_idefics3, save_phi3v
+from tests.weights.test_fp8 import Portable, scheme
 
 pytestmark = pytest.mark.xdist_group("lora")
 
@@ -33,6 +40,10 @@ OPTIONS = {
     "some modules": {"target_modules": ["k_proj", "up_proj"]},
     "some layers": {"target_modules": ["o_proj", "gate_proj"], "layers_to_transform": [1]},
 }
+
+
+class Adapting(Portable):
+    features = frozenset({"lora"})
 
 
 @pytest.mark.parametrize("name", TINY_MODELS)
@@ -91,6 +102,43 @@ def test_the_text_model_behind_an_image_tower(tmp_path):
             generate(llm, [save_adapter(tmp_path / "b", model, target_modules=["q_proj"])])
 
 
+def test_phi3_vision_with_an_image(tmp_path):
+    """The published model is Phi-3 with a tower inside it, so an adapter has Phi-3's names."""
+    from peft import PeftModel
+
+    model, text, image = save_phi3v(tmp_path / "model"), "<|image_1|>What?", picture(56, 56)
+    expected = reference.Phi3V(model)
+    expected.parts.decoder.save_pretrained(tmp_path / "text")
+    adapter = save_adapter(tmp_path / "a", tmp_path / "text")
+    prompt = {"prompt": text, "multi_modal_data": {"image": image}}
+    params = SamplingParams(temperature=0, max_tokens=3, logprobs=5, ignore_eos=True)
+    with small_llm(model, skip_tokenizer_init=False, max_model_len=96) as llm:
+        base, adapted = llm.generate([prompt] * 2, params, lora_request=[None, adapter])
+    reference.assert_matches(base, expected, text, [image])
+    expected.parts.decoder = PeftModel.from_pretrained(expected.parts.decoder, adapter.path)
+    reference.assert_matches(adapted, expected, text, [image])
+    assert abs(adapted.outputs[0].cumulative_logprob - base.outputs[0].cumulative_logprob) > 0.02
+
+
+def test_gemma3_saved_with_its_tower(tmp_path):
+    from transformers import Gemma3Config, Gemma3ForConditionalGeneration
+
+    text = save_tiny(tmp_path / "text", "gemma3")
+    tower = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "image_size": 32}
+    config = Gemma3Config(
+        text_config=json.loads((text / "config.json").read_text()),
+        vision_config=tower | {"num_hidden_layers": 1},
+    )
+    whole, weights = Gemma3ForConditionalGeneration(config), load_file(text / "model.safetensors")
+    whole.model.language_model.load_state_dict(
+        {name.removeprefix("model."): tensor for name, tensor in weights.items()}
+    )
+    whole.save_pretrained(model := tmp_path / "model")
+    adapter = save_adapter(tmp_path / "a", model, target_modules=r".*language_model.*_proj")
+    with small_llm(model) as llm:
+        assert_match_peft(model, generate(llm, [None, adapter]))
+
+
 def test_a_checkpoint_whose_names_lack_the_models_prefix(tmp_path):
     """As the published GPT-2 does."""
     model = save_tiny(tmp_path / "model", "gpt2")
@@ -117,6 +165,29 @@ def test_quantised_base_models(tmp_path, llama, adapters, kind):
     model, options = (file, {}) if kind == "file" else (llama, {"quantization": "q8_0"})
     with small_llm(model, **options, **EXACT) as llm:
         assert_match_peft(rounded, generate(llm, [None, *adapters[:2]]))
+
+
+@pytest.mark.parametrize("kind", ["checkpoint", "at load"])
+def test_fp8_base_models(tmp_path, llama, adapters, kind, monkeypatch):
+    """PEFT gets the weights that FP8 stands for. It rounds no input, so at last neither do we."""
+    stored, rounded = (shutil.copytree(llama, tmp_path / name) for name in ("stored", "rounded"))
+    tensors, meant = (load_file(llama / "model.safetensors") for _ in range(2))
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        values, scales = fp8.quantize_rows(tensors[name])
+        tensors |= {name: values, f"{name}_scale": scales[:, None]}
+        meant[name] = values.float() * scales[:, None]
+    save_file(tensors, stored / "model.safetensors")
+    save_file(meant, rounded / "model.safetensors", metadata={"format": "pt"})
+    model, options = (stored, {"hf_overrides": {"quantization_config": scheme()}})
+    if kind == "at load":
+        model, options = llama, {"quantization": "fp8"}
+
+    monkeypatch.setattr("ferrule.worker.worker.create_backend", lambda n, o: (n, Adapting(o)))
+    with small_llm(model, enable_prefix_caching=False, **options) as llm:
+        base, *others = (error_from_peft(rounded, o) for o in generate(llm, [None, *adapters]))
+        assert 2e-3 < max(others) < 3 * base
+        monkeypatch.setattr(fp8, "quantize_rows", lambda x: (x, x.new_ones(len(x))))
+        assert_match_peft(rounded, generate(llm, [None, *adapters]))
 
 
 def test_random_base_weights_take_a_real_adapter(llama, adapters):

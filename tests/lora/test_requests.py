@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import constants
 
 from ferrule import EngineArgs, SamplingParams
 from ferrule.api.engine_args import worker_config
@@ -188,6 +189,20 @@ def test_missing_and_corrupt_files(llm, adapters, tmp_path):
     Path(tmp_path, "adapter_config.json").unlink()
     assert "no adapter_config.json" in refusal(llm, adapter)
     assert "no such folder" in refusal(llm, replace(adapter, lora_path=str(tmp_path / "absent")))
+
+
+def test_an_adapter_by_its_name_on_the_hub(llm, llama, adapters, tmp_path, monkeypatch):
+    """From the hub's cache, with the hub out of reach."""
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    repository, commit = tmp_path / "models--owner--sql", "0" * 40
+    shutil.copytree(adapters[1].path, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    (expected,) = generate(llm, [adapters[1]])
+    with small_llm(llama, download_dir=str(tmp_path)) as own:
+        (named,) = generate(own, [LoRARequest("sql", 1, "owner/sql")])
+        assert "no such folder" in refusal(own, LoRARequest("sql", 1, "adapters/sql"))
+    assert np.array_equal(rows_of(named), rows_of(expected))
 
 
 def test_bad_requests_and_arguments(llm, llama, adapters, tmp_path):

@@ -26,6 +26,10 @@ _ALLOWED: dict[str, list[object]] = {
     # The others, such as PiSSA's, change the base model's weights too.
     "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
 }
+_NOT_FOUND = (
+    "there is no such folder, and no such adapter could be fetched from the hub; check the path "
+    "and the network, and pass hf_token for a private one"
+)
 
 
 class PeftConfig:
@@ -42,17 +46,15 @@ class PeftConfig:
 
     @classmethod
     def load(cls, source: ModelSource) -> Self:
-        if Path(source.name).expanduser().is_file():
+        if (path := Path(source.name).expanduser()).is_file():
             raise ValueError("it is a file; pass the folder that PEFT saved")
         try:
             fields = source.json("adapter_config.json")
         except FileNotFoundError as error:
-            raise ValueError(
-                "there is no such folder, and no such adapter could be fetched from the hub; "
-                "check the path"
-            ) from error
+            raise ValueError(_NOT_FOUND) from error
         if fields is None:
-            raise ValueError("it has no adapter_config.json; pass the folder that PEFT saved")
+            lacking = "it has no adapter_config.json; pass the folder that PEFT saved"
+            raise ValueError(lacking if path.is_dir() else _NOT_FOUND)
         return cls(fields)
 
     def rank(self, module: str) -> int:
