@@ -96,6 +96,11 @@ def test_each_kind_of_constraint_holds(llm, constraint, pattern):
     assert all(re.fullmatch(pattern, text) for text in found), found
 
 
+def test_a_choice_may_hold_any_character(llm):
+    every = "".join(map(chr, range(32))) + "/\x7f\x85\u2028🦜"
+    assert texts(llm, {"choice": [every]}, n=1) == {every}
+
+
 def test_any_json_object(llm):
     nudges = {byte(each): 4 for each in '"}]'}
     found = texts(llm, {"json_object": True}, logit_bias=nudges)
@@ -212,7 +217,9 @@ DEEP = {str(i): record(a={"$ref": f"#/$defs/{i + 1}"}) for i in range(5000)} | {
     ("constraint", "words"),
     [
         ({"json": {"type": "strng"}}, "strng"),
-        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems.*lenient"),
+        ({"json": {"type": "string", "format": "path"}}, "path.*lenient"),
+        ({"json": {"oneOf": [INTEGER, {"type": "number"}]}}, "oneOf.*lenient"),
         ({"json": {"$ref": "#"}}, "cannot be used"),
         ({"json": {"$ref": "#/$defs/0", "$defs": DEEP}}, "cannot be used"),
         ({"json": "{"}, "not a JSON object"),

@@ -51,6 +51,7 @@ CALLS = [
     ("hermes", tagged('{"name": "add", "arguments": "{\\"b\\": 1}"}'), "", [("add", '{"b": 1}')]),
     ("hermes", tagged('{"name": "n\\u006fw"}'), "", [("now", "{}")]),
     ("hermes", f"<tool_call>{NOW}", "", [("now", "{}")]),
+    ("hermes", tagged(NOW)[:-3], "", [("now", "{}")]),
     ("hermes", tagged(NOW[:-1]), "", [("now", "{}")]),
     ("hermes", tagged('{"name": "add", "arguments": {"b": [1'), "", [("add", '{"b": [1\n')]),
     ("hermes", f"<tool_call>no {tagged(NOW)}", "<tool_call>no", [("now", "{}")]),
@@ -97,8 +98,9 @@ def test_what_is_no_call_stays_as_it_was_written(format, text):
 def test_a_call_that_is_cut_off_is_content_until_its_arguments_begin():
     text = "Wait. " + tagged(SUM)
     start = text.index(SUM_CALL[1])
-    for end in range(start + len(SUM_CALL[1]) + 1):
-        expected = (text[:end], []) if end <= start else ("Wait.", [("add", text[start:end])])
+    for end in range(len(text) + 1):
+        arguments = SUM_CALL[1][: end - start]
+        expected = (text[:end], []) if end <= start else ("Wait.", [("add", arguments)])
         assert parse([*text[:end], ""], "hermes")[1:] == expected
 
 

@@ -141,6 +141,41 @@ def test_references_start_from_a_tools_own_schema_in_older_drafts(ask, draft):
     jsonschema.validate(json.loads(choice.message.tool_calls[0].function.arguments), schema)
 
 
+@pytest.mark.parametrize("parser", PARSERS)
+def test_a_tool_can_be_lenient_for_itself_alone(ask, parser):
+    odd = SCHEMAS["add"] | {"not": {"required": ["c"]}}
+    tools = [named("add", parameters=odd | {"x-guidance": {"lenient": True}}), TOOLS[1]]
+    fields = {"tool_choice": "required", "parallel_tool_calls": False, "bad_words": ["now", "{}"]}
+    choices = ask(parser, "</think>", tools=tools, n=8, **fields)
+    calls = [call for choice in choices for call in summary(choice)[2]]
+    assert {name for name, _ in calls} == {"add", "now"}
+    for name, arguments in calls:
+        jsonschema.validate(json.loads(arguments), SCHEMAS[name] or {"const": {}})
+    with pytest.raises(openai.BadRequestError, match=r"Unimplemented.*lenient"):
+        ask(parser, "</think>", tools=[*tools, named("other", parameters=odd)], **fields)
+
+
+def test_allowed_tools_are_the_only_ones(ask, connect):
+    def replies(cue, **fields):
+        return list(map(summary, ask("hermes", cue, n=4, parallel_tool_calls=False, **fields)))
+
+    async def prompt_ids(**fields):
+        body = {"messages": [{"role": "user", "content": "a"}]} | fields
+        async with connect("hermes") as client:
+            chat = body | {"max_tokens": 1, "return_token_ids": True}
+            reply = await client.post("/chat/completions", body=chat, cast_to=object)
+            counted = await client.post(f"{client.base_url}../tokenize", body=body, cast_to=object)
+        assert reply["prompt_token_ids"] == counted["tokens"]
+        return counted["tokens"]
+
+    required = replies("</think>", tool_choice=allowed("required", "now"))
+    assert required == replies("</think>", tool_choice="required", tools=TOOLS[1:])
+    assert {name for _, _, calls, _ in required for name, _ in calls} == {"now"}
+    assert replies("<|plain|>", tool_choice=allowed("auto", "now"))[0][1] == "Just text"
+    narrowed = asyncio.run(prompt_ids(tools=TOOLS, tool_choice=allowed("auto", "now")))
+    assert narrowed == asyncio.run(prompt_ids(tools=TOOLS[1:]))
+
+
 def test_the_clients_own_tools_are_parsed(connect):
     class Paint(pydantic.BaseModel):
         colour: Literal["red", "blue"]
@@ -181,11 +216,18 @@ def named(name, **function):
     return {"type": "function", "function": {"name": name, **function}}
 
 
+def allowed(mode, *names):
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [*map(named, names)]}}
+
+
 @pytest.mark.parametrize(
     ("fields", "parameter", "words"),
     [
         ({"tool_choice": "any"}, "tool_choice", "'required'"),
         ({"tool_choice": named("sub")}, "tool_choice", "one of 'add', 'now'"),
+        ({"tool_choice": allowed("auto", "sub")}, "tool_choice", "one of 'add', 'now'"),
+        ({"tool_choice": allowed("none", "add")}, "tool_choice", "one of 'auto', 'required'"),
+        ({"tool_choice": allowed("required")}, "tool_choice", "needs tools"),
         ({"tool_choice": "required", "tools": []}, "tool_choice", "needs tools"),
         ({"tools": [{"type": "custom"}]}, "tools", "'function'"),
         ({"tools": [named("a"), named("a")]}, "tools", "unique"),

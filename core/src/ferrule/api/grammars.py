@@ -13,6 +13,7 @@ from ferrule.backend.layout import Ints
 from ferrule.engine.grammar import SPECIAL, Grammar
 from ferrule.text import checks
 from ferrule.text.checks import InputError
+from ferrule.text.markers import quote
 from ferrule.text.prompts import require
 from ferrule.text.reasoning import Thinking, thinking_after, thinking_rules
 from ferrule.text.tokenizer import Tokenizer
@@ -30,6 +31,8 @@ _MAX_CHARS = 2**21
 _MAX_SECONDS = 60
 _MAX_ERROR_CHARS = 500
 _QUOTED_SOURCE = re.compile(r"\n +\d+ \| .*", re.DOTALL)  # often Lark that the user never wrote
+_UNENFORCEABLE = re.compile("Unimplemented keys|Unknown format|oneOf constraints")
+_LENIENCE = 'leave it out, or have it ignored with "x-guidance": {"lenient": true} in the schema'
 # With no bound, a model that the grammar has cornered writes spaces until `max_tokens`.
 _WHITESPACE = r" |\n[ \t]{0,32}"
 
@@ -86,7 +89,8 @@ class Grammars:
                 raise
             self._idle.append(process)
         if error:
-            raise InputError(_QUOTED_SOURCE.sub("", error).strip()[:_MAX_ERROR_CHARS])
+            error = _QUOTED_SOURCE.sub("", error).strip()[:_MAX_ERROR_CHARS]
+            raise InputError(f"{error}; {_LENIENCE}" if _UNENFORCEABLE.search(error) else error)
         return replace(grammar, vocabulary=self._vocabulary)
 
     def _take_process(self) -> GrammarProcess:
@@ -129,8 +133,7 @@ def _describe(params: StructuredOutputsParams) -> Grammar:
     if params.grammar:
         return Grammar("grammar", params.grammar)
     if params.choice:
-        choices = " | ".join(json.dumps(each, ensure_ascii=False) for each in params.choice)
-        return Grammar("grammar", f"start: CHOICE\nCHOICE: {choices}")
+        return Grammar("grammar", f"start: CHOICE\nCHOICE: {' | '.join(map(quote, params.choice))}")
     schema = json_schema(params)
     try:
         return Grammar("json", json.dumps(schema, allow_nan=False))

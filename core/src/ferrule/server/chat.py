@@ -18,7 +18,7 @@ from .logprobs import for_prompt
 from .messages import MessageWriter
 from .protocol import ChatBody
 from .replies import Choice, Json, Outputs, Prompt, Reply, event
-from .tools import read_tools
+from .tools import read_tools, with_allowed_tools
 
 
 class ChatReply(Reply):
@@ -29,6 +29,7 @@ class ChatReply(Reply):
     def __init__(self, intake: Intake, body: ChatBody, request_id: str, model: str) -> None:
         super().__init__(intake, body, request_id, model)
         tokenizer, constraint = require(intake.tokenizer, "chat"), read_constraint(body)
+        body = with_allowed_tools(body)
         tools = read_tools(body, intake.args, tokenizer, constraint)
         if body.top_logprobs and not body.logprobs:
             raise InputError("top_logprobs needs logprobs=true", "top_logprobs")

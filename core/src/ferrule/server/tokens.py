@@ -6,6 +6,7 @@ from .errors import ApiError
 from .intake import Intake
 from .protocol import DetokenizeBody, TokenizeBody
 from .replies import Json
+from .tools import with_allowed_tools
 
 
 def tokenize(intake: Intake, body: TokenizeBody) -> Json:
@@ -14,7 +15,9 @@ def tokenize(intake: Intake, body: TokenizeBody) -> Json:
     if (body.prompt is None) == (body.messages is None):
         raise ApiError.malformed("the request needs either prompt or messages", "prompt")
     max_len = intake.inputs.max_tokenized_len
-    prompt: PromptType = intake.render(body, max_len) if body.prompt is None else body.prompt
+    prompt: PromptType | None = body.prompt
+    if prompt is None:
+        prompt = intake.render(with_allowed_tools(body), max_len)
     token_ids = intake.inputs.encode(
         prompt, add_special_tokens=body.add_special_tokens is not False, max_len=max_len
     ).token_ids.tolist()

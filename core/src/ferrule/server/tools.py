@@ -3,14 +3,17 @@
 import hashlib
 import json
 import re
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 from ferrule.api.grammars import json_schema
 from ferrule.api.structured_outputs import StructuredOutputsParams
 from ferrule.text import checks
 from ferrule.text.checks import InputError
-from ferrule.text.markers import in_lark, special_id
+from ferrule.text.markers import in_lark, quote, special_id
 from ferrule.text.reply_parser import IN_NAME, Calling
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.text.tool_formats import NAME_END, ToolFormat
@@ -33,6 +36,24 @@ class ToolUse:
     is_parallel: bool
     finish_reason: str
     """Of a reply that has a call and ends by itself."""
+
+
+def with_allowed_tools(body: ChatBody) -> ChatBody:
+    """The choice "allowed_tools" comes to a plain one, among fewer tools."""
+    choice, kind = body.tool_choice, "allowed_tools"
+    if not isinstance(choice, dict) or choice.get("type") != kind:
+        return body
+    where = f"tool_choice[{kind!r}]"
+    given = checks.mapping(where, choice.get(kind))
+    mode = checks.choice(f"{where}['mode']", given.get("mode"), ("auto", "required"))
+    names = [_function(f"tools[{i}]", tool)["name"] for i, tool in enumerate(body.tools or ())]
+    allowed = set()
+    for index, tool in enumerate(checks.items(f"{where}['tools']", given.get("tools"))):
+        place = f"{where}['tools'][{index}]"
+        name = _function(place, checks.mapping(place, tool))["name"]
+        allowed.add(checks.choice(f"{place}['function']['name']", name, names))
+    tools = [tool for name, tool in zip(names, body.tools or (), strict=True) if name in allowed]
+    return msgspec.structs.replace(body, tools=tools, tool_choice=mode)
 
 
 def read_tools(
@@ -145,12 +166,10 @@ def _call_rules(
     before = after = ""
     if format.may_lead_with_name and special_id(tokenizer, NAME_END) is not None:
         name_end, separator = in_lark(tokenizer, NAME_END), ""
-        each = (f"{json.dumps(name)} {name_end} {_json(x)}" for name, x in schemas.items())
+        each = (f"{quote(name)} {name_end} {_json(x)}" for name, x in schemas.items())
         call = f"{opening} ({' | '.join(each)})"
     else:
-        call = _json(
-            {"anyOf": [_call_schema(i, *x, format) for i, x in enumerate(schemas.items())]}
-        )
+        call = f"({' | '.join(map(_json, _call_schemas(schemas, format)))})"
         if format.closing:
             call = rf'{opening} "\n" {call} "\n" {in_lark(tokenizer, format.closing)}'
         elif format.is_list:
@@ -159,6 +178,15 @@ def _call_rules(
             before = f"{opening}?"
     others = f"({separator} call)*" if is_parallel else ""
     return f"calls: {before} call {others} {after}\ncall: {call}"
+
+
+def _call_schemas(schemas: Schemas, format: ToolFormat) -> list[dict[str, Any]]:
+    """One for all the tools that share llguidance's options, which count only at the top."""
+    groups = defaultdict(list)
+    for index, (name, arguments) in enumerate(schemas.items()):
+        options = json.dumps(arguments.get("x-guidance", {}))
+        groups[options].append(_call_schema(index, name, arguments, format))
+    return [{"anyOf": calls, "x-guidance": json.loads(key)} for key, calls in groups.items()]
 
 
 def _call_schema(

@@ -43,6 +43,13 @@ class Cursor:
         self._step_to(self._at + len(literal), write)
         return True
 
+    def take_start(self, literal: str, write: Write) -> Reading[bool]:
+        """As `take`, but the text may end within `literal`."""
+        if (yield from self.take(literal, write)):
+            return True
+        rest = self._text[self._at :]
+        return bool(rest) and literal.startswith(rest) and (yield from self.take(rest, write))
+
     def run(self, characters: re.Pattern[str], write: Write) -> Reading[None]:
         """Step over a run of one class of characters."""
         while True:

@@ -20,4 +20,9 @@ def special_ids(tokenizer: Tokenizer, markers: Iterable[str]) -> frozenset[int]:
 
 def in_lark(tokenizer: Tokenizer, marker: str) -> str:
     token_id = special_id(tokenizer, marker)
-    return json.dumps(marker) if token_id is None else f"<[{token_id}]>"
+    return quote(marker) if token_id is None else f"<[{token_id}]>"
+
+
+def quote(text: str) -> str:
+    """A string in Lark, which takes neither a surrogate pair nor a bare DEL."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

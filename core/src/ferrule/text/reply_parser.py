@@ -113,7 +113,8 @@ class ReplyParser:
                     yield from self._take(";")
         if self.num_calls > num_before and not "".join(self._held).strip(" \n,;"):
             for closing in filter(None, ("]" * is_list, format.closing)):
-                if (yield from self._take(closing)):
+                yield from self._cursor.spaces(self._hold)
+                if (yield from self._cursor.take_start(closing, self._hold)):
                     self._held.clear()
         unused = "".join(self._held)
         self._held.clear()
