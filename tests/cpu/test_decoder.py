@@ -11,7 +11,7 @@ from ferrule.backend import Attention, Linear, Norm, Weight
 from ferrule.worker.worker import lower
 from ferrule_cpu.modules import NativeDecoder, NativeLayer
 from tests.cpu import parts
-from tests.cpu.variants import VARIANTS, variant
+from tests.cpu.variants import VARIANTS, adapted, variant
 
 STEPS = [(5, 40, 1), (1, 1, 17)]
 
@@ -48,6 +48,16 @@ def test_each_field_of_a_spec_matches_the_reference(backend, names):
     model = Model.native(backend, variant(names))
     assert isinstance(model.decoder, NativeDecoder)
     assert_close(model.logits(STEPS), Model.portable(variant(names)).logits(STEPS))
+
+
+def test_an_adapted_decoder_matches_the_reference(backend):
+    def logits(model):
+        batch = parts.Contexts(model.attention, 3).advance(STEPS[0])
+        return model.decoder(replace(batch, adapter_slots=(batch.positions + 2) % 4 - 1))
+
+    model = Model.native(backend, adapted())
+    assert isinstance(model.decoder, NativeDecoder)
+    assert_close(logits(model), logits(Model.portable(adapted())))
 
 
 @pytest.mark.parametrize("name", ["", "blocks.0", "blocks.1.mlp"])

@@ -127,3 +127,26 @@ def variant(names):
     for name in names.split():
         VARIANTS[name](decoder)
     return decoder
+
+
+def adapted():
+    """With three LoRA slots. It is no variant, since its batches must name their slots."""
+
+    def adapt(base, *widths):
+        depth, width = base.spec.in_features, base.spec.out_features
+        spec = fb.AdaptedLinearSpec(
+            in_features=depth, out_features=width, widths=widths or (width,), num_slots=3, rank=8
+        )
+        down = torch.randn(3, len(spec.widths), 8, depth) / depth**0.5
+        return fb.AdaptedLinear(spec, base, down, torch.randn(3, width, 8) / 8)
+
+    decoder = parts.decoder()
+    for block in decoder.blocks:
+        layer, mlp, cache = block.attention, block.mlp, block.attention.spec.cache
+        kv_size = cache.num_kv_heads * cache.head_dim
+        layer.qkv = adapt(layer.qkv, layer.out.spec.in_features, kv_size, kv_size)
+        layer.out = adapt(layer.out)
+        widths = [mlp.down.spec.in_features] * (1 + mlp.spec.gated)
+        block.mlp = fb.AdaptedMLP(mlp.spec, adapt(mlp.up, *widths), adapt(mlp.down))
+        change(block, has_adapted_mlp=True)
+    return decoder
