@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import psutil
@@ -64,11 +65,18 @@ def test_a_worker_starts_as_many_steps_ahead_as_its_backend_asks(simulation, ove
     assert (simulation.folder / "ahead-0").read_text() == ["00000000", "", "22222210"][overlap]
 
 
-def test_ranks_hold_a_step_until_its_biases_come(simulation):
+def test_ranks_hold_a_step_until_its_biases_come_or_ctrl_c_does(simulation):
     no_repeats = tuple((token, token) for token in range(VOCAB_SIZE))
     request = Request(request_id="", prompt_ids=np.int32([3]), seed=1, bad_words=no_repeats)
     with LLM(**simulation.args(tensor_parallel_size=2)) as llm:
         engine, token_ids = llm.llm_engine._core, []
+        for num_steps in range(4):
+            engine.add(replace(request, max_tokens=40))
+            for _ in range(num_steps + 1):
+                engine.step()
+            interrupt = patch("ferrule.engine.engine.review_biases", side_effect=KeyboardInterrupt)
+            with interrupt, pytest.raises(KeyboardInterrupt):
+                engine.step()
         engine.add(replace(request, max_tokens=40))
         while engine.has_unfinished:
             token_ids += [token for update in engine.step() for token in update.token_ids]

@@ -92,7 +92,7 @@ class Simulator:
     def __init__(self, info):
         self.info = info
         self.steps = []
-        self._is_holding = False
+        self._held = None
         self.before_step = lambda step: None
         self._cache = np.full((info.num_groups * info.num_blocks + 1) * info.block_size, -1)
         self._seeds, self._allowed, self._last, self._settings = {}, {}, {}, {}
@@ -107,8 +107,7 @@ class Simulator:
         return self.hold(step)(step.biases)
 
     def hold(self, step):
-        assert not self._is_holding
-        self._is_holding = self.info.holds_draws
+        self._held = step  # Ctrl-C may leave the one before it with no draw
         self.before_step(step)
         self.steps.append(step)
         self._check_shape(step)
@@ -120,7 +119,8 @@ class Simulator:
         return partial(self._release, step, np.array(self._forward(step))[step.logit_indices])
 
     def _release(self, step, states, biases):
-        self._is_holding = False
+        assert step is self._held, "a later step has overwritten its logits"
+        self._held = None
         for row, mask, *_ in biases:
             self._allowed[row] = set(np.unpackbits(mask, bitorder="little").nonzero()[0].tolist())
         token_ids = []
