@@ -3,6 +3,7 @@ import os
 import sys
 import time
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -106,7 +107,11 @@ def test_untouched_cache_and_tables_cost_nothing(make_backend):
     before = process.memory_info().rss
     cache = backend.attention(setup).allocate(CacheSpec(num_kv_heads=8, head_dim=64), 2**15)
     sampler = backend.sampler(setup)
-    sampler.bias[:, 0] = cache[0] = 1
+    cache[0] = 1
+    token_ids = np.array([5], np.int32)
+    for row in range(16):
+        sampler.set_bias(row, token_ids, np.ones(1, np.float32), 0.0)
+        sampler.set_history(row, token_ids, token_ids)
     assert cache.nbytes == 2048 * MIB
     assert process.memory_info().rss - before < 32 * MIB
 

@@ -1,6 +1,7 @@
 """The core's sampling rule in one native call, a row to a thread."""
 
 from dataclasses import fields
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,14 +28,14 @@ class CpuSampler(Sampler):
         self, row: int, token_ids: NDArray[np.int32], values: NDArray[np.float32], others: float
     ) -> None:
         bias = self.bias.numpy()[row]
-        bias[:] = others
+        _fill(bias, others)
         bias[token_ids] = values
 
     def set_history(
         self, row: int, prompt_ids: NDArray[np.int32], output_ids: NDArray[np.int32]
     ) -> None:
         history = self.history.numpy()[row]
-        history[:] = 0
+        _fill(history, 0)
         history[prompt_ids] = 1
         np.add.at(history, output_ids, 2)
 
@@ -61,3 +62,8 @@ class CpuSampler(Sampler):
             **results,
         )
         return Samples(**{name: torch.from_numpy(array) for name, array in results.items()})
+
+
+def _fill(row: NDArray[Any], value: float) -> None:
+    """Zeros are not written over zeros, so pages that were never used still cost nothing."""
+    row[slice(None) if value else row != 0] = value
