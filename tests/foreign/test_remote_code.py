@@ -67,7 +67,6 @@ def test_offline(folder, expected):
     assert files_that_ran(folder) == ["configuration_tern", "modeling_tern", "tokenization_tern"]
 
 
-@pytest.mark.slow
 def test_async(folder, expected):
     async def answer():
         args = AsyncEngineArgs(folder, trust_remote_code=True, **OPTIONS)

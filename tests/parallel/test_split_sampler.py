@@ -28,10 +28,12 @@ def new_sampler():
 
 def draw_on_ranks(logits, sampling):
     offers, barrier = [None] * NUM_RANKS, threading.Barrier(NUM_RANKS, timeout=60)
+    sent = [0] * NUM_RANKS
 
     def draw(rank):
         def all_gather(x):
             offers[rank] = x
+            sent[rank] += x.numel() // NUM_ROWS
             barrier.wait()
             gathered = torch.stack(offers)
             barrier.wait()
@@ -43,7 +45,7 @@ def draw_on_ranks(logits, sampling):
         return drawn.tolist(), sampler.last_token_ids.tolist()
 
     with ThreadPoolExecutor(NUM_RANKS) as pool:
-        return list(pool.map(draw, range(NUM_RANKS)))
+        return list(pool.map(draw, range(NUM_RANKS))), sent
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -67,4 +69,7 @@ def test_ties_and_one_ranks_bad_logits_mean_the_same_to_all(stages, dtype):
     expected = whole.sample(logits.to(dtype), sampling).token_ids.tolist()
     assert expected[:5] == [NO_TOKEN] * 3 + [VOCAB_SIZE - 1, 5]
     state = whole.last_token_ids.tolist()
-    assert draw_on_ranks(logits.to(dtype), sampling) == [(expected, state)] * NUM_RANKS
+    drawn, numbers_a_row = draw_on_ranks(logits.to(dtype), sampling)
+    assert drawn == [(expected, state)] * NUM_RANKS
+    widest_run = -(-VOCAB_SIZE // NUM_RANKS)
+    assert numbers_a_row == [widest_run if stages == SamplingStages.BIAS else 3] * NUM_RANKS
