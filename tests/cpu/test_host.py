@@ -109,7 +109,7 @@ def test_untouched_cache_and_tables_cost_nothing(make_backend):
     sampler = backend.sampler(setup)
     cache[0] = 1
     token_ids = np.array([5], np.int32)
-    for row in range(16):
+    for row in range(6):  # whole rows would take 48 MiB
         sampler.set_bias(row, token_ids, np.ones(1, np.float32), 0.0)
         sampler.set_history(row, token_ids, token_ids)
     assert cache.nbytes == 2048 * MIB
