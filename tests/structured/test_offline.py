@@ -101,6 +101,10 @@ def test_a_choice_may_hold_any_character(llm):
     assert texts(llm, {"choice": [every]}, n=1) == {every}
 
 
+def test_lark_may_inline_its_start(llm):
+    assert texts(llm, {"grammar": '?start: a\n?a: "x"'}, n=1) == {"x"}
+
+
 def test_any_json_object(llm):
     nudges = {byte(each): 4 for each in '"}]'}
     found = texts(llm, {"json_object": True}, logit_bias=nudges)
@@ -228,7 +232,8 @@ DEEP = {str(i): record(a={"$ref": f"#/$defs/{i + 1}"}) for i in range(5000)} | {
         ({"regex": "a" * 2**22}, "the limit is"),
         ({"grammar": "start: missing"}, "missing"),
         ({"grammar": "start: <missing>"}, "missing"),
-        ({"grammar": "root ::= ("}, "GBNF"),
+        ({"grammar": "root ::= ("}, "line 1"),
+        ({"grammar": 'root ::= start\nstart ::= "x"'}, "'start' already exists"),
         ({"choice": []}, "at least one"),
         ({"regex": "a", "choice": ["a"]}, "exactly one"),
         ({"structural_tag": "{}"}, "structural tags"),

@@ -6,6 +6,7 @@ of some tens of kilobytes can overflow its stack.
 
 import json
 import os
+import re
 import resource
 import signal
 import socket
@@ -18,12 +19,15 @@ from typing import Any
 import llguidance
 import llguidance.numpy
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from .channel import Channel
 from .grammar import SPECIAL, Grammar
 from .grammar_messages import Advance, Command, Compile, Compiled, Load, Masks, Release
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # or errors would quote the output
+# llguidance's own guess takes `?start:` for GBNF, and a GBNF rule named `start` for Lark.
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 
 
 class _Vocabulary:
@@ -109,7 +113,8 @@ def _source(grammar: Grammar) -> str:
     elif grammar.kind == "regex":
         answer = {"lark_grammar": f"start: /{llguidance.regex_to_lark(grammar.text, 'dw')}/"}
     else:
-        answer = {"lark_grammar": llguidance.grammar_from("grammar", grammar.text)}
+        is_gbnf = _GBNF_RULE.search(grammar.text)
+        answer = {"lark_grammar": gbnf_to_lark(grammar.text) if is_gbnf else grammar.text}
     rules = f"thinking @answer\n{grammar.thinking}" if grammar.thinking else "@answer"
     whole = {"lark_grammar": f'%llguidance {{"no_forcing": true}}\nstart: {rules}'}
     return json.dumps({"grammars": [whole, {"name": "answer", **answer}]})
