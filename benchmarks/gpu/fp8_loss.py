@@ -1,6 +1,6 @@
 """What FP8 costs a real model: perplexity, and agreement on the likeliest token, against 16 bits.
 
-    python benchmarks/gpu/fp8_loss.py HuggingFaceTB/SmolLM2-135M-Instruct
+    python benchmarks/gpu/fp8_loss.py HuggingFaceTB/SmolLM2-135M-Instruct [DTYPE]
 
 The text is the first 8,192 tokens of Python's language reference, in pieces of 512.
 """
@@ -41,9 +41,9 @@ def score(model, **options):
 
 
 if __name__ == "__main__":
-    baseline = None
+    baseline, dtype = None, sys.argv[2] if sys.argv[2:] else "auto"
     for name, options in SETTINGS.items():
-        logprobs, favourites = score(sys.argv[1], **options)
+        logprobs, favourites = score(sys.argv[1], dtype=dtype, **options)
         baseline = favourites if baseline is None else baseline
         perplexity, agreement = np.exp(-logprobs.mean()), (favourites == baseline).mean()
         print(f"{name:12} perplexity {perplexity:8.2f}   same likeliest token {agreement:.1%}")

@@ -3,6 +3,7 @@
 import json
 from contextlib import closing
 from dataclasses import replace
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 
 from ferrule.backend import Backend, Options
 from ferrule.cli.bench.shapes import SHAPES
+from ferrule.conformance.adapter_checks import random_adapter
 from ferrule.conformance.driver import complete, new_engine
 from ferrule.conformance.scenarios import Traffic
 from ferrule.weights.source import ModelSource
@@ -19,6 +21,7 @@ from ferrule.worker.protocol import WorkerConfig
 pytestmark = pytest.mark.gpu
 
 VOCAB_SIZE = 1031
+LORA = {"num_adapter_slots": 3, "max_adapter_rank": 16}
 
 
 def start(folder, shape, dtype="auto", **options):
@@ -46,6 +49,9 @@ def crowded(worker, **narrowing):
     counts = [(200, 130), (20, 90), (3, 40), (300, 20), (40, 10), (700, 9)]
     requests = [traffic.request(length, 4 + i, n=n) for i, (length, n) in enumerate(counts)]
     requests.append(traffic.request(1500, 14))
+    if targets := list(worker.info.adapter_targets):
+        adapters = [random_adapter(worker.info, targets, 16, seed)[0] for seed in range(3)]
+        requests = [replace(r, adapter=a) for r, a in zip(requests, cycle([*adapters, None]))]
     completions = complete(new_engine(worker, **narrowing), requests)
     assert worker.num_late_compilations() == 0
     return [each for each in completions if each.index % 25 == 0]
@@ -53,7 +59,8 @@ def crowded(worker, **narrowing):
 
 def alone(worker, completion):
     """The same rows, from one lone prompt."""
-    request = Traffic(worker, "alone").request(np.array(completion.input_ids, np.int32), 1)
+    prompt, adapter = np.array(completion.input_ids, np.int32), completion.request.adapter
+    request = Traffic(worker, "alone").request(prompt, 1, adapter=adapter)
     rows = []
     for length in range(len(completion.request.prompt_ids), len(completion.input_ids) + 1):
         shorter = replace(request, prompt_ids=request.prompt_ids[:length])
@@ -65,6 +72,7 @@ def alone(worker, completion):
     ("shape", "options"),
     [
         ("llama-3.1-8b", {}),
+        ("llama-3.2-1b", LORA),
         ("pythia-2.8b", {}),
         ("qwen2-7b", {"quantization": "fp8", "fp8_cache": True}),
     ],
@@ -85,6 +93,9 @@ def test_deterministic_logits_are_bit_identical(tmp_path, shape, options):
         ("pythia-2.8b", {}),
         ("qwen2-7b", {}),
         ("llama-3.1-8b", {"quantization": "fp8"}),
+        ("llama-3.2-1b", LORA),
+        ("llama-3.2-1b", LORA | {"quantization": "fp8"}),
+        ("llama-3.2-1b", LORA | {"quantization": "q8_0"}),
     ],
 )
 def test_errors_are_no_worse_than_the_portable_layers(tmp_path, monkeypatch, shape, options):
@@ -94,7 +105,8 @@ def test_errors_are_no_worse_than_the_portable_layers(tmp_path, monkeypatch, sha
     def portable(name, options):
         backend = Backend(options)
         backend.device = torch.device("cuda")
-        backend.weight_formats = frozenset({"dense", "fp8"})
+        backend.weight_formats = frozenset({"dense", "fp8", "q8_0"})
+        backend.features |= {"lora"}
         return name, backend
 
     def portable_rows(dtype, **options):
@@ -102,7 +114,7 @@ def test_errors_are_no_worse_than_the_portable_layers(tmp_path, monkeypatch, sha
             return np.concatenate([alone(worker, each) for each in completions])
 
     monkeypatch.setattr(worker_module, "create_backend", portable)
-    truth = portable_rows("float32")
+    truth = portable_rows("float32", **{k: v for k, v in options.items() if v != "fp8"})
     theirs = np.abs(portable_rows("auto", **options) - truth)
     ours = np.abs(np.concatenate([each.rows for each in completions]) - truth)
     assert ours.mean() <= 1.5 * theirs.mean()

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from ferrule.backend import SPARE_BLOCK, AttentionSpec, CacheSpec, RotarySpec
+from ferrule.backend import SPARE_BLOCK, AttentionSpec, CacheSpec, RotarySpec, StepLimits
 from ferrule.conformance.attention_rig import AttentionRig
+from ferrule.conformance.target import part_setup
 
 
 def spec(num_heads, num_kv_heads, head_dim, rotary_dim=None, **cache):
@@ -83,7 +84,13 @@ def test_blocks_that_a_window_has_left_are_never_read(backend):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(
     ("layer", "block_size"),
-    [(spec(32, 8, 128), 16), (spec(7, 1, 128), 8), (spec(4, 4, 80, 20), 128), (spec(9, 3, 64), 32)],
+    [
+        (spec(32, 8, 128), 16),
+        (spec(7, 1, 128), 8),
+        (spec(4, 4, 80, 20), 128),
+        (spec(9, 3, 64), 32),
+        (spec(2, 2, 96), 64),
+    ],
 )
 def test_large_ragged_steps(target, backend, layer, block_size, dtype):
     """On Hopper these go to the Gluon kernel, whose programs take several items each."""
@@ -98,6 +105,23 @@ def test_large_ragged_steps(target, backend, layer, block_size, dtype):
     rig.step([(short, 1), (middle, 120), (long, 133)])
     forks = [rig.context(400, prefix=long, num_shared_blocks=384 // block_size) for _ in range(20)]
     rig.step([(fork, 1) for fork in forks] + [(rig.context(140), 140)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 20_000])
+def test_a_context_of_32k(target, backend, monkeypatch, window):
+    if target.device != "cuda":
+        pytest.skip("pass --device cuda")
+    limits = StepLimits(max_num_tokens=4096, max_num_seqs=4, max_seq_blocks=2048)
+    monkeypatch.setattr(
+        "ferrule.conformance.attention_rig.part_setup",
+        lambda *args, **options: replace(part_setup(*args, **options), limits=limits),
+    )
+    rig = AttentionRig(backend, [spec(4, 2, 128, window=window)], dtype="float16", num_blocks=2048)
+    context = rig.context(2**15)
+    rig.step([(context, 2**15 - 201)], verify=False)
+    rig.step([(context, 200)])
+    rig.step([(context, 1)])
 
 
 @pytest.mark.gpu

@@ -108,6 +108,22 @@ def test_joined_gated_and_widened_products(
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("format", planes.CODINGS)
+def test_one_row_of_a_tall_matrix(target, backend, generator, format, dtype):
+    """Inputs with a mean are the worst case for sums from which an offset is taken."""
+    if target.device != "cuda":
+        pytest.skip("pass --device cuda")
+    setup = part_setup(backend, dtype=dtype)
+    for size, width, activation in [(9000, 2304, GATED), (8451, 768, None)]:
+        weight = random_weight(format, size, width, None, generator)
+        module = linear([weight], width, backend.device)
+        x = (torch.randn(1, width, generator=generator) + 1).to(backend.device, setup.dtype)
+        (got,) = product(module, setup, backend.launch, activation=activation)(x)
+        assert_close_to_product(got, x, [weight], None, activation)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("format", planes.CODINGS)
 def test_real_sizes_in_every_tile(target, backend, generator, format, deterministic):

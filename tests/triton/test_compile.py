@@ -21,6 +21,7 @@ from ferrule.worker.worker import Worker
 from ferrule_cuda._gpu.chip import Chip, Launcher
 from ferrule_cuda._gpu.kernels.sampling import _resolve, resolve
 from ferrule_cuda._gpu.planes import CODINGS
+from ferrule_cuda.backend import GLUON_RELEASE
 from tests.triton.stand_ins import Driver, Recorded, Recorder, installed
 
 # For sm_80 the bound is that of sm_86 and sm_89, which get the same tiles.
@@ -63,7 +64,8 @@ def start(tmp_path, monkeypatch):
     def start(capability, model, dtype="auto", mode="plain", **limits):
         monkeypatch.setattr(triton.runtime.driver, "_active", Driver(capability))
         is_hopper = capability == 90
-        recorder = Recorder(Chip(num_cores=132, is_hopper=is_hopper, has_gluon=is_hopper))
+        has_gluon = is_hopper and triton.__version__.startswith(GLUON_RELEASE)
+        recorder = Recorder(Chip(num_cores=132, is_hopper=is_hopper, has_gluon=has_gluon))
         monkeypatch.setattr(Recorded, "recorder", recorder, raising=False)
         (tmp_path / "config.json").write_text(
             json.dumps((MODELS | ZOO)[model] | {"num_hidden_layers": 2})
@@ -125,7 +127,7 @@ def test_experts_and_blocks_stream_through_registers(
 ):
     limits = {} if num_rows > 16 else {"max_num_batched_tokens": 16, "max_num_seqs": 16}
     _, recorder = start(capability, model, dtype, mode, **limits)
-    names = ("_multiply_blocks", "_multiply_grouped", "_widen")
+    names = ("_multiply_blocks", "_multiply_grouped", "_multiply_row", "_widen")
     recorder.launches = {k: v for k, v in recorder.launches.items() if k[0].__name__ in names}
     assert recorder.launches
     for kernel in recorder.build():
@@ -137,6 +139,8 @@ def test_experts_and_blocks_stream_through_registers(
         (cubin := tmp_path / "cubin").write_bytes(kernel.asm["cubin"])
         tool = triton.knobs.nvidia.cuobjdump.path
         assert " STACK:0 " in subprocess.check_output([tool, "-res-usage", cubin], text=True), what
+        if kernel.name == "_multiply_row":  # it goes round shared memory
+            continue
         loop = re.search(r"scf\.for .*?scf\.yield", kernel.asm["ttgir"], re.S)[0]
         assert "async_copy_global_to_local" in loop, what
         assert not re.search(r"local_alloc|tt\.load", loop), what
@@ -171,7 +175,12 @@ def test_no_step_needs_a_variant_that_warm_up_missed(start, model, mode, limits)
         engine.step()
     while engine.has_unfinished:
         engine.step()
-    assert engine.stats().num_steps > 8
+    for length in (1, 2, 17, 33, 70, 130, 250, 300, 384, 500, 600):  # a step each
+        prompt = random.integers(1000, size=length, dtype=np.int32)
+        engine.add(Request(request_id="lone", prompt_ids=prompt, max_tokens=1))
+        while engine.has_unfinished:
+            engine.step()
+    assert engine.stats().num_steps > 19
     assert engine.stats().num_late_compilations == 0
 
 

@@ -1,3 +1,4 @@
+import logging
 import weakref
 from typing import ClassVar
 
@@ -14,6 +15,9 @@ from ._gpu.parallel import Seat
 from ._gpu.planning import PlannedBackend
 from ._gpu.transfers import PinnedTransfers
 
+logger = logging.getLogger("ferrule.gpu")
+
+GLUON_RELEASE = "3.6"  # Gluon's interface is experimental, and changes between releases
 _LARGE_GPU_BYTES = 70 * 2**30
 
 
@@ -39,8 +43,15 @@ class CudaBackend(TritonBackend):
         chip = Chip(
             num_cores=gpu.multi_processor_count,
             is_hopper=gpu.major == 9,
-            has_gluon=gpu.major == 9 and triton.__version__.startswith("3.6."),
+            has_gluon=gpu.major == 9 and triton.__version__.startswith(f"{GLUON_RELEASE}."),
         )
+        if chip.is_hopper and not chip.has_gluon:
+            logger.info(
+                "Triton is %s, and two kernels need %s: long prompts and one stream of a "
+                "quantised model will be slower",
+                triton.__version__,
+                GLUON_RELEASE,
+            )
         super().__init__(options, chip)
         self.max_num_batched_tokens, self.max_num_seqs = step_limits(gpu.total_memory)
 

@@ -15,7 +15,7 @@ class Chip:
     is_hopper: bool = False
     """It has dependent launch, the bulk copy engine, and tiles that were measured on it."""
     has_gluon: bool = False
-    """A Hopper, with the release of Triton that the Gluon kernel was written for."""
+    """A Hopper, with the release of Triton that the Gluon kernels have run with."""
     reads_blocks: bool = True
     """Whether the kernels for GGUF's block formats are known to compile well for it."""
 

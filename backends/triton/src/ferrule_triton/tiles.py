@@ -16,7 +16,7 @@ from .kernels.product import ProductTile
 from .planes import CODINGS, SPAN
 
 ROW_TILES = (16, 32, 64, 128, 256, 512)
-"""A product's tile changes only where the number of rows passes one of these."""
+"""A product's tile changes only where the number of rows passes 1, or one of these."""
 
 CROWD = 128
 """With more decodes than this, attention has programs enough for each to be small."""
@@ -43,11 +43,10 @@ def for_product(
     """`dtype` is the weights'. None leaves the product to the vendor's library."""
     if not chip.is_hopper or dtype.itemsize > 2:
         return ProductTile(32, 64, 32, num_stages=2, programs_per_core=2) if deterministic else None
-    fills_tiles = num_rows <= 256 or num_rows % 128 == 0  # cuBLAS has tiles of any height
-    is_fused = has_activation and (fills_tiles if num_rows <= 512 else depth <= _MAX_FUSED_DEPTH)
-    if num_rows > 128 and not (deterministic or dtype.itemsize == 1 or is_fused):
-        return None
     num_rows = max(power_of_two(num_rows), ROW_TILES[0])
+    is_worth_fusing = has_activation and (num_rows <= 256 or depth <= _MAX_FUSED_DEPTH)
+    if num_rows > 128 and not (deterministic or dtype.itemsize == 1 or is_worth_fusing):
+        return None
 
     def count(rows: int, columns: int) -> int:
         return cdiv(num_rows, rows) * cdiv(num_columns, columns)
@@ -58,7 +57,7 @@ def for_product(
         sizes = (num_rows, 128, 128, 3) if is_long else (num_rows, 64, 256, 3)
     elif num_rows == 128:
         sizes = (64, 64, 128, 6) if count(64, 64) <= chip.num_cores else (64, 128, 128, 4)
-    elif num_rows <= 512 and is_fused and count(128, 256) > 0.75 * chip.num_cores:
+    elif num_rows <= 512 and has_activation and count(128, 256) > 0.75 * chip.num_cores:
         sizes = (128, 256, 64, 4)
     elif num_rows <= 512:
         sizes = (128, 64, 128, 4) if count(128, 64) <= chip.num_cores else (128, 128, 64, 6)

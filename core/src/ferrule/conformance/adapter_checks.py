@@ -24,7 +24,7 @@ from .target import NUM_ADAPTER_SLOTS, Launch, Target, running_worker
 from .tiny_models import GPT_NEOX, LLAMA
 
 
-def _random_adapter(
+def random_adapter(
     info: WorkerInfo, targets: list[str], rank: int, seed: int
 ) -> tuple[Adapter, dict[str, Tensor]]:
     """With what it adds to each weight. Its factors hold values that no dtype rounds."""
@@ -55,7 +55,7 @@ def _adapters(target: Target, launch: Launch) -> None:
     names = list(info.adapter_targets)
     for index in range(NUM_ADAPTER_SLOTS + 2):  # the later ones are smaller, and replace larger
         rank = launch.adapter_rank // (index + 1)
-        adapter, changes = _random_adapter(info, names[:: 1 + index // 2], rank, seed=index)
+        adapter, changes = random_adapter(info, names[:: 1 + index // 2], rank, seed=index)
         references[adapter] = ReferenceModel(launch.model, changes=changes)
 
     adapters, lengths = list(references), [1, info.block_size + 3, 40, 2, 7, 3, 18]
