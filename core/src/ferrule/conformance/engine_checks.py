@@ -133,7 +133,7 @@ def _masks(target: Target, launch: Launch) -> None:
     *masked, free = complete(new_engine(worker), [*requests, traffic.request(4, 7)])
     for completion in masked:
         ids, pair = completion.output_ids, completion.request.allowed_token_ids
-        require(all({*two} == pair for two in pairwise(ids)), f"{ids} must take turns of {pair}")
+        require(set(map(frozenset, pairwise(ids))) == {pair}, f"{ids} must take turns of {pair}")
     limit = tolerance(launch.model, worker.info.dtype)
     for completion in (*masked, free):
         compare(completion, reference.logprobs(completion.input_ids).numpy(), limit, "float64")

@@ -201,4 +201,4 @@ Release = Callable[[list[Bias]], Callable[[], StepResult]]
 
 class HoldingExecutor(Executor, Protocol):
     def hold(self, step: Step) -> Release:
-        """Start a step whose biases are not known yet. They must come before any other step."""
+        """Start a step whose biases are not known yet. Another step before them abandons it."""
