@@ -95,7 +95,7 @@ def test_calls_and_reasoning_can_be_left_out(ask):
 def test_required_calls_fit_their_schemas(ask, parser, monkeypatch):
     if parser == "older mistral":
         parser = "mistral"
-        monkeypatch.setattr("ferrule.server.tools.NAME_END", "[NO SUCH TOKEN]")
+        monkeypatch.setattr("ferrule.server.tool_grammar.NAME_END", "[NO SUCH TOKEN]")
 
     def calls(reason="tool_calls", **fields):
         fields["bad_words"] = ["now", "{}"]  # these tokens would lead back into a script

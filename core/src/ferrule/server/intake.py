@@ -14,8 +14,8 @@ from ferrule.text.prompts import TextPrompt, TokensPrompt, require
 from .adapters import served_adapters
 from .args import ServerArgs
 from .constraints import Constraint
+from .history import for_template
 from .protocol import Body, ChatBody, Generation, Sampling
-from .tools import for_template
 
 _SAMPLING_FIELDS = [
     name for name in Sampling.__struct_fields__ if name not in Body.__struct_fields__

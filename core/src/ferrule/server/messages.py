@@ -4,8 +4,9 @@ from ferrule.api.outputs import CompletionOutput
 from ferrule.text.reasoning import Thinking
 from ferrule.text.reply_parser import CallDelta, ReplyParser
 
+from .history import new_call_id
 from .replies import Json
-from .tools import ToolUse, new_call_id
+from .tools import ToolUse
 
 
 class MessageWriter:

@@ -1,9 +1,6 @@
-"""`tools` and `tool_choice`: which calls to look for, and the grammar that forces one."""
+"""`tools` and `tool_choice`: which calls to look for, and whether to force one."""
 
-import hashlib
 import json
-import re
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,20 +10,14 @@ from ferrule.api.grammars import json_schema
 from ferrule.api.structured_outputs import StructuredOutputsParams
 from ferrule.text import checks
 from ferrule.text.checks import InputError
-from ferrule.text.markers import in_lark, quote, special_id
 from ferrule.text.reply_parser import IN_NAME, Calling
 from ferrule.text.tokenizer import Tokenizer
-from ferrule.text.tool_formats import NAME_END, ToolFormat
-from ferrule.utils import random_uuid
+from ferrule.text.tool_formats import ToolFormat
 
 from .args import ServerArgs
 from .constraints import Constraint
 from .protocol import ChatBody
-
-Schemas = dict[str, dict[str, Any]]
-"""Of each function's arguments, by its name."""
-
-_SHORT_ID = re.compile(r"[a-zA-Z0-9]{9}")
+from .tool_grammar import Schemas, call_rules
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +75,7 @@ def read_tools(
     constraint = None
     if choice != "auto" or answer:
         start = "calls | " + _other_answer(answer) if choice == "auto" and answer else "calls"
-        rules = _call_rules(schemas, format, tokenizer, is_parallel=is_parallel)
+        rules = call_rules(schemas, format, tokenizer, is_parallel=is_parallel)
         params = StructuredOutputsParams(grammar=f"start: {start}\n{rules}")
         constraint = Constraint(answer.field if choice == "auto" and answer else "tools", params)
     return ToolUse(
@@ -98,33 +89,6 @@ def read_tools(
 def shows_tools(tokenizer: Tokenizer, template: str | None) -> bool:
     """Whether the chat template so much as names them."""
     return "tools" in str(template or tokenizer.wrapped.chat_template)
-
-
-def new_call_id(format: ToolFormat) -> str:
-    return _shortened(random_uuid()) if format.has_short_ids else f"call_{random_uuid()}"
-
-
-def for_template(message: Any, format: ToolFormat) -> Any:
-    """An earlier message, as templates expect it. What is malformed is for the renderer to name."""
-    if not isinstance(message, dict):
-        return message
-    if thoughts := message.get("reasoning") or message.get("reasoning_content"):
-        message = message | {"reasoning": thoughts, "reasoning_content": thoughts}
-    if format.has_short_ids:  # the conversation may have begun with another model
-        message = _with_short_id(message, "tool_call_id")
-        if isinstance(calls := message.get("tool_calls"), list):
-            message = message | {"tool_calls": [_with_short_id(call, "id") for call in calls]}
-    return message
-
-
-def _with_short_id(fields: Any, key: str) -> Any:
-    has_id = isinstance(fields, dict) and isinstance(fields.get(key), str)
-    return fields | {key: _shortened(fields[key])} if has_id else fields
-
-
-def _shortened(call_id: str) -> str:
-    digest = hashlib.sha256(call_id.encode(errors="replace")).hexdigest()
-    return call_id if _SHORT_ID.fullmatch(call_id) else digest[:9]
 
 
 def _function(name: str, given: dict[str, Any]) -> dict[str, Any]:
@@ -155,49 +119,3 @@ def _other_answer(answer: Constraint) -> str:
             answer.field,
         )
     return f"%json {json.dumps(schema)}"
-
-
-def _call_rules(
-    schemas: Schemas, format: ToolFormat, tokenizer: Tokenizer, *, is_parallel: bool
-) -> str:
-    """Lark whose rule `calls` is the model's own way to write them."""
-    opening = in_lark(tokenizer, format.opening) if format.opening else ""
-    separator = json.dumps(format.separator)
-    before = after = ""
-    if format.may_lead_with_name and special_id(tokenizer, NAME_END) is not None:
-        name_end, separator = in_lark(tokenizer, NAME_END), ""
-        each = (f"{quote(name)} {name_end} {_json(x)}" for name, x in schemas.items())
-        call = f"{opening} ({' | '.join(each)})"
-    else:
-        call = f"({' | '.join(map(_json, _call_schemas(schemas, format)))})"
-        if format.closing:
-            call = rf'{opening} "\n" {call} "\n" {in_lark(tokenizer, format.closing)}'
-        elif format.is_list:
-            before, after = f'{opening} " "? "["', '"]"'
-        elif opening:
-            before = f"{opening}?"
-    others = f"({separator} call)*" if is_parallel else ""
-    return f"calls: {before} call {others} {after}\ncall: {call}"
-
-
-def _call_schemas(schemas: Schemas, format: ToolFormat) -> list[dict[str, Any]]:
-    """One for all the tools that share llguidance's options, which count only at the top."""
-    groups = defaultdict(list)
-    for index, (name, arguments) in enumerate(schemas.items()):
-        options = json.dumps(arguments.get("x-guidance", {}))
-        groups[options].append(_call_schema(index, name, arguments, format))
-    return [{"anyOf": calls, "x-guidance": json.loads(key)} for key, calls in groups.items()]
-
-
-def _call_schema(
-    index: int, name: str, arguments: dict[str, Any], format: ToolFormat
-) -> dict[str, Any]:
-    """With an `$id` (once `id`), the arguments' references still start from their own root."""
-    own_root = dict.fromkeys(("$id", "id"), f"https://ferrule.invalid/{index}") | arguments
-    properties = {"name": {"const": name}, format.arguments_key: own_root}
-    closed = {"required": list(properties), "additionalProperties": False}
-    return {"type": "object", "properties": properties, **closed}
-
-
-def _json(schema: dict[str, Any]) -> str:
-    return f"%json {json.dumps(json_schema(StructuredOutputsParams(json=schema)))}"
