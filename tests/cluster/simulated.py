@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 from ferrule.engine.request import Request
-from ferrule.worker.joining import Phase, enter, joining
+from ferrule.worker.phases import Phase, enter, joining
 from tests.support.simulator import Simulator, expected_tokens, make_info
 
 SITE = Path(__file__).with_name("site")

@@ -18,7 +18,7 @@ from ferrule.cluster import supervisor
 from ferrule.cluster.crew import LocalCrew, Team
 from ferrule.cluster.supervisor import Supervisor
 from ferrule.engine.request import Request
-from ferrule.worker.joining import Phase
+from ferrule.worker.phases import Phase
 from tests.cluster.helpers import (
     PROMPTS,
     assert_answers_rightly,

@@ -1,6 +1,5 @@
 """The LoRA adapters in the host's memory. Each is read and checked before the engine sees it."""
 
-import os
 import threading
 import weakref
 from collections import OrderedDict
@@ -72,8 +71,7 @@ class Adapters:
                 f"the LoRA adapter {checks.show(name)} needs an engine with enable_lora=True",
                 "lora_request",
             )
-        path = request.lora_path
-        path = checks.text("lora_path", os.fspath(path) if isinstance(path, os.PathLike) else path)
+        path = checks.path("lora_path", request.lora_path)
         return checks.integer("lora_int_id", request.lora_int_id, 1), path
 
     def _find(self, key: _Key) -> Adapter | None:

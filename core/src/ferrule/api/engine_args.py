@@ -1,7 +1,6 @@
 """What to load and how to run it: vLLM's `EngineArgs`."""
 # ruff: noqa: RUF009  (`option` makes a dataclass field)
 
-import os
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -67,10 +66,6 @@ UNSUPPORTED = {
 }
 
 
-def _path(name: str, value: Any) -> str:
-    return checks.text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
-
-
 def _model_len(name: str, value: Any) -> int:
     is_auto = isinstance(value, str) and value == "auto"
     return -1 if is_auto or checks.integer(name, value) == -1 else _size(name, value)
@@ -94,9 +89,7 @@ def _token(name: str, value: Any) -> str | bool:
 
 
 def _names(name: str, value: Any) -> str | list[str]:
-    if isinstance(value, str):
-        return checks.text(name, value)
-    return [checks.text(name, each) for each in checks.items(name, value)]
+    return checks.text(name, value) if isinstance(value, str) else checks.texts(name, value)
 
 
 def _media_limits(name: str, value: Any) -> dict[str, Any]:
@@ -107,19 +100,15 @@ def _media_limits(name: str, value: Any) -> dict[str, Any]:
     return limits
 
 
-def _domains(name: str, value: Any) -> list[str]:
-    return [checks.text(name, each) for each in checks.items(name, value)]
-
-
 @vllm_keywords(retired=RETIRED, unsupported=UNSUPPORTED)
 @dataclass(slots=True)
 class EngineArgs:
     """None leaves a choice to the model or the backend."""
 
-    model: str = option(DEFAULT_MODEL, _path, "a folder, a GGUF file, or a name on the hub")
+    model: str = option(DEFAULT_MODEL, checks.path, "a folder, a GGUF file, or a name on the hub")
     _: KW_ONLY
     revision: str | None = option(None, checks.text, "the model's branch, tag or commit")
-    download_dir: str | None = option(None, _path, "where downloads are kept")
+    download_dir: str | None = option(None, checks.path, "where downloads are kept")
     hf_token: str | bool | None = option(None, _token, "for private models", secret=True)
     hf_overrides: dict[str, Any] | None = option(
         None, checks.mapping, "fields that replace those of config.json"
@@ -144,17 +133,21 @@ class EngineArgs:
     disable_sliding_window: bool = option(False, checks.flag, "end the context at the window")
     served_model_name: str | list[str] | None = option(None, _names, "the model's public name")
 
-    tokenizer: str | None = option(None, _path, "where the tokenizer is, if not with the model")
+    tokenizer: str | None = option(
+        None, checks.path, "where the tokenizer is, if not with the model"
+    )
     tokenizer_revision: str | None = option(None, checks.text, "its branch, tag or commit")
     tokenizer_mode: str = unsupported_option("auto", "other tokenizers than transformers'", "hf")
     skip_tokenizer_init: bool = option(False, checks.flag, "work with token ids alone")
     trust_remote_code: bool = option(False, checks.flag, "run the model's own Python code")
-    chat_template: str | None = option(None, _path, "a Jinja chat template, or a file with one")
+    chat_template: str | None = option(
+        None, checks.path, "a Jinja chat template, or a file with one"
+    )
     reasoning_parser: str | None = option(
         None, reasoning_parser, "split off <think>: deepseek_r1 or qwen3"
     )
     generation_config: str = option(
-        "auto", _path, "sampling defaults: auto for the model's, vllm for none, or a folder"
+        "auto", checks.path, "sampling defaults: auto for the model's, vllm for none, or a folder"
     )
     override_generation_config: dict[str, Any] | None = option(
         None, checks.mapping, "fields that replace those of generation_config.json"
@@ -166,9 +159,11 @@ class EngineArgs:
     mm_processor_kwargs: dict[str, Any] | None = option(
         None, checks.mapping, "settings of the model's image processor"
     )
-    allowed_local_media_path: str = option("", _path, "a folder whose images file: URLs may name")
+    allowed_local_media_path: str = option(
+        "", checks.path, "a folder whose images file: URLs may name"
+    )
     allowed_media_domains: list[str] | None = option(
-        None, _domains, "the only hosts that image URLs may name, private ones included"
+        None, checks.texts, "the only hosts that image URLs may name, private ones included"
     )
     image_fetch_timeout: float = option(
         10.0, number(0, 3600, above=True), "seconds for all of a prompt's image URLs"
@@ -231,10 +226,7 @@ class EngineArgs:
         if self.max_cpu_loras and self.max_cpu_loras < self.max_loras:
             limit = f"at least max_loras, which is {self.max_loras}"
             raise checks.invalid("max_cpu_loras", self.max_cpu_loras, limit)
-        if (
-            "model" in (self.speculative_config or {})
-            and self.distributed_executor_backend == "ray"
-        ):
+        if has_draft_model(self) and self.distributed_executor_backend == "ray":
             raise checks.InputError(
                 "a draft model runs in the engine's own process, which has no device with "
                 "distributed_executor_backend='ray'; use 'mp', or the method 'ngram'",
@@ -252,6 +244,10 @@ class EngineArgs:
 class AsyncEngineArgs(EngineArgs):
     enable_log_requests: bool = option(False, checks.flag, "log each prompt and its parameters")
     max_log_len: int | None = option(None, integer(0), "most characters or ids of a logged prompt")
+
+
+def has_draft_model(args: EngineArgs) -> bool:
+    return "model" in (args.speculative_config or {})
 
 
 def model_source(args: EngineArgs) -> ModelSource:

@@ -34,8 +34,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **engine_args: Any) -> None:
         engine_args.setdefault("disable_log_stats", True)
-        name = checks.text("model", os.fspath(model) if isinstance(model, os.PathLike) else model)
-        self.llm_engine = LLMEngine(EngineArgs(name, **engine_args))
+        self.llm_engine = LLMEngine(EngineArgs(checks.path("model", model), **engine_args))
         self._request_ids = map(str, itertools.count())
         self._turn = threading.RLock()
 

@@ -1,6 +1,5 @@
 """The check of `speculative_config`, which has vLLM's keys."""
 
-import os
 from typing import Any
 
 from ferrule.text import checks
@@ -16,9 +15,8 @@ def check_speculative_config(name: str, value: Any) -> dict[str, Any] | None:
     given = {key: each for key, each in checks.mapping(name, value).items() if each is not None}
     if not given:
         return None
-    if isinstance(model := given.get("model"), os.PathLike):
-        model = os.fspath(model)
-    if model is not None and checks.text(f"{name}['model']", model) in _NGRAM_MODELS:
+    model = checks.path(f"{name}['model']", given["model"]) if "model" in given else None
+    if model in _NGRAM_MODELS:
         model, given = None, {"method": "ngram"} | given
     named = given.get("method", "draft_model" if model else None)
     method = checks.choice(f"{name}['method']", named, ("ngram", "draft_model"))

@@ -18,7 +18,7 @@ from ferrule.text.checks import InputError
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.worker.discovery import discover
 
-from .engine_args import EngineArgs, tokenizer_source, worker_config
+from .engine_args import EngineArgs, has_draft_model, tokenizer_source, worker_config
 from .inputs import InputProcessor
 from .logs import show_logs
 from .model_defaults import ModelDefaults
@@ -29,8 +29,8 @@ def start(args: EngineArgs) -> tuple[AnyEngine, InputProcessor]:
     """Both in this process. Importing transformers takes seconds, which the weights' load hides."""
     show_logs()
     defaults = ModelDefaults.load(args)  # first, so that a misspelt model fails at once
-    has_draft_model = "model" in (args.speculative_config or {})
-    is_here = args.data_parallel_size == 1 and (not _has_worker_processes(args) or has_draft_model)
+    is_alone = args.data_parallel_size == 1
+    is_here = is_alone and (not _has_worker_processes(args) or has_draft_model(args))
     if is_here and not args.skip_tokenizer_init:
         _import_worker(args.device)
     with ThreadPoolExecutor(1, "ferrule-tokenizer") as pool:

@@ -7,8 +7,9 @@ import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ferrule.api.engine_args import EngineArgs, worker_config
+from ferrule.api.engine_args import EngineArgs, has_draft_model, worker_config
 from ferrule.text import checks
+from ferrule.worker.units import dtype_name, format_bytes
 
 from .bench.shapes import SHAPES
 from .flags import add_engine_flags, given_engine_options
@@ -58,7 +59,7 @@ def _run(args: argparse.Namespace) -> int:
     if len(names) != 1:
         raise ValueError("name one model: `ferrule plan MODEL ...`, or `--shape NAME` in its place")
     engine_args = EngineArgs(**options | {"model": names[0]})
-    if "model" in (engine_args.speculative_config or {}):
+    if has_draft_model(engine_args):
         raise ValueError("a plan cannot count a draft model; plan each of the two by itself")
     config = worker_config(engine_args)
 
@@ -85,7 +86,7 @@ def _run(args: argparse.Namespace) -> int:
 
 def _heading(name: str, plan: Forecast) -> str:
     return (
-        f"{name} on {plan.device} in {_dtype(plan.setup.dtype)}: steps of up to "
+        f"{name} on {plan.device} in {dtype_name(plan.setup.dtype)}: steps of up to "
         f"{plan.setup.limits.max_num_tokens:,} tokens and {plan.max_num_seqs:,} sequences, "
         f"blocks of {plan.setup.block_size} tokens"
     )
@@ -105,9 +106,9 @@ def _steps(plan: Forecast) -> str:
         return [
             str(number) if step.is_compiled else "eager",
             *(f"{size:,}" for size in step.shape),
-            _bytes(step.peak_bytes),
-            _bytes(tensor.nbytes),
-            f"{_dtype(tensor.dtype)}{list(tensor.shape)}",
+            format_bytes(step.peak_bytes),
+            format_bytes(tensor.nbytes),
+            f"{dtype_name(tensor.dtype)}{list(tensor.shape)}",
         ]
 
     sizes = ("Tokens", "Seqs", "Query", "Context blocks", "All blocks")
@@ -126,7 +127,7 @@ def _memory(plan: Forecast, memory_bytes: int) -> str:
         "  Kept by the backend": plan.reserve_bytes,
         "  KV cache": plan.cache_bytes,
     }
-    return format_table(("Memory", ""), [(k, _bytes(v)) for k, v in rows.items()], str.rjust)
+    return format_table(("Memory", ""), [(k, format_bytes(v)) for k, v in rows.items()], str.rjust)
 
 
 def _verdict(plan: Forecast, memory_bytes: int) -> tuple[bool, str]:
@@ -139,19 +140,10 @@ def _verdict(plan: Forecast, memory_bytes: int) -> tuple[bool, str]:
             "or lower --max-num-batched-tokens or --max-num-seqs."
         )
     if (excess := plan.other_bytes + plan.cache_bytes - memory_bytes) > 0:
-        return False, f"It does not fit: the KV cache that was asked for is {_bytes(excess)} over."
+        over = format_bytes(excess)
+        return False, f"It does not fit: the KV cache that was asked for is {over} over."
     capacity = (
         f"It fits. KV capacity: {num_tokens:,} tokens in {plan.num_blocks:,} blocks, "
         f"enough for {num_tokens / limit:.1f} contexts of {limit:,} tokens."
     )
     return True, capacity + " Longer requests will be refused." * (num_tokens < limit)
-
-
-def _bytes(num_bytes: int) -> str:
-    from ferrule.worker.warm_up import format_bytes
-
-    return format_bytes(num_bytes)
-
-
-def _dtype(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.")

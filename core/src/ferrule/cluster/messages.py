@@ -7,7 +7,7 @@ whatever the step loop is doing.
 import msgspec
 
 from ferrule.engine.messages import Failure, Ready
-from ferrule.worker.joining import Phase
+from ferrule.worker.phases import Phase
 from ferrule.worker.protocol import Bias, Step, StepResult, WorkerConfig, WorkerInfo
 
 PULSE_SECONDS = 0.25

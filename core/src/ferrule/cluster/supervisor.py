@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from ferrule.engine.channel import Channel, encode
 from ferrule.engine.messages import Failure, Ready
-from ferrule.worker.joining import Phase
+from ferrule.worker.phases import Phase
 from ferrule.worker.protocol import WorkerInfo
 
 from .crew import INTERFACE_VARIABLES, Crew

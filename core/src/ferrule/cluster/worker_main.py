@@ -13,7 +13,7 @@ from typing import NoReturn, cast
 
 from ferrule.engine.channel import Channel
 from ferrule.engine.messages import Failure, Ready
-from ferrule.worker.joining import Phase, enter, phase
+from ferrule.worker.phases import Phase, enter, phase
 from ferrule.worker.protocol import Executor, HoldingExecutor, StepResult
 
 from .loading import load_worker

@@ -6,7 +6,7 @@ import psutil
 import torch
 
 from ferrule.backend import Backend, Memory
-from ferrule.worker.warm_up import format_bytes
+from ferrule.worker.units import format_bytes
 
 from .check import Check, Unsupported, make_check, require
 from .target import Target, open_backend, part_setup

@@ -51,7 +51,7 @@ class SamplerRig:
             if draw.bias:
                 values = np.array(list(draw.bias.values()), np.float32)
                 self.sampler.set_bias(row, _ids(list(draw.bias)), values, draw.other_bias)
-            if _has_penalties(draw):
+            if draw.settings.has_penalties:
                 self.sampler.set_history(row, _ids(draw.prompt_ids), _ids(draw.output_ids))
 
     def sample(
@@ -93,7 +93,7 @@ class SamplerRig:
             key1=self.upload([draw.key[1] for draw in draws]),
             num_logprobs=self.upload([draw.num_logprobs for draw in draws]),
             has_bias=self.upload([bool(draw.bias) for draw in draws]),
-            has_penalties=self.upload([_has_penalties(draw) for draw in draws]),
+            has_penalties=self.upload([draw.settings.has_penalties for draw in draws]),
             **settings,
         )
 
@@ -102,16 +102,11 @@ def _ids(token_ids: Sequence[int]) -> NDArray[np.int32]:
     return np.array(token_ids, np.int32)
 
 
-def _has_penalties(draw: Draw) -> bool:
-    s = draw.settings
-    return (s.repetition_penalty, s.frequency_penalty, s.presence_penalty) != (1, 0, 0)
-
-
 def _stages(draws: Sequence[Draw]) -> SamplingStages:
     sampled = [draw.settings for draw in draws if draw.settings.temperature]
     needs = {
         SamplingStages.BIAS: any(draw.bias for draw in draws),
-        SamplingStages.PENALTIES: any(map(_has_penalties, draws)),
+        SamplingStages.PENALTIES: any(draw.settings.has_penalties for draw in draws),
         SamplingStages.NOISE: bool(sampled),
         SamplingStages.TOP_K: any(settings.top_k for settings in sampled),
         SamplingStages.TOP_P: any(settings.top_p < 1 for settings in sampled),

@@ -15,7 +15,8 @@ from ferrule.weights.source import ModelSource
 from ferrule.worker import warm_up
 from ferrule.worker.discovery import create_backend
 from ferrule.worker.protocol import WorkerConfig
-from ferrule.worker.resolve import check_option_names, dtype_name
+from ferrule.worker.resolve import check_option_names
+from ferrule.worker.units import dtype_name
 from ferrule.worker.worker import Worker
 
 from .check import Unsupported

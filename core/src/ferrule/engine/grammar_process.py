@@ -4,7 +4,6 @@ It needs msgspec, which plain generation does not, so it is imported with the fi
 """
 
 import os
-import select
 import socket
 import subprocess
 import sys
@@ -68,9 +67,7 @@ class GrammarProcess:
 
     def receive(self, seconds: float) -> News | None:
         """None if the time runs out. Raises `EOFError` if the process has died."""
-        readable = select.poll()
-        readable.register(self._channel, select.POLLIN)
-        while readable.poll(seconds * 1000):
+        while self._channel.poll(seconds):
             if events := self._channel.receive():
                 compiled = {each.key: each.error for each in events if isinstance(each, Compiled)}
                 return News(compiled, next((e for e in events if isinstance(e, Masks)), None))

@@ -26,10 +26,6 @@ def _words(name: str, value: Any) -> list[str]:
     return [checks.text(name, word) for word in words]
 
 
-def _modules(name: str, value: Any) -> list[str]:
-    return [checks.text(name, word) for word in checks.items(name, value)]
-
-
 def _keys(name: str, value: Any) -> list[str]:
     keys = checks.items(name, value)
     if not all(isinstance(key, str) and key and key == key.strip() for key in keys):
@@ -65,7 +61,7 @@ class ServerArgs:
     disable_uvicorn_access_log: bool = option(False, checks.flag, "log no line for each request")
 
     lora_modules: list[str] | None = option(
-        None, _modules, "LoRA adapters that a request may name as its model, each as name=path"
+        None, checks.texts, "LoRA adapters that a request may name as its model, each as name=path"
     )
     chat_template_content_format: str = option(
         "auto", choice(*CONTENT_FORMATS), "how the template reads content: auto, string or openai"

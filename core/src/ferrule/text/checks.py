@@ -3,6 +3,7 @@
 import difflib
 import math
 import numbers
+import os
 import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -93,6 +94,10 @@ def text(name: str, value: Any, *, may_be_empty: bool = False) -> str:
     return value
 
 
+def path(name: str, value: Any) -> str:
+    return text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
 def choice(name: str, value: Any, choices: Iterable[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise invalid(name, value, f"one of {', '.join(map(repr, choices))}")
@@ -105,6 +110,10 @@ def items(name: str, value: Any) -> list[Any]:
     if not isinstance(listed, list | tuple | set | frozenset | range):
         raise invalid(name, value, "a list")
     return list(listed)
+
+
+def texts(name: str, value: Any) -> list[str]:
+    return [text(name, each) for each in items(name, value)]
 
 
 def mapping(name: str, value: Any) -> dict[Any, Any]:

@@ -12,6 +12,7 @@ from ferrule.models.family import Family
 from ferrule.models.partition import Partition
 
 from .protocol import WorkerConfig
+from .units import dtype_name
 
 # Scoring a prompt takes a row of logits for each token, so a step has room for at least this
 # many however few sequences may run.
@@ -114,10 +115,6 @@ def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend)
         cache_groups=cache_groups,
     )
     return Resolved(setup, max_model_len, max_num_seqs)
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def check_option_names(options: Options, device: str, backend: Backend) -> None:

@@ -10,6 +10,7 @@ from ferrule.backend import Buckets, Memory, Shape
 
 from .protocol import WorkerConfig
 from .runner import Runner
+from .units import format_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -89,16 +90,6 @@ def compile_buckets(runner: Runner, buckets: Buckets, *, show_progress: bool) ->
             "if theirs were too large to compile, lower max_num_batched_tokens"
         )
     return ready
-
-
-def format_bytes(num_bytes: int) -> str:
-    num_bytes = max(num_bytes, 0)
-    unit, size = next(
-        (unit, size)
-        for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
-        if num_bytes >= size or unit == "KiB"
-    )
-    return f"{num_bytes / size:.1f} {unit}"
 
 
 def _most_blocks(runner: Runner) -> int:

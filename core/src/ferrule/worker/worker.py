@@ -20,12 +20,13 @@ from ferrule.models.zoo import find_family
 from ferrule.weights.checkpoint import open_checkpoint
 
 from .discovery import create_backend
-from .joining import Phase, enter, joining
+from .phases import Phase, enter, joining
 from .protocol import Release, Step, StepResult, WorkerConfig, WorkerInfo
 from .ranks import Ranks
-from .resolve import dtype_name, model_choices, resolve
+from .resolve import model_choices, resolve
 from .runner import Runner
-from .warm_up import compile_buckets, format_bytes, planned_buckets, size_cache
+from .units import dtype_name, format_bytes
+from .warm_up import compile_buckets, planned_buckets, size_cache
 
 logger = logging.getLogger(__name__)
 
