@@ -28,7 +28,7 @@ class Batch:
     plan: Mapping[str, Tensor]
     """What `Attention.plan` returned, now on the device."""
     caches: Sequence[Tensor]
-    """What `Attention.allocate` returned, for each layer."""
+    """What `Attention.allocate` returned. A layer's is at its `index`, and may be another's too."""
     attention: Attention
     rotary_rows: Tensor | None = None
     """[num_tokens] For layers with `long_rotary`."""

@@ -37,7 +37,7 @@ NO_TOKEN = -1
 
 
 class SamplingStages(enum.Flag):
-    """The stages that some row needs. Skipping the others changes nothing; a graph has them all."""
+    """The stages that some row needs, and in a graph perhaps more. The others may be skipped."""
 
     BIAS = enum.auto()
     PENALTIES = enum.auto()
