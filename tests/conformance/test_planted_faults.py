@@ -4,6 +4,7 @@ import itertools
 from copy import copy
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -67,6 +68,16 @@ def reads_the_first_group(plan, self, layout):
     arrays = plan(self, layout)
     arrays["tile_blocks"][1:] = arrays["tile_blocks"][0]
     return arrays
+
+
+def reads_the_highest_bit_first(set_masks, self, rows, masks):
+    set_masks(self, rows, np.packbits(np.unpackbits(masks, axis=1), axis=1, bitorder="little"))
+
+
+def masks_over_the_old_bias(set_masks, self, rows, masks):
+    old = self.bias[rows]
+    set_masks(self, rows, masks)
+    self.bias[rows] += old
 
 
 def ranks_from_zero(sample, *args):
@@ -148,6 +159,14 @@ FAULTS = {
     "stale-bias": (
         (Sampler, "sample", with_sampling(has_bias=torch.ones_like)),
         ("sampler/stale-state", "last tenant"),
+    ),
+    "mask-bits-reversed": (
+        (Sampler, "set_masks", reads_the_highest_bit_first),
+        ("sampler/masks", "(?s)the rule gives.*`set_masks`.*lowest first"),
+    ),
+    "mask-over-old-bias": (
+        (Sampler, "set_masks", masks_over_the_old_bias),
+        ("sampler/masks", "(?s)the rule gives.*`set_masks` replaces"),
     ),
     "draws-not-counted": (
         (Sampler, "sample", with_sampling(has_penalties=torch.zeros_like)),

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from ferrule.backend import Attention, Backend, Buckets, Graphs, Memory
 from ferrule.conformance import CHECKS, Target, memory_checks
@@ -30,6 +31,7 @@ class Padded(Graphs):
 class Toy(Backend):
     device = torch.device("cpu")
     dtypes = (torch.float32,)
+    overlap = 1
     option_names = frozenset({"speed"})
 
     def graphs(self, setup):
@@ -80,6 +82,18 @@ class NeverCopiesItsInputs(Padded):
         return lambda packed: step(example)
 
 
+class LendsWhatItDoesNotRewrite(Graphs):
+    """Its program runs none of the step's Python, and makes new logits each time."""
+
+    lends_logits = True
+
+    def buckets(self):
+        return Buckets([self.setup.limits.shape(4, 4, 1)], eager=True)
+
+    def compile(self, step, bucket, example):
+        return make_fx(step)(example)
+
+
 class IgnoresItsShare(Memory):
     def free_bytes(self):
         return psutil.virtual_memory().available
@@ -105,6 +119,7 @@ FAULTS = [
     ("attention", Crashes, "attention", "test_check.py.* in attend.*library gave up"),
     ("graphs", KeepsItsExample, "model", "first at position 0.*stale inputs"),
     ("graphs", NeverCopiesItsInputs, "model", "stale inputs"),
+    ("graphs", LendsWhatItDoesNotRewrite, "model/llama/float32/masks", r"`Graphs\.lend`"),
     ("memory", IgnoresItsShare, "memory", "with a share of 0.05, and .* with 0.2"),
     ("memory", MistakesTheUnit, "memory", "free_bytes says .* but the host has"),
     ("memory", MeasuresTooLate, "memory", "peak_bytes says 4.0 KiB for a run that held 64.0 MiB"),

@@ -142,7 +142,7 @@ class Sampler:
     def set_bias(
         self, row: int, token_ids: Ints, values: NDArray[np.float32], others: float
     ) -> None:
-        """Called between steps, and once in warm-up like `set_history`. The ids are distinct."""
+        """Called between steps, and in warm-up like `set_history`. The ids are distinct."""
         bias = np.full(self.setup.vocab_size, others, np.float32)
         bias[token_ids] = values
         _write_row(self.bias, row, bias)

@@ -131,6 +131,22 @@ def _bias(target: Target) -> None:
         rig.check(logits, draws)
 
 
+def _masks(target: Target) -> None:
+    """`set_masks` replaces the rows' biases: a bit for each id, lowest first, set if allowed."""
+    rig = _rig(target)
+    logits = _contenders(rig, 9)
+    rig.admit([rig.draw(_GREEDY, bias=dict.fromkeys(range(0, 1003, 3), 30.0))] * len(logits))
+    for share in (0.5, 0.02, 0.98):
+        is_allowed = rig.random.random(logits.shape) < share
+        is_allowed[range(len(logits)), logits.argmax(axis=1)] = False
+        is_allowed[0, :-1], is_allowed[0, -1] = False, True
+        masks = np.packbits(is_allowed, axis=1, bitorder="little")
+        rig.sampler.set_masks(np.array(rig.rows[: len(logits)], np.int32), masks)
+        biases = [dict.fromkeys(np.flatnonzero(row).tolist(), 0.0) for row in is_allowed]
+        draws = [rig.draw(_GREEDY, bias=bias, other_bias=-math.inf) for bias in biases]
+        rig.sample(logits, draws, is_graph=True)
+
+
 def _stale_state(target: Target) -> None:
     """Where `has_bias` or `has_penalties` is 0, what the row's last tenant left is ignored."""
     rig = _rig(target)
@@ -233,6 +249,7 @@ _CHECKS = {
     "filters-together": _filters_together,
     "penalties": _penalties,
     "bias": _bias,
+    "masks": _masks,
     "stale-state": _stale_state,
     "logprobs": _logprobs,
     "targets": _targets,
