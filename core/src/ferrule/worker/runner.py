@@ -47,7 +47,8 @@ class Runner:
         self._drawer: Sampler | SplitSampler = self._sampler
         if collectives and place.tensor_size > 1:
             self._drawer = SplitSampler(self._sampler, collectives, model.vocabulary)
-        self.images = model.image_encoder and Images(model.image_encoder, setup, model.hidden_size)
+        encoder = model.image_encoder
+        self.images = Images(encoder, setup, model.hidden_size) if encoder else None
         self._embeddings: Tensor | None = None  # images' rows, or what passes between stages
         if self.images or place.num_stages > 1:
             shape = (setup.limits.max_num_tokens, model.hidden_size)
