@@ -56,3 +56,19 @@ else()
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION ferrule_cpu)
+
+# The module links nanobind and the hash map that it bundles, so the wheel carries their notices.
+if(SKBUILD)
+  file(GLOB_RECURSE nanobind_licence "${NB_DIR}-*.dist-info/LICENSE")
+  if(NOT nanobind_licence)
+    message(FATAL_ERROR "${NB_DIR} has no licence file beside it: install nanobind with pip")
+  endif()
+  install(FILES ${nanobind_licence} DESTINATION "${SKBUILD_METADATA_DIR}/licenses/nanobind")
+
+  # The hash map's notice is only in the first comment of its header.
+  file(READ "${NB_DIR}/ext/robin_map/include/tsl/robin_map.h" header)
+  string(FIND "${header}" "#ifndef" length)
+  string(SUBSTRING "${header}" 0 ${length} notice)
+  file(WRITE "${CMAKE_BINARY_DIR}/robin_map/LICENSE" "${notice}")
+  install(DIRECTORY "${CMAKE_BINARY_DIR}/robin_map" DESTINATION "${SKBUILD_METADATA_DIR}/licenses")
+endif()

@@ -86,6 +86,13 @@ def test_an_archive_has_its_sources_and_the_licence(package):
     assert {name for name in names if not name.endswith((".so", "/"))} == set(committed(package))
 
 
+def test_the_cpu_wheel_has_the_notices_of_what_it_links():
+    with zipfile.ZipFile(wheel("ferrule_cpu")) as archive:
+        (info,) = [each for each in zipfile.Path(archive).iterdir() if "dist-info" in each.name]
+        assert "Redistributions in binary form" in (info / "licenses/nanobind/LICENSE").read_text()
+        assert "MIT License" in (info / "licenses/robin_map/LICENSE").read_text()
+
+
 @pytest.mark.parametrize("source", [git_url, wheel])
 def test_the_cpu_backend_generates_and_serves(source):
     install(source, "cpu")
