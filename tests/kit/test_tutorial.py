@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from ferrule.conformance import CHECKS
+
 TUTORIAL = Path(__file__).parents[2] / "docs" / "writing-a-backend.md"
 BLOCK = re.compile(
     r"(?:^`(?P<path>\S+)`:\n\n)?^```(?P<language>\w+)\n(?P<text>.*?)^```", re.M | re.S
@@ -26,7 +28,8 @@ def test_the_tutorial_ends_in_a_working_wheel(outside):
     started, answer, checked, planned, published = follow(outside)
     assert re.search(r"^acme +usable by name", started, re.M)
     assert answer.strip() == "The capital of France is Paris."
-    assert re.search(r"^memory +pass +3 +0 +0\n^model +pass +11 +0 +0", checked, re.M)
+    count = sum(check.name.startswith("model/llama/float32/") for check in CHECKS)
+    assert re.search(rf"^memory +pass +3 +0 +0\n^model +pass +{count} +0 +0", checked, re.M)
     assert "2 passed, 1 skipped" in checked
     assert re.search(r"(?s)\n8 +256 .*Kept by the backend +64.0 MiB.*It fits", planned)
     assert re.search(r"(?ms)^ferrule-acme +0\.1\.0.*^acme +usable.* Acme One", published)
