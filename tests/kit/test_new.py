@@ -5,6 +5,8 @@ import tomllib
 
 import pytest
 
+from ferrule.conformance import CHECKS
+
 
 def test_a_new_package_is_small_clean_and_right(ferrule, install, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -22,7 +24,8 @@ def test_a_new_package_is_small_clean_and_right(ferrule, install, tmp_path, monk
     install("new", f"from {project['entry-points']['ferrule.backends']['acme-2']} import *")
     status, out, _ = ferrule("backend", "check", "acme-2", "--only", "model/llama/bfloat16")
     assert status == 0
-    assert re.search(r"^model +pass +11 ", out, re.M)
+    count = sum(check.name.startswith("model/llama/bfloat16/") for check in CHECKS)
+    assert re.search(rf"^model +pass +{count} ", out, re.M)
 
 
 @pytest.mark.parametrize("name", ["", "Acme", "2x", "a_b", "a--b", "../up", 'a"\n', "x" * 33])
