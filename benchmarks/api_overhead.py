@@ -6,8 +6,9 @@ Usage: python benchmarks/api_overhead.py [MODEL], where MODEL lends its tokenize
 
 import sys
 import time
-from types import SimpleNamespace
-from typing import Any
+from dataclasses import replace
+
+from fake_engine import FakeDevice
 
 from ferrule import EngineArgs, SamplingParams
 from ferrule.api.assembly import OutputAssembler
@@ -45,7 +46,7 @@ def measure(inputs: InputProcessor, workload: Workload) -> list[str]:
 
 def main() -> None:
     args = EngineArgs(sys.argv[1]) if sys.argv[1:] else EngineArgs(skip_tokenizer_init=True)
-    info: Any = SimpleNamespace(vocab_size=TOKEN_IDS.stop)
+    info = replace(FakeDevice.info, max_model_len=8192)
     inputs = InputProcessor(args, info, load_tokenizer(args), ModelDefaults())
     rows = [measure(inputs, workload) for workload in WORKLOADS.values()]
     print(format_table(["Workload", "Tokens", "Inputs, ms", "Outputs, ms"], rows, str.rjust))

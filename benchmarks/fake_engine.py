@@ -23,7 +23,7 @@ class FakeDevice:
         max_logprobs=0,
         block_size=16,
         num_blocks=65_536,
-        num_groups=1,
+        windows=(None,),
         limits=StepLimits(max_num_tokens=16_384, max_num_seqs=256, max_seq_blocks=256),
         buckets=Buckets(eager=True),
         overlap=1,

@@ -78,8 +78,10 @@ def measure(args: argparse.Namespace, step_ms: float, *, has_text: bool) -> list
     requests, num_tokens = make_requests(args.requests)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as server:
         try:
+            said = ""
             while not (ready := re.search(r"Serving .*:(\d+)$", line := server.stderr.readline())):
-                assert line, "the server did not start"
+                assert line, f"the server did not start:\n{said}"
+                said += line
             log = subprocess.Popen(["cat"], stdin=server.stderr, stdout=subprocess.DEVNULL)
             processes = [front := psutil.Process(server.pid), *front.children()]
             before, began = [sum(p.cpu_times()[:2]) for p in processes], time.perf_counter()
@@ -102,6 +104,8 @@ def main() -> None:
     parser.add_argument("--step-ms", type=float, nargs="+", default=[6.4, 0], help="a step's time")
     parser.add_argument("--requests", type=int, default=1024)
     args = parser.parse_args()
+    if args.requests < NUM_CLIENTS:
+        parser.error(f"--requests is {args.requests}; give at least {NUM_CLIENTS}, one a client")
     rows = [measure(args, ms, has_text=text) for ms in args.step_ms for text in (False, True)]
     header = ["stream", "step, ms", "tokens/s", "tokens/chunk", "front end, µs", "engine, µs"]
     print(format_table(header, rows))
