@@ -21,7 +21,7 @@ from ferrule.worker.worker import Worker
 from ferrule_cuda._gpu.chip import Chip, Launcher
 from ferrule_cuda._gpu.kernels.sampling import _resolve, resolve
 from ferrule_cuda._gpu.planes import CODINGS
-from ferrule_cuda.backend import GLUON_RELEASE
+from ferrule_cuda.backend import GLUON_RELEASES
 from tests.triton.stand_ins import Driver, Recorded, Recorder, installed
 
 # For sm_80 the bound is that of sm_86 and sm_89, which get the same tiles.
@@ -64,7 +64,7 @@ def start(tmp_path, monkeypatch):
     def start(capability, model, dtype="auto", mode="plain", **limits):
         monkeypatch.setattr(triton.runtime.driver, "_active", Driver(capability))
         is_hopper = capability == 90
-        has_gluon = is_hopper and triton.__version__.startswith(GLUON_RELEASE)
+        has_gluon = is_hopper and triton.__version__.startswith(GLUON_RELEASES)
         recorder = Recorder(Chip(num_cores=132, is_hopper=is_hopper, has_gluon=has_gluon))
         monkeypatch.setattr(Recorded, "recorder", recorder, raising=False)
         (tmp_path / "config.json").write_text(

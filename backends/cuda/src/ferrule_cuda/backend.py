@@ -17,7 +17,7 @@ from ._gpu.transfers import PinnedTransfers
 
 logger = logging.getLogger("ferrule.gpu")
 
-GLUON_RELEASE = "3.6"  # Gluon's interface is experimental, and changes between releases
+GLUON_RELEASES = ("3.6.", "3.7.", "3.8.")  # its interface is experimental, and may change
 _LARGE_GPU_BYTES = 70 * 2**30
 
 
@@ -43,14 +43,13 @@ class CudaBackend(TritonBackend):
         chip = Chip(
             num_cores=gpu.multi_processor_count,
             is_hopper=gpu.major == 9,
-            has_gluon=gpu.major == 9 and triton.__version__.startswith(f"{GLUON_RELEASE}."),
+            has_gluon=gpu.major == 9 and triton.__version__.startswith(GLUON_RELEASES),
         )
         if chip.is_hopper and not chip.has_gluon:
             logger.info(
-                "Triton is %s, and two kernels need %s: long prompts and one stream of a "
+                "Triton is %s, and two kernels need 3.6 to 3.8: long prompts and one stream of a "
                 "quantised model will be slower",
                 triton.__version__,
-                GLUON_RELEASE,
             )
         super().__init__(options, chip)
         self.max_num_batched_tokens, self.max_num_seqs = step_limits(gpu.total_memory)
