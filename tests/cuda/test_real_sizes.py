@@ -3,7 +3,6 @@
 import json
 from contextlib import closing
 from dataclasses import replace
-from itertools import cycle
 
 import numpy as np
 import pytest
@@ -43,15 +42,19 @@ def start(folder, shape, dtype="auto", **options):
     return closing(worker_module.Worker(config))
 
 
+def adapter_for(worker, request):
+    """With LoRA, three requests in four have one. It is in the worker's dtype."""
+    targets, seed = list(worker.info.adapter_targets), int(request.request_id) % 4
+    return random_adapter(worker.info, targets, 16, seed)[0] if targets and seed else None
+
+
 def crowded(worker, **narrowing):
     """The batch shrinks from 300 rows to one, through every size of tile."""
     traffic = Traffic(worker, "crowded")
     counts = [(200, 130), (20, 90), (3, 40), (300, 20), (40, 10), (700, 9)]
     requests = [traffic.request(length, 4 + i, n=n) for i, (length, n) in enumerate(counts)]
     requests.append(traffic.request(1500, 14))
-    if targets := list(worker.info.adapter_targets):
-        adapters = [random_adapter(worker.info, targets, 16, seed)[0] for seed in range(3)]
-        requests = [replace(r, adapter=a) for r, a in zip(requests, cycle([*adapters, None]))]
+    requests = [replace(each, adapter=adapter_for(worker, each)) for each in requests]
     completions = complete(new_engine(worker, **narrowing), requests)
     assert worker.num_late_compilations() == 0
     return [each for each in completions if each.index % 25 == 0]
@@ -59,7 +62,8 @@ def crowded(worker, **narrowing):
 
 def alone(worker, completion):
     """The same rows, from one lone prompt."""
-    prompt, adapter = np.array(completion.input_ids, np.int32), completion.request.adapter
+    prompt = np.array(completion.input_ids, np.int32)
+    adapter = adapter_for(worker, completion.request)
     request = Traffic(worker, "alone").request(prompt, 1, adapter=adapter)
     rows = []
     for length in range(len(completion.request.prompt_ids), len(completion.input_ids) + 1):
