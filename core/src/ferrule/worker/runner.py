@@ -57,7 +57,7 @@ class Runner:
         self._caches: list[Tensor] = []
         self._programs: dict[Shape, Program] = {}
         self._light_programs: dict[Shape, dict[SamplingStages, Program]] = {}
-        self._lent: dict[Program, Tensor] = {}  # where each compiled program leaves its logits
+        self._lent: dict[int, Tensor] = {}  # where a compiled program leaves its logits, by its id
         self._logits: list[Tensor] = []  # those that `_run` has just made
         self.postponed: set[Shape] = set()
         """Buckets to compile on first use."""
@@ -123,7 +123,7 @@ class Runner:
         self._logits.clear()
         samples = program(self._transfers.upload(list(arrays.values())))
         self._send(bucket)
-        return samples, stages, self._logits.pop() if self._logits else self._lent.get(program)
+        return samples, stages, self._logits.pop() if self._logits else self._lent.get(id(program))
 
     def _download(self, samples: Samples, stages: SamplingStages) -> Callable[[], StepResult]:
         if SamplingStages.LOGPROBS not in stages:
@@ -148,7 +148,7 @@ class Runner:
             if compile:
                 program = self.graphs.compile(program, bucket, packed)
                 if self._logits:
-                    self._lent[program] = self.graphs.lend(self._logits.pop())
+                    self._lent[id(program)] = self.graphs.lend(self._logits.pop())
             self._transfers.download(program(packed))()
             self._logits.clear()
             return program
