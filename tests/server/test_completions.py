@@ -252,4 +252,6 @@ def test_the_front_end_listens_on_loopback_and_holds_no_torch(server):
     listening = [c.laddr.ip for c in front_end.net_connections() if c.status == "LISTEN"]
     assert listening == ["127.0.0.1"]
     assert not any("libtorch" in mapping.path for mapping in front_end.memory_maps())
-    assert [child.net_connections() for child in server.children()] == [[]]
+    children = server.children()  # the engine, and llguidance's if an earlier test had a grammar
+    assert children
+    assert not any(child.net_connections() for child in children)

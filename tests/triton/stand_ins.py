@@ -7,6 +7,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+import triton.experimental.gluon.language  # noqa: F401 (it copies what the interpreter patches)
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, interpreter

@@ -22,7 +22,8 @@ TEXT = "<|user|>\n<|image_1|>\nWhat?<|end|>\n<|assistant|>\n"
 @pytest.fixture(scope="module")
 def server(phi3v_folder):
     more = ("--allowed-media-domains", "127.0.0.1", "--image-fetch-timeout", 100)
-    with serve(phi3v_folder, *FLAGS, *more) as server:
+    exact = ("--dtype", "float32")  # bfloat16 may settle a near-tie unlike the reference
+    with serve(phi3v_folder, *FLAGS, *more, *exact) as server:
         yield server
 
 
