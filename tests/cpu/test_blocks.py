@@ -43,7 +43,7 @@ def test_products_match_float64_and_ignore_the_batch(isa, make_backend, name, qu
         native = backend.lower(linear, SETUP)
         together = native(x)
         assert_close(together, expected)
-        for num_rows in [*range(10), 15, 17, 128, 129]:
+        for num_rows in [*range(25), 128, 129]:
             assert torch.equal(native(x[5 : 5 + num_rows]), together[5 : 5 + num_rows])
 
 

@@ -8,8 +8,7 @@
 
 namespace ferrule::FERRULE_ISA {
 
-constexpr int kMaxPackedRows = 2;        // more rows unpack each slice once, and share it
-constexpr Index kLookaheadBytes = 3072;  // of rows that read packed weights
+constexpr Index kLookaheadBytes = 3072;  // of a tile that reads packed weights
 
 // The operand is [num_slices, num_rows, kSliceGroups].
 template <class B>
@@ -35,6 +34,8 @@ template <class B>
 struct Packed {
   static constexpr Index kGroupBytes = B::coding.bits * kLineBytes;
 
+  static INLINE void fetch_ahead(uintptr_t address) { fetch_stream(address); }
+
   template <int Step>
   static INLINE Bits part(const char* lines, int p) {
     return InputGroup<B>::Dot::part(digits_of<B::coding.bits, Step>(lines), p);
@@ -45,6 +46,8 @@ template <class B>
 struct Unpacked {
   static constexpr int kParts = InputGroup<B>::Dot::kParts;
   static constexpr Index kGroupBytes = kGroupSteps * kParts * kLineBytes;
+
+  static INLINE void fetch_ahead(uintptr_t address) { fetch(address); }
 
   template <int Step>
   static INLINE Bits part(const char* lines, int p) {
@@ -63,7 +66,12 @@ struct Unpacked {
   }
 };
 
-constexpr int block_tile_vecs(int rows) { return min(kBlockTileSums / rows, kPanelWidth / kLanes); }
+// The widest tile that divides a panel, and whose sums fit.
+constexpr int block_tile_vecs(int rows) {
+  int vecs = kPanelWidth / kLanes;
+  while (rows * vecs > kBlockTileSums) vecs /= 2;
+  return vecs;
+}
 constexpr Index num_passes(int rows) { return kPanelWidth / kLanes / block_tile_vecs(rows); }
 
 // Adds one group to a tile of `totals`. The integer sums fill the registers, so totals stay out.
@@ -107,11 +115,10 @@ template <class B, class Source, int Rows>
 NOINLINE void multiply_groups(const InputGroup<B>* __restrict x, const char* __restrict lines,
                               const Scales<B>& __restrict s, Index num_groups, Lookahead ahead,
                               float* __restrict totals) {
-  static_assert(kPanelWidth % (block_tile_vecs(Rows) * kLanes) == 0);
   for (Index column = 0; column < kPanelWidth; column += block_tile_vecs(Rows) * kLanes) {
     for (Index g = 0; g < num_groups; ++g, ahead.address += ahead.stride) {
-      for (Index byte = 0; byte < ahead.stride; byte += 64) {
-        __builtin_prefetch(reinterpret_cast<void*>(ahead.address + byte));
+      for (Index byte = 0; byte < ahead.stride; byte += kCacheLineBytes) {
+        Source::fetch_ahead(ahead.address + byte);
       }
       multiply_group<B, Source, Rows>(x + g, lines + g * Source::kGroupBytes + column * 4,
                                       s.scales[g * B::kGroupScales] + column,
@@ -121,21 +128,15 @@ NOINLINE void multiply_groups(const InputGroup<B>* __restrict x, const char* __r
   }
 }
 
-// Calls `body(first_row, Count)` on tiles that cover the rows: full ones, then ever smaller.
-template <int Rows, class Body>
-INLINE void each_block_tile(Index first_row, Index num_rows, Body body) {
-  for (; first_row + Rows <= num_rows; first_row += Rows) body(first_row, Count<Rows>{});
-  if constexpr (Rows > 1) each_block_tile<Rows / 2>(first_row, num_rows, body);
-}
-
+// Two or more full tiles unpack each slice once, and share it. Any other tile reads it as it lies.
 template <class B>
 NOINLINE void multiply_blocks(const Product& p, const Band& band, Index panel, float* totals) {
-  constexpr Index kGroupBytes = slice_bytes(B::coding, 1);
+  constexpr Index kGroupBytes = slice_bytes(B::coding, 1), kRows = kBlockTileRows;
   auto* x = static_cast<const InputGroup<B>*>(band.operand);
   const char* slice = p.weight.data + panel * p.weight.panel_bytes;
-  Index num_rows = band.num_rows;
-  // The tiles of a slice take turns to fetch the next, so memory streams at an even pace.
-  Index num_turns = max(num_rows / kBlockTileRows, 1) * num_passes(min(num_rows, kBlockTileRows));
+  Index num_rows = band.num_rows, num_sharing = num_rows < 2 * kRows ? 0 : num_rows / kRows * kRows;
+  // The sharing tiles take turns to fetch the next slice, so memory streams at an even pace.
+  Index num_turns = max(num_sharing / kRows, 1) * num_passes(min(num_rows, kRows));
   Index stride = (kGroupBytes + num_turns - 1) / num_turns;
   for (Index i = 0; i < num_rows * kPanelWidth; i += kLanes) store(totals + i, Vec{});
 
@@ -151,21 +152,22 @@ NOINLINE void multiply_blocks(const Product& p, const Band& band, Index panel, f
     }
     const char* lines = slice + scale_bytes(B::coding, num_groups);
     uintptr_t address = reinterpret_cast<uintptr_t>(slice);
-    if (num_rows <= kMaxPackedRows) {
-      each_block_tile<kMaxPackedRows>(0, num_rows, [&](Index r, auto rows) INLINED {
-        multiply_groups<B, Packed<B>, rows.value>(x + r * kSliceGroups, lines, s, num_groups,
-                                                  {address + kLookaheadBytes, stride},
-                                                  totals + r * kPanelWidth);
-      });
-    } else {
+    if (num_sharing) {
       alignas(64) char unpacked[kSliceGroups * Unpacked<B>::kGroupBytes];
       Unpacked<B>::fill(lines, num_groups, unpacked);
       Lookahead ahead = {address + kSliceGroups * kGroupBytes, stride};
-      each_block_tile<kBlockTileRows>(0, num_rows, [&](Index r, auto rows) INLINED {
-        if (k == 0) fetch_results(p, band.first_row + r, rows.value, panel);
-        multiply_groups<B, Unpacked<B>, rows.value>(x + r * kSliceGroups, unpacked, s, num_groups,
-                                                    ahead, totals + r * kPanelWidth);
-        ahead.address += num_passes(rows.value) * num_groups * stride;
+      for (Index r = 0; r < num_sharing; r += kRows) {
+        if (k == 0) fetch_results(p, band.first_row + r, kRows, panel);
+        multiply_groups<B, Unpacked<B>, kRows>(x + r * kSliceGroups, unpacked, s, num_groups, ahead,
+                                               totals + r * kPanelWidth);
+        ahead.address += num_passes(kRows) * num_groups * stride;
+      }
+    }
+    for (Index r = num_sharing; r < num_rows; r += kRows) {
+      Lookahead ahead = {address + kLookaheadBytes, r == 0 ? stride : 0};
+      with_tile_rows<kRows>(num_rows - r, [&](auto rows) INLINED {
+        multiply_groups<B, Packed<B>, rows.value>(x + r * kSliceGroups, lines, s, num_groups, ahead,
+                                                  totals + r * kPanelWidth);
       });
     }
     x += num_rows * kSliceGroups;

@@ -1,6 +1,7 @@
 // Products with floating-point weights.
 #pragma once
 
+#include "lookahead.h"
 #include "norm.h"
 #include "tile.h"
 
@@ -57,14 +58,8 @@ void prepare_dense(const Product& p, const Band& band, Index r) {
   });
 }
 
-// Weights to fetch ahead of their use: `stride` more bytes for each step of a tile.
-struct Lookahead {
-  uintptr_t address;
-  Index stride;
-};
-
-// Bytes that a few rows fetch ahead in their one plain stream. It pays on Zen 3, and not on Zen 4.
-constexpr Index kOwnLookahead = kLanes == 8 ? 2048 : 0;
+// Bytes that a few rows fetch ahead of themselves. It pays on Zen 3 and Ice Lake, and not on Zen 4.
+constexpr Index kOwnLookahead = kLanes == 8 || kIsXeon ? 2048 : 0;
 
 // Adds one slice of a panel to `totals`, which is [Rows, kPanelWidth].
 template <class D, int Rows>
@@ -76,13 +71,15 @@ void multiply_slice(const typename D::Operand* x, const typename D::Word* w, Ind
     Tile<Rows, kVecs> tile;
     for (Index s = 0; s < num_steps; ++s) {
       UNROLLED
-      for (Index byte = 0; Rows == kTileRows && byte < kStepBytes; byte += 64) {
-        __builtin_prefetch(reinterpret_cast<void*>(ahead.address + s * ahead.stride + byte), 0, 2);
+      for (Index byte = 0; byte < kStepBytes; byte += kCacheLineBytes) {
+        if (Rows == kTileRows) {
+          fetch<Cache::l2>(ahead.address + s * ahead.stride + byte);
+        } else if (kOwnLookahead && ahead.stride) {
+          fetch_stream(reinterpret_cast<uintptr_t>(w + s * kPanelWidth) + kOwnLookahead + byte);
+        }
       }
-      UNROLLED
-      for (Index byte = 0; kOwnLookahead && Rows < kTileRows && byte < kStepBytes; byte += 64) {
-        auto address = reinterpret_cast<uintptr_t>(w + s * kPanelWidth) + kOwnLookahead;
-        __builtin_prefetch(reinterpret_cast<void*>(address + byte));
+      if (kIsXeon && Rows == kTileRows) {  // the next tile's inputs, which a deep band keeps in L3
+        fetch(reinterpret_cast<uintptr_t>(x) + (kSliceDepth + s * D::kDepth) * Rows * sizeof *x);
       }
       D::step(tile, x + s * D::kDepth, w + s * kPanelWidth + column);
     }
@@ -117,6 +114,7 @@ void multiply_rows(const Product& p, const Band& band, Index panel, Index k,
   for (Index r = 0; r < band.num_rows; r += kTileRows) {
     with_tile_rows(band.num_rows - r, [&](auto rows) {
       if (k == 0) fetch_results(p, band.first_row + r, rows.value, panel);
+      if (r && rows.value < kTileRows) ahead.stride = 0;
       multiply_slice<D, rows.value>(x + r * kSliceDepth, w, num_steps, ahead, k == 0,
                                     totals + r * kPanelWidth);
     });

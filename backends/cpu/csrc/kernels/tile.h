@@ -68,7 +68,7 @@ INLINE void repeat(Body body) {
   body(Count<N - 1>{});
 }
 
-// Calls `body` with `min(rows, kTileRows)` as a `Count`.
+// Calls `body` with `min(rows, Rows)` as a `Count`.
 template <int Rows = kTileRows, class Body>
 INLINE void with_tile_rows(Index rows, Body body) {
   if constexpr (Rows > 1) {
