@@ -58,6 +58,7 @@ def test_a_resumed_run_draws_other_samples(batch):
         ([line("a", prompt="takes its id"), *ABC], [], "line 1 answers a request, 'a'"),
         (ABC, ["--model=another"], "another model"),
         (ABC, ["--kv-cache-dtype=fp8"], "other flags"),
+        (ABC, ['--mm-processor-kwargs={"num_crops": 4}'], "other flags"),
         (ABC, ["--chat-template={{ messages }}"], "other flags"),
     ],
 )
@@ -119,10 +120,14 @@ def test_a_linked_private_output_stays_so(batch, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.jsonl", "out.jsonl", "real"]
 
 
-def test_output_of_the_first_release_still_resumes(batch):
-    row = {"id": "batch_req_deea0f77_cd3ae3468911abeafa107a66", "custom_id": "a", "error": None}
-    batch.output.write_text(json.dumps(row) + "\n")
-    assert batch.run(ABC[:1]) == 0
+@pytest.mark.parametrize(
+    ("key", "flags"),
+    [("deea0f77", []), ("deea0f77", ['--mm-processor-kwargs={"num_crops": 4}']), ("4326d6a1", [])],
+)
+def test_output_of_every_release_still_resumes(batch, key, flags):
+    row = {"id": f"batch_req_{key}_cd3ae3468911abeafa107a66", "custom_id": "a", "error": None}
+    batch.output.write_text(f"{json.dumps(row)}\n{json.dumps(row)[:40]}")
+    assert batch.run(ABC[:1], *flags) == 0
     assert (batch.rows(), batch.starts) == ([row], [])
 
 

@@ -34,10 +34,11 @@ class _Span(NamedTuple):
 class Results:
     """Holds a lock on the file. Nothing that is in it changes before `settle`."""
 
-    def __init__(self, path: Path, settings_key: str) -> None:
+    def __init__(self, path: Path, settings_key: str, *older_keys: str) -> None:
         if path.exists() and not path.is_file():
             raise ValueError(f"the output {path} must be a regular file, so that a run can resume")
         self._path, self._settings_key = path, settings_key
+        self._valid_keys = (settings_key, *older_keys)
         self._file = _open_locked(path)
         self._spans: dict[int, _Span] = {}  # by the input's line
         self._is_bare = False  # whether the file is known to hold those rows and nothing else
@@ -72,7 +73,7 @@ class Results:
                 self._refuse(f"its line {number} is not a row that `ferrule run-batch` wrote")
             elif row.get("error") is not None:
                 self.num_dropped += 1
-            elif settings_key != self._settings_key:
+            elif settings_key not in self._valid_keys:
                 self._refuse("it was made with another model, or other flags that change answers")
             elif key not in lines_by_key:
                 name = checks.show(row.get("custom_id"))
@@ -143,8 +144,8 @@ class Results:
         self._spans[entry.line] = _Span(start, len(data))
 
     def _may_begin_a_row(self, data: bytes) -> bool:
-        start = _ROW_START + f"{self._settings_key}_".encode()
-        return start.startswith(data[: len(start)])
+        starts = (_ROW_START + f"{key}_".encode() for key in self._valid_keys)
+        return any(start.startswith(data[: len(start)]) for start in starts)
 
     def _refuse(self, reason: str) -> NoReturn:
         raise ValueError(

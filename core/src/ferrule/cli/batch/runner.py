@@ -50,7 +50,7 @@ def run_batch(
     if target.exists() and target.samefile(source):
         raise ValueError(f"{target} is the input too; name another output")
     served_adapters(args, options)
-    with open_input(source) as file, Results(target, _settings_key(args, options)) as results:
+    with open_input(source) as file, Results(target, *_settings_keys(args, options)) as results:
         read = partial(read_requests, file, options)
         num_lines, num_requests = _survey(read(), results, resume=not overwrite)
         num_kept = len(results)
@@ -89,8 +89,11 @@ def _survey(
     return num_lines, len(lines_by_key)
 
 
-def _settings_key(args: AsyncEngineArgs, options: ServerArgs) -> str:
-    """Only settings that are not the default count, so a new one leaves old files valid."""
+def _settings_keys(args: AsyncEngineArgs, options: ServerArgs) -> tuple[str, str]:
+    """The key for new rows, and the one that releases wrote before images' options counted.
+
+    Only settings that are not the default count, so a new one leaves old files valid.
+    """
     settings = {"model": args.model} | {
         name: value
         for given, names in ((args, _ENGINE_SETTINGS), (options, _REQUEST_SETTINGS))
@@ -102,7 +105,8 @@ def _settings_key(args: AsyncEngineArgs, options: ServerArgs) -> str:
             settings[name] = os.path.realpath(value)
         elif name == "chat_template" and os.path.isfile(value):
             settings[name] = read_text(value, "the chat template")
-    return digest(settings, num_bytes=4)
+    images = {"mm_processor_kwargs": args.mm_processor_kwargs or {}}
+    return digest(settings | images, num_bytes=4), digest(settings, num_bytes=4)
 
 
 class _Batch:
