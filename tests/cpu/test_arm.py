@@ -75,7 +75,7 @@ def test_block_products(native, name, quantize):
     weight, x = blocks.weight(name, width, 70), blocks.whole_inputs(39, width)
     together = product(native, code, weight.data, x, quantize)
     assert_close(together, (x.double() @ blocks.values(weight).double().T).float())
-    for num_rows in (1, 2, 3):
+    for num_rows in range(1, 10):
         alone = product(native, code, weight.data, x[:num_rows], quantize)
         assert torch.equal(alone, together[:num_rows])
 

@@ -5,7 +5,7 @@
 
 namespace ferrule::FERRULE_ISA {
 
-// AMD's cores with AVX-512 all run `avx512_bf16`, so the other AVX-512 kernels are tuned for Xeons.
+// AMD's cores with AVX-512 all have its BF16 too, so the kernels without it are tuned for Xeons.
 #if defined(__AVX512F__) && !defined(__AVX512BF16__)
 constexpr bool kIsXeon = true;
 #else

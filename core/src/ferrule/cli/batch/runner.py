@@ -92,7 +92,8 @@ def _survey(
 def _settings_keys(args: AsyncEngineArgs, options: ServerArgs) -> tuple[str, str]:
     """The key for new rows, and the one that releases wrote before images' options counted.
 
-    Only settings that are not the default count, so a new one leaves old files valid.
+    Only settings that are not the default count, so a new one leaves old files valid. Images'
+    options count even when unset: a row without them is an old one, made under any.
     """
     settings = {"model": args.model} | {
         name: value
