@@ -143,6 +143,9 @@ class EngineArgs:
     chat_template: str | None = option(
         None, checks.path, "a Jinja chat template, or a file with one"
     )
+    trust_special_tokens: bool = option(
+        False, checks.flag, "let user, system and tool text hold special tokens, as vLLM does"
+    )
     reasoning_parser: str | None = option(
         None, reasoning_parser, "split off <think>: deepseek_r1 or qwen3"
     )

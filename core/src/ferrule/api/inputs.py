@@ -75,6 +75,7 @@ class InputProcessor:
         self.max_tokenized_len = max(info.max_model_len, _MAX_TOKENIZED_LEN)
         self._info = info
         self._max_logprobs = args.max_logprobs
+        self._trust_special_tokens = args.trust_special_tokens
         eos_ids = (tokenizer.eos_token_id if tokenizer else None, *defaults.eos_token_ids)
         self._eos_ids = [i for i in eos_ids if i is not None and 0 <= i < info.vocab_size]
         self._bad_words = lru_cache(8)(self._spell_bad_words)  # many prompts share one list
@@ -102,7 +103,8 @@ class InputProcessor:
         """A prompt for `prepare`. The options are those of `render_chat`."""
         template = self.chat_template if template is None else template
         tokenizer = require(self.tokenizer, "chat")
-        return render_chat(messages, tokenizer, template=template, reader=self.images, **options)
+        options |= {"reader": self.images, "trust_special_tokens": self._trust_special_tokens}
+        return render_chat(messages, tokenizer, template=template, **options)
 
     def encode(self, prompt: PromptType, **options: Any) -> Prompt:
         """It waits for any image's URL. The options are those of `encode_prompt`."""

@@ -77,6 +77,7 @@ def render_chat(
     max_len: int | None = None,
     reader: "ImageReader | None" = None,
     processor_kwargs: Mapping[str, Any] | None = None,
+    trust_special_tokens: bool = False,
 ) -> TokensPrompt:
     """The template alone writes special tokens, so BOS never comes twice. No image is read yet."""
     if template is not None:
