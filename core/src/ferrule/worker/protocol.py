@@ -127,6 +127,11 @@ class Image(NamedTuple):
     pixels: bytes
     """uint8, cut and scaled as the model's encoder takes them."""
 
+    @property
+    def nbytes(self) -> int:
+        """The memory that the image holds while its request waits."""
+        return len(self.pixels) + self.positions.nbytes
+
 
 class ImageSpan(NamedTuple):
     """An image's rows from `first_row` on go to these tokens of a step."""
