@@ -116,3 +116,8 @@ def test_a_byte_order_mark_that_stops_the_tokenizer_is_named(tmp_path, name, enc
     (tmp_path / name).write_text((tmp_path / name).read_text(), encoding=encoding)
     with pytest.raises(ValueError, match=f"/{name} begins with a byte-order mark.*UTF-8"):
         Tokenizer.load(ModelSource(str(tmp_path)), trust_remote_code=False)
+
+
+def test_the_load_format_on_mistrals_model_cards_takes_transformers_files(folder, load):
+    (folder / "consolidated.safetensors").write_bytes(b"never read")
+    torch.testing.assert_close(load(folder, "mistral"), load(folder))

@@ -20,6 +20,8 @@ _WEIGHT_FILES = {
     "auto": ("model.safetensors", "pytorch_model.bin"),
     "safetensors": ("model.safetensors",),
     "pt": ("pytorch_model.bin",),
+    # Mistral's repositories hold the same weights twice, in their own format and in this one.
+    "mistral": ("model.safetensors",),
 }
 LOAD_FORMATS = (*_WEIGHT_FILES, "gguf", "dummy")
 _REACHING_THE_HUB = (
