@@ -8,8 +8,8 @@ import psutil
 import pytest
 import torch
 
-from ferrule.backend import CacheSpec, Unavailable
-from ferrule_cpu import cgroups, host, plugin
+from ferrule.backend import CacheSpec, Unavailable, cgroups
+from ferrule_cpu import host, plugin
 from tests.cpu import parts
 
 MIB = 2**20

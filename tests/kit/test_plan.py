@@ -61,7 +61,7 @@ def test_every_backend_plans_with_no_chip_and_no_weights(ferrule, tmp_path, devi
 def test_a_plan_for_the_processor_does_not_depend_on_this_one(ferrule, monkeypatch):
     words = "plan", "--shape=llama-3.2-1b", "--device=cpu", "--device-memory=4GiB", *SMALL
     before = ferrule(*words)[:2]
-    monkeypatch.setattr("ferrule_cpu.host.available_bytes", lambda: 2**40)
+    monkeypatch.setattr("ferrule.backend.memory.available_host_bytes", lambda: 2**40)
     assert ferrule(*words)[:2] == before
 
 

@@ -5,12 +5,11 @@ import platform
 import re
 from pathlib import Path
 
-import psutil
+from ferrule.backend import num_host_cores
 
-from . import _native, cgroups
+from . import _native
 
 _MAX_THREADS = 4096
-_CPUS = Path("/sys/devices/system/cpu")
 
 
 def instruction_set() -> str:
@@ -28,7 +27,7 @@ def num_threads(num_workers: int = 1) -> int:
     """One for each core that the process may use, within its quota, shared among the workers."""
     wanted = os.environ.get("FERRULE_CPU_THREADS")
     if not wanted:
-        return max(1, int(min(_num_cores(), cgroups.cpu_quota())) // num_workers)
+        return max(1, num_host_cores() // num_workers)
     if not wanted.isdecimal() or not 1 <= int(wanted) <= _MAX_THREADS:
         raise ValueError(
             f"FERRULE_CPU_THREADS={wanted!r} is not a whole number from 1 to {_MAX_THREADS}; "
@@ -37,22 +36,7 @@ def num_threads(num_workers: int = 1) -> int:
     return int(wanted)
 
 
-def available_bytes() -> int:
-    return int(min(psutil.virtual_memory().available, cgroups.free_bytes()))
-
-
 def cpu_name() -> str:
     info = Path("/proc/cpuinfo")
     match = re.search(r"^model name\s*: (.+)", info.read_text(), re.M) if info.exists() else None
     return match[1].strip() if match else platform.machine()
-
-
-def _num_cores() -> int:
-    """Hardware threads of one core count once: they share its vector units."""
-    if not hasattr(os, "sched_getaffinity"):
-        return psutil.cpu_count(logical=False) or 1
-    cpus = os.sched_getaffinity(0)
-    try:
-        return len({(_CPUS / f"cpu{i}/topology/thread_siblings_list").read_text() for i in cpus})
-    except OSError:
-        return len(cpus)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ferrule.backend import Memory, Setup
 
-from . import _native, host
+from . import _native
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, *, huge_pages: bool) -> Tensor:
@@ -22,11 +22,6 @@ class CpuMemory(Memory):
         """`step_bytes` is the largest step's need, or None if PyTorch runs some of the model."""
         super().__init__(setup)
         self._machine, self._step_bytes = machine, step_bytes
-
-    def free_bytes(self) -> int:
-        options = self.setup.options
-        available = host.available_bytes() / options.placement.num_local_workers
-        return int(available * options.memory_utilization)
 
     def peak_bytes(self, run: Callable[[], None]) -> int:
         """Only PyTorch's temporaries need a run, and their sizes do not need the native sums."""

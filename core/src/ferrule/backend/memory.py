@@ -4,12 +4,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from .host import available_host_bytes
 from .setup import Setup
 
 
@@ -26,7 +26,7 @@ class Memory:
     def free_bytes(self) -> int:
         """What this engine may still take, given `options.memory_utilization`."""
         options = self.setup.options
-        available = psutil.virtual_memory().available / options.placement.num_local_workers
+        available = available_host_bytes() / options.placement.num_local_workers
         return int(available * options.memory_utilization)
 
     def peak_bytes(self, run: Callable[[], None]) -> int:

@@ -6,6 +6,7 @@ from importlib.metadata import EntryPoint, entry_points
 
 import pluggy
 
+from ferrule.backend.plugin import hookimpl as hookimpl
 from ferrule.backend.plugin import hookspec
 
 logger = logging.getLogger(__name__)

@@ -6,13 +6,13 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from ferrule._lazy import TRANSFORMERS_LOCK
 from ferrule.backend import DecoderSpec, Setup
 
 from ..config import ModelConfig
 from ..family import Family
 from ..loader import Loader
 from ..partition import Partition
+from .lock import TRANSFORMERS_LOCK
 from .refusal import Unfit, refusing
 
 logger = logging.getLogger(__name__)

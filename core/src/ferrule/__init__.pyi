@@ -1,0 +1,13 @@
+from .api.async_llm import AsyncLLMEngine as AsyncLLMEngine
+from .api.engine_args import AsyncEngineArgs as AsyncEngineArgs
+from .api.engine_args import EngineArgs as EngineArgs
+from .api.llm import LLM as LLM
+from .api.llm_engine import LLMEngine as LLMEngine
+from .api.outputs import CompletionOutput as CompletionOutput
+from .api.outputs import RequestOutput as RequestOutput
+from .api.sampling_params import SamplingParams as SamplingParams
+from .text.prompts import PromptType as PromptType
+from .text.prompts import TextPrompt as TextPrompt
+from .text.prompts import TokensPrompt as TokensPrompt
+
+__version__: str

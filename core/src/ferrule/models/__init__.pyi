@@ -1,0 +1,7 @@
+from .config import ModelConfig as ModelConfig
+from .family import Family as Family
+from .llama import Llama as Llama
+from .loader import Loader as Loader
+from .loader import Matrix as Matrix
+from .plugin import hookimpl as hookimpl
+from .rotary import Rotary as Rotary
