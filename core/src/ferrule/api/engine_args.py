@@ -11,13 +11,13 @@ from ferrule.weights.source import LOAD_FORMATS, ModelSource
 from ferrule.worker.protocol import WorkerConfig
 
 from .options import (
+    Check,
     check_options,
     choice,
     integer,
     number,
     only_neutral,
     option,
-    unsupported_option,
     vllm_keywords,
     warn,
 )
@@ -31,19 +31,7 @@ _size = integer(1, 2**31 - 1)
 
 RETIRED = {
     "swap_space": "preempted requests are computed again, never swapped",
-    "preemption_mode": "preempted requests are always computed again",
     "disable_log_requests": "requests are logged only with enable_log_requests",
-    "max_seq_len_to_capture": "graphs cover every context length",
-    "max_context_len_to_capture": "graphs cover every context length",
-    "num_scheduler_steps": "the next step is always scheduled while this one runs",
-    "disable_async_output_proc": "outputs are assembled while the next step runs",
-    "use_v2_block_manager": "there is one block manager",
-    "worker_use_ray": "distributed_executor_backend='ray' places the workers",
-    "engine_use_ray": "the engine runs on this machine, wherever its workers are",
-    "async_scheduling": "the backend decides how far ahead steps are scheduled",
-    "disable_frontend_multiprocessing": "a server's engine always has a process of its own",
-    "tokenizer_pool_size": "there is no tokenizer pool",
-    "guided_decoding_backend": "llguidance compiles every grammar",
 }
 UNSUPPORTED = {
     "enable_expert_parallel": only_neutral("expert parallelism", False),
@@ -56,10 +44,8 @@ UNSUPPORTED = {
     ),
     "logits_processors": only_neutral("custom logits processors", []),
     "logprobs_mode": only_neutral("logprobs from other than the raw logits", "raw_logprobs"),
-    "stream_interval": only_neutral("holding tokens back from a stream", 1),
     "enable_sleep_mode": only_neutral("sleep mode", False),
     "enable_prompt_embeds": only_neutral("prompts given as embeddings", False),
-    "task": only_neutral("embedding and other pooling models", "auto", "generate"),
     "runner": only_neutral("embedding and other pooling models", "auto", "generate"),
     "convert": only_neutral("embedding and other pooling models", "auto", "none"),
     "pooler_config": only_neutral("embedding and other pooling models"),
@@ -90,6 +76,15 @@ def _token(name: str, value: Any) -> str | bool:
 
 def _names(name: str, value: Any) -> str | list[str]:
     return checks.text(name, value) if isinstance(value, str) else checks.texts(name, value)
+
+
+def _no_effect(check: Check, reason: str) -> Check:
+    def check_and_warn(name: str, value: Any) -> Any:
+        checked = check(name, value)
+        warn(f"{name} has no effect: {reason}")
+        return checked
+
+    return check_and_warn
 
 
 def _media_limits(name: str, value: Any) -> dict[str, Any]:
@@ -137,7 +132,6 @@ class EngineArgs:
         None, checks.path, "where the tokenizer is, if not with the model"
     )
     tokenizer_revision: str | None = option(None, checks.text, "its branch, tag or commit")
-    tokenizer_mode: str = unsupported_option("auto", "other tokenizers than transformers'", "hf")
     skip_tokenizer_init: bool = option(False, checks.flag, "work with token ids alone")
     trust_remote_code: bool = option(False, checks.flag, "run the model's own Python code")
     chat_template: str | None = option(
@@ -214,12 +208,23 @@ class EngineArgs:
         check_speculative_config,
         'drafts, as {"method": "ngram", "num_speculative_tokens": 4}',
     )
+    scheduling_policy: str = option(
+        "fcfs", choice("fcfs", "priority"), "fcfs goes by arrival, priority by a request's priority"
+    )
     max_logprobs: int = option(20, integer(-1), "most logprobs for a token; -1 is no limit")
     disable_log_stats: bool = option(False, checks.flag, "keep no timings of requests")
     use_tqdm_on_load: bool = option(True, checks.flag, "show progress while warming up")
 
     # vLLM's, with nothing to decide here. They have no help, and so are hidden from `--help`.
-    scheduling_policy: str = option("fcfs", choice("fcfs", "priority"), "")
+    # Mistral's files hold the same tokenizer and config as transformers' files beside them.
+    tokenizer_mode: str = option("auto", choice("auto", "hf", "mistral"), "")
+    config_format: str = option("auto", choice("auto", "hf", "mistral"), "")
+    async_scheduling: bool | None = option(
+        None, _no_effect(checks.flag, "the backend decides how far ahead steps are scheduled"), ""
+    )
+    stream_interval: int = option(
+        1, _no_effect(_size, "a stream's chunks merge by themselves when the server is busy"), ""
+    )
     disable_custom_all_reduce: bool = option(False, checks.flag, "")
     rope_scaling: dict[str, Any] | None = option(None, checks.mapping, "")
     rope_theta: float | None = option(None, number(1, 1e30), "")

@@ -24,7 +24,6 @@ _SHORT = {
     "pipeline_parallel_size": "-pp",
     "data_parallel_size": "-dp",
 }
-_SWITCHES = re.compile(r"(enable|disable|use|async)_.*|.*_use_ray")
 _LISTS = ("allowed_media_domains", "logits_processors")
 _METAVARS = {int: "N", float: "X", str: "TEXT", dict: "JSON"}
 
@@ -97,7 +96,7 @@ def add_engine_flags(
 ) -> None:
     add_option_flags(parser, "engine", options, greedy_lists=greedy_lists)
     for name in (*engine_args.RETIRED, *engine_args.UNSUPPORTED):
-        is_switch = _SWITCHES.fullmatch(name)
+        is_switch = name.startswith(("enable_", "disable_"))
         how: Any = {"action": argparse.BooleanOptionalAction} if is_switch else {"type": _any_value}
         if greedy_lists and name in _LISTS:
             how = {"action": "extend", "nargs": "+"}
