@@ -21,6 +21,7 @@ def installed(mode, caches):
     """Yields the module `fake_gaudi`. Processes that start meanwhile find the stand-in too."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("VLLM_", "PT_"))} | {
         "PT_HPU_LAZY_MODE": str(int(mode == "lazy")),
+        "PATH": f"{STAND_IN}{os.pathsep}{os.environ['PATH']}",
         "PYTHONPATH": str(STAND_IN),
         "XDG_CACHE_HOME": str(caches),
         "HF_HOME": HF_HOME,  # or it would follow the line above

@@ -4,6 +4,7 @@ import os
 from contextlib import closing
 
 import pytest
+import torch
 
 from ferrule.backend import Options
 from ferrule.conformance.driver import complete, new_engine
@@ -14,18 +15,20 @@ from ferrule.weights.source import ModelSource
 from ferrule.worker.discovery import discover
 from ferrule.worker.protocol import SamplerSettings, WorkerConfig
 from ferrule.worker.worker import Worker
+from tests.support.logprobs import greedy_completions, random_prompts, rows_of
+from tests.support.tiny_models import reference_rows, save_tiny
 
 # Two buckets: decodes of 4, and prompts of 32.
 FEW = {"decode_bs_bucket_min": 4, "decode_bs_bucket_max": 4, "prompt_query_bucket_max": 32}
 
 
-def start(folder, options=FEW, *, enforce_eager=False, **settings):
+def start(folder, options=FEW, *, enforce_eager=False, dtype="float32", **settings):
     settings = {"max_model_len": 128, "max_num_batched_tokens": 64, "num_blocks": 8} | settings
     config = WorkerConfig(
         source=ModelSource(str(folder)),
         device="hpu",
         options=Options(backend_options=options, enforce_eager=enforce_eager),
-        dtype="float32",
+        dtype=dtype,
         max_num_seqs=4,
         show_progress=False,
         **settings,
@@ -168,3 +171,14 @@ def test_with_no_bucket_left_the_error_says_what_to_change(gaudi, llama):
     os.environ["FAKE_GAUDI_FAILS"] = "all"
     with pytest.raises(RuntimeError, match=r"no bucket compiled.*lower .*max_num_batched_tokens"):
         start(llama, num_blocks=None)
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gemma3"])
+def test_gemma_in_bfloat16_is_as_close_as_in_transformers(gaudi, tmp_path, name):
+    """Its gains are float32, in which the fused norm then gives its result."""
+    folder = save_tiny(tmp_path / name, name)
+    with start(folder, dtype="bfloat16", max_logprobs=-1) as worker:
+        completions = greedy_completions(worker, random_prompts(worker.info.vocab_size, 44, 13), 8)
+    truth = reference_rows(folder, completions)
+    theirs = reference_rows(folder, completions, torch.bfloat16)
+    assert (rows_of(completions) - truth).abs().median() < 1.5 * (theirs - truth).abs().median()

@@ -58,3 +58,13 @@ def test_a_worker_takes_its_own_card_of_the_visible_ones(gaudi):
     assert os.environ["HLS_MODULE_ID"] == "4"
     with pytest.raises(ValueError, match="card number 3 and 2 are visible"):
         HpuBackend(Options(placement=Placement(device_index=2)))
+
+
+def test_with_no_list_a_worker_takes_a_module_that_the_driver_has(gaudi):
+    os.environ["FAKE_GAUDI_CARDS"] = "3"
+    for index, module in enumerate("267"):
+        HpuBackend(Options(placement=Placement(device_index=index)))
+        assert os.environ["HLS_MODULE_ID"] == module
+    os.environ["PATH"] = ""
+    with pytest.raises(RuntimeError, match=r"hl-smi did not list .* HABANA_VISIBLE_MODULES"):
+        HpuBackend(Options(placement=Placement(device_index=0)))

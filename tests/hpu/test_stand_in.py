@@ -60,3 +60,16 @@ def test_a_replay_runs_no_python_and_fills_the_same_outputs(gaudi, bridge):
     (second,) = graph(torch.full((1,), 5.0, device=gaudi.DEVICE))
     assert second is first
     assert (second.item(), factors) == (10, [3])
+
+
+@pytest.mark.parametrize("other", [torch.bfloat16, torch.float32])
+def test_a_float32_operand_widens_a_kernels_result_and_the_bridge_narrows_it(gaudi, bridge, other):
+    from habana_frameworks.torch.hpex import kernels, normalization
+
+    x = torch.ones(4, 1, 4, dtype=torch.bfloat16, device=gaudi.DEVICE)
+    angles, mode = x.to(other), kernels.RotaryPosEmbeddingMode.BLOCKWISE
+    gain = angles[0, 0]
+    assert normalization.FusedRMSNorm.apply(x, gain, 1e-6).dtype == other
+    assert kernels.apply_rotary_pos_emb(x, angles, angles, None, 0, mode).dtype == other
+    assert bridge.rms_norm(x[:, 0], gain, 1e-6).dtype == torch.bfloat16
+    assert bridge.rotate(x, angles, angles).dtype == torch.bfloat16

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from importlib import metadata
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ import torch
 import torch.nn.functional as F
 import triton.backends
 
-from ferrule.backend import Options, Unavailable
+from ferrule.backend import Norm, NormSpec, Options, Unavailable
 from ferrule.conformance.target import part_setup
 from ferrule_xpu import backend, choice, fused, ipex, plugin
 from tests.support.fake_gpu import GIB, FakeGpu, assert_generates_rightly, offer
@@ -117,6 +118,10 @@ def test_a_matching_ipex_does_the_norms(gpu, tmp_path, monkeypatch):
     )
     assert_generates_rightly(tmp_path, "xpu", backend_options={"kernels": "ipex"})
     assert calls
+
+    xpu = create(kernels="ipex")
+    wide_gain = Norm(NormSpec(kind="rms", size=8, eps=1e-6), torch.ones(8, dtype=torch.float32))
+    assert xpu.lower(wide_gain, replace(part_setup(xpu), dtype=torch.bfloat16)) is wide_gain
 
 
 def test_a_driver_that_cannot_say_what_is_free(gpu, monkeypatch):

@@ -8,11 +8,19 @@ import torch
 _library = torch.library.Library("hpu", "DEF")
 
 
-def _define(schema):
+def _like_the_first(first, *_):
+    return first.new_empty(first.shape)
+
+
+def _norm_result(x, gamma, eps):
+    return x.new_empty(x.shape, dtype=x.dtype if x.dtype == gamma.dtype else torch.float32)
+
+
+def _define(schema, result=_like_the_first):
     def define(function):
         name = _library.define(schema)
         _library.impl(name, function, "CPU")
-        _library.impl(name, lambda first, *_: first.new_empty(first.shape), "Meta")
+        _library.impl(name, result, "Meta")
         return function
 
     return define
@@ -23,16 +31,18 @@ def _require(holds, fault):
         raise RuntimeError(fault)
 
 
-@_define("rms_norm(Tensor x, Tensor gamma, float eps) -> Tensor")
+@_define("rms_norm(Tensor x, Tensor gamma, float eps) -> Tensor", _norm_result)
 def _rms_norm(x, gamma, eps):
     _require(x.ndim == 3, "rms_norm takes [batch, length, size]")
     _require(gamma.shape == x.shape[-1:], "gamma does not match the input")
-    return torch.nn.functional.rms_norm(x.float(), gamma.shape, gamma.float(), eps).to(x.dtype)
+    normed = torch.nn.functional.rms_norm(x.float(), gamma.shape, gamma.float(), eps)
+    return _norm_result(x, gamma, eps).copy_(normed)
 
 
 @_define("rotary_pos_embedding(Tensor p, Tensor sin, Tensor cos, int mode) -> Tensor")
 def _rotary(p, sin, cos, mode):
     _require(cos.shape == sin.shape == (len(p), 1, p.shape[2]), "cos and sin must be as wide as p")
+    _require(p.dtype == cos.dtype == sin.dtype, "p, cos and sin differ in dtype")
     if mode == 0:
         half = p.shape[2] // 2
         partner = p.roll(half, 2) * torch.where(torch.arange(2 * half) < half, -1, 1)

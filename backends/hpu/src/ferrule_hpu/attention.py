@@ -84,7 +84,7 @@ class FlatAttention(Attention):
         halves = layer.cos_sin.index_select(0, positions)[:, None].chunk(2, dim=-1)
         cos, sin = (torch.cat((half, half), dim=-1) for half in halves)
         count, dim = layer.spec.num_heads + layer.spec.cache.num_kv_heads, cos.shape[-1]
-        turned = self._bridge.rotate(heads[:, :count, :dim], cos, sin).to(heads.dtype)
+        turned = self._bridge.rotate(heads[:, :count, :dim], cos, sin)
         if dim < heads.shape[-1]:
             turned = torch.cat((turned, heads[:, :count, dim:]), dim=-1)
         return torch.cat((turned, heads[:, count:]), dim=1)

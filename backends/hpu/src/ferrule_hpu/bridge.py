@@ -2,16 +2,19 @@
 
 import logging
 import os
+import subprocess
 from collections.abc import Callable
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
+import platformdirs
 import torch
 from torch import Tensor
 
 logger = logging.getLogger(__name__)
 
+_LIST_MODULES = ("hl-smi", "-Q", "module_id", "-f", "csv,noheader")
 _RECIPE_CACHE_MB = 8192
 _MAX_VARIANTS = 4096  # of one function. Dynamo's default is 8, after which it stops compiling
 
@@ -36,8 +39,7 @@ class Bridge:
     def start(self, index: int | None = None) -> None:
         """Take that card among the visible ones. With no index, the bridge takes any free one."""
         if index is not None:
-            named = os.environ.get("HABANA_VISIBLE_MODULES")
-            modules = named.split(",") if named else [*map(str, range(self.count_cards()))]
+            modules = _visible_modules()
             if index >= len(modules):
                 raise ValueError(
                     f"a worker needs card number {index + 1} and {len(modules)} are visible; "
@@ -90,12 +92,13 @@ class Bridge:
         return self._hpu.max_memory_allocated() - used
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return self._normalization.FusedRMSNorm.apply(x[None], weight, eps)[0]
+        """The kernel gives float32 if `weight` has another dtype than `x`, as Gemma's has."""
+        return self._normalization.FusedRMSNorm.apply(x[None], weight, eps)[0].to(x.dtype)
 
     def rotate(self, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """[num_tokens, num_heads, dim] by [num_tokens, 1, dim], in float32 if any of them is."""
+        """[num_tokens, num_heads, dim] by [num_tokens, 1, dim], which may be float32."""
         mode = self._kernels.RotaryPosEmbeddingMode.BLOCKWISE
-        return self._kernels.apply_rotary_pos_emb(heads, cos, sin, None, 0, mode)
+        return self._kernels.apply_rotary_pos_emb(heads, cos, sin, None, 0, mode).to(heads.dtype)
 
     def sdpa(
         self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, softmax: str
@@ -105,6 +108,20 @@ class Bridge:
         return self._kernels.FusedSDPA.apply(
             query, key, value, bias, dropout, is_causal, scale, softmax, is_tiled
         )
+
+
+def _visible_modules() -> list[str]:
+    """A container's cards keep the module ids that they have on the host, which may have gaps."""
+    if named := os.environ.get("HABANA_VISIBLE_MODULES"):
+        return named.replace(",", " ").split()
+    try:
+        listed = subprocess.check_output(_LIST_MODULES, text=True, timeout=60)
+        return sorted(listed.split(), key=int)
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        raise RuntimeError(
+            f"hl-smi did not list the cards' module ids ({error}); name them in "
+            "HABANA_VISIBLE_MODULES, such as 0,1"
+        ) from error
 
 
 def _set_environment() -> None:
@@ -123,8 +140,7 @@ def _recipe_folder() -> Path | None:
     except PackageNotFoundError:
         release = f"torch-{torch.__version__}"
     try:
-        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        folder = caches / "ferrule" / f"hpu-{release}"
+        folder = platformdirs.user_cache_path("ferrule") / f"hpu-{release}"
         folder.mkdir(parents=True, exist_ok=True)
         if "," in str(folder) or not os.access(folder, os.W_OK):
             raise OSError(f"{folder} is read-only, or has a comma in its name")

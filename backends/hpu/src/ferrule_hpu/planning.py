@@ -37,7 +37,7 @@ class _NoBridge(Bridge):
         return torch.empty_like(x)
 
     def rotate(self, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        return torch.empty_like(heads, dtype=cos.dtype)
+        return torch.empty_like(heads)
 
     def sdpa(
         self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, softmax: str

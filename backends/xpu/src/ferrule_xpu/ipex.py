@@ -30,7 +30,8 @@ class IpexBackend(PortableXpuBackend):
         if not isinstance(module, Norm) or not module.spec.only_uses("kind", "size", "eps"):
             return module
         is_plain_rms = module.spec.kind == "rms" and module.bias is None
-        return _RmsNorm(module, self._rms_norm) if is_plain_rms else module
+        has_one_dtype = module.weight.dtype == setup.dtype  # Gemma's gains are float32
+        return _RmsNorm(module, self._rms_norm) if is_plain_rms and has_one_dtype else module
 
 
 class _RmsNorm(nn.Module):
