@@ -8,6 +8,7 @@ from torch import Tensor
 from ferrule.backend import Collectives, Placement
 
 from . import tracer
+from .chips import take_chip
 from .runtime import IS_TPU, pjrt, torch_xla, xla_model
 
 
@@ -15,7 +16,7 @@ def bind(place: Placement) -> None:
     """Chips that share layers join in one runtime, which spans a whole slice. Others run alone."""
     if place.tensor_size == 1:
         if IS_TPU and place.device_index is not None:
-            os.environ["TPU_VISIBLE_CHIPS"] = str(place.device_index)
+            take_chip(place.device_index)
             os.environ["TPU_PROCESS_BOUNDS"] = os.environ["TPU_CHIPS_PER_PROCESS_BOUNDS"] = "1,1,1"
         return
     if not IS_TPU:
@@ -30,6 +31,7 @@ def bind(place: Placement) -> None:
         )
     os.environ.setdefault("TPU_HOST_BOUNDS", "1,1,1")
     os.environ.setdefault("TPU_WORKER_ID", "0")
+    take_chip(place.device_index or 0)
     pjrt.initialize_multiprocess(place.device_index or 0, place.num_local_workers)
     if (num_chips := torch_xla.runtime.world_size()) != place.tensor_size:
         raise ValueError(

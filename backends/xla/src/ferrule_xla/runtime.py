@@ -2,7 +2,8 @@
 
 import os
 from importlib.metadata import version
-from pathlib import Path
+
+import platformdirs
 
 from .plugin import platform
 
@@ -11,8 +12,7 @@ IS_TPU = platform() == "TPU"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ.setdefault("ENABLE_RUNTIME_UPTIME_TELEMETRY", "0")
 if IS_TPU:  # on the processor XLA writes programs that it cannot load again
-    _caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    _programs = _caches / "ferrule" / f"xla-{version('torch-xla')}"
+    _programs = platformdirs.user_cache_path("ferrule") / f"xla-{version('torch-xla')}"
     os.environ.setdefault("XLA_PERSISTENT_CACHE_PATH", str(_programs))
 
 import torch_xla  # noqa: E402
