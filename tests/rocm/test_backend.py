@@ -47,7 +47,7 @@ def test_memory_outside_the_allocator_counts(gpu, monkeypatch, outside, is_integ
         gpu.peak, gpu.free = 3 * GIB, gpu.free - int(outside * GIB)
 
     monkeypatch.setattr(backend, "current_gpu", lambda: MI300._replace(is_integrated=is_integrated))
-    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: SimpleNamespace(available=3 * GIB))
+    monkeypatch.setattr(memory, "available_host_bytes", lambda: 3 * GIB)
     rocm = backend.RocmBackend(Options(memory_utilization=0.5))
     profiler, gpu.reserved = rocm.memory(part_setup(rocm)), 2 * GIB
     assert profiler.peak_bytes(run) == GIB

@@ -1,19 +1,17 @@
 import logging
-import weakref
-from typing import ClassVar
 
 import torch
 import triton
 
-from ferrule.backend import Collectives, Graphs, Memory, Options, Setup, Transfers
+from ferrule.backend import Graphs, Memory, Options, Setup
 
 from ._gpu.backend import TritonBackend
 from ._gpu.chip import Chip
+from ._gpu.device import TorchCudaDevice
 from ._gpu.graphs import CapturedGraphs
 from ._gpu.memory import DeviceMemory
 from ._gpu.parallel import Seat
 from ._gpu.planning import PlannedBackend
-from ._gpu.transfers import PinnedTransfers
 
 logger = logging.getLogger("ferrule.gpu")
 
@@ -32,14 +30,11 @@ def planned(options: Options, memory_bytes: int) -> PlannedBackend:
     return PlannedBackend(options, step_limits(memory_bytes), is_hopper=is_hopper)
 
 
-class CudaBackend(TritonBackend):
-    overlap = 1
-    _open: ClassVar[weakref.WeakSet["CudaBackend"]] = weakref.WeakSet()
-
+class CudaBackend(TorchCudaDevice, TritonBackend):
     def __init__(self, options: Options) -> None:
         self._seat = Seat(options, torch.cuda, "nccl", "CUDA_VISIBLE_DEVICES")
-        self.device = torch.device("cuda", torch.cuda.current_device())
-        gpu = torch.cuda.get_device_properties(self.device)
+        device = torch.device("cuda", torch.cuda.current_device())
+        gpu = torch.cuda.get_device_properties(device)
         chip = Chip(
             num_cores=gpu.multi_processor_count,
             is_hopper=gpu.major == 9,
@@ -53,26 +48,10 @@ class CudaBackend(TritonBackend):
             )
         super().__init__(options, chip)
         self.max_num_batched_tokens, self.max_num_seqs = step_limits(gpu.total_memory)
-
-        torch.cuda.empty_cache()
-        self._foreign_bytes = torch.cuda.memory_reserved(self.device)
-        self._open.add(self)
+        self.bind(device)
 
     def graphs(self, setup: Setup) -> Graphs:
         return CapturedGraphs(self._seat.settled(setup), self.launch)
 
     def memory(self, setup: Setup) -> Memory:
         return DeviceMemory(self._seat.settled(setup), self._foreign_bytes, self._seat.num_sharers)
-
-    def transfers(self, setup: Setup) -> Transfers:
-        return PinnedTransfers(setup, self.overlap)
-
-    def collectives(self, setup: Setup) -> Collectives:
-        return self._seat.collectives(setup)
-
-    def close(self) -> None:
-        self._open.discard(self)
-        torch.cuda.synchronize(self.device)
-        if not self._open:  # another engine's graphs may hold the address of a workspace
-            torch._C._cuda_clearCublasWorkspaces()
-        torch.cuda.empty_cache()

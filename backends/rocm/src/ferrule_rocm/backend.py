@@ -1,15 +1,14 @@
-import weakref
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from ferrule.backend import Attention, Collectives, Graphs, Memory, Options, Setup, Transfers
+from ferrule.backend import Attention, Graphs, Memory, Options, Setup
 
 from ._gpu.backend import TritonBackend
 from ._gpu.chip import Chip
+from ._gpu.device import TorchCudaDevice
 from ._gpu.parallel import Seat
 from ._gpu.planning import PlannedBackend
-from ._gpu.transfers import PinnedTransfers
 from .graphs import HipGraphs
 from .launch import AmdAttention, AmdLauncher, is_cdna
 from .memory import HipMemory, warm_up_bytes
@@ -43,10 +42,7 @@ def planned(options: Options, memory_bytes: int) -> PlannedBackend:
     return PlannedBackend(options, step_limits(memory_bytes), warm_up_bytes)
 
 
-class RocmBackend(TritonBackend):
-    overlap = 1
-    _open: ClassVar[weakref.WeakSet["RocmBackend"]] = weakref.WeakSet()
-
+class RocmBackend(TorchCudaDevice, TritonBackend):
     def __init__(self, options: Options) -> None:
         self._seat = Seat(options, torch.cuda, "nccl", "HIP_VISIBLE_DEVICES")  # that is RCCL
         gpu = self._gpu = current_gpu()
@@ -56,12 +52,9 @@ class RocmBackend(TritonBackend):
                 "choose another with HIP_VISIBLE_DEVICES"
             )
         super().__init__(options, Chip(num_cores=gpu.num_cores, reads_blocks=is_cdna(gpu.arch)))
-        self.device, self.launch = gpu.device, AmdLauncher(self.launch.chip, gpu.arch)
+        self.launch = AmdLauncher(self.launch.chip, gpu.arch)
         self.max_num_batched_tokens, self.max_num_seqs = step_limits(gpu.memory_bytes)
-
-        torch.cuda.empty_cache()
-        self._foreign_bytes = torch.cuda.memory_reserved(self.device)
-        self._open.add(self)
+        self.bind(gpu.device)
 
     def attention(self, setup: Setup) -> Attention:
         return AmdAttention(setup, self.launch, self._gpu.arch)
@@ -76,16 +69,3 @@ class RocmBackend(TritonBackend):
             self._seat.num_sharers,
             is_integrated=self._gpu.is_integrated,
         )
-
-    def transfers(self, setup: Setup) -> Transfers:
-        return PinnedTransfers(setup, self.overlap)
-
-    def collectives(self, setup: Setup) -> Collectives:
-        return self._seat.collectives(setup)
-
-    def close(self) -> None:
-        self._open.discard(self)
-        torch.cuda.synchronize(self.device)
-        if not self._open:  # another engine's graphs may hold the address of a workspace
-            torch._C._cuda_clearCublasWorkspaces()
-        torch.cuda.empty_cache()

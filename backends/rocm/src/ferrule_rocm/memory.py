@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 
-import psutil
 import torch
 
-from ferrule.backend import Setup
+from ferrule.backend import Setup, available_host_bytes
 
 from ._gpu.memory import DeviceMemory, graph_bytes
 
@@ -35,7 +34,7 @@ class HipMemory(DeviceMemory):
     def free_bytes(self) -> int:
         free = super().free_bytes() - self._library_bytes
         if self._is_integrated:  # the driver does not count what the host has taken
-            return min(free, self._share(psutil.virtual_memory().available))
+            return min(free, self._share(available_host_bytes()))
         return free
 
     def reserve_bytes(self) -> int:

@@ -1,6 +1,8 @@
 """Captured graphs for the steps that are short enough for launches to matter."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,40 +16,34 @@ _MAX_PROMPT_TOKENS = 1024  # a longer step outlasts its own launches
 _FEW_SEQS = 16
 
 
-class CapturedGraphs(Graphs):
-    """Kernels read lengths from the upload, so one graph serves every length of context."""
-
-    lends_logits = True
+class EagerSteps(Graphs):
+    """No graphs: warm-up only builds the kernels."""
 
     def __init__(self, setup: Setup, launch: Launcher) -> None:
         super().__init__(setup)
         self._launch = launch
-        self._num_graphs = 0
-        self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream(setup.device)
-
-    def buckets(self) -> Buckets:
-        return Buckets([] if self.setup.options.enforce_eager else shapes(self.setup), eager=True)
-
-    def build_ahead(self, rehearse: Callable[[Shape], None]) -> None:
-        def work() -> None:
-            for num_tokens in (ROW_TILES[-1] + 1, *ROW_TILES, 1):
-                rehearse(self.setup.limits.shape(num_tokens))
-
-        self._launch.build(work)
 
     def eager_warm_up(self) -> list[Shape]:
         return kernel_shapes(self.setup)
 
+    def num_compilations(self) -> int:
+        return self._launch.num_variants
+
+
+class ReplayedGraphs(EagerSteps, ABC):
+    """Kernels read lengths from the upload, so one graph serves every length of context."""
+
+    _num_graphs = 0
+
+    @abstractmethod
+    def capture(self, step: Program, example: Tensor) -> tuple[Any, Samples]:
+        """The vendor's graph of `step(example)`, and the samples that its `replay()` writes."""
+
+    def buckets(self) -> Buckets:
+        return Buckets([] if self.setup.options.enforce_eager else shapes(self.setup), eager=True)
+
     def compile(self, step: Program, bucket: Shape, example: Tensor) -> Program:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._stream):
-            # `torch.cuda.graph` would also collect garbage and empty the allocator, each time.
-            graph.capture_begin(self._pool, capture_error_mode="relaxed")
-            try:
-                samples = step(example)
-            finally:
-                graph.capture_end()
+        graph, samples = self.capture(step, example)
         self._num_graphs += 1
 
         def replay(packed: Tensor) -> Samples:
@@ -58,6 +54,37 @@ class CapturedGraphs(Graphs):
 
         return replay
 
+    def num_compilations(self) -> int:
+        return self._num_graphs + super().num_compilations()
+
+
+class CapturedGraphs(ReplayedGraphs):
+    """The graphs of `torch.cuda`."""
+
+    lends_logits = True
+
+    def __init__(self, setup: Setup, launch: Launcher) -> None:
+        super().__init__(setup, launch)
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(setup.device)
+
+    def build_ahead(self, rehearse: Callable[[Shape], None]) -> None:
+        def work() -> None:
+            for num_tokens in (ROW_TILES[-1] + 1, *ROW_TILES, 1):
+                rehearse(self.setup.limits.shape(num_tokens))
+
+        self._launch.build(work)
+
+    def capture(self, step: Program, example: Tensor) -> tuple[Any, Samples]:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream):
+            # `torch.cuda.graph` would also collect garbage and empty the allocator, each time.
+            graph.capture_begin(self._pool, capture_error_mode="relaxed")
+            try:
+                return graph, step(example)
+            finally:
+                graph.capture_end()
+
     def lend(self, logits: Tensor) -> Tensor:
         """The pool keeps the memory. A reference would keep it from the graphs that follow."""
         storage = logits.untyped_storage()
@@ -67,9 +94,6 @@ class CapturedGraphs(Graphs):
         return logits.new_empty(0).set_(
             borrowed, logits.storage_offset(), logits.shape, logits.stride()
         )
-
-    def num_compilations(self) -> int:
-        return self._num_graphs + self._launch.num_variants
 
 
 def shapes(setup: Setup) -> list[Shape]:

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import torch
 
-from ferrule.backend import Backend, Collectives, Memory, Options, Setup, Transfers
+from ferrule.backend import Memory, Options, Setup
 
 from ._gpu import parallel
+from ._gpu.device import GpuDevice
 from ._gpu.memory import DeviceMemory
-from ._gpu.transfers import PinnedTransfers
 
 OPTION_NAMES = parallel.OPTION_NAMES | {"kernels", "graphs"}
 STEP_LIMITS = (2048, 128)
@@ -30,24 +30,22 @@ def current_gpu() -> Gpu:
     return Gpu(device, gpu.gpu_subslice_count, gpu.total_memory, has_bfloat16)
 
 
-class XpuDevice(Backend):
+class XpuDevice(GpuDevice):
     """What does not depend on the kernels."""
 
     option_names = OPTION_NAMES
     max_num_batched_tokens, max_num_seqs = STEP_LIMITS
-    overlap = 1
     captures = False
 
     def take_seat(self, options: Options) -> None:
         self._seat = parallel.Seat(options, torch.xpu, "xccl", "ZE_AFFINITY_MASK")
 
-    def bind(self, gpu: Gpu) -> None:
+    def adopt(self, gpu: Gpu) -> None:
         self.features |= parallel.FEATURES
-        self.device, self._memory_bytes = gpu.device, gpu.memory_bytes
+        self._memory_bytes = gpu.memory_bytes
         if not gpu.has_bfloat16:
             self.dtypes = (torch.float16, torch.float32)
-        torch.xpu.empty_cache()
-        self._foreign_bytes = torch.xpu.memory_reserved(self.device)
+        self.bind(gpu.device)
 
     def memory(self, setup: Setup) -> Memory:
         return _XpuMemory(
@@ -58,22 +56,12 @@ class XpuDevice(Backend):
             captures=self.captures,
         )
 
-    def transfers(self, setup: Setup) -> Transfers:
-        return PinnedTransfers(setup, self.overlap)
-
-    def collectives(self, setup: Setup) -> Collectives:
-        return self._seat.collectives(setup)
-
-    def close(self) -> None:
-        torch.xpu.synchronize(self.device)
-        torch.xpu.empty_cache()
-
 
 class PortableXpuBackend(XpuDevice):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.take_seat(options)
-        self.bind(current_gpu())
+        self.adopt(current_gpu())
 
 
 class _XpuMemory(DeviceMemory):

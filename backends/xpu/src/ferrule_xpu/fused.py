@@ -1,13 +1,15 @@
 """The shared Triton kernels on an Intel GPU, with graphs on request."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from ferrule.backend import Buckets, Graphs, Options, Program, Samples, Setup, Shape
+from ferrule.backend import Graphs, Options, Program, Samples, Setup
 
 from ._gpu.backend import TritonBackend
 from ._gpu.chip import Chip, Launcher
-from ._gpu.graphs import kernel_shapes, shapes
+from ._gpu.graphs import EagerSteps, ReplayedGraphs
 from .backend import XpuDevice, current_gpu
 
 
@@ -26,48 +28,20 @@ class FusedXpuBackend(XpuDevice, TritonBackend):
         self.take_seat(options)
         gpu = current_gpu()
         TritonBackend.__init__(self, options, Chip(num_cores=gpu.num_cores, reads_blocks=False))
-        self.bind(gpu)
+        self.adopt(gpu)
         self.captures = graphs
 
     def graphs(self, setup: Setup) -> Graphs:
-        return (_XpuGraphs if self.captures else _EagerSteps)(setup, self.launch)
+        return (_XpuGraphs if self.captures else EagerSteps)(setup, self.launch)
 
 
-class _EagerSteps(Graphs):
-    def __init__(self, setup: Setup, launch: Launcher) -> None:
-        super().__init__(setup)
-        self._launch = launch
-
-    def eager_warm_up(self) -> list[Shape]:
-        return kernel_shapes(self.setup)
-
-    def num_compilations(self) -> int:
-        return self._launch.num_variants
-
-
-class _XpuGraphs(_EagerSteps):
+class _XpuGraphs(ReplayedGraphs):
     def __init__(self, setup: Setup, launch: Launcher) -> None:
         super().__init__(setup, launch)
-        self._num_graphs = 0
         self._pool = torch.xpu.graph_pool_handle()
 
-    def buckets(self) -> Buckets:
-        return Buckets(shapes(self.setup), eager=True)
-
-    def compile(self, step: Program, bucket: Shape, example: Tensor) -> Program:
+    def capture(self, step: Program, example: Tensor) -> tuple[Any, Samples]:
         step(example)  # oneDNN builds a product for each size, which is best not captured
         graph = torch.xpu.XPUGraph()
         with torch.xpu.graph(graph, pool=self._pool):
-            samples = step(example)
-        self._num_graphs += 1
-
-        def replay(packed: Tensor) -> Samples:
-            if packed.data_ptr() != example.data_ptr():
-                example[: len(packed)].copy_(packed)
-            graph.replay()
-            return samples
-
-        return replay
-
-    def num_compilations(self) -> int:
-        return self._num_graphs + super().num_compilations()
+            return graph, step(example)

@@ -1,0 +1,52 @@
+"""What a GPU backend does with its card, whatever its kernels. Nothing here imports Triton."""
+
+import weakref
+from typing import ClassVar
+
+import torch
+
+from ferrule.backend import Backend, Collectives, Setup, Transfers
+
+from .parallel import Seat
+from .transfers import PinnedTransfers
+
+
+class GpuDevice(Backend):
+    """A subclass makes `_seat` first, and calls `bind` once it knows its device."""
+
+    overlap = 1
+    _seat: Seat
+
+    def bind(self, device: torch.device) -> None:
+        self.device, self._runtime = device, torch.get_device_module(device)
+        self._runtime.empty_cache()
+        self._foreign_bytes: int = self._runtime.memory_reserved(device)
+
+    def transfers(self, setup: Setup) -> Transfers:
+        return PinnedTransfers(setup, self.overlap)
+
+    def collectives(self, setup: Setup) -> Collectives:
+        return self._seat.collectives(setup)
+
+    def close(self) -> None:
+        self._runtime.synchronize(self.device)
+        self._free_workspaces()
+        self._runtime.empty_cache()
+
+    def _free_workspaces(self) -> None:
+        """Hand the allocator what the vendor's libraries keep between calls."""
+
+
+class TorchCudaDevice(GpuDevice):
+    """NVIDIA's or AMD's: `torch.cuda` drives both."""
+
+    _open: ClassVar[weakref.WeakSet["TorchCudaDevice"]] = weakref.WeakSet()
+
+    def bind(self, device: torch.device) -> None:
+        super().bind(device)
+        self._open.add(self)
+
+    def _free_workspaces(self) -> None:
+        self._open.discard(self)
+        if not self._open:  # another engine's graphs may hold the address of a workspace
+            torch._C._cuda_clearCublasWorkspaces()
