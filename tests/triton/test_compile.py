@@ -11,7 +11,7 @@ import torch
 import triton
 from triton.runtime import _async_compile
 
-from ferrule.backend import Options
+from ferrule.backend import Options, cgroups
 from ferrule.cli.bench.shapes import SHAPES
 from ferrule.engine.engine import Engine
 from ferrule.engine.request import Request
@@ -204,3 +204,12 @@ def test_an_interrupted_build_leaves_later_launches_alone():
     with pytest.raises(KeyboardInterrupt):
         Launcher(Chip(num_cores=1)).build(work)
     assert _async_compile.active_mode.get() is None
+
+
+def test_the_build_keeps_to_a_containers_quota(monkeypatch):
+    sizes = []
+    monkeypatch.setattr(cgroups, "cpu_quota", lambda: 1.5)
+    Launcher(Chip(num_cores=1)).build(
+        lambda: sizes.append(_async_compile.active_mode.get().executor._max_workers)
+    )
+    assert sizes == [1]

@@ -2,6 +2,8 @@
 
 import json
 import logging
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from ferrule.backend import (
     Options,
     SamplingStages,
     Shape,
+    cgroups,
 )
 from ferrule.engine.engine import Engine
 from ferrule.engine.request import Request
@@ -252,6 +255,15 @@ def test_a_step_takes_the_lightest_program_that_has_its_stages(start, top_k, exp
     assert runs == expected
 
 
+def test_only_many_decodes_that_cannot_branch_get_a_light_program():
+    graphs = Graphs(None)
+    few, many, prompts = Shape(8, 8, 1, 4, 32), Shape(9, 9, 1, 4, 36), Shape(32, 9, 8, 4, 36)
+    assert graphs.light_sampling(many) == []
+    graphs.can_branch = False
+    assert graphs.light_sampling(many) == [SamplingStages.NOISE]
+    assert graphs.light_sampling(few) == graphs.light_sampling(prompts) == []
+
+
 def test_without_warm_up_a_bucket_compiles_once_on_first_use(start):
     runs = []
     engine = start(with_counted_programs(runs, skips_warm_up=True))
@@ -270,3 +282,20 @@ def test_warm_up_shows_a_bar_on_a_terminal(start, capsys, is_terminal, show_prog
         start(with_buckets([(1, 1, 1, 4, 4), (8, 1, 8, 4, 4)]), show_progress=show_progress)
     shown = capsys.readouterr().err
     assert ("Warming up: 100%" in shown and "2/2" in shown) == is_shown
+
+
+@pytest.mark.parametrize(("chosen", "expected"), [("", 1), ("3", 3)])
+def test_pytorchs_threads_keep_to_a_containers_quota(start, monkeypatch, request, chosen, expected):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(3)
+    monkeypatch.setenv("OMP_NUM_THREADS", chosen)
+    monkeypatch.delenv("MKL_NUM_THREADS", raising=False)
+    monkeypatch.setattr(cgroups, "cpu_quota", lambda: 1.5)
+    start()
+    assert torch.get_num_threads() == expected
+
+
+def test_the_portable_memory_keeps_to_a_containers_limit(monkeypatch):
+    monkeypatch.setattr(cgroups, "free_bytes", lambda: 1000)
+    setup = SimpleNamespace(options=Options(memory_utilization=0.5))
+    assert Memory(setup).free_bytes() == 500

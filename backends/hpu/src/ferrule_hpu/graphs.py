@@ -4,7 +4,7 @@ import logging
 
 from torch import Tensor
 
-from ferrule.backend import Attention, Buckets, Graphs, Program, SamplingStages, Setup, Shape
+from ferrule.backend import Attention, Buckets, Graphs, Program, Setup, Shape
 
 from .bridge import Bridge
 from .buckets import Bucketing
@@ -12,11 +12,11 @@ from .settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_MANY_ROWS = 8  # with more, the sampler's passes over the vocabulary are worth a second program
-
 
 class Recipes(Graphs):
     """With `enforce_eager` steps are still padded, since even a single op compiles by shape."""
+
+    can_branch = False
 
     def __init__(self, setup: Setup, settings: Settings, bridge: Bridge, graph_bytes: int) -> None:
         super().__init__(setup)
@@ -31,10 +31,6 @@ class Recipes(Graphs):
         block_bytes = max(map(Attention(setup).bytes_per_block, setup.cache_groups))
         bucketing = Bucketing(self._settings, setup.limits, setup.block_size, block_bytes)
         return Buckets(bucketing.shapes())
-
-    def light_sampling(self, bucket: Shape) -> list[SamplingStages]:
-        is_worth_it = bucket.max_query_len == 1 and bucket.num_seqs > _MANY_ROWS
-        return [SamplingStages.NOISE] if is_worth_it else []
 
     def compile(self, step: Program, bucket: Shape, example: Tensor) -> Program:
         step(example)  # a failure inside a capture would leave the capture open

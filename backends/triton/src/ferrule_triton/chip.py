@@ -1,11 +1,12 @@
 """What the kernels need to know of a GPU, and the one way that they are launched."""
 
 import contextvars
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
+
+from ferrule.backend import num_host_cores
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +55,7 @@ class Launcher:
             with triton.AsyncCompileMode(pool):
                 work()
 
-        pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16))
+        pool = ThreadPoolExecutor(min(num_host_cores(logical=True), 16))
         self._only_builds = True
         try:
             contextvars.copy_context().run(compile_all)  # an interrupted mode stays set

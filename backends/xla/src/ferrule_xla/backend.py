@@ -20,7 +20,6 @@ from ferrule.backend import (
     Sampler,
     Samples,
     Sampling,
-    SamplingStages,
     SelfAttention,
     Setup,
     Shape,
@@ -33,7 +32,6 @@ from .ranks import XlaCollectives, bind
 from .runtime import IS_TPU, metrics, precision, torch_xla, xla_model
 
 Ints = NDArray[np.int32]
-_MANY_ROWS = 8  # with more, the sampler's passes over the vocabulary are worth a second program
 
 
 class XlaBackend(PlannedBackend):
@@ -100,15 +98,13 @@ class _Sampler(Sampler):
 
 
 class _Graphs(PlannedGraphs):
+    can_branch = False
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         is_rounded = IS_TPU and precision.get_mat_mul_precision() != "highest"
         if setup.dtype == torch.float32 and is_rounded:  # a TPU multiplies in bfloat16 by default
             precision.set_mat_mul_precision("highest")
-
-    def light_sampling(self, bucket: Shape) -> list[SamplingStages]:
-        is_worth_it = bucket.max_query_len == 1 and bucket.num_seqs > _MANY_ROWS
-        return [SamplingStages.NOISE] if is_worth_it else []
 
     def compile(self, step: Program, bucket: Shape, example: Tensor) -> Program:
         return tracer.compile(step, example)

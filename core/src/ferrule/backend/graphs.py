@@ -11,12 +11,16 @@ from .shapes import Buckets, Shape
 Program = Callable[[Tensor], Samples]
 """A whole step, from its one packed int32 upload to its samples."""
 
+_MANY_ROWS = 8  # with more, the sampler's passes over the vocabulary are worth a second program
+
 
 class Graphs:
     """The default compiles nothing and runs each step at its own size."""
 
     skips_warm_up: bool = False
     """Compile each bucket when a step first needs it, with one more upload and download."""
+    can_branch: bool = True
+    """A program can skip the sampler's stages that no row needs. If not, see `light_sampling`."""
     lends_logits: bool = False
     """The sampler can also run uncompiled, on the logits that a program has left: see `lend`.
 
@@ -44,8 +48,10 @@ class Graphs:
         """Sets of stages, fewest first, that each get a program beside the one with them all.
 
         It is for programs that cannot branch, where a stage costs time though no row needs it.
+        By default those get one for plain draws, in each bucket of many decodes.
         """
-        return []
+        is_worth_it = bucket.max_query_len == 1 and bucket.num_seqs > _MANY_ROWS
+        return [SamplingStages.NOISE] if is_worth_it and not self.can_branch else []
 
     def compile(self, step: Program, bucket: Shape, example: Tensor) -> Program:
         """Prepare `step` for one bucket, the largest first. If this raises, the bucket is dropped.

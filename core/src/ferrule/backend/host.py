@@ -1,6 +1,7 @@
 """What this process may use of its host, in a container or not. Nothing here imports torch."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -15,17 +16,19 @@ def available_host_bytes() -> int:
     return int(min(psutil.virtual_memory().available, cgroups.free_bytes()))
 
 
-def num_host_cores() -> int:
-    """The cores that the process can keep busy, given its affinity and its cgroups' quota."""
-    return max(int(min(_num_cores(), cgroups.cpu_quota())), 1)
+def num_host_cores(*, logical: bool = False) -> int:
+    """The cores that the process can keep busy, given its affinity and its cgroups' quota.
+
+    Hardware threads of one core share its vector units, so they count once unless `logical`.
+    """
+    return max(int(min(_num_allowed(logical), cgroups.cpu_quota())), 1)
 
 
-def _num_cores() -> int:
-    """Hardware threads of one core count once: they share its vector units."""
+def _num_allowed(logical: bool) -> int:
     if not hasattr(os, "sched_getaffinity"):
-        return psutil.cpu_count(logical=False) or 1
+        return psutil.cpu_count(logical) or 1
     cpus = os.sched_getaffinity(0)
-    try:
-        return len({Path(_SIBLINGS.format(i)).read_text() for i in cpus})
-    except OSError:
-        return len(cpus)
+    if not logical:
+        with suppress(OSError):
+            return len({Path(_SIBLINGS.format(i)).read_text() for i in cpus})
+    return len(cpus)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ferrule.backend import Backend, Buckets, Collectives, Setup, Weight
+from ferrule.backend import Backend, Buckets, Collectives, Setup, Weight, num_host_cores
 from ferrule.models.config import ModelConfig
 from ferrule.models.family import Family
 from ferrule.models.model import Model, load_model
@@ -37,6 +37,7 @@ os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 class Worker:
     def __init__(self, config: WorkerConfig) -> None:
         began = time.perf_counter()
+        _limit_threads(config.options.placement.num_local_workers)
         device, self._backend = create_backend(config.device, config.options)
         self._runner: Runner | None = None
         try:
@@ -120,6 +121,14 @@ class Worker:
             adapter_targets=model.adapters.targets if model.adapters else {},
             holds_draws=runner.graphs.lends_logits and backend.overlap == place.num_stages == 1,
         )
+
+
+def _limit_threads(num_workers: int) -> None:
+    """PyTorch takes a thread for each core of the machine, whatever the container's quota."""
+    share = max(num_host_cores() // num_workers, 1)
+    is_chosen = os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS")
+    if not is_chosen and torch.get_num_threads() > share:
+        torch.set_num_threads(share)
 
 
 def _load_model(
