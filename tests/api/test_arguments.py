@@ -3,12 +3,10 @@
 import io
 from functools import partial
 
-import huggingface_hub
 import pytest
 from tqdm import tqdm
 
-from ferrule import LLM, SamplingParams
-from tests.support.text import sentencepiece_tokenizer, write_tiny_model
+from ferrule import SamplingParams
 
 
 def test_the_bar_counts_samples_and_can_be_turned_off(make_tiny, capsys):
@@ -56,29 +54,3 @@ def test_tools_and_variables_reach_the_template(make_tiny):
         chat_template_kwargs={"mood": "calm"},
     )
     assert output.prompt == "now calm Hi"
-
-
-def test_hub_arguments_reach_the_model_and_the_tokenizer(tmp_path, monkeypatch):
-    write_tiny_model(tmp_path, None)
-    wrapped, calls = sentencepiece_tokenizer().wrapped, set()
-
-    def record(name, *, revision, cache_dir, token, **_):
-        calls.add((name, revision, cache_dir, token))
-        return wrapped
-
-    def download(name, filename, **options):
-        record(name, **options)
-        if not (tmp_path / filename).exists():
-            raise huggingface_hub.errors.EntryNotFoundError(filename)
-        return tmp_path / filename
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr("transformers.AutoTokenizer.from_pretrained", record)
-    hub = {"revision": "one", "download_dir": "folder", "hf_token": "key"}
-    text = {"tokenizer": "owner/words", "tokenizer_revision": "two"}
-    with LLM("owner/model", device="cpu", load_format="dummy", **hub, **text) as llm:
-        assert llm.get_tokenizer() is wrapped
-    assert calls == {
-        ("owner/model", "one", "folder", "key"),
-        ("owner/words", "two", "folder", "key"),
-    }

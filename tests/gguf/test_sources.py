@@ -1,20 +1,15 @@
 """Finding a GGUF model: a file, its parts, and a repository's on a mock of the hub."""
 
-import hashlib
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
 import pytest
 from huggingface_hub import constants
 
 from ferrule.weights.gguf.choice import choose, models_among
 from ferrule.weights.source import ModelSource
 from tests.gguf.files import tiny_llama, write
+from tests.support.hub import mock_hub
 
 METADATA, TENSORS = tiny_llama()
 CONTENTS = {name: tensor.tobytes() for name, tensor in TENSORS.items()}
-COMMIT = "1" * 40
 
 
 def contents(name, **options):
@@ -96,64 +91,28 @@ def test_a_tag_is_never_guessed_at():
 
 
 @pytest.fixture
-def hub(parts, tmp_path, monkeypatch):
-    """Serves owner/m, and gives the requests that it has had."""
-    root, requests = tmp_path / "repository", []
-    write(root / "m-Q4_K_M.gguf", METADATA, TENSORS)
-    files = {str(path.relative_to(root)): path.read_bytes() for path in root.rglob("*.gguf")}
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
-
-        def do_HEAD(self):
-            requests.append((self.command, self.path, self.headers["Authorization"]))
-            if self.path.startswith("/api/models/owner/m"):
-                siblings = [{"rfilename": name} for name in files]
-                body = json.dumps({"id": "owner/m", "sha": COMMIT, "siblings": siblings}).encode()
-            else:
-                body = files.get(self.path.split("/", 5)[-1], b"")
-            self.send_response(200 if body else 404)
-            if not body:
-                is_known = self.path.startswith("/owner/m/")
-                self.send_header("X-Error-Code", "EntryNotFound" if is_known else "RepoNotFound")
-            self.send_header("X-Repo-Commit", COMMIT)
-            self.send_header("ETag", hashlib.sha256(body).hexdigest())
-            self.send_header("Content-Length", len(body))
-            self.end_headers()
-            return body
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}"
-        template = url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        yield requests
-        server.shutdown()
+def hub(parts, tmp_path):
+    write(tmp_path / "repository/m-Q4_K_M.gguf", METADATA, TENSORS)
+    with mock_hub(tmp_path / "cache") as hub:
+        hub.push("owner/m", tmp_path / "repository")
+        yield hub
 
 
 @pytest.mark.parametrize(("tag", "num_files"), [("Q4_K_M", 1), ("F32", 3)])
-@pytest.mark.parametrize("revision", [None, "v2", COMMIT])
+@pytest.mark.parametrize("revision", [None, "v2", "a commit"])
 def test_only_the_named_model_is_fetched_and_it_then_loads_offline(
-    hub, monkeypatch, tag, num_files, revision
+    hub, tmp_path, monkeypatch, tag, num_files, revision
 ):
+    commit = hub.push("owner/m", tmp_path / "repository", "v2")
+    revision = commit if revision == "a commit" else revision
     assert contents(f"owner/m:{tag}", revision=revision, token="made-up") == CONTENTS
-    fetched = [path for method, path, _ in hub if method == "GET" and "/resolve/" in path]
-    assert len(fetched) == num_files
-    assert all(tag in path for path in fetched)
-    assert {token for _, path, token in hub if "owner/m" in path} == {"Bearer made-up"}
+    assert [tag in name for name in hub.downloads()] == [True] * num_files
+    assert {call.token for call in hub.calls if "owner/m" in call.path} == {"Bearer made-up"}
 
-    hub.clear()
+    hub.calls.clear()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert contents(f"owner/m:{tag}", revision=revision) == CONTENTS
-    assert not hub
+    assert not hub.calls
 
 
 @pytest.mark.usefixtures("hub")
@@ -162,7 +121,7 @@ def test_only_the_named_model_is_fetched_and_it_then_loads_offline(
     [
         ("owner/m", "as in 'owner/model:Q4_K_M'"),
         ("owner/m:Q6_K", r"no GGUF file for 'Q6_K'; it has big/m-F32.*, m-Q4_K_M\.gguf"),
-        ("owner/other:Q6_K", "could not be listed on the hub.*check the name"),
+        ("owner/other:Q6_K", "status 404; check the name"),
     ],
 )
 def test_a_name_that_the_hub_does_not_have(name, message):

@@ -1,6 +1,7 @@
 """Finding a model and reading its config."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -121,3 +122,24 @@ def test_a_byte_order_mark_that_stops_the_tokenizer_is_named(tmp_path, name, enc
 def test_the_load_format_on_mistrals_model_cards_takes_transformers_files(folder, load):
     (folder / "consolidated.safetensors").write_bytes(b"never read")
     torch.testing.assert_close(load(folder, "mistral"), load(folder))
+
+
+@pytest.mark.parametrize("has_config", [False, True])
+def test_a_model_with_only_mistrals_own_files_is_told_so(folder, load, has_config):
+    (folder / "model.safetensors").rename(folder / "consolidated.safetensors")
+    (folder / "params.json").write_text("{}")
+    if not has_config:
+        (folder / "config.json").unlink()
+    with pytest.raises(FileNotFoundError, match=r"but Mistral's own files .* transformers' format"):
+        load(folder, "mistral")
+
+
+def test_floats_that_json_lacks_are_read_as_transformers_saved_them(tmp_path):
+    from transformers import LlamaConfig
+
+    limits = {"low": -math.inf, "pair": [0.0, math.inf]}
+    LlamaConfig(limits=limits, blank=math.nan).save_pretrained(tmp_path)
+    assert "__float__" in (tmp_path / "config.json").read_text()
+    config = ModelConfig.load(ModelSource(str(tmp_path)), {})
+    assert config.get("limits") == limits
+    assert math.isnan(config.get("blank"))

@@ -6,8 +6,9 @@ What talks to other processes is imported on use: an engine in one process needs
 import pkgutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from ferrule.cluster.crew import Crew, LocalCrew, Team, placed
 from ferrule.cluster.loading import load_worker
@@ -18,17 +19,31 @@ from ferrule.text.checks import InputError
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.worker.discovery import discover
 
-from .engine_args import EngineArgs, has_draft_model, tokenizer_source, worker_config
+from .engine_args import EngineArgs, has_draft_model, model_source, tokenizer_source, worker_config
 from .inputs import InputProcessor
 from .logs import show_logs
 from .model_defaults import ModelDefaults
 from .proposers import start_speculating
 
+_Args = TypeVar("_Args", bound=EngineArgs)
+
+
+def pin_revisions(args: _Args) -> _Args:
+    """Replace the hub's branches with commits, so that every process loads the same files."""
+    model, tokenizer = model_source(args), tokenizer_source(args)
+    pinned = model.pinned(args.load_format)
+    if (tokenizer.name, tokenizer.revision or "main") == (model.name, model.revision or "main"):
+        tokenizer = pinned
+    elif not args.skip_tokenizer_init:
+        tokenizer = tokenizer.pinned()
+    return replace(args, revision=pinned.revision, tokenizer_revision=tokenizer.revision)
+
 
 def start(args: EngineArgs) -> tuple[AnyEngine, InputProcessor]:
     """Both in this process. Importing transformers takes seconds, which the weights' load hides."""
     show_logs()
-    defaults = ModelDefaults.load(args)  # first, so that a misspelt model fails at once
+    args = pin_revisions(args)
+    defaults = ModelDefaults.load(args)  # first, so that a wrong folder fails at once
     is_alone = args.data_parallel_size == 1
     is_here = is_alone and (not _has_worker_processes(args) or has_draft_model(args))
     if is_here and not args.skip_tokenizer_init:
@@ -44,6 +59,7 @@ def start(args: EngineArgs) -> tuple[AnyEngine, InputProcessor]:
 
 
 def start_engine(args: EngineArgs) -> AnyEngine:
+    args = pin_revisions(args)
     if args.distributed_executor_backend != "ray":
         _team(args, 0).check_fits_here()
     elif args.data_parallel_size > 1:
@@ -57,7 +73,7 @@ def start_engine(args: EngineArgs) -> AnyEngine:
     from .engine_process import EngineProcess
 
     return Replicas(
-        partial(EngineProcess, args),
+        partial(EngineProcess, _with_local_draft_model(args)),
         args.data_parallel_size,
         seed=args.seed,
         prefix_caching=args.enable_prefix_caching,
@@ -96,8 +112,19 @@ def _start_target(args: EngineArgs, replica: int) -> Engine:
 def load_tokenizer(args: EngineArgs) -> Tokenizer | None:
     if args.skip_tokenizer_init:
         return None
+    # Given a name, transformers would ask the hub again, and take its errors for absent files.
+    source = tokenizer_source(args).local()
     with TRANSFORMERS_LOCK:
-        return Tokenizer.load(tokenizer_source(args), trust_remote_code=args.trust_remote_code)
+        return Tokenizer.load(source, trust_remote_code=args.trust_remote_code)
+
+
+def _with_local_draft_model(args: EngineArgs) -> EngineArgs:
+    """Name the draft model by its path, or each replica would resolve its branch for itself."""
+    if not (args.speculative_config and has_draft_model(args)):
+        return args
+    draft = replace(model_source(args), name=args.speculative_config["model"], revision=None)
+    path = draft.local("dummy" if args.load_format == "dummy" else "auto").name
+    return replace(args, speculative_config=args.speculative_config | {"model": path})
 
 
 def _team(args: EngineArgs, replica: int) -> Team:

@@ -84,7 +84,7 @@ class RayCrew:
         try:
             self._wait_for_room(team, resource)
             self._nodes = _nodes_of(self._group)
-            config = replace(config, device=device, source=_anchored(config.source))
+            config = replace(config, device=device, source=_for_other_nodes(config.source))
             self._start(config, team, demand, node_size)
         except BaseException as error:
             for member in self.members:
@@ -178,11 +178,13 @@ def _nodes_of(group: Any) -> list[tuple[str, int]]:
     return [nodes[ids[bundle]] for bundle in sorted(ids)]
 
 
-def _anchored(source: ModelSource) -> ModelSource:
-    """A worker's current folder is not this process's."""
-    name = os.path.abspath(source.name) if os.path.exists(source.name) else source.name
+def _for_other_nodes(source: ModelSource) -> ModelSource:
+    """With absolute paths, and no token: the link is not encrypted, so each node uses its own."""
+    is_relative = not source.commit and not source.name.startswith("~")
+    name = os.path.abspath(source.name) if is_relative else source.name
     folder = source.download_dir and os.path.abspath(os.path.expanduser(source.download_dir))
-    return replace(source, name=name, download_dir=folder)
+    token = False if source.token is False else None
+    return replace(source, name=name, download_dir=folder, token=token)
 
 
 def _join_cluster() -> None:

@@ -1,20 +1,18 @@
 """Finding a model's files, in a folder or on the Hugging Face hub. Nothing here imports torch."""
 
 import json
-import logging
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+import os
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from .gguf import choice
+from .hub import Snapshot, files_in, has_weights
 
 if TYPE_CHECKING:
     from .gguf.reader import GGUFFile
-
-logger = logging.getLogger(__name__)
 
 _WEIGHT_FILES = {
     "auto": ("model.safetensors", "pytorch_model.bin"),
@@ -24,19 +22,50 @@ _WEIGHT_FILES = {
     "mistral": ("model.safetensors",),
 }
 LOAD_FORMATS = (*_WEIGHT_FILES, "gguf", "dummy")
-_REACHING_THE_HUB = (
-    "check the name, the revision and the network, and pass hf_token for a private or gated model"
-)
 _NAMING_GGUF = "pass a .gguf file, or a repository and a type as in 'owner/model:Q4_K_M'"
 
 
 @dataclass(frozen=True)
 class ModelSource:
+    """All files of one source are of one commit. `pinned` extends that to its copies."""
+
     name: str
     """A folder, a GGUF file, "owner/model" on the hub, or "owner/model:Q4_K_M" for its GGUF."""
     revision: str | None = None
     download_dir: str | None = None
     token: str | bool | None = field(default=None, repr=False)
+
+    @property
+    def commit(self) -> str | None:
+        """What `revision` stands for on the hub. A local model has none."""
+        return self._store.commit if isinstance(self._store, Snapshot) else None
+
+    def pinned(self, load_format: str = "dummy") -> "ModelSource":
+        """The same source with its commit for a revision, for other processes to load from.
+
+        They will not know the branch. So if it has moved, the update is fetched here: with the
+        weights of `load_format`, if the cache had the old ones.
+        """
+        if not isinstance(store := self._store, Snapshot):
+            return self
+        if (old := store.superseded) and not self.gguf:
+            store.fetch_small_files()
+            if load_format != "dummy" and has_weights(old):
+                self.weight_files(load_format)
+        return replace(self, revision=store.commit)
+
+    def local(self, load_format: str = "dummy") -> "ModelSource":
+        """The same source by its path, downloaded if need be. "dummy" leaves the weights out."""
+        if not isinstance(store := self._store, Snapshot):
+            return self
+        if self.gguf:
+            return replace(self, name=str(self.gguf.path), revision=None)
+        store.fetch_small_files()
+        if load_format != "dummy":
+            self.weight_files(load_format)
+        if not store.folder.is_dir():
+            raise FileNotFoundError(f"{self.name!r} has neither a config nor a tokenizer")
+        return replace(self, name=str(store.folder), revision=None)
 
     @cached_property
     def gguf(self) -> "GGUFFile | None":
@@ -50,10 +79,13 @@ class ModelSource:
 
     def file(self, filename: str) -> Path | None:
         """The file, downloaded if need be, or None if the model has no such file."""
-        return None if self.gguf else self._find(filename)
+        if self.gguf or not self._store.has(filename):
+            return None
+        self._store.fetch([filename])
+        return path if (path := self._store.folder / filename).is_file() else None
 
     def json(self, filename: str) -> dict[str, Any] | None:
-        """A GGUF file answers with what its metadata amounts to."""
+        """A JSON file's object, or None. A GGUF file answers with what its metadata amounts to."""
         if self.gguf:
             from .gguf.config import model_config
             from .gguf.generation import generation_config
@@ -63,10 +95,10 @@ class ModelSource:
         path = self.file(filename)
         if path is None:
             if filename == "config.json":
-                self._refuse_if_only_gguf()
+                self._refuse_other_formats("config.json")
             return None
         try:
-            value = json.loads(path.read_bytes())  # from bytes, json detects a BOM and UTF-16
+            value = json.loads(path.read_bytes(), object_hook=_untag_float)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} is not valid JSON ({error}); mend or replace it") from error
         if not isinstance(value, dict):
@@ -74,7 +106,7 @@ class ModelSource:
         return value
 
     def weight_files(self, load_format: str) -> list[Path]:
-        """Of a model that is not in GGUF."""
+        """The files of the weights, downloaded if need be, of a model that is not in GGUF."""
         if self.gguf or load_format == "gguf":
             way_out = "leave load_format out" if self.gguf else _NAMING_GGUF
             raise ValueError(
@@ -85,147 +117,112 @@ class ModelSource:
                 return [path]
             if (index := self.json(f"{filename}.index.json")) is not None:
                 return self._shards(f"{filename}.index.json", index)
+        wanted = " or ".join(_WEIGHT_FILES[load_format])
+        self._refuse_other_formats(wanted)
         raise FileNotFoundError(
-            f"model {self.name!r} has no {' or '.join(_WEIGHT_FILES[load_format])}, whole or "
-            'sharded; download its weights, or pass load_format="dummy" for random ones'
+            f"model {self.name!r} has no {wanted}, whole or sharded; download its weights, or "
+            'pass load_format="dummy" for random ones'
         )
 
-    def _find(self, filename: str) -> Path | None:
-        folder = Path(self.name).expanduser()
-        if folder.is_dir():
-            return folder / filename if (folder / filename).is_file() else None
-        if folder.exists():
+    @cached_property
+    def _place(self) -> tuple[str, str]:
+        """The path or the repository, and the tag that picks a GGUF model there, if any."""
+        place, _, tag = self.name.rpartition(":")
+        is_tagged = place and tag and not Path(self.name).expanduser().exists()
+        return (place, tag) if is_tagged else (self.name, "")
+
+    @cached_property
+    def _store(self) -> "_Folder | Snapshot":
+        place, tag = self._place
+        path = Path(place).expanduser()
+        if path.is_dir():
+            return _Folder(path)
+        if not tag and _is_gguf(path):
+            if not path.exists():
+                raise FileNotFoundError(f"there is no file {self.name!r}; {_NAMING_GGUF}")
+            return _Folder(path.parent)
+        if path.exists():
             raise ValueError(
                 f"model {self.name!r} is a file; pass the folder that holds its config.json, "
                 "or a GGUF file"
             )
-        return self._download(filename)
+        return Snapshot(place, self.revision, self.download_dir, self.token)
 
     def _shards(self, index_name: str, index: dict[str, Any]) -> list[Path]:
         weight_map = index.get("weight_map")
         if not isinstance(weight_map, dict) or not weight_map:
             raise ValueError(f"{index_name} of {self.name!r} has no weight_map; download it again")
-        return self._listed_files(sorted(set(map(str, weight_map.values()))), index_name)
-
-    def _listed_files(self, names: list[str], index_name: str) -> list[Path]:
-        def shard(name: str) -> Path:
+        names = sorted(set(map(str, weight_map.values())))
+        for name in names:
             if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
                 raise ValueError(f"{index_name} names {name!r}, outside the model's folder")
-            if path := self._find(name):
-                return path
-            raise FileNotFoundError(
-                f"{name} is listed in {index_name} but missing from {self.name!r}; download it"
-            )
-
-        with ThreadPoolExecutor(4) as pool:
-            return list(pool.map(shard, names))
+            if not self._store.has(name):
+                raise FileNotFoundError(
+                    f"{name} is listed in {index_name} but missing from {self.name!r}; download it"
+                )
+        return self._fetched(names)
 
     def _gguf_parts(self) -> list[Path]:
-        path = Path(self.name).expanduser()
-        if path.is_file():
-            if not _is_gguf(path):
-                return []
-            parts = [path.with_name(name) for name in choice.part_names(path.name)]
-            if missing := next((part for part in parts if not part.is_file()), None):
-                raise FileNotFoundError(
-                    f"{missing}, a part of {path.name}, is missing; download it"
-                )
-            return parts
-        if path.exists():
+        place, tag = self._place
+        if tag:
+            chosen = choice.choose(place, tag, choice.models_among(self._store.names()))
+        elif _is_gguf(path := Path(place).expanduser()):
+            chosen = path.name
+        else:
             return []
-        repository, _, tag = self.name.rpartition(":")
-        if repository and tag:
-            holder = replace(self, name=repository)
-            chosen = choice.choose(repository, tag, holder._gguf_models())
-            return holder._listed_files(choice.part_names(chosen), "the GGUF model")
-        if path.suffix.lower() == ".gguf":
-            raise FileNotFoundError(f"there is no file {self.name!r}; {_NAMING_GGUF}")
-        return []
-
-    def _gguf_models(self) -> list[str]:
-        from huggingface_hub import HfApi, constants
-
-        if (folder := Path(self.name).expanduser()).is_dir():
-            return _gguf_models_in(folder)
-        try:
-            info = HfApi(token=self.token).model_info(
-                self.name, revision=self.revision, timeout=constants.HF_HUB_ETAG_TIMEOUT
+        store, names = self._store, choice.part_names(chosen)
+        if missing := next((name for name in names if not store.has(name)), None):
+            raise FileNotFoundError(
+                f"{store.folder / missing}, a part of {chosen}, is missing; download it"
             )
-        except Exception as error:  # the HTTP library, and so its errors, vary with the version
-            if cached := self._cached_gguf_models():
-                return cached
+        return self._fetched(names)
+
+    def _fetched(self, names: list[str]) -> list[Path]:
+        self._store.fetch(names)
+        return [self._store.folder / name for name in names]
+
+    def _refuse_other_formats(self, wanted: str) -> None:
+        """Say what the model has in place of the file that is wanted."""
+        names = self._store.names() if self.commit else os.listdir(self._store.folder)
+        if "params.json" in names and any(name.startswith("consolidated") for name in names):
             raise FileNotFoundError(
-                f"{self.name!r} is not a folder, and its files could not be listed on the hub "
-                f"({type(error).__name__}); {_REACHING_THE_HUB}"
-            ) from error
-        return choice.models_among(each.rfilename for each in info.siblings or ())
-
-    def _cached_gguf_models(self) -> list[str]:
-        from huggingface_hub import constants
-
-        cache = Path(self.download_dir or constants.HF_HUB_CACHE).expanduser()
-        folder = cache / "--".join(["models", *self.name.split("/")])
-        commit = self.revision or "main"
-        with suppress(OSError):  # no branch or tag has that name
-            commit = (folder / "refs" / commit).read_text().strip()
-        return _gguf_models_in(folder / "snapshots" / commit)
-
-    def _refuse_if_only_gguf(self) -> None:
-        folder = Path(self.name).expanduser()
-        if models := choice.models_among(path.name for path in folder.glob("*.gguf")):
+                f"{self.name!r} has no {wanted}, but Mistral's own files (params.json and "
+                "consolidated weights), which Ferrule does not read; download its files in "
+                "transformers' format, or name a repository that has those or GGUF"
+            )
+        if models := choice.models_among(names):
+            way_out = _NAMING_GGUF if self.commit else "pass the path of one"
             raise FileNotFoundError(
-                f"{self.name!r} has no config.json, but GGUF files ({choice.listing(models)}); "
-                "pass the path of one"
+                f"{self.name!r} has no {wanted}, but GGUF files ({choice.listing(models)}); "
+                + way_out
             )
 
-    def _download(self, filename: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download
 
-        try:
-            path = hf_hub_download(
-                self.name,
-                filename,
-                revision=self.revision,
-                cache_dir=self.download_dir,
-                token=self.token,
-            )
-        except errors.HFValidationError as error:
-            raise FileNotFoundError(
-                f"model {self.name!r} is not a folder, nor a hub name like 'owner/model'"
-            ) from error
-        except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
-            if isinstance(error, errors.EntryNotFoundError) and filename != "config.json":
-                # Out of reach, an optional file that was never fetched looks like a missing one.
-                if isinstance(error, errors.LocalEntryNotFoundError):
-                    self._warn_if_unknown(filename)
-                return None
-            is_absent = isinstance(error, errors.RemoteEntryNotFoundError)
-            raise FileNotFoundError(
-                f"model {self.name!r} is not a folder, and its {filename} could not be fetched "
-                f"from the hub ({type(error).__name__}); "
-                + (f"for GGUF, {_NAMING_GGUF}" if is_absent else _REACHING_THE_HUB)
-            ) from error
-        return Path(path)
+@dataclass(frozen=True)
+class _Folder:
+    """A local model, with the methods of a `Snapshot`."""
 
-    def _warn_if_unknown(self, filename: str) -> None:
-        """Weights are exempt: if none is found, that is an error anyway."""
-        from huggingface_hub import try_to_load_from_cache
+    folder: Path
 
-        is_known = try_to_load_from_cache(self.name, filename, self.download_dir, self.revision)
-        is_weights = filename.startswith(_WEIGHT_FILES["auto"]) or filename.endswith(".gguf")
-        if not is_known and not is_weights:
-            logger.warning(
-                "The hub is out of reach and %s of %r is not cached: going on as if it had none",
-                filename,
-                self.name,
-            )
+    def names(self) -> Collection[str]:
+        return list(files_in(self.folder))
+
+    def has(self, filename: str) -> bool:
+        return (self.folder / filename).is_file()
+
+    def fetch(self, filenames: Sequence[str]) -> None:
+        """They are here already."""
+
+
+def _untag_float(value: dict[str, Any]) -> Any:
+    """Decode a float that JSON lacks, which transformers saves as {"__float__": "Infinity"}."""
+    is_tagged = len(value) == 1 and value.get("__float__") in ("Infinity", "-Infinity", "NaN")
+    return float(value["__float__"]) if is_tagged else value
 
 
 def _is_gguf(path: Path) -> bool:
     """A store such as Ollama's names a file by its hash."""
-    with path.open("rb") as file:
-        return path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF"
-
-
-def _gguf_models_in(folder: Path) -> list[str]:
-    return choice.models_among(str(path.relative_to(folder)) for path in folder.rglob("*.gguf"))
+    if path.is_file() and path.suffix.lower() != ".gguf":
+        with path.open("rb") as file:
+            return file.read(4) == b"GGUF"
+    return path.suffix.lower() == ".gguf" and not path.is_dir()
