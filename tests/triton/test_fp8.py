@@ -5,12 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from ferrule.backend import MLPSpec, Norm, NormSpec, fp8
+from ferrule.backend import CacheSpec, MLPSpec, Norm, NormSpec, fp8
+from ferrule.backend.rotary import rotate
 from ferrule.conformance.attention_rig import AttentionRig
+from ferrule.conformance.target import part_setup
 from ferrule_cuda._gpu import tiles
 from ferrule_cuda._gpu.kernels.fp8 import Rows, quantize
 from ferrule_cuda._gpu.kernels.norm import add_and_normalise
 from ferrule_cuda._gpu.kernels.product import multiply
+from ferrule_cuda._gpu.kernels.rotary import Turn, rotate_and_store
 from tests.triton.test_attention import spec
 from tests.triton.test_products import reference_activation
 
@@ -81,15 +84,40 @@ def test_products(target, backend, num_rows, record_property):
 
 @pytest.mark.parametrize("head_dim", [80, 128])
 def test_an_fp8_cache(backend, head_dim):
-    """The inputs are values that e4m3 holds, and are not turned, so storing them loses nothing."""
+    """Each head is values that e4m3 holds times a scale of its own, so storing it loses nothing.
+
+    Without scales, the largest keys would saturate and the smallest values would vanish.
+    """
     backend.options = replace(backend.options, fp8_cache=True)
     layer = replace(spec(4, 2, head_dim), rotary=None)
     rig = AttentionRig(backend, [layer], dtype="float16")
-    assert rig.caches[0].dtype == fp8.DTYPE
-    assert rig.caches[0][0].nbytes == rig.attention.bytes_per_block(layer.cache)
-    rig.caches[0].view(torch.uint8).fill_(0x7F)  # NaN
+    cache = rig.caches[0]
+    assert cache.dtype == fp8.DTYPE
+    assert cache.stride(0) == rig.attention.bytes_per_block(layer.cache)
+    cache.untyped_storage().fill_(0xFF)  # NaN, in the values and in the scales
     contexts = [rig.context(42), rig.context(3)]
     for context in contexts:
-        context.qkv[0] = context.qkv[0].to(fp8.DTYPE).half()
+        heads = context.qkv[0].unflatten(1, (-1, head_dim))
+        values, _ = fp8.quantize_rows(heads[:, 4:])
+        sizes = 2.0 ** torch.randint(-3, 1, (len(heads), 4, 1))
+        heads[:, :4] /= 1024
+        heads[:, 4:] = values.float() * sizes * torch.tensor([[8], [8], [2**-7], [2**-12]])
     rig.step([(contexts[0], 40), (contexts[1], 1)])
     rig.step([(contexts[0], 1), (contexts[1], 1)])
+
+
+@pytest.mark.parametrize("rotary_dim", [16, 64])
+def test_an_fp8_cache_rounds_turned_keys_as_the_format_does(backend, rotary_dim):
+    cache_spec = CacheSpec(num_kv_heads=2, head_dim=64)
+    backend.options = replace(backend.options, fp8_cache=True)
+    setup = part_setup(backend, dtype="float16", cache_groups=(cache_spec,))
+    cache, device = backend.attention(setup).allocate(cache_spec, 1), backend.device
+    qkv = torch.randn(5, 8, 64, device=device).half() * 300
+    angles = 6 * torch.rand(5, rotary_dim // 2, device=device)
+    cos_sin = torch.cat((angles.cos(), angles.sin()), dim=1)
+    tokens = torch.arange(5, dtype=torch.int32, device=device)
+    turn = Turn(cos_sin, tokens)
+    rotate_and_store(backend.launch, qkv.view(1, 5, -1), 4, turn, tokens, cache, torch.float16)
+    expected, _ = fp8.quantize_rows(rotate(qkv[:, 4:6].float(), cos_sin))
+    got = cache[0, :, 0, :5].transpose(0, 1)
+    assert (got.float() != expected.float()).float().mean() < 0.01

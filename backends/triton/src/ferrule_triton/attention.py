@@ -30,15 +30,21 @@ class PagedAttention(Attention):
         self._crowd_tiles = [tiles.for_crowd(launch.chip, setup, s) for s in setup.cache_groups]
         self._gluon_tiles = [tiles.for_gluon(launch.chip, setup, s) for s in setup.cache_groups]
         self._cache_dtype = FP8 if setup.options.fp8_cache else setup.dtype
+        self._scale_bytes = 4 * setup.options.fp8_cache
 
     def bytes_per_block(self, spec: CacheSpec) -> int:
-        width = 2 * spec.num_kv_heads * spec.head_dim
-        return self.setup.block_size * width * self._cache_dtype.itemsize
+        head_bytes = spec.head_dim * self._cache_dtype.itemsize + self._scale_bytes
+        return self.setup.block_size * 2 * spec.num_kv_heads * head_bytes
 
     def allocate(self, spec: CacheSpec, num_blocks: int) -> Tensor:
-        """A head's keys and values in a block lie together, since one program reads them."""
-        shape = (num_blocks, spec.num_kv_heads, 2, self.setup.block_size, spec.head_dim)
-        return torch.zeros(shape, dtype=self._cache_dtype, device=self.setup.device)
+        """[num_blocks, num_kv_heads, 2, block_size, head_dim], as one program reads a KV head.
+
+        In FP8, a gap after each page of keys or values holds its tokens' scales.
+        """
+        size = self.setup.block_size
+        shape = (num_blocks, spec.num_kv_heads, 2, size * (spec.head_dim + self._scale_bytes))
+        pages = torch.zeros(shape, dtype=self._cache_dtype, device=self.setup.device)
+        return pages[..., : size * spec.head_dim].unflatten(3, (size, spec.head_dim))
 
     def plan(self, layout: Layout) -> Plan:
         return self._planner.plan(layout)

@@ -67,6 +67,23 @@ class Layout:
         return prefixes
 
 
+def chunk_layout(bucket: Shape, block_size: int, starts: Ints, stops: Ints, tables: Ints) -> Layout:
+    """The step in which each sequence brings its tokens from `starts` up to `stops`."""
+    query_lens = stops - starts
+    query_starts = np.concatenate(([0], query_lens.cumsum()), dtype=np.int32)
+    seqs = np.arange(len(starts)).repeat(query_lens)
+    positions = np.arange(len(seqs), dtype=np.int32) + (starts - query_starts[:-1])[seqs]
+    return Layout(
+        bucket=bucket,
+        block_size=block_size,
+        query_starts=query_starts,
+        seq_lens=stops,
+        positions=positions,
+        slots=tables[:, seqs, positions // block_size] * block_size + positions % block_size,
+        block_tables=tables,
+    )
+
+
 def padded(array: NDArray[np.integer], *shape: int, fill: int = 0) -> Ints:
     """`array` as int32, in the leading corner of an array of `shape`."""
     if array.shape == shape:

@@ -45,7 +45,7 @@ class Options:
     quantization: str | None = None
     """The format that the layers' dense weights are rounded to: "fp8", "q8_0" or "q4_0"."""
     fp8_cache: bool = False
-    """Keys and values are stored as e4m3, unscaled, and saturate at its range."""
+    """Keys and values are stored as e4m3, with a scale for each token and head."""
     backend_options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """Plain data for the chosen backend, which lists the names and checks the values."""
     placement: Placement = field(default_factory=Placement)

@@ -14,7 +14,6 @@ from ferrule.backend import (
     Backend,
     Batch,
     Collectives,
-    Layout,
     Program,
     Sampler,
     Samples,
@@ -23,7 +22,7 @@ from ferrule.backend import (
     Shape,
     padded,
 )
-from ferrule.backend.layout import Ints
+from ferrule.backend.layout import Ints, chunk_layout
 from ferrule.models.model import Model
 
 from .images import Images
@@ -265,22 +264,12 @@ class Runner:
         longest = min(bucket.max_query_len, max_blocks * block_size)
         extra = bucket.num_tokens - num_seqs - (longest - 1) * np.arange(num_seqs, dtype=np.int32)
         query_lens = 1 + extra.clip(0, longest - 1)
-        query_starts = np.concatenate(([0], query_lens.cumsum()), dtype=np.int32)
-        tokens = np.arange(query_starts[-1], dtype=np.int32)
-        positions = tokens - query_starts[:-1].repeat(query_lens)
         num_groups, none = len(self.setup.cache_groups), np.empty(0, np.int32)
-        layout = Layout(
-            bucket=bucket,
-            block_size=block_size,
-            query_starts=query_starts,
-            seq_lens=query_lens,
-            positions=positions,
-            slots=np.tile(positions % block_size, (num_groups, 1)),
-            block_tables=np.zeros((num_groups, num_seqs, bucket.max_seq_blocks), np.int32),
-        )
+        tables = np.zeros((num_groups, num_seqs, bucket.max_seq_blocks), np.int32)
+        layout = chunk_layout(bucket, block_size, 0 * query_lens, query_lens, tables)
         return Step(
             layout=layout,
-            token_ids=np.zeros_like(positions),
+            token_ids=np.zeros_like(layout.positions),
             logit_indices=none,
             num_logprobs=none,
             draw_rows=none,

@@ -17,6 +17,7 @@ from ferrule.backend import AttentionSpec
 from ..chip import Launcher, cdiv, power_of_two
 from .activation import tanh
 from .chain import start_next, wait_for_inputs
+from .fp8 import LARGEST, cache_scales
 
 _LOW = tl.constexpr(-1e30)  # where a running maximum starts; -inf would make NaN of an empty row
 _HEADS_PER_MERGE = 4
@@ -78,6 +79,7 @@ def attend(
         NUM_KV_HEADS=num_kv_heads,
         HEAD_DIM=head_dim,
         BLOCK_SIZE=block_size,
+        PAGE=cache.stride(2),
         BLOCK_M=tile.rows,
         BLOCK_N=tile.keys,
         BLOCK_D=max(power_of_two(head_dim), 16),
@@ -123,6 +125,7 @@ def _attend(
     NUM_KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    PAGE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -130,7 +133,7 @@ def _attend(
     CHAINED: tl.constexpr,
 ):
     SHARERS: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
-    PAGE: tl.constexpr = BLOCK_SIZE * HEAD_DIM
+    SCALED: tl.constexpr = PAGE > BLOCK_SIZE * HEAD_DIM
     start_next(CHAINED)
     kv_head, index = tl.program_id(0) % NUM_KV_HEADS, tl.program_id(0) // NUM_KV_HEADS
     task, first_row = tasks + index // row_tiles * 6, index % row_tiles * BLOCK_M
@@ -176,11 +179,15 @@ def _attend(
                     is_key &= key_positions >= oldest
             # A task starts at a block's edge.
             offsets = tl.arange(0, BLOCK_N) if BLOCK_N >= BLOCK_SIZE else key_positions
-            slots = (
-                blocks.to(tl.int64) * (NUM_KV_HEADS * 2 * PAGE) + offsets % BLOCK_SIZE * HEAD_DIM
-            )
+            pages = blocks.to(tl.int64) * (NUM_KV_HEADS * 2 * PAGE)
+            slots = pages + offsets % BLOCK_SIZE * HEAD_DIM
             k = tl.load(keys + slots[:, None], is_key[:, None] & is_channel, other=0.0)
             v = tl.load(keys + PAGE + slots[:, None], is_key[:, None] & is_channel, other=0.0)
+            if SCALED:
+                own = cache + kv_head * 2 * PAGE + pages
+                scales = cache_scales(own, offsets % BLOCK_SIZE, BLOCK_SIZE * HEAD_DIM)
+                key_scales = tl.load(scales, is_key, other=0.0) * (1 / LARGEST)
+                value_scales = tl.load(scales + PAGE // 4, is_key, other=0.0)
             blocks = _blocks(table, first + BLOCK_N, stop, NUM_GROUPS, BLOCK_SIZE, BLOCK_N)
 
             if num_runs is None:
@@ -188,6 +195,8 @@ def _attend(
             else:
                 key_rows = cache + kv_head * 2 * PAGE + slots
                 scores = _sum_runs(query + at, key_rows, is_key, num_runs, HEAD_DIM)
+            if SCALED:
+                scores *= key_scales[None, :]
             if cap_scale is not None:
                 scores = tanh(scores * cap_scale)
             if MASKED:
@@ -200,10 +209,12 @@ def _attend(
             decay = tl.exp2(peak - new_peak)
             mass, peak = tl.fma(mass, decay, tl.sum(weights, 1)), new_peak
             total *= decay[:, None]
+            if SCALED:  # `LARGEST` goes last, or these would be too small for float16
+                weights *= value_scales[None, :]
             total = tl.dot(weights.to(q.dtype), v.to(q.dtype), total, input_precision="ieee")
         start = end
 
-    total *= (1 / tl.where(mass == 0, 1.0, mass))[:, None]
+    total *= (1 / tl.where(mass == 0, 1.0, mass * LARGEST if SCALED else mass))[:, None]
     if part < 0:
         tl.store(out + at[:, None] + channels, total, is_row[:, None] & is_channel)
     else:

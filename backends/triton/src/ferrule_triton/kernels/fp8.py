@@ -1,4 +1,4 @@
-"""Rounding activations to e4m3 for a product with FP8 weights, as the core's format defines it."""
+"""Rounding to e4m3: activations as the core's "fp8" format defines it, and the cache's scales."""
 
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from ..chip import Launcher, power_of_two
 from .chain import start_next, wait_for_inputs
 
 FP8 = torch.float8_e4m3fn
+LARGEST = tl.constexpr(448.0)
 
 
 class Rows(NamedTuple):
@@ -48,7 +49,13 @@ def _quantize(x, out, scales, SIZE: tl.constexpr, BLOCK: tl.constexpr, CHAINED: 
 def store_row(pointers, scales, x, mask):
     """This program's row of a `Rows`."""
     if scales is not None:
-        scale = tl.maximum(tl.max(tl.where(mask, tl.abs(x), 0.0)), 1e-20) / 448
+        scale = tl.maximum(tl.max(tl.where(mask, tl.abs(x), 0.0)), 1e-20) / LARGEST
         tl.store(scales + tl.program_id(0), scale)
         x *= 1 / scale
     tl.store(pointers, x, mask)
+
+
+@triton.jit
+def cache_scales(pages, tokens, PAGE_VALUES: tl.constexpr):
+    """Pointers to the float32 scales of a page's `tokens`. A scale is what `LARGEST` stands for."""
+    return (pages + PAGE_VALUES).to(tl.pointer_type(tl.float32)) + tokens

@@ -11,6 +11,7 @@ from ferrule.backend import Norm
 
 from ..chip import Launcher, cdiv, power_of_two
 from .chain import start_next, wait_for_inputs
+from .fp8 import LARGEST, cache_scales
 from .norm import is_centred, norm_arguments
 from .product import sum_terms
 
@@ -60,6 +61,7 @@ def rotate_and_store(
         HEAD_DIM=head_dim,
         HALF=half,
         BLOCK_SIZE=block_size,
+        PAGE=cache.stride(2),
         BLOCK_HEADS=heads,
         BLOCK_DIM=power_of_two(head_dim),
         BLOCK_HALF=power_of_two(half),
@@ -89,6 +91,7 @@ def _rotate_and_store(
     HEAD_DIM: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    PAGE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
@@ -106,11 +109,11 @@ def _rotate_and_store(
     slot = tl.load(slots + token).to(tl.int64)
     is_value = heads >= NUM_HEADS + NUM_KV_HEADS
     kv_head = heads - tl.where(is_value, NUM_HEADS + NUM_KV_HEADS, NUM_HEADS)
-    page = (slot // BLOCK_SIZE * NUM_KV_HEADS + kv_head) * 2 + is_value
+    page = cache + ((slot // BLOCK_SIZE * NUM_KV_HEADS + kv_head) * 2 + is_value) * PAGE
     target = (
         heads < NUM_HEADS,
         query + (token * NUM_HEADS + heads) * HEAD_DIM,
-        cache + (page * BLOCK_SIZE + slot % BLOCK_SIZE) * HEAD_DIM,
+        page + slot % BLOCK_SIZE * HEAD_DIM,
     )
     if HALF:
         pairs = tl.arange(0, BLOCK_HALF)[None, :]
@@ -123,24 +126,41 @@ def _rotate_and_store(
             source, heads < ALL_HEADS, term_size, eps, HEAD_DIM, BLOCK_DIM, NUM_TERMS, CENTRED
         )
         norm = heads < NUM_HEADS, is_value, mean, scale
+    SCALED: tl.constexpr = PAGE > BLOCK_SIZE * HEAD_DIM
+    peak = tl.full((BLOCK_HEADS, 1), 1e-20, tl.float32)
     if HALF:
-        mask = (heads < ALL_HEADS) & (pairs < HALF)
-        a = sum_terms(source + pairs, mask, term_size, NUM_TERMS)
-        b = sum_terms(source + HALF + pairs, mask, term_size, NUM_TERMS)
+        is_pair = (heads < ALL_HEADS) & (pairs < HALF)
+        a = sum_terms(source + pairs, is_pair, term_size, NUM_TERMS)
+        b = sum_terms(source + HALF + pairs, is_pair, term_size, NUM_TERMS)
         if query_gain is not None:
             a = _normalise(a, pairs, HALF, norm, query_gain, query_shift, key_gain, key_shift)
             b = _normalise(
                 b, HALF + pairs, 2 * HALF, norm, query_gain, query_shift, key_gain, key_shift
             )
-        _store(target, pairs, tl.where(is_value, a, a * cos - b * sin), mask)
-        _store(target, HALF + pairs, tl.where(is_value, b, b * cos + a * sin), mask)
+        a, b = tl.where(is_value, a, a * cos - b * sin), tl.where(is_value, b, b * cos + a * sin)
+        peak = _peak(b, is_pair, _peak(a, is_pair, peak))
     if 2 * HALF < HEAD_DIM:
         rest = 2 * HALF + tl.arange(0, BLOCK_REST)[None, :]
-        mask = (heads < ALL_HEADS) & (rest < HEAD_DIM)
-        x = sum_terms(source + rest, mask, term_size, NUM_TERMS)
+        is_rest = (heads < ALL_HEADS) & (rest < HEAD_DIM)
+        x = sum_terms(source + rest, is_rest, term_size, NUM_TERMS)
         if query_gain is not None:
             x = _normalise(x, rest, HEAD_DIM, norm, query_gain, query_shift, key_gain, key_shift)
-        _store(target, rest, x, mask)
+        peak = _peak(x, is_rest, peak)
+
+    gain = LARGEST / peak if SCALED else None
+    if SCALED:
+        is_stored = (heads >= NUM_HEADS) & (heads < ALL_HEADS)
+        tl.store(cache_scales(page, slot % BLOCK_SIZE, BLOCK_SIZE * HEAD_DIM), peak, is_stored)
+    if HALF:
+        _store(target, pairs, a, gain, is_pair)
+        _store(target, HALF + pairs, b, gain, is_pair)
+    if 2 * HALF < HEAD_DIM:
+        _store(target, rest, x, gain, is_rest)
+
+
+@triton.jit
+def _peak(x, mask, least):
+    return tl.maximum(tl.max(tl.where(mask, tl.abs(x), 0.0), 1, keep_dims=True), least)
 
 
 @triton.jit
@@ -181,7 +201,7 @@ def _either(is_query, for_queries, for_keys, channels, end):
 
 
 @triton.jit
-def _store(target, channels, x, mask):
+def _store(target, channels, x, gain, mask):
     is_query, query, cache = target
     tl.store(query + channels, x, mask & is_query)
-    tl.store(cache + channels, x, mask & ~is_query)
+    tl.store(cache + channels, x if gain is None else x * gain, mask & ~is_query)

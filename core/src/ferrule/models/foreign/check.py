@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-from ferrule.backend import Attention, Batch, Layout, SelfAttention, Setup, Shape
+from ferrule.backend import Attention, Batch, SelfAttention, Setup, Shape
+from ferrule.backend.layout import chunk_layout
 
 from . import calls
 from .code import PreTrained
@@ -102,7 +103,9 @@ def _paged_logits(model: PreTrained, survey: Survey, setup: Setup, texts: list[T
     cuts = [0 * lengths, lengths // 3, lengths - 1, lengths]
     steps = []
     for starts, stops in pairwise(cuts):
-        layout = _layout(starts, stops, tables)
+        sizes = stops - starts
+        shape = Shape(sum(sizes), len(texts), max(sizes), tables.shape[1], tables.size)
+        layout = chunk_layout(shape, _BLOCK_SIZE, starts, stops, tables[None])
         batch = Batch(
             bucket=layout.bucket,
             token_ids=torch.cat([x[a:b] for x, a, b in zip(texts, starts, stops, strict=True)]),
@@ -114,21 +117,6 @@ def _paged_logits(model: PreTrained, survey: Survey, setup: Setup, texts: list[T
         )
         steps.append(decoder(batch).split(layout.query_lens.tolist()))
     return torch.cat([chunk for chunks in zip(*steps, strict=True) for chunk in chunks])
-
-
-def _layout(starts: Any, stops: Any, tables: Any) -> Layout:
-    query_lens = stops - starts
-    positions = np.concatenate(list(map(np.arange, starts, stops)))
-    blocks = tables[np.arange(len(tables)).repeat(query_lens), positions // _BLOCK_SIZE]
-    return Layout(
-        bucket=Shape(len(positions), len(tables), max(query_lens), tables.shape[1], tables.size),
-        block_size=_BLOCK_SIZE,
-        query_starts=np.concatenate(([0], query_lens.cumsum())),
-        seq_lens=stops,
-        positions=positions,
-        slots=(blocks * _BLOCK_SIZE + positions % _BLOCK_SIZE)[None],
-        block_tables=tables[None],
-    )
 
 
 class _InFloat32(TorchDispatchMode):
