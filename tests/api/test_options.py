@@ -40,7 +40,7 @@ def test_what_is_no_sound_number_is_refused_by_name(name):
         {"logit_bias": {"x": 1}},
         {"ignore_eos": "no"},
         {"structured_outputs": "a"},
-        {"guided_decoding": {"regex": 1}},
+        {"structured_outputs": {"regex": 1}},
         {"ignore_eos": True, "structured_outputs": StructuredOutputsParams(regex="a")},
     ],
 )
@@ -69,6 +69,12 @@ def test_a_misspelt_argument_gets_a_suggestion():
         LLM("unread", max_model_length=5)
     with pytest.raises(TypeError, match="did you mean 'temperature'"):
         SamplingParams(temprature=1)
+
+
+@pytest.mark.parametrize("name", ["best_of", "guided_decoding", "use_beam_search"])
+def test_a_sampling_argument_that_vllm_has_dropped_is_unknown(name):
+    with pytest.raises(TypeError, match=f"unknown argument '{name}'"):
+        SamplingParams(**{name: None})
 
 
 def test_a_retired_argument_warns_once_at_the_callers_line(make_tiny):

@@ -226,11 +226,10 @@ def test_metrics_count_what_was_served(server, stream):
         "request_generation_tokens_sum": 10,
         "request_max_num_generation_tokens_sum": 5,
         "inter_token_latency_seconds_count": 8,
-        "time_per_output_token_seconds_count": 8,
         "time_to_first_token_seconds_count": 1,
         "e2e_request_latency_seconds_count": 1,
         "request_time_per_output_token_seconds_count": 1,
-        "gpu_cache_usage_perc": 0,
+        "kv_cache_usage_perc": 0,
     } | {f"request_{x}_time_seconds_count": 1 for x in ("queue", "prefill", "decode", "inference")}
 
     def read():

@@ -17,7 +17,7 @@ from ferrule import LLM, SamplingParams
 from ferrule.api.grammars import Grammars
 from ferrule.backend import Graphs
 from ferrule.engine.matchers import Matchers
-from ferrule.sampling_params import GuidedDecodingParams, StructuredOutputsParams
+from ferrule.sampling_params import StructuredOutputsParams
 from tests.structured.schemas import INTEGER, record
 from tests.support.text import sentencepiece_tokenizer, write_tiny_model
 
@@ -111,12 +111,11 @@ def test_any_json_object(llm):
     assert {type(json.loads(text)) for text in found} == {dict}
 
 
-def test_the_older_names_work(llm):
+def test_a_pydantic_model_is_a_schema(llm):
     class Flag(pydantic.BaseModel, extra="forbid"):
         on: bool
 
-    guided = GuidedDecodingParams.from_optional(json=Flag, regex=None, backend="outlines")
-    found = texts(llm, None, guided_decoding=guided)
+    found = texts(llm, StructuredOutputsParams.from_optional(json=Flag, regex=None))
     assert {Flag.model_validate_json(text).on for text in found} == {True, False}
 
 

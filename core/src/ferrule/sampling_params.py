@@ -1,6 +1,6 @@
 """vLLM's module path for these names."""
 
 from ferrule.api.sampling_params import RequestOutputKind, SamplingParams
-from ferrule.api.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
+from ferrule.api.structured_outputs import StructuredOutputsParams
 
-__all__ = ["GuidedDecodingParams", "RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]
+__all__ = ["RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]

@@ -23,6 +23,7 @@ from .engine_args import AsyncEngineArgs, EngineArgs, model_name
 from .engine_process import EngineProcess
 from .feed import EngineDeadError, Feed
 from .inputs import InputProcessor, Submission
+from .loaded_model import LoadedModel
 from .logs import show_logs
 from .lora import LoRARequest
 from .metrics import Metric, RequestMetrics, engine_metrics
@@ -46,7 +47,7 @@ class _Call:
     is_aborted: bool = False
 
 
-class AsyncLLMEngine:
+class AsyncLLMEngine(LoadedModel):
     """The model runs in a process of its own. Creating this waits until the model is ready."""
 
     def __init__(self, engine_args: EngineArgs) -> None:
@@ -75,23 +76,6 @@ class AsyncLLMEngine:
     ) -> Self:
         """The last two are vLLM's. There is no loop to start here, and no usage is reported."""
         return cls(engine_args)
-
-    @property
-    def device(self) -> str:
-        """The name of the backend in use."""
-        return self._info.device
-
-    @property
-    def dtype(self) -> str:
-        return self._info.dtype
-
-    @property
-    def max_model_len(self) -> int:
-        return self._info.max_model_len
-
-    @property
-    def max_num_seqs(self) -> int:
-        return self._info.max_num_seqs
 
     @property
     def errored(self) -> bool:

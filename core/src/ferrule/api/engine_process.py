@@ -7,9 +7,10 @@ import socket
 import subprocess
 from contextlib import suppress
 
-from ferrule.cluster.processes import describe_end, start_module
+from ferrule.cluster.processes import describe_end
 from ferrule.engine.channel import Channel
 from ferrule.engine.messages import Event, Failure, Ready, Start
+from ferrule.engine.processes import start_module
 from ferrule.text.checks import InputError
 from ferrule.worker.protocol import WorkerInfo
 

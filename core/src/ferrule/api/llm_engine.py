@@ -15,13 +15,14 @@ from . import startup
 from .assembly import OutputAssembler
 from .engine_args import EngineArgs, model_name
 from .inputs import Submission
+from .loaded_model import LoadedModel
 from .lora import LoRARequest
 from .metrics import Metric, RequestMetrics, engine_metrics
 from .outputs import RequestOutput
 from .sampling_params import SamplingParams
 
 
-class LLMEngine:
+class LLMEngine(LoadedModel):
     """Add requests, then call `step` until none is unfinished. For one thread at a time."""
 
     def __init__(self, engine_args: EngineArgs) -> None:
@@ -39,19 +40,6 @@ class LLMEngine:
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
         return cls(engine_args)
 
-    @property
-    def device(self) -> str:
-        """The name of the backend in use."""
-        return self._info.device
-
-    @property
-    def dtype(self) -> str:
-        return self._info.dtype
-
-    @property
-    def max_model_len(self) -> int:
-        return self._info.max_model_len
-
     def add_request(
         self,
         request_id: str,
@@ -63,7 +51,7 @@ class LLMEngine:
         *,
         priority: int = 0,
     ) -> str:
-        """Queue a request, or raise `ValueError` and change nothing. Low priorities go first."""
+        """Queue a request, or raise `ValueError` and change nothing."""
         if arrival_time is not None:
             arrival_time = checks.number("arrival_time", arrival_time, 0, checks.INT64_MAX)
         submission = self._prepare(

@@ -59,7 +59,7 @@ def check_options(options: Any, *, keep_none: tuple[str, ...] = ()) -> None:
 
 
 def vllm_keywords(
-    *, retired: Mapping[str, str], unsupported: Mapping[str, Check]
+    *, unsupported: Mapping[str, Check], retired: Mapping[str, str] = {}
 ) -> Callable[[_Class], _Class]:
     """Let a dataclass take keywords that are not its fields, and explain any unknown one.
 

@@ -3,7 +3,7 @@
 
 import enum
 import math
-from dataclasses import InitVar, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from ferrule.text import checks
@@ -59,16 +59,12 @@ def _output_kind(name: str, value: Any) -> RequestOutputKind:
 
 
 @vllm_keywords(
-    retired={"best_of": "n samples are drawn, and all are returned"},
     unsupported={
-        "logits_processors": only_neutral("custom logits processors", []),
-        "use_beam_search": only_neutral("beam search", False),
         "extra_args": only_neutral("custom logits processors", {}),
         "logprob_token_ids": only_neutral("logprobs of chosen token ids", []),
         "flat_logprobs": only_neutral("flat logprobs", False),
         "thinking_token_budget": only_neutral("a budget for thinking"),
         "repetition_detection": only_neutral("repetition detection"),
-        "truncate_prompt_tokens": only_neutral("truncation outside tokenization_kwargs"),
     },
 )
 @dataclass(kw_only=True, slots=True)
@@ -108,16 +104,9 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = option(
         None, structured_outputs, "a schema, pattern or grammar that the output must match"
     )
-    guided_decoding: InitVar[StructuredOutputsParams | None] = None
-    """The older name of `structured_outputs`."""
 
-    def __post_init__(self, guided_decoding: StructuredOutputsParams | None) -> None:
+    def __post_init__(self) -> None:
         check_options(self, keep_none=("max_tokens",))
-        if guided_decoding is not None:
-            if self.structured_outputs:
-                message = "guided_decoding is the older name of structured_outputs; pass only one"
-                raise InputError(message, "guided_decoding")
-            self.structured_outputs = structured_outputs("guided_decoding", guided_decoding)
         self.stop = self.stop or []
         self.stop_token_ids = self.stop_token_ids or []
         self.bad_words = self.bad_words or []

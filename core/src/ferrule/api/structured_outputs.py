@@ -40,7 +40,6 @@ class StructuredOutputsParams:
     disable_any_whitespace: bool = option(False, checks.flag, "no whitespace between JSON's parts")
     whitespace_pattern: str | None = option(None, checks.text, "the whitespace between them")
     disable_additional_properties: bool = unsupported_option(False, "rewriting a schema")
-    disable_fallback: bool = option(False, checks.flag, "")  # there is none to disable
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -59,22 +58,16 @@ class StructuredOutputsParams:
         return None if is_empty else cls(**options)
 
 
-@dataclass
-class GuidedDecodingParams(StructuredOutputsParams):
-    """The older name."""
-
-    backend: str | None = option(None, checks.text, "")  # llguidance does all of it
-
-
 def structured_outputs(name: str, value: Any) -> StructuredOutputsParams | None:
     """A checked copy. The fields may also come as a dict."""
     if isinstance(value, StructuredOutputsParams):
         return replace(value)
     if not isinstance(value, Mapping):
         raise checks.invalid(name, value, "a StructuredOutputsParams, or a dict of its fields")
+    known = [field.name for field in fields(StructuredOutputsParams)]
     for key in value:
-        checks.choice(f"{name}[key]", key, [field.name for field in fields(GuidedDecodingParams)])
+        checks.choice(f"{name}[key]", key, known)
     try:
-        return GuidedDecodingParams.from_optional(**value)
+        return StructuredOutputsParams.from_optional(**value)
     except InputError as error:
         raise InputError(f"in {name}, {error}", name) from None

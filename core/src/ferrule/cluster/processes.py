@@ -1,52 +1,14 @@
-"""Python processes that this one starts, and how they ended."""
+"""The ends of a process: hiding no death, and telling its cause."""
 
 import os
 import signal
 import socket
 import subprocess
-import sys
-import weakref
-from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-Process = subprocess.Popen[bytes]
+from ferrule.engine.processes import Process, start_module
 
-
-def start_module(
-    module: str, *arguments: int, descriptors: Iterable[int], env: Mapping[str, str] | None = None
-) -> Process:
-    """It finds the packages that this process does, and never runs the user's script."""
-    theirs, ours = os.pipe()
-    try:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, *map(str, arguments)],
-            stdin=subprocess.DEVNULL,
-            pass_fds=[*descriptors, theirs],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path)), **(env or {})},
-            start_new_session=True,  # Ctrl-C is for the parent to handle
-        )
-        _kill_on_hang_up(theirs, process.pid)
-    except BaseException:
-        os.close(ours)
-        raise
-    finally:
-        os.close(theirs)
-    weakref.finalize(process, os.close, ours).atexit = False
-    return process
-
-
-def _kill_on_hang_up(pipe: int, pid: int) -> None:
-    """The kernel ends the child when this process is gone, even while a library holds its GIL.
-
-    `PR_SET_PDEATHSIG` would do so when the thread that started it ends.
-    """
-    if sys.platform == "linux":
-        import fcntl
-
-        with suppress(OSError):  # a sandbox may lack it, and the child watches its parent too
-            fcntl.fcntl(pipe, fcntl.F_SETOWN, pid)
-            fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
+__all__ = ["Process", "describe_end", "keep_from_forks", "start_module"]
 
 
 def keep_from_forks(connection: socket.socket) -> socket.socket:

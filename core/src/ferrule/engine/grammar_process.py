@@ -5,8 +5,6 @@ It needs msgspec, which plain generation does not, so it is imported with the fi
 
 import os
 import socket
-import subprocess
-import sys
 import weakref
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,6 +12,7 @@ from typing import NamedTuple
 from .channel import Channel
 from .grammar import Grammar
 from .grammar_messages import Advance, Compile, Compiled, Event, Load, Masks, Release
+from .processes import Process, start_module
 
 _MAIN_MODULE = "ferrule.engine.grammar_main"
 # Masks are computed in Rust's threads, which get more stack than the compilation had.
@@ -35,19 +34,10 @@ class GrammarProcess:
         theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
         self._channel = Channel[Event](ours, Event)
         self._parent_pid = os.getpid()
-        settings = {
-            "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
-            "RUST_MIN_STACK": str(_STACK_BYTES),
-            "OPENBLAS_NUM_THREADS": "1",
-        }
+        env = {"RUST_MIN_STACK": str(_STACK_BYTES), "OPENBLAS_NUM_THREADS": "1"}
         with theirs:
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", _MAIN_MODULE, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | settings,
-                start_new_session=True,  # Ctrl-C is for the parent to handle
-            )
+            end = theirs.fileno()
+            self._child = start_module(_MAIN_MODULE, end, descriptors=[end], env=env)
         self.stop = weakref.finalize(self, _stop, self._child, self._channel, self._parent_pid)
         self._channel.send(Load(vocabulary))
 
@@ -74,7 +64,7 @@ class GrammarProcess:
         return None
 
 
-def _stop(child: subprocess.Popen[bytes], channel: Channel[Event], parent_pid: int) -> None:
+def _stop(child: Process, channel: Channel[Event], parent_pid: int) -> None:
     if os.getpid() == parent_pid:
         child.kill()
         channel.close()

@@ -1,6 +1,5 @@
 """JSON from a client. Its size is measured before any of it is built."""
 
-import codecs
 from typing import Any
 
 import msgspec
@@ -27,7 +26,7 @@ def parse_json(data: bytes | str, max_depth: int, max_values: int | None = None)
             "or raise --max-json-values"
         )
     try:
-        return msgspec.json.decode(encoded.removeprefix(codecs.BOM_UTF8))
+        return msgspec.json.decode(encoded.decode("utf-8-sig"))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ApiError.malformed(f"the request is not valid JSON in UTF-8: {error}") from None
 

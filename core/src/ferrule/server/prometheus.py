@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 
 from prometheus_client import CollectorRegistry, GCCollector, PlatformCollector, ProcessCollector
 from prometheus_client.metrics_core import Metric as Family
@@ -10,12 +9,6 @@ from prometheus_client.registry import Collector
 
 from ferrule.api.async_llm import AsyncLLMEngine
 from ferrule.api.metrics import Counter, Gauge, Histogram, Metric
-
-# vLLM has dropped these names, but routers and dashboards still ask for them.
-_OLD_NAMES = {
-    "vllm:kv_cache_usage_perc": "vllm:gpu_cache_usage_perc",
-    "vllm:inter_token_latency_seconds": "vllm:time_per_output_token_seconds",
-}
 
 
 def make_registry(engine: AsyncLLMEngine) -> CollectorRegistry:
@@ -31,10 +24,8 @@ class _EngineCollector(Collector):
         self._engine = engine
 
     def collect(self) -> Iterator[Family]:
-        metrics = self._engine.get_metrics()
-        metrics += [replace(m, name=_OLD_NAMES[m.name]) for m in metrics if m.name in _OLD_NAMES]
         families: dict[str, Family] = {}
-        for metric in [*metrics, *self._settings()]:
+        for metric in [*self._engine.get_metrics(), *self._settings()]:
             if metric.name not in families:
                 words = metric.name.partition(":")[2].replace("_", " ")
                 families[metric.name] = Family(metric.name, words, type(metric).__name__.lower())
