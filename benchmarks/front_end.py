@@ -59,7 +59,8 @@ def make_requests(count: int) -> tuple[list[bytes], int]:
         num_tokens += (max_tokens := draw.randint(100, 1024))
         fields = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, "stream": True}
         body = json.dumps(fields).encode()
-        head = f"POST /v1/completions HTTP/1.1\r\nhost: -\r\ncontent-length: {len(body)}\r\n\r\n"
+        head = "POST /v1/completions HTTP/1.1\r\nhost: localhost\r\n"
+        head += f"content-length: {len(body)}\r\n\r\n"
         requests.append(head.encode() + body)
     return requests, num_tokens
 

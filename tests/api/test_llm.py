@@ -37,6 +37,11 @@ def test_the_generation_config_gives_defaults_and_every_eos(make_tiny):
     assert plain.generate([5], forced(7))[0].outputs[0].finish_reason == "stop"
 
 
+def test_the_generation_config_gives_penalties_and_keeps_special_tokens(make_tiny):
+    config = {"presence_penalty": 1.5, "frequency_penalty": 0.5, "skip_special_tokens": False}
+    assert make_tiny(config).get_default_sampling_params() == SamplingParams(**config)
+
+
 def test_chat_has_one_bos(make_tiny):
     """vllm#9519"""
     llm, messages = make_tiny(), [{"role": "user", "content": "Hi"}]
@@ -128,13 +133,22 @@ def test_prefixes_are_cached_by_salt_until_reset(make_tiny):
 
 
 def test_metrics_show_that_a_low_priority_goes_first(make_tiny):
-    llm = make_tiny(disable_log_stats=False, max_num_batched_tokens=16)
+    options = {"max_num_batched_tokens": 16, "scheduling_policy": "priority"}
+    llm = make_tiny(disable_log_stats=False, **options)
     late, early = llm.generate([[5] * 40, [6] * 40], forced(9), priority=[1, 0])
     assert early.metrics.queued_ts < early.metrics.first_token_ts < late.metrics.first_token_ts
     assert early.metrics.num_generation_tokens == 3
     counts = figures(llm)
     assert (counts["vllm:prompt_tokens"], counts["vllm:generation_tokens"]) == (80, 6)
     assert counts["vllm:time_to_first_token_seconds"] == 2
+
+
+def test_by_default_a_priority_jumps_no_queue(make_tiny, caplog):
+    llm = make_tiny(disable_log_stats=False, max_num_batched_tokens=16)
+    outputs = llm.generate([[5] * 40, [6] * 40, [7] * 40], forced(9), priority=[1, 0, -1])
+    first, second, third = (output.metrics.first_token_ts for output in outputs)
+    assert first < second < third
+    assert caplog.text.count("scheduling_policy='priority'") == 1
 
 
 def test_offline_text_is_not_made_token_by_token(make_tiny, monkeypatch):

@@ -8,6 +8,7 @@ import pytest
 from ferrule.cli import main
 from ferrule.server.bodies import parse_json
 from ferrule.server.errors import ApiError
+from ferrule.server.protocol import ChatBody, read_body
 from ferrule.text.chat import load_chat_template
 from ferrule.text.files import read_text
 
@@ -121,3 +122,34 @@ def test_json_depth_is_measured_whatever_its_strings_hold():
         assert parse_json(data, depth) == value
         with pytest.raises(ApiError, match=f"nests {depth} deep"):
             parse_json(data, depth - 1)
+
+
+def test_every_slip_of_one_character_in_a_fields_name_is_refused():
+    for name in ("max_tokens", "guided_json", "stop", "use_beam_search"):
+        for at in range(len(name) - 1):
+            head, (a, b, *_), tail = name[:at], name[at:], name[at + 2 :]
+            for slip in {head + x + tail for x in (a, b, b + a, a + "X", a + "X" + b)} - {name}:
+                with pytest.raises(ValueError, match=f"{slip!r}; did you mean .*{name!r}"):
+                    read_body({"messages": [], slip: 1}, ChatBody)
+    with pytest.raises(ValueError, match="did you mean 'include_usage'"):
+        read_body({"messages": [], "stream_options": {"include_usag": True}}, ChatBody)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"max_token": 1, "max_tokens": 2},
+        {"max_token": None},
+        {"max_toke": 1, "keep_alive": "5m", "provider": {}, "": 1},
+        {"top_a": 0.5, "models": ["a"], "k": 1, "speed": "fast"},
+        {"stream_interval": 4, "session_id": "a", "watermarking": False},
+    ],
+)
+def test_other_unknown_fields_pass(fields):
+    assert read_body({"messages": []} | fields, ChatBody).max_tokens == fields.get("max_tokens")
+
+
+@pytest.mark.parametrize("name", ["watermarking", "return_prompt_text", "return_weight_versions"])
+def test_a_field_of_vllms_that_would_change_the_reply_is_refused(name):
+    with pytest.raises(ValueError, match=f"{name}=True needs"):
+        read_body({"messages": [], name: True}, ChatBody)

@@ -24,7 +24,7 @@ served-model-name: overridden
 root-path: /proxy/
 allowed-origins: '["https://a.example"]'
 response-role: bot
-default-chat-template-kwargs: {{ending: a}}
+default-chat-template-kwargs: {{ending: a, enable_thinking: null}}
 trust-request-chat-template: true
 enable-request-id-headers: true
 enable-force-include-usage: true
@@ -74,7 +74,7 @@ def test_a_browsers_preflight_needs_no_key_but_the_right_origin(server):
         server.request("OPTIONS", "/v1/completions", None, asking | {"origin": origin}).status
         for origin in ("https://a.example", "https://b.example")
     ]
-    assert statuses == [200, 400]
+    assert statuses == [200, 403]
 
 
 def test_bos_comes_once_unless_asked_for_twice(server):
@@ -104,6 +104,16 @@ def test_a_requests_template_gets_its_variables_and_runs_sandboxed(server):
     assert rendered("Hi{{ ending }}") == "Hia"
     assert rendered("Hi{{ ending }}", chat_template_kwargs={"ending": "b"}) == "Hib"
     assert "SecurityError" in rendered("{{ messages.__class__.__mro__ }}")
+
+
+def test_reasoning_effort_switches_thinking_unless_the_request_has(server):
+    def thinks(**fields):
+        body = {"messages": HELLO, "chat_template": "{{ enable_thinking }}"} | fields
+        return server.post("/detokenize", server.post("/tokenize", body).json()).json()["prompt"]
+
+    assert [thinks(reasoning_effort=x) for x in (None, "none", "low")] == ["None", "False", "True"]
+    assert thinks(reasoning_effort="none", chat_template_kwargs={"enable_thinking": 1}) == "1"
+    assert "one of 'none', 'minimal'" in chat(server, reasoning_effort="nome").text
 
 
 def test_a_stream_has_the_role_the_usage_and_the_request_id(server):

@@ -193,5 +193,5 @@ def token_ids(choice):
 
 
 def post(body):
-    head = "POST /v1/completions HTTP/1.1\r\nHost: soak\r\nConnection: close\r\n"
+    head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
     return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body

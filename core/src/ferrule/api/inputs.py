@@ -3,6 +3,7 @@
 This needs only plain facts about the model, so the engine may be in another process.
 """
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -33,6 +34,8 @@ from .images import load_image_reader, processors_chat_template
 from .lora import LoRARequest
 from .model_defaults import ModelDefaults
 from .sampling_params import RequestOutputKind, SamplingParams
+
+logger = logging.getLogger(__name__)
 
 # Tokenising takes some hundreds of bytes for each token, so even a text to be cut has a limit.
 _MAX_TOKENIZED_LEN = 2**20
@@ -75,6 +78,8 @@ class InputProcessor:
         self.max_tokenized_len = max(info.max_model_len, _MAX_TOKENIZED_LEN)
         self._info = info
         self._max_logprobs = args.max_logprobs
+        self._obeys_priority = args.scheduling_policy == "priority"
+        self._has_ignored_priority = False
         self._trust_special_tokens = args.trust_special_tokens
         eos_ids = (tokenizer.eos_token_id if tokenizer else None, *defaults.eos_token_ids)
         self._eos_ids = [i for i in eos_ids if i is not None and 0 <= i < info.vocab_size]
@@ -153,13 +158,26 @@ class InputProcessor:
             grammar=self.grammars.for_request(params.structured_outputs, encoded.token_ids),
             logprobs=self._num_logprobs("logprobs", params.logprobs),
             prompt_logprobs=self._num_logprobs("prompt_logprobs", params.prompt_logprobs),
-            priority=checks.integer("priority", priority),
+            priority=self._priority(priority),
             cache_salt=encoded.cache_salt,
             stream=bool(params.stop) or params.output_kind is not RequestOutputKind.FINAL_ONLY,
         )
         _check_a_token_is_left(request, self._info.vocab_size)
         eos_id = eos_ids[0] if eos_ids else None
         return Submission(request, encoded.text, params, eos_id, lora_request=lora_request)
+
+    def _priority(self, given: object) -> int:
+        priority = checks.integer("priority", given)
+        if self._obeys_priority or not priority:
+            return priority
+        if not self._has_ignored_priority:
+            self._has_ignored_priority = True
+            logger.warning(
+                "A request has priority=%d, and requests go by arrival; for priorities to count, "
+                "set scheduling_policy='priority' (--scheduling-policy priority)",
+                priority,
+            )
+        return 0
 
     def _tokenization(self, given: object) -> dict[str, Any]:
         options = {} if given is None else checks.mapping("tokenization_kwargs", given)

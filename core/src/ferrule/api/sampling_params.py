@@ -65,6 +65,8 @@ def _output_kind(name: str, value: Any) -> RequestOutputKind:
         "flat_logprobs": only_neutral("flat logprobs", False),
         "thinking_token_budget": only_neutral("a budget for thinking"),
         "repetition_detection": only_neutral("repetition detection"),
+        # It changes no answer, and outputs merge by themselves when a reader falls behind.
+        "stream_interval": lambda name, value: value is None or checks.integer(name, value, 1),
     },
 )
 @dataclass(kw_only=True, slots=True)

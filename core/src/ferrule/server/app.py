@@ -21,6 +21,7 @@ from .args import ServerArgs
 from .endpoint import Endpoint, error_response, json_response
 from .errors import ApiError
 from .guard import KeyGuard
+from .origins import OriginGuard
 from .prometheus import make_registry
 from .service import Service
 
@@ -86,17 +87,18 @@ def make_app(service: Service, middleware: Sequence[Middleware]) -> FastAPI:
     return app
 
 
-def make_middleware(args: ServerArgs) -> list[Middleware]:
-    """Outermost first. A browser's preflight has no key, so CORS comes before the guard."""
+def make_middleware(args: ServerArgs, *, is_loopback: bool) -> list[Middleware]:
+    """Outermost first. A browser's preflight has no key, so CORS comes before the key's guard."""
+    origins = Middleware(OriginGuard, args, is_loopback=is_loopback)
     cors = Middleware(
         CORSMiddleware,
-        allow_origins=["*"] if args.allowed_origins is None else args.allowed_origins,
+        allow_origins=["*"],  # all that the guard lets through
         allow_methods=["*"] if args.allowed_methods is None else args.allowed_methods,
         allow_headers=["*"] if args.allowed_headers is None else args.allowed_headers,
         allow_credentials=args.allow_credentials,
     )
     guard = [Middleware(KeyGuard, args.api_key, args.root_path)] if args.api_key else []
-    return [cors, *guard, *map(_import_middleware, args.middleware or ())]
+    return [origins, cors, *guard, *map(_import_middleware, args.middleware or ())]
 
 
 def _import_middleware(name: str) -> Middleware:

@@ -49,7 +49,12 @@ class ServerArgs:
     ssl_certfile: str | None = option(None, checks.text, "the TLS certificate")
     ssl_ca_certs: str | None = option(None, checks.text, "who signs clients' certificates")
     ssl_cert_reqs: int = option(0, integer(0, 2), "a client's certificate: 1 optional, 2 required")
-    allowed_origins: list[str] | None = option(None, _words, "for CORS; the default is any")
+    allowed_hosts: list[str] | None = option(
+        None, _words, "names that requests may have as their Host, beside localhost; * is any"
+    )
+    allowed_origins: list[str] | None = option(
+        None, _words, "web pages that may use the server; the default is this machine's; * is any"
+    )
     allowed_methods: list[str] | None = option(None, _words, "for CORS; the default is any")
     allowed_headers: list[str] | None = option(None, _words, "for CORS; the default is any")
     allow_credentials: bool = option(False, checks.flag, "for CORS")
@@ -82,6 +87,12 @@ class ServerArgs:
     enable_force_include_usage: bool = option(False, checks.flag, "put usage in every chunk")
     enable_request_id_headers: bool = option(False, checks.flag, "answer with X-Request-Id")
 
+    receive_timeout: float = option(
+        60.0,
+        number(0, 86_400, above=True),
+        "seconds for headers, or for a pause in a body",
+    )
+    max_header_bytes: int = option(2**16, integer(1024), "the most that a request's headers take")
     max_body_bytes: int = option(32 * 2**20, _limit, "the largest request body")
     max_json_depth: int = option(64, integer(4, 256), "the deepest nesting in a body")
     max_json_values: int = option(2**21, _limit, "most values in a body, token ids included")

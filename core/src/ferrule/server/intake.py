@@ -21,6 +21,7 @@ _SAMPLING_FIELDS = [
     name for name in Sampling.__struct_fields__ if name not in Body.__struct_fields__
 ]
 _MAX_BIAS = 100.0
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class Intake:
@@ -58,9 +59,6 @@ class Intake:
                 "--trust-request-chat-template; leave it out",
                 "chat_template",
             )
-        named = {"documents": body.documents, "reasoning_effort": body.reasoning_effort}
-        variables = dict(self.args.default_chat_template_kwargs or {})
-        variables |= {name: value for name, value in named.items() if value is not None}
         rendered = self.inputs.chat(
             [for_template(message, self.args.tool_format) for message in body.messages],
             template=body.chat_template,
@@ -68,7 +66,7 @@ class Intake:
             add_generation_prompt=body.add_generation_prompt is not False,
             continue_final_message=bool(body.continue_final_message),
             tools=body.tools or None,
-            template_kwargs=variables | (body.chat_template_kwargs or {}),
+            template_kwargs=self._template_variables(body),
             max_len=max_len or self.inputs.max_prompt_len(body.truncate_prompt_tokens),
             processor_kwargs=body.mm_processor_kwargs,
         )
@@ -153,6 +151,15 @@ class Intake:
                 "--max-json-values",
                 name,
             )
+
+    def _template_variables(self, body: ChatBody) -> dict[str, Any]:
+        variables = dict(self.args.default_chat_template_kwargs or {})
+        if body.documents is not None:
+            variables["documents"] = body.documents
+        if body.reasoning_effort is not None:
+            effort = checks.choice("reasoning_effort", body.reasoning_effort, _EFFORTS)
+            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return variables | (body.chat_template_kwargs or {})
 
     def _check_length(self, prompt_len: int, num_reserved: int) -> None:
         """Clients know this error by the words "maximum context length"."""

@@ -6,6 +6,7 @@ import ssl
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from ipaddress import ip_address
 
 from .args import ServerArgs
 
@@ -28,6 +29,10 @@ def bound_socket(args: ServerArgs) -> Iterator[socket.socket]:
         if args.uds:
             with suppress(FileNotFoundError):
                 os.unlink(args.uds)
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return listener.family != socket.AF_UNIX and ip_address(listener.getsockname()[0]).is_loopback
 
 
 def url_of(listener: socket.socket, args: ServerArgs) -> str:

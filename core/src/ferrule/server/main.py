@@ -26,7 +26,8 @@ from . import loop
 from .activity import log_activity
 from .app import make_app, make_middleware
 from .args import ServerArgs
-from .listener import bound_socket, url_of
+from .connections import limited_protocol
+from .listener import bound_socket, is_loopback, url_of
 from .service import Service
 from .tools import shows_tools
 
@@ -48,9 +49,9 @@ def serve(engine_args: AsyncEngineArgs, args: ServerArgs) -> int:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # until it serves
     _allow_many_files()
     show_logs_of("uvicorn")
-    middleware = make_middleware(args)
     runs_users_code = engine_args.trust_remote_code or args.middleware
     with bound_socket(args) as listener:
+        middleware = make_middleware(args, is_loopback=is_loopback(listener))
         with nullcontext() if runs_users_code else _without_torch():
             engine = AsyncLLMEngine(engine_args)
         with engine:
@@ -69,6 +70,7 @@ class _Server(uvicorn.Server):
         args = service.args
         config = uvicorn.Config(
             app,
+            http=limited_protocol(args),
             lifespan="off",
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,

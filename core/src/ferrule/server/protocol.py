@@ -1,18 +1,15 @@
 """The requests' fields and their types. Ranges are checked further in, as for the Python API."""
 
-import logging
 import re
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import UNSET, UnsetType
 
-from ferrule.api.options import only_neutral
 from ferrule.text import checks
 
 from .errors import ApiError
-
-logger = logging.getLogger(__name__)
+from .other_fields import check_other_fields
 
 
 class Body(msgspec.Struct, kw_only=True):
@@ -110,56 +107,17 @@ class DetokenizeBody(Body, kw_only=True):
     tokens: list[Any]
 
 
-_UNSUPPORTED = {
-    "structural_tag": only_neutral("structural tags", {}, [], ""),
-    "functions": only_neutral("the form of tool calls that `tools` replaced", []),
-    "function_call": only_neutral("the form of tool calls that `tool_choice` replaced", "none"),
-    "web_search_options": only_neutral("web search"),
-    "modalities": only_neutral("output other than text", ["text"]),
-    "audio": only_neutral("output other than text"),
-    "mm_processor_kwargs": only_neutral("images outside a chat", {}),
-    "media_io_kwargs": only_neutral("settings for reading media", {}),
-    "suffix": only_neutral("filling in the middle", ""),
-    "prompt_embeds": only_neutral("prompts given as embeddings"),
-    "use_beam_search": only_neutral("beam search", False),
-    "length_penalty": only_neutral("beam search", 1),
-    "logits_processors": only_neutral("custom logits processors", []),
-    "vllm_xargs": only_neutral("custom logits processors", {}),
-    "logprob_token_ids": only_neutral("logprobs of chosen token ids", []),
-    "repetition_detection": only_neutral("repetition detection"),
-    "thinking_token_budget": only_neutral("a budget for thinking", -1),
-    "truncation_side": only_neutral("truncation that keeps the start", "left"),
-    "kv_transfer_params": only_neutral("KV cache transfer", {}),
-}
-# They ask nothing of the answer.
-_NO_EFFECT = {
-    *("user", "safety_identifier", "metadata", "store", "service_tier"),
-    *("prompt_cache_key", "prediction", "guided_decoding_backend"),
-}
-_MAX_WARNINGS = 100
-_warned: set[str] = set()
-
 _Body = TypeVar("_Body", bound=Body)
 
 
 def read_body(given: object, kind: type[_Body]) -> _Body:
     if not isinstance(given, dict):
         raise ApiError.malformed(f"the request must be a JSON object, not {checks.show(given)}")
-    for name in given.keys() - kind.__struct_fields__ - _NO_EFFECT:
-        if name in _UNSUPPORTED:
-            _UNSUPPORTED[name](name, given[name])
-        else:
-            _warn_once(name, kind)
+    check_other_fields(given, kind.__struct_fields__)
+    if isinstance(options := given.get("stream_options"), dict):
+        check_other_fields(options, StreamOptions.__struct_fields__)
     try:
         return msgspec.convert(given, kind, strict=False)  # 16.0 and "16" pass for 16, as in vLLM
     except msgspec.ValidationError as error:
         named = re.search(r"(?:`\$\.|required field `)(\w+)", str(error))
         raise ApiError.malformed(f"the request is malformed: {error}", named and named[1]) from None
-
-
-def _warn_once(name: str, kind: type[Body]) -> None:
-    """Clients send fields meant for other servers, so an unknown one cannot be an error."""
-    if len(_warned) < _MAX_WARNINGS and (shown := checks.show(name)) not in _warned:
-        _warned.add(shown)
-        hint = checks.did_you_mean(name, kind.__struct_fields__)
-        logger.warning("A request has the unknown field %s, which is ignored%s", shown, hint)
