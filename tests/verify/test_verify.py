@@ -236,9 +236,9 @@ def test_a_tokenizer_class_that_departs_from_its_file_is_named(verify, tmp_path)
     metadata, tensors = converted(folder)
     metadata |= byte_level_vocabulary(AutoTokenizer.from_pretrained(folder), "smollm")
     path = write(tmp_path / "model.gguf", metadata, tensors)
-    status, report = verify(path, "--reference", folder, "--prompt", "a\n\n1", "--max-tokens", 1)
-    assert status == 1
-    assert "those of the model's tokenizer.json, which transformers' GPT2Tokenizer" in report
+    for model in ([folder], [path, "--reference", folder]):
+        status, report = verify(*model, "--prompt", "a\n\n1", "--max-tokens", 1)
+        assert (status, "AutoTokenizer picks GPT2Tokenizer" in report) == (0, True), report
 
 
 def test_naming_gguf_as_the_quantisation_excuses_no_error(verify, folder):

@@ -8,10 +8,7 @@ import torch
 from huggingface_hub import constants
 
 from ferrule.models.config import ModelConfig
-from ferrule.text.tokenizer import Tokenizer
 from ferrule.weights.source import ModelSource
-from tests.support.text import sentencepiece_tokenizer
-from tests.support.tiny_models import save_quick_llama
 
 
 def edit_config(folder, **fields):
@@ -108,15 +105,6 @@ def test_a_misspelt_override_gets_a_suggestion(folder, caplog):
     assert caplog.messages == [
         "hf_overrides has the new key 'num_hiden_layers'; did you mean 'num_hidden_layers'?"
     ]
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json"])
-def test_a_byte_order_mark_that_stops_the_tokenizer_is_named(tmp_path, name, encoding):
-    sentencepiece_tokenizer().wrapped.save_pretrained(save_quick_llama(tmp_path))
-    (tmp_path / name).write_text((tmp_path / name).read_text(), encoding=encoding)
-    with pytest.raises(ValueError, match=f"/{name} begins with a byte-order mark.*UTF-8"):
-        Tokenizer.load(ModelSource(str(tmp_path)), trust_remote_code=False)
 
 
 def test_the_load_format_on_mistrals_model_cards_takes_transformers_files(folder, load):

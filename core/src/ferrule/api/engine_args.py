@@ -78,13 +78,15 @@ def _names(name: str, value: Any) -> str | list[str]:
     return checks.text(name, value) if isinstance(value, str) else checks.texts(name, value)
 
 
-def _no_effect(check: Check, reason: str) -> Check:
-    def check_and_warn(name: str, value: Any) -> Any:
-        checked = check(name, value)
-        warn(f"{name} has no effect: {reason}")
-        return checked
+def _no_effect(default: Any, check: Check, reason: str) -> Any:
+    """Make an option that warns of any value but its default, and then keeps the default."""
 
-    return check_and_warn
+    def check_and_warn(name: str, value: Any) -> Any:
+        check(name, value)
+        warn(f"{name} has no effect: {reason}")
+        return default
+
+    return option(default, check_and_warn, "")
 
 
 def _media_limits(name: str, value: Any) -> dict[str, Any]:
@@ -219,12 +221,10 @@ class EngineArgs:
     # Mistral's files hold the same tokenizer and config as transformers' files beside them.
     tokenizer_mode: str = option("auto", choice("auto", "hf", "mistral"), "")
     config_format: str = option("auto", choice("auto", "hf", "mistral"), "")
-    async_scheduling: bool | None = option(
-        None, _no_effect(checks.flag, "the backend decides how far ahead steps are scheduled"), ""
+    async_scheduling: bool | None = _no_effect(
+        None, checks.flag, "the backend decides how far ahead steps are scheduled"
     )
-    stream_interval: int = option(
-        1, _no_effect(_size, "a stream's chunks merge by themselves when the server is busy"), ""
-    )
+    stream_interval: int = _no_effect(1, _size, "a busy server merges a stream's chunks by itself")
     disable_custom_all_reduce: bool = option(False, checks.flag, "")
     rope_scaling: dict[str, Any] | None = option(None, checks.mapping, "")
     rope_theta: float | None = option(None, number(1, 1e30), "")

@@ -8,7 +8,7 @@ import numpy as np
 
 from .answers import Answer, Answers
 from .reference import Floats, Reference, Scores
-from .settings import Difference, default_differences, rope_notes, template_notes
+from .settings import Difference, default_differences, rope_notes, template_notes, tokenizer_notes
 
 MARGIN = 3
 """Two ways to round differ by chance, so an error may be this many times transformers' own."""
@@ -112,7 +112,12 @@ def compare(ours: Answers, reference: Reference) -> Comparison:
         version=reference.version,
         findings=findings,
         defaults=default_differences(ours, reference.generation_config),
-        notes=[*ours.notes, *template_notes(ours, reference), *rope_notes(reference)],
+        notes=[
+            *ours.notes,
+            *tokenizer_notes(ours, reference),
+            *template_notes(ours, reference),
+            *rope_notes(reference),
+        ],
         other_problems=problems_aside,
     )
 
@@ -171,9 +176,7 @@ def _id_problems(answer: Answer, theirs: list[int], reference: Reference) -> lis
         f"from index {at} its ids are {ours[at : at + 6]} in Ferrule, "
         f"and {theirs[at : at + 6]} in transformers"
     )
-    if not prompt.is_chat and reference.saved_ids(prompt.text) == ours:
-        problem += (
-            f"; Ferrule's are those of the model's tokenizer.json, which transformers' "
-            f"{type(reference.tokenizer).__name__} does not follow here"
-        )
+    specials = (each for each in reference.tokenizer.added_tokens_decoder.values() if each.special)
+    if prompt.is_chat and any(each.content in prompt.text for each in specials):
+        problem += "; a special token in a message stays text, unless --trust-special-tokens is on"
     return [problem]

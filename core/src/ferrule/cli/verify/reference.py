@@ -1,4 +1,4 @@
-"""transformers' side, loaded as its own users load it. It holds one model at a time."""
+"""transformers' side, with the tokenizer that the model's files describe. One model at a time."""
 
 import gc
 import math
@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import tokenizers
 import torch
 import transformers
 from numpy.typing import NDArray
-from transformers import AutoConfig, AutoModelForCausalLM, AutoProcessor, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoProcessor
 
 from ferrule.api.engine_args import EngineArgs, model_source, tokenizer_source
 from ferrule.models.config import ModelConfig
+from ferrule.text.hf_tokenizer import load_auto_tokenizer, load_hf_tokenizer
 from ferrule.weights.source import ModelSource
 
 from .answers import Answer, Answers
@@ -51,7 +51,9 @@ class Reference:
         """Known once `score` has run."""
         self.was_given_long_factors = False
         with self._running():
-            self.tokenizer = self._load(AutoTokenizer, self._tokenizer_source)
+            self.tokenizer = load_hf_tokenizer(
+                self._tokenizer_source, trust_remote_code=args.trust_remote_code
+            )
             self._config = self._load(AutoConfig, self._source)
             if args.hf_overrides:
                 read = ModelConfig.load(self._source, args.hf_overrides)
@@ -85,11 +87,15 @@ class Reference:
                 )
             )
 
-    def saved_ids(self, text: str) -> list[int] | None:
-        """By tokenizer.json as it stands. A tokenizer class may replace parts of that."""
-        path = self._tokenizer_source.file("tokenizer.json")
-        with self._running():
-            return tokenizers.Tokenizer.from_file(str(path)).encode(text).ids if path else None
+    def class_that_differs(self, texts: list[str]) -> str | None:
+        """Name the class that `AutoTokenizer` picks, if it gives these texts other ids."""
+        with suppress(Exception):  # then nobody has its ids
+            auto = load_auto_tokenizer(
+                self._tokenizer_source, trust_remote_code=self._args.trust_remote_code
+            )
+            if auto(texts).input_ids != self.tokenizer(texts).input_ids:
+                return type(auto).__name__
+        return None
 
     def score(self, ours: Answers, dtype: str) -> list[Scores]:
         """Both sides read Ferrule's tokens, so one near-tie does not spoil all that follows it."""
@@ -118,7 +124,9 @@ class Reference:
     @cached_property
     def _processor(self) -> Any:
         """The one that resizes with Pillow, as published models' own did."""
-        return self._load(AutoProcessor, self._source, backend="pil")
+        processor = self._load(AutoProcessor, self._source, backend="pil")
+        processor.tokenizer = self.tokenizer
+        return processor
 
     @torch.no_grad()
     def _logits(self, model: Any, answer: Answer, inputs: dict[str, Any]) -> torch.Tensor:

@@ -57,6 +57,15 @@ def default_differences(ours: Answers, generation_config: Any) -> list[Differenc
     return [row for row in rows if row.ours != row.theirs]
 
 
+def tokenizer_notes(ours: Answers, reference: Reference) -> list[str]:
+    if not (name := reference.class_that_differs([each.prompt.text for each in ours.each])):
+        return []
+    return [
+        f"AutoTokenizer picks {name}, which gives some of these prompts other ids than the "
+        "model's own tokenizer files do. Both sides had the files' ids."
+    ]
+
+
 def template_notes(ours: Answers, reference: Reference) -> list[str]:
     tokenizer = reference.tokenizer
     chat = next((each for each in ours.each if each.prompt.is_chat and not each.prompt.image), None)
