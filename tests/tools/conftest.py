@@ -17,6 +17,7 @@ from tests.tools.reciter import save_reciter
 def engine(tmp_path_factory):
     folder = save_reciter(tmp_path_factory.mktemp("reciter"))
     options = {"device": "cpu", "max_num_seqs": 8, "served_model_name": "m"}
+    options["trust_special_tokens"] = True  # a special token in a message is the reciter's cue
     with AsyncLLMEngine(AsyncEngineArgs(str(folder), reasoning_parser="qwen3", **options)) as it:
         yield it
 

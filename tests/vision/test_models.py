@@ -328,3 +328,26 @@ def test_files_that_disagree_are_refused_at_start(
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(ValueError, match=error):
         start(path.parent)
+
+
+@pytest.mark.parametrize(("name", "tag"), [("idefics", "<image>"), ("phi", "<|image_1|>")])
+def test_a_mention_of_a_placeholder_is_text(request, name, tag):
+    inputs = request.getfixturevalue(name).llm_engine._inputs
+    mention = f"Is {tag} like {tag} or <|image|>?"
+    reply = {"role": "assistant", "content": mention}
+    for images in ([], [A]):
+        encoded = inputs.encode(inputs.chat([*ask(*images, mention), reply, *ask(mention)]))
+        assert len(encoded.images) == len(images)
+        assert inputs.tokenizer.decode(encoded.token_ids.tolist()).count(mention) == 3
+        places = np.flatnonzero(encoded.token_ids == inputs.images.tiler.token_id)
+        assert places.tolist() == [i for image in encoded.images for i in image.positions]
+
+
+def test_placeholders_that_match_a_messages_images_place_them(phi):
+    inputs = phi.llm_engine._inputs
+    messages = [*ask(A, "a"), *ask("b<|end|><|image_2|>c<|image_3|>", A, B)]
+    chat = inputs.chat(messages, add_generation_prompt=False)
+    turns = ["<|image_1|>\na", "b<|end|><|image_2|>c<|image_3|>"]
+    assert chat["prompt"] == "".join(f"<|user|>\n{turn}<|end|>\n" for turn in turns)
+    tokens = inputs.tokenizer.wrapped.convert_ids_to_tokens(chat["prompt_token_ids"])
+    assert (tokens.count("<|image|>"), tokens.count("<|end|>")) == (3, 2)

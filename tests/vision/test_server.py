@@ -59,7 +59,6 @@ def test_bad_images_are_the_clients_fault(server, host, tmp_path):
             (body({"type": "image_pil", "image_pil": str(path)}), "not a data:"),
             (body(image_part("data:image/png;base64,AAAA")), "not a file of any"),
             (body({"type": "image_url"}), "must be a string"),
-            (body("<|image_1|><|image_2|>", PICTURE), "one for each image"),
             (body(PICTURE, mm_processor_kwargs={"crops": 1}), "not 'crops'"),
         ):
             reply = server.post(CHAT, given)

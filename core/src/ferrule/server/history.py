@@ -1,4 +1,4 @@
-"""What comes back in a conversation's later requests: reasoning, and the ids of tool calls."""
+"""What comes back in a conversation's later requests: the ids of tool calls."""
 
 import hashlib
 import re
@@ -18,8 +18,6 @@ def for_template(message: Any, format: ToolFormat) -> Any:
     """An earlier message, as templates expect it. What is malformed is for the renderer to name."""
     if not isinstance(message, dict):
         return message
-    if thoughts := message.get("reasoning") or message.get("reasoning_content"):
-        message = message | {"reasoning": thoughts, "reasoning_content": thoughts}
     if format.has_short_ids:  # the conversation may have begun with another model
         message = _with_short_id(message, "tool_call_id")
         if isinstance(calls := message.get("tool_calls"), list):

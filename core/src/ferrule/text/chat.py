@@ -1,16 +1,22 @@
 """Conversations become prompts, through a chat template in transformers' Jinja sandbox."""
 
 import inspect
-import json
 import os
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from . import checks
+from .chat_template import ChatTemplate
 from .checks import InputError
+from .escaping import Escaper, unescape
 from .files import read_text
+from .markers import special_id
+from .messages import Content, Message, Part, as_parts, as_text, read_message, text_part
+from .messages import has_images as has_images
+from .messages import message_text as message_text
 from .prompts import TokensPrompt, refuse_if_far_too_long, require_reader
 from .tokenizer import Tokenizer
 
@@ -18,17 +24,9 @@ if TYPE_CHECKING:
     from .images import ImageReader
     from .tilers import Tiler
 
-Message = Mapping[str, Any]
-
 CONTENT_FORMATS = ("auto", "string", "openai")
-_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-_IMAGE_PARTS = {
-    "image_url": "image_url",
-    "input_image": "image_url",
-    "image_pil": "image_pil",
-    "image": "image",
-}
-_PRINTED_PART = "{'type': '"
+_PRINTED_PART = "{'type': 'text', 'text': "
+_REASONING = ("reasoning", "reasoning_content", "thinking")
 
 
 def load_chat_template(template: str) -> str:
@@ -53,17 +51,6 @@ def has_chat_template(tokenizer: Tokenizer) -> bool:
     return bool(tokenizer.wrapped.chat_template)
 
 
-def has_images(messages: object) -> bool:
-    """Of messages that have not been checked yet."""
-
-    def values(listed: object, key: str) -> list[object]:
-        entries = listed if isinstance(listed, list | tuple) else ()
-        return [entry.get(key) for entry in entries if isinstance(entry, Mapping)]
-
-    kinds = (kind for content in values(messages, "content") for kind in values(content, "type"))
-    return any(isinstance(kind, str) and kind in _IMAGE_PARTS for kind in kinds)
-
-
 def render_chat(
     messages: Sequence[Message],
     tokenizer: Tokenizer,
@@ -78,8 +65,13 @@ def render_chat(
     reader: "ImageReader | None" = None,
     processor_kwargs: Mapping[str, Any] | None = None,
     trust_special_tokens: bool = False,
+    add_special_tokens: bool = False,
 ) -> TokensPrompt:
-    """The template alone writes special tokens, so BOS never comes twice. No image is read yet."""
+    """Render a conversation and tokenise it. No image is read yet.
+
+    Only the template and the assistant's own text can write special tokens, unless
+    `trust_special_tokens`. So BOS never comes twice, unless `add_special_tokens` adds another.
+    """
     if template is not None:
         check_chat_template(tokenizer, template)
     elif not has_chat_template(tokenizer):
@@ -89,48 +81,61 @@ def render_chat(
             "chat_template",
         )
     checks.choice("chat_template_content_format", content_format, CONTENT_FORMATS)
-    options = {
-        **_template_variables(tokenizer, template_kwargs),
-        "chat_template": template,
-        "tools": None if tools is None else checks.items("tools", tools),
-        "add_generation_prompt": checks.flag("add_generation_prompt", add_generation_prompt),
-        "continue_final_message": checks.flag("continue_final_message", continue_final_message),
-    }
+    variables = _template_variables(tokenizer, template_kwargs)
+    tools = None if tools is None else checks.items("tools", tools)
+    checks.flag("add_generation_prompt", add_generation_prompt)
+    checks.flag("continue_final_message", continue_final_message)
     if add_generation_prompt and continue_final_message:
         raise InputError(
             "continue_final_message=True needs add_generation_prompt=False",
             "continue_final_message",
         )
 
-    listed = checks.items("messages", messages)
-    if not listed:
-        raise InputError("messages is empty; a conversation needs at least one", "messages")
-    tiler = None
-    if has_images(listed):
-        tiler = require_reader(reader, "an image in a message", "messages").tiler
-    as_parts = content_format == "openai" or (
-        content_format == "auto"
-        and (_reads_only_parts(tokenizer, template) or _places_images(tokenizer, template, tiler))
-    )
     pictures: list[object] = []
-    conversation = [
-        _message(f"messages[{i}]", m, as_parts, pictures, tiler) for i, m in enumerate(listed)
-    ]
-    if any(message["role"] == "developer" for message in conversation):
-        role = _developers_role(tokenizer, options)
+    listed = enumerate(checks.items("messages", messages))
+    read = [read_message(f"messages[{i}]", message, pictures) for i, message in listed]
+    if not read:
+        raise InputError("messages is empty; a conversation needs at least one", "messages")
+    if pictures:
+        require_reader(reader, "an image in a message", "messages")
+
+    tiler = reader.tiler if reader else None
+    try:
+        source = tokenizer.wrapped.get_chat_template(template, tools)
+        chat_template = ChatTemplate.of(tokenizer, source, bool(tools), tiler)
+    except ValueError as error:  # several templates, and none is the default
+        raise InputError(f"the chat template failed ({error})", "chat_template") from error
+    escaper = Escaper(None if trust_special_tokens else chat_template.control_tokens, max_len)
+    places_images = chat_template.places_images and content_format != "string"
+    image_numbers = count(1)
+    try:
         conversation = [
-            {**m, "role": role} if m["role"] == "developer" else m for m in conversation
+            _escaped_message(message, escaper, tiler, None if places_images else image_numbers)
+            for message in chat_template.with_known_roles(read)
         ]
-    text = _render(tokenizer, conversation, options, content_format)
+        options = _escaped_variables(tokenizer, variables | {"tools": tools}, escaper)
+    except RecursionError:
+        raise InputError("the chat's data is nested too deeply; flatten it", "messages") from None
+    apply = partial(
+        tokenizer.wrapped.apply_chat_template,
+        chat_template=source,
+        add_generation_prompt=add_generation_prompt,
+        continue_final_message=continue_final_message,
+        tokenize=False,
+        **options,
+    )
+    escaped = _render(apply, chat_template, conversation, content_format)
+
+    text, needs_escapes = chat_template.control_tokens.settle(escaped)
     refuse_if_far_too_long(text, tokenizer, max_len)
+    source_text = escaped if needs_escapes else text
+    encode = chat_template.control_tokens.encode if needs_escapes else tokenizer.encode
     if reader:
-        reader.check_placeholders(text, len(pictures))
-    if tiler:
-        token_ids = tiler.encode_chat(text)
+        reader.check_placeholders(source_text, len(pictures))
+    if tiler and pictures:
+        token_ids = tiler.encode_chat(source_text, encode, add_special_tokens=add_special_tokens)
     else:
-        token_ids = tokenizer.wrapped.apply_chat_template(
-            conversation, return_dict=False, tokenizer_kwargs={"verbose": False}, **options
-        )
+        token_ids = encode(source_text, add_special_tokens=add_special_tokens)
     prompt = TokensPrompt(prompt=text, prompt_token_ids=token_ids)
     if pictures:
         prompt["multi_modal_data"] = {"image": pictures}
@@ -139,62 +144,96 @@ def render_chat(
     return prompt
 
 
-def message_text(message: Message) -> str:
-    return _message("message", message, False, [], None)["content"]
-
-
 def _render(
-    tokenizer: Tokenizer, conversation: list[Message], options: dict[str, Any], content_format: str
+    apply: Callable[[list[Message]], str],
+    template: ChatTemplate,
+    conversation: list[Message],
+    content_format: str,
 ) -> str:
     hint = ""
     if content_format != "auto":
         hint = f"; it may not read chat_template_content_format={content_format!r}, so try 'auto'"
-    try:
-        text = tokenizer.wrapped.apply_chat_template(conversation, tokenize=False, **options)
-    except Exception as error:  # a template is a program, and can raise anything
-        cause = f"{type(error).__name__}: {error}"
-        raise InputError(f"the chat template failed ({cause}){hint}", "messages") from error
-    if content_format != "auto":
-        contents = [message["content"] for message in conversation]
-        if content_format == "string":
-            is_misread = any(contents) and _reads_only_parts(tokenizer, options["chat_template"])
-        else:
-            texts = (part.get("text", "") for parts in contents for part in parts)
-            typed = sum(each.count(_PRINTED_PART) for each in texts)
-            is_misread = text.count(_PRINTED_PART) > typed
-        if is_misread:
-            raise InputError(f"the chat template garbles the messages{hint}", "messages")
+
+    def render(form: Callable[[Message], Content]) -> str:
+        try:
+            return apply([{**message, "content": form(message)} for message in conversation])
+        except Exception as error:  # a template is a program, and can raise anything
+            cause = unescape(f"{type(error).__name__}: {error}")
+            raise InputError(f"the chat template failed ({cause}){hint}", "messages") from error
+
+    def prints_parts(text: str) -> bool:
+        typed = (as_text(message["content"]).count(_PRINTED_PART) for message in conversation)
+        return _PRINTED_PART in text and text.count(_PRINTED_PART) > sum(typed)
+
+    if content_format == "auto":
+        text, is_garbled = render(template.readable), False
+        if prints_parts(text) and not template.reads_only_parts:  # in a place that no probe had
+            text = render(lambda message: as_text(message["content"]))
+    elif content_format == "string":
+        text = render(lambda message: as_text(message["content"]))
+        is_garbled = template.reads_only_parts and any(each["content"] for each in conversation)
+    else:
+        text = render(lambda message: as_parts(message["content"]))
+        is_garbled = prints_parts(text)
+    if is_garbled:
+        raise InputError(f"the chat template garbles the messages{hint}", "messages")
     return checks.text("the rendered chat", text, may_be_empty=True)
 
 
-def _reads_only_parts(tokenizer: Tokenizer, template: str | None) -> bool:
-    """Found by trying. Most templates read strings; a few only lists of typed parts."""
-    parts = [{"type": "text", "text": "ferrule-probe"}]
-    return "ferrule-probe" not in _probe(tokenizer, template, "ferrule-probe") and (
-        "ferrule-probe" in _probe(tokenizer, template, parts)
-    )
+def _escaped_message(
+    message: Message, escaper: Escaper, tiler: "Tiler | None", image_numbers: Iterator[int] | None
+) -> Message:
+    """Escape a message. With `image_numbers`, also write its images' placeholders into its text.
 
+    They go first, unless the text has exactly those that its images need.
+    """
+    is_own = message["role"] == "assistant"
+    escape = partial(escaper.text, only_placeholders=is_own)
+    content, missing = message["content"], []
+    parts: list[Part] = as_parts(content)
+    if tiler and image_numbers:
+        wanted = [tiler.placeholder(next(image_numbers)) for p in parts if p["type"] == "image"]
+        parts = [part for part in parts if part["type"] != "image"]
+        found = tiler.placeholders(as_text(parts))
+        if wanted and found == wanted:
+            escape = partial(_around, tiler.PLACEHOLDER, escape)
+        elif not (found and escaper.is_trusting):
+            missing = wanted
+    parts = [*map(text_part, missing), *(_escaped_part(part, escape, escaper) for part in parts)]
 
-def _places_images(tokenizer: Tokenizer, template: str | None, tiler: "Tiler | None") -> bool:
-    """Whether the template writes an image part's placeholder itself."""
-    if tiler is None:
-        return False
-    parts = [{"type": "image"}, {"type": "text", "text": "?"}]
-    return bool(tiler.placeholders(_probe(tokenizer, template, parts)))
-
-
-def _probe(tokenizer: Tokenizer, template: str | None, content: object) -> str:
-    with suppress(Exception):
-        return tokenizer.wrapped.apply_chat_template(
-            [{"role": "user", "content": content}], chat_template=template, tokenize=False
+    escaped = {
+        escaper.name(key): (
+            escape(value) if key in _REASONING and isinstance(value, str) else escaper.data(value)
         )
-    return ""
+        for key, value in message.items()
+        if key not in ("role", "content")
+    }
+    content = parts[0]["text"] if isinstance(content, str) else parts
+    return {"role": escaper.name(message["role"]), "content": content, **escaped}
 
 
-def _developers_role(tokenizer: Tokenizer, options: dict[str, Any]) -> str:
-    """OpenAI's newer name for "system". Many templates drop a role that they do not know."""
-    source = tokenizer.wrapped.get_chat_template(options["chat_template"], options["tools"])
-    return "developer" if re.search("['\"]developer['\"]", source) else "system"
+def _escaped_part(part: Part, escape: Callable[[str], str], escaper: Escaper) -> Part:
+    return {
+        escaper.name(key): escape(value) if key == "text" else escaper.data(value)
+        for key, value in part.items()
+    }
+
+
+def _around(kept: re.Pattern[str], escape: Callable[[str], str], text: str) -> str:
+    pieces = zip(map(escape, kept.split(text)), [*kept.findall(text), ""], strict=True)
+    return "".join(piece + match for piece, match in pieces)
+
+
+def _escaped_variables(
+    tokenizer: Tokenizer, variables: dict[str, Any], escaper: Escaper
+) -> dict[str, Any]:
+    """Escape them, but for one such as `eos_token` that is set to another of the tokens."""
+
+    def is_token(key: str, value: object) -> bool:
+        is_role = key in tokenizer.wrapped.SPECIAL_TOKENS_ATTRIBUTES
+        return is_role and isinstance(value, str) and special_id(tokenizer, value) is not None
+
+    return {key: x if is_token(key, x) else escaper.data(x) for key, x in variables.items()}
 
 
 def _template_variables(tokenizer: Tokenizer, given: object) -> dict[str, Any]:
@@ -210,67 +249,3 @@ def _template_variables(tokenizer: Tokenizer, given: object) -> dict[str, Any]:
                 "chat_template_kwargs",
             )
     return variables
-
-
-def _message(
-    name: str, given: object, as_parts: bool, pictures: list[object], tiler: "Tiler | None"
-) -> Message:
-    """Empty fields go: clients send them, and templates often ask only whether a key is there.
-
-    Its images join `pictures`. In a string their placeholders come first, unless the text has them.
-    """
-    message = {key: x for key, x in checks.mapping(name, given).items() if x is not None}
-    checks.text(f"{name}['role']", message.get("role"))
-    if calls := message.pop("tool_calls", None):
-        calls = checks.items(f"{name}['tool_calls']", calls)
-        message["tool_calls"] = [_tool_call(f"{name}['tool_calls']", call) for call in calls]
-
-    content, name = message.get("content"), f"{name}['content']"
-    num_earlier = len(pictures)
-    if isinstance(content, list | tuple):
-        parts = [_part(f"{name}[{index}]", part, pictures) for index, part in enumerate(content)]
-    elif content is None and message["role"] == "assistant":
-        parts = []
-    else:
-        parts = [_text_part(name, content)]
-    if as_parts:
-        return message | {"content": parts}
-    texts = [part["text"] for part in parts if "text" in part]
-    if tiler and not any(map(tiler.placeholders, texts)):
-        texts[:0] = [tiler.placeholder(i + 1) for i in range(num_earlier, len(pictures))]
-    return message | {"content": "\n".join(texts)}
-
-
-def _part(name: str, given: object, pictures: list[object]) -> dict[str, str]:
-    if isinstance(given, str):
-        return _text_part(name, given)
-    fields = checks.mapping(name, given)
-    kind = checks.text(f"{name}['type']", fields.get("type"))
-    if key := _TEXT_PARTS.get(kind):
-        return _text_part(f"{name}[{key!r}]", fields.get(key))
-    if not (key := _IMAGE_PARTS.get(kind)):
-        raise checks.unsupported(f"{name}['type']", kind, "other input than text and images")
-    name, picture = f"{name}[{key!r}]", fields.get(key)
-    if isinstance(picture, Mapping):
-        name, picture = f"{name}['url']", picture.get("url")
-    if key == "image_url":
-        checks.text(name, picture)
-    pictures.append(picture)
-    return {"type": "image"}
-
-
-def _text_part(name: str, text: object) -> dict[str, str]:
-    return {"type": "text", "text": checks.text(name, text, may_be_empty=True)}
-
-
-def _tool_call(name: str, given: object) -> Message:
-    """OpenAI's format has the arguments as JSON text, and templates expect them parsed."""
-    call = checks.mapping(name, given)
-    function = call.get("function")
-    if not isinstance(function, Mapping) or not isinstance(function.get("arguments"), str):
-        return call
-    try:
-        arguments = json.loads(function["arguments"] or "{}")
-    except (ValueError, RecursionError):
-        raise checks.invalid(f"{name}['arguments']", function["arguments"], "JSON") from None
-    return call | {"function": {**function, "arguments": arguments}}

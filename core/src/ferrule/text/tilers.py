@@ -4,7 +4,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +24,14 @@ class Tiled(NamedTuple):
     """What replaces the placeholder. It has `Tiler.token_id` for each of the encoder's rows."""
 
 
+class Encode(Protocol):
+    def __call__(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
+
+
 class Tiler(ABC):
+    PLACEHOLDER: ClassVar[re.Pattern[str]]
+    placeholder_starts: ClassVar[tuple[str, ...]]
+    """Any text that could be taken for an image begins with one of these."""
     token_id: int
     """In a prompt's ids, the placeholder of one image."""
     defaults: dict[str, Any]
@@ -37,8 +44,8 @@ class Tiler(ABC):
     def placeholder(self, number: int) -> str:
         """In a prompt's text. The first image has the number 1."""
 
-    @abstractmethod
-    def placeholders(self, text: str) -> list[str]: ...
+    def placeholders(self, text: str) -> list[str]:
+        return self.PLACEHOLDER.findall(text)
 
     @abstractmethod
     def check_option(self, name: str, key: str, value: Any) -> None: ...
@@ -47,11 +54,14 @@ class Tiler(ABC):
     def cut(self, image: Image.Image, options: Mapping[str, Any]) -> Tiled: ...
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        """With one `token_id` for each placeholder."""
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        """Tokenise a prompt, with one `token_id` for each placeholder."""
+        return self._encode(text, self._tokenizer.encode, add_special_tokens)
 
-    def encode_chat(self, text: str) -> list[int]:
-        return self.encode(text, add_special_tokens=False)
+    def encode_chat(self, text: str, encode: Encode, *, add_special_tokens: bool) -> list[int]:
+        return self._encode(text, encode, add_special_tokens)
+
+    def _encode(self, text: str, encode: Encode, add_special_tokens: bool) -> list[int]:
+        return encode(text, add_special_tokens=add_special_tokens)
 
     def _special_id(self, token: str) -> int:
         token_id = self._tokenizer.wrapped.get_added_vocab().get(token)
@@ -66,6 +76,9 @@ class Tiler(ABC):
 class Idefics3Tiler(Tiler):
     """The image is stretched to whole tiles, and one more tile shows all of it."""
 
+    PLACEHOLDER = re.compile("<image>")
+    placeholder_starts = ("<image>",)
+
     def __init__(self, config: ModelConfig, tokenizer: Tokenizer) -> None:
         super().__init__(images := ImageConfig.of_idefics3(config), tokenizer)
         self.token_id = self._special_id("<image>")
@@ -77,9 +90,6 @@ class Idefics3Tiler(Tiler):
 
     def placeholder(self, number: int) -> str:
         return "<image>"
-
-    def placeholders(self, text: str) -> list[str]:
-        return re.findall("<image>", text)
 
     def check_option(self, name: str, key: str, value: Any) -> None:
         if key == "do_image_splitting":
@@ -116,7 +126,8 @@ class Idefics3Tiler(Tiler):
 class Phi3VTiler(Tiler):
     """The image is scaled to the most tiles that `num_crops` allows, and filled out with white."""
 
-    _PLACEHOLDER = re.compile(r"<\|image_\d+\|>")
+    PLACEHOLDER = re.compile(r"<\|image_\d+\|>")
+    placeholder_starts = ("<|image_", "<|image|>")
 
     def __init__(self, config: ModelConfig, tokenizer: Tokenizer) -> None:
         super().__init__(images := ImageConfig.of_phi3_v(config), tokenizer)
@@ -126,24 +137,21 @@ class Phi3VTiler(Tiler):
     def placeholder(self, number: int) -> str:
         return f"<|image_{number}|>"
 
-    def placeholders(self, text: str) -> list[str]:
-        return self._PLACEHOLDER.findall(text)
-
     def check_option(self, name: str, key: str, value: Any) -> None:
         checks.integer(name, value, 1, MAX_TILES)
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        """As in the model's own processor, what follows an image starts anew, BOS included."""
-        first, *others = self._PLACEHOLDER.split(text)
-        token_ids = super().encode(first, add_special_tokens=add_special_tokens)
-        for piece in others:
-            token_ids += [self.token_id, *super().encode(piece, add_special_tokens=True)]
-        return token_ids
-
-    def encode_chat(self, text: str) -> list[int]:
+    def encode_chat(self, text: str, encode: Encode, *, add_special_tokens: bool) -> list[int]:
         """The published template leaves the first BOS to the processor too."""
         bos = self._tokenizer.wrapped.bos_token
-        return self.encode(text, add_special_tokens=not (bos and text.startswith(bos)))
+        return self._encode(text, encode, add_special_tokens or not (bos and text.startswith(bos)))
+
+    def _encode(self, text: str, encode: Encode, add_special_tokens: bool) -> list[int]:
+        """As in the model's own processor, what follows an image starts anew, BOS included."""
+        first, *others = self.PLACEHOLDER.split(text)
+        token_ids = encode(first, add_special_tokens=add_special_tokens)
+        for piece in others:
+            token_ids += [self.token_id, *encode(piece, add_special_tokens=True)]
+        return token_ids
 
     def cut(self, image: Image.Image, options: Mapping[str, Any]) -> Tiled:
         size, most = self.config.tile_size, int(options["num_crops"])
