@@ -80,6 +80,15 @@ def converted(folder):
     return {"general.architecture": name, **metadata}, renamed
 
 
+def fused(tensors):
+    """As with the converter's `--fuse-qkv`."""
+    tensors = dict(tensors)
+    for name in [name for name in tensors if ".attn_q." in name]:
+        parts = [tensors.pop(name.replace("attn_q", f"attn_{role}")) for role in "qkv"]
+        tensors[name.replace("attn_q", "attn_qkv")] = np.concatenate(parts)
+    return tensors
+
+
 def stored_as(tensors, kind):
     """Vectors stay float32, as they do in real files."""
     return {

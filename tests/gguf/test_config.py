@@ -6,6 +6,8 @@ from gguf import GGMLQuantizationType as Type
 
 from ferrule import EngineArgs
 from ferrule.api.model_defaults import ModelDefaults
+from ferrule.models.config import ModelConfig
+from ferrule.models.zoo import find_family
 from ferrule.weights.source import ModelSource
 from tests.gguf.files import stored_as, tiny_llama, tiny_vocabulary, write
 
@@ -83,6 +85,78 @@ def test_metadata_that_is_refused(config_of, metadata, message):
 def test_a_tensor_is_never_skipped(config_of, metadata, name, message):
     with pytest.raises(ValueError, match=message):
         config_of(metadata, TENSORS | {name: ONES})
+
+
+@pytest.mark.parametrize(
+    ("num_rows", "message"), [(96, r"both .*attn_qkv.* and .*attn_k"), (64, "64 rows .* 3 equal")]
+)
+def test_a_fused_tensor_that_does_not_fit(config_of, num_rows, message):
+    with pytest.raises(ValueError, match=message):
+        config_of({}, TENSORS | {"blk.0.attn_qkv.weight": np.ones((num_rows, 32), "f")})
+
+
+def attention_of(path, architecture, settings):
+    """Of the first layer. The tensors only make the file whole."""
+    settings = {"attention.layer_norm_rms_epsilon": 1e-5, "context_length": 32_768} | settings
+    metadata = {f"{architecture}.{key}": value for key, value in settings.items()}
+    tensors = {f"blk.{index}.attn_norm.weight": ONES for index in range(settings["block_count"])}
+    tensors["token_embd.weight"] = TENSORS["token_embd.weight"]
+    write(path, {"general.architecture": architecture} | metadata, tensors)
+    return find_family(ModelConfig.load(ModelSource(str(path)), {})).attention[0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "window"),
+    [
+        pytest.param({}, 4096, id="Mistral 7B v0.1"),
+        pytest.param({"context_length": 8192, "block_count": 48}, 4096, id="a merge of it"),
+        pytest.param({"rope.freq_base": 1e6}, None, id="v0.2"),
+        pytest.param({"rope.freq_base": 5e5, "context_length": 8192}, None, id="Llama 3"),
+        pytest.param({"rope.scaling.factor": 4.0}, None, id="stretched"),
+        pytest.param({"feed_forward_length": 11_008}, None, id="another width"),
+    ],
+)
+def test_mistrals_first_7b_gets_the_window_that_its_file_lacks(tmp_path, changes, window):
+    from transformers import MistralConfig
+
+    theirs = MistralConfig()  # its defaults are that model's
+    settings = {
+        "block_count": theirs.num_hidden_layers,
+        "embedding_length": theirs.hidden_size,
+        "feed_forward_length": theirs.intermediate_size,
+        "attention.head_count": theirs.num_attention_heads,
+        "attention.head_count_kv": theirs.num_key_value_heads,
+        "rope.freq_base": theirs.rope_parameters["rope_theta"],
+    }
+    assert window in (None, theirs.sliding_window)
+    assert attention_of(tmp_path / "a.gguf", "llama", settings | changes).cache.window == window
+
+
+@pytest.mark.parametrize(
+    ("architecture", "depth", "width", "num_heads", "head_dim", "scalar"),
+    [
+        ("gemma2", 46, 4608, 32, 128, 144),
+        ("gemma2", 40, 4608, 32, 128, 144),
+        ("gemma2", 46, 3584, 16, 256, 256),
+        ("gemma3", 62, 5376, 32, 128, 168),
+        ("gemma3", 70, 5376, 32, 128, 168),
+        ("gemma3", 62, 3840, 16, 256, 256),
+    ],
+)
+def test_gemmas_scale_goes_by_width_and_heads(
+    tmp_path, architecture, depth, width, num_heads, head_dim, scalar
+):
+    settings = {
+        "block_count": depth,
+        "embedding_length": width,
+        "feed_forward_length": 64,
+        "attention.head_count": num_heads,
+        "attention.key_length": head_dim,
+        "attention.sliding_window": 1024,
+        "final_logit_softcapping": 30.0,
+        "attn_logit_softcapping": 50.0 if architecture == "gemma2" else None,
+    }
+    assert attention_of(tmp_path / "a.gguf", architecture, settings).scale == scalar**-0.5
 
 
 def test_a_vocabulary_alone_is_no_model(config_of):

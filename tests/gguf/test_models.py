@@ -19,6 +19,7 @@ from tests.gguf.files import (
     DENSE_TYPES,
     Type,
     converted,
+    fused,
     random_blocks,
     stored_as,
     tiny_llama,
@@ -103,6 +104,27 @@ def test_an_f32_file_gives_the_logprobs_of_transformers(tmp_path, device, name):
     completions = completions_of(path, device, random_prompts(259, 9, 200))
     expected = reference_rows(folder, completions)
     torch.testing.assert_close(rows_of(completions), expected, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("name", ["biases", "gemma3"])
+def test_a_fused_file_gives_the_logprobs_of_the_plain_one(tmp_path, name):
+    metadata, tensors = converted(save_tiny(tmp_path / "model", MODELS[name][0], **MODELS[name][1]))
+    assert len(fused(tensors)) < len(tensors)
+    rows = []
+    for form in (dict, fused):
+        path = write(
+            tmp_path / f"{form.__name__}.gguf", metadata, stored_as(form(tensors), Type.Q8_0)
+        )
+        rows.append(rows_of(completions_of(path, "cpu", random_prompts(259, 9))))
+    assert torch.equal(*rows)
+
+
+def test_experts_of_mixed_types_are_dequantised_with_a_warning(tmp_path, caplog):
+    metadata, tensors = converted(save_tiny(tmp_path / "model", "qwen3_moe", mlp_only_layers=[]))
+    gates = {name: each for name, each in tensors.items() if "ffn_gate_exps" in name}
+    stored = stored_as(tensors, Type.Q8_0) | stored_as(gates, Type.Q4_0)
+    with small_worker(write(tmp_path / "a.gguf", metadata, stored), "cpu"):
+        assert "no kernels for experts of mixed types" in caplog.text
 
 
 @pytest.mark.parametrize("kind", [*DENSE_TYPES, *BLOCK_TYPES], ids=lambda kind: kind.name)
@@ -204,7 +226,7 @@ def test_a_plan_gets_formats_and_no_data(path):
     assert (weight.format, weight.data.shape, weight.data.is_meta) == ("q8_0", (32, 34), True)
 
 
-def test_an_override_restores_mistrals_window(path):
+def test_an_override_gives_a_window(path):
     overrides = {"model_type": "mistral", "sliding_window": 16}
     family = find_family(ModelConfig.load(ModelSource(str(path)), overrides))
     assert family.attention[0].cache.window == 16

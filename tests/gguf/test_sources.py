@@ -62,6 +62,10 @@ MODELS = models_among(
     [
         *("README.md", "m-BF16.gguf", "m.f16.gguf", "mmproj-m-F16.gguf", "m-Q4_0_4_4.gguf"),
         *("m-Q4_0.gguf", "m-Q4_K_M.gguf", "m-IQ4_XS-imat.gguf", "m-Q2_K.gguf", "m-UD-Q2_K.gguf"),
+        *("m-Q5_0.gguf", "m-Q5_0-00001-of-00002.gguf", "m-Q5_0-00002-of-00002.gguf"),
+        *("m-Q5_1.gguf", "Q5_1/m-Q5_1-00001-of-00002.gguf", "m-i1-Q6_K.gguf", "m-UD-IQ1_S.gguf"),
+        *("Q6_K/m-Q6_K-00001-of-00002.gguf", "m-Q3_K.gguf", "m-chat-Q3_K.gguf"),
+        *("old/m-Q4_1.gguf", "new/m-Q4_1.gguf"),
         *(f"Q8_0/m-Q8_0-0000{index}-of-00002.gguf" for index in (2, 1)),
     ]
 )
@@ -75,6 +79,11 @@ MODELS = models_among(
         ("Q4_0", "m-Q4_0.gguf"),
         ("IQ4_XS", "m-IQ4_XS-imat.gguf"),
         ("Q8_0", "Q8_0/m-Q8_0-00001-of-00002.gguf"),
+        ("Q2_K", "m-Q2_K.gguf"),
+        ("IQ1_S", "m-UD-IQ1_S.gguf"),
+        ("Q5_0", "m-Q5_0.gguf"),
+        ("Q5_1", "m-Q5_1.gguf"),
+        ("Q6_K", "Q6_K/m-Q6_K-00001-of-00002.gguf"),
         ("UD-Q2_K", "m-UD-Q2_K.gguf"),
         ("m-Q2_K.gguf", "m-Q2_K.gguf"),
     ],
@@ -84,8 +93,10 @@ def test_a_tag_picks_one_model(tag, chosen):
 
 
 def test_a_tag_is_never_guessed_at():
-    with pytest.raises(ValueError, match=r"several .* as in 'owner/m:m-Q2_K\.gguf'"):
-        choose("owner/m", "Q2_K", MODELS)
+    with pytest.raises(ValueError, match=r"several .* as in 'owner/m:m-Q3_K\.gguf'"):
+        choose("owner/m", "Q3_K", MODELS)
+    with pytest.raises(ValueError, match=r"several .*new/m-Q4_1\.gguf, old/"):
+        choose("owner/m", "Q4_1", MODELS)
     with pytest.raises(FileNotFoundError, match=r"no GGUF file for 'Q4_K'; it has .*m-Q4_K_M"):
         choose("owner/m", "Q4_K", MODELS)
 

@@ -82,6 +82,8 @@ class Converter:
         dense = weight.widened(self._setup.dtype)
         if weight.format not in self._formats:
             self._added_bytes[weight.format] += dense.nbytes - weight.data.nbytes
+        elif weight.format in BLOCK_FORMATS:
+            self._added_bytes["experts of mixed types"] += dense.nbytes - weight.data.nbytes
         if format == "dense":
             return Weight(dense)
         values, scales = fp8.quantize_rows(dense.to(self._setup.device))

@@ -61,7 +61,7 @@ class Architecture:
     def tensors(self, file: GGUFFile) -> dict[str, TensorInfo]:
         """By transformers' names. The rotary factors are left out: they belong to the config."""
         renamed = {}
-        for name, tensor in file.tensors.items():
+        for name, tensor in self._unfused(file).items():
             if name in (ROPE_DIVISORS, ROPE_LONG, ROPE_SHORT):
                 continue
             if (new_name := self._rename(name)) is None:
@@ -77,12 +77,39 @@ class Architecture:
                 renamed[new_name.format(index)] = replace(expert, offset=offset)
         return renamed
 
+    def _unfused(self, file: GGUFFile) -> dict[str, TensorInfo]:
+        """The file's tensors, with those that the converter's `--fuse-qkv` joined cut apart."""
+        tensors = dict(file.tensors)
+        if "attn_qkv" not in self.layer:
+            for name in [name for name in tensors if ".attn_qkv." in name]:
+                parts = _split_qkv(file, name, tensors.pop(name))
+                if repeated := parts.keys() & tensors.keys():
+                    raise file.error(f"it holds both {name!r:.80} and {min(repeated)!r:.80}")
+                tensors |= parts
+        return tensors
+
     def _rename(self, name: str) -> str | None:
         if not (parts := re.fullmatch(r"(?:blk\.([0-9]+)\.)?(\w+)\.(weight|bias)", name)):
             return None
         index, module, suffix = parts.groups()
         prefix, modules = (f"model.layers.{index}.", self.layer) if index else ("", _OUTSIDE_LAYERS)
         return f"{prefix}{modules[module]}.{suffix}" if module in modules else None
+
+
+def _split_qkv(file: GGUFFile, name: str, fused: TensorInfo) -> dict[str, TensorInfo]:
+    """The rows of all queries come first, then those of the keys, then those of the values."""
+    key = f"{file.get('general.architecture', str)}.attention.head_count"
+    num_kv_heads = file.get(f"{key}_kv", int, num_heads := file.get(key, int))
+    counts = {"attn_q": num_heads, "attn_k": num_kv_heads, "attn_v": num_kv_heads}
+    (num_rows, *rest), total = fused.shape, sum(counts.values())
+    if min(counts.values()) < 1 or num_rows % total:
+        raise file.error(f"the {num_rows} rows of tensor {name!r:.80} are not {total} equal heads")
+    parts, offset = {}, fused.offset
+    for module, count in counts.items():
+        part = replace(fused, offset=offset, shape=(num_rows // total * count, *rest))
+        parts[name.replace("attn_qkv", module)] = part
+        offset += part.num_bytes
+    return parts
 
 
 _LLAMA = Architecture("llama", _NORMS | _ATTENTION | _MLP, interleaves_rotary=True)

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 _SPLIT = re.compile(r"(.*)-[0-9]{5}-of-(?!00000)([0-9]{5})\.gguf")
+# Marks of another way to quantise to the same type: Unsloth's, and with an importance matrix.
+_VARIANT = re.compile(r"[-._](ud|i1|imat|imatrix)(?=[-.])", re.IGNORECASE)
 _MAX_LISTED = 30
 
 
@@ -31,12 +33,21 @@ def choose(repository: str, tag: str, models: list[str]) -> str:
         raise FileNotFoundError(
             f"{repository!r} has no GGUF file for {tag!r}; it has {listing(models) or 'none'}"
         )
+    found = [name for name in found if not any(_is_plainer(other, name) for other in found)]
     if len(found) > 1:
         raise ValueError(
             f"{repository!r} has several GGUF files for {tag!r} ({listing(found)}); name one, "
             f"as in {f'{repository}:{found[0]}'!r}"
         )
     return found[0]
+
+
+def _is_plainer(name: str, other: str) -> bool:
+    """Whether the other is the same model but split, or a variant such as UD-Q4_K_M of Q4_K_M."""
+    ours, theirs = (_SPLIT.sub(r"\1.gguf", PurePosixPath(n).name).lower() for n in (name, other))
+    if ours == theirs:
+        return len(part_names(name)) < len(part_names(other))
+    return ours == _VARIANT.sub("", theirs)
 
 
 def listing(names: list[str]) -> str:

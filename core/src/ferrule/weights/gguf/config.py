@@ -44,6 +44,14 @@ _NEUTRAL = {
     "rope.scaling.attn_factor": 1,
     "rope.scaling.yarn_ext_factor": 1,
 }
+_MISTRAL_V1 = {
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 10_000},
+}
+_MISTRAL_V1_WINDOW = 4096
 
 
 class _Settings:
@@ -178,6 +186,17 @@ def _window(settings: _Settings, _: Fields) -> Fields:
     return {"sliding_window": settings.take("attention.sliding_window", int, 0) or None}
 
 
+def _llama(_: _Settings, fields: Fields) -> Fields:
+    """llama.cpp saves Mistral as Llama, with no window. Only v0.1 of the 7B had one.
+
+    It and its fine-tunes are known by their sizes and their rope, whose base later became 1e6.
+    """
+    is_mistral_v1 = all(fields[key] == value for key, value in _MISTRAL_V1.items())
+    if is_mistral_v1 and fields["max_position_embeddings"] > _MISTRAL_V1_WINDOW:
+        return {"model_type": "mistral", "sliding_window": _MISTRAL_V1_WINDOW}
+    return {}
+
+
 def _mixtral(settings: _Settings, fields: Fields) -> Fields:
     return _window(settings, fields) | {
         "num_local_experts": settings.size("expert_count"),
@@ -200,15 +219,19 @@ def _qwen3_moe(settings: _Settings, _: Fields) -> Fields:
     }
 
 
-def _gemma(settings: _Settings, fields: Fields, *, period: int, layers_of_27b: int) -> Fields:
-    """The file has no attention scale. Only in the 27B models is it not that of a head's size."""
+def _gemma(settings: _Settings, fields: Fields, *, period: int, width_of_27b: int) -> Fields:
+    """The file has no attention scale. Only in the 27B models is it not that of a head's size.
+
+    Those are known by their width and heads, which pruning or stacking layers leaves alone.
+    """
     num_layers, window = fields["num_hidden_layers"], _window(settings, fields)
     if isinstance(settings.peek("attention.sliding_window_pattern"), Array):
         slides = settings.take("attention.sliding_window_pattern", Array).read()
     else:
         period = settings.size("attention.sliding_window_pattern", period)
         slides = [(index + 1) % period for index in range(num_layers)]
-    is_27b = num_layers == layers_of_27b
+    width, num_heads = fields["hidden_size"], fields["num_attention_heads"]
+    is_27b = (width, num_heads) == (width_of_27b, 32)
     return window | {
         "dtype": "bfloat16",  # as trained: its activations overflow float16
         "hidden_activation": "gelu_pytorch_tanh",
@@ -216,14 +239,12 @@ def _gemma(settings: _Settings, fields: Fields, *, period: int, layers_of_27b: i
             "sliding_attention" if each and window["sliding_window"] else "full_attention"
             for each in slides
         ],
-        "query_pre_attn_scalar": fields["hidden_size"] // fields["num_attention_heads"]
-        if is_27b
-        else fields["head_dim"],
+        "query_pre_attn_scalar": width // num_heads if is_27b else fields["head_dim"],
     }
 
 
 def _gemma2(settings: _Settings, fields: Fields) -> Fields:
-    return _gemma(settings, fields, period=2, layers_of_27b=46) | {
+    return _gemma(settings, fields, period=2, width_of_27b=4608) | {
         key: settings.take(key, float)
         for key in ("attn_logit_softcapping", "final_logit_softcapping")
     }
@@ -231,7 +252,7 @@ def _gemma2(settings: _Settings, fields: Fields) -> Fields:
 
 def _gemma3(settings: _Settings, fields: Fields) -> Fields:
     local_theta = settings.take("rope.freq_base_swa", float, 10_000.0)
-    return _gemma(settings, fields, period=6, layers_of_27b=62) | {
+    return _gemma(settings, fields, period=6, width_of_27b=5376) | {
         "final_logit_softcapping": settings.take("final_logit_softcapping", float, 0.0) or None,
         "rope_parameters": {
             "full_attention": fields["rope_parameters"],
@@ -243,6 +264,7 @@ def _gemma3(settings: _Settings, fields: Fields) -> Fields:
 _OWN_FIELDS: dict[str, Callable[[_Settings, Fields], Fields]] = {
     "gemma2": _gemma2,
     "gemma3_text": _gemma3,
+    "llama": _llama,
     "mistral": _window,
     "mixtral": _mixtral,
     "phi3": _phi3,
