@@ -5,7 +5,7 @@ import pytest
 
 from ferrule import AsyncEngineArgs, AsyncLLMEngine
 from ferrule.cli import main
-from tests.batch.lines import FLAGS, TEMPLATE
+from tests.batch.lines import TEMPLATE
 from tests.support.hub import PYTHIA_14M, model_folder
 
 
@@ -19,9 +19,16 @@ def engine():
 
 
 class Batch:
-    """The command, in this process. Its runs share one real engine, to spare their start-ups."""
+    """The command, in this process. Its runs share one real engine, to spare their start-ups.
+
+    So the files of `model` are never loaded.
+    """
 
     def __init__(self, folder):
+        self.model = folder / "model"
+        self.model.mkdir()
+        for name in ("config.json", "generation_config.json", "model.safetensors"):
+            (self.model / name).write_text("{}")
         self.input, self.output = folder / "in.jsonl", folder / "out.jsonl"
         self.starts = []
 
@@ -30,7 +37,8 @@ class Batch:
             lines = "".join(f"{line}\n" for line in lines).encode()
         if lines is not None:
             self.input.write_bytes(lines)
-        return main(["run-batch", "-i", str(self.input), "-o", str(self.output), *FLAGS, *flags])
+        words = ["-i", self.input, "-o", self.output, "--model", self.model, *flags]
+        return main(["run-batch", *map(str, words)])
 
     def rows(self):
         return [json.loads(line) for line in self.output.read_text().splitlines()]

@@ -3,7 +3,6 @@
 import json
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
-FLAGS = ["--model", "m"]
 
 
 def line(custom_id, url="/v1/completions", **body):

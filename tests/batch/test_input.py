@@ -1,4 +1,5 @@
 import codecs
+import json
 import os
 import signal
 
@@ -80,6 +81,50 @@ def test_a_file_reads_the_same_however_it_was_saved(batch, encoding, line_end):
     first, second = batch.rows()
     assert (first["custom_id"], second["custom_id"], second["error"]) == (TEXT, "second", None)
     assert choice(first)["text"].startswith(TEXT)
+
+
+@pytest.mark.parametrize("method", ["post", "Post", None])
+def test_the_method_may_be_in_any_case(batch, method):
+    assert batch.run([json.dumps(json.loads(line("a")) | {"method": method})]) == 0
+    assert batch.rows()[0]["error"] is None
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        pytest.param(lambda items: json.dumps(items, indent=2), id="indented array"),
+        pytest.param(json.dumps, id="array on one line"),
+        pytest.param(lambda items: "".join(json.dumps(i, indent=2) for i in items), id="jq"),
+        pytest.param(
+            lambda items: "[" + "".join(f"{json.dumps(i)},\n" for i in items) + "]", id="by hand"
+        ),
+    ],
+)
+def test_json_that_spans_lines_is_read_item_by_item(batch, save):
+    lines = [line("a", prompt='], {"\n'), '{"custom_id": "no url"}', line(TEXT), line("a")]
+    batch.run(lines)
+    expected = batch.rows()
+    assert batch.run(save(list(map(json.loads, lines))).encode("utf-16")) == 0
+    rows = batch.rows()
+    assert (rows[::2], len(batch.starts)) == (expected[::2], 1)
+    assert rows[1]["error"]["message"].startswith("item 2: url must be")
+    assert rows[3]["error"]["message"].startswith("item 4: custom_id 'a' is that of item 1")
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (f"[\n{line('a')},\n{line('b')[:-1]}\n]".encode(), "line 4 column 1"),
+        (f"[\n{line('a')},\n".encode(), "line 3 column 1"),
+        (b'[{"a": ' + b"[" * 100_000, "is not valid JSON"),
+        (line("a").encode("utf-16")[:-1], "is not text"),
+    ],
+    ids=["broken", "cut-off", "bottomless", "half a character"],
+)
+def test_a_file_that_cannot_be_divided_is_one_error(batch, capsys, data, words):
+    assert batch.run(data) == 1
+    assert words in capsys.readouterr().err
+    assert (batch.rows(), batch.starts) == ([], [])
 
 
 def test_joined_files_and_pipes_are_read(batch):

@@ -3,11 +3,14 @@ import json
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
+from ferrule.server.service import Service
 from tests.batch.lines import choice, line
+from tests.support.hub import PYTHIA_14M, mock_hub
 from tests.support.server import has_ended, wait_for
 from tests.support.text import write_tiny_model
 
@@ -56,10 +59,7 @@ def test_a_resumed_run_draws_other_samples(batch):
         ([line("a"), line("b", prompt="changed"), line("c")], [], "line 2 answers a request, 'b'"),
         (ABC[:2], [], "line 3 answers a request, 'c'"),
         ([line("a", prompt="takes its id"), *ABC], [], "line 1 answers a request, 'a'"),
-        (ABC, ["--model=another"], "another model"),
         (ABC, ["--kv-cache-dtype=fp8"], "other flags"),
-        (ABC, ['--mm-processor-kwargs={"num_crops": 4}'], "other flags"),
-        (ABC, ["--chat-template={{ messages }}"], "other flags"),
     ],
 )
 def test_another_batchs_answers_are_neither_mixed_nor_lost(batch, capsys, lines, flags, reason):
@@ -107,7 +107,7 @@ def test_overwrite_waits_until_the_model_has_loaded(batch, monkeypatch):
     batch.run(ABC)
     before = batch.output.read_bytes()
     monkeypatch.undo()
-    assert batch.run(None, "--overwrite", "--model=./no/such/folder") == 1
+    assert batch.run(None, "--overwrite") == 1
     assert batch.output.read_bytes() == before
 
 
@@ -117,18 +117,59 @@ def test_a_linked_private_output_stays_so(batch, tmp_path):
     batch.run([line("a"), "finishes first"])
     assert batch.output.is_symlink()
     assert batch.output.stat().st_mode & 0o777 == 0o600
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.jsonl", "out.jsonl", "real"]
+    assert {path.name for path in tmp_path.iterdir()} == {"in.jsonl", "model", "out.jsonl", "real"}
+
+
+def test_a_file_that_release_0_1_0_wrote_resumes_whole(batch, tmp_path, capsys):
+    """That release made it with these flags. It must never be made again."""
+    flags = ["--model", PYTHIA_14M, "--dtype=float32", "--max-model-len=256"]
+    flags += ["--chat-template={{ messages[0].content }}"]
+    flags += ['--override-generation-config={"top_k": 5}']
+    folder = Path(__file__).with_name("release_0_1_0")
+    requests = (folder / "requests.jsonl").read_text().splitlines()
+    old = (folder / "results.jsonl").read_bytes()
+    answers = [row for row in old.splitlines() if json.loads(row)["error"] is None]
+    batch.output.write_bytes(old + old[:60])  # as a crash would leave it
+    with mock_hub(tmp_path / "cache") as hub:
+        hub.push(PYTHIA_14M, batch.model)
+        assert batch.run(requests, *flags, "--dtype=float16") == 1
+        for added in (["a"], ["a", "b"]):
+            assert batch.run([*requests, *map(line, added)], *flags) == 0
+            rows = batch.output.read_bytes().splitlines()
+            assert ([*rows[:2], rows[3]], len(rows)) == (answers, 4 + len(added))
+        assert batch.run(None, *flags, "--max-model-len=128") == 1  # the new rows know better
+    assert "other flags" in capsys.readouterr().err
+
+
+MANY = [line(f"{number:03}", prompt="a", user="x" * 1000) for number in range(100)]
 
 
 @pytest.mark.parametrize(
-    ("key", "flags"),
-    [("deea0f77", []), ("deea0f77", ['--mm-processor-kwargs={"num_crops": 4}']), ("4326d6a1", [])],
+    "changed",
+    [
+        pytest.param([], id="emptied"),
+        pytest.param(MANY[::-1], id="reordered"),
+        pytest.param([*MANY, line("new")], id="longer"),
+        pytest.param([line("new"), *MANY[1:]], id="shifted"),
+        pytest.param([MANY[0].replace("xx", "yy"), *MANY[1:]], id="where it was read already"),
+    ],
 )
-def test_output_of_every_release_still_resumes(batch, key, flags):
-    row = {"id": f"batch_req_{key}_cd3ae3468911abeafa107a66", "custom_id": "a", "error": None}
-    batch.output.write_text(f"{json.dumps(row)}\n{json.dumps(row)[:40]}")
-    assert batch.run(ABC[:1], *flags) == 0
-    assert (batch.rows(), batch.starts) == ([row], [])
+def test_an_input_that_changes_during_the_run_is_an_error(batch, monkeypatch, capsys, changed):
+    async def reply(service, path, body):
+        if len(batch.rows()) == 3:
+            batch.input.write_text("".join(f"{text}\n" for text in changed))
+        return {"number": len(batch.rows())}
+
+    monkeypatch.setattr(Service, "reply", reply)
+    assert batch.run(MANY) == 1
+    assert "changed during the run" in capsys.readouterr().err
+    kept = batch.rows()
+    assert len(kept) > 3
+    assert batch.run(MANY) == 0
+    assert batch.rows()[: len(kept)] == kept
+    assert [(row["custom_id"], row["error"]) for row in batch.rows()] == [
+        (f"{number:03}", None) for number in range(100)
+    ]
 
 
 def test_a_run_survives_every_kind_of_end(tmp_path):

@@ -10,7 +10,7 @@ import os
 import re
 import shutil
 from codecs import BOM_UTF8
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple, NoReturn, Self
@@ -18,7 +18,9 @@ from typing import IO, Any, NamedTuple, NoReturn, Self
 from ferrule.server.errors import ApiError
 from ferrule.text import checks
 
+from .input_file import Place
 from .requests import BadLine, Request
+from .settings import Settings
 
 _ROW_ID = re.compile(r"batch_req_([0-9a-f]{8})_([0-9a-f]{24})")
 _ROW_START = b'{"id": "batch_req_'
@@ -34,15 +36,16 @@ class _Span(NamedTuple):
 class Results:
     """Holds a lock on the file. Nothing that is in it changes before `settle`."""
 
-    def __init__(self, path: Path, settings_key: str, *older_keys: str) -> None:
+    def __init__(self, path: Path, settings: Settings) -> None:
         if path.exists() and not path.is_file():
             raise ValueError(f"the output {path} must be a regular file, so that a run can resume")
-        self._path, self._settings_key = path, settings_key
-        self._valid_keys = (settings_key, *older_keys)
+        self._path, self._settings = path, settings
         self._file = _open_locked(path)
         self._spans: dict[int, _Span] = {}  # by the input's line
         self._is_bare = False  # whether the file is known to hold those rows and nothing else
         self.num_dropped = 0
+        self.has_rows_by_names = False
+        """Whether some answers are known only by `Settings.key_by_names`."""
 
     def __enter__(self) -> Self:
         return self
@@ -73,8 +76,11 @@ class Results:
                 self._refuse(f"its line {number} is not a row that `ferrule run-batch` wrote")
             elif row.get("error") is not None:
                 self.num_dropped += 1
-            elif settings_key not in self._valid_keys:
-                self._refuse("it was made with another model, or other flags that change answers")
+            elif not any(settings_key == valid for valid in self._valid_keys()):
+                self._refuse(
+                    "it was made with another model, with other files or another commit of the "
+                    "model or an adapter, or with other flags that change answers"
+                )
             elif key not in lines_by_key:
                 name = checks.show(row.get("custom_id"))
                 self._refuse(f"its line {number} answers a request, {name}, that the input lacks")
@@ -82,6 +88,7 @@ class Results:
                 self._refuse(f"its line {number} answers {checks.show(row.get('custom_id'))} again")
             else:
                 self._spans[lines_by_key[key]] = _Span(start + raw.index(data), len(data))
+                self.has_rows_by_names |= settings_key == self._settings.key_by_names
         self._is_bare &= not self.num_dropped
 
     def add_reply(self, request: Request, body: dict[str, Any]) -> None:
@@ -90,10 +97,10 @@ class Results:
     def add_refusal(self, request: Request, error: ApiError) -> None:
         body = error.body()
         code, message, parameter = (body["error"][name] for name in ("type", "message", "param"))
-        self._add(request, (error.status, body), _error(request.line, code, message, parameter))
+        self._add(request, (error.status, body), _error(request.place, code, message, parameter))
 
     def add_bad_line(self, bad: BadLine) -> None:
-        self._add(bad, None, _error(bad.line, bad.code, bad.message, bad.parameter))
+        self._add(bad, None, _error(bad.place, bad.code, bad.message, bad.parameter))
 
     def settle(self) -> None:
         """Leave just the known rows, in the input's order. A crash leaves the old file or this."""
@@ -132,7 +139,7 @@ class Results:
     ) -> None:
         key = entry.key
         row = {
-            "id": f"batch_req_{self._settings_key}_{key}",
+            "id": f"batch_req_{self._settings.key}_{key}",
             "custom_id": entry.custom_id,
             "response": reply and {"status_code": reply[0], "request_id": key, "body": reply[1]},
             "error": error,
@@ -141,16 +148,20 @@ class Results:
         start = self._file.seek(0, os.SEEK_END)
         self._file.write(data + b"\n")
         self._file.flush()
-        self._spans[entry.line] = _Span(start, len(data))
+        self._spans[entry.place.number] = _Span(start, len(data))
+
+    def _valid_keys(self) -> Iterator[str]:
+        yield self._settings.key_by_names  # first, as it waits for no file
+        yield self._settings.key
 
     def _may_begin_a_row(self, data: bytes) -> bool:
-        starts = (_ROW_START + f"{key}_".encode() for key in self._valid_keys)
+        starts = (_ROW_START + f"{key}_".encode() for key in self._valid_keys())
         return any(start.startswith(data[: len(start)]) for start in starts)
 
     def _refuse(self, reason: str) -> NoReturn:
         raise ValueError(
-            f"cannot resume {self._path}: {reason}. The file is untouched; restore the input and "
-            "the flags, name another output, or pass --overwrite to start again"
+            f"cannot resume {self._path}: {reason}. The file is untouched; restore the input, the "
+            "model and the flags, name another output, or pass --overwrite to start again"
         )
 
 
@@ -177,5 +188,6 @@ def _identify(data: bytes) -> tuple[str | None, str | None, Any]:
     return None, None, row
 
 
-def _error(line: int, code: str, message: str, parameter: str | None) -> dict[str, Any]:
-    return {"code": code, "message": f"line {line}: {message}", "param": parameter, "line": line}
+def _error(place: Place, code: str, message: str, parameter: str | None) -> dict[str, Any]:
+    message = f"{place}: {message}"
+    return {"code": code, "message": message, "param": parameter, "line": place.number}

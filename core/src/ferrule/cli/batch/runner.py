@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -14,33 +13,21 @@ from typing import NoReturn
 from tqdm import tqdm
 
 from ferrule.api.async_llm import AsyncLLMEngine
-from ferrule.api.engine_args import AsyncEngineArgs
+from ferrule.api.engine_args import AsyncEngineArgs, model_source
 from ferrule.server import loop
-from ferrule.server.adapters import served_adapters
 from ferrule.server.args import ServerArgs
 from ferrule.server.errors import ApiError
 from ferrule.server.service import Service
-from ferrule.text.files import read_text
 
-from .requests import BadLine, Request, digest, open_input, read_requests
+from .input_file import InputFile, Place
+from .requests import BadLine, Request, read_requests
 from .results import Results
+from .settings import Settings
 
 logger = logging.getLogger(__name__)
 
 _MAX_ERRORS_LOGGED = 5
 _LOG_PERIOD_SECONDS = 10
-# Answers made under different values of these must not share a file.
-_ENGINE_SETTINGS = (
-    *("revision", "hf_overrides", "load_format", "dtype", "quantization", "kv_cache_dtype"),
-    *("tokenizer", "tokenizer_revision", "chat_template"),
-    *("generation_config", "override_generation_config", "reasoning_parser"),
-)
-_REQUEST_SETTINGS = (
-    "chat_template_content_format",
-    "default_chat_template_kwargs",
-    "tool_call_parser",
-    "lora_modules",
-)
 
 
 def run_batch(
@@ -49,26 +36,39 @@ def run_batch(
     """Gives the exit status."""
     if target.exists() and target.samefile(source):
         raise ValueError(f"{target} is the input too; name another output")
-    served_adapters(args, options)
-    with open_input(source) as file, Results(target, *_settings_keys(args, options)) as results:
+    with (
+        InputFile(source, options.max_body_bytes) as file,
+        Settings(args, options) as settings,
+        Results(target, settings) as results,
+    ):
+        args = settings.args
+        if commit := model_source(args).commit:
+            logger.info("The model is at --revision %s", commit)
         read = partial(read_requests, file, options)
         num_lines, num_requests = _survey(read(), results, resume=not overwrite)
         num_kept = len(results)
         if num_kept or results.num_dropped:
             message = "Resuming %s: %d answers are kept; %d error or torn rows are dropped"
             logger.info(message, target, num_kept, results.num_dropped)
+        if results.has_rows_by_names:
+            logger.warning(
+                "Some answers are from a release that recorded only the model's name and some "
+                "flags; if its files or other flags have changed since, pass --overwrite"
+            )
         batch = _Batch(read, results, num_lines)
         if num_requests == num_kept:
             batch.record_bad_lines()
         else:
             # With the first run's seed, repeats of a prompt would repeat its samples.
             with AsyncLLMEngine(replace(args, seed=(args.seed + num_kept) % 2**64)) as engine:
+                _ = settings.key  # or the event loop would wait for it
                 loop.run(batch.run(engine, options))
         if batch.stopped_by:
             message = "Stopped with %d of %d rows in %s; the same command resumes"
             logger.warning(message, len(results), num_lines, target)
             return 128 + batch.stopped_by
         results.settle()
+        file.check_unchanged()
     num_answers = len(results) - batch.num_errors
     level = logging.WARNING if batch.num_errors or not num_lines else logging.INFO
     logger.log(level, "%s has %d answers and %d error rows", target, num_answers, batch.num_errors)
@@ -83,31 +83,10 @@ def _survey(
     for entry in entries:
         num_lines += 1
         if isinstance(entry, Request):
-            lines_by_key[entry.key] = entry.line
+            lines_by_key[entry.key] = entry.place.number
     if resume:
         results.resume(lines_by_key)
     return num_lines, len(lines_by_key)
-
-
-def _settings_keys(args: AsyncEngineArgs, options: ServerArgs) -> tuple[str, str]:
-    """The key for new rows, and the one that releases wrote before images' options counted.
-
-    Only settings that are not the default count, so a new one leaves old files valid. Images'
-    options count even when unset: a row without them is an old one, made under any.
-    """
-    settings = {"model": args.model} | {
-        name: value
-        for given, names in ((args, _ENGINE_SETTINGS), (options, _REQUEST_SETTINGS))
-        for name in names
-        if (value := getattr(given, name)) != getattr(type(given)(), name)
-    }
-    for name, value in settings.items():
-        if name in ("model", "tokenizer", "generation_config") and os.path.isdir(value):
-            settings[name] = os.path.realpath(value)
-        elif name == "chat_template" and os.path.isfile(value):
-            settings[name] = read_text(value, "the chat template")
-    images = {"mm_processor_kwargs": args.mm_processor_kwargs or {}}
-    return digest(settings | images, num_bytes=4), digest(settings, num_bytes=4)
 
 
 class _Batch:
@@ -115,7 +94,7 @@ class _Batch:
         self, read: Callable[[], Iterator[Request | BadLine]], results: Results, num_lines: int
     ) -> None:
         self._results, self._num_lines = results, num_lines
-        self._entries = (entry for entry in read() if entry.line not in results)
+        self._entries = (entry for entry in read() if entry.place.number not in results)
         self._logged_at = time.monotonic()
         self.num_errors = 0
         self.stopped_by: signal.Signals | None = None
@@ -123,8 +102,9 @@ class _Batch:
     def record_bad_lines(self) -> None:
         """For a batch with nothing else left, which needs no model."""
         with self._begin():
-            if next(self._requests(), None):
-                raise RuntimeError("the input changed while it was read; run the command again")
+            for entry in self._entries:
+                assert isinstance(entry, BadLine)
+                self._record_bad_line(entry)
 
     async def run(self, engine: AsyncLLMEngine, options: ServerArgs) -> None:
         """Twice what the engine runs at once keeps it full, and no more of the input is held."""
@@ -164,13 +144,16 @@ class _Batch:
             if isinstance(entry, Request):
                 yield entry
             else:
-                self._results.add_bad_line(entry)
-                self._count(entry.line, entry.message)
+                self._record_bad_line(entry)
+
+    def _record_bad_line(self, bad: BadLine) -> None:
+        self._results.add_bad_line(bad)
+        self._count(bad.place, bad.message)
 
     async def _answer(self, service: Service, engine: AsyncLLMEngine, request: Request) -> None:
         try:
             self._results.add_reply(request, await service.reply(request.url, request.body))
-            self._count(request.line)
+            self._count(request.place)
         except ApiError as error:
             if engine.errored:
                 raise RuntimeError(
@@ -178,14 +161,14 @@ class _Batch:
                     f"written, and the same command resumes: {error}"
                 ) from None
             self._results.add_refusal(request, error)
-            self._count(request.line, str(error))
+            self._count(request.place, str(error))
 
-    def _count(self, line: int, error: str | None = None) -> None:
+    def _count(self, place: Place, error: str | None = None) -> None:
         if error is not None:
             self.num_errors += 1
             self._bar.set_postfix(errors=self.num_errors, refresh=False)
             if self.num_errors <= _MAX_ERRORS_LOGGED:
-                logger.warning("Line %d: %s", line, error)
+                logger.warning("%s: %s", str(place).capitalize(), error)
         self._bar.update()
         if self._bar.disable and time.monotonic() > self._logged_at + _LOG_PERIOD_SECONDS:
             self._logged_at = time.monotonic()
