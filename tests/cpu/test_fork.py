@@ -1,12 +1,19 @@
 """A forked child inherits an engine, but none of its threads."""
 
 import os
+import signal
 import subprocess
 import sys
+import threading
+import time
 
 import pytest
+import torch
 
+from tests.cpu import parts
 from tests.support.tiny_models import save_quick_llama
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere exec must follow a fork")
 
 PROGRAM = """
 import os, signal, sys, time
@@ -40,7 +47,39 @@ assert tokens(llm) == expected
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a fork must be followed by exec")
 def test_a_child_can_exit_and_close_use_or_make_an_engine(tmp_path):
     command = [sys.executable, "-c", PROGRAM, save_quick_llama(tmp_path)]
     subprocess.run(command, env=os.environ | {"FERRULE_CPU_THREADS": "3"}, check=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_can_compute_though_a_thread_was_computing_at_the_fork(make_backend):
+    backend, setup = make_backend(3), parts.make_setup(groups=parts.GROUPS)
+    decoder = backend.lower(parts.decoder(), setup)
+    batch = parts.Contexts(backend.attention(setup), 1).advance([40])
+    expected, is_over = decoder(batch).clone(), threading.Event()
+
+    def compute():
+        while not is_over.is_set():
+            decoder(batch)
+
+    def child():
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(30)
+        is_right = all(torch.equal(decoder(batch), expected) for _ in range(5))
+        backend.close()
+        return is_right
+
+    (thread := threading.Thread(target=compute)).start()
+    try:
+        for _ in range(10):
+            time.sleep(0.005)  # this thread wakes as the other enters a native call
+            if not (pid := os.fork()):
+                try:
+                    os._exit(0 if child() else 1)
+                finally:
+                    os._exit(2)
+            assert os.waitpid(pid, 0)[1] == 0
+    finally:
+        is_over.set()
+        thread.join()

@@ -1,9 +1,11 @@
 #include "machine.h"
 
+#include <pthread.h>
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <new>
+#include <set>
 
 #ifdef __GLIBC__
 #include <malloc.h>
@@ -16,6 +18,30 @@ namespace {
 
 constexpr Index kHugePageBytes = 2 << 20;
 constexpr Index kArenaBytes = 256 << 20;
+
+// The process's machines, so that a forked child can free them of the threads that it lacks. The
+// fork does not wait for their calls to end: one may need the GIL, which the forking thread holds.
+struct Machines {
+  std::mutex mutex;
+  std::set<Machine*> live;
+
+  static Machines& all() {
+    static Machines* all = new Machines;  // never destroyed, as a machine may outlive statics
+    return *all;
+  }
+
+  Machines() {
+    pthread_atfork([] { all().mutex.lock(); }, [] { all().mutex.unlock(); }, recover_in_child);
+  }
+
+  static void recover_in_child() {
+    for (Machine* machine : all().live) {
+      new (&machine->mutex) std::mutex;
+      machine->team.recover_from_fork();
+    }
+    all().mutex.unlock();
+  }
+};
 
 }  // namespace
 
@@ -52,7 +78,15 @@ char* Workspace::reserve(Index num_bytes) {
 }
 
 Machine::Machine(const std::string& isa, Index num_threads, bool quantizes_inputs)
-    : kernels(kernels_for(isa)), quantizes_inputs(quantizes_inputs), team(num_threads) {}
+    : kernels(kernels_for(isa)), quantizes_inputs(quantizes_inputs), team(num_threads) {
+  std::lock_guard lock(Machines::all().mutex);
+  Machines::all().live.insert(this);
+}
+
+Machine::~Machine() {
+  std::lock_guard lock(Machines::all().mutex);
+  Machines::all().live.erase(this);
+}
 
 std::shared_ptr<char> Machine::allocate_weights(Index num_bytes) {
   if (used_bytes_ + num_bytes > arena_bytes_) {

@@ -39,6 +39,7 @@ struct Scratch {
 class Machine {
  public:
   Machine(const std::string& isa, Index num_threads, bool quantizes_inputs);
+  ~Machine();
 
   // Matrices lie end to end in the order of their making, so that small ones share huge pages.
   std::shared_ptr<char> allocate_weights(Index num_bytes);

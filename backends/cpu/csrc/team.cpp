@@ -1,7 +1,5 @@
 #include "team.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <chrono>
 #include <new>
@@ -42,17 +40,9 @@ Index take(std::atomic<uint64_t>& tasks, bool first) {
   return -1;
 }
 
-// How many forks lie between this process and the one that made the first team.
-uint64_t fork_depth() {
-  static uint64_t depth = 0;
-  [[maybe_unused]] static int once = pthread_atfork(nullptr, nullptr, [] { ++depth; });
-  return depth;
-}
-
 }  // namespace
 
-Team::Team(Index size)
-    : members_(std::clamp<Index>(size, 1, kMaxThreads)), fork_depth_(fork_depth()) {
+Team::Team(Index size) : members_(std::clamp<Index>(size, 1, kMaxThreads)) {
   require(size == this->size(), "a team has from 1 to ", kMaxThreads, " threads, not ", size);
   try {
     start();
@@ -67,21 +57,17 @@ void Team::start() {
     threads_.emplace_back(&Team::serve, this, thread);
 }
 
-// A forked child has none of the threads, only the traces that they left. To join or destroy those
-// would wait for ever, so they are built over. Returns whether that was needed.
-bool Team::recover_from_fork() {
-  if (fork_depth_ == fork_depth()) return false;
-  fork_depth_ = fork_depth();
+// To join or destroy what the threads left would wait for ever, so it is built over.
+void Team::recover_from_fork() {
   new (&threads_) std::vector<std::thread>;
   new (&mutex_) std::mutex;
   new (&wake_) std::condition_variable;
   num_asleep_ = 0;
   for (Member& member : members_) member.is_in_job = false;
-  return true;
+  phase_ += phase_ % 2;  // closes any job that was open
 }
 
 void Team::dismiss() {
-  recover_from_fork();
   {
     std::lock_guard lock(mutex_);
     is_dismissed_ = true;
@@ -93,7 +79,7 @@ void Team::dismiss() {
 }
 
 void Team::run_job(Index num_tasks, Call call, void* body) {
-  if (recover_from_fork() && !is_dismissed_) start();
+  if (threads_.empty() && !is_dismissed_) start();
   call_ = call, body_ = body, num_working_ = std::min(size(), num_tasks);
   for (Index i = 0; i < num_working_; ++i) {
     uint64_t first = num_tasks * i / num_working_, end = num_tasks * (i + 1) / num_working_;

@@ -35,6 +35,9 @@ class Team {
   // Ends the threads. The caller does any later job alone.
   void dismiss();
 
+  // For a forked child, which has none of the threads. Its next job starts new ones.
+  void recover_from_fork();
+
  private:
   using Call = void (*)(void* body, Index task, Index thread);
 
@@ -44,7 +47,6 @@ class Team {
   };
 
   void start();
-  bool recover_from_fork();
   void run_job(Index num_tasks, Call call, void* body);
   void work(Index thread);
   void serve(Index thread);
@@ -54,7 +56,6 @@ class Team {
   std::vector<std::thread> threads_;
   std::mutex mutex_;
   std::condition_variable wake_;
-  uint64_t fork_depth_;  // of the process that the three above belong to
 
   alignas(128) std::atomic<uint64_t> phase_{0};  // odd while a job is open
   Call call_ = nullptr;
