@@ -108,6 +108,20 @@ def test_every_variant_compiles_and_fits(start, capability, model, dtype, mode):
         assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == (capability == 90), kernel.name
 
 
+def test_a_tile_is_freed_only_once_all_its_warps_have_read_it(start):
+    """One thread signals for its group of warps, and it is Triton that makes it wait for them."""
+    _, recorder = start(90, "llama-3.2-1b", "bfloat16")
+    if not recorder.chip.has_gluon:
+        pytest.skip(f"Triton {triton.__version__} is not in GLUON_RELEASES")
+    recorder.launches = {
+        k: v for k, v in recorder.launches.items() if k[0].__name__ == "_attend_wide"
+    }
+    (kernel,) = recorder.build()
+    events = re.findall(r"\s(bar\.sync|mbarrier\.arrive|wgmma|\$L__BB)", kernel.asm["ptx"])
+    before = {first for first, then in itertools.pairwise(events) if then == "mbarrier.arrive"}
+    assert before == {"bar.sync"}
+
+
 def unpacking_cases():
     cases = [(c, "llama-3.1-8b", "bfloat16", f) for c in SHARED_BYTES for f in QUANTISED]
     cases += [(c, "pythia-2.8b", t, "q6_k") for c in SHARED_BYTES for t in ("float16", "float32")]
@@ -194,15 +208,13 @@ def test_building_ahead_compiles_and_launches_nothing(start):
     assert any("griddepcontrol" not in kernel.asm["ptx"] for kernel in compiled.values())
 
 
-def test_an_interrupted_build_leaves_later_launches_alone():
-    def interrupt():
+def test_an_interrupted_build_leaves_later_launches_alone(monkeypatch):
+    def interrupt(*_):
         raise KeyboardInterrupt
 
-    def work():
-        _async_compile.active_mode.get().submit("kernel", interrupt, None)
-
+    monkeypatch.setattr(triton.AsyncCompileMode, "__exit__", interrupt)  # where it waits
     with pytest.raises(KeyboardInterrupt):
-        Launcher(Chip(num_cores=1)).build(work)
+        Launcher(Chip(num_cores=1)).build(lambda: None)
     assert _async_compile.active_mode.get() is None
 
 

@@ -28,7 +28,8 @@ class Launcher:
         self.chip = chip
         self._variants: set[object] = set()
         self._only_builds = False
-        self._options = {"CHAINED": chip.is_hopper}
+        # From Triton 3.10 on, multiply-adds are fused only on request.
+        self._options = {"CHAINED": chip.is_hopper, "enable_fp_fusion": True}
         if chip.is_hopper:
             self._options["launch_pdl"] = True
 
