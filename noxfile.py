@@ -14,6 +14,7 @@ nox.options.sessions = ["lint", "types", "imports", "tests"]
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 SEES_FERRULE = f"import site; site.addsitedir({get_path('purelib')!r})"
+IN_PARALLEL = ["-n", "2", "--dist", "loadfile", "--timeout", "300"]
 
 
 def tool(session: nox.Session, *arguments: str) -> None:
@@ -53,8 +54,7 @@ def imports(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """The test suite."""
-    options = ["-n", "2", "--dist", "loadfile", "--timeout", "300"]
-    tool(session, "pytest", "-m", "not slow", *options, *session.posargs)
+    tool(session, "pytest", "-m", "not slow", *IN_PARALLEL, *session.posargs)
 
 
 @nox.session
@@ -138,6 +138,17 @@ def xla(session: nox.Session) -> None:
     env = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1", "FERRULE_TEST_PYTHON": sys.executable}
     arguments = session.posargs or ["-m", "not slow"]
     session.run("python", "-m", "pytest", "tests/xla", *arguments, env=env)
+
+
+@nox.session(venv_backend="venv", reuse_venv=True)
+def newest(session: nox.Session) -> None:
+    """The test suite on the newest torch, and the Triton that it brings."""
+    session.install("--upgrade", "torch")
+    backends = sorted(path.parent for path in Path("backends").glob("*/pyproject.toml"))
+    session.install(*(f"--editable={package}" for package in ("core", *backends)))
+    session.install(*nox.project.dependency_groups(nox.project.load_toml(), "dev"))
+    arguments = session.posargs or IN_PARALLEL
+    session.run("python", "-m", "pytest", "-m", "not slow", *arguments)
 
 
 @nox.session(venv_backend="venv", reuse_venv=True)
