@@ -5,8 +5,8 @@ import re
 import shutil
 import weakref
 
-import numpy as np
 import pytest
+from PIL import Image
 
 from ferrule.cli import main
 from ferrule.models import llama, rotary
@@ -169,9 +169,8 @@ def test_a_model_that_sees_is_shown_an_image(verify, seeing, monkeypatch, dtype)
 
     right = tilers.Idefics3Tiler.cut
 
-    def with_colours_swapped(*given):
-        tiled = right(*given)
-        return tiled._replace(pixels=np.flip(tiled.pixels, tiled.pixels.shape.index(3)))
+    def with_colours_swapped(own, image, how):
+        return right(own, Image.merge("RGB", image.split()[::-1]), how)
 
     monkeypatch.setattr(tilers.Idefics3Tiler, "cut", with_colours_swapped)
     status, report = verify(*words)

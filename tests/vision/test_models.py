@@ -11,6 +11,7 @@ from ferrule import LLM, SamplingParams
 from ferrule.backend import Memory
 from ferrule.models import idefics3, phi3_v
 from ferrule.models.image_config import MAX_TILES
+from ferrule.worker.images import _tiles
 from tests.support.logprobs import small_worker
 from tests.support.tiny_models import save_tiny
 from tests.vision import reference
@@ -106,10 +107,10 @@ def test_idefics3_cuts_any_size_as_transformers_does(idefics, idefics_reference)
     for width, height, longest in np.random.default_rng(0).integers(1, 193, (80, 3)).tolist():
         image = picture(width, height)
         options = {"size": {"longest_edge": longest}, "do_image_splitting": width % 4 > 0}
-        pixels, token_ids = reader.tiler.cut(image, options)
+        token_ids, (waiting,) = reader.insert(np.array([260], np.int32), [image], options, None)
         expected = processor(text="<image>", images=[image], **options, **plain)
-        assert token_ids == list(expected["input_ids"][0])
-        assert np.array_equal(pixels, np.moveaxis(expected["pixel_values"][0], 1, -1))
+        assert token_ids.tolist() == list(expected["input_ids"][0])
+        assert np.array_equal(_tiles(waiting), np.moveaxis(expected["pixel_values"][0], 1, -1))
 
 
 def test_a_chat_has_the_processors_template_and_one_bos(idefics, idefics_reference):
@@ -351,3 +352,20 @@ def test_placeholders_that_match_a_messages_images_place_them(phi):
     assert chat["prompt"] == "".join(f"<|user|>\n{turn}<|end|>\n" for turn in turns)
     tokens = inputs.tokenizer.wrapped.convert_ids_to_tokens(chat["prompt_token_ids"])
     assert (tokens.count("<|image|>"), tokens.count("<|end|>")) == (3, 2)
+
+
+@pytest.mark.parametrize("name", ["idefics", "phi"])
+def test_a_waiting_image_holds_far_less_than_its_tiles(request, name):
+    reader = request.getfixturevalue(name).llm_engine._inputs.images
+    options = {"size": {"longest_edge": 192}} if name == "idefics" else {"num_crops": 36}
+    place = np.array([reader.tiler.token_id], np.int32)
+    for image in (picture(1, 1), picture(20, 30), picture(1, 1).resize((900, 900))):
+        _, (waiting,) = reader.insert(place, [image], options, None)
+        assert 20 * waiting.nbytes < _tiles(waiting).nbytes
+        assert waiting.nbytes >= len(waiting.pixels)
+
+
+def test_a_large_photo_leaves_the_worker_nothing_to_resize(idefics):
+    reader = idefics.llm_engine._inputs.images
+    _, (waiting,) = reader.insert(np.array([260], np.int32), [picture(400, 300)], None, None)
+    assert waiting.tiling is None

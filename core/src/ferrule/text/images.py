@@ -1,9 +1,10 @@
 """A prompt's images: read, cut into tiles, and given their places among its tokens."""
 
 import threading
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from hashlib import sha256
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,13 @@ from .tilers import Tiled, Tiler
 
 # Many threads may wait for hosts, but a decoded image can take a gigabyte.
 _MAX_DECODING = 2
+_NUM_SAMPLES, _SAMPLE_BYTES = 32, 4096
+
+
+class _Packed(NamedTuple):
+    image: Image
+    """It has no positions yet."""
+    token_ids: list[int]
 
 
 class ImageReader:
@@ -72,7 +80,7 @@ class ImageReader:
         places = np.flatnonzero(token_ids == self.tiler.token_id)
         if len(places) < len(pictures):
             raise self._mismatch(len(places), len(pictures))
-        images = self._cut(pictures, self.options(options))
+        images = self._read(pictures, self.options(options), cache_salt)
         counts = [image.token_ids.count(self.tiler.token_id) for image in images]
         if len(places) == len(images):
             first, *others = np.split(token_ids, places)
@@ -85,10 +93,12 @@ class ImageReader:
             raise self._mismatch(len(places), len(pictures), f", or all {sum(counts)} of theirs")
         positions = np.split(places.astype(np.int32), np.cumsum(counts[:-1], dtype=int))
         return token_ids, tuple(
-            _for_engine(*each, cache_salt) for each in zip(images, positions, strict=True)
+            each.image._replace(positions=own) for each, own in zip(images, positions, strict=True)
         )
 
-    def _cut(self, pictures: Sequence[object], options: Mapping[str, Any]) -> list[Tiled]:
+    def _read(
+        self, pictures: Sequence[object], options: Mapping[str, Any], cache_salt: str | None
+    ) -> list[_Packed]:
         """One at a time, and no further than the context could hold."""
         fetcher, images, num_tokens = self._new_fetcher(), [], 0
         for number, picture in enumerate(pictures, 1):
@@ -98,7 +108,12 @@ class ImageReader:
             except FetchError as error:
                 raise InputError(f"{name} {error}", "image_url") from None
             with self._decoding:
-                images.append(self.tiler.cut(read_picture(name, given, self._max_pixels), options))
+                images.append(
+                    _pack(
+                        self.tiler.cut(read_picture(name, given, self._max_pixels), options),
+                        cache_salt,
+                    )
+                )
             num_tokens += len(images[-1].token_ids)
             if num_tokens >= self._max_model_len:
                 raise InputError(
@@ -125,9 +140,22 @@ class ImageReader:
         )
 
 
-def _for_engine(image: Tiled, positions: Ints, cache_salt: str | None) -> Image:
-    """The salt keeps one tenant from learning, by the time taken, what images another has sent."""
-    shape, pixels = image.pixels.shape, image.pixels.tobytes()
-    digest = sha256(repr((cache_salt, shape)).encode())
-    digest.update(pixels)
-    return Image(digest.digest(), positions, shape, pixels)
+def _pack(tiled: Tiled, cache_salt: str | None) -> _Packed:
+    """Put an image in the small form in which it waits for the encoder.
+
+    The salt keeps one tenant from learning, by the time taken, what images another has sent.
+    """
+    pixels, tiling = tiled.tiling.compact(tiled.image)
+    data = pixels.tobytes()
+    digest = sha256(repr((cache_salt, pixels.shape, tiling)).encode())
+    digest.update(data)
+    packed = zlib.compress(data, level=1 if _compresses_well(data) else 0)
+    image = Image(digest.digest(), np.empty(0, np.int32), pixels.shape, packed, tiling)
+    return _Packed(image, tiled.token_ids)
+
+
+def _compresses_well(data: bytes) -> bool:
+    """Try a sample. Screenshots and drawings do, and quickly; photos would only cost time."""
+    starts = range(0, len(data), len(data) // _NUM_SAMPLES + _SAMPLE_BYTES)
+    sample = b"".join(data[start : start + _SAMPLE_BYTES] for start in starts)
+    return 4 * len(zlib.compress(sample, level=1)) < len(sample)

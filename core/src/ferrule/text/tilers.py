@@ -6,20 +6,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
 from ferrule.models.config import ModelConfig
 from ferrule.models.image_config import MAX_TILES, MAX_TILES_A_SIDE, ImageConfig
+from ferrule.models.tiling import Layout, Size, Tiling
 
 from . import checks
 from .tokenizer import Tokenizer
 
 
 class Tiled(NamedTuple):
-    pixels: NDArray[np.uint8]
-    """As the family's encoder takes them."""
+    image: Image.Image
+    tiling: Tiling
+    """What makes of the image the pixels that the family's encoder takes."""
     token_ids: list[int]
     """What replaces the placeholder. It has `Tiler.token_id` for each of the encoder's rows."""
 
@@ -103,24 +103,22 @@ class Idefics3Tiler(Tiler):
     def cut(self, image: Image.Image, options: Mapping[str, Any]) -> Tiled:
         size = self.config.tile_size
         longest = int(options["size"]["longest_edge"])
-        image = image.resize(_scaled(image, longest, multiple=2), self._filter)
+        sizes = [_scaled(image.size, longest, multiple=2)]
         if options["do_image_splitting"]:
-            longest = _round_up(max(image.size), size)
-            image = image.resize(_scaled(image, longest, multiple=size), self._filter)
+            sizes.append(_scaled(sizes[0], _round_up(max(sizes[0]), size), multiple=size))
+        else:
+            sizes.append((size, size))
 
         mark, rows = "<fake_token_around_image>", "<image>" * self.config.rows_a_side**2
-        tiles, text = [], ""
-        if options["do_image_splitting"] and max(image.size) > size:
-            for y in range(image.height // size):
-                for x in range(image.width // size):
-                    tiles.append(image.crop((x * size, y * size, (x + 1) * size, (y + 1) * size)))
-                    text += f"{mark}<row_{y + 1}_col_{x + 1}>{rows}"
+        text, (across, down) = "", (length // size for length in sizes[-1])
+        if across * down > 1:
+            for y in range(down):
+                text += "".join(f"{mark}<row_{y + 1}_col_{x + 1}>{rows}" for x in range(across))
                 text += "\n"
             text += "\n"
-        tiles.append(image.resize((size, size), self._filter))
         text += f"{mark}<global-img>{rows}{mark}"
-        pixels = np.stack([np.asarray(tile) for tile in tiles])
-        return Tiled(pixels, self.encode(text, add_special_tokens=False))
+        tiling = Tiling(tuple(sizes), self._filter.value, size, "stacked")
+        return Tiled(image, tiling, self.encode(text, add_special_tokens=False))
 
 
 class Phi3VTiler(Tiler):
@@ -159,18 +157,16 @@ class Phi3VTiler(Tiler):
         image = image.transpose(Image.Transpose.TRANSPOSE) if is_tall else image
         ratio = image.width / image.height
         across = max(n for n in range(1, most + 1) if n * math.ceil(n / ratio) <= most)
-        width, height = _scaled(image, across * size, multiple=1)
-        scaled = np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
-        spare = _round_up(height, size) - height
-        margins = ((spare // 2, spare - spare // 2), (0, 0), (0, 0))
-        pixels = np.pad(scaled, margins, constant_values=255)
-        pixels = pixels.swapaxes(0, 1) if is_tall else pixels
+        scaled = _scaled(image.size, across * size, multiple=1)
+        layout: Layout = "padded and transposed" if is_tall else "padded"
+        tiling = Tiling((scaled,), Image.Resampling.BILINEAR.value, size, layout)
+        down = _round_up(scaled[1], size) // size
 
         # Each line of rows ends in a marker, and another parts the tiles from the overview.
         side = self.config.rows_a_side
-        num_lines, line_len = (length // size * side for length in pixels.shape[:2])
+        num_lines, line_len = (n * side for n in ((across, down) if is_tall else (down, across)))
         num_rows = num_lines * (line_len + 1) + 1 + side * (side + 1)
-        return Tiled(pixels, [self.token_id] * num_rows)
+        return Tiled(image, tiling, [self.token_id] * num_rows)
 
 
 TILERS: dict[str, type[Idefics3Tiler | Phi3VTiler]] = {
@@ -179,9 +175,9 @@ TILERS: dict[str, type[Idefics3Tiler | Phi3VTiler]] = {
 }
 
 
-def _scaled(image: Image.Image, longest: int, *, multiple: int) -> tuple[int, int]:
+def _scaled(size: Size, longest: int, *, multiple: int) -> Size:
     """The width and height in the same proportion, with the shorter rounded up to a `multiple`."""
-    ratio, is_wide = image.width / image.height, image.width >= image.height
+    ratio, is_wide = size[0] / size[1], size[0] >= size[1]
     shorter = max(_round_up(int(longest / ratio if is_wide else longest * ratio), multiple), 1)
     return (longest, shorter) if is_wide else (shorter, longest)
 

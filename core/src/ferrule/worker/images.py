@@ -1,11 +1,16 @@
 """Encoding images, and handing their rows to the steps that reach them."""
 
 import logging
+import math
+import zlib
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import PIL.Image
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ferrule.backend import Setup
@@ -15,7 +20,10 @@ from .protocol import Image, ImageSpan
 
 logger = logging.getLogger(__name__)
 
+Pixels = NDArray[np.uint8]
+
 _CACHED_ROWS = 16_384
+_MAX_THREADS = 8
 
 
 class Images:
@@ -30,18 +38,20 @@ class Images:
         cache_bytes = _CACHED_ROWS * self._hidden_size * self._setup.dtype.itemsize
         return self._encoder.peak_bytes + cache_bytes
 
-    def fill(self, embeddings: Tensor, spans: Iterable[ImageSpan]) -> None:
+    def fill(self, embeddings: Tensor, spans: Sequence[ImageSpan]) -> None:
         """An image that cannot be encoded gets NaN, which ends its own sequences and no other."""
+        new = {image.digest: image for image, _, _ in spans if image.digest not in self._encoded}
+        tiled = _tile_all(new) if len(new) > 1 else {}
         for image, first_row, tokens in spans:
-            rows, places = self._rows(image), torch.from_numpy(tokens).to(embeddings.device)
+            rows, places = self._rows(image, tiled), torch.from_numpy(tokens).to(embeddings.device)
             embeddings[places] = torch.nan if rows is None else rows[first_row:][: len(tokens)]
 
-    def _rows(self, image: Image) -> Tensor | None:
+    def _rows(self, image: Image, tiled: Mapping[bytes, Pixels]) -> Tensor | None:
         if image.digest not in self._encoded:
             room = _CACHED_ROWS - len(image.positions)
             while self._encoded and sum(map(len, self._encoded.values())) > room:
                 self._encoded.popitem(last=False)
-            pixels = np.frombuffer(image.pixels, np.uint8).reshape(image.shape)
+            pixels = tiled[image.digest] if image.digest in tiled else _tiles(image)
             try:
                 rows = self._encoder(torch.tensor(pixels, device=self._setup.device))
             except torch.OutOfMemoryError:
@@ -59,3 +69,17 @@ class Images:
             )
             return None
         return rows
+
+
+def _tile_all(images: Mapping[bytes, Image]) -> dict[bytes, Pixels]:
+    """Tile a step's images side by side. Pillow and zlib let go of the GIL."""
+    with ThreadPoolExecutor(_MAX_THREADS, "ferrule-tiling") as threads:
+        return dict(zip(images, threads.map(_tiles, images.values()), strict=True))
+
+
+def _tiles(image: Image) -> Pixels:
+    data = zlib.decompress(image.pixels, bufsize=math.prod(image.shape))
+    pixels = np.frombuffer(data, np.uint8).reshape(image.shape)
+    if image.tiling is None:
+        return pixels
+    return np.ascontiguousarray(image.tiling.apply(PIL.Image.fromarray(pixels)))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ferrule.backend.layout import Ints, Layout
 from ferrule.backend.setup import Options
 from ferrule.backend.shapes import Buckets, StepLimits
+from ferrule.models.tiling import Tiling
 from ferrule.weights.adapter import Piece
 from ferrule.weights.source import ModelSource
 
@@ -125,7 +126,9 @@ class Image(NamedTuple):
     """Rising: the prompt's tokens that the encoder's rows replace."""
     shape: tuple[int, ...]
     pixels: bytes
-    """uint8, cut and scaled as the model's encoder takes them."""
+    """uint8 of that shape, in zlib's format."""
+    tiling: Tiling | None = None
+    """What is left to do before the model's encoder can take them."""
 
     @property
     def nbytes(self) -> int:
