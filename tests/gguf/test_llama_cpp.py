@@ -130,6 +130,7 @@ def test_the_converted_tokenizer_is_the_original(made):
     [
         *("deepseek-coder", "gpt-2", "llama-bpe", "llama-spm", "mpt"),
         *("phi-3", "qwen2", "refact", "starcoder"),
+        *("command-r", "deepseek-llm", "falcon", "gemma-4", "qwen35"),
     ],
 )
 def test_a_vocabulary_gives_the_ids_recorded_from_its_original(name):

@@ -6,13 +6,16 @@ import random
 
 import pytest
 import sentencepiece
+from tokenizers.decoders import ByteLevel
 
 from ferrule.text.chat import render_chat
+from ferrule.text.gguf_splitters import SPLITTERS
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.weights.source import ModelSource
 from tests.gguf.files import byte_level_vocabulary, tiny_vocabulary, write
 from tests.gguf.texts import varied_texts
 from tests.support.hub import PYTHIA_14M, SMOL, model_folder
+from tests.support.text import hub_tokenizer
 
 CHAT = [{"role": "user", "content": "Why is 2 + 2 = 4?\n"}]
 
@@ -48,7 +51,15 @@ def test_a_real_byte_level_tokenizer(load, name, pre):
         assert render_chat(CHAT, ours)["prompt_token_ids"] == expected
 
 
-@pytest.mark.parametrize(("kind", "pre"), [("Qwen2Tokenizer", "qwen2"), ("GPT2Tokenizer", "gpt-2")])
+@pytest.mark.parametrize(
+    ("kind", "pre"),
+    [
+        ("Qwen2Tokenizer", "qwen2"),
+        ("Qwen3_5Tokenizer", "qwen35"),
+        ("GPT2Tokenizer", "gpt-2"),
+        ("CohereTokenizer", "command-r"),
+    ],
+)
 def test_the_splitting_of_transformers_own_class(load, kind, pre):
     """The vocabulary is learnt with no splitting, so its merges cross any cut that is missed."""
     import transformers
@@ -62,7 +73,52 @@ def test_the_splitting_of_transformers_own_class(load, kind, pre):
     merges = [tuple(pair) for pair in json.loads(learner.to_str())["model"]["merges"]]
     original = getattr(transformers, kind)(vocab=learner.get_vocab(), merges=merges)
     original.add_tokens(["<think>"])
-    assert_same(load(byte_level_vocabulary(original, pre)), original)
+    composes = {"tokenizer.ggml.normalizer.nfc": True} if pre == "qwen35" else {}
+    adds = {"tokenizer.ggml.add_bos_token": bool(original.encode(""))}
+    assert_same(load(byte_level_vocabulary(original, pre) | composes | adds), original)
+
+
+def test_every_rule_compiles_and_loses_no_text():
+    decode, texts = ByteLevel().decode, varied_texts(count=20)
+    for splitter in set(SPLITTERS.values()):
+        cut = splitter.pre_tokenizer().pre_tokenize_str
+        assert [decode([word for word, _ in cut(text)]) for text in texts] == texts
+
+
+@pytest.mark.parametrize(
+    ("pre", "text", "words"),
+    [
+        ("kimi-k2", "abc你好camelCase1234", "abc 你好 camel Case 123 4"),
+        ("tekken-num3", "a1234567", "a 1 234 567"),
+        ("superbpe", "a-b1234567", "a-b 1 234 567"),
+        ("deepseek-v3", "x.y1234日本語abc", "x .y 123 4 日本語 abc"),
+        ("viking", "a-b,c12", "a-b , c 1 2"),
+        ("ufakzeka", "Ali'de", "Ali 'de"),
+    ],
+)
+def test_a_rule_cuts_where_its_original_does(pre, text, words):
+    cut = SPLITTERS[pre].pre_tokenizer().pre_tokenize_str(text)
+    assert [ByteLevel().decode([word]) for word, _ in cut] == words.split()
+
+
+def test_a_file_that_names_no_rule_loads_only_if_its_tokens_show_gpt2s(load):
+    gpt2, smol = (hub_tokenizer(name).wrapped for name in ("openai-community/gpt2", SMOL))
+    assert_same(load(byte_level_vocabulary(gpt2, None)), gpt2)
+    with pytest.raises(ValueError, match="too old to name its pre-tokenizer"):
+        load(byte_level_vocabulary(smol, None))
+
+
+@pytest.mark.parametrize("kind", [{"model": "gemma4"}, {"model": "gpt2", "pre": "sarvam-moe"}])
+def test_merges_of_tokens_in_sentencepieces_spelling(load, kind):
+    from transformers import GemmaTokenizer
+
+    tokens = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *(f"<0x{i:02X}>" for i in range(256))]
+    merges = [("▁", "▁"), ("\n", "\n"), ("t", "h"), ("▁", "th")]
+    tokens += [*"▁\nthe", *map("".join, merges)]
+    original = GemmaTokenizer(vocab={token: i for i, token in enumerate(tokens)}, merges=merges)
+    types = [3] * 5 + [6] * 256 + [1] * 9
+    fields = kind | {"tokens": tokens, "token_type": types, "merges": [*map(" ".join, merges)]}
+    assert_same(load({f"tokenizer.ggml.{key}": value for key, value in fields.items()}), original)
 
 
 @pytest.mark.parametrize("adds_space", [True, False])
@@ -131,8 +187,8 @@ BYTE_LEVEL = {"model": "gpt2", "pre": "gpt-2", "merges": ["a b"]}
     [
         ({"model": None}, "has no tokenizer.ggml.model"),
         ({"model": "rwkv"}, "is of kind 'rwkv'"),
-        (BYTE_LEVEL | {"pre": "viking"}, "pre-tokenizer .* is 'viking', and only .*llama-bpe"),
-        (BYTE_LEVEL | {"pre": None}, "pre-tokenizer .* is None"),
+        (BYTE_LEVEL | {"pre": "soprano"}, "pre-tokenizer .* is 'soprano', which is not supp"),
+        (BYTE_LEVEL | {"pre": None}, "too old to name its pre-tokenizer"),
         (BYTE_LEVEL | {"merges": ["a c"]}, "merge 'a c' does not fit its tokens"),
         (BYTE_LEVEL | {"merges": ["a"]}, "merge 'a' does not fit its tokens"),
         (BYTE_LEVEL | {"add_bos_token": True}, "adds a bos token, and does not say which"),

@@ -11,7 +11,7 @@ from tokenizers.models import BPE
 from ferrule.weights.gguf.generation import TOKENS, stop_token_ids
 from ferrule.weights.gguf.reader import GGUFFile
 
-from .gguf_splitters import SPLITTERS
+from .gguf_splitters import SPLITTERS, Splitter, is_gpt2s
 
 _KEY = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
@@ -31,13 +31,14 @@ _TURN_MARKER = "<start_of_turn>"  # which Google's own files of Gemma 3 list as 
 
 def build_tokenizer(file: GGUFFile, name: str) -> Any:
     kind = file.get(_KEY + "model", str)
-    if kind not in ("gpt2", "llama"):
-        raise file.error(f"its tokenizer is of kind {kind!r:.80}, not 'gpt2' or 'llama'")
+    if kind not in ("gpt2", "gemma4", "llama"):
+        raise file.error(f"its tokenizer is of kind {kind!r:.80}, not 'gpt2', 'gemma4' or 'llama'")
     if unsupported := [key for key in _UNSUPPORTED if file.metadata.get(_KEY + key)]:
         raise file.error(f"its tokenizer has {unsupported[0]}, which is not supported")
     vocabulary = _Vocabulary(file)
-    if kind == "gpt2":
-        native, adds_bos = _byte_level(file, vocabulary)
+    if kind != "llama":
+        splitter = SPLITTERS[kind] if kind == "gemma4" else _splitter(file, vocabulary)
+        native, adds_bos = _with_merges(file, vocabulary, splitter), splitter.adds_bos
         roles = vocabulary.roles({})
     else:
         roles = vocabulary.roles(_SENTENCEPIECE_IDS)
@@ -103,28 +104,48 @@ class _Vocabulary:
                 yield AddedToken(token, special=False, normalized=_SPACE in token)
 
 
-def _byte_level(file: GGUFFile, vocabulary: _Vocabulary) -> tuple[Tokenizer, bool]:
-    """Also whether this kind of tokenizer adds BOS, for a file that does not say."""
-    name = file.metadata.get(_KEY + "pre")
+def _splitter(file: GGUFFile, vocabulary: _Vocabulary) -> Splitter:
+    if not (name := file.get(_KEY + "pre", str, "")):
+        kinds = zip(vocabulary.tokens, vocabulary.types, strict=True)
+        if is_gpt2s(token for token, kind in kinds if kind == TokenType.NORMAL):
+            return SPLITTERS["gpt-2"]
+        raise file.error(f"it is too old to name its pre-tokenizer ({_KEY}pre); convert it again")
     if name not in SPLITTERS:
-        raise file.error(
-            f"its pre-tokenizer ({_KEY}pre) is {name!r:.80}, and only {', '.join(SPLITTERS)} "
-            "are supported"
-        )
-    splitter = SPLITTERS[name]
+        raise file.error(f"its pre-tokenizer ({_KEY}pre) is {name!r:.80}, which is not supported")
+    return SPLITTERS[name]
+
+
+def _with_merges(file: GGUFFile, vocabulary: _Vocabulary, splitter: Splitter) -> Tokenizer:
     ids, merges = vocabulary.ids, []
     for merge in _decode(file, file.array(_KEY + "merges", bytes)):
         left, _, right = merge.partition(" ")
         if not (left in ids and right in ids and left + right in ids):
             raise file.error(f"its merge {merge!r:.80} does not fit its tokens")
         merges.append((left, right))
-    native = Tokenizer(BPE(ids, merges, ignore_merges=splitter.prefers_whole_words))
-    if file.get(_KEY + "normalizer.nfc", bool, splitter.composes):
-        native.normalizer = normalizers.NFC()
-    native.pre_tokenizer = splitter.pre_tokenizer()
-    native.decoder = decoders.ByteLevel()
+    native = Tokenizer(
+        BPE(
+            ids,
+            merges,
+            ignore_merges=splitter.prefers_whole_words,
+            byte_fallback=not splitter.is_byte_level,
+        )
+    )
+    composes = file.get(_KEY + "normalizer.nfc", bool, splitter.composes)
+    steps: list[Any] = [normalizers.NFC()] if composes else []
+    if splitter.is_byte_level:
+        native.pre_tokenizer, native.decoder = splitter.pre_tokenizer(), decoders.ByteLevel()
+    else:
+        steps.append(normalizers.Replace(" ", _SPACE))
+        native.decoder = decoders.Sequence(_joining())
+    if steps:
+        native.normalizer = normalizers.Sequence(steps)
     native.add_tokens(list(vocabulary.added()))
-    return native, splitter.adds_bos
+    return native
+
+
+def _joining() -> list[Any]:
+    """List the steps that make text of tokens in SentencePiece's spelling."""
+    return [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
 
 
 def _sentencepiece(file: GGUFFile, vocabulary: _Vocabulary, unknown: str) -> Tokenizer:
@@ -153,8 +174,7 @@ def _sentencepiece(file: GGUFFile, vocabulary: _Vocabulary, unknown: str) -> Tok
                 pre_tokenizers.Metaspace(_SPACE, "never", split=False),
             ]
         )
-    joining = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    native.decoder = decoders.Sequence(joining + [decoders.Strip(" ", left=1)] * adds_space)
+    native.decoder = decoders.Sequence(_joining() + [decoders.Strip(" ", left=1)] * adds_space)
     native.add_tokens(added)
     return native
 
