@@ -139,6 +139,12 @@ def test_a_turn_marker_needs_no_flag_and_other_added_tokens_stay():
     ]
 
 
+def test_a_call_marker_that_the_template_explains_stays_a_token():
+    template = "{{ '<tool_call>' if tools }}{{ messages[0].content }}"
+    prompt = render_chat(user("<tool_call>"), with_markers(), template=template, tools=[{}])
+    assert len(prompt["prompt_token_ids"]) == 2
+
+
 def test_special_tokens_are_added_without_unescaping_any():
     tokenizer = sentencepiece_tokenizer()
     prompt = render_chat(user("a</s>"), tokenizer, add_special_tokens=True)

@@ -128,7 +128,8 @@ class ChatTemplate:
 
         DeepSeek's turn markers, for one, are not flagged as special.
         """
-        plain = "".join(self._probe(roles) for roles in (_EXCHANGE, _SETTINGS["system"]))
+        settings = (_EXCHANGE, _SETTINGS["system"])
+        plain = "".join(self._probe(roles, without_tools=True) for roles in settings)
         return frozenset(
             token.content
             for token in self._tokenizer.wrapped.added_tokens_decoder.values()
@@ -150,7 +151,13 @@ class ChatTemplate:
         text = self._probe(roles)
         return all(f"turn-{i}" in text for i, role in enumerate(roles) if role != _CALL)
 
-    def _probe(self, roles: Sequence[str], contents: Sequence[Content | None] = ()) -> str:
+    def _probe(
+        self,
+        roles: Sequence[str],
+        contents: Sequence[Content | None] = (),
+        *,
+        without_tools: bool = False,
+    ) -> str:
         """Render a conversation, or give "" if the template refuses. A content may be left out."""
         messages = []
         for index, role in enumerate(roles):
@@ -164,7 +171,7 @@ class ChatTemplate:
             elif role == "tool":
                 message |= {"tool_call_id": _CALL_ID, "name": "f"}
             messages.append(message)
-        tools = [_TOOL] if self._has_tools else None
+        tools = [_TOOL] if self._has_tools and not without_tools else None
         with suppress(Exception):  # a template is a program, and can raise anything
             return self._tokenizer.wrapped.apply_chat_template(
                 messages, tools=tools, chat_template=self._source, tokenize=False
