@@ -60,6 +60,26 @@ def test_memory_stays_within_its_share_and_comes_back(model):
     assert torch.cuda.memory_reserved() <= before
 
 
+def test_a_second_engine_leaves_the_first_ones_step_memory(model):
+    def spare_bytes():
+        return torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+    with start(model, max_num_batched_tokens=16384, enforce_eager=True):
+        held = spare_bytes()
+        assert held > 2**24
+        with start(model, enforce_eager=True):
+            assert spare_bytes() > held
+        assert spare_bytes() >= 0.95 * held
+
+
+def test_a_draft_model_counts_towards_the_share(model):
+    start(model).close()
+    before, share = torch.cuda.memory_reserved(), 0.04 * torch.cuda.mem_get_info()[1]
+    long = {"hf_overrides": {"max_position_embeddings": 2**16}, "max_model_len": 2**16}
+    with start(model, speculative_config={"model": model, "num_speculative_tokens": 2}, **long):
+        assert share / 2 < torch.cuda.memory_reserved() - before <= share
+
+
 def test_a_cache_that_cannot_fit_gives_the_sizes_and_its_memory_back(model):
     before = torch.cuda.memory_allocated()
     with pytest.raises(ValueError, match=r"does not fit on cuda .*GiB.* is free.*KV cache"):

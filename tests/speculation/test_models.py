@@ -148,6 +148,36 @@ def test_both_models_are_closed_at_the_end_or_when_their_vocabularies_differ(
     assert [info.vocab_size for info in closed] == [259, 259, 259, 300]
 
 
+def test_a_draft_model_with_another_tokenizer_is_refused(tmp_path):
+    from tokenizers import Tokenizer, models
+
+    for name, step in (("target", 1), ("draft", -1)):
+        words = {f"w{i}": token_id for token_id, i in enumerate(range(259)[::step])}
+        (tmp_path / name).mkdir()
+        path = saved(LLAMA, tmp_path / name) / "tokenizer.json"
+        Tokenizer(models.WordLevel(words, "w0")).save(str(path))
+    config = {"model": tmp_path / "draft", "num_speculative_tokens": 4}
+    with pytest.raises(
+        ValueError, match="different tokenizers: 258 ids differ, and id 0 is 'w258'"
+    ):
+        LLM(tmp_path / "target", device="cpu", speculative_config=config, **OPTIONS)
+
+
+def test_a_draft_model_comes_out_of_the_targets_share_of_memory(target, monkeypatch):
+    shares, start, (folder, _) = [], Worker.__init__, target
+
+    def noted(worker, config):
+        shares.append(config.options.memory_utilization)
+        start(worker, config)
+
+    monkeypatch.setattr(Worker, "__init__", noted)
+    monkeypatch.setattr("ferrule_cpu.memory.CpuMemory.free_bytes", lambda _: 2**29)
+    config = {"model": folder, "num_speculative_tokens": 4}
+    LLM(folder, device="cpu", speculative_config=config, **OPTIONS).close()
+    assert shares[0] == 0.92
+    assert 0.5 < shares[1] < 0.91
+
+
 def test_generating_in_one_process_needs_no_msgspec(target):
     program = (
         "import sys; sys.modules['msgspec'] = None\n"

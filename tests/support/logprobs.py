@@ -13,11 +13,10 @@ from ferrule.worker.protocol import SamplerSettings, WorkerConfig
 from ferrule.worker.worker import Worker
 
 
-def small_worker(folder, device, *, enforce_eager=False, deterministic=False, **settings):
+def small_worker(folder, device, **settings):
     """For `with`. It is small enough for many to share a device, and it reports whole rows."""
-    options = Options(
-        enforce_eager=enforce_eager, deterministic=deterministic, memory_utilization=0.15
-    )
+    flags = ("enforce_eager", "deterministic", "fp8_cache")
+    options = Options(memory_utilization=0.15, **{f: settings.pop(f, False) for f in flags})
     settings = {
         "dtype": "float32",
         "max_model_len": 256,

@@ -62,11 +62,6 @@ class TritonBackend(Backend):
         return module
 
     def attention(self, setup: Setup) -> Attention:
-        if setup.options.fp8_cache:
-            logger.warning(
-                "An FP8 cache ruins models whose keys have large offsets, such as Pythia: compare "
-                "this model's answers with kv_cache_dtype='auto'"
-            )
         return PagedAttention(setup, self.launch)
 
     def sampler(self, setup: Setup) -> Sampler:

@@ -7,6 +7,7 @@ import torch
 
 from ferrule.backend import Backend, Collectives, Setup, Transfers
 
+from .memory import release_spare_memory
 from .parallel import Seat
 from .transfers import PinnedTransfers
 
@@ -31,7 +32,7 @@ class GpuDevice(Backend):
     def close(self) -> None:
         self._runtime.synchronize(self.device)
         self._free_workspaces()
-        self._runtime.empty_cache()
+        release_spare_memory(self.device)
 
     def _free_workspaces(self) -> None:
         """Hand the allocator what the vendor's libraries keep between calls."""

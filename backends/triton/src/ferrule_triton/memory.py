@@ -1,6 +1,8 @@
 """The memory profiler, on the statistics of torch's allocator."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -9,6 +11,23 @@ from ferrule.backend import Memory, Setup
 _MARGIN_BYTES = 2**30  # left free when others hold so much that our share is not to be had
 _GRAPH_BYTES = 2**28  # the driver's own copies of the graphs, and kernels that load late
 _MAX_POOL_BYTES = 2**30
+
+_step_bytes: "WeakKeyDictionary[DeviceMemory, int]" = WeakKeyDictionary()
+"""What the largest step takes, for each engine that is running in this process."""
+
+
+def release_spare_memory(device: torch.device) -> None:
+    """Give the driver back the allocator's free memory, but for what running engines' steps need.
+
+    That stays in the allocator as one segment, where no other process can take it.
+    """
+    torch.get_device_module(device).empty_cache()
+    with suppress(torch.OutOfMemoryError):  # the user chose a cache too large, and was warned
+        torch.empty(_all_step_bytes(device), dtype=torch.uint8, device=device)
+
+
+def _all_step_bytes(device: torch.device) -> int:
+    return sum(size for memory, size in _step_bytes.items() if memory.setup.device == device)
 
 
 def graph_bytes(setup: Setup, peak_bytes: int) -> int:
@@ -34,10 +53,17 @@ class DeviceMemory(Memory):
     def free_bytes(self) -> int:
         held = max(self._held_bytes() - self._foreign_bytes, 0)
         free, total = self._gpu.mem_get_info(self.setup.device)
+        free -= _all_step_bytes(self.setup.device)
         return min(self._share(total) - held, (free - _MARGIN_BYTES) // self._num_sharers)
 
     def reserve_bytes(self) -> int:
         return graph_bytes(self.setup, self._peak_bytes)
+
+    def hold(self, extra_bytes: int) -> None:
+        """Warm-up has run the largest step, whose memory the allocator still has."""
+        warmed = self._gpu.memory_reserved(self.setup.device)
+        _step_bytes[self] = warmed - self._held_bytes() + extra_bytes
+        release_spare_memory(self.setup.device)
 
     def _share(self, total_bytes: int) -> int:
         return int(total_bytes * self.setup.options.memory_utilization) // self._num_sharers

@@ -89,8 +89,10 @@ def start_replica(args: EngineArgs, replica: int) -> Engine:
     return start_speculating(args.speculative_config, config, start_target)
 
 
-def _start_target(args: EngineArgs, replica: int) -> Engine:
+def _start_target(args: EngineArgs, replica: int, memory_share: float = 1.0) -> Engine:
     team, config = _team(args, replica), worker_config(args)
+    utilization = memory_share * config.options.memory_utilization
+    config = replace(config, options=replace(config.options, memory_utilization=utilization))
     policy: dict[str, Any] = {
         "seed": args.seed,
         "prefix_caching": args.enable_prefix_caching,

@@ -43,6 +43,12 @@ class Memory:
         """What to keep for graphs and workspace that warm-up has yet to make."""
         return 0
 
+    def hold(self, extra_bytes: int) -> None:
+        """Keep from the device's other users what steps need, and `extra_bytes` between steps.
+
+        It is called once, after warm-up, and lasts as long as this object.
+        """
+
     def planned_reserve_bytes(self, free_bytes: int, peak_bytes: int) -> int:
         """What `reserve_bytes` would be after these two answers. It must not ask the device."""
         return self.reserve_bytes()

@@ -2,13 +2,17 @@
 
 import gc
 import os
+from typing import TYPE_CHECKING
 
 import psutil
 
-from ferrule.worker.protocol import Executor, WorkerConfig
+from ferrule.worker.protocol import WorkerConfig
+
+if TYPE_CHECKING:
+    from ferrule.worker.worker import Worker
 
 
-def load_worker(config: WorkerConfig) -> Executor:
+def load_worker(config: WorkerConfig) -> "Worker":
     if (num_workers := config.options.placement.num_local_workers) > 1:
         num_cores = min(psutil.cpu_count(logical=False) or 1, len(os.sched_getaffinity(0)))
         os.environ.setdefault("OMP_NUM_THREADS", str(max(num_cores // num_workers, 1)))

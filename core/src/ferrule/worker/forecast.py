@@ -139,7 +139,7 @@ def _forecast(config: WorkerConfig, family: Family, memory_bytes: int) -> Foreca
         reserve_bytes = backend.memory(setup).planned_reserve_bytes(max(free, 0), peak_bytes)
         memory = _Known(setup, free, peak_bytes, reserve_bytes)
         try:
-            num_blocks, _ = size_cache(runner, memory, buckets, config)
+            num_blocks = size_cache(runner, memory, buckets, config).num_blocks
         except ValueError:
             if config.num_blocks or config.kv_cache_bytes:  # no device would make these right
                 raise

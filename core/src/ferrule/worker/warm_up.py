@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable
 from operator import attrgetter
+from typing import NamedTuple
 
 from tqdm import tqdm
 
@@ -28,13 +29,18 @@ def planned_buckets(runner: Runner) -> Buckets:
     return Buckets((s for s in wanted.shapes if s.num_tokens <= budget), eager=wanted.eager)
 
 
-def size_cache(
-    runner: Runner, memory: Memory, buckets: Buckets, config: WorkerConfig
-) -> tuple[int, Buckets]:
-    """The number of blocks, and the buckets that it leaves room for."""
+class CacheSize(NamedTuple):
+    num_blocks: int
+    buckets: Buckets
+    """Those that the profile could run."""
+    spare_bytes: int = 0
+    """What is left of the engine's share of the memory, if that decided the size."""
+
+
+def size_cache(runner: Runner, memory: Memory, buckets: Buckets, config: WorkerConfig) -> CacheSize:
     if config.num_blocks:
         _check_size(runner, memory, config.num_blocks, "num_gpu_blocks_override")
-        return config.num_blocks, buckets
+        return CacheSize(config.num_blocks, buckets)
     if config.kv_cache_bytes:
         cache_bytes, way_out = config.kv_cache_bytes, "raise kv_cache_memory_bytes"
     else:
@@ -55,12 +61,13 @@ def size_cache(
         )
     if config.kv_cache_bytes:
         _check_size(runner, memory, num_blocks, "kv_cache_memory_bytes")
-        return num_blocks, buckets
+        return CacheSize(num_blocks, buckets)
     limits = runner.setup.limits
     enough = max(limits.max_num_seqs, _MIN_CACHED_CONTEXTS) * limits.max_seq_blocks
     if config.max_cache_tokens:
         enough = min(enough, -(-config.max_cache_tokens // runner.setup.block_size))
-    return min(num_blocks, enough, _most_blocks(runner)), buckets
+    num_blocks = min(num_blocks, enough, _most_blocks(runner))
+    return CacheSize(num_blocks, buckets, cache_bytes - (num_blocks + 1) * runner.bytes_per_block)
 
 
 def compile_buckets(runner: Runner, buckets: Buckets, *, show_progress: bool) -> Buckets:

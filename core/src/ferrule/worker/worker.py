@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ferrule.backend import Backend, Buckets, Collectives, Setup, Weight, num_host_cores
+from ferrule.backend import Backend, Buckets, Collectives, Memory, Setup, Weight, num_host_cores
 from ferrule.models.config import ModelConfig
 from ferrule.models.family import Family
 from ferrule.models.model import Model, load_model
 from ferrule.models.zoo import find_family
 from ferrule.weights.checkpoint import open_checkpoint
 
+from .cache_check import check_fp8_cache
 from .discovery import create_backend
 from .phases import Phase, enter, joining
 from .protocol import Release, Step, StepResult, WorkerConfig, WorkerInfo
@@ -35,11 +36,15 @@ os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 class Worker:
+    unused_share: float
+    """Of the memory that `gpu_memory_utilization` allows, what `max_cache_tokens` left alone."""
+
     def __init__(self, config: WorkerConfig) -> None:
         began = time.perf_counter()
         _limit_threads(config.options.placement.num_local_workers)
         device, self._backend = create_backend(config.device, config.options)
         self._runner: Runner | None = None
+        self._memory: Memory | None = None
         try:
             model = ModelConfig.load(config.source, config.hf_overrides, model_choices(config))
             self.info = self._start(config, find_family(model), device)
@@ -69,7 +74,7 @@ class Worker:
         return self._runner.graphs.num_compilations() - self._num_compilations
 
     def close(self) -> None:
-        self._runner = None
+        self._runner = self._memory = None
         gc.collect()  # programs refer back to their runner
         self._backend.close()
 
@@ -82,6 +87,7 @@ class Worker:
         with joining():
             ranks = Ranks(place, config.rendezvous)
             collectives = backend.collectives(setup) if place.world_size > 1 else None
+        share_bytes = backend.memory(setup).free_bytes() if config.max_cache_tokens else 0
         model = _load_model(config, family, backend, setup, collectives)
         runner = self._runner = Runner(backend, setup, model, collectives)
         enter(Phase.WARMING_UP)
@@ -89,12 +95,18 @@ class Worker:
         # First, as it waits for the slowest rank's load, and a device's collective would give up.
         buckets = ranks.common(planned_buckets(runner))
         runner.build_ahead()
-        num_blocks, buckets = size_cache(runner, backend.memory(setup), buckets, config)
+        if setup.options.fp8_cache and config.load_format != "dummy":
+            exact = replace(setup, options=replace(setup.options, fp8_cache=False))
+            check_fp8_cache(config.source.name, runner, Runner(backend, exact, model, collectives))
+        memory = self._memory = backend.memory(setup)
+        num_blocks, buckets, spare_bytes = size_cache(runner, memory, buckets, config)
+        self.unused_share = min(spare_bytes / share_bytes, 1) if share_bytes > 0 else 0
         num_blocks, buckets = ranks.fewest(num_blocks), ranks.common(buckets)
         runner.allocate_cache(num_blocks)
         buckets = ranks.common(compile_buckets(runner, buckets, show_progress=config.show_progress))
         for bucket in buckets.shapes:
             runner.rehearse_handover(bucket)
+        memory.hold(runner.images.peak_bytes() if runner.images else 0)
         self._num_compilations = runner.graphs.num_compilations()
 
         max_model_len = _reachable_len(max_model_len, buckets, setup.block_size)
