@@ -1,6 +1,7 @@
 """Decoders outside the zoo, against transformers' own uncached, unbatched pass."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -218,6 +219,25 @@ def test_a_checkpoint_that_does_not_fit_is_refused(saved, tmp_path, change, prob
     (tmp_path / "config.json").write_text((saved("granite") / "config.json").read_text())
     with pytest.raises(ValueError, match=problem):
         small_worker(tmp_path, "cpu")
+
+
+@pytest.mark.parametrize("model_impl", ["transformers", "ferrule"])
+def test_a_running_model_does_not_follow_its_file(saved, tmp_path, model_impl):
+    folder = shutil.copytree(saved("gpt2"), tmp_path / "model")
+    with small_worker(folder, "cpu", model_impl=model_impl) as worker:
+        before = rows_of(greedy_completions(worker, random_prompts(259, 7), 2))
+        with (folder / "model.safetensors").open("r+b") as file:
+            file.write(bytes((folder / "model.safetensors").stat().st_size))
+        assert torch.equal(rows_of(greedy_completions(worker, random_prompts(259, 7), 2)), before)
+
+
+@pytest.mark.parametrize("model_impl", ["transformers", "ferrule"])
+def test_gemma_never_runs_in_float16(saved, model_impl):
+    with pytest.raises(ValueError, match="overflow float16; use dtype='bfloat16'"):
+        small_worker(saved("gemma2"), "cpu", dtype="float16", model_impl=model_impl)
+    saved_so = {"dtype": "auto", "hf_overrides": {"dtype": "float16"}}
+    with small_worker(saved("gemma2"), "cpu", model_impl=model_impl, **saved_so) as worker:
+        assert worker.info.dtype == "bfloat16"
 
 
 def test_deterministic_is_refused(saved):

@@ -50,6 +50,8 @@ class Family(ABC):
     """For the fields that a config leaves out. `self.config` has them filled in."""
     leftovers = r".*\.rotary_emb\.inv_freq"
     """Matches the buffers that old checkpoints hold beside the weights."""
+    fits_float16 = True
+    """Whether the published models' activations stay within its range."""
     can_be_captured = True
     """Whether a step never waits for a value on the device. If not, it runs eagerly."""
 

@@ -34,6 +34,7 @@ class Gemma2(Llama):
         "final_logit_softcapping": 30.0,
         "tie_word_embeddings": True,
     }
+    fits_float16 = False
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)

@@ -131,8 +131,14 @@ def check_option_names(options: Options, device: str, backend: Backend) -> None:
 
 
 def _dtype(config: WorkerConfig, family: Family, backend: Backend) -> torch.dtype:
+    safe = [dtype for dtype in backend.dtypes if family.fits_float16 or dtype != torch.float16]
+    if not safe or (config.dtype == "float16" and not family.fits_float16):
+        raise ValueError(
+            f"the activations of {family.config.name!r} overflow float16; "
+            "use dtype='bfloat16' or 'float32'"
+        )
     if config.dtype != "auto":
         return getattr(torch, config.dtype)
     saved = family.config.get("dtype") or family.config.get("torch_dtype")
-    narrow = [dtype for dtype in backend.dtypes if dtype.itemsize == 2]
-    return next((dtype for dtype in narrow if dtype_name(dtype) == saved), backend.dtypes[0])
+    narrow = [dtype for dtype in safe if dtype.itemsize == 2]
+    return next((dtype for dtype in narrow if dtype_name(dtype) == saved), safe[0])

@@ -90,6 +90,8 @@ class ModelCode:
                     f"its checkpoint {problem} {listed}; check that its config.json and its "
                     "weights belong together"
                 )
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = tensor.data.clone()  # or it would follow the file, which may change
         if self.is_remote:
             _restore_buffers(model, self.skeleton(dtype))
         return model.eval().requires_grad_(False)

@@ -1,6 +1,7 @@
 """Any decoder that transformers can build. Its parts are imported late, as that takes seconds."""
 
 import logging
+import re
 from dataclasses import replace
 
 import torch
@@ -16,6 +17,8 @@ from .lock import TRANSFORMERS_LOCK
 from .refusal import Unfit, refusing
 
 logger = logging.getLogger(__name__)
+
+_BEYOND_FLOAT16 = r"gemma[2-9]|vaultgemma|glm4$|plamo2"
 
 
 class Foreign(Family):
@@ -37,6 +40,7 @@ class Foreign(Family):
         super().__init__(config)
         self.spec = DecoderSpec(vocab_size=found.vocab_size, hidden_size=found.hidden_size)
         self.attention, self.max_positions = found.attention, found.max_positions
+        self.fits_float16 = not re.match(_BEYOND_FLOAT16, config.get("model_type"))
         self.can_be_captured = found.can_be_captured
 
     def build(self, load: Loader) -> nn.Module:
