@@ -265,6 +265,39 @@ def test_a_field_that_lower_ignores_is_found(monkeypatch, name):
             BY_NAME[f"lower/{name}"].run(target)
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda logits: logits * (torch.arange(len(logits)) != 2)[:, None], "row 2 .* 100%"),
+        (lambda logits: logits * 1.07, "off by [78]%"),
+        (lambda logits: logits * 0.975, r"0\.97\d times"),
+    ],
+)
+def test_wrong_logits_are_found_in_any_row(monkeypatch, change, message):
+    def lower(self, module, setup):
+        if isinstance(module, Decoder):
+            module.register_forward_hook(lambda _, __, logits: change(logits))
+        return module
+
+    monkeypatch.setattr(StaticBackend, "lower", lower)
+    with Target("static") as target, pytest.raises(AssertionError, match=message):
+        BY_NAME["lower/plain"].run(target)
+
+
+@pytest.mark.parametrize("name", [name for name in BY_NAME if name.startswith("lower/unknown")])
+def test_a_backend_that_takes_what_it_cannot_know_is_found(monkeypatch, name):
+    def lower(self, module, setup):
+        vars(module).pop("forward", None)
+        for field, usual in (("routing", "softmax"), ("activation", "silu"), ("kind", "rms")):
+            if hasattr(module.spec, field):
+                module.spec = replace(module.spec, **{field: usual})
+        return module
+
+    monkeypatch.setattr(StaticBackend, "lower", lower)
+    with Target("static") as target, pytest.raises(AssertionError, match="cannot know"):
+        BY_NAME[name].run(target)
+
+
 @pytest.mark.parametrize("fault", ["copies the slots", "takes slot 0 for none"])
 def test_a_fault_in_adapted_layers_is_found(monkeypatch, fault):
     def lower(self, module, setup):

@@ -50,6 +50,16 @@ def test_each_field_of_a_spec_matches_the_reference(backend, names):
     assert_close(model.logits(STEPS), Model.portable(variant(names)).logits(STEPS))
 
 
+def test_blocks_may_share_an_mlp(make_backend):
+    def shared():
+        decoder = parts.decoder()
+        decoder.blocks[1].mlp = decoder.blocks[0].mlp
+        return decoder
+
+    model = Model.native(make_backend(), shared())
+    assert_close(model.logits(STEPS), Model.portable(shared()).logits(STEPS))
+
+
 def test_an_adapted_decoder_matches_the_reference(backend):
     def logits(model):
         batch = parts.Contexts(model.attention, 3).advance(STEPS[0])

@@ -149,4 +149,9 @@ def adapted():
         widths = [mlp.down.spec.in_features] * (1 + mlp.spec.gated)
         block.mlp = fb.AdaptedMLP(mlp.spec, adapt(mlp.up, *widths), adapt(mlp.down))
         change(block, has_adapted_mlp=True)
+    decoder.head = adapt(decoder.head)
+    sizes = replace(decoder.head.spec, in_features=parts.VOCAB_SIZE, out_features=parts.HIDDEN_SIZE)
+    down, up = torch.randn(3, 1, 8, parts.VOCAB_SIZE), torch.randn(3, parts.HIDDEN_SIZE, 8) / 8
+    spec = replace(sizes, widths=(parts.HIDDEN_SIZE,))
+    decoder.embedding = fb.AdaptedEmbedding(spec, decoder.embedding, down, up)
     return decoder

@@ -22,7 +22,11 @@ def llama(tmp_path_factory):
 @pytest.fixture(scope="session")
 def adapters(llama):
     """All have one name. Each is smaller than the one before, whose slot it may take."""
-    options = [{"r": 16}, {"r": 5}, {"r": 2, "target_modules": ["q_proj", "v_proj"]}]
+    options = [
+        {"r": 16},
+        {"r": 5},
+        {"r": 2, "target_modules": ["v_proj", "embed_tokens", "lm_head"]},
+    ]
     return [
         save_adapter(llama.parent / str(seed) / "a", llama, seed, **each)
         for seed, each in enumerate(options, 1)

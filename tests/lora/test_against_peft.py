@@ -59,6 +59,26 @@ def test_every_family(tmp_path, name):
 
 
 @pytest.mark.devices("cpu", "static")
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("llama", {"target_modules": ["embed_tokens", "q_proj", "lm_head"]}),
+        ("llama", {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens", "lm_head"]}),
+        ("gemma2", {"target_modules": ["embed_tokens", "lm_head"]}),  # tied, scaled and capped
+        ("qwen3", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("gpt_neox", {"target_modules": ["embed_in", "embed_out", "lm_head"]}),
+        ("opt-350m", {"target_modules": ["embed_tokens", "lm_head"]}),
+    ],
+    ids=str,
+)
+def test_the_embedding_and_the_head(tmp_path, device, name, options):
+    model = save_tiny(tmp_path / "model", name)
+    adapter = save_adapter(tmp_path / "a", model, **options)
+    with small_llm(model, device=device) as llm:
+        assert_match_peft(model, generate(llm, [None, adapter], prompt_logprobs=-1))
+
+
+@pytest.mark.devices("cpu", "static")
 def test_peft_options_in_one_batch_with_too_few_slots(tmp_path, llama, device):
     made = [
         save_adapter(tmp_path / name, llama, seed, **options)

@@ -14,6 +14,7 @@ from ferrule.api.engine_args import worker_config
 from ferrule.lora.request import LoRARequest
 from ferrule.models.config import ModelConfig
 from ferrule.weights import peft
+from ferrule.weights.peft_base import names_one_model
 from ferrule.worker.forecast import forecast
 from tests.lora.adapters import (
     assert_match_peft,
@@ -28,6 +29,7 @@ from tests.support.tiny_models import save_tiny
 
 pytestmark = pytest.mark.xdist_group("lora")
 
+EMBEDDING = "base_model.model.model.embed_tokens"
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 
 
@@ -105,7 +107,7 @@ def test_a_plan_counts_the_slots(llama):
 
     inputs, outputs = 6 * 128 + 192, 3 * 128 + 2 * 64 + 2 * 192  # of a layer's seven matrices
     added = weight_bytes(enable_lora=True, max_loras=3, max_lora_rank=20) - weight_bytes()
-    assert added == 2 * 3 * 24 * (inputs + outputs) * 4
+    assert added == 2 * 3 * 24 * (inputs + outputs + 128 + 259) * 4  # with the embedding and head
 
 
 def refusal(llm, adapter):
@@ -120,11 +122,9 @@ def refusal(llm, adapter):
     ("options", "words"),
     [
         ({"use_dora": True}, "use_dora=True"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save=['lm_head']"),
+        ({"modules_to_save": ["norm"]}, "a norm"),
         ({"bias": "all"}, "bias='all'"),
         ({"lora_bias": True}, "lora_bias=True"),
-        ({"target_modules": ["q_proj", "lm_head"]}, "the embedding or the head"),
-        ({"target_modules": ["embed_tokens"]}, "the embedding or the head"),
         ({"r": 17}, "rank is 17 and max_lora_rank is 16"),
         ({"rank_pattern": {"up_proj": 32}}, "rank is 32 and max_lora_rank is 16"),
     ],
@@ -157,7 +157,9 @@ def with_tensor(name, tensor):
     [
         ({"peft_type": "IA3"}, "peft_type='IA3'"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights='pissa'"),
-        ({"next_years_variant": {"k": 2}}, "next_years_variant"),
+        ({"use_next_years": True, "peft_version": "1.0.0"}, "use_next_years"),
+        (with_tensor("base_model.model.lm_head.weight", torch.ones(259, 128)), "trained in full"),
+        (with_tensor(f"{EMBEDDING}.base_layer.weight", torch.ones(260, 128)), "is [260, 128]"),
         ({"target_parameters": ["mlp.experts.down_proj"]}, "target_parameters"),
         ({"r": 4}, "config and weights belong together"),
         ({"r": 0}, "a rank of 0"),
@@ -175,6 +177,33 @@ def with_tensor(name, tensor):
 )
 def test_damaged_adapters(llm, adapters, tmp_path, change, words):
     assert words in refusal(llm, changed(tmp_path, adapters[0], **change))
+
+
+def test_a_training_tools_own_notes_are_ignored(llm, adapters, tmp_path):
+    notes = {"lorap_emb_lr": 1e-6, "training_config": {"epochs": 3}, "use_checkpointing": True}
+    plain, noted = generate(llm, [adapters[0], changed(tmp_path, adapters[0], **notes)])
+    assert plain.outputs[0].logprobs == noted.outputs[0].logprobs
+
+
+def test_an_adapter_for_another_base_is_warned_of(llm, adapters, tmp_path, caplog):
+    for name in ("own", "other"):
+        base = {"own": "someone/Llama-bnb-4bit", "other": "someone/Llama-Instruct"}[name]
+        generate(llm, [changed(tmp_path / name, adapters[0], base_model_name_or_path=base)])
+        assert ("was trained on" in caplog.text) == (name == "other")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_one"),
+    [
+        ("meta-llama/Llama-3.1-8B", "unsloth/Meta-Llama-3.1-8B-bnb-4bit", True),
+        ("Qwen/Qwen3-8B", "someone/Qwen3-8B-GGUF:Q4_K_M", True),
+        ("Qwen/Qwen3-8B", "/hub/models--Qwen--Qwen3-8B/snapshots/0a1b/", True),
+        ("meta-llama/Llama-3.1-8B", "meta-llama/Llama-3.1-8B-Instruct", False),
+        ("meta-llama/Llama-3.1-8B", "meta-llama/Meta-Llama-3-8B", False),
+    ],
+)
+def test_names_of_one_model(first, second, is_one):
+    assert names_one_model(first, second) == is_one
 
 
 def test_missing_and_corrupt_files(llm, adapters, tmp_path):

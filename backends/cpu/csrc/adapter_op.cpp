@@ -42,7 +42,11 @@ struct AdapterOp : Op {
     Index num_rows = (buffers.is_selected ? step.logit_indices : step.adapter_slots).size();
     require(buffers.low != buffers.source && buffers.low != buffers.target,
             "an adapter needs a buffer of its own");
-    require_shape("an adapter's input", frame[buffers.source], num_rows, adapters.down.width);
+    if (buffers.first_id) {
+      require_size("the length of token_ids", step.token_ids.size(), num_rows);
+    } else {
+      require_shape("an adapter's input", frame[buffers.source], num_rows, adapters.down.width);
+    }
     require_shape("an adapter's own buffer", frame[buffers.low], num_rows, num_parts * rank());
     require_shape("an adapter's output", frame[buffers.target], num_rows, width);
     require_within("adapter_slots", step.adapter_slots, -1, adapters.num_slots);
@@ -57,7 +61,14 @@ struct AdapterOp : Op {
     each_adapted(frame, num_parts, [&](Index row, Index slot, Index part) {
       float* sums = low.row(row) + part * rank();
       std::fill_n(sums, rank(), 0.f);
-      add_dots(adapters.down, (slot * num_parts + part) * rank(), rank(), from.row(row), sums);
+      Index first = (slot * num_parts + part) * rank();
+      if (!buffers.first_id) return add_dots(adapters.down, first, rank(), from.row(row), sums);
+      Index id = frame.step.token_ids[row] - *buffers.first_id, width = adapters.down.width;
+      if (id < 0 || id >= width) return;
+      PlainMatrix entries = adapters.down;  // each as a row of its own, to be multiplied by one
+      entries.num_rows *= width, entries.width = 1;
+      float one = 1;
+      for (Index r = 0; r < rank(); ++r) add_dots(entries, (first + r) * width + id, 1, &one, sums + r);
     });
     each_adapted(frame, runs.size(), [&](Index row, Index slot, Index index) {
       auto [part, first, count] = runs[index];
@@ -73,7 +84,7 @@ struct AdapterOp : Op {
     if (std::none_of(slots.data, slots.data + slots.size(), [](int32_t s) { return s >= 0; })) {
       return;
     }
-    Index num_rows = frame[buffers.source].num_rows;
+    Index num_rows = frame[buffers.target].num_rows;
     Index band = std::clamp<Index>(num_rows / frame.machine.team.size(), 1, kRowsPerTask);
     frame.machine.team.run(ceil_div(num_rows, band) * count, [&](Index task, Index) {
       Index start = task / count * band, stop = std::min(start + band, num_rows);

@@ -232,13 +232,14 @@ void bind_program(nb::module_& m) {
       .def(
           "adapt",
           [](Program& p, Array<4, nb::ro> down, Array<3, nb::ro> up, std::vector<Index> widths,
-             Index source, Index target, Index low, bool selected) {
+             Index source, Index target, Index low, bool selected, std::optional<Index> first_id) {
             auto keep = std::make_shared<std::pair<decltype(down), decltype(up)>>(down, up);
             Index num_slots = down.shape(0);
             p.add(adapter_op({plain_matrix(down), plain_matrix(up), num_slots, widths, keep},
-                             {source, target, low, selected}));
+                             {source, target, low, selected, first_id}));
           },
-          exact("down"), exact("up"), "widths"_a, "source"_a, "target"_a, "low"_a, "selected"_a)
+          exact("down"), exact("up"), "widths"_a, "source"_a, "target"_a, "low"_a, "selected"_a,
+          "first_id"_a = nb::none())
       .def(
           "attend",
           [](Program& p, Index source, Index target, Index num_heads, Index num_kv_heads,

@@ -61,6 +61,8 @@ struct AdapterBuffers {
   Index source, target;
   Index low;         // room for `rank` values for each of `widths`
   bool is_selected;  // their rows are those of `logit_indices`
+  // For an embedding, in place of `source`: each token id less this is a one-hot row, or zeros.
+  std::optional<Index> first_id = {};
 };
 
 // target = table[ids] * scale

@@ -110,6 +110,7 @@ class Program:
         target: int,
         low: int,
         selected: bool,
+        first_id: int | None = None,
     ) -> None: ...
     def attend(
         self,

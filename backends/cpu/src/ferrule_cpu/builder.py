@@ -2,7 +2,7 @@
 
 import torch
 
-from ferrule.backend import AdaptedLinear, Experts, JoinedLinear
+from ferrule.backend import AdaptedEmbedding, AdaptedLinear, Experts, JoinedLinear
 
 from . import _native
 from ._native import INPUT, OUTPUT
@@ -105,15 +105,21 @@ class Builder:
             residual=residual,
         )
 
-    def _adapt(self, linear: AdaptedLinear, source: int, target: int) -> None:
+    def _adapt(
+        self, linear: AdaptedLinear, source: int, target: int, first_id: int | None = None
+    ) -> None:
         widths = linear.spec.widths
         low = self._buffer("low rank", len(widths) * linear.spec.rank)
-        self.program.adapt(linear.down, linear.up, widths, source, target, low, self._is_selected)
+        self.program.adapt(
+            linear.down, linear.up, widths, source, target, low, self._is_selected, first_id
+        )
 
     def _embed(self, decoder: Part, target: int) -> int:
-        width = decoder.embedding.spec.hidden_size
-        rows = self._buffer("term", width) if decoder.project_in else target
-        self.embedding(decoder.embedding, rows)
+        table = getattr(decoder.embedding, "base", decoder.embedding)
+        rows = self._buffer("term", table.spec.hidden_size) if decoder.project_in else target
+        self.embedding(table, rows)
+        if isinstance(adapted := decoder.embedding, AdaptedEmbedding):
+            self._adapt(adapted, rows, rows, adapted.first_id)
         self._reduce(decoder.reduce, rows)
         if decoder.project_in:
             self.linear(decoder.project_in, rows, target)

@@ -26,6 +26,7 @@ class Packer:
         self.machine = machine
         self._matrices: WeakKeyDictionary[Weight, dict[tuple[bool, int], list[_native.Matrix]]]
         self._matrices = WeakKeyDictionary()
+        self._taken: WeakKeyDictionary[Part, dict[str, list[_native.Matrix]]] = WeakKeyDictionary()
         self._untrimmed_bytes = 0
         self._disposable: WeakSet[Weight] = WeakSet()
 
@@ -49,8 +50,13 @@ class Packer:
         if self._untrimmed_bytes > _TRIM_BYTES:  # or the allocator keeps the dropped originals
             _native.trim_heap()
             self._untrimmed_bytes = 0
-        weight = getattr(module, name)
-        delattr(module, name)
+        taken = self._taken.setdefault(module, {})  # for a module that several layers share
+        if name not in taken:
+            taken[name] = self._pack(getattr(module, name), gated, count)
+            delattr(module, name)
+        return taken[name]
+
+    def _pack(self, weight: Weight, gated: bool, count: int) -> list[_native.Matrix]:
         packed = self._matrices.setdefault(weight, {})
         if (gated, count) not in packed:
             blocks = None if weight.format == "dense" else _native.BlockFormat[weight.format]

@@ -7,6 +7,7 @@ from torch import nn
 
 from ferrule.backend import (
     MLP,
+    AdaptedEmbedding,
     AdaptedLinear,
     AdaptedMLP,
     AllReduce,
@@ -29,6 +30,7 @@ _FIELDS: dict[type, str] = {
     Linear: "in_features out_features input_padding",
     JoinedLinear: "in_features out_features",
     AdaptedLinear: "in_features out_features widths num_slots rank",
+    AdaptedEmbedding: "in_features out_features widths num_slots rank",
     Norm: "kind size eps",
     MLP: "activation gated",
     AdaptedMLP: "activation gated",
@@ -69,6 +71,8 @@ def _has_known_parts(module: nn.Module) -> bool:
         case JoinedLinear():
             parts: list[Any] = list(module.parts)
             return _are(parts, Linear) and not any(any(part.spec.input_padding) for part in parts)
+        case AdaptedEmbedding():
+            return _are([module.base], Embedding)
         case AdaptedLinear():
             return _are([module.base], *_PRODUCT)
         case Norm():
@@ -106,8 +110,8 @@ def _has_known_parts(module: nn.Module) -> bool:
             return (
                 len(module.blocks) > 0
                 and _are(list(module.blocks), Block)
-                and (spec.starts_midway or _are([module.embedding], Embedding))
-                and (spec.ends_midway or _are([module.head], *_PRODUCT))
+                and (spec.starts_midway or _are([module.embedding], Embedding, AdaptedEmbedding))
+                and (spec.ends_midway or _are([module.head], *_PRODUCT, AdaptedLinear))
                 and _are([module.norm], Norm if has_norm else nn.Identity)
                 and _are([module.positions], Embedding, NoneType)
                 and _are([module.project_in, module.project_out], *_PRODUCT, NoneType)

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ferrule.backend import Batch, Decoder, Experts, Norm, Setup
+from ferrule.backend import AdaptedEmbedding, Batch, Decoder, Experts, Norm, Setup
 
 from .attention import PagedAttention
 from .chip import Launcher
@@ -160,6 +160,8 @@ class FusedDecoder(nn.Module):
             return stream.settled(last.block.mlp_norm)
 
         last(stream, batch, exits[0], batch.logit_indices)
+        if (slots := batch.adapter_slots) is not None:
+            exits = [each.under(slots.index_select(0, batch.logit_indices)) for each in exits]
         if self._norm:
             (x,) = exits[0](stream.normalised(self._norm, fp8=exits[0].is_fp8))
         else:
@@ -173,6 +175,8 @@ def _entrance(decoder: Any, setup: Setup, launch: Launcher) -> Decoder:
     """A decoder with only what `embed` needs."""
 
     def table(part: Any) -> Any:
+        if isinstance(part, AdaptedEmbedding):
+            part.base = table(part.base)
         has_blocks = hasattr(part, "weight") and part.weight.format in CODINGS
         return BlockEmbedding(part, setup, launch) if has_blocks else part
 

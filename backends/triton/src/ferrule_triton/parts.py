@@ -15,7 +15,7 @@ from .kernels.grouped import multiply_grouped
 from .kernels.norm import add_terms
 from .kernels.routing import route
 from .planes import CODINGS, Planes
-from .products import Product, interleave_halves, planes_of, product, upcoming
+from .products import Product, interleave_gates, planes_of, product, upcoming
 
 
 class KernelLinear(nn.Module):
@@ -44,7 +44,7 @@ class GroupedExperts(nn.Module):
         super().__init__()
         self._spec, self._setup, self._launch = experts.spec, setup, launch
         self.router = product(experts.router, setup, launch, may_split=True)
-        interleave_halves(experts.up.data, experts.up.scales, num_matrices=self._spec.num_experts)
+        interleave_gates(experts.up, num_matrices=self._spec.num_experts)
         self._up, self._down = _readable(experts.up), _readable(experts.down)
         self._formats = experts.up.format, experts.down.format
         if setup.dtype == torch.float32 and "fp8" in self._formats:

@@ -5,7 +5,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +25,7 @@ from .planes import CODINGS, Planes, repack
 logger = logging.getLogger("ferrule.gpu")
 
 _repacked: WeakKeyDictionary[Weight, Planes] = WeakKeyDictionary()
+_interleaved: WeakSet[Weight] = WeakSet()
 
 
 class Product(ABC):
@@ -84,7 +85,7 @@ def product(
         parts = [_widened(linear.spec, parts, setup, launch)]
     first = parts[0]
     if is_gated:
-        interleave_halves(first.weight.data, first.weight.scales, first.bias)
+        interleave_gates(first.weight, first.bias)
     common = linear.spec, setup, launch, activation, may_split
     if first.weight.format in CODINGS:
         return _BlockProduct(parts, *common)
@@ -99,9 +100,12 @@ def planes_of(weight: Weight) -> Planes:
     return _repacked[weight]
 
 
-def interleave_halves(*tensors: Tensor | None, num_matrices: int = 1) -> None:
-    """In place, in each of the matrices that are stacked in a tensor."""
-    for tensor in tensors:
+def interleave_gates(weight: Weight, bias: Tensor | None = None, num_matrices: int = 1) -> None:
+    """Put each gate's row beside its value's: in place, and once however many layers share it."""
+    if weight in _interleaved:
+        return
+    _interleaved.add(weight)
+    for tensor in (weight.data, weight.scales, bias):
         if tensor is not None:
             rows = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
             halves = rows.unflatten(0, (num_matrices, 2, -1)).unbind(1)

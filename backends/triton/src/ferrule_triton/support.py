@@ -6,9 +6,11 @@ from torch import nn
 
 from ferrule.backend import (
     MLP,
+    AdaptedEmbedding,
     AdaptedLinear,
     AdaptedMLP,
     AllReduce,
+    AttentionSpec,
     Block,
     Decoder,
     Embedding,
@@ -20,6 +22,7 @@ from ferrule.backend import (
 )
 
 from .kernels.activation import ACTIVATIONS
+from .kernels.routing import ROUTINGS
 
 _LINEAR_FIELDS = "in_features out_features input_padding"
 _KNOWN_FIELDS: dict[type, str] = {
@@ -31,6 +34,7 @@ _KNOWN_FIELDS: dict[type, str] = {
     MLP: "activation gated",
     AdaptedMLP: "activation gated",
     AdaptedLinear: "in_features out_features widths num_slots rank",
+    AdaptedEmbedding: "in_features out_features widths num_slots rank",
     Experts: "num_experts num_active hidden_size inner_size activation routing jitter",
     Linear: _LINEAR_FIELDS,
     JoinedLinear: _LINEAR_FIELDS,
@@ -48,11 +52,24 @@ def is_known(module: Any) -> bool:
         return False
     if kind in (MLP, AdaptedMLP, Experts) and module.spec.activation not in ACTIVATIONS:
         return False
-    if kind is SelfAttention and not _has_matching_norms(module):
+    if kind is Experts and module.spec.routing not in ROUTINGS:
+        return False
+    if kind is Norm and module.spec.kind not in ("rms", "layer"):
+        return False
+    if kind is SelfAttention and not (can_attend(module.spec) and _has_matching_norms(module)):
         return False
     if kind is Decoder:
         parts = [part for part in parts if type(part) is not nn.Identity]
     return all(map(is_known, parts))
+
+
+def can_attend(spec: AttentionSpec) -> bool:
+    rotaries = [rotary for rotary in (spec.rotary, spec.long_rotary) if rotary]
+    return (
+        spec.only_uses(*_KNOWN_FIELDS[SelfAttention].split())
+        and spec.cache.only_uses("num_kv_heads", "head_dim", "window", "soft_cap")
+        and all(rotary.only_uses("dim") for rotary in rotaries)
+    )
 
 
 def _has_matching_norms(attention: Any) -> bool:

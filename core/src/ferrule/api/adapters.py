@@ -11,7 +11,7 @@ from ferrule.weights.peft import read_adapter
 from ferrule.weights.source import ModelSource
 from ferrule.worker.protocol import WorkerInfo
 
-from .engine_args import EngineArgs
+from .engine_args import EngineArgs, model_source
 from .lora import LoRARequest
 
 _USUAL_CAPACITY = 8
@@ -89,8 +89,9 @@ class Adapters:
     def _read(self, name: str, path: str) -> Adapter:
         args, info = self._args, self._info
         source = ModelSource(path, download_dir=args.download_dir, token=args.hf_token)
+        base = None if args.load_format == "dummy" else model_source(args)
         try:
-            return read_adapter(source, info.adapter_targets, args.max_lora_rank, info.dtype)
+            return read_adapter(source, info.adapter_targets, args.max_lora_rank, info.dtype, base)
         except (ValueError, OSError) as error:
             raise InputError(
                 f"the LoRA adapter {checks.show(name)} at {path!r:.300} cannot be used: {error}",

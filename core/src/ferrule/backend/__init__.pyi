@@ -1,3 +1,4 @@
+from .adapters import AdaptedEmbedding as AdaptedEmbedding
 from .adapters import AdaptedLinear as AdaptedLinear
 from .adapters import AdaptedMLP as AdaptedMLP
 from .attention import Attention as Attention

@@ -34,6 +34,7 @@ class Experts(nn.Module):
     def route(self, scores: Tensor) -> Tensor:
         """Each expert's share of each token's output, [num_tokens, num_experts] like `scores`."""
         spec = self.spec
+        spec.require("routing", "softmax", "normalised", "sparse_mixer")
         experts = torch.arange(spec.num_experts, dtype=torch.int32, device=scores.device)
         shares, rest, probabilities = torch.zeros_like(scores), scores, scores.softmax(dim=1)
         for _ in range(spec.num_active):

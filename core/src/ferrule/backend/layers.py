@@ -121,6 +121,7 @@ class Norm(nn.Module):
         self.spec, self.weight, self.bias = spec, weight, bias
 
     def forward(self, x: Tensor) -> Tensor:
+        self.spec.require("kind", "rms", "layer")
         y = x.float()
         if self.spec.kind == "layer":
             y = y - y.mean(-1, keepdim=True)
@@ -169,7 +170,7 @@ class SelfAttention(nn.Module):
         self.long_cos_sin = long_cos_sin
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        slots = () if batch.adapter_slots is None else (batch.adapter_slots,)
+        slots = _slots(batch)
         qkv = self.qkv(x, *slots)
         if self.spec.head_norm or self.spec.long_rotary:
             qkv = self._prepare_heads(qkv, batch)
@@ -252,7 +253,8 @@ class Decoder(nn.Module):
         if self.spec.ends_midway:
             return x
         x = self.norm(x.index_select(0, batch.logit_indices))
-        logits = self.head(_apply(self.project_out, x))
+        slots = [each.index_select(0, batch.logit_indices) for each in _slots(batch)]
+        logits = self.head(_apply(self.project_out, x), *slots)
         if cap := self.spec.soft_cap:
             return cap * torch.tanh(logits.float() / cap)
         return logits
@@ -262,12 +264,17 @@ class Decoder(nn.Module):
         if self.spec.starts_midway:
             assert batch.embeddings is not None
             return batch.embeddings
-        x = _apply(self.project_in, _apply(self.reduce, self.embedding(batch.token_ids)))
+        x = self.embedding(batch.token_ids, *_slots(batch))
+        x = _apply(self.project_in, _apply(self.reduce, x))
         if self.spec.takes_embeddings:
             assert batch.embeddings is not None
             assert batch.is_embedded is not None
             x = torch.where(batch.is_embedded[:, None] != 0, batch.embeddings, x)
         return x if self.positions is None else x + self.positions(batch.positions)
+
+
+def _slots(batch: Batch) -> tuple[Tensor, ...]:
+    return () if batch.adapter_slots is None else (batch.adapter_slots,)
 
 
 def _apply(part: nn.Module | None, x: Tensor) -> Tensor:

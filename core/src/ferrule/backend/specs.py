@@ -12,6 +12,11 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
+    def require(self, field: str, *known: object) -> None:
+        """Raise unless `field` is one of `known`, for code that would take it for another."""
+        if (value := getattr(self, field)) not in known:
+            raise NotImplementedError(f"{field}={value!r} is none of {', '.join(map(str, known))}")
+
     def only_uses(self, *known: str) -> bool:
         """Whether every field but the `known` ones has its default."""
         return all(f.name in known or getattr(self, f.name) == f.default for f in fields(self))

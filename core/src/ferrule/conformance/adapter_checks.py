@@ -39,7 +39,10 @@ def random_adapter(
         num_rows, width = info.adapter_targets[name]
         down, up = noise(rank, width), noise(num_rows, rank)
         tensors |= {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up}
-        changes[f"{name}.weight"] = up.double() @ down.double()
+        change = up.double() @ down.double()
+        changes[f"{name}.weight"] = (
+            change.T if "embed_tokens" in name or "embed_in" in name else change
+        )
     with TemporaryDirectory(prefix="ferrule-conformance-") as folder:
         Path(folder, "adapter_config.json").write_text(json.dumps({"r": rank, "lora_alpha": rank}))
         save_file(tensors, Path(folder, "adapter_model.safetensors"))

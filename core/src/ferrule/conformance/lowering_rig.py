@@ -1,5 +1,6 @@
-"""A decoder of one block, built by hand so that any one field of a spec can be turned on."""
+"""A decoder of a few blocks, built by hand so that any one field of a spec can be turned on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -46,7 +47,11 @@ from .target import part_setup
 _WIDTH = 256  # one block of a K-quant
 _VOCAB_SIZE = 259
 _NUM_POSITIONS = 1280
-_NUM_EXPERTS = 4
+_NUM_BLOCKS = 3
+# The router reads the embedding's first channels, which hold these in some order and which no
+# block writes to. Rounding thus never sends a token to another expert.
+_SCORES = (2.0, 1.5, 1.0, 0.2)
+_NUM_EXPERTS = len(_SCORES)
 _CACHE = CacheSpec(num_kv_heads=2, head_dim=64)
 _LENGTHS = (3, 9, 2, 6, 4, 5, 7)
 # Where a block keeps its float16 units, and the ratio that centres its values on zero.
@@ -82,10 +87,13 @@ class Variant:
         )
 
 
-def lowered_logits(backend: Backend, variant: Variant) -> Tensor:
+def lowered_logits(
+    backend: Backend, variant: Variant, change: Callable[[Decoder], None] = lambda _: None
+) -> Tensor:
     """Of a few seeded prompts, as [num_prompts, vocab_size] float32 on the host."""
     setup = part_setup(backend, cache_groups=(_CACHE,), vocab_size=_VOCAB_SIZE)
-    decoder = lower(_Builder(variant, setup).decoder(), backend, setup)
+    change(portable := _Builder(variant, setup).decoder())
+    decoder = lower(portable, backend, setup)
     rig = _DecoderRig(backend, variant, decoder)  # as in the engine, `attention` follows `lower`
     rig.step([(rig.context(length), length) for length in _LENGTHS])
     return torch.cat(rig.logits)
@@ -93,7 +101,7 @@ def lowered_logits(backend: Backend, variant: Variant) -> Tensor:
 
 class _DecoderRig(AttentionRig):
     def __init__(self, backend: Backend, variant: Variant, decoder: nn.Module) -> None:
-        super().__init__(backend, [variant.attention], num_blocks=32)
+        super().__init__(backend, [variant.attention] * _NUM_BLOCKS, num_blocks=32)
         self.logits: list[Tensor] = []
         self._variant, self._decoder = variant, decoder
 
@@ -132,9 +140,10 @@ class _Builder:
     def decoder(self) -> Decoder:
         variant = self._variant
         outer = variant.embedding_size or _WIDTH
-        format = "dense" if variant.format == "fp8" else variant.format
+        format = "dense" if variant.format == "fp8" or variant.routing else variant.format
+        embedding = self._embedding(_VOCAB_SIZE, outer, format, variant.embedding_scale)
         parts: dict[str, nn.Module] = {
-            "embedding": self._embedding(_VOCAB_SIZE, outer, format, variant.embedding_scale),
+            "embedding": embedding,
             "norm": self._norm(_WIDTH),
             "head": self._linear(_VOCAB_SIZE, outer, format),
         }
@@ -151,38 +160,38 @@ class _Builder:
             takes_embeddings=variant.takes_embeddings,
             soft_cap=variant.logits_cap,
         )
-        return Decoder(spec, blocks=[self._block()], **parts)
+        return Decoder(spec, blocks=map(self._block, range(_NUM_BLOCKS)), **parts)
 
-    def _block(self) -> Block:
+    def _block(self, index: int) -> Block:
         roles = ["attention_norm", "mlp_norm"]
         roles += ["attention_out_norm", "mlp_out_norm"] * (self._variant.norms == "around")
         return Block(
             BlockSpec(norms=self._variant.norms),
-            attention=self._attention(),
+            attention=self._attention(index),
             mlp=self._mlp(),
             **{role: self._norm(_WIDTH) for role in roles},
         )
 
-    def _attention(self) -> SelfAttention:
+    def _attention(self, index: int) -> SelfAttention:
         spec, format = self._variant.attention, self._variant.format
         angles = rotary_angles(_NUM_POSITIONS, _CACHE.head_dim, 100.0)
         table = torch.cat((angles.cos(), angles.sin()), dim=1).to(self._setup.device)
         return SelfAttention(
             spec,
             self._linear(_WIDTH + 2 * _CACHE.num_kv_heads * _CACHE.head_dim, _WIDTH, format),
-            self._linear(_WIDTH, _WIDTH, format, gain=2.0),
+            _product(self._weight(_WIDTH, _WIDTH, format, 2.0, is_output=True), _WIDTH),
             cos_sin=table if spec.rotary else None,
             long_cos_sin=table if spec.long_rotary else None,
             query_norm=self._norm(_CACHE.head_dim) if spec.head_norm else None,
             key_norm=self._norm(_CACHE.head_dim) if spec.head_norm else None,
-            index=0,
+            index=index,
             group=0,
         )
 
     def _mlp(self) -> nn.Module:
         variant, count = self._variant, _NUM_EXPERTS if self._variant.routing else 1
         up = self._weight(count * 2 * _WIDTH, _WIDTH, variant.format, 1.0)
-        down = self._weight(count * _WIDTH, _WIDTH, variant.format, 5.0)
+        down = self._weight(count * _WIDTH, _WIDTH, variant.format, 2.0, is_output=True)
         if not variant.routing:
             spec = MLPSpec(activation=variant.activation, gated=True)
             return MLP(spec, _product(up, _WIDTH), _product(down, _WIDTH))
@@ -193,26 +202,41 @@ class _Builder:
             inner_size=_WIDTH,
             activation=variant.activation,
             routing=variant.routing,
-            jitter=0.01 * (variant.routing == "sparse_mixer"),
+            jitter=0.2 * (variant.routing == "sparse_mixer"),
         )
-        return Experts(experts, self._linear(count, _WIDTH, "dense", gain=0.25), up, down)
+        router = Weight(self._dense(torch.eye(count, _WIDTH)))
+        return Experts(experts, _product(router, _WIDTH), up, down)
 
     def _embedding(self, num_rows: int, width: int, format: str, scale: float) -> Embedding:
         spec = EmbeddingSpec(vocab_size=num_rows, hidden_size=width, scale=scale)
         table = self._weight(num_rows, width, format, width**0.5 / scale)
+        if self._variant.routing:
+            orders = self._normal(num_rows, _NUM_EXPERTS).argsort(dim=1)
+            scores = torch.tensor(_SCORES)[orders]
+            table = Weight(torch.cat((self._dense(scores), table.data[:, _NUM_EXPERTS:]), dim=1))
         return Embedding(spec, table, self._setup.dtype)
 
     def _linear(self, num_rows: int, width: int, format: str, gain: float = 1.0) -> Linear:
         return _product(self._weight(num_rows, width, format, gain), width)
 
     def _norm(self, size: int) -> Norm:
-        return Norm(_norm_spec(size), self._dense(1 + 0.5 * self._normal(size)))
+        gain = 1 + 0.5 * self._normal(size)
+        gain[:_NUM_EXPERTS] = 1
+        return Norm(_norm_spec(size), self._dense(gain))
 
-    def _weight(self, num_rows: int, width: int, format: str, gain: float) -> Weight:
+    def _weight(
+        self, num_rows: int, width: int, format: str, gain: float, *, is_output: bool = False
+    ) -> Weight:
         spread, device = gain / width**0.5, self._setup.device
-        if format in BLOCK_FORMATS:
-            return Weight(self._blocks(num_rows, width, format, spread).to(device), format)
-        values = spread * self._normal(num_rows, width)
+        is_blocks = format in BLOCK_FORMATS
+        if is_blocks:
+            values = self._blocks(num_rows, width, format, spread)
+        else:
+            values = spread * self._normal(num_rows, width)
+        if is_output:
+            values.unflatten(0, (-1, _WIDTH))[:, :_NUM_EXPERTS] = 0
+        if is_blocks:
+            return Weight(values.to(device), format)
         if format == "fp8":
             data, scales = fp8.quantize_rows(values)
             return Weight(data.to(device), format, scales.to(device))

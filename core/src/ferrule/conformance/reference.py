@@ -60,6 +60,8 @@ class ReferenceModel:
         """`changes` are added to the weights of those names."""
         self._model = model
         self._weights = {name: weight.to(dtype) for name, weight in model.weights.items()}
+        if model.is_tied:
+            self._weights["lm_head.weight"] = self._weights["model.embed_tokens.weight"]
         for name, change in (changes or {}).items():
             self._weights[name] = self._weights[name] + change.to(dtype)
 
@@ -79,8 +81,7 @@ class ReferenceModel:
             y = self._rms_norm(f"{layer}.post_attention_layernorm", x)
             gate, up = (self._linear(f"{layer}.mlp.{p}_proj", y) for p in ("gate", "up"))
             x = x + self._linear(f"{layer}.mlp.down_proj", F.silu(gate) * up)
-        head = "model.embed_tokens" if self._model.is_tied else "lm_head"
-        return self._linear(head, self._rms_norm("model.norm", x))
+        return self._linear("lm_head", self._rms_norm("model.norm", x))
 
     def _gpt_neox(self, token_ids: Tensor) -> Tensor:
         x = self._weights["gpt_neox.embed_in.weight"][token_ids]

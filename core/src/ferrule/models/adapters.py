@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ferrule.backend import AdaptedLinear, AdaptedLinearSpec, Setup
+from ferrule.backend import AdaptedEmbedding, AdaptedLinear, AdaptedLinearSpec, Embedding, Setup
 from ferrule.weights.adapter import Piece
 from ferrule.weights.stored import Origin
 
@@ -19,6 +19,7 @@ class _Place(NamedTuple):
     """[num_slots, rank, len(origin.columns)]"""
     up: Tensor
     """[num_slots, len(origin.rows), rank]"""
+    scale: float
 
 
 class AdapterSlots:
@@ -48,7 +49,11 @@ class AdapterSlots:
         )
         down = self._zeros(spec.num_slots, len(widths), spec.rank, spec.in_features)
         up = self._zeros(spec.num_slots, spec.out_features, spec.rank)
-        layer = AdaptedLinear(spec, base, down, up)
+        layer: AdaptedLinear
+        if isinstance(base, Embedding):
+            layer = AdaptedEmbedding(spec, base, down, up)
+        else:
+            layer = AdaptedLinear(spec, base, down, up)
         self._layers.append((layer, origins, padding[0]))
         return layer
 
@@ -60,8 +65,9 @@ class AdapterSlots:
         for layer, origins, before in self._layers:
             self._tensors += layer.down, layer.up
             ups = layer.up.split(list(layer.spec.widths), dim=1)
+            scale = layer.base.spec.scale if isinstance(layer.base, Embedding) else 1.0
             for origin, down, up in zip(origins, layer.down.unbind(1), ups, strict=True):
-                place = _Place(origin, down, up[:, before : before + len(origin.rows)])
+                place = _Place(origin, down, up[:, before : before + len(origin.rows)], scale)
                 self._places.setdefault(origin.name, []).append(place)
         self._layers.clear()
 
@@ -76,7 +82,7 @@ class AdapterSlots:
             up = torch.frombuffer(up_bytes, dtype=dtype).view(-1, rank)
             for place in self._places.get(target, ()):
                 place.down[slot, :rank].copy_(down[:, _index(place.origin.columns)])
-                place.up[slot, :, :rank].copy_(up[_index(place.origin.rows)])
+                place.up[slot, :, :rank].copy_(up[_index(place.origin.rows)] * place.scale)
 
     def _zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=self._setup.dtype, device=self._setup.device)

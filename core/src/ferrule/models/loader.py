@@ -32,7 +32,7 @@ from ferrule.backend import (
 )
 from ferrule.weights.checkpoint import Checkpoint, Reordering
 from ferrule.weights.convert import Converter
-from ferrule.weights.stored import Matrix, block_width
+from ferrule.weights.stored import Matrix, Origin, block_width
 
 from .adapters import AdapterSlots
 from .family import Family
@@ -96,12 +96,12 @@ class Loader:
 
     def head(self, name: str, embedding: Matrix, *, tied: bool, bias: bool = False) -> Matrix:
         """A head that the checkpoint holds is used even if the config ties it, as it may differ."""
-        head = embedding
+        head = alias = replace(embedding, name=name)
         if not tied or f"{name}.weight" in self.checkpoint:
             head = self.matrix(name, embedding.num_rows, embedding.width)
             own, other = (m.rows(self._partition.vocabulary).weight for m in (head, embedding))
             if tied and own.format == other.format and torch.equal(own.data, other.data):
-                head = embedding
+                head = alias
         return head.with_bias(self.checkpoint.take(f"{name}.bias", head.num_rows) if bias else None)
 
     def norm(self, name: str, spec: NormSpec, *, offset: float = 0.0) -> Norm:
@@ -248,6 +248,13 @@ class Loader:
                 parts["norm"] = norm
             if project_out:
                 parts["project_out"] = self.linear(project_out)
+        if self.adapters:
+            table, shape = embedding.origin, (embedding.width, embedding.num_rows)
+            for name, origin, is_held in (
+                ("embedding", Origin(table.name, shape, table.columns, own), is_first),
+                ("head", head.rows(own).origin, is_last),
+            ):
+                parts[name] = self.adapters.adapt(parts[name], [origin], (0, 0), is_held=is_held)
         spec = replace(
             spec,
             vocab_size=len(own),

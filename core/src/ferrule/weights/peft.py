@@ -1,37 +1,44 @@
 """Reading a LoRA adapter as PEFT saves it. Safetensors need no torch, so a front end can do it."""
 
-import json
-import math
+import logging
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from reprlib import repr as brief
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import ml_dtypes  # which gives NumPy, and so safetensors, bfloat16
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import safe_open
 
 from .adapter import Adapter, Factors, Piece
+from .peft_base import holds_matrix, names_one_model
 from .peft_config import PeftConfig
 from .source import ModelSource
 
+logger = logging.getLogger(__name__)
+
 _PIECE_BYTES = 16 << 20
-_FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+_FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
+_BASE_WEIGHT = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.base_layer)?\.weight")
 # A module's name in transformers and in its checkpoint may differ by these.
 _WRAPPERS = re.compile(r"^((model|transformer|language_model|text_model|decoder)\.)+")
-_STORED_TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": np.uint16}
+_HEAD, _EMBEDDING = "lm_head", re.compile(r".*\b(embed_tokens|embed_in|wte)")
+_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 _KINDS = {
     r"(\.bias|_bias)$": "a bias",
     r"lora_magnitude": "DoRA's magnitudes",
     r"vision|connector|projector": "the image encoder",
-    r"lm_head|embed_|\b(wte|wpe)\b": "the embedding or the head",
+    r"embed_positions|\bwpe\b": "the position embedding",
     r"\b(experts|router|gate)\b": "the experts or their router",
+    r"norm|\bln_": "a norm",
 }
 
 Floats = NDArray[np.float32]
+Shapes = Mapping[str, tuple[int, int]]
 
 
 class _Stored(NamedTuple):
@@ -40,13 +47,20 @@ class _Stored(NamedTuple):
 
 
 def read_adapter(
-    source: ModelSource, targets: Mapping[str, tuple[int, int]], max_rank: int, dtype: str
+    source: ModelSource, targets: Shapes, max_rank: int, dtype: str, base: ModelSource | None = None
 ) -> Adapter:
-    """`targets` has the shape of each matrix that may change. Raises `ValueError` or `OSError`."""
-    config, own_names = PeftConfig.load(source), {_WRAPPERS.sub("", t): t for t in targets}
+    """Read, check and scale an adapter. Raises `ValueError` or `OSError`.
+
+    `targets` has the shape of each matrix that may change, an embedding's transposed. `base` is
+    the model, unless its weights are random.
+    """
+    config, own_names = PeftConfig.load(source), {_bare(target): target for target in targets}
+    tensors = _open_weights(source)
+    for name in [name for name in tensors if not _FACTOR.fullmatch(name)]:
+        _check_base_weight(name, tensors.pop(name), targets, base)
     found: dict[str, tuple[str, _Stored, _Stored]] = {}
-    for module, factors in _by_module(_open_weights(source)).items():
-        if (target := own_names.get(_WRAPPERS.sub("", module))) is None:
+    for module, factors in _by_module(tensors).items():
+        if (target := own_names.get(_bare(module))) is None:
             raise _out_of_reach(module)
         if len(factors) < 2:
             raise ValueError(f"it has only lora_{min(factors)} of {module}; save it again")
@@ -70,28 +84,61 @@ def read_adapter(
             pieces.append([])
             size = len(each.down) + len(each.up)
         pieces[-1].append(each)
+    if base and config.base_model and not names_one_model(config.base_model, base.name):
+        logger.warning(
+            "The LoRA adapter at %r was trained on %.200r, and the model is %r. Unless those are "
+            "the same weights, its answers will be poor",
+            *(source.name, config.base_model, base.name),
+        )
     return Adapter(digest.digest(), pieces)
+
+
+def _bare(module: str) -> str:
+    return _HEAD if module == "embed_out" else _WRAPPERS.sub("", module)
 
 
 def _by_module(tensors: dict[str, _Stored]) -> dict[str, dict[str, _Stored]]:
     modules: dict[str, dict[str, _Stored]] = {}
     for name, tensor in tensors.items():
-        if not (match := _FACTOR.fullmatch(name)):
-            raise _out_of_reach(name)
+        match = _FACTOR.fullmatch(name)
+        assert match
         modules.setdefault(match[1], {})[match[2]] = tensor
     if not modules:
-        raise ValueError("its weights hold no tensor; save it again with PEFT")
+        raise ValueError("its weights hold no tensor of LoRA; save it again with PEFT")
     return modules
+
+
+def _check_base_weight(
+    name: str, saved: _Stored, targets: Shapes, base: ModelSource | None
+) -> None:
+    """PEFT saves the whole embedding and head beside their factors, in case they were resized."""
+    module = _bare(match[1]) if (match := _BASE_WEIGHT.fullmatch(name)) else ""
+    embedding = next(target for target in targets if _EMBEDDING.fullmatch(target))
+    if module not in (_HEAD, _bare(embedding)):
+        raise _out_of_reach(name)
+    # A tied head is stored as the embedding.
+    names = [*(target for target in targets if _bare(target) == module), embedding]
+    own_shape = targets[embedding][::-1]
+    if saved.shape != own_shape:
+        problem = f"is {list(saved.shape)} where this model's is {list(own_shape)}"
+    elif base and not holds_matrix(base, names, saved.read()):
+        problem = "differs from this model's: it was trained in full, or is another model's"
+    else:
+        return
+    raise ValueError(
+        f"its own copy of {module} {problem}; merge it into its base model with PEFT's "
+        "merge_and_unload"
+    )
 
 
 def _out_of_reach(name: str) -> ValueError:
     if kind := next((kind for words, kind in _KINDS.items() if re.search(words, name)), None):
         return ValueError(
-            f"it changes {kind} ({name!r:.200}), and only the projections of attention and of "
-            "dense MLPs can be adapted; merge it into the model with PEFT's merge_and_unload"
+            f"it changes {kind} ({name!r:.200}), and only attention, dense MLPs, the embedding "
+            "and the head can be adapted; merge it into the model with PEFT's merge_and_unload"
         )
     return ValueError(
-        f"it has {name!r:.200}, which is no LoRA factor of this model's attention or MLP; "
+        f"it has {name!r:.200}, which is no LoRA factor of any matrix of this model; "
         "check that it was trained on this base model"
     )
 
@@ -109,19 +156,14 @@ def _check_shapes(module: str, down: _Stored, up: _Stored, own: tuple[int, int],
 
 def _narrow(stored: _Stored, scale: float, dtype: str, module: str) -> bytearray:
     """Other requests multiply a slot by zero, so one infinity would spoil their logits too."""
-    values: NDArray[Any]
     with np.errstate(all="ignore"):
         values = stored.read() * np.float32(scale)
-        largest = 3.38e38 if dtype == "bfloat16" else np.finfo(dtype).max
-        if not np.abs(values).max() <= largest:
+        if not np.abs(values).max() <= ml_dtypes.finfo(dtype).max:
             raise ValueError(
                 f"its scaled factors of {module} hold NaN, or values beyond {dtype}; train it "
                 "again, or use a wider dtype"
             )
-    if dtype != "bfloat16":
-        return bytearray(values.astype(dtype, order="C", copy=False).data)
-    bits = values.view(np.uint32)  # NumPy has no bfloat16, so this rounds to the nearest even
-    return bytearray((bits + 0x7FFF + (bits >> 16 & 1) >> 16).astype(np.uint16, order="C").data)
+    return bytearray(values.astype(dtype).tobytes())
 
 
 def _open_weights(source: ModelSource) -> dict[str, _Stored]:
@@ -138,25 +180,14 @@ def _open_weights(source: ModelSource) -> dict[str, _Stored]:
 
 
 def _open_safetensors(path: Path) -> dict[str, _Stored]:
-    """The library checks the file, but cannot give NumPy a tensor in bfloat16."""
-    with safe_open(path, "np") as checked, path.open("rb") as file:
-        names = checked.keys()
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        data_start = file.tell()
+    file = safe_open(path, "np")
 
-    def stored(entry: dict[str, Any]) -> _Stored:
-        kind, shape = _STORED_TYPES[entry["dtype"]], tuple(entry["shape"])
+    def stored(name: str) -> _Stored:
+        if (kind := (header := file.get_slice(name)).get_dtype()) not in _FLOAT_TYPES:
+            raise TypeError(f"{name} is {kind}")
+        return _Stored(tuple(header.get_shape()), lambda: file.get_tensor(name).astype(np.float32))
 
-        def read() -> Floats:
-            offset = data_start + entry["data_offsets"][0]
-            values = np.fromfile(path, kind, math.prod(shape), offset=offset).reshape(shape)
-            if kind is np.uint16:
-                return (values.astype(np.uint32) << 16).view(np.float32)
-            return values.astype(np.float32, copy=False)
-
-        return _Stored(shape, read)
-
-    return {name: stored(header[name]) for name in names}
+    return {name: stored(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
 
 
 def _open_pickle(path: Path) -> dict[str, _Stored]:

@@ -9,17 +9,18 @@ from typing import Any, Self
 
 from .source import ModelSource
 
-# Any other field that is set may change the result, so it is refused, even if PEFT adds it later.
-_READ = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
-_HARMLESS = {
-    *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "task_type"),
-    # The tensors tell which modules change.
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("fan_in_fan_out", "ensure_weight_tying", "megatron_config", "megatron_core"),
-    # These matter only to training, or together with a field that is refused.
-    *("inference_mode", "lora_dropout", "merge_weights", "runtime_config", "qalora_group_size"),
-    *("eva_config", "corda_config", "loftq_config", "lora_ga_config"),
+_KNOWN_RELEASE = (0, 22)
+# The fields of that release of PEFT that change the result in a way that the tensors do not show.
+_VARIANTS = {
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "target_parameters"),
+    *("alora_invocation_tokens", "layer_replication", "trainable_token_indices"),
+    *("arrow_config", "astra_config", "kasa_config", "monteclora_config", "velora_config"),
 }
+# PEFT ignores the fields that it does not know, where training tools keep their notes. But a later
+# release may know more, and it names its variants so.
+_LATER_VARIANT = re.compile(
+    r"(?!use_rslora$|(eva|corda|loftq|lora_ga|megatron|runtime)_config$)(use_.*|.*_config)"
+)
 _ALLOWED: dict[str, list[object]] = {
     "peft_type": ["LORA"],
     "bias": ["none"],
@@ -34,12 +35,16 @@ _NOT_FOUND = (
 
 class PeftConfig:
     def __init__(self, fields: dict[str, Any]) -> None:
+        release = re.findall(r"\d{1,9}", str(fields.get("peft_version")))[:2]
+        is_later = tuple(map(int, release)) > _KNOWN_RELEASE
         for name, value in fields.items():
-            if value and name not in _READ | _HARMLESS and value not in _ALLOWED.get(name, ()):
+            is_variant = name in _VARIANTS or (is_later and _LATER_VARIANT.fullmatch(name))
+            if value and (is_variant or value not in _ALLOWED.get(name, [value])):
                 raise ValueError(
                     f"its config has {name:.80}={brief(value)}, and only plain LoRA is supported; "
                     "merge it into the model with PEFT's merge_and_unload"
                 )
+        self.base_model = str(fields.get("base_model_name_or_path") or "")
         self._is_stabilised = bool(fields.get("use_rslora"))
         self._ranks = _by_module(fields, "r", "rank_pattern")
         self._alphas = _by_module(fields, "lora_alpha", "alpha_pattern")

@@ -16,6 +16,7 @@ from ..chip import Launcher, power_of_two
 from .chain import start_next, wait_for_inputs
 from .product import sum_terms
 
+ROUTINGS = ("softmax", "normalised", "sparse_mixer")
 _INF = tl.constexpr(float("inf"))
 
 
