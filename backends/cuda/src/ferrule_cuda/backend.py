@@ -15,7 +15,9 @@ from ._gpu.planning import PlannedBackend
 
 logger = logging.getLogger("ferrule.gpu")
 
-GLUON_RELEASES = ("3.6.", "3.7.", "3.8.")  # its interface is experimental, and may change
+# That the Gluon kernels compile is not enough: they rely on barriers that Triton inserts, and those
+# change from release to release. To add one, run `nox -s newest -- tests/triton` with it listed.
+GLUON_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")
 _LARGE_GPU_BYTES = 70 * 2**30
 
 
@@ -42,7 +44,7 @@ class CudaBackend(TorchCudaDevice, TritonBackend):
         )
         if chip.is_hopper and not chip.has_gluon:
             logger.info(
-                "Triton is %s, and two kernels need 3.6 to 3.8: long prompts and one stream of a "
+                "Triton is %s, and two kernels need 3.6 to 3.9: long prompts and one stream of a "
                 "quantised model will be slower",
                 triton.__version__,
             )

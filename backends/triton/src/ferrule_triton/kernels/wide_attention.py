@@ -22,6 +22,8 @@ from .attention import _LOW, AttentionTile, Outputs
 from .chain import start_next, wait_for_inputs
 
 _ROWS = gl.constexpr(64)  # of one group of warps
+# Triton 3.9 has only the first name, and 3.6 only the second.
+_async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 @dataclass(frozen=True)
@@ -131,7 +133,7 @@ def _fill(ring, count, pointers, mask):
     tiles, filled, free = ring
     index, lap = count % tiles.shape[0], count // tiles.shape[0]
     mbarrier.wait(free.index(index), lap & 1 ^ 1)
-    async_copy.async_copy_global_to_shared(tiles.index(index), pointers, mask, ".cg")
+    _async_load(tiles.index(index), pointers, mask, ".cg")
     async_copy.mbarrier_arrive(filled.index(index), increment_count=False)
 
 
