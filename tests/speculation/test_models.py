@@ -175,7 +175,7 @@ def test_a_draft_model_comes_out_of_the_targets_share_of_memory(target, monkeypa
     config = {"model": folder, "num_speculative_tokens": 4}
     LLM(folder, device="cpu", speculative_config=config, **OPTIONS).close()
     assert shares[0] == 0.92
-    assert 0.5 < shares[1] < 0.91
+    assert 0 < shares[1] < 0.92 * (1 - 2**25 / 2**29)  # its cache alone takes 32 MiB
 
 
 def test_generating_in_one_process_needs_no_msgspec(target):

@@ -249,9 +249,9 @@ class Loader:
             if project_out:
                 parts["project_out"] = self.linear(project_out)
         if self.adapters:
-            table, shape = embedding.origin, (embedding.width, embedding.num_rows)
+            whole, shape = embedding.origin, (embedding.width, embedding.num_rows)
             for name, origin, is_held in (
-                ("embedding", Origin(table.name, shape, table.columns, own), is_first),
+                ("embedding", Origin(whole.name, shape, whole.columns, own), is_first),
                 ("head", head.rows(own).origin, is_last),
             ):
                 parts[name] = self.adapters.adapt(parts[name], [origin], (0, 0), is_held=is_held)

@@ -49,17 +49,17 @@ def check_fp8_cache(name: str, rounded: Runner, exact: Runner) -> None:
 def _sampling_steps(runner: Runner, num_blocks: int) -> Iterator[Step]:
     """Seeded prompts, one at a time and in chunks, with a sample after each of their tokens."""
     setup, limits, random = runner.setup, runner.setup.limits, np.random.default_rng(0)
-    tables = np.arange(len(setup.cache_groups) * num_blocks, dtype=np.int32) + 1
-    tables = tables.reshape(-1, 1, num_blocks)
+    blocks = np.arange(len(setup.cache_groups) * num_blocks, dtype=np.int32) + 1
+    tables = blocks.reshape(-1, 1, num_blocks)
     length = min(num_blocks * setup.block_size, _CONTEXT_LEN)
     for seed in range(-(-_NUM_TOKENS // length)):
         prompt = random.integers(setup.vocab_size, size=length, dtype=np.int32)
         admissions = [Admission(0, SamplerSettings(), seed, prompt, prompt[:0])]
         for start in range(0, length, limits.max_num_seqs):
             tokens = prompt[start : start + limits.max_num_seqs]
-            span = np.array([[start], [start + len(tokens)]], np.int32)
+            starts, shape = np.array([start], np.int32), limits.shape(len(tokens))
             yield Step(
-                layout=chunk_layout(limits.shape(len(tokens)), setup.block_size, *span, tables),
+                layout=chunk_layout(shape, setup.block_size, starts, starts + len(tokens), tables),
                 token_ids=tokens,
                 logit_indices=np.arange(len(tokens), dtype=np.int32),
                 num_logprobs=np.zeros_like(tokens),

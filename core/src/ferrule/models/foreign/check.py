@@ -105,7 +105,7 @@ def _paged_logits(model: PreTrained, survey: Survey, setup: Setup, texts: list[T
     for starts, stops in pairwise(cuts):
         sizes = stops - starts
         shape = Shape(sum(sizes), len(texts), max(sizes), tables.shape[1], tables.size)
-        layout = chunk_layout(shape, _BLOCK_SIZE, starts, stops, tables[None])
+        layout = chunk_layout(shape, _BLOCK_SIZE, starts, stops, tables[None].astype(np.int32))
         batch = Batch(
             bucket=layout.bucket,
             token_ids=torch.cat([x[a:b] for x, a, b in zip(texts, starts, stops, strict=True)]),
