@@ -56,6 +56,8 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _engine_args(args: argparse.Namespace) -> EngineArgs:
+    from ferrule.api.startup import pin_revisions
+
     options = given_engine_options(args)
     names = [name for name in (args.verified, options.get("model")) if name is not None]
     if len(names) != 1:
@@ -69,4 +71,4 @@ def _engine_args(args: argparse.Namespace) -> EngineArgs:
         raise ValueError(
             f"{given.model!r} is in GGUF; name the model that it was made from with --reference"
         )
-    return given
+    return pin_revisions(given)  # so that both sides load one commit
