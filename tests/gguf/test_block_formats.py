@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from ferrule.backend import block_formats
-from ferrule.backend.block_formats import BLOCK_FORMATS, dequantize, quantize
+from ferrule.backend.formats import blocks as block_formats
+from ferrule.backend.formats.blocks import BLOCK_FORMATS, dequantize, quantize
 from tests.gguf.files import BLOCK_TYPES, Type
 
 

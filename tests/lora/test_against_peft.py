@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ferrule import SamplingParams
-from ferrule.backend import fp8
+from ferrule.backend.formats import fp8
 from tests.gguf import files
 from tests.lora.adapters import (
     ATTENTION,

@@ -122,7 +122,7 @@ def test_model_impl_ferrule_refuses_a_family_outside_the_zoo():
 def test_listing_the_families_imports_none_of_them_and_no_torch():
     code = (
         "import sys, ferrule.models.zoo; from ferrule.models import hookimpl; "
-        "sys.exit('torch' in sys.modules or 'ferrule.models.llama' in sys.modules)"
+        "sys.exit('torch' in sys.modules or 'ferrule.models.families.llama' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
 

@@ -2,7 +2,8 @@
 
 import torch
 
-from ferrule.backend import BLOCK_FORMATS, Weight, fp8
+from ferrule.backend import BLOCK_FORMATS, Weight
+from ferrule.backend.formats import fp8
 
 # Where a block has its float16 factors, and the spread of what they multiply.
 _FACTORS = {

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from ferrule.backend import CacheSpec, MLPSpec, Norm, NormSpec, fp8
+from ferrule.backend import CacheSpec, MLPSpec, Norm, NormSpec
+from ferrule.backend.formats import fp8
 from ferrule.backend.rotary import rotate
 from ferrule.conformance.attention_rig import AttentionRig
 from ferrule.conformance.target import part_setup

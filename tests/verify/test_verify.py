@@ -9,7 +9,8 @@ import pytest
 from PIL import Image
 
 from ferrule.cli import main
-from ferrule.models import llama, rotary
+from ferrule.models import rotary
+from ferrule.models.families import llama
 from ferrule.text import tilers
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.worker import worker

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from ferrule.backend import Attention, Backend, fp8
+from ferrule.backend import Attention, Backend
+from ferrule.backend.formats import fp8
 from tests.support.logprobs import small_worker
 
 

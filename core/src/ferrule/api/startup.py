@@ -14,7 +14,7 @@ from ferrule.cluster.crew import Crew, LocalCrew, Team, placed
 from ferrule.cluster.loading import load_worker
 from ferrule.engine.engine import Engine
 from ferrule.engine.interface import AnyEngine
-from ferrule.models.foreign.lock import TRANSFORMERS_LOCK
+from ferrule.models.hf.lock import TRANSFORMERS_LOCK
 from ferrule.text.checks import InputError
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.worker.discovery import discover

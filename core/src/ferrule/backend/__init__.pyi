@@ -4,9 +4,9 @@ from .adapters import AdaptedMLP as AdaptedMLP
 from .attention import Attention as Attention
 from .base import Backend as Backend
 from .batch import Batch as Batch
-from .block_formats import BLOCK_FORMATS as BLOCK_FORMATS
 from .collectives import Collectives as Collectives
 from .experts import Experts as Experts
+from .formats.blocks import BLOCK_FORMATS as BLOCK_FORMATS
 from .graphs import Graphs as Graphs
 from .graphs import Program as Program
 from .host import available_host_bytes as available_host_bytes

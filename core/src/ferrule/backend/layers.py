@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import fp8
 from .batch import Batch
-from .block_formats import dequantize
 from .collectives import Collectives
+from .formats import fp8
+from .formats.blocks import dequantize
 from .rotary import rotate
 from .specs import (
     Activation,

@@ -32,10 +32,10 @@ from ferrule.backend import (
     Setup,
     Shape,
     Weight,
-    fp8,
     padded,
 )
-from ferrule.backend.block_formats import dequantize
+from ferrule.backend.formats import fp8
+from ferrule.backend.formats.blocks import dequantize
 from ferrule.backend.specs import Activation
 from ferrule.worker.worker import lower
 

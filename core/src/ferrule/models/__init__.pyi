@@ -1,6 +1,6 @@
 from .config import ModelConfig as ModelConfig
+from .families.llama import Llama as Llama
 from .family import Family as Family
-from .llama import Llama as Llama
 from .loader import Loader as Loader
 from .loader import Matrix as Matrix
 from .plugin import hookimpl as hookimpl

@@ -30,7 +30,7 @@ FAMILIES = {
     "qwen3": "qwen3:Qwen3",
     "qwen3_moe": "qwen3_moe:Qwen3MoE",
 }
-_FOREIGN = f"{__package__}.foreign.family:Foreign"
+_FOREIGN = f"{__package__}.hf.family:Foreign"
 
 
 def find_family(config: ModelConfig) -> Family:
@@ -47,7 +47,7 @@ def _locate(config: ModelConfig) -> str:
     if model_impl == "transformers":
         return _FOREIGN
     if model_type in FAMILIES:
-        return f"{__package__}.{FAMILIES[model_type]}"
+        return f"{__package__}.families.{FAMILIES[model_type]}"
     installed = installed_families()
     if model_type in installed:
         first, *others = sorted(installed[model_type])

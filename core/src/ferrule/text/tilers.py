@@ -9,8 +9,8 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 from PIL import Image
 
 from ferrule.models.config import ModelConfig
-from ferrule.models.image_config import MAX_TILES, MAX_TILES_A_SIDE, ImageConfig
 from ferrule.models.tiling import Layout, Size, Tiling
+from ferrule.models.vision.config import MAX_TILES, MAX_TILES_A_SIDE, ImageConfig
 
 from . import checks
 from .tokenizer import Tokenizer

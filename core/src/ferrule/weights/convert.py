@@ -7,8 +7,9 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from ferrule.backend import BLOCK_FORMATS, Setup, Weight, fp8
-from ferrule.backend.block_formats import quantize
+from ferrule.backend import BLOCK_FORMATS, Setup, Weight
+from ferrule.backend.formats import fp8
+from ferrule.backend.formats.blocks import quantize
 
 from .mapping import copy_rows
 from .stored import Matrix, block_width

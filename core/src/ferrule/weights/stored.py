@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ferrule.backend import Weight
-from ferrule.backend.block_formats import block_format
+from ferrule.backend.formats.blocks import block_format
 
 
 def block_width(format: str) -> int:

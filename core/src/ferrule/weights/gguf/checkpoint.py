@@ -7,7 +7,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
 
 from ferrule.backend import Weight
-from ferrule.backend.block_formats import dequantize
+from ferrule.backend.formats.blocks import dequantize
 
 from ..mapping import MappedFile
 from .architectures import find_architecture

@@ -7,10 +7,10 @@ import torch
 
 from ferrule.backend import Block, BlockSpec, Decoder, Norm, NormSpec
 
-from .config import ModelConfig
-from .family import ACTIVATIONS
+from ..config import ModelConfig
+from ..family import ACTIVATIONS
+from ..loader import Loader
 from .llama import Llama
-from .loader import Loader
 from .windows import layer_windows
 
 _NORMS = {

@@ -1,6 +1,6 @@
 """Qwen3: Qwen2 with a norm on each query and key head in place of the bias."""
 
-from .config import ModelConfig
+from ..config import ModelConfig
 from .qwen2 import Qwen2
 
 

@@ -13,9 +13,9 @@ from ferrule.backend import (
     NormSpec,
 )
 
-from .config import ModelConfig
-from .family import ACTIVATIONS, Family
-from .loader import Loader
+from ..config import ModelConfig
+from ..family import ACTIVATIONS, Family
+from ..loader import Loader
 
 
 class GPT2(Family):

@@ -13,9 +13,9 @@ from ferrule.backend import Linear, NormSpec, Weight
 from ferrule.backend.layers import ACTIVATIONS as FUNCTIONS
 from ferrule.weights.stored import Matrix
 
-from .family import ACTIVATIONS
-from .image_config import MAX_TILES, ImageConfig
-from .loader import Loader
+from ..family import ACTIVATIONS
+from ..loader import Loader
+from .config import MAX_TILES, ImageConfig
 
 _PATCHES_AT_ONCE = 2400
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

@@ -6,7 +6,7 @@ The first runs in the server's front end, so nothing here imports torch.
 import math
 from typing import Any
 
-from .config import ModelConfig
+from ..config import ModelConfig
 
 MAX_TILES_A_SIDE = 6  # Idefics3 has no tokens for more
 MAX_TILES = MAX_TILES_A_SIDE**2

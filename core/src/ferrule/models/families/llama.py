@@ -18,10 +18,10 @@ from ferrule.backend import (
 )
 from ferrule.weights.stored import Matrix
 
-from .config import ModelConfig
-from .family import ACTIVATIONS, Family
-from .loader import Loader
-from .rotary import Rotary
+from ..config import ModelConfig
+from ..family import ACTIVATIONS, Family
+from ..loader import Loader
+from ..rotary import Rotary
 
 
 class Llama(Family):

@@ -1,8 +1,8 @@
 """Gemma 3: Gemma 2 with norms on the heads, and a rotary table for each type of layer."""
 
-from .config import ModelConfig
+from ..config import ModelConfig
+from ..rotary import Rotary
 from .gemma2 import Gemma2
-from .rotary import Rotary
 from .windows import FULL, SLIDING, layer_types
 
 

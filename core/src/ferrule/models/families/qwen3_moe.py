@@ -2,8 +2,8 @@
 
 from torch import nn
 
-from .config import ModelConfig
-from .loader import Loader
+from ..config import ModelConfig
+from ..loader import Loader
 from .mixture import read_experts, take_experts
 from .qwen2 import Qwen2
 from .qwen3 import Qwen3

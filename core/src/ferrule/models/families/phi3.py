@@ -3,8 +3,8 @@
 from ferrule.backend import MLP
 from ferrule.weights.stored import Matrix
 
+from ..loader import Loader
 from .llama import Llama
-from .loader import Loader
 from .windows import window
 
 

@@ -5,8 +5,8 @@ from typing import Literal
 from ferrule.backend import ExpertsSpec
 from ferrule.weights.stored import Matrix
 
+from ..loader import Loader
 from .llama import Llama
-from .loader import Loader
 
 
 def read_experts(

@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .config import ModelConfig
-from .image_config import ImageConfig
-from .loader import Loader
+from ..config import ModelConfig
+from ..loader import Loader
+from ..vision.config import ImageConfig
+from ..vision.tower import Tower, biased_linear, squares
 from .phi3 import Phi3
-from .tower import Tower, biased_linear, squares
 
 _NAME = "model.vision_embed_tokens"
 _TOWER = f"{_NAME}.img_processor.vision_model"

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from .config import ModelConfig
+from ..config import ModelConfig
 from .mixtral import Mixtral
 
 

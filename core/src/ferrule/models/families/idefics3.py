@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from .config import ModelConfig
-from .image_config import ImageConfig
+from ..config import ModelConfig
+from ..loader import Loader
+from ..vision.config import ImageConfig
+from ..vision.tower import Tower
 from .llama import Llama
-from .loader import Loader
-from .tower import Tower
 
 
 class Idefics3(Llama):

@@ -13,10 +13,10 @@ from ferrule.backend import (
     NormSpec,
 )
 
-from .config import ModelConfig
-from .family import ACTIVATIONS, Family
-from .loader import Loader
-from .rotary import Rotary
+from ..config import ModelConfig
+from ..family import ACTIVATIONS, Family
+from ..loader import Loader
+from ..rotary import Rotary
 
 
 class GPTNeoX(Family):

@@ -2,9 +2,9 @@
 
 from ferrule.backend import Experts
 
-from .config import ModelConfig
+from ..config import ModelConfig
+from ..loader import Loader
 from .llama import Llama
-from .loader import Loader
 from .mixture import read_experts, take_experts
 from .windows import window
 

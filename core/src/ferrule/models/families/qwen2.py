@@ -1,6 +1,6 @@
 """Qwen2 and Qwen2.5: Llama with a QKV bias, and optional windows in the upper layers."""
 
-from .config import ModelConfig
+from ..config import ModelConfig
 from .llama import Llama
 from .windows import layer_windows
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from .config import ModelConfig
+from ..config import ModelConfig
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 

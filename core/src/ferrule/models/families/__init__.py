@@ -1,0 +1,1 @@
+"""The zoo: one file for each family of models."""
