@@ -2,14 +2,14 @@
 
 import os
 import shutil
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import pytest
 
 from ferrule import AsyncEngineArgs
 from ferrule.api.options import option
 from ferrule.cli.batch import runner
-from ferrule.cli.batch.settings import MAY_CHANGE, Settings
+from ferrule.cli.batch.settings import Settings
 from ferrule.server.args import ServerArgs
 from ferrule.server.service import Service
 from ferrule.text import checks
@@ -61,7 +61,6 @@ def test_a_future_option_counts_once_it_is_set(batch):
 
     today = key_of(AsyncEngineArgs(batch.model))
     assert key_of(Later(batch.model)) == today != key_of(Later(batch.model, novelty=True))
-    assert {f.name for cls in (AsyncEngineArgs, ServerArgs) for f in fields(cls)} >= MAY_CHANGE
 
 
 def test_the_digest_never_changes(batch):

@@ -114,6 +114,21 @@ def test_a_stage_spans_nodes_only_if_it_must(cluster, simulation, caplog):
     assert "all-reduce will cross the network" in caplog.text
 
 
+def test_the_hubs_token_is_not_sent_to_the_nodes(simulation, monkeypatch):
+    from ferrule.engine.channel import Channel
+
+    def send_frame(channel, frame, send_frame=Channel.send_frame):
+        sent.append(bytes(frame))
+        send_frame(channel, frame)
+
+    sent = []
+    monkeypatch.setattr(Channel, "send_frame", send_frame)
+    with LLM(**simulation.args(tensor_parallel_size=2, hf_token="made-up", **RAY)) as llm:
+        assert_answers_rightly(llm)
+    assert sum(str(simulation.folder).encode() in message for message in sent) == 2
+    assert not any(b"made-up" in message for message in sent)
+
+
 def test_a_cluster_that_is_too_small_or_too_busy_is_an_error(simulation):
     with pytest.raises(ValueError, match=r"need 5 of .* 'CPU', .* has 4 \(by node: 2, 2\)"):
         LLM(**simulation.args(pipeline_parallel_size=5, **RAY))

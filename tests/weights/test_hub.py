@@ -69,6 +69,14 @@ def test_a_file_that_fails_is_not_taken_as_absent(hub, name, status):
     assert versions() == (1, 1, 1)
 
 
+def test_a_vocabulary_of_another_name_that_fails_is_named(hub, folder):
+    (folder / "tokenizer.json").rename(folder / "tekken.json")
+    hub.push(NAME, folder)
+    hub.fail(503, "tekken.json")
+    with pytest.raises(FileNotFoundError, match=r"tekken\.json is not cached .* status 503;"):
+        versions()
+
+
 def test_a_file_that_the_commit_lacks_is_absent_in_an_outage_too(hub, folder):
     (folder / "generation_config.json").unlink()
     hub.push(NAME, folder)

@@ -90,7 +90,10 @@ class Snapshot:
     def fetch_small_files(self) -> None:
         """Download all that is not weights. While the hub is down, the tokenizer is enough."""
         if missing := self._missing(self._small_files()):
-            self._download(missing, needed=list(filter(_OF_THE_TOKENIZER.fullmatch, missing)))
+            needed = missing  # without that file, any may hold the vocabulary
+            if "tokenizer.json" in self.names():
+                needed = list(filter(_OF_THE_TOKENIZER.fullmatch, missing))
+            self._download(missing, needed=needed)
         if self.superseded and not has_weights(self.superseded):
             self._record(self.commit)
 

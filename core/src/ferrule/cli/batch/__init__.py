@@ -19,6 +19,7 @@ _REQUEST_OPTIONS = (
     *("trust_request_chat_template", "return_tokens_as_token_ids", "enable_prompt_tokens_details"),
     *("max_body_bytes", "max_json_depth", "max_json_values", "max_n"),
     *("max_stop_strings", "max_bad_words", "max_stop_length"),
+    *("max_request_bytes", "max_queued_bytes"),
     *("enable_auto_tool_choice", "tool_call_parser", "lora_modules"),
 )
 

@@ -24,7 +24,7 @@ from .requests import digest
 
 # Every option that is not at its default counts, unless it is here. So a new one counts unasked,
 # and leaves old files valid.
-MAY_CHANGE = frozenset(
+_MAY_CHANGE = frozenset(
     (
         # Where and how fast the model runs, which moves answers by rounding alone.
         *("device", "enforce_eager", "gpu_memory_utilization", "kv_cache_memory_bytes"),
@@ -39,6 +39,7 @@ MAY_CHANGE = frozenset(
         *("image_fetch_timeout", "max_image_bytes", "max_image_pixels"),
         *("trust_request_chat_template", "max_body_bytes", "max_json_depth", "max_json_values"),
         *("max_n", "max_stop_strings", "max_bad_words", "max_stop_length"),
+        *("max_request_bytes", "max_queued_bytes"),
         # Logs, and how files are found.
         *("disable_log_stats", "use_tqdm_on_load", "enable_log_requests", "max_log_len"),
         *("download_dir", "hf_token", "tokenizer_mode", "config_format"),
@@ -136,7 +137,7 @@ def _changed_options(options: AsyncEngineArgs | ServerArgs) -> dict[str, Any]:
     changed = {
         field.name: value
         for field in fields(options)
-        if field.name not in MAY_CHANGE and field.name not in _NAME_FILES
+        if field.name not in _MAY_CHANGE and field.name not in _NAME_FILES
         if (value := getattr(options, field.name)) not in (field.default, {})
     }
     if (folder := changed.get("generation_config", "vllm")) != "vllm":
