@@ -93,6 +93,7 @@ def test_ranks_download_one_copy_of_a_model_together():
         with LLM(PYTHIA_14M, download_dir=folder, tensor_parallel_size=2, **options) as llm:
             split = generate(llm, prompts, greedy)
         blobs = list(Path(folder).glob("*/blobs/*"))
-        assert len([blob for blob in blobs if blob.stat().st_size > 2**20]) == 1
+        others = {path.resolve() for path in Path(folder).glob("*/snapshots/*/*.json")}
+        assert len({blob.resolve() for blob in blobs} - others) == 1
     with LLM(PYTHIA_14M, **options) as llm:
         assert split == generate(llm, prompts, greedy)

@@ -4,8 +4,7 @@ import gc
 import os
 from typing import TYPE_CHECKING
 
-import psutil
-
+from ferrule.backend.host import num_host_cores
 from ferrule.worker.protocol import WorkerConfig
 
 if TYPE_CHECKING:
@@ -14,8 +13,7 @@ if TYPE_CHECKING:
 
 def load_worker(config: WorkerConfig) -> "Worker":
     if (num_workers := config.options.placement.num_local_workers) > 1:
-        num_cores = min(psutil.cpu_count(logical=False) or 1, len(os.sched_getaffinity(0)))
-        os.environ.setdefault("OMP_NUM_THREADS", str(max(num_cores // num_workers, 1)))
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(num_host_cores() // num_workers, 1)))
     was_collecting = gc.isenabled()
     gc.disable()  # the import makes next to no garbage, and a sixth of its time would go to looking
     try:
