@@ -206,13 +206,6 @@ def test_a_paused_readers_backlog_is_written_off_the_event_loop(engine, monkeypa
     assert not on_the_loop
 
 
-@pytest.mark.parametrize("fields", [{"cache_salt": "a" * 1000}, {"bad_words": ["a" * 1000]}])
-def test_a_text_that_each_prompt_copies_counts_against_the_limit(engine, fields):
-    service = Service(engine, ServerArgs(max_json_values=9999))
-    with pytest.raises(ApiError, match="10 copies of 1000 values"):
-        asyncio.run(service.reply("/v1/completions", {"prompt": [[5]] * 10} | fields))
-
-
 def test_bad_words_are_tokenised_once_for_all_prompts(engine, monkeypatch):
     service = Service(engine, ServerArgs())
     encode = Mock(wraps=service.intake.tokenizer.encode)

@@ -81,7 +81,8 @@ def test_each_replica_gets_the_vocabulary_with_its_first_grammar():
     with closing(near), closing(far):
         for grammar in (None, Grammar("regex", "a"), Grammar("regex", "b", vocabulary=[b"a"])):
             prompt_ids = np.ones(1, np.int32)
-            replica.add(Request(request_id="", prompt_ids=prompt_ids, grammar=grammar), [b"a"])
+            replica.add(Request(request_id="", prompt_ids=prompt_ids, grammar=grammar))
+            replica.flush([b"a"])
         _, *constrained = (add.requests[0].grammar for add in far.receive())
     assert [grammar.vocabulary for grammar in constrained] == [[b"a"], None]
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ferrule.engine.adapter_link import AdapterReceiver, AdapterSender
 from ferrule.engine.engine import Engine
+from ferrule.engine.link import RequestReceiver, RequestSender
 from ferrule.engine.messages import Add, AddPiece, DropAdapter
 from ferrule.engine.request import Request
 from ferrule.weights.adapter import Adapter, Factors
@@ -158,16 +158,16 @@ def test_slots_are_written_again_after_a_failed_step():
 
 
 def test_weights_cross_to_another_process_once_and_are_dropped_with_the_senders():
-    sender, receiver, own = AdapterSender(), AdapterReceiver(), adapter(1, num_pieces=2)
+    sender, receiver, own = RequestSender(), RequestReceiver(), adapter(1, num_pieces=2)
 
     def send(*requests):
         *others, add = sender.commands(list(requests))
         for command in others:
             receiver.obey(command)
         assert isinstance(add, Add)
-        for sent, given in zip(add.requests, requests, strict=True):
+        for sent, got, given in zip(add.requests, receiver.requests(add), requests, strict=True):
             assert not (sent.adapter and sent.adapter.pieces)
-            assert not given.adapter or receiver.complete(sent).adapter.pieces == own.pieces
+            assert not given.adapter or got.adapter.pieces == own.pieces
         return [type(command) for command in others]
 
     assert send(request(0, own), request(1, own)) == [AddPiece, AddPiece]

@@ -21,6 +21,7 @@ PROMPTS = ["The capital of France is", "Once upon a time, in a land far away, th
 def server():
     flags = ["--dtype", "float32", "--max_model_len=256", "--enable-prompt-tokens-details"]
     flags += ["--num-gpu-blocks-override", 12, "--served-model-name", "base", "org/alias"]
+    flags += ["--max-stop-strings", 64, "--max-stop-length", 1024, "--max-bad-words", 1024]
     with serve(model_folder(PYTHIA_14M), *flags) as server:
         yield server
 
@@ -135,8 +136,7 @@ def test_chat_with_a_base_model_is_refused_and_start_up_warns_once(server):
         ({"stop": "a" * 1025}, "--max-stop-length"),
         ({"bad_words": ["a"] * 1025}, "--max-bad-words"),
         ({"n": 9000, "prompt": PROMPTS}, "--max-n"),
-        ({"n": 9000, "prompt": [5] * 99, "echo": True, "logprobs": 9}, "--max-json-values"),
-        ({"prompt": [[5]] * 9000, "stop_token_ids": [5] * 9000}, "--max-json-values"),
+        ({"n": 9000, "prompt": [5] * 99, "echo": True, "logprobs": 9}, "--max-request-bytes"),
         ({"request_id": "a" * 257}, "256 characters"),
     ],
 )

@@ -203,7 +203,8 @@ def test_a_stop_token_waits_until_the_text_is_complete(llm):
 def test_the_constraint_waits_for_tags_that_are_plain_text(thinker, prompt, reply, allowed):
     grammars, matchers = thinker
     prompt_ids = np.array(sentencepiece_tokenizer().encode(prompt, add_special_tokens=True))
-    grammar = grammars.for_request(StructuredOutputsParams(choice=["z"]), prompt_ids)
+    grammar = grammars.check(StructuredOutputsParams(choice=["z"]))
+    grammar = grammars.after(grammars.thinking_after(prompt_ids), grammar)
     matchers.vocabulary = grammar.vocabulary
     matchers.compile(0, grammar)
     while matchers.is_compiling(0):
@@ -294,7 +295,7 @@ def test_steps_go_on_while_a_grammar_compiles(llm):
     finally:
         child.send_signal(signal.SIGCONT)
     assert finish(engine) == {"constrained": ["stop"]}
-    assert not engine._core._matchers._is_compiled
+    assert not engine._core._matchers._compilations
 
 
 def test_processes_start_on_first_use_and_end_with_the_model(folder):

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from ferrule.text.detokenizer import Detokenizer, TextStream
-from ferrule.text.stops import StopFilter
+from ferrule.text.stops import StopFilter, StopStrings
 from tests.support.text import PYTHIA, SMOL, hub_tokenizer, sentencepiece_tokenizer
 
 FRAGMENTS = ["龘", "🦜", "한국어", " ", "  ", "\n", "a", " f", "Hi", "é", "():", "\t"]
@@ -88,13 +88,13 @@ def test_stop_strings_cut_where_a_plain_search_does():
         return "".join(rng.choices("abc", k=rng.randint(1, longest)))
 
     for _ in range(2000):
-        stops, pieces = [word(5), word(5)], [word(3) for _ in range(8)]
+        stops, pieces = [word(5) for _ in range(4)], [word(3) for _ in range(8)]
         text, include = "".join(pieces), rng.random() < 0.5
         ends = ((end, s) for end in range(len(text) + 1) for s in stops if text[:end].endswith(s))
         end, match = next(ends, (len(text), None))
         expected = text[:end] if include else text[:end].removesuffix(match or "")
 
-        stop_filter, shown = StopFilter(stops, include_stop=include), ""
+        stop_filter, shown = StopFilter(StopStrings(stops), include_stop=include), ""
         for piece in pieces:
             shown += stop_filter.add(piece)
             if stop_filter.match:

@@ -6,7 +6,7 @@ already ended are dropped. An update costs the same however many samples its req
 
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ferrule.engine.request import TokenLogprobs, Update
@@ -20,6 +20,8 @@ from .samples import Sample, logprobs_by_id
 from .sampling_params import RequestOutputKind
 
 logger = logging.getLogger(__name__)
+
+_CONTEXT_TOKENS = 256  # a detokenizer looks no further back into the prompt
 
 
 class Assembled(NamedTuple):
@@ -130,10 +132,11 @@ class OpenRequest:
         self.has_failed = False
         self.stats = RequestStateStats(arrival_time=arrival_time, queued_ts=time.monotonic())
         self.news: dict[int, Sample] = {}
+        self.count_backlog: Callable[[int, int], None] | None = None
         self._is_delta = params.output_kind is RequestOutputKind.DELTA
         self._metrics = metrics
         self._samples: dict[int, Sample] = {}
-        self._prompt_ids: list[int] = submission.request.prompt_ids.tolist()
+        self._prompt_ids: list[int] = []  # made with the first output, as a list is large
         self._scores: list[TokenLogprobs] | None = None
         self._prompt_logprobs: PromptLogprobs | None = None
         self._num_cached_tokens = 0
@@ -141,7 +144,7 @@ class OpenRequest:
         if tokenizer and params.detokenize:
             self._detokenizer = Detokenizer(
                 tokenizer,
-                self._prompt_ids,
+                submission.request.prompt_ids[-_CONTEXT_TOKENS:].tolist(),
                 skip_special_tokens=params.skip_special_tokens,
                 spaces_between_special_tokens=params.spaces_between_special_tokens,
                 kept_ids=submission.marker_ids,
@@ -155,7 +158,10 @@ class OpenRequest:
     def add(self, sample: Sample, update: Update, now: float) -> int:
         """The number of tokens that the sample gained."""
         stats, num_before = self.stats, sample.num_tokens
-        sample.add(update)
+        if self.count_backlog and sample.index in self.news:
+            self.count_backlog(len(update.token_ids), sample.add_counting(update))
+        else:
+            sample.add(update)
         num_new = sample.num_tokens - num_before
         self.news[sample.index] = sample
         if update.prompt_logprobs is not None:
@@ -175,6 +181,7 @@ class OpenRequest:
         is_delta, is_finished = self._is_delta, not self.num_unfinished
         samples = self._samples if is_finished and not is_delta else self.news
         self.news = {}
+        self._prompt_ids = self._prompt_ids or self.submission.request.prompt_ids.tolist()
         if self._scores is not None:
             scored = zip(self._prompt_ids[1:], self._scores, strict=True)
             self._prompt_logprobs, self._scores = [None], None

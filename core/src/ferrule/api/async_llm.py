@@ -5,7 +5,7 @@ import copy
 import logging
 import time
 import weakref
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
@@ -30,13 +30,16 @@ from .metrics import Metric, RequestMetrics, engine_metrics
 from .model_defaults import ModelDefaults
 from .outputs import RequestOutput
 from .sampling_params import SamplingParams
-from .startup import load_tokenizer
+from .startup import load_tokenizer, pin_revisions
 
 logger = logging.getLogger(__name__)
 
 # A longer text takes more than a millisecond to tokenise, which other streams would notice.
 _MAX_INLINE_CHARS = 2048
+_MAX_INLINE_ENTRIES = 256  # likewise, of a list in `SamplingParams`
+_LISTS = ("stop", "stop_token_ids", "logit_bias", "allowed_token_ids", "bad_words")
 _IMAGE_THREADS = 32  # they mostly wait for hosts
+_GRAMMAR_THREADS = 16  # so that a grammar that is known already passes those that wait for a trial
 
 
 @dataclass(slots=True)
@@ -52,8 +55,8 @@ class AsyncLLMEngine(LoadedModel):
 
     def __init__(self, engine_args: EngineArgs) -> None:
         given = {field.name: getattr(engine_args, field.name) for field in fields(engine_args)}
-        args = self._args = AsyncEngineArgs(**given)  # checks what was assigned since
         show_logs()
+        args = self._args = pin_revisions(AsyncEngineArgs(**given))  # checks what was set since
         process = EngineProcess(args)
         try:
             defaults, tokenizer = ModelDefaults.load(args), load_tokenizer(args)
@@ -68,6 +71,7 @@ class AsyncLLMEngine(LoadedModel):
         self._release = weakref.finalize(self, self._dispatcher.close)
         self._calls: dict[str, _Call] = {}
         self._image_threads = ThreadPoolExecutor(_IMAGE_THREADS, "ferrule-image")
+        self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS, "ferrule-grammar")
         self._adapter_thread = ThreadPoolExecutor(1, "ferrule-adapter")
 
     @classmethod
@@ -120,7 +124,9 @@ class AsyncLLMEngine(LoadedModel):
                 submission = await asyncio.wrap_future(self._image_threads.submit(prepare))
             elif lora_request is not None and not self._inputs.adapters.is_loaded(lora_request):
                 submission = await asyncio.wrap_future(self._adapter_thread.submit(prepare))
-            elif _is_long(prompt) or getattr(sampling_params, "structured_outputs", None):
+            elif getattr(sampling_params, "structured_outputs", None):
+                submission = await asyncio.wrap_future(self._grammar_threads.submit(prepare))
+            elif _is_long(prompt) or _has_long_list(sampling_params):
                 submission = await asyncio.to_thread(prepare)
             else:
                 submission = prepare()
@@ -205,7 +211,7 @@ class AsyncLLMEngine(LoadedModel):
             check_fit(submission.request, self._info)
         if self._args.enable_log_requests:
             for submission in submissions:
-                _log_request(submission, self._args.max_log_len)
+                _log_request(submission, self._args.max_log_len, submission is submissions[0])
         return self._dispatcher.submit(submissions, arrival_time)
 
 
@@ -214,7 +220,14 @@ def _is_long(prompt: object) -> bool:
     return isinstance(text, str) and len(text) > _MAX_INLINE_CHARS
 
 
-def _log_request(submission: Submission, max_len: int | None) -> None:
+def _has_long_list(params: object) -> bool:
+    lists = (getattr(params, name, None) for name in _LISTS)
+    return any(isinstance(each, Sized) and len(each) > _MAX_INLINE_ENTRIES for each in lists)
+
+
+def _log_request(submission: Submission, max_len: int | None, is_first: bool) -> None:
+    """Prompts that come together share their parameters."""
     request = submission.request
     prompt = (submission.prompt_text or request.prompt_ids.tolist())[:max_len]
-    logger.info("Request %r: prompt %r, %r", request.request_id, prompt, submission.params)
+    params = submission.params if is_first else "with the same parameters"
+    logger.info("Request %r: prompt %r, %s", request.request_id, prompt, params)

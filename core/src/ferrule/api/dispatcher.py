@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from ferrule.engine.adapter_link import AdapterSender
+from ferrule.engine.link import RequestSender
 from ferrule.engine.messages import (
     Abort,
     Event,
@@ -18,7 +18,7 @@ from ferrule.engine.messages import (
     Report,
     ResetPrefixCache,
 )
-from ferrule.engine.request import Request, Stats
+from ferrule.engine.request import Stats
 
 from .assembly import OpenRequest, OutputAssembler
 from .engine_process import EngineProcess
@@ -45,8 +45,7 @@ class Dispatcher:
         self._stats = Stats()
         self._failure: str | None = None
         self._is_released = False
-        self._has_sent_vocabulary = False
-        self._adapters = AdapterSender()
+        self._sender = RequestSender()
 
     @property
     def failure(self) -> str | None:
@@ -96,7 +95,8 @@ class Dispatcher:
         ]
         feed = Feed(requests, loop)
         self._feeds.update(dict.fromkeys(requests, feed))
-        for command in self._adapters.commands([self._for_engine(each) for each in requests]):
+        keyed = [replace(each.submission.request, request_id=each.key) for each in requests]
+        for command in self._sender.commands(keyed):
             self._channel.send(command)
         return feed
 
@@ -122,13 +122,6 @@ class Dispatcher:
         if not self._is_used_elsewhere():  # or else that loop is about to read the end
             self._release()
         self._process.stop()
-
-    def _for_engine(self, request: OpenRequest) -> Request:
-        grammar = request.submission.request.grammar
-        if grammar and self._has_sent_vocabulary:
-            grammar = replace(grammar, vocabulary=None)
-        self._has_sent_vocabulary |= grammar is not None
-        return replace(request.submission.request, request_id=request.key, grammar=grammar)
 
     def _read(self) -> None:
         try:

@@ -1,7 +1,7 @@
 """One caller's outputs, made when it asks for them."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from .assembly import OpenRequest
 from .outputs import RequestOutput
@@ -21,6 +21,11 @@ class Feed:
         self._due: dict[OpenRequest, int] = {}
         self._waiter: asyncio.Future[None] | None = None
         self._failure: str | None = None
+
+    def count_backlog(self, count: Callable[[int, int], None]) -> None:
+        """`count` gets the tokens and characters that join others which have not been taken."""
+        for request in self.requests:
+            request.count_backlog = count
 
     def notify(self, request: OpenRequest) -> None:
         self._due[request] = self.requests[request]

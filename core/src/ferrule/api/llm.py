@@ -14,6 +14,7 @@ from ferrule.text.chat import Message
 from ferrule.text.checks import InputError
 from ferrule.text.prompts import PromptType
 
+from .checked_params import CheckedParams
 from .engine_args import EngineArgs
 from .inputs import Submission
 from .llm_engine import LLMEngine
@@ -59,15 +60,19 @@ class LLM:
         adapters = _one_each("lora_request", lora_request, len(listed))
         priorities = _one_each("priority", 0 if priority is None else priority, len(listed))
 
+        checked: dict[int, CheckedParams] = {}  # by identity, as many prompts may share one
+
         def prepare(index: int) -> Submission:
+            if id(given := params[index]) not in checked:
+                check = self.llm_engine._inputs.check_params
+                checked[id(given)] = check(given, RequestOutputKind.FINAL_ONLY)
             return self.llm_engine._prepare(
                 next(self._request_ids),
                 listed[index],
-                params[index],
+                checked[id(given)],
                 priority=priorities[index],
                 lora_request=adapters[index],
                 tokenization_kwargs=tokenization_kwargs,
-                output_kind=RequestOutputKind.FINAL_ONLY,
             )
 
         with self._turn:

@@ -13,6 +13,7 @@ from ferrule.text.prompts import PromptType, require
 
 from . import startup
 from .assembly import OutputAssembler
+from .checked_params import CheckedParams
 from .engine_args import EngineArgs, model_name
 from .inputs import Submission
 from .loaded_model import LoadedModel
@@ -141,7 +142,11 @@ class LLMEngine(LoadedModel):
         return self._open_core
 
     def _prepare(
-        self, request_id: str, prompt: PromptType, params: SamplingParams, **options: Any
+        self,
+        request_id: str,
+        prompt: PromptType,
+        params: SamplingParams | CheckedParams,
+        **options: Any,
     ) -> Submission:
         """All that can refuse a request, so that a batch is checked before any of it is queued."""
         submission = self._inputs.prepare(request_id, prompt, params, **options)

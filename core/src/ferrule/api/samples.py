@@ -29,8 +29,8 @@ class Sample:
         self._stream = self._stops = None
         if detokenizer and submission.request.stream:
             self._stream = TextStream(detokenizer)
-        if params.stop:
-            self._stops = StopFilter(params.stop, include_stop=params.include_stop_str_in_output)
+        if stops := submission.stops:
+            self._stops = StopFilter(stops, include_stop=params.include_stop_str_in_output)
         self._has_logprobs = submission.request.logprobs is not None
         self._is_plain = not (params.stop or self._has_logprobs)
         self._stop_reason: int | str | None = None
@@ -67,6 +67,12 @@ class Sample:
             if reason == "stop" and token_ids[-1] != self._submission.eos_token_id:
                 self._stop_reason = token_ids[-1]
             self.finish(reason, num_unwritten)
+
+    def add_counting(self, update: Update) -> int:
+        """As `add`, and gives the number of new characters."""
+        num_pieces = len(self._pieces)
+        self.add(update)
+        return sum(map(len, self._pieces[num_pieces:]))
 
     def finish(self, reason: str, num_unwritten: int = 0) -> None:
         """Release the text that was held back. The last `num_unwritten` tokens have none."""

@@ -3,11 +3,10 @@
 import logging
 import select
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Protocol
 
-from ferrule.engine.adapter_link import AdapterSender
 from ferrule.engine.channel import Channel
+from ferrule.engine.link import RequestSender
 from ferrule.engine.messages import Event, Failure, Report
 from ferrule.engine.request import Request, Stats, Update
 from ferrule.worker.protocol import WorkerInfo
@@ -41,17 +40,19 @@ class Replica:
         """For how many seconds it has been waited for since its last word."""
         self.fault = ""
         """Why it is dead, if it is."""
-        self._has_vocabulary = False
-        self._adapters = AdapterSender()
+        self._sender = RequestSender()
+        self._unsent: list[Request] = []
 
-    def add(self, request: Request, vocabulary: list[bytes] | None) -> None:
-        if request.grammar:
-            lacking = None if self._has_vocabulary else vocabulary
-            request = replace(request, grammar=replace(request.grammar, vocabulary=lacking))
-            self._has_vocabulary = True
-        for command in self._adapters.commands([request]):
-            self.channel.send(command)
+    def add(self, request: Request) -> None:
+        """It waits for `flush`, so that prompts which come together can share their lists."""
+        self._unsent.append(request)
         self.num_requests += 1
+
+    def flush(self, vocabulary: list[bytes] | None) -> None:
+        if self._unsent:
+            requests, self._unsent = self._unsent, []
+            for command in self._sender.commands(requests, vocabulary):
+                self.channel.send(command)
 
     def read(self) -> list[Update]:
         try:

@@ -100,7 +100,9 @@ class Replicas:
             return
         job = self._jobs[key]
         with whole(self._stop):
-            self._replicas[job.booking.replica].channel.send(Abort([(key, index)]))
+            replica = self._replicas[job.booking.replica]
+            replica.flush(self._vocabulary)
+            replica.channel.send(Abort([(key, index)]))
             if index is None:
                 self._remove(job)
             else:
@@ -109,6 +111,9 @@ class Replicas:
     def step(self) -> list[Update]:
         """Waits a while for any replica's news, and gives all that has come."""
         self._check_alive()
+        with whole(self._stop):
+            for replica in self._alive.values():
+                replica.flush(self._vocabulary)
         updates = self._listen(_POLL_SECONDS if self._jobs else 0)
         self._check_alive()
         return updates
@@ -154,7 +159,7 @@ class Replicas:
 
     def _send(self, request: Request) -> Booking:
         booking = self._router.book(request, self._alive)
-        self._alive[booking.replica].add(request, self._vocabulary)
+        self._alive[booking.replica].add(request)
         return booking
 
     def _listen(self, seconds: float) -> list[Update]:

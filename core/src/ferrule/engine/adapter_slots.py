@@ -37,21 +37,21 @@ class AdapterSlots:
         self._by_digest: dict[bytes, _Slot] = {}
         self._jobs = jobs
         self._clock = itertools.count(1)
-        self._parked: list[Sequence] = []
+        self._parked: set[Sequence] = set()
         self._writes: list[AdapterWrite] = []
         self._has_changed = self._is_idle = False
 
-    def begin_step(self, *, is_idle: bool) -> list[Sequence]:
+    def begin_step(self, *, is_idle: bool) -> set[Sequence]:
         """The sequences that go back to the queue, as a slot has come free or is ready."""
         self._is_idle = is_idle
         for slot in self._slots:
             if slot.unwritten:
                 self._write(slot)
         if not self._has_changed:
-            return []
+            return set()
         for slot in self._slots:
             slot.claimed_for = b""
-        parked, self._parked, self._has_changed = self._parked, [], False
+        parked, self._parked, self._has_changed = self._parked, set(), False
         return parked
 
     def parks(self, sequence: Sequence) -> bool:
@@ -64,8 +64,11 @@ class AdapterSlots:
             self._claim(adapter, request.priority)
         elif not slot.unwritten and (not slot.claimed_for or sequence.rank[:2] <= slot.last_in):
             return False
-        self._parked.append(sequence)
+        self._parked.add(sequence)
         return True
+
+    def discard(self, sequence: Sequence) -> None:
+        self._parked.discard(sequence)
 
     def enter(self, sequence: Sequence) -> int:
         """The slot of one that was not parked, held until `leave`."""

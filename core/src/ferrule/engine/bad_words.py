@@ -1,34 +1,67 @@
 """Which tokens would complete a bad word, at a cost that does not grow with their number."""
 
+from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
 
 from ferrule.backend.layout import Ints
 
+from .automaton import START, Automaton, Table, table
 
-@dataclass(slots=True)
+_EMPTY = 0
+
+
+@dataclass(frozen=True, eq=False)
 class BadWords:
-    """A tree of the words' leads, read backwards from the end of the output."""
+    """A word is a lead and an ending, its last token. All is in arrays, which are quick to send."""
 
-    endings: set[int] = field(default_factory=set)
-    earlier: dict[int, "BadWords"] = field(default_factory=dict)
+    leads: Automaton
+    longest_leads: Table
+    """For each state, the longest lead that it ends in. They are numbered from the empty one."""
+    shorter_leads: Table
+    """For each lead, the next longest that it ends in."""
+    first_endings: Table
+    """[num_leads + 1] Where each lead's begin."""
+    endings: Ints
 
     @classmethod
-    def of(cls, words: Iterable[tuple[int, ...]]) -> "BadWords":
-        root = cls()
-        for *lead, last in words:
-            node = root
-            for token_id in reversed(lead):
-                node = node.earlier.setdefault(token_id, cls())
-            node.endings.add(last)
-        return root
+    def of(cls, words: Iterable[tuple[int, ...]]) -> Self:
+        by_lead = defaultdict(set)
+        for word in words:
+            by_lead[word[:-1]].add(word[-1])
+        leads = Automaton.of(by_lead)
+        by_state = {leads.after(lead): endings for lead, endings in by_lead.items()}
+        longest, shorter, first_endings, endings = table(), table(), table(0), table()
+        for state, fallback in enumerate(leads.fallbacks):
+            inherited = _EMPTY if state == START else longest[fallback]
+            if state == START or state in by_state:
+                longest.append(len(shorter))
+                shorter.append(inherited)
+                endings.extend(by_state.get(state, ()))
+                first_endings.append(len(endings))
+            else:
+                longest.append(inherited)
+        return cls(leads, longest, shorter, first_endings, np.array(endings, np.int32))
 
-    def completing(self, output_ids: Ints) -> set[int]:
-        """The last tokens of the longer words whose lead ends the output."""
-        found, node = set(), self
-        for token_id in output_ids[::-1]:
-            if token_id not in node.earlier:
-                break
-            node = node.earlier[token_id]
-            found |= node.endings
+    @property
+    def whole(self) -> Ints:
+        """The words of one token."""
+        return self._endings_of(_EMPTY)
+
+    @property
+    def has_leads(self) -> bool:
+        return len(self.leads) > 1
+
+    def completing(self, state: int) -> list[Ints]:
+        """The endings of each lead that the output ends in, given its state in `leads`."""
+        found, lead = [], self.longest_leads[state]
+        while lead != _EMPTY:
+            found.append(self._endings_of(lead))
+            lead = self.shorter_leads[lead]
         return found
+
+    def _endings_of(self, lead: int) -> Ints:
+        return self.endings[self.first_endings[lead] : self.first_endings[lead + 1]]

@@ -3,16 +3,15 @@
 That is `logit_bias`, `allowed_token_ids`, `bad_words`, `min_tokens` and a grammar's mask.
 """
 
-import math
-from collections.abc import Collection
-
 import numpy as np
 
 from ferrule.backend.layout import Ints
 from ferrule.worker.protocol import Bias
 
+from .automaton import START
 from .matchers import Mask, Matchers
-from .sequences import NEVER, Job, Rows
+from .sequences import NEVER, Rows
+from .token_rules import TokenRules
 
 
 def review_biases(rows: Rows, due: list[int], matchers: Matchers) -> list[Bias]:
@@ -39,55 +38,41 @@ def _review(rows: Rows, row: int, mask: Mask | str | None) -> Bias | None:
         return Bias(row, nothing, np.empty(0, np.int32), np.empty(0, np.float32))
     output_ids = rows.tokens(row)[job.prompt_len :]
     is_too_short = len(output_ids) + rows.num_pending[row] <= request.min_tokens
-    banned = job.bad_words.completing(output_ids)
-    if is_too_short:
-        banned |= request.stop_token_ids
     if not job.depends_on_last_token:
         review_at = job.prompt_len + request.min_tokens if is_too_short else NEVER
         rows.review_at[row] = min(review_at, NEVER)
-    sequence.bias = sequence.bias or RowBias(job, rows.vocab_size)
-    return sequence.bias.next(row, banned, mask)
+    sequence.bias = sequence.bias or RowBias(job.rules)
+    return sequence.bias.next(row, output_ids, mask, may_stop=not is_too_short)
 
 
 class RowBias:
-    """The part of a running sequence's bias that never changes, and its last mask."""
+    """How far a running sequence is into a bad word, and its last mask."""
 
-    def __init__(self, job: Job, vocab_size: int) -> None:
-        request = job.request
-        is_allowed = np.full(vocab_size, request.allowed_token_ids is None)
-        is_allowed[_indices(request.allowed_token_ids or ())] = True
-        is_allowed[_indices(job.bad_words.endings)] = False
-        token_ids = _indices(request.logit_bias)
-        values = np.fromiter(request.logit_bias.values(), np.float32)
-        is_finite = values > -math.inf
-        is_allowed[token_ids[~is_finite]] = False
-        self._token_ids, self._values = token_ids[is_finite], values[is_finite]
-        self._vocab_size, self._allowed = vocab_size, np.packbits(is_allowed, bitorder="little")
-        self._stops = self._mask_of(request.stop_token_ids)
+    def __init__(self, rules: TokenRules) -> None:
+        self._rules = rules
+        self._state, self._num_seen = START, 0
         self._last = b""
 
-    def next(self, row: int, banned: set[int], mask: Mask | None) -> Bias | None:
+    def next(self, row: int, output_ids: Ints, mask: Mask | None, *, may_stop: bool) -> Bias | None:
         """None if the row's bias can stay."""
-        allowed = self._allowed & ~self._mask_of(banned) if banned else self._allowed
+        rules = self._rules
+        allowed = rules.allowed if may_stop else rules.allowed & ~rules.stops
+        if words := rules.bad_words:
+            self._state = words.leads.after(output_ids[self._num_seen :].tolist(), self._state)
+            self._num_seen = len(output_ids)
+            if endings := words.completing(self._state):
+                allowed = allowed & ~rules.mask_of(np.concatenate(endings))
         if mask is not None:
             allowed = self._constrained(allowed, mask)
         last, self._last = self._last, allowed.tobytes()
-        return None if self._last == last else Bias(row, allowed, self._token_ids, self._values)
+        return None if self._last == last else Bias(row, allowed, *rules.bias)
 
     def _constrained(self, allowed: Mask, mask: Mask) -> Mask:
         """Stop tokens wait until the text is complete, and no ban holds them if it cannot go on."""
-        fits, stops = mask[: len(allowed)], self._stops
-        is_complete = mask[self._vocab_size // 8] >> self._vocab_size % 8 & 1
+        fits, stops = mask[: len(allowed)], self._rules.stops
+        end = self._rules.vocab_size
+        is_complete = mask[end // 8] >> end % 8 & 1
         going_on = allowed & fits & ~stops
         if not going_on.any():
             return stops if is_complete else stops & fits
         return going_on | allowed & stops if is_complete else going_on
-
-    def _mask_of(self, token_ids: Collection[int]) -> Mask:
-        is_listed = np.zeros(self._vocab_size, bool)
-        is_listed[_indices(token_ids)] = True
-        return np.packbits(is_listed, bitorder="little")
-
-
-def _indices(token_ids: Collection[int]) -> Ints:
-    return np.fromiter(token_ids, np.int32, len(token_ids))

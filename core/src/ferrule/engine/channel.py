@@ -4,6 +4,7 @@ import select
 import socket
 import struct
 import threading
+from array import array
 from collections import deque
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
@@ -116,7 +117,7 @@ class Channel(Generic[_Message]):
         received, size = self._received, len(self._received)
         if size < _LENGTH.size or size < (end := _LENGTH.size + _LENGTH.unpack_from(received)[0]):
             return None
-        message = self._decoder.decode(received[_LENGTH.size : end])
+        message = self._decoder.decode(memoryview(received)[_LENGTH.size : end])
         del received[:end]
         return message
 
@@ -154,6 +155,8 @@ def encode(message: object) -> bytearray:
 def _to_plain(value: object) -> object:
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return value.dtype.char, value.shape, value.tobytes()
+    if isinstance(value, array):
+        return value.typecode, value.tobytes()
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, Buckets):
@@ -165,9 +168,11 @@ def _from_plain(kind: Any, plain: Any) -> object:
     if kind is Buckets:
         shapes, eager = plain
         return Buckets((Shape(*shape) for shape in shapes), eager=eager)
+    if kind is array:
+        return array(*plain)
     dtype, shape, data = plain
-    array = np.frombuffer(bytearray(data), dtype)  # a copy that torch may write to
-    return array if len(shape) == 1 else array.reshape(shape)
+    flat = np.frombuffer(bytearray(data), dtype)  # a copy that torch may write to
+    return flat if len(shape) == 1 else flat.reshape(shape)
 
 
 _encoder = msgspec.msgpack.Encoder(enc_hook=_to_plain)

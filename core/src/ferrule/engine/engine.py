@@ -18,6 +18,7 @@ from .results import confirm
 from .scheduler import Scheduler
 from .sequences import Job
 from .speculation.speculator import Speculation
+from .token_rules import TokenRules
 
 # How long a step with nothing to run waits for a grammar, before new requests get a turn.
 _GRAMMAR_POLL_SECONDS = 0.002
@@ -58,14 +59,16 @@ class Engine:
     def check(self, request: Request) -> int:
         return check_fit(request, self.info)
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, rules: TokenRules | None = None) -> None:
+        """`rules` are those of its lists, if the caller has them already."""
         if request.grammar and request.grammar.vocabulary:
             self._matchers.vocabulary = request.grammar.vocabulary
         max_len = self.check(request)
         if request.request_id in self._scheduler.jobs:
             raise ValueError(f"request id {request.request_id!r} is in use; pass a new one")
         seed = self._random.getrandbits(64) if request.seed is None else request.seed
-        self._scheduler.add(Job(request, next(self._arrivals), seed, max_len))
+        rules = rules or self._rules_for(request)
+        self._scheduler.add(Job(request, rules, next(self._arrivals), seed, max_len))
 
     def abort(self, request_id: str, index: int | None = None) -> None:
         """End a request, or one sample that has had an update. Unknown ones are ignored."""
@@ -115,6 +118,13 @@ class Engine:
         self._executor.close()
         if self._speculation:
             self._speculation.proposer.close()
+
+    def _rules_for(self, request: Request) -> TokenRules:
+        """Prompts that share their lists come one after another."""
+        newest = next(reversed(self._scheduler.jobs.values()), None)
+        if newest and newest.rules.are_those_of(request):
+            return newest.rules
+        return TokenRules(request, self.info.vocab_size)
 
     def _new_scheduler(self) -> Scheduler:
         return Scheduler(self.info, self._stats, self._matchers, self._speculation, **self._policy)

@@ -11,6 +11,13 @@ class Grammar:
     text: str
     thinking: str = ""
     """Lark whose rule `thinking` comes first, if there is any."""
+    nbytes: int = field(default=0, compare=False)
+    """The memory that its trial compilation took."""
+    is_shared: bool = field(default=False, compare=False)
+    """Whether requests that have this very object share a compilation.
+
+    It pays only for a costly grammar, as their masks are then computed one at a time.
+    """
     vocabulary: list[bytes] | None = field(default=None, compare=False, repr=False)
     """The bytes of each of the model's ids, after `SPECIAL` if it is a special token.
 

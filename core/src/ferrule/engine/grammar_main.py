@@ -11,6 +11,7 @@ import resource
 import signal
 import socket
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -23,7 +24,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from .channel import Channel
 from .grammar import SPECIAL, Grammar
-from .grammar_messages import Advance, Command, Compile, Compiled, Load, Masks, Release
+from .grammar_messages import Advance, Command, Compile, Compiled, Load, Masks, Release, Sample
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # or errors would quote the output
 # llguidance's own guess takes `?start:` for GBNF, and a GBNF rule named `start` for Lark.
@@ -47,8 +48,8 @@ class _Vocabulary:
 class _Compiled:
     start: LLMatcher | None = None
     error: str = ""
-    samples: dict[int, LLMatcher] = field(default_factory=dict)
-    """Copies share a lexer and its limits, so two requests never share a `start`."""
+    samples: dict[Sample, LLMatcher] = field(default_factory=dict)
+    """Copies share a lexer and its limits, so two callers never share a `start`."""
 
 
 class _Matchers:
@@ -68,8 +69,8 @@ class _Matchers:
                 self._channel.send(self._advance(samples))
             case Release(key, None):
                 del self._grammars[key]
-            case Release(key, int(index)):
-                self._grammars[key].samples.pop(index, None)
+            case Release(key, tuple(sample)):
+                self._grammars[key].samples.pop(sample, None)
 
     @cached_property
     def _executor(self) -> LLExecutor:
@@ -78,26 +79,27 @@ class _Matchers:
     def _compile(self, key: int, grammar: Grammar, compiled: _Compiled) -> None:
         if key not in self._grammars:
             return
+        began = time.thread_time()
         try:
             start = LLMatcher(self._tokenizer, _source(grammar), log_level=0, limits=_LIMITS)
             start.compute_bitmask()  # shows up a grammar that nothing can begin
             compiled.start, compiled.error = start, start.get_error()
         except BaseException as error:  # Rust's panics are no Exception
             compiled.error = str(error) or type(error).__name__
-        self._channel.send(Compiled(key, compiled.error))
+        self._channel.send(Compiled(key, compiled.error, time.thread_time() - began))
 
-    def _advance(self, samples: list[tuple[int, int, list[int]]]) -> Masks:
+    def _advance(self, samples: list[tuple[int, Sample, list[int]]]) -> Masks:
         live, errors = [], {}
-        for place, (key, index, token_ids) in enumerate(samples):
+        for place, (key, sample, token_ids) in enumerate(samples):
             compiled = self._grammars[key]
             if compiled.start is None:
                 errors[place] = compiled.error
                 continue
-            if index not in compiled.samples:
-                compiled.samples[index] = compiled.start.deep_copy()
+            if sample not in compiled.samples:
+                compiled.samples[sample] = compiled.start.deep_copy()
             if token_ids:
-                compiled.samples[index].consume_tokens(token_ids)
-            live.append((compiled.samples[index], place))
+                compiled.samples[sample].consume_tokens(token_ids)
+            live.append((compiled.samples[sample], place))
         bits = llguidance.numpy.allocate_token_bitmask(len(samples), self._tokenizer.vocab_size)
         if live:
             llguidance.numpy.fill_next_token_bitmask_par(self._executor, live, bits)

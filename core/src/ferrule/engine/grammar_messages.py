@@ -4,6 +4,9 @@ import msgspec
 
 from .grammar import Grammar
 
+Sample = tuple[int, int]
+"""A request's key, and a sample's index."""
+
 
 class _Message(msgspec.Struct, tag=True, array_like=True):
     pass
@@ -19,19 +22,21 @@ class Compile(_Message):
 
 
 class Advance(_Message):
-    samples: list[tuple[int, int, list[int]]]
-    """A grammar's key, a sample's index, and the tokens that it has drawn since its last mask."""
+    samples: list[tuple[int, Sample, list[int]]]
+    """A grammar's key, a sample, and the tokens that it has drawn since its last mask."""
 
 
 class Release(_Message):
     key: int
-    index: int | None
+    sample: Sample | None
     """None is the grammar with all its samples."""
 
 
 class Compiled(_Message):
     key: int
     error: str
+    seconds: float
+    """Of processor time."""
 
 
 class Masks(_Message):

@@ -9,9 +9,11 @@ import weakref
 from dataclasses import replace
 from typing import NamedTuple
 
+import psutil
+
 from .channel import Channel
 from .grammar import Grammar
-from .grammar_messages import Advance, Compile, Compiled, Event, Load, Masks, Release
+from .grammar_messages import Advance, Compile, Compiled, Event, Load, Masks, Release, Sample
 from .processes import Process, start_module
 
 _MAIN_MODULE = "ferrule.engine.grammar_main"
@@ -21,8 +23,7 @@ _SEND_BUFFER_BYTES = 2**22  # for a step's masks in one piece; the system may gr
 
 
 class News(NamedTuple):
-    compiled: dict[int, str]
-    """By key: llguidance's complaint, or nothing."""
+    compiled: dict[int, Compiled]
     masks: Masks | None
 
 
@@ -46,20 +47,28 @@ class GrammarProcess:
         """A fork must start its own."""
         return os.getpid() == self._parent_pid and self._child.poll() is None
 
+    @property
+    def nbytes(self) -> int:
+        """Its resident memory."""
+        try:
+            return psutil.Process(self._child.pid).memory_info().rss
+        except psutil.NoSuchProcess:
+            return 0
+
     def compile(self, key: int, grammar: Grammar) -> None:
         self._channel.send(Compile(key, replace(grammar, vocabulary=None)))
 
-    def advance(self, samples: list[tuple[int, int, list[int]]]) -> None:
+    def advance(self, samples: list[tuple[int, Sample, list[int]]]) -> None:
         self._channel.send(Advance(samples))
 
-    def release(self, key: int, index: int | None = None) -> None:
-        self._channel.send(Release(key, index))
+    def release(self, key: int, sample: Sample | None = None) -> None:
+        self._channel.send(Release(key, sample))
 
     def receive(self, seconds: float) -> News | None:
         """None if the time runs out. Raises `EOFError` if the process has died."""
         while self._channel.poll(seconds):
             if events := self._channel.receive():
-                compiled = {each.key: each.error for each in events if isinstance(each, Compiled)}
+                compiled = {each.key: each for each in events if isinstance(each, Compiled)}
                 return News(compiled, next((e for e in events if isinstance(e, Masks)), None))
         return None
 

@@ -25,6 +25,8 @@ class Start(_Message):
 class Add(_Message):
     requests: list[Request]
     """Each has passed `check_fit`, and has an id that was never used before."""
+    like: dict[int, int]
+    """The places of those that come without lists and grammar, and of the one that has them."""
 
 
 class AddPiece(_Message):

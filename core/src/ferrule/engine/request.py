@@ -9,9 +9,11 @@ from ferrule.backend.layout import Ints
 from ferrule.weights.adapter import Adapter
 from ferrule.worker.protocol import Image, SamplerSettings
 
+from .bad_words import BadWords
 from .grammar import Grammar
 
 FinishReason = Literal["stop", "length", "error"]
+_LISTS = ("stop_token_ids", "logit_bias", "allowed_token_ids", "bad_words")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -31,7 +33,8 @@ class Request:
     """All that end a sample, EOS included."""
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     allowed_token_ids: frozenset[int] | None = None
-    bad_words: tuple[tuple[int, ...], ...] = ()
+    bad_words: BadWords | tuple[tuple[int, ...], ...] = ()
+    """A front end compiles them, which keeps that work out of the step loop."""
     grammar: Grammar | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
@@ -45,6 +48,11 @@ class Request:
     def cache_root(self) -> tuple[str | None, bytes | None]:
         """What its keys and values depend on, or may be shared under, beside the prompt."""
         return self.cache_salt, self.adapter.digest if self.adapter else None
+
+    @property
+    def lists(self) -> dict[str, Any]:
+        """Its lists of tokens. Prompts that came together have the very same objects here."""
+        return {name: getattr(self, name) for name in _LISTS}
 
     @property
     def is_biased(self) -> bool:

@@ -6,7 +6,6 @@ only decodes ever need more. When they find none, the youngest sequence gives it
 is computed again later. The eldest never yields and always fits, so every request ends.
 """
 
-import heapq
 import time
 from operator import attrgetter
 
@@ -23,8 +22,11 @@ from .matchers import Matchers
 from .request import Stats
 from .sequences import Job, Rows, Sequence
 from .speculation.speculator import Speculation, Speculator
+from .waiting import WaitingQueue
 
 _MAX_COMPILING = 256  # so that a long queue holds no compiled grammars
+# Samples that share a grammar each copy it and get their first mask in turn, while the step waits.
+_MAX_SHARED_PER_STEP = 16
 
 
 class Scheduler:
@@ -44,8 +46,10 @@ class Scheduler:
         self.speculator = speculation and Speculator(speculation, info, self.rows, self.blocks)
         self._info, self._stats, self._matchers = info, stats, matchers
         self._prefix_caching, self._chunked_prefill = prefix_caching, chunked_prefill
-        self._waiting: list[tuple[tuple[int, int, int], Sequence]] = []  # a heap
-        self.compiling: list[Sequence] = []  # out of the queue until their grammars are ready
+        self._waiting = WaitingQueue()
+        # Out of the queue until their grammars are ready, or may begin to compile:
+        self.compiling: set[Sequence] = set()
+        self._uncompiled = WaitingQueue()
         self._pins: dict[Job, Prefix] = {}  # prompts that are computed once for all their samples
         num_slots = info.num_adapter_slots
         self._adapters = AdapterSlots(num_slots, self.jobs) if num_slots else None
@@ -61,27 +65,28 @@ class Scheduler:
         job = sequence.job
         if sequence.row is not None:
             self._vacate(sequence.row, has_failed=has_failed)
+        else:
+            for place in (self._waiting, self.compiling, self._uncompiled, self._adapters):
+                if place:
+                    place.discard(sequence)
         del job.sequences[sequence.index]
         if job.has_begun_compiling:
-            self._matchers.release(job.arrival, sequence.index if job.sequences else None)
+            self._matchers.release(job.arrival, sequence.index, is_last=not job.sequences)
         if not job.sequences:
             del self.jobs[job.request.request_id]
             self._unpin(job)
-        if not self.jobs:
-            self._waiting.clear()
-            self.compiling.clear()
 
     def schedule(self) -> tuple[Step, Ticket] | None:
         """The next step, or None if nothing can run until a result or a grammar comes back."""
         if self.speculator and self.speculator.must_wait():
             return None
-        if self.compiling:
+        if self.compiling or self._uncompiled:
             self._requeue_compiled()
         if self._info.rope_switch:
             self._requeue_crossers()
         if self._adapters:
             for sequence in self._adapters.begin_step(is_idle=not self.rows.sequences):
-                heapq.heappush(self._waiting, (sequence.rank, sequence))
+                self._waiting.push(sequence)
         if self.blocks.has_windows:
             self.blocks.drop_unseen(self.rows.num_computed // self._info.block_size)
         step = StepBuilder(self._info, self.rows)
@@ -112,12 +117,17 @@ class Scheduler:
 
     def _requeue_compiled(self) -> None:
         self._matchers.poll(0)
-        sequences, self.compiling = self.compiling, []
-        for sequence in sequences:
-            if self._matchers.is_compiling(sequence.job.arrival):
-                self.compiling.append(sequence)
-            else:
-                heapq.heappush(self._waiting, (sequence.rank, sequence))
+        ready = (s for s in self.compiling if not self._matchers.is_compiling(s.job.arrival))
+        num_shared = 0
+        for sequence in sorted(ready, key=attrgetter("rank")):
+            grammar = sequence.job.request.grammar
+            assert grammar
+            num_shared += grammar.is_shared
+            if not grammar.is_shared or num_shared <= _MAX_SHARED_PER_STEP:
+                self.compiling.remove(sequence)
+                self._waiting.push(sequence)
+        for _ in range(min(_MAX_COMPILING - len(self.compiling), len(self._uncompiled))):
+            self._waiting.push(self._uncompiled.pop())
 
     def _requeue_crossers(self) -> None:
         """A sequence that has outgrown the short rotary angles is computed again, with the long."""
@@ -164,18 +174,17 @@ class Scheduler:
 
     def _admit(self, step: StepBuilder, *, leaving: int) -> None:
         while self._waiting and self.rows.has_room and step.num_spare_tokens > leaving:
-            _, sequence = self._waiting[0]
+            sequence = self._waiting.first()
             job = sequence.job
-            if sequence.is_done:
-                heapq.heappop(self._waiting)
-            elif job.request.grammar and not job.has_begun_compiling:
+            if job.request.grammar and not job.has_begun_compiling:
                 if len(self.compiling) == _MAX_COMPILING:
-                    return
+                    self._uncompiled.push(self._waiting.pop())
+                    continue
                 self._matchers.compile(job.arrival, job.request.grammar)
                 job.has_begun_compiling = True
-                self.compiling.append(heapq.heappop(self._waiting)[1])
+                self.compiling.add(self._waiting.pop())
             elif self._adapters and self._adapters.parks(sequence):
-                heapq.heappop(self._waiting)
+                self._waiting.pop()
             elif not self._try_admit(step, sequence, leaving):
                 return
 
@@ -200,7 +209,7 @@ class Scheduler:
         if not count or (start + count < num_tokens and not may_split):
             return False
 
-        heapq.heappop(self._waiting)
+        self._waiting.pop()
         row = self.rows.add(sequence, start)
         if self._adapters:
             self.rows.adapter_slots[row] = self._adapters.enter(sequence)
@@ -282,7 +291,7 @@ class Scheduler:
         sequence = Sequence(job, job.num_made, job.request.prompt_ids, hashes, is_long)
         job.sequences[sequence.index] = sequence
         job.num_made += 1
-        heapq.heappush(self._waiting, (sequence.rank, sequence))
+        self._waiting.push(sequence)
 
     def _requeue(self, sequence: Sequence) -> None:
         """A draw in flight is lost, and drawn again: the noise depends only on the position."""
@@ -291,7 +300,7 @@ class Scheduler:
         self._vacate(sequence.row)
         if self._is_long(len(sequence.token_ids)) and not sequence.is_long:
             sequence.is_long, sequence.hashes = True, self._new_hashes(sequence.job, True)
-        heapq.heappush(self._waiting, (sequence.rank, sequence))
+        self._waiting.push(sequence)
 
     def _vacate(self, row: int, *, has_failed: bool = False) -> None:
         """Generated blocks are hashed only here, which keeps that work out of decode steps."""

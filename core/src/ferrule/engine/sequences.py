@@ -8,9 +8,9 @@ import numpy as np
 from ferrule.backend.layout import Ints
 from ferrule.worker.protocol import WorkerInfo
 
-from .bad_words import BadWords
 from .block_manager import BlockHashes
 from .request import Request, TokenLogprobs
+from .token_rules import TokenRules, indices
 
 if TYPE_CHECKING:
     from .bias import RowBias
@@ -24,6 +24,7 @@ class Job:
     """A request from submission to the end of its last sample."""
 
     request: Request
+    rules: TokenRules
     arrival: int
     seed: int
     max_len: int
@@ -35,18 +36,12 @@ class Job:
     num_cached_tokens: int = 0
     scheduled_at: float = 0.0
     has_begun_compiling: bool = False
-    _bad_words: BadWords | None = None
-
-    @property
-    def bad_words(self) -> BadWords:
-        """Built when it first runs, so that a long queue holds none."""
-        self._bad_words = self._bad_words or BadWords.of(self.request.bad_words)
-        return self._bad_words
 
     @property
     def depends_on_last_token(self) -> bool:
         """Whether each token can change the bias, so that the host must see it first."""
-        return bool(self.request.grammar or self.bad_words.earlier)
+        words = self.rules.bad_words
+        return bool(self.request.grammar or (words and words.has_leads))
 
     @property
     def prompt_len(self) -> int:
@@ -81,10 +76,6 @@ class Sequence:
         return (self.job.seed + self.index) % 2**64
 
     @property
-    def is_done(self) -> bool:
-        return self.index not in self.job.sequences
-
-    @property
     def unscored(self) -> range:
         """The prompt positions whose logits are still owed to `prompt_logprobs`."""
         if self.index or self.job.request.prompt_logprobs is None:
@@ -117,7 +108,8 @@ class Rows:
         self.max_pending = np.zeros(size, np.int32)  # 0 if the host must see each token first
         self.report_at = np.zeros(size, np.int32)  # the length at which an update is due
         self.review_at = np.zeros(size, np.int32)  # the position at which the bias may change
-        self.num_stoppers = np.zeros(info.vocab_size, np.int32)  # rows that each token would end
+        self.num_stoppers = np.zeros(info.vocab_size, np.int32)  # stop lists that have each token
+        self._num_rows: dict[int, int] = {}  # by the identity of their stop list
 
     @property
     def has_room(self) -> bool:
@@ -139,8 +131,7 @@ class Rows:
         self.max_pending[row] = 0 if must_wait or self._info.num_stages > 1 else NEVER
         self.report_at[row] = 0
         self.review_at[row] = 0 if request.is_biased else NEVER
-        for token_id in request.stop_token_ids:
-            self.num_stoppers[token_id] += 1
+        self._count_stops(request.stop_token_ids, 1)
         return row
 
     def remove(self, row: int) -> None:
@@ -148,8 +139,7 @@ class Rows:
         sequence.row = sequence.bias = None
         self.max_len[row] = 0
         self.generations[row] += 1
-        for token_id in sequence.job.request.stop_token_ids:
-            self.num_stoppers[token_id] -= 1
+        self._count_stops(sequence.job.request.stop_token_ids, -1)
         self._free.append(row)
 
     def tokens(self, row: int) -> Ints:
@@ -160,3 +150,11 @@ class Rows:
         num_known = self.num_tokens + self.num_pending
         is_ready = (num_known < self.max_len) & (self.num_pending <= self.max_pending)
         return (num_known - self.num_computed) * is_ready
+
+    def _count_stops(self, token_ids: frozenset[int], change: int) -> None:
+        """A list is walked only for the first row that has it, and the last."""
+        before = self._num_rows.pop(id(token_ids), 0)
+        if after := before + change:
+            self._num_rows[id(token_ids)] = after
+        if token_ids and not (before and after):
+            self.num_stoppers[indices(token_ids)] += change

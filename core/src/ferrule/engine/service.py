@@ -2,9 +2,9 @@
 
 import time
 
-from .adapter_link import AdapterReceiver
 from .channel import Channel
 from .interface import AnyEngine
+from .link import RequestReceiver
 from .messages import (
     Abort,
     Add,
@@ -27,13 +27,13 @@ _READING_SECONDS = 0.01
 def serve(engine: AnyEngine, channel: Channel[Command]) -> None:
     """Runs until the other end hangs up, which raises `EOFError`."""
     reported, reported_at = engine.stats(), 0.0
-    adapters = AdapterReceiver()
+    receiver = RequestReceiver()
     while True:
         if not engine.has_unfinished:
             channel.poll(_IDLE_SECONDS)
         commands = _receive(channel)
         for command in commands:
-            _obey(engine, command, channel, adapters)
+            _obey(engine, command, channel, receiver)
         updates, now = engine.step(), time.monotonic()
         is_stale = now > reported_at + _STATS_SECONDS and engine.stats() != reported
         if updates or commands or is_stale:
@@ -51,14 +51,14 @@ def _receive(channel: Channel[Command]) -> list[Command]:
 
 
 def _obey(
-    engine: AnyEngine, command: Command, channel: Channel[Command], adapters: AdapterReceiver
+    engine: AnyEngine, command: Command, channel: Channel[Command], receiver: RequestReceiver
 ) -> None:
     match command:
-        case Add(requests):
-            for request in requests:
-                engine.add(adapters.complete(request))
+        case Add():
+            for request in receiver.requests(command):
+                engine.add(request)
         case AddPiece() | DropAdapter():
-            adapters.obey(command)
+            receiver.obey(command)
         case Abort(samples):
             for request_id, index in samples:
                 engine.abort(request_id, index)

@@ -87,20 +87,25 @@ class ServerArgs:
     enable_force_include_usage: bool = option(False, checks.flag, "put usage in every chunk")
     enable_request_id_headers: bool = option(False, checks.flag, "answer with X-Request-Id")
 
+    max_request_bytes: int | None = option(
+        None, _limit, "what one request may cost; the default is 512 MiB, or 2 KiB a context token"
+    )
+    max_queued_bytes: int | None = option(
+        None, _limit, "what open requests may hold; the default is 4 times --max-request-bytes"
+    )
+    max_queued_requests: int = option(16_384, _limit, "most prompts that wait or run at once")
+
     receive_timeout: float = option(
-        60.0,
-        number(0, 86_400, above=True),
-        "seconds for headers, or for a pause in a body",
+        60.0, number(0, 86_400, above=True), "seconds for headers, or for a pause in a body"
     )
     max_header_bytes: int = option(2**16, integer(1024), "the most that a request's headers take")
     max_body_bytes: int = option(32 * 2**20, _limit, "the largest request body")
     max_json_depth: int = option(64, integer(4, 256), "the deepest nesting in a body")
     max_json_values: int = option(2**21, _limit, "most values in a body, token ids included")
     max_n: int = option(MAX_SAMPLES, _limit, "most choices of a request, over all its prompts")
-    max_stop_strings: int = option(64, _limit, "most stop strings of a request")
-    max_bad_words: int = option(1024, _limit, "most bad words of a request")
-    max_stop_length: int = option(1024, _limit, "most characters of a stop string or bad word")
-    max_queued_requests: int = option(16_384, _limit, "most prompts that wait or run at once")
+    max_stop_strings: int | None = option(None, _limit, "most stop strings of a request")
+    max_bad_words: int | None = option(None, _limit, "most bad words of a request")
+    max_stop_length: int | None = option(None, _limit, "the longest stop string or bad word")
 
     # vLLM's, with nothing to decide here. They have no help, and so are hidden from `--help`.
     disable_fastapi_docs: bool = option(False, checks.flag, "")

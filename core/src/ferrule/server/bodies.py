@@ -1,5 +1,6 @@
 """JSON from a client. Its size is measured before any of it is built."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -10,32 +11,63 @@ from .errors import ApiError
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _NESTING = np.zeros(256, np.int8)
 _NESTING[list(b"[{")], _NESTING[list(b"]}")] = 1, -1
+_MARKS_AT_ONCE = 2**18
+
+
+@dataclass(slots=True)
+class JsonSize:
+    nbytes: int = 0
+    depth: int = 0
+    num_values: int = 0
+    num_strings: int = 0
+    num_containers: int = 0
+    total_depth: int = 0
+    """The sum of each value's."""
 
 
 def parse_json(data: bytes | str, max_depth: int, max_values: int | None = None) -> Any:
     encoded = data.encode(errors="surrogatepass") if isinstance(data, str) else data
-    depth, num_values = _measure(encoded)
-    if depth > max_depth:
+    check_size(measure_json(encoded), max_depth, max_values)
+    return decode_json(encoded)
+
+
+def measure_json(data: bytes) -> JsonSize:
+    """The counts are near enough. Parsing holds the GIL, and most of this does not."""
+    size, level, num_quotes = JsonSize(len(data)), 0, 0
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    all_marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    for start in range(0, len(all_marks), _MARKS_AT_ONCE):
+        marks = all_marks[start : start + _MARKS_AT_ONCE]
+        is_quote = marks == ord('"')
+        is_quoted = np.logical_xor.accumulate(is_quote) ^ bool(num_quotes % 2)
+        steps = _NESTING[marks[~(is_quoted | is_quote)]]
+        levels = level + steps.cumsum()
+        of_values = levels[steps >= 0]
+        size.depth = max(size.depth, int(of_values.max(initial=0)))
+        size.num_values += len(of_values)
+        size.num_containers += int(np.count_nonzero(steps > 0))
+        size.total_depth += max(int(of_values.sum()), 0)
+        level = int(levels[-1]) if len(levels) else level
+        num_quotes += int(np.count_nonzero(is_quote))
+    size.num_strings = num_quotes // 2
+    return size
+
+
+def check_size(size: JsonSize, max_depth: int, max_values: int | None) -> None:
+    if size.depth > max_depth:
         raise ApiError.malformed(
-            f"the JSON nests {depth} deep and the limit is {max_depth}; flatten it, or raise "
+            f"the JSON nests {size.depth} deep and the limit is {max_depth}; flatten it, or raise "
             "--max-json-depth"
         )
-    if max_values is not None and num_values > max_values:
+    if max_values is not None and size.num_values > max_values:
         raise ApiError.malformed(
-            f"the JSON has {num_values} values and the limit is {max_values}; split the request, "
-            "or raise --max-json-values"
+            f"the JSON has {size.num_values} values and the limit is {max_values}; split the "
+            "request, or raise --max-json-values"
         )
+
+
+def decode_json(data: bytes) -> Any:
     try:
-        return msgspec.json.decode(encoded.decode("utf-8-sig"))
+        return msgspec.json.decode(data.decode("utf-8-sig"))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ApiError.malformed(f"the request is not valid JSON in UTF-8: {error}") from None
-
-
-def _measure(data: bytes) -> tuple[int, int]:
-    """The depth, and about how many values. Parsing holds the GIL, and most of this does not."""
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    is_quote = marks == ord('"')
-    marks = marks[~(np.logical_xor.accumulate(is_quote) | is_quote)]
-    steps = _NESTING[marks]
-    return int(steps.cumsum(dtype=np.int32).max(initial=0)), int(np.count_nonzero(steps >= 0))

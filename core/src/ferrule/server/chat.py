@@ -12,6 +12,8 @@ from ferrule.text.markers import special_ids
 from ferrule.text.prompts import require
 from ferrule.text.reasoning import Thinking
 
+from . import costs
+from .budget import Account
 from .constraints import read_constraint
 from .intake import Intake
 from .logprobs import for_prompt
@@ -26,7 +28,9 @@ class ChatReply(Reply):
     OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
 
-    def __init__(self, intake: Intake, body: ChatBody, request_id: str, model: str) -> None:
+    def __init__(
+        self, intake: Intake, account: Account, body: ChatBody, request_id: str, model: str
+    ) -> None:
         super().__init__(intake, body, request_id, model)
         tokenizer, constraint = require(intake.tokenizer, "chat"), read_constraint(body)
         body = with_allowed_tools(body)
@@ -37,18 +41,26 @@ class ChatReply(Reply):
         limits = (body.max_completion_tokens, body.max_tokens)
         asked = next((limit for limit in limits if limit is not None), None)
         params = intake.params(
+            account,
             body,
+            1,
             intake.inputs.defaults.sampling.get("max_tokens") if asked is None else asked,
             tools.constraint if tools else constraint,
             logprobs=self._num_top if body.logprobs else None,
         )
-        prompts = [intake.render(body)]
-        (submission,) = intake.submissions(self.id, body, prompts, params, asked or 0)
+        with intake.turn(account):
+            prompts = [intake.render(body)]
+        (submission,) = intake.submissions(account, self.id, body, prompts, params, asked or 0)
+        with_ids = bool(self._returns_prompt_ids)
+        costs.charge_prompt_in_reply(
+            account, submission, tokenizer, with_ids=with_ids, num_copies=1
+        )
 
         thinking = intake.inputs.grammars.thinking_after(submission.request.prompt_ids)
         markers = tools.calling.format.markers if tools else []
         markers += () if thinking is Thinking.OVER else (reasoning.OPENING, reasoning.CLOSING)
-        self.submissions = [replace(submission, marker_ids=special_ids(tokenizer, markers))]
+        submission = replace(submission, marker_ids=special_ids(tokenizer, markers))
+        self._accept(intake, account, [submission])
         self._writers: dict[int, MessageWriter] | None = None
         if tools or thinking is not Thinking.OVER:
             shown = body.include_reasoning is not False
@@ -60,7 +72,7 @@ class ChatReply(Reply):
         begins_a_turn = body.add_generation_prompt is not False
         self._role = intake.args.response_role if begins_a_turn else last["role"]
         self._echo = message_text(last) if body.echo and last["role"] == self._role else ""
-        intake.check_copies("n", params.n, len(self._echo))
+        costs.charge_text(account, "messages", len(self._role) + len(self._echo), self._n)
 
     def whole(self, outputs: Outputs) -> Json:
         return super().whole(outputs) | self._prompt_fields(self._prompts[0])

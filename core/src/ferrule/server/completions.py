@@ -8,6 +8,8 @@ from msgspec import UNSET
 from ferrule.api.outputs import CompletionOutput
 from ferrule.text.checks import InputError
 
+from . import costs
+from .budget import Account
 from .constraints import read_constraint
 from .intake import Intake
 from .logprobs import Position, for_prompt
@@ -21,7 +23,9 @@ class CompletionReply(Reply):
     ID_PREFIX = "cmpl"
     OBJECT = CHUNK_OBJECT = "text_completion"
 
-    def __init__(self, intake: Intake, body: CompletionBody, request_id: str, model: str) -> None:
+    def __init__(
+        self, intake: Intake, account: Account, body: CompletionBody, request_id: str, model: str
+    ) -> None:
         super().__init__(intake, body, request_id, model)
         self._only_scores = bool(body.echo) and body.max_tokens == 0
         max_tokens: int | None
@@ -33,20 +37,29 @@ class CompletionReply(Reply):
             max_tokens, num_reserved = 1 if self._only_scores else body.max_tokens, body.max_tokens
 
         scoring = {"prompt_logprobs": body.logprobs} if body.echo else {}
+        prompts = _list_prompts(body.prompt)
         params = intake.params(
+            account,
             body,
+            len(prompts),
             max_tokens,
             read_constraint(body),
             logprobs=body.logprobs,
             **({} if self._returns_prompt_logprobs else scoring),
         )
-        prompts = _list_prompts(body.prompt)
-        self.submissions = intake.submissions(self.id, body, prompts, params, num_reserved)
-        if body.echo or self._returns_prompt_ids or self._returns_prompt_logprobs:
-            requests = [submission.request for submission in self.submissions]
-            sizes = (len(r.prompt_ids) * (1 + (r.prompt_logprobs or 0)) for r in requests)
-            intake.check_copies("n", params.n, sum(sizes))
-        self._echoes = self._prompt_texts(intake, body) if body.echo else None
+        with intake.turn(account):
+            listed = map(_as_prompt, prompts)
+            submissions = intake.submissions(account, self.id, body, listed, params, num_reserved)
+        for submission in submissions:
+            costs.charge_prompt_in_reply(
+                account,
+                submission,
+                intake.tokenizer,
+                with_ids=bool(self._returns_prompt_ids),
+                num_copies=self._n,
+            )
+        self._accept(intake, account, submissions)
+        self._echoes = self._prompt_texts(intake, account, body) if body.echo else None
 
     def _chunk_choice(self, choice: Choice, sample: CompletionOutput) -> Json:
         if self._only_scores:
@@ -90,20 +103,26 @@ class CompletionReply(Reply):
         )
         return written
 
-    def _prompt_texts(self, intake: Intake, body: CompletionBody) -> list[str]:
+    def _prompt_texts(self, intake: Intake, account: Account, body: CompletionBody) -> list[str]:
         """As they were sent, unless they were ids or may have been cut."""
-        texts = []
+        texts, tokenizer = [], intake.tokenizer
         for submission in self.submissions:
             text = None if body.truncate_prompt_tokens else submission.prompt_text
-            if text is None and intake.tokenizer:
-                text = intake.tokenizer.decode(submission.request.prompt_ids.tolist())
+            token_ids = submission.request.prompt_ids
+            num_chars = costs.count_chars(token_ids, tokenizer) if text is None else len(text)
+            costs.charge_text(account, "echo", num_chars, self._n)
+            if text is None and tokenizer:
+                text = tokenizer.decode(token_ids.tolist())
             texts.append(text or "")
         return texts
 
 
-def _list_prompts(prompt: str | list[Any]) -> list[Json]:
+def _list_prompts(prompt: str | list[Any]) -> list[Any]:
     """A string, token ids, or a list of either."""
     if prompt == []:
         raise InputError("prompt is an empty list; it needs at least one token", "prompt")
-    listed = prompt if isinstance(prompt, list) and isinstance(prompt[0], str | list) else [prompt]
-    return [{"prompt" if isinstance(each, str) else "prompt_token_ids": each} for each in listed]
+    return prompt if isinstance(prompt, list) and isinstance(prompt[0], str | list) else [prompt]
+
+
+def _as_prompt(given: Any) -> Json:
+    return {"prompt" if isinstance(given, str) else "prompt_token_ids": given}

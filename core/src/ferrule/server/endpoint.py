@@ -10,9 +10,12 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from ferrule.text.checks import InputError
 from ferrule.utils import random_uuid
 
-from .errors import ApiError
+from . import costs
+from .budget import Account
+from .errors import ApiError, client_left
 from .replies import Json
 from .service import Service
 
@@ -21,6 +24,8 @@ _STREAM_HEADERS = {
     "cache-control": "no-cache",
     "x-accel-buffering": "no",  # or nginx would hold the events back
 }
+# The next piece waits for the client, so a reply counts in the budget until it has been read.
+_PIECE_BYTES = 2**18
 
 
 def json_response(
@@ -40,17 +45,26 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = _Exchange(scope, send, self._service.args.enable_request_id_headers)
-        try:
-            data = await _read_body(scope, receive, self._service.args.max_body_bytes)
-            answer = self._service.answer(self._path, data, exchange.request_id, exchange)
-            reply = await _unless_disconnected(answer, receive)
-        except ApiError as error:
-            if not exchange.is_streaming:
-                await error_response(error, exchange.headers(None))(scope, receive, send)
-        else:
-            if reply is not None:
-                headers = exchange.headers(reply.get("id"))
-                await json_response(reply, 200, headers)(scope, receive, send)
+        with Account(self._service.budget) as account:
+            try:
+                reply = await self._answer(account, exchange, scope, receive)
+            except (ApiError, InputError) as error:
+                if not exchange.is_streaming:
+                    response = error_response(ApiError.of(error), exchange.headers(None))
+                    await exchange.respond(response)
+            else:
+                if reply is not None:
+                    await exchange.respond(reply)
+
+    async def _answer(
+        self, account: Account, exchange: "_Exchange", scope: Scope, receive: Receive
+    ) -> Response | None:
+        service = self._service
+        data = await _read_body(scope, receive, account, service.args.max_body_bytes)
+        answer = service.answer(self._path, data, exchange.request_id, exchange, account=account)
+        if (reply := await _unless_disconnected(answer, receive)) is None:
+            return None
+        return json_response(reply, 200, exchange.headers(reply.get("id")))
 
 
 class _Exchange:
@@ -72,21 +86,37 @@ class _Exchange:
         return self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
     def write(self, frames: bytes) -> Awaitable[None]:
-        return self._send({"type": "http.response.body", "body": frames, "more_body": True})
+        return self._send_body(frames, is_last=False)
 
     def end(self, frames: bytes) -> Awaitable[None]:
-        return self._send({"type": "http.response.body", "body": frames, "more_body": False})
+        return self._send_body(frames, is_last=True)
+
+    async def respond(self, response: Response) -> None:
+        status, headers = response.status_code, response.raw_headers
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        await self._send_body(bytes(response.body), is_last=True)
+
+    def _send_body(self, data: bytes, *, is_last: bool) -> Awaitable[None]:
+        if len(data) > _PIECE_BYTES:
+            return self._send_pieces(data, is_last=is_last)
+        return self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
+
+    async def _send_pieces(self, data: bytes, *, is_last: bool) -> None:
+        for start in range(0, len(data), _PIECE_BYTES):
+            end = start + _PIECE_BYTES
+            await self._send_body(data[start:end], is_last=is_last and end >= len(data))
 
 
-async def _read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
+async def _read_body(scope: Scope, receive: Receive, account: Account, limit: int) -> bytes:
     declared = int(Headers(scope=scope).get("content-length", 0))
     parts, size = [], 0
     while max(declared, size) <= limit:
         message = await receive()
         if message["type"] == "http.disconnect":
-            raise _client_left()
+            raise client_left()
         parts.append(message.get("body", b""))
         size += len(parts[-1])
+        account.hold(costs.BODY, len(parts[-1]))
         if not message.get("more_body") and size <= limit:
             return b"".join(parts)
     raise ApiError(
@@ -112,10 +142,8 @@ async def _unless_disconnected(
         leaving.cancel()
         answering.cancel()
     if not answering.done():
-        raise _client_left()
-    return answering.result()
-
-
-def _client_left() -> ApiError:
-    """Nobody will read this, but middleware expects every request to get a response."""
-    return ApiError(499, "the client closed the connection", kind="Client Closed Request")
+        raise client_left()
+    try:
+        return answering.result()
+    finally:
+        del answering  # an error's traceback has this frame, and the cycle would keep the body

@@ -46,3 +46,8 @@ class ApiError(Exception):
         message = str(self).encode(errors="backslashreplace").decode()
         error = {"message": message, "type": self.kind, "param": self.parameter}
         return {"error": error | {"code": self.status}}
+
+
+def client_left() -> ApiError:
+    """Nobody will read this, but middleware expects every request to get a response."""
+    return ApiError(499, "the client closed the connection", kind="Client Closed Request")

@@ -1,18 +1,26 @@
 """From a request's fields to submissions, by the same path as the Python API's prompts."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from hashlib import sha256
 from typing import Any
 
 from ferrule.api.async_llm import AsyncLLMEngine
+from ferrule.api.checked_params import CheckedParams
+from ferrule.api.grammar_checker import GrammarTooLargeError
 from ferrule.api.inputs import Submission
 from ferrule.api.sampling_params import RequestOutputKind, SamplingParams
+from ferrule.engine.grammar import Grammar
 from ferrule.text import checks
 from ferrule.text.chat import has_chat_template
 from ferrule.text.checks import InputError
 from ferrule.text.prompts import TextPrompt, TokensPrompt, require
 
+from . import costs
 from .adapters import served_adapters
 from .args import ServerArgs
+from .budget import Account
 from .constraints import Constraint
 from .history import for_template
 from .protocol import Body, ChatBody, Generation, Sampling
@@ -20,18 +28,21 @@ from .protocol import Body, ChatBody, Generation, Sampling
 _SAMPLING_FIELDS = [
     name for name in Sampling.__struct_fields__ if name not in Body.__struct_fields__
 ]
+MAX_LARGE_AT_ONCE = 2
 _MAX_BIAS = 100.0
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class Intake:
-    """It changes nothing, so several threads may use it at once."""
+    """Several threads may use it at once."""
 
     def __init__(self, engine: AsyncLLMEngine, args: ServerArgs) -> None:
         self.args = args
         self.inputs = engine._inputs
         self.tokenizer = engine._inputs.tokenizer
         self.max_model_len = engine.max_model_len
+        self._max_num_seqs = engine.max_num_seqs
+        self._large_turns = threading.Semaphore(MAX_LARGE_AT_ONCE)
         self.vocab_size = engine._info.vocab_size
         self.inputs.default_params()  # a bad generation config is no client's fault
         self.adapters = served_adapters(engine._args, args)
@@ -78,9 +89,19 @@ class Intake:
             mm_processor_kwargs=body.mm_processor_kwargs,
         )
 
+    def turn(self, account: Account) -> AbstractContextManager[object]:
+        """For tokenising. No budget counts its memory, so only a few large texts go at once."""
+        return self._large_turns if account.total > costs.LARGE_BYTES else nullcontext()
+
     def params(
-        self, body: Generation, max_tokens: int | None, constraint: Constraint | None, **others: Any
-    ) -> SamplingParams:
+        self,
+        account: Account,
+        body: Generation,
+        num_prompts: int,
+        max_tokens: int | None,
+        constraint: Constraint | None,
+        **others: Any,
+    ) -> CheckedParams:
         """A field that the request leaves out takes the model's default."""
         given = {name: getattr(body, name) for name in _SAMPLING_FIELDS} | others
         if body.logit_bias:
@@ -99,28 +120,28 @@ class Intake:
         params = SamplingParams(output_kind=kind, **options)
         if body.best_of not in (None, params.n):
             raise checks.unsupported("best_of", body.best_of, "ranking of samples")
-        if constraint:
-            self.inputs.grammars.check(constraint.params, constraint.field)
-        return params
-
-    def submissions(
-        self,
-        request_id: str,
-        body: Generation,
-        prompts: Sequence[Any],
-        params: SamplingParams,
-        num_reserved: int,
-    ) -> list[Submission]:
-        """`num_reserved` is the number of new tokens that the request asked for by name, or 0."""
-        if (num_choices := len(prompts) * params.n) > self.args.max_n:
+        if (num_choices := num_prompts * params.n) > self.args.max_n:
             raise InputError(
-                f"n={params.n} for {len(prompts)} prompts makes {num_choices} choices and the "
+                f"n={params.n} for {num_prompts} prompts makes {num_choices} choices and the "
                 f"limit is {self.args.max_n}; split the request, or raise --max-n",
                 "n",
             )
-        lists = (body.logit_bias, body.allowed_token_ids, body.stop_token_ids)
-        copied = (*lists, body.cache_salt, *(body.bad_words or ()))  # a text counts by characters
-        self.check_copies("prompt", len(prompts), sum(len(each or ()) for each in copied))
+        costs.charge_choices(account, num_prompts, params.n)
+        grammar = self._grammar(account, constraint, num_choices) if constraint else None
+        return self.inputs.check_params(params, grammar=grammar)
+
+    def submissions(
+        self,
+        account: Account,
+        request_id: str,
+        body: Generation,
+        prompts: Iterable[Any],
+        params: CheckedParams,
+        num_reserved: int,
+    ) -> list[Submission]:
+        """`num_reserved` is the number of new tokens that the request asked for by name, or 0."""
+        # Each prompt has a copy, so its size must not be the client's to choose.
+        salt = body.cache_salt and sha256(body.cache_salt.encode()).hexdigest()
         truncation = body.truncate_prompt_tokens
         if truncation == -1:
             truncation = max(self.max_model_len - max(num_reserved, 1), 1)
@@ -132,25 +153,25 @@ class Intake:
         for prompt in prompts:
             submission = self.inputs.prepare(
                 request_id,
-                prompt | {"cache_salt": body.cache_salt},
+                prompt | {"cache_salt": salt},
                 params,
                 priority=body.priority or 0,
                 lora_request=self.adapters.get(body.model or ""),
                 tokenization_kwargs=tokenization,
             )
             self._check_length(len(submission.request.prompt_ids), num_reserved)
+            costs.charge_prompt(account, submission)
             submissions.append(submission)
         return submissions
 
-    def check_copies(self, name: str, num_copies: int, num_values: int) -> None:
-        """What is repeated for each prompt or choice counts as if the body had spelt it out."""
-        if num_copies > 1 and num_copies * num_values > self.args.max_json_values:
-            raise InputError(
-                f"{name} makes {num_copies} copies of {num_values} values and the limit is "
-                f"{self.args.max_json_values} in all; split the request, or raise "
-                "--max-json-values",
-                name,
-            )
+    def _grammar(self, account: Account, constraint: Constraint, num_choices: int) -> Grammar:
+        budget, (field, params) = account.budget, constraint
+        try:
+            grammar = self.inputs.grammars.check(params, field, budget.max_request_bytes // 2)
+        except GrammarTooLargeError as error:
+            raise InputError(f"{error}, or raise {budget.request_flag}", field) from None
+        costs.charge_grammar(account, grammar, field, min(num_choices, self._max_num_seqs))
+        return grammar
 
     def _template_variables(self, body: ChatBody) -> dict[str, Any]:
         variables = dict(self.args.default_chat_template_kwargs or {})
@@ -178,7 +199,7 @@ class Intake:
             (len(strings), "strings", limit_name),
             (max(map(len, strings), default=0), "characters in one string", "max_stop_length"),
         ):
-            if size > (limit := getattr(self.args, option)):
+            if (limit := getattr(self.args, option)) and size > limit:
                 raise InputError(
                     f"{name} has {size} {unit} and the limit is {limit}; send fewer, or raise "
                     f"--{option.replace('_', '-')}",

@@ -11,6 +11,8 @@ from ferrule.api.inputs import Submission
 from ferrule.api.outputs import CompletionOutput, PromptLogprobs, RequestOutput
 from ferrule.text.checks import InputError
 
+from .budget import Account
+from .costs import OutputMeter
 from .errors import ApiError
 from .intake import Intake
 from .logprobs import LogprobWriter
@@ -58,6 +60,7 @@ class Reply(ABC):
     CHUNK_OBJECT: ClassVar[str]
 
     submissions: list[Submission]
+    meter: OutputMeter
 
     def __init__(self, intake: Intake, body: Generation, request_id: str, model: str) -> None:
         if body.stream_options not in (None, StreamOptions()) and not body.stream:
@@ -84,6 +87,10 @@ class Reply(ABC):
         self._n = body.n or 1
         self._prompts: dict[int, Prompt] = {}
         self._choices: dict[int, Choice] = {}
+
+    def _accept(self, intake: Intake, account: Account, submissions: list[Submission]) -> None:
+        self.submissions = submissions
+        self.meter = OutputMeter(account, submissions, intake.max_model_len, self.is_streamed)
 
     def whole(self, outputs: Outputs) -> Json:
         choices = [

@@ -2,9 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -13,20 +13,20 @@ import msgspec
 from ferrule.api.async_llm import AsyncLLMEngine
 from ferrule.api.engine_args import model_names
 from ferrule.api.feed import Feed
-from ferrule.api.grammars import MAX_CHECKERS
 from ferrule.text import checks
 from ferrule.text.chat import has_images
 from ferrule.text.checks import InputError
 from ferrule.utils import random_uuid
 
-from . import tokens
+from . import costs, tokens
 from .args import ServerArgs
-from .bodies import parse_json
+from .bodies import check_size, decode_json, measure_json
+from .budget import Account, Budget, QueueFullError
 from .chat import ChatReply
 from .completions import CompletionReply
 from .constraints import may_be_constrained
 from .errors import ApiError
-from .intake import Intake
+from .intake import MAX_LARGE_AT_ONCE, Intake
 from .protocol import ChatBody, CompletionBody, DetokenizeBody, Generation, TokenizeBody, read_body
 from .replies import DONE, Json, Outputs, Reply, event
 
@@ -39,7 +39,7 @@ _ROUTES: dict[str, tuple[Any, Callable[..., Reply | Json]]] = {
     "/detokenize": (DetokenizeBody, tokens.detokenize),
 }
 _MAX_ID_CHARS = 256
-# Larger bodies queue for a thread of their own, so they never keep a small one waiting.
+# A larger body is parsed by the threads of large requests, before its cost is known.
 _LARGE_BODY_BYTES = 2**18
 # More than this at once, as for a reader that has paused, would hold up the other streams.
 _MAX_INLINE_TOKENS = 256
@@ -65,10 +65,9 @@ class Service:
         self.intake = Intake(engine, args)
         self.model_names = [*model_names(engine._args), *self.intake.adapters]
         self._created = int(time.time())
-        self._num_open = 0
+        self.budget = Budget(args, engine.max_model_len)
         self._threads = ThreadPoolExecutor(4, "ferrule-request")
-        self._large_thread = ThreadPoolExecutor(1, "ferrule-large-request")
-        self._grammar_threads = ThreadPoolExecutor(MAX_CHECKERS, "ferrule-constrained-request")
+        self._large_threads = ThreadPoolExecutor(MAX_LARGE_AT_ONCE, "ferrule-large-request")
 
     def model_cards(self) -> list[Json]:
         card = {
@@ -93,112 +92,131 @@ class Service:
         return name or self.model_names[0]
 
     async def reply(self, path: str, body: object, request_id: str | None = None) -> Json:
-        """As `answer`, for a body that is parsed already and asks for no stream."""
+        """As `answer`, for a body that is parsed already and asks for no stream.
+
+        While the queue is full it waits, and holds nothing but the body.
+        """
         try:
             data = msgspec.json.encode(body)
         except (TypeError, ValueError) as error:
             raise ApiError.malformed(f"the request is not valid JSON in UTF-8: {error}") from None
-        reply = await self.answer(path, data, request_id)
-        assert reply is not None
-        return reply
+        nbytes, num_prompts = 0, 1
+        while True:
+            with await self.budget.wait_for_room(nbytes, num_prompts) as account:
+                try:
+                    reply = await self.answer(path, data, request_id, account=account)
+                except QueueFullError as error:  # the rest of its cost is unknown, so ask for more
+                    nbytes, num_prompts = error.needs
+                    nbytes = min(2 * nbytes, self.budget.max_request_bytes)
+                else:
+                    assert reply is not None
+                    return reply
 
     async def answer(
-        self, path: str, data: bytes, request_id: str | None = None, sink: EventSink | None = None
+        self,
+        path: str,
+        data: bytes,
+        request_id: str | None = None,
+        sink: EventSink | None = None,
+        *,
+        account: Account | None = None,
     ) -> Json | None:
         """The reply, or None if it went to `sink`. Cancelling this aborts the request.
 
+        A caller that holds more for the request, or holds it longer, brings the `account`.
         Raises only `ApiError`, and only before a stream has begun.
         """
         arrival_time = time.time()
         try:
-            with self._places(1):
-                threads = self._large_thread if len(data) > _LARGE_BODY_BYTES else self._threads
-                reply = await _run(threads, lambda: self._prepare(path, data, request_id))
+            with nullcontext(account) if account else Account(self.budget) as account:
+                account.hold_places(1)
+                threads = self._large_threads if len(data) > _LARGE_BODY_BYTES else self._threads
+                prepare = partial(self._prepare, threads, account, path, data, request_id)
+                reply = await _run(threads, prepare)
                 if isinstance(reply, tuple):
                     reply = await _run(*reply)
+                account.free(costs.PARSED_BODY)
                 if not isinstance(reply, Reply):
                     return reply
-                self._check_room_for(len(reply.submissions))
-                with self._places(len(reply.submissions) - 1):
-                    return await self._generate(reply, arrival_time, sink)
+                return await self._generate(reply, account, arrival_time, sink)
         except Exception as error:
             raise ApiError.of(error) from None
 
     def _prepare(
-        self, path: str, data: bytes, request_id: str | None
+        self,
+        own_threads: ThreadPoolExecutor,
+        account: Account,
+        path: str,
+        data: bytes,
+        request_id: str | None,
     ) -> Reply | Json | tuple[ThreadPoolExecutor, Callable[[], Reply | Json]]:
-        """What may wait for an image, an adapter or a grammar is left to other threads."""
+        """What is costly, or may wait for an image, an adapter or a grammar, is left to others."""
         if path not in _ROUTES:
             raise ApiError(404, f"{checks.show(path)} is not one of {', '.join(_ROUTES)}")
         kind, handle = _ROUTES[path]
-        given = parse_json(data, self.args.max_json_depth, self.args.max_json_values)
-        body = read_body(given, kind)
+        size = measure_json(data)
+        check_size(size, self.args.max_json_depth, self.args.max_json_values)
+        costs.charge_json(account, size)
+        body = read_body(decode_json(data), kind)
         model = self.find_model(body.model)
+        costs.charge_fields(account, body, size, self.args, self.intake.max_model_len)
         generates = isinstance(handle, type)
         names = (_request_id(request_id, body), model) if generates else ()
-        make = partial(handle, self.intake, body, *names)
+        make = partial(handle, self.intake, account, body, *names)
         if isinstance(body, ChatBody) and has_images(body.messages):
             return self.engine._image_threads, make
         adapter = self.intake.adapters.get(model)
         if generates and adapter and not self.intake.inputs.adapters.is_loaded(adapter):
             return self.engine._adapter_thread, make
-        return (self._grammar_threads, make) if generates and may_be_constrained(body) else make()
+        if generates and may_be_constrained(body):
+            return self.engine._grammar_threads, make
+        threads = self._threads_for(account)
+        return make() if threads is own_threads else (threads, make)
+
+    def _threads_for(self, account: Account) -> ThreadPoolExecutor:
+        return self._large_threads if account.total > costs.LARGE_BYTES else self._threads
 
     async def _generate(
-        self, reply: Reply, arrival_time: float, sink: EventSink | None
+        self, reply: Reply, account: Account, arrival_time: float, sink: EventSink | None
     ) -> Json | None:
         if reply.is_streamed and sink is None:
             raise InputError("stream=true needs an HTTP connection; leave it out", "stream")
+        meter, abort = reply.meter, self.engine._dispatcher.abort
         feed = self.engine._submit(reply.submissions, arrival_time)
+        feed.count_backlog(meter.add)
+        meter.on_error = partial(asyncio.get_running_loop().call_soon, abort, feed)
         try:
             if sink and reply.is_streamed:
-                await _stream(reply, feed, sink, self._threads)
+                await self._stream(reply, account, feed, sink)
                 return None
             await feed.wait_until_finished()
         finally:
-            self.engine._dispatcher.abort(feed)
-        return await _run(self._threads, lambda: reply.whole(feed.take()))
+            meter.on_error = None  # or the two would keep each other alive
+            abort(feed)
+        if meter.error:
+            raise meter.error
+        return await _run(self._threads_for(account), lambda: reply.whole(feed.take()))
 
-    def _check_room_for(self, num_prompts: int) -> None:
-        """A 429 would have the client try for ever."""
-        if num_prompts > self.args.max_queued_requests:
-            raise InputError(
-                f"the request has {num_prompts} prompts and the whole queue holds "
-                f"{self.args.max_queued_requests}; split it, or raise --max-queued-requests",
-                "prompt",
-            )
-
-    @contextmanager
-    def _places(self, count: int) -> Iterator[None]:
-        if self._num_open + count > self.args.max_queued_requests:
-            raise ApiError(
-                429,
-                f"{self._num_open + count} prompts would be waiting or running and the limit is "
-                f"{self.args.max_queued_requests}; try again later, or raise --max-queued-requests",
-            )
-        self._num_open += count
+    async def _stream(self, reply: Reply, account: Account, feed: Feed, sink: EventSink) -> None:
+        await sink.begin(reply.id)
+        meter = reply.meter
         try:
-            yield
-        finally:
-            self._num_open -= count
-
-
-async def _stream(reply: Reply, feed: Feed, sink: EventSink, threads: ThreadPoolExecutor) -> None:
-    await sink.begin(reply.id)
-    try:
-        while True:
-            outputs = await feed.next()
-            if _count_tokens(outputs) <= _MAX_INLINE_TOKENS:
-                frames = reply.frames(outputs)
-            else:
-                frames = await _run(threads, partial(reply.frames, outputs))
-            if not feed.requests:
-                break
-            await sink.write(frames)
-        frames += reply.ending()
-    except Exception as error:
-        frames = event(ApiError.of(error).body()) + DONE
-    await sink.end(frames)
+            while True:
+                outputs = await feed.next()
+                if meter.error:
+                    raise meter.error
+                meter.nbytes = 0
+                if _count_tokens(outputs) <= _MAX_INLINE_TOKENS:
+                    frames = reply.frames(outputs)
+                else:
+                    frames = await _run(self._threads_for(account), partial(reply.frames, outputs))
+                if not feed.requests:
+                    break
+                await sink.write(frames)
+            frames += reply.ending()
+        except Exception as error:
+            frames = event(ApiError.of(error).body()) + DONE
+        await sink.end(frames)
 
 
 def _count_tokens(outputs: Outputs) -> int:

@@ -38,11 +38,11 @@ def with_allowed_tools(body: ChatBody) -> ChatBody:
     given = checks.mapping(where, choice.get(kind))
     mode = checks.choice(f"{where}['mode']", given.get("mode"), ("auto", "required"))
     names = [_function(f"tools[{i}]", tool)["name"] for i, tool in enumerate(body.tools or ())]
-    allowed = set()
+    known, allowed = dict.fromkeys(names), set()
     for index, tool in enumerate(checks.items(f"{where}['tools']", given.get("tools"))):
         place = f"{where}['tools'][{index}]"
         name = _function(place, checks.mapping(place, tool))["name"]
-        allowed.add(checks.choice(f"{place}['function']['name']", name, names))
+        allowed.add(checks.choice(f"{place}['function']['name']", name, known))
     tools = [tool for name, tool in zip(names, body.tools or (), strict=True) if name in allowed]
     return msgspec.structs.replace(body, tools=tools, tool_choice=mode)
 
@@ -79,7 +79,7 @@ def read_tools(
         params = StructuredOutputsParams(grammar=f"start: {start}\n{rules}")
         constraint = Constraint(answer.field if choice == "auto" and answer else "tools", params)
     return ToolUse(
-        calling=Calling(format=format, names=schemas, only_at_start=constraint is not None),
+        calling=Calling(format=format, names=set(schemas), only_at_start=constraint is not None),
         constraint=constraint,
         is_parallel=is_parallel,
         finish_reason="stop" if is_named else "tool_calls",

@@ -2,43 +2,50 @@
 
 from collections.abc import Sequence
 
+from ferrule.engine.automaton import START, Automaton, table
+
+
+class StopStrings:
+    """A list made ready to search for. All samples of all its prompts share this."""
+
+    def __init__(self, strings: Sequence[str]) -> None:
+        self.strings = strings
+        self.initials = frozenset(string[0] for string in strings)
+        words = [tuple(map(ord, string)) for string in strings]
+        self.automaton = Automaton.of(words)
+        self.matches = table(len(words)) * len(self.automaton)
+        """For each state, the index of the first string that it ends in, or one past the last."""
+        for index in reversed(range(len(words))):
+            self.matches[self.automaton.after(words[index])] = index
+        for state, fallback in enumerate(self.automaton.fallbacks):
+            self.matches[state] = min(self.matches[state], self.matches[fallback])
+
 
 class StopFilter:
     """Text passes through, except for an end that could still grow into a stop string."""
 
-    def __init__(self, stops: Sequence[str], *, include_stop: bool) -> None:
+    def __init__(self, stops: StopStrings, *, include_stop: bool) -> None:
         self._stops = stops
         self._include_stop = include_stop
+        self._state = START
         self._held = ""
         self.match: str | None = None
 
     def add(self, piece: str, *, may_stop: bool = True) -> str:
         """The text that is safe to show. Once `match` is set, that was the last of it."""
-        text, num_old = self._held + piece, len(self._held)
-        if may_stop and (matches := self._matches(text, num_old)):
-            end, index = min(matches)  # the first to be complete, however the text is cut up
-            self.match, self._held = self._stops[index], ""
-            return text[: end if self._include_stop else end - len(self.match)]
-        cut = min((_partial_start(text, stop) for stop in self._stops), default=len(text))
+        stops = self._stops
+        if self._state == START and stops.initials.isdisjoint(piece):
+            return piece
+        text = self._held + piece
+        for end, character in enumerate(piece, len(self._held) + 1):
+            self._state = stops.automaton.step(self._state, ord(character))
+            if may_stop and (index := stops.matches[self._state]) < len(stops.strings):
+                self.match, self._held = stops.strings[index], ""
+                return text[: end if self._include_stop else end - len(self.match)]
+        cut = len(text) - stops.automaton.length(self._state)
         self._held = text[cut:]
         return text[:cut]
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held, self._held, self._state = self._held, "", START
         return held
-
-    def _matches(self, text: str, num_old: int) -> list[tuple[int, int]]:
-        """(end, index) of each stop string that ends in the new text."""
-        return [
-            (start + len(stop), index)
-            for index, stop in enumerate(self._stops)
-            if (start := text.find(stop, max(num_old - len(stop) + 1, 0))) >= 0
-        ]
-
-
-def _partial_start(text: str, stop: str) -> int:
-    """Where the longest end of `text` begins that is a start of `stop`, short of all of it."""
-    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start

@@ -27,8 +27,9 @@ class DraftModel:
 
     def propose(self, state: Rows, rows: NDArray[np.intp], lengths: Ints) -> Ints:
         for at, (row, length) in enumerate(zip(rows.tolist(), lengths.tolist(), strict=True)):
+            rules = state.sequences[row].job.rules
             with suppress(ValueError):  # the text has outgrown this model's context or cache
-                self._engine.add(_request(str(at), state, row, length))
+                self._engine.add(_request(str(at), state, row, length), rules)
         guesses = np.full((len(rows), lengths.max()), NO_GUESS, np.int32)
         num_guessed = [0] * len(rows)
         while self._engine.has_unfinished:

@@ -1,0 +1,35 @@
+"""Sequences that wait their turn."""
+
+import heapq
+
+from .sequences import Sequence
+
+
+class WaitingQueue:
+    """Lowest rank first. The heap holds only ranks, so a sequence that leaves is freed at once."""
+
+    def __init__(self) -> None:
+        self._sequences: dict[tuple[int, int, int], Sequence] = {}
+        self._heap: list[tuple[int, int, int]] = []
+
+    def __len__(self) -> int:
+        return len(self._sequences)
+
+    def push(self, sequence: Sequence) -> None:
+        self._sequences[rank := sequence.rank] = sequence
+        heapq.heappush(self._heap, rank)
+
+    def first(self) -> Sequence:
+        while self._heap[0] not in self._sequences:
+            heapq.heappop(self._heap)
+        return self._sequences[self._heap[0]]
+
+    def pop(self) -> Sequence:
+        sequence = self.first()
+        del self._sequences[heapq.heappop(self._heap)]
+        return sequence
+
+    def discard(self, sequence: Sequence) -> None:
+        self._sequences.pop(sequence.rank, None)
+        if len(self._heap) > 2 * len(self._sequences):
+            self._heap = sorted(self._sequences)
