@@ -6,9 +6,9 @@ from functools import partial
 
 from ferrule.api.outputs import CompletionOutput
 from ferrule.text import reasoning
-from ferrule.text.chat import message_text
 from ferrule.text.checks import InputError
 from ferrule.text.markers import special_ids
+from ferrule.text.messages import message_text
 from ferrule.text.prompts import require
 from ferrule.text.reasoning import Thinking
 

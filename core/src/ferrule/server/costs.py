@@ -13,7 +13,7 @@ import numpy as np
 from ferrule.api.inputs import Submission
 from ferrule.backend.layout import Ints
 from ferrule.engine.grammar import Grammar
-from ferrule.text.chat import has_images
+from ferrule.text.messages import has_images
 from ferrule.text.tokenizer import Tokenizer
 
 from .args import ServerArgs
@@ -28,7 +28,7 @@ LARGE_BYTES = 2**25
 """A request that costs more has threads apart, so that it never keeps a small one waiting."""
 
 # What comes in:
-_VALUE, _STRING, _CONTAINER, _JSON_BYTE = 40, 64, 128, 4
+_VALUE, _STRING, _CONTAINER, _JSON_BYTE = 40, 64, 128, 2
 _INDENT = 64  # for each level of each value, which a template may write as four spaces
 _TOKENIZED_BYTE = 128  # of one text. Those of a list take turns, so only their work adds up:
 _LISTED_BYTE = 4
@@ -165,19 +165,24 @@ class OutputMeter:
         account.hold(self._item, self._paid)
         self.nbytes = 0
         """Set it back when the tokens are sent."""
-        self.error: Exception | None = None
+        self._errors: list[Exception] = []
         self.on_error: Callable[[], object] | None = None
 
     def add(self, num_tokens: int, num_chars: int) -> None:
         self.nbytes += num_tokens * self._token_bytes + num_chars * self._char_bytes
-        if self.nbytes > self._paid and self.on_error and not self.error:
+        if self.nbytes > self._paid and self.on_error and not self._errors:
             more = max(self.nbytes - self._paid, _GROWTH_BYTES)
             self._paid += more
             try:
                 self._account.grow(self._item, more)
             except (ValueError, ApiError) as error:
-                self.error = error.with_traceback(None)
+                self._errors.append(error.with_traceback(None))
                 self.on_error()
+
+    def check(self) -> None:
+        """Raise if the reply has outgrown what it may hold."""
+        if self._errors:
+            raise self._errors.pop()
 
 
 def _token_bytes(num_top_logprobs: int | None) -> int:

@@ -15,7 +15,7 @@ from ferrule.engine.grammar import Grammar
 from ferrule.text import checks
 from ferrule.text.chat import has_chat_template
 from ferrule.text.checks import InputError
-from ferrule.text.prompts import TextPrompt, TokensPrompt, require
+from ferrule.text.prompts import TokensPrompt, require
 
 from . import costs
 from .adapters import served_adapters
@@ -60,7 +60,7 @@ class Intake:
             "/v1/completions, or start the server with --chat-template"
         )
 
-    def render(self, body: ChatBody, max_len: int | None = None) -> TextPrompt | TokensPrompt:
+    def render(self, body: ChatBody, max_len: int | None = None) -> TokensPrompt:
         require(self.tokenizer, "chat")
         if body.chat_template is None and (refusal := self.chat_refusal):
             raise InputError(refusal, "messages")
@@ -70,7 +70,7 @@ class Intake:
                 "--trust-request-chat-template; leave it out",
                 "chat_template",
             )
-        rendered = self.inputs.chat(
+        return self.inputs.chat(
             [for_template(message, self.args.tool_format) for message in body.messages],
             template=body.chat_template,
             content_format=self.args.chat_template_content_format,
@@ -80,13 +80,7 @@ class Intake:
             template_kwargs=self._template_variables(body),
             max_len=max_len or self.inputs.max_prompt_len(body.truncate_prompt_tokens),
             processor_kwargs=body.mm_processor_kwargs,
-        )
-        if not body.add_special_tokens:
-            return rendered
-        return TextPrompt(
-            prompt=rendered["prompt"] or "",
-            multi_modal_data=rendered.get("multi_modal_data"),
-            mm_processor_kwargs=body.mm_processor_kwargs,
+            add_special_tokens=bool(body.add_special_tokens),
         )
 
     def turn(self, account: Account) -> AbstractContextManager[object]:

@@ -14,8 +14,8 @@ from ferrule.api.async_llm import AsyncLLMEngine
 from ferrule.api.engine_args import model_names
 from ferrule.api.feed import Feed
 from ferrule.text import checks
-from ferrule.text.chat import has_images
 from ferrule.text.checks import InputError
+from ferrule.text.messages import has_images
 from ferrule.utils import random_uuid
 
 from . import costs, tokens
@@ -193,8 +193,7 @@ class Service:
         finally:
             meter.on_error = None  # or the two would keep each other alive
             abort(feed)
-        if meter.error:
-            raise meter.error
+        meter.check()
         return await _run(self._threads_for(account), lambda: reply.whole(feed.take()))
 
     async def _stream(self, reply: Reply, account: Account, feed: Feed, sink: EventSink) -> None:
@@ -203,8 +202,7 @@ class Service:
         try:
             while True:
                 outputs = await feed.next()
-                if meter.error:
-                    raise meter.error
+                meter.check()
                 meter.nbytes = 0
                 if _count_tokens(outputs) <= _MAX_INLINE_TOKENS:
                     frames = reply.frames(outputs)
