@@ -169,10 +169,11 @@ def test_ten_times_a_field_costs_ten_times_its_share_at_most(measure, path, name
 def pairs(num_quick):
     every = [(path, *pair) for path in USUAL for pair in itertools.combinations(USUAL[path], 2)]
     quick = random.Random(0).sample(every, num_quick)
+    quick += [x for x in every if "prompts" in x and {"allowed_token_ids", "schema"} & {*x}]
     return [pytest.param(*each, marks=[pytest.mark.slow] * (each not in quick)) for each in every]
 
 
-@pytest.mark.parametrize(("path", "a", "b"), pairs(num_quick=24))
+@pytest.mark.parametrize(("path", "a", "b"), pairs(num_quick=16))
 def test_two_fields_multiply_only_where_the_job_does(measure, path, a, b):
     usual, with_a, with_b = measure(path), measure(path, (a, 10)), measure(path, (b, 10))
     bound = with_a + with_b - usual
