@@ -21,7 +21,7 @@ from ferrule.server.service import Service
 from ferrule.server.tools import with_allowed_tools
 from tests.server.in_process import engine_in_process
 
-pytestmark = pytest.mark.xdist_group("server_budget")
+pytestmark = [pytest.mark.xdist_group("server_budget"), pytest.mark.timeout(120)]
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HI = {"prompt": "Hi", "max_tokens": 1}
@@ -181,6 +181,7 @@ def test_a_reply_that_outgrows_its_account_ends_unless_it_is_read_as_it_comes(en
     asyncio.run(answer(service, body | {"stream": True}, sink=sink))
     assert b"--max-request-bytes" in sink.end.call_args.args[0]
 
+    assert asyncio.run(engine.reset_prefix_cache())  # the engine has seen the abort
     device.after_step = device.runs.clear
     sink = AsyncMock(write=AsyncMock(side_effect=lambda _: device.runs.set()))
     asyncio.run(answer(service, body | {"stream": True, "max_tokens": 500}, sink=sink))
