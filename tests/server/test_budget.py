@@ -102,7 +102,7 @@ NESTED = json.loads('{"a":' * 50 + json.dumps([0] * 200_000) + "}" * 50)
         (COMPLETIONS, LONG | {"n": 100, "prompt_logprobs": 20}, "21 logprobs for each prompt"),
         (COMPLETIONS, LONG | {"n": 10_000, "return_token_ids": True}, "prompt's token ids"),
         (COMPLETIONS, {"prompt": "a", "n": 999, "max_tokens": 99, "logprobs": 20}, "999 choices"),
-        (COMPLETIONS, {"prompt": "a" * 5 * MIB}, "maximum context length"),
+        (COMPLETIONS, {"prompt": "a" * 5 * MIB}, f"{5 * MIB} bytes of prompt"),
         (COMPLETIONS, HI | {"bad_words": ["a" * 1000] * 1000}, "1000 strings of bad_words"),
         (COMPLETIONS, HI | {"stop": "a" * 2 * MIB}, "strings of stop"),
         (CHAT, {"messages": [USER, call("[" + "{}," * 1_000_000 + "0]")]}, "messages and tools"),

@@ -206,10 +206,10 @@ def test_bad_grammars_are_refused_while_other_requests_carry_on(server):
 
 def test_fields_that_ask_for_nothing_pass(server):
     fields = {"response_format": {"type": "text"}, "tools": TOOLS, "tool_choice": "none"}
-    fields |= {"user": "me", "stop": None, "n": None, "max_tokens": 1.0, "temprature": 0}
+    fields |= {"user": "me", "stop": None, "n": None, "max_tokens": 1.0, "temprture": 0}
     fields |= {"stream_options": {}}
     assert chat(server, extra_body=fields).usage.completion_tokens == 1
-    assert "unknown field 'temprature', which is ignored; did you mean 'temp" in server.log()
+    assert "unknown field 'temprture', which is ignored; did you mean 'temp" in server.log()
 
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])

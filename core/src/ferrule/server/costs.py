@@ -18,7 +18,7 @@ from ferrule.text.tokenizer import Tokenizer
 
 from .args import ServerArgs
 from .bodies import JsonSize, check_size, measure_json
-from .budget import Account, Item
+from .budget import Account, Budget, Item
 from .errors import ApiError
 from .protocol import Body, ChatBody, CompletionBody, Generation, TokenizeBody
 
@@ -51,9 +51,7 @@ def charge_json(account: Account, size: JsonSize) -> None:
     account.hold(PARSED_BODY, _parsed_bytes(size))
 
 
-def charge_fields(
-    account: Account, body: Body, size: JsonSize, args: ServerArgs, max_model_len: int
-) -> None:
+def charge_fields(account: Account, body: Body, size: JsonSize, args: ServerArgs) -> None:
     """All that the body shows by itself. The JSON inside its strings is added to `size`."""
     item = Item("the JSON inside its strings")
     for text in _json_in_strings(body):
@@ -63,19 +61,34 @@ def charge_fields(
         check_size(size, args.max_json_depth, args.max_json_values)
         account.spend(item, _CALL + _parsed_bytes(inner))
 
-    context = f"to tokenise, where the maximum context length is {max_model_len} tokens"
     if isinstance(body, ChatBody) and body.messages is not None:
         nbytes = _chat_bytes(body)
-        item = Item(f"{nbytes} bytes of messages and tools {context}", "messages")
+        item = Item(f"{nbytes} bytes of messages and tools", "messages")
         account.spend(item, nbytes * _TOKENIZED_BYTE + size.total_depth * _INDENT)
     if isinstance(body, CompletionBody | TokenizeBody) and body.prompt:
         texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
         if not isinstance(texts[0], int):
             sizes = [_utf8_bytes(text) for text in texts if isinstance(text, str)]
             nbytes = max(sizes, default=0) * _TOKENIZED_BYTE + sum(sizes) * _LISTED_BYTE
-            account.spend(Item(f"{sum(sizes)} bytes of prompt {context}", "prompt"), nbytes)
+            account.spend(Item(f"{sum(sizes)} bytes of prompt", "prompt"), nbytes)
     if isinstance(body, Generation):
         _charge_lists(account, body)
+
+
+def most_text(budget: Budget) -> int:
+    """The bytes that one request may have tokenised."""
+    return budget.max_request_bytes // _TOKENIZED_BYTE
+
+
+def plain_text(body: CompletionBody | ChatBody) -> str:
+    """The longest prompt, or what the messages say, from a body that has not been checked yet."""
+    if isinstance(body, CompletionBody):
+        prompts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+        return max((each for each in prompts if isinstance(each, str)), key=len, default="")
+    texts = []
+    for content in (_get(message, "content") for message in body.messages):
+        texts += [_get(x, "text") for x in content] if isinstance(content, list) else [content]
+    return "\n".join(text for text in texts if isinstance(text, str))
 
 
 def charge_grammar(account: Account, grammar: Grammar, parameter: str, num_rows: int) -> None:

@@ -15,15 +15,16 @@ from ferrule.engine.grammar import Grammar
 from ferrule.text import checks
 from ferrule.text.chat import has_chat_template
 from ferrule.text.checks import InputError
-from ferrule.text.prompts import TokensPrompt, require
+from ferrule.text.prompts import TokensPrompt, refuse_if_far_too_long, require
 
 from . import costs
 from .adapters import served_adapters
 from .args import ServerArgs
+from .bodies import JsonSize
 from .budget import Account
 from .constraints import Constraint
 from .history import for_template
-from .protocol import Body, ChatBody, Generation, Sampling
+from .protocol import Body, ChatBody, CompletionBody, Generation, Sampling, TokenizeBody
 
 _SAMPLING_FIELDS = [
     name for name in Sampling.__struct_fields__ if name not in Body.__struct_fields__
@@ -82,6 +83,15 @@ class Intake:
             processor_kwargs=body.mm_processor_kwargs,
             add_special_tokens=bool(body.add_special_tokens),
         )
+
+    def charge(self, account: Account, body: Body, size: JsonSize) -> None:
+        """For a text that is past the context as well as the account, that is the better error."""
+        try:
+            costs.charge_fields(account, body, size, self.args)
+        except InputError:
+            if isinstance(body, CompletionBody | ChatBody) and not isinstance(body, TokenizeBody):
+                self._check_start(body, costs.most_text(account.budget) // 2)
+            raise
 
     def turn(self, account: Account) -> AbstractContextManager[object]:
         """For tokenising. No budget counts its memory, so only a few large texts go at once."""
@@ -175,6 +185,15 @@ class Intake:
             effort = checks.choice("reasoning_effort", body.reasoning_effort, _EFFORTS)
             variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         return variables | (body.chat_template_kwargs or {})
+
+    def _check_start(self, body: CompletionBody | ChatBody, num_chars: int) -> None:
+        if not self.tokenizer or body.truncate_prompt_tokens:
+            return
+        text = costs.plain_text(body)
+        try:
+            refuse_if_far_too_long(text[:num_chars], self.tokenizer, self.max_model_len)
+        except InputError:  # the whole text fails as early, and its error has the true length
+            refuse_if_far_too_long(text, self.tokenizer, self.max_model_len)
 
     def _check_length(self, prompt_len: int, num_reserved: int) -> None:
         """Clients know this error by the words "maximum context length"."""

@@ -159,7 +159,7 @@ class Service:
         costs.charge_json(account, size)
         body = read_body(decode_json(data), kind)
         model = self.find_model(body.model)
-        costs.charge_fields(account, body, size, self.args, self.intake.max_model_len)
+        self.intake.charge(account, body, size)
         generates = isinstance(handle, type)
         names = (_request_id(request_id, body), model) if generates else ()
         make = partial(handle, self.intake, account, body, *names)
