@@ -309,7 +309,7 @@ def test_processes_start_on_first_use_and_end_with_the_model(folder):
         samples(llm, {"regex": "x"})
         assert len(others()) == 2
     assert not others()
-    assert "llguidance" not in sys.modules
+    assert "ferrule.engine.grammar_main" not in sys.modules
 
 
 def test_its_process_imports_no_model_library():
