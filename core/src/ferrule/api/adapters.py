@@ -1,9 +1,9 @@
 """The LoRA adapters in the host's memory. Each is read and checked before the engine sees it."""
 
-import threading
 import weakref
 from collections import OrderedDict
 
+from ferrule._locks import ForkSafe
 from ferrule.text import checks
 from ferrule.text.checks import InputError
 from ferrule.weights.adapter import Adapter
@@ -28,7 +28,7 @@ class Adapters:
         self._capacity = args.max_cpu_loras or max(args.max_loras, _USUAL_CAPACITY)
         self._recent: OrderedDict[_Key, Adapter] = OrderedDict()
         self._alive: weakref.WeakValueDictionary[_Key, Adapter] = weakref.WeakValueDictionary()
-        self._lock, self._reading = threading.Lock(), threading.Lock()
+        self._lock, self._reading = ForkSafe(), ForkSafe()
 
     def is_loaded(self, request: object) -> bool:
         with self._lock:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from ferrule._locks import ForkSafe
 from ferrule.engine.grammar import Grammar
 from ferrule.text.checks import InputError
 
@@ -35,8 +36,8 @@ class GrammarChecker:
 
     def __init__(self, vocabulary: Callable[[], list[bytes]]) -> None:
         self._vocabulary = vocabulary
-        self._lock = threading.Lock()
-        self._turns = threading.Semaphore(_MAX_PROCESSES)
+        self._lock = ForkSafe()
+        self._turns = ForkSafe(lambda: threading.Semaphore(_MAX_PROCESSES))
         self._idle: list[tuple[GrammarProcess, int]] = []  # each with its memory when it was new
 
     def try_out(self, grammar: Grammar, max_bytes: int) -> Grammar:

@@ -3,12 +3,12 @@
 import itertools
 import numbers
 import os
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, Self, TypeVar
 
 from tqdm import tqdm
 
+from ferrule._locks import ForkSafe
 from ferrule.text import checks
 from ferrule.text.chat import Message
 from ferrule.text.checks import InputError
@@ -37,7 +37,7 @@ class LLM:
         engine_args.setdefault("disable_log_stats", True)
         self.llm_engine = LLMEngine(EngineArgs(checks.path("model", model), **engine_args))
         self._request_ids = map(str, itertools.count())
-        self._turn = threading.RLock()
+        self._turn = ForkSafe()
 
     def generate(
         self,

@@ -1,5 +1,6 @@
 """The engine, one step at a time."""
 
+import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -30,6 +31,7 @@ class LLMEngine(LoadedModel):
         args = replace(engine_args)  # checks what was assigned since
         core, self._inputs = startup.start(args)
         self._open_core: AnyEngine | None = core
+        self._busy_pid: int | None = None
         self._release = weakref.finalize(self, core.close)
         self._release.atexit = False  # the system takes the memory back sooner
         self._info = core.info
@@ -162,11 +164,20 @@ class LLMEngine(LoadedModel):
 
     @contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
-        """An interrupt can land between any two lines. Only an empty engine is sure to be sound."""
+        """An interrupt or a fork can land between any two lines. Only an empty engine is sound."""
+        outer, self._busy_pid = self._busy_pid, os.getpid()
         try:
+            if outer not in (None, self._busy_pid):  # a thread of the parent's was in here
+                outer = None
+                self._drop_requests()
             yield
         except BaseException:
-            self._outputs.clear()
-            if self._open_core:
-                self._open_core.clear()
+            self._drop_requests()
             raise
+        finally:
+            self._busy_pid = outer
+
+    def _drop_requests(self) -> None:
+        self._outputs.clear()
+        if self._open_core:
+            self._open_core.clear()

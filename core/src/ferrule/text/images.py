@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ferrule._locks import ForkSafe
 from ferrule.backend.layout import Ints
 from ferrule.worker.protocol import Image
 
@@ -44,7 +45,7 @@ class ImageReader:
         self.tiler, self._new_fetcher = tiler, new_fetcher
         self._max_images, self._max_pixels = max_images, max_pixels
         self._max_model_len = max_model_len
-        self._decoding = threading.Semaphore(_MAX_DECODING)
+        self._decoding = ForkSafe(lambda: threading.Semaphore(_MAX_DECODING))
         self._defaults = tiler.defaults
         self._defaults = self.options(options)
 

@@ -1,7 +1,6 @@
 """A file or a caller's image becomes RGB pixels, as a person would see them."""
 
 import io
-import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
@@ -11,6 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, TILELENGTH, TILEWIDTH
+
+from ferrule._locks import ForkSafe
 
 from . import checks
 from .checks import InputError
@@ -29,7 +30,7 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 # Requests in several threads may share a caller's image that has yet to read its file.
-_loading = threading.Lock()
+_loading = ForkSafe()
 
 
 def read_picture(name: str, given: object, max_pixels: int) -> Image.Image:
