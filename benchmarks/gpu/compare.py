@@ -18,6 +18,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import limits
+from platformdirs import user_cache_path
 
 from ferrule.cli.bench.shapes import SHAPES
 from ferrule.cli.bench.workloads import WORKLOADS, Workload
@@ -182,7 +183,7 @@ def main():
         parser.error(f"no workload is called {unknown.pop()!r}; choose from {', '.join(WORKLOADS)}")
     max_len = min(config["max_position_embeddings"], 32_768 if "long" in names else 8192)
     options, results = {"max_model_len": max_len} | args.options, {}
-    folder = Path.home() / ".cache/ferrule/shapes" / args.shape  # vLLM keys its caches by it
+    folder = user_cache_path("ferrule") / "shapes" / args.shape  # vLLM keys its caches by it
     folder.mkdir(parents=True, exist_ok=True)
     Path(folder, "config.json").write_text(json.dumps(config))
     for engine in filter(importlib.util.find_spec, ("ferrule", "vllm")):

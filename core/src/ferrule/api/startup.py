@@ -59,7 +59,6 @@ def start(args: EngineArgs) -> tuple[AnyEngine, InputProcessor]:
 
 
 def start_engine(args: EngineArgs) -> AnyEngine:
-    args = pin_revisions(args)
     if args.distributed_executor_backend != "ray":
         _team(args, 0).check_fits_here()
     elif args.data_parallel_size > 1:

@@ -56,7 +56,7 @@ class PeftConfig:
         try:
             fields = source.json("adapter_config.json")
         except FileNotFoundError as error:
-            raise ValueError(_NOT_FOUND) from error
+            raise ValueError(f"{_NOT_FOUND} ({error})") from error
         if fields is None:
             lacking = "it has no adapter_config.json; pass the folder that PEFT saved"
             raise ValueError(lacking if path.is_dir() else _NOT_FOUND)
