@@ -39,10 +39,12 @@ int main(int argc, char** argv) {
   std::string operation = argv[2];
   Format format = Format(number(3));
   auto machine = std::make_shared<Machine>(argv[1], 2, number(7));
-  Program program(machine);
-  auto run = [&](View<float> input, Index num_rows, Index width, const Step& step) {
+  Program program(machine, 1, 1);
+  constexpr Index kInput = 0, kOutput = 1;
+  auto run = [&](View<float> input, Index num_rows, Index width, Step step) {
     std::vector<float> output(num_rows * width);
-    program.run(input, {output.data(), num_rows, width}, step, false);
+    step.num_tokens = num_rows;
+    program.run({input, {output.data(), num_rows, width}}, step, false);
     std::fwrite(output.data(), sizeof(float), output.size(), stdout);
   };
 
@@ -66,8 +68,8 @@ int main(int argc, char** argv) {
     AttentionLayer layer = {};
     layer.num_heads = num_heads, layer.num_kv_heads = num_kv_heads, layer.head_dim = head_dim;
     layer.scale = 0.125f;
-    program.add(attention_op(layer, Program::kInput, Program::kOutput));
-    run({qkv.data(), num_tokens, width}, num_tokens, num_heads * head_dim, {{}, {}, &layout});
+    program.add(attention_op(layer, kInput, kOutput));
+    run({qkv.data(), num_tokens, width}, num_tokens, num_heads * head_dim, {0, {}, {}, &layout});
     return 0;
   }
 
@@ -80,7 +82,7 @@ int main(int argc, char** argv) {
     std::vector<int32_t> slots(num_rows);
     program.add(adapter_op(
         {{down.data(), format, rank, depth}, {up.data(), format, width, rank}, 1, {width}, nullptr},
-        {Program::kInput, Program::kOutput, program.add_buffer(rank, false), false}));
+        {kInput, kOutput, program.add_buffer(rank, false), false}));
     Step step = {};
     step.adapter_slots = {slots.data(), num_rows};
     run({input.data(), num_rows, depth}, num_rows, width, step);
@@ -94,15 +96,14 @@ int main(int argc, char** argv) {
       return Matrix(*machine, data.data(), format, height, width * value_bytes, is_gated);
     };
     Index scores = program.add_buffer(num_experts, false);
-    program.add(product_op({matrix(num_experts, hidden, false)}, {}, {}, Activation::none,
-                           Program::kInput, std::nullopt, scores));
+    program.add(product_op({matrix(num_experts, hidden, false)}, {}, {}, Activation::none, kInput,
+                           std::nullopt, scores));
     Mixture mixture = {{}, {}, Activation::silu, 2, Routing::softmax, 0};
     for (Index expert = 0; expert < num_experts; ++expert) {
       mixture.ups.push_back(matrix(2 * inner, hidden, true));
       mixture.downs.push_back(matrix(hidden, inner, false));
     }
-    program.add(experts_op(mixture, {Program::kInput, Program::kOutput, scores,
-                                     program.add_buffer(2 * inner, false),
+    program.add(experts_op(mixture, {kInput, kOutput, scores, program.add_buffer(2 * inner, false),
                                      program.add_buffer(2 * hidden, false)}));
     std::vector<float> input = read_array<float>(num_rows * hidden);
     run({input.data(), num_rows, hidden}, num_rows, hidden, {});
@@ -115,13 +116,12 @@ int main(int argc, char** argv) {
   Index in_features = weight.panels.in_features;
   if (operation == "embed") {
     std::vector<int32_t> token_ids = count_to(out_features);
-    program.add(embed_op(weight, Program::kOutput));
-    run({}, out_features, in_features, {{token_ids.data(), out_features}, {}});
+    program.add(embed_op(weight, kOutput));
+    run({}, out_features, in_features, {0, {token_ids.data(), out_features}, {}});
   } else {
     Index num_rows = number(6);
     std::vector<float> input = read_array<float>(num_rows * in_features);
-    program.add(product_op({weight}, {}, {}, Activation::none, Program::kInput, std::nullopt,
-                           Program::kOutput));
+    program.add(product_op({weight}, {}, {}, Activation::none, kInput, std::nullopt, kOutput));
     run({input.data(), num_rows, in_features}, num_rows, out_features, {});
   }
 }

@@ -139,7 +139,7 @@ def test_queries_of_every_type_come_in_transformers_order(tmp_path, kind):
     assert weight.format == ("dense" if is_dense else kind.name.lower())
     heads = gguf.dequantize(data, kind).reshape(8, 32, 256)
     expected = np.concatenate([heads[:, 0::2], heads[:, 1::2]], axis=1).reshape(256, 256)
-    np.testing.assert_array_equal(weight.widened(torch.float32), expected)
+    np.testing.assert_array_equal(weight.dequantized(torch.float32), expected)
 
 
 @pytest.mark.parametrize(

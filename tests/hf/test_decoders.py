@@ -110,7 +110,7 @@ def test_the_backend_computes_the_products_and_only_the_wanted_logits(saved):
         assert (kinds.count("NativeLayer"), kinds.count("Linear")) == (2 * 7 + 1, 0)
         sizes = []
         decoder.model.lm_head.linear.register_forward_pre_hook(lambda _, x: sizes.append(len(x[0])))
-        worker._runner.rehearse(worker.info.limits.shape(100, 3))
+        worker._runner.dummy_run(worker.info.limits.shape(100, 3))
         assert sizes == [3]
 
 

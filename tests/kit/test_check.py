@@ -85,7 +85,7 @@ class NeverCopiesItsInputs(Padded):
 class LendsWhatItDoesNotRewrite(Graphs):
     """Its program runs none of the step's Python, and makes new logits each time."""
 
-    lends_logits = True
+    retains_logits = True
 
     def buckets(self):
         return Buckets([self.setup.limits.shape(4, 4, 1)], eager=True)

@@ -26,7 +26,7 @@ def probe():
 
 @hookimpl
 def ferrule_backends():
-    return [BackendRecord(name="toy", api_version=1, priority=1, probe=probe, factory="{}")]
+    return [BackendRecord(name="toy", api_version=2, priority=1, probe=probe, factory="{}")]
 """
 
 

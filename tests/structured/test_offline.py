@@ -136,7 +136,7 @@ def test_neighbours_and_preemption_change_nothing(llm, folder):
 
 def test_masks_that_come_after_the_model_has_run_change_nothing(llm, folder, monkeypatch):
     monkeypatch.setattr("ferrule_cpu.backend.CpuBackend.overlap", 1)
-    monkeypatch.setattr(Graphs, "lends_logits", True)
+    monkeypatch.setattr(Graphs, "retains_logits", True)
     with load(folder, block_size=16, num_gpu_blocks_override=12, max_model_len=64) as holding:
         assert holding.llm_engine._core.info.holds_draws
         assert mixed_batch(holding) == mixed_batch(llm)
@@ -150,7 +150,7 @@ def test_on_a_gpu_held_draws_equal_those_that_sit_out(folder, monkeypatch):
 
     is_held, held = draws()
     assert draws(tensor_parallel_size=2, backend_options={"process_group": "gloo"}) == (True, held)
-    monkeypatch.setattr("ferrule_cuda._gpu.graphs.CapturedGraphs.lends_logits", False)
+    monkeypatch.setattr("ferrule_cuda._gpu.graphs.CapturedGraphs.retains_logits", False)
     assert is_held
     assert draws() == (False, held)
 

@@ -23,7 +23,7 @@ from ferrule_cuda._gpu.chip import Chip, Launcher
 def installed(name):
     """Makes the class `name` of this module the one backend, under that name."""
     record = BackendRecord(
-        name=name, api_version=1, priority=0, probe=str, factory=f"{__name__}:{name}"
+        name=name, api_version=2, priority=0, probe=str, factory=f"{__name__}:{name}"
     )
     with mock.patch.object(
         discovery, "discover", return_value=[discovery.Candidate(name, "", record)]
@@ -34,7 +34,7 @@ def installed(name):
 class _PaddedSteps(Graphs):
     """A few decodes are padded as for a graph, and nothing is captured."""
 
-    lends_logits = True
+    retains_logits = True
 
     def buckets(self):
         return Buckets([self.setup.limits.shape(3, 3, 1)], eager=True)

@@ -35,7 +35,7 @@ def linear(parts, width, device, bias=None):
 
 def assert_close_to_product(got, x, parts, bias=None, activation=None):
     """Weights and results are each rounded once to the dtype, and their errors add in squares."""
-    weight = torch.cat([part.widened(torch.float64) for part in parts]).to(got.device)
+    weight = torch.cat([part.dequantized(torch.float64) for part in parts]).to(got.device)
     expected = F.linear(x.double(), weight, None if bias is None else bias.to(weight))
     if activation:
         gate, up = expected.chunk(2, dim=1)
@@ -50,7 +50,10 @@ def test_repacking_loses_no_bit(backend, generator, monkeypatch, format):
     monkeypatch.setattr(planes, "_WEIGHTS_AT_ONCE", 5000)
     width = 512 if format.endswith("k") else 288
     weight = random_weight(format, 37, width, None, generator)
-    packed, expected = planes.repack(copied(weight, backend.device)), weight.widened(torch.float32)
+    packed, expected = (
+        planes.repack(copied(weight, backend.device)),
+        weight.dequantized(torch.float32),
+    )
     assert torch.equal(widen(backend.launch, packed, torch.float32).cpu(), expected)
 
     ids = torch.tensor([136, 99, 100, 137, 105], dtype=torch.int32, device=backend.device)
@@ -134,7 +137,7 @@ def test_real_sizes_in_every_tile(target, backend, generator, format, determinis
         weight = random_weight(format, size, width, None, generator)
         module, split = linear([weight], width, backend.device), not activation
         multiply = product(module, setup, backend.launch, activation=activation, may_split=split)
-        dense = [copied(type(weight)(weight.widened(torch.float32)), backend.device)]
+        dense = [copied(type(weight)(weight.dequantized(torch.float32)), backend.device)]
         x = torch.randn(700, width, generator=generator).to(backend.device, setup.dtype)
         for num_rows in (1, *tiles.ROW_TILES, 700):
             got = multiply(x[:num_rows], multiply).sum(0)

@@ -76,7 +76,7 @@ def pair(backend, setup, spec, formats):
             spec, Linear(sizes, Weight(router)), *(copied(w, backend.device) for w in weights)
         )
 
-    portable = build(torch.float32, [Weight(each.widened(torch.float32)) for each in weights])
+    portable = build(torch.float32, [Weight(each.dequantized(torch.float32)) for each in weights])
     return GroupedExperts(build(setup.dtype, weights), setup, backend.launch), portable
 
 

@@ -68,7 +68,8 @@ struct AdapterOp : Op {
       PlainMatrix entries = adapters.down;  // each as a row of its own, to be multiplied by one
       entries.num_rows *= width, entries.width = 1;
       float one = 1;
-      for (Index r = 0; r < rank(); ++r) add_dots(entries, (first + r) * width + id, 1, &one, sums + r);
+      for (Index r = 0; r < rank(); ++r)
+        add_dots(entries, (first + r) * width + id, 1, &one, sums + r);
     });
     each_adapted(frame, runs.size(), [&](Index row, Index slot, Index index) {
       auto [part, first, count] = runs[index];

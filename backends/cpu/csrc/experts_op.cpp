@@ -80,6 +80,7 @@ struct ExpertsOp : Op {
   // One token's picks, the best first. It strikes each out of the scores.
   void route(float* scores, Pick* picks) const {
     Routing routing = mixture.routing;
+    if (routing == Routing::given) return list_shares(scores, picks);
     float top = 0, mass = 0;
     for (Index i = 0; i < mixture.num_active; ++i) {
       Index expert = best_of(scores, num_experts());
@@ -95,6 +96,15 @@ struct ExpertsOp : Op {
     for (Index i = 0; routing == Routing::normalised && i < mixture.num_active; ++i) {
       picks[i].share /= mass;
     }
+  }
+
+  // The experts whose shares are not zero. If those are too few, the first fills up with none.
+  void list_shares(const float* shares, Pick* picks) const {
+    Index count = 0;
+    for (Index expert = 0; expert < num_experts() && count < mixture.num_active; ++expert) {
+      if (shares[expert] != 0) picks[count++] = {expert, shares[expert], 0};
+    }
+    std::fill(picks + count, picks + mixture.num_active, Pick{});
   }
 
   // The sum of exp(score - top), to which a sparse mixer admits only the scores near the top.

@@ -135,12 +135,21 @@ void bind_weights(nb::module_& m) {
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
-      .value("relu", Activation::relu);
+      .value("relu", Activation::relu)
+      .value("sigmoid", Activation::sigmoid);
 
   nb::enum_<Routing>(m, "Routing")
       .value("softmax", Routing::softmax)
       .value("normalised", Routing::normalised)
-      .value("sparse_mixer", Routing::sparse_mixer);
+      .value("sparse_mixer", Routing::sparse_mixer)
+      .value("given", Routing::given);
+
+  nb::enum_<Function>(m, "Function")
+      .value("scale", Function::scale)
+      .value("shift", Function::shift)
+      .value("soft_cap", Function::soft_cap)
+      .value("at_most", Function::at_most)
+      .value("at_least", Function::at_least);
 }
 
 void bind_layout(nb::module_& m) {
@@ -174,28 +183,11 @@ void bind_layout(nb::module_& m) {
 
 NormWeights or_empty(const NormWeights* norm) { return norm ? *norm : NormWeights{}; }
 
-// The function gets a copy of the rows, as it may keep them, and its result takes their place.
-struct PythonCall {
-  nb::callable function;
-
-  void operator()(View<float> rows) const {
-    nb::gil_scoped_acquire acquired;
-    nb::ndarray<nb::numpy, float> given(rows.data, {size_t(rows.num_rows), size_t(rows.width)});
-    nb::object returned = function(given.cast(nb::rv_policy::copy));
-    Array<2, const float> result;
-    if (!nb::try_cast(returned, result, false)) {
-      throw nb::type_error("a call must return a contiguous float32 matrix");
-    }
-    require_size("the size of a call's result", result.size(), rows.size());
-    std::copy_n(result.data(), rows.size(), rows.data);
-  }
-};
-
 void bind_program(nb::module_& m) {
-  m.attr("INPUT") = Program::kInput;
-  m.attr("OUTPUT") = Program::kOutput;
   nb::class_<Program>(m, "Program")
-      .def(nb::init<std::shared_ptr<Machine>>())
+      .def(nb::init<std::shared_ptr<Machine>, Index, Index>(), "machine"_a, "num_inputs"_a,
+           "num_outputs"_a)
+      .def_prop_ro("num_ops", &Program::num_ops)
       .def("buffer", &Program::add_buffer, "width"_a, "selected"_a)
       .def("workspace_bytes", &Program::workspace_bytes)
       .def(
@@ -211,9 +203,12 @@ void bind_program(nb::module_& m) {
                      Index target) { p.add(pad_op(source, before, target)); })
       .def("add", [](Program& p, Index source, Index residual,
                      Index target) { p.add(add_op(source, residual, target)); })
-      .def("soft_cap", [](Program& p, float cap, Index target) { p.add(soft_cap_op(cap, target)); })
-      .def("call", [](Program& p, nb::callable function,
-                      Index target) { p.add(call_op(PythonCall{function}, target)); })
+      .def("multiply", [](Program& p, Index source, Index factors,
+                          Index target) { p.add(multiply_op(source, factors, target)); })
+      .def("map", [](Program& p, Function function, float constant, Index source,
+                     Index target) { p.add(map_op(function, constant, source, target)); })
+      .def("copy", [](Program& p, Index source, Index start, Index width, Index target,
+                      Index at) { p.add(copy_op(source, start, width, target, at)); })
       .def("select",
            [](Program& p, Index source, Index target) { p.add(select_op(source, target)); })
       .def("norm", [](Program& p, NormWeights norm, Index source,
@@ -276,17 +271,26 @@ void bind_program(nb::module_& m) {
           "activation"_a, "num_active"_a, "routing"_a, "jitter"_a)
       .def(
           "run",
-          [](const Program& p, const Array<2, float>& output, const Array<2, float>& input,
-             const Ints& token_ids, const Ints& logit_indices, const Layout* layout,
-             const Ints& rotary_rows, const Ints& is_embedded, const Ints& adapter_slots,
-             bool linger) {
-            Step step = {view(token_ids),   view(logit_indices), layout,
-                         view(rotary_rows), view(is_embedded),   view(adapter_slots)};
-            p.run(view(input), view(output), step, linger);
+          [](const Program& p, const nb::list& external, Index num_tokens, const Ints& token_ids,
+             const Ints& logit_indices, const Layout* layout, const Ints& rotary_rows,
+             const Ints& is_embedded, const Ints& adapter_slots, bool linger,
+             const Array<1, double>& seconds) {
+            std::vector<Array<2, float>> arrays(external.size());
+            std::vector<View<float>> views;
+            for (size_t i = 0; i < arrays.size(); ++i) {
+              if (!nb::try_cast(external[i], arrays[i], false)) {
+                throw nb::type_error("a buffer must be a contiguous float32 matrix");
+              }
+              views.push_back(view(arrays[i]));
+            }
+            Step step = {num_tokens,        view(token_ids),   view(logit_indices), layout,
+                         view(rotary_rows), view(is_embedded), view(adapter_slots)};
+            nb::gil_scoped_release released;
+            p.run(std::move(views), step, linger, view(seconds));
           },
-          exact("output"), optional("input"), optional("token_ids"), optional("logit_indices"),
+          "external"_a, "num_tokens"_a, optional("token_ids"), optional("logit_indices"),
           optional("layout"), optional("rotary_rows"), optional("is_embedded"),
-          optional("adapter_slots"), "linger"_a = false, WithoutGil());
+          optional("adapter_slots"), "linger"_a = false, optional("seconds"));
 }
 
 // Arrays passed by name, which the call's keywords keep alive.

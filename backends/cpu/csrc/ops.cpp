@@ -100,37 +100,89 @@ struct AddOp : Op {
   }
 };
 
-struct SoftCapOp : Op {
-  static constexpr Index kTaskSize = 8192;  // one row of logits is work for many threads
+struct MultiplyOp : Op {
+  Index source, factors, target;
 
-  float cap;
-  Index target;
+  MultiplyOp(Index source, Index factors, Index target)
+      : source(source), factors(factors), target(target) {}
 
-  SoftCapOp(float cap, Index target) : cap(cap), target(target) {}
-
-  void check(const Frame& frame) const override { frame[target]; }
+  void check(const Frame& frame) const override {
+    View<float> to = frame[target];
+    require_shape("a product's first side", frame[source], to.num_rows, to.width);
+    require_shape("factors", frame[factors], to.num_rows, frame[factors].width == 1 ? 1 : to.width);
+  }
 
   void run(const Frame& frame) const override {
-    View<float> all = frame[target];
-    frame.machine.team.run(ceil_div(all.size(), kTaskSize), [&](Index task, Index) {
-      Index start = task * kTaskSize, size = std::min(kTaskSize, all.size() - start);
-      frame.machine.kernels.soft_cap(all.data + start, cap, size, all.data + start);
+    const Kernels& kernels = frame.machine.kernels;
+    View<float> x = frame[source], y = frame[factors], to = frame[target];
+    each_row(frame, to.num_rows, [&](Index row) {
+      if (y.width == 1)
+        return kernels.scale_and_add(x.row(row), y[row], nullptr, to.width, to.row(row));
+      kernels.gate(Activation::none, x.row(row), y.row(row), to.width, to.row(row));
     });
   }
 };
 
-struct CallOp : Op {
-  std::function<void(View<float>)> function;
-  Index target;
+struct MapOp : Op {
+  static constexpr Index kTaskSize = 8192;  // one row of logits is work for many threads
 
-  CallOp(std::function<void(View<float>)> function, Index target)
-      : function(std::move(function)), target(target) {}
+  Function function;
+  float constant;
+  Index source, target;
 
-  void check(const Frame& frame) const override { frame[target]; }
+  MapOp(Function function, float constant, Index source, Index target)
+      : function(function), constant(constant), source(source), target(target) {}
+
+  void check(const Frame& frame) const override {
+    require_shape("a function's input", frame[source], frame[target].num_rows, frame[target].width);
+  }
 
   void run(const Frame& frame) const override {
-    frame.machine.team.rest();
-    if (frame[target].size()) function(frame[target]);
+    View<float> from = frame[source], to = frame[target];
+    frame.machine.team.run(ceil_div(to.size(), kTaskSize), [&](Index task, Index) {
+      Index start = task * kTaskSize;
+      apply(frame.machine.kernels, from.data + start, std::min(kTaskSize, to.size() - start),
+            to.data + start);
+    });
+  }
+
+  // std::min and std::max return their first argument if that is NaN.
+  void apply(const Kernels& kernels, const float* x, Index size, float* y) const {
+    auto each = [&](auto map) { std::transform(x, x + size, y, map); };
+    switch (function) {
+      case Function::scale:
+        return kernels.scale_and_add(x, constant, nullptr, size, y);
+      case Function::soft_cap:
+        return kernels.soft_cap(x, constant, size, y);
+      case Function::shift:
+        return each([&](float value) { return value + constant; });
+      case Function::at_most:
+        return each([&](float value) { return std::min(value, constant); });
+      case Function::at_least:
+        return each([&](float value) { return std::max(value, constant); });
+    }
+  }
+};
+
+struct CopyOp : Op {
+  Index source, start, width, target, at;
+
+  CopyOp(Index source, Index start, Index width, Index target, Index at)
+      : source(source), start(start), width(width), target(target), at(at) {}
+
+  void check(const Frame& frame) const override {
+    View<float> from = frame[source], to = frame[target];
+    require(source != target, "columns cannot be copied in place");
+    require_size("the number of copied rows", to.num_rows, from.num_rows);
+    require(0 <= width && 0 <= start && start <= from.width - width && 0 <= at &&
+                at <= to.width - width,
+            width, " columns do not fit rows of ", from.width, " and ", to.width);
+  }
+
+  void run(const Frame& frame) const override {
+    View<float> from = frame[source], to = frame[target];
+    each_row(frame, to.num_rows,
+             [&](Index row) { std::copy_n(from.row(row) + start, width, to.row(row) + at); });
   }
 };
 
@@ -162,14 +214,19 @@ struct NormOp : Op {
       : norm(std::move(norm)), source(source), target(target) {}
 
   void check(const Frame& frame) const override {
-    require_shape("a norm's input", frame[source], frame[source].num_rows, norm.gain.size());
-    require_shape("a norm's output", frame[target], frame[source].num_rows, norm.gain.size());
+    View<float> from = frame[source];
+    Index size = norm.gain.size();
+    require(size && from.width % size == 0, "a norm of ", size, " cannot take rows of ",
+            from.width);
+    require_shape("a norm's output", frame[target], from.num_rows, from.width);
   }
 
   void run(const Frame& frame) const override {
     View<float> from = frame[source], to = frame[target];
-    each_row(frame, to.num_rows, [&](Index row) {
-      frame.machine.kernels.normalize(as_norm(norm), from.row(row), from.width, to.row(row));
+    Index size = norm.gain.size();
+    each_row(frame, to.size() / size, [&](Index run) {
+      frame.machine.kernels.normalize(as_norm(norm), from.data + run * size, size,
+                                      to.data + run * size);
     });
   }
 };
@@ -181,17 +238,17 @@ struct GateOp : Op {
   GateOp(Activation activation, Index source, Index target)
       : activation(activation), source(source), target(target) {}
 
-  bool has_values() const { return source != target; }
+  bool has_values(const Frame& frame) const { return frame[source].width != frame[target].width; }
 
   void check(const Frame& frame) const override {
     View<float> to = frame[target];
-    require_shape("a gate's input", frame[source], to.num_rows, (1 + has_values()) * to.width);
+    require_shape("a gate's input", frame[source], to.num_rows, (1 + has_values(frame)) * to.width);
   }
 
   void run(const Frame& frame) const override {
     View<float> from = frame[source], to = frame[target];
     each_row(frame, to.num_rows, [&](Index row) {
-      const float* values = has_values() ? from.row(row) + to.width : nullptr;
+      const float* values = has_values(frame) ? from.row(row) + to.width : nullptr;
       frame.machine.kernels.gate(activation, from.row(row), values, to.width, to.row(row));
     });
   }
@@ -215,12 +272,16 @@ std::unique_ptr<Op> add_op(Index source, Index residual, Index target) {
   return std::make_unique<AddOp>(source, residual, target);
 }
 
-std::unique_ptr<Op> soft_cap_op(float cap, Index target) {
-  return std::make_unique<SoftCapOp>(cap, target);
+std::unique_ptr<Op> multiply_op(Index source, Index factors, Index target) {
+  return std::make_unique<MultiplyOp>(source, factors, target);
 }
 
-std::unique_ptr<Op> call_op(std::function<void(View<float>)> function, Index target) {
-  return std::make_unique<CallOp>(std::move(function), target);
+std::unique_ptr<Op> map_op(Function function, float constant, Index source, Index target) {
+  return std::make_unique<MapOp>(function, constant, source, target);
+}
+
+std::unique_ptr<Op> copy_op(Index source, Index start, Index width, Index target, Index at) {
+  return std::make_unique<CopyOp>(source, start, width, target, at);
 }
 
 std::unique_ptr<Op> select_op(Index source, Index target) {

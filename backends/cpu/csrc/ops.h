@@ -1,7 +1,6 @@
 // The operations of a program. `source`, `target` and `residual` are buffers' numbers.
 #pragma once
 
-#include <functional>
 #include <optional>
 
 #include "matrix.h"
@@ -31,8 +30,11 @@ struct Lookup {
   std::optional<Index> first_id;  // of a table that is a shard: ids outside it give zeros
 };
 
-// As the core's `ExpertsSpec` defines them.
-enum class Routing { softmax, normalised, sparse_mixer };
+// As the core's `RouteSpec` defines them. With `given`, the scores are the shares already.
+enum class Routing { softmax, normalised, sparse_mixer, given };
+
+// As the core's `ElementwiseSpec` defines them.
+enum class Function { scale, shift, soft_cap, at_most, at_least };
 
 struct Mixture {
   std::vector<Matrix> ups, downs;  // one of each for an expert, the first gated
@@ -48,7 +50,7 @@ struct MixtureBuffers {
   Index inner, terms;  // room for both products' results, `num_active` times for each token
 };
 
-// As the core's `AdaptedLinear` holds them. They are read in place, as the core rewrites slots.
+// As the core's `Adapt` holds them. They are read in place, as the core rewrites slots.
 struct Adapters {
   PlainMatrix down;  // [num_slots * widths.size() * rank, in_features]
   PlainMatrix up;    // [num_slots * out_features, rank]
@@ -77,15 +79,19 @@ std::unique_ptr<Op> pad_op(Index source, Index before, Index target);
 // target = residual + source
 std::unique_ptr<Op> add_op(Index source, Index residual, Index target);
 
-// target = cap * tanh(target / cap)
-std::unique_ptr<Op> soft_cap_op(float cap, Index target);
+// target = source * factors, which are as wide or one column wide
+std::unique_ptr<Op> multiply_op(Index source, Index factors, Index target);
 
-// Has `function` change the target while the threads sleep. It must not use the machine.
-std::unique_ptr<Op> call_op(std::function<void(View<float>)> function, Index target);
+// target = function(source, constant)
+std::unique_ptr<Op> map_op(Function function, float constant, Index source, Index target);
+
+// Copies `width` columns of source, from `start` on, to those of target from `at` on.
+std::unique_ptr<Op> copy_op(Index source, Index start, Index width, Index target, Index at);
 
 // target = source[logit_indices]
 std::unique_ptr<Op> select_op(Index source, Index target);
 
+// target = norm(source), for each run of columns that is as wide as the norm
 std::unique_ptr<Op> norm_op(NormWeights norm, Index source, Index target);
 
 // target = residual + activation(norm(source) @ weight.T + bias), where the weight's rows are those
@@ -94,7 +100,8 @@ std::unique_ptr<Op> product_op(std::vector<Matrix> parts, std::vector<float> bia
                                Activation activation, Index source, std::optional<Index> residual,
                                Index target);
 
-// target = activation(the left half of source) * its right half, or in place, activation(target)
+// target = activation(the left half of source) * its right half, or if the two are equally
+// wide, activation(source)
 std::unique_ptr<Op> gate_op(Activation activation, Index source, Index target);
 
 // target += source @ down.T @ up.T, of each row's slot in `adapter_slots`

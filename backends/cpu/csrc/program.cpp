@@ -1,6 +1,7 @@
 #include "program.h"
 
 #include <algorithm>
+#include <chrono>
 
 namespace ferrule {
 namespace {
@@ -34,7 +35,7 @@ Index Program::add_buffer(Index width, bool is_selected) {
   require(0 < width && width <= INT32_MAX, "a buffer cannot have a width of ", width);
   std::lock_guard lock(machine_->mutex);
   buffers_.push_back({width, is_selected});
-  return kOutput + Index(buffers_.size());
+  return num_external_ + Index(buffers_.size()) - 1;
 }
 
 void Program::add(std::unique_ptr<Op> op) {
@@ -54,13 +55,16 @@ Index Program::workspace_bytes(Index num_tokens, Index num_logits) const {
   return buffer_bytes(num_tokens, num_logits) + scratch_bytes * machine_->team.size();
 }
 
-void Program::run(View<float> input, View<float> output, const Step& step, bool linger) const {
+void Program::run(std::vector<View<float>> external, const Step& step, bool linger,
+                  View<double> seconds) const {
   std::lock_guard lock(machine_->mutex);
-  Index num_tokens = std::max(input.num_rows, step.token_ids.size());
-  Index num_logits = step.logit_indices.size();
+  Index num_tokens = step.num_tokens, num_logits = step.logit_indices.size();
+  require_size("the number of external buffers", external.size(), num_external_);
+  require(num_tokens >= 0, "a step cannot have ", num_tokens, " tokens");
+  if (seconds.data) require_size("the length of seconds", seconds.size(), num_ops());
 
   // Buffers are cut to this step's size, so small steps touch little memory.
-  Frame frame = {*machine_, step, {input, output}};
+  Frame frame = {*machine_, step, std::move(external)};
   char* next = machine_->activations(buffer_bytes(num_tokens, num_logits));
   for (Buffer buffer : buffers_) {
     Index num_rows = buffer.num_rows(num_tokens, num_logits);
@@ -70,10 +74,17 @@ void Program::run(View<float> input, View<float> output, const Step& step, bool 
   for (auto& op : ops_) op->check(frame);
   if (machine_->is_dry) {
     machine_->dry_bytes = std::max(machine_->dry_bytes, workspace_bytes(num_tokens, num_logits));
-    std::fill_n(output.data, output.size(), 0.f);
+    for (Index i = num_inputs_; i < num_external_; ++i) {
+      std::fill_n(frame[i].data, frame[i].size(), 0.f);
+    }
     return;
   }
-  for (auto& op : ops_) op->run(frame);
+  using Clock = std::chrono::steady_clock;
+  for (Index i = 0; i < num_ops(); ++i) {
+    Clock::time_point start = seconds.data ? Clock::now() : Clock::time_point();
+    ops_[i]->run(frame);
+    if (seconds.data) seconds[i] = std::chrono::duration<double>(Clock::now() - start).count();
+  }
   if (!linger) machine_->team.rest();
 }
 

@@ -32,6 +32,7 @@ struct Layout {
 
 // All that one run reads. A program needs only the parts that its operations use.
 struct Step {
+  Index num_tokens = 0;
   View<const int32_t> token_ids;      // [num_tokens]
   View<const int32_t> logit_indices;  // [num_logits]
   const Layout* layout = nullptr;
@@ -60,21 +61,25 @@ class Op {
   virtual Index scratch_bytes() const { return 0; }  // for each thread, at most
 };
 
-// Buffers hold float32. The first two are the caller's, and the rest lie in the workspace.
+// Buffers hold float32. The caller's inputs and outputs come first; the rest lie in the workspace.
 class Program {
  public:
-  static constexpr Index kInput = 0, kOutput = 1;
-
-  explicit Program(std::shared_ptr<Machine> machine) : machine_(std::move(machine)) {}
+  Program(std::shared_ptr<Machine> machine, Index num_inputs, Index num_outputs)
+      : machine_(std::move(machine)),
+        num_inputs_(num_inputs),
+        num_external_(num_inputs + num_outputs) {}
   Program(const Program&) = delete;
 
   // A buffer has a row for each token or, if `is_selected`, for each of `logit_indices`.
   Index add_buffer(Index width, bool is_selected);
   void add(std::unique_ptr<Op> op);
+  Index num_ops() const { return ops_.size(); }
 
   Index workspace_bytes(Index num_tokens, Index num_logits) const;
   // `linger` keeps the threads spinning for a while, for when native code runs next.
-  void run(View<float> input, View<float> output, const Step& step, bool linger) const;
+  // `seconds`, if it is not empty, gets the time of each operation.
+  void run(std::vector<View<float>> external, const Step& step, bool linger,
+           View<double> seconds = {}) const;
 
  private:
   struct Buffer {
@@ -90,6 +95,7 @@ class Program {
   Index buffer_bytes(Index num_tokens, Index num_logits) const;
 
   std::shared_ptr<Machine> machine_;
+  Index num_inputs_, num_external_;
   std::vector<Buffer> buffers_;
   std::vector<std::unique_ptr<Op>> ops_;
 };

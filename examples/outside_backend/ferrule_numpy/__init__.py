@@ -17,7 +17,7 @@ def ferrule_backends() -> list[BackendRecord]:
     return [
         BackendRecord(
             name="numpy",
-            api_version=1,
+            api_version=2,
             priority=-1,  # used only when named
             probe=lambda: f"NumPy {version('numpy')}",
             factory="ferrule_numpy.backend:NumpyBackend",

@@ -13,7 +13,7 @@ namespace ferrule {
 using Index = std::ptrdiff_t;
 
 enum class Format { float32, float16, bfloat16, q8_0, q4_0, q5_0, q4_k, q5_k, q6_k };
-enum class Activation { none, silu, gelu, gelu_tanh, relu };
+enum class Activation { none, silu, gelu, gelu_tanh, relu, sigmoid };
 
 constexpr Index kPanelWidth = 32;    // outputs whose weights lie together
 constexpr Index kSliceDepth = 256;   // inputs summed in one run, before the run joins the total

@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,8 +9,6 @@ _Ints = NDArray[np.int32]
 _Floats = NDArray[np.float32]
 
 PAGE_TOKENS: int
-INPUT: int
-OUTPUT: int
 
 def instruction_sets() -> list[str]: ...
 def trim_heap() -> None: ...
@@ -51,11 +49,20 @@ class Activation(enum.Enum):
     gelu = 2
     gelu_tanh = 3
     relu = 4
+    sigmoid = 5
 
 class Routing(enum.Enum):
     softmax = 0
     normalised = 1
     sparse_mixer = 2
+    given = 3
+
+class Function(enum.Enum):
+    scale = 0
+    shift = 1
+    soft_cap = 2
+    at_most = 3
+    at_least = 4
 
 class Caches:
     def __init__(self, tensors: Sequence[Tensor], /) -> None: ...
@@ -72,7 +79,9 @@ class Layout:
     ) -> None: ...
 
 class Program:
-    def __init__(self, machine: Machine, /) -> None: ...
+    def __init__(self, machine: Machine, num_inputs: int, num_outputs: int) -> None: ...
+    @property
+    def num_ops(self) -> int: ...
     def buffer(self, width: int, selected: bool) -> int: ...
     def workspace_bytes(self, num_tokens: int, num_logits: int, /) -> int: ...
     def embed(
@@ -86,8 +95,9 @@ class Program:
     def overlay(self, source: int, target: int, /) -> None: ...
     def pad(self, source: int, before: int, target: int, /) -> None: ...
     def add(self, source: int, residual: int, target: int, /) -> None: ...
-    def soft_cap(self, cap: float, target: int, /) -> None: ...
-    def call(self, function: Callable[[_Floats], _Floats], target: int, /) -> None: ...
+    def multiply(self, source: int, factors: int, target: int, /) -> None: ...
+    def map(self, function: Function, constant: float, source: int, target: int, /) -> None: ...
+    def copy(self, source: int, start: int, width: int, target: int, at: int, /) -> None: ...
     def select(self, source: int, target: int, /) -> None: ...
     def norm(self, norm: Norm, source: int, target: int, /) -> None: ...
     def gate(self, activation: Activation, source: int, target: int, /) -> None: ...
@@ -145,8 +155,8 @@ class Program:
     ) -> None: ...
     def run(
         self,
-        output: _Floats,
-        input: _Floats | None = None,
+        external: list[_Floats],
+        num_tokens: int,
         token_ids: _Ints | None = None,
         logit_indices: _Ints | None = None,
         layout: Layout | None = None,
@@ -154,4 +164,5 @@ class Program:
         is_embedded: _Ints | None = None,
         adapter_slots: _Ints | None = None,
         linger: bool = False,
+        seconds: NDArray[np.float64] | None = None,
     ) -> None: ...

@@ -1,42 +1,42 @@
-"""The paged cache that the native kernels read, and attention for layers that run in Python."""
+"""The paged cache that the native kernels read, and attention for code that runs in Python."""
 
 from collections.abc import Sequence
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from ferrule.backend import (
     Attention,
+    AttentionSpec,
     Batch,
     CacheSpec,
     Layout,
+    Norm,
     Plan,
-    SelfAttention,
+    Rotary,
     Setup,
     padded,
 )
 
 from . import _native
 from .memory import lazy_zeros
-from .packer import pack_norm
+from .packer import floats, pack_norm
 
 
 def add_attention(
     program: _native.Program,
-    layer: SelfAttention,
-    source: int,
+    spec: AttentionSpec,
+    cache_index: int,
+    qkv: int,
     target: int,
-    *,
-    prepares_heads: bool,
+    norms: Sequence[Norm] = (),
+    rotary: Rotary | None = None,
+    reads_rotary_rows: bool = False,
 ) -> None:
-    """With `prepares_heads` it does the layer's `head_norm` and `long_rotary` too."""
-    spec = layer.spec
-    is_long = prepares_heads and layer.long_cos_sin is not None
-    has_norms = prepares_heads and spec.head_norm is not None
-    cos_sin = layer.long_cos_sin if is_long else layer.cos_sin
+    """It overwrites `qkv`."""
+    query_norm, key_norm = map(pack_norm, norms) if norms else (None, None)
     program.attend(
-        source,
+        qkv,
         target,
         num_heads=spec.num_heads,
         num_kv_heads=spec.cache.num_kv_heads,
@@ -44,12 +44,12 @@ def add_attention(
         window=spec.cache.window or 0,
         scale=spec.scale,
         soft_cap=spec.cache.soft_cap or 0.0,
-        index=layer.index,
-        group=layer.group,
-        cos_sin=None if cos_sin is None else cos_sin.numpy(),
-        reads_rotary_rows=is_long,
-        query_norm=pack_norm(layer.query_norm) if has_norms else None,
-        key_norm=pack_norm(layer.key_norm) if has_norms else None,
+        index=cache_index,
+        group=spec.group,
+        cos_sin=rotary.cos_sin.numpy() if rotary else None,
+        reads_rotary_rows=reads_rotary_rows,
+        query_norm=query_norm,
+        key_norm=key_norm,
     )
 
 
@@ -57,7 +57,7 @@ class CpuAttention(Attention):
     def __init__(self, setup: Setup, machine: _native.Machine) -> None:
         super().__init__(setup)
         self._machine = machine
-        self._programs: WeakKeyDictionary[SelfAttention, _native.Program] = WeakKeyDictionary()
+        self._programs: dict[tuple[AttentionSpec, int], _native.Program] = {}
         self._tensors: Sequence[Tensor] = ()
         self._caches = _native.Caches(())
 
@@ -83,13 +83,20 @@ class CpuAttention(Attention):
         plan = {name: tensor.numpy() for name, tensor in batch.plan.items()}
         return _native.Layout(self._caches, batch.positions.numpy(), **plan)
 
-    def attend(self, qkv: Tensor, layer: SelfAttention, batch: Batch) -> Tensor:
-        if layer not in self._programs:
-            program = self._programs[layer] = _native.Program(self._machine)
-            add_attention(program, layer, _native.INPUT, _native.OUTPUT, prepares_heads=False)
-        width = layer.spec.num_heads * layer.spec.cache.head_dim
-        output = torch.empty((len(qkv), width), dtype=torch.float32)
-        self._programs[layer].run(
-            output.numpy(), qkv.float().contiguous().numpy(), layout=self.native_layout(batch)
-        )
-        return output.to(qkv.dtype)
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Tensor,
+        spec: AttentionSpec,
+        batch: Batch,
+    ) -> Tensor:
+        index = next(i for i, each in enumerate(batch.caches) if each is cache)
+        if (spec, index) not in self._programs:
+            program = self._programs[spec, index] = _native.Program(self._machine, 1, 1)
+            add_attention(program, spec, index, qkv=0, target=1)
+        output = torch.empty(query.shape, dtype=torch.float32)
+        buffers = [floats(torch.cat((query, key, value), dim=1)), output.numpy()]
+        self._programs[spec, index].run(buffers, len(query), layout=self.native_layout(batch))
+        return output.to(query.dtype)

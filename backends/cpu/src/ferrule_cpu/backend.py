@@ -1,4 +1,4 @@
-import logging
+from typing import Any
 
 import torch
 from torch import nn
@@ -6,26 +6,27 @@ from torch import nn
 from ferrule.backend import (
     Attention,
     Backend,
-    Block,
+    Buffers,
     Collectives,
-    Decoder,
+    Graph,
+    JoinedLinear,
+    Linear,
     Memory,
+    Norm,
     Options,
     Sampler,
-    SelfAttention,
     Setup,
     Transfers,
 )
 
-from . import _native, host, modules
+from . import _native, host
 from .attention import CpuAttention
-from .memory import CpuMemory
+from .memory import CpuMemory, LazyBuffers
 from .packer import Packer
+from .programs import NativeGraph, NativeLayer
+from .rules import HANDLED, select_kernels
 from .sampler import CpuSampler
-from .support import WEIGHT_FORMATS, can_attend, is_supported
 from .transfers import CpuTransfers
-
-logger = logging.getLogger("ferrule.cpu")
 
 
 class CpuCollectives(Collectives):
@@ -34,12 +35,13 @@ class CpuCollectives(Collectives):
 
 class CpuBackend(Backend):
     device = torch.device("cpu")
-    weight_formats = WEIGHT_FORMATS
+    weight_formats = frozenset({"dense", *_native.BlockFormat.__members__})
     features = Backend.features | {"deterministic", "images", "parallel", "lora"}
     block_sizes = (16, 32, 64, 128)
     option_names = frozenset({"quantize_activations"})
     max_num_batched_tokens = 4096
     max_num_seqs = 256
+    selects_rows_early = True
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
@@ -51,32 +53,34 @@ class CpuBackend(Backend):
         num_threads = host.num_threads(options.placement.num_local_workers)
         self._machine = _native.Machine(host.instruction_set(), num_threads, quantize)
         self._packer = Packer(self._machine)
-        self._can_attend = True
         self._step_bytes: int | None = None
 
     def lower(self, module: nn.Module, setup: Setup) -> nn.Module:
-        if self.options.deterministic:
-            _require_whole(module)
-        # Layers share one plan, so if any needs the portable attention, all of them get it.
-        layers = (part for part in module.modules() if isinstance(part, SelfAttention))
-        if self._can_attend and not all(map(can_attend, layers)):
-            logger.warning(
-                "This model's attention is unknown to ferrule-cpu, so it runs in PyTorch: slower, "
-                "and not bit-identical across batches; upgrade ferrule-cpu"
-            )
-            self._can_attend = False
-        if not is_supported(module) or (
-            isinstance(module, Decoder | Block) and not self._can_attend
-        ):
+        if isinstance(module, Graph):
+            return self._lower_graph(module, setup)
+        if type(module) not in (Linear, JoinedLinear, Norm) or HANDLED.refusal(module):
             return module
-        lowered = modules.lower(module, setup, self._packer)
-        if isinstance(lowered, modules.NativeDecoder):
-            self._step_bytes = lowered.peak_bytes
-            _native.trim_heap()
+        spec: Any = module.spec
+        is_norm = isinstance(module, Norm)
+        widths = (spec.size, spec.size) if is_norm else (spec.in_features, spec.out_features)
+        return NativeLayer(module, widths, self._packer)
+
+    def _lower_graph(self, graph: Graph, setup: Setup) -> Graph:
+        kernels = select_kernels(graph)
+        if self.options.deterministic:
+            kernels.check_deterministic()
+        if all(node.kernel for node in kernels.nodes):
+            self._packer.own(node.op for node in graph.nodes)
+        lowered = NativeGraph(kernels, setup, self._packer)
+        self._step_bytes = lowered.peak_bytes
+        _native.trim_heap()
         return lowered
 
+    def buffers(self) -> Buffers:
+        return LazyBuffers(self.device)
+
     def attention(self, setup: Setup) -> Attention:
-        return CpuAttention(setup, self._machine) if self._can_attend else Attention(setup)
+        return CpuAttention(setup, self._machine)
 
     def memory(self, setup: Setup) -> Memory:
         return CpuMemory(setup, self._machine, self._step_bytes)
@@ -92,15 +96,3 @@ class CpuBackend(Backend):
 
     def close(self) -> None:
         self._machine.close()
-
-
-def _require_whole(module: nn.Module) -> None:
-    """The core offers a decoder's layers only if the decoder itself is left to PyTorch."""
-    if isinstance(module, Block | SelfAttention) or (
-        isinstance(module, Decoder) and not is_supported(module)
-    ):
-        raise ValueError(
-            "deterministic=True needs a model that is native as a whole, and this one has parts "
-            "that ferrule-cpu leaves to PyTorch, whose sums may depend on the batch; pass "
-            "deterministic=False, or upgrade ferrule-cpu"
-        )

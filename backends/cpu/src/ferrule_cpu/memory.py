@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ferrule.backend import Memory, Setup
+from ferrule.backend import Buffers, Memory, Setup
 
 from . import _native
 
@@ -15,6 +15,11 @@ def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, *, huge_pages: bool) 
     """Huge pages suit a tensor that fills from its start. In any other, a write costs 2 MiB."""
     mapping = _native.zeros(math.prod(shape) * dtype.itemsize, huge_pages)
     return torch.from_numpy(mapping).view(dtype).view(shape)
+
+
+class LazyBuffers(Buffers):
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return lazy_zeros(shape, dtype, huge_pages=False)
 
 
 class CpuMemory(Memory):

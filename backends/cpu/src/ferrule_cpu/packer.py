@@ -1,19 +1,17 @@
 """Turning weights into what the native code reads. Each matrix is dropped once it is packed."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
-from ferrule.backend import Experts, Weight
+from ferrule.backend import Weight
 
 from . import _native
-
-# `support.is_supported` has proved the type of each part, which `nn.Module` cannot express.
-Part = Any
 
 _TRIM_BYTES = 64 << 20
 _LARGE_BYTES = 64 << 20
@@ -26,25 +24,25 @@ class Packer:
         self.machine = machine
         self._matrices: WeakKeyDictionary[Weight, dict[tuple[bool, int], list[_native.Matrix]]]
         self._matrices = WeakKeyDictionary()
-        self._taken: WeakKeyDictionary[Part, dict[str, list[_native.Matrix]]] = WeakKeyDictionary()
+        self._taken: WeakKeyDictionary[Any, dict[str, list[_native.Matrix]]] = WeakKeyDictionary()
         self._untrimmed_bytes = 0
         self._disposable: WeakSet[Weight] = WeakSet()
 
-    def own(self, decoder: Part) -> None:
-        """Nothing will read its weights again, so its largest may be freed as they are packed.
+    def own(self, ops: Iterable[nn.Module]) -> None:
+        """Only native code will read these ops' weights, so the largest may go as they are packed.
 
         Otherwise the embedding, or a layer's experts, would be in memory twice.
         """
-        mixtures = [module for module in decoder.modules() if isinstance(module, Experts)]
-        owners = Counter(w.data.untyped_storage().data_ptr() for w in _weights(*decoder.modules()))
-        for weight in _weights(decoder.embedding, decoder.head, *mixtures):
+        weights = _weights(*(part for op in ops for part in op.modules()))
+        owners = Counter(weight.data.untyped_storage().data_ptr() for weight in weights)
+        for weight in weights:
             storage = weight.data.untyped_storage()
             is_private = storage.resizable() and owners[storage.data_ptr()] == 1  # not borrowed
             if is_private and weight.data.nbytes >= _LARGE_BYTES:
                 self._disposable.add(weight)
 
     def take(
-        self, module: Part, name: str = "weight", *, gated: bool = False, count: int = 1
+        self, module: Any, name: str = "weight", *, gated: bool = False, count: int = 1
     ) -> list[_native.Matrix]:
         """The `count` matrices that are stacked in the module's weight of that name."""
         if self._untrimmed_bytes > _TRIM_BYTES:  # or the allocator keeps the dropped originals
@@ -68,12 +66,12 @@ class Packer:
         return packed[gated, count]
 
 
-def pack_norm(norm: Part) -> _native.Norm:
+def pack_norm(norm: Any) -> _native.Norm:
     bias = None if norm.bias is None else floats(norm.bias)
     return _native.Norm(floats(norm.weight), bias, norm.spec.eps, norm.spec.kind == "layer")
 
 
-def joined_bias(parts: list[Part]) -> NDArray[np.float32] | None:
+def joined_bias(parts: list[Any]) -> NDArray[np.float32] | None:
     if all(part.bias is None for part in parts):
         return None
     return np.concatenate(
@@ -88,5 +86,5 @@ def floats(tensor: Tensor) -> NDArray[np.float32]:
     return tensor.float().contiguous().numpy()
 
 
-def _weights(*modules: Part) -> set[Weight]:
+def _weights(*modules: Any) -> set[Weight]:
     return {held for each in modules for held in vars(each).values() if isinstance(held, Weight)}

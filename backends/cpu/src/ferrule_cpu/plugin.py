@@ -6,7 +6,7 @@ def ferrule_backends() -> list[BackendRecord]:
     return [
         BackendRecord(
             name="cpu",
-            api_version=1,
+            api_version=2,
             priority=0,
             probe=_probe,
             factory="ferrule_cpu.backend:CpuBackend",

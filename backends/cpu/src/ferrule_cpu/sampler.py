@@ -11,7 +11,6 @@ from torch import Tensor
 from ferrule.backend import Sampler, Samples, Sampling, SamplingStages, Setup
 
 from . import _native
-from .memory import lazy_zeros
 
 _SETTINGS = [field.name for field in fields(Sampling) if field.name != "stages"]
 
@@ -20,9 +19,6 @@ class CpuSampler(Sampler):
     def __init__(self, setup: Setup, machine: _native.Machine) -> None:
         super().__init__(setup)
         self._machine = machine
-
-    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return lazy_zeros(shape, dtype, huge_pages=False)
 
     def set_bias(
         self, row: int, token_ids: NDArray[np.int32], values: NDArray[np.float32], others: float

@@ -25,7 +25,7 @@ def ferrule_backends() -> list[BackendRecord]:
     return [
         BackendRecord(
             name="cuda",
-            api_version=1,
+            api_version=2,
             priority=100,
             probe=_probe,
             factory="ferrule_cuda.backend:CudaBackend",

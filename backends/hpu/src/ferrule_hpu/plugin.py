@@ -8,7 +8,7 @@ def ferrule_backends() -> list[BackendRecord]:
     return [
         BackendRecord(
             name="hpu",
-            api_version=1,
+            api_version=2,
             priority=90,
             probe=_probe,
             factory="ferrule_hpu.backend:HpuBackend",

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from ferrule.backend import Program, Shape
+from ferrule.backend import Program, Shape, StepFunction
 
 from ._gpu.graphs import CapturedGraphs
 
 
 class HipGraphs(CapturedGraphs):
-    def compile(self, step: Program, bucket: Shape, example: Tensor) -> Program:
+    def compile(self, step: StepFunction, bucket: Shape, example: Tensor) -> Program:
         """The step runs once on the capturing stream first.
 
         hipBLASLt makes a handle for each stream when a product first needs it. That allocates,

@@ -21,7 +21,7 @@ def ferrule_backends() -> list[BackendRecord]:
     return [
         BackendRecord(
             name="rocm",
-            api_version=1,
+            api_version=2,
             priority=90,
             probe=_probe,
             factory="ferrule_rocm.backend:RocmBackend",

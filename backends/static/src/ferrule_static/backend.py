@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ferrule.backend import Backend, Graphs, Options, Sampler, Setup
+from ferrule.backend import Backend, Buffers, Graphs, Options, Sampler, Setup
 
 from .graphs import Compiler, StrictGraphs
 from .tracer import Tracer
@@ -26,6 +26,9 @@ class StaticBackend(Backend):
         super().__init__(options)
         self._compiler = Compiler()
 
+    def buffers(self) -> Buffers:
+        return _StrictBuffers(self.device)
+
     def graphs(self, setup: Setup) -> Graphs:
         return StrictGraphs(setup, self._compiler)
 
@@ -34,7 +37,7 @@ class StaticBackend(Backend):
 
 
 class _StrictSampler(Sampler):
-    """Every step begins in `resolve`, and all device work between steps is in the setters."""
+    """Every step begins in `resolve`."""
 
     def __init__(self, setup: Setup, compiler: Compiler) -> None:
         super().__init__(setup)
@@ -44,12 +47,10 @@ class _StrictSampler(Sampler):
         self._compiler.check_step(len(token_ids))
         return super().resolve(token_ids)
 
-    def set_bias(
-        self, row: int, token_ids: Ints, values: NDArray[np.float32], others: float
-    ) -> None:
-        with Tracer():
-            super().set_bias(row, token_ids, values, others)
 
-    def set_history(self, row: int, prompt_ids: Ints, output_ids: Ints) -> None:
+class _StrictBuffers(Buffers):
+    """All device work between steps is in `write`."""
+
+    def write(self, buffer: Tensor, rows: Ints, values: Tensor) -> None:
         with Tracer():
-            super().set_history(row, prompt_ids, output_ids)
+            super().write(buffer, rows, values)

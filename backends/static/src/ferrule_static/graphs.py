@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from ferrule.backend import Buckets, Graphs, Program, Samples, Setup, Shape
+from ferrule.backend import Buckets, Graphs, Program, Setup, Shape, StepFunction
 
 from .tracer import Trace, Tracer
 
@@ -54,11 +54,11 @@ class StrictGraphs(Graphs):
             for blocks in contexts
         )
 
-    def compile(self, step: Program, bucket: Shape, example: Tensor) -> Program:
+    def compile(self, step: StepFunction, bucket: Shape, example: Tensor) -> Program:
         with self._compiler.program() as trace:
             step(example)
 
-        def program(packed: Tensor) -> Samples:
+        def program(packed: Tensor) -> dict[str, Tensor]:
             if packed.shape != example.shape:
                 raise RuntimeError(
                     f"an upload of {len(packed)} values is outside the warm-up list: "

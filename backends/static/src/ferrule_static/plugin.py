@@ -6,7 +6,7 @@ def ferrule_backends() -> list[BackendRecord]:
     return [
         BackendRecord(
             name="static",
-            api_version=1,
+            api_version=2,
             priority=-1,
             probe=lambda: "fixed shapes on CPU tensors, for tests",
             factory="ferrule_static.backend:StaticBackend",

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ferrule.backend import Attention, Batch, CacheSpec, Layout, Plan, SelfAttention, Setup
+from ferrule.backend import Attention, AttentionSpec, Batch, CacheSpec, Layout, Plan, Setup
 
 from . import tiles
 from .chip import Launcher
@@ -43,20 +43,30 @@ class PagedAttention(Attention):
         """
         size = self.setup.block_size
         shape = (num_blocks, spec.num_kv_heads, 2, size * (spec.head_dim + self._scale_bytes))
-        pages = torch.zeros(shape, dtype=self._cache_dtype, device=self.setup.device)
+        pages = self.setup.buffers.zeros(shape, self._cache_dtype)
         return pages[..., : size * spec.head_dim].unflatten(3, (size, spec.head_dim))
 
     def plan(self, layout: Layout) -> Plan:
         return self._planner.plan(layout)
 
-    def attend(self, qkv: Tensor, layer: SelfAttention, batch: Batch) -> Tensor:
-        return self.attend_turned(qkv, Turn(layer.cos_sin, batch.positions), layer, batch)
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Tensor,
+        spec: AttentionSpec,
+        batch: Batch,
+    ) -> Tensor:
+        qkv = torch.cat((query, key, value), dim=1)
+        return self.attend_fused(qkv[None], Turn(None, batch.positions), cache, spec, batch)
 
-    def attend_turned(self, qkv: Tensor, turn: Turn, layer: SelfAttention, batch: Batch) -> Tensor:
-        """Also takes `qkv` as the terms that `multiply` leaves. Padding comes back as anything."""
-        launch, plan, spec, bucket = self._launch, batch.plan, layer.spec, batch.bucket
-        cache, slots = batch.caches[layer.index], plan["slots"][layer.group]
-        terms = qkv.contiguous().view(-1, *qkv.shape[-2:])
+    def attend_fused(
+        self, terms: Tensor, turn: Turn, cache: Tensor, spec: AttentionSpec, batch: Batch
+    ) -> Tensor:
+        """From the partial sums of `qkv`, before its norms and rotation. Padding gets anything."""
+        launch, plan, bucket = self._launch, batch.plan, batch.bucket
+        slots = plan["slots"][spec.group]
         query = rotate_and_store(
             launch, terms, spec.num_heads, turn, slots, cache, self.setup.dtype
         )
@@ -67,13 +77,13 @@ class PagedAttention(Attention):
             query.new_empty((*heads, spec.cache.head_dim), dtype=torch.float32),
             query.new_empty(heads, dtype=torch.float32),
         )
-        narrow, wide = self._tiles[layer.group]
+        narrow, wide = self._tiles[spec.group]
         if bucket.num_seqs > tiles.CROWD:
-            narrow = self._crowd_tiles[layer.group] or narrow
-        common = query, cache, outputs, spec, plan, layer.group
+            narrow = self._crowd_tiles[spec.group] or narrow
+        common = query, cache, outputs, spec, plan, spec.group
         if len(plan["wide"]):
             kernel = attend
-            if bucket.num_tokens > tiles.CROWD and (tile := self._gluon_tiles[layer.group]):
+            if bucket.num_tokens > tiles.CROWD and (tile := self._gluon_tiles[spec.group]):
                 from .kernels.wide_attention import attend_wide
 
                 kernel, wide = attend_wide, tile

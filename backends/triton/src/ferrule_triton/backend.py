@@ -1,29 +1,17 @@
-import logging
+from itertools import pairwise
 
+import torch
 from torch import nn
 
-from ferrule.backend import (
-    Attention,
-    Backend,
-    Decoder,
-    Embedding,
-    Experts,
-    Linear,
-    Options,
-    Sampler,
-    Setup,
-)
+from ferrule.backend import Attention, Backend, Batch, Graph, Linear, Options, Sampler, Setup
 
 from . import parallel
 from .attention import PagedAttention
 from .chip import Chip, Launcher
-from .decoder import FusedDecoder
-from .parts import BlockEmbedding, GroupedExperts, KernelLinear
+from .parts import KernelLinear
 from .planes import CODINGS
+from .rules import COVERAGE, select_kernels
 from .sampler import FusedSampler
-from .support import is_known
-
-logger = logging.getLogger("ferrule.gpu")
 
 
 class TritonBackend(Backend):
@@ -31,6 +19,7 @@ class TritonBackend(Backend):
 
     features = Backend.features | parallel.FEATURES | {"deterministic", "lora"}
     option_names = parallel.OPTION_NAMES
+    selects_rows_early = True
 
     def __init__(self, options: Options, chip: Chip) -> None:
         super().__init__(options)
@@ -42,23 +31,14 @@ class TritonBackend(Backend):
             self.features |= {"fp8_cache"}
 
     def lower(self, module: nn.Module, setup: Setup) -> nn.Module:
-        if isinstance(module, Decoder) and is_known(module):
-            return FusedDecoder(module, setup, self.launch)
-        if isinstance(module, Decoder):
+        if isinstance(module, Graph):
+            graph = select_kernels(module, setup, self.launch)
             if setup.options.deterministic:
-                raise ValueError(
-                    "deterministic=True needs the fused decoder, and this model has layers that it "
-                    "does not know; pass deterministic=False, or use another device"
-                )
-            logger.info("The model has layers with no fused kernel, so they run in PyTorch")
-        if not is_known(module):
-            return module
-        if isinstance(module, Experts):
-            return GroupedExperts(module, setup, self.launch)
-        if isinstance(module, Linear) and module.weight.format in CODINGS:
+                graph.check_deterministic()
+            return KernelGraph(graph.nodes, **graph.signature)
+        has_blocks = isinstance(module, Linear) and module.weight.format in CODINGS
+        if has_blocks and not COVERAGE.refusal(module):
             return KernelLinear(module, setup, self.launch)
-        if isinstance(module, Embedding) and module.weight.format in CODINGS:
-            return BlockEmbedding(module, setup, self.launch)
         return module
 
     def attention(self, setup: Setup) -> Attention:
@@ -66,3 +46,22 @@ class TritonBackend(Backend):
 
     def sampler(self, setup: Setup) -> Sampler:
         return FusedSampler(setup, self.launch)
+
+
+class KernelGraph(Graph):
+    def profile(self, batch: Batch) -> list[float]:
+        """By events between the nodes, so no kernel starts before the last has ended."""
+        events: list[torch.Event] = []
+
+        def mark() -> None:
+            events.append(torch.Event(batch.positions.device, enable_timing=True))
+            events[-1].record()
+
+        # The device is kept busy meanwhile, or it would wait for each launch.
+        ballast = batch.positions.new_empty(2**28)
+        for _ in range(len(self.nodes) // 2):
+            ballast.zero_()
+        mark()
+        self.run(batch, mark)
+        events[-1].synchronize()
+        return [start.elapsed_time(stop) / 1e3 for start, stop in pairwise(events)]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ferrule.backend import Buckets, Graphs, Program, Samples, Setup, Shape
+from ferrule.backend import Buckets, Graphs, Program, Setup, Shape, StepFunction
 
 from .chip import Launcher, cdiv, power_of_two
 from .tiles import ROW_TILES
@@ -36,21 +36,21 @@ class ReplayedGraphs(EagerSteps, ABC):
     _num_graphs = 0
 
     @abstractmethod
-    def capture(self, step: Program, example: Tensor) -> tuple[Any, Samples]:
-        """The vendor's graph of `step(example)`, and the samples that its `replay()` writes."""
+    def capture(self, step: Program, example: Tensor) -> tuple[Any, dict[str, Tensor]]:
+        """The vendor's graph of `step(example)`, and the outputs that its `replay()` writes."""
 
     def buckets(self) -> Buckets:
         return Buckets([] if self.setup.options.enforce_eager else shapes(self.setup), eager=True)
 
-    def compile(self, step: Program, bucket: Shape, example: Tensor) -> Program:
-        graph, samples = self.capture(step, example)
+    def compile(self, step: StepFunction, bucket: Shape, example: Tensor) -> Program:
+        graph, outputs = self.capture(step, example)
         self._num_graphs += 1
 
-        def replay(packed: Tensor) -> Samples:
+        def replay(packed: Tensor) -> dict[str, Tensor]:
             if packed.data_ptr() != example.data_ptr():
                 example[: len(packed)].copy_(packed)
             graph.replay()
-            return samples
+            return outputs
 
         return replay
 
@@ -61,39 +61,41 @@ class ReplayedGraphs(EagerSteps, ABC):
 class CapturedGraphs(ReplayedGraphs):
     """The graphs of `torch.cuda`."""
 
-    lends_logits = True
+    retains_logits = True
 
     def __init__(self, setup: Setup, launch: Launcher) -> None:
         super().__init__(setup, launch)
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(setup.device)
 
-    def build_ahead(self, rehearse: Callable[[Shape], None]) -> None:
+    def build_ahead(self, dummy_run: Callable[[Shape], None]) -> None:
         def work() -> None:
             for num_tokens in (ROW_TILES[-1] + 1, *ROW_TILES, 1):
-                rehearse(self.setup.limits.shape(num_tokens))
+                dummy_run(self.setup.limits.shape(num_tokens))
 
         self._launch.build(work)
 
-    def capture(self, step: Program, example: Tensor) -> tuple[Any, Samples]:
+    def capture(self, step: Program, example: Tensor) -> tuple[Any, dict[str, Tensor]]:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._stream):
             # `torch.cuda.graph` would also collect garbage and empty the allocator, each time.
             graph.capture_begin(self._pool, capture_error_mode="relaxed")
             try:
-                return graph, step(example)
+                outputs = step(example)
             finally:
                 graph.capture_end()
+        return graph, {name: _borrowed(x) if name == "logits" else x for name, x in outputs.items()}
 
-    def lend(self, logits: Tensor) -> Tensor:
-        """The pool keeps the memory. A reference would keep it from the graphs that follow."""
-        storage = logits.untyped_storage()
-        borrowed = torch._C._construct_storage_from_data_pointer(
-            storage.data_ptr(), logits.device, storage.nbytes()
-        )
-        return logits.new_empty(0).set_(
-            borrowed, logits.storage_offset(), logits.shape, logits.stride()
-        )
+
+def _borrowed(tensor: Tensor) -> Tensor:
+    """The pool keeps the memory. A reference would keep it from the graphs that follow."""
+    storage = tensor.untyped_storage()
+    borrowed = torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr(), tensor.device, storage.nbytes()
+    )
+    return tensor.new_empty(0).set_(
+        borrowed, tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
 
 
 def shapes(setup: Setup) -> list[Shape]:

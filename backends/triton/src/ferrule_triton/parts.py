@@ -1,21 +1,14 @@
-"""Single layers on the kernels. The fused decoder has them, and so may a model that it declines."""
+"""Single ops on the kernels, also for code outside the graph."""
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from ferrule.backend import Embedding, Experts, Setup, Weight
+from ferrule.backend import Embedding, Setup
 
-from . import tiles
 from .chip import Launcher
 from .kernels.blocks import widen
-from .kernels.fp8 import Rows
-from .kernels.grouped import multiply_grouped
-from .kernels.norm import add_terms
-from .kernels.routing import route
-from .planes import CODINGS, Planes
-from .products import Product, interleave_gates, planes_of, product, upcoming
+from .products import planes_of, product
 
 
 class KernelLinear(nn.Module):
@@ -37,40 +30,3 @@ class BlockEmbedding(nn.Module):
         spec = self._spec
         x = widen(self._launch, self._planes, self._dtype, token_ids, spec.first_id or 0)
         return x if spec.scale == 1 else x * spec.scale
-
-
-class GroupedExperts(nn.Module):
-    def __init__(self, experts: Experts, setup: Setup, launch: Launcher) -> None:
-        super().__init__()
-        self._spec, self._setup, self._launch = experts.spec, setup, launch
-        self.router = product(experts.router, setup, launch, may_split=True)
-        interleave_gates(experts.up, num_matrices=self._spec.num_experts)
-        self._up, self._down = _readable(experts.up), _readable(experts.down)
-        self._formats = experts.up.format, experts.down.format
-        if setup.dtype == torch.float32 and "fp8" in self._formats:
-            raise ValueError("FP8 weights do not go with dtype='float32'; use bfloat16 or float16")
-
-    def forward(self, x: Tensor) -> Tensor:
-        return add_terms(self._launch, self.terms(x.contiguous()), x.dtype)
-
-    def terms(self, x: Tensor, slots: Tensor | None = None, then: Product | None = None) -> Tensor:
-        """[num_active, num_tokens, hidden_size], whose sum is the result. `route` has `slots`."""
-        launch, spec = self._launch, self._spec
-        routes = route(launch, self.router(x), spec, x.dtype, slots)
-        up, down = (
-            tiles.for_experts(
-                launch.chip,
-                x.dtype,
-                spec,
-                len(x),
-                format=format,
-                deterministic=self._setup.options.deterministic,
-            )
-            for format in self._formats
-        )
-        inner = multiply_grouped(launch, up, x, self._up, routes, spec.activation)
-        return multiply_grouped(launch, down, inner, self._down, routes, upcoming=upcoming(then))
-
-
-def _readable(weight: Weight) -> Rows | Planes:
-    return planes_of(weight) if weight.format in CODINGS else Rows(weight.data, weight.scales)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ferrule.backend import AdaptedLinear, JoinedLinear, Linear, LinearSpec, MLPSpec, Setup, Weight
+from ferrule.backend import Adapt, JoinedLinear, Linear, LinearSpec, MLPSpec, Setup, Weight
 
 from . import tiles
 from .chip import Launcher
@@ -72,13 +72,14 @@ def product(
     setup: Setup,
     launch: Launcher,
     *,
+    adapt: Adapt | None = None,
     activation: MLPSpec | None = None,
     may_split: bool = False,
 ) -> Product:
-    """It takes over the weights of a `Linear`, a `JoinedLinear` or an `AdaptedLinear`."""
-    if isinstance(linear, AdaptedLinear):
-        base = product(linear.base, setup, launch, may_split=may_split)
-        return _AdaptedProduct(linear, base, base._spec, setup, launch, activation, may_split)
+    """It takes over the weights of a `Linear` or a `JoinedLinear`."""
+    if adapt:
+        base = product(linear, setup, launch, may_split=may_split)
+        return _AdaptedProduct(adapt, base, linear.spec, setup, launch, activation, may_split)
     parts: list[Any] = list(linear.parts) if isinstance(linear, JoinedLinear) else [linear]
     is_gated = activation is not None and activation.gated
     if len(parts) > 1 and (is_gated or any(p.weight.format not in CODINGS for p in parts)):
@@ -98,6 +99,10 @@ def planes_of(weight: Weight) -> Planes:
         _repacked[weight] = repack(weight)
         weight.data.set_(weight.data.new_empty(0).untyped_storage())
     return _repacked[weight]
+
+
+def readable(weight: Weight) -> Rows | Planes:
+    return planes_of(weight) if weight.format in CODINGS else Rows(weight.data, weight.scales)
 
 
 def interleave_gates(weight: Weight, bias: Tensor | None = None, num_matrices: int = 1) -> None:
@@ -137,7 +142,7 @@ class _PlainProduct(Product):
         return self._activated(F.linear(x.values, weights.values, bias))
 
     def onto(self, stream: Tensor, x: Tensor, then: Product | None) -> Tensor | None:
-        if self._bias is not None or self.tile(len(x)):
+        if self._bias is not None or self.is_fp8 or self.tile(len(x)):
             return self(x, then)
         stream.addmm_(self._padded(x), self._weights.values.T)
         return None
@@ -196,10 +201,10 @@ class _AdaptedProduct(Product):
 
     _slots: Tensor
 
-    def __init__(self, linear: AdaptedLinear, base: Product, *common: Any) -> None:
+    def __init__(self, adapt: Adapt, base: Product, *common: Any) -> None:
         super().__init__(*common)
         self._base, self.first_read = base, base.first_read
-        self._down, self._up, self._sizes = linear.down, linear.up, linear.spec
+        self._down, self._up, self._sizes = adapt.down, adapt.up, adapt.spec
 
     def under(self, slots: Tensor | None) -> Product:
         assert slots is not None
@@ -240,7 +245,7 @@ def _widened(spec: LinearSpec, parts: Sequence[Linear], setup: Setup, launch: La
         [
             widen(launch, planes_of(w), setup.dtype)
             if w.format in CODINGS
-            else w.widened(setup.dtype)
+            else w.dequantized(setup.dtype)
             for w in weights
         ]
     )

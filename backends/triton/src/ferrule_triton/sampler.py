@@ -22,7 +22,7 @@ class FusedSampler(Sampler):
         self._launch = launch
         # With the whole vocabulary allowed, these are too large for each graph to own a pair.
         shape = (setup.limits.max_num_seqs, setup.max_logprobs)
-        self._top = self.zeros(shape, torch.int32), self.zeros(shape, torch.float32)
+        self._top = [setup.buffers.zeros(shape, dtype) for dtype in (torch.int32, torch.float32)]
 
     def set_bias(
         self, row: int, token_ids: NDArray[np.int32], values: NDArray[np.float32], others: float

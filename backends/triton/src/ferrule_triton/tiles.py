@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from ferrule.backend import AdaptedLinearSpec, CacheSpec, ExpertsSpec, Setup
+from ferrule.backend import AdaptSpec, CacheSpec, ExpertMLPSpec, Setup
 
 from .chip import Chip, cdiv, power_of_two
 from .kernels.adapters import AdapterTile
@@ -109,7 +109,7 @@ def for_blocks(
 def for_experts(
     chip: Chip,
     dtype: torch.dtype,
-    spec: ExpertsSpec,
+    spec: ExpertMLPSpec,
     num_tokens: int,
     *,
     format: str,
@@ -144,7 +144,7 @@ def _block_tile(chip: Chip, dtype: torch.dtype, rows: int) -> ProductTile:
 
 @cache
 def for_adapters(
-    chip: Chip, dtype: torch.dtype, spec: AdaptedLinearSpec, num_rows: int, *, deterministic: bool
+    chip: Chip, dtype: torch.dtype, spec: AdaptSpec, num_rows: int, *, deterministic: bool
 ) -> tuple[AdapterTile, AdapterTile]:
     """For `shrink`, which must fit on a core beside a product, and for `expand`."""
     if not chip.is_hopper or dtype.itemsize > 2:

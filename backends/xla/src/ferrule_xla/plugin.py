@@ -19,7 +19,7 @@ def ferrule_backends() -> list[BackendRecord]:
     return [
         BackendRecord(
             name="xla",
-            api_version=1,
+            api_version=2,
             priority=80 if platform() == "TPU" else -1,
             probe=_probe,
             factory="ferrule_xla.backend:XlaBackend",

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ferrule.backend import Graphs, Options, Program, Samples, Setup
+from ferrule.backend import Graphs, Options, Program, Setup
 
 from ._gpu.backend import TritonBackend
 from ._gpu.chip import Chip, Launcher
@@ -40,7 +40,7 @@ class _XpuGraphs(ReplayedGraphs):
         super().__init__(setup, launch)
         self._pool = torch.xpu.graph_pool_handle()
 
-    def capture(self, step: Program, example: Tensor) -> tuple[Any, Samples]:
+    def capture(self, step: Program, example: Tensor) -> tuple[Any, dict[str, Tensor]]:
         step(example)  # oneDNN builds a product for each size, which is best not captured
         graph = torch.xpu.XPUGraph()
         with torch.xpu.graph(graph, pool=self._pool):

@@ -8,7 +8,7 @@ def ferrule_backends() -> list[BackendRecord]:
     return [
         BackendRecord(
             name="xpu",
-            api_version=1,
+            api_version=2,
             priority=50,
             probe=_probe,
             factory="ferrule_xpu.choice:create",

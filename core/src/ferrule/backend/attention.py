@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from .batch import Batch
-from .layers import SelfAttention
 from .layout import SPARE_BLOCK, Layout, Plan, padded
-from .rotary import rotate
 from .setup import Setup
 from .specs import AttentionSpec, CacheSpec
 
@@ -31,7 +29,7 @@ class Attention:
     def allocate(self, spec: CacheSpec, num_blocks: int) -> Tensor:
         """One layer's cache, zero-filled. `num_blocks` counts the spare block."""
         shape = (num_blocks * self.setup.block_size, 2, spec.num_kv_heads, spec.head_dim)
-        return torch.zeros(shape, dtype=self.setup.dtype, device=self.setup.device)
+        return self.setup.buffers.zeros(shape, self.setup.dtype)
 
     def plan(self, layout: Layout) -> Plan:
         """What `attend` needs to know about a step. It runs on the host, once for all layers.
@@ -58,26 +56,29 @@ class Attention:
             "tile_blocks": padded(tables, num_groups, max_tiles, bucket.max_seq_blocks),
         }
 
-    def attend(self, qkv: Tensor, layer: SelfAttention, batch: Batch) -> Tensor:
-        """Turn queries and keys, store keys and values, and attend causally.
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Tensor,
+        spec: AttentionSpec,
+        batch: Batch,
+    ) -> Tensor:
+        """Store keys and values in `cache`, and attend causally.
 
-        Takes [num_tokens, (num_heads + 2 * num_kv_heads) * head_dim], which it may overwrite,
-        and returns [num_tokens, num_heads * head_dim].
+        `query` and the result are [num_tokens, num_heads * head_dim], and `key` and `value`
+        [num_tokens, num_kv_heads * head_dim]. The three need not be contiguous.
 
         If any query is longer than one token, a sequence may read blocks that another fills in
         this same step: store first. Slots past the end of a context may hold anything, NaN too.
         """
-        spec, plan, cache = layer.spec, batch.plan, batch.caches[layer.index]
-        num_kv_heads = spec.cache.num_kv_heads
-        heads = qkv.unflatten(1, (-1, spec.cache.head_dim))
-        query, key, value = heads.split([spec.num_heads, num_kv_heads, num_kv_heads], dim=1)
-        if layer.cos_sin is not None:
-            cos_sin = layer.cos_sin.index_select(0, batch.positions)
-            query, key = rotate(query, cos_sin), rotate(key, cos_sin)
-        cache.index_put_((plan["slots"][layer.group],), torch.stack((key, value), dim=1))
+        plan = batch.plan
+        query, key, value = (x.unflatten(1, (-1, spec.cache.head_dim)) for x in (query, key, value))
+        cache.index_put_((plan["slots"][spec.group],), torch.stack((key, value), dim=1))
 
         blocks = cache.unflatten(0, (-1, self.setup.block_size))
-        tile_tokens, tile_blocks = plan["tile_tokens"], plan["tile_blocks"][layer.group]
+        tile_tokens, tile_blocks = plan["tile_tokens"], plan["tile_blocks"][spec.group]
         at_once = max(1, _MAX_GATHERED_TOKENS // (tile_blocks.shape[1] * self.setup.block_size))
         tiles = [
             _attend_tiles(

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from .attention import Attention
+from .buffers import Buffers
 from .collectives import Collectives
 from .graphs import Graphs
 from .memory import Memory
@@ -39,6 +40,9 @@ class Backend:
     """How many steps the host schedules ahead of the one that it waits for."""
     loads_on_host: bool = False
     """Join and cast weights in the host's memory, where the device would compile each copy."""
+    selects_rows_early: bool = False
+    """Drop the tokens whose logits are not wanted inside the last layer, as soon as its keys and
+    values are stored. That saves work, but makes the last layer's region unlike the others."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -46,10 +50,15 @@ class Backend:
     def lower(self, module: nn.Module, setup: Setup) -> nn.Module:
         """A faster module with the same `forward`, or `module` itself.
 
-        The core offers the `Decoder` first, then the children of whatever comes back unchanged.
-        A replacement owns the module that it was given, and may take it apart to free memory.
+        The core offers the `Graph`. If that comes back unchanged it offers each layer, as a
+        `Region`, and then each op that is left. What nobody takes runs its reference. A replacement
+        owns what it was given, and may take it apart to free memory.
         """
         return module
+
+    def buffers(self) -> Buffers:
+        """Asked for first: every other part finds it in `Setup.buffers`."""
+        return Buffers(self.device)
 
     def attention(self, setup: Setup) -> Attention:
         return Attention(setup)

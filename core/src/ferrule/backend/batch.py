@@ -1,40 +1,57 @@
 """One step as the model sees it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from torch import Tensor
 
 from .shapes import Shape
+from .specs import AttentionSpec
 
-if TYPE_CHECKING:
-    from .attention import Attention
+
+class _Attention(Protocol):
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Tensor,
+        spec: AttentionSpec,
+        batch: "Batch",
+    ) -> Tensor: ...
 
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
-    """Sequences packed end to end and padded with zeros to `bucket`. Indices are int32."""
+    """Sequences packed end to end and padded with zeros to `bucket`. Indices are int32.
+
+    A graph's inputs have the names of these fields, and "batch" is the whole.
+
+    Attributes:
+        token_ids: [num_tokens]
+        positions: [num_tokens]
+        logit_indices: [num_seqs] The tokens whose logits are wanted.
+        plan: What `Attention.plan` returned, now on the device.
+        caches: What `Attention.allocate` returned, in the order of `Graph.state`.
+        attention: The backend's `Attention`.
+        rotary_rows: [num_tokens] In place of the positions, where a token's angles also depend on
+            the length of its sequence.
+        embeddings: [num_tokens, width] in the model's dtype: images' rows, or in a later stage of a
+            pipeline what the stage before has handed over.
+        is_embedded: [num_tokens] 1 for the tokens of an image.
+        adapter_slots: [num_tokens] With LoRA: each token's slot, or -1 for the base model and for
+            padding.
+    """
 
     bucket: Shape
     token_ids: Tensor
-    """[num_tokens]"""
     positions: Tensor
-    """[num_tokens]"""
     logit_indices: Tensor
-    """[num_seqs] The tokens whose logits are wanted."""
     plan: Mapping[str, Tensor]
-    """What `Attention.plan` returned, now on the device."""
     caches: Sequence[Tensor]
-    """What `Attention.allocate` returned. A layer's is at its `index`, and may be another's too."""
-    attention: Attention
+    attention: _Attention
     rotary_rows: Tensor | None = None
-    """[num_tokens] For layers with `long_rotary`."""
     embeddings: Tensor | None = None
-    """[num_tokens, hidden_size] in the model's dtype, for a decoder whose spec asks for them."""
     is_embedded: Tensor | None = None
-    """[num_tokens] 1 for the tokens of an image, with `takes_embeddings`."""
     adapter_slots: Tensor | None = None
-    """[num_tokens] With LoRA: each token's slot, or -1 for the base model and for padding."""

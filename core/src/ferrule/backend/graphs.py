@@ -4,12 +4,10 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from .sampling import Samples, SamplingStages
+from .sampling import SamplingStages
 from .setup import Setup
 from .shapes import Buckets, Shape
-
-Program = Callable[[Tensor], Samples]
-"""A whole step, from its one packed int32 upload to its samples."""
+from .step import Program, StepFunction
 
 _MANY_ROWS = 8  # with more, the sampler's passes over the vocabulary are worth a second program
 
@@ -21,11 +19,14 @@ class Graphs:
     """Compile each bucket when a step first needs it, with one more upload and download."""
     can_branch: bool = True
     """A program can skip the sampler's stages that no row needs. If not, see `light_sampling`."""
-    lends_logits: bool = False
-    """The sampler can also run uncompiled, on the logits that a program has left: see `lend`.
+    retains_logits: bool = False
+    """Programs also give "logits", on which the sampler can run again, uncompiled.
 
-    With an overlap of 1, the model then runs while the host works out a grammar's masks.
+    With an overlap of 1, the model then runs while the host works out a grammar's masks. The logits
+    are read before the next program runs, so they need not own their memory.
     """
+    samples_on_host: bool = False
+    """Programs end at the logits, and the core samples from them in the host's memory."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -34,10 +35,10 @@ class Graphs:
         """The warm-up list. The core cuts any bucket above the token budget, and says so."""
         return Buckets(eager=True)
 
-    def build_ahead(self, rehearse: Callable[[Shape], None]) -> None:
+    def build_ahead(self, dummy_run: Callable[[Shape], None]) -> None:
         """A chance to build kernels side by side, before the profile meets them one by one.
 
-        `rehearse` runs an idle step of that shape, uncompiled, and ignores its results.
+        `dummy_run` runs an idle step of that shape, uncompiled, and ignores its results.
         """
 
     def eager_warm_up(self) -> list[Shape]:
@@ -53,7 +54,7 @@ class Graphs:
         is_worth_it = bucket.max_query_len == 1 and bucket.num_seqs > _MANY_ROWS
         return [SamplingStages.NOISE] if is_worth_it and not self.can_branch else []
 
-    def compile(self, step: Program, bucket: Shape, example: Tensor) -> Program:
+    def compile(self, step: StepFunction, bucket: Shape, example: Tensor) -> Program:
         """Prepare `step` for one bucket, the largest first. If this raises, the bucket is dropped.
 
         `step(example)` writes only to the spare block and row, and may run any number of times.
@@ -61,13 +62,6 @@ class Graphs:
         programs may share their output buffers.
         """
         return step
-
-    def lend(self, logits: Tensor) -> Tensor:
-        """Where a program leaves the `logits` that `step` made while it was being compiled.
-
-        They are read before the next program runs, so the result need not own its memory.
-        """
-        return logits
 
     def num_compilations(self) -> int:
         """Graphs and kernels built so far. It must not grow after warm-up."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pluggy
 
-API_VERSION = 1
+API_VERSION = 2
 
 hookimpl = pluggy.HookimplMarker("ferrule")
 hookspec = pluggy.HookspecMarker("ferrule")

@@ -130,14 +130,16 @@ class Sampler:
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        num_rows = setup.limits.max_num_seqs + 1
-        self.last_token_ids = self.zeros((num_rows,), torch.int32)
-        self.bias = self.zeros((num_rows, setup.vocab_size), torch.float32)
+        num_rows, zeros = setup.limits.max_num_seqs + 1, setup.buffers.zeros
+        self.last_token_ids = zeros((num_rows,), torch.int32)
+        self.bias = zeros((num_rows, setup.vocab_size), torch.float32)
         # Twice the count in the output, plus one if the token is in the prompt.
-        self.history = self.zeros((num_rows, setup.vocab_size), torch.int32)
+        self.history = zeros((num_rows, setup.vocab_size), torch.int32)
 
-    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.zeros(shape, dtype=dtype, device=self.setup.device)
+    @property
+    def state(self) -> dict[str, Tensor]:
+        """The buffers that it keeps between steps."""
+        return {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
 
     def set_bias(
         self, row: int, token_ids: Ints, values: NDArray[np.float32], others: float
@@ -145,7 +147,7 @@ class Sampler:
         """Called between steps, and in warm-up like `set_history`. The ids are distinct."""
         bias = np.full(self.setup.vocab_size, others, np.float32)
         bias[token_ids] = values
-        _write_row(self.bias, row, bias)
+        self._write_row(self.bias, row, bias)
 
     def set_masks(self, rows: Ints, masks: NDArray[np.uint8]) -> None:
         """Biases that only forbid: each has a bit for each id, lowest first, set if allowed."""
@@ -157,7 +159,7 @@ class Sampler:
         """Called between steps, when a sequence with penalties takes a row."""
         history = 2 * np.bincount(output_ids, minlength=self.setup.vocab_size).astype(np.int32)
         history[prompt_ids] |= 1
-        _write_row(self.history, row, history)
+        self._write_row(self.history, row, history)
 
     def resolve(self, token_ids: Tensor) -> Tensor:
         """Replace each `~row` by that row's last draw, which the host has not seen yet."""
@@ -191,6 +193,9 @@ class Sampler:
             reported, logprobs.gather(1, index)[:, 0], ranks, top_ids.int(), top_logprobs
         )
 
+    def _write_row(self, table: Tensor, row: int, values: NDArray[np.generic]) -> None:
+        self.setup.buffers.write(table, np.array([row], np.int32), torch.from_numpy(values[None]))
+
     def _adjust(self, x: Tensor, sampling: Sampling) -> Tensor:
         if SamplingStages.BIAS in sampling.stages:
             bias = self.bias.index_select(0, sampling.rows)
@@ -203,12 +208,6 @@ class Sampler:
             x = x - sampling.frequency_penalty[:, None] * counts
             x = x - sampling.presence_penalty[:, None] * counts.clamp(max=1)
         return x
-
-
-def _write_row(table: Tensor, row: int, values: NDArray[np.generic]) -> None:
-    """The row travels as a tensor, since a tracing compiler would bake in a Python index."""
-    index = torch.tensor([row], dtype=torch.int32, device=table.device)
-    table.index_put_((index,), torch.from_numpy(values[None]).to(table.device))
 
 
 def _perturb(logits: Tensor, sampling: Sampling) -> Tensor:

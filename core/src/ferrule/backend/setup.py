@@ -12,6 +12,8 @@ from .specs import CacheSpec
 if TYPE_CHECKING:
     import torch
 
+    from .buffers import Buffers
+
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
@@ -58,7 +60,7 @@ class Options:
 @dataclass(frozen=True, kw_only=True)
 class Setup:
     options: Options
-    device: torch.device
+    buffers: Buffers
     dtype: torch.dtype
     block_size: int
     limits: StepLimits
@@ -67,3 +69,7 @@ class Setup:
     """How many of the likeliest tokens a row may ask for; at most `vocab_size`."""
     cache_groups: tuple[CacheSpec, ...]
     """Each has a block table. Two may have equal specs."""
+
+    @property
+    def device(self) -> torch.device:
+        return self.buffers.device

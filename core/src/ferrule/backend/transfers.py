@@ -15,7 +15,7 @@ class Transfers:
     """The default copies at once. To overlap steps, a backend makes both ways asynchronous.
 
     At most `Backend.overlap + 1` steps are ever between their upload and the end of their wait.
-    With `Graphs.lends_logits` a step may upload a second time, for the sampler alone.
+    With `Graphs.retains_logits` a step may upload a second time, for the sampler alone.
     """
 
     can_bitcast: bool = True

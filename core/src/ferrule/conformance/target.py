@@ -93,7 +93,7 @@ def part_setup(
     block_size = block_size or backend.block_sizes[0]
     return Setup(
         options=backend.options,
-        device=backend.device,
+        buffers=backend.buffers(),
         dtype=getattr(torch, dtype) if dtype else backend.dtypes[0],
         block_size=block_size,
         limits=StepLimits(max_num_tokens=256, max_num_seqs=32, max_seq_blocks=1280 // block_size),

@@ -1,7 +1,9 @@
 from .config import ModelConfig as ModelConfig
 from .families.llama import Llama as Llama
 from .family import Family as Family
+from .family import ModelSpec as ModelSpec
 from .loader import Loader as Loader
-from .loader import Matrix as Matrix
 from .plugin import hookimpl as hookimpl
+from .reader import Matrix as Matrix
 from .rotary import Rotary as Rotary
+from .traced import Traced as Traced

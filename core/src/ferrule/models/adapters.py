@@ -1,91 +1,106 @@
 """A model's slots for LoRA adapters, and where in them each checkpoint matrix's change goes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
+from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import Tensor
 
-from ferrule.backend import AdaptedEmbedding, AdaptedLinear, AdaptedLinearSpec, Embedding, Setup
+from ferrule.backend import Adapt, AdaptSpec, Node, Setup
+from ferrule.backend.buffers import HOST
 from ferrule.weights.adapter import Piece
 from ferrule.weights.stored import Origin
+
+from .unloaded import UnloadedEmbedding, UnloadedLinear
 
 _RANK_UNIT = 8
 
 
 class _Place(NamedTuple):
     origin: Origin
-    down: Tensor
-    """[num_slots, rank, len(origin.columns)]"""
-    up: Tensor
-    """[num_slots, len(origin.rows), rank]"""
+    op: Adapt
+    part: int
+    first_row: int
     scale: float
 
 
 class AdapterSlots:
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
-        self._layers: list[tuple[AdaptedLinear, Sequence[Origin], int]] = []
-        self._tensors: list[Tensor] = []
-        self._places: dict[str, list[_Place]] = {}  # several, for a fused matrix
-        self.targets: dict[str, tuple[int, int]] = {}
-        """The whole shape of each matrix that an adapter may change, on any rank."""
+    """The `Adapt` ops of one rank.
 
-    def adapt(
-        self, base: nn.Module, origins: Sequence[Origin], padding: tuple[int, int], *, is_held: bool
-    ) -> nn.Module:
-        """`base` gives the rows of `origins` side by side, each with `padding` zeros around it."""
-        self.targets |= {origin.name: origin.shape for origin in origins}
-        if not is_held:
-            return base
-        options = self._setup.options
-        widths = tuple(len(origin.rows) + sum(padding) for origin in origins)
-        spec = AdaptedLinearSpec(
+    Attributes:
+        targets: The whole shape of each matrix that an adapter may change, on any rank.
+    """
+
+    def __init__(self, setup: Setup, nodes: Iterable[Node]) -> None:
+        """`nodes` are those of the whole model."""
+        self._setup = setup
+        self._ops: list[Adapt] = []
+        self._places: dict[str, list[_Place]] = {}  # several, for a fused matrix
+        self.targets = {each.name: each.shape for node in nodes for each in _origins(node.op)}
+
+    def adapt(self, op: object) -> Adapt | None:
+        """The op to follow an unloaded one, if adapters may change that."""
+        if not (origins := _origins(op)):
+            return None
+        options, widths = self._setup.options, tuple(len(origin.rows) for origin in origins)
+        is_embedding = isinstance(op, UnloadedEmbedding)
+        spec = AdaptSpec(
             in_features=len(origins[0].columns),
             out_features=sum(widths),
             widths=widths,
             num_slots=options.num_adapter_slots,
             rank=-(-options.max_adapter_rank // _RANK_UNIT) * _RANK_UNIT,
+            first_id=origins[0].columns.start if is_embedding else None,
         )
-        down = self._zeros(spec.num_slots, len(widths), spec.rank, spec.in_features)
-        up = self._zeros(spec.num_slots, spec.out_features, spec.rank)
-        layer: AdaptedLinear
-        if isinstance(base, Embedding):
-            layer = AdaptedEmbedding(spec, base, down, up)
-        else:
-            layer = AdaptedLinear(spec, base, down, up)
-        self._layers.append((layer, origins, padding[0]))
-        return layer
-
-    def settle(self) -> None:
-        """Note where the slots lie, once they are on the device.
-
-        It lets go of the layers, which would keep the weights that a backend replaces.
-        """
-        for layer, origins, before in self._layers:
-            self._tensors += layer.down, layer.up
-            ups = layer.up.split(list(layer.spec.widths), dim=1)
-            scale = layer.base.spec.scale if isinstance(layer.base, Embedding) else 1.0
-            for origin, down, up in zip(origins, layer.down.unbind(1), ups, strict=True):
-                place = _Place(origin, down, up[:, before : before + len(origin.rows)], scale)
-                self._places.setdefault(origin.name, []).append(place)
-        self._layers.clear()
+        zeros, dtype = self._setup.buffers.zeros, self._setup.dtype
+        down = zeros((spec.num_slots, len(widths), spec.rank, spec.in_features), dtype)
+        adapt = Adapt(spec, down, zeros((spec.num_slots, spec.out_features, spec.rank), dtype))
+        self._ops.append(adapt)
+        scale = op.scale if isinstance(op, UnloadedEmbedding) else 1.0
+        for part, (origin, row) in enumerate(
+            zip(origins, accumulate(widths, initial=0), strict=False)
+        ):
+            self._places.setdefault(origin.name, []).append(_Place(origin, adapt, part, row, scale))
+        return adapt
 
     def write(self, slot: int, is_first: bool, piece: Piece) -> None:
         """Each rank takes its rows of `up` or its columns of `down`, as it did of the matrix."""
-        if is_first:
-            for tensor in self._tensors:
-                tensor[slot].zero_()
         dtype = self._setup.dtype
+        if is_first:
+            for buffer in (buffer for op in self._ops for buffer in (op.down, op.up)):
+                zeros = torch.zeros((), dtype=dtype, device=HOST).expand(buffer.shape[-1])
+                self._write(buffer, slot, 0, buffer.shape[1:-1].numel(), zeros)
         for target, rank, down_bytes, up_bytes in piece:
             down = torch.frombuffer(down_bytes, dtype=dtype).view(rank, -1)
             up = torch.frombuffer(up_bytes, dtype=dtype).view(-1, rank)
-            for place in self._places.get(target, ()):
-                place.down[slot, :rank].copy_(down[:, _index(place.origin.columns)])
-                place.up[slot, :, :rank].copy_(up[_index(place.origin.rows)] * place.scale)
+            for origin, op, part, first_row, scale in self._places.get(target, ()):
+                self._write(
+                    op.down, slot, part * op.spec.rank, rank, down[:, _index(origin.columns)]
+                )
+                rows = F.pad(up[_index(origin.rows)] * scale, (0, op.spec.rank - rank))
+                self._write(op.up, slot, first_row, len(rows), rows)
 
-    def _zeros(self, *shape: int) -> Tensor:
-        return torch.zeros(shape, dtype=self._setup.dtype, device=self._setup.device)
+    def _write(self, buffer: Tensor, slot: int, start: int, count: int, values: Tensor) -> None:
+        start += slot * buffer.shape[1:-1].numel()
+        self._setup.buffers.write(buffer, np.arange(start, start + count, dtype=np.int32), values)
+
+
+def _origins(op: object) -> list[Origin]:
+    """An embedding counts as the matmul of a one-hot row, and so is transposed."""
+    if isinstance(op, UnloadedEmbedding) and op.role == "vocabulary":
+        name, (num_ids, width), ids, columns = op.matrix.origin
+        assert isinstance(ids, range)
+        return [Origin(name, (width, num_ids), columns, ids)]
+    if not isinstance(op, UnloadedLinear) or op.role == "exact":
+        return []
+    before, after = op.input_padding
+    return [
+        Origin(op.alias or name, shape, rows, columns[before : len(columns) - after])
+        for name, shape, rows, columns in (matrix.origin for matrix in op.matrices)
+    ]
 
 
 def _index(which: range | Tensor) -> slice | Tensor:

@@ -5,7 +5,7 @@ block that a window lets go of is of use to any layer, and groups had best be of
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from ferrule.backend import CacheSpec
@@ -13,35 +13,37 @@ from ferrule.backend import CacheSpec
 _MAX_GROUPS = 8  # each adds a block table to every step's upload
 
 
-class Seat(NamedTuple):
+class CacheIndex(NamedTuple):
+    """Which of `Batch.caches`, and which of `Setup.cache_groups`."""
+
     index: int  # type: ignore[assignment]  # hides tuple.index
     group: int
 
 
 class CacheMap:
-    def __init__(self, layers: Sequence[CacheSpec], held: range) -> None:
-        """Groups span all `layers`; tensors and seats only those `held` by this rank."""
+    def __init__(self, layers: Sequence[CacheSpec], held: Container[int]) -> None:
+        """Groups span all `layers`; tensors and indices only those `held` by this rank."""
         counts = Counter(layers)
         size = _group_size(list(counts.values()))
         self.groups = tuple(spec for spec, n in counts.items() for _ in range(-(-n // size)))
         self.tensors: list[CacheSpec] = []
-        self.seats: dict[int, Seat] = {}
+        self.indices: dict[int, CacheIndex] = {}
 
         seen: Counter[CacheSpec] = Counter()
-        indices: dict[tuple[int, int, int], int] = {}
+        tensor_of: dict[tuple[int, int, int], int] = {}
         for layer, spec in enumerate(layers):
             turn, offset = divmod(seen[spec], self.groups.count(spec))
             seen[spec] += 1
             if layer in held:
                 key = (turn, spec.num_kv_heads, spec.head_dim)
-                if key not in indices:
-                    indices[key] = len(self.tensors)
+                if key not in tensor_of:
+                    tensor_of[key] = len(self.tensors)
                     self.tensors.append(spec)
-                self.seats[layer] = Seat(indices[key], self.groups.index(spec) + offset)
+                self.indices[layer] = CacheIndex(tensor_of[key], self.groups.index(spec) + offset)
 
 
 def _group_size(counts: list[int]) -> int:
-    """The one that leaves the fewest seats empty, and makes the fewest groups of those."""
+    """The one that leaves the fewest places empty, and makes the fewest groups of those."""
 
     def cost(size: int) -> tuple[int, int, int]:
         num_groups = sum(-(-count // size) for count in counts)

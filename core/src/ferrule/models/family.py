@@ -1,24 +1,25 @@
 """What a family of models defines."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, Protocol
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
-from ferrule.backend import AttentionSpec, DecoderSpec
-from ferrule.backend.specs import Activation
+from ferrule.backend import Elementwise, Setup
+from ferrule.backend.ops.pointwise import ActivationName
+from ferrule.weights.checkpoint import Checkpoint, ShapesOnly
 
 from .config import ModelConfig
+from .loader import Loader
 from .quantization import is_fp8_checkpoint
-from .rotary import Rotary
+from .recording import Recording
+from .traced import Traced
+from .vision.loader import TowerLoader
 
-if TYPE_CHECKING:
-    from .loader import Loader
-
-ACTIVATIONS: dict[str, Activation] = {
+ACTIVATIONS: dict[str, ActivationName] = {
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",
@@ -27,6 +28,12 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    vocab_size: int
+    hidden_size: int
 
 
 class ImageEncoder(Protocol):
@@ -38,13 +45,12 @@ class ImageEncoder(Protocol):
 
 
 class Family(ABC):
-    """Made from the config alone, so that the core can check a model before it reads weights."""
+    """An architecture: its config's fields, its maths, and its tensors' names.
 
-    spec: DecoderSpec
-    attention: list[AttentionSpec]
-    """One for each layer."""
-    rotaries: Sequence[Rotary] = ()
-    """One for each layer, or none at all."""
+    It is made from the config alone, so that the core can check a model before it reads weights.
+    """
+
+    spec: ModelSpec
     max_positions: int
     defaults: ClassVar[dict[str, Any]] = {}
     """For the fields that a config leaves out. `self.config` has them filled in."""
@@ -52,17 +58,43 @@ class Family(ABC):
     """Matches the buffers that old checkpoints hold beside the weights."""
     fits_float16 = True
     """Whether the published models' activations stay within its range."""
+    takes_images = False
+    """Then `forward` calls `Loader.overlay_images`, and `build_image_encoder` is defined."""
     can_be_captured = True
     """Whether a step never waits for a value on the device. If not, it runs eagerly."""
+
+    def __init_subclass__(cls) -> None:
+        if unused := vars(cls).keys() & {"build", "build_block", "build_attention", "build_mlp"}:
+            raise TypeError(
+                f"{cls.__name__}.{min(unused)} would never be called, as a family is now a "
+                "`forward`; see the upgrade steps in Ferrule's changelog"
+            )
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config.with_defaults(self.defaults)
         self.is_fp8 = is_fp8_checkpoint(config)
 
     @abstractmethod
-    def build(self, load: Loader) -> nn.Module:
-        """What `load.decoder` returns, or another module that takes a `Batch` and gives logits."""
+    def forward(self, load: Loader, token_ids: Traced) -> Traced:
+        """Every token's logits. It is run to record the model's graph, and never to compute."""
 
-    def build_image_encoder(self, load: Loader) -> ImageEncoder:
-        """Called if `spec.takes_embeddings`."""
+    def build_image_encoder(self, load: TowerLoader) -> ImageEncoder:
         raise NotImplementedError
+
+    def check_setup(self, setup: Setup) -> None:  # noqa: B027
+        """Raise if the model cannot run so. It is called before any weight is read."""
+
+    @cached_property
+    def outline(self) -> Recording:
+        """The recording that the config alone gives, for reading and not for rewriting."""
+        return self.record(ShapesOnly(), torch.float32)
+
+    def record(self, checkpoint: Checkpoint, dtype: torch.dtype) -> Recording:
+        recording = Recording(self.config.name)
+        has_windows = not self.config.choices.disable_sliding_window
+        load = Loader(recording, checkpoint, dtype, has_windows=has_windows)
+        recording.logits = self.forward(load, Traced(recording, recording.input("token_ids"))).value
+        last = recording.nodes[-1]
+        if last.is_a(Elementwise) and last.output is recording.logits:
+            last.op.spec = replace(last.op.spec, gives_float32=True)
+        return recording

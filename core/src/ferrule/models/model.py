@@ -1,48 +1,111 @@
-"""From a family and its checkpoint to the modules that one rank runs."""
+"""From a family and its checkpoint to the graph that one rank runs."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from torch import nn
-
-from ferrule.backend import CacheSpec, Collectives, Setup
+from ferrule.backend import Attend, Backend, CacheSpec, Collectives, Graph, Setup, Value, Work
+from ferrule.backend.graph.editor import Editor
+from ferrule.backend.graph.lowering import lower_graph
 from ferrule.weights.checkpoint import Checkpoint
 
 from .adapters import AdapterSlots
 from .family import Family, ImageEncoder
-from .loader import Loader
 from .partition import Partition
+from .passes.join import join_matmuls
+from .passes.select import select_rows
+from .passes.shard import shard
+from .passes.stage import keep_stage
 from .quantization import FP8_LEFTOVERS
+from .recording import Recording
+from .unloaded import UnloadedRotary
+from .vision.loader import TowerLoader
+from .weight_loader import WeightLoader
 
 
 class Model(NamedTuple):
-    decoder: nn.Module
+    """One rank's part of a model.
+
+    Attributes:
+        caches: One for each of `Graph.state`.
+        vocabulary: The ids whose logits the graph gives.
+        rope_switch: The length past which a sequence takes other angles, if one can get there.
+    """
+
+    graph: Graph
     image_encoder: ImageEncoder | None
-    hidden_size: int
     caches: Sequence[CacheSpec]
-    """One for each of `Batch.caches`."""
     vocabulary: range
-    """The ids whose logits the decoder gives."""
     rope_switch: int | None
-    """The length past which a sequence takes other rotary angles, if one can get there."""
-    adapters: AdapterSlots | None = None
+    adapters: AdapterSlots | None
+
+    def lowered(self, backend: Backend, setup: Setup) -> "Model":
+        """It takes this one apart."""
+        return self._replace(graph=lower_graph(self.graph, lambda part: backend.lower(part, setup)))
 
 
 def load_model(
     family: Family,
     checkpoint: Checkpoint,
+    backend: Backend,
     setup: Setup,
-    formats: Collection[str] = ("dense", "fp8"),
     collectives: Collectives | None = None,
 ) -> Model:
-    partition = Partition(family, setup.options.placement)
-    load = Loader(family, partition, checkpoint, setup, formats, collectives)
-    decoder, encoder = family.build(load), None
+    """Record the whole model, rewrite it for this rank, and only then read weights."""
+    family.check_setup(setup)
+    recording = family.record(checkpoint, setup.dtype)
+    partition = Partition(recording, setup.options.placement)
+    weights = WeightLoader(backend, setup, partition, collectives)
+    encoder = None
     if partition.placement.stage == 0:  # the others would leave the encoder's tensors
-        encoder = family.build_image_encoder(load) if family.spec.takes_embeddings else None
+        if family.takes_images:
+            encoder = family.build_image_encoder(TowerLoader(checkpoint, weights))
         checkpoint.check_all_taken(but=family.leftovers + f"|{FP8_LEFTOVERS}" * family.is_fp8)
-    switch = family.rotaries[0].switch_within(load.num_positions) if family.rotaries else None
+
+    editor = Editor(recording.graph())
+    recording.nodes.clear()  # a file's pages go back only when no view of them is left
+    editor.drop_unread()
+    adapters = AdapterSlots(setup, editor.nodes) if setup.options.num_adapter_slots else None
+    rope_switch = _use_rope_switch(editor, weights.num_positions)
+    shard(editor, weights)
+    editor = Editor(keep_stage(editor.graph(), partition))
+    join_matmuls(editor)
+    _share_caches(editor, recording, partition)
+    _load_weights(editor, weights, adapters)
+    select_rows(editor, early=backend.selects_rows_early)
     caches, vocabulary = partition.caches.tensors, partition.vocabulary
-    return Model(
-        decoder, encoder, family.spec.hidden_size, caches, vocabulary, switch, load.adapters
-    )
+    return Model(editor.graph(), encoder, caches, vocabulary, rope_switch, adapters)
+
+
+def _use_rope_switch(editor: Editor, num_positions: int) -> int | None:
+    switches = set()
+    for node in editor.nodes:
+        if node.is_a(UnloadedRotary) and (switch := node.op.angles.switch_within(num_positions)):
+            editor.rewire(node, inputs=(node.inputs[0], editor.input("rotary_rows")))
+            switches.add(switch)
+    if len(switches) > 1:
+        raise ValueError(f"the model's layers change their angles at lengths {sorted(switches)}")
+    return switches.pop() if switches else None
+
+
+def _share_caches(editor: Editor, recording: Recording, partition: Partition) -> None:
+    """Layers of different cache groups use one tensor, in different blocks."""
+    state = [Value() for _ in partition.caches.tensors]
+    editor.state = {f"cache.{index}": value for index, value in enumerate(state)}
+    for use, (index, group) in partition.caches.indices.items():
+        own = recording.attention[use].cache
+        for node in editor.readers(own):
+            editor.rewire(node, inputs=[state[index] if x is own else x for x in node.inputs])
+            node.op = Attend(replace(node.op.spec, group=group))
+
+
+def _load_weights(editor: Editor, weights: WeightLoader, adapters: AdapterSlots | None) -> None:
+    editor.weights = weights.buffers
+    for node in list(editor.nodes):
+        if adapters and (adapt := adapters.adapt(node.op)):
+            editor.append_to(node, adapt, node.inputs[0], editor.input("adapter_slots"))
+            weights.name(f"{node.name}.lora_down", adapt.down)
+            weights.name(f"{node.name}.lora_up", adapt.up)
+        node.op = weights.load(node.op, node.name)
+        node.work = (Work.of(node.op, node.name),)
+    weights.convert.report()

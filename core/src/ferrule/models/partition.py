@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ferrule.backend import AttentionSpec, Placement
 
 from .caches import CacheMap
-from .family import Family
+from .recording import Recording
 
 
 class Heads(NamedTuple):
@@ -15,14 +15,13 @@ class Heads(NamedTuple):
 
 
 class Partition:
-    def __init__(self, family: Family, placement: Placement) -> None:
-        _check(family, placement)
+    def __init__(self, model: Recording, placement: Placement) -> None:
+        _check(model, placement)
         self.placement = placement
-        self.layers = share(len(family.attention), placement.stage, placement.num_stages)
-        self.vocabulary = self.share(family.spec.vocab_size)
-        self.caches = CacheMap(
-            [self.attention(spec).cache for spec in family.attention], self.layers
-        )
+        self.layers = share(model.num_layers, placement.stage, placement.num_stages)
+        self.vocabulary = self.share(model.vocab_size)
+        held = [i for i, use in enumerate(model.attention) if use.layer in self.layers]
+        self.caches = CacheMap([self.attention(use.spec).cache for use in model.attention], held)
 
     def share(self, size: int, unit: int = 1) -> range:
         """This rank's run, in whole units if there is one for every rank."""
@@ -31,13 +30,14 @@ class Partition:
             unit = 1
         return scaled(share(size // unit, rank, num_ranks), unit)
 
-    def heads(self, spec: AttentionSpec) -> Heads:
+    def heads(self, spec: AttentionSpec, rank: int | None = None) -> Heads:
         """A rank has whole groups of heads or a part of one, so its groups are of one size."""
-        rank, num_ranks = self.placement.tensor_rank, self.placement.tensor_size
+        rank = self.placement.tensor_rank if rank is None else rank
+        num_ranks = self.placement.tensor_size
         num_groups = spec.cache.num_kv_heads
         group_size = spec.num_heads // num_groups
         if num_ranks <= num_groups:
-            groups = self.share(num_groups)
+            groups = share(num_groups, rank, num_ranks)
             return Heads(scaled(groups, group_size), groups)
         group = rank * num_groups // num_ranks
         peers = share(num_ranks, group, num_groups)
@@ -58,16 +58,11 @@ def scaled(run: range, unit: int) -> range:
     return range(run.start * unit, run.stop * unit)
 
 
-def _check(family: Family, placement: Placement) -> None:
-    name = family.config.name
+def _check(model: Recording, placement: Placement) -> None:
+    name, num_heads = model.name, min(use.spec.num_heads for use in model.attention)
     for argument, size, limit, parts in (
-        (
-            "tensor",
-            placement.tensor_size,
-            min(a.num_heads for a in family.attention),
-            "query heads",
-        ),
-        ("pipeline", placement.num_stages, len(family.attention), "layers"),
+        ("tensor", placement.tensor_size, num_heads, "query heads"),
+        ("pipeline", placement.num_stages, model.num_layers, "layers"),
     ):
         if size > limit:
             raise ValueError(

@@ -39,7 +39,7 @@ class Rotary:
             raise config.error(f"a rotary size of {dim}, which must be even, from 2 to {head_dim}")
         if rope.number("rope_theta") <= 1 or rope.number("factor", 1) == 0:
             raise config.error(f"rope parameters {rope.fields}: need theta > 1 and factor > 0")
-        self.spec = RotarySpec(dim=dim)
+        self.spec = RotarySpec(head_dim=head_dim, dim=dim)
         self.max_positions = max_positions
         self.switch: int | None = None
         self._gain = self._long_gain = 1.0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pkgutil
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from .config import ModelConfig
@@ -13,9 +12,9 @@ if TYPE_CHECKING:
     from .family import Family
 
 FAMILIES = {
-    "gemma2": "gemma2:Gemma2",
-    "gemma3": "gemma3:Gemma3WithoutTower",
-    "gemma3_text": "gemma3:Gemma3",
+    "gemma2": "gemma:Gemma",
+    "gemma3": "gemma:Gemma",
+    "gemma3_text": "gemma:Gemma",
     "gpt2": "gpt2:GPT2",
     "gpt_neox": "gpt_neox:GPTNeoX",
     "idefics3": "idefics3:Idefics3",
@@ -24,20 +23,17 @@ FAMILIES = {
     "mixtral": "mixtral:Mixtral",
     "opt": "opt:OPT",
     "phi3": "phi3:Phi3",
-    "phi3_v": "phi3_v:Phi3V",
-    "phimoe": "phimoe:PhiMoE",
-    "qwen2": "qwen2:Qwen2",
-    "qwen3": "qwen3:Qwen3",
-    "qwen3_moe": "qwen3_moe:Qwen3MoE",
+    "phi3_v": "phi3:Phi3",
+    "phimoe": "mixtral:Mixtral",
+    "qwen2": "qwen:Qwen2",
+    "qwen3": "qwen:Qwen3",
+    "qwen3_moe": "qwen:Qwen3MoE",
 }
 _FOREIGN = f"{__package__}.hf.family:Foreign"
 
 
 def find_family(config: ModelConfig) -> Family:
-    family = _import(_locate(config))(config)
-    if config.choices.disable_sliding_window:
-        _drop_windows(family)
-    return family
+    return _import(_locate(config))(config)
 
 
 def _locate(config: ModelConfig) -> str:
@@ -74,12 +70,3 @@ def _import(name: str) -> type[Family]:
             f"the family {name} failed to load ({type(error).__name__}: {error}); "
             "repair or upgrade the package that has it"
         ) from error
-
-
-def _drop_windows(family: Family) -> None:
-    """No answer changes, as the context then ends where the first token would leave a window."""
-    windows = [spec.cache.window for spec in family.attention if spec.cache.window]
-    family.max_positions = min([family.max_positions, *windows])
-    family.attention = [
-        replace(spec, cache=replace(spec.cache, window=None)) for spec in family.attention
-    ]

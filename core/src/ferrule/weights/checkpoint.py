@@ -6,6 +6,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterable
+from functools import cache, partial
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
@@ -133,27 +134,39 @@ def _map_safetensors(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
-class _RandomCheckpoint:
-    """Seeded weights for benchmarks: one random run, repeated, so that 8B takes no time."""
+class ShapesOnly:
+    """A checkpoint with every tensor that a model asks for, and none that it can do without."""
 
-    _PERIOD = 1_000_003  # a prime, so no two rows of a matrix are alike
-
-    def __init__(self, device: torch.device) -> None:
-        run = torch.randn(self._PERIOD, generator=torch.Generator().manual_seed(0))
-        self._run = (0.02 * run).bfloat16().to(device)
+    def __init__(self) -> None:
+        self._empty = cache(partial(torch.empty, device="meta"))
 
     def __contains__(self, name: str) -> bool:
         return False
 
     def take(self, name: str, *shape: int) -> Tensor:
-        size = math.prod(shape)
-        run = self._run.roll(zlib.crc32(name.encode()) % self._PERIOD)
-        tensor = run.repeat(-(-size // self._PERIOD))[:size].view(shape)
-        is_gain = len(shape) == 1 and name.endswith(".weight")
-        return tensor + 1 if is_gain else tensor
+        return self._empty(shape)
 
     def take_matrix(self, name: str, num_rows: int, width: int) -> Weight:
         return Weight(self.take(name, num_rows, width))
 
     def check_all_taken(self, but: str) -> None:
         pass
+
+
+class _RandomCheckpoint(ShapesOnly):
+    """Seeded weights for benchmarks: one random run, repeated, so that 8B takes no time."""
+
+    _PERIOD = 1_000_003  # a prime, so no two rows of a matrix are alike
+
+    def __init__(self, device: torch.device) -> None:
+        run = torch.randn(self._PERIOD, generator=torch.Generator().manual_seed(0))
+        self._runs = (0.02 * run).bfloat16().to(device)
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        """A view, since a model takes all its tensors before it copies any."""
+        start = -zlib.crc32(name.encode()) % self._PERIOD
+        if (stop := start + math.prod(shape)) > len(self._runs):
+            self._runs = self._runs[: self._PERIOD].repeat(stop // self._PERIOD + 2)
+        tensor = self._runs[start:stop].view(shape)
+        is_gain = len(shape) == 1 and name.endswith(".weight")
+        return tensor + 1 if is_gain else tensor

@@ -78,9 +78,9 @@ class Converter:
         if weight.format == format:
             return weight
         if format in BLOCK_FORMATS:
-            exact = weight.data if weight.format == "dense" else weight.widened(torch.float32)
+            exact = weight.data if weight.format == "dense" else weight.dequantized(torch.float32)
             return Weight(quantize(exact, format), format)
-        dense = weight.widened(self._setup.dtype)
+        dense = weight.dequantized(self._setup.dtype)
         if weight.format not in self._formats:
             self._added_bytes[weight.format] += dense.nbytes - weight.data.nbytes
         elif weight.format in BLOCK_FORMATS:

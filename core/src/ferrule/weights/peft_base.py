@@ -32,7 +32,7 @@ def holds_matrix(model: ModelSource, names: list[str], saved: NDArray[np.float32
     checkpoint = open_checkpoint(model, "auto", torch.get_default_device())
     name = next(name for name in names if f"{name}.weight" in checkpoint)
     weight = checkpoint.take_matrix(f"{name}.weight", *saved.shape)
-    own, theirs = weight.widened(torch.float32), torch.from_numpy(saved)
+    own, theirs = weight.dequantized(torch.float32), torch.from_numpy(saved)
     if weight.format == "dense":
         return torch.allclose(own, theirs, rtol=2**-7, atol=2**-24)
     return bool(((own - theirs).norm(dim=1) <= _QUANTISED_ERROR * theirs.norm(dim=1) + 1e-4).all())

@@ -1,5 +1,6 @@
 """A product as its checkpoint holds it. Cutting it reads nothing: a rank reads only its part."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -23,6 +24,12 @@ class Origin(NamedTuple):
     shape: tuple[int, int]
     rows: range | Tensor
     columns: range
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for the same values of one checkpoint."""
+        rows = self.rows if isinstance(self.rows, range) else self.rows.numpy(force=True).tobytes()
+        return self.name, rows, self.columns
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +63,10 @@ class Matrix:
         return self._bias if self._bias is None or self._rows is None else self._bias[self._rows]
 
     @property
+    def has_bias(self) -> bool:
+        return self._bias is not None
+
+    @property
     def origin(self) -> Origin:
         shape = (self._num_held, self.width)
         origin = self._origin or Origin(self.name, shape, range(shape[0]), range(shape[1]))
@@ -76,6 +87,10 @@ class Matrix:
         """The parts of a matrix in which they take turns, `run` rows at a time."""
         rows = torch.arange(self.num_rows) if self._rows is None else self._rows
         return [replace(self, _rows=r.flatten()) for r in rows.view(-1, num_parts, run).unbind(1)]
+
+    def take(self, rows: Tensor) -> "Matrix":
+        """These rows, in this order."""
+        return replace(self, _rows=rows if self._rows is None else self._rows[rows])
 
     def rows(self, rows: range) -> "Matrix":
         run = slice(rows.start, rows.stop)

@@ -88,9 +88,14 @@ def _sole(name: str, by_module: dict[str, Candidate]) -> Candidate:
 
 def _probe(record: BackendRecord) -> Candidate:
     if record.api_version != API_VERSION:
+        way_out = "upgrade Ferrule"
+        if record.api_version < API_VERSION:
+            way_out = (
+                f"upgrade its package, or port it by 'Backend API {API_VERSION}' in CHANGELOG.md"
+            )
         reason = (
             f"it is written for backend API {record.api_version} and this Ferrule has "
-            f"{API_VERSION}; upgrade the older of the two"
+            f"{API_VERSION}; {way_out}"
         )
         return Candidate(record.name, reason, is_broken=True)
     try:

@@ -15,9 +15,9 @@ from ferrule.backend import (
     Backend,
     BackendRecord,
     Buckets,
+    Buffers,
     CacheSpec,
     Collectives,
-    Decoder,
     Graphs,
     Memory,
     Options,
@@ -27,7 +27,6 @@ from ferrule.backend import (
     Shape,
     Transfers,
     Unavailable,
-    Weight,
 )
 from ferrule.backend.layout import Ints
 from ferrule.backend.memory import Tally
@@ -36,14 +35,14 @@ from ferrule.models.family import Family
 from ferrule.models.model import Model, load_model
 from ferrule.models.partition import Partition
 from ferrule.models.zoo import find_family
-from ferrule.weights.checkpoint import open_checkpoint
+from ferrule.weights.checkpoint import ShapesOnly, open_checkpoint
 
+from .abridge import without_repeated_layers
 from .discovery import find_record
 from .protocol import WorkerConfig
 from .resolve import resolve
 from .runner import Runner
 from .warm_up import planned_buckets, size_cache
-from .worker import lower
 
 _NO_DATA = torch.device("meta")
 
@@ -97,7 +96,7 @@ def _fullest(family: Family, sizes: Placement) -> list[Placement]:
     """Of each stage, the first rank, whose other shares are the longest, and that of most heads."""
 
     def num_heads(rank: int) -> tuple[int, int]:
-        query, kv = Partition(family, replace(sizes, tensor_rank=rank)).heads(family.attention[0])
+        query, kv = Partition(family.outline, sizes).heads(family.outline.attention[0].spec, rank)
         return len(kv), len(query)
 
     ranks = sorted({0, max(range(sizes.tensor_size), key=num_heads)})
@@ -110,26 +109,26 @@ def _forecast(config: WorkerConfig, family: Family, memory_bytes: int) -> Foreca
     backend = _create(record, config.options, memory_bytes)
     try:
         setup, max_model_len, max_num_seqs = resolve(config, family, record.name, backend)
-        setup = replace(setup, device=_NO_DATA)
+        setup = replace(setup, buffers=Buffers(_NO_DATA))
         parts = _Parts(backend, has_planner=bool(record.planner))
         is_stored = bool(model.choices.source and model.choices.source.gguf)  # with its formats
         collectives = _NoCollectives(setup)
 
         def load() -> Model:
-            files = open_checkpoint(config.source, "auto", _NO_DATA) if is_stored else _Shapes()
-            return load_model(family, files, setup, backend.weight_formats, collectives)
+            files = open_checkpoint(config.source, "auto", _NO_DATA) if is_stored else ShapesOnly()
+            return load_model(family, files, parts, setup, collectives)
 
         has_blocks = is_stored or setup.options.quantization in BLOCK_FORMATS
         with Tally(_NO_DATA) as weights:
             loaded = load()
             if is_repacked := has_blocks and record.planner:
-                loaded = loaded._replace(decoder=lower(loaded.decoder, parts, setup))
+                loaded = loaded.lowered(parts, setup)
         weight_bytes = weights.live_bytes
-        if is_repacked:  # lowering takes a decoder apart
+        if is_repacked:  # lowering takes a graph apart
             loaded = load()
-        short = lower(_shorten(loaded.decoder), parts, setup)
+        short = loaded._replace(graph=without_repeated_layers(loaded.graph)).lowered(parts, setup)
         with Tally(_NO_DATA) as state:
-            runner = Runner(parts, setup, loaded._replace(decoder=short), collectives)
+            runner = Runner(parts, setup, short, collectives)
 
         buckets = planned_buckets(runner)
         steps = _costs(runner, buckets)
@@ -173,20 +172,10 @@ def _create(record: BackendRecord, options: Options, memory_bytes: int) -> Backe
         raise RuntimeError(f"cannot plan for {record.name} here: {error}; {way_out}") from error
 
 
-def _shorten(decoder: nn.Module) -> nn.Module:
-    """Layers of one kind have the same temporaries, so one of each will do, and the last."""
-    if not isinstance(decoder, Decoder):
-        return decoder
-    kinds = [[getattr(part, "spec", None) for part in block.modules()] for block in decoder.blocks]
-    kept = {*map(kinds.index, kinds), len(kinds) - 1}
-    decoder.blocks = nn.ModuleList(decoder.blocks[index] for index in sorted(kept))
-    return decoder
-
-
 def _costs(runner: Runner, buckets: Buckets) -> list[StepCost]:
     def cost(shape: Shape, *, is_compiled: bool) -> StepCost:
         with Tally(_NO_DATA) as step:
-            runner.rehearse(shape)
+            runner.dummy_run(shape)
         return StepCost(shape, is_compiled, step.peak_bytes, step.largest())
 
     runner.allocate_cache(0)
@@ -205,7 +194,8 @@ class _Parts(Backend):
 
     def __init__(self, backend: Backend, *, has_planner: bool) -> None:
         super().__init__(backend.options)
-        self._backend = backend
+        self._backend, self.weight_formats = backend, backend.weight_formats
+        self.selects_rows_early = has_planner and backend.selects_rows_early
         self._computer = backend if has_planner else Backend(backend.options)
 
     def lower(self, module: nn.Module, setup: Setup) -> nn.Module:
@@ -266,19 +256,3 @@ class _Known(Memory):
 
     def reserve_bytes(self) -> int:
         return self._reserve
-
-
-class _Shapes:
-    """A checkpoint with every tensor that a model asks for, and none that it can do without."""
-
-    def __contains__(self, name: str) -> bool:
-        return False
-
-    def take(self, name: str, *shape: int) -> Tensor:
-        return torch.empty(shape, device=_NO_DATA)
-
-    def take_matrix(self, name: str, num_rows: int, width: int) -> Weight:
-        return Weight(self.take(name, num_rows, width))
-
-    def check_all_taken(self, but: str) -> None:
-        pass

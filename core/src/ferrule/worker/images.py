@@ -29,22 +29,24 @@ _MAX_THREADS = 8
 class Images:
     """Recent images stay encoded, for a prompt's next chunk, its other samples or a recompute."""
 
-    def __init__(self, encoder: ImageEncoder, setup: Setup, hidden_size: int) -> None:
-        self._encoder, self._setup, self._hidden_size = encoder, setup, hidden_size
+    def __init__(self, encoder: ImageEncoder, setup: Setup, embeddings: Tensor) -> None:
+        """`embeddings` is the buffer of `Batch.embeddings`."""
+        self._encoder, self._setup, self._embeddings = encoder, setup, embeddings
         self._encoded: OrderedDict[bytes, Tensor] = OrderedDict()
 
     def peak_bytes(self) -> int:
         """The encoder's temporaries, and a full cache."""
-        cache_bytes = _CACHED_ROWS * self._hidden_size * self._setup.dtype.itemsize
+        cache_bytes = _CACHED_ROWS * self._embeddings.shape[1] * self._setup.dtype.itemsize
         return self._encoder.peak_bytes + cache_bytes
 
-    def fill(self, embeddings: Tensor, spans: Sequence[ImageSpan]) -> None:
+    def fill(self, spans: Sequence[ImageSpan]) -> None:
         """An image that cannot be encoded gets NaN, which ends its own sequences and no other."""
         new = {image.digest: image for image, _, _ in spans if image.digest not in self._encoded}
         tiled = _tile_all(new) if len(new) > 1 else {}
         for image, first_row, tokens in spans:
-            rows, places = self._rows(image, tiled), torch.from_numpy(tokens).to(embeddings.device)
-            embeddings[places] = torch.nan if rows is None else rows[first_row:][: len(tokens)]
+            rows = self._rows(image, tiled)
+            values = torch.tensor([torch.nan]) if rows is None else rows[first_row:][: len(tokens)]
+            self._setup.buffers.write(self._embeddings, tokens, values)
 
     def _rows(self, image: Image, tiled: Mapping[bytes, Pixels]) -> Tensor | None:
         if image.digest not in self._encoded:

@@ -42,9 +42,9 @@ def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend)
         options = replace(options, quantization="fp8")
     if not family.can_be_captured:
         options = replace(options, enforce_eager=True)
-    cache_groups = Partition(family, options.placement).caches.groups
+    cache_groups = Partition(family.outline, options.placement).caches.groups
     needs = {
-        "images": family.spec.takes_embeddings,
+        "images": family.takes_images,
         "parallel": options.placement.world_size > 1 or bool(options.placement.device_index),
         "deterministic": config.options.deterministic,
         "fp8_cache": config.options.fp8_cache,
@@ -74,14 +74,15 @@ def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend)
             f"block_size={block_size} is not supported by {device}; use one of {sizes}"
         )
 
-    max_model_len = config.max_model_len or family.max_positions
-    if max_model_len > family.max_positions:
+    max_positions = min(family.max_positions, family.outline.max_positions or family.max_positions)
+    max_model_len = config.max_model_len or max_positions
+    if max_model_len > max_positions:
         way_out = "extend the model with hf_overrides"
         if config.disable_sliding_window:
             way_out = "leave out disable_sliding_window, which ends the context at the window"
         raise ValueError(
             f"max_model_len={max_model_len} exceeds the model's context of "
-            f"{family.max_positions} tokens; lower it, or {way_out}"
+            f"{max_positions} tokens; lower it, or {way_out}"
         )
 
     max_num_tokens = config.max_num_batched_tokens or max(
@@ -100,7 +101,7 @@ def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend)
     vocab_size = family.spec.vocab_size
     setup = Setup(
         options=options,
-        device=backend.device,
+        buffers=backend.buffers(),
         dtype=dtype,
         block_size=block_size,
         limits=StepLimits(

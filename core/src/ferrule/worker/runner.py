@@ -1,10 +1,8 @@
 """Running one step: pad it to its bucket, upload it in one piece, and launch its program."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 
 import numpy as np
 import torch
@@ -13,6 +11,7 @@ from torch import Tensor
 from ferrule.backend import (
     Backend,
     Batch,
+    Buffers,
     Collectives,
     Program,
     Sampler,
@@ -20,241 +19,252 @@ from ferrule.backend import (
     SamplingStages,
     Setup,
     Shape,
+    StepFunction,
+    Transfers,
     padded,
 )
+from ferrule.backend.buffers import HOST
 from ferrule.backend.layout import Ints, chunk_layout
 from ferrule.models.model import Model
 
 from .images import Images
+from .inputs import InputLayout, StepInputs, layout_of, unpack
 from .protocol import Bias, LogprobArrays, Release, Step, StepResult
 from .sampling_rows import ALL_STAGES, SamplingRows, as_sampling
 from .split_sampler import LOCAL_STAGES, SplitSampler
 from .windows import repeat_first_seen
+
+Wait = Callable[[], StepResult]
 
 
 class Runner:
     def __init__(
         self, backend: Backend, setup: Setup, model: Model, collectives: Collectives | None = None
     ) -> None:
-        self.setup = setup
+        self.setup, self.model = setup, model
         self.attention = backend.attention(setup)
         self.graphs = backend.graphs(setup)
-        self._sampler = backend.sampler(setup)
-        self._transfers = backend.transfers(setup)
-        self._model, self._collectives = model, collectives
-        self._place = place = setup.options.placement
-        self._drawer: Sampler | SplitSampler = self._sampler
-        if collectives and place.tensor_size > 1:
-            self._drawer = SplitSampler(self._sampler, collectives, model.vocabulary)
-        encoder = model.image_encoder
-        self.images = Images(encoder, setup, model.hidden_size) if encoder else None
-        self._embeddings: Tensor | None = None  # images' rows, or what passes between stages
-        if self.images or place.num_stages > 1:
-            shape = (setup.limits.max_num_tokens, model.hidden_size)
-            self._embeddings = self._sampler.zeros(shape, setup.dtype)
+        self._transfers = self._sampler_transfers = backend.transfers(setup)
+        self._collectives, self._place = collectives, setup.options.placement
+        if self.graphs.samples_on_host:
+            if self._place.world_size > 1:
+                raise ValueError("a backend that samples on the host runs on one rank")
+            on_host = replace(setup, buffers=Buffers(HOST))
+            self._sampler, self._sampler_transfers = Sampler(on_host), Transfers(on_host)
+        else:
+            self._sampler = backend.sampler(setup)
+        self._sample = self._sampler.sample
+        if collectives and self._place.tensor_size > 1:
+            self._sample = SplitSampler(self._sampler, collectives, model.vocabulary).sample
         self._sampling_rows = SamplingRows(self._sampler)
+
+        # Images' rows or what the stage before hands over, and what this stage hands on.
+        ends = model.graph.inputs | model.graph.outputs
+        self._rows = {
+            name: setup.buffers.zeros((setup.limits.max_num_tokens, ends[name].width), setup.dtype)
+            for name in ("embeddings", "hidden")
+            if name in ends
+        }
+        encoder = model.image_encoder
+        self.images = Images(encoder, setup, self._rows["embeddings"]) if encoder else None
         self._caches: list[Tensor] = []
-        self._programs: dict[Shape, Program] = {}
-        self._light_programs: dict[Shape, dict[SamplingStages, Program]] = {}
-        self._lent: dict[int, Tensor] = {}  # where a compiled program leaves its logits, by its id
-        self._logits: list[Tensor] = []  # those that `_run` has just made
+        self._programs: dict[Shape, dict[SamplingStages, Program]] = {}  # fewest stages first
         self.postponed: set[Shape] = set()
         """Buckets to compile on first use."""
 
     @property
     def bytes_per_block(self) -> int:
         """Of one block for each group."""
-        group_bytes = sum(map(self.attention.bytes_per_block, self._model.caches))
+        group_bytes = sum(map(self.attention.bytes_per_block, self.model.caches))
         return len(self.setup.cache_groups) * group_bytes
 
     def build_ahead(self) -> None:
-        def rehearse(shape: Shape) -> None:
+        def dummy_run(shape: Shape) -> None:
             if not self._caches:
                 self.allocate_cache(0)
-            self.rehearse(shape)
+            self.dummy_run(shape)
 
-        self.graphs.build_ahead(rehearse)
+        self.graphs.build_ahead(dummy_run)
 
     def allocate_cache(self, num_blocks: int) -> None:
         assert not self._programs, "programs hold the addresses of the cache"
         size = num_blocks * len(self.setup.cache_groups) + 1
-        self._caches = [self.attention.allocate(spec, size) for spec in self._model.caches]
+        self._caches = [self.attention.allocate(spec, size) for spec in self.model.caches]
 
     @torch.no_grad()
-    def execute(self, step: Step) -> Callable[[], StepResult]:
-        samples, stages, _ = self._launch(step)
-        return self._download(samples, stages)
+    def execute(self, step: Step) -> Wait:
+        outputs, stages = self._launch(step)
+        if self.graphs.samples_on_host:
+            (logits,) = self._transfers.download([outputs["logits"]])()
+            return self._sample_from(torch.from_numpy(logits), step)
+        return _download(self._transfers, [outputs[name] for name in Samples._fields], stages)
 
     @torch.no_grad()
-    def hold(self, step: Step) -> Release:
-        """The program draws for nobody, and the sampler runs again once the biases are known."""
+    def defer(self, step: Step) -> Release:
+        """The program samples for nobody, and the sampler runs again once the biases are known."""
         none = np.empty(0, np.int32)
-        _, _, logits = self._launch(replace(step, draw_rows=none, targets=none, num_logprobs=none))
-        assert logits is not None
+        outputs, _ = self._launch(replace(step, draw_rows=none, targets=none, num_logprobs=none))
 
         @torch.no_grad()
-        def release(biases: list[Bias]) -> Callable[[], StepResult]:
+        def release(biases: list[Bias]) -> Wait:
             self._sampling_rows.set_biases(biases)
-            fields, stages = self._sampling_rows.gather(step)
-            uploaded = self._transfers.upload([fields]).view(fields.shape)
-            sampling = as_sampling(uploaded, stages, self._transfers)
-            return self._download(self._drawer.sample(logits, sampling), stages)
+            return self._sample_from(outputs["logits"], step)
 
         return release
 
-    def _launch(self, step: Step) -> tuple[Samples, SamplingStages, Tensor | None]:
-        """Also gives the logits, if they are lent."""
-        for admission in step.admissions:
-            self._sampling_rows.admit(admission)
-        for write in step.adapter_writes:
-            assert self._model.adapters
-            self._model.adapters.write(*write)
-        self._sampling_rows.set_biases(step.biases)
-        bucket = step.layout.bucket
-        if bucket in self.postponed:
-            self.rehearse(bucket, compile=True)
-            self.postponed.remove(bucket)
-        arrays, stages = self._pack(step)
-        program = self._compiled(bucket, stages) or self._program(bucket, arrays, stages)
-        if self.images:
-            self.images.fill(self._embedded(bucket), step.images)
-        self._receive(bucket)
-        self._logits.clear()
-        samples = program(self._transfers.upload(list(arrays.values())))
-        self._send(bucket)
-        return samples, stages, self._logits.pop() if self._logits else self._lent.get(id(program))
-
-    def _download(self, samples: Samples, stages: SamplingStages) -> Callable[[], StepResult]:
-        if SamplingStages.LOGPROBS not in stages:
-            wait = self._transfers.download(samples[:1])
-            return lambda: StepResult(wait()[0], None)
-        wait = self._transfers.download(samples)
-
-        def result() -> StepResult:
-            token_ids, *logprobs = wait()
-            return StepResult(token_ids, LogprobArrays(*logprobs))
-
-        return result
-
     @torch.no_grad()
-    def rehearse(self, bucket: Shape, *, compile: bool = False) -> None:
+    def dummy_run(self, bucket: Shape, *, compile: bool = False) -> None:
         """Run a step of this size, with every sampling stage, that touches no sequence's state."""
-        arrays, _ = self._pack(self._idle_step(bucket))
+        inputs, _ = self._pack(self._idle_step(bucket))
 
         def run(stages: SamplingStages) -> Program:
-            program = self._program(bucket, arrays, stages)
-            packed = self._transfers.upload(list(arrays.values()))
+            program = self._eager(bucket, inputs, stages)
+            packed = self._transfers.upload(inputs.flat())
             if compile:
-                program = self.graphs.compile(program, bucket, packed)
-                if self._logits:
-                    self._lent[id(program)] = self.graphs.lend(self._logits.pop())
-            self._transfers.download(program(packed))()
-            self._logits.clear()
+                step = self._compilable(program, bucket, inputs, stages)
+                program = self.graphs.compile(step, bucket, packed)
+            outputs = program(packed)
+            names = ["logits"] if self.graphs.samples_on_host else Samples._fields
+            self._transfers.download([outputs[name] for name in names])()
             return program
 
-        program = run(ALL_STAGES)
+        whole = run(ALL_STAGES)
         if compile:
-            light = self.graphs.light_sampling(bucket)
-            if self._drawer is not self._sampler and LOCAL_STAGES not in light:
+            light = [] if self.graphs.samples_on_host else self.graphs.light_sampling(bucket)
+            if self._place.tensor_size > 1 and LOCAL_STAGES not in light:
                 light = sorted([LOCAL_STAGES, *light], key=len)
-            self._light_programs[bucket] = {stages: run(stages) for stages in light}
-            self._programs[bucket] = program
+            self._programs[bucket] = {stages: run(stages) for stages in light} | {ALL_STAGES: whole}
 
     @torch.no_grad()
-    def rehearse_admission(self) -> None:
-        self._sampling_rows.rehearse()
+    def dummy_admission(self) -> None:
+        self._sampling_rows.dummy_writes()
 
     @torch.no_grad()
-    def rehearse_handover(self, bucket: Shape) -> None:
+    def dummy_handover(self, bucket: Shape) -> None:
         """All stages call it together."""
         self._receive(bucket)
         self._send(bucket)
 
+    def _launch(self, step: Step) -> tuple[dict[str, Tensor], SamplingStages]:
+        for admission in step.admissions:
+            self._sampling_rows.admit(admission)
+        for write in step.adapter_writes:
+            assert self.model.adapters
+            self.model.adapters.write(*write)
+        self._sampling_rows.set_biases(step.biases)
+        bucket = step.layout.bucket
+        if bucket in self.postponed:
+            self.dummy_run(bucket, compile=True)
+            self.postponed.remove(bucket)
+        inputs, stages = self._pack(step)
+        program = self._compiled(bucket, stages) or self._eager(bucket, inputs, stages)
+        if self.images:
+            self.images.fill(step.images)
+        self._receive(bucket)
+        outputs = program(self._transfers.upload(inputs.flat()))
+        self._send(bucket)
+        return outputs, stages
+
+    def _sample_from(self, logits: Tensor, step: Step) -> Wait:
+        transfers, (fields, stages) = self._sampler_transfers, self._sampling_rows.gather(step)
+        sampling = as_sampling(transfers.upload([fields]).view(fields.shape), stages, transfers)
+        return _download(transfers, self._sample(logits, sampling), stages)
+
     def _receive(self, bucket: Shape) -> None:
         if self._collectives and self._place.stage:
-            self._collectives.receive(self._embedded(bucket))
+            self._collectives.receive(self._rows["embeddings"][: bucket.num_tokens])
 
     def _send(self, bucket: Shape) -> None:
-        if self._collectives and not self._is_last_stage:
-            self._collectives.send(self._embedded(bucket))
+        if self._collectives and "hidden" in self._rows:
+            self._collectives.send(self._rows["hidden"][: bucket.num_tokens])
 
-    @property
-    def _is_last_stage(self) -> bool:
-        return self._place.stage == self._place.num_stages - 1
-
-    def _embedded(self, bucket: Shape) -> Tensor:
-        assert self._embeddings is not None
-        return self._embeddings[: bucket.num_tokens]
-
-    def _pack(self, step: Step) -> tuple[dict[str, Ints], SamplingStages]:
-        """The core's arrays have dotted names, which keeps them apart from the plan's."""
-        bucket = step.layout.bucket
+    def _pack(self, step: Step) -> tuple[StepInputs[Ints], SamplingStages]:
+        layout, groups, token_ids = step.layout, self.setup.cache_groups, step.token_ids
+        num_tokens, wanted = layout.bucket.num_tokens, self.model.graph.inputs
+        if self.graphs.samples_on_host:
+            token_ids = self._sampler.resolve(torch.from_numpy(token_ids)).numpy()
         sampling, stages = self._sampling_rows.gather(step)
-        arrays = {
-            ".token_ids": padded(step.token_ids, bucket.num_tokens),
-            ".positions": padded(step.layout.positions, bucket.num_tokens),
-            ".logit_indices": padded(step.logit_indices, bucket.num_seqs),
-            ".sampling": sampling,
-        }
-        if self._model.rope_switch:
-            rows = step.layout.positions if step.rotary_rows is None else step.rotary_rows
-            arrays[".rotary_rows"] = padded(rows, bucket.num_tokens)
-        if self.images:
-            arrays[".is_embedded"] = np.zeros(bucket.num_tokens, np.int32)
+        rotary_rows = is_embedded = adapter_slots = None
+        if "rotary_rows" in wanted:
+            rows = layout.positions if step.rotary_rows is None else step.rotary_rows
+            rotary_rows = padded(rows, num_tokens)
+        if "is_embedded" in wanted:
+            is_embedded = np.zeros(num_tokens, np.int32)
             for span in step.images:
-                arrays[".is_embedded"][span.tokens] = 1
-        if self._model.adapters:
-            slots = step.token_ids[:0] if step.adapter_slots is None else step.adapter_slots
-            arrays[".adapter_slots"] = padded(slots, bucket.num_tokens, fill=-1)
-        layout, groups = step.layout, self.setup.cache_groups
+                is_embedded[span.tokens] = 1
+        if "adapter_slots" in wanted:
+            slots = token_ids[:0] if step.adapter_slots is None else step.adapter_slots
+            adapter_slots = padded(slots, num_tokens, fill=-1)
         if any(spec.window for spec in groups):
             layout = repeat_first_seen(layout, groups)
-        return arrays | self.attention.plan(layout), stages
+        inputs = StepInputs(
+            padded(token_ids, num_tokens),
+            padded(layout.positions, num_tokens),
+            padded(step.logit_indices, layout.bucket.num_seqs),
+            sampling,
+            rotary_rows,
+            is_embedded,
+            adapter_slots,
+            self.attention.plan(layout),
+        )
+        return inputs, stages
 
     def _compiled(self, bucket: Shape, stages: SamplingStages) -> Program | None:
-        for offered, program in self._light_programs.get(bucket, {}).items():
+        for offered, program in self._programs.get(bucket, {}).items():
             if stages in offered:
                 return program
-        return self._programs.get(bucket)
+        return None
 
-    def _program(self, bucket: Shape, arrays: dict[str, Ints], stages: SamplingStages) -> Program:
-        shapes = {name: array.shape for name, array in arrays.items()}
-        return partial(self._run, bucket, shapes, stages)
+    def _eager(self, bucket: Shape, inputs: StepInputs[Ints], stages: SamplingStages) -> Program:
+        return partial(self._run, bucket, layout_of(inputs), stages)
 
-    def _run(
-        self,
-        bucket: Shape,
-        shapes: dict[str, tuple[int, ...]],
-        stages: SamplingStages,
-        packed: Tensor,
-    ) -> Samples:
-        *ends, _ = accumulate(map(math.prod, shapes.values()))
-        parts = packed.tensor_split(ends)  # slices: XLA aborts if a part of `split` is an index
-        tensors = {
-            name: part if len(shape) == 1 else part.view(shape)
-            for (name, shape), part in zip(shapes.items(), parts, strict=True)
-        }
-        sampling = as_sampling(tensors.pop(".sampling"), stages, self._transfers)
-        batch = Batch(
+    def _compilable(
+        self, program: Program, bucket: Shape, inputs: StepInputs[Ints], stages: SamplingStages
+    ) -> StepFunction:
+        graph, options, layout = self.model.graph, self.setup.options, layout_of(inputs)
+        state = dict(zip(graph.state, self._caches, strict=True)) | self._rows
+        if not self.graphs.samples_on_host:
+            state |= {f"sampler.{name}": buffer for name, buffer in self._sampler.state.items()}
+        facts = options, self.setup.max_logprobs, bucket, stages, layout
+        return StepFunction(
+            function=program,
+            upload_size=sum(array.size for array in inputs.flat()),
+            weights=graph.weights,
+            state=state,
+            describe=lambda: f"{graph}\n{facts}",
+        )
+
+    def _batch(self, bucket: Shape, inputs: StepInputs[Tensor]) -> Batch:
+        token_ids, embeddings = inputs.token_ids, self._rows.get("embeddings")
+        return Batch(
             bucket=bucket,
-            token_ids=self._sampler.resolve(tensors.pop(".token_ids")),
-            positions=tensors.pop(".positions"),
-            logit_indices=tensors.pop(".logit_indices"),
-            rotary_rows=tensors.pop(".rotary_rows", None),
-            is_embedded=tensors.pop(".is_embedded", None),
-            adapter_slots=tensors.pop(".adapter_slots", None),
-            embeddings=None if self._embeddings is None else self._embedded(bucket),
-            plan=tensors,
+            token_ids=token_ids
+            if self.graphs.samples_on_host
+            else self._sampler.resolve(token_ids),
+            positions=inputs.positions,
+            logit_indices=inputs.logit_indices,
+            rotary_rows=inputs.rotary_rows,
+            is_embedded=inputs.is_embedded,
+            adapter_slots=inputs.adapter_slots,
+            embeddings=None if embeddings is None else embeddings[: bucket.num_tokens],
+            plan=inputs.plan,
             caches=self._caches,
             attention=self.attention,
         )
-        output = self._model.decoder(batch)
-        if self.graphs.lends_logits:
-            self._logits = [output]
-        if self._is_last_stage:
-            return self._drawer.sample(output, sampling)
-        self._embedded(bucket).copy_(output)
-        return Samples(*[sampling.rows] * len(Samples._fields))  # nobody reads them
+
+    def _run(
+        self, bucket: Shape, layout: InputLayout, stages: SamplingStages, packed: Tensor
+    ) -> dict[str, Tensor]:
+        inputs = unpack(layout, packed)
+        outputs = self.model.graph(self._batch(bucket, inputs))
+        if self.graphs.samples_on_host:
+            return {"logits": outputs["logits"].float()}
+        sampling = as_sampling(inputs.sampling, stages, self._transfers)
+        if "hidden" in outputs:
+            self._rows["hidden"][: bucket.num_tokens].copy_(outputs["hidden"])
+            return dict.fromkeys(Samples._fields, sampling.rows)  # nobody reads them
+        samples = self._sample(outputs["logits"], sampling)._asdict()
+        return samples | outputs if self.graphs.retains_logits else samples
 
     def _idle_step(self, bucket: Shape) -> Step:
         """As many sequences and tokens as fit, with no past, all in the spare block."""
@@ -275,3 +285,16 @@ class Runner:
             draw_rows=none,
             targets=none,
         )
+
+
+def _download(transfers: Transfers, samples: Sequence[Tensor], stages: SamplingStages) -> Wait:
+    if SamplingStages.LOGPROBS not in stages:
+        wait = transfers.download(samples[:1])
+        return lambda: StepResult(wait()[0], None)
+    wait = transfers.download(samples)
+
+    def result() -> StepResult:
+        token_ids, *logprobs = wait()
+        return StepResult(token_ids, LogprobArrays(*logprobs))
+
+    return result

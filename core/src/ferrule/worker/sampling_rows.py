@@ -59,7 +59,7 @@ class SamplingRows:
         if masks:
             self._sampler.set_masks(np.fromiter(masks, np.int32), np.stack(list(masks.values())))
 
-    def rehearse(self) -> None:
+    def dummy_writes(self) -> None:
         """Write the spare row's state, which no draw uses, as a device may compile these too."""
         token_ids = np.zeros(1, np.int32)
         self._sampler.set_bias(self._spare_row, token_ids, np.zeros(1, np.float32), 0.0)

@@ -75,9 +75,9 @@ def compile_buckets(runner: Runner, buckets: Buckets, *, show_progress: bool) ->
     if runner.graphs.skips_warm_up:
         logger.warning("Warm-up is skipped: a request will wait for each bucket's compilation")
         show_progress = False
-    runner.rehearse_admission()
+    runner.dummy_admission()
     for shape in runner.graphs.eager_warm_up():
-        runner.rehearse(shape)
+        runner.dummy_run(shape)
     hidden = None if show_progress and buckets.shapes else True  # None hides it from log files
     largest_first = tqdm(buckets.shapes[::-1], "Warming up", unit="bucket", disable=hidden)
     ready = Buckets(_compile(runner, largest_first), eager=buckets.eager)
@@ -125,7 +125,7 @@ def _compile(runner: Runner, shapes: Iterable[Shape]) -> list[Shape]:
     compiled = []
     for shape in shapes:
         try:
-            runner.rehearse(shape, compile=True)
+            runner.dummy_run(shape, compile=True)
         except Exception as error:
             _drop(runner, shape, error)
         else:
@@ -152,14 +152,14 @@ def _profile(runner: Runner, memory: Memory, buckets: Buckets) -> tuple[int, Buc
     if buckets.eager:
         limits = runner.setup.limits
         largest = limits.shape(limits.max_num_tokens)
-        return memory.peak_bytes(lambda: runner.rehearse(largest)), buckets
+        return memory.peak_bytes(lambda: runner.dummy_run(largest)), buckets
 
     shapes = set(buckets.shapes)
 
     def run_largest() -> None:
         for shape in {max(shapes, key=attrgetter(size, *Shape._fields)) for size in Shape._fields}:
             try:
-                runner.rehearse(shape)
+                runner.dummy_run(shape)
             except Exception as error:
                 _drop(runner, shape, error)
                 shapes.remove(shape)

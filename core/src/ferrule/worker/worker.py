@@ -5,14 +5,14 @@ import logging
 import os
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-from ferrule.backend import Backend, Buckets, Collectives, Memory, Setup, Weight, num_host_cores
+from ferrule.backend import Backend, Buckets, Collectives, Memory, Setup, num_host_cores
+from ferrule.backend.buffers import HOST
 from ferrule.models.config import ModelConfig
 from ferrule.models.family import Family
 from ferrule.models.model import Model, load_model
@@ -67,7 +67,7 @@ class Worker:
 
     def hold(self, step: Step) -> Release:
         assert self._runner
-        return self._runner.hold(step)
+        return self._runner.defer(step)
 
     def num_late_compilations(self) -> int:
         assert self._runner
@@ -105,7 +105,7 @@ class Worker:
         runner.allocate_cache(num_blocks)
         buckets = ranks.common(compile_buckets(runner, buckets, show_progress=config.show_progress))
         for bucket in buckets.shapes:
-            runner.rehearse_handover(bucket)
+            runner.dummy_handover(bucket)
         memory.hold(runner.images.peak_bytes() if runner.images else 0)
         self._num_compilations = runner.graphs.num_compilations()
 
@@ -128,10 +128,10 @@ class Worker:
             overlap=backend.overlap if place.num_stages == 1 else place.num_stages - 1,
             num_stages=place.num_stages,
             rope_switch=model.rope_switch,
-            takes_images=family.spec.takes_embeddings,
+            takes_images=family.takes_images,
             num_adapter_slots=setup.options.num_adapter_slots,
             adapter_targets=model.adapters.targets if model.adapters else {},
-            holds_draws=runner.graphs.lends_logits and backend.overlap == place.num_stages == 1,
+            holds_draws=runner.graphs.retains_logits and backend.overlap == place.num_stages == 1,
         )
 
 
@@ -150,49 +150,15 @@ def _load_model(
     setup: Setup,
     collectives: Collectives | None,
 ) -> Model:
-    loading = replace(setup, device=torch.get_default_device()) if backend.loads_on_host else setup
-    checkpoint = open_checkpoint(config.source, config.load_format, loading.device)
-    model = load_model(family, checkpoint, loading, backend.weight_formats, collectives)
+    device = HOST if backend.loads_on_host else setup.device
+    checkpoint = open_checkpoint(config.source, config.load_format, device)
+    model = load_model(family, checkpoint, backend, setup, collectives)
     del checkpoint  # unmap the files before the backend packs its copy
-    if backend.loads_on_host:
-        _move(model.decoder, setup.device)
-    if model.adapters:
-        model.adapters.settle()
-    if isinstance(encoder := model.image_encoder, nn.Module):
-        if backend.loads_on_host:
-            _move(encoder, setup.device)
-        lower(encoder, backend, setup)  # its parts, in place
-    return model._replace(decoder=lower(model.decoder, backend, setup))
-
-
-def _move(model: nn.Module, device: torch.device) -> None:
-    """What layers share, such as a tied embedding, stays shared."""
-    model.to(device)  # the parameters of a model from transformers
-    moved: dict[Tensor | Weight, Tensor | Weight] = {}
-
-    def move_fields(owner: object) -> dict[str, Any]:
-        return {k: move(v) for k, v in vars(owner).items() if isinstance(v, Tensor | Weight)}
-
-    def move(value: Tensor | Weight) -> Tensor | Weight:
-        if value not in moved:
-            moved[value] = (
-                value.to(device)
-                if isinstance(value, Tensor)
-                else replace(value, **move_fields(value))
-            )
-        return moved[value]
-
-    for module in model.modules():
-        vars(module).update(move_fields(module))
-    moved.clear()  # the two functions refer to each other, and would keep the host's copies
-
-
-def lower(module: nn.Module, backend: Backend, setup: Setup) -> nn.Module:
-    lowered = backend.lower(module, setup) if hasattr(module, "spec") else module
-    if lowered is module:
-        for name in [name for name, _ in module.named_children()]:
-            setattr(module, name, lower(getattr(module, name), backend, setup))
-    return lowered
+    model = model.lowered(backend, setup)
+    if left := Counter(w.kind for node in model.graph.nodes if not node.kernel for w in node.work):
+        counts = ", ".join(f"{count} {kind}" for kind, count in left.most_common())
+        logger.info("These ops run in PyTorch (see `ferrule explain`): %s", counts)
+    return model
 
 
 def _reachable_len(max_model_len: int, buckets: Buckets, block_size: int) -> int:

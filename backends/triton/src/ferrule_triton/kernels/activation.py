@@ -1,6 +1,5 @@
-"""The MLP's activation, and the soft cap. A gate lies next to the value that it scales."""
+"""The MLP's activation. A gate lies next to the value that it scales."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -10,7 +9,7 @@ from ferrule.backend import MLPSpec
 from ..chip import Launcher, cdiv
 from .chain import start_next, wait_for_inputs
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "sigmoid")
 _BLOCK = 2048
 
 
@@ -28,26 +27,6 @@ def activate(launch: Launcher, x: Tensor, spec: MLPSpec) -> Tensor:
         BLOCK=_BLOCK,
     )
     return out
-
-
-def soft_cap(launch: Launcher, logits: Tensor, cap: float) -> Tensor:
-    """In float32."""
-    out, (num_rows, width) = torch.empty_like(logits, dtype=torch.float32), logits.shape
-    launch(
-        _soft_cap, (num_rows, cdiv(width, _BLOCK)), logits, out, CAP=cap, WIDTH=width, BLOCK=_BLOCK
-    )
-    return out
-
-
-@triton.jit
-def _soft_cap(
-    x, out, CAP: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
-):
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    at, mask = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
-    start_next(CHAINED)
-    wait_for_inputs(CHAINED)
-    tl.store(out + at, CAP * tanh(tl.load(x + at, mask, 0.0).to(tl.float32) / CAP), mask)
 
 
 @triton.jit
@@ -90,6 +69,8 @@ def activated(x, ACTIVATION: tl.constexpr):
         x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)
+    elif ACTIVATION == "sigmoid":
+        x = tl.sigmoid(x)
     return x
 
 

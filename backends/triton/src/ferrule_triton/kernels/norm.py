@@ -17,7 +17,7 @@ def add_and_normalise(
     launch: Launcher,
     stream: Tensor,
     terms: Tensor | None,
-    norm: Norm,
+    norm: Norm | None,
     *,
     terms_norm: Norm | None = None,
     add_last: bool = False,
@@ -25,20 +25,21 @@ def add_and_normalise(
 ) -> Rows:
     """Adds `terms`, through `terms_norm` if there is one, to `stream` in place.
 
-    With `add_last`, the norm is of the stream before that.
+    With `add_last`, the norm is of the stream before that. With no norm, the result is `stream`.
     """
     num_rows, size = stream.shape
-    out, block = Rows.empty_like(stream, fp8=fp8), power_of_two(size)
+    out, block = Rows.empty_like(stream, fp8=fp8) if norm else Rows(stream), power_of_two(size)
+    weight, bias, eps = norm_arguments(norm)
     num_terms = 0 if terms is None else len(terms)
     launch(
         _add_and_normalise,
         (num_rows,),
         stream,
         terms,
-        norm.weight,
-        norm.bias,
+        weight,
+        bias,
         *out,
-        norm.spec.eps,
+        eps,
         *norm_arguments(terms_norm),
         SIZE=size,
         NUM_TERMS=num_terms,
@@ -93,7 +94,8 @@ def _add_and_normalise(
     start_next(CHAINED)
     columns = tl.arange(0, BLOCK)
     at, mask = tl.program_id(0).to(tl.int64) * SIZE + columns, columns < SIZE
-    gain = tl.load(weight + columns, mask).to(tl.float32)
+    if weight is not None:
+        gain = tl.load(weight + columns, mask).to(tl.float32)
     if bias is not None:
         shift = tl.load(bias + columns, mask).to(tl.float32)
     wait_for_inputs(CHAINED)
@@ -110,10 +112,11 @@ def _add_and_normalise(
         tl.store(stream + at, total, mask)
         if not ADD_LAST:
             x = total
-    y = _standardise(x, mask, eps, SIZE, CENTRED) * gain
-    if bias is not None:
-        y += shift
-    store_row(out + at, out_scales, y, mask)
+    if weight is not None:
+        y = _standardise(x, mask, eps, SIZE, CENTRED) * gain
+        if bias is not None:
+            y += shift
+        store_row(out + at, out_scales, y, mask)
 
 
 @triton.jit

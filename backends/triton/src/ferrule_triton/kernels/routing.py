@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ferrule.backend import ExpertsSpec
+from ferrule.backend import RouteSpec
 
 from ..chip import Launcher, power_of_two
 from .chain import start_next, wait_for_inputs
@@ -30,11 +30,19 @@ class Routes(NamedTuple):
 
 
 def route(
-    launch: Launcher, terms: Tensor, spec: ExpertsSpec, dtype: torch.dtype, slots: Tensor | None
+    launch: Launcher,
+    terms: Tensor,
+    spec: RouteSpec | None,
+    num_active: int,
+    dtype: torch.dtype,
+    slots: Tensor | None,
 ) -> Routes:
-    """`terms` sum to the scores. A token whose cache slot is 0 is padding, and gets no expert."""
+    """`terms` sum to the scores or, with no `spec`, to the shares themselves.
+
+    A token whose cache slot is 0 is padding, and gets no expert.
+    """
     num_terms, num_tokens, num_experts = terms.shape
-    picks = terms.new_empty((spec.num_active, num_tokens), dtype=torch.int32)
+    picks = terms.new_empty((num_active, num_tokens), dtype=torch.int32)
     shares = torch.empty_like(picks, dtype=torch.float32)
     routes = Routes(picks.new_empty(num_experts), picks.new_empty(num_experts, num_tokens), shares)
     launch(
@@ -44,12 +52,12 @@ def route(
         slots,
         picks,
         shares,
-        DTYPE=getattr(tl, str(dtype).removeprefix("torch.")),
-        ROUTING=spec.routing,
-        JITTER=spec.jitter,
+        DTYPE=getattr(tl, str(dtype if spec else torch.float32).removeprefix("torch.")),
+        ROUTING=spec.routing if spec else "given",
+        JITTER=spec.jitter if spec else 0.0,
         NUM_TERMS=num_terms,
         NUM_EXPERTS=num_experts,
-        NUM_ACTIVE=spec.num_active,
+        NUM_ACTIVE=num_active,
         BLOCK=power_of_two(num_experts),
         num_warps=1,
     )
@@ -91,6 +99,8 @@ def _pick(
     scores = tl.where(is_free, scores, -_INF)
     order = tl.where(scores == scores, scores, -_INF)  # whatever the scores, picks are distinct
     weights, ranks = tl.exp(scores - tl.max(order)), tl.zeros((BLOCK,), tl.int32)
+    if ROUTING == "given":
+        order, weights = tl.abs(order), scores
     for rank in tl.static_range(NUM_ACTIVE):
         best = tl.max(tl.where(is_free, order, -_INF))
         is_picked = experts == tl.min(tl.where(is_free & (order == best), experts, BLOCK))

@@ -1,21 +1,11 @@
 """GPT-2: learned positions, and matrices that are stored transposed."""
 
-from functools import partial
-
-from ferrule.backend import (
-    AttentionSpec,
-    Block,
-    BlockSpec,
-    CacheSpec,
-    Decoder,
-    DecoderSpec,
-    MLPSpec,
-    NormSpec,
-)
+from ferrule.backend import AttentionSpec, CacheSpec, NormSpec
 
 from ..config import ModelConfig
-from ..family import ACTIVATIONS, Family
+from ..family import ACTIVATIONS, Family, ModelSpec
 from ..loader import Loader
+from ..traced import Traced
 
 
 class GPT2(Family):
@@ -32,9 +22,7 @@ class GPT2(Family):
         num_heads = size("n_head", "num_attention_heads", 12)
         if hidden_size % num_heads:
             raise config.error(f"n_embd={hidden_size}, no multiple of {num_heads} heads")
-        self.spec = DecoderSpec(
-            vocab_size=config.size("vocab_size"), hidden_size=hidden_size, learned_positions=True
-        )
+        self.spec = ModelSpec(vocab_size=config.size("vocab_size"), hidden_size=hidden_size)
         self.max_positions = size("n_positions", "max_position_embeddings", 1024)
 
         cache = CacheSpec(num_kv_heads=num_heads, head_dim=hidden_size // num_heads)
@@ -46,34 +34,30 @@ class GPT2(Family):
         ]
         eps = config.number("layer_norm_epsilon", 1e-5)
         self.norm = NormSpec(kind="layer", size=hidden_size, eps=eps)
-        activation = config.choice("activation_function", ACTIVATIONS, "gelu_new")
-        self.mlp = MLPSpec(activation=activation, gated=False)
+        self.activation = config.choice("activation_function", ACTIVATIONS, "gelu_new")
         self.mlp_size = config.size("n_inner", 4 * hidden_size)
 
-    def build(self, load: Loader) -> Decoder:
-        prefix, hidden = load.find(["transformer.", ""], "wte.weight"), self.spec.hidden_size
-        embedding = load.matrix(f"{prefix}wte", self.spec.vocab_size, hidden)
-        tied = self.config.flag("tie_word_embeddings", True)
-        return load.decoder(
-            embedding=embedding,
-            positions=load.matrix(f"{prefix}wpe", self.max_positions, hidden),
-            block=lambda index: self._block(load, f"{prefix}h.{index}", index),
-            norm=load.norm(f"{prefix}ln_f", self.norm),
-            head=load.head("lm_head", embedding, tied=tied),
-        )
+    def forward(self, load: Loader, token_ids: Traced) -> Traced:
+        model, hidden = load.find(["transformer.", ""], "wte.weight"), self.spec.hidden_size
+        table = load.matrix(f"{model}wte", self.spec.vocab_size, hidden)
+        positions = load.matrix(f"{model}wpe", self.max_positions, hidden)
+        x = load.embed(token_ids, table) + load.embed(load.positions, positions)
+        for layer in load.layers(f"{model}h", len(self.attention)):
+            x = x + self.self_attention(layer, layer.norm("ln_1", self.norm)(x))
+            x = x + self.feed_forward(layer, layer.norm("ln_2", self.norm)(x))
+        x = load.norm(f"{model}ln_f", self.norm)(x)
+        return load.head(x, "lm_head", table, tied=self.config.flag("tie_word_embeddings", True))
 
-    def _block(self, load: Loader, name: str, index: int) -> Block:
-        matrix, hidden = partial(load.matrix, bias=True, transposed=True), self.spec.hidden_size
-        query, key, value = matrix(f"{name}.attn.c_attn", 3 * hidden, hidden).split(*[hidden] * 3)
-        out = matrix(f"{name}.attn.c_proj", hidden, hidden)
-        return load.block(
-            BlockSpec(),
-            attention_norm=load.norm(f"{name}.ln_1", self.norm),
-            attention=load.attention(index, query, key, value, out),
-            mlp_norm=load.norm(f"{name}.ln_2", self.norm),
-            mlp=load.mlp(
-                self.mlp,
-                up=matrix(f"{name}.mlp.c_fc", self.mlp_size, hidden),
-                down=matrix(f"{name}.mlp.c_proj", hidden, self.mlp_size),
-            ),
-        )
+    def self_attention(self, layer: Loader, x: Traced) -> Traced:
+        qkv = layer.matrix("attn.c_attn", 3 * x.width, x.width, bias=True, transposed=True)
+        q, k, v = (layer.matmul(x, part) for part in qkv.split(*[x.width] * 3))
+        heads = layer.attend(q, k, v, self.attention[layer.index])
+        return _conv1d(layer, heads, "attn.c_proj", x.width)
+
+    def feed_forward(self, layer: Loader, x: Traced) -> Traced:
+        inner = _conv1d(layer, x, "mlp.c_fc", self.mlp_size).activate(self.activation)
+        return _conv1d(layer, inner, "mlp.c_proj", x.width)
+
+
+def _conv1d(load: Loader, x: Traced, name: str, num_rows: int) -> Traced:
+    return load.matmul(x, load.matrix(name, num_rows, x.width, bias=True, transposed=True))

@@ -4,27 +4,27 @@ import torch
 from torch import Tensor, nn
 
 from ..config import ModelConfig
-from ..loader import Loader
 from ..vision.config import ImageConfig
+from ..vision.loader import TowerLoader
 from ..vision.tower import Tower
 from .llama import Llama
 
 
 class Idefics3(Llama):
     prefixes = ("model.text_model.",)
-    takes_embeddings = True
+    takes_images = True
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config.nested("text_config"))
         self.config.require(model_type="llama")
         self.images = ImageConfig.of_idefics3(config)
 
-    def build_image_encoder(self, load: Loader) -> "Encoder":
+    def build_image_encoder(self, load: TowerLoader) -> "Encoder":
         return Encoder(load, self.images, self.spec.hidden_size)
 
 
 class Encoder(nn.Module):
-    def __init__(self, load: Loader, config: ImageConfig, hidden_size: int) -> None:
+    def __init__(self, load: TowerLoader, config: ImageConfig, hidden_size: int) -> None:
         super().__init__()
         num_layers = config.size("num_hidden_layers")
         self.tower = Tower(load, "model.vision_model", config, num_layers, is_clip=False)

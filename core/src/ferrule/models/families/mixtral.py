@@ -1,12 +1,18 @@
-"""Mixtral: Llama with experts for an MLP, and perhaps a window."""
+"""Mixtral: Llama with experts for an MLP, and perhaps a window.
 
-from ferrule.backend import Experts
+Phi-3.5-MoE is the same with layer norms, biases, longrope, and SparseMixer for a router.
+"""
+
+from dataclasses import replace
 
 from ..config import ModelConfig
 from ..loader import Loader
+from ..traced import Traced
 from .llama import Llama
-from .mixture import read_experts, take_experts
+from .mixture import Mixture
 from .windows import window
+
+_ROUTERS = ("block_sparse_moe.gate", "mlp.gate", "mlp.router")
 
 
 class Mixtral(Llama):
@@ -20,17 +26,18 @@ class Mixtral(Llama):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        self.experts = read_experts(self, self.mlp_size, "normalised")
+        if config.get("model_type") != "phimoe":
+            self.mixture = Mixture(self, self.mlp_size, "normalised")
+            return
+        config.require(num_experts_per_tok=2)  # its own code picks two, whatever this says
+        jitter = config.number("router_jitter_noise", 0.01)
+        self.mixture = Mixture(self, self.mlp_size, "sparse_mixer", jitter)
+        self.norm = replace(self.norm, kind="layer")
+        self.head_bias = config.flag("lm_head_bias", False)
 
     def read_windows(self, num_layers: int) -> list[int | None]:
         return [window(self.config)] * num_layers
 
-    def build_mlp(self, load: Loader, name: str, index: int) -> Experts:
-        published = f"{name.removesuffix('.mlp')}.block_sparse_moe"
-        router = load.find([f"{published}.gate", f"{name}.gate", f"{name}.router"], ".weight")
-        name, spec = router.rpartition(".")[0], self.experts
-        return load.experts(
-            spec,
-            load.matrix(router, spec.num_experts, spec.hidden_size),
-            take_experts(load, f"{name}.experts", spec, ("w1", "w3", "w2")),
-        )
+    def feed_forward(self, layer: Loader, x: Traced) -> Traced:
+        name, router = layer.find(_ROUTERS, ".weight").split(".")
+        return self.mixture(layer.at(name), x, router)

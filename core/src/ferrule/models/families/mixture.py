@@ -2,47 +2,59 @@
 
 from typing import Literal
 
-from ferrule.backend import ExpertsSpec
+from ferrule.backend import ExpertMLPSpec, RouteSpec
 from ferrule.weights.stored import Matrix
 
 from ..loader import Loader
+from ..traced import Traced
 from .llama import Llama
 
-
-def read_experts(
-    family: Llama, inner_size: int, routing: Literal["softmax", "normalised", "sparse_mixer"]
-) -> ExpertsSpec:
-    config = family.config
-    key = "num_local_experts" if "num_local_experts" in config.fields else "num_experts"
-    num_experts, num_active = config.size(key), config.size("num_experts_per_tok")
-    if num_active > num_experts:
-        raise config.error(f"num_experts_per_tok={num_active}, more than {key}={num_experts}")
-    return ExpertsSpec(
-        num_experts=num_experts,
-        num_active=num_active,
-        hidden_size=family.spec.hidden_size,
-        inner_size=inner_size,
-        activation=family.mlp.activation,
-        routing=routing,
-    )
+_PARTS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 
 
-def take_experts(
-    load: Loader, name: str, spec: ExpertsSpec, parts: tuple[str, str, str]
-) -> list[tuple[Matrix, Matrix, Matrix]]:
-    """Stacked in two tensors, or one by one, with `parts` the names of the gate, up and down."""
+class Mixture:
+    """A router that picks a few gated MLPs for each token."""
+
+    def __init__(
+        self,
+        family: Llama,
+        inner_size: int,
+        routing: Literal["softmax", "normalised", "sparse_mixer"],
+        jitter: float = 0.0,
+    ) -> None:
+        config = family.config
+        key = "num_local_experts" if "num_local_experts" in config.fields else "num_experts"
+        num_experts, num_active = config.size(key), config.size("num_experts_per_tok")
+        if num_active > num_experts:
+            raise config.error(f"num_experts_per_tok={num_active}, more than {key}={num_experts}")
+        self._route = RouteSpec(num_active=num_active, routing=routing, jitter=jitter)
+        self._experts = ExpertMLPSpec(
+            num_experts=num_experts,
+            num_active=num_active,
+            hidden_size=family.spec.hidden_size,
+            inner_size=inner_size,
+            activation=family.mlp.activation,
+        )
+
+    def __call__(self, load: Loader, x: Traced, router: str = "gate") -> Traced:
+        spec = self._experts
+        shares = load.route(load.linear(x, router, spec.num_experts, role="exact"), self._route)
+        return load.experts(x, shares, spec, take_experts(load.at("experts"), spec))
+
+
+def take_experts(load: Loader, spec: ExpertMLPSpec) -> list[tuple[Matrix, Matrix, Matrix]]:
+    """Each one's gate, up and down: stacked in two tensors, or one by one under either naming."""
     count, inner, hidden = spec.num_experts, spec.inner_size, spec.hidden_size
-    if f"{name}.gate_up_proj" in load.checkpoint:
-        fused = load.matrices(f"{name}.gate_up_proj", count, 2 * inner, hidden)
+    if "gate_up_proj" in load:
+        fused = load.matrices("gate_up_proj", count, 2 * inner, hidden)
         gates, ups = zip(*(matrix.split(inner, inner) for matrix in fused), strict=True)
-        downs = load.matrices(f"{name}.down_proj", count, hidden, inner)
-        return list(zip(gates, ups, downs, strict=True))
-    gate, up, down = parts
+        return list(zip(gates, ups, load.matrices("down_proj", count, hidden, inner), strict=True))
+    gate, up, down = next((parts for parts in _PARTS if f"0.{parts[0]}.weight" in load), _PARTS[0])
     return [
         (
-            load.matrix(f"{name}.{index}.{gate}", inner, hidden),
-            load.matrix(f"{name}.{index}.{up}", inner, hidden),
-            load.matrix(f"{name}.{index}.{down}", hidden, inner),
+            load.matrix(f"{index}.{gate}", inner, hidden),
+            load.matrix(f"{index}.{up}", inner, hidden),
+            load.matrix(f"{index}.{down}", hidden, inner),
         )
         for index in range(count)
     ]

@@ -1,9 +1,16 @@
-"""Phi-3, Phi-3.5 and Phi-4: Llama with fused products, a window, and longrope."""
+"""Phi-3, Phi-3.5 and Phi-4: Llama with fused matrices, a window, and longrope.
 
-from ferrule.backend import MLP
+Phi-3-vision and Phi-3.5-vision are the same, behind a CLIP tower.
+"""
+
 from ferrule.weights.stored import Matrix
 
+from ..config import ModelConfig
 from ..loader import Loader
+from ..traced import Traced
+from ..vision import phi3_v
+from ..vision.config import ImageConfig
+from ..vision.loader import TowerLoader
 from .llama import Llama
 from .windows import window
 
@@ -16,6 +23,13 @@ class Phi3(Llama):
     }
     has_partial_rotary = True
 
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        self.takes_images = config.get("model_type") == "phi3_v"
+        if self.takes_images:
+            self.images = ImageConfig.of_phi3_v(config)
+            self.leftovers += f"|{phi3_v.leftovers(self.images)}"
+
     def read_windows(self, num_layers: int) -> list[int | None]:
         return [window(self.config)] * num_layers
 
@@ -23,8 +37,11 @@ class Phi3(Llama):
         qkv = load.matrix(f"{name}.qkv_proj", q_size + 2 * kv_size, self.spec.hidden_size)
         return qkv.split(q_size, kv_size, kv_size)
 
-    def build_mlp(self, load: Loader, name: str, index: int) -> MLP:
-        size, hidden = self.mlp_size, self.spec.hidden_size
-        gate, up = load.matrix(f"{name}.gate_up_proj", 2 * size, hidden).split(size, size)
-        down = load.matrix(f"{name}.down_proj", hidden, size)
-        return load.mlp(self.mlp, gate=gate, up=up, down=down)
+    def feed_forward(self, layer: Loader, x: Traced) -> Traced:
+        size = self.mlp_size
+        fused = layer.matrix("mlp.gate_up_proj", 2 * size, x.width)
+        gate, up = (layer.matmul(x, part) for part in fused.split(size, size))
+        return layer.linear(gate.activate(self.mlp.activation) * up, "mlp.down_proj", x.width)
+
+    def build_image_encoder(self, load: TowerLoader) -> phi3_v.Encoder:
+        return phi3_v.Encoder(load, self.images, self.spec.hidden_size)

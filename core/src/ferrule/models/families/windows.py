@@ -25,3 +25,11 @@ def layer_windows(
 ) -> list[int | None]:
     kinds = layer_types(config, num_layers, slides)
     return [window(config) if kind == SLIDING else None for kind in kinds]
+
+
+def qwen_windows(config: ModelConfig, num_layers: int) -> list[int | None]:
+    """In the upper layers, if at all."""
+    if not config.flag("use_sliding_window", False):
+        return [None] * num_layers
+    first = config.number("max_window_layers", 28)
+    return layer_windows(config, num_layers, lambda index: index >= first)

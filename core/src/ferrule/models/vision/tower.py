@@ -1,6 +1,6 @@
 """The vision transformer of CLIP and SigLIP.
 
-It is made of the backend's `Linear` and `Norm`, so a backend lowers it as it does a decoder.
+It is made of the backend's `Linear` and `Norm`, so it runs on the backend's kernels.
 """
 
 from collections.abc import Callable
@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ferrule.backend import Linear, NormSpec, Weight
-from ferrule.backend.layers import ACTIVATIONS as FUNCTIONS
+from ferrule.backend import NormSpec, Weight
+from ferrule.backend.ops.pointwise import ACTIVATIONS as FUNCTIONS
 from ferrule.weights.stored import Matrix
 
 from ..family import ACTIVATIONS
-from ..loader import Loader
 from .config import MAX_TILES, ImageConfig
+from .loader import TowerLoader
 
 _PATCHES_AT_ONCE = 2400
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -28,7 +28,7 @@ class Tower(nn.Module):
     """With `is_clip` it has a class token and a first norm; without, a bias and a last norm."""
 
     def __init__(
-        self, load: Loader, name: str, config: ImageConfig, num_layers: int, *, is_clip: bool
+        self, load: TowerLoader, name: str, config: ImageConfig, num_layers: int, *, is_clip: bool
     ) -> None:
         super().__init__()
         self.config, self.dtype = config, load.setup.dtype
@@ -41,8 +41,8 @@ class Tower(nn.Module):
         )
 
         inputs = f"{name}.embeddings"
-        kernel = load.checkpoint.take(f"{inputs}.patch_embedding.weight", width, 3, patch, patch)
-        bias = None if is_clip else load.checkpoint.take(f"{inputs}.patch_embedding.bias", width)
+        kernel = load.stored(f"{inputs}.patch_embedding.weight", width, 3, patch, patch)
+        bias = None if is_clip else load.stored(f"{inputs}.patch_embedding.bias", width)
         self.embed = load.linear(Matrix(inputs, 3 * patch**2, Weight(kernel.flatten(1)), bias))
         self.positions = load.tensor(f"{inputs}.position_embedding.weight", self.num_tokens, width)
         self.class_token = load.tensor(f"{inputs}.class_embedding", width) if is_clip else None
@@ -88,7 +88,7 @@ class Tower(nn.Module):
 
 
 class _Layer(nn.Module):
-    def __init__(self, load: Loader, name: str, config: ImageConfig, norm: NormSpec) -> None:
+    def __init__(self, load: TowerLoader, name: str, config: ImageConfig, norm: NormSpec) -> None:
         super().__init__()
         width, inner = norm.size, config.size("intermediate_size")
         self.num_heads = config.size("num_attention_heads")
@@ -119,7 +119,7 @@ class _Layer(nn.Module):
         return self.out(heads.transpose(1, 2).flatten(2))
 
 
-def biased_linear(load: Loader, name: str, num_rows: int, width: int) -> Linear:
+def biased_linear(load: TowerLoader, name: str, num_rows: int, width: int) -> nn.Module:
     return load.linear(load.matrix(name, num_rows, width, bias=True))
 
 

@@ -46,7 +46,7 @@ class GGUFCheckpoint:
 
     def take(self, name: str, *shape: int) -> Tensor:
         weight = self._take_rows(name, shape)
-        dense = weight.data if weight.format == "dense" else weight.widened(torch.float32)
+        dense = weight.data if weight.format == "dense" else weight.dequantized(torch.float32)
         if self._architecture.norms_include_one and name.endswith("norm.weight"):
             dense = dense.float() - 1
         dense, order = dense.view(shape), self._order(name, shape[0])

@@ -1,43 +1,36 @@
-"""Phi-3-vision and Phi-3.5-vision: Phi-3, behind a CLIP tower."""
+"""The image encoder of Phi-3-vision and Phi-3.5-vision."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..config import ModelConfig
-from ..loader import Loader
-from ..vision.config import ImageConfig
-from ..vision.tower import Tower, biased_linear, squares
-from .phi3 import Phi3
+from .config import ImageConfig
+from .loader import TowerLoader
+from .tower import Tower, biased_linear, squares
 
 _NAME = "model.vision_embed_tokens"
 _TOWER = f"{_NAME}.img_processor.vision_model"
 
 
-class Phi3V(Phi3):
-    takes_embeddings = True
+def leftovers(config: ImageConfig) -> str:
+    """Matches the tensors that the encoder has no use for, such as the tower's last layers."""
+    layers = range(_num_layers(config), config.size("num_hidden_layers"))
+    unused = [rf"encoder\.layers\.{index}\..*" for index in layers]
+    unused += [r"post_layernorm\..*", r"embeddings\.position_ids"]
+    return rf"{_NAME}\.wte\.weight|{_TOWER}\.({'|'.join(unused)})"
 
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__(config)
-        self.images = ImageConfig.of_phi3_v(config)
-        depth, index = self.images.size("num_hidden_layers"), self.images.get("layer_idx", -2)
-        if type(index) is not int or not -depth - 1 <= index <= depth:
-            raise config.error(f"layer_idx={index!r}, and its image tower has {depth} layers")
-        self.num_tower_layers = index % (depth + 1)  # state 0 is the first layer's input
-        unused = [rf"encoder\.layers\.{i}\..*" for i in range(self.num_tower_layers, depth)]
-        unused += [r"post_layernorm\..*", r"embeddings\.position_ids"]
-        self.leftovers += rf"|{_NAME}\.wte\.weight|{_TOWER}\.({'|'.join(unused)})"
 
-    def build_image_encoder(self, load: Loader) -> "Encoder":
-        return Encoder(load, self.images, self.num_tower_layers, self.spec.hidden_size)
+def _num_layers(config: ImageConfig) -> int:
+    depth, index = config.size("num_hidden_layers"), config.get("layer_idx", -2)
+    if type(index) is not int or not -depth - 1 <= index <= depth:
+        raise config.error(f"layer_idx={index!r}, and its image tower has {depth} layers")
+    return index % (depth + 1)  # state 0 is the first layer's input
 
 
 class Encoder(nn.Module):
-    def __init__(
-        self, load: Loader, config: ImageConfig, num_layers: int, hidden_size: int
-    ) -> None:
+    def __init__(self, load: TowerLoader, config: ImageConfig, hidden_size: int) -> None:
         super().__init__()
-        self.tower = Tower(load, _TOWER, config, num_layers, is_clip=True)
+        self.tower = Tower(load, _TOWER, config, _num_layers(config), is_clip=True)
         width = self.tower.merged_width
         self.line_end = load.tensor(f"{_NAME}.sub_GN", 1, 1, 1, width)[0]
         self.separator = load.tensor(f"{_NAME}.glb_GN", 1, 1, width)[0]

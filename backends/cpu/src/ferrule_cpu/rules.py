@@ -1,0 +1,257 @@
+"""Which ops the native kernels take, alone or together."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+from ferrule.backend import (
+    Activation,
+    Adapt,
+    Add,
+    AllGather,
+    AllReduce,
+    Attend,
+    AttentionChain,
+    Concat,
+    Coverage,
+    Elementwise,
+    Embedding,
+    ExpertMLP,
+    Fields,
+    Fusion,
+    Graph,
+    JoinedLinear,
+    Linear,
+    Mul,
+    Node,
+    Norm,
+    Overlay,
+    Rotary,
+    Route,
+    SelectRows,
+    Split,
+)
+
+from . import _native
+from .attention import add_attention
+from .builder import Builder, Kernel
+from .packer import joined_bias, pack_norm
+
+_ACTIVATIONS = _native.Activation.__members__.keys() - {"none"}
+_ROUTINGS = _native.Routing.__members__.keys() - {"given"}
+
+HANDLED = Coverage(
+    {
+        Activation: Fields("gated", activation=_ACTIVATIONS),
+        Adapt: Fields("in_features", "out_features", "widths", "num_slots", "rank", "first_id"),
+        AllGather: Fields("widths"),
+        AllReduce: Fields("num_ranks"),
+        Attend: Fields("num_heads", "scale", "cache", "group"),
+        Elementwise: Fields("constant", "gives_float32", function=_native.Function.__members__),
+        Embedding: Fields("vocab_size", "hidden_size", "scale", "first_id"),
+        ExpertMLP: Fields(
+            "num_experts", "num_active", "hidden_size", "inner_size", activation=_ACTIVATIONS
+        ),
+        JoinedLinear: Fields("in_features", "out_features"),
+        Linear: Fields("in_features", "out_features", "input_padding"),
+        Norm: Fields("size", "eps", kind=("rms", "layer")),
+        Rotary: Fields("head_dim", "dim"),
+        Route: Fields("num_active", "jitter", routing=_ROUTINGS),
+        Split: Fields("columns"),
+        **dict.fromkeys((Add, Concat, Mul, Overlay, SelectRows), Fields()),
+    }
+)
+
+
+def select_kernels(graph: Graph) -> Graph:
+    """A kernel's inputs are its matrices alone: a program finds all indices in the `Batch`."""
+    fusion = Fusion(graph, HANDLED)
+    for node in fusion.open(Attend):
+        _fuse_attention(fusion, node)
+    for node in fusion.open(ExpertMLP):
+        _fuse_experts(fusion, node)
+    for node in fusion.open(Linear, JoinedLinear):
+        _fuse_matmul(fusion, node)
+    for node in fusion.open(Embedding):
+        by_position = node.inputs[0] is fusion.inputs.get("positions")
+        _fuse(fusion, "embed", partial(_embed, node.op, by_position), [node])
+    for node in fusion.open(*_ALONE):
+        if node.outputs[0].width:
+            name, emit = _ALONE[type(node.op)]
+            _fuse(fusion, name, partial(emit, node.op), [node])
+    for node in fusion.open(AllGather, AllReduce):
+        node.kernel = "collective"
+    fusion.drop_unread()
+    return fusion.graph()
+
+
+def _fuse(
+    fusion: Fusion,
+    name: str,
+    emit: Callable[[Builder, Node], None],
+    nodes: list[Node],
+    *inputs: Any,
+) -> None:
+    matrices = inputs or [value for value in nodes[0].inputs if value.width]
+    fusion.fuse(name, Kernel(emit), nodes, matrices)
+
+
+def _fuse_attention(fusion: Fusion, attend: Node) -> None:
+    chain: AttentionChain = fusion.attention(attend)
+    index = list(fusion.state.values()).index(attend.inputs[3])
+    reads_rotary_rows = chain.rotary_rows is fusion.inputs.get("rotary_rows", False)
+
+    def emit(b: Builder, node: Node) -> None:
+        buffers = b.writable(chain.qkv), b.target(node.output)
+        heads = chain.norms, chain.rotary, reads_rotary_rows
+        add_attention(b.program, attend.op.spec, index, *buffers, *heads)
+
+    _fuse(fusion, "attention", emit, chain.nodes, chain.qkv)
+
+
+def _fuse_experts(fusion: Fusion, experts: Node) -> None:
+    (x, scores), op, spec = experts.inputs, experts.op, experts.op.spec
+    nodes, routing, jitter = [experts], "given", 0.0
+    if (route := fusion.before(scores, Route)) and route.op.spec.num_active == spec.num_active:
+        nodes, (scores,) = [route, experts], route.inputs
+        routing, jitter = route.op.spec.routing, route.op.spec.jitter
+
+    def emit(b: Builder, node: Node) -> None:
+        b.program.experts(
+            b.packer.take(op, "up", gated=True, count=spec.num_experts),
+            b.packer.take(op, "down", count=spec.num_experts),
+            b.source(x),
+            b.target(node.output),
+            scores=b.writable(scores),
+            inner=b.scratch(spec.num_active * spec.inner_size),
+            terms=b.scratch(spec.num_active * spec.hidden_size),
+            activation=_native.Activation[spec.activation],
+            num_active=spec.num_active,
+            routing=_native.Routing[routing],
+            jitter=jitter,
+        )
+
+    _fuse(fusion, "experts", emit, nodes, x, scores)
+
+
+def _fuse_matmul(fusion: Fusion, linear: Node) -> None:
+    """With the norm before it, and after it either the activation or the residual's sum."""
+    _, adapt, activation = projection = fusion.projection(linear)
+    op, (x,), padding = linear.op, linear.inputs, linear.op.spec.input_padding
+    parts = list(op.parts) if linear.is_a(JoinedLinear) else [op]
+    norm = None if any(padding) else fusion.before(x, Norm)
+    if norm and norm.op.spec.size == x.width:
+        (x,) = norm.inputs
+    else:
+        norm = None
+    add = None if activation else fusion.after(projection.output, Add)
+    residual = add and next((y for y in add.inputs if y is not projection.output), None)
+    # A panel holds only one format, and an adapter's change comes before the activation.
+    if activation and (adapt or (activation.op.spec.gated and len(parts) > 1)):
+        activation = None
+
+    def emit(b: Builder, node: Node) -> None:
+        source = unpadded = b.source(x)
+        if any(padding):
+            b.program.pad(unpadded, padding[0], source := b.scratch(x.width + sum(padding)))
+        is_gated = bool(activation and activation.op.spec.gated)
+        summand = residual and b.source(residual)
+        b.program.product(
+            [matrix for part in parts for matrix in b.packer.take(part, gated=is_gated)],
+            source,
+            target := b.target(node.output, over=None if residual is x else residual),
+            bias=joined_bias(parts),
+            norm=norm and pack_norm(norm.op),
+            activation=_native.Activation[activation.op.spec.activation if activation else "none"],
+            residual=summand,
+        )
+        if adapt:
+            _add_adapters(adapt.op, b, node, unpadded, target)
+
+    nodes = [each for each in (norm, linear, adapt, activation, residual and add) if each]
+    _fuse(fusion, "matmul", emit, nodes, x, *filter(None, [residual]))
+
+
+def _add_adapters(op: Adapt, b: Builder, node: Node, source: int, target: int) -> None:
+    spec, is_selected = op.spec, node.output.rows == "logits"
+    low = b.scratch(len(spec.widths) * spec.rank)
+    b.program.adapt(op.down, op.up, spec.widths, source, target, low, is_selected, spec.first_id)
+
+
+def _embed(op: Embedding, by_position: bool, b: Builder, node: Node) -> None:
+    (table,), spec = b.packer.take(op), op.spec
+    b.program.embed(table, b.target(node.output), by_position, spec.scale, spec.first_id)
+
+
+def _in_place(b: Builder, node: Node) -> tuple[int, int]:
+    """The buffers of the first input and of the output, which are one if they can be."""
+    return b.source(node.inputs[0]), b.target(node.output, over=node.inputs[0])
+
+
+def _updated(b: Builder, node: Node) -> int:
+    """The output's buffer, holding the first input."""
+    source, target = _in_place(b, node)
+    if source != target:
+        b.program.copy(source, 0, node.output.width, target, 0)
+    return target
+
+
+def _adapt(op: Adapt, b: Builder, node: Node) -> None:
+    x = b.source(node.inputs[-1])  # an embedding's has none, and ignores it
+    _add_adapters(op, b, node, x, _updated(b, node))
+
+
+def _add(op: Add, b: Builder, node: Node) -> None:
+    term, (source, target) = b.source(node.inputs[1]), _in_place(b, node)
+    b.program.add(term, source, target)
+
+
+def _multiply(op: Mul, b: Builder, node: Node) -> None:
+    factors, (source, target) = b.source(node.inputs[1]), _in_place(b, node)
+    b.program.multiply(source, factors, target)
+
+
+def _activate(op: Activation, b: Builder, node: Node) -> None:
+    b.program.gate(_native.Activation[op.spec.activation], *_in_place(b, node))
+
+
+def _map(op: Elementwise, b: Builder, node: Node) -> None:
+    b.program.map(_native.Function[op.spec.function], op.spec.constant, *_in_place(b, node))
+
+
+def _normalize(op: Norm, b: Builder, node: Node) -> None:
+    b.program.norm(pack_norm(op), *_in_place(b, node))
+
+
+def _overlay(op: Overlay, b: Builder, node: Node) -> None:
+    b.program.overlay(b.source(node.inputs[1]), _updated(b, node))
+
+
+def _select(op: SelectRows, b: Builder, node: Node) -> None:
+    b.program.select(b.source(node.inputs[0]), b.target(node.output))
+
+
+def _split(op: Split, b: Builder, node: Node) -> None:
+    for (start, _), part in zip(op.spec.columns, node.outputs, strict=True):
+        b.program.copy(b.source(node.inputs[0]), start, part.width, b.target(part), 0)
+
+
+def _concat(op: Concat, b: Builder, node: Node) -> None:
+    target, starts = b.target(node.output), accumulate((x.width for x in node.inputs), initial=0)
+    for part, start in zip(node.inputs, starts, strict=False):
+        b.program.copy(b.source(part), 0, part.width, target, start)
+
+
+_ALONE: dict[Any, tuple[str, Callable[[Any, Builder, Node], None]]] = {
+    Activation: ("gate", _activate),
+    Adapt: ("adapt", _adapt),
+    Add: ("add", _add),
+    Concat: ("copy", _concat),
+    Elementwise: ("map", _map),
+    Mul: ("multiply", _multiply),
+    Norm: ("norm", _normalize),
+    Overlay: ("overlay", _overlay),
+    SelectRows: ("select", _select),
+    Split: ("copy", _split),
+}

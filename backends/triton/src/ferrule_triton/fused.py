@@ -1,0 +1,185 @@
+"""What the nodes of a lowered graph run: each launches a kernel or a few.
+
+Between nodes a value is a contiguous tensor, with two exceptions that `rules.py` arranges. A matmul
+may leave [num_partials, num_rows, width] partial sums for the next kernel to add, and a norm may
+leave its rows in FP8, with their scales, for the matmuls that read them.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ferrule.backend import (
+    Adapt,
+    AllReduce,
+    AttentionSpec,
+    Batch,
+    ExpertMLP,
+    Norm,
+    Rotary,
+    RouteSpec,
+    Setup,
+)
+
+from . import tiles
+from .attention import PagedAttention
+from .chip import Launcher
+from .kernels.adapters import expand
+from .kernels.fp8 import Rows
+from .kernels.grouped import multiply_grouped
+from .kernels.norm import add_and_normalise, add_terms
+from .kernels.rotary import Turn
+from .kernels.routing import route
+from .products import Product, interleave_gates, readable, upcoming
+
+# With more rows than this, attention reads enough to push prefetched weights out of L2 again.
+_MAX_ROWS_TO_PREFETCH_PAST_ATTENTION = 4
+
+
+class Prefetcher:
+    """A kernel that ends by sending for the weights of the matmul that comes next."""
+
+    first: Product | None = None
+    """The matmul that it begins with."""
+    then: Product | None = None
+    is_before_attention = False
+
+
+class Matmul(Prefetcher):
+    def __init__(self, product: Product, *, leaves_partials: bool) -> None:
+        self.first = self._product = product
+        self._leaves_partials = leaves_partials
+
+    def __call__(self, x: Tensor | Rows, slots: Tensor | None = None) -> Tensor:
+        num_rows = len(x if isinstance(x, Tensor) else x.values)
+        is_in_vain = self.is_before_attention and num_rows > _MAX_ROWS_TO_PREFETCH_PAST_ATTENTION
+        partials = self._product.under(slots)(x, None if is_in_vain else self.then)
+        return partials if self._leaves_partials else partials[0]
+
+
+@dataclass(eq=False, kw_only=True)
+class AddNorm(Prefetcher):
+    """Adds a branch to the residual stream, in place, and normalises it for the next.
+
+    Attributes:
+        first: The branch's last matmul, if it is part of this. cuBLAS then adds for nothing.
+        branch_norm: Applied to the branch before it is added.
+        norm_is_of_residual: `norm` takes the stream as it was before the sum.
+        copies_residual: A later node reads the stream as it was.
+    """
+
+    launch: Launcher
+    first: Product | None
+    branch_norm: Norm | None
+    norm: Norm | None
+    norm_is_of_residual: bool
+    gives_fp8: bool
+    copies_residual: bool
+
+    def __call__(
+        self, residual: Tensor, x: Tensor, slots: Tensor | None = None
+    ) -> Tensor | tuple[Tensor, Tensor | Rows]:
+        stream = residual.clone() if self.copies_residual else residual
+        partials = self.first.under(slots).onto(stream, x, self.then) if self.first else _stacked(x)
+        if partials is None and not self.norm:
+            return stream
+        normed = add_and_normalise(
+            self.launch,
+            stream,
+            partials,
+            self.norm,
+            terms_norm=self.branch_norm,
+            add_last=self.norm_is_of_residual,
+            fp8=self.gives_fp8,
+        )
+        return (stream, normed if self.gives_fp8 else normed.values) if self.norm else stream
+
+
+def normalize(launch: Launcher, norm: Norm, gives_fp8: bool, x: Tensor) -> Tensor | Rows:
+    normed = add_and_normalise(launch, x.view(-1, norm.spec.size), None, norm, fp8=gives_fp8)
+    return normed if gives_fp8 else normed.values.view(x.shape)
+
+
+def attend(
+    spec: AttentionSpec,
+    norms: tuple[Norm, ...],
+    rotary: Rotary | None,
+    qkv: Tensor,
+    rotary_rows: Tensor,
+    cache: Tensor,
+    batch: Batch,
+) -> Tensor:
+    assert isinstance(batch.attention, PagedAttention)
+    turn = Turn(rotary.cos_sin if rotary else None, rotary_rows, *norms)
+    return batch.attention.attend_fused(_stacked(qkv), turn, cache, spec, batch)
+
+
+def all_reduce(launch: Launcher, op: AllReduce, dtype: torch.dtype, x: Tensor) -> Tensor:
+    return op(add_terms(launch, _stacked(x), dtype))
+
+
+class Experts(Prefetcher):
+    """With a `router` its one input is `x`. Otherwise the second is scores, or with no `route` the
+    shares themselves."""
+
+    def __init__(
+        self,
+        op: ExpertMLP,
+        router: Product | None,
+        route: RouteSpec | None,
+        setup: Setup,
+        launch: Launcher,
+        *,
+        has_logit_rows: bool,
+        leaves_partials: bool,
+    ) -> None:
+        self.first, self._spec, self._route = router, op.spec, route
+        self._setup, self._launch = setup, launch
+        self._has_logit_rows, self._leaves_partials = has_logit_rows, leaves_partials
+        interleave_gates(op.up, num_matrices=op.spec.num_experts)
+        self._up, self._down = readable(op.up), readable(op.down)
+        self._formats = op.up.format, op.down.format
+        if setup.dtype == torch.float32 and "fp8" in self._formats:
+            raise ValueError("FP8 weights do not go with dtype='float32'; use bfloat16 or float16")
+
+    def __call__(self, batch: Batch, x: Tensor, scores: Tensor | None = None) -> Tensor:
+        launch, spec, slots = self._launch, self._spec, batch.plan["slots"][0]
+        if self._has_logit_rows:
+            slots = slots.index_select(0, batch.logit_indices)
+        partial_scores = self.first(x) if self.first else _stacked(scores)
+        routes = route(launch, partial_scores, self._route, spec.num_active, x.dtype, slots)
+        up, down = (
+            tiles.for_experts(
+                launch.chip,
+                x.dtype,
+                spec,
+                len(x),
+                format=format,
+                deterministic=self._setup.options.deterministic,
+            )
+            for format in self._formats
+        )
+        inner = multiply_grouped(launch, up, x, self._up, routes, spec.activation)
+        partials = multiply_grouped(
+            launch, down, inner, self._down, routes, upcoming=upcoming(self.then)
+        )
+        return partials if self._leaves_partials else add_terms(launch, partials, x.dtype)
+
+
+def adapt_embedding(
+    launch: Launcher, setup: Setup, op: Adapt, y: Tensor, token_ids: Tensor, slots: Tensor
+) -> Tensor:
+    """In place."""
+    spec, deterministic = op.spec, setup.options.deterministic
+    assert spec.first_id is not None
+    ids = (token_ids - spec.first_id).clamp(0, spec.in_features - 1)
+    slots = torch.where(ids + spec.first_id == token_ids, slots, -1)
+    low = op.down[slots, 0, :, ids].contiguous()
+    _, tile = tiles.for_adapters(launch.chip, y.dtype, spec, len(y), deterministic=deterministic)
+    return expand(launch, tile, low, slots, op.up, spec.widths, y)
+
+
+def _stacked(x: Tensor | None) -> Tensor:
+    assert x is not None
+    return x if x.ndim == 3 else x[None]

@@ -1,0 +1,1 @@
+"""A model as a list of ops, and the means to rewrite it."""

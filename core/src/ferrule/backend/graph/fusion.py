@@ -1,0 +1,177 @@
+"""Giving a graph's ops to a backend's kernels, several at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ..ops.adapt import Adapt
+from ..ops.attention import Rotary
+from ..ops.linear import JoinedLinear, Linear
+from ..ops.movement import Concat, Split
+from ..ops.norm import Norm
+from ..ops.pointwise import Activation
+from .coverage import Coverage
+from .editor import Editor
+from .graph import Graph
+from .nodes import Node, Value
+
+
+class Projection(NamedTuple):
+    """A `Linear` or a `JoinedLinear`, and what follows it alone."""
+
+    linear: Node
+    adapt: Node | None
+    activation: Node | None
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [node for node in self if node]
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        """The matmul's input and, with LoRA, the slots."""
+        return self.adapt.inputs[1:] if self.adapt else self.linear.inputs
+
+    @property
+    def output(self) -> Value:
+        return self.nodes[-1].output
+
+
+class AttentionChain(NamedTuple):
+    """An `Attend`, with the head norms and the rotation that lead to it.
+
+    Attributes:
+        qkv: The queries, keys and values side by side. No other node reads it.
+        rotary_rows: The second input of `rotary`.
+        norms: The queries' and the keys', with equal specs; or none.
+    """
+
+    nodes: list[Node]
+    qkv: Value
+    norms: tuple[Norm, ...]
+    rotary: Rotary | None
+    rotary_rows: Value | None
+
+
+class Fusion(Editor):
+    """A graph in the course of lowering.
+
+    An op is *open* while it is within the `coverage` and no kernel has taken it. The methods that
+    find nodes find only open ones, so a rule never meets an op that its kernel cannot compute.
+    What is still open at the end runs its reference.
+    """
+
+    def __init__(self, graph: Graph, coverage: Coverage) -> None:
+        super().__init__(graph)
+        for node in self.nodes:
+            node.refusal = coverage.refusal(node.op)
+
+    def graph(self) -> Graph:
+        for node in self.nodes:
+            if not node.kernel and not node.refusal:
+                node.refusal = "its kernel runs only together with other ops"
+        return super().graph()
+
+    def open(self, *kinds: type[nn.Module]) -> Iterator[Node]:
+        """Those of these kinds, in order. A node that is fused meanwhile is passed over."""
+        return (node for node in list(self.nodes) if self._is_open(node, kinds))
+
+    def before(self, value: Value, *kinds: type[nn.Module]) -> Node | None:
+        """The node of these kinds that makes `value`, if only one node reads that."""
+        node = self.producer(value)
+        return node if node and self.sole_reader(value) and self._is_open(node, kinds) else None
+
+    def after(self, value: Value, *kinds: type[nn.Module]) -> Node | None:
+        """The node of these kinds that alone reads `value`."""
+        node = self.sole_reader(value)
+        return node if node and self._is_open(node, kinds) else None
+
+    def following(self, node: Node, *kinds: type[nn.Module]) -> Node | None:
+        """The very next node, if it is of these kinds."""
+        later = self.nodes[self.nodes.index(node) + 1 :][:1]
+        return later[0] if later and self._is_open(later[0], kinds) else None
+
+    def fuse(
+        self,
+        name: str,
+        kernel: Callable[..., Any],
+        nodes: Sequence[Node],
+        inputs: Sequence[Value] | None = None,
+        outputs: Sequence[Value] | None = None,
+    ) -> Node:
+        """Let `kernel` run in place of the last of `nodes`, and for them all.
+
+        By default it takes the first node's inputs, and gives the last one's outputs.
+        """
+        fused = Node(
+            kernel,
+            tuple(nodes[0].inputs if inputs is None else inputs),
+            tuple(nodes[-1].outputs if outputs is None else outputs),
+            name=next((node.name for node in nodes if node.name), ""),
+            layer=nodes[-1].layer,
+            work=tuple(work for node in nodes for work in node.work),
+            kernel=name,
+        )
+        self.replace(nodes, [fused])
+        for node in nodes:
+            node.kernel = name
+        return fused
+
+    def projection(self, linear: Node) -> Projection:
+        adapt = self.after(linear.output, Adapt)
+        return Projection(linear, adapt, self.after((adapt or linear).output, Activation))
+
+    def projection_before(self, value: Value) -> Projection | None:
+        """The one with no activation that makes `value`, if only one node reads that."""
+        adapt = self.before(value, Adapt)
+        linear = self.before(adapt.inputs[0] if adapt else value, Linear, JoinedLinear)
+        return linear and Projection(linear, adapt, None)
+
+    def attention(self, attend: Node) -> AttentionChain:
+        """Where queries, keys and values do not lie side by side, this adds a `Concat`."""
+        query, key, value, *_ = attend.inputs
+        rotaries = self._twins(query, key, Rotary)
+        if rotaries and rotaries[0].op.cos_sin is not rotaries[1].op.cos_sin:
+            rotaries = []
+        if rotaries:
+            query, key = (node.inputs[0] for node in rotaries)
+        norms = self._twins(query, key, Norm)
+        if norms and not _are_head_norms(attend.op.spec.cache.head_dim, *(n.op for n in norms)):
+            norms = []
+        if norms:
+            query, key = (node.inputs[0] for node in norms)
+
+        nodes, parts = [*norms, *rotaries, attend], (query, key, value)
+        if split := self._whole_split(parts):
+            nodes, (qkv,) = [split, *nodes], split.inputs
+        else:
+            qkv = Value(sum(part.width for part in parts))
+            self.insert_before(attend, Node(Concat(), parts, (qkv,), layer=attend.layer))
+        rotary, rows = (rotaries[0].op, rotaries[0].inputs[1]) if rotaries else (None, None)
+        return AttentionChain(nodes, qkv, tuple(node.op for node in norms), rotary, rows)
+
+    def _twins(self, query: Value, key: Value, kind: type[nn.Module]) -> list[Node]:
+        first, second = self.before(query, kind), self.before(key, kind)
+        if not first or not second or first is second:
+            return []
+        is_alike = first.op.spec == second.op.spec and first.inputs[1:] == second.inputs[1:]
+        return [first, second] if is_alike else []
+
+    def _whole_split(self, parts: tuple[Value, ...]) -> Node | None:
+        split = self.before(parts[0], Split)
+        if not split or split.outputs != parts or not all(map(self.sole_reader, parts)):
+            return None
+        ends = list(accumulate((part.width for part in parts), initial=0))
+        is_whole = (
+            split.op.spec.columns == tuple(pairwise(ends)) and split.inputs[0].width == ends[-1]
+        )
+        return split if is_whole and self.sole_reader(split.inputs[0]) else None
+
+    def _is_open(self, node: Node, kinds: Sequence[type[nn.Module]]) -> bool:
+        return node.is_a(*kinds) and not node.kernel and not node.refusal
+
+
+def _are_head_norms(head_dim: int, query: Norm, key: Norm) -> bool:
+    return query.spec.size == head_dim and (query.bias is None) == (key.bias is None)

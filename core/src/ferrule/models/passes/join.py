@@ -1,0 +1,68 @@
+"""Making one matmul of several that share their input: q, k and v, or a gate and an up."""
+
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from os.path import commonprefix
+
+from ferrule.backend import Activation, Attend, Elementwise, Mul, Node, Split, SplitSpec, Value
+from ferrule.backend.graph.editor import Editor
+
+from ..unloaded import UnloadedLinear, UnloadedNorm, UnloadedRotary
+
+
+def join_matmuls(editor: Editor) -> None:
+    for node in list(editor.nodes):
+        if node.is_a(Attend):
+            _join_heads(editor, node)
+        elif node.is_a(Mul):
+            _join_gate(editor, node)
+
+
+def _join_heads(editor: Editor, attend: Node) -> None:
+    def source(value: Value) -> Node | None:
+        node = _private_producer(editor, value)
+        while node and node.is_a(UnloadedRotary, UnloadedNorm, Elementwise, Mul, Split):
+            node = _private_producer(editor, node.inputs[0])
+        return node
+
+    if parts := _joinable(*map(source, attend.inputs[:3])):
+        whole, outputs = _joined(parts), tuple(part.output for part in parts)
+        columns = tuple(pairwise(accumulate((value.width for value in outputs), initial=0)))
+        split = Node(Split(SplitSpec(columns=columns)), whole.outputs, outputs, layer=whole.layer)
+        editor.replace(parts, [whole, split], at=min(parts, key=editor.nodes.index))
+
+
+def _join_gate(editor: Editor, product: Node) -> None:
+    for activated, up in (product.inputs, product.inputs[::-1]):
+        activation = _private_producer(editor, activated)
+        if not activation or not activation.is_a(Activation) or activated.width != up.width:
+            continue
+        gate = _private_producer(editor, activation.inputs[0])
+        if parts := _joinable(gate, _private_producer(editor, up)):
+            whole, op = _joined(parts), Activation(replace(activation.op.spec, gated=True))
+            gated = Node(op, whole.outputs, product.outputs, layer=product.layer)
+            editor.replace([*parts, activation, product], [whole, gated])
+            return
+
+
+def _private_producer(editor: Editor, value: Value) -> Node | None:
+    return editor.producer(value) if editor.sole_reader(value) else None
+
+
+def _joinable(*nodes: Node | None) -> list[Node]:
+    parts = [node for node in nodes if node and node.is_a(UnloadedLinear)]
+
+    def kind(part: Node) -> object:
+        (matrix, *_), role = part.op.matrices, part.op.role
+        return part.inputs, part.layer, role, matrix.has_bias, matrix.format == "fp8"
+
+    return parts if len(set(parts)) == len(nodes) and len(set(map(kind, parts))) == 1 else []
+
+
+def _joined(parts: list[Node]) -> Node:
+    first, names = parts[0], list(dict.fromkeys(part.name for part in parts))
+    shared = commonprefix(names).rfind(".") + 1  # noqa: RUF071 - cut at a dot
+    name = first.name[:shared] + "+".join(name[shared:] for name in names)
+    op = replace(first.op, matrices=[matrix for part in parts for matrix in part.op.matrices])
+    output = Value(sum(part.output.width for part in parts))
+    return Node(op, first.inputs, (output,), name, first.layer)

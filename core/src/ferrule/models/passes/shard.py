@@ -1,0 +1,189 @@
+"""Tensor parallelism, found from the flow of data, so that no family takes part.
+
+A matmul whose input comes, channel by channel, from other matmuls or from attention's heads is
+row-parallel, and those are column-parallel. So a usual layer needs one sum across the ranks for its
+attention, and one for its MLP. Every rank computes all else whole.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ferrule.backend import (
+    Activation,
+    Add,
+    AllGather,
+    AllGatherSpec,
+    AllReduce,
+    AllReduceSpec,
+    Attend,
+    Elementwise,
+    Mul,
+    Node,
+    Split,
+    SplitSpec,
+    Value,
+)
+from ferrule.backend.graph.editor import Editor
+from ferrule.weights.stored import Matrix
+
+from ..partition import scaled
+from ..unloaded import (
+    UnloadedEmbedding,
+    UnloadedExperts,
+    UnloadedLinear,
+    UnloadedNorm,
+    UnloadedRotary,
+)
+from ..weight_loader import WeightLoader
+
+_ALIGNMENT = 16  # of a shard's width, for the kernels' sake
+
+
+def shard(editor: Editor, weights: WeightLoader) -> None:
+    if weights.partition.placement.tensor_size > 1:
+        _Sharder(editor, weights).run()
+
+
+class _Sharder:
+    def __init__(self, editor: Editor, weights: WeightLoader) -> None:
+        assert weights.collectives
+        self._editor, self._weights, self._collectives = editor, weights, weights.collectives
+        self._partition, self._place = weights.partition, weights.partition.placement
+        self._done: set[Node] = set()
+
+    def run(self) -> None:
+        """From the end, so that a row-parallel matmul claims its sources."""
+        editor = self._editor
+        editor.outputs["logits"] = self._narrow(
+            editor.outputs["logits"], self._partition.vocabulary
+        )
+        for node in editor.nodes[::-1]:
+            if node in self._done:
+                continue
+            if node.is_a(UnloadedLinear) and node.op.role == "layer":
+                self._row_parallel(node)
+            elif node.is_a(UnloadedEmbedding) and node.op.role == "vocabulary":
+                own = self._partition.share(node.op.matrix.num_rows)
+                node.op = replace(node.op, matrix=node.op.matrix.rows(own), first_id=own.start)
+                self._sum(node)
+            elif node.is_a(UnloadedExperts):
+                self._experts(node)
+            elif node.is_a(Attend):
+                self._gathered_heads(node)
+
+    def _row_parallel(self, node: Node) -> None:
+        (x,), (matrix,) = node.inputs, node.op.matrices
+        sources = list(self._sources(x))
+        if attend := next((each for each in sources if each and each.is_a(Attend)), None):
+            own = self._own_heads(attend)
+        elif self._is_an_mlp(x, sources):
+            own = self._own_inner(matrix)
+        else:
+            return
+        held = _whole_units(own, self._weights.block_width(matrix))
+        part = matrix.columns(held)
+        part = part.with_bias(None) if self._place.tensor_rank else part  # the sum has it once
+        padding = own.start - held.start, held.stop - own.stop
+        node.op = replace(node.op, matrices=[part], input_padding=padding)
+        self._editor.rewire(node, inputs=[self._narrow(x, own)])
+        self._sum(node)
+
+    def _is_an_mlp(self, inner: Value, sources: list[Node | None]) -> bool:
+        are_matmuls = all(each and _can_cut_rows(each) for each in sources)
+        is_direct = self._editor.producer(inner) in sources  # then the factors of a low rank
+        return are_matmuls and not is_direct and inner.width >= self._place.tensor_size
+
+    def _experts(self, node: Node) -> None:
+        op = node.op
+        own = self._own_inner(op.downs[0])
+        held = _whole_units(own, max(map(self._weights.block_width, op.downs)))
+        before, after = own.start - held.start, held.stop - own.stop
+        ups = [part for up in op.ups for part in (up.zeros(before), up.rows(own), up.zeros(after))]
+        node.op = UnloadedExperts(
+            replace(op.spec, inner_size=len(held)),
+            [part for part in ups if part.num_rows],
+            [down.columns(held) for down in op.downs],
+        )
+        self._sum(node)
+
+    def _gathered_heads(self, node: Node) -> None:
+        """A rank caches only its own heads, also where no matmul follows them."""
+        spec, ranks = node.op.spec, range(self._place.tensor_size)
+        widths = (len(self._partition.heads(spec, r).query) * spec.cache.head_dim for r in ranks)
+        self._editor.append_to(
+            node, AllGather(AllGatherSpec(widths=tuple(widths)), self._collectives)
+        )
+        self._narrow(node.output, self._own_heads(node))
+
+    def _narrow(self, value: Value, columns: range) -> Value:
+        """Only those columns of `value`, of which the rest are then not computed, if possible."""
+        if len(columns) == value.width:
+            return value
+        node = self._private_producer(value)
+        if node and _can_cut_rows(node):
+            table, (matrix,) = node.op.tied_to, node.op.matrices
+            cut = {"matrices": [matrix.rows(columns)], "tied_to": table and table.rows(columns)}
+            node.op = replace(node.op, **cut)
+        elif node and node.is_a(Attend) and columns == self._own_heads(node):
+            spec = node.op.spec
+            keys = scaled(self._partition.heads(spec).kv, spec.cache.head_dim)
+            self._narrow_inputs(node, dict(zip(node.inputs, (columns, keys, keys), strict=False)))
+            node.op = Attend(self._partition.attention(spec))
+        elif node and (unit := _unit(node)) and _whole_units(columns, unit) == columns:
+            self._narrow_inputs(node, {x: columns for x in node.inputs if x.width == value.width})
+        else:
+            return self._split(value, columns)
+        self._done.add(node)
+        value.width = len(columns)
+        return value
+
+    def _narrow_inputs(self, node: Node, columns: dict[Value, range]) -> None:
+        narrowed = {value: self._narrow(value, run) for value, run in columns.items()}
+        self._editor.rewire(node, inputs=[narrowed.get(value, value) for value in node.inputs])
+
+    def _split(self, value: Value, columns: range) -> Value:
+        source, part = self._editor.producer(value), Value(len(columns), value.rows)
+        assert source
+        op = Split(SplitSpec(columns=((columns.start, columns.stop),)))
+        self._editor.insert_after(source, Node(op, (value,), (part,), layer=source.layer))
+        return part
+
+    def _sources(self, value: Value) -> Iterator[Node | None]:
+        """The nodes that `value` comes from channel by channel. None is one with other readers."""
+        if (node := self._private_producer(value)) and _unit(node) == 1:
+            for each in dict.fromkeys(x for x in node.inputs if x.width == value.width):
+                yield from self._sources(each)
+        else:
+            yield node
+
+    def _private_producer(self, value: Value) -> Node | None:
+        num_uses = len(self._editor.readers(value)) + (value in self._editor.outputs.values())
+        return self._editor.producer(value) if num_uses == 1 else None
+
+    def _own_heads(self, attend: Node) -> range:
+        spec = attend.op.spec
+        return scaled(self._partition.heads(spec).query, spec.cache.head_dim)
+
+    def _own_inner(self, down: Matrix) -> range:
+        return self._partition.share(down.width, max(self._weights.block_width(down), _ALIGNMENT))
+
+    def _sum(self, node: Node) -> None:
+        spec = AllReduceSpec(num_ranks=self._place.tensor_size)
+        self._editor.append_to(node, AllReduce(spec, self._collectives))
+
+
+def _can_cut_rows(node: Node) -> bool:
+    return node.is_a(UnloadedLinear) and node.op.role != "exact"
+
+
+def _unit(node: Node) -> int | None:
+    """The width of the runs of channels that the op takes each alone, if it has such."""
+    if node.is_a(UnloadedNorm):
+        return node.op.spec.size
+    if node.is_a(UnloadedRotary):
+        return node.op.angles.spec.head_dim
+    return 1 if node.is_a(Activation, Add, Elementwise, Mul) else None
+
+
+def _whole_units(run: range, unit: int) -> range:
+    return range(run.start // unit * unit, -(-run.stop // unit) * unit)

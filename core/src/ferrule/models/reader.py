@@ -1,0 +1,59 @@
+"""Taking a checkpoint's tensors by name, without reading them."""
+
+import copy
+from collections.abc import Sequence
+from functools import cache
+from typing import Self
+
+from torch import Tensor
+
+from ferrule.backend import Weight
+from ferrule.weights.checkpoint import Checkpoint, Reordering
+from ferrule.weights.stored import Matrix
+
+
+class Reader:
+    """A missing or misshapen tensor is an error. One that layers share may be taken again."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint, self.prefix = checkpoint, ""
+        self._take = cache(checkpoint.take)
+        self._take_matrix = cache(
+            checkpoint.take_stored
+            if isinstance(checkpoint, Reordering)
+            else lambda *name_and_shape: (checkpoint.take_matrix(*name_and_shape), None)
+        )
+
+    def at(self, name: str) -> Self:
+        """The same, for the tensors whose names go on from `name` and a dot."""
+        inner = copy.copy(self)
+        inner.prefix = f"{self.prefix}{name}."
+        return inner
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.checkpoint
+
+    def find(self, starts: Sequence[str], end: str) -> str:
+        """Which of `starts` makes a tensor's name with `end`. The first, if none does."""
+        return next((start for start in starts if start + end in self), starts[0])
+
+    def stored(self, name: str, *shape: int) -> Tensor:
+        """The tensor as it is stored, which may be a view of a file."""
+        return self._take(self.prefix + name, *shape)
+
+    def matrix(
+        self, name: str, num_rows: int, width: int, *, bias: bool = False, transposed: bool = False
+    ) -> Matrix:
+        """`name.weight` and `name.bias`. A `transposed` one is stored as [width, num_rows]."""
+        whole, order = self.prefix + name, None
+        if transposed:
+            weight = Weight(self.stored(f"{name}.weight", width, num_rows).T)
+        else:
+            weight, order = self._take_matrix(f"{whole}.weight", num_rows, width)
+        offsets = self.stored(f"{name}.bias", num_rows) if bias else None
+        return Matrix(whole, width, weight, offsets, _order=order)
+
+    def matrices(self, name: str, count: int, num_rows: int, width: int) -> list[Matrix]:
+        """Those that are stacked in the one tensor `name`."""
+        stack = self.stored(name, count, num_rows, width)
+        return [Matrix(f"{self.prefix}{name}[{i}]", width, Weight(x)) for i, x in enumerate(stack)]

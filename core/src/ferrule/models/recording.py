@@ -1,0 +1,49 @@
+"""A model's graph as its `forward` describes it: whole, and with no weight read yet."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ferrule.backend import AttentionSpec, Graph, Node, Value
+
+
+class AttentionUse(NamedTuple):
+    spec: AttentionSpec
+    layer: int
+    cache: Value
+
+
+@dataclass(eq=False)
+class Recording:
+    """A graph in the making.
+
+    Attributes:
+        layer: The one that is being recorded.
+        max_positions: Where the context must end, if windows were dropped.
+    """
+
+    name: str
+    nodes: list[Node] = field(default_factory=list)
+    inputs: dict[str, Value] = field(default_factory=dict)
+    logits: Value = field(default_factory=Value)
+    attention: list[AttentionUse] = field(default_factory=list)
+    num_layers: int = 0
+    layer: int | None = None
+    max_positions: int | None = None
+
+    @property
+    def vocab_size(self) -> int:
+        return self.logits.width
+
+    def input(self, name: str, width: int = 0) -> Value:
+        """The field of `Batch` of that name."""
+        return self.inputs.setdefault(name, Value(width))
+
+    def add(self, op: object, inputs: list[Value], *widths: int, name: str = "") -> list[Value]:
+        """Append a node, and return its outputs."""
+        outputs = [Value(width) for width in widths]
+        self.nodes.append(Node(op, tuple(inputs), tuple(outputs), name, self.layer))
+        return outputs
+
+    def graph(self) -> Graph:
+        state = {f"cache.{index}": use.cache for index, use in enumerate(self.attention)}
+        return Graph(self.nodes, inputs=self.inputs, state=state, outputs={"logits": self.logits})

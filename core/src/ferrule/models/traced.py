@@ -1,0 +1,128 @@
+"""What a family's `forward` computes with, in place of tensors."""
+
+import traceback
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from ferrule.backend import (
+    Activation,
+    Add,
+    Concat,
+    Elementwise,
+    ElementwiseSpec,
+    MLPSpec,
+    Mul,
+    Split,
+    SplitSpec,
+    Value,
+)
+from ferrule.backend.ops.pointwise import ActivationName
+
+from .recording import Recording
+
+
+class Traced:
+    """A [num_tokens, width] tensor, of which each operation adds an op to the model's graph.
+
+    It has a width but no values and no length, so one recording holds for every step. Whatever is
+    neither here nor a method of `Loader` is an error that names its line.
+    """
+
+    def __init__(self, recording: Recording, value: Value) -> None:
+        self.recording, self.value = recording, value
+
+    @property
+    def width(self) -> int:
+        return self.value.width
+
+    def apply(
+        self, op: object, *others: "Traced | Value", width: int | None = None, name: str = ""
+    ) -> "Traced":
+        """Record `op(self, *others)`, whose result is as wide as this unless `width` is given."""
+        inputs = [x.value if isinstance(x, Traced) else x for x in (self, *others)]
+        return Traced(
+            self.recording, *self.recording.add(op, inputs, width or self.width, name=name)
+        )
+
+    def __add__(self, other: "Traced | float") -> "Traced":
+        if not isinstance(other, Traced):
+            return self._elementwise("shift", other) if other else self
+        return self.apply(Add(), self._matching(other, self.width))
+
+    def __mul__(self, other: "Traced | float") -> "Traced":
+        """A factor that is one channel wide scales its whole row."""
+        if not isinstance(other, Traced):
+            return self if other == 1 else self._elementwise("scale", other)
+        if self.width < other.width:
+            return other * self
+        return self.apply(Mul(), self._matching(other, self.width, 1))
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> "Traced":
+        return self * -1
+
+    def __sub__(self, other: "Traced | float") -> "Traced":
+        return self + -other
+
+    def __truediv__(self, divisor: float) -> "Traced":
+        return self * (1 / divisor)
+
+    def activate(self, name: ActivationName) -> "Traced":
+        return self.apply(Activation(MLPSpec(activation=name, gated=False)))
+
+    def soft_cap(self, cap: float | None) -> "Traced":
+        """`cap * tanh(x / cap)`, or with no cap `x` itself."""
+        return self._elementwise("soft_cap", cap) if cap else self
+
+    def clamp(self, min: float | None = None, max: float | None = None) -> "Traced":
+        x = self if min is None else self._elementwise("at_least", min)
+        return x if max is None else x._elementwise("at_most", max)
+
+    def split(self, *widths: int) -> list["Traced"]:
+        """Runs of columns. To part a fused matrix's outputs, `Matrix.split` costs nothing."""
+        if sum(widths) != self.width:
+            _refuse(f"splitting {self.width} columns into {list(widths)}")
+        op = Split(SplitSpec(columns=tuple(pairwise(accumulate(widths, initial=0)))))
+        return [Traced(self.recording, x) for x in self.recording.add(op, [self.value], *widths)]
+
+    def concat(self, *others: "Traced") -> "Traced":
+        return self.apply(Concat(), *others, width=sum(x.width for x in (self, *others)))
+
+    def _elementwise(self, function: Any, constant: float) -> "Traced":
+        if not isinstance(constant, int | float):
+            _refuse(f"arithmetic with a {type(constant).__name__}")
+        return self.apply(Elementwise(ElementwiseSpec(function=function, constant=float(constant))))
+
+    def _matching(self, other: "Traced", *widths: int) -> "Traced":
+        if other.width not in widths:
+            _refuse(f"combining widths of {self.width} and {other.width}")
+        return other
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
+        _refuse(f"torch's {function.__name__}")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(torch.Tensor, name):
+            raise AttributeError(name)
+        _refuse(f"Tensor.{name}")
+
+    def __getitem__(self, index: object) -> NoReturn:
+        _refuse("indexing")
+
+    def __bool__(self) -> NoReturn:
+        _refuse("branching on a value")
+
+
+def _refuse(what: str) -> NoReturn:
+    inside = (__file__, str(Path(torch.__file__).parent))
+    line = next(f for f in reversed(traceback.extract_stack()) if not f.filename.startswith(inside))
+    raise ValueError(
+        f"{line.filename}:{line.lineno}: `{line.line}`: {what} is outside the ops that a graph can "
+        "hold; use the methods of Traced and Loader, or run the model with "
+        "model_impl='transformers'"
+    )

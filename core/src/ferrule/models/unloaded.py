@@ -1,0 +1,94 @@
+"""The ops of a recorded graph that still stand for tensors in a checkpoint.
+
+Passes cut and join them for nothing. `WeightLoader` then reads only what this rank holds.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from torch import Tensor, nn
+
+from ferrule.backend import ExpertMLPSpec, Norm, NormSpec, RotarySpec
+from ferrule.weights.stored import Matrix
+
+from .traced import Traced
+
+Role = Literal["layer", "vocabulary", "exact"]
+"""A layer's matrix is quantised, sharded and adapted. The embedding and the head are too, but keep
+8 bits or more. An exact one, such as a router, is small and stays whole and dense."""
+
+
+@dataclass(frozen=True, eq=False)
+class UnloadedEmbedding:
+    matrix: Matrix
+    role: Role
+    scale: float = 1.0
+    first_id: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class UnloadedLinear:
+    """One matmul of `matrices`, whose outputs lie side by side.
+
+    Attributes:
+        tied_to: For a head: the embedding, whose weight it takes if the two are equal.
+        alias: For a head that the checkpoint leaves out: its name in an adapter.
+    """
+
+    matrices: Sequence[Matrix]
+    role: Role
+    input_padding: tuple[int, int] = (0, 0)
+    tied_to: Matrix | None = None
+    alias: str | None = None
+
+
+class UnloadedNorm(Norm):
+    """Its gain is the stored `weight` plus `offset`. Calling it records it."""
+
+    def __init__(
+        self, spec: NormSpec, weight: Tensor, bias: Tensor | None, *, offset: float, name: str
+    ) -> None:
+        super().__init__(spec, weight, bias)
+        self.offset, self.name = offset, name
+
+    def forward(self, x: Any) -> Any:
+        assert isinstance(x, Traced)
+        if x.width % self.spec.size:
+            raise ValueError(f"{self.name} has {self.spec.size} channels, and its input {x.width}")
+        return x.apply(self, name=self.name)
+
+
+class Angles(Protocol):
+    """What `Rotary` works out from a config."""
+
+    spec: RotarySpec
+
+    def switch_within(self, num_positions: int) -> int | None: ...
+
+    def cos_sin(self, num_positions: int) -> Tensor: ...
+
+
+@dataclass(frozen=True, eq=False)
+class UnloadedRotary:
+    angles: Angles
+
+
+@dataclass(frozen=True, eq=False)
+class UnloadedExperts:
+    """The matrices of an `ExpertMLP`.
+
+    Attributes:
+        ups: For each expert in turn, the pieces of its gate and then of its up.
+    """
+
+    spec: ExpertMLPSpec
+    ups: Sequence[Matrix]
+    downs: Sequence[Matrix]
+
+
+@dataclass(frozen=True, eq=False)
+class Deferred:
+    """Any other op, which `make` builds from the `WeightLoader`."""
+
+    make: Callable[[Any], nn.Module]

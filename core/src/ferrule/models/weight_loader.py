@@ -1,0 +1,173 @@
+"""Making ops of a checkpoint's tensors, in the device's buffers and in formats that it has."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import singledispatchmethod
+from itertools import count, groupby
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+
+from ferrule.backend import (
+    Backend,
+    Buffers,
+    Collectives,
+    Embedding,
+    EmbeddingSpec,
+    ExpertMLP,
+    JoinedLinear,
+    Linear,
+    LinearSpec,
+    Norm,
+    Rotary,
+    Setup,
+    Weight,
+)
+from ferrule.backend.buffers import HOST
+from ferrule.backend.graph.lowering import lower_op
+from ferrule.weights.convert import Converter
+from ferrule.weights.stored import Matrix, block_width
+
+from .partition import Partition
+from .unloaded import (
+    Angles,
+    Deferred,
+    Role,
+    UnloadedEmbedding,
+    UnloadedExperts,
+    UnloadedLinear,
+    UnloadedNorm,
+    UnloadedRotary,
+)
+
+
+class WeightLoader:
+    """It hands `Buffers.put` one tensor at a time, and a matrix that ops share only once.
+
+    Attributes:
+        buffers: What it has put, by name, for as long as an op holds it.
+    """
+
+    def __init__(
+        self, backend: Backend, setup: Setup, partition: Partition, collectives: Collectives | None
+    ) -> None:
+        self.setup, self.partition, self.collectives = setup, partition, collectives
+        self.num_positions = setup.limits.max_seq_blocks * setup.block_size
+        self.buffers: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
+        self._backend = backend
+        staging = replace(setup, buffers=Buffers(HOST)) if backend.loads_on_host else setup
+        self.convert = Converter(staging, backend.weight_formats)
+        self._weights: WeakValueDictionary[Hashable, Weight] = WeakValueDictionary()
+        self._rotaries: dict[Angles, Rotary] = {}
+
+    @singledispatchmethod
+    def load(self, op: object, name: str) -> nn.Module:
+        """The op that an unloaded one stands for. Any other is returned as it is."""
+        assert isinstance(op, nn.Module)
+        return op
+
+    def lowered(self, op: object, name: str) -> nn.Module:
+        """The backend's own version of an op, for code outside the graph."""
+        return lower_op(self.load(op, name), lambda each: self._backend.lower(each, self.setup))
+
+    @load.register
+    def _(self, op: Deferred, name: str) -> nn.Module:
+        return op.make(self)
+
+    @load.register
+    def _(self, op: UnloadedEmbedding, name: str) -> Embedding:
+        table = op.matrix
+        spec = EmbeddingSpec(
+            vocab_size=table.num_rows, hidden_size=table.width, scale=op.scale, first_id=op.first_id
+        )
+        weight = self._weight(name, [table], self._format(table, op.role))
+        return Embedding(spec, weight, self.setup.dtype)
+
+    @load.register
+    def _(self, op: UnloadedLinear, name: str) -> nn.Module:
+        matrices = [self._untied(op)] if op.tied_to else op.matrices
+        runs = groupby(matrices, lambda matrix: self._format(matrix, op.role))
+        first, *others = (self._linear(name, list(run), f, op.input_padding) for f, run in runs)
+        if not others:
+            return first
+        size = sum(matrix.num_rows for matrix in matrices)
+        return JoinedLinear(replace(first.spec, out_features=size), [first, *others])
+
+    @load.register
+    def _(self, op: UnloadedNorm, name: str) -> Norm:
+        if op.offset:
+            gain = self.tensor(f"{name}.weight", op.weight.float() + op.offset, dtype=torch.float32)
+        else:
+            gain = self.tensor(f"{name}.weight", op.weight)
+        return Norm(
+            op.spec, gain, None if op.bias is None else self.tensor(f"{name}.bias", op.bias)
+        )
+
+    @load.register
+    def _(self, op: UnloadedRotary, name: str) -> Rotary:
+        if (angles := op.angles) not in self._rotaries:
+            table = self.put("rotary.cos_sin", angles.cos_sin(self.num_positions))
+            self._rotaries[angles] = Rotary(angles.spec, table)
+        return self._rotaries[angles]
+
+    @load.register
+    def _(self, op: UnloadedExperts, name: str) -> ExpertMLP:
+        def stack(part: str, matrices: Sequence[Matrix]) -> Weight:
+            format, *others = set(map(self.convert.layer_format, matrices))
+            return self._weight(f"{name}.{part}", matrices, "dense" if others else format)
+
+        return ExpertMLP(op.spec, stack("up", op.ups), stack("down", op.downs))
+
+    def tensor(self, name: str, *parts: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """A copy of `parts`, joined along the first axis, by default in the model's dtype."""
+        return self.put(name, self.convert.tensor(*parts, dtype=dtype))
+
+    def put(self, name: str, tensor: Tensor) -> Tensor:
+        name = self._unused(name)
+        return self.name(name, self.setup.buffers.put(name, tensor))
+
+    def name(self, name: str, buffer: Tensor) -> Tensor:
+        """List a buffer among the graph's weights."""
+        return self.buffers.setdefault(self._unused(name), buffer)
+
+    def block_width(self, matrix: Matrix) -> int:
+        """The columns of a layer's matrix that cannot be parted, as stored or as loaded."""
+        return max(map(block_width, (matrix.format, self.convert.layer_format(matrix))))
+
+    def _unused(self, name: str) -> str:
+        names = (f"{name}.{index}" if index else name for index in count())
+        return next(each for each in names if each not in self.buffers)
+
+    def _format(self, matrix: Matrix, role: Role) -> str:
+        if role == "exact":
+            return "dense"
+        is_layer = role == "layer"
+        return (self.convert.layer_format if is_layer else self.convert.vocabulary_format)(matrix)
+
+    def _untied(self, op: UnloadedLinear) -> Matrix:
+        assert op.tied_to
+        (head,), table = op.matrices, op.tied_to
+        is_equal = head.format == table.format and torch.equal(head.weight.data, table.weight.data)
+        return table.with_bias(head.bias) if is_equal else head
+
+    def _linear(
+        self, name: str, matrices: list[Matrix], format: str, padding: tuple[int, int]
+    ) -> Linear:
+        spec = LinearSpec(
+            in_features=matrices[0].width - sum(padding),
+            out_features=sum(matrix.num_rows for matrix in matrices),
+            input_padding=padding,
+        )
+        biases = [matrix.bias for matrix in matrices if matrix.bias is not None]
+        bias = self.tensor(f"{name}.bias", *biases) if biases else None
+        return Linear(spec, self._weight(name, matrices, format), bias)
+
+    def _weight(self, name: str, matrices: Sequence[Matrix], format: str) -> Weight:
+        key = format, *(matrix.origin.key for matrix in matrices)
+        if (weight := self._weights.get(key)) is None:
+            made = self.convert.stack(matrices, format)
+            scales = None if made.scales is None else self.put(f"{name}.weight_scale", made.scales)
+            weight = Weight(self.put(f"{name}.weight", made.data), format, scales)
+            self._weights[key] = weight
+        return weight
