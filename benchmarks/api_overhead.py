@@ -11,14 +11,14 @@ from dataclasses import replace
 from fake_engine import FakeDevice
 
 from ferrule import EngineArgs, SamplingParams
-from ferrule.api.assembly import OutputAssembler
-from ferrule.api.inputs import InputProcessor
-from ferrule.api.model_defaults import ModelDefaults
-from ferrule.api.startup import load_tokenizer
 from ferrule.cli.bench.workloads import TOKEN_IDS, WORKLOADS, Workload
 from ferrule.cli.table import format_table
-from ferrule.engine.request import Update
+from ferrule.frontend.assembly import OutputAssembler
+from ferrule.frontend.inputs import InputProcessor
+from ferrule.frontend.model_defaults import ModelDefaults
+from ferrule.frontend.startup import load_tokenizer
 from ferrule.sampling_params import RequestOutputKind
+from ferrule.scheduling.request import Update
 
 
 def measure(inputs: InputProcessor, workload: Workload) -> list[str]:

@@ -18,12 +18,13 @@ import numpy as np
 
 from ferrule.backend.shapes import Buckets, StepLimits
 from ferrule.cli.table import format_table
-from ferrule.cluster import crew, worker_main
+from ferrule.cluster import worker_group as crew
+from ferrule.cluster import worker_main
 from ferrule.cluster.executor import RankExecutor
-from ferrule.cluster.messages import Execute, Order
-from ferrule.engine.channel import Channel, encode
-from ferrule.engine.engine import Engine
-from ferrule.engine.request import Request
+from ferrule.cluster.worker_messages import Execute, Order
+from ferrule.ipc.channel import Channel, encode
+from ferrule.scheduling.engine import Engine
+from ferrule.scheduling.request import Request
 from ferrule.weights.source import ModelSource
 from ferrule.worker.protocol import Step, StepResult, WorkerConfig, WorkerInfo
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ferrule.api import engine_main
 from ferrule.backend import Buckets, StepLimits
-from ferrule.engine.engine import Engine
+from ferrule.cluster import engine_main
+from ferrule.scheduling.engine import Engine
 from ferrule.worker.protocol import Step, StepResult, WorkerInfo
 
 

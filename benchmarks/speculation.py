@@ -25,10 +25,10 @@ from ferrule.cli.bench.shapes import SHAPES, write_shape
 from ferrule.cli.flags import Parser, add_engine_flags, given_options
 from ferrule.cli.table import format_table
 from ferrule.cluster.loading import load_worker
-from ferrule.engine.engine import Engine
-from ferrule.engine.request import Request
-from ferrule.engine.speculation.ngram import NgramLookup
-from ferrule.engine.speculation.speculator import Speculation
+from ferrule.scheduling.engine import Engine
+from ferrule.scheduling.request import Request
+from ferrule.scheduling.speculation.ngram import NgramLookup
+from ferrule.scheduling.speculation.speculator import Speculation
 from ferrule.worker.protocol import Executor, Step, StepResult
 
 NGRAM = {

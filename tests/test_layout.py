@@ -35,7 +35,7 @@ def test_the_cores_logic_names_no_device():
 
 def test_discovery_imports_no_model_library():
     program = (
-        "import sys, ferrule.engine.engine\n"
+        "import sys, ferrule.scheduling.engine\n"
         "from importlib.metadata import entry_points\n"
         "assert [point.load() for point in entry_points(group='ferrule.backends')]\n"
         "print(*{'torch', 'transformers', 'triton'} & sys.modules.keys())"

@@ -172,8 +172,8 @@ def test_an_aborted_request_frees_its_id_and_blocks(make_tiny):
     "where",
     [
         "ferrule.worker.worker.Worker.execute",
-        "ferrule.engine.scheduler.Scheduler._make_sample",
-        "ferrule.api.samples.Sample.add",
+        "ferrule.scheduling.scheduler.Scheduler._make_sample",
+        "ferrule.frontend.samples.Sample.add",
     ],
 )
 def test_an_interrupt_leaves_the_llm_usable(make_tiny, monkeypatch, where):

@@ -4,7 +4,7 @@ import time
 
 import uvloop
 
-from ferrule.engine.channel import Channel
+from ferrule.ipc.channel import Channel
 
 
 def test_a_burst_arrives_whole_although_uvloop_makes_the_socket_non_blocking():

@@ -151,7 +151,9 @@ def test_bad_input_raises_and_the_engine_lives_on(engine):
 
 def test_submitting_never_waits_for_the_engine(engine):
     """These requests are far more than the socket holds."""
-    (child,) = (c for c in psutil.Process().children() if "ferrule.api.engine_main" in c.cmdline())
+    (child,) = (
+        c for c in psutil.Process().children() if "ferrule.cluster.engine_main" in c.cmdline()
+    )
 
     async def main():
         os.kill(child.pid, signal.SIGSTOP)

@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 from ferrule import AsyncEngineArgs, AsyncLLMEngine, SamplingParams
-from ferrule.api import engine_process
-from ferrule.engine.channel import Channel
-from ferrule.engine.messages import Failure
+from ferrule.cluster import engine_process
+from ferrule.cluster.engine_messages import Failure
+from ferrule.ipc.channel import Channel
 from ferrule.v1.engine.exceptions import EngineDeadError
 from tests.support.text import write_tiny_model
 
@@ -40,7 +40,7 @@ assert "torch" not in sys.modules and threading.active_count() == 1
 FAULTY_ENGINE = """
 import sys
 from ferrule.api import engine_main
-from ferrule.engine.engine import Engine
+from ferrule.scheduling.engine import Engine
 from tests.support.simulator import Simulator, make_info
 
 def fail(step):

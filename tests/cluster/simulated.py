@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from ferrule.engine.request import Request
+from ferrule.scheduling.request import Request
 from ferrule.worker.phases import Phase, enter, joining
 from tests.support.simulator import Simulator, expected_tokens, make_info
 

@@ -12,16 +12,16 @@ import pytest
 from numpy.typing import NDArray
 
 from ferrule.cluster.broadcast import Broadcaster
-from ferrule.cluster.crew import Team
+from ferrule.cluster.engine_messages import Add
 from ferrule.cluster.interrupts import whole
-from ferrule.cluster.messages import Execute, Result
 from ferrule.cluster.ray_host import accept_known, connect
 from ferrule.cluster.replica import Replica
-from ferrule.engine.channel import Channel, encode
-from ferrule.engine.engine import Engine
-from ferrule.engine.grammar import Grammar
-from ferrule.engine.messages import Add
-from ferrule.engine.request import Request
+from ferrule.cluster.worker_group import Team
+from ferrule.cluster.worker_messages import Execute, Result
+from ferrule.ipc.channel import Channel, encode
+from ferrule.scheduling.engine import Engine
+from ferrule.scheduling.grammar.grammar import Grammar
+from ferrule.scheduling.request import Request
 from ferrule.worker.protocol import Image
 from tests.support.simulator import Simulator, expected_tokens, make_info
 

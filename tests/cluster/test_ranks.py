@@ -15,9 +15,9 @@ import pytest
 
 from ferrule import LLM
 from ferrule.cluster import supervisor
-from ferrule.cluster.crew import LocalCrew, Team
 from ferrule.cluster.supervisor import Supervisor
-from ferrule.engine.request import Request
+from ferrule.cluster.worker_group import LocalCrew, Team
+from ferrule.scheduling.request import Request
 from ferrule.worker.phases import Phase
 from tests.cluster.helpers import (
     PROMPTS,
@@ -74,7 +74,9 @@ def test_ranks_hold_a_step_until_its_biases_come_or_ctrl_c_does(simulation):
             engine.add(replace(request, max_tokens=40))
             for _ in range(num_steps + 1):
                 engine.step()
-            interrupt = patch("ferrule.engine.engine.review_biases", side_effect=KeyboardInterrupt)
+            interrupt = patch(
+                "ferrule.scheduling.engine.review_biases", side_effect=KeyboardInterrupt
+            )
             with interrupt, pytest.raises(KeyboardInterrupt):
                 engine.step()
         engine.add(replace(request, max_tokens=40))

@@ -10,7 +10,7 @@ import pytest
 
 from ferrule import LLM, AsyncEngineArgs, AsyncLLMEngine, EngineArgs, LLMEngine
 from ferrule.cluster.router import Router
-from ferrule.engine.request import Request
+from ferrule.scheduling.request import Request
 from ferrule.v1.engine.exceptions import EngineDeadError
 from tests.cluster.helpers import (
     PROMPTS,

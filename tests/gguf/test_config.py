@@ -5,7 +5,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from ferrule import EngineArgs
-from ferrule.api.model_defaults import ModelDefaults
+from ferrule.frontend.model_defaults import ModelDefaults
 from ferrule.models.config import ModelConfig
 from ferrule.models.zoo import find_family
 from ferrule.weights.source import ModelSource

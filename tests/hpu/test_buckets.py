@@ -8,8 +8,8 @@ import pytest
 from ferrule.backend import Buckets, Shape, StepLimits
 from ferrule.cli import main
 from ferrule.cli.bench.workloads import WORKLOADS
-from ferrule.engine.engine import Engine
-from ferrule.engine.request import Request
+from ferrule.scheduling.engine import Engine
+from ferrule.scheduling.request import Request
 from ferrule.worker.protocol import StepResult
 from ferrule_hpu.backend import HpuBackend
 from ferrule_hpu.buckets import Bucketing, exponential, linear

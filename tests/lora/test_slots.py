@@ -8,12 +8,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ferrule.engine.engine import Engine
-from ferrule.engine.link import RequestReceiver, RequestSender
-from ferrule.engine.messages import Add, AddPiece, DropAdapter
-from ferrule.engine.request import Request
+from ferrule.cluster.engine_link import RequestReceiver, RequestSender
+from ferrule.cluster.engine_messages import Add, AddPiece, DropAdapter
+from ferrule.scheduling.engine import Engine
+from ferrule.scheduling.request import Request
 from ferrule.weights.adapter import Adapter, Factors
-from tests.engine.test_properties import random_info
+from tests.scheduling.test_properties import random_info
 from tests.support.simulator import VOCAB_SIZE, Simulator, expected_tokens, make_info
 
 

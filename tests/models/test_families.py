@@ -9,9 +9,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from ferrule.conformance.driver import complete, new_engine
-from ferrule.engine.request import Request
 from ferrule.models.config import ModelChoices, ModelConfig
 from ferrule.models.zoo import FAMILIES, find_family
+from ferrule.scheduling.request import Request
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.weights.source import ModelSource
 from ferrule.worker.protocol import SamplerSettings

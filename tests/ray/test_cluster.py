@@ -115,7 +115,7 @@ def test_a_stage_spans_nodes_only_if_it_must(cluster, simulation, caplog):
 
 
 def test_the_hubs_token_is_not_sent_to_the_nodes(simulation, monkeypatch):
-    from ferrule.engine.channel import Channel
+    from ferrule.ipc.channel import Channel
 
     def send_frame(channel, frame, send_frame=Channel.send_frame):
         sent.append(bytes(frame))
@@ -180,7 +180,7 @@ def replace_second_node(cluster):
 def test_a_node_lost_before_its_worker_starts_is_named(
     cluster, simulation, monkeypatch, record_property
 ):
-    from ferrule.cluster.ray_crew import RayCrew
+    from ferrule.cluster.ray_group import RayCrew
 
     def get(crew, answers, get=RayCrew._get):
         clock.enter_context(in_time(record_property, "A Ray node lost before its worker starts"))

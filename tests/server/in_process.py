@@ -9,10 +9,10 @@ import numpy as np
 
 from ferrule import AsyncEngineArgs, AsyncLLMEngine
 from ferrule.backend import Buckets, StepLimits
-from ferrule.engine.channel import Channel
-from ferrule.engine.engine import Engine
-from ferrule.engine.messages import Command, Event
-from ferrule.engine.service import serve
+from ferrule.cluster.engine_messages import Command, Event
+from ferrule.cluster.engine_service import serve
+from ferrule.ipc.channel import Channel
+from ferrule.scheduling.engine import Engine
 from ferrule.worker.protocol import LogprobArrays, StepResult, WorkerInfo
 from tests.support.hub import SMOL, model_folder
 

@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 
-from ferrule.engine.speculation import speculator
-from ferrule.engine.speculation.proposer import NO_GUESS
+from ferrule.scheduling.speculation import speculator
+from ferrule.scheduling.speculation.proposer import NO_GUESS
 
 
 class Oracle:

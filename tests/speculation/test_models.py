@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from ferrule import LLM, AsyncEngineArgs, AsyncLLMEngine, SamplingParams
 from ferrule.conformance.tiny_models import LLAMA, QWEN2
-from ferrule.engine.speculation.speculator import Speculation
+from ferrule.scheduling.speculation.speculator import Speculation
 from ferrule.worker.worker import Worker
 from tests.speculation.guessing import Oracle, make_drafts_free
 from tests.support.hub import SMOL, model_folder

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from ferrule.engine.speculation.ngram import NgramLookup
-from ferrule.engine.speculation.proposer import NO_GUESS
+from ferrule.scheduling.speculation.ngram import NgramLookup
+from ferrule.scheduling.speculation.proposer import NO_GUESS
 from tests.support.simulator import make_info
 
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from ferrule.backend import Buckets
-from ferrule.engine.engine import Engine
-from ferrule.engine.request import Request
-from ferrule.engine.speculation import speculator
-from ferrule.engine.speculation.speculator import Speculation
+from ferrule.scheduling.engine import Engine
+from ferrule.scheduling.request import Request
+from ferrule.scheduling.speculation import speculator
+from ferrule.scheduling.speculation.speculator import Speculation
 from ferrule.worker.protocol import SamplerSettings
 from tests.speculation.guessing import Oracle
 from tests.support.simulator import VOCAB_SIZE, Simulator, expected_tokens, make_info

@@ -14,10 +14,10 @@ import pydantic
 import pytest
 
 from ferrule import LLM, SamplingParams
-from ferrule.api.grammars import Grammars
 from ferrule.backend import Graphs
-from ferrule.engine.matchers import Matchers
+from ferrule.frontend.grammars import Grammars
 from ferrule.sampling_params import StructuredOutputsParams
+from ferrule.scheduling.grammar.matchers import Matchers
 from tests.structured.schemas import INTEGER, record
 from tests.support.text import sentencepiece_tokenizer, write_tiny_model
 
@@ -309,12 +309,12 @@ def test_processes_start_on_first_use_and_end_with_the_model(folder):
         samples(llm, {"regex": "x"})
         assert len(others()) == 2
     assert not others()
-    assert "ferrule.engine.grammar_main" not in sys.modules
+    assert "ferrule.scheduling.grammar.main" not in sys.modules
 
 
 def test_its_process_imports_no_model_library():
     program = (
-        "import sys, ferrule.engine.grammar_main\n"
+        "import sys, ferrule.scheduling.grammar.main\n"
         "print(*{'torch', 'transformers'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", program]).strip() == b""

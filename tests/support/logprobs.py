@@ -7,7 +7,7 @@ import torch
 
 from ferrule.backend import Options
 from ferrule.conformance.driver import complete, new_engine
-from ferrule.engine.request import Request
+from ferrule.scheduling.request import Request
 from ferrule.weights.source import ModelSource
 from ferrule.worker.protocol import SamplerSettings, WorkerConfig
 from ferrule.worker.worker import Worker

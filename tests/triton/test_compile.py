@@ -13,8 +13,8 @@ from triton.runtime import _async_compile
 
 from ferrule.backend import Options, cgroups
 from ferrule.cli.bench.shapes import SHAPES
-from ferrule.engine.engine import Engine
-from ferrule.engine.request import Request
+from ferrule.scheduling.engine import Engine
+from ferrule.scheduling.request import Request
 from ferrule.weights.source import ModelSource
 from ferrule.worker.protocol import WorkerConfig
 from ferrule.worker.worker import Worker

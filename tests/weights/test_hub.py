@@ -9,9 +9,9 @@ import torch
 from huggingface_hub import constants, hf_hub_download
 
 from ferrule import LLM, EngineArgs, SamplingParams
-from ferrule.api import startup
 from ferrule.api.engine_args import model_source
-from ferrule.api.model_defaults import ModelDefaults
+from ferrule.frontend import startup
+from ferrule.frontend.model_defaults import ModelDefaults
 from ferrule.weights.source import ModelSource
 from tests.support.hub import mock_hub
 from tests.support.text import sentencepiece_tokenizer

@@ -21,8 +21,8 @@ from ferrule.backend import (
     Shape,
     cgroups,
 )
-from ferrule.engine.engine import Engine
-from ferrule.engine.request import Request
+from ferrule.scheduling.engine import Engine
+from ferrule.scheduling.request import Request
 from ferrule.weights.source import ModelSource
 from ferrule.worker import worker
 from ferrule.worker.protocol import SamplerSettings, WorkerConfig

@@ -11,26 +11,26 @@ from dataclasses import dataclass, fields
 from functools import cached_property, partial
 from typing import Any, Self
 
-from ferrule.engine.engine import check_fit
+from ferrule.cluster.engine_process import EngineProcess
+from ferrule.frontend.assembly import OutputAssembler
+from ferrule.frontend.awaitable import awaitable
+from ferrule.frontend.dispatcher import Dispatcher
+from ferrule.frontend.inputs import InputProcessor, Submission
+from ferrule.frontend.loaded_model import LoadedModel
+from ferrule.frontend.model_defaults import ModelDefaults
+from ferrule.frontend.output_stream import EngineDeadError, Feed
+from ferrule.frontend.startup import load_tokenizer, pin_revisions
+from ferrule.scheduling.engine import check_fit
 from ferrule.text import checks
 from ferrule.text.checks import InputError
 from ferrule.text.prompts import PromptType, require
 
-from .assembly import OutputAssembler
-from .awaitable import awaitable
-from .dispatcher import Dispatcher
 from .engine_args import AsyncEngineArgs, EngineArgs, model_name
-from .engine_process import EngineProcess
-from .feed import EngineDeadError, Feed
-from .inputs import InputProcessor, Submission
-from .loaded_model import LoadedModel
 from .logs import show_logs
 from .lora import LoRARequest
 from .metrics import Metric, RequestMetrics, engine_metrics
-from .model_defaults import ModelDefaults
 from .outputs import RequestOutput
 from .sampling_params import SamplingParams
-from .startup import load_tokenizer, pin_revisions
 
 logger = logging.getLogger(__name__)
 

@@ -9,14 +9,14 @@ from typing import Any, NoReturn, Self, TypeVar
 from tqdm import tqdm
 
 from ferrule._locks import ForkSafe
+from ferrule.frontend.checked_params import CheckedParams
+from ferrule.frontend.inputs import Submission
 from ferrule.text import checks
 from ferrule.text.chat import Message
 from ferrule.text.checks import InputError
 from ferrule.text.prompts import PromptType
 
-from .checked_params import CheckedParams
 from .engine_args import EngineArgs
-from .inputs import Submission
 from .llm_engine import LLMEngine
 from .lora import LoRARequest
 from .metrics import Metric

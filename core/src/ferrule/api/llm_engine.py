@@ -7,17 +7,17 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
-from ferrule.engine.interface import AnyEngine
+from ferrule.frontend import startup
+from ferrule.frontend.assembly import OutputAssembler
+from ferrule.frontend.checked_params import CheckedParams
+from ferrule.frontend.inputs import Submission
+from ferrule.frontend.loaded_model import LoadedModel
+from ferrule.scheduling.interface import AnyEngine
 from ferrule.text import checks
 from ferrule.text.checks import InputError
 from ferrule.text.prompts import PromptType, require
 
-from . import startup
-from .assembly import OutputAssembler
-from .checked_params import CheckedParams
 from .engine_args import EngineArgs, model_name
-from .inputs import Submission
-from .loaded_model import LoadedModel
 from .lora import LoRARequest
 from .metrics import Metric, RequestMetrics, engine_metrics
 from .outputs import RequestOutput

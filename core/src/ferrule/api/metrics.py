@@ -5,7 +5,7 @@ import itertools
 from bisect import bisect_left
 from dataclasses import dataclass
 
-from ferrule.engine.request import Request, Stats
+from ferrule.scheduling.request import Request, Stats
 
 from .outputs import RequestStateStats
 

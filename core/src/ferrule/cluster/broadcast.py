@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import chain, repeat
 from typing import Any
 
-from ferrule.engine.channel import Channel
+from ferrule.ipc.channel import Channel
 
 from .interrupts import whole
 

@@ -7,15 +7,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ferrule.engine.channel import Channel, encode
-from ferrule.engine.engine import Engine
-from ferrule.engine.request import Update
+from ferrule.ipc.channel import Channel, encode
+from ferrule.scheduling.engine import Engine
+from ferrule.scheduling.request import Update
 from ferrule.worker.protocol import Bias, Release, Step, StepResult
 
 from .broadcast import Broadcaster
-from .crew import Crew
-from .messages import Collect, Draw, Execute, Hold, Result, answering_rank, num_steps_ahead
 from .supervisor import Supervisor
+from .worker_group import Crew
+from .worker_messages import Collect, Draw, Execute, Hold, Result, answering_rank, num_steps_ahead
 
 # Room for a large step, which would otherwise be left to a thread. The system may grant less.
 _SEND_BUFFER_BYTES = 1 << 22

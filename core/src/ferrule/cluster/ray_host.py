@@ -8,8 +8,9 @@ from contextlib import closing, suppress
 
 import psutil
 
-from .crew import INTERFACE_VARIABLES, start_worker, stop_workers
-from .processes import Process, describe_end
+from ferrule.ipc.processes import Process, describe_end
+
+from .worker_group import INTERFACE_VARIABLES, start_worker, stop_workers
 
 CONNECT_SECONDS = 30
 _SECRET_SECONDS = 2

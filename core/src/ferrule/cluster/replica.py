@@ -5,11 +5,12 @@ import select
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from ferrule.engine.channel import Channel
-from ferrule.engine.link import RequestSender
-from ferrule.engine.messages import Event, Failure, Report
-from ferrule.engine.request import Request, Stats, Update
+from ferrule.ipc.channel import Channel
+from ferrule.scheduling.request import Request, Stats, Update
 from ferrule.worker.protocol import WorkerInfo
+
+from .engine_link import RequestSender
+from .engine_messages import Event, Failure, Report
 
 logger = logging.getLogger(__name__)
 

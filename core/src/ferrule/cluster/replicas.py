@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from ferrule.engine.engine import check_fit
-from ferrule.engine.messages import Abort, ResetPrefixCache
-from ferrule.engine.request import Request, Stats, Update
+from ferrule.scheduling.engine import check_fit
+from ferrule.scheduling.request import Request, Stats, Update
 
+from .engine_messages import Abort, ResetPrefixCache
 from .interrupts import whole
 from .replica import HasDescriptor, Replica, ReplicaProcess, readable, wait_for_all
 from .router import Booking, Router

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import takewhile
 
-from ferrule.engine.block_manager import BlockHashes
-from ferrule.engine.request import Request
+from ferrule.scheduling.cache.block_manager import BlockHashes
+from ferrule.scheduling.request import Request
 from ferrule.worker.protocol import WorkerInfo
 
 # Few samples run to `max_tokens`, so none is expected to be longer than this.

@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from ferrule.engine.channel import Channel, encode
-from ferrule.engine.messages import Failure, Ready
+from ferrule.ipc.channel import Channel, encode
 from ferrule.worker.phases import Phase
 from ferrule.worker.protocol import WorkerInfo
 
-from .crew import INTERFACE_VARIABLES, Crew
-from .messages import PULSE_SECONDS, Load, Log, News, Pulse
+from .engine_messages import Failure, Ready
+from .worker_group import INTERFACE_VARIABLES, Crew
+from .worker_messages import PULSE_SECONDS, Load, Log, News, Pulse
 
 logger = logging.getLogger(__name__)
 

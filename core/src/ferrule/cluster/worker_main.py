@@ -11,13 +11,15 @@ from collections import deque
 from collections.abc import Callable
 from typing import NoReturn, cast
 
-from ferrule.engine.channel import Channel
-from ferrule.engine.messages import Failure, Ready
+from ferrule.ipc.channel import Channel
+from ferrule.ipc.processes import keep_from_forks
 from ferrule.worker.phases import Phase, enter, phase
 from ferrule.worker.protocol import Executor, HoldingExecutor, StepResult
 
+from .engine_messages import Failure, Ready
 from .loading import load_worker
-from .messages import (
+from .stalls import StallWatch
+from .worker_messages import (
     PULSE_SECONDS,
     Collect,
     Draw,
@@ -31,8 +33,6 @@ from .messages import (
     answering_rank,
     num_steps_ahead,
 )
-from .processes import keep_from_forks
-from .stalls import StallWatch
 
 
 def main() -> None:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.engine.engine import Engine
-from ferrule.engine.request import Request, TokenLogprobs
+from ferrule.scheduling.engine import Engine
+from ferrule.scheduling.request import Request, TokenLogprobs
 from ferrule.worker.protocol import Executor, WorkerInfo
 
 from .check import require

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ferrule.backend.layout import Ints
-from ferrule.engine.request import Request
+from ferrule.scheduling.request import Request
 from ferrule.worker.protocol import Executor
 
 from .check import require

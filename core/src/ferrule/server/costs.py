@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ferrule.api.inputs import Submission
 from ferrule.backend.layout import Ints
-from ferrule.engine.grammar import Grammar
+from ferrule.frontend.inputs import Submission
+from ferrule.scheduling.grammar.grammar import Grammar
 from ferrule.text.messages import has_images
 from ferrule.text.tokenizer import Tokenizer
 

@@ -4,7 +4,7 @@ import logging
 from http import HTTPStatus
 from typing import Any, Self
 
-from ferrule.api.feed import EngineDeadError
+from ferrule.frontend.output_stream import EngineDeadError
 
 logger = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from hashlib import sha256
 from typing import Any
 
 from ferrule.api.async_llm import AsyncLLMEngine
-from ferrule.api.checked_params import CheckedParams
-from ferrule.api.grammar_checker import GrammarTooLargeError
-from ferrule.api.inputs import Submission
 from ferrule.api.sampling_params import RequestOutputKind, SamplingParams
-from ferrule.engine.grammar import Grammar
+from ferrule.frontend.checked_params import CheckedParams
+from ferrule.frontend.grammar_checker import GrammarTooLargeError
+from ferrule.frontend.inputs import Submission
+from ferrule.scheduling.grammar.grammar import Grammar
 from ferrule.text import checks
 from ferrule.text.chat import has_chat_template
 from ferrule.text.checks import InputError

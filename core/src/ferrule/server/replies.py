@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from ferrule.api.inputs import Submission
 from ferrule.api.outputs import CompletionOutput, PromptLogprobs, RequestOutput
+from ferrule.frontend.inputs import Submission
 from ferrule.text.checks import InputError
 
 from .budget import Account

@@ -12,7 +12,7 @@ import msgspec
 
 from ferrule.api.async_llm import AsyncLLMEngine
 from ferrule.api.engine_args import model_names
-from ferrule.api.feed import Feed
+from ferrule.frontend.output_stream import Feed
 from ferrule.text import checks
 from ferrule.text.checks import InputError
 from ferrule.text.messages import has_images

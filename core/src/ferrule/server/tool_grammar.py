@@ -4,8 +4,8 @@ import json
 from collections import defaultdict
 from typing import Any
 
-from ferrule.api.grammars import json_schema
 from ferrule.api.structured_outputs import StructuredOutputsParams
+from ferrule.frontend.grammars import json_schema
 from ferrule.text.markers import in_lark, quote, special_id
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.text.tool_formats import NAME_END, ToolFormat

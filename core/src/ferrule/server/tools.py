@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from ferrule.api.grammars import json_schema
 from ferrule.api.structured_outputs import StructuredOutputsParams
+from ferrule.frontend.grammars import json_schema
 from ferrule.text import checks
 from ferrule.text.checks import InputError
 from ferrule.text.reply_parser import IN_NAME, Calling

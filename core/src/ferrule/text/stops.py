@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ferrule.engine.automaton import START, Automaton, table
+from ferrule.scheduling.automaton import START, Automaton, table
 
 
 class StopStrings:

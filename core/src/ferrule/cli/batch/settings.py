@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ferrule.api.engine_args import AsyncEngineArgs, model_source, tokenizer_source
-from ferrule.api.startup import pin_revisions
+from ferrule.frontend.startup import pin_revisions
 from ferrule.server.adapters import served_adapters
 from ferrule.server.args import ServerArgs
 from ferrule.text.chat import load_chat_template

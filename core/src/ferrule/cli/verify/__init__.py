@@ -56,7 +56,7 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _engine_args(args: argparse.Namespace) -> EngineArgs:
-    from ferrule.api.startup import pin_revisions
+    from ferrule.frontend.startup import pin_revisions
 
     options = given_engine_options(args)
     names = [name for name in (args.verified, options.get("model")) if name is not None]

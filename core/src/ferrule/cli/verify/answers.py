@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ferrule.api.engine_args import EngineArgs, model_source
-from ferrule.api.inputs import InputProcessor
 from ferrule.api.llm import LLM
 from ferrule.api.outputs import RequestOutput
 from ferrule.api.sampling_params import SamplingParams
+from ferrule.frontend.inputs import InputProcessor
 
 from .prompts import BUILT_IN, Prompt, built_in_image
 

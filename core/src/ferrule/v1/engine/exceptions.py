@@ -1,5 +1,5 @@
 """vLLM's module path for these names."""
 
-from ferrule.api.feed import EngineDeadError
+from ferrule.frontend.output_stream import EngineDeadError
 
 __all__ = ["EngineDeadError"]

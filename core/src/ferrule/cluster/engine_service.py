@@ -1,0 +1,67 @@
+"""The step loop, driven by messages from another process."""
+
+import time
+
+from ferrule.ipc.channel import Channel
+from ferrule.scheduling.interface import AnyEngine
+
+from .engine_link import RequestReceiver
+from .engine_messages import (
+    Abort,
+    Add,
+    AddPiece,
+    Command,
+    DropAdapter,
+    PrefixCacheReset,
+    Report,
+    ResetPrefixCache,
+)
+
+# Steps that give no update still change the statistics, which are never older than this.
+_STATS_SECONDS = 0.1
+# An idle engine steps this often, which is when it notices a dead worker.
+_IDLE_SECONDS = 0.25
+# A socket holds little, so a large message gets this long between two steps, or it would take many.
+_READING_SECONDS = 0.01
+
+
+def serve(engine: AnyEngine, channel: Channel[Command]) -> None:
+    """Runs until the other end hangs up, which raises `EOFError`."""
+    reported, reported_at = engine.stats(), 0.0
+    receiver = RequestReceiver()
+    while True:
+        if not engine.has_unfinished:
+            channel.poll(_IDLE_SECONDS)
+        commands = _receive(channel)
+        for command in commands:
+            _obey(engine, command, channel, receiver)
+        updates, now = engine.step(), time.monotonic()
+        is_stale = now > reported_at + _STATS_SECONDS and engine.stats() != reported
+        if updates or commands or is_stale:
+            reported, reported_at = engine.stats(), now
+            channel.send(Report(updates, reported, now))
+
+
+def _receive(channel: Channel[Command]) -> list[Command]:
+    commands, deadline = channel.receive(), time.monotonic() + _READING_SECONDS
+    while (
+        channel.is_mid_message and (left := deadline - time.monotonic()) > 0 and channel.poll(left)
+    ):
+        commands += channel.receive()
+    return commands
+
+
+def _obey(
+    engine: AnyEngine, command: Command, channel: Channel[Command], receiver: RequestReceiver
+) -> None:
+    match command:
+        case Add():
+            for request in receiver.requests(command):
+                engine.add(request)
+        case AddPiece() | DropAdapter():
+            receiver.obey(command)
+        case Abort(samples):
+            for request_id, index in samples:
+                engine.abort(request_id, index)
+        case ResetPrefixCache():
+            channel.send(PrefixCacheReset(engine.reset_prefix_cache()))

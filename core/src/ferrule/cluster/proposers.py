@@ -1,0 +1,107 @@
+"""Starting an engine together with the proposer that `speculative_config` asks for."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from ferrule.backend.setup import Placement
+from ferrule.scheduling.engine import Engine
+from ferrule.scheduling.speculation.draft_model import DraftModel
+from ferrule.scheduling.speculation.ngram import NgramLookup
+from ferrule.scheduling.speculation.speculator import Speculation
+from ferrule.text.checks import InputError
+from ferrule.weights.source import ModelSource
+from ferrule.worker.protocol import WorkerConfig
+
+from .loading import load_worker
+
+# A draft model's sizes. Drafts pay only while few sequences run, and the target needs the memory.
+_CACHE_TOKENS, _MAX_NUM_SEQS, _MAX_STEP_TOKENS = 32_768, 32, 1024
+
+
+def start_speculating(
+    config: Mapping[str, Any], target: WorkerConfig, start_target: Callable[[float], Engine]
+) -> Engine:
+    """`start_target` takes the part of `gpu_memory_utilization` that the target may use.
+
+    A draft model loads first, as the target's cache takes all that it leaves.
+    """
+    max_tokens = config["num_speculative_tokens"]
+    if config["method"] == "ngram":
+        engine = start_target(1.0)
+        lookup = NgramLookup(engine.info, config["prompt_lookup_min"], config["prompt_lookup_max"])
+        engine.speculate(Speculation(lookup, max_tokens))
+        return engine
+    draft_config = _draft_config(config["model"], target)
+    _check_tokenizers(draft_config.source, target.source)
+    with ExitStack() as undo:
+        draft = Engine(worker := load_worker(draft_config))
+        undo.callback(draft.close)
+        engine = start_target(worker.unused_share)
+        undo.callback(engine.close)
+        if draft.info.vocab_size != engine.info.vocab_size:
+            raise InputError(
+                f"the draft model {config['model']!r} has a vocabulary of {draft.info.vocab_size} "
+                f"tokens and {target.source.name!r} one of {engine.info.vocab_size}; choose a "
+                "draft model with the same vocabulary, or the method 'ngram'",
+                "speculative_config",
+            )
+        engine.speculate(Speculation(DraftModel(draft), max_tokens))
+        undo.pop_all()
+    return engine
+
+
+def _check_tokenizers(draft: ModelSource, target: ModelSource) -> None:
+    """Variants of one model rename a few reserved tokens, which costs no guess."""
+    theirs, ours = _vocabulary(draft), _vocabulary(target)
+    shared = theirs.keys() & ours.keys()
+    differing = sorted(token_id for token_id in shared if theirs[token_id] != ours[token_id])
+    if len(differing) > len(shared) // 100:
+        first = differing[0]
+        raise InputError(
+            f"the draft model {draft.name!r} and {target.name!r} have different tokenizers: "
+            f"{len(differing)} ids differ, and id {first} is {theirs[first]!r} in one and "
+            f"{ours[first]!r} in the other; choose a draft model with the same tokenizer, or the "
+            "method 'ngram'",
+            "speculative_config",
+        )
+
+
+def _vocabulary(source: ModelSource) -> dict[int, str]:
+    """Each id's token, read without transformers. It is empty if the model has no such list."""
+    if source.gguf and "tokenizer.ggml.tokens" in source.gguf.metadata:
+        return dict(enumerate(source.gguf.array("tokenizer.ggml.tokens", str)))
+    if not (path := source.file("tokenizer.json")):
+        return {}
+    from tokenizers import Tokenizer
+
+    return {i: token for token, i in Tokenizer.from_file(str(path)).get_vocab().items()}
+
+
+def _draft_config(model: str, target: WorkerConfig) -> WorkerConfig:
+    """Whole, and on the device of the target's first rank."""
+    source, place = replace(target.source, name=model, revision=None), target.options.placement
+    placement = Placement(
+        device_index=place.device_index, num_local_workers=place.num_local_workers
+    )
+    context = (source.json("config.json") or {}).get("max_position_embeddings")
+    wanted = min(target.max_model_len or _CACHE_TOKENS, _CACHE_TOKENS)
+    return WorkerConfig(
+        source=source,
+        device=target.device,
+        options=replace(
+            target.options, placement=placement, quantization=None, num_adapter_slots=0
+        ),
+        dtype=target.dtype,
+        load_format="dummy" if target.load_format == "dummy" else "auto",
+        max_model_len=min(context, wanted) if isinstance(context, int) else None,
+        max_num_seqs=min(target.max_num_seqs or _MAX_NUM_SEQS, _MAX_NUM_SEQS),
+        max_num_batched_tokens=min(
+            target.max_num_batched_tokens or _MAX_STEP_TOKENS, _MAX_STEP_TOKENS
+        ),
+        max_logprobs=target.max_logprobs,
+        max_cache_tokens=_CACHE_TOKENS,
+        show_progress=target.show_progress,
+        trust_remote_code=target.trust_remote_code,
+    )

@@ -1,0 +1,99 @@
+"""Starting an engine: in this process, over ranks, or as replicas."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ferrule.api.engine_args import (
+    EngineArgs,
+    has_draft_model,
+    model_source,
+    worker_config,
+)
+from ferrule.scheduling.engine import Engine
+from ferrule.scheduling.interface import AnyEngine
+from ferrule.text.checks import InputError
+
+from .loading import load_worker
+from .proposers import start_speculating
+from .worker_group import Crew, LocalCrew, Team, placed
+
+
+def start_engine(args: EngineArgs) -> AnyEngine:
+    if args.distributed_executor_backend != "ray":
+        _team(args, 0).check_fits_here()
+    elif args.data_parallel_size > 1:
+        from .ray_group import check_cluster
+
+        check_cluster(args.device, _team(args, 0))
+    if args.data_parallel_size == 1:
+        return start_replica(args, 0)
+    from .engine_process import EngineProcess
+    from .replicas import Replicas
+
+    return Replicas(
+        partial(EngineProcess, _with_local_draft_model(args)),
+        args.data_parallel_size,
+        seed=args.seed,
+        prefix_caching=args.enable_prefix_caching,
+        timeout=args.distributed_timeout_seconds,
+    )
+
+
+def start_replica(args: EngineArgs, replica: int) -> Engine:
+    start_target = partial(_start_target, args, replica)
+    if not args.speculative_config:
+        return start_target()
+    config = placed(worker_config(args), _team(args, replica).placement(0))
+    return start_speculating(args.speculative_config, config, start_target)
+
+
+def _start_target(args: EngineArgs, replica: int, memory_share: float = 1.0) -> Engine:
+    team, config = _team(args, replica), worker_config(args)
+    utilization = memory_share * config.options.memory_utilization
+    config = replace(config, options=replace(config.options, memory_utilization=utilization))
+    policy: dict[str, Any] = {
+        "seed": args.seed,
+        "prefix_caching": args.enable_prefix_caching,
+        "chunked_prefill": args.enable_chunked_prefill,
+    }
+    if not has_worker_processes(args):
+        return Engine(load_worker(placed(config, team.placement(0))), **policy)
+    from .executor import RankEngine, RankExecutor
+
+    if args.distributed_executor_backend == "ray":
+        from .ray_group import RayCrew  # Ray is an extra
+
+        crew: Crew = RayCrew(config, team)
+    else:
+        crew = LocalCrew(config, team)
+    return RankEngine(RankExecutor(crew, args.distributed_timeout_seconds), **policy)
+
+
+def _with_local_draft_model(args: EngineArgs) -> EngineArgs:
+    """Name the draft model by its path, or each replica would resolve its branch for itself."""
+    if not (args.speculative_config and has_draft_model(args)):
+        return args
+    draft = replace(model_source(args), name=args.speculative_config["model"], revision=None)
+    path = draft.local("dummy" if args.load_format == "dummy" else "auto").name
+    return replace(args, speculative_config=args.speculative_config | {"model": path})
+
+
+def _team(args: EngineArgs, replica: int) -> Team:
+    return Team(
+        tensor_size=args.tensor_parallel_size,
+        num_stages=args.pipeline_parallel_size,
+        num_replicas=args.data_parallel_size,
+        replica=replica,
+    )
+
+
+def has_worker_processes(args: EngineArgs) -> bool:
+    backend, num_ranks = args.distributed_executor_backend, _team(args, 0).num_ranks
+    if backend == "uni" and num_ranks > 1:
+        raise InputError(
+            f"distributed_executor_backend='uni' runs one rank, and tensor_parallel_size times "
+            f"pipeline_parallel_size is {num_ranks}; leave it out, or pass 'mp' or 'ray'",
+            "distributed_executor_backend",
+        )
+    return num_ranks > 1 or backend in ("mp", "ray")

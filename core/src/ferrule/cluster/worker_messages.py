@@ -1,0 +1,81 @@
+"""What the engine and a worker's process say to each other, over two sockets.
+
+One carries steps and results. The other is the lifeline, which a thread at each end attends to
+whatever the step loop is doing.
+"""
+
+import msgspec
+
+from ferrule.worker.phases import Phase
+from ferrule.worker.protocol import Bias, Step, StepResult, WorkerConfig, WorkerInfo
+
+from .engine_messages import Failure, Ready
+
+PULSE_SECONDS = 0.25
+
+
+class _Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Execute(_Message):
+    serial: int
+    step: Step
+
+
+class Hold(_Message):
+    serial: int
+    step: Step
+
+
+class Draw(_Message):
+    """The biases of the step that is held."""
+
+    serial: int
+    biases: list[Bias]
+
+
+class Collect(_Message):
+    """The engine waits for this step, and will send no other meanwhile."""
+
+    serial: int
+
+
+class Result(_Message):
+    serial: int
+    result: StepResult
+    num_late_compilations: int
+
+
+class Load(_Message):
+    config: WorkerConfig
+    log_level: int
+
+
+class Pulse(_Message):
+    phase: Phase = Phase.BEFORE
+    stall: str = ""
+    """Where a rank that warms up has waited since its last pulse."""
+
+
+class Log(_Message):
+    logger: str
+    level: int
+    text: str
+
+
+Order = Execute | Hold | Draw | Collect
+News = Ready | Pulse | Log | Failure
+
+
+def answering_rank(tensor_size: int, num_stages: int) -> int:
+    """The one that sends results: the first of the last stage."""
+    return tensor_size * (num_stages - 1)
+
+
+def num_steps_ahead(info: WorkerInfo) -> int:
+    """How many steps a worker leaves running until the next comes, or `Collect`.
+
+    A pipeline's overlap is among its stages, not within one.
+    """
+    return info.overlap if info.num_stages == 1 else 0

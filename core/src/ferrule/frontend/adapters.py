@@ -1,0 +1,98 @@
+"""The LoRA adapters in the host's memory. Each is read and checked before the engine sees it."""
+
+import weakref
+from collections import OrderedDict
+
+from ferrule._locks import ForkSafe
+from ferrule.api.engine_args import EngineArgs, model_source
+from ferrule.api.lora import LoRARequest
+from ferrule.text import checks
+from ferrule.text.checks import InputError
+from ferrule.weights.adapter import Adapter
+from ferrule.weights.peft import read_adapter
+from ferrule.weights.source import ModelSource
+from ferrule.worker.protocol import WorkerInfo
+
+_USUAL_CAPACITY = 8
+
+_Key = tuple[int, str]
+"""An id and a path, so that an id which is used again never gives the old weights."""
+
+
+class Adapters:
+    """Any thread may use it. Beyond `max_cpu_loras`, it keeps those that open requests use."""
+
+    def __init__(self, args: EngineArgs, info: WorkerInfo) -> None:
+        self._args, self._info = args, info
+        self._capacity = args.max_cpu_loras or max(args.max_loras, _USUAL_CAPACITY)
+        self._recent: OrderedDict[_Key, Adapter] = OrderedDict()
+        self._alive: weakref.WeakValueDictionary[_Key, Adapter] = weakref.WeakValueDictionary()
+        self._lock, self._reading = ForkSafe(), ForkSafe()
+
+    def is_loaded(self, request: object) -> bool:
+        with self._lock:
+            return self._key(request) in self._alive
+
+    def load(self, request: LoRARequest) -> Adapter:
+        key = self._key(request)
+        if adapter := self._find(key):
+            return adapter
+        with self._reading:  # so that requests which come together read it once
+            adapter = self._find(key) or self._read(request.lora_name, key[1])
+            with self._lock:
+                self._keep(key, adapter)
+        return adapter
+
+    def remove(self, lora_id: int) -> bool:
+        """Open requests finish with it."""
+        checks.integer("lora_id", lora_id)
+        with self._lock:
+            keys = [key for key in self._alive if key[0] == lora_id]
+            for key in keys:
+                self._alive.pop(key, None)
+                self._recent.pop(key, None)
+        return bool(keys)
+
+    def ids(self) -> set[int]:
+        with self._lock:
+            return {lora_id for lora_id, _ in self._recent}
+
+    def clear(self) -> None:
+        with self._lock:
+            self._recent.clear()
+
+    def _key(self, request: object) -> _Key:
+        if not isinstance(request, LoRARequest):
+            raise checks.invalid("lora_request", request, "a LoRARequest")
+        name = checks.text("lora_name", request.lora_name)
+        if not self._args.enable_lora:
+            raise InputError(
+                f"the LoRA adapter {checks.show(name)} needs an engine with enable_lora=True",
+                "lora_request",
+            )
+        path = checks.path("lora_path", request.lora_path)
+        return checks.integer("lora_int_id", request.lora_int_id, 1), path
+
+    def _find(self, key: _Key) -> Adapter | None:
+        with self._lock:
+            if adapter := self._alive.get(key):
+                self._keep(key, adapter)
+            return adapter
+
+    def _keep(self, key: _Key, adapter: Adapter) -> None:
+        self._alive[key] = self._recent[key] = adapter
+        self._recent.move_to_end(key)
+        if len(self._recent) > self._capacity:
+            self._recent.popitem(last=False)
+
+    def _read(self, name: str, path: str) -> Adapter:
+        args, info = self._args, self._info
+        source = ModelSource(path, download_dir=args.download_dir, token=args.hf_token)
+        base = None if args.load_format == "dummy" else model_source(args)
+        try:
+            return read_adapter(source, info.adapter_targets, args.max_lora_rank, info.dtype, base)
+        except (ValueError, OSError) as error:
+            raise InputError(
+                f"the LoRA adapter {checks.show(name)} at {path!r:.300} cannot be used: {error}",
+                "lora_request",
+            ) from error

@@ -1,0 +1,186 @@
+"""Requests go to the engine's process, and its reports go to the feeds that wait for them."""
+
+import asyncio
+import itertools
+import logging
+import os
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from ferrule.cluster.engine_link import RequestSender
+from ferrule.cluster.engine_messages import (
+    Abort,
+    Event,
+    Failure,
+    PrefixCacheReset,
+    Report,
+    ResetPrefixCache,
+)
+from ferrule.cluster.engine_process import EngineProcess
+from ferrule.scheduling.request import Stats
+
+from .assembly import OpenRequest, OutputAssembler
+from .inputs import Submission
+from .output_stream import EngineDeadError, Feed
+
+logger = logging.getLogger(__name__)
+
+
+class Dispatcher:
+    """It has no task or thread: the caller's event loop calls it when the socket has news.
+
+    Loops may take turns, as they do when a program calls `asyncio.run` twice.
+    """
+
+    def __init__(self, process: EngineProcess, assembler: OutputAssembler) -> None:
+        self._process, self._assembler = process, assembler
+        self._channel = process.channel
+        self._pid = os.getpid()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._serials = itertools.count()
+        self._feeds: dict[OpenRequest, Feed] = {}
+        self._resets: deque[asyncio.Future[bool]] = deque()
+        self._stats = Stats()
+        self._failure: str | None = None
+        self._is_released = False
+        self._sender = RequestSender()
+
+    @property
+    def failure(self) -> str | None:
+        """Why the engine is dead, or None while it lives."""
+        if self._failure is None and self._process.has_ended:
+            return self._process.describe_end()
+        return self._failure
+
+    def stats(self) -> Stats:
+        """A request that the engine has yet to read counts as waiting."""
+        num_unseen = len(self._assembler) - self._stats.num_running - self._stats.num_waiting
+        return replace(self._stats, num_waiting=self._stats.num_waiting + max(num_unseen, 0))
+
+    def adapters_in_use(self) -> tuple[set[str], set[str]]:
+        """The names of the adapters of the requests that have a token, and of those that wait."""
+        running, waiting = set[str](), set[str]()
+        for request in self._feeds:
+            if adapter := request.submission.lora_request:
+                (running if request.stats.first_token_ts else waiting).add(adapter.name)
+        return running, waiting
+
+    def attach(self) -> asyncio.AbstractEventLoop:
+        """Listen on the running loop. Raises if the engine is dead."""
+        if self._failure:
+            raise EngineDeadError(self._failure)
+        if os.getpid() != self._pid:
+            raise RuntimeError("this engine belongs to the process that made it; make a new one")
+        loop = asyncio.get_running_loop()
+        if loop is not self._loop:
+            if self._is_used_elsewhere():
+                raise RuntimeError(
+                    "this engine is in use by another thread's event loop; hand the call to that "
+                    "loop with asyncio.run_coroutine_threadsafe"
+                )
+            self._detach()
+            loop.add_reader(self._channel.fileno(), self._read)
+            self._loop = loop
+        return loop
+
+    def submit(self, submissions: Sequence[Submission], arrival_time: float) -> Feed:
+        """The caller must `abort` the feed if it leaves before the end."""
+        loop = self.attach()
+        # The engine never sees an id twice, so what it says of an aborted request reaches no other.
+        requests = [
+            self._assembler.add(each, arrival_time, f"{each.request.request_id}#{serial}")
+            for each, serial in zip(submissions, self._serials, strict=False)
+        ]
+        feed = Feed(requests, loop)
+        self._feeds.update(dict.fromkeys(requests, feed))
+        keyed = [replace(each.submission.request, request_id=each.key) for each in requests]
+        for command in self._sender.commands(keyed):
+            self._channel.send(command)
+        return feed
+
+    def abort(self, feed: Feed) -> None:
+        """Each unfinished request gets a last output, and the engine frees its blocks."""
+        aborted = [request for request in list(feed.requests) if self._feeds.pop(request, None)]
+        for request in aborted:
+            self._assembler.abort(request.key)
+            feed.notify(request)
+        if aborted:
+            self._channel.send(Abort([(request.key, None) for request in aborted]))
+
+    async def reset_prefix_cache(self) -> bool:
+        self._resets.append(answer := self.attach().create_future())
+        self._channel.send(ResetPrefixCache())
+        return await answer
+
+    def close(self) -> None:
+        """Any thread may call this."""
+        if os.getpid() != self._pid:  # a fork is exiting, and the engine is not its to end
+            return
+        self._failure = self._failure or "the engine was shut down"
+        if not self._is_used_elsewhere():  # or else that loop is about to read the end
+            self._release()
+        self._process.stop()
+
+    def _read(self) -> None:
+        try:
+            for event in self._channel.receive():
+                self._handle(event)
+        except EOFError:
+            self._fail(self._failure or self._process.describe_end())
+        except Exception as error:  # updates were lost, so some caller would wait for ever
+            logger.exception("A report from the engine could not be read")
+            self._fail(f"a bug in Ferrule ({type(error).__name__}: {error})")
+
+    def _handle(self, event: Event) -> None:
+        match event:
+            case Report(updates, stats, time):
+                self._stats = stats
+                due, stopped = self._assembler.ingest(updates, time)
+                feeds = self._feeds
+                for request in due:
+                    feed = feeds[request] if request.num_unfinished else feeds.pop(request)
+                    feed.notify(request)
+                if stopped:
+                    self._channel.send(Abort([*stopped]))
+            case PrefixCacheReset(is_done):
+                if not (answer := self._resets.popleft()).done():
+                    answer.set_result(is_done)
+            case Failure(type_names, message, traceback):
+                logger.error("%s", traceback.rstrip())
+                self._fail(f"the engine failed ({type_names[0]}: {message})")
+
+    def _fail(self, reason: str) -> None:
+        if self._failure is None:
+            self._failure = reason
+            logger.error("No request can be answered any more: %s", reason)
+        self._release()
+
+    def _release(self) -> None:
+        if self._is_released:
+            return
+        assert self._failure
+        self._is_released = True
+        self._detach()
+        self._channel.close()
+        for feed in set(self._feeds.values()):
+            with suppress(RuntimeError):  # its loop is closed
+                feed.fail(self._failure)
+        for answer in self._resets:
+            if not answer.done():
+                answer.set_exception(EngineDeadError(self._failure))
+        self._feeds.clear()
+        self._assembler.clear()
+        self._stats = replace(self._stats, num_running=0, num_waiting=0, num_used_blocks=0)
+
+    def _detach(self) -> None:
+        if self._loop and not self._loop.is_closed():
+            self._loop.remove_reader(self._channel.fileno())
+        self._loop = None
+
+    def _is_used_elsewhere(self) -> bool:
+        with suppress(RuntimeError):
+            if asyncio.get_running_loop() is self._loop:
+                return False
+        return self._loop is not None and self._loop.is_running()

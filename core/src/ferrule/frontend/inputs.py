@@ -1,0 +1,188 @@
+"""From a user's prompt and parameters to a request that the engine can trust.
+
+This needs only plain facts about the model, so the engine may be in another process.
+"""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ferrule.api.engine_args import EngineArgs
+from ferrule.api.lora import LoRARequest
+from ferrule.api.sampling_params import SamplingParams
+from ferrule.backend.layout import Ints
+from ferrule.scheduling.grammar.grammar import Grammar
+from ferrule.scheduling.request import Request
+from ferrule.text import checks
+from ferrule.text.chat import Message, check_chat_template, load_chat_template, render_chat
+from ferrule.text.checks import InputError
+from ferrule.text.images import ImageReader
+from ferrule.text.prompts import (
+    Prompt,
+    PromptType,
+    TokensPrompt,
+    encode_prompt,
+    require,
+    require_reader,
+)
+from ferrule.text.stops import StopStrings
+from ferrule.text.tokenizer import Tokenizer
+from ferrule.worker.protocol import WorkerInfo
+
+from .adapters import Adapters
+from .checked_params import CheckedParams, ParamsChecker
+from .grammars import Grammars
+from .images import load_image_reader, processors_chat_template
+from .model_defaults import ModelDefaults
+
+logger = logging.getLogger(__name__)
+
+# Tokenising takes some hundreds of bytes for each token, so even a text to be cut has a limit.
+_MAX_TOKENIZED_LEN = 2**20
+
+
+@dataclass(frozen=True, eq=False)
+class Submission:
+    """A request for the engine, and what it takes to turn its updates into outputs."""
+
+    request: Request
+    prompt_text: str | None
+    params: SamplingParams
+    """A copy of the user's."""
+    stops: StopStrings | None
+    eos_token_id: int | None
+    """The one stop token that has no `stop_reason`."""
+    marker_ids: frozenset[int] = frozenset()
+    """Special tokens that stay in the text even under `skip_special_tokens`, for a parser."""
+    lora_request: LoRARequest | None = None
+
+
+class InputProcessor:
+    def __init__(
+        self,
+        args: EngineArgs,
+        info: WorkerInfo,
+        tokenizer: Tokenizer | None,
+        defaults: ModelDefaults,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.defaults = defaults
+        self.chat_template = args.chat_template and load_chat_template(args.chat_template)
+        self.images: ImageReader | None = None
+        if tokenizer and info.takes_images:
+            self.images = load_image_reader(args, tokenizer, info.max_model_len)
+            self.chat_template = self.chat_template or processors_chat_template(args)
+        elif tokenizer and args.mm_processor_kwargs:
+            require_reader(None, "mm_processor_kwargs", "mm_processor_kwargs")
+        if tokenizer and self.chat_template is not None:
+            check_chat_template(tokenizer, self.chat_template)
+        self.max_tokenized_len = max(info.max_model_len, _MAX_TOKENIZED_LEN)
+        self._info = info
+        self._obeys_priority = args.scheduling_policy == "priority"
+        self._has_ignored_priority = False
+        self._trust_special_tokens = args.trust_special_tokens
+        self.grammars = Grammars(tokenizer, info.vocab_size, args.reasoning_parser)
+        self.check_params = ParamsChecker(
+            tokenizer,
+            self.grammars,
+            vocab_size=info.vocab_size,
+            eos_token_ids=defaults.eos_token_ids,
+            max_logprobs=args.max_logprobs,
+        ).check
+        self.adapters = Adapters(args, info)
+
+    def default_params(self) -> SamplingParams:
+        try:
+            return SamplingParams(**self.defaults.sampling)
+        except InputError as error:
+            raise InputError(
+                f"in the model's generation config, {error}; pass SamplingParams of your own, or "
+                "mend it with override_generation_config",
+                error.parameter,
+            ) from None
+
+    def max_prompt_len(self, truncate_prompt_tokens: int | None) -> int:
+        """Before any truncation."""
+        is_whole = truncate_prompt_tokens is None
+        return self._info.max_model_len if is_whole else self.max_tokenized_len
+
+    def chat(
+        self, messages: Sequence[Message], *, template: str | None = None, **options: Any
+    ) -> TokensPrompt:
+        """A prompt for `prepare`. The options are those of `render_chat`."""
+        template = self.chat_template if template is None else template
+        tokenizer = require(self.tokenizer, "chat")
+        options |= {"reader": self.images, "trust_special_tokens": self._trust_special_tokens}
+        return render_chat(messages, tokenizer, template=template, **options)
+
+    def encode(self, prompt: PromptType, **options: Any) -> Prompt:
+        """It waits for any image's URL. The options are those of `encode_prompt`."""
+        vocab_size = self._info.vocab_size
+        return encode_prompt(prompt, self.tokenizer, vocab_size, reader=self.images, **options)
+
+    def prepare(
+        self,
+        request_id: str,
+        prompt: PromptType,
+        params: SamplingParams | CheckedParams,
+        *,
+        priority: int = 0,
+        lora_request: LoRARequest | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> Submission:
+        """Raises `InputError` for all that is wrong, except a size that the engine cannot fit."""
+        checked = params if isinstance(params, CheckedParams) else self.check_params(params)
+        options = self._tokenization(tokenization_kwargs)
+        options["max_len"] = self.max_prompt_len(options.get("truncate_prompt_tokens"))
+        encoded = self.encode(prompt, **options)
+        request = Request(
+            request_id=checks.text("request_id", request_id),
+            prompt_ids=encoded.token_ids,
+            images=encoded.images,
+            adapter=None if lora_request is None else self.adapters.load(lora_request),
+            grammar=self._grammar(checked, encoded.token_ids),
+            priority=self._priority(priority),
+            cache_salt=encoded.cache_salt,
+            **checked.fields,
+        )
+        return Submission(
+            request,
+            encoded.text,
+            checked.params,
+            checked.stops,
+            checked.eos_token_id,
+            lora_request=lora_request,
+        )
+
+    def _grammar(self, checked: CheckedParams, prompt_ids: Ints) -> Grammar | None:
+        if checked.grammar is None:
+            return None
+        if (thinking := self.grammars.thinking_after(prompt_ids)) not in checked.grammars:
+            checked.grammars[thinking] = self.grammars.after(thinking, checked.grammar)
+        return checked.grammars[thinking]
+
+    def _priority(self, given: object) -> int:
+        priority = checks.integer("priority", given)
+        if self._obeys_priority or not priority:
+            return priority
+        if not self._has_ignored_priority:
+            self._has_ignored_priority = True
+            logger.warning(
+                "A request has priority=%d, and requests go by arrival; for priorities to count, "
+                "set scheduling_policy='priority' (--scheduling-policy priority)",
+                priority,
+            )
+        return 0
+
+    def _tokenization(self, given: object) -> dict[str, Any]:
+        options = {} if given is None else checks.mapping("tokenization_kwargs", given)
+        for key, value in options.items():
+            known = ("add_special_tokens", "truncate_prompt_tokens")
+            if checks.choice("a key of tokenization_kwargs", key, known) == "add_special_tokens":
+                checks.flag(key, value)
+            elif value is not None and checks.integer(key, value) == -1:
+                options[key] = self._info.max_model_len - 1
+            elif value is not None:
+                checks.integer(key, value, 1)
+        return options

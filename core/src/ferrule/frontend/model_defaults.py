@@ -1,0 +1,57 @@
+"""What a model's generation_config.json says: how to sample by default, and where a text ends."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ferrule.api.engine_args import EngineArgs, model_source
+from ferrule.text import checks
+from ferrule.weights.source import ModelSource
+
+_FILE = "generation_config.json"
+_PARAMETERS = {
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
+    "skip_special_tokens": "skip_special_tokens",
+    "max_new_tokens": "max_tokens",
+}
+
+
+@dataclass(frozen=True)
+class ModelDefaults:
+    sampling: dict[str, Any] = field(default_factory=dict)
+    """Arguments of `SamplingParams`; only those that the model sets."""
+    eos_token_ids: tuple[int, ...] = ()
+
+    @classmethod
+    def load(cls, args: EngineArgs) -> "ModelDefaults":
+        source = model_source(args)
+        config = (source.json("config.json") or {}) | (args.hf_overrides or {})
+        if args.generation_config in ("auto", "vllm"):
+            generation = source.json(_FILE) or {}
+        elif (found := ModelSource(args.generation_config).json(_FILE)) is not None:
+            generation = found
+        else:
+            raise checks.invalid(
+                "generation_config",
+                args.generation_config,
+                f"'auto', 'vllm' or a folder with a {_FILE}",
+            )
+
+        overrides = args.override_generation_config or {}
+        known = [*_PARAMETERS, "eos_token_id"]
+        for key in overrides:
+            checks.choice("a key of override_generation_config", key, known)
+        chosen = ({} if args.generation_config == "vllm" else generation) | overrides
+        sampling = {
+            ours: chosen[key] for key, ours in _PARAMETERS.items() if chosen.get(key) is not None
+        }
+
+        candidates = (each.get("eos_token_id") for each in (overrides, generation, config))
+        eos: Any = next((each for each in candidates if each is not None), [])
+        eos_ids = eos if isinstance(eos, list) else [eos]
+        return cls(sampling, tuple(checks.integer("the model's eos_token_id", i) for i in eos_ids))

@@ -1,0 +1,70 @@
+"""One caller's outputs, made when it asks for them."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+
+from ferrule.api.outputs import RequestOutput
+
+from .assembly import OpenRequest
+
+
+class EngineDeadError(RuntimeError):
+    """The engine has failed or was shut down, and can answer nothing more."""
+
+
+class Feed:
+    """There is no queue: a caller that falls behind finds its deltas merged into one."""
+
+    def __init__(self, requests: Iterable[OpenRequest], loop: asyncio.AbstractEventLoop) -> None:
+        self.requests = {request: position for position, request in enumerate(requests)}
+        """Those whose last output has not been taken, with their places in the submission."""
+        self._loop = loop
+        self._due: dict[OpenRequest, int] = {}
+        self._waiter: asyncio.Future[None] | None = None
+        self._failure: str | None = None
+
+    def count_backlog(self, count: Callable[[int, int], None]) -> None:
+        """`count` gets the tokens and characters that join others which have not been taken."""
+        for request in self.requests:
+            request.count_backlog = count
+
+    def notify(self, request: OpenRequest) -> None:
+        self._due[request] = self.requests[request]
+        self._wake()
+
+    def fail(self, reason: str) -> None:
+        self._failure = reason
+        self._wake()
+
+    async def next(self) -> list[tuple[int, RequestOutput]]:
+        """As `take`, once there is something."""
+        if not self._due:
+            await self._change()
+            if not self._due:
+                raise EngineDeadError(self._failure)
+        return self.take()
+
+    async def wait_until_finished(self) -> None:
+        """For requests that give only a final output."""
+        while len(self._due) < len(self.requests):
+            await self._change()
+
+    def take(self) -> list[tuple[int, RequestOutput]]:
+        """One output for each request that has news, with that request's place."""
+        due, self._due = self._due, {}
+        outputs = []
+        for request, position in due.items():
+            outputs.append((position, request.take()))
+            if not request.num_unfinished:
+                del self.requests[request]
+        return outputs
+
+    def _change(self) -> asyncio.Future[None]:
+        if self._failure:
+            raise EngineDeadError(self._failure)
+        self._waiter = self._loop.create_future()
+        return self._waiter
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)

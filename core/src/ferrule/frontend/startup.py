@@ -1,0 +1,80 @@
+"""Starting the two halves: the engine with its model, and the text side with its tokenizer.
+
+What talks to other processes is imported on use: an engine in one process needs no msgspec.
+"""
+
+import pkgutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from typing import TypeVar
+
+from ferrule.api.engine_args import (
+    EngineArgs,
+    has_draft_model,
+    model_source,
+    tokenizer_source,
+)
+from ferrule.api.logs import show_logs
+from ferrule.cluster.startup import has_worker_processes, start_engine
+from ferrule.models.hf.lock import TRANSFORMERS_LOCK
+from ferrule.scheduling.interface import AnyEngine
+from ferrule.text.tokenizer import Tokenizer
+from ferrule.worker.discovery import discover
+
+from .inputs import InputProcessor
+from .model_defaults import ModelDefaults
+
+_Args = TypeVar("_Args", bound=EngineArgs)
+
+
+def pin_revisions(args: _Args) -> _Args:
+    """Replace the hub's branches with commits, so that every process loads the same files."""
+    model, tokenizer = model_source(args), tokenizer_source(args)
+    pinned = model.pinned(args.load_format)
+    if (tokenizer.name, tokenizer.revision or "main") == (model.name, model.revision or "main"):
+        tokenizer = pinned
+    elif not args.skip_tokenizer_init:
+        tokenizer = tokenizer.pinned()
+    return replace(args, revision=pinned.revision, tokenizer_revision=tokenizer.revision)
+
+
+def start(args: EngineArgs) -> tuple[AnyEngine, InputProcessor]:
+    """Both in this process. Importing transformers takes seconds, which the weights' load hides."""
+    show_logs()
+    args = pin_revisions(args)
+    defaults = ModelDefaults.load(args)  # first, so that a wrong folder fails at once
+    is_alone = args.data_parallel_size == 1
+    is_here = is_alone and (not has_worker_processes(args) or has_draft_model(args))
+    if is_here and not args.skip_tokenizer_init:
+        _import_worker(args.device)
+    with ThreadPoolExecutor(1, "ferrule-tokenizer") as pool:
+        tokenizer = pool.submit(load_tokenizer, args)
+        engine = start_engine(args)
+        try:
+            return engine, InputProcessor(args, engine.info, tokenizer.result(), defaults)
+        except BaseException:
+            engine.close()
+            raise
+
+
+def load_tokenizer(args: EngineArgs) -> Tokenizer | None:
+    if args.skip_tokenizer_init:
+        return None
+    # Given a name, transformers would ask the hub again, and take its errors for absent files.
+    source = tokenizer_source(args).local()
+    with TRANSFORMERS_LOCK:
+        return Tokenizer.load(source, trust_remote_code=args.trust_remote_code)
+
+
+def _import_worker(device: str) -> None:
+    """Two threads that import one package can each be handed it half made.
+
+    So what transformers and the worker both need (torch, a backend's compiler) is imported before
+    the second thread starts.
+    """
+    pkgutil.resolve_name("ferrule.worker.worker")
+    usable = (each.record for each in discover() if each.record and device in ("auto", each.name))
+    if record := next(usable, None):
+        with suppress(Exception):  # the worker will meet the same fault, and report it
+            pkgutil.resolve_name(record.factory)

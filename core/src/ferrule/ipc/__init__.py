@@ -1,0 +1,1 @@
+"""Child processes, and typed messages to them."""

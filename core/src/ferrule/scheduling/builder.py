@@ -1,0 +1,204 @@
+"""A step while it is being filled: what still fits in it, and its arrays at the end."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferrule.backend.layout import Ints, Layout
+from ferrule.backend.shapes import Shape
+from ferrule.worker.protocol import AdapterWrite, Admission, ImageSpan, Step, WorkerInfo
+
+from .bias import review_biases
+from .grammar.matchers import Matchers
+from .sequences import Rows
+
+
+class Ticket(NamedTuple):
+    """Whom each row of a step's result belongs to."""
+
+    rows: NDArray[np.intp]
+    generations: NDArray[np.int64]
+    num_draws: int
+    """These come first. Then come the draws of each draft, or else the scored tokens."""
+    draft_lens: list[int]
+    held_rows: list[int]
+    """With any, the step comes without biases. These rows' are due once all before it are back."""
+
+
+class StepBuilder:
+    def __init__(self, info: WorkerInfo, rows: Rows) -> None:
+        self._info, self._rows = info, rows
+        self.decodes = np.empty(0, np.intp)
+        self._drafts: dict[int, int] = {}  # guessed tokens, by row
+        self._chunks: dict[int, int] = {}  # tokens, by row
+        self._scored: list[tuple[int, int, range]] = []  # row, offset to token index, positions
+        self.shape = Shape(0, 0, 0, 0, 0)
+        self.admissions: list[Admission] = []
+        self.adapter_writes: list[AdapterWrite] = []
+
+    def __bool__(self) -> bool:
+        return self.shape.num_tokens > 0
+
+    @property
+    def num_spare_tokens(self) -> int:
+        return self._info.limits.max_num_tokens - self.shape.num_tokens
+
+    @property
+    def has_only_decodes(self) -> bool:
+        return bool(self) and not self._chunks
+
+    def add_decodes(self, rows: NDArray[np.intp]) -> None:
+        """One token for each row, or for as many of the eldest as any bucket holds."""
+        assert not self
+        if not len(rows):
+            return
+        if not has_bucket(self._info, shape := self._decode_shape(rows)):
+            rows = np.array(sorted(rows, key=lambda row: self._rows.sequences[row].rank))
+            rows = rows[: self._most(len(rows), lambda count: self._decode_shape(rows[:count]))]
+            shape = self._decode_shape(rows)
+        self.decodes, self.shape = rows, shape
+
+    def add_drafts(self, lengths: Ints, shape: Shape) -> None:
+        """Each decode brings so many guesses, which follow its tokens in its row."""
+        assert self.has_only_decodes
+        rows, has_draft = self.decodes, lengths > 0
+        self._drafts = dict(zip(rows[has_draft].tolist(), lengths[has_draft].tolist(), strict=True))
+        self._chunks = {row: length + 1 for row, length in self._drafts.items()}
+        self.decodes, self.shape = rows[~has_draft], shape
+
+    def room_for(self, start: int, stop: int, unscored: range) -> int:
+        """How many of a sequence's positions from `start` to `stop` fit."""
+        wanted = min(stop - start, self.num_spare_tokens)
+        return self._most(wanted, lambda count: self._shape_with(start, start + count, unscored))
+
+    def add_chunk(self, row: int, start: int, stop: int, unscored: range) -> None:
+        if scored := _overlap(start, stop, unscored):
+            self._scored.append((row, self.shape.num_tokens - start, scored))
+        self._chunks[row] = stop - start
+        self.shape = self._shape_with(start, stop, unscored)
+
+    def commit(self, block_tables: Ints, matchers: Matchers) -> tuple[Step, Ticket]:
+        """Build the step, and count its tokens as computed and its draws as pending.
+
+        A row with a draft has one draw pending, and nothing more computed until that returns.
+        """
+        state, block_size = self._rows, self._info.block_size
+        rows, query_lens = self.decodes, np.ones(len(self.decodes), np.int32)
+        if self._chunks:
+            rows = np.concatenate((rows, list(self._chunks)))
+            query_lens = np.concatenate((query_lens, list(self._chunks.values())), dtype=np.int32)
+        query_starts = np.zeros(len(rows) + 1, np.int32)
+        query_lens.cumsum(out=query_starts[1:])
+        seq_lens = state.num_computed[rows] + query_lens
+
+        token_rows = rows.repeat(query_lens)
+        positions = (seq_lens - query_starts[1:]).repeat(query_lens)
+        positions += np.arange(len(positions), dtype=np.int32)
+        is_known = positions < state.num_tokens[token_rows]
+        if self._drafts:
+            is_known[len(self.decodes) :] = True
+        token_ids = np.where(is_known, state.token_ids[token_rows, positions], ~token_rows)
+        blocks, offsets = np.divmod(positions, block_size)
+        bucket = self._info.buckets.bucket(self.shape)
+        assert bucket
+        layout = Layout(
+            bucket=bucket,
+            block_size=block_size,
+            query_starts=query_starts,
+            seq_lens=seq_lens,
+            positions=positions,
+            slots=block_tables[:, token_rows, blocks] * block_size + offsets,
+            block_tables=block_tables[:, rows, : self.shape.max_seq_blocks],
+        )
+
+        draws = seq_lens == state.num_tokens[rows] + state.num_pending[rows]
+        logit_rows = draw_rows = rows[draws]
+        logit_indices, num_logprobs = query_starts[1:][draws] - 1, state.num_logprobs[draw_rows]
+        targets = np.empty(0, np.int32)
+        for row, offset, scored in self._scored:
+            k = state.sequences[row].job.request.prompt_logprobs or 0
+            at = np.arange(scored.start, scored.stop, dtype=np.int32)
+            logit_rows = np.append(logit_rows, np.full(len(at), row))
+            logit_indices = np.append(logit_indices, at + offset)
+            num_logprobs = np.append(num_logprobs, np.full_like(at, k))
+            targets = np.append(targets, state.token_ids[row, at + 1])
+
+        due = draw_rows[seq_lens[draws] >= state.review_at[draw_rows]].tolist()
+        num_draws, computed = len(draw_rows), seq_lens
+        if self._drafts:  # every token draws
+            logit_rows = draw_rows = token_rows
+            logit_indices = np.arange(len(token_rows), dtype=np.int32)
+            num_logprobs = state.num_logprobs[token_rows]
+            computed = np.where(draws, seq_lens, seq_lens - query_lens)
+        state.num_pending[draw_rows] += 1  # once for a row that is listed several times
+        is_held = self._info.holds_draws and any(
+            state.sequences[row].job.depends_on_last_token for row in due
+        )
+        step = Step(
+            layout=layout,
+            token_ids=token_ids.astype(np.int32),
+            logit_indices=logit_indices,
+            num_logprobs=num_logprobs,
+            draw_rows=draw_rows.astype(np.int32),
+            targets=targets,
+            admissions=self.admissions,
+            biases=review_biases(state, due, matchers) if due and not is_held else [],
+            images=self._image_spans(rows, layout) if self._info.takes_images else [],
+            adapter_slots=state.adapter_slots[token_rows] if self._info.num_adapter_slots else None,
+            adapter_writes=self.adapter_writes,
+            rotary_rows=positions + state.rotary_offsets[token_rows]
+            if self._info.rope_switch
+            else None,
+        )
+        state.num_computed[rows] = computed
+        generations, draft_lens = state.generations[logit_rows], list(self._drafts.values())
+        return step, Ticket(logit_rows, generations, num_draws, draft_lens, due * is_held)
+
+    def _image_spans(self, rows: NDArray[np.intp], layout: Layout) -> list[ImageSpan]:
+        spans, starts = [], self._rows.num_computed[rows]
+        for seq in np.flatnonzero(starts < self._rows.images_end[rows]):
+            for image in self._rows.sequences[rows[seq]].job.request.images:
+                first, last = image.positions.searchsorted((starts[seq], layout.seq_lens[seq]))
+                if first < last:
+                    tokens = image.positions[first:last] - starts[seq] + layout.query_starts[seq]
+                    spans.append(ImageSpan(image, int(first), tokens))
+        return spans
+
+    def _decode_shape(self, rows: NDArray[np.intp]) -> Shape:
+        blocks = self._rows.num_computed[rows] // self._info.block_size + 1
+        return Shape(len(rows), len(rows), 1, int(blocks.max()), int(blocks.sum()))
+
+    def _shape_with(self, start: int, stop: int, unscored: range) -> Shape:
+        shape, blocks = self.shape, -(-stop // self._info.block_size)
+        # Each position before the end of `unscored` is scored, and what comes after draws once.
+        num_logits = len(_overlap(start, stop, unscored)) + (stop > unscored.stop)
+        return Shape(
+            shape.num_tokens + stop - start,
+            shape.num_seqs + max(num_logits, 1),
+            max(shape.max_query_len, stop - start),
+            max(shape.max_seq_blocks, blocks),
+            shape.num_blocks + blocks,
+        )
+
+    def _most(self, wanted: int, shape_of: Callable[[int], Shape]) -> int:
+        return most_that_fit(wanted, lambda count: has_bucket(self._info, shape_of(count)))
+
+
+def has_bucket(info: WorkerInfo, shape: Shape) -> bool:
+    if shape.num_seqs > info.limits.max_num_seqs:
+        return False
+    return info.buckets.eager or info.buckets.bucket(shape) is not None
+
+
+def most_that_fit(wanted: int, fits: Callable[[int], bool]) -> int:
+    """The largest count up to `wanted` that fits, or 0."""
+    if not wanted or fits(wanted):
+        return wanted
+    return bisect_left(range(1, wanted), True, key=lambda count: not fits(count))
+
+
+def _overlap(start: int, stop: int, other: range) -> range:
+    return range(max(start, other.start), min(stop, other.stop))

@@ -1,0 +1,1 @@
+"""The KV cache's blocks: who holds them, and which prefixes they contain."""

@@ -1,0 +1,185 @@
+"""The step loop: schedule ahead of the device, then take in the oldest result."""
+
+import itertools
+import random
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import cast
+
+from ferrule.worker.protocol import Executor, HoldingExecutor, Step, StepResult, WorkerInfo
+
+from .bias import review_biases
+from .builder import Ticket
+from .grammar.matchers import Matchers
+from .request import Request, Stats, Update
+from .results import confirm
+from .scheduler import Scheduler
+from .sequences import Job
+from .speculation.speculator import Speculation
+from .token_rules import TokenRules
+
+# How long a step with nothing to run waits for a grammar, before new requests get a turn.
+_GRAMMAR_POLL_SECONDS = 0.002
+
+
+class Engine:
+    """Not thread-safe: one thread adds, aborts and steps."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        *,
+        seed: int = 0,
+        prefix_caching: bool = True,
+        chunked_prefill: bool = True,
+    ) -> None:
+        self.info = executor.info
+        self._executor = executor
+        self._random = random.Random(seed)
+        self._arrivals = itertools.count()
+        self._stats = Stats()
+        self._policy = {"prefix_caching": prefix_caching, "chunked_prefill": chunked_prefill}
+        self._matchers = Matchers()
+        self._speculation: Speculation | None = None
+        self._scheduler = self._new_scheduler()
+        self._in_flight: deque[tuple[Ticket, Callable[[], StepResult]]] = deque()
+
+    @property
+    def has_unfinished(self) -> bool:
+        return bool(self._scheduler.jobs)
+
+    def speculate(self, speculation: Speculation) -> None:
+        """It drops all requests. The proposer will be closed with the engine."""
+        self._speculation = speculation
+        self._stats.num_accepted_by_position = (0,) * speculation.max_tokens
+        self.clear()
+
+    def check(self, request: Request) -> int:
+        return check_fit(request, self.info)
+
+    def add(self, request: Request, rules: TokenRules | None = None) -> None:
+        """`rules` are those of its lists, if the caller has them already."""
+        if request.grammar and request.grammar.vocabulary:
+            self._matchers.vocabulary = request.grammar.vocabulary
+        max_len = self.check(request)
+        if request.request_id in self._scheduler.jobs:
+            raise ValueError(f"request id {request.request_id!r} is in use; pass a new one")
+        seed = self._random.getrandbits(64) if request.seed is None else request.seed
+        rules = rules or self._rules_for(request)
+        self._scheduler.add(Job(request, rules, next(self._arrivals), seed, max_len))
+
+    def abort(self, request_id: str, index: int | None = None) -> None:
+        """End a request, or one sample that has had an update. Unknown ones are ignored."""
+        if job := self._scheduler.jobs.get(request_id):
+            for each in list(job.sequences) if index is None else [index]:
+                if sequence := job.sequences.get(each):
+                    self._scheduler.finish(sequence)
+
+    def step(self) -> list[Update]:
+        """If this raises, an interrupt included, it drops all requests and can be used again."""
+        try:
+            return self._step()
+        except BaseException:
+            self.clear()
+            raise
+
+    def clear(self) -> None:
+        """Drop all requests and cached blocks, whatever state an interrupt has left them in."""
+        self._scheduler = self._new_scheduler()
+        self._matchers.close()
+        self._drain()
+        if self._speculation:
+            self._speculation.proposer.forget()
+
+    def reset_prefix_cache(self) -> bool:
+        """Forget all cached blocks. Refused, with False, while any request is unfinished."""
+        if not self.has_unfinished:
+            self._scheduler.blocks.forget()
+            if self._speculation:
+                self._speculation.proposer.forget()
+        return not self.has_unfinished
+
+    def stats(self) -> Stats:
+        scheduler = self._scheduler
+        num_running = len({sequence.job for sequence in scheduler.rows.sequences.values()})
+        return replace(
+            self._stats,
+            num_running=num_running,
+            num_waiting=len(scheduler.jobs) - num_running,
+            num_used_blocks=self.info.num_blocks - scheduler.blocks.num_free,
+            num_late_compilations=self._executor.num_late_compilations(),
+        )
+
+    def close(self) -> None:
+        self._matchers.close()
+        self._drain()
+        self._executor.close()
+        if self._speculation:
+            self._speculation.proposer.close()
+
+    def _rules_for(self, request: Request) -> TokenRules:
+        """Prompts that share their lists come one after another."""
+        newest = next(reversed(self._scheduler.jobs.values()), None)
+        if newest and newest.rules.are_those_of(request):
+            return newest.rules
+        return TokenRules(request, self.info.vocab_size)
+
+    def _new_scheduler(self) -> Scheduler:
+        return Scheduler(self.info, self._stats, self._matchers, self._speculation, **self._policy)
+
+    def _step(self) -> list[Update]:
+        while len(self._in_flight) <= self.info.overlap and (work := self._scheduler.schedule()):
+            step, ticket = work
+            if ticket.held_rows:
+                return self._hold(step, ticket)
+            self._in_flight.append((ticket, self._executor.execute(step)))
+        if not self._in_flight:
+            if self._scheduler.compiling:
+                self._matchers.poll(_GRAMMAR_POLL_SECONDS)
+            elif self.has_unfinished:
+                raise RuntimeError("requests are waiting and none can run: a bug in Ferrule")
+            return []
+        return self._confirm()
+
+    def _hold(self, step: Step, ticket: Ticket) -> list[Update]:
+        """The model runs while the host waits for the last tokens and works out their masks."""
+        release = cast(HoldingExecutor, self._executor).hold(step)
+        updates, rows = self._confirm() if self._in_flight else [], self._scheduler.rows
+        due = [row for row in ticket.held_rows if row in rows.sequences]
+        self._in_flight.append((ticket, release(review_biases(rows, due, self._matchers))))
+        return updates
+
+    def _confirm(self) -> list[Update]:
+        ticket, wait = self._in_flight.popleft()
+        return confirm(self._scheduler, self._stats, ticket, wait())
+
+    def _drain(self) -> None:
+        while self._in_flight:
+            _, wait = self._in_flight.popleft()
+            with suppress(Exception):  # nobody is left to tell
+                wait()
+
+
+def check_fit(request: Request, info: WorkerInfo) -> int:
+    """The most tokens that a sample may come to, prompt included. Raises if it cannot fit."""
+    prompt_len = len(request.prompt_ids)
+    if not prompt_len:
+        raise ValueError("the prompt is empty; it needs at least one token")
+    if prompt_len >= info.max_model_len:
+        raise ValueError(
+            f"the prompt has {prompt_len} tokens and max_model_len={info.max_model_len} must "
+            "hold it and one more; shorten the prompt or raise max_model_len"
+        )
+    num_slots = info.num_blocks * info.block_size
+    max_tokens = request.max_tokens or max(num_slots + 1 - prompt_len, 1)
+    max_len = min(prompt_len + max_tokens, info.max_model_len)
+    if max_len - 1 > num_slots:  # the last token is never computed
+        raise ValueError(
+            f"{prompt_len} prompt tokens and {max_len - prompt_len} new ones cannot fit the "
+            f"KV cache, which holds {num_slots} tokens; shorten the prompt, lower max_tokens, "
+            "or enlarge the cache (gpu_memory_utilization, kv_cache_memory_bytes or "
+            "num_gpu_blocks_override)"
+        )
+    return max_len

@@ -1,0 +1,1 @@
+"""Structured output: llguidance runs in its own process, and sends token masks."""

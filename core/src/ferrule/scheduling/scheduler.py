@@ -1,0 +1,322 @@
+"""Who runs in the next step: continuous batching, chunked prefill and preemption.
+
+A step takes one token from every sequence that is decoding, then fills what is left of the token
+budget with prompts. A sequence gets the blocks for all its known tokens when it is admitted, so
+only decodes ever need more. When they find none, the youngest sequence gives its blocks up and
+is computed again later. The eldest never yields and always fits, so every request ends.
+"""
+
+import time
+from operator import attrgetter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferrule.backend.layout import Ints
+from ferrule.worker.protocol import Admission, Step, WorkerInfo
+
+from .adapter_slots import AdapterSlots
+from .builder import StepBuilder, Ticket
+from .cache.block_manager import BlockHashes, BlockManager, Prefix
+from .grammar.matchers import Matchers
+from .request import Stats
+from .sequences import Job, Rows, Sequence
+from .speculation.speculator import Speculation, Speculator
+from .waiting import WaitingQueue
+
+_MAX_COMPILING = 256  # so that a long queue holds no compiled grammars
+# Samples that share a grammar each copy it and get their first mask in turn, while the step waits.
+_MAX_SHARED_PER_STEP = 16
+
+
+class Scheduler:
+    def __init__(
+        self,
+        info: WorkerInfo,
+        stats: Stats,
+        matchers: Matchers,
+        speculation: Speculation | None = None,
+        *,
+        prefix_caching: bool,
+        chunked_prefill: bool,
+    ) -> None:
+        self.jobs: dict[str, Job] = {}
+        self.rows = Rows(info)
+        self.blocks = BlockManager(info)
+        self.speculator = speculation and Speculator(speculation, info, self.rows, self.blocks)
+        self._info, self._stats, self._matchers = info, stats, matchers
+        self._prefix_caching, self._chunked_prefill = prefix_caching, chunked_prefill
+        self._waiting = WaitingQueue()
+        # Out of the queue until their grammars are ready, or may begin to compile:
+        self.compiling: set[Sequence] = set()
+        self._uncompiled = WaitingQueue()
+        self._pins: dict[Job, Prefix] = {}  # prompts that are computed once for all their samples
+        num_slots = info.num_adapter_slots
+        self._adapters = AdapterSlots(num_slots, self.jobs) if num_slots else None
+        self._prompts_go_alone = False
+        self._may_overtake = True
+
+    def add(self, job: Job) -> None:
+        self.jobs[job.request.request_id] = job
+        self._make_sample(job, self._new_hashes(job, self._is_long(job.prompt_len)))
+
+    def finish(self, sequence: Sequence, *, has_failed: bool = False) -> None:
+        """End one sample, running or waiting. What is in flight for it will be ignored."""
+        job = sequence.job
+        if sequence.row is not None:
+            self._vacate(sequence.row, has_failed=has_failed)
+        else:
+            for place in (self._waiting, self.compiling, self._uncompiled, self._adapters):
+                if place:
+                    place.discard(sequence)
+        del job.sequences[sequence.index]
+        if job.has_begun_compiling:
+            self._matchers.release(job.arrival, sequence.index, is_last=not job.sequences)
+        if not job.sequences:
+            del self.jobs[job.request.request_id]
+            self._unpin(job)
+
+    def schedule(self) -> tuple[Step, Ticket] | None:
+        """The next step, or None if nothing can run until a result or a grammar comes back."""
+        if self.speculator and self.speculator.must_wait():
+            return None
+        if self.compiling or self._uncompiled:
+            self._requeue_compiled()
+        if self._info.rope_switch:
+            self._requeue_crossers()
+        if self._adapters:
+            for sequence in self._adapters.begin_step(is_idle=not self.rows.sequences):
+                self._waiting.push(sequence)
+        if self.blocks.has_windows:
+            self.blocks.drop_unseen(self.rows.num_computed // self._info.block_size)
+        step = StepBuilder(self._info, self.rows)
+        if self._prompts_go_alone:
+            self._prompts_go_alone = False
+            self._add_prompts(step, may_admit=True)
+        if not step:
+            num_preemptions = self._stats.num_preemptions
+            step.add_decodes(self._grow_decodes())
+            self._add_prompts(step, may_admit=self._stats.num_preemptions == num_preemptions)
+        if not step:
+            return None
+        if self.speculator:
+            self.speculator.extend(step)
+        if self._adapters:
+            step.adapter_writes = self._adapters.take_writes()
+        self._stats.num_steps += 1
+        self._stats.num_computed_tokens += step.shape.num_tokens
+        return step.commit(self.blocks.tables, self._matchers)
+
+    def settle_draft(self, row: int, num_kept: int) -> None:
+        """So many draws have come of a draft. The blocks of its other tokens go back."""
+        rows = self.rows
+        rows.num_tokens[row] += num_kept
+        rows.num_computed[row] += num_kept
+        rows.num_pending[row] = 0
+        self.blocks.shrink(row, -(-int(rows.num_tokens[row]) // self._info.block_size))
+
+    def _requeue_compiled(self) -> None:
+        self._matchers.poll(0)
+        ready = (s for s in self.compiling if not self._matchers.is_compiling(s.job.arrival))
+        num_shared = 0
+        for sequence in sorted(ready, key=attrgetter("rank")):
+            grammar = sequence.job.request.grammar
+            assert grammar
+            num_shared += grammar.is_shared
+            if not grammar.is_shared or num_shared <= _MAX_SHARED_PER_STEP:
+                self.compiling.remove(sequence)
+                self._waiting.push(sequence)
+        for _ in range(min(_MAX_COMPILING - len(self.compiling), len(self._uncompiled))):
+            self._waiting.push(self._uncompiled.pop())
+
+    def _requeue_crossers(self) -> None:
+        """A sequence that has outgrown the short rotary angles is computed again, with the long."""
+        rows = self.rows
+        for row in np.flatnonzero((rows.num_tokens == rows.max_len) & (rows.max_len > 0)).tolist():
+            self._requeue(rows.sequences[row])
+
+    def _grow_decodes(self) -> NDArray[np.intp]:
+        """The rows that have one token to compute, each with a slot for it.
+
+        In a pipeline a step takes its share of them, so that each stage has a step to work on.
+        """
+        while True:
+            most = -(-len(self.rows.sequences) // self._info.num_stages)
+            rows = np.flatnonzero(self.rows.num_uncomputed() == 1)[:most]
+            capacity = self.blocks.num_blocks[rows] * self._info.block_size
+            full = rows[self.rows.num_computed[rows] == capacity]
+            if len(full) <= self.blocks.num_free:
+                if len(full):
+                    self.blocks.grow(full)
+                return rows
+            if len(self.rows.sequences) > 1:
+                self._requeue(max(self.rows.sequences.values(), key=attrgetter("rank")))
+                self._stats.num_preemptions += 1
+            else:
+                self._unpin_youngest()
+
+    def _add_prompts(self, step: StepBuilder, *, may_admit: bool) -> None:
+        """Prompts go in order, so a newcomer finds the earlier ones computed and shares blocks.
+
+        But one that is too long for this step lets short ones have half of it, if it has moved on
+        since it last did so.
+        """
+        for row in np.flatnonzero(self.rows.num_uncomputed() > 1).tolist():
+            start, stop = int(self.rows.num_computed[row]), int(self.rows.num_tokens[row])
+            if may_admit and stop - start > step.num_spare_tokens and self._may_overtake:
+                self._may_overtake = False
+                self._admit(step, leaving=(step.num_spare_tokens + 1) // 2)
+            count = self._chunk_len(step, self.rows.sequences[row], start, stop)
+            if not count or not self._add_chunk(step, row, start, start + count):
+                return
+        if may_admit:
+            self._admit(step, leaving=0)
+
+    def _admit(self, step: StepBuilder, *, leaving: int) -> None:
+        while self._waiting and self.rows.has_room and step.num_spare_tokens > leaving:
+            sequence = self._waiting.first()
+            job = sequence.job
+            if job.request.grammar and not job.has_begun_compiling:
+                if len(self.compiling) == _MAX_COMPILING:
+                    self._uncompiled.push(self._waiting.pop())
+                    continue
+                self._matchers.compile(job.arrival, job.request.grammar)
+                job.has_begun_compiling = True
+                self.compiling.add(self._waiting.pop())
+            elif self._adapters and self._adapters.parks(sequence):
+                self._waiting.pop()
+            elif not self._try_admit(step, sequence, leaving):
+                return
+
+    def _try_admit(self, step: StepBuilder, sequence: Sequence, leaving: int) -> bool:
+        """Whether the head of the queue was admitted, and this step takes all its tokens.
+
+        To leave some of the step's tokens to another, it must fit whole.
+        """
+        job, num_tokens = sequence.job, len(sequence.token_ids)
+        num_blocks = -(-num_tokens // self._info.block_size)
+        # A block to spare for each running sequence, or it would soon be preempted again.
+        headroom = len(self.rows.sequences)
+        while not self.blocks.can_assign(prefix := self._prefix(sequence), num_blocks + headroom):
+            if self.rows.sequences:
+                return False
+            self._unpin_youngest()
+        start = prefix.shape[1] * self._info.block_size
+        if leaving and num_tokens - start > step.num_spare_tokens - leaving:
+            return False
+        count = self._chunk_len(step, sequence, start, num_tokens)
+        may_split = not leaving and (self._chunked_prefill or not step)
+        if not count or (start + count < num_tokens and not may_split):
+            return False
+
+        self._waiting.pop()
+        row = self.rows.add(sequence, start)
+        if self._adapters:
+            self.rows.adapter_slots[row] = self._adapters.enter(sequence)
+        self.blocks.assign(row, prefix, num_blocks)
+        sequence.num_published_blocks = prefix.shape[1]
+        prompt_ids, output_ids = job.request.prompt_ids, sequence.token_ids[job.prompt_len :]
+        settings = job.request.settings
+        step.admissions.append(Admission(row, settings, sequence.seed, prompt_ids, output_ids))
+        if not job.scheduled_at:
+            job.scheduled_at, job.num_cached_tokens = time.monotonic(), start
+            self._stats.num_prompt_tokens += job.prompt_len
+            self._stats.num_cached_tokens += start
+        is_whole = self._add_chunk(step, row, start, start + count)
+        if sequence.index + 1 == job.num_made < job.request.n:
+            self._make_sample(job, sequence.hashes.fork(self._num_shareable(job.prompt_len)))
+        return is_whole
+
+    def _chunk_len(self, step: StepBuilder, sequence: Sequence, start: int, stop: int) -> int:
+        """Where buckets leave a prompt little room beside decodes, the two take turns."""
+        count = step.room_for(start, stop, sequence.unscored)
+        if count < stop - start and step.has_only_decodes:
+            alone = StepBuilder(self._info, self.rows).room_for(start, stop, sequence.unscored)
+            if 2 * count < min(alone, step.num_spare_tokens):
+                self._prompts_go_alone = True
+                return 0
+        return count
+
+    def _add_chunk(self, step: StepBuilder, row: int, start: int, stop: int) -> bool:
+        """Whether the chunk is the sequence's last."""
+        sequence, token_ids = self.rows.sequences[row], self.rows.tokens(row)
+        job = sequence.job
+        step.add_chunk(row, start, stop, sequence.unscored)
+        self._publish(row, token_ids[: min(stop, len(token_ids) - 1)])
+        is_prompt_ready = stop >= job.prompt_len - 1 and self._is_like_prompt(sequence)
+        if job.request.n > 1 and job not in self._pins and is_prompt_ready:
+            pin = self.blocks.tables[:, row, : self._num_shareable(job.prompt_len)].copy()
+            self.blocks.hold(pin)
+            self._pins[job] = pin
+        self._may_overtake |= stop < len(token_ids)
+        return stop == len(token_ids)
+
+    def _prefix(self, sequence: Sequence) -> Prefix:
+        """The blocks that it need not compute. Scored positions must be computed for logits."""
+        limit = self._num_shareable(len(sequence.token_ids))
+        if unscored := sequence.unscored:
+            limit = min(limit, unscored.start // self._info.block_size)
+        pin = self.blocks.tables[:, 0, :0]
+        if sequence.job in self._pins and self._is_like_prompt(sequence):
+            pin = self.blocks.usable(self._pins[sequence.job][:, :limit])
+        if not self._prefix_caching or pin.shape[1] == limit:
+            return pin
+        cached = self.blocks.find(sequence.hashes.between(sequence.token_ids, 0, limit))
+        return cached if cached.shape[1] > pin.shape[1] else pin
+
+    def _is_long(self, num_tokens: int) -> bool:
+        return num_tokens > (self._info.rope_switch or num_tokens)
+
+    def _is_like_prompt(self, sequence: Sequence) -> bool:
+        """Whether its prompt's blocks are those of a sample that has just begun."""
+        return sequence.is_long == self._is_long(sequence.job.prompt_len)
+
+    def _new_hashes(self, job: Job, is_long: bool) -> BlockHashes:
+        request = job.request
+        return BlockHashes(self._info.block_size, (request.cache_root, is_long), request.images)
+
+    def _num_shareable(self, num_tokens: int) -> int:
+        """Whole blocks before the last token, which each sequence computes for its logits."""
+        return (num_tokens - 1) // self._info.block_size
+
+    def _publish(self, row: int, computed_ids: Ints) -> None:
+        sequence = self.rows.sequences[row]
+        start, stop = sequence.num_published_blocks, len(computed_ids) // self._info.block_size
+        if self._prefix_caching and start < stop:
+            self.blocks.publish(row, start, sequence.hashes.between(computed_ids, start, stop))
+            sequence.num_published_blocks = stop
+
+    def _make_sample(self, job: Job, hashes: BlockHashes) -> None:
+        is_long = self._is_long(job.prompt_len)
+        sequence = Sequence(job, job.num_made, job.request.prompt_ids, hashes, is_long)
+        job.sequences[sequence.index] = sequence
+        job.num_made += 1
+        self._waiting.push(sequence)
+
+    def _requeue(self, sequence: Sequence) -> None:
+        """A draw in flight is lost, and drawn again: the noise depends only on the position."""
+        assert sequence.row is not None
+        sequence.token_ids = self.rows.tokens(sequence.row).copy()
+        self._vacate(sequence.row)
+        if self._is_long(len(sequence.token_ids)) and not sequence.is_long:
+            sequence.is_long, sequence.hashes = True, self._new_hashes(sequence.job, True)
+        self._waiting.push(sequence)
+
+    def _vacate(self, row: int, *, has_failed: bool = False) -> None:
+        """Generated blocks are hashed only here, which keeps that work out of decode steps."""
+        if has_failed:  # 0 * NaN is NaN, so a bad token can spoil those before it in its chunk
+            self.blocks.withdraw(row)
+        else:
+            self._publish(row, self.rows.tokens(row)[: self.rows.num_computed[row]])
+        if self._adapters:
+            self._adapters.leave(int(self.rows.adapter_slots[row]))
+        self.blocks.free(row)
+        self.rows.remove(row)
+
+    def _unpin(self, job: Job) -> None:
+        if (pin := self._pins.pop(job, None)) is not None:
+            self.blocks.release(pin)
+
+    def _unpin_youngest(self) -> None:
+        """The last resort of a sequence that has the cache to itself, and still no room."""
+        self._unpin(max(self._pins, key=lambda job: (job.request.priority, job.arrival)))

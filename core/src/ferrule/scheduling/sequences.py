@@ -1,0 +1,157 @@
+"""A request's samples while they wait, and the array rows that they live in while they run."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ferrule.backend.layout import Ints
+from ferrule.worker.protocol import WorkerInfo
+
+from .cache.block_manager import BlockHashes
+from .request import Request, TokenLogprobs
+from .row_bias import RowBias
+from .token_rules import TokenRules, indices
+
+NEVER = np.iinfo(np.int32).max
+NO_SLOT = -1
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """A request from submission to the end of its last sample."""
+
+    request: Request
+    rules: TokenRules
+    arrival: int
+    seed: int
+    max_len: int
+    """Prompt and output together."""
+    sequences: dict[int, "Sequence"] = field(default_factory=dict)
+    """The unfinished samples, by index. Each is made when the one before it first runs."""
+    num_made: int = 0
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    num_cached_tokens: int = 0
+    scheduled_at: float = 0.0
+    has_begun_compiling: bool = False
+
+    @property
+    def depends_on_last_token(self) -> bool:
+        """Whether each token can change the bias, so that the host must see it first."""
+        words = self.rules.bad_words
+        return bool(self.request.grammar or (words and words.has_leads))
+
+    @property
+    def prompt_len(self) -> int:
+        return len(self.request.prompt_ids)
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    job: Job
+    index: int
+    token_ids: Ints
+    """As of its last preemption. While it runs, its row has the rest."""
+    hashes: BlockHashes
+    is_long: bool
+    """Whether it is past the rope switch."""
+    row: int | None = None
+    num_published_blocks: int = 0
+    num_reported: int = 0
+    """Output tokens that updates have carried."""
+    num_matched: int = 0
+    """Output tokens that its grammar has been given."""
+    grammar_error: str | None = None
+    bias: RowBias | None = None
+
+    @property
+    def rank(self) -> tuple[int, int, int]:
+        """The lowest is admitted first and preempted last."""
+        return self.job.request.priority, self.job.arrival, self.index
+
+    @property
+    def seed(self) -> int:
+        return (self.job.seed + self.index) % 2**64
+
+    @property
+    def unscored(self) -> range:
+        """The prompt positions whose logits are still owed to `prompt_logprobs`."""
+        if self.index or self.job.request.prompt_logprobs is None:
+            return range(0)
+        return range(len(self.job.prompt_logprobs), self.job.prompt_len - 1)
+
+
+class Rows:
+    """The running sequences, as arrays: a step of decodes does no Python work for each one.
+
+    The scheduler runs ahead of the device. `num_computed` and `num_pending` count what was
+    scheduled, and `num_tokens` what has come back.
+    """
+
+    def __init__(self, info: WorkerInfo) -> None:
+        size, self._info = info.max_num_seqs, info
+        self.vocab_size = info.vocab_size
+        self.sequences: dict[int, Sequence] = {}
+        self._free = list(reversed(range(size)))
+        self.token_ids = np.zeros((size, info.max_model_len), np.int32)
+        self.num_tokens = np.zeros(size, np.int32)
+        self.num_pending = np.zeros(size, np.int32)
+        self.num_computed = np.zeros(size, np.int32)
+        self.max_len = np.zeros(size, np.int32)  # to its end or to the rope switch; 0 if free
+        self.rotary_offsets = np.zeros(size, np.int32)
+        self.adapter_slots = np.full(size, NO_SLOT, np.int32)
+        self.images_end = np.zeros(size, np.int32)  # no later token is an image's
+        self.generations = np.zeros(size, np.int64)  # tells a result from an earlier tenant's
+        self.num_logprobs = np.zeros(size, np.int32)
+        self.max_pending = np.zeros(size, np.int32)  # 0 if the host must see each token first
+        self.report_at = np.zeros(size, np.int32)  # the length at which an update is due
+        self.review_at = np.zeros(size, np.int32)  # the position at which the bias may change
+        self.num_stoppers = np.zeros(info.vocab_size, np.int32)  # stop lists that have each token
+        self._num_rows: dict[int, int] = {}  # by the identity of their stop list
+
+    @property
+    def has_room(self) -> bool:
+        return bool(self._free)
+
+    def add(self, sequence: Sequence, num_computed: int) -> int:
+        row = sequence.row = self._free.pop()
+        request, num_tokens = sequence.job.request, len(sequence.token_ids)
+        self.sequences[row] = sequence
+        self.token_ids[row, :num_tokens] = sequence.token_ids
+        self.num_tokens[row], self.num_pending[row] = num_tokens, 0
+        self.num_computed[row], self.max_len[row] = num_computed, sequence.job.max_len
+        self.num_logprobs[row] = -1 if request.logprobs is None else request.logprobs
+        self.images_end[row] = sequence.job.prompt_len if request.images else 0
+        if switch := self._info.rope_switch:
+            self.rotary_offsets[row] = switch * sequence.is_long
+            self.max_len[row] = min(sequence.job.max_len, NEVER if sequence.is_long else switch + 1)
+        must_wait = sequence.job.depends_on_last_token and not self._info.holds_draws
+        self.max_pending[row] = 0 if must_wait or self._info.num_stages > 1 else NEVER
+        self.report_at[row] = 0
+        self.review_at[row] = 0 if request.is_biased else NEVER
+        self._count_stops(request.stop_token_ids, 1)
+        return row
+
+    def remove(self, row: int) -> None:
+        sequence = self.sequences.pop(row)
+        sequence.row = sequence.bias = None
+        self.max_len[row] = 0
+        self.generations[row] += 1
+        self._count_stops(sequence.job.request.stop_token_ids, -1)
+        self._free.append(row)
+
+    def tokens(self, row: int) -> Ints:
+        return self.token_ids[row, : self.num_tokens[row]]
+
+    def num_uncomputed(self) -> Ints:
+        """For each row, the tokens that a step could take from it now."""
+        num_known = self.num_tokens + self.num_pending
+        is_ready = (num_known < self.max_len) & (self.num_pending <= self.max_pending)
+        return (num_known - self.num_computed) * is_ready
+
+    def _count_stops(self, token_ids: frozenset[int], change: int) -> None:
+        """A list is walked only for the first row that has it, and the last."""
+        before = self._num_rows.pop(id(token_ids), 0)
+        if after := before + change:
+            self._num_rows[id(token_ids)] = after
+        if token_ids and not (before and after):
+            self.num_stoppers[indices(token_ids)] += change

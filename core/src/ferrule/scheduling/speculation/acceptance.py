@@ -1,0 +1,42 @@
+"""How likely each running sequence is to accept a draft's next token."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..sequences import Rows
+
+_HOPE = 0.7
+"""What is assumed of a new sequence. It weighs as much as one trial."""
+_FADING = 0.97
+"""Trials fade by this with each token, so a sequence that gets no drafts is tried again in time."""
+
+
+class Acceptance:
+    def __init__(self, state: Rows) -> None:
+        size, self._state = len(state.generations), state
+        self._generations = np.full(size, -1)
+        self._hits, self._trials = np.zeros(size), np.zeros(size)
+        self._tried_at = np.zeros(size, np.int32)
+        self._is_barred = np.zeros(size, bool)
+
+    def chances(self, rows: NDArray[np.intp]) -> NDArray[np.float64]:
+        """0 for a sequence that must get no draft."""
+        state = self._state
+        for row in rows[self._generations[rows] != state.generations[rows]].tolist():
+            self._generations[row] = state.generations[row]
+            self._hits[row] = self._trials[row] = self._tried_at[row] = 0
+            # Each draw adds to the history that the next is penalised by.
+            self._is_barred[row] = state.sequences[row].job.request.settings.has_penalties
+        weights = _FADING ** (state.num_tokens[rows] - self._tried_at[rows])
+        chances = (self._hits[rows] * weights + _HOPE) / (self._trials[rows] * weights + 1)
+        return np.where(self._is_barred[rows], 0, chances)
+
+    def add(self, row: int, num_hits: int, num_trials: int) -> None:
+        now = self._state.num_tokens[row]
+        weight = _FADING ** int(now - self._tried_at[row])
+        self._hits[row] = self._hits[row] * weight + num_hits
+        self._trials[row] = self._trials[row] * weight + num_trials
+        self._tried_at[row] = now
+
+    def bar(self, row: int) -> None:
+        self._is_barred[row] = True

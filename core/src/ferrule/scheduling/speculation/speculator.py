@@ -1,0 +1,157 @@
+"""Which rows get a draft, and how long: whatever promises the most tokens for a step's time."""
+
+from collections import deque
+from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferrule.backend.layout import Ints
+from ferrule.backend.shapes import Shape
+from ferrule.worker.protocol import WorkerInfo
+
+from ..builder import StepBuilder, has_bucket, most_that_fit
+from ..cache.block_manager import BlockManager
+from ..sequences import Rows
+from .acceptance import Acceptance
+from .costs import StepCosts
+from .proposer import NO_GUESS, Proposer
+
+_MIN_GAIN = 1.05
+_RESTS = (0, 0, 0, 0, 1, 1, 1, 1, 3, 3, 3, 3, 7, 7, 7, 7, 15)
+"""Steps between tries, by the number of tries since a token was last accepted."""
+
+
+class Speculation(NamedTuple):
+    proposer: Proposer
+    max_tokens: int
+    """Of one draft."""
+
+
+class _Flight(NamedTuple):
+    began: float
+    num_rows: int
+    """0 for a step with prompts."""
+    num_draft_tokens: int
+
+
+class Speculator:
+    """Only steps of decodes get drafts. While it rests, steps are scheduled as without it."""
+
+    def __init__(
+        self, speculation: Speculation, info: WorkerInfo, state: Rows, blocks: BlockManager
+    ) -> None:
+        self._proposer, self._max_tokens = speculation
+        self._info, self._state, self._blocks = info, state, blocks
+        self._acceptance, self._costs = Acceptance(state), StepCosts()
+        self._flights: deque[_Flight] = deque()
+        self._landed_at = 0.0
+        self._num_vain_tries = self._rest = 0
+
+    def must_wait(self) -> bool:
+        """Whether the steps in flight must come back first, as drafts follow the last token.
+
+        In a pipeline each row waits for its own token anyway.
+        """
+        if not self._flights or self._info.num_stages > 1:
+            return False
+        if self._flights[-1].num_draft_tokens:
+            return True
+        if self._rest or not self._costs.knows_plain(len(self._state.sequences)):
+            return False
+        rows = np.flatnonzero(self._state.max_len)
+        return bool(self._choose(rows, *self._prospects(rows)).any())
+
+    def extend(self, builder: StepBuilder) -> None:
+        """Add drafts to a step that is otherwise complete, if they pay."""
+        began, rows = perf_counter(), builder.decodes
+        if not builder.has_only_decodes:
+            self._costs.forget_plain()  # the contexts are about to change
+            if not len(rows):
+                self._num_vain_tries = self._rest = 0
+            self._flights.append(_Flight(began, 0, 0))
+            return
+        if self._rest:
+            self._rest -= 1
+        elif self._costs.knows_plain(len(rows)):
+            self._rest = _RESTS[min(self._num_vain_tries, len(_RESTS) - 1)]
+            self._num_vain_tries += 1
+            if not self._flights or self._info.num_stages > 1:
+                self._add_drafts(builder, rows)
+        self._flights.append(_Flight(began, len(rows), builder.shape.num_tokens - len(rows)))
+
+    def note_draft(self, row: int, length: int, num_accepted: int) -> None:
+        self._acceptance.add(row, num_accepted, min(num_accepted + 1, length))
+        if num_accepted:
+            self._num_vain_tries = self._rest = 0
+
+    def note_failure(self, row: int) -> None:
+        self._acceptance.bar(row)
+
+    def note_result(self) -> None:
+        """A step that begins or ends a run of overlapped ones says little about their pace."""
+        flight, now = self._flights.popleft(), perf_counter()
+        if flight.num_rows and (flight.began < self._landed_at) == bool(self._flights):
+            seconds = now - max(flight.began, self._landed_at)
+            self._costs.add(flight.num_rows, flight.num_draft_tokens, seconds)
+        self._landed_at = now
+
+    def _add_drafts(self, builder: StepBuilder, rows: NDArray[np.intp]) -> None:
+        state, proposer = self._state, self._proposer
+        chances, lengths = self._prospects(rows)
+        if not proposer.is_cheap:
+            lengths = self._choose(rows, chances, lengths)
+        if not len(asked := np.flatnonzero(lengths)):
+            return
+        guesses = proposer.propose(state, rows[asked], lengths[asked])
+        lengths[asked] = np.minimum(lengths[asked], (guesses != NO_GUESS).sum(1))
+        if proposer.is_cheap:
+            lengths = self._choose(rows, chances, lengths)
+        if not lengths.any():
+            return
+        at, offsets = np.nonzero(np.arange(guesses.shape[1]) < lengths[asked, None])
+        owners = rows[asked[at]]
+        state.token_ids[owners, state.num_tokens[owners] + offsets] = guesses[at, offsets]
+        shape, num_blocks = self._sizes(rows, lengths)
+        while len(short := rows[self._blocks.num_blocks[rows] < num_blocks]):
+            self._blocks.grow(short)
+        builder.add_drafts(lengths, shape)
+
+    def _prospects(self, rows: NDArray[np.intp]) -> tuple[NDArray[np.float64], Ints]:
+        """Each row's acceptance, and its longest draft: to its end, or a change in its bias."""
+        state, chances = self._state, self._acceptance.chances(rows)
+        stops = np.minimum(state.max_len[rows], state.review_at[rows])
+        room = stops - state.num_tokens[rows] - state.num_pending[rows] - 1
+        return chances, np.maximum(np.minimum(room, self._max_tokens), 0) * (chances > 0)
+
+    def _choose(self, rows: NDArray[np.intp], chances: NDArray[np.float64], limits: Ints) -> Ints:
+        """The drafts' lengths. Tokens are taken likeliest first, as far as it pays."""
+        if not limits.any():
+            return limits
+        owners, offsets = np.nonzero(np.arange(limits.max()) < limits[:, None])
+        worths = chances[owners] ** (offsets + 1)
+        order = (-worths).argsort(kind="stable")
+        costs = self._costs.relative(len(rows), np.arange(1, len(order) + 1))
+        gains = (1 + worths[order].cumsum() / len(rows)) / costs
+
+        def lengths(count: int) -> Ints:
+            return np.bincount(owners[order[:count]], minlength=len(rows)).astype(np.int32)
+
+        def best(most: int) -> int:
+            return int(gains[:most].argmax()) + 1 if gains[:most].max(initial=0) > _MIN_GAIN else 0
+
+        return lengths(best(most_that_fit(best(len(order)), lambda n: self._fit(rows, lengths(n)))))
+
+    def _fit(self, rows: NDArray[np.intp], lengths: Ints) -> bool:
+        """Every other row keeps a free block, which is all that it can need until these return."""
+        shape, num_blocks = self._sizes(rows, lengths)
+        num_new = np.maximum(num_blocks - self._blocks.num_blocks[rows], 0).sum()
+        num_spare = max(self._blocks.num_free - (len(self._state.sequences) - 1), 0)
+        return bool(num_new <= num_spare) and has_bucket(self._info, shape)
+
+    def _sizes(self, rows: NDArray[np.intp], lengths: Ints) -> tuple[Shape, Ints]:
+        """The step's shape, in which each token has a row of logits, and each row's blocks."""
+        blocks = (self._state.num_computed[rows] + lengths) // self._info.block_size + 1
+        size, longest = len(rows) + int(lengths.sum()), 1 + int(lengths.max())
+        return Shape(size, size, longest, int(blocks.max()), int(blocks.sum())), blocks

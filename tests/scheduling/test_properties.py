@@ -1,0 +1,239 @@
+"""Random arrivals, aborts and tiny pools against a simulated worker."""
+
+import random
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from ferrule.backend import Buckets
+from ferrule.scheduling.engine import Engine
+from ferrule.scheduling.request import Request, Stats
+from ferrule.scheduling.speculation.ngram import NgramLookup
+from ferrule.scheduling.speculation.speculator import Speculation
+from ferrule.worker.protocol import Image, SamplerSettings
+from tests.speculation.guessing import Oracle, make_drafts_free
+from tests.support.simulator import VOCAB_SIZE, Simulator, expected_tokens, make_info, state
+
+
+def random_info(rng):
+    info = make_info(
+        block_size=rng.choice([1, 2, 4, 8]),
+        num_blocks=rng.choice([3, 8, 16, 40]),
+        max_model_len=rng.choice([16, 40]),
+        max_num_seqs=rng.choice([1, 3, 8]),
+        budget=rng.choice([1, 5, 16, 64]),
+        windows=rng.choice([(None,), (None,), (3,), (9,), (None, 2), (6, None, 6)]),
+        rope_switch=rng.choice([None, None, 7, 20]),
+        num_stages=rng.choice([1, 1, 1, 3]),
+        overlap=rng.choice([0, 1, 2]),
+    )
+    info = replace(info, holds_draws=info.overlap == info.num_stages == 1 and info.block_size > 1)
+    if rng.random() < 0.5:
+        return info
+    shape = info.limits.shape
+    shapes = [shape(1)]  # all that warm-up guarantees
+    for _ in range(rng.randrange(6)):
+        size, blocks = rng.choice([2, 4, 16]), rng.choice([2, 5, None])
+        bucket = shape(*rng.choice([(size, size, 1), (size, 1, size), (size, 3, size)]), blocks)
+        shapes.append(bucket._replace(num_blocks=rng.randint(1, bucket.num_blocks)))
+    return replace(info, buckets=Buckets(shapes))
+
+
+def with_room_for_drafts(rng, info):
+    budget = max(info.limits.max_num_tokens, rng.choice([4, 16]))
+    limits = replace(info.limits, max_num_tokens=budget, max_num_seqs=budget)
+    shapes = [*info.buckets.shapes, limits.shape(rng.choice([3, 12]))]
+    return replace(info, limits=limits, buckets=Buckets(shapes, eager=info.buckets.eager))
+
+
+def random_request(rng, request_id, stems):
+    def tokens(most):
+        return [rng.randrange(VOCAB_SIZE) for _ in range(rng.randint(1, most))]
+
+    def sometimes(value, otherwise=None):
+        return value if rng.random() < 0.25 else otherwise
+
+    stem = rng.choice(stems)
+    prompt_ids = stem[: rng.randint(1, len(stem))] + sometimes(tokens(6), [])
+    pixels, positions = bytes([rng.randrange(2)]), np.array([2, 3, 5, 6, 7], np.int32)
+    images = (Image(pixels, positions, (1,), pixels),) if len(prompt_ids) > 7 else ()
+    return Request(
+        request_id=request_id,
+        prompt_ids=np.array(prompt_ids, np.int32),
+        images=sometimes(images, ()),
+        settings=SamplerSettings(presence_penalty=float(request_id == "5")),
+        n=rng.choice([1, 1, 2, 7]),
+        seed=rng.randrange(3),
+        max_tokens=rng.choice([1, 3, 12, None]),
+        min_tokens=sometimes(3, 0),
+        stop_token_ids=frozenset(sometimes(tokens(2), ())),
+        allowed_token_ids=sometimes(frozenset(rng.sample(range(VOCAB_SIZE), 6))),
+        bad_words=sometimes((tuple(tokens(2)), tuple(tokens(3))), ()),
+        logprobs=sometimes(1),
+        prompt_logprobs=sometimes(0),
+        priority=sometimes(rng.randint(-1, 1), 0),
+        cache_salt=sometimes("salt"),
+        stream=rng.random() < 0.5,
+    )
+
+
+def random_speculation(rng, info):
+    def answer(sequence):
+        job = sequence.job
+        return expected_tokens(job.request, sequence.index, job.max_len, info.rope_switch)
+
+    def garble(guesses):
+        guesses = [t if rng.random() < accuracy else rng.randrange(VOCAB_SIZE) for t in guesses]
+        return guesses[: rng.choice([None, None, None, 0, 2])]
+
+    accuracy = rng.choice([0.3, 0.8, 1])
+    oracle = Oracle(answer, garble, is_cheap=rng.random() < 0.5)
+    proposer = NgramLookup(info, 1, 3) if rng.random() < 0.1 else oracle
+    return Speculation(proposer, rng.choice([1, 3, 9]))
+
+
+class BlockAudit:
+    """Holds the pools' books against the tables, and each write against the block's history."""
+
+    def __init__(self, engine, simulator):
+        self.scheduler, self.info = engine._scheduler, engine.info
+        self.pool = self.scheduler.blocks.pool
+        self.num_filled = np.zeros(len(self.pool.ref_counts), int)
+        self.pool.allocate = self._blanking(self.pool.allocate, self.num_filled)
+        self._settle_draft, self.scheduler.settle_draft = self.scheduler.settle_draft, self.rewind
+        self._requeue, self.scheduler._requeue = self.scheduler._requeue, self.check_preemption
+        simulator.before_step = self.check_writes
+
+    def rewind(self, row, num_kept):
+        """The slots of rejected tokens are blank again."""
+        self._settle_draft(row, num_kept)
+        blocks, size = self.scheduler.blocks, self.info.block_size
+        first, offset = divmod(self.scheduler.rows.num_computed[row], size)
+        for block in blocks.tables[:, row, first : blocks.num_blocks[row]].T:
+            self.num_filled[block], offset = offset, 0
+
+    def check_preemption(self, sequence):
+        """None happens while a draft holds a block.
+
+        A row may have the one for its next token, if no bucket had room for that decode.
+        """
+        rows = self.scheduler.rows
+        if rows.num_tokens[sequence.row] < rows.max_len[sequence.row]:
+            needed = -(-np.maximum(rows.num_tokens, rows.num_computed + 1) // self.info.block_size)
+            assert (self.scheduler.blocks.num_blocks <= needed).all()
+        self._requeue(sequence)
+
+    @staticmethod
+    def _blanking(allocate, filled):
+        def wrapper(count):
+            blocks = allocate(count)
+            filled[blocks] = 0
+            return blocks
+
+        return wrapper
+
+    def check_writes(self, step):
+        """Each slot is written once, and a block is shared only from the step that fills it."""
+        size, filled = self.info.block_size, self.num_filled
+        for block, offset in zip(*np.divmod(step.layout.slots.ravel(), size), strict=True):
+            assert filled[block] == offset
+            filled[block] += 1
+        assert (filled[self.pool.ref_counts > 1] == size).all()
+
+    def check_books(self):
+        blocks = self.scheduler.blocks
+        held = [*self.scheduler._pins.values()]
+        held += [blocks.tables[:, row, :n] for row, n in enumerate(blocks.num_blocks)]
+        counts = np.bincount(np.concatenate(held, axis=None), minlength=len(self.num_filled))[1:]
+        assert (self.pool.ref_counts == [0, *counts]).all()
+        assert self.pool.num_free == np.count_nonzero(counts == 0)
+        assert (self.num_filled[list(self.pool._hashes)] == self.info.block_size).all()
+
+
+def run_scenario(seed, *, speculates=False):
+    rng = random.Random(seed)
+    info = random_info(rng)
+    simulator = Simulator(with_room_for_drafts(rng, info) if speculates else info)
+    engine = Engine(
+        simulator, prefix_caching=rng.random() < 0.7, chunked_prefill=rng.random() < 0.9
+    )
+    if speculates:
+        engine.speculate(random_speculation(rng, engine.info))
+    audit, switch = BlockAudit(engine, simulator), engine.info.rope_switch
+    stems = [[rng.randrange(VOCAB_SIZE) for _ in range(rng.randint(10, 24))] for _ in range(2)]
+    arrivals = [random_request(rng, str(index), stems) for index in range(12)]
+    admitted, ended, outputs, scores = {}, set(), defaultdict(list), {}
+
+    for _ in range(20_000):
+        while arrivals and rng.random() < 0.3:
+            request = arrivals.pop()
+            try:
+                admitted[request.request_id] = request, engine.check(request)
+            except ValueError:
+                continue
+            engine.add(request)
+        if admitted and rng.random() < 0.02:
+            request, _ = rng.choice(list(admitted.values()))
+            engine.abort(request.request_id)
+            ended |= {(request.request_id, index) for index in range(request.n)}
+
+        for update in engine.step():
+            key = update.request_id, update.index
+            request, max_len = admitted[update.request_id]
+            assert key not in ended
+            if update.logprobs is not None:
+                digests = state(request, [*request.prompt_ids, *outputs[key]], switch)[-1:]
+                for stop in range(1, len(update.token_ids)):
+                    seen = [*request.prompt_ids, *outputs[key], *update.token_ids[:stop]]
+                    digests.append(state(request, seen, switch)[-1])
+                assert [entry.logprob for entry in update.logprobs] == digests
+            if update.prompt_logprobs is not None:
+                assert scores.setdefault(key, update.prompt_logprobs) is update.prompt_logprobs
+            outputs[key] += update.token_ids
+            expected = expected_tokens(request, update.index, max_len, switch)
+            assert outputs[key] == expected[: len(outputs[key])]
+            assert (outputs[key] == expected) == (update.finish_reason is not None)
+            if update.finish_reason:
+                is_stop = expected[-1] in request.stop_token_ids
+                assert update.finish_reason == ("stop" if is_stop else "length")
+                ended.add(key)
+            elif rng.random() < 0.02:  # as a stop string would
+                engine.abort(*key)
+                ended.add(key)
+        audit.check_books()
+        if not arrivals and not engine.has_unfinished:
+            break
+
+    assert ended == {(r.request_id, i) for r, _ in admitted.values() for i in range(r.n)}
+    for request, _ in admitted.values():
+        if request.prompt_logprobs is not None and outputs[request.request_id, 0]:
+            entries = scores[request.request_id, 0]
+            assert [entry.logprob for entry in entries] == state(
+                request, request.prompt_ids, switch
+            )[:-1]
+            assert [entry.rank for entry in entries] == request.prompt_ids[1:].tolist()
+    assert engine.stats().num_used_blocks == 0
+    return engine.stats()
+
+
+@pytest.mark.parametrize("first", [0, pytest.param(1000, marks=pytest.mark.slow)])
+def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(first):
+    """The expected tokens are the same at every overlap, so this compares those as well."""
+    runs = [run_scenario(seed) for seed in range(first, first + (3000 if first else 300))]
+    assert sum(stats.num_preemptions for stats in runs) > 200
+    assert sum(stats.num_cached_tokens for stats in runs) > 1000
+
+
+def test_a_preemption_beside_a_decode_that_no_bucket_held():
+    assert run_scenario(2537).num_preemptions
+
+
+@pytest.mark.parametrize("first", [0, pytest.param(1000, marks=pytest.mark.slow)])
+def test_drafts_change_none_of_that(first, monkeypatch):
+    make_drafts_free(monkeypatch)
+    seeds = range(first, first + (500 if first else 120))
+    total = Stats.total([run_scenario(seed, speculates=True) for seed in seeds])
+    assert total.num_preemptions > 50
+    assert 1000 < total.num_accepted_tokens < total.num_draft_tokens - 1000
