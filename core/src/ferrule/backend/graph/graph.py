@@ -69,7 +69,7 @@ class Region(nn.Module):
         return [values[slot] for slot in self._results]
 
     def lower_ops(self, lower: Callable[[Any], nn.Module]) -> None:
-        """Replace each op, in place, by what `lower` makes of it: a module of the same `forward`."""
+        """Replace each op, in place, by what `lower` makes of it: a module that acts alike."""
         lowered: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()  # nodes may share
         for node in self.nodes:
             if (kernel := lowered.get(node.op) or lower(node.op)) is not node.op:
