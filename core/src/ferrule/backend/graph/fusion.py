@@ -1,6 +1,7 @@
 """Giving a graph's ops to a backend's kernels, several at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -45,7 +46,7 @@ class AttentionChain(NamedTuple):
     Attributes:
         qkv: The queries, keys and values side by side. No other node reads it.
         rotary_rows: The second input of `rotary`.
-        norms: The queries' and the keys', with equal specs; or none.
+        norms: The queries' and the keys', whose specs differ at most in size; or none.
     """
 
     nodes: list[Node]
@@ -79,9 +80,10 @@ class Fusion(Editor):
         return (node for node in list(self.nodes) if self._is_open(node, kinds))
 
     def before(self, value: Value, *kinds: type[nn.Module]) -> Node | None:
-        """The node of these kinds that makes `value`, if only one node reads that."""
-        node = self.producer(value)
-        return node if node and self.sole_reader(value) and self._is_open(node, kinds) else None
+        """The node of these kinds that makes `value`, if that is read only once."""
+        node, reader = self.producer(value), self.sole_reader(value)
+        is_read_once = reader and reader.inputs.count(value) == 1
+        return node if node and is_read_once and self._is_open(node, kinds) else None
 
     def after(self, value: Value, *kinds: type[nn.Module]) -> Node | None:
         """The node of these kinds that alone reads `value`."""
@@ -129,16 +131,19 @@ class Fusion(Editor):
         linear = self.before(adapt.inputs[0] if adapt else value, Linear, JoinedLinear)
         return linear and Projection(linear, adapt, None)
 
-    def attention(self, attend: Node) -> AttentionChain:
-        """Where queries, keys and values do not lie side by side, this adds a `Concat`."""
+    def attention(self, attend: Node, *, norms_across_heads: bool = False) -> AttentionChain:
+        """Where queries, keys and values do not lie side by side, this adds a `Concat`.
+
+        It takes norms of each head and, if asked, norms of all queries and of all keys.
+        """
         query, key, value, *_ = attend.inputs
-        rotaries = self._twins(query, key, Rotary)
-        if rotaries and rotaries[0].op.cos_sin is not rotaries[1].op.cos_sin:
-            rotaries = []
+        rotaries = self._twins(query, key, Rotary, lambda op: (op.spec, id(op.cos_sin)))
         if rotaries:
             query, key = (node.inputs[0] for node in rotaries)
-        norms = self._twins(query, key, Norm)
-        if norms and not _are_head_norms(attend.op.spec.cache.head_dim, *(n.op for n in norms)):
+        norms = self._twins(query, key, Norm, _all_but_size)
+        sizes, head_dim = [node.op.spec.size for node in norms], attend.op.spec.cache.head_dim
+        is_across = norms_across_heads and sizes == [query.width, key.width]
+        if sizes != [head_dim, head_dim] and not is_across:
             norms = []
         if norms:
             query, key = (node.inputs[0] for node in norms)
@@ -152,11 +157,13 @@ class Fusion(Editor):
         rotary, rows = (rotaries[0].op, rotaries[0].inputs[1]) if rotaries else (None, None)
         return AttentionChain(nodes, qkv, tuple(node.op for node in norms), rotary, rows)
 
-    def _twins(self, query: Value, key: Value, kind: type[nn.Module]) -> list[Node]:
+    def _twins(
+        self, query: Value, key: Value, kind: type[nn.Module], traits: Callable[[Any], object]
+    ) -> list[Node]:
         first, second = self.before(query, kind), self.before(key, kind)
-        if not first or not second or first is second:
+        if not first or not second:
             return []
-        is_alike = first.op.spec == second.op.spec and first.inputs[1:] == second.inputs[1:]
+        is_alike = traits(first.op) == traits(second.op) and first.inputs[1:] == second.inputs[1:]
         return [first, second] if is_alike else []
 
     def _whole_split(self, parts: tuple[Value, ...]) -> Node | None:
@@ -173,5 +180,5 @@ class Fusion(Editor):
         return node.is_a(*kinds) and not node.kernel and not node.refusal
 
 
-def _are_head_norms(head_dim: int, query: Norm, key: Norm) -> bool:
-    return query.spec.size == head_dim and (query.bias is None) == (key.bias is None)
+def _all_but_size(norm: Norm) -> object:
+    return replace(norm.spec, size=0), norm.bias is None
