@@ -1,8 +1,9 @@
 """What the nodes of a lowered graph run: each launches a kernel or a few.
 
-Between nodes a value is a contiguous tensor, with two exceptions that `rules.py` arranges. A matmul
-may leave [num_partials, num_rows, width] partial sums for the next kernel to add, and a norm may
-leave its rows in FP8, with their scales, for the matmuls that read them.
+Between nodes a value is a contiguous tensor, with three exceptions that `rules.py` arranges. A
+matmul may leave [num_partials, num_rows, width] partial sums for the next kernel to add; a norm may
+leave its rows in FP8, with their scales, for the matmuls that read them; and a `Split` may leave
+views for kernels that take a stride.
 """
 
 from dataclasses import dataclass
@@ -29,8 +30,9 @@ from .kernels.adapters import expand
 from .kernels.fp8 import Rows
 from .kernels.grouped import multiply_grouped
 from .kernels.norm import add_and_normalise, add_terms
+from .kernels.pointwise import pointwise
 from .kernels.rotary import Turn
-from .kernels.routing import route
+from .kernels.routing import route, share_out
 from .products import Product, interleave_gates, readable, upcoming
 
 # With more rows than this, attention reads enough to push prefetched weights out of L2 again.
@@ -60,11 +62,13 @@ class Matmul(Prefetcher):
 
 @dataclass(eq=False, kw_only=True)
 class AddNorm(Prefetcher):
-    """Adds a branch to the residual stream, in place, and normalises it for the next.
+    """Adds a branch or two to the residual stream, in place, and normalises it for the next.
 
     Attributes:
         first: The branch's last matmul, if it is part of this. cuBLAS then adds for nothing.
-        branch_norm: Applied to the branch before it is added.
+        branch_norm: Applied to the branch, before `scale` and the gates.
+        extras: What the inputs after the stream and the branch are: the LoRA "slots" of `first`,
+            "gates" with a factor for each row of the branch, or an "other" branch.
         norm_is_of_residual: `norm` takes the stream as it was before the sum.
         copies_residual: A later node reads the stream as it was.
     """
@@ -72,17 +76,24 @@ class AddNorm(Prefetcher):
     launch: Launcher
     first: Product | None
     branch_norm: Norm | None
+    scale: float | None
+    extras: tuple[str, ...]
     norm: Norm | None
     norm_is_of_residual: bool
     gives_fp8: bool
-    copies_residual: bool
+    copies_residual: bool = True
 
     def __call__(
-        self, residual: Tensor, x: Tensor, slots: Tensor | None = None
+        self, residual: Tensor, x: Tensor, *extras: Tensor
     ) -> Tensor | tuple[Tensor, Tensor | Rows]:
+        given = dict(zip(self.extras, extras, strict=True))
         stream = residual.clone() if self.copies_residual else residual
-        partials = self.first.under(slots).onto(stream, x, self.then) if self.first else _stacked(x)
-        if partials is None and not self.norm:
+        others = _stacked(given["other"]) if "other" in given else None
+        if self.first:
+            partials = self.first.under(given.get("slots")).onto(stream, x, self.then)
+        else:
+            partials = _stacked(x)
+        if partials is None and others is None and not self.norm:
             return stream
         normed = add_and_normalise(
             self.launch,
@@ -90,6 +101,9 @@ class AddNorm(Prefetcher):
             partials,
             self.norm,
             terms_norm=self.branch_norm,
+            scale=self.scale,
+            gates=given.get("gates"),
+            others=others,
             add_last=self.norm_is_of_residual,
             fp8=self.gives_fp8,
         )
@@ -117,6 +131,14 @@ def attend(
 
 def all_reduce(launch: Launcher, op: AllReduce, dtype: torch.dtype, x: Tensor) -> Tensor:
     return op(add_terms(launch, _stacked(x), dtype))
+
+
+def gated_activation(launch: Launcher, activation: str, x: Tensor) -> Tensor:
+    return pointwise(launch, activation, *x.chunk(2, dim=1))
+
+
+def shares(launch: Launcher, spec: RouteSpec, dtype: torch.dtype, scores: Tensor) -> Tensor:
+    return share_out(launch, _stacked(scores), spec, dtype)
 
 
 class Experts(Prefetcher):
@@ -170,7 +192,7 @@ class Experts(Prefetcher):
 def adapt_embedding(
     launch: Launcher, setup: Setup, op: Adapt, y: Tensor, token_ids: Tensor, slots: Tensor
 ) -> Tensor:
-    """In place."""
+    """Adds LoRA's change to `y` in place. Nothing else reads the embedding's own rows."""
     spec, deterministic = op.spec, setup.options.deterministic
     assert spec.first_id is not None
     ids = (token_ids - spec.first_id).clamp(0, spec.in_features - 1)

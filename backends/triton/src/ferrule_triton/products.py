@@ -5,11 +5,12 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from ferrule.backend import Adapt, JoinedLinear, Linear, LinearSpec, MLPSpec, Setup, Weight
 
@@ -25,11 +26,10 @@ from .planes import CODINGS, Planes, repack
 logger = logging.getLogger("ferrule.gpu")
 
 _repacked: WeakKeyDictionary[Weight, Planes] = WeakKeyDictionary()
-_interleaved: WeakSet[Weight] = WeakSet()
+_interleaved = WeakTensorKeyDictionary()
 
 
 class Product(ABC):
-    is_fp8 = False
     first_read: Tensor
     """The weights to prefetch."""
 
@@ -107,11 +107,9 @@ def readable(weight: Weight) -> Rows | Planes:
 
 def interleave_gates(weight: Weight, bias: Tensor | None = None, num_matrices: int = 1) -> None:
     """Put each gate's row beside its value's: in place, and once however many layers share it."""
-    if weight in _interleaved:
-        return
-    _interleaved.add(weight)
     for tensor in (weight.data, weight.scales, bias):
-        if tensor is not None:
+        if tensor is not None and tensor not in _interleaved:
+            _interleaved[tensor] = True
             rows = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
             halves = rows.unflatten(0, (num_matrices, 2, -1)).unbind(1)
             rows.copy_(torch.stack(halves, dim=2).flatten(0, 2))

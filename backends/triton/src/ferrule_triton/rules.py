@@ -1,11 +1,12 @@
 """Which ops the kernels take, alone or together. A usual layer becomes four matmuls, attention,
 and two kernels that add and normalise."""
 
+from collections.abc import Iterable
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ferrule.backend import (
     Activation,
@@ -41,6 +42,7 @@ from . import fused
 from .chip import Launcher
 from .kernels.activation import ACTIVATIONS
 from .kernels.pointwise import FUNCTIONS, pointwise
+from .kernels.rotary import rotate
 from .kernels.routing import ROUTINGS
 from .parts import BlockEmbedding
 from .planes import CODINGS
@@ -81,87 +83,127 @@ class _Rules(Fusion):
 
     def apply(self) -> Graph:
         """The kernels that can add partial sums go first, so that their producers know."""
+        for node in self.open(Attend):
+            self._attention(node)
+        for node in reversed(list(self.open(Add))):  # so that a sum can take in the one before it
+            if not node.kernel:
+                self._add_norm(node)
         for kinds, rule in (
-            ((Attend,), self._attention),
-            ((Add,), self._add_norm),
             ((AllReduce,), self._all_reduce),
             ((ExpertMLP,), self._experts),
+            ((Route,), self._route),
             ((Norm,), self._norm),
             ((Linear, JoinedLinear), self._matmul),
             ((Embedding, Adapt), self._embedding),
-            ((Activation, Elementwise, Mul), self._pointwise),
-            ((AllGather, Concat, Overlay, SelectRows, Split), self._copy),
+            ((Rotary,), self._rotary),
+            ((Mul,), self._multiply),
+            ((Activation, Elementwise), self._pointwise),
+            ((AllGather, Concat, Overlay, SelectRows), self._copy),
+            ((Split,), self._split),
         ):
             for node in self.open(*kinds):
                 rule(node)
         for node in self.nodes:
             if not node.kernel:
                 node.op = partial(_owned, node.op)
+            elif isinstance(node.op, fused.AddNorm):  # only now has every reader its final place
+                node.op.copies_residual = not self.is_dead_after(node.inputs[0], node)
         self._plan_prefetches()
         return self.graph()
 
     def _attention(self, attend: Node) -> None:
-        nodes, qkv, norms, rotary, rows = self.attention(attend)
+        nodes, qkv, norms, rotary, rows = self.attention(attend, norms_across_heads=True)
         kernel = partial(fused.attend, attend.op.spec, norms, rotary)
         inputs = qkv, rows or self.input("positions"), *attend.inputs[3:]
-        self.fuse("attention", kernel, nodes, inputs)
-        self._may_be_partial.add(qkv)
+        self._takes_partials(self.fuse("attention", kernel, nodes, inputs), qkv)
 
     def _add_norm(self, add: Node) -> None:
-        def place(value: Value) -> int:
-            return self.nodes.index(node) if (node := self.producer(value)) else -1
-
-        residual, branch = sorted(add.inputs, key=place)
-        norm = self._over_whole_rows(self.following(add, Norm))
-        if norm and norm.inputs[0] not in (add.output, residual):
-            norm = None
-        is_of_residual = bool(norm and norm.inputs[0] is residual)
-        branch_norm = self._over_whole_rows(self.before(branch, Norm))
-        (branch,) = branch_norm.inputs if branch_norm else (branch,)
-        matmul = None if branch_norm or is_of_residual else self.projection_before(branch)
-        if matmul and residual in matmul.inputs:
+        adds, (residual, *others, branch) = self._addends(add)
+        norm = self._norm_after(add, residual)
+        is_of_residual = norm is not None and norm.inputs[0] is residual
+        gating, scaling, branch_norm = steps = self._last_steps(branch)
+        taken = [node for node in reversed(steps) if node]
+        matmul = None if taken or is_of_residual else self.projection_before(branch)
+        if matmul and residual in (*matmul.inputs, *others):  # cuBLAS would overwrite them
             matmul = None
-        if self.sole_reader(branch) and branch is not residual:
-            self._may_be_partial.add(branch)
+        branch, *slots = matmul.inputs if matmul else [taken[0].inputs[0] if taken else branch]
+        listed = {"slots": slots, "gates": gating.inputs[1:] if gating else (), "other": others}
+        extras = {name: value for name, values in listed.items() for value in values}
 
         kernel = fused.AddNorm(
             launch=self._launch,
-            first=matmul and self._product(matmul, may_split=True),
-            branch_norm=branch_norm and branch_norm.op,
-            norm=norm and norm.op,
+            first=self._product(matmul, may_split=True) if matmul else None,
+            branch_norm=branch_norm.op if branch_norm else None,
+            scale=scaling.op.spec.constant if scaling else None,
+            extras=tuple(extras),
+            norm=norm.op if norm else None,
             norm_is_of_residual=is_of_residual,
-            gives_fp8=bool(norm and self._only_fp8_reads(norm.output)),
-            copies_residual=not self.is_dead_after(residual, norm or add),
+            gives_fp8=norm is not None and self._only_fp8_reads(norm.output),
         )
-        nodes = [*(matmul.nodes if matmul else ()), *filter(None, (branch_norm, add, norm))]
-        inputs = residual, *(matmul.inputs if matmul else [branch])
-        name = "matmul+" * bool(matmul) + "add" + "+norm" * bool(norm)
-        self.fuse(name, kernel, nodes, inputs, add.outputs + (norm.outputs if norm else ()))
+        node = self.fuse(
+            "matmul+" * bool(matmul) + "add" + "+norm" * bool(norm),
+            kernel,
+            [*(matmul.nodes if matmul else taken), *adds, *([norm] if norm else [])],
+            [residual, branch, *extras.values()],
+            add.outputs + (norm.outputs if norm else ()),
+        )
+        self._takes_partials(node, *others, *([] if matmul else [branch]))
+
+    def _addends(self, add: Node) -> tuple[list[Node], list[Value]]:
+        """The sums to do as one, and their two or three addends in the order of their making."""
+
+        def place(value: Value) -> int:
+            return self.nodes.index(node) if (node := self.producer(value)) else -1
+
+        for value, other in (add.inputs, add.inputs[::-1]):
+            inner = self.before(value, Add)
+            if inner and not self._norm_after(inner, min(inner.inputs, key=place)):
+                return [inner, add], sorted((*inner.inputs, other), key=place)
+        return [add], sorted(add.inputs, key=place)
+
+    def _norm_after(self, add: Node, residual: Value) -> Node | None:
+        norm = self._over_whole_rows(self.following(add, Norm))
+        return norm if norm and norm.inputs[0] in (add.output, residual) else None
+
+    def _last_steps(self, branch: Value) -> tuple[Node | None, Node | None, Node | None]:
+        """Backwards from a branch's end: its gate of one channel, its constant scale, its norm."""
+        gating = self.before(branch, Mul)
+        gating = gating if gating and gating.inputs[1].width == 1 else None
+        branch = gating.inputs[0] if gating else branch
+        scaling = self.before(branch, Elementwise)
+        is_scale = scaling and scaling.op.spec.only_uses("constant", function=["scale"])
+        scaling = scaling if is_scale else None
+        branch = scaling.inputs[0] if scaling else branch
+        return gating, scaling, self._over_whole_rows(self.before(branch, Norm))
 
     def _all_reduce(self, node: Node) -> None:
         kernel = partial(fused.all_reduce, self._launch, node.op, self._setup.dtype)
-        self._may_be_partial.update(self.fuse("all_reduce", kernel, [node]).inputs)
+        self._takes_partials(self.fuse("all_reduce", kernel, [node]), *node.inputs)
 
     def _experts(self, experts: Node) -> None:
-        nodes, (x, *scores) = [experts], experts.inputs
+        nodes, (x, *scores), router = [experts], experts.inputs, None
         route = self.before(scores[0], Route)
         if route and route.op.spec.num_active == experts.op.spec.num_active:
             nodes, scores = [route, experts], list(route.inputs)
+            if (matmul := self.projection_before(scores[0])) and matmul.inputs == (x,):
+                nodes, scores = matmul.nodes + nodes, []
+                router = self._product(matmul, may_split=True)
         else:
             route = None
-        router = route and self.projection_before(scores[0])
-        if router and router.inputs == (x,):
-            nodes, scores = router.nodes + nodes, []
         kernel = fused.Experts(
             experts.op,
-            self._product(router, may_split=True) if router and not scores else None,
-            route and route.op.spec,
+            router,
+            route.op.spec if route else None,
             self._setup,
             self._launch,
             has_logit_rows=x.rows == "logits",
             leaves_partials=experts.output in self._may_be_partial,
         )
         self.fuse("experts", kernel, nodes, [self.input("batch"), x, *scores])
+
+    def _route(self, node: Node) -> None:
+        kernel = partial(fused.shares, self._launch, node.op.spec, self._setup.dtype)
+        self._takes_partials(self.fuse("route", kernel, [node]), *node.inputs)
 
     def _norm(self, node: Node) -> None:
         gives_fp8 = bool(self._over_whole_rows(node)) and self._only_fp8_reads(node.output)
@@ -178,25 +220,53 @@ class _Rules(Fusion):
         if node.is_a(Embedding):
             has_blocks = op.weight.format in CODINGS
             self.fuse("embed", BlockEmbedding(op, setup, launch) if has_blocks else op, [node])
-        elif op.spec.first_id is not None and self.is_dead_after(node.inputs[0], node):
+        elif op.spec.first_id is not None and self.sole_reader(node.inputs[0]):
             self.fuse("adapt", partial(fused.adapt_embedding, launch, setup, op), [node])
 
+    def _rotary(self, node: Node) -> None:
+        self.fuse("rotary", partial(rotate, self._launch, node.op), [node])
+
+    def _multiply(self, node: Node) -> None:
+        """With the activation of one factor."""
+        for x, factors in (node.inputs, node.inputs[::-1]):
+            activation = self.before(x, Activation)
+            if activation and not activation.op.spec.gated and x.width == node.output.width:
+                kernel = partial(pointwise, self._launch, activation.op.spec.activation)
+                self.fuse("pointwise", kernel, [activation, node], [*activation.inputs, factors])
+                return
+        self.fuse("pointwise", partial(pointwise, self._launch, "scale"), [node])
+
     def _pointwise(self, node: Node) -> None:
-        spec, kernel = node.op.spec, partial(pointwise, self._launch)
+        spec, launch = node.op.spec, self._launch
         if node.is_a(Elementwise):
             dtype = torch.float32 if spec.gives_float32 else None
-            kernel = partial(kernel, spec.function, constant=spec.constant, dtype=dtype)
-        elif node.is_a(Mul):
-            kernel = partial(kernel, "scale", constant=1.0)
-        elif spec.gated:
-            return
+            kernel = partial(pointwise, launch, spec.function, constant=spec.constant, dtype=dtype)
         else:
-            kernel = partial(kernel, spec.activation)
+            function: Any = fused.gated_activation if spec.gated else pointwise
+            kernel = partial(function, launch, spec.activation)
         self.fuse("pointwise", kernel, [node])
 
     def _copy(self, node: Node) -> None:
         """PyTorch's own kernels only move values, and so keep deterministic mode's promise."""
-        self.fuse("copy", partial(_owned, node.op) if node.is_a(Split) else node.op, [node])
+        self.fuse("copy", node.op, [node])
+
+    def _split(self, node: Node) -> None:
+        """A part stays a view if its readers take one, and nothing else could overwrite it."""
+
+        def takes_views(reader: Node) -> bool:
+            return reader.kernel in ("pointwise", "rotary") or reader.is_a(Concat)
+
+        is_private = self.sole_reader(node.inputs[0]) is not None
+        views = [
+            is_private and x not in self.outputs.values() and all(map(takes_views, self.readers(x)))
+            for x in node.outputs
+        ]
+        self.fuse("view" if all(views) else "copy", partial(_owned, node.op, views=views), [node])
+
+    def _takes_partials(self, node: Node, *values: Value) -> None:
+        self._may_be_partial.update(
+            value for value in values if self.sole_reader(value) and node.inputs.count(value) == 1
+        )
 
     def _plan_prefetches(self) -> None:
         then, has_attention = None, False
@@ -222,11 +292,13 @@ class _Rules(Fusion):
         return value not in self.outputs.values() and all(map(takes_fp8, self.readers(value)))
 
 
-def _owned(op: Any, *inputs: Any) -> Any:
-    """The results of `op` as contiguous copies, which a kernel may read and overwrite."""
-
-    def copy(x: Tensor) -> Tensor:
-        return x.clone(memory_format=torch.contiguous_format)
-
+def _owned(op: Any, *inputs: Any, views: Iterable[bool] = repeat(False)) -> Any:
+    """The results of `op` as contiguous copies, which a kernel may overwrite, but for `views`."""
     results = op(*inputs)
-    return tuple(map(copy, results)) if isinstance(results, tuple) else copy(results)
+    copies = tuple(
+        x if is_view else x.clone(memory_format=torch.contiguous_format)
+        for x, is_view in zip(
+            results if isinstance(results, tuple) else [results], views, strict=False
+        )
+    )
+    return copies if isinstance(results, tuple) else copies[0]

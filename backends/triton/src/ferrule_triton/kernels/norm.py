@@ -20,11 +20,15 @@ def add_and_normalise(
     norm: Norm | None,
     *,
     terms_norm: Norm | None = None,
+    scale: float | None = None,
+    gates: Tensor | None = None,
+    others: Tensor | None = None,
     add_last: bool = False,
     fp8: bool = False,
 ) -> Rows:
-    """Adds `terms`, through `terms_norm` if there is one, to `stream` in place.
+    """Adds `terms_norm(terms) * scale * gates` and `others` to `stream` in place, and normalises.
 
+    `terms` and `others` are partial sums, and `gates` has one value a row. Each may be None.
     With `add_last`, the norm is of the stream before that. With no norm, the result is `stream`.
     """
     num_rows, size = stream.shape
@@ -41,8 +45,12 @@ def add_and_normalise(
         *out,
         eps,
         *norm_arguments(terms_norm),
+        scale,
+        gates,
+        others,
         SIZE=size,
         NUM_TERMS=num_terms,
+        NUM_OTHERS=0 if others is None else len(others),
         CENTRED=is_centred(norm),
         TERMS_CENTRED=is_centred(terms_norm),
         ADD_LAST=add_last,
@@ -83,8 +91,12 @@ def _add_and_normalise(
     terms_weight,
     terms_bias,
     terms_eps,
+    scale,
+    gates,
+    others,
     SIZE: tl.constexpr,
     NUM_TERMS: tl.constexpr,
+    NUM_OTHERS: tl.constexpr,
     CENTRED: tl.constexpr,
     TERMS_CENTRED: tl.constexpr,
     ADD_LAST: tl.constexpr,
@@ -101,6 +113,9 @@ def _add_and_normalise(
     wait_for_inputs(CHAINED)
 
     x = tl.load(stream + at, mask, other=0.0).to(tl.float32)
+    total = x
+    if NUM_OTHERS:
+        total += sum_terms(others + at, mask, tl.num_programs(0) * SIZE, NUM_OTHERS)
     if NUM_TERMS:
         branch = sum_terms(terms + at, mask, tl.num_programs(0) * SIZE, NUM_TERMS)
         if terms_weight is not None:
@@ -108,7 +123,12 @@ def _add_and_normalise(
             branch *= tl.load(terms_weight + columns, mask, 0.0).to(tl.float32)
             if terms_bias is not None:
                 branch += tl.load(terms_bias + columns, mask, 0.0).to(tl.float32)
-        total = x + branch
+        if scale is not None:
+            branch *= scale
+        if gates is not None:
+            branch *= tl.load(gates + tl.program_id(0)).to(tl.float32)
+        total += branch
+    if NUM_TERMS or NUM_OTHERS:
         tl.store(stream + at, total, mask)
         if not ADD_LAST:
             x = total

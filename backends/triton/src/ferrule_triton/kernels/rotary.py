@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ferrule.backend import Norm
+from ferrule.backend import Norm, Rotary
 
 from ..chip import Launcher, cdiv, power_of_two
 from .chain import start_next, wait_for_inputs
@@ -24,7 +24,7 @@ class Turn(NamedTuple):
     """[num_tokens] Of `cos_sin`."""
     query_norm: Norm | None = None
     key_norm: Norm | None = None
-    """Both or neither, with one spec."""
+    """Both or neither: of each head, or of all queries and of all keys."""
 
 
 def rotate_and_store(
@@ -42,6 +42,7 @@ def rotate_and_store(
     half = 0 if turn.cos_sin is None else turn.cos_sin.shape[1] // 2
     query = cache.new_empty(num_tokens, num_heads * head_dim, dtype=dtype)
     heads = max(_CHANNELS_PER_PROGRAM // power_of_two(head_dim * min(num_terms, 2)), 1)
+    is_across_heads = turn.query_norm is not None and turn.query_norm.spec.size > head_dim
     launch(
         _rotate_and_store,
         (num_tokens * cdiv(width // head_dim, heads),),
@@ -55,6 +56,8 @@ def rotate_and_store(
         *norm_arguments(turn.query_norm),
         *norm_arguments(turn.key_norm)[:2],
         CENTRED=is_centred(turn.query_norm),
+        BLOCK_QUERIES=power_of_two(num_heads * head_dim) if is_across_heads else None,
+        BLOCK_KEYS=power_of_two(num_kv_heads * head_dim) if is_across_heads else None,
         NUM_TERMS=num_terms,
         NUM_HEADS=num_heads,
         NUM_KV_HEADS=num_kv_heads,
@@ -68,6 +71,51 @@ def rotate_and_store(
         BLOCK_REST=power_of_two(head_dim - 2 * half),
     )
     return query
+
+
+def rotate(launch: Launcher, rotary: Rotary, x: Tensor, rows: Tensor) -> Tensor:
+    """The rotation alone. `x` may be some columns of a wider tensor."""
+    out, (num_rows, width) = x.new_empty(x.shape), x.shape
+    launch(
+        _rotate,
+        (num_rows, cdiv(width, _CHANNELS_PER_PROGRAM)),
+        x,
+        rotary.cos_sin,
+        rows,
+        out,
+        WIDTH=width,
+        STRIDE=x.stride(0),
+        HEAD_DIM=rotary.spec.head_dim,
+        HALF=rotary.spec.dim // 2,
+        BLOCK=_CHANNELS_PER_PROGRAM,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["positions"])
+def _rotate(
+    x,
+    cos_sin,
+    positions,
+    out,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    start_next(CHAINED)
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    channels, mask = columns % HEAD_DIM, columns < WIDTH
+    is_first, rotates = channels < HALF, mask & (channels < 2 * HALF)
+    wait_for_inputs(CHAINED)
+    angles = cos_sin + tl.load(positions + row).to(tl.int64) * (2 * HALF) + channels % HALF
+    cos, sin = tl.load(angles, rotates, 1.0), tl.load(angles + HALF, rotates, 0.0)
+    source = x + row * STRIDE + columns
+    partner = tl.load(source + tl.where(is_first, HALF, -HALF), rotates, 0.0).to(tl.float32)
+    y = tl.load(source, mask).to(tl.float32) * cos + tl.where(is_first, -partner, partner) * sin
+    tl.store(out + row * WIDTH + columns, y, mask)
 
 
 @triton.jit(do_not_specialize=["positions", "slots", "num_tokens"])
@@ -85,6 +133,8 @@ def _rotate_and_store(
     key_gain,
     key_shift,
     CENTRED: tl.constexpr,
+    BLOCK_QUERIES: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
     NUM_TERMS: tl.constexpr,
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
@@ -121,11 +171,26 @@ def _rotate_and_store(
         cos, sin = tl.load(angles, pairs < HALF), tl.load(angles + HALF, pairs < HALF)
     wait_for_inputs(CHAINED)
 
-    if query_gain is not None:
+    if BLOCK_QUERIES is not None:  # the norms span heads that other programs store
+        QUERIES: tl.constexpr = NUM_HEADS * HEAD_DIM
+        KEYS: tl.constexpr = NUM_KV_HEADS * HEAD_DIM
+        row, is_query = qkv + token * ALL_HEADS * HEAD_DIM, heads < NUM_HEADS
+        query_mean, query_scale = _moments(
+            row, _any(is_query), term_size, eps, QUERIES, BLOCK_QUERIES, NUM_TERMS, CENTRED
+        )
+        has_keys = _any(~is_query & ~is_value)
+        key_mean, key_scale = _moments(
+            row + QUERIES, has_keys, term_size, eps, KEYS, BLOCK_KEYS, NUM_TERMS, CENTRED
+        )
+        mean = tl.where(is_query, query_mean, key_mean)
+        scale = tl.where(is_query, query_scale, key_scale)
+        starts = heads % NUM_HEADS * HEAD_DIM, tl.abs(kv_head) % NUM_KV_HEADS * HEAD_DIM
+        norm = is_query, is_value, mean, scale, starts
+    elif query_gain is not None:
         mean, scale = _moments(
             source, heads < ALL_HEADS, term_size, eps, HEAD_DIM, BLOCK_DIM, NUM_TERMS, CENTRED
         )
-        norm = heads < NUM_HEADS, is_value, mean, scale
+        norm = heads < NUM_HEADS, is_value, mean, scale, (0, 0)
     SCALED: tl.constexpr = PAGE > BLOCK_SIZE * HEAD_DIM
     peak = tl.full((BLOCK_HEADS, 1), 1e-20, tl.float32)
     if HALF:
@@ -164,6 +229,11 @@ def _peak(x, mask, least):
 
 
 @triton.jit
+def _any(flags):
+    return tl.max(flags.to(tl.int32), 0, keep_dims=True) > 0
+
+
+@triton.jit
 def _moments(
     source,
     is_head,
@@ -185,19 +255,19 @@ def _moments(
 
 @triton.jit
 def _normalise(x, channels, end, norm, query_gain, query_shift, key_gain, key_shift):
-    is_query, is_value, mean, scale = norm
-    y = (x - mean) * scale * _either(is_query, query_gain, key_gain, channels, end)
+    is_query, is_value, mean, scale, starts = norm
+    y = (x - mean) * scale * _either(is_query, query_gain, key_gain, starts, channels, end)
     if query_shift is not None:
-        y += _either(is_query, query_shift, key_shift, channels, end)
+        y += _either(is_query, query_shift, key_shift, starts, channels, end)
     return tl.where(is_value, x, y)
 
 
 @triton.jit
-def _either(is_query, for_queries, for_keys, channels, end):
-    first = tl.load(for_queries + channels, channels < end, 0.0).to(tl.float32)
-    return tl.where(
-        is_query, first, tl.load(for_keys + channels, channels < end, 0.0).to(tl.float32)
-    )
+def _either(is_query, for_queries, for_keys, starts, channels, end):
+    """`starts` are where each head's channels begin, in the one and in the other."""
+    first = tl.load(for_queries + starts[0] + channels, channels < end, 0.0).to(tl.float32)
+    second = tl.load(for_keys + starts[1] + channels, channels < end, 0.0).to(tl.float32)
+    return tl.where(is_query, first, second)
 
 
 @triton.jit

@@ -41,26 +41,11 @@ def route(
 
     A token whose cache slot is 0 is padding, and gets no expert.
     """
-    num_terms, num_tokens, num_experts = terms.shape
+    _, num_tokens, num_experts = terms.shape
     picks = terms.new_empty((num_active, num_tokens), dtype=torch.int32)
     shares = torch.empty_like(picks, dtype=torch.float32)
     routes = Routes(picks.new_empty(num_experts), picks.new_empty(num_experts, num_tokens), shares)
-    launch(
-        _pick,
-        (num_tokens,),
-        terms,
-        slots,
-        picks,
-        shares,
-        DTYPE=getattr(tl, str(dtype if spec else torch.float32).removeprefix("torch.")),
-        ROUTING=spec.routing if spec else "given",
-        JITTER=spec.jitter if spec else 0.0,
-        NUM_TERMS=num_terms,
-        NUM_EXPERTS=num_experts,
-        NUM_ACTIVE=num_active,
-        BLOCK=power_of_two(num_experts),
-        num_warps=1,
-    )
+    _launch_pick(launch, terms, spec, num_active, dtype, slots, picks, shares)
     launch(
         _group,
         (num_experts,),
@@ -72,6 +57,38 @@ def route(
         num_warps=8,
     )
     return routes
+
+
+def share_out(launch: Launcher, terms: Tensor, spec: RouteSpec, dtype: torch.dtype) -> Tensor:
+    """[num_tokens, num_experts] float32: the shares alone, with zeros for experts not picked."""
+    shares = torch.empty_like(terms[0], dtype=torch.float32)
+    _launch_pick(launch, terms, spec, spec.num_active, dtype, None, None, shares)
+    return shares
+
+
+def _launch_pick(
+    launch: Launcher,
+    terms: Tensor,
+    spec: RouteSpec | None,
+    num_active: int,
+    dtype: torch.dtype,
+    *tensors: Tensor | None,
+) -> None:
+    num_terms, num_tokens, num_experts = terms.shape
+    launch(
+        _pick,
+        (num_tokens,),
+        terms,
+        *tensors,
+        DTYPE=getattr(tl, str(dtype if spec else torch.float32).removeprefix("torch.")),
+        ROUTING=spec.routing if spec else "given",
+        JITTER=spec.jitter if spec else 0.0,
+        NUM_TERMS=num_terms,
+        NUM_EXPERTS=num_experts,
+        NUM_ACTIVE=num_active,
+        BLOCK=power_of_two(num_experts),
+        num_warps=1,
+    )
 
 
 @triton.jit(do_not_specialize=["slots"])
@@ -118,8 +135,12 @@ def _pick(
         weights /= tl.sum(tl.where(is_picked, weights, 0.0))
     if slots is not None:
         experts = tl.where(tl.load(slots + token) == 0, -1, experts)
-    tl.store(picks + ranks * num_tokens + token, experts, is_picked)
-    tl.store(shares + ranks * num_tokens + token, weights, is_picked)
+    if picks is None:
+        row = shares + token * NUM_EXPERTS + experts
+        tl.store(row, tl.where(is_picked, weights, 0.0), experts < NUM_EXPERTS)
+    else:
+        tl.store(picks + ranks * num_tokens + token, experts, is_picked)
+        tl.store(shares + ranks * num_tokens + token, weights, is_picked)
 
 
 @triton.jit(do_not_specialize=["num_pairs", "num_tokens"])
