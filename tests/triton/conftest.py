@@ -32,3 +32,16 @@ def dtype(request, backend):
     if getattr(torch, request.param) not in backend.dtypes:
         pytest.skip("Triton's interpreter computes bfloat16 wrongly; pass --device cuda")
     return request.param
+
+
+@pytest.fixture
+def draw(backend):
+    import torch
+
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape, dtype, scale=1.0):
+        values = scale * torch.randn(shape, generator=generator)
+        return values.to(backend.device, getattr(torch, dtype))
+
+    return draw

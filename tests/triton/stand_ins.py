@@ -124,6 +124,10 @@ class Recorder(Launcher):
         _, specialisation, options = bind(*args, **constants)
         self.launches.setdefault((kernel, *specialisation, str(options)), (args, constants))
 
+    def keep(self, *names):
+        """Only the launches of these kernels."""
+        self.launches = {k: v for k, v in self.launches.items() if k[0].__name__ in names}
+
     def build(self):
         for (kernel, *_), (args, constants) in self.launches.items():
             yield kernel.run(*args, grid=None, warmup=True, **constants)

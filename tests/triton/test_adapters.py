@@ -1,10 +1,9 @@
-"""The LoRA kernels against the portable layer in float64, with rows of all slots shuffled."""
+"""The LoRA kernels against the reference in float64, with rows of all slots shuffled."""
 
 from dataclasses import replace
 
 import pytest
 import torch
-from torch import nn
 
 from ferrule import backend as core
 from ferrule.conformance.target import part_setup
@@ -23,9 +22,13 @@ def layer(widths, depth, rank, dtype, device, stored_as):
 
     sizes = {"in_features": depth, "out_features": sum(widths)}
     base = core.Linear(core.LinearSpec(**sizes), core.Weight(draw(sum(widths), depth)))
-    spec = core.AdaptedLinearSpec(widths=widths, num_slots=5, rank=rank, **sizes)
-    down, up = draw(5, len(widths), rank, depth), draw(5, sum(widths), rank)
-    return core.AdaptedLinear(spec, base, down, up)
+    spec = core.AdaptSpec(widths=widths, num_slots=5, rank=rank, **sizes)
+    return base, core.Adapt(spec, draw(5, len(widths), rank, depth), draw(5, sum(widths), rank))
+
+
+def reference(base, adapt, activation, x, slots):
+    y = adapt(base(x), x, slots)
+    return core.Activation(activation)(y) if activation else y
 
 
 def inputs(num_rows, depth, setup):
@@ -46,16 +49,17 @@ def test_each_row_gets_its_own_adapter(target, backend, dtype, widths, rank, act
         pytest.skip("the interpreter has time for one dtype; pass --device cuda")
     setup, depth = part_setup(backend, dtype=dtype), 4104 if is_gpu else 40
     widths = tuple(width * (25 if is_gpu else 1) for width in widths)
-    exact, same, ours = (
+    exact, same, (base, adapt) = (
         layer(widths, depth, rank, each, setup.device, setup.dtype)
         for each in (torch.float64, setup.dtype, setup.dtype)
     )
-    fused = product(ours, setup, backend.launch, activation=activation, may_split=not activation)
-    then = core.MLP(activation, nn.Identity(), nn.Identity()) if activation else nn.Identity()
+    fused = product(
+        base, setup, backend.launch, adapt=adapt, activation=activation, may_split=not activation
+    )
     for num_rows in (1, 37, 130, 700) if is_gpu else (19,):
         x, slots = inputs(num_rows, depth, setup)
-        truth = then(exact(x.double(), slots))
-        theirs = (then(same(x, slots)) - truth).abs().max()
+        truth = reference(*exact, activation, x.double(), slots)
+        theirs = (reference(*same, activation, x, slots) - truth).abs().max()
         assert (fused.under(slots)(x).sum(0) - truth).abs().max() <= 2 * theirs + 5e-5
         if not activation:
             stream = torch.zeros_like(truth, dtype=x.dtype)
@@ -69,9 +73,9 @@ def test_in_deterministic_mode_neither_the_batch_nor_the_slot_changes_a_bit(targ
     if target.device != "cuda":
         pytest.skip("pass --device cuda")
     setup = replace(part_setup(backend, dtype="bfloat16"), options=core.Options(deterministic=True))
-    linear = layer((512, 512), 1024, 24, setup.dtype, setup.device, setup.dtype)
-    linear.down[4], linear.up[4] = linear.down[3], linear.up[3]
-    fused = product(linear, setup, backend.launch, activation=GATED)
+    base, adapt = layer((512, 512), 1024, 24, setup.dtype, setup.device, setup.dtype)
+    adapt.down[4], adapt.up[4] = adapt.down[3], adapt.up[3]
+    fused = product(base, setup, backend.launch, adapt=adapt, activation=GATED)
     x, slots = inputs(700, 1024, setup)
     whole = fused.under(slots)(x)[0]
     slots[slots == 3] = 4

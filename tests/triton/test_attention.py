@@ -5,17 +5,16 @@ from dataclasses import replace
 
 import pytest
 
-from ferrule.backend import SPARE_BLOCK, AttentionSpec, CacheSpec, RotarySpec, StepLimits
+from ferrule.backend import SPARE_BLOCK, AttentionSpec, CacheSpec, StepLimits
 from ferrule.conformance.attention_rig import AttentionRig
 from ferrule.conformance.target import part_setup
 
 
-def spec(num_heads, num_kv_heads, head_dim, rotary_dim=None, **cache):
+def spec(num_heads, num_kv_heads, head_dim, **cache):
     return AttentionSpec(
         num_heads=num_heads,
         scale=2 * head_dim**-0.5,
         cache=CacheSpec(num_kv_heads=num_kv_heads, head_dim=head_dim, **cache),
-        rotary=RotarySpec(dim=rotary_dim or head_dim),
     )
 
 
@@ -32,7 +31,7 @@ def fill_with_nan(rig):
 
 @pytest.mark.parametrize(
     "layer",
-    [spec(2, 2, 32, 8), spec(1, 1, 80, 20), spec(7, 1, 128), spec(2, 1, 256), spec(18, 1, 96)],
+    [spec(2, 2, 32), spec(1, 1, 80), spec(7, 1, 128), spec(2, 1, 256), spec(18, 1, 96)],
     ids=lambda s: f"{s.num_heads}-to-{s.cache.num_kv_heads}-of-{s.cache.head_dim}",
 )
 def test_any_head_size_and_grouping(backend, layer, dtype):
@@ -87,7 +86,7 @@ def test_blocks_that_a_window_has_left_are_never_read(backend):
     [
         (spec(32, 8, 128), 16),
         (spec(7, 1, 128), 8),
-        (spec(4, 4, 80, 20), 128),
+        (spec(4, 4, 80), 128),
         (spec(9, 3, 64), 32),
         (spec(2, 2, 96), 64),
     ],

@@ -13,6 +13,7 @@ from triton.runtime import _async_compile
 
 from ferrule.backend import Options, cgroups
 from ferrule.cli.bench.shapes import SHAPES
+from ferrule.conformance.target import part_setup
 from ferrule.scheduling.engine import Engine
 from ferrule.scheduling.request import Request
 from ferrule.weights.source import ModelSource
@@ -22,6 +23,8 @@ from ferrule_cuda._gpu.chip import Chip, Launcher
 from ferrule_cuda._gpu.kernels.sampling import _resolve, resolve
 from ferrule_cuda._gpu.planes import CODINGS
 from ferrule_cuda.backend import GLUON_RELEASES
+from tests.triton import small_graphs
+from tests.triton.small_graphs import CACHE, Builder
 from tests.triton.stand_ins import Driver, Recorded, Recorder, installed
 
 # For sm_80 the bound is that of sm_86 and sm_89, which get the same tiles.
@@ -60,13 +63,22 @@ QUANTISED = {format: Options(quantization=format) for format in CODINGS} | {
 
 
 @pytest.fixture
-def start(tmp_path, monkeypatch):
-    def start(capability, model, dtype="auto", mode="plain", **limits):
+def recording(monkeypatch):
+    def recording(capability):
         monkeypatch.setattr(triton.runtime.driver, "_active", Driver(capability))
         is_hopper = capability == 90
         has_gluon = is_hopper and triton.__version__.startswith(GLUON_RELEASES)
         recorder = Recorder(Chip(num_cores=132, is_hopper=is_hopper, has_gluon=has_gluon))
         monkeypatch.setattr(Recorded, "recorder", recorder, raising=False)
+        return recorder
+
+    return recording
+
+
+@pytest.fixture
+def start(tmp_path, recording):
+    def start(capability, model, dtype="auto", mode="plain", **limits):
+        recorder = recording(capability)
         (tmp_path / "config.json").write_text(
             json.dumps((MODELS | ZOO)[model] | {"num_hidden_layers": 2})
         )
@@ -99,9 +111,37 @@ def compile_cases():
 @pytest.mark.parametrize(("capability", "model", "dtype", "mode"), list(compile_cases()))
 def test_every_variant_compiles_and_fits(start, capability, model, dtype, mode):
     _, recorder = start(capability, model, dtype, mode)
-    kernels = list(recorder.build())
-    assert len(kernels) > 8
-    for kernel in kernels:
+    assert len(recorder.launches) > 8
+    assert_compile(recorder, capability)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "names"),
+    [
+        (
+            90,
+            "bfloat16",
+            ("_add_and_normalise", "_pick", "_pointwise", "_rotate", "_rotate_and_store"),
+        ),
+        pytest.param(90, "bfloat16", None, marks=pytest.mark.slow),
+        pytest.param(90, "float32", None, marks=pytest.mark.slow),
+        pytest.param(80, "float16", None, marks=pytest.mark.slow),
+    ],
+)
+def test_the_kernels_of_every_rule_compile(recording, capability, dtype, names):
+    recorder, backend = recording(capability), Recorded(Options())
+    setup = part_setup(backend, dtype=dtype, cache_groups=(CACHE,))
+    for build, _ in small_graphs.MODELS.values():
+        graph = backend.lower(build(Builder(setup.device, setup.dtype, setup.dtype)), setup)
+        small_graphs.step(graph, backend.attention(setup))
+    if names:
+        recorder.keep(*names)
+        assert {kernel.__name__ for kernel, *_ in recorder.launches} == set(names)
+    assert_compile(recorder, capability)
+
+
+def assert_compile(recorder, capability):
+    for kernel in recorder.build():
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_BYTES[capability], kernel.name
         assert "tf32" not in kernel.asm["ptx"], kernel.name
@@ -113,9 +153,7 @@ def test_a_tile_is_freed_only_once_all_its_warps_have_read_it(start):
     _, recorder = start(90, "llama-3.2-1b", "bfloat16")
     if not recorder.chip.has_gluon:
         pytest.skip(f"Triton {triton.__version__} is not in GLUON_RELEASES")
-    recorder.launches = {
-        k: v for k, v in recorder.launches.items() if k[0].__name__ == "_attend_wide"
-    }
+    recorder.keep("_attend_wide")
     (kernel,) = recorder.build()
     events = re.findall(r"\s(bar\.sync|mbarrier\.arrive|wgmma|\$L__BB)", kernel.asm["ptx"])
     before = {first for first, then in itertools.pairwise(events) if then == "mbarrier.arrive"}
@@ -141,8 +179,7 @@ def test_experts_and_blocks_stream_through_registers(
 ):
     limits = {} if num_rows > 16 else {"max_num_batched_tokens": 16, "max_num_seqs": 16}
     _, recorder = start(capability, model, dtype, mode, **limits)
-    names = ("_multiply_blocks", "_multiply_grouped", "_multiply_row", "_widen")
-    recorder.launches = {k: v for k, v in recorder.launches.items() if k[0].__name__ in names}
+    recorder.keep("_multiply_blocks", "_multiply_grouped", "_multiply_row", "_widen")
     assert recorder.launches
     for kernel in recorder.build():
         what = f"{kernel.name} {kernel.src.constants}"

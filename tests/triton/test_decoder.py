@@ -12,7 +12,6 @@ from ferrule.conformance.reference import ReferenceModel
 from ferrule.conformance.scenarios import Traffic
 from ferrule.conformance.target import Launch, running_worker
 from ferrule.conformance.tiny_models import GPT_NEOX, QWEN2
-from ferrule_cuda._gpu.decoder import FusedDecoder
 from tests.support.logprobs import rows_of, small_worker
 from tests.support.tiny_models import TINY_MODELS, reference_rows, save_tiny
 
@@ -25,7 +24,7 @@ from tests.support.tiny_models import TINY_MODELS, reference_rows, save_tiny
     ],
     ids=lambda launch: launch.model.model_type,
 )
-def test_the_fused_decoder(target, launch):
+def test_a_lowered_model(target, launch):
     worker = running_worker(target, launch)
     traffic, reference = Traffic(worker, "decoder"), ReferenceModel(launch.model)
     requests = [traffic.request(length, 2, logprobs=6) for length in (18, 1)]
@@ -62,7 +61,7 @@ def test_each_family_is_fused_and_answers_as_transformers_does(target, tmp_path,
     folder = save_tiny(tmp_path, name, **changes)
     sizes = {"max_model_len": 16, "max_num_seqs": 2, "max_num_batched_tokens": 8}
     with small_worker(folder, target.device, **sizes) as worker:
-        assert isinstance(worker._runner._model.decoder, FusedDecoder)
+        assert all(node.kernel for node in worker._runner.model.graph.nodes)
         request = Traffic(worker, name).request(7, 3, logprobs=8)
         completions = complete(new_engine(worker), [request])
     errors = (rows_of(completions) - reference_rows(folder, completions)).numpy()

@@ -1,30 +1,32 @@
-"""Routing and the grouped products, against the core's `Experts`."""
+"""Routing and the grouped products, against the core's `Route` and `ExpertMLP`."""
 
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from ferrule.backend import Experts, ExpertsSpec, Linear, LinearSpec, Options, Weight
+from ferrule.backend import (
+    ExpertMLP,
+    ExpertMLPSpec,
+    Linear,
+    LinearSpec,
+    Options,
+    Route,
+    RouteSpec,
+    Weight,
+)
 from ferrule.conformance.target import part_setup
 from ferrule_cuda._gpu import tiles
-from ferrule_cuda._gpu.kernels.routing import route
-from ferrule_cuda._gpu.parts import GroupedExperts
+from ferrule_cuda._gpu.fused import Experts
+from ferrule_cuda._gpu.kernels.routing import ROUTINGS, route, share_out
+from ferrule_cuda._gpu.products import product
 from tests.triton.matrices import copied, random_weight
 
-SMALL = ExpertsSpec(
-    num_experts=3,
-    num_active=2,
-    hidden_size=72,
-    inner_size=40,
-    activation="silu",
-    routing="normalised",
-)
+SMALL = ExpertMLPSpec(num_experts=3, num_active=2, hidden_size=72, inner_size=40, activation="silu")
 QWEN3 = replace(SMALL, num_experts=128, num_active=8, hidden_size=2048, inner_size=768)
-PHI = replace(
-    QWEN3, num_experts=16, num_active=2, inner_size=1600, routing="sparse_mixer", jitter=0.01
-)
+PHI = replace(QWEN3, num_experts=16, num_active=2, inner_size=1600)
 
 
 def shares_of(routes):
@@ -37,47 +39,65 @@ def shares_of(routes):
     return table
 
 
-@pytest.mark.parametrize("routing", ["softmax", "normalised", "sparse_mixer"])
+@pytest.mark.parametrize("routing", ROUTINGS)
 def test_routing_with_ties_and_padding(backend, routing):
-    spec = replace(SMALL, num_experts=6, num_active=3, routing=routing, jitter=0.2)
+    spec, launch = RouteSpec(num_active=3, routing=routing, jitter=0.2), backend.launch
     terms = torch.randint(-4, 4, (2, 7, 6), generator=torch.Generator().manual_seed(0)) / 2
     terms[:, 0], terms[:, 1] = 0, terms[:, 1] - 9
     slots = torch.tensor([16, 17, 18, 0, 40, 41, 42], dtype=torch.int32)
-    routes = route(
-        backend.launch, terms.to(backend.device), spec, torch.float16, slots.to(backend.device)
-    )
-    expected = Experts(spec, None, None, None).route(terms.sum(0)) * (slots != 0)[:, None]
-    torch.testing.assert_close(shares_of(routes), expected)
+    expected, terms = Route(spec)(terms.sum(0)), terms.to(backend.device)
+    routes = route(launch, terms, spec, 3, torch.float16, slots.to(backend.device))
+    torch.testing.assert_close(shares_of(routes), expected * (slots != 0)[:, None])
     assert routes.counts.sum() == 6 * 3
+    torch.testing.assert_close(share_out(launch, terms, spec, torch.float16).cpu(), expected)
 
 
-@pytest.mark.parametrize("routing", ["softmax", "normalised", "sparse_mixer"])
+def test_given_shares_are_kept_whatever_their_sign_and_number(backend):
+    shares = torch.tensor([[0, 1 / 3, 0, -2.5, 0], [0, 0, 0, 0, 1e-9], [0] * 5])
+    routes = route(backend.launch, shares[None].to(backend.device), None, 2, torch.float16, None)
+    assert torch.equal(shares_of(routes), shares)
+
+
+@pytest.mark.parametrize("routing", ROUTINGS)
 def test_scores_that_are_not_numbers_pick_distinct_experts_and_spoil_the_result(backend, routing):
     scores = torch.tensor([[math.nan] * 3, [-math.inf] * 3, [math.inf, 0, math.inf]])
-    spec = replace(SMALL, routing=routing)
-    routes = route(backend.launch, scores[None].to(backend.device), spec, torch.float32, None)
+    spec, scores = RouteSpec(num_active=2, routing=routing), scores[None].to(backend.device)
+    routes = route(backend.launch, scores, spec, 2, torch.float32, None)
     assert routes.counts.tolist() == [3, 2, 1]
     assert routes.shares.isnan().any(dim=0).all()
 
 
 def pair(backend, setup, spec, formats):
-    """The grouped layer, and the portable one in float32. Scores are exact in every dtype."""
-    generator, count = torch.Generator().manual_seed(0), spec.num_experts
+    """The kernels, and the references in float32. Scores are exact in every dtype."""
+    generator, count, device = torch.Generator().manual_seed(0), spec.num_experts, backend.device
     shapes = (2 * spec.inner_size, spec.hidden_size), (spec.hidden_size, spec.inner_size)
     weights = [
         random_weight(format, count * num_rows, width, setup.dtype, generator)
         for format, (num_rows, width) in zip(formats, shapes, strict=True)
     ]
+    routing = "sparse_mixer" if spec is PHI else "normalised"
+    picks = RouteSpec(num_active=spec.num_active, routing=routing, jitter=0.01)
+    router = Linear(
+        LinearSpec(in_features=spec.hidden_size, out_features=count),
+        Weight(torch.eye(count, spec.hidden_size, dtype=setup.dtype, device=device)),
+    )
+    exact = ExpertMLP(spec, *(Weight(w.dequantized(torch.float32).to(device)) for w in weights))
+    kernels = Experts(
+        ExpertMLP(spec, *(copied(weight, device) for weight in weights)),
+        product(router, setup, backend.launch, may_split=True),
+        picks,
+        setup,
+        backend.launch,
+        has_logit_rows=False,
+        leaves_partials=False,
+    )
 
-    def build(dtype, weights):
-        sizes = LinearSpec(in_features=spec.hidden_size, out_features=count)
-        router = torch.eye(count, spec.hidden_size, dtype=dtype, device=backend.device)
-        return Experts(
-            spec, Linear(sizes, Weight(router)), *(copied(w, backend.device) for w in weights)
-        )
+    def grouped(x):
+        slots = torch.ones(1, len(x), dtype=torch.int32, device=device)
+        return kernels(SimpleNamespace(plan={"slots": slots}), x)
 
-    portable = build(torch.float32, [Weight(each.dequantized(torch.float32)) for each in weights])
-    return GroupedExperts(build(setup.dtype, weights), setup, backend.launch), portable
+    grouped.weights = kernels._up, kernels._down
+    return grouped, lambda x: exact(x, Route(picks)(x[:, :count]))
 
 
 def tokens(setup, spec, count):
@@ -96,7 +116,8 @@ def test_an_expert_with_several_tiles_and_one_with_none(backend, dtype):
     grouped, portable = pair(backend, setup, SMALL, ["dense", "dense"])
     x = tokens(setup, SMALL, 35)
     x[:, 1] = -5
-    grouped._up.values[80:160] = grouped._down.values[72:144] = math.nan
+    up, down = grouped.weights
+    up.values[80:160] = down.values[72:144] = math.nan
     assert_close(grouped(x), portable(x.float()))
 
 

@@ -5,9 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from ferrule.backend import CacheSpec, MLPSpec, Norm, NormSpec
+from ferrule.backend import CacheSpec, MLPSpec, Norm, NormSpec, Rotary, RotarySpec
 from ferrule.backend.formats import fp8
-from ferrule.backend.rotary import rotate
 from ferrule.conformance.attention_rig import AttentionRig
 from ferrule.conformance.target import part_setup
 from ferrule_cuda._gpu import tiles
@@ -90,7 +89,7 @@ def test_an_fp8_cache(backend, head_dim):
     Without scales, the largest keys would saturate and the smallest values would vanish.
     """
     backend.options = replace(backend.options, fp8_cache=True)
-    layer = replace(spec(4, 2, head_dim), rotary=None)
+    layer = spec(4, 2, head_dim)
     rig = AttentionRig(backend, [layer], dtype="float16")
     cache = rig.caches[0]
     assert cache.dtype == fp8.DTYPE
@@ -119,6 +118,7 @@ def test_an_fp8_cache_rounds_turned_keys_as_the_format_does(backend, rotary_dim)
     tokens = torch.arange(5, dtype=torch.int32, device=device)
     turn = Turn(cos_sin, tokens)
     rotate_and_store(backend.launch, qkv.view(1, 5, -1), 4, turn, tokens, cache, torch.float16)
-    expected, _ = fp8.quantize_rows(rotate(qkv[:, 4:6].float(), cos_sin))
+    rotary = Rotary(RotarySpec(head_dim=64, dim=rotary_dim), cos_sin)
+    expected, _ = fp8.quantize_rows(rotary(qkv[:, 4:6].flatten(1).float(), tokens).view(5, 2, 64))
     got = cache[0, :, 0, :5].transpose(0, 1)
     assert (got.float() != expected.float()).float().mean() < 0.01

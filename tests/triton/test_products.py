@@ -1,27 +1,16 @@
-"""Products, norms and activations against the core's portable layers in float64."""
+"""Products, norms and activations against the core's references in float64."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 
-from ferrule.backend import MLP, MLPSpec, Norm, NormSpec
+from ferrule.backend import Activation, Elementwise, ElementwiseSpec, MLPSpec, Norm, NormSpec
 from ferrule_cuda._gpu import tiles
 from ferrule_cuda._gpu.kernels.activation import ACTIVATIONS, activate
 from ferrule_cuda._gpu.kernels.fp8 import Rows
 from ferrule_cuda._gpu.kernels.norm import add_and_normalise
+from ferrule_cuda._gpu.kernels.pointwise import FUNCTIONS, pointwise
 from ferrule_cuda._gpu.kernels.product import ProductTile, multiply
-
-
-@pytest.fixture
-def draw(backend):
-    generator = torch.Generator().manual_seed(0)
-
-    def draw(*shape, dtype, scale=1.0):
-        values = scale * torch.randn(shape, generator=generator)
-        return values.to(backend.device, getattr(torch, dtype))
-
-    return draw
 
 
 def assert_rounded(got, expected, dtype):
@@ -33,7 +22,7 @@ def assert_rounded(got, expected, dtype):
 def reference_activation(x, spec):
     if spec.gated:
         x = torch.cat((x[:, ::2], x[:, 1::2]), dim=1)
-    return MLP(spec, nn.Identity(), nn.Identity())(x.double())
+    return Activation(spec)(x.double())
 
 
 @pytest.mark.parametrize("num_terms", [1, 3])
@@ -117,3 +106,37 @@ def test_add_and_normalise(backend, draw, dtype, kind, num_terms, add_last):
     )
     assert_rounded(stream, after, dtype)
     assert_rounded(got.values, norm(before if add_last else after), dtype)
+
+
+@pytest.mark.parametrize("has_branch", [False, True])
+def test_a_scaled_and_gated_branch_beside_another(backend, draw, dtype, has_branch):
+    norm = Norm(NormSpec(kind="rms", size=1100, eps=1e-3), draw(1100, dtype=dtype))
+    stream, gates = draw(3, 1100, dtype=dtype), draw(3, 1, dtype=dtype)
+    terms, others = draw(2, 3, 1100, dtype="float32"), draw(5, 3, 1100, dtype=dtype)
+    expected = stream.double() + others.double().sum(0)
+    branch = {"terms_norm": norm, "scale": 0.22, "gates": gates} if has_branch else {}
+    if has_branch:
+        expected += norm(terms.double().sum(0)) * 0.22 * gates
+    got = add_and_normalise(
+        backend.launch, stream, terms if has_branch else None, norm, others=others, **branch
+    )
+    assert_rounded(stream, expected, dtype)
+    assert_rounded(got.values, norm(expected), dtype)
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_functions_of_a_constant_pass_on_what_is_no_number(backend, draw, dtype, function):
+    x = draw(2, 2100, dtype=dtype, scale=3)
+    x[0, 5] = torch.nan
+    op = Elementwise(ElementwiseSpec(function=function, constant=1.5, gives_float32=True))
+    got = pointwise(backend.launch, function, x, constant=1.5, dtype=torch.float32)
+    torch.testing.assert_close(got, op(x), equal_nan=True)
+
+
+@pytest.mark.parametrize("factors", [slice(2101, 4201), slice(0, 1)], ids=["channel", "row"])
+def test_an_activation_times_factors_reads_views(backend, draw, dtype, factors):
+    whole = draw(3, 4203, dtype=dtype)
+    x, factors = whole[:, 1:2101], whole[:, factors]
+    got = pointwise(backend.launch, "sigmoid", x, factors)
+    assert got.is_contiguous()
+    assert_rounded(got, x.double().sigmoid() * factors, dtype)

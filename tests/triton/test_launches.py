@@ -1,0 +1,102 @@
+"""What one layer launches on an H100. A launch more is lost speed, which no other test would see.
+
+Each line is a node of the lowered graph: the ops that it took, and the kernels that it launches.
+"""
+
+import json
+from textwrap import dedent
+
+import pytest
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ferrule.backend import Options
+from ferrule.cli.bench.shapes import SHAPES
+from ferrule.weights.source import ModelSource
+from ferrule.worker.protocol import WorkerConfig
+from ferrule.worker.worker import Worker
+from ferrule_cuda._gpu.chip import Chip, Launcher
+from tests.triton.stand_ins import Recorded, installed
+
+# A layer's first norm is in the last kernel of the layer before it.
+LAYERS = {
+    ("llama-3.1-8b", None, 1): """
+        Linear: multiply
+        Split Rotary Rotary Attend: rotate_and_store attend merge
+        Linear Add Norm: multiply add_and_normalise
+        Linear Activation: multiply
+        Linear Add Norm: multiply add_and_normalise
+    """,
+    # cuBLAS takes a long prompt's matmuls, and adds to the residual stream as it goes.
+    ("llama-3.1-8b", None, 2048): """
+        Linear: mm
+        Split Rotary Rotary Attend: rotate_and_store attend_wide attend merge
+        Linear Add Norm: addmm_ add_and_normalise
+        Linear Activation: mm activate_rows
+        Linear Add Norm: addmm_ add_and_normalise
+    """,
+    # A norm rounds to FP8 for the matmul after it.
+    ("llama-3.1-8b", "fp8", 1): """
+        Linear: multiply
+        Split Rotary Rotary Attend: rotate_and_store attend merge
+        Linear Add Norm: quantize multiply add_and_normalise
+        Linear Activation: multiply
+        Linear Add Norm: quantize multiply add_and_normalise
+    """,
+    # The last kernel adds up each token's experts.
+    ("qwen3-30b-a3b", None, 1): """
+        Linear: multiply
+        Split Norm Norm Rotary Rotary Attend: rotate_and_store attend merge
+        Linear Add Norm: multiply add_and_normalise
+        Linear Route ExpertMLP: multiply pick group multiply_grouped multiply_grouped
+        Add Norm: add_and_normalise
+    """,
+}
+
+
+class Log(Launcher, TorchDispatchMode):
+    """Our kernels and, while it is entered, PyTorch's."""
+
+    def __init__(self):
+        Launcher.__init__(self, Chip(num_cores=132, is_hopper=True, has_gluon=True))
+        TorchDispatchMode.__init__(self)
+        self.launches, self.lines = [], []
+
+    def __call__(self, kernel, grid, *args, **constants):
+        self.launches.append(kernel.fn.__name__.lstrip("_"))
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if not op.is_view and "empty" not in op.__name__:
+            self.launches.append(op.overloadpacket.__name__)
+        return op(*args, **kwargs or {})
+
+    def follow(self, node):
+        def logged(*inputs, op=node.op):
+            self.launches = []
+            with self:
+                outputs = op(*inputs)
+            self.lines.append(f"{' '.join(w.kind for w in node.work)}: {' '.join(self.launches)}")
+            return outputs
+
+        node.op = logged
+
+
+@pytest.mark.parametrize(("shape", "quantization", "num_tokens"), LAYERS)
+def test_a_layers_launches(tmp_path, monkeypatch, shape, quantization, num_tokens):
+    monkeypatch.setattr(Recorded, "recorder", log := Log(), raising=False)
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape] | {"num_hidden_layers": 3}))
+    with installed("Recorded") as device:
+        config = WorkerConfig(
+            source=ModelSource(str(tmp_path)),
+            device=device,
+            options=Options(quantization=quantization),
+            load_format="dummy",
+            max_model_len=2048,
+            num_blocks=256,
+        )
+        runner = Worker(config)._runner
+    nodes = runner.model.graph.nodes
+    _, second, third = (i - 1 for i, node in enumerate(nodes) if node.kernel == "attention")
+    for node in nodes[second:third]:
+        log.follow(node)
+    runner.dummy_run(runner.setup.limits.shape(num_tokens))
+    assert log.lines == dedent(LAYERS[shape, quantization, num_tokens]).strip().splitlines()
