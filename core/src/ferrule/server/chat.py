@@ -1,26 +1,22 @@
 """`/v1/chat/completions`."""
 
 from collections import defaultdict
-from dataclasses import replace
 from functools import partial
 
 from ferrule.api.outputs import CompletionOutput
-from ferrule.text import reasoning
 from ferrule.text.checks import InputError
-from ferrule.text.markers import special_ids
 from ferrule.text.messages import message_text
 from ferrule.text.prompts import require
-from ferrule.text.reasoning import Thinking
 
 from . import costs
 from .budget import Account
-from .constraints import read_constraint
 from .intake import Intake
 from .logprobs import for_prompt
 from .messages import MessageWriter
 from .protocol import ChatBody
 from .replies import Choice, Json, Outputs, Prompt, Reply, event
-from .tools import read_tools, with_allowed_tools
+from .reply_plan import ReplyPlan
+from .tools import with_allowed_tools
 
 
 class ChatReply(Reply):
@@ -32,41 +28,34 @@ class ChatReply(Reply):
         self, intake: Intake, account: Account, body: ChatBody, request_id: str, model: str
     ) -> None:
         super().__init__(intake, body, request_id, model)
-        tokenizer, constraint = require(intake.tokenizer, "chat"), read_constraint(body)
-        body = with_allowed_tools(body)
-        tools = read_tools(body, intake.args, tokenizer, constraint)
+        tokenizer, body = require(intake.tokenizer, "chat"), with_allowed_tools(body)
         if body.top_logprobs and not body.logprobs:
             raise InputError("top_logprobs needs logprobs=true", "top_logprobs")
         self._num_top = body.top_logprobs or 0
         limits = (body.max_completion_tokens, body.max_tokens)
         asked = next((limit for limit in limits if limit is not None), None)
+        with intake.turn(account):
+            prompt = intake.render(body)
+        plan = ReplyPlan(intake, account, body, prompt)
         params = intake.params(
             account,
             body,
             1,
             intake.inputs.defaults.sampling.get("max_tokens") if asked is None else asked,
-            tools.constraint if tools else constraint,
+            plan.constraint,
             logprobs=self._num_top if body.logprobs else None,
         )
-        with intake.turn(account):
-            prompts = [intake.render(body)]
-        (submission,) = intake.submissions(account, self.id, body, prompts, params, asked or 0)
+        (submission,) = intake.submissions(account, self.id, body, [prompt], params, asked or 0)
         with_ids = bool(self._returns_prompt_ids)
         costs.charge_prompt_in_reply(
             account, submission, tokenizer, with_ids=with_ids, num_copies=1
         )
 
-        thinking = intake.inputs.grammars.thinking_after(submission.request.prompt_ids)
-        markers = tools.calling.format.markers if tools else []
-        markers += () if thinking is Thinking.OVER else (reasoning.OPENING, reasoning.CLOSING)
-        submission = replace(submission, marker_ids=special_ids(tokenizer, markers))
-        self._accept(intake, account, [submission])
+        self._accept(intake, account, [plan.attach(submission)])
         self._writers: dict[int, MessageWriter] | None = None
-        if tools or thinking is not Thinking.OVER:
+        if not plan.is_plain:
             shown = body.include_reasoning is not False
-            self._writers = defaultdict(
-                partial(MessageWriter, thinking, tools, shows_reasoning=shown)
-            )
+            self._writers = defaultdict(partial(MessageWriter, plan, shows_reasoning=shown))
 
         last = body.messages[-1]
         begins_a_turn = body.add_generation_prompt is not False
@@ -96,7 +85,7 @@ class ChatReply(Reply):
         if self._writers is not None:
             writer = self._writers[choice.index]
             fields["delta"] = writer.delta(sample)
-            fields["finish_reason"] = writer.finish_reason(sample)
+            fields["finish_reason"] = writer.reader.finish_reason
         if choice.is_new and self._echo:
             fields["delta"]["content"] = self._echo + fields["delta"].get("content", "")
         if self._returns_ids:

@@ -1,45 +1,33 @@
 """A chat choice's text as the fields of a message: reasoning, content and tool calls."""
 
 from ferrule.api.outputs import CompletionOutput
-from ferrule.text.reasoning import Thinking
-from ferrule.text.reply_parser import CallDelta, ReplyParser
+from ferrule.text.replies.pieces import Arguments, CallStart, Reasoning, Text
 
-from .history import new_call_id
 from .replies import Json
-from .tools import ToolUse
+from .reply_plan import ReplyPlan
 
 
 class MessageWriter:
-    def __init__(self, thinking: Thinking, tools: ToolUse | None, *, shows_reasoning: bool) -> None:
-        self._parser = ReplyParser(thinking, tools.calling if tools else None)
-        self._tools, self._shows_reasoning = tools, shows_reasoning
+    def __init__(self, plan: ReplyPlan, *, shows_reasoning: bool) -> None:
+        self.reader, self._shows_reasoning = plan.reader(), shows_reasoning
+        self._num_calls = 0
 
     def delta(self, sample: CompletionOutput) -> Json:
         """Only the fields that have something new."""
-        found = self._parser.add(sample.text, is_last=sample.finished())
         delta: Json = {}
-        if found.reasoning and self._shows_reasoning:
-            delta["reasoning"] = delta["reasoning_content"] = found.reasoning
-        if found.content:
-            delta["content"] = found.content
-        if tools := self._tools:
-            wanted = (call for call in found.calls if tools.is_parallel or not call.index)
-            if calls := [_call(call, tools) for call in wanted]:
-                delta["tool_calls"] = calls
+        for piece in self.reader.add(sample):
+            match piece:
+                case Reasoning(text) if self._shows_reasoning:
+                    text = delta.get("reasoning", "") + text
+                    delta["reasoning"] = delta["reasoning_content"] = text
+                case Text(text):
+                    delta["content"] = delta.get("content", "") + text
+                case CallStart(name, call_id):
+                    call = {"index": self._num_calls, "id": call_id, "type": "function"}
+                    call["function"] = {"name": name, "arguments": ""}
+                    delta.setdefault("tool_calls", []).append(call)
+                    self._num_calls += 1
+                case Arguments(text):
+                    going_on = {"index": self._num_calls - 1, "function": {"arguments": ""}}
+                    delta.setdefault("tool_calls", [going_on])[-1]["function"]["arguments"] += text
         return delta
-
-    def finish_reason(self, sample: CompletionOutput) -> str | None:
-        if self._tools and self._parser.num_calls and sample.finish_reason == "stop":
-            return self._tools.finish_reason
-        return sample.finish_reason
-
-
-def _call(call: CallDelta, tools: ToolUse) -> Json:
-    if call.name is None:
-        return {"index": call.index, "function": {"arguments": call.arguments}}
-    return {
-        "index": call.index,
-        "id": new_call_id(tools.calling.format),
-        "type": "function",
-        "function": {"name": call.name, "arguments": call.arguments},
-    }

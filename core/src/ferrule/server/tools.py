@@ -30,14 +30,16 @@ class ToolUse:
 
 
 def with_allowed_tools(body: ChatBody) -> ChatBody:
-    """The choice "allowed_tools" comes to a plain one, among fewer tools."""
+    """Check the tools' shape. The choice "allowed_tools" comes to a plain one, among fewer."""
     choice, kind = body.tool_choice, "allowed_tools"
+    if choice == "none":
+        return body
+    names = [_function(f"tools[{i}]", tool)["name"] for i, tool in enumerate(body.tools or ())]
     if not isinstance(choice, dict) or choice.get("type") != kind:
         return body
     where = f"tool_choice[{kind!r}]"
     given = checks.mapping(where, choice.get(kind))
     mode = checks.choice(f"{where}['mode']", given.get("mode"), ("auto", "required"))
-    names = [_function(f"tools[{i}]", tool)["name"] for i, tool in enumerate(body.tools or ())]
     known, allowed = dict.fromkeys(names), set()
     for index, tool in enumerate(checks.items(f"{where}['tools']", given.get("tools"))):
         place = f"{where}['tools'][{index}]"
