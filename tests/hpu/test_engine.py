@@ -16,6 +16,8 @@ from ferrule.worker.discovery import discover
 from ferrule.worker.protocol import SamplerSettings, WorkerConfig
 from ferrule.worker.worker import Worker
 from tests.support.logprobs import greedy_completions, random_prompts, rows_of
+from tests.support.odd_model import on_the_references, save_odd_model
+from tests.support.ranks import assert_same, exercise
 from tests.support.tiny_models import reference_rows, save_tiny
 
 # Two buckets: decodes of 4, and prompts of 32.
@@ -99,6 +101,18 @@ def test_nothing_compiles_after_warm_up(gaudi, llama, enforce_eager):
     assert (card.num_replays > 0) == (card.is_lazy and not enforce_eager)
     # For each of two buckets, all layers share one unbroken trace and the sampler has one.
     assert num_traces == (0 if card.is_lazy or enforce_eager else 4)
+
+
+@pytest.mark.parametrize(
+    "gaudi", ["lazy", pytest.param("eager", marks=pytest.mark.slow)], indirect=True
+)
+def test_any_graph_runs_with_no_break_and_no_late_compilation(gaudi, tmp_path, monkeypatch):
+    folder = save_odd_model(tmp_path, monkeypatch)
+    expected = on_the_references(folder)
+    with start(folder, max_logprobs=-1) as worker:
+        assert_same([exercise(worker)], expected)
+    # In each of two buckets: three unlike layers, and the sampler.
+    assert len(gaudi.card.traces) == (0 if gaudi.card.is_lazy else 8)
 
 
 def test_a_deeper_model_compiles_nothing_more(gaudi, llama):

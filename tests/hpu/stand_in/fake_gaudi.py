@@ -14,6 +14,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
 
@@ -189,7 +190,8 @@ class Tape:
         self._slots.update(zip((x._cdata for x in _tensors([result])), made, strict=True))
 
     def finish(self, outputs, memory):
-        self.outputs, self._output_slots, self._memory = outputs, self._refer(outputs), memory
+        self.outputs, self._memory = outputs, memory
+        self._output_slots = self._refer(tree_leaves(outputs))
         self._dead = [[] for _ in range(len(self._ops) + 1)]
         for slot, index in self._last_use.items():
             self._dead[index].append(slot)
@@ -206,7 +208,7 @@ class Tape:
             values.update(zip(made, _tensors([op(*fill(args), **kwargs)]), strict=True))
             for slot in dead:
                 del values[slot]
-        for output, value in zip(self.outputs, fill(self._output_slots), strict=True):
+        for output, value in zip(tree_leaves(self.outputs), fill(self._output_slots), strict=True):
             output.copy_(value)
 
     def _refer(self, values):

@@ -1,6 +1,6 @@
 """Attention over one flat list of a step's blocks, so that no shape follows the longest context.
 
-Both paths mix sequences in matrix products, where 0 times NaN would spoil them all. Masking what
+Both paths mix sequences in matmuls, where 0 times NaN would spoil them all. Masking what
 is read would be a second pass over every context. Instead no NaN is ever stored: a token that has
 one leaves a finite mark, and only the queries that can see the mark come out as NaN.
 """
@@ -16,10 +16,8 @@ from ferrule.backend import (
     Attention,
     AttentionSpec,
     Batch,
-    CacheSpec,
     Layout,
     Plan,
-    SelfAttention,
     Setup,
     padded,
 )
@@ -41,11 +39,6 @@ class FlatAttention(Attention):
         # A tensor, since the compiler leaves out any op that has NaN as a constant.
         self._nan = torch.tensor([math.nan], dtype=setup.dtype).to(setup.device)
 
-    def allocate(self, spec: CacheSpec, num_blocks: int) -> Tensor:
-        cache = super().allocate(spec, num_blocks)
-        self._bridge.mark_step()
-        return cache
-
     def plan(self, layout: Layout) -> Plan:
         bucket, num_groups = layout.bucket, len(layout.slots)
         counts = -(-layout.seq_lens // layout.block_size)
@@ -61,33 +54,29 @@ class FlatAttention(Attention):
             "block_starts": padded(ranks * layout.block_size, bucket.num_blocks, fill=_NEVER),
         }
 
-    def attend(self, qkv: Tensor, layer: SelfAttention, batch: Batch) -> Tensor:
-        spec, plan, cache = layer.spec, batch.plan, batch.caches[layer.index]
-        heads = self._rotate(qkv.unflatten(1, (-1, spec.cache.head_dim)), layer, batch.positions)
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Tensor,
+        spec: AttentionSpec,
+        batch: Batch,
+    ) -> Tensor:
+        plan = batch.plan
+        heads = torch.cat((query, key, value), dim=1).unflatten(1, (-1, spec.cache.head_dim))
         heads = torch.where(heads.isfinite().flatten(1).all(1)[:, None, None], heads, _MARK)
         query, entries = heads[:, : spec.num_heads], heads[:, spec.num_heads :]
-        cache.index_copy_(0, plan["slots"][layer.group].long(), entries.unflatten(1, (2, -1)))
+        cache.index_copy_(0, plan["slots"][spec.group].long(), entries.unflatten(1, (2, -1)))
 
         size = self.setup.block_size
-        context = cache.unflatten(0, (-1, size)).index_select(0, plan["block_ids"][layer.group])
-        offsets = torch.arange(size, dtype=torch.int32, device=qkv.device)
+        context = cache.unflatten(0, (-1, size)).index_select(0, plan["block_ids"][spec.group])
+        offsets = torch.arange(size, dtype=torch.int32, device=query.device)
         key_positions = plan["block_starts"][:, None] + offsets
         is_own = plan["token_seqs"][:, None] == plan["block_seqs"]  # [num_tokens, num_blocks]
         path = self._decode if batch.bucket.max_query_len == 1 else self._prompt
         output, sees_mark = path(spec, query, context, key_positions, is_own, batch)
         return torch.where(sees_mark[:, None], self._nan, output.flatten(1))
-
-    def _rotate(self, heads: Tensor, layer: SelfAttention, positions: Tensor) -> Tensor:
-        """Queries and keys together, in one call."""
-        if layer.cos_sin is None:
-            return heads
-        halves = layer.cos_sin.index_select(0, positions)[:, None].chunk(2, dim=-1)
-        cos, sin = (torch.cat((half, half), dim=-1) for half in halves)
-        count, dim = layer.spec.num_heads + layer.spec.cache.num_kv_heads, cos.shape[-1]
-        turned = self._bridge.rotate(heads[:, :count, :dim], cos, sin)
-        if dim < heads.shape[-1]:
-            turned = torch.cat((turned, heads[:, :count, dim:]), dim=-1)
-        return torch.cat((turned, heads[:, count:]), dim=1)
 
     def _decode(
         self,
@@ -98,7 +87,7 @@ class FlatAttention(Attention):
         is_own: Tensor,
         batch: Batch,
     ) -> tuple[Tensor, Tensor]:
-        """Each block meets its owner's one query, and a product sums the blocks by owner."""
+        """Each block meets its owner's one query, and a matmul sums the blocks by owner."""
         owners = batch.plan["block_seqs"]
         is_visible = _is_visible(spec, batch.positions.index_select(0, owners), key_positions)
         key, value = (part.transpose(1, 2) for part in context.unbind(2))

@@ -1,17 +1,20 @@
 import os
 from collections.abc import Callable
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ferrule.backend import (
     Attention,
     Backend,
-    Block,
+    Buffers,
     Collectives,
     Graphs,
     Memory,
     Options,
+    Region,
     Sampler,
     Setup,
     Transfers,
@@ -20,7 +23,8 @@ from ferrule.backend import (
 from .attention import FlatAttention
 from .bridge import Bridge
 from .graphs import Recipes
-from .regions import Layer, RegionSampler, fuse
+from .kernels import select_kernel
+from .regions import CompiledLayer, CompiledSampler
 from .settings import OPTION_NAMES, Settings, read_settings
 
 
@@ -39,9 +43,13 @@ class HpuBackend(Backend):
         self._bridge.start(options.placement.device_index)
 
     def lower(self, module: nn.Module, setup: Setup) -> nn.Module:
-        if isinstance(module, Block):
-            return Layer(module, setup, self._bridge)
-        return fuse(module, self._bridge)
+        if isinstance(module, Region):
+            module.lower_ops(lambda op: select_kernel(op, self._bridge))
+            return CompiledLayer(module, setup, self._bridge)
+        return select_kernel(module, self._bridge)
+
+    def buffers(self) -> Buffers:
+        return _Buffers(self.device, self._bridge)
 
     def attention(self, setup: Setup) -> Attention:
         return FlatAttention(setup, self._settings, self._bridge)
@@ -53,7 +61,7 @@ class HpuBackend(Backend):
         return _PoolMemory(setup, self._settings, self._bridge)
 
     def sampler(self, setup: Setup) -> Sampler:
-        return RegionSampler(setup, self._bridge)
+        return CompiledSampler(setup, self._bridge)
 
     def transfers(self, setup: Setup) -> Transfers:
         return _Transfers(setup)
@@ -63,6 +71,23 @@ class HpuBackend(Backend):
 
     def close(self) -> None:
         self._bridge.wait()
+
+
+class _Buffers(Buffers):
+    """Left pending, a write between steps would become part of the next step's graph."""
+
+    def __init__(self, device: torch.device, bridge: Bridge) -> None:
+        super().__init__(device)
+        self._bridge = bridge
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        buffer = super().zeros(shape, dtype)
+        self._bridge.mark_step()
+        return buffer
+
+    def write(self, buffer: Tensor, rows: NDArray[np.int32], values: Tensor) -> None:
+        super().write(buffer, rows, values)
+        self._bridge.mark_step()
 
 
 class _PoolMemory(Memory):

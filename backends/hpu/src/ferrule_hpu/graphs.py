@@ -4,7 +4,7 @@ import logging
 
 from torch import Tensor
 
-from ferrule.backend import Attention, Buckets, Graphs, Program, Setup, Shape
+from ferrule.backend import Attention, Buckets, Graphs, Program, Setup, Shape, StepFunction
 
 from .bridge import Bridge
 from .buckets import Bucketing
@@ -32,7 +32,7 @@ class Recipes(Graphs):
         bucketing = Bucketing(self._settings, setup.limits, setup.block_size, block_bytes)
         return Buckets(bucketing.shapes())
 
-    def compile(self, step: Program, bucket: Shape, example: Tensor) -> Program:
+    def compile(self, step: StepFunction, bucket: Shape, example: Tensor) -> Program:
         step(example)  # a failure inside a capture would leave the capture open
         self._bridge.wait()
         if new := self._bridge.host_fallbacks() - self._known_fallbacks:
