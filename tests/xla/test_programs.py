@@ -3,35 +3,82 @@
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 
-from ferrule.backend import Samples
+from tests.support.odd_model import on_the_references, save_odd_model
+from tests.support.ranks import assert_same, job, run_alone
+from tests.xla.steps import FEW, step_function
 
 
 @pytest.fixture
-def parts(runtime):
+def buffers(runtime):
+    from ferrule_xla.buffers import XlaBuffers
+
+    return XlaBuffers(runtime.torch_xla.device())
+
+
+@pytest.fixture
+def parts(buffers):
     from ferrule_xla import tracer
 
-    device = runtime.torch_xla.device()
-    total = tracer.track(torch.zeros(4, device=device))
+    total = buffers.zeros((4,), torch.float32)
+    gain = buffers.put("gain", torch.full((1, 4), 2.0))
 
     def upload(*values):
-        return torch.tensor(values, dtype=torch.int32).to(device)
+        return torch.tensor(values, dtype=torch.int32).to(buffers.device)
 
     def step(packed):
         total.index_put_((packed[:1],), packed[1:].float(), accumulate=True)
-        return Samples(*[total * 2] * 5)
+        return dict.fromkeys(["scaled", "again"], total * gain[0])
 
-    return tracer, total, step, upload
+    return tracer, total, step_function(step, {"gain": gain}, {"total": total}), upload
 
 
 def test_tracing_writes_nothing_and_each_run_reads_its_own_upload(parts):
     tracer, total, step, upload = parts
     program = tracer.compile(step, upload(0, 99))
     first, second = program(upload(1, 5)), program(upload(3, 7))
-    assert (first[4].tolist(), second[0].tolist()) == ([0, 10, 0, 0], [0, 10, 0, 14])
+    assert (first["again"].tolist(), second["scaled"].tolist()) == ([0, 10, 0, 0], [0, 10, 0, 14])
     assert total.tolist() == [0, 5, 0, 7]
+
+
+def test_a_program_reads_what_was_written_to_a_weight(buffers, parts):
+    tracer, _, step, upload = parts
+    program = tracer.compile(step, upload(0, 99))
+    buffers.write(step.weights["gain"], np.zeros(1, np.int32), torch.full((1, 4), 3.0))
+    assert program(upload(1, 5))["scaled"].tolist() == [0, 15, 0, 0]
+
+
+def test_buffers_of_one_size_are_each_written_in_place(runtime, buffers, parts):
+    tracer, _, _, upload = parts
+    state = {name: buffers.zeros((64,), torch.float32) for name in "cadb"}
+
+    def step(packed):
+        x = packed[1:].float()
+        for buffer in state.values():
+            buffer.index_put_((packed[:1],), x)
+            x = x + buffer.sum()
+        return {"x": x}
+
+    def addresses():
+        runtime.xla_model.wait_device_ops()
+        return [runtime.native._unsafe_buffer_pointer(buffer) for buffer in state.values()]
+
+    program, before = tracer.compile(step_function(step, state=state), upload(0, 9)), addresses()
+    assert program(upload(1, 1))["x"].tolist() == [16]
+    assert addresses() == before
+
+
+def test_a_dry_run_compiles_and_writes_nothing(runtime, buffers, parts):
+    _, total, step, upload = parts
+    before = runtime.metrics.counter_value("UncachedCompile")
+    with buffers.dry_run():
+        step(upload(1, 5))
+    runtime.torch_xla.sync()
+    assert total.tolist() == [0] * 4
+    assert runtime.metrics.counter_value("UncachedCompile") == before
 
 
 def test_a_failed_compilation_leaves_the_state_for_other_programs(runtime, parts, monkeypatch):
@@ -49,18 +96,32 @@ def test_a_failed_compilation_leaves_the_state_for_other_programs(runtime, parts
     assert total.tolist() == [0, 6, 0, 0]
 
 
-def test_an_op_that_the_host_would_run_is_refused_and_not_frozen(parts):
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x: x.view(torch.float32), r"aten::view_copy\.dtype"),
+        (lambda x: x * x[0].item(), "a read by the host"),
+        (lambda x: x * x.tolist()[0], "a read by the host"),
+    ],
+    ids=["fallback", "item", "tolist"],
+)
+def test_what_the_host_would_compute_is_refused_and_not_frozen(parts, function, cause):
     tracer, _, _, upload = parts
     for _ in range(2):
-        with pytest.raises(RuntimeError, match=r"XLA cannot run aten::view_copy\.dtype"):
-            tracer.compile(lambda packed: Samples(*[packed.view(torch.float32)] * 5), upload(1, 2))
+        with pytest.raises(RuntimeError, match=f"an XLA program cannot hold .*{cause}"):
+            tracer.compile(step_function(lambda x: {"y": function(x)}), upload(1, 2))
 
 
-def test_a_program_does_not_keep_another_engines_state_alive(parts):
-    tracer, total, step, upload = parts
-    other = tracer.track(torch.ones(3, device=total.device))
+def test_a_program_keeps_no_other_buffer_alive(buffers, parts):
+    tracer, _, step, upload = parts
+    other = buffers.zeros((3,), torch.float32)
     program, held = tracer.compile(step, upload(0, 99)), weakref.ref(other)
-    assert (program(upload(1, 5))[0].tolist(), other.tolist()) == ([0, 10, 0, 0], [1, 1, 1])
+    assert (program(upload(1, 5))["scaled"].tolist(), other.tolist()) == ([0, 10, 0, 0], [0] * 3)
     del other
     gc.collect()
     assert held() is None
+
+
+def test_any_graph_runs_with_no_late_compilation(runtime, tmp_path, monkeypatch):
+    folder = save_odd_model(tmp_path, monkeypatch)
+    assert_same([run_alone(job(folder, device="xla", options=FEW))], on_the_references(folder))

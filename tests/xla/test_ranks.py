@@ -5,11 +5,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ferrule.backend import Options, Placement, Samples
+from ferrule.backend import Options, Placement
 from tests.support.ranks import assert_same, job, run_alone, run_split
 from tests.support.tiny_models import save_quick_llama
-
-FEW = {"backend_options": {"decode_buckets": [4], "token_buckets": [32]}}
+from tests.xla.steps import FEW, step_function
 
 
 def test_two_stages_answer_as_one_does(runtime, tmp_path):
@@ -18,7 +17,7 @@ def test_two_stages_answer_as_one_does(runtime, tmp_path):
 
 
 def test_a_program_can_hold_a_sum_and_a_gather(runtime, monkeypatch):
-    """This process is rank 1 of 2, and the runtime has no other: so that one's term is zero."""
+    """This process is rank 1 of 2, and the runtime has no other: so that one's part is zero."""
     from ferrule_xla import tracer
     from ferrule_xla.ranks import XlaCollectives
 
@@ -28,15 +27,17 @@ def test_a_program_can_hold_a_sum_and_a_gather(runtime, monkeypatch):
     options = Options(placement=Placement(tensor_rank=1, tensor_size=2))
     collectives = XlaCollectives(SimpleNamespace(options=options))
 
+    @step_function
     def step(packed):
         gathered = collectives.all_gather(collectives.all_reduce(packed.float()))
         assert "all-reduce" in runtime.native._get_xla_tensors_hlo([gathered])
-        return Samples(*[gathered] * 5)
+        return {"all": gathered}
 
     for _ in range(2):
         program = tracer.compile(step, torch.zeros(2, dtype=torch.int32).to(device))
         for values in ([1, 2], [3, 4]):
-            assert program(torch.tensor(values).int().to(device))[0].tolist() == [[0, 0], values]
+            outputs = program(torch.tensor(values).int().to(device))
+            assert outputs["all"].tolist() == [[0, 0], values]
 
 
 def test_tensor_parallelism_on_the_processor_is_refused(runtime):

@@ -89,4 +89,5 @@ def test_the_cache_and_the_samplers_tables_are_donated_and_never_move(runtime, l
         generate(llm, SEEDED | {"max_tokens": 4})
     assert len(seen) > 4
     assert len(set(seen[0])) == 30 + 2
-    assert all(each == seen[0] for each in seen)
+    moved = [[i for i, address in enumerate(each) if address != seen[0][i]] for each in seen]
+    assert not any(moved), moved

@@ -3,35 +3,28 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from ferrule.backend import (
-    Attention,
-    Batch,
-    CacheSpec,
+    Buffers,
     Collectives,
     Graphs,
     Memory,
     Options,
     Program,
-    Sampler,
-    Samples,
-    Sampling,
-    SelfAttention,
     Setup,
     Shape,
+    StepFunction,
     Transfers,
 )
 
 from . import tracer
+from .buffers import XlaBuffers
 from .planning import PROGRAM_BYTES, PlannedBackend, PlannedGraphs
 from .ranks import XlaCollectives, bind
 from .runtime import IS_TPU, metrics, precision, torch_xla, xla_model
-
-Ints = NDArray[np.int32]
 
 
 class XlaBackend(PlannedBackend):
@@ -44,21 +37,19 @@ class XlaBackend(PlannedBackend):
         super().__init__(options)
         bind(options.placement)
         self.device = torch_xla.device()
+        self._buffers = XlaBuffers(self.device)
 
-    def attention(self, setup: Setup) -> Attention:
-        return _Attention(setup)
+    def buffers(self) -> Buffers:
+        return self._buffers
 
     def graphs(self, setup: Setup) -> Graphs:
         return _Graphs(setup)
 
     def memory(self, setup: Setup) -> Memory:
-        return _Memory(setup)
-
-    def sampler(self, setup: Setup) -> Sampler:
-        return _Sampler(setup)
+        return _Memory(setup, self._buffers)
 
     def transfers(self, setup: Setup) -> Transfers:
-        return _Transfers(setup)
+        return _Transfers(setup, self._buffers)
 
     def collectives(self, setup: Setup) -> Collectives:
         return XlaCollectives(setup)
@@ -67,46 +58,14 @@ class XlaBackend(PlannedBackend):
         xla_model.wait_device_ops()
 
 
-class _Attention(Attention):
-    def allocate(self, spec: CacheSpec, num_blocks: int) -> Tensor:
-        return tracer.track(super().allocate(spec, num_blocks))
-
-    def attend(self, qkv: Tensor, layer: SelfAttention, batch: Batch) -> Tensor:
-        output = super().attend(qkv, layer, batch)
-        tracer.flush()
-        return output
-
-
-class _Sampler(Sampler):
-    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return tracer.track(super().zeros(shape, dtype))
-
-    def set_bias(
-        self, row: int, token_ids: Ints, values: NDArray[np.float32], others: float
-    ) -> None:
-        super().set_bias(row, token_ids, values, others)
-        tracer.flush()
-
-    def set_history(self, row: int, prompt_ids: Ints, output_ids: Ints) -> None:
-        super().set_history(row, prompt_ids, output_ids)
-        tracer.flush()
-
-    def sample(self, logits: Tensor, sampling: Sampling) -> Samples:
-        samples = super().sample(logits, sampling)
-        tracer.flush()
-        return samples
-
-
 class _Graphs(PlannedGraphs):
-    can_branch = False
-
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         is_rounded = IS_TPU and precision.get_mat_mul_precision() != "highest"
         if setup.dtype == torch.float32 and is_rounded:  # a TPU multiplies in bfloat16 by default
             precision.set_mat_mul_precision("highest")
 
-    def compile(self, step: Program, bucket: Shape, example: Tensor) -> Program:
+    def compile(self, step: StepFunction, bucket: Shape, example: Tensor) -> Program:
         return tracer.compile(step, example)
 
     def num_compilations(self) -> int:
@@ -114,9 +73,13 @@ class _Graphs(PlannedGraphs):
 
 
 class _Memory(Memory):
+    def __init__(self, setup: Setup, buffers: XlaBuffers) -> None:
+        super().__init__(setup)
+        self._buffers = buffers
+
     def peak_bytes(self, run: Callable[[], None]) -> int:
         """The temporaries before any fusion, from a trace alone: nothing compiles for it."""
-        with tracer.tracing():
+        with self._buffers.dry_run():
             return super().peak_bytes(run)
 
     def free_bytes(self) -> int:
@@ -133,8 +96,12 @@ class _Memory(Memory):
 class _Transfers(Transfers):
     can_bitcast = False
 
+    def __init__(self, setup: Setup, buffers: XlaBuffers) -> None:
+        super().__init__(setup)
+        self._buffers = buffers
+
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[NDArray[Any]]]:
         """Each run has result buffers of its own, so they can be read after the next has begun."""
-        if tracer.is_tracing:
-            return list  # the profile's steps never run
+        if self._buffers.is_dry_run:
+            return list
         return lambda: [tensor.numpy(force=True) for tensor in tensors]

@@ -38,6 +38,8 @@ class PlannedBackend(Backend):
 
 
 class PlannedGraphs(Graphs):
+    can_branch = False
+
     def buckets(self) -> Buckets:
         setup = self.setup
         return Buckets(shapes(setup.limits, setup.block_size, setup.options.backend_options))

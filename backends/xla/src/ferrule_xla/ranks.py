@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ferrule.backend import Collectives, Placement
 
-from . import tracer
 from .chips import take_chip
 from .runtime import IS_TPU, pjrt, torch_xla, xla_model
 
@@ -49,8 +48,8 @@ class XlaCollectives(Collectives):
     def all_gather(self, x: Tensor) -> Tensor:
         """As a sum, since the runtime numbers the chips in an order of its own."""
         place, nothing = self.setup.options.placement, torch.zeros_like(x)
-        terms = [x if rank == place.tensor_rank else nothing for rank in range(place.tensor_size)]
-        return self.all_reduce(torch.stack(terms))
+        parts = [x if rank == place.tensor_rank else nothing for rank in range(place.tensor_size)]
+        return self.all_reduce(torch.stack(parts))
 
     def send(self, x: Tensor) -> None:
         super().send(x.cpu())
@@ -58,4 +57,4 @@ class XlaCollectives(Collectives):
     def receive(self, x: Tensor) -> None:
         super().receive(received := torch.empty(x.shape, dtype=x.dtype))
         x.copy_(received)
-        tracer.flush()
+        torch_xla.sync()

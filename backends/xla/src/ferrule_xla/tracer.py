@@ -4,89 +4,78 @@ Left to itself torch_xla traces every step anew, and a failed compilation loses 
 the step wrote. Here a step is traced once, and its writes are taken back before it compiles.
 """
 
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
 
 from torch import Tensor
 
-from ferrule.backend import Program, Samples
+from ferrule.backend import Program, StepFunction
 
 from .runtime import metrics, native, torch_xla
 
-# These belong to the process, as torch_xla's own trace does.
-_state: list[weakref.ref[Tensor]] = []
-is_tracing = False
-
-
-def track(tensor: Tensor) -> Tensor:
-    """For a tensor that steps write in place. A program takes its buffer over."""
-    _state[:] = [ref for ref in _state if ref() is not None] + [weakref.ref(tensor)]
-    flush()  # until now it was a formula, with no buffer
-    return tensor
-
-
-def flush() -> None:
-    """Run what was done outside a program. Else each later read would compute it all again."""
-    if not is_tracing:
-        torch_xla.sync()
-
 
 @contextmanager
-def tracing() -> Iterator[list[Tensor]]:
-    """Yields the state. Whatever is done to it inside never reaches the device."""
-    global is_tracing
+def tracing(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Whatever is done to `tensors` inside never reaches the device."""
     torch_xla.sync(wait=True)
-    state = [tensor for ref in _state if (tensor := ref()) is not None]
-    _, buffers = native._get_tensors_xla_device_data_node(state)
-    is_tracing = True
+    _, contents = native._get_tensors_xla_device_data_node(tensors)
     try:
-        yield state
+        yield
     finally:
-        is_tracing = False
-        _replace(state, buffers)
+        _replace(tensors, contents)
 
 
-def compile(step: Program, example: Tensor) -> Program:
-    with tracing() as state:
-        argument_ids, buffers = native._get_tensors_xla_device_data_node([*state, example])
-        with _no_fallbacks():
-            samples = [tensor.clone() for tensor in step(example)]  # XLA merges repeats
-        is_written = native._check_tensor_need_materialization(state)
-        for buffer, is_donated in zip(buffers, [*is_written, False], strict=True):
-            native._set_buffer_donation(buffer, is_donated)
-        written = list(compress(state, is_written))
-        input_ids, traced = native._get_tensors_xla_device_data_node(written + samples)
+def compile(step: StepFunction, example: Tensor) -> Program:
+    """The buffers that the step writes are donated, so that it writes them in place."""
+    arguments = [*step.buffers.values(), example]
+    with tracing(arguments):
+        argument_ids, contents = native._get_tensors_xla_device_data_node(arguments)
+        with _on_the_device():
+            outputs = {name: x.clone() for name, x in step(example).items()}  # XLA merges repeats
+        is_written = native._check_tensor_need_materialization(arguments)
+        for content, is_donated in zip(contents, is_written, strict=True):
+            native._set_buffer_donation(content, is_donated)
+        live, names = dict(zip(argument_ids, arguments, strict=True)), list(outputs)
+        donated = dict(compress(live.items(), is_written))
+        # XLA pairs donated inputs with results of their size in order, and copies if they differ.
+        order, _ = native._get_tensors_xla_device_data_node([*outputs.values(), *donated.values()])
+        written = [donated[i] for i in sorted(donated, key=[*order, *donated].index)]
+        results = [*outputs.values(), *written]
+        input_ids, traced = native._get_tensors_xla_device_data_node(results)
         with _donating():
-            key = native._get_graph_hash(written + samples)
-            native._xla_warm_up_cache(written + samples, [])
+            key = native._get_graph_hash(results)
+            native._xla_warm_up_cache(results, [])
 
-    # The other inputs are weights and constants, which stay as they were traced.
-    live = dict(zip(argument_ids, [*state, example], strict=True))
+    # The other inputs are constants, which stay as they were traced.
     inputs = [live.get(i, tensor) for i, tensor in zip(input_ids, traced, strict=True)]
 
-    def program(packed: Tensor) -> Samples:
-        outputs = native._run_cached_graph(key, [packed if x is example else x for x in inputs])
-        _replace(written, outputs[: len(written)])
-        return Samples(*outputs[len(written) :])
+    def program(packed: Tensor) -> dict[str, Tensor]:
+        results = native._run_cached_graph(key, [packed if x is example else x for x in inputs])
+        _replace(written, results[len(names) :])
+        return dict(zip(names, results, strict=False))
 
     return program
 
 
-def _replace(tensors: Sequence[Tensor], buffers: Sequence[Tensor]) -> None:
-    for tensor, buffer in zip(tensors, buffers, strict=True):
-        native._replace_xla_tensor(tensor, buffer)
+def _replace(tensors: Sequence[Tensor], contents: Sequence[Tensor]) -> None:
+    for tensor, content in zip(tensors, contents, strict=True):
+        native._replace_xla_tensor(tensor, content)
 
 
 @contextmanager
-def _no_fallbacks() -> Iterator[None]:
-    """The host would compute such an op once, from the example, and its result never change."""
-    before = {op: metrics.counter_value(op) for op in metrics.executed_fallback_ops()}
+def _on_the_device() -> Iterator[None]:
+    """What the host took part in would be computed once, from the example, and never change."""
+
+    def counts() -> dict[str, int]:
+        fallbacks = {op: metrics.counter_value(op) for op in metrics.executed_fallback_ops()}
+        num_reads, *_ = metrics.metric_data("TransferFromDeviceTime") or [0]
+        return fallbacks | {"a read by the host": num_reads}
+
+    before = counts()
     yield
-    ops = [o for o in metrics.executed_fallback_ops() if metrics.counter_value(o) != before.get(o)]
-    if ops:
-        raise RuntimeError(f"XLA cannot run {', '.join(ops)}")
+    if causes := [name for name, count in counts().items() if count != before.get(name)]:
+        raise RuntimeError(f"an XLA program cannot hold {' or '.join(causes)}")
 
 
 @contextmanager
