@@ -1,4 +1,4 @@
-"""Intel Extension for PyTorch, for those who ask: its RMS norm, among the portable layers.
+"""Intel Extension for PyTorch, for those who ask: its RMS norm, among the ops' references.
 
 IPEX is retired. Beside a torch of another minor version its import ends the process, past any
 `except`, so its version is read from the package's metadata first.
@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ferrule.backend import Norm, Options, Setup
+from ferrule.backend import Coverage, Fields, Norm, Options, Setup
 
 from .backend import PortableXpuBackend
 
 logger = logging.getLogger(__name__)
 
 _PACKAGE = "intel-extension-for-pytorch"
+_COVERAGE = Coverage({Norm: Fields("size", "eps", kind=["rms"])})
 
 
 class IpexBackend(PortableXpuBackend):
@@ -27,20 +28,20 @@ class IpexBackend(PortableXpuBackend):
         super().__init__(options)
 
     def lower(self, module: nn.Module, setup: Setup) -> nn.Module:
-        if not isinstance(module, Norm) or not module.spec.only_uses("kind", "size", "eps"):
+        if not isinstance(module, Norm) or _COVERAGE.refusal(module) or module.bias is not None:
             return module
-        is_plain_rms = module.spec.kind == "rms" and module.bias is None
         has_one_dtype = module.weight.dtype == setup.dtype  # Gemma's gains are float32
-        return _RmsNorm(module, self._rms_norm) if is_plain_rms and has_one_dtype else module
+        return _RmsNorm(module, self._rms_norm) if has_one_dtype else module
 
 
 class _RmsNorm(nn.Module):
     def __init__(self, norm: Norm, kernel: Any) -> None:
         super().__init__()
-        self._weight, self._eps, self._kernel = norm.weight, norm.spec.eps, kernel
+        self._spec, self._weight, self._kernel = norm.spec, norm.weight, kernel
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._kernel(x, self._weight, self._eps)
+        rows = x.reshape(-1, self._spec.size).to(self._weight.dtype).contiguous()
+        return self._kernel(rows, self._weight, self._spec.eps).view(x.shape).to(x.dtype)
 
 
 def _import() -> Any:
