@@ -12,6 +12,7 @@ from ferrule_cuda import plugin as cuda_plugin
 from ferrule_rocm import backend, memory, plugin
 from tests.rocm.long_heads import assert_attends_rightly
 from tests.support.fake_gpu import GIB, FakeGpu, assert_generates_rightly, offer
+from tests.support.odd_model import assert_runs_the_odd_model
 
 MI300 = backend.Gpu(torch.device("cpu"), "gfx942", num_cores=2, memory_bytes=16 * GIB)
 
@@ -29,6 +30,12 @@ def test_graphs_give_the_right_tokens(gpu, tmp_path):
     captures = [index for index, (kind, _) in enumerate(gpu.events) if kind == "capture"]
     assert {gpu.events[index - 1] for index in captures} == {("launch", "side")}
     assert {kind for kind, _ in gpu.events[captures[-1] + 1 :]} == {"replay"}
+
+
+@pytest.mark.slow
+def test_any_graph_runs_under_graphs(gpu, tmp_path, monkeypatch):
+    assert_runs_the_odd_model(tmp_path, monkeypatch, "rocm")
+    assert gpu.events[-1][0] == "replay"
 
 
 @pytest.mark.parametrize(("head_dim", "dtype"), [(256, "float16"), (144, "float32")])

@@ -4,6 +4,7 @@ Its layers differ, values skip layers, and some of its ops are of kinds that no 
 """
 
 import json
+from contextlib import closing
 from unittest import mock
 
 import torch
@@ -24,6 +25,7 @@ from ferrule.backend import (
 from ferrule.models import Family, Rotary, zoo
 from ferrule.models.family import ModelSpec
 from ferrule.worker import worker
+from tests.support.logprobs import greedy_completions, rows_of
 from tests.support.ranks import job, run_alone
 
 _VOCAB_SIZE, _WIDTH, _HEAD_DIM, _NUM_EXPERTS = 67, 64, 16, 3
@@ -118,3 +120,16 @@ def on_the_references(folder, run=run_alone):
 
     with mock.patch.object(worker, "create_backend", create):
         return run(job(folder))
+
+
+def assert_runs_the_odd_model(folder, monkeypatch, device, **options):
+    """A few steps, for Triton's interpreter is slow."""
+
+    def run(config):
+        with closing(worker.Worker(config)) as started:
+            return rows_of(greedy_completions(started, [list(range(3, 14))], 2))
+
+    expected = on_the_references(save_odd_model(folder, monkeypatch), run)
+    sizes = {"max_num_batched_tokens": 16, "max_num_seqs": 1, "max_model_len": 16}
+    got = run(job(folder, device=device, options=options, **sizes))
+    assert (got - expected).abs().max() < 1e-4

@@ -15,6 +15,7 @@ from ferrule.backend import Norm, NormSpec, Options, Unavailable
 from ferrule.conformance.target import part_setup
 from ferrule_xpu import backend, choice, fused, ipex, plugin
 from tests.support.fake_gpu import GIB, FakeGpu, assert_generates_rightly, offer
+from tests.support.odd_model import assert_runs_the_odd_model
 
 ARC = backend.Gpu(torch.device("cpu"), num_cores=2, memory_bytes=16 * GIB, has_bfloat16=True)
 IPEX = "intel_extension_for_pytorch"
@@ -48,7 +49,13 @@ def test_the_shared_kernels_give_the_right_tokens(gpu, intel_triton, tmp_path, o
     assert {kind for kind, _ in gpu.events} == kinds
 
 
-def test_without_intels_triton_the_portable_layers_run_and_say_so(gpu, tmp_path, caplog):
+@pytest.mark.slow
+def test_any_graph_runs_on_the_shared_kernels(gpu, intel_triton, tmp_path, monkeypatch):
+    assert_runs_the_odd_model(tmp_path, monkeypatch, "xpu")
+    assert gpu.events
+
+
+def test_without_intels_triton_the_references_run_and_say_so(gpu, tmp_path, caplog):
     assert_generates_rightly(tmp_path, "xpu")
     assert not gpu.events
     assert "plain PyTorch, which is much slower: this Triton has no Intel target" in caplog.text
@@ -109,7 +116,7 @@ def test_ipex_is_imported_only_on_request(gpu, fatal_ipex, monkeypatch):
 def test_a_matching_ipex_does_the_norms(gpu, tmp_path, monkeypatch):
     def rms_norm(hidden_states, weight, eps):
         calls.append(eps)
-        return F.rms_norm(hidden_states, weight.shape, weight, eps)
+        return F.rms_norm(hidden_states, hidden_states.shape[-1:], weight, eps)
 
     calls, functional = [], SimpleNamespace(rms_norm=rms_norm)
     with_ipex_version(monkeypatch, f"{SERIES}.10+xpu")
@@ -118,6 +125,9 @@ def test_a_matching_ipex_does_the_norms(gpu, tmp_path, monkeypatch):
     )
     assert_generates_rightly(tmp_path, "xpu", backend_options={"kernels": "ipex"})
     assert calls
+    calls.clear()
+    assert_runs_the_odd_model(tmp_path, monkeypatch, "xpu", backend_options={"kernels": "ipex"})
+    assert calls  # on runs of channels, as for Qwen3's heads
 
     xpu = create(kernels="ipex")
     wide_gain = Norm(NormSpec(kind="rms", size=8, eps=1e-6), torch.ones(8, dtype=torch.float32))
