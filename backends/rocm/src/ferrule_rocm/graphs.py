@@ -12,8 +12,8 @@ class HipGraphs(CapturedGraphs):
     def compile(self, step: StepFunction, bucket: Shape, example: Tensor) -> Program:
         """The step runs once on the capturing stream first.
 
-        hipBLASLt makes a handle for each stream when a product first needs it. That allocates,
-        which inside a capture ends the process. Each size of product may choose another library.
+        hipBLASLt makes a handle for each stream when a matmul first needs it. That allocates,
+        which inside a capture ends the process. Each size of matmul may choose another library.
         """
         torch.cuda.synchronize(self.setup.device)
         with torch.cuda.stream(self._stream):

@@ -1,4 +1,4 @@
-"""The device, its memory and its transfers, under the core's portable layers."""
+"""The device, its memory and its transfers, whatever the kernels."""
 
 from typing import NamedTuple
 

@@ -41,7 +41,7 @@ class _XpuGraphs(ReplayedGraphs):
         self._pool = torch.xpu.graph_pool_handle()
 
     def capture(self, step: Program, example: Tensor) -> tuple[Any, dict[str, Tensor]]:
-        step(example)  # oneDNN builds a product for each size, which is best not captured
+        step(example)  # oneDNN builds a matmul for each size, which is best not captured
         graph = torch.xpu.XPUGraph()
         with torch.xpu.graph(graph, pool=self._pool):
             return graph, step(example)
