@@ -18,8 +18,7 @@ import numpy as np
 
 from ferrule.backend.shapes import Buckets, StepLimits
 from ferrule.cli.table import format_table
-from ferrule.cluster import worker_group as crew
-from ferrule.cluster import worker_main
+from ferrule.cluster import worker_group, worker_main
 from ferrule.cluster.executor import RankExecutor
 from ferrule.cluster.worker_messages import Execute, Order
 from ferrule.ipc.channel import Channel, encode
@@ -96,11 +95,16 @@ def measure(executor: RankExecutor, step: Step) -> list[str]:
 
 
 def main() -> None:
-    crew._MAIN_MODULE = Path(__file__).stem
+    worker_group._MAIN_MODULE = Path(__file__).stem
     steps, rows = {size: decode_step(*size) for size in SIZES}, []
     for num_ranks in map(int, sys.argv[1:] or [1, 2]):
-        config, team = WorkerConfig(source=ModelSource("none")), crew.Team(tensor_size=num_ranks)
-        with closing(RankExecutor(crew.LocalCrew(config, team), timeout=60)) as executor:
+        config, sizes = (
+            WorkerConfig(source=ModelSource("none")),
+            worker_group.ParallelSizes(tensor_size=num_ranks),
+        )
+        with closing(
+            RankExecutor(worker_group.LocalWorkerGroup(config, sizes), timeout=60)
+        ) as executor:
             for size, step in steps.items():
                 rows.append([*map(str, (num_ranks, *size)), *measure(executor, step)])
     names = ["Ranks", "Sequences", "Context", "Bytes", "Encode", "Decode", "Send", "Round trip"]

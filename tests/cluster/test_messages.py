@@ -16,7 +16,7 @@ from ferrule.cluster.engine_messages import Add
 from ferrule.cluster.interrupts import whole
 from ferrule.cluster.ray_host import accept_known, connect
 from ferrule.cluster.replica import Replica
-from ferrule.cluster.worker_group import Team
+from ferrule.cluster.worker_group import ParallelSizes
 from ferrule.cluster.worker_messages import Execute, Result
 from ferrule.ipc.channel import Channel, encode
 from ferrule.scheduling.engine import Engine
@@ -192,10 +192,10 @@ def test_only_a_connection_with_an_unused_secret_reaches_a_worker():
     ],
 )
 def test_a_stage_stays_on_one_node_if_the_nodes_allow(sizes, nodes, width):
-    team = Team(tensor_size=sizes[0], num_stages=sizes[1], num_replicas=sizes[2])
-    assert team.bundle_width(nodes, "GPU") == width
+    parallel = ParallelSizes(tensor_size=sizes[0], num_stages=sizes[1], num_replicas=sizes[2])
+    assert parallel.bundle_width(nodes, "GPU") == width
 
 
 def test_a_cluster_that_is_too_small_is_refused_with_the_sizes():
     with pytest.raises(ValueError, match=r"need 16 of .* 'GPU', .* has 12 \(by node: 8, 4\)"):
-        Team(tensor_size=8, num_replicas=2).bundle_width([8, 4], "GPU")
+        ParallelSizes(tensor_size=8, num_replicas=2).bundle_width([8, 4], "GPU")

@@ -16,7 +16,7 @@ import pytest
 from ferrule import LLM
 from ferrule.cluster import supervisor
 from ferrule.cluster.supervisor import Supervisor
-from ferrule.cluster.worker_group import LocalCrew, Team
+from ferrule.cluster.worker_group import LocalWorkerGroup, ParallelSizes
 from ferrule.scheduling.request import Request
 from ferrule.worker.phases import Phase
 from tests.cluster.helpers import (
@@ -119,7 +119,7 @@ def test_bad_arguments_are_refused(simulation):
     with pytest.raises(ValueError, match=r"'uni' runs one rank, .* is 2"):
         LLM(**simulation.args(tensor_parallel_size=2, distributed_executor_backend="uni"))
     with pytest.raises(ValueError, match=r"need 1000000 processes, .* holds at most \d+"):
-        Team(tensor_size=1000, num_replicas=1000).check_fits_here()
+        ParallelSizes(tensor_size=1000, num_replicas=1000).check_fits_here()
     with pytest.raises(ValueError, match="only JSON data"):
         LLM(**simulation.args(tensor_parallel_size=2, hf_overrides={"a": object()}))
 
@@ -173,9 +173,9 @@ def test_ranks_wait_in_warm_up_for_as_long_as_one_still_loads(simulation, monkey
 
 def test_several_workers_are_refused_off_linux_and_one_is_not(monkeypatch):
     monkeypatch.setattr("sys.platform", "darwin")
-    Team().check_fits_here()
+    ParallelSizes().check_fits_here()
     with pytest.raises(ValueError, match="data_parallel_size=2 need Linux, and this is darwin"):
-        Team(num_replicas=2).check_fits_here()
+        ParallelSizes(num_replicas=2).check_fits_here()
 
 
 def test_a_rank_killed_while_loading_is_named(simulation, record_property):
@@ -192,8 +192,8 @@ def test_a_rank_killed_while_loading_is_named(simulation, record_property):
 def test_neither_a_ranks_fork_nor_a_rank_that_will_not_end_delays_the_error(
     simulation, monkeypatch, record_property
 ):
-    may_end, stop = threading.Event(), LocalCrew.stop
-    monkeypatch.setattr(LocalCrew, "stop", lambda crew: may_end.wait(60) and stop(crew))
+    may_end, stop = threading.Event(), LocalWorkerGroup.stop
+    monkeypatch.setattr(LocalWorkerGroup, "stop", lambda group: may_end.wait(60) and stop(group))
     simulation.order("fork-load-1")
     with LLM(**simulation.args(tensor_parallel_size=2, distributed_timeout_seconds=20)) as llm:
         try:

@@ -180,14 +180,14 @@ def replace_second_node(cluster):
 def test_a_node_lost_before_its_worker_starts_is_named(
     cluster, simulation, monkeypatch, record_property
 ):
-    from ferrule.cluster.ray_group import RayCrew
+    from ferrule.cluster.ray_group import RayWorkerGroup
 
-    def get(crew, answers, get=RayCrew._get):
+    def get(group, answers, get=RayWorkerGroup._get):
         clock.enter_context(in_time(record_property, "A Ray node lost before its worker starts"))
         cluster.nodes[-1].kill()
-        return get(crew, answers)
+        return get(group, answers)
 
-    monkeypatch.setattr(RayCrew, "_get", get)
+    monkeypatch.setattr(RayWorkerGroup, "_get", get)
     lost = r"^rank [01] \(on 127\.0\.0\.1\) was lost with its Ray node before it had started"
     with ExitStack() as clock, pytest.raises(RuntimeError, match=lost):
         LLM(**simulation.args(pipeline_parallel_size=2, **RAY))

@@ -14,7 +14,7 @@ from ferrule.worker.protocol import Bias, Release, Step, StepResult
 
 from .broadcast import Broadcaster
 from .supervisor import Supervisor
-from .worker_group import Crew
+from .worker_group import WorkerGroup
 from .worker_messages import Collect, Draw, Execute, Hold, Result, answering_rank, num_steps_ahead
 
 # Room for a large step, which would otherwise be left to a thread. The system may grant less.
@@ -24,16 +24,16 @@ _SEND_BUFFER_BYTES = 1 << 22
 class RankExecutor:
     """Every rank gets every step, and one answers. After any fault, all calls raise."""
 
-    def __init__(self, crew: Crew, timeout: float) -> None:
+    def __init__(self, group: WorkerGroup, timeout: float) -> None:
         self._timeout, self._pid = timeout, os.getpid()
-        for member in crew.members:
+        for member in group.members:
             member.steps.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
-        self._channels = [Channel[Result](member.steps, Result) for member in crew.members]
-        place = crew.members[0].config.options.placement
+        self._channels = [Channel[Result](member.steps, Result) for member in group.members]
+        place = group.members[0].config.options.placement
         self._answers = self._channels[answering_rank(place.tensor_size, place.num_stages)]
         self._serials = itertools.count(1)  # an interrupt may skip one
         self._last_sent = self._num_late_compilations = 0
-        self._supervisor = Supervisor(crew, timeout, on_end=self._answers.hang_up)
+        self._supervisor = Supervisor(group, timeout, on_end=self._answers.hang_up)
         self._ranks = Broadcaster(self._channels, self._supervisor.stop)
         try:
             self.info = self._supervisor.load()

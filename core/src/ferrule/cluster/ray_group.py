@@ -1,4 +1,4 @@
-"""A crew on a Ray cluster. Ray places and starts the workers, and then carries no message."""
+"""A worker group on a Ray cluster. Ray places and starts the workers, and then carries no message."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ from ferrule.worker.discovery import find_record
 from ferrule.worker.protocol import WorkerConfig
 
 from .ray_host import Host, connect, is_listening
-from .worker_group import Member, Team, placed
+from .worker_group import Member, ParallelSizes, placed
 
 try:
     import ray
@@ -46,7 +46,7 @@ class Fit(NamedTuple):
     largest_node_size: int
 
 
-def check_cluster(device: str, team: Team) -> Fit:
+def check_cluster(device: str, sizes: ParallelSizes) -> Fit:
     """Raises if the cluster could not hold all replicas even if it were idle."""
     record = find_record(device)
     if not (resource := record.ray_resource):
@@ -55,37 +55,37 @@ def check_cluster(device: str, team: Team) -> Fit:
             "distributed_executor_backend out to use this machine alone"
         )
     _join_cluster()
-    sizes = [int(node["Resources"].get(resource, 0)) for node in ray.nodes() if node["Alive"]]
-    return Fit(record.name, resource, team.bundle_width(sizes, resource), max(sizes))
+    node_sizes = [int(node["Resources"].get(resource, 0)) for node in ray.nodes() if node["Alive"]]
+    return Fit(record.name, resource, sizes.bundle_width(node_sizes, resource), max(node_sizes))
 
 
-class RayCrew:
+class RayWorkerGroup:
     """A bundle of the placement group is a stage, or an equal part of one if no node holds it."""
 
-    def __init__(self, config: WorkerConfig, team: Team) -> None:
-        device, resource, width, node_size = check_cluster(config.device, team)
+    def __init__(self, config: WorkerConfig, sizes: ParallelSizes) -> None:
+        device, resource, width, node_size = check_cluster(config.device, sizes)
         self.members: list[Member] = []
         self._hosts: list[Any] = []
         self._width = width
         self._nodes: list[tuple[str, int]] = []  # where each bundle's node listens
-        if width < team.tensor_size:
+        if width < sizes.tensor_size:
             logger.warning(
                 "The nodes cannot hold %d ranks each, so all-reduce will cross the network; "
                 "tensor_parallel_size=%d with more pipeline stages would not",
-                team.tensor_size,
+                sizes.tensor_size,
                 width,
             )
         option = f"num_{resource.lower()}s"
         demand = {option: width} if option in _OWN_OPTIONS else {"resources": {resource: width}}
-        self._group = ray.util.placement_group(
-            [{resource: width}] * (team.num_ranks // width),
+        self._placement_group = ray.util.placement_group(
+            [{resource: width}] * (sizes.num_ranks // width),
             "SPREAD" if option == "num_cpus" else "PACK",  # workers on one node share its cores
         )
         try:
-            self._wait_for_room(team, resource)
-            self._nodes = _nodes_of(self._group)
+            self._wait_for_room(sizes, resource)
+            self._nodes = _nodes_of(self._placement_group)
             config = replace(config, device=device, source=_for_other_nodes(config.source))
-            self._start(config, team, demand, node_size)
+            self._start(config, sizes, demand, node_size)
         except BaseException as error:
             for member in self.members:
                 member.steps.close()
@@ -114,24 +114,24 @@ class RayCrew:
         with suppress(RayError):
             stops = [host.stop.remote() for host in self._hosts]
             ray.wait(stops, num_returns=len(stops), timeout=_ANSWER_SECONDS)
-            ray.util.remove_placement_group(self._group)
+            ray.util.remove_placement_group(self._placement_group)
 
-    def _wait_for_room(self, team: Team, resource: str) -> None:
-        if not self._group.wait(_PLACEMENT_SECONDS):
+    def _wait_for_room(self, sizes: ParallelSizes, resource: str) -> None:
+        if not self._placement_group.wait(_PLACEMENT_SECONDS):
             free = ray.available_resources().get(resource, 0)
             raise RuntimeError(
-                f"{team.num_ranks} ranks need as many of Ray's resource {resource!r}, "
+                f"{sizes.num_ranks} ranks need as many of Ray's resource {resource!r}, "
                 f"{self._width} to a node, and after {_PLACEMENT_SECONDS} s the cluster has "
                 f"{free:g} of its {ray.cluster_resources().get(resource, 0):g} free; "
                 "end the jobs that hold the rest, or add nodes"
             )
 
     def _start(
-        self, config: WorkerConfig, team: Team, demand: dict[str, Any], node_size: int
+        self, config: WorkerConfig, sizes: ParallelSizes, demand: dict[str, Any], node_size: int
     ) -> None:
         width = self._width
-        for bundle in range(team.num_ranks // width):
-            strategy = PlacementGroupSchedulingStrategy(self._group, bundle)
+        for bundle in range(sizes.num_ranks // width):
+            strategy = PlacementGroupSchedulingStrategy(self._placement_group, bundle)
             options = {"num_cpus": 0, **demand, "scheduling_strategy": strategy}
             self._hosts.append(ray.remote(Host).options(**options).remote())
         first, *others = self._hosts
@@ -145,9 +145,9 @@ class RayCrew:
             starting = host.start.remote(keys)
             ends = [connect(address, port, key) for key in keys]
             # The other replicas place themselves, and may all have come to this node.
-            num_local = min(num_bundles[address] * width * team.num_replicas, node_size)
+            num_local = min(num_bundles[address] * width * sizes.num_replicas, node_size)
             for index, pid in enumerate(self._get(starting)):
-                place = team.placement(len(self.members))
+                place = sizes.placement(len(self.members))
                 place = replace(place, device_index=index, num_local_workers=num_local)
                 whereabouts = f"process {pid} on {address}"
                 self.members.append(

@@ -16,16 +16,16 @@ from ferrule.text.checks import InputError
 
 from .loading import load_worker
 from .proposers import start_speculating
-from .worker_group import Crew, LocalCrew, Team, placed
+from .worker_group import LocalWorkerGroup, ParallelSizes, WorkerGroup, placed
 
 
 def start_engine(args: EngineArgs) -> AnyEngine:
     if args.distributed_executor_backend != "ray":
-        _team(args, 0).check_fits_here()
+        _parallel_sizes(args, 0).check_fits_here()
     elif args.data_parallel_size > 1:
         from .ray_group import check_cluster
 
-        check_cluster(args.device, _team(args, 0))
+        check_cluster(args.device, _parallel_sizes(args, 0))
     if args.data_parallel_size == 1:
         return start_replica(args, 0)
     from .engine_process import EngineProcess
@@ -44,12 +44,12 @@ def start_replica(args: EngineArgs, replica: int) -> Engine:
     start_target = partial(_start_target, args, replica)
     if not args.speculative_config:
         return start_target()
-    config = placed(worker_config(args), _team(args, replica).placement(0))
+    config = placed(worker_config(args), _parallel_sizes(args, replica).placement(0))
     return start_speculating(args.speculative_config, config, start_target)
 
 
 def _start_target(args: EngineArgs, replica: int, memory_share: float = 1.0) -> Engine:
-    team, config = _team(args, replica), worker_config(args)
+    sizes, config = _parallel_sizes(args, replica), worker_config(args)
     utilization = memory_share * config.options.memory_utilization
     config = replace(config, options=replace(config.options, memory_utilization=utilization))
     policy: dict[str, Any] = {
@@ -58,16 +58,16 @@ def _start_target(args: EngineArgs, replica: int, memory_share: float = 1.0) -> 
         "chunked_prefill": args.enable_chunked_prefill,
     }
     if not has_worker_processes(args):
-        return Engine(load_worker(placed(config, team.placement(0))), **policy)
+        return Engine(load_worker(placed(config, sizes.placement(0))), **policy)
     from .executor import RankEngine, RankExecutor
 
     if args.distributed_executor_backend == "ray":
-        from .ray_group import RayCrew  # Ray is an extra
+        from .ray_group import RayWorkerGroup  # Ray is an extra
 
-        crew: Crew = RayCrew(config, team)
+        group: WorkerGroup = RayWorkerGroup(config, sizes)
     else:
-        crew = LocalCrew(config, team)
-    return RankEngine(RankExecutor(crew, args.distributed_timeout_seconds), **policy)
+        group = LocalWorkerGroup(config, sizes)
+    return RankEngine(RankExecutor(group, args.distributed_timeout_seconds), **policy)
 
 
 def _with_local_draft_model(args: EngineArgs) -> EngineArgs:
@@ -79,8 +79,8 @@ def _with_local_draft_model(args: EngineArgs) -> EngineArgs:
     return replace(args, speculative_config=args.speculative_config | {"model": path})
 
 
-def _team(args: EngineArgs, replica: int) -> Team:
-    return Team(
+def _parallel_sizes(args: EngineArgs, replica: int) -> ParallelSizes:
+    return ParallelSizes(
         tensor_size=args.tensor_parallel_size,
         num_stages=args.pipeline_parallel_size,
         num_replicas=args.data_parallel_size,
@@ -89,7 +89,7 @@ def _team(args: EngineArgs, replica: int) -> Team:
 
 
 def has_worker_processes(args: EngineArgs) -> bool:
-    backend, num_ranks = args.distributed_executor_backend, _team(args, 0).num_ranks
+    backend, num_ranks = args.distributed_executor_backend, _parallel_sizes(args, 0).num_ranks
     if backend == "uni" and num_ranks > 1:
         raise InputError(
             f"distributed_executor_backend='uni' runs one rank, and tensor_parallel_size times "

@@ -1,4 +1,4 @@
-"""Watching a crew's lifelines: while it loads, while it steps, and while it is idle."""
+"""Watching a worker group's lifelines: while it loads, while it steps, and while it is idle."""
 
 import logging
 import select
@@ -12,7 +12,7 @@ from ferrule.worker.phases import Phase
 from ferrule.worker.protocol import WorkerInfo
 
 from .engine_messages import Failure, Ready
-from .worker_group import INTERFACE_VARIABLES, Crew
+from .worker_group import INTERFACE_VARIABLES, WorkerGroup
 from .worker_messages import PULSE_SECONDS, Load, Log, News, Pulse
 
 logger = logging.getLogger(__name__)
@@ -31,9 +31,9 @@ _LEAST_WAIT_SECONDS = 120
 class Supervisor:
     """At the first fault its thread finds the rank to blame, calls `on_end`, and ends all."""
 
-    def __init__(self, crew: Crew, timeout: float, on_end: Callable[[], None]) -> None:
-        self._crew, self._timeout, self._on_end = crew, timeout, on_end
-        self._lifelines = [Channel[News](member.lifeline, News) for member in crew.members]
+    def __init__(self, group: WorkerGroup, timeout: float, on_end: Callable[[], None]) -> None:
+        self._group, self._timeout, self._on_end = group, timeout, on_end
+        self._lifelines = [Channel[News](member.lifeline, News) for member in group.members]
         self._silences = [0.0] * len(self._lifelines)
         self._phases = [Phase.BEFORE] * len(self._lifelines)
         self._seconds_joining = 0.0  # since the last rank began to
@@ -56,7 +56,7 @@ class Supervisor:
         try:
             frames = [
                 encode(Load(member.config, max(level, logging.WARNING) if rank else level))
-                for rank, member in enumerate(self._crew.members)
+                for rank, member in enumerate(self._group.members)
             ]
         except (TypeError, OverflowError) as error:
             raise ValueError(f"engine arguments must hold only JSON data: {error}") from None
@@ -113,7 +113,7 @@ class Supervisor:
         self._is_settled.set()
         for lifeline in self._lifelines:
             lifeline.close()
-        self._crew.stop()
+        self._group.stop()
 
     def _watch(self) -> str | Failure:
         while not (self._verdict or self._lost or self._failures):
@@ -138,7 +138,7 @@ class Supervisor:
             first, *others = self._lost
             when = " while the model loaded" if is_loading else ""
             rest = "".join(f"; {self._name(rank)} is gone too" for rank in others)
-            return f"{self._name(first)} {self._crew.describe_end(first)}{when}{rest}"
+            return f"{self._name(first)} {self._group.describe_end(first)}{when}{rest}"
         rank, failure = next(iter(self._failures.items()))
         if is_loading:
             return failure
@@ -208,7 +208,7 @@ class Supervisor:
         return " and ".join(map(self._name, ranks))
 
     def _name(self, rank: int) -> str:
-        return f"rank {rank} ({self._crew.members[rank].whereabouts})"
+        return f"rank {rank} ({self._group.members[rank].whereabouts})"
 
     @property
     def _limit(self) -> str:

@@ -20,7 +20,7 @@ _LEAST_WORKER_BYTES = 2**28  # torch, with no model
 
 
 @dataclass(frozen=True, kw_only=True)
-class Team:
+class ParallelSizes:
     """The sizes of an engine, and which of its replicas is meant."""
 
     tensor_size: int = 1
@@ -88,7 +88,7 @@ class Member(NamedTuple):
     lifeline: socket.socket
 
 
-class Crew(Protocol):
+class WorkerGroup(Protocol):
     @property
     def members(self) -> Sequence[Member]:
         """By rank."""
@@ -99,17 +99,17 @@ class Crew(Protocol):
         """Once it returns, the devices' memory is free."""
 
 
-class LocalCrew:
+class LocalWorkerGroup:
     """Its ranks meet in a file with no name, and then listen on loopback alone."""
 
-    def __init__(self, config: WorkerConfig, team: Team) -> None:
+    def __init__(self, config: WorkerConfig, sizes: ParallelSizes) -> None:
         self.members: list[Member] = []
         self._processes: list[Process] = []
         try:
             with tempfile.TemporaryFile() as store:
                 config = replace(config, rendezvous=f"file:///proc/self/fd/{store.fileno()}")
-                for rank in range(team.num_ranks):
-                    self._start(placed(config, team.placement(rank)), store.fileno())
+                for rank in range(sizes.num_ranks):
+                    self._start(placed(config, sizes.placement(rank)), store.fileno())
         except BaseException:
             self.stop()
             raise
