@@ -81,8 +81,8 @@ def random_request(rng, request_id, stems):
 
 def random_speculation(rng, info):
     def answer(sequence):
-        job = sequence.job
-        return expected_tokens(job.request, sequence.index, job.max_len, info.rope_switch)
+        state = sequence.request_state
+        return expected_tokens(state.request, sequence.index, state.max_len, info.rope_switch)
 
     def garble(guesses):
         guesses = [t if rng.random() < accuracy else rng.randrange(VOCAB_SIZE) for t in guesses]
@@ -110,7 +110,7 @@ class BlockAudit:
         """The slots of rejected tokens are blank again."""
         self._settle_draft(row, num_kept)
         blocks, size = self.scheduler.blocks, self.info.block_size
-        first, offset = divmod(self.scheduler.rows.num_computed[row], size)
+        first, offset = divmod(self.scheduler.batch.num_computed[row], size)
         for block in blocks.tables[:, row, first : blocks.num_blocks[row]].T:
             self.num_filled[block], offset = offset, 0
 
@@ -119,9 +119,11 @@ class BlockAudit:
 
         A row may have the one for its next token, if no bucket had room for that decode.
         """
-        rows = self.scheduler.rows
-        if rows.num_tokens[sequence.row] < rows.max_len[sequence.row]:
-            needed = -(-np.maximum(rows.num_tokens, rows.num_computed + 1) // self.info.block_size)
+        batch = self.scheduler.batch
+        if batch.num_tokens[sequence.row] < batch.max_len[sequence.row]:
+            needed = -(
+                -np.maximum(batch.num_tokens, batch.num_computed + 1) // self.info.block_size
+            )
             assert (self.scheduler.blocks.num_blocks <= needed).all()
         self._requeue(sequence)
 

@@ -97,7 +97,7 @@ def test_samples_are_made_only_as_rows_come_free():
     engine.add(request("a", 5, n=16_384))
     for _ in range(50):
         engine.step()
-        assert len(engine._scheduler.jobs["a"].sequences) <= 5
+        assert len(engine._scheduler.requests["a"].sequences) <= 5
 
 
 def test_the_plan_learns_which_sequences_share_a_prefix():

@@ -15,12 +15,14 @@ class Oracle:
         self._answer, self._garble, self.is_cheap = answer, garble, is_cheap
         self.num_calls = 0
 
-    def propose(self, state, rows, lengths):
+    def propose(self, batch, rows, lengths):
         self.num_calls += 1
         guesses = np.full((len(rows), lengths.max()), NO_GUESS, np.int32)
         for at, row in enumerate(rows):
-            sequence = state.sequences[row]
-            rest = self._answer(sequence)[state.num_tokens[row] - sequence.job.prompt_len :]
+            sequence = batch.sequences[row]
+            rest = self._answer(sequence)[
+                batch.num_tokens[row] - sequence.request_state.prompt_len :
+            ]
             own = self._garble([*rest, *[0] * lengths.max()][: lengths.max()])
             guesses[at, : len(own)] = own
         return guesses

@@ -105,7 +105,7 @@ def test_a_static_backend_compiles_nothing_more(tmp_path):
         expected = answers(llm, PROMPTS[:2], params)
         outputs = [samples[0].token_ids for _, samples in expected]
         engine = llm.llm_engine._core
-        engine.speculate(Speculation(Oracle(lambda s: outputs[s.job.arrival % 2]), 4))
+        engine.speculate(Speculation(Oracle(lambda s: outputs[s.request_state.arrival % 2]), 4))
         assert answers(llm, PROMPTS[:2], params) == expected
         assert engine.stats().num_accepted_tokens > 20
         assert engine.stats().num_late_compilations == 0

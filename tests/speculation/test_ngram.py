@@ -23,7 +23,7 @@ class Texts:
 
     def guesses(self, texts, length=4):
         for row, text in texts.items():
-            self.state.token_ids[row, : len(text)], self.state.num_tokens[row] = text, len(text)
+            self.batch.token_ids[row, : len(text)], self.batch.num_tokens[row] = text, len(text)
         rows = np.array(list(texts))
         return self.lookup.propose(self.state, rows, np.full(len(rows), length)).tolist()
 
@@ -42,7 +42,7 @@ def test_a_guess_continues_the_longest_match(shortest, longest):
         for row in rows:
             if rng.random() < 0.2 or len(texts[row]) > 400:
                 texts[row] = []
-                rig.state.generations[row] += 1
+                rig.batch.generations[row] += 1
             texts[row] += rng.choices(range(6), k=rng.choice([1, 1, 2, 5, 30, 300]))
         for row, guesses in zip(rows, rig.guesses({r: texts[r] for r in rows}), strict=True):
             options = (continuations(texts[row], n) for n in range(longest, shortest - 1, -1))

@@ -39,7 +39,7 @@ class Device(Simulator):
 
 
 def answer(sequence):
-    return expected_tokens(sequence.job.request, 0, sequence.job.max_len)
+    return expected_tokens(sequence.request, 0, sequence.request_state.max_len)
 
 
 def wrong(guesses):
@@ -126,7 +126,7 @@ def test_drafts_resume_on_a_machine_that_has_slowed_down(run):
 
 def test_drafts_go_to_the_sequences_that_accept_them(run):
     def half_right(sequence):
-        return wrong(answer(sequence)) if sequence.job.arrival else answer(sequence)
+        return wrong(answer(sequence)) if sequence.request_state.arrival else answer(sequence)
 
     requests = [request(0), request(1, max_tokens=80)]
     _, stats = run(Oracle(half_right), lambda n: 1 + 0.1 * n, requests)

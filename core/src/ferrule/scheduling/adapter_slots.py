@@ -15,7 +15,7 @@ from operator import attrgetter
 from ferrule.weights.adapter import Adapter, Piece
 from ferrule.worker.protocol import AdapterWrite
 
-from .sequences import NO_SLOT, Job, Sequence
+from .sequences import NO_SLOT, RequestState, Sequence
 
 
 @dataclass(eq=False, slots=True)
@@ -32,10 +32,10 @@ class _Slot:
 
 
 class AdapterSlots:
-    def __init__(self, num_slots: int, jobs: dict[str, Job]) -> None:
+    def __init__(self, num_slots: int, requests: dict[str, RequestState]) -> None:
         self._slots = [_Slot(index) for index in range(num_slots)]
         self._by_digest: dict[bytes, _Slot] = {}
-        self._jobs = jobs
+        self._jobs = requests
         self._clock = itertools.count(1)
         self._parked: set[Sequence] = set()
         self._writes: list[AdapterWrite] = []
@@ -56,13 +56,13 @@ class AdapterSlots:
 
     def parks(self, sequence: Sequence) -> bool:
         """Whether it must wait for its adapter. If so, `begin_step` will give it back."""
-        request = sequence.job.request
+        request = sequence.request
         if not (adapter := request.adapter):
             return False
         slot = self._by_digest.get(adapter.digest) or self._evict_for(adapter)
         if slot is None:
             self._claim(adapter, request.priority)
-        elif not slot.unwritten and (not slot.claimed_for or sequence.rank[:2] <= slot.last_in):
+        elif not slot.unwritten and (not slot.claimed_for or sequence.sort_key[:2] <= slot.last_in):
             return False
         self._parked.add(sequence)
         return True
@@ -72,7 +72,7 @@ class AdapterSlots:
 
     def enter(self, sequence: Sequence) -> int:
         """The slot of one that was not parked, held until `leave`."""
-        if not (adapter := sequence.job.request.adapter):
+        if not (adapter := sequence.request.adapter):
             return NO_SLOT
         slot = self._by_digest[adapter.digest]
         slot.num_rows += 1

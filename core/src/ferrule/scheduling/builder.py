@@ -11,12 +11,12 @@ from ferrule.backend.layout import Ints, Layout
 from ferrule.backend.shapes import Shape
 from ferrule.worker.protocol import AdapterWrite, Admission, ImageSpan, Step, WorkerInfo
 
-from .bias import review_biases
+from .bias import update_logit_masks
 from .grammar.matchers import Matchers
-from .sequences import Rows
+from .sequences import RunningBatch
 
 
-class Ticket(NamedTuple):
+class PendingStep(NamedTuple):
     """Whom each row of a step's result belongs to."""
 
     rows: NDArray[np.intp]
@@ -29,8 +29,8 @@ class Ticket(NamedTuple):
 
 
 class StepBuilder:
-    def __init__(self, info: WorkerInfo, rows: Rows) -> None:
-        self._info, self._rows = info, rows
+    def __init__(self, info: WorkerInfo, batch: RunningBatch) -> None:
+        self._info, self._batch = info, batch
         self.decodes = np.empty(0, np.intp)
         self._drafts: dict[int, int] = {}  # guessed tokens, by row
         self._chunks: dict[int, int] = {}  # tokens, by row
@@ -56,7 +56,7 @@ class StepBuilder:
         if not len(rows):
             return
         if not has_bucket(self._info, shape := self._decode_shape(rows)):
-            rows = np.array(sorted(rows, key=lambda row: self._rows.sequences[row].rank))
+            rows = np.array(sorted(rows, key=lambda row: self._batch.sequences[row].sort_key))
             rows = rows[: self._most(len(rows), lambda count: self._decode_shape(rows[:count]))]
             shape = self._decode_shape(rows)
         self.decodes, self.shape = rows, shape
@@ -80,27 +80,27 @@ class StepBuilder:
         self._chunks[row] = stop - start
         self.shape = self._shape_with(start, stop, unscored)
 
-    def commit(self, block_tables: Ints, matchers: Matchers) -> tuple[Step, Ticket]:
+    def commit(self, block_tables: Ints, matchers: Matchers) -> tuple[Step, PendingStep]:
         """Build the step, and count its tokens as computed and its draws as pending.
 
         A row with a draft has one draw pending, and nothing more computed until that returns.
         """
-        state, block_size = self._rows, self._info.block_size
+        batch, block_size = self._batch, self._info.block_size
         rows, query_lens = self.decodes, np.ones(len(self.decodes), np.int32)
         if self._chunks:
             rows = np.concatenate((rows, list(self._chunks)))
             query_lens = np.concatenate((query_lens, list(self._chunks.values())), dtype=np.int32)
         query_starts = np.zeros(len(rows) + 1, np.int32)
         query_lens.cumsum(out=query_starts[1:])
-        seq_lens = state.num_computed[rows] + query_lens
+        seq_lens = batch.num_computed[rows] + query_lens
 
         token_rows = rows.repeat(query_lens)
         positions = (seq_lens - query_starts[1:]).repeat(query_lens)
         positions += np.arange(len(positions), dtype=np.int32)
-        is_known = positions < state.num_tokens[token_rows]
+        is_known = positions < batch.num_tokens[token_rows]
         if self._drafts:
             is_known[len(self.decodes) :] = True
-        token_ids = np.where(is_known, state.token_ids[token_rows, positions], ~token_rows)
+        token_ids = np.where(is_known, batch.token_ids[token_rows, positions], ~token_rows)
         blocks, offsets = np.divmod(positions, block_size)
         bucket = self._info.buckets.bucket(self.shape)
         assert bucket
@@ -114,28 +114,28 @@ class StepBuilder:
             block_tables=block_tables[:, rows, : self.shape.max_seq_blocks],
         )
 
-        draws = seq_lens == state.num_tokens[rows] + state.num_pending[rows]
+        draws = seq_lens == batch.num_tokens[rows] + batch.num_pending[rows]
         logit_rows = draw_rows = rows[draws]
-        logit_indices, num_logprobs = query_starts[1:][draws] - 1, state.num_logprobs[draw_rows]
+        logit_indices, num_logprobs = query_starts[1:][draws] - 1, batch.num_logprobs[draw_rows]
         targets = np.empty(0, np.int32)
         for row, offset, scored in self._scored:
-            k = state.sequences[row].job.request.prompt_logprobs or 0
+            k = batch.sequences[row].request.prompt_logprobs or 0
             at = np.arange(scored.start, scored.stop, dtype=np.int32)
             logit_rows = np.append(logit_rows, np.full(len(at), row))
             logit_indices = np.append(logit_indices, at + offset)
             num_logprobs = np.append(num_logprobs, np.full_like(at, k))
-            targets = np.append(targets, state.token_ids[row, at + 1])
+            targets = np.append(targets, batch.token_ids[row, at + 1])
 
-        due = draw_rows[seq_lens[draws] >= state.review_at[draw_rows]].tolist()
+        due = draw_rows[seq_lens[draws] >= batch.mask_due_at[draw_rows]].tolist()
         num_draws, computed = len(draw_rows), seq_lens
         if self._drafts:  # every token draws
             logit_rows = draw_rows = token_rows
             logit_indices = np.arange(len(token_rows), dtype=np.int32)
-            num_logprobs = state.num_logprobs[token_rows]
+            num_logprobs = batch.num_logprobs[token_rows]
             computed = np.where(draws, seq_lens, seq_lens - query_lens)
-        state.num_pending[draw_rows] += 1  # once for a row that is listed several times
+        batch.num_pending[draw_rows] += 1  # once for a row that is listed several times
         is_held = self._info.holds_draws and any(
-            state.sequences[row].job.depends_on_last_token for row in due
+            batch.sequences[row].request_state.depends_on_last_token for row in due
         )
         step = Step(
             layout=layout,
@@ -145,22 +145,22 @@ class StepBuilder:
             draw_rows=draw_rows.astype(np.int32),
             targets=targets,
             admissions=self.admissions,
-            biases=review_biases(state, due, matchers) if due and not is_held else [],
+            biases=update_logit_masks(batch, due, matchers) if due and not is_held else [],
             images=self._image_spans(rows, layout) if self._info.takes_images else [],
-            adapter_slots=state.adapter_slots[token_rows] if self._info.num_adapter_slots else None,
+            adapter_slots=batch.adapter_slots[token_rows] if self._info.num_adapter_slots else None,
             adapter_writes=self.adapter_writes,
-            rotary_rows=positions + state.rotary_offsets[token_rows]
+            rotary_rows=positions + batch.rotary_offsets[token_rows]
             if self._info.rope_switch
             else None,
         )
-        state.num_computed[rows] = computed
-        generations, draft_lens = state.generations[logit_rows], list(self._drafts.values())
-        return step, Ticket(logit_rows, generations, num_draws, draft_lens, due * is_held)
+        batch.num_computed[rows] = computed
+        generations, draft_lens = batch.generations[logit_rows], list(self._drafts.values())
+        return step, PendingStep(logit_rows, generations, num_draws, draft_lens, due * is_held)
 
     def _image_spans(self, rows: NDArray[np.intp], layout: Layout) -> list[ImageSpan]:
-        spans, starts = [], self._rows.num_computed[rows]
-        for seq in np.flatnonzero(starts < self._rows.images_end[rows]):
-            for image in self._rows.sequences[rows[seq]].job.request.images:
+        spans, starts = [], self._batch.num_computed[rows]
+        for seq in np.flatnonzero(starts < self._batch.images_end[rows]):
+            for image in self._batch.sequences[rows[seq]].request.images:
                 first, last = image.positions.searchsorted((starts[seq], layout.seq_lens[seq]))
                 if first < last:
                     tokens = image.positions[first:last] - starts[seq] + layout.query_starts[seq]
@@ -168,7 +168,7 @@ class StepBuilder:
         return spans
 
     def _decode_shape(self, rows: NDArray[np.intp]) -> Shape:
-        blocks = self._rows.num_computed[rows] // self._info.block_size + 1
+        blocks = self._batch.num_computed[rows] // self._info.block_size + 1
         return Shape(len(rows), len(rows), 1, int(blocks.max()), int(blocks.sum()))
 
     def _shape_with(self, start: int, stop: int, unscored: range) -> Shape:

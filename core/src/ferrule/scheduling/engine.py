@@ -10,13 +10,13 @@ from typing import cast
 
 from ferrule.worker.protocol import Executor, HoldingExecutor, Step, StepResult, WorkerInfo
 
-from .bias import review_biases
-from .builder import Ticket
+from .bias import update_logit_masks
+from .builder import PendingStep
 from .grammar.matchers import Matchers
 from .request import Request, Stats, Update
 from .results import confirm
 from .scheduler import Scheduler
-from .sequences import Job
+from .sequences import RequestState
 from .speculation.speculator import Speculation
 from .token_rules import TokenRules
 
@@ -44,11 +44,11 @@ class Engine:
         self._matchers = Matchers()
         self._speculation: Speculation | None = None
         self._scheduler = self._new_scheduler()
-        self._in_flight: deque[tuple[Ticket, Callable[[], StepResult]]] = deque()
+        self._in_flight: deque[tuple[PendingStep, Callable[[], StepResult]]] = deque()
 
     @property
     def has_unfinished(self) -> bool:
-        return bool(self._scheduler.jobs)
+        return bool(self._scheduler.requests)
 
     def speculate(self, speculation: Speculation) -> None:
         """It drops all requests. The proposer will be closed with the engine."""
@@ -64,17 +64,17 @@ class Engine:
         if request.grammar and request.grammar.vocabulary:
             self._matchers.vocabulary = request.grammar.vocabulary
         max_len = self.check(request)
-        if request.request_id in self._scheduler.jobs:
+        if request.request_id in self._scheduler.requests:
             raise ValueError(f"request id {request.request_id!r} is in use; pass a new one")
         seed = self._random.getrandbits(64) if request.seed is None else request.seed
         rules = rules or self._rules_for(request)
-        self._scheduler.add(Job(request, rules, next(self._arrivals), seed, max_len))
+        self._scheduler.add(RequestState(request, rules, next(self._arrivals), seed, max_len))
 
     def abort(self, request_id: str, index: int | None = None) -> None:
         """End a request, or one sample that has had an update. Unknown ones are ignored."""
-        if job := self._scheduler.jobs.get(request_id):
-            for each in list(job.sequences) if index is None else [index]:
-                if sequence := job.sequences.get(each):
+        if state := self._scheduler.requests.get(request_id):
+            for each in list(state.sequences) if index is None else [index]:
+                if sequence := state.sequences.get(each):
                     self._scheduler.finish(sequence)
 
     def step(self) -> list[Update]:
@@ -103,11 +103,13 @@ class Engine:
 
     def stats(self) -> Stats:
         scheduler = self._scheduler
-        num_running = len({sequence.job for sequence in scheduler.rows.sequences.values()})
+        num_running = len(
+            {sequence.request_state for sequence in scheduler.batch.sequences.values()}
+        )
         return replace(
             self._stats,
             num_running=num_running,
-            num_waiting=len(scheduler.jobs) - num_running,
+            num_waiting=len(scheduler.requests) - num_running,
             num_used_blocks=self.info.num_blocks - scheduler.blocks.num_free,
             num_late_compilations=self._executor.num_late_compilations(),
         )
@@ -121,7 +123,7 @@ class Engine:
 
     def _rules_for(self, request: Request) -> TokenRules:
         """Prompts that share their lists come one after another."""
-        newest = next(reversed(self._scheduler.jobs.values()), None)
+        newest = next(reversed(self._scheduler.requests.values()), None)
         if newest and newest.rules.are_those_of(request):
             return newest.rules
         return TokenRules(request, self.info.vocab_size)
@@ -131,10 +133,10 @@ class Engine:
 
     def _step(self) -> list[Update]:
         while len(self._in_flight) <= self.info.overlap and (work := self._scheduler.schedule()):
-            step, ticket = work
-            if ticket.held_rows:
-                return self._hold(step, ticket)
-            self._in_flight.append((ticket, self._executor.execute(step)))
+            step, pending = work
+            if pending.held_rows:
+                return self._hold(step, pending)
+            self._in_flight.append((pending, self._executor.execute(step)))
         if not self._in_flight:
             if self._scheduler.compiling:
                 self._matchers.poll(_GRAMMAR_POLL_SECONDS)
@@ -143,17 +145,17 @@ class Engine:
             return []
         return self._confirm()
 
-    def _hold(self, step: Step, ticket: Ticket) -> list[Update]:
+    def _hold(self, step: Step, pending: PendingStep) -> list[Update]:
         """The model runs while the host waits for the last tokens and works out their masks."""
         release = cast(HoldingExecutor, self._executor).hold(step)
-        updates, rows = self._confirm() if self._in_flight else [], self._scheduler.rows
-        due = [row for row in ticket.held_rows if row in rows.sequences]
-        self._in_flight.append((ticket, release(review_biases(rows, due, self._matchers))))
+        updates, batch = self._confirm() if self._in_flight else [], self._scheduler.batch
+        due = [row for row in pending.held_rows if row in batch.sequences]
+        self._in_flight.append((pending, release(update_logit_masks(batch, due, self._matchers))))
         return updates
 
     def _confirm(self) -> list[Update]:
-        ticket, wait = self._in_flight.popleft()
-        return confirm(self._scheduler, self._stats, ticket, wait())
+        pending, wait = self._in_flight.popleft()
+        return confirm(self._scheduler, self._stats, pending, wait())
 
     def _drain(self) -> None:
         while self._in_flight:

@@ -4,30 +4,32 @@ import numpy as np
 
 from ferrule.worker.protocol import StepResult
 
-from .builder import Ticket
+from .builder import PendingStep
 from .request import FinishReason, Stats, TokenLogprobs, Update
 from .scheduler import Scheduler
-from .sequences import Rows
+from .sequences import RunningBatch
 
 
-def confirm(scheduler: Scheduler, stats: Stats, ticket: Ticket, result: StepResult) -> list[Update]:
-    if ticket.draft_lens:
-        updates = _confirm_drafts(scheduler, stats, ticket, result)
+def confirm(
+    scheduler: Scheduler, stats: Stats, pending: PendingStep, result: StepResult
+) -> list[Update]:
+    if pending.draft_lens:
+        updates = _confirm_drafts(scheduler, stats, pending, result)
     else:
-        updates = _confirm_scores(scheduler, ticket, result)
-    state, num_draws = scheduler.rows, ticket.num_draws
-    rows = ticket.rows[:num_draws]
-    indices = np.flatnonzero(state.generations[rows] == ticket.generations[:num_draws])
+        updates = _confirm_scores(scheduler, pending, result)
+    batch, num_draws = scheduler.batch, pending.num_draws
+    rows = pending.rows[:num_draws]
+    indices = np.flatnonzero(batch.generations[rows] == pending.generations[:num_draws])
     rows, token_ids = rows[indices], result.token_ids[indices]
 
     is_drawn = token_ids >= 0
-    state.token_ids[rows, state.num_tokens[rows]] = token_ids
-    state.num_tokens[rows] += is_drawn
-    state.num_pending[rows] -= 1
+    batch.token_ids[rows, batch.num_tokens[rows]] = token_ids
+    batch.num_tokens[rows] += is_drawn
+    batch.num_pending[rows] -= 1
     stats.num_generated_tokens += int(np.count_nonzero(is_drawn))
 
-    is_due = state.num_tokens[rows] >= state.report_at[rows]
-    notable = np.flatnonzero(is_due | ~is_drawn | (state.num_stoppers[token_ids] > 0))
+    is_due = batch.num_tokens[rows] >= batch.report_at[rows]
+    notable = np.flatnonzero(is_due | ~is_drawn | (batch.num_stoppers[token_ids] > 0))
     for row, index, token_id, due in zip(
         rows[notable].tolist(),
         indices[notable].tolist(),
@@ -35,9 +37,9 @@ def confirm(scheduler: Scheduler, stats: Stats, ticket: Ticket, result: StepResu
         is_due[notable].tolist(),
         strict=True,
     ):
-        reason = _finish_reason(state, row, token_id)
+        reason = _finish_reason(batch, row, token_id)
         if reason or due:
-            k = state.sequences[row].job.request.logprobs
+            k = batch.sequences[row].request.logprobs
             logprobs = [] if k is None or token_id < 0 else [_logprobs(result, index, k)]
             updates.append(_report(scheduler, row, logprobs, reason))
     if scheduler.speculator:
@@ -46,21 +48,21 @@ def confirm(scheduler: Scheduler, stats: Stats, ticket: Ticket, result: StepResu
 
 
 def _confirm_drafts(
-    scheduler: Scheduler, stats: Stats, ticket: Ticket, result: StepResult
+    scheduler: Scheduler, stats: Stats, pending: PendingStep, result: StepResult
 ) -> list[Update]:
-    state, speculator, updates, stop = scheduler.rows, scheduler.speculator, [], ticket.num_draws
+    batch, speculator, updates, stop = scheduler.batch, scheduler.speculator, [], pending.num_draws
     assert speculator
-    for length in ticket.draft_lens:
+    for length in pending.draft_lens:
         start, stop = stop, stop + length + 1
-        row, draws = int(ticket.rows[start]), result.token_ids[start:stop].tolist()
-        if state.generations[row] != ticket.generations[start]:
+        row, draws = int(pending.rows[start]), result.token_ids[start:stop].tolist()
+        if batch.generations[row] != pending.generations[start]:
             continue
         if min(draws) < 0:  # a wrong guess may have spoilt its chunk, so plain steps must decide
             scheduler.settle_draft(row, 0)
             speculator.note_failure(row)
             continue
-        request = state.sequences[row].job.request
-        places = state.token_ids[row, state.num_tokens[row] :]
+        request = batch.sequences[row].request
+        places = batch.token_ids[row, batch.num_tokens[row] :]
         num_accepted = _num_accepted(places[:length].tolist(), draws, request.stop_token_ids)
         num_kept = num_accepted + 1
         places[num_accepted] = draws[num_accepted]
@@ -68,8 +70,8 @@ def _confirm_drafts(
         speculator.note_draft(row, length, num_accepted)
         stats.count_draft(length, num_accepted)
 
-        reason = _finish_reason(state, row, draws[num_accepted])
-        if reason or state.num_tokens[row] >= state.report_at[row]:
+        reason = _finish_reason(batch, row, draws[num_accepted])
+        if reason or batch.num_tokens[row] >= batch.report_at[row]:
             k, kept = request.logprobs, range(start, start + num_kept)
             logprobs = [] if k is None else [_logprobs(result, index, k) for index in kept]
             updates.append(_report(scheduler, row, logprobs, reason))
@@ -84,52 +86,54 @@ def _num_accepted(guesses: list[int], draws: list[int], stop_token_ids: frozense
     return len(guesses)
 
 
-def _finish_reason(state: Rows, row: int, token_id: int) -> FinishReason | None:
-    job = state.sequences[row].job
+def _finish_reason(batch: RunningBatch, row: int, token_id: int) -> FinishReason | None:
+    state = batch.sequences[row].request_state
     if token_id < 0:
         return "error"
-    if token_id in job.request.stop_token_ids:
+    if token_id in state.request.stop_token_ids:
         return "stop"
-    return "length" if state.num_tokens[row] == job.max_len else None
+    return "length" if batch.num_tokens[row] == state.max_len else None
 
 
-def _confirm_scores(scheduler: Scheduler, ticket: Ticket, result: StepResult) -> list[Update]:
-    state, failures = scheduler.rows, []
-    for index in range(ticket.num_draws, len(ticket.rows)):
-        row = int(ticket.rows[index])
-        if state.generations[row] != ticket.generations[index]:
+def _confirm_scores(scheduler: Scheduler, pending: PendingStep, result: StepResult) -> list[Update]:
+    batch, failures = scheduler.batch, []
+    for index in range(pending.num_draws, len(pending.rows)):
+        row = int(pending.rows[index])
+        if batch.generations[row] != pending.generations[index]:
             continue
-        job = state.sequences[row].job
+        state = batch.sequences[row].request_state
         if result.token_ids[index] < 0:
             failures.append(_report(scheduler, row, [], "error"))
         else:
-            job.prompt_logprobs.append(_logprobs(result, index, job.request.prompt_logprobs or 0))
+            state.prompt_logprobs.append(
+                _logprobs(result, index, state.request.prompt_logprobs or 0)
+            )
     return failures
 
 
 def _report(
     scheduler: Scheduler, row: int, logprobs: list[TokenLogprobs], reason: FinishReason | None
 ) -> Update:
-    state = scheduler.rows
-    sequence = state.sequences[row]
-    job, request = sequence.job, sequence.job.request
-    token_ids = state.tokens(row)[job.prompt_len + sequence.num_reported :].tolist()
+    batch = scheduler.batch
+    sequence = batch.sequences[row]
+    state, request = sequence.request_state, sequence.request
+    token_ids = batch.tokens(row)[state.prompt_len + sequence.num_reported :].tolist()
     is_first = not sequence.index and not sequence.num_reported
     has_scores = is_first and request.prompt_logprobs is not None and not sequence.unscored
     sequence.num_reported += len(token_ids)
     if reason:
         scheduler.finish(sequence, has_failed=reason == "error")
     elif not request.stream and request.logprobs is None:
-        state.report_at[row] = job.max_len
+        batch.report_at[row] = state.max_len
     return Update(
         request.request_id,
         sequence.index,
         token_ids,
         None if request.logprobs is None else logprobs,
         reason,
-        job.prompt_logprobs if has_scores else None,
-        job.num_cached_tokens,
-        job.scheduled_at,
+        state.prompt_logprobs if has_scores else None,
+        state.num_cached_tokens,
+        state.scheduled_at,
         sequence.grammar_error,
     )
 

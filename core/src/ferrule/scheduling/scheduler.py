@@ -16,11 +16,11 @@ from ferrule.backend.layout import Ints
 from ferrule.worker.protocol import Admission, Step, WorkerInfo
 
 from .adapter_slots import AdapterSlots
-from .builder import StepBuilder, Ticket
+from .builder import PendingStep, StepBuilder
 from .cache.block_manager import BlockHashes, BlockManager, Prefix
 from .grammar.matchers import Matchers
 from .request import Stats
-from .sequences import Job, Rows, Sequence
+from .sequences import RequestState, RunningBatch, Sequence
 from .speculation.speculator import Speculation, Speculator
 from .waiting import WaitingQueue
 
@@ -40,43 +40,45 @@ class Scheduler:
         prefix_caching: bool,
         chunked_prefill: bool,
     ) -> None:
-        self.jobs: dict[str, Job] = {}
-        self.rows = Rows(info)
+        self.requests: dict[str, RequestState] = {}
+        self.batch = RunningBatch(info)
         self.blocks = BlockManager(info)
-        self.speculator = speculation and Speculator(speculation, info, self.rows, self.blocks)
+        self.speculator = speculation and Speculator(speculation, info, self.batch, self.blocks)
         self._info, self._stats, self._matchers = info, stats, matchers
         self._prefix_caching, self._chunked_prefill = prefix_caching, chunked_prefill
         self._waiting = WaitingQueue()
         # Out of the queue until their grammars are ready, or may begin to compile:
         self.compiling: set[Sequence] = set()
         self._uncompiled = WaitingQueue()
-        self._pins: dict[Job, Prefix] = {}  # prompts that are computed once for all their samples
+        self._pins: dict[
+            RequestState, Prefix
+        ] = {}  # prompts that are computed once for all their samples
         num_slots = info.num_adapter_slots
-        self._adapters = AdapterSlots(num_slots, self.jobs) if num_slots else None
+        self._adapters = AdapterSlots(num_slots, self.requests) if num_slots else None
         self._prompts_go_alone = False
         self._may_overtake = True
 
-    def add(self, job: Job) -> None:
-        self.jobs[job.request.request_id] = job
-        self._make_sample(job, self._new_hashes(job, self._is_long(job.prompt_len)))
+    def add(self, state: RequestState) -> None:
+        self.requests[state.request.request_id] = state
+        self._make_sample(state, self._new_hashes(state, self._is_long(state.prompt_len)))
 
     def finish(self, sequence: Sequence, *, has_failed: bool = False) -> None:
         """End one sample, running or waiting. What is in flight for it will be ignored."""
-        job = sequence.job
+        state = sequence.request_state
         if sequence.row is not None:
             self._vacate(sequence.row, has_failed=has_failed)
         else:
             for place in (self._waiting, self.compiling, self._uncompiled, self._adapters):
                 if place:
                     place.discard(sequence)
-        del job.sequences[sequence.index]
-        if job.has_begun_compiling:
-            self._matchers.release(job.arrival, sequence.index, is_last=not job.sequences)
-        if not job.sequences:
-            del self.jobs[job.request.request_id]
-            self._unpin(job)
+        del state.sequences[sequence.index]
+        if state.has_begun_compiling:
+            self._matchers.release(state.arrival, sequence.index, is_last=not state.sequences)
+        if not state.sequences:
+            del self.requests[state.request.request_id]
+            self._unpin(state)
 
-    def schedule(self) -> tuple[Step, Ticket] | None:
+    def schedule(self) -> tuple[Step, PendingStep] | None:
         """The next step, or None if nothing can run until a result or a grammar comes back."""
         if self.speculator and self.speculator.must_wait():
             return None
@@ -85,11 +87,11 @@ class Scheduler:
         if self._info.rope_switch:
             self._requeue_crossers()
         if self._adapters:
-            for sequence in self._adapters.begin_step(is_idle=not self.rows.sequences):
+            for sequence in self._adapters.begin_step(is_idle=not self.batch.sequences):
                 self._waiting.push(sequence)
         if self.blocks.has_windows:
-            self.blocks.drop_unseen(self.rows.num_computed // self._info.block_size)
-        step = StepBuilder(self._info, self.rows)
+            self.blocks.drop_unseen(self.batch.num_computed // self._info.block_size)
+        step = StepBuilder(self._info, self.batch)
         if self._prompts_go_alone:
             self._prompts_go_alone = False
             self._add_prompts(step, may_admit=True)
@@ -109,18 +111,20 @@ class Scheduler:
 
     def settle_draft(self, row: int, num_kept: int) -> None:
         """So many draws have come of a draft. The blocks of its other tokens go back."""
-        rows = self.rows
-        rows.num_tokens[row] += num_kept
-        rows.num_computed[row] += num_kept
-        rows.num_pending[row] = 0
-        self.blocks.shrink(row, -(-int(rows.num_tokens[row]) // self._info.block_size))
+        batch = self.batch
+        batch.num_tokens[row] += num_kept
+        batch.num_computed[row] += num_kept
+        batch.num_pending[row] = 0
+        self.blocks.shrink(row, -(-int(batch.num_tokens[row]) // self._info.block_size))
 
     def _requeue_compiled(self) -> None:
         self._matchers.poll(0)
-        ready = (s for s in self.compiling if not self._matchers.is_compiling(s.job.arrival))
+        ready = (
+            s for s in self.compiling if not self._matchers.is_compiling(s.request_state.arrival)
+        )
         num_shared = 0
-        for sequence in sorted(ready, key=attrgetter("rank")):
-            grammar = sequence.job.request.grammar
+        for sequence in sorted(ready, key=attrgetter("sort_key")):
+            grammar = sequence.request.grammar
             assert grammar
             num_shared += grammar.is_shared
             if not grammar.is_shared or num_shared <= _MAX_SHARED_PER_STEP:
@@ -131,9 +135,11 @@ class Scheduler:
 
     def _requeue_crossers(self) -> None:
         """A sequence that has outgrown the short rotary angles is computed again, with the long."""
-        rows = self.rows
-        for row in np.flatnonzero((rows.num_tokens == rows.max_len) & (rows.max_len > 0)).tolist():
-            self._requeue(rows.sequences[row])
+        batch = self.batch
+        for row in np.flatnonzero(
+            (batch.num_tokens == batch.max_len) & (batch.max_len > 0)
+        ).tolist():
+            self._requeue(batch.sequences[row])
 
     def _grow_decodes(self) -> NDArray[np.intp]:
         """The rows that have one token to compute, each with a slot for it.
@@ -141,16 +147,16 @@ class Scheduler:
         In a pipeline a step takes its share of them, so that each stage has a step to work on.
         """
         while True:
-            most = -(-len(self.rows.sequences) // self._info.num_stages)
-            rows = np.flatnonzero(self.rows.num_uncomputed() == 1)[:most]
+            most = -(-len(self.batch.sequences) // self._info.num_stages)
+            rows = np.flatnonzero(self.batch.num_uncomputed() == 1)[:most]
             capacity = self.blocks.num_blocks[rows] * self._info.block_size
-            full = rows[self.rows.num_computed[rows] == capacity]
+            full = rows[self.batch.num_computed[rows] == capacity]
             if len(full) <= self.blocks.num_free:
                 if len(full):
                     self.blocks.grow(full)
                 return rows
-            if len(self.rows.sequences) > 1:
-                self._requeue(max(self.rows.sequences.values(), key=attrgetter("rank")))
+            if len(self.batch.sequences) > 1:
+                self._requeue(max(self.batch.sequences.values(), key=attrgetter("sort_key")))
                 self._stats.num_preemptions += 1
             else:
                 self._unpin_youngest()
@@ -161,27 +167,27 @@ class Scheduler:
         But one that is too long for this step lets short ones have half of it, if it has moved on
         since it last did so.
         """
-        for row in np.flatnonzero(self.rows.num_uncomputed() > 1).tolist():
-            start, stop = int(self.rows.num_computed[row]), int(self.rows.num_tokens[row])
+        for row in np.flatnonzero(self.batch.num_uncomputed() > 1).tolist():
+            start, stop = int(self.batch.num_computed[row]), int(self.batch.num_tokens[row])
             if may_admit and stop - start > step.num_spare_tokens and self._may_overtake:
                 self._may_overtake = False
                 self._admit(step, leaving=(step.num_spare_tokens + 1) // 2)
-            count = self._chunk_len(step, self.rows.sequences[row], start, stop)
+            count = self._chunk_len(step, self.batch.sequences[row], start, stop)
             if not count or not self._add_chunk(step, row, start, start + count):
                 return
         if may_admit:
             self._admit(step, leaving=0)
 
     def _admit(self, step: StepBuilder, *, leaving: int) -> None:
-        while self._waiting and self.rows.has_room and step.num_spare_tokens > leaving:
+        while self._waiting and self.batch.has_room and step.num_spare_tokens > leaving:
             sequence = self._waiting.first()
-            job = sequence.job
-            if job.request.grammar and not job.has_begun_compiling:
+            state = sequence.request_state
+            if state.request.grammar and not state.has_begun_compiling:
                 if len(self.compiling) == _MAX_COMPILING:
                     self._uncompiled.push(self._waiting.pop())
                     continue
-                self._matchers.compile(job.arrival, job.request.grammar)
-                job.has_begun_compiling = True
+                self._matchers.compile(state.arrival, state.request.grammar)
+                state.has_begun_compiling = True
                 self.compiling.add(self._waiting.pop())
             elif self._adapters and self._adapters.parks(sequence):
                 self._waiting.pop()
@@ -193,12 +199,12 @@ class Scheduler:
 
         To leave some of the step's tokens to another, it must fit whole.
         """
-        job, num_tokens = sequence.job, len(sequence.token_ids)
+        state, num_tokens = sequence.request_state, len(sequence.token_ids)
         num_blocks = -(-num_tokens // self._info.block_size)
         # A block to spare for each running sequence, or it would soon be preempted again.
-        headroom = len(self.rows.sequences)
+        headroom = len(self.batch.sequences)
         while not self.blocks.can_assign(prefix := self._prefix(sequence), num_blocks + headroom):
-            if self.rows.sequences:
+            if self.batch.sequences:
                 return False
             self._unpin_youngest()
         start = prefix.shape[1] * self._info.block_size
@@ -210,28 +216,28 @@ class Scheduler:
             return False
 
         self._waiting.pop()
-        row = self.rows.add(sequence, start)
+        row = self.batch.add(sequence, start)
         if self._adapters:
-            self.rows.adapter_slots[row] = self._adapters.enter(sequence)
+            self.batch.adapter_slots[row] = self._adapters.enter(sequence)
         self.blocks.assign(row, prefix, num_blocks)
         sequence.num_published_blocks = prefix.shape[1]
-        prompt_ids, output_ids = job.request.prompt_ids, sequence.token_ids[job.prompt_len :]
-        settings = job.request.settings
+        prompt_ids, output_ids = state.request.prompt_ids, sequence.token_ids[state.prompt_len :]
+        settings = state.request.settings
         step.admissions.append(Admission(row, settings, sequence.seed, prompt_ids, output_ids))
-        if not job.scheduled_at:
-            job.scheduled_at, job.num_cached_tokens = time.monotonic(), start
-            self._stats.num_prompt_tokens += job.prompt_len
+        if not state.scheduled_at:
+            state.scheduled_at, state.num_cached_tokens = time.monotonic(), start
+            self._stats.num_prompt_tokens += state.prompt_len
             self._stats.num_cached_tokens += start
         is_whole = self._add_chunk(step, row, start, start + count)
-        if sequence.index + 1 == job.num_made < job.request.n:
-            self._make_sample(job, sequence.hashes.fork(self._num_shareable(job.prompt_len)))
+        if sequence.index + 1 == state.num_made < state.request.n:
+            self._make_sample(state, sequence.hashes.fork(self._num_shareable(state.prompt_len)))
         return is_whole
 
     def _chunk_len(self, step: StepBuilder, sequence: Sequence, start: int, stop: int) -> int:
         """Where buckets leave a prompt little room beside decodes, the two take turns."""
         count = step.room_for(start, stop, sequence.unscored)
         if count < stop - start and step.has_only_decodes:
-            alone = StepBuilder(self._info, self.rows).room_for(start, stop, sequence.unscored)
+            alone = StepBuilder(self._info, self.batch).room_for(start, stop, sequence.unscored)
             if 2 * count < min(alone, step.num_spare_tokens):
                 self._prompts_go_alone = True
                 return 0
@@ -239,15 +245,15 @@ class Scheduler:
 
     def _add_chunk(self, step: StepBuilder, row: int, start: int, stop: int) -> bool:
         """Whether the chunk is the sequence's last."""
-        sequence, token_ids = self.rows.sequences[row], self.rows.tokens(row)
-        job = sequence.job
+        sequence, token_ids = self.batch.sequences[row], self.batch.tokens(row)
+        state = sequence.request_state
         step.add_chunk(row, start, stop, sequence.unscored)
         self._publish(row, token_ids[: min(stop, len(token_ids) - 1)])
-        is_prompt_ready = stop >= job.prompt_len - 1 and self._is_like_prompt(sequence)
-        if job.request.n > 1 and job not in self._pins and is_prompt_ready:
-            pin = self.blocks.tables[:, row, : self._num_shareable(job.prompt_len)].copy()
+        is_prompt_ready = stop >= state.prompt_len - 1 and self._is_like_prompt(sequence)
+        if state.request.n > 1 and state not in self._pins and is_prompt_ready:
+            pin = self.blocks.tables[:, row, : self._num_shareable(state.prompt_len)].copy()
             self.blocks.hold(pin)
-            self._pins[job] = pin
+            self._pins[state] = pin
         self._may_overtake |= stop < len(token_ids)
         return stop == len(token_ids)
 
@@ -257,8 +263,8 @@ class Scheduler:
         if unscored := sequence.unscored:
             limit = min(limit, unscored.start // self._info.block_size)
         pin = self.blocks.tables[:, 0, :0]
-        if sequence.job in self._pins and self._is_like_prompt(sequence):
-            pin = self.blocks.usable(self._pins[sequence.job][:, :limit])
+        if sequence.request_state in self._pins and self._is_like_prompt(sequence):
+            pin = self.blocks.usable(self._pins[sequence.request_state][:, :limit])
         if not self._prefix_caching or pin.shape[1] == limit:
             return pin
         cached = self.blocks.find(sequence.hashes.between(sequence.token_ids, 0, limit))
@@ -269,10 +275,10 @@ class Scheduler:
 
     def _is_like_prompt(self, sequence: Sequence) -> bool:
         """Whether its prompt's blocks are those of a sample that has just begun."""
-        return sequence.is_long == self._is_long(sequence.job.prompt_len)
+        return sequence.is_long == self._is_long(sequence.request_state.prompt_len)
 
-    def _new_hashes(self, job: Job, is_long: bool) -> BlockHashes:
-        request = job.request
+    def _new_hashes(self, state: RequestState, is_long: bool) -> BlockHashes:
+        request = state.request
         return BlockHashes(self._info.block_size, (request.cache_root, is_long), request.images)
 
     def _num_shareable(self, num_tokens: int) -> int:
@@ -280,26 +286,26 @@ class Scheduler:
         return (num_tokens - 1) // self._info.block_size
 
     def _publish(self, row: int, computed_ids: Ints) -> None:
-        sequence = self.rows.sequences[row]
+        sequence = self.batch.sequences[row]
         start, stop = sequence.num_published_blocks, len(computed_ids) // self._info.block_size
         if self._prefix_caching and start < stop:
             self.blocks.publish(row, start, sequence.hashes.between(computed_ids, start, stop))
             sequence.num_published_blocks = stop
 
-    def _make_sample(self, job: Job, hashes: BlockHashes) -> None:
-        is_long = self._is_long(job.prompt_len)
-        sequence = Sequence(job, job.num_made, job.request.prompt_ids, hashes, is_long)
-        job.sequences[sequence.index] = sequence
-        job.num_made += 1
+    def _make_sample(self, state: RequestState, hashes: BlockHashes) -> None:
+        is_long = self._is_long(state.prompt_len)
+        sequence = Sequence(state, state.num_made, state.request.prompt_ids, hashes, is_long)
+        state.sequences[sequence.index] = sequence
+        state.num_made += 1
         self._waiting.push(sequence)
 
     def _requeue(self, sequence: Sequence) -> None:
         """A draw in flight is lost, and drawn again: the noise depends only on the position."""
         assert sequence.row is not None
-        sequence.token_ids = self.rows.tokens(sequence.row).copy()
+        sequence.token_ids = self.batch.tokens(sequence.row).copy()
         self._vacate(sequence.row)
         if self._is_long(len(sequence.token_ids)) and not sequence.is_long:
-            sequence.is_long, sequence.hashes = True, self._new_hashes(sequence.job, True)
+            sequence.is_long, sequence.hashes = True, self._new_hashes(sequence.request_state, True)
         self._waiting.push(sequence)
 
     def _vacate(self, row: int, *, has_failed: bool = False) -> None:
@@ -307,16 +313,16 @@ class Scheduler:
         if has_failed:  # 0 * NaN is NaN, so a bad token can spoil those before it in its chunk
             self.blocks.withdraw(row)
         else:
-            self._publish(row, self.rows.tokens(row)[: self.rows.num_computed[row]])
+            self._publish(row, self.batch.tokens(row)[: self.batch.num_computed[row]])
         if self._adapters:
-            self._adapters.leave(int(self.rows.adapter_slots[row]))
+            self._adapters.leave(int(self.batch.adapter_slots[row]))
         self.blocks.free(row)
-        self.rows.remove(row)
+        self.batch.remove(row)
 
-    def _unpin(self, job: Job) -> None:
-        if (pin := self._pins.pop(job, None)) is not None:
+    def _unpin(self, state: RequestState) -> None:
+        if (pin := self._pins.pop(state, None)) is not None:
             self.blocks.release(pin)
 
     def _unpin_youngest(self) -> None:
         """The last resort of a sequence that has the cache to itself, and still no room."""
-        self._unpin(max(self._pins, key=lambda job: (job.request.priority, job.arrival)))
+        self._unpin(max(self._pins, key=lambda state: (state.request.priority, state.arrival)))

@@ -17,7 +17,7 @@ NO_SLOT = -1
 
 
 @dataclass(eq=False, slots=True)
-class Job:
+class RequestState:
     """A request from submission to the end of its last sample."""
 
     request: Request
@@ -47,7 +47,7 @@ class Job:
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    job: Job
+    request_state: RequestState
     index: int
     token_ids: Ints
     """As of its last preemption. While it runs, its row has the rest."""
@@ -64,23 +64,27 @@ class Sequence:
     bias: RowBias | None = None
 
     @property
-    def rank(self) -> tuple[int, int, int]:
+    def request(self) -> Request:
+        return self.request_state.request
+
+    @property
+    def sort_key(self) -> tuple[int, int, int]:
         """The lowest is admitted first and preempted last."""
-        return self.job.request.priority, self.job.arrival, self.index
+        return self.request.priority, self.request_state.arrival, self.index
 
     @property
     def seed(self) -> int:
-        return (self.job.seed + self.index) % 2**64
+        return (self.request_state.seed + self.index) % 2**64
 
     @property
     def unscored(self) -> range:
         """The prompt positions whose logits are still owed to `prompt_logprobs`."""
-        if self.index or self.job.request.prompt_logprobs is None:
+        if self.index or self.request.prompt_logprobs is None:
             return range(0)
-        return range(len(self.job.prompt_logprobs), self.job.prompt_len - 1)
+        return range(len(self.request_state.prompt_logprobs), self.request_state.prompt_len - 1)
 
 
-class Rows:
+class RunningBatch:
     """The running sequences, as arrays: a step of decodes does no Python work for each one.
 
     The scheduler runs ahead of the device. `num_computed` and `num_pending` count what was
@@ -104,7 +108,7 @@ class Rows:
         self.num_logprobs = np.zeros(size, np.int32)
         self.max_pending = np.zeros(size, np.int32)  # 0 if the host must see each token first
         self.report_at = np.zeros(size, np.int32)  # the length at which an update is due
-        self.review_at = np.zeros(size, np.int32)  # the position at which the bias may change
+        self.mask_due_at = np.zeros(size, np.int32)  # the position at which the bias may change
         self.num_stoppers = np.zeros(info.vocab_size, np.int32)  # stop lists that have each token
         self._num_rows: dict[int, int] = {}  # by the identity of their stop list
 
@@ -114,20 +118,22 @@ class Rows:
 
     def add(self, sequence: Sequence, num_computed: int) -> int:
         row = sequence.row = self._free.pop()
-        request, num_tokens = sequence.job.request, len(sequence.token_ids)
+        request, num_tokens = sequence.request, len(sequence.token_ids)
         self.sequences[row] = sequence
         self.token_ids[row, :num_tokens] = sequence.token_ids
         self.num_tokens[row], self.num_pending[row] = num_tokens, 0
-        self.num_computed[row], self.max_len[row] = num_computed, sequence.job.max_len
+        self.num_computed[row], self.max_len[row] = num_computed, sequence.request_state.max_len
         self.num_logprobs[row] = -1 if request.logprobs is None else request.logprobs
-        self.images_end[row] = sequence.job.prompt_len if request.images else 0
+        self.images_end[row] = sequence.request_state.prompt_len if request.images else 0
         if switch := self._info.rope_switch:
             self.rotary_offsets[row] = switch * sequence.is_long
-            self.max_len[row] = min(sequence.job.max_len, NEVER if sequence.is_long else switch + 1)
-        must_wait = sequence.job.depends_on_last_token and not self._info.holds_draws
+            self.max_len[row] = min(
+                sequence.request_state.max_len, NEVER if sequence.is_long else switch + 1
+            )
+        must_wait = sequence.request_state.depends_on_last_token and not self._info.holds_draws
         self.max_pending[row] = 0 if must_wait or self._info.num_stages > 1 else NEVER
         self.report_at[row] = 0
-        self.review_at[row] = 0 if request.is_biased else NEVER
+        self.mask_due_at[row] = 0 if request.is_biased else NEVER
         self._count_stops(request.stop_token_ids, 1)
         return row
 
@@ -136,7 +142,7 @@ class Rows:
         sequence.row = sequence.bias = None
         self.max_len[row] = 0
         self.generations[row] += 1
-        self._count_stops(sequence.job.request.stop_token_ids, -1)
+        self._count_stops(sequence.request.stop_token_ids, -1)
         self._free.append(row)
 
     def tokens(self, row: int) -> Ints:

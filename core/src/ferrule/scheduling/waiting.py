@@ -6,7 +6,7 @@ from .sequences import Sequence
 
 
 class WaitingQueue:
-    """Lowest rank first. The heap holds only ranks, so a sequence that leaves is freed at once."""
+    """Lowest sort key first. The heap holds only keys, so a sequence that leaves is freed at once."""
 
     def __init__(self) -> None:
         self._sequences: dict[tuple[int, int, int], Sequence] = {}
@@ -16,8 +16,8 @@ class WaitingQueue:
         return len(self._sequences)
 
     def push(self, sequence: Sequence) -> None:
-        self._sequences[rank := sequence.rank] = sequence
-        heapq.heappush(self._heap, rank)
+        self._sequences[sort_key := sequence.sort_key] = sequence
+        heapq.heappush(self._heap, sort_key)
 
     def first(self) -> Sequence:
         while self._heap[0] not in self._sequences:
@@ -30,6 +30,6 @@ class WaitingQueue:
         return sequence
 
     def discard(self, sequence: Sequence) -> None:
-        self._sequences.pop(sequence.rank, None)
+        self._sequences.pop(sequence.sort_key, None)
         if len(self._heap) > 2 * len(self._sequences):
             self._heap = sorted(self._sequences)

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ..sequences import Rows
+from ..sequences import RunningBatch
 
 _HOPE = 0.7
 """What is assumed of a new sequence. It weighs as much as one trial."""
@@ -12,8 +12,8 @@ _FADING = 0.97
 
 
 class Acceptance:
-    def __init__(self, state: Rows) -> None:
-        size, self._state = len(state.generations), state
+    def __init__(self, batch: RunningBatch) -> None:
+        size, self._batch = len(batch.generations), batch
         self._generations = np.full(size, -1)
         self._hits, self._trials = np.zeros(size), np.zeros(size)
         self._tried_at = np.zeros(size, np.int32)
@@ -21,18 +21,18 @@ class Acceptance:
 
     def chances(self, rows: NDArray[np.intp]) -> NDArray[np.float64]:
         """0 for a sequence that must get no draft."""
-        state = self._state
-        for row in rows[self._generations[rows] != state.generations[rows]].tolist():
-            self._generations[row] = state.generations[row]
+        batch = self._batch
+        for row in rows[self._generations[rows] != batch.generations[rows]].tolist():
+            self._generations[row] = batch.generations[row]
             self._hits[row] = self._trials[row] = self._tried_at[row] = 0
             # Each draw adds to the history that the next is penalised by.
-            self._is_barred[row] = state.sequences[row].job.request.settings.has_penalties
-        weights = _FADING ** (state.num_tokens[rows] - self._tried_at[rows])
+            self._is_barred[row] = batch.sequences[row].request.settings.has_penalties
+        weights = _FADING ** (batch.num_tokens[rows] - self._tried_at[rows])
         chances = (self._hits[rows] * weights + _HOPE) / (self._trials[rows] * weights + 1)
         return np.where(self._is_barred[rows], 0, chances)
 
     def add(self, row: int, num_hits: int, num_trials: int) -> None:
-        now = self._state.num_tokens[row]
+        now = self._batch.num_tokens[row]
         weight = _FADING ** int(now - self._tried_at[row])
         self._hits[row] = self._hits[row] * weight + num_hits
         self._trials[row] = self._trials[row] * weight + num_trials

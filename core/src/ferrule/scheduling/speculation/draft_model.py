@@ -9,7 +9,7 @@ from ferrule.backend.layout import Ints
 
 from ..engine import Engine
 from ..request import Request
-from ..sequences import Rows
+from ..sequences import RunningBatch
 from .proposer import NO_GUESS
 
 
@@ -25,11 +25,11 @@ class DraftModel:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
-    def propose(self, state: Rows, rows: NDArray[np.intp], lengths: Ints) -> Ints:
+    def propose(self, batch: RunningBatch, rows: NDArray[np.intp], lengths: Ints) -> Ints:
         for at, (row, length) in enumerate(zip(rows.tolist(), lengths.tolist(), strict=True)):
-            rules = state.sequences[row].job.rules
+            rules = batch.sequences[row].request_state.rules
             with suppress(ValueError):  # the text has outgrown this model's context or cache
-                self._engine.add(_request(str(at), state, row, length), rules)
+                self._engine.add(_request(str(at), batch, row, length), rules)
         guesses = np.full((len(rows), lengths.max()), NO_GUESS, np.int32)
         num_guessed = [0] * len(rows)
         while self._engine.has_unfinished:
@@ -46,12 +46,12 @@ class DraftModel:
         self._engine.close()
 
 
-def _request(request_id: str, state: Rows, row: int, length: int) -> Request:
-    sequence = state.sequences[row]
-    asked = sequence.job.request
+def _request(request_id: str, batch: RunningBatch, row: int, length: int) -> Request:
+    sequence = batch.sequences[row]
+    asked = sequence.request
     return Request(
         request_id=request_id,
-        prompt_ids=state.tokens(row).copy(),
+        prompt_ids=batch.tokens(row).copy(),
         settings=asked.settings,
         seed=sequence.seed,
         max_tokens=length,

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from ferrule.backend.layout import Ints
 from ferrule.worker.protocol import WorkerInfo
 
-from ..sequences import Rows
+from ..sequences import RunningBatch
 from .proposer import NO_GUESS
 
 _MAX_TABLE_BITS = 24
@@ -36,15 +36,15 @@ class NgramLookup:
         self._num_indexed = np.zeros(info.max_num_seqs, np.intp)  # n-grams that end before this
         self._distances = np.ones(info.max_num_seqs, np.intp)  # back to each row's last match
 
-    def propose(self, state: Rows, rows: NDArray[np.intp], lengths: Ints) -> Ints:
-        self._index(state, rows)
-        ends = state.num_tokens[rows]
-        distances, sizes = self._best_matches(state, rows, ends)
+    def propose(self, batch: RunningBatch, rows: NDArray[np.intp], lengths: Ints) -> Ints:
+        self._index(batch, rows)
+        ends = batch.num_tokens[rows]
+        distances, sizes = self._best_matches(batch, rows, ends)
         is_found = sizes >= self._shortest
         self._distances[rows[is_found]] = distances[is_found]
         # A copy that reaches the end of the text goes on to copy itself.
         offsets = np.arange(lengths.max()) % distances[:, None]
-        guesses = state.token_ids[rows[:, None], (ends - distances)[:, None] + offsets]
+        guesses = batch.token_ids[rows[:, None], (ends - distances)[:, None] + offsets]
         return np.where(is_found[:, None], guesses, NO_GUESS)
 
     def forget(self) -> None:
@@ -54,38 +54,38 @@ class NgramLookup:
         pass
 
     def _best_matches(
-        self, state: Rows, rows: NDArray[np.intp], ends: Ints
+        self, batch: RunningBatch, rows: NDArray[np.intp], ends: Ints
     ) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
         """How far back each is, and its size. Among equals, the copy that is under way wins."""
-        listed = self._table[self._slots(state, rows, ends)]
+        listed = self._table[self._slots(batch, rows, ends)]
         places = np.column_stack((ends - self._distances[rows], listed))
         places *= (places > 0) & (places < ends[:, None])
         earlier = places[:, :, None] - self._steps_back
-        own = state.token_ids[rows[:, None], np.maximum(ends[:, None] - self._steps_back, 0)]
-        theirs = state.token_ids[rows[:, None, None], np.maximum(earlier, 0)]
+        own = batch.token_ids[rows[:, None], np.maximum(ends[:, None] - self._steps_back, 0)]
+        theirs = batch.token_ids[rows[:, None, None], np.maximum(earlier, 0)]
         sizes = np.logical_and.accumulate((theirs == own[:, None]) & (earlier >= 0), 2).sum(2)
         best = np.arange(len(rows)), sizes.argmax(1)
         return ends - places[best], sizes[best]
 
-    def _index(self, state: Rows, rows: NDArray[np.intp]) -> None:
+    def _index(self, batch: RunningBatch, rows: NDArray[np.intp]) -> None:
         """Enter the n-grams that some token follows."""
-        generations, stops = state.generations[rows], state.num_tokens[rows]
+        generations, stops = batch.generations[rows], batch.num_tokens[rows]
         starts = self._num_indexed[rows] * (self._generations[rows] == generations)
         counts = stops - starts
         for at in np.flatnonzero(counts > _BULK_TOKENS).tolist():
-            self._enter(state, rows[at].repeat(counts[at]), np.arange(starts[at], stops[at]))
+            self._enter(batch, rows[at].repeat(counts[at]), np.arange(starts[at], stops[at]))
             counts[at] = 0
         ends = np.arange(counts.sum()) + (stops - counts.cumsum()).repeat(counts)
-        self._enter(state, rows.repeat(counts), ends)
+        self._enter(batch, rows.repeat(counts), ends)
         self._generations[rows], self._num_indexed[rows] = generations, stops
 
-    def _enter(self, state: Rows, rows: NDArray[np.intp], ends: NDArray[np.intp]) -> None:
-        self._table[self._slots(state, rows, ends)] = ends[:, None]
+    def _enter(self, batch: RunningBatch, rows: NDArray[np.intp], ends: NDArray[np.intp]) -> None:
+        self._table[self._slots(batch, rows, ends)] = ends[:, None]
 
     def _slots(
-        self, state: Rows, rows: NDArray[np.intp], ends: NDArray[np.integer]
+        self, batch: RunningBatch, rows: NDArray[np.intp], ends: NDArray[np.integer]
     ) -> NDArray[np.uint64]:
         """[len(rows), sizes] The table's entries for the n-grams that end there, shortest first."""
         positions = np.maximum(ends[:, None] - self._steps_back[: self._longest], 0)
-        terms = (state.token_ids[rows[:, None], positions] + 1).astype(np.uint64) * self._factors
+        terms = (batch.token_ids[rows[:, None], positions] + 1).astype(np.uint64) * self._factors
         return (terms.cumsum(1)[:, self._shortest - 1 :] + self._salts[rows]) >> self._shift

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from ferrule.backend.layout import Ints
 
-from ..sequences import Rows
+from ..sequences import RunningBatch
 
 NO_GUESS = -1
 
@@ -16,7 +16,7 @@ class Proposer(Protocol):
     is_cheap: bool
     """Whether to ask it about every row before choosing among them, or only about the chosen."""
 
-    def propose(self, state: Rows, rows: NDArray[np.intp], lengths: Ints) -> Ints:
+    def propose(self, batch: RunningBatch, rows: NDArray[np.intp], lengths: Ints) -> Ints:
         """[len(rows), max(lengths)] What may follow each row's tokens, and then `NO_GUESS`.
 
         Guesses beyond a row's length are ignored.

@@ -13,7 +13,7 @@ from ferrule.worker.protocol import WorkerInfo
 
 from ..builder import StepBuilder, has_bucket, most_that_fit
 from ..cache.block_manager import BlockManager
-from ..sequences import Rows
+from ..sequences import RunningBatch
 from .acceptance import Acceptance
 from .costs import StepCosts
 from .proposer import NO_GUESS, Proposer
@@ -40,11 +40,11 @@ class Speculator:
     """Only steps of decodes get drafts. While it rests, steps are scheduled as without it."""
 
     def __init__(
-        self, speculation: Speculation, info: WorkerInfo, state: Rows, blocks: BlockManager
+        self, speculation: Speculation, info: WorkerInfo, batch: RunningBatch, blocks: BlockManager
     ) -> None:
         self._proposer, self._max_tokens = speculation
-        self._info, self._state, self._blocks = info, state, blocks
-        self._acceptance, self._costs = Acceptance(state), StepCosts()
+        self._info, self._batch, self._blocks = info, batch, blocks
+        self._acceptance, self._costs = Acceptance(batch), StepCosts()
         self._flights: deque[_Flight] = deque()
         self._landed_at = 0.0
         self._num_vain_tries = self._rest = 0
@@ -58,9 +58,9 @@ class Speculator:
             return False
         if self._flights[-1].num_draft_tokens:
             return True
-        if self._rest or not self._costs.knows_plain(len(self._state.sequences)):
+        if self._rest or not self._costs.knows_plain(len(self._batch.sequences)):
             return False
-        rows = np.flatnonzero(self._state.max_len)
+        rows = np.flatnonzero(self._batch.max_len)
         return bool(self._choose(rows, *self._prospects(rows)).any())
 
     def extend(self, builder: StepBuilder) -> None:
@@ -98,13 +98,13 @@ class Speculator:
         self._landed_at = now
 
     def _add_drafts(self, builder: StepBuilder, rows: NDArray[np.intp]) -> None:
-        state, proposer = self._state, self._proposer
+        batch, proposer = self._batch, self._proposer
         chances, lengths = self._prospects(rows)
         if not proposer.is_cheap:
             lengths = self._choose(rows, chances, lengths)
         if not len(asked := np.flatnonzero(lengths)):
             return
-        guesses = proposer.propose(state, rows[asked], lengths[asked])
+        guesses = proposer.propose(batch, rows[asked], lengths[asked])
         lengths[asked] = np.minimum(lengths[asked], (guesses != NO_GUESS).sum(1))
         if proposer.is_cheap:
             lengths = self._choose(rows, chances, lengths)
@@ -112,7 +112,7 @@ class Speculator:
             return
         at, offsets = np.nonzero(np.arange(guesses.shape[1]) < lengths[asked, None])
         owners = rows[asked[at]]
-        state.token_ids[owners, state.num_tokens[owners] + offsets] = guesses[at, offsets]
+        batch.token_ids[owners, batch.num_tokens[owners] + offsets] = guesses[at, offsets]
         shape, num_blocks = self._sizes(rows, lengths)
         while len(short := rows[self._blocks.num_blocks[rows] < num_blocks]):
             self._blocks.grow(short)
@@ -120,9 +120,9 @@ class Speculator:
 
     def _prospects(self, rows: NDArray[np.intp]) -> tuple[NDArray[np.float64], Ints]:
         """Each row's acceptance, and its longest draft: to its end, or a change in its bias."""
-        state, chances = self._state, self._acceptance.chances(rows)
-        stops = np.minimum(state.max_len[rows], state.review_at[rows])
-        room = stops - state.num_tokens[rows] - state.num_pending[rows] - 1
+        batch, chances = self._batch, self._acceptance.chances(rows)
+        stops = np.minimum(batch.max_len[rows], batch.mask_due_at[rows])
+        room = stops - batch.num_tokens[rows] - batch.num_pending[rows] - 1
         return chances, np.maximum(np.minimum(room, self._max_tokens), 0) * (chances > 0)
 
     def _choose(self, rows: NDArray[np.intp], chances: NDArray[np.float64], limits: Ints) -> Ints:
@@ -147,11 +147,11 @@ class Speculator:
         """Every other row keeps a free block, which is all that it can need until these return."""
         shape, num_blocks = self._sizes(rows, lengths)
         num_new = np.maximum(num_blocks - self._blocks.num_blocks[rows], 0).sum()
-        num_spare = max(self._blocks.num_free - (len(self._state.sequences) - 1), 0)
+        num_spare = max(self._blocks.num_free - (len(self._batch.sequences) - 1), 0)
         return bool(num_new <= num_spare) and has_bucket(self._info, shape)
 
     def _sizes(self, rows: NDArray[np.intp], lengths: Ints) -> tuple[Shape, Ints]:
         """The step's shape, in which each token has a row of logits, and each row's blocks."""
-        blocks = (self._state.num_computed[rows] + lengths) // self._info.block_size + 1
+        blocks = (self._batch.num_computed[rows] + lengths) // self._info.block_size + 1
         size, longest = len(rows) + int(lengths.sum()), 1 + int(lengths.max())
         return Shape(size, size, longest, int(blocks.max()), int(blocks.sum())), blocks
