@@ -41,8 +41,10 @@ class SimulatedRank(Simulator):
         stages = place.num_stages
         overlap = overlap if stages == 1 else stages - 1
         sizes = {"num_blocks": 512, "max_model_len": MAX_LEN}
-        holds = overlap == stages == 1
-        super().__init__(make_info(overlap=overlap, num_stages=stages, holds_draws=holds, **sizes))
+        defers = overlap == stages == 1
+        super().__init__(
+            make_info(overlap=overlap, num_stages=stages, defers_sampling=defers, **sizes)
+        )
 
     def execute(self, step):
         self._obey("step")

@@ -65,7 +65,7 @@ def test_a_worker_starts_as_many_steps_ahead_as_its_backend_asks(simulation, ove
     assert (simulation.folder / "ahead-0").read_text() == ["00000000", "", "22222210"][overlap]
 
 
-def test_ranks_hold_a_step_until_its_biases_come_or_ctrl_c_does(simulation):
+def test_ranks_defer_sampling_until_its_biases_come_or_ctrl_c_does(simulation):
     no_repeats = tuple((token, token) for token in range(VOCAB_SIZE))
     request = Request(request_id="", prompt_ids=np.int32([3]), seed=1, bad_words=no_repeats)
     with LLM(**simulation.args(tensor_parallel_size=2)) as llm:
@@ -75,7 +75,7 @@ def test_ranks_hold_a_step_until_its_biases_come_or_ctrl_c_does(simulation):
             for _ in range(num_steps + 1):
                 engine.step()
             interrupt = patch(
-                "ferrule.scheduling.engine.review_biases", side_effect=KeyboardInterrupt
+                "ferrule.scheduling.engine.update_logit_masks", side_effect=KeyboardInterrupt
             )
             with interrupt, pytest.raises(KeyboardInterrupt):
                 engine.step()

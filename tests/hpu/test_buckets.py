@@ -77,7 +77,7 @@ def test_the_padding_on_mixed(record_property):
         steps.append(
             (len(step.token_ids), layout.bucket.num_tokens, blocks, layout.bucket.num_blocks)
         )
-        return lambda: StepResult(np.zeros(len(step.draw_rows), np.int32), None)
+        return lambda: StepResult(np.zeros(len(step.sample_rows), np.int32), None)
 
     sizes = {"max_model_len": 131_072, "max_num_seqs": MAX_NUM_SEQS, "budget": BUDGET}
     info = make_info(block_size=128, num_blocks=3812, buckets=listed, overlap=0, **sizes)

@@ -17,7 +17,7 @@ from tests.support.simulator import make_info
 @pytest.mark.parametrize("block_size", Backend.block_sizes)
 def test_a_sequence_is_preempted_at_every_block_size(monkeypatch, block_size, windows, overlap):
     def execute(step):
-        return lambda: StepResult(np.zeros(len(step.draw_rows), np.int32), None)
+        return lambda: StepResult(np.zeros(len(step.sample_rows), np.int32), None)
 
     no_logprobs = partialmethod(scenarios.Traffic.request, logprobs=None)
     monkeypatch.setattr(scenarios.Traffic, "request", no_logprobs)

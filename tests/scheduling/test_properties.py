@@ -29,7 +29,9 @@ def random_info(rng):
         num_stages=rng.choice([1, 1, 1, 3]),
         overlap=rng.choice([0, 1, 2]),
     )
-    info = replace(info, holds_draws=info.overlap == info.num_stages == 1 and info.block_size > 1)
+    info = replace(
+        info, defers_sampling=info.overlap == info.num_stages == 1 and info.block_size > 1
+    )
     if rng.random() < 0.5:
         return info
     shape = info.limits.shape

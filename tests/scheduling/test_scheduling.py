@@ -73,9 +73,11 @@ def test_the_next_step_is_launched_before_this_one_is_read():
     assert [step.token_ids.tolist() for step in simulator.steps][1:] == [[~0]]
 
 
-@pytest.mark.parametrize(("holds_draws", "num_steps"), [(True, 8), (False, 12)])
-def test_a_row_whose_bias_follows_its_token_sits_out_unless_draws_are_held(holds_draws, num_steps):
-    engine, simulator = start(holds_draws=holds_draws)
+@pytest.mark.parametrize(("defers_sampling", "num_steps"), [(True, 8), (False, 12)])
+def test_a_row_whose_bias_follows_its_token_sits_out_unless_sampling_is_deferred(
+    defers_sampling, num_steps
+):
+    engine, simulator = start(defers_sampling=defers_sampling)
     no_repeats = tuple((token, token) for token in range(VOCAB_SIZE))
     bound = request("a", 3, max_tokens=8, bad_words=no_repeats)
     updates = run(engine, bound, request("b", 3, max_tokens=8))

@@ -54,7 +54,7 @@ class Device:
         for row, mask, *_ in step.biases:
             is_allowed = np.unpackbits(mask, bitorder="little")[FIRST_PLAIN_ID:]
             self._draws[row] = FIRST_PLAIN_ID + is_allowed.argmax() if is_allowed.any() else 2
-        token_ids = np.concatenate((self._draws[step.draw_rows], step.targets))
+        token_ids = np.concatenate((self._draws[step.sample_rows], step.targets))
         top_ids = np.tile(np.arange(300, 320, dtype=np.int32), (len(token_ids), 1))
         logprobs = -top_ids.astype(np.float32)
         arrays = LogprobArrays(logprobs[:, 0], token_ids, top_ids, logprobs)

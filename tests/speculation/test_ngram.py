@@ -15,7 +15,7 @@ class Texts:
     def __init__(self, shortest, longest, max_len=2048):
         info = make_info(max_model_len=max_len, num_blocks=2**18, max_num_seqs=4)
         self.lookup = NgramLookup(info, shortest, longest)
-        self.state = SimpleNamespace(
+        self.batch = SimpleNamespace(
             token_ids=np.zeros((4, max_len), np.int32),
             num_tokens=np.zeros(4, np.int32),
             generations=np.zeros(4, np.int64),
@@ -25,7 +25,7 @@ class Texts:
         for row, text in texts.items():
             self.batch.token_ids[row, : len(text)], self.batch.num_tokens[row] = text, len(text)
         rows = np.array(list(texts))
-        return self.lookup.propose(self.state, rows, np.full(len(rows), length)).tolist()
+        return self.lookup.propose(self.batch, rows, np.full(len(rows), length)).tolist()
 
 
 def continuations(text, size):

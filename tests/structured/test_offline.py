@@ -137,22 +137,25 @@ def test_neighbours_and_preemption_change_nothing(llm, folder):
 def test_masks_that_come_after_the_model_has_run_change_nothing(llm, folder, monkeypatch):
     monkeypatch.setattr("ferrule_cpu.backend.CpuBackend.overlap", 1)
     monkeypatch.setattr(Graphs, "retains_logits", True)
-    with load(folder, block_size=16, num_gpu_blocks_override=12, max_model_len=64) as holding:
-        assert holding.llm_engine._core.info.holds_draws
-        assert mixed_batch(holding) == mixed_batch(llm)
+    with load(folder, block_size=16, num_gpu_blocks_override=12, max_model_len=64) as deferring:
+        assert deferring.llm_engine._core.info.defers_sampling
+        assert mixed_batch(deferring) == mixed_batch(llm)
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_held_draws_equal_those_that_sit_out(folder, monkeypatch):
-    def draws(**options):
+def test_on_a_gpu_deferred_samples_equal_those_that_sit_out(folder, monkeypatch):
+    def samples(**options):
         with load(folder, device="cuda", kv_cache_memory_bytes=2**24, **options) as llm:
-            return llm.llm_engine._core.info.holds_draws, mixed_batch(llm)
+            return llm.llm_engine._core.info.defers_sampling, mixed_batch(llm)
 
-    is_held, held = draws()
-    assert draws(tensor_parallel_size=2, backend_options={"process_group": "gloo"}) == (True, held)
+    is_deferred, deferred = samples()
+    assert samples(tensor_parallel_size=2, backend_options={"process_group": "gloo"}) == (
+        True,
+        deferred,
+    )
     monkeypatch.setattr("ferrule_cuda._gpu.graphs.CapturedGraphs.retains_logits", False)
-    assert is_held
-    assert draws() == (False, held)
+    assert is_deferred
+    assert samples() == (False, deferred)
 
 
 @pytest.mark.slow

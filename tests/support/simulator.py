@@ -1,6 +1,6 @@
 """A worker with no model, which checks every step that the engine gives it.
 
-A cache slot holds a digest of all tokens up to its own, and a draw is a function of that digest.
+A cache slot holds a digest of all tokens up to its own, and the next token is a function of it.
 So a request gets the tokens of `expected_tokens` only if each read found the right blocks.
 """
 
@@ -92,7 +92,7 @@ class Simulator:
     def __init__(self, info):
         self.info = info
         self.steps = []
-        self._held = None
+        self._deferred = None
         self.before_step = lambda step: None
         self._cache = np.full((info.num_groups * info.num_blocks + 1) * info.block_size, -1)
         self._seeds, self._allowed, self._last, self._settings = {}, {}, {}, {}
@@ -104,10 +104,10 @@ class Simulator:
         pass
 
     def execute(self, step):
-        return self.hold(step)(step.biases)
+        return self.defer(step)(step.biases)
 
-    def hold(self, step):
-        self._held = step  # Ctrl-C may leave the one before it with no draw
+    def defer(self, step):
+        self._deferred = step  # Ctrl-C may leave the one before it unsampled
         self.before_step(step)
         self.steps.append(step)
         self._check_shape(step)
@@ -119,15 +119,15 @@ class Simulator:
         return partial(self._release, step, np.array(self._forward(step))[step.logit_indices])
 
     def _release(self, step, states, biases):
-        assert step is self._held, "a later step has overwritten its logits"
-        self._held = None
+        assert step is self._deferred, "a later step has overwritten its logits"
+        self._deferred = None
         for row, mask, *_ in biases:
             self._allowed[row] = set(np.unpackbits(mask, bitorder="little").nonzero()[0].tolist())
         token_ids = []
-        for row, digest in zip(step.draw_rows.tolist(), states.tolist(), strict=False):
+        for row, digest in zip(step.sample_rows.tolist(), states.tolist(), strict=False):
             token_ids.append(_draw(digest, self._seeds[row], self._allowed[row]))
             self._last[row] = max(token_ids[-1], 0)
-        for row in np.flatnonzero(np.bincount(step.draw_rows) > 1).tolist():
+        for row in np.flatnonzero(np.bincount(step.sample_rows) > 1).tolist():
             assert not self._settings[row].has_penalties
             del self._last[row]  # a device writes these draws in any order
         token_ids = np.array([*token_ids, *step.targets], np.int32)

@@ -10,12 +10,20 @@ from typing import Any
 from ferrule.ipc.channel import Channel, encode
 from ferrule.scheduling.engine import Engine
 from ferrule.scheduling.request import Update
-from ferrule.worker.protocol import Bias, Release, Step, StepResult
+from ferrule.worker.protocol import Bias, DeferredSampling, Step, StepResult
 
 from .broadcast import Broadcaster
 from .supervisor import Supervisor
 from .worker_group import WorkerGroup
-from .worker_messages import Collect, Draw, Execute, Hold, Result, answering_rank, num_steps_ahead
+from .worker_messages import (
+    Collect,
+    Defer,
+    Execute,
+    Result,
+    Sample,
+    answering_rank,
+    num_steps_ahead,
+)
 
 # Room for a large step, which would otherwise be left to a thread. The system may grant less.
 _SEND_BUFFER_BYTES = 1 << 22
@@ -45,14 +53,14 @@ class RankExecutor:
     def execute(self, step: Step) -> Callable[[], StepResult]:
         return partial(self._wait, self._start(Execute, step))
 
-    def hold(self, step: Step) -> Release:
-        serial = self._start(Hold, step)
+    def defer(self, step: Step) -> DeferredSampling:
+        serial = self._start(Defer, step)
 
-        def release(biases: list[Bias]) -> Callable[[], StepResult]:
-            self._ranks.send(encode(Draw(serial, biases)))
+        def sample(biases: list[Bias]) -> Callable[[], StepResult]:
+            self._ranks.send(encode(Sample(serial, biases)))
             return partial(self._wait, serial)
 
-        return release
+        return sample
 
     def num_late_compilations(self) -> int:
         return self._num_late_compilations
@@ -68,7 +76,7 @@ class RankExecutor:
             for channel in self._channels:
                 channel.close()
 
-    def _start(self, order: type[Execute | Hold], step: Step) -> int:
+    def _start(self, order: type[Execute | Defer], step: Step) -> int:
         self.check()
         serial = next(self._serials)
         self._ranks.send(encode(order(serial, step)))

@@ -1,4 +1,4 @@
-"""A worker group on a Ray cluster. Ray places and starts the workers, and then carries no message."""
+"""A worker group on a Ray cluster. Ray places and starts the workers, and carries no message."""
 
 import logging
 import os

@@ -14,7 +14,7 @@ from typing import NoReturn, cast
 from ferrule.ipc.channel import Channel
 from ferrule.ipc.processes import keep_from_forks
 from ferrule.worker.phases import Phase, enter, phase
-from ferrule.worker.protocol import Executor, HoldingExecutor, StepResult
+from ferrule.worker.protocol import DeferringExecutor, Executor, StepResult
 
 from .engine_messages import Failure, Ready
 from .loading import load_worker
@@ -22,14 +22,14 @@ from .stalls import StallWatch
 from .worker_messages import (
     PULSE_SECONDS,
     Collect,
-    Draw,
+    Defer,
     Execute,
-    Hold,
     Load,
     Log,
     Order,
     Pulse,
     Result,
+    Sample,
     answering_rank,
     num_steps_ahead,
 )
@@ -69,10 +69,10 @@ def _serve(worker: Executor, steps: Channel[Order], answers: bool) -> NoReturn:
         for order in steps.receive(wait=True):
             if isinstance(order, Execute):
                 running.append((order.serial, worker.execute(order.step)))
-            elif isinstance(order, Hold):
-                release = cast(HoldingExecutor, worker).hold(order.step)
-            elif isinstance(order, Draw):
-                running.append((order.serial, release(order.biases)))
+            elif isinstance(order, Defer):
+                sample = cast(DeferringExecutor, worker).defer(order.step)
+            elif isinstance(order, Sample):
+                running.append((order.serial, sample(order.biases)))
             due = order.serial - (0 if isinstance(order, Collect) else num_ahead)
             while running and running[0][0] <= due:
                 serial, wait = running.popleft()

@@ -23,13 +23,13 @@ class Execute(_Message):
     step: Step
 
 
-class Hold(_Message):
+class Defer(_Message):
     serial: int
     step: Step
 
 
-class Draw(_Message):
-    """The biases of the step that is held."""
+class Sample(_Message):
+    """The biases of the step whose sampling is deferred."""
 
     serial: int
     biases: list[Bias]
@@ -64,7 +64,7 @@ class Log(_Message):
     text: str
 
 
-Order = Execute | Hold | Draw | Collect
+Order = Execute | Defer | Sample | Collect
 News = Ready | Pulse | Log | Failure
 
 

@@ -13,7 +13,7 @@ from .sequences import NEVER, RunningBatch
 
 
 def update_logit_masks(batch: RunningBatch, due: list[int], matchers: Matchers) -> list[Bias]:
-    """The biases for the draws that these rows were last given, where they have changed."""
+    """The biases for the tokens that these rows sample next, where they have changed."""
     constrained = [row for row in due if batch.sequences[row].request.grammar]
     masks = matchers.masks([_take_news(batch, row) for row in constrained])
     by_row = dict(zip(constrained, masks, strict=True))
@@ -32,7 +32,7 @@ def _take_news(batch: RunningBatch, row: int) -> tuple[int, int, list[int]]:
 def _update(batch: RunningBatch, row: int, mask: Mask | str | None) -> Bias | None:
     sequence = batch.sequences[row]
     state, request = sequence.request_state, sequence.request
-    if isinstance(mask, str):  # with nothing to draw, the sample ends in an error
+    if isinstance(mask, str):  # with nothing to sample, the sample ends in an error
         sequence.grammar_error = f"its grammar failed: {mask}"
         nothing = np.zeros(-(-batch.vocab_size // 8), np.uint8)
         return Bias(row, nothing, np.empty(0, np.int32), np.empty(0, np.float32))

@@ -21,10 +21,10 @@ class PendingStep(NamedTuple):
 
     rows: NDArray[np.intp]
     generations: NDArray[np.int64]
-    num_draws: int
-    """These come first. Then come the draws of each draft, or else the scored tokens."""
+    num_sampled: int
+    """These come first. Then come the sampled tokens of each draft, or else the scored tokens."""
     draft_lens: list[int]
-    held_rows: list[int]
+    deferred_rows: list[int]
     """With any, the step comes without biases. These rows' are due once all before it are back."""
 
 
@@ -81,9 +81,9 @@ class StepBuilder:
         self.shape = self._shape_with(start, stop, unscored)
 
     def commit(self, block_tables: Ints, matchers: Matchers) -> tuple[Step, PendingStep]:
-        """Build the step, and count its tokens as computed and its draws as pending.
+        """Build the step, and count its tokens as computed and its sampled tokens as pending.
 
-        A row with a draft has one draw pending, and nothing more computed until that returns.
+        A row with a draft has one token pending, and nothing more computed until that returns.
         """
         batch, block_size = self._batch, self._info.block_size
         rows, query_lens = self.decodes, np.ones(len(self.decodes), np.int32)
@@ -114,9 +114,12 @@ class StepBuilder:
             block_tables=block_tables[:, rows, : self.shape.max_seq_blocks],
         )
 
-        draws = seq_lens == batch.num_tokens[rows] + batch.num_pending[rows]
-        logit_rows = draw_rows = rows[draws]
-        logit_indices, num_logprobs = query_starts[1:][draws] - 1, batch.num_logprobs[draw_rows]
+        is_sampled = seq_lens == batch.num_tokens[rows] + batch.num_pending[rows]
+        logit_rows = sample_rows = rows[is_sampled]
+        logit_indices, num_logprobs = (
+            query_starts[1:][is_sampled] - 1,
+            batch.num_logprobs[sample_rows],
+        )
         targets = np.empty(0, np.int32)
         for row, offset, scored in self._scored:
             k = batch.sequences[row].request.prompt_logprobs or 0
@@ -126,15 +129,15 @@ class StepBuilder:
             num_logprobs = np.append(num_logprobs, np.full_like(at, k))
             targets = np.append(targets, batch.token_ids[row, at + 1])
 
-        due = draw_rows[seq_lens[draws] >= batch.mask_due_at[draw_rows]].tolist()
-        num_draws, computed = len(draw_rows), seq_lens
-        if self._drafts:  # every token draws
-            logit_rows = draw_rows = token_rows
+        due = sample_rows[seq_lens[is_sampled] >= batch.mask_due_at[sample_rows]].tolist()
+        num_sampled, computed = len(sample_rows), seq_lens
+        if self._drafts:  # every token samples
+            logit_rows = sample_rows = token_rows
             logit_indices = np.arange(len(token_rows), dtype=np.int32)
             num_logprobs = batch.num_logprobs[token_rows]
-            computed = np.where(draws, seq_lens, seq_lens - query_lens)
-        batch.num_pending[draw_rows] += 1  # once for a row that is listed several times
-        is_held = self._info.holds_draws and any(
+            computed = np.where(is_sampled, seq_lens, seq_lens - query_lens)
+        batch.num_pending[sample_rows] += 1  # once for a row that is listed several times
+        is_deferred = self._info.defers_sampling and any(
             batch.sequences[row].request_state.depends_on_last_token for row in due
         )
         step = Step(
@@ -142,10 +145,10 @@ class StepBuilder:
             token_ids=token_ids.astype(np.int32),
             logit_indices=logit_indices,
             num_logprobs=num_logprobs,
-            draw_rows=draw_rows.astype(np.int32),
+            sample_rows=sample_rows.astype(np.int32),
             targets=targets,
             admissions=self.admissions,
-            biases=update_logit_masks(batch, due, matchers) if due and not is_held else [],
+            biases=update_logit_masks(batch, due, matchers) if due and not is_deferred else [],
             images=self._image_spans(rows, layout) if self._info.takes_images else [],
             adapter_slots=batch.adapter_slots[token_rows] if self._info.num_adapter_slots else None,
             adapter_writes=self.adapter_writes,
@@ -155,7 +158,9 @@ class StepBuilder:
         )
         batch.num_computed[rows] = computed
         generations, draft_lens = batch.generations[logit_rows], list(self._drafts.values())
-        return step, PendingStep(logit_rows, generations, num_draws, draft_lens, due * is_held)
+        return step, PendingStep(
+            logit_rows, generations, num_sampled, draft_lens, due * is_deferred
+        )
 
     def _image_spans(self, rows: NDArray[np.intp], layout: Layout) -> list[ImageSpan]:
         spans, starts = [], self._batch.num_computed[rows]
@@ -173,7 +178,7 @@ class StepBuilder:
 
     def _shape_with(self, start: int, stop: int, unscored: range) -> Shape:
         shape, blocks = self.shape, -(-stop // self._info.block_size)
-        # Each position before the end of `unscored` is scored, and what comes after draws once.
+        # Each position before the end of `unscored` is scored, and what comes after samples once.
         num_logits = len(_overlap(start, stop, unscored)) + (stop > unscored.stop)
         return Shape(
             shape.num_tokens + stop - start,

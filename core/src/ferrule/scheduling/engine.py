@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import cast
 
-from ferrule.worker.protocol import Executor, HoldingExecutor, Step, StepResult, WorkerInfo
+from ferrule.worker.protocol import DeferringExecutor, Executor, Step, StepResult, WorkerInfo
 
 from .bias import update_logit_masks
 from .builder import PendingStep
@@ -134,8 +134,8 @@ class Engine:
     def _step(self) -> list[Update]:
         while len(self._in_flight) <= self.info.overlap and (work := self._scheduler.schedule()):
             step, pending = work
-            if pending.held_rows:
-                return self._hold(step, pending)
+            if pending.deferred_rows:
+                return self._defer_sampling(step, pending)
             self._in_flight.append((pending, self._executor.execute(step)))
         if not self._in_flight:
             if self._scheduler.compiling:
@@ -145,12 +145,12 @@ class Engine:
             return []
         return self._confirm()
 
-    def _hold(self, step: Step, pending: PendingStep) -> list[Update]:
+    def _defer_sampling(self, step: Step, pending: PendingStep) -> list[Update]:
         """The model runs while the host waits for the last tokens and works out their masks."""
-        release = cast(HoldingExecutor, self._executor).hold(step)
+        sample = cast(DeferringExecutor, self._executor).defer(step)
         updates, batch = self._confirm() if self._in_flight else [], self._scheduler.batch
-        due = [row for row in pending.held_rows if row in batch.sequences]
-        self._in_flight.append((pending, release(update_logit_masks(batch, due, self._matchers))))
+        due = [row for row in pending.deferred_rows if row in batch.sequences]
+        self._in_flight.append((pending, sample(update_logit_masks(batch, due, self._matchers))))
         return updates
 
     def _confirm(self) -> list[Update]:

@@ -76,7 +76,7 @@ class Update(NamedTuple):
     logprobs: list[TokenLogprobs] | None
     """One for each of `token_ids`, if asked for."""
     finish_reason: FinishReason | None
-    """"error" means that no token could be drawn: the logits were NaN, or all forbidden."""
+    """"error" means that no token could be sampled: the logits were NaN, or all forbidden."""
     prompt_logprobs: list[TokenLogprobs] | None
     """One for each prompt token after the first. It comes once, with sample 0's first token."""
     num_cached_tokens: int

@@ -17,19 +17,19 @@ def confirm(
         updates = _confirm_drafts(scheduler, stats, pending, result)
     else:
         updates = _confirm_scores(scheduler, pending, result)
-    batch, num_draws = scheduler.batch, pending.num_draws
-    rows = pending.rows[:num_draws]
-    indices = np.flatnonzero(batch.generations[rows] == pending.generations[:num_draws])
+    batch, num_sampled = scheduler.batch, pending.num_sampled
+    rows = pending.rows[:num_sampled]
+    indices = np.flatnonzero(batch.generations[rows] == pending.generations[:num_sampled])
     rows, token_ids = rows[indices], result.token_ids[indices]
 
-    is_drawn = token_ids >= 0
+    is_sampled = token_ids >= 0
     batch.token_ids[rows, batch.num_tokens[rows]] = token_ids
-    batch.num_tokens[rows] += is_drawn
+    batch.num_tokens[rows] += is_sampled
     batch.num_pending[rows] -= 1
-    stats.num_generated_tokens += int(np.count_nonzero(is_drawn))
+    stats.num_generated_tokens += int(np.count_nonzero(is_sampled))
 
     is_due = batch.num_tokens[rows] >= batch.report_at[rows]
-    notable = np.flatnonzero(is_due | ~is_drawn | (batch.num_stoppers[token_ids] > 0))
+    notable = np.flatnonzero(is_due | ~is_sampled | (batch.num_stoppers[token_ids] > 0))
     for row, index, token_id, due in zip(
         rows[notable].tolist(),
         indices[notable].tolist(),
@@ -50,27 +50,32 @@ def confirm(
 def _confirm_drafts(
     scheduler: Scheduler, stats: Stats, pending: PendingStep, result: StepResult
 ) -> list[Update]:
-    batch, speculator, updates, stop = scheduler.batch, scheduler.speculator, [], pending.num_draws
+    batch, speculator, updates, stop = (
+        scheduler.batch,
+        scheduler.speculator,
+        [],
+        pending.num_sampled,
+    )
     assert speculator
     for length in pending.draft_lens:
         start, stop = stop, stop + length + 1
-        row, draws = int(pending.rows[start]), result.token_ids[start:stop].tolist()
+        row, sampled = int(pending.rows[start]), result.token_ids[start:stop].tolist()
         if batch.generations[row] != pending.generations[start]:
             continue
-        if min(draws) < 0:  # a wrong guess may have spoilt its chunk, so plain steps must decide
+        if min(sampled) < 0:  # a wrong guess may have spoilt its chunk, so plain steps must decide
             scheduler.settle_draft(row, 0)
             speculator.note_failure(row)
             continue
         request = batch.sequences[row].request
         places = batch.token_ids[row, batch.num_tokens[row] :]
-        num_accepted = _num_accepted(places[:length].tolist(), draws, request.stop_token_ids)
+        num_accepted = _num_accepted(places[:length].tolist(), sampled, request.stop_token_ids)
         num_kept = num_accepted + 1
-        places[num_accepted] = draws[num_accepted]
+        places[num_accepted] = sampled[num_accepted]
         scheduler.settle_draft(row, num_kept)
         speculator.note_draft(row, length, num_accepted)
         stats.count_draft(length, num_accepted)
 
-        reason = _finish_reason(batch, row, draws[num_accepted])
+        reason = _finish_reason(batch, row, sampled[num_accepted])
         if reason or batch.num_tokens[row] >= batch.report_at[row]:
             k, kept = request.logprobs, range(start, start + num_kept)
             logprobs = [] if k is None else [_logprobs(result, index, k) for index in kept]
@@ -78,10 +83,10 @@ def _confirm_drafts(
     return updates
 
 
-def _num_accepted(guesses: list[int], draws: list[int], stop_token_ids: frozenset[int]) -> int:
-    """The guesses that were drawn, and that the sample goes on after."""
-    for count, (guess, draw) in enumerate(zip(guesses, draws, strict=False)):
-        if guess != draw or draw in stop_token_ids:
+def _num_accepted(guesses: list[int], sampled: list[int], stop_token_ids: frozenset[int]) -> int:
+    """The guesses that were sampled, and that the sample goes on after."""
+    for count, (guess, token_id) in enumerate(zip(guesses, sampled, strict=False)):
+        if guess != token_id or token_id in stop_token_ids:
             return count
     return len(guesses)
 
@@ -97,7 +102,7 @@ def _finish_reason(batch: RunningBatch, row: int, token_id: int) -> FinishReason
 
 def _confirm_scores(scheduler: Scheduler, pending: PendingStep, result: StepResult) -> list[Update]:
     batch, failures = scheduler.batch, []
-    for index in range(pending.num_draws, len(pending.rows)):
+    for index in range(pending.num_sampled, len(pending.rows)):
         row = int(pending.rows[index])
         if batch.generations[row] != pending.generations[index]:
             continue

@@ -110,7 +110,7 @@ class Scheduler:
         return step.commit(self.blocks.tables, self._matchers)
 
     def settle_draft(self, row: int, num_kept: int) -> None:
-        """So many draws have come of a draft. The blocks of its other tokens go back."""
+        """So many tokens have come of a draft. The blocks of its other tokens go back."""
         batch = self.batch
         batch.num_tokens[row] += num_kept
         batch.num_computed[row] += num_kept
@@ -300,7 +300,7 @@ class Scheduler:
         self._waiting.push(sequence)
 
     def _requeue(self, sequence: Sequence) -> None:
-        """A draw in flight is lost, and drawn again: the noise depends only on the position."""
+        """A token in flight is lost, and sampled again: the noise depends only on the position."""
         assert sequence.row is not None
         sequence.token_ids = self.batch.tokens(sequence.row).copy()
         self._vacate(sequence.row)

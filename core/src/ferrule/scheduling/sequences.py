@@ -130,7 +130,7 @@ class RunningBatch:
             self.max_len[row] = min(
                 sequence.request_state.max_len, NEVER if sequence.is_long else switch + 1
             )
-        must_wait = sequence.request_state.depends_on_last_token and not self._info.holds_draws
+        must_wait = sequence.request_state.depends_on_last_token and not self._info.defers_sampling
         self.max_pending[row] = 0 if must_wait or self._info.num_stages > 1 else NEVER
         self.report_at[row] = 0
         self.mask_due_at[row] = 0 if request.is_biased else NEVER

@@ -6,7 +6,7 @@ from .sequences import Sequence
 
 
 class WaitingQueue:
-    """Lowest sort key first. The heap holds only keys, so a sequence that leaves is freed at once."""
+    """Lowest sort key first. The heap has only keys, so one that leaves is freed at once."""
 
     def __init__(self) -> None:
         self._sequences: dict[tuple[int, int, int], Sequence] = {}

@@ -33,7 +33,7 @@ def check_fp8_cache(name: str, rounded: Runner, exact: Runner) -> None:
         size = len(step.token_ids)
         sampled, logprobs = exact.execute(step)()
         targets = sampled[:size].clip(0)
-        scored = rounded.execute(replace(step, draw_rows=targets[:0], targets=targets))().logprobs
+        scored = rounded.execute(replace(step, sample_rows=targets[:0], targets=targets))().logprobs
         assert logprobs
         assert scored
         gaps.append(logprobs.logprobs[:size] - scored.logprobs[:size])
@@ -63,7 +63,7 @@ def _sampling_steps(runner: Runner, num_blocks: int) -> Iterator[Step]:
                 token_ids=tokens,
                 logit_indices=np.arange(len(tokens), dtype=np.int32),
                 num_logprobs=np.zeros_like(tokens),
-                draw_rows=np.zeros_like(tokens),
+                sample_rows=np.zeros_like(tokens),
                 targets=tokens[:0],
                 admissions=admissions,
             )

@@ -60,22 +60,22 @@ class WorkerInfo:
     max_logprobs: int
     block_size: int
     num_blocks: int
-    """For each cache group. All draw on one pool, numbered from 1: block 0 is the spare."""
+    """For each cache group. All share one pool, numbered from 1: block 0 is the spare."""
     windows: tuple[int | None, ...]
     """One for each cache group."""
     limits: StepLimits
     buckets: Buckets
     overlap: int
     num_stages: int = 1
-    """Of a pipeline. With several, the first never learns a draw but from the engine."""
+    """Of a pipeline. With several, the first never learns a token but from the engine."""
     rope_switch: int | None = None
     """A longer sequence turns all its heads by other angles, and so has another cache."""
     takes_images: bool = False
     num_adapter_slots: int = 0
     adapter_targets: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     """The shape of each of the checkpoint's matrices that a LoRA adapter may change."""
-    holds_draws: bool = False
-    """Whether the executor is a `HoldingExecutor`."""
+    defers_sampling: bool = False
+    """Whether the executor is a `DeferringExecutor`."""
 
     @property
     def num_groups(self) -> int:
@@ -109,7 +109,7 @@ class Admission(NamedTuple):
 
 
 class Bias(NamedTuple):
-    """What a row may draw from now on, and what to add to the logits of some of those tokens."""
+    """What a row may sample from now on, and what to add to the logits of some of those tokens."""
 
     row: int
     mask: NDArray[np.uint8]
@@ -156,15 +156,15 @@ class AdapterWrite(NamedTuple):
 class Step:
     layout: Layout
     token_ids: Ints
-    """[num_tokens] `~row` stands for that row's last draw, which only the device knows yet."""
+    """[num_tokens] `~row` stands for that row's last token, which only the device knows yet."""
     logit_indices: Ints
-    """[num_logits] The tokens whose logits are wanted: the draws, then the scored tokens."""
+    """[num_logits] The tokens whose logits are wanted: the sampled, then the scored tokens."""
     num_logprobs: Ints
     """[num_logits] -1 for none."""
-    draw_rows: Ints
-    """[num_draws] A row that draws several times has no penalties, and is not `~row` next."""
+    sample_rows: Ints
+    """[num_sampled] A row that samples several times has no penalties, and is not `~row` next."""
     targets: Ints
-    """[num_logits - num_draws] The prompt token that follows each scored one."""
+    """[num_logits - num_sampled] The prompt token that follows each scored one."""
     admissions: list[Admission] = field(default_factory=list)
     biases: list[Bias] = field(default_factory=list)
     images: list[ImageSpan] = field(default_factory=list)
@@ -204,9 +204,9 @@ class Executor(Protocol):
     def close(self) -> None: ...
 
 
-Release = Callable[[list[Bias]], Callable[[], StepResult]]
+DeferredSampling = Callable[[list[Bias]], Callable[[], StepResult]]
 
 
-class HoldingExecutor(Executor, Protocol):
-    def hold(self, step: Step) -> Release:
+class DeferringExecutor(Executor, Protocol):
+    def defer(self, step: Step) -> DeferredSampling:
         """Start a step whose biases are not known yet. Another step before them abandons it."""

@@ -29,7 +29,7 @@ from ferrule.models.model import Model
 
 from .images import Images
 from .inputs import InputLayout, StepInputs, layout_of, unpack
-from .protocol import Bias, LogprobArrays, Release, Step, StepResult
+from .protocol import Bias, DeferredSampling, LogprobArrays, Step, StepResult
 from .sampling_rows import ALL_STAGES, SamplingRows, as_sampling
 from .split_sampler import LOCAL_STAGES, SplitSampler
 from .windows import repeat_first_seen
@@ -100,10 +100,10 @@ class Runner:
         return _download(self._transfers, [outputs[name] for name in Samples._fields], stages)
 
     @torch.no_grad()
-    def defer(self, step: Step) -> Release:
+    def defer(self, step: Step) -> DeferredSampling:
         """The program samples for nobody, and the sampler runs again once the biases are known."""
         none = np.empty(0, np.int32)
-        outputs, _ = self._launch(replace(step, draw_rows=none, targets=none, num_logprobs=none))
+        outputs, _ = self._launch(replace(step, sample_rows=none, targets=none, num_logprobs=none))
 
         @torch.no_grad()
         def release(biases: list[Bias]) -> Wait:
@@ -282,7 +282,7 @@ class Runner:
             token_ids=np.zeros_like(layout.positions),
             logit_indices=none,
             num_logprobs=none,
-            draw_rows=none,
+            sample_rows=none,
             targets=none,
         )
 

@@ -69,9 +69,9 @@ class SamplingRows:
 
     def gather(self, step: Step) -> tuple[Ints, SamplingStages]:
         """The fields of `Sampling` as one [num_fields, num_seqs] array, and the stages in use."""
-        num_draws, num_logits = len(step.draw_rows), len(step.num_logprobs)
+        num_draws, num_logits = len(step.sample_rows), len(step.num_logprobs)
         rows = np.full(step.layout.bucket.num_seqs, self._spare_row)
-        rows[:num_draws] = step.draw_rows
+        rows[:num_draws] = step.sample_rows
         fields = self._fields.take(rows, axis=1)
         fields[_TARGETS, num_draws:num_logits] = step.targets
         fields[_NUM_LOGPROBS, :num_logits] = step.num_logprobs
@@ -81,7 +81,7 @@ class SamplingRows:
             stages |= SamplingStages.LOGPROBS
         if SamplingStages.NOISE in stages:
             positions = step.layout.positions[step.logit_indices[:num_draws]] + 1
-            keys = noise_keys(self._seeds[step.draw_rows], positions)
+            keys = noise_keys(self._seeds[step.sample_rows], positions)
             fields[_KEY0 : _KEY1 + 1, :num_draws] = keys
         return fields, stages
 

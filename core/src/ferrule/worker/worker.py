@@ -22,7 +22,7 @@ from ferrule.weights.checkpoint import open_checkpoint
 from .cache_check import check_fp8_cache
 from .discovery import create_backend
 from .phases import Phase, enter, joining
-from .protocol import Release, Step, StepResult, WorkerConfig, WorkerInfo
+from .protocol import DeferredSampling, Step, StepResult, WorkerConfig, WorkerInfo
 from .ranks import Ranks
 from .resolve import model_choices, resolve
 from .runner import Runner
@@ -65,7 +65,7 @@ class Worker:
         assert self._runner
         return self._runner.execute(step)
 
-    def hold(self, step: Step) -> Release:
+    def defer(self, step: Step) -> DeferredSampling:
         assert self._runner
         return self._runner.defer(step)
 
@@ -131,7 +131,8 @@ class Worker:
             takes_images=family.takes_images,
             num_adapter_slots=setup.options.num_adapter_slots,
             adapter_targets=model.adapters.targets if model.adapters else {},
-            holds_draws=runner.graphs.retains_logits and backend.overlap == place.num_stages == 1,
+            defers_sampling=runner.graphs.retains_logits
+            and backend.overlap == place.num_stages == 1,
         )
 
 

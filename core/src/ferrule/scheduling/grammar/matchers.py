@@ -68,7 +68,7 @@ class Matchers:
     def masks(self, samples: Sequence[tuple[int, int, list[int]]]) -> list[Mask | str]:
         """Gives each sample's mask, or why it has none.
 
-        A sample is its request's key, its index, and the tokens drawn since its last mask.
+        A sample is its request's key, its index, and the tokens sampled since its last mask.
         """
         masks: list[Mask | str] = ["llguidance's process was lost"] * len(samples)
         places = {

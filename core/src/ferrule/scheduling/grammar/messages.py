@@ -23,7 +23,7 @@ class Compile(_Message):
 
 class Advance(_Message):
     samples: list[tuple[int, Sample, list[int]]]
-    """A grammar's key, a sample, and the tokens that it has drawn since its last mask."""
+    """A grammar's key, a sample, and the tokens that it has sampled since its last mask."""
 
 
 class Release(_Message):

@@ -16,8 +16,8 @@ from .proposer import NO_GUESS
 class DraftModel:
     """A draft is a short request to an engine of its own, whose prefix cache holds the context.
 
-    It draws with the sequence's seed and settings. The two models then meet the same noise, and
-    agree far more often than independent draws would.
+    It samples with the sequence's seed and settings. The two models then meet the same noise, and
+    agree far more often than independent samples would.
     """
 
     is_cheap = False
