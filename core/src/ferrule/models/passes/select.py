@@ -9,10 +9,11 @@ def select_rows(editor: Editor, *, early: bool) -> None:
     if "logits" not in editor.outputs or editor.outputs["logits"].rows == "logits":
         return
     given = {*editor.inputs.values(), *editor.state.values()}
+    by_token = {editor.inputs.get(name) for name in ("batch", "token_ids")}
 
     def needs_all_tokens(node: Node) -> bool:
         is_in_place = node.layer is not None and not early
-        return is_in_place or editor.inputs["batch"] in node.inputs or given >= set(node.inputs)
+        return is_in_place or not by_token.isdisjoint(node.inputs) or given >= set(node.inputs)
 
     whole = editor.ancestors(filter(needs_all_tokens, editor.nodes))
     before = [node for node in editor.nodes if node in whole]
