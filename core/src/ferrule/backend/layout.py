@@ -84,6 +84,17 @@ def chunk_layout(bucket: Shape, block_size: int, starts: Ints, stops: Ints, tabl
     )
 
 
+def idle_layout(bucket: Shape, block_size: int, num_groups: int) -> Layout:
+    """As many sequences and tokens as fit, with no past, all in the spare block."""
+    num_seqs = min(bucket.num_seqs, bucket.num_tokens, bucket.num_blocks)
+    max_blocks = min(bucket.max_seq_blocks, bucket.num_blocks // num_seqs)
+    longest = min(bucket.max_query_len, max_blocks * block_size)
+    extra = bucket.num_tokens - num_seqs - (longest - 1) * np.arange(num_seqs, dtype=np.int32)
+    query_lens = 1 + extra.clip(0, longest - 1)
+    tables = np.full((num_groups, num_seqs, bucket.max_seq_blocks), SPARE_BLOCK, np.int32)
+    return chunk_layout(bucket, block_size, 0 * query_lens, query_lens, tables)
+
+
 def padded(array: NDArray[np.integer], *shape: int, fill: int = 0) -> Ints:
     """`array` as int32, in the leading corner of an array of `shape`."""
     if array.shape == shape:

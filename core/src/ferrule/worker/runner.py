@@ -24,7 +24,7 @@ from ferrule.backend import (
     padded,
 )
 from ferrule.backend.buffers import HOST
-from ferrule.backend.layout import Ints, chunk_layout
+from ferrule.backend.layout import Ints, idle_layout
 from ferrule.models.model import Model
 
 from .images import Images
@@ -267,16 +267,8 @@ class Runner:
         return samples | outputs if self.graphs.retains_logits else samples
 
     def _idle_step(self, bucket: Shape) -> Step:
-        """As many sequences and tokens as fit, with no past, all in the spare block."""
-        num_seqs, block_size = min(bucket.num_seqs, bucket.num_tokens), self.setup.block_size
-        num_seqs = min(num_seqs, bucket.num_blocks)
-        max_blocks = min(bucket.max_seq_blocks, bucket.num_blocks // num_seqs)
-        longest = min(bucket.max_query_len, max_blocks * block_size)
-        extra = bucket.num_tokens - num_seqs - (longest - 1) * np.arange(num_seqs, dtype=np.int32)
-        query_lens = 1 + extra.clip(0, longest - 1)
-        num_groups, none = len(self.setup.cache_groups), np.empty(0, np.int32)
-        tables = np.zeros((num_groups, num_seqs, bucket.max_seq_blocks), np.int32)
-        layout = chunk_layout(bucket, block_size, 0 * query_lens, query_lens, tables)
+        layout = idle_layout(bucket, self.setup.block_size, len(self.setup.cache_groups))
+        none = np.empty(0, np.int32)
         return Step(
             layout=layout,
             token_ids=np.zeros_like(layout.positions),

@@ -12,8 +12,17 @@ from ferrule.backend.sampling import listed_bias
 
 from .protocol import Admission, Bias, SamplerSettings, Step
 
-_INTS = ("rows", "targets", "key0", "key1", "num_logprobs", "has_bias", "has_penalties", "top_k")
-_FLOATS = (
+INT_FIELDS = (
+    "rows",
+    "targets",
+    "key0",
+    "key1",
+    "num_logprobs",
+    "has_bias",
+    "has_penalties",
+    "top_k",
+)
+FLOAT_FIELDS = (
     "temperature",
     "top_p",
     "min_p",
@@ -31,7 +40,7 @@ class SamplingRows:
         self._sampler = sampler
         self._spare_row = sampler.setup.limits.max_num_seqs
         num_rows = self._spare_row + 1
-        self._fields = np.zeros((len(_INTS) + len(_FLOATS), num_rows), np.int32)
+        self._fields = np.zeros((len(INT_FIELDS) + len(FLOAT_FIELDS), num_rows), np.int32)
         self._seeds = np.zeros(num_rows, np.uint64)
         self._stages = np.zeros(num_rows, np.int32)
         everything = np.ones(sampler.setup.vocab_size, bool)
@@ -99,8 +108,8 @@ def _encode(s: SamplerSettings, vocab_size: int) -> tuple[Ints, int]:
     floats = vars(s) | {"top_p": max(s.top_p, 1e-30)}
     column = np.concatenate(
         (
-            np.array([ints.get(name, 0) for name in _INTS], np.int32),
-            np.array([floats[name] for name in _FLOATS], np.float32).view(np.int32),
+            np.array([ints.get(name, 0) for name in INT_FIELDS], np.int32),
+            np.array([floats[name] for name in FLOAT_FIELDS], np.float32).view(np.int32),
         )
     )
     stages = SamplingStages.PENALTIES if s.has_penalties else SamplingStages(0)
@@ -115,8 +124,8 @@ def _encode(s: SamplerSettings, vocab_size: int) -> tuple[Ints, int]:
 
 def as_sampling(fields: Tensor, stages: SamplingStages, transfers: Transfers) -> Sampling:
     """What `SamplingRows.gather` made, once it is on the device."""
-    columns = *fields[: len(_INTS)], *transfers.as_float32(fields[len(_INTS) :])
-    return Sampling(stages=stages, **dict(zip(_INTS + _FLOATS, columns, strict=True)))
+    columns = *fields[: len(INT_FIELDS)], *transfers.as_float32(fields[len(INT_FIELDS) :])
+    return Sampling(stages=stages, **dict(zip(INT_FIELDS + FLOAT_FIELDS, columns, strict=True)))
 
 
 def noise_keys(seeds: NDArray[np.uint64], positions: Ints) -> Ints:
