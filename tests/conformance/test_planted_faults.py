@@ -1,7 +1,6 @@
 """The suite bites: each fault, planted in the portable defaults, fails its check and is named."""
 
 import itertools
-from copy import copy
 from dataclasses import replace
 
 import numpy as np
@@ -10,16 +9,20 @@ import torch
 
 from ferrule.backend import (
     BLOCK_FORMATS,
-    MLP,
-    AdaptedLinear,
+    Activation,
+    Adapt,
+    Add,
     Attention,
-    Block,
-    Decoder,
+    Elementwise,
     Embedding,
-    Experts,
+    Linear,
+    Mul,
     Norm,
+    Overlay,
+    Rotary,
+    Route,
     Sampler,
-    SelfAttention,
+    Value,
     Weight,
 )
 from ferrule.conformance import CHECKS, Target, Unsupported
@@ -30,10 +33,9 @@ BY_NAME = {check.name: check for check in CHECKS}
 
 
 def with_cache_spec(**fields):
-    def attend(attend, self, qkv, layer, batch):
-        layer = copy(layer)
-        layer.spec = replace(layer.spec, cache=replace(layer.spec.cache, **fields))
-        return attend(self, qkv, layer, batch)
+    def attend(attend, self, query, key, value, cache, spec, batch):
+        spec = replace(spec, cache=replace(spec.cache, **fields))
+        return attend(self, query, key, value, cache, spec, batch)
 
     return attend
 
@@ -46,10 +48,9 @@ def with_sampling(**changes):
     return sample
 
 
-def sees_one_token_ahead(attend, self, qkv, layer, batch):
-    # Rotary scores depend only on distances, so this moves nothing but the mask.
-    positions = (batch.positions + 1).clamp(max=len(layer.cos_sin) - 1)
-    return attend(self, qkv, layer, replace(batch, positions=positions))
+def sees_one_token_ahead(attend, *args):
+    *args, batch = args
+    return attend(*args, replace(batch, positions=batch.positions + 1))
 
 
 def pads_into_block_one(plan, self, layout):
@@ -58,10 +59,10 @@ def pads_into_block_one(plan, self, layout):
     return arrays
 
 
-def masks_only_scores(attend, self, qkv, layer, batch):
-    output = attend(self, qkv, layer, batch)
-    blocks = batch.caches[layer.index].unflatten(0, (-1, self.setup.block_size))
-    return output + 0 * blocks[batch.plan["tile_blocks"][0, 0, 0]].sum()
+def masks_only_scores(attend, self, query, key, value, cache, spec, batch):
+    output = attend(self, query, key, value, cache, spec, batch)
+    blocks = cache.unflatten(0, (-1, self.setup.block_size))
+    return output + 0 * blocks.index_select(0, batch.plan["tile_blocks"][0, 0, :1]).sum()
 
 
 def reads_the_first_group(plan, self, layout):
@@ -105,8 +106,8 @@ def drops_norm_biases(_, self, module, setup):
     return Norm(module.spec, module.weight) if isinstance(module, Norm) else module
 
 
-def rounds_by_batch_size(forward, self, x, batch):
-    return forward(self, x, batch) * (1 + 2**-20 * (len(x) == 1))
+def rounds_by_batch_size(forward, self, x, y):
+    return forward(self, x, y) * (1 + 2**-20 * (len(x) == 1))
 
 
 TICKS = itertools.count()
@@ -144,6 +145,14 @@ FAULTS = {
         (Attention, "bytes_per_block", lambda size, *args: size(*args) // 2),
         ("attention/bytes-per-block/float32", "says 8192, but a block takes 16384"),
     ),
+    "cache-not-zeroed": (
+        (Attention, "allocate", lambda allocate, *args: allocate(*args) + 1),
+        ("attention/bytes-per-block/float32", "not zero-filled"),
+    ),
+    "attend-alone-is-wrong": (
+        (Attention, "attend", sees_one_token_ahead),
+        ("attention/unfused", "`Attention.attend` is right by itself"),
+    ),
     "top-k-off-by-one": (
         (Sampler, "sample", with_sampling(top_k=lambda k: k + (k > 0))),
         ("sampler/top-k", "(?s)the rule gives.*top_k"),
@@ -176,6 +185,10 @@ FAULTS = {
         (Sampler, "sample", lambda sample, self, x, s: sample(self, x.nan_to_num(), s)),
         ("sampler/unsound-rows", "the rule gives NO_TOKEN"),
     ),
+    "last-draw-forgotten": (
+        (Sampler, "resolve", lambda _, self, ids: ids.clamp(min=0)),
+        ("sampler/resolve", "that row's last draw"),
+    ),
     "ranks-from-zero": ((Sampler, "sample", ranks_from_zero), ("sampler/logprobs", "rank")),
     "stale-graph-inputs": (
         (StrictGraphs, "compile", replays_stale_inputs),
@@ -198,7 +211,7 @@ FAULTS = {
         ("model/gpt_neox/bfloat16/alone", "suspect `lower`"),
     ),
     "batch-dependent-rounding": (
-        (Block, "forward", rounds_by_batch_size),
+        (Add, "forward", rounds_by_batch_size),
         ("deterministic/qwen2/float32/alone", r"lone prompt.*\(tolerance 0\)"),
     ),
 }
@@ -219,14 +232,56 @@ def forgets(kind, **fields):
 
     def lower(self, module, setup):
         if isinstance(module, kind):
-            for name, value in fields.items():
-                if hasattr(module.spec, name):
-                    module.spec = replace(module.spec, **{name: value})
-                else:
-                    setattr(module, name, value)
+            module.spec = replace(module.spec, **fields)
         return module
 
     return lower
+
+
+def rewrites(change):
+    """`change` takes the graph and each of its nodes, which it may alter."""
+
+    def lower(self, module, setup):
+        for node in module.nodes:
+            change(module, node)
+        return module.with_nodes(module.nodes)
+
+    return lower
+
+
+def skips(kind, name="", *, in_layers=True):
+    def change(graph, node):
+        if node.is_a(kind) and name in node.name and (in_layers or node.layer is None):
+            node.op = lambda x, *_: x
+
+    return rewrites(change)
+
+
+@rewrites
+def rotates_by_position(graph, node):
+    if node.is_a(Rotary):
+        node.inputs = node.inputs[0], graph.inputs.setdefault("positions", Value())
+
+
+@rewrites
+def adds_to_the_last_norms_input(graph, node):
+    """It takes any block for a Llama's, in which that is the residual."""
+    norms = [each for each in graph.nodes[: graph.nodes.index(node)] if each.is_a(Norm)]
+    if node.is_a(Add) and norms:
+        node.inputs = norms[-1].inputs[0], node.inputs[1]
+
+
+@rewrites
+def normalises_each_head(graph, node):
+    if node.is_a(Norm) and node.name.endswith((".q", ".k")):
+        node.op = Norm(replace(node.op.spec, size=64), node.op.weight[:64])
+
+
+@rewrites
+def packs_a_weight_for_each_use(graph, node):
+    if node.is_a(Linear) and "mlp.out" in node.name:
+        node.op.weight.data.mul_(2)
+        node.op = lambda x, linear=node.op: linear(x / 2)
 
 
 def misreads_rows(self, module, setup):
@@ -238,18 +293,26 @@ def misreads_rows(self, module, setup):
 
 FORMATS = ("fp8", *BLOCK_FORMATS)
 LOWERINGS = {
-    "head-norms": forgets(SelfAttention, head_norm=None),
-    "long-rotary": forgets(SelfAttention, long_rotary=None),
-    "norms-around": forgets(Block, attention_out_norm=None, mlp_out_norm=None),
-    "norms-after": forgets(Block, norms="before"),
-    "relu": forgets(MLP, activation="silu"),
+    "head-norms": skips(Norm, "norm.q"),
+    "norms-across-heads": normalises_each_head,
+    "long-rotary": rotates_by_position,
+    "output-gate": skips(Mul),
+    "norms-around": skips(Norm, "after"),
+    "norms-after": adds_to_the_last_norms_input,
+    "parallel": adds_to_the_last_norms_input,
+    "parallel-with-one-norm": adds_to_the_last_norms_input,
+    "scaled-branches": skips(Elementwise),
+    "shared-mlp": packs_a_weight_for_each_use,
+    "relu": forgets(Activation, activation="silu"),
     "embedding-scale": forgets(Embedding, scale=1.0),
-    "learned-positions": forgets(Decoder, positions=None),
-    "given-embeddings": forgets(Decoder, takes_embeddings=False),
-    "logits-cap": forgets(Decoder, soft_cap=None),
-    "experts/softmax": forgets(Experts, routing="normalised"),
-    "experts/normalised": forgets(Experts, routing="softmax"),
-    "experts/sparse-mixer": forgets(Experts, routing="normalised"),
+    "learned-positions": skips(Add, in_layers=False),
+    "given-embeddings": skips(Overlay),
+    "logits-cap": skips(Elementwise),
+    "experts/softmax": forgets(Route, routing="normalised"),
+    "experts/normalised": forgets(Route, routing="softmax"),
+    "experts/sparse-mixer": forgets(Route, routing="normalised"),
+    "experts/beside-an-mlp": adds_to_the_last_norms_input,
+    "experts/beside-a-gated-mlp": forgets(Activation, activation="silu"),
     **{f"{part}/{name}": misreads_rows for part in ("format", "experts") for name in FORMATS},
 }
 
@@ -261,36 +324,55 @@ def test_a_field_that_lower_ignores_is_found(monkeypatch, name):
     with Target("static") as target:
         BY_NAME[f"lower/{name}"].run(target)
         monkeypatch.setattr(StaticBackend, "lower", LOWERINGS[name])
-        with pytest.raises(AssertionError, match=r"(?s)off by \d+% .* a Llama with \{.*only_uses"):
+        with pytest.raises(
+            AssertionError, match=r"(?s)off by [\d.]+% .* a Llama with \{.*only_uses"
+        ):
             BY_NAME[f"lower/{name}"].run(target)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda logits: logits * (torch.arange(len(logits)) != 2)[:, None], "row 2 .* 100%"),
-        (lambda logits: logits * 1.07, "off by [78]%"),
+        (
+            lambda logits: logits * (torch.arange(len(logits), dtype=torch.int32) != 2)[:, None],
+            "row 2 .* 100.0%",
+        ),
+        (lambda logits: logits * 1.07, r"off by [678]\.\d%"),
         (lambda logits: logits * 0.975, r"0\.97\d times"),
     ],
 )
 def test_wrong_logits_are_found_in_any_row(monkeypatch, change, message):
     def lower(self, module, setup):
-        if isinstance(module, Decoder):
-            module.register_forward_hook(lambda _, __, logits: change(logits))
-        return module
+        module.nodes[-1].op.register_forward_hook(lambda _, __, logits: change(logits))
+        return module.with_nodes(module.nodes)
 
     monkeypatch.setattr(StaticBackend, "lower", lower)
     with Target("static") as target, pytest.raises(AssertionError, match=message):
         BY_NAME["lower/plain"].run(target)
 
 
+@pytest.mark.parametrize(
+    ("check", "kind", "overwriting"),
+    [
+        ("op/add", Add, lambda x, y: x.add_(y)),
+        ("op/relu", Activation, torch.relu_),
+        ("random/0", Add, lambda x, y: x.add_(y)),
+    ],
+)
+def test_a_kernel_that_overwrites_a_live_value_is_found(monkeypatch, check, kind, overwriting):
+    lower = rewrites(lambda _, node: node.is_a(kind) and setattr(node, "op", overwriting))
+    monkeypatch.setattr(StaticBackend, "lower", lower)
+    with Target("static") as target, pytest.raises(AssertionError, match="nothing else reads"):
+        BY_NAME[f"lower/{check}"].run(target)
+
+
 @pytest.mark.parametrize("name", [name for name in BY_NAME if name.startswith("lower/unknown")])
 def test_a_backend_that_takes_what_it_cannot_know_is_found(monkeypatch, name):
     def lower(self, module, setup):
         vars(module).pop("forward", None)
-        for field, usual in (("routing", "softmax"), ("activation", "silu"), ("kind", "rms")):
-            if hasattr(module.spec, field):
-                module.spec = replace(module.spec, **{field: usual})
+        usual = {"routing": "softmax", "activation": "silu", "kind": "rms", "function": "soft_cap"}
+        for field in usual.keys() & dir(getattr(module, "spec", None)):
+            module.spec = replace(module.spec, **{field: usual[field]})
         return module
 
     monkeypatch.setattr(StaticBackend, "lower", lower)
@@ -301,10 +383,10 @@ def test_a_backend_that_takes_what_it_cannot_know_is_found(monkeypatch, name):
 @pytest.mark.parametrize("fault", ["copies the slots", "takes slot 0 for none"])
 def test_a_fault_in_adapted_layers_is_found(monkeypatch, fault):
     def lower(self, module, setup):
-        if isinstance(module, AdaptedLinear) and fault == "copies the slots":
-            module.up = module.up.clone()
-        elif isinstance(module, AdaptedLinear):
-            module.register_forward_pre_hook(lambda _, given: (given[0], given[1].clamp(min=0)))
+        if isinstance(module, Adapt) and fault == "copies the slots":
+            return Adapt(module.spec, module.down, module.up.clone())
+        if isinstance(module, Adapt):
+            module.register_forward_pre_hook(lambda _, given: (*given[:2], given[2].clamp(min=0)))
         return module
 
     monkeypatch.setattr(StaticBackend, "lower", lower)

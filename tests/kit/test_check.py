@@ -1,17 +1,14 @@
 """Backends with planted faults, installed as plugins and checked through the command."""
 
 import re
-from copy import copy
 from dataclasses import replace
-from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 
-from ferrule.backend import Attention, Backend, Buckets, Graphs, Memory
-from ferrule.conformance import CHECKS, Target, memory_checks
+from ferrule.backend import Attention, Backend, Buckets, Buffers, Graphs, Memory
+from ferrule.conformance import CHECKS, Target
 
 PLUGIN = """
 from ferrule.backend import BackendRecord, hookimpl
@@ -39,9 +36,9 @@ class Toy(Backend):
 
 
 class SeesOneAhead(Attention):
-    def attend(self, qkv, layer, batch):
-        positions = (batch.positions + 1).clamp(max=len(layer.cos_sin) - 1)
-        return super().attend(qkv, layer, replace(batch, positions=positions))
+    def attend(self, query, key, value, cache, spec, batch):
+        batch = replace(batch, positions=batch.positions + 1)
+        return super().attend(query, key, value, cache, spec, batch)
 
 
 class PadsIntoBlockOne(Attention):
@@ -52,10 +49,9 @@ class PadsIntoBlockOne(Attention):
 
 
 class IgnoresTheWindow(Attention):
-    def attend(self, qkv, layer, batch):
-        layer = copy(layer)
-        layer.spec = replace(layer.spec, cache=replace(layer.spec.cache, window=None))
-        return super().attend(qkv, layer, batch)
+    def attend(self, query, key, value, cache, spec, batch):
+        spec = replace(spec, cache=replace(spec.cache, window=None))
+        return super().attend(query, key, value, cache, spec, batch)
 
 
 class ForgetsTheValues(Attention):
@@ -64,7 +60,7 @@ class ForgetsTheValues(Attention):
 
 
 class Crashes(Attention):
-    def attend(self, qkv, layer, batch):
+    def attend(self, *_):
         raise SystemExit("the vendor's library gave up")
 
 
@@ -82,8 +78,8 @@ class NeverCopiesItsInputs(Padded):
         return lambda packed: step(example)
 
 
-class LendsWhatItDoesNotRewrite(Graphs):
-    """Its program runs none of the step's Python, and makes new logits each time."""
+class RetainsStaleLogits(Graphs):
+    """Its programs give the logits of their first run."""
 
     retains_logits = True
 
@@ -91,7 +87,8 @@ class LendsWhatItDoesNotRewrite(Graphs):
         return Buckets([self.setup.limits.shape(4, 4, 1)], eager=True)
 
     def compile(self, step, bucket, example):
-        return make_fx(step)(example)
+        first = step(example)["logits"]
+        return lambda packed: step(packed) | {"logits": first}
 
 
 class IgnoresItsShare(Memory):
@@ -119,7 +116,7 @@ FAULTS = [
     ("attention", Crashes, "attention", "test_check.py.* in attend.*library gave up"),
     ("graphs", KeepsItsExample, "model", "first at position 0.*stale inputs"),
     ("graphs", NeverCopiesItsInputs, "model", "stale inputs"),
-    ("graphs", LendsWhatItDoesNotRewrite, "model/llama/float32/masks", r"`Graphs\.lend`"),
+    ("graphs", RetainsStaleLogits, "model/llama/float32/masks", "`retains_logits`"),
     ("memory", IgnoresItsShare, "memory", "with a share of 0.05, and .* with 0.2"),
     ("memory", MistakesTheUnit, "memory", "free_bytes says .* but the host has"),
     ("memory", MeasuresTooLate, "memory", "peak_bytes says 4.0 KiB for a run that held 64.0 MiB"),
@@ -128,7 +125,7 @@ FAULTS = [
 
 @pytest.fixture
 def check(ferrule, install):
-    install("toy", PLUGIN.format(version=1, module=__name__))
+    install("toy", PLUGIN.format(version=2, module=__name__))
     return lambda *words: ferrule("backend", "check", "toy", *words)
 
 
@@ -173,14 +170,14 @@ def test_backend_options_reach_the_backend(check, monkeypatch):
 
 
 def test_memory_that_a_device_cannot_give_is_a_failure(check, monkeypatch):
-    def empty(size, dtype, device):
+    def zeros(self, shape, dtype):
         if len(given) == 2:
             raise torch.OutOfMemoryError
-        given.append(size)
+        given.append(shape)
 
     given = []
-    on_a_card = SimpleNamespace(int32=torch.int32, empty=empty, get_default_device=lambda: None)
-    monkeypatch.setattr(memory_checks, "torch", on_a_card)
+    monkeypatch.setattr(Toy, "device", torch.device("meta"))
+    monkeypatch.setattr(Buffers, "zeros", zeros)
     monkeypatch.setattr(Memory, "free_bytes", lambda _: 3 * 2**30)
     (free,) = [each for each in CHECKS if each.name == "memory/free"]
     with Target("toy") as target, pytest.raises(AssertionError, match=r"3\.0 GiB.* after 2\.0 GiB"):
@@ -201,8 +198,18 @@ def test_mistakes_are_one_line(check, ferrule):
         ["plan", "--shape=qwen2-7b", "--device=toy", "--device-memory=96GiB"],
     ],
 )
-def test_a_plugin_for_another_api_version_is_refused_by_name(ferrule, install, words):
-    install("toy", PLUGIN.format(version=2, module=__name__))
+@pytest.mark.parametrize(
+    ("version", "way_out"),
+    [
+        (1, "upgrade its package, or port it by 'Backend API 2' in CHANGELOG.md"),
+        (3, "upgrade Ferrule"),
+    ],
+)
+def test_a_plugin_for_another_api_version_is_refused_with_the_way_out(
+    ferrule, install, words, version, way_out
+):
+    install("toy", PLUGIN.format(version=version, module="what_imports_a_removed_name"))
     status, _, error = ferrule(*words)
     assert status == 1
-    assert "'toy' cannot be used: it is written for backend API 2 and this Ferrule has 1" in error
+    reason = f"it is written for backend API {version} and this Ferrule has 2; {way_out}"
+    assert f"'toy' cannot be used: {reason}" in error

@@ -11,7 +11,7 @@ class NumpyBackend(Backend):
     dtypes = (torch.float32,)
 
     def lower(self, module: nn.Module, setup: Setup) -> nn.Module:
-        if isinstance(module, Linear) and module.spec.only_uses("in_features", "out_features"):
+        if type(module) is Linear and module.spec.only_uses("in_features", "out_features"):
             return NumpyLinear(module)
         return module
 

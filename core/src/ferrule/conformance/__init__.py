@@ -7,8 +7,8 @@ with Target("mychip") as target:             # anywhere else
         check.run(target)
 """
 
-from .check import Check, Unsupported
+from .check import Check
 from .suite import CHECKS, pytest_suite
-from .target import Target
+from .target import Target, Unsupported
 
 __all__ = ["CHECKS", "Check", "Target", "Unsupported", "pytest_suite"]

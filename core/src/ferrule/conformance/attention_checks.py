@@ -4,34 +4,33 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ferrule.backend import AttentionSpec, CacheSpec, RotarySpec
+from torch import Tensor
 
-from .attention_rig import AttentionRig, Context
-from .check import DTYPES, Check, Unsupported, make_check, require
-from .target import Target, open_backend, part_setup
+from ferrule.backend import AttentionSpec, CacheSpec, Shape
+
+from .attention_rig import AttentionRig, HeadsContext
+from .check import DTYPES, Check, make_check, require
+from .programs import Programs, padding_inputs
+from .target import Target, Unsupported, open_backend, part_setup
 
 
-def _spec(num_heads: int, num_kv_heads: int, head_dim: int, rotary_dim: int) -> AttentionSpec:
+def _spec(num_heads: int, num_kv_heads: int, head_dim: int) -> AttentionSpec:
     """The scale is twice the usual one, so a single key read in error changes the output."""
-    return AttentionSpec(
-        num_heads=num_heads,
-        scale=2 * head_dim**-0.5,
-        cache=CacheSpec(num_kv_heads=num_kv_heads, head_dim=head_dim),
-        rotary=RotarySpec(dim=rotary_dim) if rotary_dim else None,
-    )
+    cache = CacheSpec(num_kv_heads=num_kv_heads, head_dim=head_dim)
+    return AttentionSpec(num_heads=num_heads, scale=2 * head_dim**-0.5, cache=cache)
 
 
-_PLAIN = _spec(4, 2, 64, 64)
+_PLAIN = _spec(4, 2, 64)
 _WINDOWED = replace(_PLAIN, cache=replace(_PLAIN.cache, window=21))
 _CAPPED = replace(_PLAIN, cache=replace(_PLAIN.cache, soft_cap=2.5))
 
 
 def _rig(target: Target, dtype: str, num_blocks: int = 256) -> AttentionRig:
     backend = open_backend(target, dtype=dtype)
-    return AttentionRig(backend, [_PLAIN], dtype=dtype, num_blocks=num_blocks)
+    return AttentionRig(backend, [_PLAIN], rotary_dim=64, dtype=dtype, num_blocks=num_blocks)
 
 
-def _decode(rig: AttentionRig, contexts: list[Context], num_steps: int) -> None:
+def _decode(rig: AttentionRig, contexts: list[HeadsContext], num_steps: int) -> None:
     for _ in range(num_steps):
         rig.step([(context, 1) for context in contexts])
 
@@ -123,18 +122,24 @@ def _padding(target: Target, dtype: str) -> None:
         raise Unsupported(f"{target.device} pads no step")
 
 
-def _layers(target: Target, specs: list[AttentionSpec]) -> None:
+def _layers(target: Target, specs: list[AttentionSpec], rotary_dim: int) -> None:
     """Every field of a layer's spec is honoured, and each layer reads its own group's blocks."""
     features = ["sliding_window"] * any(spec.cache.window for spec in specs)
     features += ["soft_cap"] * any(spec.cache.soft_cap for spec in specs)
-    _mix_steps(AttentionRig(open_backend(target, *features), specs))
+    _mix_steps(AttentionRig(open_backend(target, *features), specs, rotary_dim=rotary_dim))
+
+
+def _unfused(target: Target) -> None:
+    """`Attention.attend` is right by itself. It runs wherever `lower` leaves an `Attend` alone."""
+    rig = AttentionRig(open_backend(target), [_PLAIN, _PLAIN], is_lowered=False)
+    _prefill_then_decode(rig, [1, 19, 7])
 
 
 def _block_sizes(target: Target) -> None:
     """Every size in `Backend.block_sizes` works."""
     backend = open_backend(target)
     for size in backend.block_sizes:
-        rig = AttentionRig(backend, [_PLAIN], block_size=size, num_blocks=16)
+        rig = AttentionRig(backend, [_PLAIN], rotary_dim=64, block_size=size, num_blocks=16)
         _prefill_then_decode(rig, [size - 1, 2 * size + 1])
 
 
@@ -142,11 +147,28 @@ def _bytes_per_block(target: Target, dtype: str) -> None:
     """The core sizes the cache by `bytes_per_block`, and expects `allocate` to zero it."""
     backend = open_backend(target, dtype=dtype)
     for spec in (_PLAIN.cache, CacheSpec(num_kv_heads=3, head_dim=80)):
-        attention = backend.attention(part_setup(backend, dtype=dtype, cache_groups=(spec,)))
+        setup = part_setup(backend, dtype=dtype, cache_groups=(spec,))
+        attention = backend.attention(setup)
         small, large = attention.allocate(spec, 8), attention.allocate(spec, 24)
         taken, reported = (large.nbytes - small.nbytes) // 16, attention.bytes_per_block(spec)
         require(taken == reported, f"bytes_per_block says {reported}, but a block takes {taken}")
-        require(not large.any(), "allocate returned a cache that is not zero-filled")
+        is_zero = _is_zero(Programs(backend, setup), large)
+        require(is_zero, "allocate returned a cache that is not zero-filled")
+
+
+def _is_zero(programs: Programs, cache: Tensor) -> bool:
+    bucket = min(programs.buckets.shapes, default=Shape(1, 1, 1, 1, 1))
+    inputs = padding_inputs(bucket)
+    (marks,) = programs.run(
+        "whether a cache is all zeros",
+        lambda given: {"marks": given.token_ids + (cache != 0).any().int()},
+        bucket,
+        inputs,
+        idle=lambda: inputs,
+        weights={},
+        state={"cache": cache},
+    ).values()
+    return not marks.any()
 
 
 _IN_EACH_DTYPE = {
@@ -160,12 +182,12 @@ _IN_EACH_DTYPE = {
     "bytes-per-block": _bytes_per_block,
 }
 _LAYERS = {
-    "head-size-80-partial-rotary": [_spec(2, 2, 80, 20)],
-    "seven-heads-to-one-of-128": [_spec(7, 1, 128, 128)],
-    "nine-heads-to-three-no-rotary": [_spec(9, 3, 32, 0)],
-    "window": [_WINDOWED],
-    "soft-cap": [_CAPPED],
-    "two-groups": [_PLAIN, _WINDOWED, _PLAIN],
+    "head-size-80-partial-rotary": ([_spec(2, 2, 80)], 20),
+    "seven-heads-to-one-of-128": ([_spec(7, 1, 128)], 128),
+    "nine-heads-to-three-no-rotary": ([_spec(9, 3, 32)], 0),
+    "window": ([_WINDOWED], 64),
+    "soft-cap": ([_CAPPED], 64),
+    "two-groups": ([_PLAIN, _WINDOWED, _PLAIN], 64),
 }
 
 
@@ -173,6 +195,7 @@ def checks() -> Iterator[Check]:
     for dtype in DTYPES:
         for name, body in _IN_EACH_DTYPE.items():
             yield make_check(f"attention/{name}/{dtype}", f"attention-{dtype}", body, dtype)
-    for name, specs in _LAYERS.items():
-        yield make_check(f"attention/{name}", f"attention-{name}", _layers, specs)
+    for name, layers in _LAYERS.items():
+        yield make_check(f"attention/{name}", f"attention-{name}", _layers, *layers)
+    yield make_check("attention/unfused", "attention-unfused", _unfused)
     yield make_check("attention/block-sizes", "attention-block-sizes", _block_sizes)

@@ -1,22 +1,14 @@
 """What a check is, and how it ends."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 
-if TYPE_CHECKING:
-    from .target import Target
+from .target import Target, Unsupported
 
 DTYPES = ("float32", "bfloat16", "float16")
-
-
-class Unsupported(Exception):
-    """The backend does not declare what a check needs. The message says what."""
 
 
 @dataclass(frozen=True)

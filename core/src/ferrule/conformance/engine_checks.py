@@ -121,7 +121,7 @@ def _sampling(target: Target, launch: Launch) -> None:
 
 
 def _masks(target: Target, launch: Launch) -> None:
-    """Masks follow each row's last token. Suspect `Sampler.set_masks`, or `Graphs.lend`."""
+    """Masks follow each row's last token. Suspect `Sampler.set_masks`, or `retains_logits`."""
     worker, reference = running_worker(target, launch), ReferenceModel(launch.model)
     traffic, last = Traffic(worker, "masks"), worker.info.vocab_size - 1
     requests = [

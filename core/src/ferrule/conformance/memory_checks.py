@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import psutil
 import torch
 
 from ferrule.backend import Backend, Memory
 from ferrule.worker.units import format_bytes
 
-from .check import Check, Unsupported, make_check, require
-from .target import Target, open_backend, part_setup
+from .check import Check, make_check, require
+from .target import Target, Unsupported, open_backend, part_setup
 
 _TEMPORARY_BYTES = 64 * 2**20
 _PIECE_BYTES = 2**30  # some devices limit the size of one tensor
@@ -47,12 +48,12 @@ def _free_exists(target: Target) -> None:
         total = psutil.virtual_memory().total
         require(free <= total, f"{claim}, but the host has {format_bytes(total)} in all")
         return
-    pieces = []
+    pieces, buffers = [], memory.setup.buffers
     try:
         for start in range(0, free, _PIECE_BYTES):
             size = min(free - start, _PIECE_BYTES) // 4
-            pieces.append(torch.empty(size, dtype=torch.int32, device=backend.device))
-    except RuntimeError as error:
+            pieces.append(buffers.zeros((size,), torch.int32))
+    except (RuntimeError, MemoryError) as error:
         taken = format_bytes(len(pieces) * _PIECE_BYTES)
         raise AssertionError(f"{claim}, but allocation failed after {taken}") from error
     finally:
@@ -61,13 +62,15 @@ def _free_exists(target: Target) -> None:
 
 def _peak(target: Target) -> None:
     """`peak_bytes` is the most that `run` held at once, though it has freed all by its end."""
-    backend, runs = open_backend(target), []
+    backend = open_backend(target)
+    runs: list[object] = []
     setup = part_setup(backend)
     transfers = backend.transfers(setup)
 
     def run() -> None:
-        temporary = torch.ones(_TEMPORARY_BYTES // 4, dtype=torch.int32, device=backend.device)
-        runs.append(transfers.download([temporary[-1:].clone()])())
+        packed = transfers.upload([np.ones(1, np.int32)])
+        last = packed.repeat(_TEMPORARY_BYTES // 4)[-1:].clone()
+        runs.append(last.is_meta or transfers.download([last])())
 
     peak = backend.memory(setup).peak_bytes(run)
     require(peak >= 0, f"peak_bytes says {peak}")

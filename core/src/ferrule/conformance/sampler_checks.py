@@ -199,7 +199,7 @@ def _resolve(target: Target) -> None:
     logits[2] = math.nan
     last[:4] = [max(token, 0) for token in rig.sample(logits[3::-1].copy(), draws[:4])]
     asked = [0, *(~row for row in rig.rows[:9]), 1002]
-    got, expected = rig.sampler.resolve(rig.upload(asked)).tolist(), [0, *last, 1002]
+    got, expected = rig.resolve(asked), [0, *last, 1002]
     require(got == expected, f"resolve({asked}) gave {got}, not {expected}")
 
 

@@ -9,12 +9,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ferrule.backend import NO_TOKEN, Backend, Sampling, SamplingStages
+from ferrule.backend import NO_TOKEN, Backend, Samples, SamplingStages, Shape, padded
+from ferrule.backend.layout import Ints
+from ferrule.worker.inputs import StepInputs
 from ferrule.worker.protocol import SamplerSettings
+from ferrule.worker.sampling_rows import ALL_STAGES, FLOAT_FIELDS, INT_FIELDS, as_sampling
 
 from .check import require
+from .programs import Programs, padding_inputs
 from .reference_sampling import Draw, Floats, allowed_tokens
-from .target import part_setup
+from .target import Unsupported, part_setup
 
 _LOGPROB_TOLERANCE = 1e-4
 _PADDING = Draw(settings=SamplerSettings(temperature=0), target=0)
@@ -23,11 +27,15 @@ _PADDING = Draw(settings=SamplerSettings(temperature=0), target=0)
 class SamplerRig:
     def __init__(self, backend: Backend, vocab_size: int) -> None:
         self.setup = part_setup(backend, vocab_size=vocab_size)
+        self._programs = Programs(backend, self.setup)
+        if self._programs.graphs.samples_on_host:
+            raise Unsupported("the core samples for this backend, on the host")
         self.sampler = backend.sampler(self.setup)
         self.random = np.random.default_rng(0)
         self.num_rows = self.setup.limits.max_num_seqs
         self.rows = self.random.permutation(self.num_rows).tolist()
         """Where the state of each draw in a call lives."""
+        self._logits = self.setup.buffers.zeros((self.num_rows, vocab_size), torch.float32)
 
     def logits(self, num_rows: int, spread: float = 2.0) -> Floats:
         return self.exact(spread * self.random.standard_normal((num_rows, self.setup.vocab_size)))
@@ -57,45 +65,102 @@ class SamplerRig:
     def sample(
         self, logits: Floats, draws: Sequence[Draw], *, is_graph: bool = False, verify: bool = True
     ) -> list[int]:
-        num_padded = self.num_rows - len(draws) if is_graph else 0
-        rows = self.rows[: len(draws)] + [self.num_rows] * num_padded
-        stages = ~SamplingStages(0) if is_graph else _stages(draws)
-        sampling = self._sampling(rows, [*draws, *[_PADDING] * num_padded], stages)
-        tensor = torch.from_numpy(np.pad(logits, ((0, num_padded), (0, 0)), mode="edge"))
-        tensor = tensor.to(self.setup.dtype if is_graph else torch.float32).to(self.setup.device)
-        samples = [x.numpy(force=True) for x in self.sampler.sample(tensor, sampling)]
-        require(samples[0].dtype == np.int32, f"token_ids are {samples[0].dtype}, not int32")
-        token_ids: list[int] = samples[0][: len(draws)].tolist()
-        for index, draw in enumerate(draws if verify else ()):
-            shown = replace(draw, bias=dict(list(draw.bias.items())[:4]))
-            where = f"\nrow {index} of {len(draws)}, {tensor.dtype} logits, {stages}\n{shown}"
-            _verify_token(logits[index], draw, token_ids[index], where)
-            if draw.num_logprobs >= 0 and token_ids[index] != NO_TOKEN:
-                _verify_logprobs(logits[index], draw, [x[index] for x in samples], where)
+        """With `is_graph`: every stage, all rows, and logits in the model's dtype."""
+        token_ids: list[int] = []
+        while len(token_ids) < len(draws):  # as many at once as a bucket holds
+            rest = slice(len(token_ids), len(draws))
+            bucket = self._bucket(self.num_rows if is_graph else len(draws[rest]))
+            run = slice(rest.start, min(rest.stop, rest.start + bucket.num_seqs))
+            stages = ALL_STAGES if is_graph else self._offered(_stages(draws), bucket)
+            dtype = self.setup.dtype if is_graph else torch.float32
+            samples = self._sample(bucket, logits[run], dtype, self.rows[run], draws[run], stages)
+            require(samples[0].dtype == np.int32, f"token_ids are {samples[0].dtype}, not int32")
+            for row, draw in enumerate(draws[run]):
+                index, token_id = len(token_ids), int(samples[0][row])
+                token_ids.append(token_id)
+                if verify:
+                    shown = replace(draw, bias=dict(list(draw.bias.items())[:4]))
+                    where = f"\nrow {index} of {len(draws)}, {dtype} logits, {stages}\n{shown}"
+                    _verify_token(logits[index], draw, token_id, where)
+                    if draw.num_logprobs >= 0 and token_id != NO_TOKEN:
+                        _verify_logprobs(logits[index], draw, [x[row] for x in samples], where)
         return token_ids
 
-    def upload(self, values: Sequence[float], dtype: torch.dtype = torch.int32) -> Tensor:
-        return torch.tensor(values, dtype=dtype).to(self.setup.device)
+    def resolve(self, token_ids: Sequence[int]) -> list[int]:
+        bucket = self._bucket(len(token_ids))
+        now, later = token_ids[: bucket.num_tokens], token_ids[bucket.num_tokens :]
+        (resolved,) = self._programs.run(
+            "resolve",
+            lambda given: {"token_ids": self.sampler.resolve(given.token_ids)},
+            bucket,
+            padding_inputs(bucket, token_ids=padded(_ids(now), bucket.num_tokens)),
+            idle=lambda: padding_inputs(bucket),
+            weights={},
+            state=self.sampler.state,
+        ).values()
+        return resolved[: len(now)].tolist() + (self.resolve(later) if later else [])
 
-    def _sampling(self, rows: list[int], draws: list[Draw], stages: SamplingStages) -> Sampling:
-        settings = {
-            name: self.upload(
-                [getattr(draw.settings, name) for draw in draws],
-                torch.int32 if name == "top_k" else torch.float32,
-            )
-            for name in vars(_PADDING.settings)
-        }
-        return Sampling(
-            stages=stages,
-            rows=self.upload(rows),
-            targets=self.upload([draw.target for draw in draws]),
-            key0=self.upload([draw.key[0] for draw in draws]),
-            key1=self.upload([draw.key[1] for draw in draws]),
-            num_logprobs=self.upload([draw.num_logprobs for draw in draws]),
-            has_bias=self.upload([bool(draw.bias) for draw in draws]),
-            has_penalties=self.upload([draw.settings.has_penalties for draw in draws]),
-            **settings,
+    def _bucket(self, num_rows: int) -> Shape:
+        """For so many decodes, or else for as many as any bucket holds."""
+        shapes = (Shape(count, count, 1, 1, count) for count in range(num_rows, 0, -1))
+        return next(filter(None, map(self._programs.buckets.bucket, shapes)))
+
+    def _offered(self, stages: SamplingStages, bucket: Shape) -> SamplingStages:
+        """Those of the program that the engine would choose."""
+        if bucket not in self._programs.buckets.shapes:
+            return stages
+        light = self._programs.graphs.light_sampling(bucket)
+        return next((each for each in light if stages in each), ALL_STAGES)
+
+    def _sample(
+        self,
+        bucket: Shape,
+        logits: Floats,
+        dtype: torch.dtype,
+        rows: list[int],
+        draws: Sequence[Draw],
+        stages: SamplingStages,
+    ) -> list[NDArray[Any]]:
+        names = Samples._fields if SamplingStages.LOGPROBS in stages else Samples._fields[:1]
+
+        def function(given: StepInputs[Tensor]) -> dict[str, Tensor]:
+            sampling = as_sampling(given.sampling, stages, self._programs.transfers)
+            samples = self.sampler.sample(self._logits[: bucket.num_seqs].to(dtype), sampling)
+            return dict(zip(names, samples, strict=False))
+
+        def inputs(rows: list[int], draws: Sequence[Draw]) -> StepInputs[Ints]:
+            count = bucket.num_seqs - len(draws)
+            columns = map(_fields, rows + [self.num_rows] * count, [*draws, *[_PADDING] * count])
+            return padding_inputs(bucket, sampling=np.stack(list(columns), axis=1))
+
+        whole = np.pad(logits, ((0, bucket.num_seqs - len(logits)), (0, 0)), mode="edge")
+        values = torch.from_numpy(whole).float()
+        self.setup.buffers.write(self._logits, np.arange(len(whole), dtype=np.int32), values)
+        samples = self._programs.run(
+            f"sample {stages} from {dtype}",
+            function,
+            bucket,
+            inputs(rows, draws),
+            idle=lambda: inputs([], []),
+            weights={},
+            state=self.sampler.state | {"logits": self._logits},
         )
+        return [samples[name] for name in names]
+
+
+def _fields(row: int, draw: Draw) -> Ints:
+    """One row's values of the fields of `Sampling`."""
+    values = vars(draw.settings) | {
+        "rows": row,
+        "targets": draw.target,
+        "key0": draw.key[0],
+        "key1": draw.key[1],
+        "num_logprobs": draw.num_logprobs,
+        "has_bias": bool(draw.bias),
+        "has_penalties": draw.settings.has_penalties,
+    }
+    floats = np.array([values[name] for name in FLOAT_FIELDS], np.float32)
+    return np.concatenate((_ids([values[name] for name in INT_FIELDS]), floats.view(np.int32)))
 
 
 def _ids(token_ids: Sequence[int]) -> NDArray[np.int32]:

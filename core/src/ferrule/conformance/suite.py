@@ -6,16 +6,20 @@ from typing import Any
 
 from . import (
     adapter_checks,
+    attention_checks,
     engine_checks,
+    lowering_checks,
     memory_checks,
     sampler_checks,
 )
-from .check import Check, Unsupported
-from .target import Target
+from .check import Check
+from .target import Target, Unsupported
 
 CHECKS: tuple[Check, ...] = (
+    *attention_checks.checks(),
     *sampler_checks.checks(),
     *memory_checks.checks(),
+    *lowering_checks.checks(),
     *engine_checks.checks(),
     *adapter_checks.checks(),
 )

@@ -19,12 +19,15 @@ from ferrule.worker.resolve import check_option_names
 from ferrule.worker.units import dtype_name
 from ferrule.worker.worker import Worker
 
-from .check import Unsupported
 from .tiny_models import TinyModel
 
 MAX_NUM_SEQS = 24
 NUM_ADAPTER_SLOTS = 3
 _MEMORY_UTILIZATION = 0.05  # so that many processes can check one device at once
+
+
+class Unsupported(Exception):
+    """The backend does not declare what a check needs. The message says what."""
 
 
 class Launch(NamedTuple):
@@ -70,7 +73,11 @@ def open_backend(
 ) -> Backend:
     """A fresh backend in place of whatever ran before, if it declares what a check needs."""
     target.close()
-    options = Options(memory_utilization=memory_utilization, backend_options=target.backend_options)
+    options = Options(
+        memory_utilization=memory_utilization,
+        backend_options=target.backend_options,
+        num_adapter_slots=NUM_ADAPTER_SLOTS * ("lora" in features),
+    )
     _, backend = create_backend(target.device, options)
     target._cleanup.callback(backend.close)
     check_option_names(options, target.device, backend)

@@ -1,0 +1,93 @@
+"""A checkpoint with any tensor that is asked for, in any format, the same on every device."""
+
+import zlib
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from ferrule.backend import BLOCK_FORMATS, Weight
+from ferrule.backend.formats import fp8
+from ferrule.backend.formats.blocks import dequantize
+from ferrule.weights.checkpoint import ShapesOnly
+
+_SCORES = torch.tensor([2.0, 1.5, 1.0, 0.2])
+_SCORED = slice(len(_SCORES))
+_EXACT = ("scored_embedding", "router", "mlp_gate")
+# Where a block keeps its float16 units, and the ratio that centres its values on zero.
+_UNITS = {"q4_k": {0: 1.0, 2: 7.5}, "q5_k": {0: 1.0, 2: 15.5}, "q6_k": {208: 1.0}}
+
+
+class SeededCheckpoint(ShapesOnly):
+    """Rows of an "embedding" have a spread of 1, and any other matrix keeps its input's.
+
+    Rounding must never send a token to another expert. So the first channels of a
+    "scored_embedding" are far apart, a "router" reads them alone, an "out" matrix never writes to
+    them, and a norm's gain for them is 1.
+    """
+
+    def __init__(self, formats: Sequence[str] = ("dense",)) -> None:
+        """Matrices take turns among `formats`."""
+        self._formats, self._num_matrices = formats, 0
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        noise = torch.randn(shape, generator=seeded(name))
+        values = 1 + 0.5 * noise if name.endswith(".weight") else 0.25 * noise
+        values[_SCORED] = float(name.endswith(".weight"))
+        return exact(values)
+
+    def take_matrix(self, name: str, num_rows: int, width: int) -> Weight:
+        name = name.removesuffix(".weight")
+        format = self._formats[self._num_matrices % len(self._formats)]
+        self._num_matrices += 1
+        is_table = name.endswith(("embedding", "head"))
+        if name.endswith(_EXACT) or (format == "fp8" and is_table):
+            format = "dense"
+        return _matrix(name, num_rows, width, format)
+
+
+def seeded(name: str) -> torch.Generator:
+    return torch.Generator().manual_seed(zlib.crc32(name.encode()))
+
+
+def exact(values: Tensor) -> Tensor:
+    """The nearest values that every dtype holds."""
+    return values.bfloat16().half().float()
+
+
+@lru_cache(maxsize=64)
+def _matrix(name: str, num_rows: int, width: int, format: str) -> Weight:
+    if name.endswith("router"):
+        return Weight(torch.eye(num_rows, width))
+    generator, is_output = seeded(name), name.endswith(".out")
+    spread = 1.0 if "embedding" in name else (1 + is_output) / width**0.5
+    if format in BLOCK_FORMATS:
+        values = _blocks(num_rows, width, format, spread, generator)
+    else:
+        values = exact(spread * torch.randn(num_rows, width, generator=generator))
+    if is_output:
+        values[_SCORED] = 0
+    if name.endswith("scored_embedding"):
+        values[:, _SCORED] = exact(_SCORES[values[:, _SCORED].argsort(dim=1)])
+    if format == "fp8":
+        data, scales = fp8.quantize_rows(values)
+        return Weight(data, format, scales)
+    return Weight(values, format)
+
+
+def _blocks(
+    num_rows: int, width: int, format: str, spread: float, generator: torch.Generator
+) -> Tensor:
+    """Random bytes, but for the units, which give the values that spread."""
+    num_values, num_bytes = BLOCK_FORMATS[format]
+    shape = (num_rows * width // num_values, num_bytes)
+    blocks = torch.randint(256, shape, dtype=torch.uint8, generator=generator)
+    sizes = 0.5 + torch.rand(len(blocks), 1, generator=generator)
+
+    def with_unit(unit: float) -> Tensor:
+        for at, ratio in _UNITS.get(format, {0: 1.0}).items():
+            blocks[:, at : at + 2] = (unit * ratio * sizes).half().view(torch.uint8)
+        return blocks.view(num_rows, -1)
+
+    return with_unit(spread / float(dequantize(with_unit(1)[:8], format, torch.float32).std()))
