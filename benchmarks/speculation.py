@@ -20,9 +20,10 @@ import numpy as np
 
 from ferrule import LLM, EngineArgs, SamplingParams
 from ferrule.api.engine_args import DEFAULT_MODEL, worker_config
+from ferrule.api.flags import given_options
 from ferrule.api.metrics import Counter
 from ferrule.cli.bench.shapes import SHAPES, write_shape
-from ferrule.cli.flags import Parser, add_engine_flags, given_options
+from ferrule.cli.flags import Parser, add_engine_flags
 from ferrule.cli.table import format_table
 from ferrule.cluster.loading import load_worker
 from ferrule.scheduling.engine import Engine

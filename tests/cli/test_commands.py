@@ -115,4 +115,4 @@ def test_workloads_are_those_of_the_published_figures():
 @pytest.mark.parametrize("name", SHAPES)
 def test_every_shape_is_a_model_of_the_zoo(name):
     family = find_family(ModelConfig(name, SHAPES[name]))
-    assert len(family.attention) == SHAPES[name]["num_hidden_layers"]
+    assert len(family.outline.attention) == SHAPES[name]["num_hidden_layers"]

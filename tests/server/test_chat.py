@@ -237,4 +237,4 @@ def test_requests_are_answered_while_a_huge_prompt_is_tokenised(server):
 def test_prompts_stay_out_of_the_log(server):
     chat(server, [{"role": "user", "content": "a secret"}], max_tokens=1)
     assert "secret" not in server.log()
-    assert "disable_log_requests is retired" in server.log()
+    assert "disable_log_requests is not needed" in server.log()

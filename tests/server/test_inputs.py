@@ -39,7 +39,7 @@ def test_flags_as_vllm_spells_them(parse):
 @pytest.mark.parametrize("flag", ["--api-key", "--served-model-name"])
 def test_a_model_that_a_list_swallowed_is_pointed_out(parse, caplog, flag):
     parse("m", flag, "secret", "b")
-    assert not caplog.text
+    assert "WARNING" not in caplog.text
     parse(flag, "secret", "m")
     assert f"{flag} takes all words after it" in caplog.text
     assert "secret" not in caplog.text

@@ -34,9 +34,11 @@ def test_what_is_left_out_is_filled_in_as_vllm_does(given, meant):
     ("given", "words"),
     [
         ("ngram", "a dict"),
-        (DRAFT | {"method": "eagle"}, "'ngram', 'draft_model', not 'eagle'"),
+        (DRAFT | {"method": "egale"}, "'ngram', 'draft_model', not 'egale'"),
+        (DRAFT | {"rejection_sample_method": "fly"}, "drafts that change answers"),
+        ({"method": "mtp", "rejection_sample_method": "synthetic"}, "drafts that change answers"),
         ({"num_speculative_tokens": 3}, "method"),
-        (DRAFT | {"draft_tensor_parallel_size": 1}, "'draft_tensor_parallel_size'; the keys are"),
+        (DRAFT | {"subfolder": "a"}, "'subfolder'; the keys are"),
         (NGRAM | {"prompt_lookup_mx": 1}, "did you mean 'prompt_lookup_max'"),
         ({"method": "ngram"}, "num_speculative_tokens.* an integer"),
         (NGRAM | {"num_speculative_tokens": 0}, "at least 1"),
@@ -52,6 +54,18 @@ def test_what_is_left_out_is_filled_in_as_vllm_does(given, meant):
 def test_a_bad_config_is_refused_by_name(given, words):
     with pytest.raises(ValueError, match=f"speculative_config.*{words}"):
         EngineArgs(speculative_config=given)
+
+
+@pytest.mark.parametrize("method", ["mtp", "eagle3", "qwen3_next_mtp"])
+def test_a_drafter_that_ferrule_lacks_is_left_out_and_that_is_said(method):
+    with pytest.warns(FutureWarning, match=f"has no '{method}' drafter, so it generates with no d"):
+        assert EngineArgs(speculative_config=DRAFT | {"method": method}).speculative_config is None
+
+
+def test_a_key_that_only_tunes_the_draft_model_is_not_needed():
+    with pytest.warns(FutureWarning, match=r"'draft_tensor_parallel_size'\] is not needed"):
+        args = EngineArgs(speculative_config=DRAFT | {"draft-tensor-parallel-size": 1})
+    assert args.speculative_config == DRAFT
 
 
 def test_a_draft_model_is_refused_under_ray():

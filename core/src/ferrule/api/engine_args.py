@@ -1,8 +1,9 @@
 """What to load and how to run it: vLLM's `EngineArgs`."""
 # ruff: noqa: RUF009  (`option` makes a dataclass field)
 
-from dataclasses import KW_ONLY, dataclass
-from typing import Any
+import argparse
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any, Self, TypeVar
 
 from ferrule.backend.setup import Options
 from ferrule.text import checks
@@ -10,46 +11,22 @@ from ferrule.text.reasoning import reasoning_parser
 from ferrule.weights.source import LOAD_FORMATS, ModelSource
 from ferrule.worker.protocol import WorkerConfig
 
-from .options import (
-    Check,
-    check_options,
-    choice,
-    integer,
-    number,
-    only_neutral,
-    option,
-    vllm_keywords,
-    warn,
-)
+from .flags import add_hidden_flags, add_option_flags, given_options
+from .options import check_options, choice, integer, number, option, vllm_keywords, warn
 from .speculation import check_speculative_config
+from .vllm_args import ALIASES, NOT_NEEDED, OTHER_NAMES, UNSUPPORTED
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+_Parser = TypeVar("_Parser", bound=argparse.ArgumentParser)
 _DTYPES = ("auto", "bfloat16", "float16", "float32", "half", "float")
 _ROUNDINGS = ("fp8", "q8_0", "q4_0")
 _size = integer(1, 2**31 - 1)
-
-RETIRED = {
-    "swap_space": "preempted requests are computed again, never swapped",
-    "disable_log_requests": "requests are logged only with enable_log_requests",
-}
-UNSUPPORTED = {
-    "enable_expert_parallel": only_neutral("expert parallelism", False),
-    "cpu_offload_gb": only_neutral("offloading weights", 0),
-    "compilation_config": only_neutral("vLLM's compiler settings", 0, {}),
-    "kv_transfer_config": only_neutral("KV cache transfer"),
-    "kv_events_config": only_neutral("KV cache events"),
-    "structured_outputs_config": only_neutral(
-        "a choice of grammar engine", {}, {"backend": "auto"}, {"backend": "guidance"}
-    ),
-    "logits_processors": only_neutral("custom logits processors", []),
-    "logprobs_mode": only_neutral("logprobs from other than the raw logits", "raw_logprobs"),
-    "enable_sleep_mode": only_neutral("sleep mode", False),
-    "enable_prompt_embeds": only_neutral("prompts given as embeddings", False),
-    "runner": only_neutral("embedding and other pooling models", "auto", "generate"),
-    "convert": only_neutral("embedding and other pooling models", "auto", "none"),
-    "pooler_config": only_neutral("embedding and other pooling models"),
-}
+# vLLM's other loaders of the same files.
+_LOADERS = {"hf": "auto"} | dict.fromkeys(
+    ("fastsafetensors", "instanttensor", "runai_streamer"), "safetensors"
+)
+_with_vllms_others = vllm_keywords(unsupported=NOT_NEEDED | UNSUPPORTED, aliases=ALIASES)
 
 
 def _model_len(name: str, value: Any) -> int:
@@ -78,26 +55,36 @@ def _names(name: str, value: Any) -> str | list[str]:
     return checks.text(name, value) if isinstance(value, str) else checks.texts(name, value)
 
 
-def _no_effect(default: Any, check: Check, reason: str) -> Any:
-    """Make an option that warns of any value but its default, and then keeps the default."""
+def _load_format(name: str, value: Any) -> str:
+    if ours := _LOADERS.get(checks.text(name, value)):
+        warn(f"{name}={value!r} is not needed: Ferrule reads the same files with its own loader")
+    return ours or checks.choice(name, value, LOAD_FORMATS)
 
-    def check_and_warn(name: str, value: Any) -> Any:
-        check(name, value)
-        warn(f"{name} has no effect: {reason}")
-        return default
 
-    return option(default, check_and_warn, "")
+def _cache_dtype(name: str, value: Any) -> str:
+    known = ("auto", "fp8", "fp8_e4m3", "fp8_per_token_head", "bfloat16", "float16")
+    return checks.choice(name, value, known)
+
+
+def _tokenizer_mode(name: str, value: Any) -> str:
+    if checks.text(name, value) not in ("auto", "hf", "mistral"):
+        raise checks.unsupported(name, value, "a tokenizer or a chat renderer of vLLM's own")
+    return value
 
 
 def _media_limits(name: str, value: Any) -> dict[str, Any]:
-    limits = checks.mapping(name, value)
+    """A limit may be {"count": 4, "width": 512}, whose sizes only tune vLLM's profile."""
+    limits = {
+        kind: limit.get("count", 999) if isinstance(limit, dict) else limit
+        for kind, limit in checks.mapping(name, value).items()
+    }
     if any(limit for kind, limit in limits.items() if kind != "image"):
-        raise checks.unsupported(name, value, "other media than images")
+        raise checks.unsupported(name, value, "audio or video")
     checks.integer(f"{name}['image']", limits.get("image", 0), 0)
     return limits
 
 
-@vllm_keywords(retired=RETIRED, unsupported=UNSUPPORTED)
+@_with_vllms_others
 @dataclass(slots=True)
 class EngineArgs:
     """None leaves a choice to the model or the backend."""
@@ -111,7 +98,7 @@ class EngineArgs:
         None, checks.mapping, "fields that replace those of config.json"
     )
     load_format: str = option(
-        "auto", choice(*LOAD_FORMATS), "auto, safetensors, pt, gguf, or dummy for random weights"
+        "auto", _load_format, "auto, safetensors, pt, gguf, or dummy for random weights"
     )
     dtype: str = option("auto", _dtype, "auto, bfloat16, float16 or float32")
     quantization: str | None = option(
@@ -119,9 +106,7 @@ class EngineArgs:
         choice(*_ROUNDINGS, "compressed-tensors", "gguf"),
         "fp8, q8_0 or q4_0 rounds the weights as they load",
     )
-    kv_cache_dtype: str = option(
-        "auto", choice("auto", "fp8", "fp8_e4m3"), "auto for the model's dtype, or fp8"
-    )
+    kv_cache_dtype: str = option("auto", _cache_dtype, "auto for the model's dtype, or fp8")
     model_impl: str = option(
         "auto",
         choice("auto", "ferrule", "vllm", "transformers"),
@@ -197,12 +182,20 @@ class EngineArgs:
     )
     kv_cache_memory_bytes: int | None = option(None, integer(1), "the KV cache's size in bytes")
     num_gpu_blocks_override: int | None = option(None, _size, "the KV cache's size in blocks")
-    block_size: int | None = option(None, _size, "tokens in a KV cache block")
-    max_model_len: int | None = option(
-        None, _model_len, "most tokens of a prompt with its output; -1 is the longest that fits"
+    block_size: int | None = option(
+        None, _size, "tokens in a KV cache block; the backend has a default"
     )
-    max_num_seqs: int | None = option(None, _size, "most sequences that run at once")
-    max_num_batched_tokens: int | None = option(None, _size, "most tokens in a step")
+    max_model_len: int | None = option(
+        None,
+        _model_len,
+        "most tokens of a prompt with its output; the default is the model's, and auto what fits",
+    )
+    max_num_seqs: int | None = option(
+        None, _size, "most sequences that run at once; the backend has a default"
+    )
+    max_num_batched_tokens: int | None = option(
+        None, _size, "most tokens in a step; the backend has a default"
+    )
     enable_prefix_caching: bool = option(True, checks.flag, "reuse prompts' computed prefixes")
     enable_chunked_prefill: bool = option(True, checks.flag, "split long prompts over steps")
     speculative_config: dict[str, Any] | None = option(
@@ -215,22 +208,23 @@ class EngineArgs:
     )
     max_logprobs: int = option(20, integer(-1), "most logprobs for a token; -1 is no limit")
     disable_log_stats: bool = option(False, checks.flag, "keep no timings of requests")
-    use_tqdm_on_load: bool = option(True, checks.flag, "show progress while warming up")
+    use_tqdm_on_load: bool = option(True, checks.flag, "show progress while loading")
 
     # vLLM's, with nothing to decide here. They have no help, and so are hidden from `--help`.
     # Mistral's files hold the same tokenizer and config as transformers' files beside them.
-    tokenizer_mode: str = option("auto", choice("auto", "hf", "mistral"), "")
+    tokenizer_mode: str = option("auto", _tokenizer_mode, "")
     config_format: str = option("auto", choice("auto", "hf", "mistral"), "")
-    async_scheduling: bool | None = _no_effect(
-        None, checks.flag, "the backend decides how far ahead steps are scheduled"
-    )
-    stream_interval: int = _no_effect(1, _size, "a busy server merges a stream's chunks by itself")
     disable_custom_all_reduce: bool = option(False, checks.flag, "")
     rope_scaling: dict[str, Any] | None = option(None, checks.mapping, "")
     rope_theta: float | None = option(None, number(1, 1e30), "")
 
     def __post_init__(self) -> None:
         check_options(self)
+        if self.kv_cache_dtype in _DTYPES[1:]:
+            if self.dtype not in ("auto", self.kv_cache_dtype):
+                limit = f"'auto', 'fp8' or the model's dtype, which is {self.dtype!r}"
+                raise checks.invalid("kv_cache_dtype", self.kv_cache_dtype, limit)
+            self.dtype, self.kv_cache_dtype = self.kv_cache_dtype, "auto"
         if self.max_cpu_loras and self.max_cpu_loras < self.max_loras:
             limit = f"at least max_loras, which is {self.max_loras}"
             raise checks.invalid("max_cpu_loras", self.max_cpu_loras, limit)
@@ -246,8 +240,21 @@ class EngineArgs:
                 self.hf_overrides = {name: value, **(self.hf_overrides or {})}
                 setattr(self, name, None)
 
+    @classmethod
+    def add_cli_args(cls, parser: _Parser) -> _Parser:
+        """Give a script's parser a flag for each argument, with its default."""
+        add_option_flags(parser, "engine", cls, greedy_lists=True)
+        add_hidden_flags(parser, OTHER_NAMES, greedy_lists=True)
+        parser.set_defaults(**{field.name: field.default for field in fields(cls)})
+        return parser
 
-@vllm_keywords(retired=RETIRED, unsupported=UNSUPPORTED)
+    @classmethod
+    def from_cli_args(cls, args: argparse.Namespace) -> Self:
+        """The script's own attributes of `args` are left out."""
+        return cls(**given_options(args, cls, OTHER_NAMES))
+
+
+@_with_vllms_others
 @dataclass(slots=True, kw_only=True)
 class AsyncEngineArgs(EngineArgs):
     enable_log_requests: bool = option(False, checks.flag, "log each prompt and its parameters")

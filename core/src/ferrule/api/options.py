@@ -12,6 +12,9 @@ from ferrule.text import checks
 Check = Callable[[str, Any], Any]
 """Takes an option's name and value; returns the value in its normal form, or raises."""
 
+Alias = Callable[[str, Any, dict[str, Any]], None]
+"""Takes an argument's name and value, and changes the other arguments to the same effect."""
+
 _Class = TypeVar("_Class", bound=type)
 
 
@@ -34,6 +37,21 @@ def only_neutral(feature: str, *neutral: Any) -> Check:
         return value
 
     return check
+
+
+def refused(feature: str, names: str, *neutral: Any) -> dict[str, Check]:
+    """For each of `names`, a check that takes only None and the `neutral` values."""
+    return dict.fromkeys(names.split(), only_neutral(feature, *neutral))
+
+
+def not_needed(reason: str, names: str) -> dict[str, Check]:
+    """For each of `names`, a check that takes any value, and says why it has no effect."""
+
+    def check(name: str, value: Any) -> None:
+        if value is not None:
+            warn(f"{name} is not needed: {reason}")
+
+    return dict.fromkeys(names.split(), check)
 
 
 def integer(low: int = -checks.INT64_MAX - 1, high: int = checks.INT64_MAX) -> Check:
@@ -59,11 +77,11 @@ def check_options(options: Any, *, keep_none: tuple[str, ...] = ()) -> None:
 
 
 def vllm_keywords(
-    *, unsupported: Mapping[str, Check], retired: Mapping[str, str] = {}
+    *, unsupported: Mapping[str, Check], aliases: Mapping[str, Alias] = {}
 ) -> Callable[[_Class], _Class]:
     """Let a dataclass take keywords that are not its fields, and explain any unknown one.
 
-    `retired` gives the reason that each has no effect. `unsupported` checks that each is neutral.
+    Each of `unsupported` is checked and dropped. Each of `aliases` becomes fields.
     """
 
     def decorate(cls: _Class) -> _Class:
@@ -76,10 +94,11 @@ def vllm_keywords(
                 value = keywords.pop(name)
                 if name in unsupported:
                     unsupported[name](name, value)
-                elif name in retired:
-                    warn(f"{name} is retired and has no effect: {retired[name]}")
+                elif name in aliases:
+                    if value is not None:
+                        aliases[name](name, value, keywords)
                 else:
-                    hint = checks.did_you_mean(name, [*fields, *unsupported, *retired])
+                    hint = checks.did_you_mean(name, [*fields, *unsupported, *aliases])
                     raise TypeError(f"unknown argument {name!r}{hint}")
             init(self, *args, **keywords)
 

@@ -4,17 +4,43 @@ from typing import Any
 
 from ferrule.text import checks
 
+from .options import not_needed, only_neutral, warn
+
 _LOOKUP_KEYS = ("prompt_lookup_min", "prompt_lookup_max")
 _KEYS = ("method", "model", "num_speculative_tokens", *_LOOKUP_KEYS)
 _NGRAM_MODELS = ("ngram", "[ngram]")  # how vLLM also lets the method be named
+# Drafters that Ferrule lacks, beside those named "..._mtp". No drafter changes an answer.
+_OTHER_METHODS = ("mtp", "eagle", "eagle3", "dflash", "dfly", "dspark", "suffix")
+_TUNING = not_needed(
+    "Ferrule runs a draft model in its own way, which changes no answer",
+    """draft_tensor_parallel_size enforce_eager attention_backend moe_backend quantization
+    kv_cache_dtype max_model_len draft_sample_method use_local_argmax_reduction""",
+)
 _DEFAULT_LOOKUP, _MAX_LOOKUP, _MAX_TOKENS = 5, 64, 64
 
 
 def check_speculative_config(name: str, value: Any) -> dict[str, Any] | None:
-    """With the method and all of its keys filled in. An empty one is None."""
-    given = {key: each for key, each in checks.mapping(name, value).items() if each is not None}
+    """With the method and all of its keys filled in. None stands for no drafts."""
+    given = {
+        str(key).replace("-", "_"): each
+        for key, each in checks.mapping(name, value).items()
+        if each is not None
+    }
+    only_neutral("drafts that change answers", "standard", "block")(
+        f"{name}['rejection_sample_method']", given.pop("rejection_sample_method", None)
+    )
     if not given:
         return None
+    if (named := given.get("method")) in _OTHER_METHODS or str(named).endswith("_mtp"):
+        warn(
+            f"{name} has no effect: Ferrule has no {named!r} drafter, so it generates with no "
+            "drafts. The answers are the same. Its methods are 'ngram' and 'draft_model'"
+        )
+        return None
+    if named == "ngram_gpu":
+        given["method"] = "ngram"
+    for key in sorted(given.keys() & _TUNING):
+        _TUNING[key](f"{name}[{key!r}]", given.pop(key))
     model = checks.path(f"{name}['model']", given["model"]) if "model" in given else None
     if model in _NGRAM_MODELS:
         model, given = None, {"method": "ngram"} | given

@@ -20,12 +20,17 @@ logger = logging.getLogger(__name__)
 _USER_ERRORS = (ValueError, OSError, RuntimeError, MemoryError)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def make_parser() -> Parser:
     parser = Parser(prog="ferrule", description="A language-model inference engine for any chip.")
     parser.add_argument("--version", action="version", version=f"ferrule {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for module in (generate, serve, batch, plan, verify, backends, kit, doctor, bench):
         module.add_commands(commands)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser()
     try:
         args = parser.parse_args(argv)
         if "run" not in args:

@@ -9,13 +9,14 @@ from contextlib import suppress
 from typing import Any
 
 from ferrule.api.engine_args import DEFAULT_MODEL, EngineArgs
+from ferrule.api.flags import add_option_flags, given_options
 from ferrule.api.llm_engine import LLMEngine
 from ferrule.api.sampling_params import RequestOutputKind, SamplingParams
 from ferrule.text import checks
 from ferrule.text.chat import Message
 from ferrule.text.prompts import PromptType
 
-from .flags import add_engine_flags, add_option_flags, given_engine_options, given_options
+from .flags import add_engine_flags, given_engine_options
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,8 @@ def _add_command(commands: Any, name: str, summary: str) -> argparse.ArgumentPar
     usage = f"%(prog)s [flags]{' [prompt]' if name == 'generate' else ''}"
     parser = commands.add_parser(name, help=summary, description=description, usage=usage)
     parser.add_argument("--system", metavar="TEXT", help="a system message")
-    add_option_flags(parser, "sampling", SamplingParams, omit=_NOT_FOR_TERMINALS)
+    title, defaults = "sampling (the model's own defaults come first)", {"max_tokens": _MAX_TOKENS}
+    add_option_flags(parser, title, SamplingParams, omit=_NOT_FOR_TERMINALS, defaults=defaults)
     add_engine_flags(parser)
     return parser
 

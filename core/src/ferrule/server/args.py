@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ferrule.api.options import check_options, choice, integer, number, option, unsupported_option
+from ferrule.api.options import check_options, choice, integer, number, option
 from ferrule.api.sampling_params import MAX_SAMPLES
 from ferrule.text import checks
 from ferrule.text.chat import CONTENT_FORMATS
@@ -109,8 +109,6 @@ class ServerArgs:
 
     # vLLM's, with nothing to decide here. They have no help, and so are hidden from `--help`.
     disable_fastapi_docs: bool = option(False, checks.flag, "")
-    api_server_count: int = unsupported_option(1, "several front ends")
-    tool_parser_plugin: str | None = unsupported_option(None, "parsers from outside", "")
 
     def __post_init__(self) -> None:
         check_options(self)

@@ -46,8 +46,10 @@ def unsupported(name: str, value: object, feature: str) -> InputError:
 
 def did_you_mean(word: object, known: Iterable[str]) -> str:
     """The end of a message about an unknown name; empty if none comes close."""
-    matches = difflib.get_close_matches(word[:100], list(known), 1) if isinstance(word, str) else []
-    return f"; did you mean {matches[0]!r}?" if matches else ""
+    bare, names = str(word)[:100].lstrip("-"), {name.lstrip("-"): name for name in known}
+    # Long names share much by chance, such as "enable-". In a short one a slip weighs more.
+    matches = difflib.get_close_matches(bare, names, 1, 0.85 if len(bare) > 8 else 0.75)
+    return f"; did you mean {names[matches[0]]!r}?" if matches else ""
 
 
 def integer(name: str, value: Any, low: int = -INT64_MAX - 1, high: int = INT64_MAX) -> int:

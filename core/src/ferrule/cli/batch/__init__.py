@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ferrule.api.engine_args import AsyncEngineArgs
+from ferrule.api.flags import add_option_flags, given_options
 from ferrule.server.args import ServerArgs
 
 from ..config import add_config_flag
-from ..flags import add_engine_flags, add_option_flags, given_engine_options, given_options
+from ..flags import add_engine_flags, given_engine_options
 
 # The server's options that mean something without HTTP.
 _REQUEST_OPTIONS = (

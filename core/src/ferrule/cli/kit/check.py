@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from tqdm import tqdm
 
+from ferrule.api.flags import json_value
 from ferrule.api.logs import LEVEL_VARIABLE
 from ferrule.text import checks
 from ferrule.worker.discovery import usable_record
 
-from ..flags import _json
 from ..table import format_table
 
 if TYPE_CHECKING:
@@ -44,7 +44,11 @@ def add_commands(commands: Any) -> None:
         help="a capability, or a path in one such as model/llama/float32; may be repeated",
     )
     parser.add_argument(
-        "--backend-options", type=_json, default={}, metavar="JSON", help="as the engine argument"
+        "--backend-options",
+        type=json_value,
+        default={},
+        metavar="JSON",
+        help="as the engine argument",
     )
     parser.add_argument("--fail-fast", action="store_true", help="stop at the first failure")
     parser.add_argument("--verbose", action="store_true", help="show every check and every failure")
