@@ -66,11 +66,13 @@ def render_chat(
     processor_kwargs: Mapping[str, Any] | None = None,
     trust_special_tokens: bool = False,
     add_special_tokens: bool = False,
+    encode_in_pieces: Callable[..., Any] | None = None,
 ) -> TokensPrompt:
     """Render a conversation and tokenise it. No image is read yet.
 
     Only the template and the assistant's own text can write special tokens, unless
     `trust_special_tokens`. So BOS never comes twice, unless `add_special_tokens` adds another.
+    `encode_in_pieces` is a `TokenCache.encode`, with its salt.
     """
     if template is not None:
         check_chat_template(tokenizer, template)
@@ -132,6 +134,9 @@ def render_chat(
     encode = chat_template.control_tokens.encode if needs_escapes else tokenizer.encode
     if reader:
         reader.check_placeholders(source_text, len(pictures))
+    if encode_in_pieces:
+        cached = partial(encode_in_pieces, template=source, has_escapes=needs_escapes)
+        encode = partial(_encode_cached, cached, encode, as_list=bool(pictures))
     if tiler and pictures:
         token_ids = tiler.encode_chat(source_text, encode, add_special_tokens=add_special_tokens)
     else:
@@ -142,6 +147,20 @@ def render_chat(
     if processor_kwargs is not None:
         prompt["mm_processor_kwargs"] = processor_kwargs
     return prompt
+
+
+def _encode_cached(
+    cached: Callable[..., Any],
+    encode: Callable[..., list[int]],
+    text: str,
+    *,
+    add_special_tokens: bool,
+    as_list: bool,
+) -> Any:
+    if add_special_tokens:
+        return encode(text, add_special_tokens=True)
+    token_ids = cached(text, partial(encode, add_special_tokens=False))
+    return token_ids.tolist() if as_list else token_ids
 
 
 def _render(

@@ -21,6 +21,17 @@ class InputError(ValueError):
         self.parameter = parameter
 
 
+class ContextLengthError(InputError):
+    """A prompt of at least `num_tokens` that outgrows the context. Clients then shorten theirs."""
+
+    def __init__(self, message: str, parameter: str, num_tokens: int, max_len: int) -> None:
+        super().__init__(message, parameter)
+        self.num_tokens, self.max_len = num_tokens, max_len
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.parameter, self.num_tokens, self.max_len)
+
+
 class _Brief(reprlib.Repr):
     def repr_int(self, x: int, level: int) -> str:
         """Python refuses to print the very largest."""

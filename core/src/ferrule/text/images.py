@@ -117,11 +117,13 @@ class ImageReader:
                 )
             num_tokens += len(images[-1].token_ids)
             if num_tokens >= self._max_model_len:
-                raise InputError(
+                raise checks.ContextLengthError(
                     f"the images up to {name} make {num_tokens} tokens, and the maximum context "
                     f"length is {self._max_model_len} tokens; send fewer, raise max_model_len, or "
                     f"make fewer tiles with mm_processor_kwargs, which are {options}",
                     "prompt",
+                    num_tokens,
+                    self._max_model_len,
                 )
         return images
 

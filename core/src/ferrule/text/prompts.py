@@ -110,16 +110,21 @@ def refuse_if_far_too_long(text: str, tokenizer: Tokenizer, max_len: int | None)
     while size < len(text):
         num_tokens = len(tokenizer.encode(text[:size], add_special_tokens=False))
         if num_tokens > max_len + 1024:  # the cut changes only the last few
-            raise InputError(
+            raise checks.ContextLengthError(
                 f"the first {size} of the prompt's {len(text)} characters make {num_tokens} "
                 f"tokens, and the maximum context length is {max_len} tokens; shorten the prompt",
                 "prompt",
+                num_tokens,
+                max_len,
             )
         size *= 2
 
 
 def check_token_ids(name: str, token_ids: Any, vocab_size: int) -> Ints:
     """No id reaches a backend but through here. Good ones cost no Python work each."""
+    is_array = isinstance(token_ids, np.ndarray) and token_ids.dtype == np.int32
+    if is_array and token_ids.ndim == 1 and token_ids.view(np.uint32).max(initial=0) < vocab_size:
+        return token_ids.copy()
     values = checks.items(name, token_ids)
     with suppress(TypeError, OverflowError):
         checked = np.frombuffer(array("I", values), np.uintc)
