@@ -24,7 +24,7 @@ from ferrule.server import loop
 
 NUM_CLIENTS = 256
 SERVER = (
-    "import sys; from ferrule.api import engine_process; from ferrule.cli import main\n"
+    "import sys; from ferrule.cluster import engine_process; from ferrule.cli import main\n"
     "engine_process.MAIN_MODULE = 'fake_engine'; sys.exit(main())"
 )
 

@@ -18,8 +18,8 @@ from ferrule.engine.async_llm_engine import AsyncLLMEngine
 from ferrule.lora.request import LoRARequest
 from ferrule.sampling_params import RequestOutputKind
 from ferrule.server.args import ServerArgs
+from ferrule.server.completions.logprobs import LogprobWriter
 from ferrule.server.errors import ApiError
-from ferrule.server.logprobs import LogprobWriter
 from ferrule.server.service import Service
 from ferrule.utils import random_uuid
 from ferrule.v1.engine.async_llm import AsyncLLM

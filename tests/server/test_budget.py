@@ -14,8 +14,8 @@ import pytest
 
 from ferrule.server.args import ServerArgs
 from ferrule.server.budget import Account, Budget, Item, QueueFullError
-from ferrule.server.endpoint import Endpoint
 from ferrule.server.errors import ApiError
+from ferrule.server.http.endpoint import Endpoint
 from ferrule.server.protocol import ChatBody
 from ferrule.server.service import Service
 from ferrule.server.tools import with_allowed_tools
@@ -175,7 +175,7 @@ def test_a_reply_that_outgrows_its_account_ends_unless_it_is_read_as_it_comes(en
         asyncio.run(answer(service, body))
 
     async def stop_reading(_):
-        await until(lambda: not engine._dispatcher._feeds)
+        await until(lambda: not engine._dispatcher._streams)
 
     sink = AsyncMock(begin=stop_reading)
     asyncio.run(answer(service, body | {"stream": True}, sink=sink))
@@ -193,9 +193,9 @@ def test_large_requests_fill_the_queue_and_leave_room_for_small_ones(engine, dev
     large = {"prompt": [5] * 5000, "max_tokens": 1, "echo": True, "return_token_ids": True}
 
     async def enqueue(body):
-        count = len(engine._dispatcher._feeds)
+        count = len(engine._dispatcher._streams)
         task = asyncio.create_task(answer(service, body))
-        await until(lambda: task.done() or len(engine._dispatcher._feeds) > count)
+        await until(lambda: task.done() or len(engine._dispatcher._streams) > count)
         return task
 
     async def main():
@@ -305,7 +305,7 @@ def test_a_reply_counts_until_the_client_has_read_it(engine):
 )
 def test_a_request_that_is_gone_holds_nothing_even_before_a_collection(engine, device, fields):
     device.after_step = partial(time.sleep, 0.005)
-    service, feeds = Service(engine, ServerArgs()), engine._dispatcher._feeds
+    service, streams = Service(engine, ServerArgs()), engine._dispatcher._streams
     busy = {"prompt": "a", "n": 8, "max_tokens": None, "stream": True}
     body = {"prompt": "a " * 5000, "allowed_token_ids": list(range(20_000))} | fields
 
@@ -314,7 +314,7 @@ def test_a_request_that_is_gone_holds_nothing_even_before_a_collection(engine, d
         await until(lambda: engine._dispatcher.stats().num_running)
         tracemalloc.start()
         for _ in range(4):
-            await post(service, body, leaves=lambda: len(feeds) > 1)
+            await post(service, body, leaves=lambda: len(streams) > 1)
         await until(lambda: tracemalloc.get_traced_memory()[0] < MIB / 2)
         blocker.cancel()
 

@@ -115,7 +115,8 @@ def test_streams_join_to_the_whole_reply(server, fields):
 def test_chat_with_a_base_model_is_refused_and_start_up_warns_once(server):
     with pytest.raises(openai.BadRequestError, match=r"/v1/completions.*--chat-template"):
         server.client.chat.completions.create(model="base", messages=[{"role": "user"}])
-    assert server.log().count("no chat template") == 1
+    assert server.log().count("will be refused: this model has no chat template") == 1
+    assert "POST /v1/chat/completions got 400: this model has no chat template" in server.log()
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from starlette.routing import Route
 from ferrule.server import loop
 from ferrule.server.app import make_middleware
 from ferrule.server.args import ServerArgs
-from ferrule.server.connections import limited_protocol
+from ferrule.server.http.connections import limited_protocol
 
 TIMEOUT = 0.2
 

@@ -8,7 +8,6 @@ import pytest
 
 from ferrule.server.app import make_app
 from ferrule.server.args import ServerArgs
-from ferrule.server.service import Service
 from tests.support.server import serve
 from tests.support.text import sentencepiece_tokenizer
 
@@ -48,7 +47,7 @@ def chat(server, **fields):
 
 
 def test_every_route_but_the_probes_needs_a_key(server):
-    service = SimpleNamespace(args=ServerArgs(), engine=MagicMock(), PATHS=Service.PATHS)
+    service = SimpleNamespace(args=ServerArgs(), engine=MagicMock())
     routes = [(m, route.path) for route in make_app(service, []).routes for m in route.methods]
     routes += [("GET", path) for path in ("/new", "/health/", "/health/../v1/models")]
     for prefix in ("", "/proxy"):
@@ -128,7 +127,7 @@ def test_a_stream_has_the_role_the_usage_and_the_request_id(server):
 def test_a_logged_prompt_is_cut_and_stays_on_its_line(server):
     server.post("/v1/completions", {"prompt": "Hi\nERROR fake line", "request_id": "a\nb"})
     assert r"Request 'cmpl-a\nb': prompt 'Hi\nERROR fak', Sampling" in server.log()
-    assert "POST /v1" not in server.log()
+    assert '"POST /v1' not in server.log()
 
 
 def test_without_statistics_routers_still_get_their_gauges(server):

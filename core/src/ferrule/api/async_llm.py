@@ -18,7 +18,7 @@ from ferrule.frontend.dispatcher import Dispatcher
 from ferrule.frontend.inputs import InputProcessor, Submission
 from ferrule.frontend.loaded_model import LoadedModel
 from ferrule.frontend.model_defaults import ModelDefaults
-from ferrule.frontend.output_stream import EngineDeadError, Feed
+from ferrule.frontend.output_stream import EngineDeadError, OutputStream
 from ferrule.frontend.startup import load_tokenizer, pin_revisions
 from ferrule.scheduling.engine import check_fit
 from ferrule.text import checks
@@ -46,7 +46,7 @@ _GRAMMAR_THREADS = 16  # so that a grammar that is known already passes those th
 class _Call:
     """One `generate`. It can be aborted while its prompt is still being tokenised."""
 
-    feed: Feed | None = None
+    stream: OutputStream | None = None
     is_aborted: bool = False
 
 
@@ -130,15 +130,15 @@ class AsyncLLMEngine(LoadedModel):
                 submission = await asyncio.to_thread(prepare)
             else:
                 submission = prepare()
-            feed = call.feed = self._submit([submission], arrival_time)
+            stream = call.stream = self._submit([submission], arrival_time)
             if call.is_aborted:
-                self._dispatcher.abort(feed)
-            while not (output := (await feed.next())[0][1]).finished:
+                self._dispatcher.abort(stream)
+            while not (output := await stream.next()).finished:
                 yield output
         finally:
             del self._calls[request_id]
-            if call.feed:
-                self._dispatcher.abort(call.feed)
+            if call.stream:
+                self._dispatcher.abort(call.stream)
         yield output  # with its id free again
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
@@ -146,8 +146,8 @@ class AsyncLLMEngine(LoadedModel):
         for each in [request_id] if isinstance(request_id, str) else request_id:
             if call := self._calls.get(each):
                 call.is_aborted = True
-                if call.feed:
-                    self._dispatcher.abort(call.feed)
+                if call.stream:
+                    self._dispatcher.abort(call.stream)
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer, with or without `await`."""
@@ -205,7 +205,7 @@ class AsyncLLMEngine(LoadedModel):
         tokenizer = require(self._inputs.tokenizer, "get_tokenizer()")
         return awaitable(copy.deepcopy(tokenizer.wrapped))
 
-    def _submit(self, submissions: Sequence[Submission], arrival_time: float) -> Feed:
+    def _submit(self, submissions: Sequence[Submission], arrival_time: float) -> OutputStream:
         """Queues all of them, or raises and queues none."""
         for submission in submissions:
             check_fit(submission.request, self._info)

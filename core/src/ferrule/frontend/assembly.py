@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ferrule.api.metrics import RequestMetrics
-from ferrule.api.outputs import PromptLogprobs, RequestOutput, RequestStateStats
+from ferrule.api.outputs import CompletionOutput, PromptLogprobs, RequestOutput, RequestStateStats
 from ferrule.api.sampling_params import RequestOutputKind
 from ferrule.scheduling.request import TokenLogprobs, Update
 from ferrule.text.detokenizer import Detokenizer
@@ -129,6 +129,7 @@ class OpenRequest:
         self.key, self.submission = key, submission
         self.is_streamed = params.output_kind is not RequestOutputKind.FINAL_ONLY
         self.num_unfinished = params.n
+        self.num_cached_tokens = 0
         self.has_failed = False
         self.stats = RequestStateStats(arrival_time=arrival_time, queued_ts=time.monotonic())
         self.news: dict[int, Sample] = {}
@@ -136,10 +137,9 @@ class OpenRequest:
         self._is_delta = params.output_kind is RequestOutputKind.DELTA
         self._metrics = metrics
         self._samples: dict[int, Sample] = {}
-        self._prompt_ids: list[int] = []  # made with the first output, as a list is large
+        self._prompt_ids: list[int] = []  # made on first use, as a list is large
         self._scores: list[TokenLogprobs] | None = None
         self._prompt_logprobs: PromptLogprobs | None = None
-        self._num_cached_tokens = 0
         self._detokenizer = None
         if tokenizer and params.detokenize:
             self._detokenizer = Detokenizer(
@@ -167,7 +167,7 @@ class OpenRequest:
         if update.prompt_logprobs is not None:
             self._scores = update.prompt_logprobs
         if not stats.first_token_ts:
-            self._num_cached_tokens = update.num_cached_tokens
+            self.num_cached_tokens = update.num_cached_tokens
             stats.scheduled_ts, stats.first_token_ts = update.scheduled_at, now
             stats.first_token_latency = time.time() - stats.arrival_time
         if self._metrics and num_before and num_new:
@@ -178,24 +178,36 @@ class OpenRequest:
 
     def take(self) -> RequestOutput:
         """An output for all that has come since the last one."""
-        is_delta, is_finished = self._is_delta, not self.num_unfinished
-        samples = self._samples if is_finished and not is_delta else self.news
-        self.news = {}
-        self._prompt_ids = self._prompt_ids or self.submission.request.prompt_ids.tolist()
-        if self._scores is not None:
-            scored = zip(self._prompt_ids[1:], self._scores, strict=True)
-            self._prompt_logprobs, self._scores = [None], None
-            self._prompt_logprobs += (logprobs_by_id(*each, self._detokenizer) for each in scored)
-        elif is_delta:
-            self._prompt_logprobs = None
+        has_logprobs = self._scores is not None or not self._is_delta
         return RequestOutput(
             self.submission.request.request_id,
             self.submission.prompt_text,
-            self._prompt_ids,
-            self._prompt_logprobs,
-            [samples[index].output(take=is_delta or is_finished) for index in sorted(samples)],
-            is_finished,
+            self.prompt_ids(),
+            self.prompt_logprobs() if has_logprobs else None,
+            self.take_samples(),
+            not self.num_unfinished,
             self.stats if self._metrics else None,
             lora_request=self.submission.lora_request,
-            num_cached_tokens=self._num_cached_tokens,
+            num_cached_tokens=self.num_cached_tokens,
         )
+
+    def take_samples(self) -> list[CompletionOutput]:
+        """The `outputs` of `take`, without the work for the prompt."""
+        is_delta, is_finished = self._is_delta, not self.num_unfinished
+        samples = self._samples if is_finished and not is_delta else self.news
+        self.news = {}
+        if len(samples) == 1:
+            (sample,) = samples.values()
+            return [sample.output(take=is_delta or is_finished)]
+        return [samples[index].output(take=is_delta or is_finished) for index in sorted(samples)]
+
+    def prompt_ids(self) -> list[int]:
+        self._prompt_ids = self._prompt_ids or self.submission.request.prompt_ids.tolist()
+        return self._prompt_ids
+
+    def prompt_logprobs(self) -> PromptLogprobs | None:
+        if self._scores is not None:
+            scored = zip(self.prompt_ids()[1:], self._scores, strict=True)
+            self._prompt_logprobs, self._scores = [None], None
+            self._prompt_logprobs += (logprobs_by_id(*each, self._detokenizer) for each in scored)
+        return self._prompt_logprobs

@@ -1,4 +1,4 @@
-"""Requests go to the engine's process, and its reports go to the feeds that wait for them."""
+"""Requests go to the engine's process, and its reports go to the streams that wait for them."""
 
 import asyncio
 import itertools
@@ -23,7 +23,7 @@ from ferrule.scheduling.request import Stats
 
 from .assembly import OpenRequest, OutputAssembler
 from .inputs import Submission
-from .output_stream import EngineDeadError, Feed
+from .output_stream import EngineDeadError, OutputStream
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Dispatcher:
         self._pid = os.getpid()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._serials = itertools.count()
-        self._feeds: dict[OpenRequest, Feed] = {}
+        self._streams: dict[OpenRequest, OutputStream] = {}
         self._resets: deque[asyncio.Future[bool]] = deque()
         self._stats = Stats()
         self._failure: str | None = None
@@ -62,7 +62,7 @@ class Dispatcher:
     def adapters_in_use(self) -> tuple[set[str], set[str]]:
         """The names of the adapters of the requests that have a token, and of those that wait."""
         running, waiting = set[str](), set[str]()
-        for request in self._feeds:
+        for request in self._streams:
             if adapter := request.submission.lora_request:
                 (running if request.stats.first_token_ts else waiting).add(adapter.name)
         return running, waiting
@@ -85,27 +85,27 @@ class Dispatcher:
             self._loop = loop
         return loop
 
-    def submit(self, submissions: Sequence[Submission], arrival_time: float) -> Feed:
-        """The caller must `abort` the feed if it leaves before the end."""
+    def submit(self, submissions: Sequence[Submission], arrival_time: float) -> OutputStream:
+        """The caller must `abort` the stream if it leaves before the end."""
         loop = self.attach()
         # The engine never sees an id twice, so what it says of an aborted request reaches no other.
         requests = [
             self._assembler.add(each, arrival_time, f"{each.request.request_id}#{serial}")
             for each, serial in zip(submissions, self._serials, strict=False)
         ]
-        feed = Feed(requests, loop)
-        self._feeds.update(dict.fromkeys(requests, feed))
+        stream = OutputStream(requests, loop)
+        self._streams.update(dict.fromkeys(requests, stream))
         keyed = [replace(each.submission.request, request_id=each.key) for each in requests]
         for command in self._sender.commands(keyed):
             self._channel.send(command)
-        return feed
+        return stream
 
-    def abort(self, feed: Feed) -> None:
+    def abort(self, stream: OutputStream) -> None:
         """Each unfinished request gets a last output, and the engine frees its blocks."""
-        aborted = [request for request in list(feed.requests) if self._feeds.pop(request, None)]
+        aborted = [request for request in list(stream.requests) if self._streams.pop(request, None)]
         for request in aborted:
             self._assembler.abort(request.key)
-            feed.notify(request)
+            stream.notify(request)
         if aborted:
             self._channel.send(Abort([(request.key, None) for request in aborted]))
 
@@ -138,10 +138,10 @@ class Dispatcher:
             case Report(updates, stats, time):
                 self._stats = stats
                 due, stopped = self._assembler.ingest(updates, time)
-                feeds = self._feeds
+                streams = self._streams
                 for request in due:
-                    feed = feeds[request] if request.num_unfinished else feeds.pop(request)
-                    feed.notify(request)
+                    stream = streams[request] if request.num_unfinished else streams.pop(request)
+                    stream.notify(request)
                 if stopped:
                     self._channel.send(Abort([*stopped]))
             case PrefixCacheReset(is_done):
@@ -164,13 +164,13 @@ class Dispatcher:
         self._is_released = True
         self._detach()
         self._channel.close()
-        for feed in set(self._feeds.values()):
+        for stream in set(self._streams.values()):
             with suppress(RuntimeError):  # its loop is closed
-                feed.fail(self._failure)
+                stream.fail(self._failure)
         for answer in self._resets:
             if not answer.done():
                 answer.set_exception(EngineDeadError(self._failure))
-        self._feeds.clear()
+        self._streams.clear()
         self._assembler.clear()
         self._stats = replace(self._stats, num_running=0, num_waiting=0, num_used_blocks=0)
 

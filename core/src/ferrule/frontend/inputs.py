@@ -6,6 +6,7 @@ This needs only plain facts about the model, so the engine may be in another pro
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ferrule.api.engine_args import EngineArgs
@@ -35,6 +36,7 @@ from .checked_params import CheckedParams, ParamsChecker
 from .grammars import Grammars
 from .images import load_image_reader, processors_chat_template
 from .model_defaults import ModelDefaults
+from .token_cache import TokenCache
 
 logger = logging.getLogger(__name__)
 
@@ -91,6 +93,8 @@ class InputProcessor:
             max_logprobs=args.max_logprobs,
         ).check
         self.adapters = Adapters(args, info)
+        may_cache = args.enable_prefix_caching is not False  # timing tells of both caches alike
+        self._token_cache = TokenCache(tokenizer) if tokenizer and may_cache else None
 
     def default_params(self) -> SamplingParams:
         try:
@@ -108,12 +112,19 @@ class InputProcessor:
         return self._info.max_model_len if is_whole else self.max_tokenized_len
 
     def chat(
-        self, messages: Sequence[Message], *, template: str | None = None, **options: Any
+        self,
+        messages: Sequence[Message],
+        *,
+        template: str | None = None,
+        cache_salt: str | None = None,
+        **options: Any,
     ) -> TokensPrompt:
         """A prompt for `prepare`. The options are those of `render_chat`."""
         template = self.chat_template if template is None else template
         tokenizer = require(self.tokenizer, "chat")
         options |= {"reader": self.images, "trust_special_tokens": self._trust_special_tokens}
+        if self._token_cache:
+            options["encode_in_pieces"] = partial(self._token_cache.encode, salt=cache_salt)
         return render_chat(messages, tokenizer, template=template, **options)
 
     def encode(self, prompt: PromptType, **options: Any) -> Prompt:

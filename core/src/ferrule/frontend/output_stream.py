@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterable
 
-from ferrule.api.outputs import RequestOutput
+from ferrule.api.outputs import CompletionOutput, RequestOutput
 
 from .assembly import OpenRequest
 
@@ -12,7 +12,7 @@ class EngineDeadError(RuntimeError):
     """The engine has failed or was shut down, and can answer nothing more."""
 
 
-class Feed:
+class OutputStream:
     """There is no queue: a caller that falls behind finds its deltas merged into one."""
 
     def __init__(self, requests: Iterable[OpenRequest], loop: asyncio.AbstractEventLoop) -> None:
@@ -30,41 +30,50 @@ class Feed:
 
     def notify(self, request: OpenRequest) -> None:
         self._due[request] = self.requests[request]
-        self._wake()
+        self.wake()
 
     def fail(self, reason: str) -> None:
         self._failure = reason
-        self._wake()
+        self.wake()
 
-    async def next(self) -> list[tuple[int, RequestOutput]]:
-        """As `take`, once there is something."""
+    def wake(self) -> None:
+        """End a `wait`, news or not."""
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    async def wait(self) -> None:
+        """Wait for news or a `wake`. Raises if the engine is dead and all has been taken."""
         if not self._due:
             await self._change()
-            if not self._due:
+            if self._failure and not self._due:
                 raise EngineDeadError(self._failure)
-        return self.take()
 
     async def wait_until_finished(self) -> None:
         """For requests that give only a final output."""
         while len(self._due) < len(self.requests):
             await self._change()
 
-    def take(self) -> list[tuple[int, RequestOutput]]:
-        """One output for each request that has news, with that request's place."""
+    async def next(self) -> RequestOutput:
+        """The next output of a stream that has one request."""
+        await self.wait()
+        request, _ = self._due.popitem()
+        if not request.num_unfinished:
+            del self.requests[request]
+        return request.take()
+
+    def take_samples(self) -> list[tuple[int, CompletionOutput]]:
+        """Each sample that has news, with its request's place."""
         due, self._due = self._due, {}
-        outputs = []
+        samples = []
         for request, position in due.items():
-            outputs.append((position, request.take()))
+            for sample in request.take_samples():
+                samples.append((position, sample))
             if not request.num_unfinished:
                 del self.requests[request]
-        return outputs
+        return samples
 
     def _change(self) -> asyncio.Future[None]:
         if self._failure:
             raise EngineDeadError(self._failure)
         self._waiter = self._loop.create_future()
         return self._waiter
-
-    def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)

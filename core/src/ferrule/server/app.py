@@ -18,20 +18,25 @@ from ferrule.text import checks
 from ferrule.text.checks import InputError
 
 from .args import ServerArgs
-from .endpoint import Endpoint, error_response, json_response
 from .errors import ApiError
-from .guard import KeyGuard
-from .origins import OriginGuard
+from .http.endpoint import Endpoint
+from .http.guard import KeyGuard
+from .http.origins import OriginGuard
+from .http.refusals import PROBES, json_response, refuse, route_path
+from .http.tracing import Tracer
 from .prometheus import make_registry
+from .responses.handlers import find_response
+from .routes import HANDLERS
 from .service import Service
+from .store import key_of
 
 _UNSUPPORTED_ROUTES = {
     "embeddings and other pooling": (
         *("/v1/embeddings", "/pooling", "/classify"),
         *("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"),
     ),
-    "the Responses API": ("/v1/responses",),
-    "the Messages API": ("/v1/messages",),
+    "compaction by the server": ("/v1/responses/compact",),
+    "message batches; see `ferrule run-batch`": ("/v1/messages/batches",),
     "audio": ("/v1/audio/transcriptions", "/v1/audio/translations"),
     "adding or removing LoRA adapters while it serves": (
         "/v1/load_lora_adapter",
@@ -40,11 +45,13 @@ _UNSUPPORTED_ROUTES = {
 }
 
 
-def make_app(service: Service, middleware: Sequence[Middleware]) -> FastAPI:
+def make_app(
+    service: Service, middleware: Sequence[Middleware], tracer: Tracer | None = None
+) -> FastAPI:
     app = FastAPI(openapi_url=None, root_path=service.args.root_path, middleware=middleware)
     registry = make_registry(service.engine)
     app.router.routes += [
-        Route(path, Endpoint(service, path), methods=["POST"]) for path in service.PATHS
+        Route(path, Endpoint(service, path, tracer), methods=["POST"]) for path in HANDLERS
     ]
 
     @app.get("/v1/models")
@@ -55,6 +62,17 @@ def make_app(service: Service, middleware: Sequence[Middleware]) -> FastAPI:
     async def model(name: str) -> Response:
         position = service.model_names.index(service.find_model(name))
         return json_response(service.model_cards()[position])
+
+    @app.get("/v1/responses/{response_id}")
+    async def stored_response(response_id: str) -> Response:
+        stored = find_response(service.store, response_id, None)
+        return Response(stored.response, 200, {"cache-control": "no-store"}, "application/json")
+
+    @app.delete("/v1/responses/{response_id}")
+    async def delete_response(response_id: str) -> Response:
+        find_response(service.store, response_id, None)
+        service.store.pop(key_of(response_id))
+        return json_response({"id": response_id, "object": "response", "deleted": True})
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     @app.api_route("/ping", methods=["GET", "HEAD", "POST"])
@@ -71,18 +89,18 @@ def make_app(service: Service, middleware: Sequence[Middleware]) -> FastAPI:
         return Response(encode(registry), headers={"content-type": content_type})
 
     @app.exception_handler(ApiError)
-    async def refuse(_: Request, error: ApiError) -> Response:
-        return error_response(error)
+    async def refuse_request(request: Request, error: ApiError) -> Response:
+        return refuse(request.scope, error)
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
-        path = request.scope["path"].removeprefix(service.args.root_path)
+        path = route_path(request.scope)
         reason = error.detail
         for feature, paths in _UNSUPPORTED_ROUTES.items():
             if path in paths:
                 reason = f"Ferrule does not support {feature}"
         message = f"{request.method} {checks.show(path)}: {reason}"
-        return error_response(ApiError(error.status_code, message), error.headers)
+        return refuse(request.scope, ApiError(error.status_code, message), error.headers)
 
     return app
 
@@ -97,7 +115,8 @@ def make_middleware(args: ServerArgs, *, is_loopback: bool) -> list[Middleware]:
         allow_headers=["*"] if args.allowed_headers is None else args.allowed_headers,
         allow_credentials=args.allow_credentials,
     )
-    guard = [Middleware(KeyGuard, args.api_key, args.root_path)] if args.api_key else []
+    open_paths = {prefix + path for path in PROBES for prefix in ("", args.root_path)}
+    guard = [Middleware(KeyGuard, args.api_key, open_paths)] if args.api_key else []
     return [origins, cors, *guard, *map(_import_middleware, args.middleware or ())]
 
 

@@ -64,6 +64,10 @@ class ServerArgs:
     )
     uvicorn_log_level: str = option("info", choice(*_LOG_LEVELS), ", ".join(_LOG_LEVELS))
     disable_uvicorn_access_log: bool = option(False, checks.flag, "log no line for each request")
+    disable_fastapi_docs: bool = option(False, checks.flag, "serve no page at / or /docs")
+    otlp_traces_endpoint: str | None = option(
+        None, checks.text, "send a span for each request to this OpenTelemetry collector"
+    )
 
     lora_modules: list[str] | None = option(
         None, checks.texts, "LoRA adapters that a request may name as its model, each as name=path"
@@ -94,6 +98,9 @@ class ServerArgs:
         None, _limit, "what open requests may hold; the default is 4 times --max-request-bytes"
     )
     max_queued_requests: int = option(16_384, _limit, "most prompts that wait or run at once")
+    max_stored_bytes: int = option(
+        2**28, integer(0), "what responses kept for previous_response_id may take; 0 keeps none"
+    )
 
     receive_timeout: float = option(
         60.0, number(0, 86_400, above=True), "seconds for headers, or for a pause in a body"
@@ -106,9 +113,6 @@ class ServerArgs:
     max_stop_strings: int | None = option(None, _limit, "most stop strings of a request")
     max_bad_words: int | None = option(None, _limit, "most bad words of a request")
     max_stop_length: int | None = option(None, _limit, "the longest stop string or bad word")
-
-    # vLLM's, with nothing to decide here. They have no help, and so are hidden from `--help`.
-    disable_fastapi_docs: bool = option(False, checks.flag, "")
 
     def __post_init__(self) -> None:
         check_options(self)

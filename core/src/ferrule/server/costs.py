@@ -51,6 +51,22 @@ def charge_json(account: Account, size: JsonSize) -> None:
     account.hold(PARSED_BODY, _parsed_bytes(size))
 
 
+def charge_stored_json(account: Account, data: bytes, size: JsonSize, args: ServerArgs) -> None:
+    """For what a body refers to, as if it had been sent. It is added to the body's `size`."""
+    stored = measure_json(data)
+    size.num_values += stored.num_values
+    size.total_depth += stored.total_depth
+    check_size(size, args.max_json_depth, args.max_json_values)
+    account.spend(Item("the stored responses that it names"), _CALL + len(data) * _CHAR)
+    charge_json(account, stored)
+
+
+def charge_kept(account: Account, *values: object, num_bytes: int) -> None:
+    """For JSON data and bytes of the request that stay until its reply is whole."""
+    size = measure_json(msgspec.json.encode(values))
+    account.hold(Item("what its response repeats"), _parsed_bytes(size) + num_bytes)
+
+
 def charge_fields(account: Account, body: Body, size: JsonSize, args: ServerArgs) -> None:
     """All that the body shows by itself. The JSON inside its strings is added to `size`."""
     item = Item("the JSON inside its strings")

@@ -1,4 +1,4 @@
-"""From a request's fields to submissions, by the same path as the Python API's prompts."""
+"""From a neutral request to submissions, by the same path as the Python API's prompts."""
 
 import threading
 from collections.abc import Iterable
@@ -8,14 +8,15 @@ from typing import Any
 
 from ferrule.api.async_llm import AsyncLLMEngine
 from ferrule.api.sampling_params import RequestOutputKind, SamplingParams
+from ferrule.backend.layout import Ints
 from ferrule.frontend.checked_params import CheckedParams
 from ferrule.frontend.grammar_checker import GrammarTooLargeError
 from ferrule.frontend.inputs import Submission
 from ferrule.scheduling.grammar.grammar import Grammar
 from ferrule.text import checks
 from ferrule.text.chat import has_chat_template
-from ferrule.text.checks import InputError
-from ferrule.text.prompts import TokensPrompt, refuse_if_far_too_long, require
+from ferrule.text.checks import ContextLengthError, InputError
+from ferrule.text.prompts import PromptType, TokensPrompt, refuse_if_far_too_long, require
 
 from . import costs
 from .adapters import served_adapters
@@ -24,7 +25,16 @@ from .bodies import JsonSize
 from .budget import Account
 from .constraints import Constraint
 from .history import for_template
-from .protocol import Body, ChatBody, CompletionBody, Generation, Sampling, TokenizeBody
+from .protocol import (
+    Body,
+    ChatBody,
+    CompletionBody,
+    DeferredTool,
+    Generation,
+    Sampling,
+    TokenizeBody,
+)
+from .tools import with_allowed_tools
 
 _SAMPLING_FIELDS = [
     name for name in Sampling.__struct_fields__ if name not in Body.__struct_fields__
@@ -42,6 +52,9 @@ class Intake:
         self.inputs = engine._inputs
         self.tokenizer = engine._inputs.tokenizer
         self.max_model_len = engine.max_model_len
+        num_slots = engine._info.num_blocks * engine._info.block_size
+        self.max_len = min(self.max_model_len, num_slots + 1)
+        """Of a prompt with its reply. The cache may hold less than the context."""
         self._max_num_seqs = engine.max_num_seqs
         self._large_turns = threading.Semaphore(MAX_LARGE_AT_ONCE)
         self.vocab_size = engine._info.vocab_size
@@ -61,6 +74,17 @@ class Intake:
             "/v1/completions, or start the server with --chat-template"
         )
 
+    def tokenize(self, account: Account, body: ChatBody) -> Ints:
+        """A prompt may be longer than the context: clients ask in order to find that out."""
+        max_len = self.inputs.max_tokenized_len
+        prompt: PromptType | None = body.prompt if isinstance(body, TokenizeBody) else None
+        if prompt is None:
+            with self.turn(account):
+                prompt = self.render(with_allowed_tools(body), max_len)
+        adds_special = body.add_special_tokens is not False
+        encoded = self.inputs.encode(prompt, add_special_tokens=adds_special, max_len=max_len)
+        return encoded.token_ids
+
     def render(self, body: ChatBody, max_len: int | None = None) -> TokensPrompt:
         require(self.tokenizer, "chat")
         if body.chat_template is None and (refusal := self.chat_refusal):
@@ -77,19 +101,20 @@ class Intake:
             content_format=self.args.chat_template_content_format,
             add_generation_prompt=body.add_generation_prompt is not False,
             continue_final_message=bool(body.continue_final_message),
-            tools=body.tools or None,
+            tools=[tool for tool in body.tools or () if type(tool) is not DeferredTool] or None,
             template_kwargs=self._template_variables(body),
             max_len=max_len or self.inputs.max_prompt_len(body.truncate_prompt_tokens),
             processor_kwargs=body.mm_processor_kwargs,
             add_special_tokens=bool(body.add_special_tokens),
+            cache_salt=body.cache_salt,
         )
 
-    def charge(self, account: Account, body: Body, size: JsonSize) -> None:
+    def charge(self, account: Account, body: Body, size: JsonSize, generates: bool) -> None:
         """For a text that is past the context as well as the account, that is the better error."""
         try:
             costs.charge_fields(account, body, size, self.args)
         except InputError:
-            if isinstance(body, CompletionBody | ChatBody) and not isinstance(body, TokenizeBody):
+            if generates and isinstance(body, CompletionBody | ChatBody):
                 self._check_start(body, costs.most_text(account.budget) // 2)
             raise
 
@@ -199,11 +224,13 @@ class Intake:
         """Clients know this error by the words "maximum context length"."""
         if prompt_len + max(num_reserved, 1) > self.max_model_len:
             is_prompt_at_fault = prompt_len >= self.max_model_len
-            raise InputError(
+            raise ContextLengthError(
                 f"This model's maximum context length is {self.max_model_len} tokens, too few for "
                 f"{prompt_len} prompt tokens and {max(num_reserved, 1)} new; shorten the prompt"
                 + ("" if is_prompt_at_fault else ", or lower max_tokens"),
                 "prompt" if is_prompt_at_fault else "max_tokens",
+                prompt_len + max(num_reserved, 1),
+                self.max_model_len,
             )
 
     def _check_strings(self, name: str, given: str | list[str] | None, limit_name: str) -> None:

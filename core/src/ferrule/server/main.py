@@ -26,8 +26,10 @@ from . import loop
 from .activity import log_activity
 from .app import make_app, make_middleware
 from .args import ServerArgs
-from .connections import limited_protocol
-from .listener import bound_socket, is_loopback, url_of
+from .http.connections import limited_protocol
+from .http.listener import bound_socket, is_loopback, url_of
+from .http.refusals import AccessLogFilter
+from .http.tracing import tracer_for
 from .service import Service
 from .tools import shows_tools
 
@@ -49,15 +51,16 @@ def serve(engine_args: AsyncEngineArgs, args: ServerArgs) -> int:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # until it serves
     _allow_many_files()
     show_logs_of("uvicorn")
+    logging.getLogger("uvicorn.access").addFilter(AccessLogFilter(args.root_path))
     runs_users_code = engine_args.trust_remote_code or args.middleware
-    with bound_socket(args) as listener:
+    with bound_socket(args) as listener, tracer_for(args.otlp_traces_endpoint) as tracer:
         middleware = make_middleware(args, is_loopback=is_loopback(listener))
         with nullcontext() if runs_users_code else _without_torch():
             engine = AsyncLLMEngine(engine_args)
         with engine:
             service = Service(engine, args)
             _warn_of_the_template(service)
-            server = _Server(make_app(service, middleware), service)
+            server = _Server(make_app(service, middleware, tracer), service)
             gc.freeze()
             gc.set_threshold(_GC_THRESHOLD)
             sys.setswitchinterval(_SWITCH_SECONDS)

@@ -10,10 +10,13 @@ from prometheus_client.registry import Collector
 from ferrule.api.async_llm import AsyncLLMEngine
 from ferrule.api.metrics import Counter, Gauge, Histogram, Metric
 
+from .http.refusals import ERRORS
+
 
 def make_registry(engine: AsyncLLMEngine) -> CollectorRegistry:
     registry = CollectorRegistry()
     registry.register(_EngineCollector(engine))
+    registry.register(ERRORS)
     for collector in (ProcessCollector, PlatformCollector, GCCollector):
         collector(registry=registry)
     return registry

@@ -1,7 +1,11 @@
-"""The requests' fields and their types. Ranges are checked further in, as for the Python API."""
+"""The neutral requests: their fields and types. Ranges are checked as for the Python API.
+
+Chat templates read the messages and tools of Chat Completions, so that body is the neutral chat
+too, and the other protocols translate theirs into it.
+"""
 
 import re
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import msgspec
 from msgspec import UNSET, UnsetType
@@ -14,6 +18,9 @@ from .other_fields import check_other_fields
 
 class Body(msgspec.Struct, kw_only=True):
     """In all of these, null stands for the default."""
+
+    IGNORED: ClassVar[tuple[str, ...]] = ()
+    """Fields of its protocol that have nothing to decide here."""
 
     model: str | None = None
 
@@ -48,8 +55,17 @@ class Sampling(Body, kw_only=True):
     include_stop_str_in_output: bool | None = None
 
 
-class Generation(Sampling, kw_only=True):
+class Extensions(Sampling, kw_only=True):
+    """The fields that every protocol takes, as in vLLM."""
+
     stream: bool | None = None
+    cache_salt: str | None = None
+    priority: int | None = None
+    request_id: str | None = None
+    structured_outputs: dict[str, Any] | None = None
+
+
+class Generation(Extensions, kw_only=True):
     stream_options: StreamOptions | None = None
     echo: bool | None = None
     best_of: int | None = None
@@ -57,11 +73,7 @@ class Generation(Sampling, kw_only=True):
     truncate_prompt_tokens: int | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
-    cache_salt: str | None = None
-    priority: int | None = None
-    request_id: str | None = None
     response_format: dict[str, Any] | None = None
-    structured_outputs: dict[str, Any] | None = None
     guided_json: str | dict[str, Any] | None = None
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
@@ -95,6 +107,17 @@ class ChatBody(Generation, kw_only=True):
     mm_processor_kwargs: dict[str, Any] | None = None
 
 
+class TranslatedBody(Extensions, kw_only=True):
+    """The fields that go from another protocol to a `ChatBody` under the same name."""
+
+    chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+
+
+class DeferredTool(dict[str, Any]):
+    """One of a chat's tools that can be called, and is not in the list that the template gets."""
+
+
 class TokenizeBody(ChatBody, kw_only=True):
     """A chat's fields, so that the same body gives the same ids on both routes."""
 
@@ -113,8 +136,8 @@ _Body = TypeVar("_Body", bound=Body)
 def read_body(given: object, kind: type[_Body]) -> _Body:
     if not isinstance(given, dict):
         raise ApiError.malformed(f"the request must be a JSON object, not {checks.show(given)}")
-    check_other_fields(given, kind.__struct_fields__)
-    if isinstance(options := given.get("stream_options"), dict):
+    check_other_fields(given, (*kind.__struct_fields__, *kind.IGNORED))
+    if issubclass(kind, Generation) and isinstance(options := given.get("stream_options"), dict):
         check_other_fields(options, StreamOptions.__struct_fields__)
     try:
         return msgspec.convert(given, kind, strict=False)  # 16.0 and "16" pass for 16, as in vLLM

@@ -1,164 +1,104 @@
-"""What completions and chat share. A whole reply's choice is a stream's only chunk."""
+"""What each protocol supplies: a handler for its requests, and a writer for its replies."""
 
-import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
 
-from ferrule.api.outputs import CompletionOutput, PromptLogprobs, RequestOutput
-from ferrule.frontend.inputs import Submission
-from ferrule.text.checks import InputError
+from ferrule.api.outputs import CompletionOutput
+from ferrule.frontend.assembly import OpenRequest
+from ferrule.frontend.events import EventReader, Usage
 
+from .bodies import JsonSize
 from .budget import Account
-from .costs import OutputMeter
 from .errors import ApiError
 from .intake import Intake
-from .logprobs import LogprobWriter
-from .protocol import Generation, StreamOptions
+from .prepared import PreparedRequest
+from .protocol import Body
+from .store import ResponseStore
 
 Json = dict[str, Any]
-Outputs = list[tuple[int, RequestOutput]]
+Samples = list[tuple[int, CompletionOutput]]
 """Each with the place of its prompt in the request."""
 
-DONE = b"data: [DONE]\n\n"
+encode = msgspec.json.Encoder().encode
 
-_encode = msgspec.json.Encoder().encode
-
-
-def event(data: Json) -> bytes:
-    return b"data: %b\n\n" % _encode(data)
+_Body = TypeVar("_Body", bound=Body)
 
 
-@dataclass(slots=True)
-class Prompt:
-    """What is known of a prompt from its request's first output on."""
+@dataclass(frozen=True, slots=True)
+class Context:
+    """What a handler needs beside the body."""
 
-    token_ids: list[int]
-    logprobs: PromptLogprobs | None
-    num_cached_tokens: int
+    intake: Intake
+    store: ResponseStore
+    account: Account
+    size: JsonSize
+    """Of the body, and of all other JSON that has been parsed for it."""
+    model: str
+    request_id: str
 
 
-@dataclass(slots=True)
-class Choice:
-    """What a choice has sent so far."""
+class Handler(ABC, Generic[_Body]):
+    """One request, until the engine has it. Its docstring describes the route at `/docs`."""
 
-    index: int
-    position: int
-    prompt: Prompt
-    is_new: bool = True
-    num_tokens: int = 0
-    text_offset: int = 0
+    BODY: ClassVar[type[Body]]
+    GENERATES: ClassVar[bool] = True
+
+    def __init__(self, context: Context, body: _Body) -> None:
+        self.context, self.body = context, body
+        self.request: Body = body
+        """The neutral request, which is charged for and decides which threads prepare it."""
+
+    @abstractmethod
+    def prepare(self) -> "Reply | Json":
+        """Check the request and tokenise its prompts, which may take long."""
+
+    def refusal(self, error: ApiError) -> ApiError:
+        """Give an error of the neutral request as this protocol reports it."""
+        return error
 
 
 class Reply(ABC):
-    """Making one checks the request and tokenises its prompts, which may take long."""
+    """Writes a request's events, as a stream's frames or as one object. It holds no body."""
 
-    ID_PREFIX: ClassVar[str]
-    OBJECT: ClassVar[str]
-    CHUNK_OBJECT: ClassVar[str]
-
-    submissions: list[Submission]
-    meter: OutputMeter
-
-    def __init__(self, intake: Intake, body: Generation, request_id: str, model: str) -> None:
-        if body.stream_options not in (None, StreamOptions()) and not body.stream:
-            raise InputError("stream_options needs stream=true; leave it out", "stream_options")
-        args, options = intake.args, body.stream_options or StreamOptions()
-        self.id = f"{self.ID_PREFIX}-{request_id}"
-        self.is_streamed = bool(body.stream)
-        self._head = {"id": self.id, "created": int(time.time()), "model": model}
-        self._chunk_head = self._head | {"object": self.CHUNK_OBJECT}
-        self._frame_start = b'data: %b,"choices":[' % _encode(self._chunk_head)[:-1]
-        is_forced = args.enable_force_include_usage
-        self._ends_with_usage = is_forced or options.include_usage
-        self._always_has_usage = is_forced or (
-            options.include_usage and options.continuous_usage_stats
-        )
-        self._has_cache_details = args.enable_prompt_tokens_details
-        self._returns_ids = body.return_token_ids or not intake.tokenizer
-        self._returns_prompt_ids = body.return_token_ids
-        self._returns_prompt_logprobs = body.prompt_logprobs is not None
-        as_ids = body.return_tokens_as_token_ids
-        self._logprobs = LogprobWriter(
-            intake.tokenizer, as_ids=args.return_tokens_as_token_ids if as_ids is None else as_ids
-        )
-        self._n = body.n or 1
-        self._prompts: dict[int, Prompt] = {}
-        self._choices: dict[int, Choice] = {}
-
-    def _accept(self, intake: Intake, account: Account, submissions: list[Submission]) -> None:
-        self.submissions = submissions
-        self.meter = OutputMeter(account, submissions, intake.max_model_len, self.is_streamed)
-
-    def whole(self, outputs: Outputs) -> Json:
-        choices = [
-            self._whole_choice(self._choice(position, output, sample), sample)
-            for position, output in sorted(outputs, key=lambda each: each[0])
-            for sample in output.outputs
-        ]
-        return self._head | {"object": self.OBJECT, "choices": choices, "usage": self._usage()}
-
-    def frames(self, outputs: Outputs) -> bytes:
-        """The hot path: it runs for every streamed token."""
-        frames = []
-        for position, output in outputs:
-            for sample in output.outputs:
-                choice = self._choice(position, output, sample)
-                if choice.is_new:
-                    frames.append(self._opening(choice))
-                frames.append(self._frame(choice, self._chunk_choice(choice, sample)))
-        return b"".join(frames)
-
-    def ending(self) -> bytes:
-        if not self._ends_with_usage:
-            return DONE
-        return event(self._chunk_head | {"choices": [], "usage": self._usage()}) + DONE
+    def __init__(self, prepared: PreparedRequest, reply_id: str) -> None:
+        self.prepared, self.id = prepared, reply_id
+        self.requests: list[OpenRequest] = []
+        """One for each prompt, once the engine has them."""
 
     @abstractmethod
-    def _chunk_choice(self, choice: Choice, sample: CompletionOutput) -> Json:
-        """Also brings `choice` up to date."""
+    def whole(self, samples: Samples) -> Json: ...
 
-    def _whole_choice(self, choice: Choice, sample: CompletionOutput) -> Json:
-        return self._chunk_choice(choice, sample)
-
-    def _opening(self, choice: Choice) -> bytes:
+    def opening(self) -> bytes:
+        """What a stream begins with, before any token."""
         return b""
 
-    def _frame(self, choice: Choice, fields: Json) -> bytes:
-        if not self._always_has_usage:
-            return b"%b%b]}\n\n" % (self._frame_start, _encode(fields))
-        usage = _usage(len(choice.prompt.token_ids), choice.num_tokens)
-        return b'%b%b],"usage":%b}\n\n' % (self._frame_start, _encode(fields), _encode(usage))
+    @abstractmethod
+    def frames(self, samples: Samples) -> bytes:
+        """The hot path: it runs for every streamed token."""
 
-    def _choice(self, position: int, output: RequestOutput, sample: CompletionOutput) -> Choice:
-        if sample.error:
-            raise ApiError(500, f"the reply could not be finished: {sample.error}")
-        index = position * self._n + sample.index
-        if index not in self._choices:
-            first = Prompt(
-                output.prompt_token_ids, output.prompt_logprobs, output.num_cached_tokens
-            )
-            prompt = self._prompts.setdefault(position, first)
-            self._choices[index] = Choice(index, position, prompt)
-        return self._choices[index]
+    def keep_alive(self) -> bytes:
+        """What a stream says after a silence."""
+        return b""
 
-    def _usage(self) -> Json:
-        prompts = self._prompts.values()
-        usage = _usage(
-            sum(len(prompt.token_ids) for prompt in prompts),
-            sum(choice.num_tokens for choice in self._choices.values()),
-        )
-        if self._has_cache_details:
-            num_cached = sum(prompt.num_cached_tokens for prompt in prompts)
-            usage["prompt_tokens_details"] = {"cached_tokens": num_cached}
-        return usage
+    def ending(self) -> bytes:
+        return b""
+
+    @abstractmethod
+    def failure(self, error: ApiError) -> bytes:
+        """What ends a stream that cannot be finished."""
+
+    def _new_reader(self, position: int) -> EventReader:
+        """For a sample of that prompt, once it has a token."""
+        new_parser = self.prepared.new_parser
+        return EventReader(self._prompt_usage(position), new_parser() if new_parser else None)
+
+    def _prompt_usage(self, position: int) -> Usage:
+        request = self.requests[position]
+        return Usage(len(request.submission.request.prompt_ids), request.num_cached_tokens)
 
 
-def _usage(num_prompt_tokens: int, num_new_tokens: int) -> Json:
-    return {
-        "prompt_tokens": num_prompt_tokens,
-        "completion_tokens": num_new_tokens,
-        "total_tokens": num_prompt_tokens + num_new_tokens,
-    }
+def sample_failure(sample: CompletionOutput) -> ApiError:
+    return ApiError(500, f"the reply could not be finished: {sample.error}")

@@ -12,37 +12,34 @@ import msgspec
 
 from ferrule.api.async_llm import AsyncLLMEngine
 from ferrule.api.engine_args import model_names
-from ferrule.frontend.output_stream import Feed
+from ferrule.frontend.output_stream import OutputStream
 from ferrule.text import checks
 from ferrule.text.checks import InputError
 from ferrule.text.messages import has_images
 from ferrule.utils import random_uuid
 
-from . import costs, tokens
+from . import costs
 from .args import ServerArgs
 from .bodies import check_size, decode_json, measure_json
 from .budget import Account, Budget, QueueFullError
-from .chat import ChatReply
-from .completions import CompletionReply
 from .constraints import may_be_constrained
 from .errors import ApiError
 from .intake import MAX_LARGE_AT_ONCE, Intake
-from .protocol import ChatBody, CompletionBody, DetokenizeBody, Generation, TokenizeBody, read_body
-from .replies import DONE, Json, Outputs, Reply, event
+from .protocol import Body, ChatBody, read_body
+from .replies import Context, Handler, Json, Reply
+from .routes import HANDLERS
+from .store import ResponseStore
 
 _Result = TypeVar("_Result")
+_Prepared = Reply | Json
 
-_ROUTES: dict[str, tuple[Any, Callable[..., Reply | Json]]] = {
-    "/v1/chat/completions": (ChatBody, ChatReply),
-    "/v1/completions": (CompletionBody, CompletionReply),
-    "/tokenize": (TokenizeBody, tokens.tokenize),
-    "/detokenize": (DetokenizeBody, tokens.detokenize),
-}
 _MAX_ID_CHARS = 256
 # A larger body is parsed by the threads of large requests, before its cost is known.
 _LARGE_BODY_BYTES = 2**18
 # More than this at once, as for a reader that has paused, would hold up the other streams.
 _MAX_INLINE_TOKENS = 256
+# Agents drop a stream that is silent for minutes, and proxies one that is for 60 seconds.
+_KEEP_ALIVE_SECONDS = 10.0
 
 
 class EventSink(Protocol):
@@ -52,13 +49,11 @@ class EventSink(Protocol):
 
     def write(self, frames: bytes) -> Awaitable[None]: ...
 
-    def end(self, frames: bytes) -> Awaitable[None]: ...
+    def end(self, frames: bytes, error: ApiError | None) -> Awaitable[None]: ...
 
 
 class Service:
     """Parsing, templates and tokenising run in threads, so streams flow meanwhile."""
-
-    PATHS = tuple(_ROUTES)
 
     def __init__(self, engine: AsyncLLMEngine, args: ServerArgs) -> None:
         self.engine, self.args = engine, args
@@ -66,6 +61,7 @@ class Service:
         self.model_names = [*model_names(engine._args), *self.intake.adapters]
         self._created = int(time.time())
         self.budget = Budget(args, engine.max_model_len)
+        self.store = ResponseStore(args.max_stored_bytes)
         self._threads = ThreadPoolExecutor(4, "ferrule-request")
         self._large_threads = ThreadPoolExecutor(MAX_LARGE_AT_ONCE, "ferrule-large-request")
 
@@ -120,6 +116,7 @@ class Service:
         sink: EventSink | None = None,
         *,
         account: Account | None = None,
+        on_submit: Callable[[Reply], None] | None = None,
     ) -> Json | None:
         """The reply, or None if it went to `sink`. Cancelling this aborts the request.
 
@@ -138,6 +135,8 @@ class Service:
                 account.free(costs.PARSED_BODY)
                 if not isinstance(reply, Reply):
                     return reply
+                if on_submit:
+                    on_submit(reply)
                 return await self._generate(reply, account, arrival_time, sink)
         except Exception as error:
             raise ApiError.of(error) from None
@@ -149,29 +148,29 @@ class Service:
         path: str,
         data: bytes,
         request_id: str | None,
-    ) -> Reply | Json | tuple[ThreadPoolExecutor, Callable[[], Reply | Json]]:
+    ) -> _Prepared | tuple[ThreadPoolExecutor, Callable[[], _Prepared]]:
         """What is costly, or may wait for an image, an adapter or a grammar, is left to others."""
-        if path not in _ROUTES:
-            raise ApiError(404, f"{checks.show(path)} is not one of {', '.join(_ROUTES)}")
-        kind, handle = _ROUTES[path]
+        if (kind := HANDLERS.get(path)) is None:
+            raise ApiError(404, f"{checks.show(path)} is not one of {', '.join(HANDLERS)}")
         size = measure_json(data)
         check_size(size, self.args.max_json_depth, self.args.max_json_values)
         costs.charge_json(account, size)
-        body = read_body(decode_json(data), kind)
+        body = read_body(decode_json(data), kind.BODY)
         model = self.find_model(body.model)
-        self.intake.charge(account, body, size)
-        generates = isinstance(handle, type)
-        names = (_request_id(request_id, body), model) if generates else ()
-        make = partial(handle, self.intake, account, body, *names)
-        if isinstance(body, ChatBody) and has_images(body.messages):
-            return self.engine._image_threads, make
+        request_id = _request_id(request_id, body) if kind.GENERATES else ""
+        handler = kind(Context(self.intake, self.store, account, size, model, request_id), body)
+        request = handler.request
+        _attempt(handler, partial(self.intake.charge, account, request, size, kind.GENERATES))
+        prepare = partial(_attempt, handler, handler.prepare)
+        if isinstance(request, ChatBody) and has_images(request.messages):
+            return self.engine._image_threads, prepare
         adapter = self.intake.adapters.get(model)
-        if generates and adapter and not self.intake.inputs.adapters.is_loaded(adapter):
-            return self.engine._adapter_thread, make
-        if generates and may_be_constrained(body):
-            return self.engine._grammar_threads, make
+        if kind.GENERATES and adapter and not self.intake.inputs.adapters.is_loaded(adapter):
+            return self.engine._adapter_thread, prepare
+        if kind.GENERATES and may_be_constrained(request):
+            return self.engine._grammar_threads, prepare
         threads = self._threads_for(account)
-        return make() if threads is own_threads else (threads, make)
+        return prepare() if threads is own_threads else (threads, prepare)
 
     def _threads_for(self, account: Account) -> ThreadPoolExecutor:
         return self._large_threads if account.total > costs.LARGE_BYTES else self._threads
@@ -179,59 +178,88 @@ class Service:
     async def _generate(
         self, reply: Reply, account: Account, arrival_time: float, sink: EventSink | None
     ) -> Json | None:
-        if reply.is_streamed and sink is None:
+        prepared, abort = reply.prepared, self.engine._dispatcher.abort
+        if prepared.is_streamed and sink is None:
             raise InputError("stream=true needs an HTTP connection; leave it out", "stream")
-        meter, abort = reply.meter, self.engine._dispatcher.abort
-        feed = self.engine._submit(reply.submissions, arrival_time)
-        feed.count_backlog(meter.add)
-        meter.on_error = partial(asyncio.get_running_loop().call_soon, abort, feed)
+        stream = self.engine._submit(prepared.submissions, arrival_time)
+        reply.requests = list(stream.requests)
+        stream.count_backlog(prepared.meter.add)
+        prepared.meter.on_error = partial(asyncio.get_running_loop().call_soon, abort, stream)
         try:
-            if sink and reply.is_streamed:
-                await self._stream(reply, account, feed, sink)
+            if sink and prepared.is_streamed:
+                await self._stream(reply, account, stream, sink)
                 return None
-            await feed.wait_until_finished()
+            await stream.wait_until_finished()
         finally:
-            meter.on_error = None  # or the two would keep each other alive
-            abort(feed)
-        meter.check()
-        return await _run(self._threads_for(account), lambda: reply.whole(feed.take()))
+            prepared.meter.on_error = None  # or the two would keep each other alive
+            abort(stream)
+        prepared.meter.check()
+        return await _run(self._threads_for(account), lambda: reply.whole(stream.take_samples()))
 
-    async def _stream(self, reply: Reply, account: Account, feed: Feed, sink: EventSink) -> None:
+    async def _stream(
+        self, reply: Reply, account: Account, stream: OutputStream, sink: EventSink
+    ) -> None:
         await sink.begin(reply.id)
-        meter = reply.meter
+        meter, silence = reply.prepared.meter, _Silence(stream)
+        is_scored = reply.prepared.submissions[0].request.prompt_logprobs is not None
         try:
-            while True:
-                outputs = await feed.next()
-                meter.check()
-                meter.nbytes = 0
-                if _count_tokens(outputs) <= _MAX_INLINE_TOKENS:
-                    frames = reply.frames(outputs)
+            frames = reply.opening()
+            while stream.requests:
+                if frames or (silence.is_long and (frames := reply.keep_alive())):
+                    silence.is_broken, silence.is_long = True, False
+                    await sink.write(frames)
+                await stream.wait()
+                samples, num_tokens = stream.take_samples(), 0
+                if meter.nbytes:
+                    meter.check()
+                    meter.nbytes = 0
+                for _, sample in samples:
+                    num_tokens += len(sample.token_ids)
+                if num_tokens <= _MAX_INLINE_TOKENS and not is_scored:
+                    frames = reply.frames(samples)
                 else:
-                    frames = await _run(self._threads_for(account), partial(reply.frames, outputs))
-                if not feed.requests:
-                    break
-                await sink.write(frames)
+                    frames = await _run(self._threads_for(account), partial(reply.frames, samples))
             frames += reply.ending()
-        except Exception as error:
-            frames = event(ApiError.of(error).body()) + DONE
-        await sink.end(frames)
+        except Exception as caught:
+            error = ApiError.of(caught).with_traceback(None)
+            await sink.end(reply.failure(error), error)
+        else:
+            await sink.end(frames, None)
+        finally:
+            silence.cancel()
 
 
-def _count_tokens(outputs: Outputs) -> int:
-    count = 0
-    for _, output in outputs:
-        count += len(output.prompt_logprobs or ())
-        for sample in output.outputs:
-            count += len(sample.token_ids)
-    return count
+class _Silence:
+    """Wakes a stream that has written nothing for a while. It costs a token no timer."""
+
+    def __init__(self, stream: OutputStream) -> None:
+        self.is_broken, self.is_long = True, False
+        self._stream = stream
+        self._check()
+
+    def cancel(self) -> None:
+        self._timer.cancel()
+
+    def _check(self) -> None:
+        self.is_broken, self.is_long = False, not self.is_broken
+        if self.is_long:
+            self._stream.wake()
+        self._timer = asyncio.get_running_loop().call_later(_KEEP_ALIVE_SECONDS, self._check)
+
+
+def _attempt(handler: Handler[Any], step: Callable[[], _Result]) -> _Result:
+    try:
+        return step()
+    except InputError as error:
+        raise handler.refusal(ApiError.of(error)) from None
 
 
 def _run(threads: ThreadPoolExecutor, work: Callable[[], _Result]) -> Awaitable[_Result]:
     return asyncio.get_running_loop().run_in_executor(threads, work)
 
 
-def _request_id(from_header: str | None, body: Generation) -> str:
-    request_id = from_header or body.request_id or random_uuid()
+def _request_id(from_header: str | None, body: Body) -> str:
+    request_id = from_header or getattr(body, "request_id", None) or random_uuid()
     if len(request_id) > _MAX_ID_CHARS:
         raise checks.invalid("request_id", request_id, f"at most {_MAX_ID_CHARS} characters")
     return request_id

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, NoReturn, Self
 
 from ferrule.server.errors import ApiError
+from ferrule.server.routes import error_body
 from ferrule.text import checks
 
 from .input_file import Place
@@ -95,9 +96,10 @@ class Results:
         self._add(request, (200, body), None)
 
     def add_refusal(self, request: Request, error: ApiError) -> None:
-        body = error.body()
-        code, message, parameter = (body["error"][name] for name in ("type", "message", "param"))
-        self._add(request, (error.status, body), _error(request.place, code, message, parameter))
+        response = error.status, error_body(request.url, error)
+        self._add(
+            request, response, _error(request.place, error.kind, error.message, error.parameter)
+        )
 
     def add_bad_line(self, bad: BadLine) -> None:
         self._add(bad, None, _error(bad.place, bad.code, bad.message, bad.parameter))

@@ -8,9 +8,9 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from .args import ServerArgs
-from .endpoint import error_response
-from .errors import ApiError
+from ..args import ServerArgs
+from ..errors import ApiError
+from .refusals import refuse
 
 _MIN_BYTES_PER_SECOND = 1024
 _MAX_PIPELINED = 64
@@ -97,7 +97,7 @@ class _LimitedProtocol(HttpToolsProtocol):
             f"the headers have more than {self.max_header_bytes} bytes; send fewer, or raise "
             "--max-header-bytes"
         )
-        response = error_response(ApiError(431, message), {"connection": "close"})
+        response = refuse({}, ApiError(431, message), {"connection": "close"})
         lines = [b"HTTP/1.1 431 Request Header Fields Too Large"]
         lines += map(b": ".join, response.raw_headers)
         self.transport.write(b"\r\n".join([*lines, b"", response.body]))

@@ -15,9 +15,9 @@ from starlette.websockets import WebSocketClose
 
 from ferrule.text import checks
 
-from .args import ServerArgs
-from .endpoint import error_response
-from .errors import ApiError
+from ..args import ServerArgs
+from ..errors import ApiError
+from .refusals import refuse
 
 # How containers on a desktop reach its loopback. Nobody can register these.
 _CONTAINER_HOSTS = ("host.docker.internal", "host.containers.internal")
@@ -36,8 +36,8 @@ class OriginGuard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] != "lifespan" and (reason := self._refusal(Headers(scope=scope))):
-            is_http = scope["type"] == "http"
-            app = error_response(ApiError(403, reason)) if is_http else WebSocketClose(1008)
+            refusal = refuse(scope, ApiError(403, reason))
+            app = refusal if scope["type"] == "http" else WebSocketClose(1008)
         await app(scope, receive, send)
 
     def _refusal(self, headers: Headers) -> str | None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from ipaddress import ip_address
 
-from .args import ServerArgs
+from ..args import ServerArgs
 
 
 @contextmanager

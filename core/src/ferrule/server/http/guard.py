@@ -2,38 +2,37 @@
 
 import hashlib
 import hmac
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-from .endpoint import json_response
-
-PROBES = ("/health", "/ping", "/metrics")
-"""Open to all: orchestrators, routers and Prometheus send no key."""
+from ..errors import ApiError
+from .refusals import refuse
 
 
 class KeyGuard:
-    def __init__(self, app: ASGIApp, keys: Sequence[str], root_path: str) -> None:
+    def __init__(self, app: ASGIApp, keys: Sequence[str], open_paths: Collection[str]) -> None:
         self._app = app
         self._digests = [_digest(key.encode(errors="surrogateescape")) for key in keys]
-        self._open_paths = {prefix + path for path in PROBES for prefix in ("", root_path)}
+        self._open_paths = open_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] != "lifespan" and not self._admits(scope):
-            refusal = json_response({"error": "Unauthorized"}, 401, {"www-authenticate": "Bearer"})
+            error = ApiError(401, "the API key is wrong or missing; send it as a bearer token")
+            refusal = refuse(scope, error, {"www-authenticate": "Bearer"})
             app = refusal if scope["type"] == "http" else WebSocketClose(1008)
         await app(scope, receive, send)
 
     def _admits(self, scope: Scope) -> bool:
         """The time that this takes tells nothing about any key, not even its length."""
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        given = _digest(key.strip())
-        num_matches = sum(hmac.compare_digest(given, digest) for digest in self._digests)
-        return (num_matches > 0 and scheme.lower() == b"bearer") or (
-            scope["path"] in self._open_paths
-        )
+        headers = dict(scope["headers"])
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        keys = (token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
+        given = [_digest(key.strip()) for key in keys]
+        num_matches = sum(hmac.compare_digest(a, b) for a in given for b in self._digests)
+        return num_matches > 0 or scope["path"] in self._open_paths
 
 
 def _digest(key: bytes) -> bytes:

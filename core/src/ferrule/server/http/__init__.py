@@ -1,0 +1,1 @@
+"""What stands between a socket and the service: connections, keys, origins and logs."""
