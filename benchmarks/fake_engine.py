@@ -1,4 +1,4 @@
-"""The engine's process for front_end.py: the real scheduler, and a device that only takes time."""
+"""The engine's process for benchmarks: the real scheduler, and a device that only takes time."""
 
 import os
 import sys
@@ -18,13 +18,13 @@ class FakeDevice:
         device="fake",
         dtype="float32",
         vocab_size=49_152,
-        max_model_len=4096,
+        max_model_len=2**17,
         max_num_seqs=256,
         max_logprobs=0,
         block_size=16,
         num_blocks=65_536,
         windows=(None,),
-        limits=StepLimits(max_num_tokens=16_384, max_num_seqs=256, max_seq_blocks=256),
+        limits=StepLimits(max_num_tokens=16_384, max_num_seqs=256, max_seq_blocks=2**13),
         buckets=Buckets(eager=True),
         overlap=1,
     )

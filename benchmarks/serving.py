@@ -1,9 +1,10 @@
 """What serving costs: `ferrule bench serve` over `ferrule bench`, on one shape and workload.
 
-    python benchmarks/serving.py llama-3.1-8b [--out FOLDER] [ENGINE FLAGS]
+    python benchmarks/serving.py llama-3.1-8b [--endpoints ROUTE ...] [--out FOLDER] [ENGINE FLAGS]
 
 The server runs first, on loopback, and has ended before the offline engine starts. It gets a
 tokenizer of made-up words, so that it pays for text as a real one does; the offline run makes none.
+Each protocol is timed in turn, with the same tokens.
 """
 
 import argparse
@@ -27,6 +28,7 @@ from ferrule.cli.bench.shapes import SHAPES, write_shape
 
 EXIT_SECONDS = 10
 LOG_TAIL_CHARS = 2500
+ROUTES = ["/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"]
 
 
 class StageError(Exception):
@@ -38,13 +40,18 @@ def say(message):
 
 
 def write_tokenizer(folder, vocab_size):
-    """Byte-level like Llama 3's, with a piece for every id."""
+    """Byte-level like Llama 3's, with a piece for every id. A word is tokenised whole."""
     words = ("Ġ" + "".join(word) for word in itertools.product(string.ascii_lowercase, repeat=4))
-    pieces = itertools.chain(sorted(pre_tokenizers.ByteLevel.alphabet()), words)
-    tokenizer = Tokenizer(models.BPE(dict(zip(pieces, range(vocab_size), strict=False)), []))
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    pieces = [*itertools.islice(words, vocab_size - len(alphabet)), *alphabet]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], ignore_merges=True))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.content }}{% endfor %}"
+    )
 
 
 @contextmanager
@@ -104,23 +111,25 @@ def served(args, engine_flags, log, folder):
     with ferrule(log, *words, *engine_flags) as server:
         wait_until_healthy(server, port, args.timeout)
         say("the server is ready")
-        began, cpu_began = time.monotonic(), sum(server.cpu_times()[:2])
         # A request that hangs fails well before the command does, so the tables are still printed.
         client = ["serve", "--base-url", f"http://127.0.0.1:{port}", "--timeout", args.timeout / 4]
-        report = bench(args, log, folder / "served.json", *client)
-        with suppress(psutil.Error):
-            cpu_seconds = sum(server.cpu_times()[:2]) - cpu_began
-            say(
-                f"the front end used {cpu_seconds:.1f} s of CPU in {time.monotonic() - began:.1f} s"
-            )
-    if report["results"][0]["wrong_length"]:
-        raise StageError("the server did not do the offline work")
-    return report, report["results"][0]["tokens_per_second"]
+        for route in args.endpoints:
+            began, cpu_began = time.monotonic(), sum(server.cpu_times()[:2])
+            report = bench(args, log, folder / "served.json", *client, "--endpoint", route)
+            with suppress(psutil.Error):
+                cpu_seconds, seconds = (
+                    sum(server.cpu_times()[:2]) - cpu_began,
+                    time.monotonic() - began,
+                )
+                say(f"{route}: the front end used {cpu_seconds:.1f} s of CPU in {seconds:.1f} s")
+            if report["results"][0]["wrong_length"]:
+                raise StageError("the server did not do the offline work")
+            yield route, report, report["results"][0]["tokens_per_second"]
 
 
 def offline(args, engine_flags, log, folder):
     report = bench(args, log, folder / "offline.json", "--shape", args.shape, *engine_flags)
-    return report, report["results"][0]["ferrule"]["tokens_per_second"]
+    yield "offline", report, report["results"][0]["ferrule"]["tokens_per_second"]
 
 
 def main():
@@ -128,6 +137,7 @@ def main():
     add = parser.add_argument
     add("shape", choices=SHAPES)
     add("--workload", default="mixed")
+    add("--endpoints", nargs="+", choices=ROUTES, default=ROUTES, metavar="ROUTE")
     add("--repeats", type=int, help="as for `ferrule bench`")
     add("--offline", type=float, metavar="TOKENS_A_SECOND", help="if known: skips the offline run")
     add("--timeout", type=float, default=120, help="seconds for a start-up, and for a benchmark")
@@ -145,16 +155,18 @@ def main():
                 name = stage.__name__
                 say(f"{args.shape}, {name}")
                 try:
-                    reports[name], rates[name] = stage(args, engine_flags, log, Path(scratch))
+                    for part, report, rate in stage(args, engine_flags, log, Path(scratch)):
+                        reports[part], rates[part] = report, rate
                 except StageError as error:
                     tail = log_path.read_text(errors="replace")[-LOG_TAIL_CHARS:]
                     say(f"FAILED: {error}. The log ends:\n{tail}")
                     return 1
                 (out / f"serving-{args.shape}.json").write_text(json.dumps(reports, indent=2))
-    say(
-        f"{args.shape}, {args.workload}: {rates['served']:,.0f} tokens a second served, "
-        f"{rates['offline']:,.0f} offline: {rates['served'] / rates['offline']:.1%}"
-    )
+    for route in args.endpoints:
+        say(
+            f"{args.shape}, {args.workload}, {route}: {rates[route]:,.0f} tokens a second served, "
+            f"{rates['offline']:,.0f} offline: {rates[route] / rates['offline']:.1%}"
+        )
     return 0
 
 

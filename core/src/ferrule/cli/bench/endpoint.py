@@ -49,7 +49,7 @@ class Endpoint:
             raise ValueError("the API key must be printable ASCII; look for a stray line end")
 
         path = quote(parts.path, safe="/%:").rstrip("/").removesuffix("/completions")
-        self._root = path.removesuffix("/v1") + "/v1"
+        self._root = path.removesuffix("/v1")
         self._tls = ssl.create_default_context() if parts.scheme == "https" else None
         self._address = parts.hostname, port or (443 if self._tls else 80)
         self._headers = (
@@ -57,7 +57,7 @@ class Endpoint:
             + (f"Authorization: Bearer {api_key}\r\n" if api_key else "")
         )
         self._timeout_seconds = timeout_seconds
-        self.url = f"{parts.scheme}://{host}{self._root}"
+        self.url = f"{parts.scheme}://{host}{self._root}/v1"
 
     async def request(self, path: str, body: bytes | None, read: Reader) -> None:
         """A POST, or without a body a GET. `read` gets a 200's body; all else is `RequestError`."""
@@ -78,10 +78,19 @@ class Endpoint:
         finally:
             transport.abort()
 
+    async def detokenize(self, model: str, token_ids: list[int]) -> str:
+        """vLLM's route. The text makes about as many tokens again."""
+        body, asked = bytearray(), json.dumps({"model": model, "tokens": token_ids}).encode()
+        try:
+            await self.request("/detokenize", asked, lambda data, _: body.extend(data))
+            return json.loads(body)["prompt"]
+        except (RequestError, ValueError, LookupError, TypeError) as error:
+            raise RequestError(f"a chat's text needs the server's /detokenize: {error}") from None
+
     async def first_model(self) -> str:
         body = bytearray()
         try:
-            await self.request("/models", None, lambda data, _: body.extend(data))
+            await self.request("/v1/models", None, lambda data, _: body.extend(data))
             return checks.text("a model's id", json.loads(body)["data"][0]["id"])
         except RequestError as error:
             raise RequestError(f"{self.url}/models: {error}; check the URL and the key") from None

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _KEY_VARIABLE = "FERRULE_API_KEY"
+_ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
 _SIZES = {"num_prompts": "num_prompts", "input_len": "prompt_len", "output_len": "max_tokens"}
 
 
@@ -35,6 +36,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         default="http://127.0.0.1:8000",
         help="the server, with or without /v1 (default: %(default)s)",
     )
+    add("--endpoint", choices=_ROUTES, default=_ROUTES[0], help="the route (default: %(default)s)")
     add("--api-key", metavar="KEY", help=f"sent as a bearer token (default: ${_KEY_VARIABLE})")
     add("--model", "-m", metavar="NAME", help="the served name (default: the server's first)")
     add(
@@ -84,7 +86,13 @@ async def _measure(args: argparse.Namespace, plan: Plan) -> dict[str, Any]:
     endpoint = Endpoint(args.base_url, args.api_key or os.environ.get(_KEY_VARIABLE), args.timeout)
     model = args.model or await endpoint.first_model()
     traffic = Traffic(
-        endpoint, model, args.request_rate, args.max_concurrency, args.seed, extra_body
+        endpoint,
+        model,
+        args.request_rate,
+        args.max_concurrency,
+        args.seed,
+        extra_body,
+        args.endpoint,
     )
     if warm_up := plan.warm_up:
         logger.info("Warming up with %s", warm_up.name)
@@ -102,6 +110,7 @@ async def _measure(args: argparse.Namespace, plan: Plan) -> dict[str, Any]:
     return {
         "model": model,
         "url": endpoint.url,
+        "endpoint": args.endpoint,
         "request_rate": args.request_rate if math.isfinite(args.request_rate) else None,
         "max_concurrency": args.max_concurrency,
         "seed": args.seed,

@@ -1,4 +1,4 @@
-"""Reading one streamed completion, and noting when its tokens arrive."""
+"""Reading one streamed reply, and noting when its tokens arrive."""
 
 from array import array
 
@@ -7,8 +7,14 @@ import msgspec
 from .endpoint import RequestError, error_message
 
 
+class _Delta(msgspec.Struct, gc=False):
+    content: str | None = None
+    reasoning: str | None = None
+
+
 class _Choice(msgspec.Struct, gc=False):
     index: int = 0
+    delta: _Delta | None = None
     text: str | None = None
     token_ids: list[int] | None = None
     finish_reason: str | None = None
@@ -25,7 +31,26 @@ class _Chunk(msgspec.Struct, gc=False):
     error: object = None
 
 
+class _EventUsage(msgspec.Struct, gc=False):
+    input_tokens: int | None = None
+    cache_read_input_tokens: int | None = None
+    output_tokens: int = 0
+
+
+class _Reply(msgspec.Struct, gc=False):
+    usage: _EventUsage | None = None
+
+
+class _Event(msgspec.Struct, gc=False):
+    type: str
+    usage: _EventUsage | None = None
+    message: _Reply | str | None = None
+    response: _Reply | None = None
+
+
 _decode = msgspec.json.Decoder(_Chunk).decode
+_decode_event = msgspec.json.Decoder(_Event).decode
+_LAST_EVENTS = ("response.completed", "response.incomplete", "message_delta")
 
 
 class Stream:
@@ -66,19 +91,49 @@ class Stream:
         if chunk.error is not None:
             raise RequestError(f"error in the stream: {error_message(event)}")
         for choice in chunk.choices or ():
-            index = choice.index
+            index, delta = choice.index, choice.delta
+            has_text = (delta.content or delta.reasoning) if delta else choice.text
             if choice.finish_reason:
                 if choice.finish_reason in ("error", "abort"):
                     raise RequestError(f"a sample has finish_reason {choice.finish_reason!r}")
                 self._finished.add(index)
-                if index in self.last_at and not (choice.text or choice.token_ids):
+                if index in self.last_at and not (has_text or choice.token_ids):
                     continue  # some servers give the reason a chunk of its own
-            if index in self.last_at:
-                self.gap_seconds.append(now - self.last_at[index])
-            else:
-                self.first_at[index] = now
-            self.last_at[index] = now
+            elif delta and not has_text:
+                continue  # a chat's role
+            self._note_token(index, now)
         if usage := chunk.usage:
             self._has_usage = True
             self.num_prompt_tokens = usage.prompt_tokens
             self.num_output_tokens = usage.completion_tokens
+
+    def _note_token(self, index: int, now: float) -> None:
+        if index in self.last_at:
+            self.gap_seconds.append(now - self.last_at[index])
+        else:
+            self.first_at[index] = now
+        self.last_at[index] = now
+
+
+class EventStream(Stream):
+    """One of the Responses or the Messages API, which has one sample and named events."""
+
+    def _take(self, event: bytes, now: float) -> None:
+        try:
+            parsed = _decode_event(event)
+        except (ValueError, RecursionError) as error:
+            raise RequestError(f"an event is malformed: {error}") from None
+        if parsed.type.endswith((".delta", "block_delta")):
+            return self._note_token(0, now)
+        if parsed.type in ("error", "response.failed"):
+            raise RequestError(f"error in the stream: {error_message(event)}")
+        reply = parsed.response or parsed.message
+        if usage := reply.usage if isinstance(reply, _Reply) else parsed.usage:
+            self.num_output_tokens = usage.output_tokens
+            if usage.input_tokens is not None:
+                self.num_prompt_tokens = usage.input_tokens + (usage.cache_read_input_tokens or 0)
+        if parsed.type in _LAST_EVENTS:
+            self._has_usage = usage is not None
+            self._finished.add(0)
+            if not self.first_at:  # its tokens had no text
+                self._note_token(0, now)

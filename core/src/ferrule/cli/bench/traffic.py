@@ -12,7 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 from .endpoint import Endpoint, RequestError
-from .stream import Stream
+from .stream import EventStream, Stream
 from .workloads import Job, Workload
 
 
@@ -43,10 +43,12 @@ class Traffic:
     max_concurrency: int | None = None
     seed: int = 0
     extra_body: dict[str, Any] = field(default_factory=dict)
+    route: str = "/v1/completions"
 
     async def run(self, workload: Workload, jobs: list[Job]) -> Run:
         """The clock runs from the first request to the end of the last reply."""
-        bodies = [self._body(workload, job) for job in jobs]
+        bodies = [await self._body(workload, job) for job in jobs]
+        new_stream = Stream if self.route.endswith("/completions") else EventStream
         arrivals = arrival_seconds(len(jobs), self.request_rate, self.seed)
         slots = asyncio.Semaphore(self.max_concurrency or len(jobs))
         visits = []
@@ -54,7 +56,7 @@ class Traffic:
         async def send(visit: Visit, body: bytes) -> None:
             visit.sent_at = time.perf_counter()
             try:
-                await self.endpoint.request("/completions", body, visit.stream.read)
+                await self.endpoint.request(self.route, body, visit.stream.read)
                 visit.stream.check_whole()
             except RequestError as error:
                 visit.error = str(error)
@@ -66,7 +68,9 @@ class Traffic:
             began, cpu_began = time.perf_counter(), time.process_time()
             async with asyncio.TaskGroup() as tasks:
                 for job, body, arrival in zip(jobs, bodies, arrivals, strict=True):
-                    visit = Visit(Stream(workload.n), workload.n * job.max_tokens, began + arrival)
+                    visit = Visit(
+                        new_stream(workload.n), workload.n * job.max_tokens, began + arrival
+                    )
                     visits.append(visit)
                     if (seconds_early := visit.due_at - time.perf_counter()) > 0:
                         await asyncio.sleep(seconds_early)
@@ -74,20 +78,29 @@ class Traffic:
                     tasks.create_task(send(visit, body))
             return Run(visits, time.perf_counter() - began, time.process_time() - cpu_began)
 
-    def _body(self, workload: Workload, job: Job) -> bytes:
+    async def _body(self, workload: Workload, job: Job) -> bytes:
         body = {
             "model": self.model,
-            "prompt": job.prompt_ids,
-            "max_tokens": job.max_tokens,
+            **await self._prompt(job),
             "n": workload.n,
             "temperature": workload.temperature,
             "top_p": workload.top_p,
             "ignore_eos": True,
             "stream": True,
-            "stream_options": {"include_usage": True},
         } | self.extra_body
         sent = {name: value for name, value in body.items() if value is not None}
         return json.dumps(sent, separators=(",", ":")).encode()
+
+    async def _prompt(self, job: Job) -> dict[str, Any]:
+        """The fields that the protocols name differently."""
+        usage = {"stream_options": {"include_usage": True}}
+        if self.route == "/v1/completions":
+            return {"prompt": job.prompt_ids, "max_tokens": job.max_tokens} | usage
+        text = await self.endpoint.detokenize(self.model, job.prompt_ids)
+        if self.route == "/v1/responses":
+            return {"input": text, "max_output_tokens": job.max_tokens}
+        chat = {"messages": [{"role": "user", "content": text}], "max_tokens": job.max_tokens}
+        return chat if self.route == "/v1/messages" else chat | usage
 
 
 def arrival_seconds(num_requests: int, rate: float, seed: int) -> list[float]:
