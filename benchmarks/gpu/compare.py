@@ -34,7 +34,7 @@ class StepClock:
         import torch
 
         from ferrule.worker.worker import Worker
-        from ferrule_cuda.backend import PinnedTransfers
+        from ferrule_cuda._gpu.transfers import PinnedTransfers
 
         self._steps = []
         upload, execute = PinnedTransfers.upload, Worker.execute
@@ -73,11 +73,11 @@ class ExpertTally:
         import torch
 
         from ferrule.worker.worker import Worker
-        from ferrule_cuda._gpu import parts
+        from ferrule_cuda._gpu import fused
         from ferrule_cuda._gpu.graphs import CapturedGraphs
 
         self._samples, counts, latest, steps = [], {}, [], itertools.count()
-        route, compile, execute = parts.route, CapturedGraphs.compile, Worker.execute
+        route, compile, execute = fused.route, CapturedGraphs.compile, Worker.execute
 
         def kept_route(*args):
             routes = route(*args)
@@ -97,7 +97,7 @@ class ExpertTally:
                 self._samples.append(torch.stack(counts[bucket]))
             return wait
 
-        parts.route, CapturedGraphs.compile = kept_route, noted_compile
+        fused.route, CapturedGraphs.compile = kept_route, noted_compile
         Worker.execute = sampled_execute
 
     def take(self):

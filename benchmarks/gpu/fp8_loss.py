@@ -40,10 +40,25 @@ def score(model, **options):
     return np.array(pairs).T
 
 
-if __name__ == "__main__":
-    baseline, dtype = None, sys.argv[2] if sys.argv[2:] else "auto"
+def describe(name, scores, baseline):
+    agreement = (scores[1] == baseline[1]).mean()
+    return f"{name:12} perplexity {perplexity(scores):8.2f}   same likeliest token {agreement:.1%}"
+
+
+def perplexity(scores):
+    return np.exp(-scores[0].mean())
+
+
+def main(model, dtype="auto"):
+    baseline = score(model, dtype=dtype)
     for name, options in SETTINGS.items():
-        logprobs, favourites = score(sys.argv[1], dtype=dtype, **options)
-        baseline = favourites if baseline is None else baseline
-        perplexity, agreement = np.exp(-logprobs.mean()), (favourites == baseline).mean()
-        print(f"{name:12} perplexity {perplexity:8.2f}   same likeliest token {agreement:.1%}")
+        try:
+            scores = score(model, dtype=dtype, **options) if options else baseline
+        except ValueError as error:  # start-up refuses an FP8 cache that loses too much
+            print(f"{name:12} {error}")
+        else:
+            print(describe(name, scores, baseline))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -32,6 +32,7 @@ from ferrule_cuda._gpu.kernels.fp8 import Rows
 from ferrule_cuda._gpu.kernels.grouped import multiply_grouped
 from ferrule_cuda._gpu.kernels.norm import add_and_normalise
 from ferrule_cuda._gpu.kernels.product import ProductTile, multiply
+from ferrule_cuda._gpu.kernels.rotary import Turn
 from ferrule_cuda._gpu.kernels.routing import route
 from ferrule_cuda._gpu.plan import Planner
 from ferrule_cuda._gpu.planes import SPAN, repack
@@ -51,14 +52,10 @@ MATRICES = [
     ("gated", 16384, 2048),
     ("head", 128256, 2048),
 ]
-EXPERTS = core.ExpertsSpec(
-    num_experts=128,
-    num_active=8,
-    hidden_size=2048,
-    inner_size=768,
-    activation="silu",
-    routing="normalised",
+EXPERTS = core.ExpertMLPSpec(
+    num_experts=128, num_active=8, hidden_size=2048, inner_size=768, activation="silu"
 )
+ROUTE = core.RouteSpec(num_active=EXPERTS.num_active, routing="normalised")
 HEADS = [(32, 8, 128), (32, 8, 64), (32, 32, 80)]
 GLUON_TILES = [AttentionTile(128, 128, 4, num_stages) for num_stages in (2, 3)]
 RAGGED = np.random.default_rng(0).integers(200, 1500, 256).tolist()
@@ -179,7 +176,7 @@ def expert_cases(device):
         }.items():
             x = random(device, num_tokens * (1 if activation else EXPERTS.num_active), depth)
             scores = random(device, 8 if num_tokens == 1 else 2, 1, num_tokens, count)
-            picks = [route(launch, each, EXPERTS, x.dtype, None) for each in scores]
+            picks = [route(launch, each, ROUTE, ROUTE.num_active, x.dtype, None) for each in scores]
             for tile in dict.fromkeys(
                 t
                 for rows in heights
@@ -238,7 +235,7 @@ def attention_step(device, heads, seq_lens, query_len, shared_len):
     )
     setup = core.Setup(
         options=core.Options(),
-        device=torch.device(device),
+        buffers=core.Buffers(torch.device(device)),
         dtype=torch.bfloat16,
         block_size=size,
         limits=core.StepLimits(max_num_tokens=16384, max_num_seqs=1024, max_seq_blocks=width),
@@ -248,11 +245,7 @@ def attention_step(device, heads, seq_lens, query_len, shared_len):
     )
     caches = random(device, 4, tables.size + 1, num_kv_heads, 2, size, head_dim)
     qkv = random(device, len(positions), (num_heads + 2 * num_kv_heads) * head_dim)
-    cos_sin, same = random(device, width * size, head_dim).float() / 2, torch.nn.Identity()
-    layers = [
-        core.SelfAttention(spec, same, same, cos_sin=cos_sin, index=index, group=0)
-        for index in range(len(caches))
-    ]
+    cos_sin = random(device, width * size, head_dim).float() / 2
 
     def prepare(tiles, spare_tasks):
         attention = PagedAttention(setup, Launcher(CHIP))
@@ -264,11 +257,11 @@ def attention_step(device, heads, seq_lens, query_len, shared_len):
         ids = dict.fromkeys(("token_ids", "positions", "logit_indices"), plan["positions"])
         batch = core.Batch(bucket=layout.bucket, plan=plan, caches=caches, attention=None, **ids)
 
-        def call(layer, launch):
+        def call(cache, launch):
             attention._launch = launch
-            attention.attend(qkv, layer, batch)
+            attention.attend_fused(qkv[None], Turn(cos_sin, batch.positions), cache, spec, batch)
 
-        return [partial(call, layer) for layer in layers]
+        return [partial(call, cache) for cache in caches]
 
     return prepare
 
