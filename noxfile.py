@@ -65,12 +65,8 @@ def slow(session: nox.Session) -> None:
 
 @nox.session
 def gpu(session: nox.Session) -> None:
-    """The CUDA backend on a real GPU: kernels, conformance and parity with transformers."""
-    areas = ["tests/cuda", "tests/triton", "tests/conformance", "tests/models"]
-    areas += ["tests/hf", "tests/gguf", "tests/lora", "tests/weights"]
-    tool(session, "pytest", "--device", "cuda", "-m", "not slow", *areas, *session.posargs)
-    others = ["tests/kit", "tests/rocm", "tests/speculation", "tests/structured", "tests/vision"]
-    tool(session, "pytest", "-v", "-m", "gpu", *others)
+    """On a real GPU: kernels, conformance, parity with transformers, and a real model."""
+    session.run(sys.executable, "-m", "tests.gpu_suite", *session.posargs)
 
 
 @nox.session

@@ -1,7 +1,9 @@
 """Options and settings for every test area."""
 
+import gc
 import os
 import signal
+import sys
 
 import pytest
 
@@ -19,6 +21,8 @@ def pytest_addoption(parser):
         metavar="NAME",
         help="the backend for tests that take a `device`; may be repeated (default: cpu)",
     )
+    parser.addoption("--model", metavar="FOLDER", help="for tests/cuda/test_real_model.py")
+    parser.addoption("--measured", action="store_true", help="list what the tests measured")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -47,6 +51,22 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", devices, scope="module")
 
 
+def pytest_itemcollected(item):
+    """`-m on_device` selects the tests that need a GPU, and the quick ones that follow --device."""
+    marks = {mark.name for mark in item.iter_markers()}
+    follows = "devices" in marks and "device" in item.fixturenames
+    if "gpu" in marks or (follows and "slow" not in marks):
+        item.add_marker("on_device")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item):
+    """Other processes may share the card."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
@@ -56,8 +76,9 @@ def pytest_runtest_setup(item):
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    """With -s or -v, lists what tests recorded as "measured"."""
-    if config.getoption("capture") != "no" and config.getoption("verbose") < 1:
+    """With --measured, -s or -v, lists what tests recorded as "measured"."""
+    is_verbose = config.getoption("capture") == "no" or config.getoption("verbose") > 0
+    if not (is_verbose or config.getoption("--measured")):
         return
     reports = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
     lines = [text for r in reports for name, text in r.user_properties if name == "measured"]

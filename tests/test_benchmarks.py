@@ -1,10 +1,13 @@
 """The benchmarks that need no model still run. They stand on private modules, which change."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from benchmarks.gpu import against
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
@@ -24,3 +27,41 @@ def test_a_benchmark_prints_its_table(command, last_row):
     done = subprocess.run(words, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines()[-1].split()[0] == last_row
+
+
+def test_the_gpu_benchmarks_find_what_they_import_and_patch():
+    pytest.importorskip("triton")
+    program = (
+        "import compare, features, fp8_loss, load, quantised, tune\n"
+        "compare.ExpertTally(), compare.StepClock(), load.LLAMA_8B._shapes()\n"
+        "for sweep in tune.SWEEPS.values():\n"
+        "    calls, launch = next(sweep('meta'))[1], mock.Mock(chip=tune.CHIP)\n"
+        "    calls[0](launch)\n"
+        "    launch.assert_called()"
+    )
+    words = [sys.executable, "-c", f"from unittest import mock\n{program}"]
+    subprocess.run(words, cwd=BENCHMARKS / "gpu", check=True)
+
+
+def test_a_figure_that_falls_short_is_measured_again_in_the_other_order(tmp_path, monkeypatch):
+    runs, speeds = [], iter([100, 90, 99, 95, 94, 96])
+
+    def measure(checkout, shape, figures, options):
+        runs.append((options.get("model_impl", checkout == against.HERE), *figures))
+        return dict.fromkeys(figures, 100) | {"single": next(speeds)}, {}
+
+    monkeypatch.setattr(against, "measure", measure)
+    comparison = against.Comparison(tmp_path, {}, tmp_path / "report.json")
+    for name in ("1b", "transformers"):
+        comparison.compare(against.PARTS[name]._replace(figures=("single", "mixed")), 2)
+    assert runs == [
+        (False, "single", "mixed"),
+        (True, "single", "mixed"),
+        (True, "single"),
+        (False, "single"),
+        ("transformers", "single", "mixed"),
+        ("transformers", "single"),
+    ]
+    rows = json.loads((tmp_path / "report.json").read_text())["rows"]
+    assert [row["values"] for row in rows] == [[100, 99], [100, 100], [99, 96], [100, 100]]
+    assert all(row["is_met"] for row in rows)

@@ -52,7 +52,9 @@ def measure(checkout, shape, figures, options):
     with TemporaryDirectory() as folder:
         path = Path(folder, f"serving-{shape}.json")
         if figures == [SERVED]:
-            flags = [f"--{name}={value}" for name, value in options.items()]
+            flags = [
+                f"--{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in options.items()
+            ]
             run("serving.py", "--repeats=2", "--offline=1", "--out", folder, *flags)
             report = json.loads(path.read_text())["served"]
             return {SERVED: report["results"][0]["tokens_per_second"]}, report
@@ -95,7 +97,9 @@ class Comparison:
         for figure, value in values.items():
             self._values[side, shape, figure].append(value)
         seconds = time.monotonic() - began
-        self.runs.append({"side": side, "shape": shape, "seconds": seconds, "values": values, "report": report})
+        self.runs.append(
+            {"side": side, "shape": shape, "seconds": seconds, "values": values, "report": report}
+        )
         self._save()
         listed = ", ".join(f"{figure} {value:,.1f}" for figure, value in values.items())
         print(f"{shape}, {side}, in {seconds:.0f} s: {listed or 'FAILED'}", flush=True)

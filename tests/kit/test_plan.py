@@ -186,6 +186,7 @@ def test_mistakes(ferrule, install, words, error):
 
 
 @pytest.mark.gpu
+@pytest.mark.whole_gpu
 @pytest.mark.parametrize("shape", ["llama-3.1-8b", "llama-3.2-1b"])
 def test_on_cuda_the_plan_is_within_five_percent(ferrule, tmp_path, record_property, shape):
     """It needs the GPU to itself. Warm-up changes no capacity, so it is left out."""

@@ -78,6 +78,7 @@ def model(name, device, tmp_path):
 def case(name, dtype):
     is_slow = name == "gpt2" and dtype != "float32"
     marks = [pytest.mark.gpu] * (name in ON_GPU) + [pytest.mark.slow] * is_slow
+    marks += [pytest.mark.xdist_group(name)] * (name == "llama-1b")  # one at a time fits a GPU
     return pytest.param(name, dtype, marks=marks)
 
 

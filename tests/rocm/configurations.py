@@ -11,9 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from ferrule.backend import Rotary, RotarySpec
 from ferrule.cli.bench.shapes import SHAPES
 from ferrule_rocm._gpu import kernels
 from ferrule_rocm._gpu.kernels.norm import add_terms
+from ferrule_rocm._gpu.kernels.rotary import rotate
 from tests.rocm.compiling import assert_fit, declared, record, record_call
 
 KERNELS = sorted(
@@ -48,6 +50,8 @@ def launches_of_every_kind(arch):
         launches += record(arch, CAPPED, "bfloat16", block_size=block_size)
     terms = torch.empty(8, 16, 4096, dtype=torch.bfloat16, device="meta")
     launches += record_call(arch, add_terms, terms, terms.dtype)
+    rotary = Rotary(RotarySpec(head_dim=128, dim=128), terms.new_empty(16, 128).float())
+    launches += record_call(arch, rotate, rotary, terms[0], terms[0, :, 0].int())
     return launches + record(arch, SHAPES["pythia-2.8b"], "float16", deterministic=True)
 
 

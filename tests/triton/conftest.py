@@ -5,6 +5,11 @@ import pytest
 pytest.importorskip("triton")
 
 
+def pytest_itemcollected(item):
+    if "target" in item.fixturenames and not item.get_closest_marker("slow"):
+        item.add_marker("on_device")
+
+
 @pytest.fixture
 def target(request):
     from ferrule.conformance import Target

@@ -19,8 +19,16 @@ def spec(num_heads, num_kv_heads, head_dim, **cache):
 
 
 def recording(rig):
-    plans, plan = [], rig.attention.plan
-    rig.attention.plan = lambda layout: plans.append(plan(layout)) or plans[-1]
+    """The plans of the steps, without the idle ones that a graph is captured with."""
+    plans, make_plan = [], rig.attention.plan
+
+    def recorded(layout):
+        plan = make_plan(layout)
+        if layout.slots.any():
+            plans.append(plan)
+        return plan
+
+    rig.attention.plan = recorded
     return plans
 
 
@@ -35,7 +43,7 @@ def fill_with_nan(rig):
     ids=lambda s: f"{s.num_heads}-to-{s.cache.num_kv_heads}-of-{s.cache.head_dim}",
 )
 def test_any_head_size_and_grouping(backend, layer, dtype):
-    rig = AttentionRig(backend, [layer], dtype=dtype)
+    rig = AttentionRig(backend, [layer], dtype=dtype, rotary_dim=layer.cache.head_dim // 4)
     fill_with_nan(rig)
     first, second = rig.context(20), rig.context(4)
     rig.step([(first, 18), (second, 1)])
@@ -96,7 +104,9 @@ def test_large_ragged_steps(target, backend, layer, block_size, dtype):
     if target.device != "cuda":
         pytest.skip("pass --device cuda")
     backend.launch.chip = replace(backend.launch.chip, num_cores=5)
-    rig = AttentionRig(backend, [layer], dtype=dtype, block_size=block_size, num_blocks=2000)
+    rig = AttentionRig(
+        backend, [layer], rotary_dim=64, dtype=dtype, block_size=block_size, num_blocks=2000
+    )
     fill_with_nan(rig)
     long, middle, short = rig.context(512), rig.context(391), rig.context(8)
     rig.step([(long, 129), (short, 2), (middle, 125)])
@@ -116,7 +126,9 @@ def test_a_context_of_32k(target, backend, monkeypatch, window):
         "ferrule.conformance.attention_rig.part_setup",
         lambda *args, **options: replace(part_setup(*args, **options), limits=limits),
     )
-    rig = AttentionRig(backend, [spec(4, 2, 128, window=window)], dtype="float16", num_blocks=2048)
+    rig = AttentionRig(
+        backend, [spec(4, 2, 128, window=window)], rotary_dim=128, dtype="float16", num_blocks=2048
+    )
     context = rig.context(2**15)
     rig.step([(context, 2**15 - 201)], verify=False)
     rig.step([(context, 200)])

@@ -76,6 +76,19 @@ def test_random_graphs_are_right(backend, matmuls, seeds):
         assert_as_close_as_the_reference(backend, "float32", lambda m, s=seed: tangle(m, s))
 
 
+@pytest.mark.gpu
+def test_a_profile_times_each_node(target, backend):
+    if target.device != "cuda":
+        pytest.skip("pass --device cuda")
+    setup, seconds = part_setup(backend, cache_groups=(CACHE,)), []
+    build, _ = MODELS["scaled_branches"]
+    graph = backend.lower(build(Builder(setup.device, setup.dtype, setup.dtype)), setup)
+    graph.register_forward_hook(lambda _, inputs, __: seconds.extend(graph.profile(*inputs)))
+    step(graph, backend.attention(setup))
+    assert len(seconds) == len(graph.nodes)
+    assert all(each > 0 for each in seconds)
+
+
 def test_an_op_that_is_left_to_pytorch_is_refused_in_deterministic_mode(backend):
     setup = replace(part_setup(backend), options=core.Options(deterministic=True))
     m = Builder(setup.device, setup.dtype, setup.dtype)

@@ -34,9 +34,10 @@ def test_draws_and_logprobs_follow_the_rule(target, backend, spread):
     ]
     rig.admit(draws)
     fused = rig.sample(logits, draws)
-    rig.sampler = Sampler(rig.setup)
-    rig.admit(draws)
-    assert fused == rig.sample(logits, draws, verify=False)
+    backend.sampler = Sampler
+    portable = SamplerRig(backend, rig.setup.vocab_size)
+    portable.admit(draws)
+    assert fused == portable.sample(logits, draws, verify=False)
 
 
 @pytest.mark.parametrize("temperature", [1e-44, 1e-20, 3e38])

@@ -106,6 +106,7 @@ def matrices(folder, quantization=None):
     return widened, sum(weight.format == "fp8" for weight in weights)
 
 
+@pytest.mark.on_device
 @pytest.mark.parametrize("model", [QWEN2, GPT_NEOX], ids=lambda model: model.model_type)
 @pytest.mark.parametrize(
     ("strategy", "dense", "num_fp8"), [("channel", "nothing", 8), ("tensor", "layers.1.mlp", 6)]
