@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from ferrule.backend import AttentionSpec, CacheSpec, Options, RotarySpec
+from ferrule.backend import AttentionSpec, CacheSpec, Options
 from ferrule.cli.bench.shapes import SHAPES
 from ferrule.conformance import CHECKS, Target
 from ferrule.conformance.attention_rig import AttentionRig
@@ -14,9 +14,7 @@ from ferrule.worker.forecast import forecast
 from ferrule.worker.protocol import WorkerConfig
 from ferrule_hpu.backend import HpuBackend
 
-SPEC = AttentionSpec(
-    num_heads=4, scale=0.2, cache=CacheSpec(num_kv_heads=2, head_dim=16), rotary=RotarySpec(dim=16)
-)
+SPEC = AttentionSpec(num_heads=4, scale=0.2, cache=CacheSpec(num_kv_heads=2, head_dim=16))
 
 
 @pytest.mark.parametrize("option", ["prompt_use_fusedsdpa", "fp32_softmax"])
@@ -41,7 +39,7 @@ def test_the_mask_of_a_long_prompt_is_never_held_in_float32():
 @pytest.mark.parametrize("fault", [math.nan, math.inf])
 @pytest.mark.parametrize("channel", [0, 70, -1], ids=["query", "key", "value"])
 def test_a_nan_reaches_all_later_tokens_of_its_sequence_and_no_other(gaudi, fault, channel):
-    rig = AttentionRig(HpuBackend(Options()), [SPEC], num_blocks=8)
+    rig = AttentionRig(HpuBackend(Options()), [SPEC], rotary_dim=16, num_blocks=8)
     before, spoilt, after = (rig.context(10) for _ in range(3))
     spoilt.qkv[0][2, channel] = fault
     is_nan, verify = [], rig._verify

@@ -4,7 +4,7 @@ import pytest
 
 from ferrule.conformance import CHECKS, Target, Unsupported
 
-QUICK = ("attention/", "sampler/", "memory/", "model/llama/bfloat16")
+QUICK = ("attention/", "sampler/", "memory/", "lower/unknown/rotary", "model/llama/bfloat16")
 
 
 def cases(mode):
