@@ -69,6 +69,17 @@ def test_a_file_that_fails_is_not_taken_as_absent(hub, name, status):
     assert versions() == (1, 1, 1)
 
 
+def test_a_download_shows_in_a_log(hub, caplog, monkeypatch):
+    monkeypatch.setattr("ferrule._progress._FIRST_LINE_SECONDS", 0)
+    monkeypatch.setattr("huggingface_hub.utils.are_progress_bars_disabled", lambda: False)
+    caplog.set_level("INFO", "ferrule")
+    (weights,) = ModelSource(NAME).weight_files("auto")
+    first, *others = caplog.messages
+    assert first.startswith(f"Downloading model.safetensors of {NAME!r} into ")
+    size = f"{weights.stat().st_size / 1e6:.2f}M"
+    assert sum(f"bytes: {size} of {size} after" in line for line in others) == 1
+
+
 def test_a_vocabulary_of_another_name_that_fails_is_named(hub, folder):
     (folder / "tokenizer.json").rename(folder / "tekken.json")
     hub.push(NAME, folder)

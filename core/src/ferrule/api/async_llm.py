@@ -19,14 +19,13 @@ from ferrule.frontend.inputs import InputProcessor, Submission
 from ferrule.frontend.loaded_model import LoadedModel
 from ferrule.frontend.model_defaults import ModelDefaults
 from ferrule.frontend.output_stream import EngineDeadError, OutputStream
-from ferrule.frontend.startup import load_tokenizer, pin_revisions
+from ferrule.frontend.startup import load_tokenizer, logged, pin_revisions
 from ferrule.scheduling.engine import check_fit
 from ferrule.text import checks
 from ferrule.text.checks import InputError
 from ferrule.text.prompts import PromptType, require
 
 from .engine_args import AsyncEngineArgs, EngineArgs, model_name
-from .logs import show_logs
 from .lora import LoRARequest
 from .metrics import Metric, RequestMetrics, engine_metrics
 from .outputs import RequestOutput
@@ -55,17 +54,17 @@ class AsyncLLMEngine(LoadedModel):
 
     def __init__(self, engine_args: EngineArgs) -> None:
         given = {field.name: getattr(engine_args, field.name) for field in fields(engine_args)}
-        show_logs()
-        args = self._args = pin_revisions(AsyncEngineArgs(**given))  # checks what was set since
-        process = EngineProcess(args)
-        try:
-            defaults, tokenizer = ModelDefaults.load(args), load_tokenizer(args)
-            self._info = process.wait_until_ready()
-            self._inputs = InputProcessor(args, self._info, tokenizer, defaults)
-        except BaseException:
-            process.stop()
-            process.channel.close()
-            raise
+        with logged(engine_args):
+            args = self._args = pin_revisions(AsyncEngineArgs(**given))
+            process = EngineProcess(args)
+            try:
+                defaults, tokenizer = ModelDefaults.load(args), load_tokenizer(args)
+                self._info = process.wait_until_ready()
+                self._inputs = InputProcessor(args, self._info, tokenizer, defaults)
+            except BaseException:
+                process.stop()
+                process.channel.close()
+                raise
         self._metrics = None if args.disable_log_stats else RequestMetrics()
         self._dispatcher = Dispatcher(process, OutputAssembler(tokenizer, self._metrics))
         self._release = weakref.finalize(self, self._dispatcher.close)

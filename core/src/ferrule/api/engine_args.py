@@ -26,6 +26,13 @@ _size = integer(1, 2**31 - 1)
 _LOADERS = {"hf": "auto"} | dict.fromkeys(
     ("fastsafetensors", "instanttensor", "runai_streamer"), "safetensors"
 )
+PROFILER_SWITCHES = {
+    "torch_profiler_with_stack": "with_stack",
+    "torch_profiler_with_flops": "with_flops",
+    "torch_profiler_with_memory": "profile_memory",
+    "torch_profiler_record_shapes": "record_shapes",
+}
+"""Keys of `profiler_config`, and the argument of `torch.profiler.profile` that each is."""
 _with_vllms_others = vllm_keywords(unsupported=NOT_NEEDED | UNSUPPORTED, aliases=ALIASES)
 
 
@@ -70,6 +77,18 @@ def _tokenizer_mode(name: str, value: Any) -> str:
     if checks.text(name, value) not in ("auto", "hf", "mistral"):
         raise checks.unsupported(name, value, "a tokenizer or a chat renderer of vLLM's own")
     return value
+
+
+def _profiler_config(name: str, value: Any) -> dict[str, Any] | None:
+    config = checks.mapping(name, value)
+    if not config.get("profiler") and not config.get("torch_profiler_dir"):
+        return None
+    switches = (*PROFILER_SWITCHES, "torch_profiler_use_gzip")
+    for key in config.keys() - {"profiler", "torch_profiler_dir"}:
+        checks.flag(f"{name}[{checks.choice(f'a key of {name}', key, switches)!r}]", config[key])
+    checks.choice(f"{name}['profiler']", config.get("profiler", "torch"), ["torch"])
+    folder = checks.path(f"{name}['torch_profiler_dir']", config.get("torch_profiler_dir"))
+    return config | {"torch_profiler_dir": folder}
 
 
 def _media_limits(name: str, value: Any) -> dict[str, Any]:
@@ -209,6 +228,7 @@ class EngineArgs:
     max_logprobs: int = option(20, integer(-1), "most logprobs for a token; -1 is no limit")
     disable_log_stats: bool = option(False, checks.flag, "keep no timings of requests")
     use_tqdm_on_load: bool = option(True, checks.flag, "show progress while loading")
+    profiler_config: dict[str, Any] | None = option(None, _profiler_config, "")
 
     # vLLM's, with nothing to decide here. They have no help, and so are hidden from `--help`.
     # Mistral's files hold the same tokenizer and config as transformers' files beside them.
@@ -259,6 +279,12 @@ class EngineArgs:
 class AsyncEngineArgs(EngineArgs):
     enable_log_requests: bool = option(False, checks.flag, "log each prompt and its parameters")
     max_log_len: int | None = option(None, integer(0), "most characters or ids of a logged prompt")
+
+    def __post_init__(self) -> None:
+        if self.profiler_config:
+            warn("profiler_config has no effect: only LLM and LLMEngine have start_profile")
+            self.profiler_config = None
+        EngineArgs.__post_init__(self)
 
 
 def has_draft_model(args: EngineArgs) -> bool:

@@ -4,18 +4,22 @@ import itertools
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn, Self, TypeVar
 
+import numpy as np
 from tqdm import tqdm
 
 from ferrule._locks import ForkSafe
 from ferrule.frontend.checked_params import CheckedParams
 from ferrule.frontend.inputs import Submission
+from ferrule.frontend.model_config import ModelConfig
 from ferrule.text import checks
 from ferrule.text.chat import Message
 from ferrule.text.checks import InputError
 from ferrule.text.prompts import PromptType
 
+from .beam_search import Beams, BeamSearchOutput, BeamSearchParams, BeamSearchSequence
 from .engine_args import EngineArgs
 from .llm_engine import LLMEngine
 from .lora import LoRARequest
@@ -111,12 +115,74 @@ class LLM:
         prompts = _for_each("conversation", len(conversations), render)
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
 
+    def beam_search(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        params: BeamSearchParams,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        use_tqdm: bool = False,
+        concurrency_limit: int | None = None,
+        priority: int | Sequence[int] | None = None,
+    ) -> list[BeamSearchOutput]:
+        """The `beam_width` best continuations of each prompt. It takes twice that many logprobs."""
+        if not isinstance(params, BeamSearchParams):
+            raise checks.invalid("params", params, "a BeamSearchParams")
+        params, listed, engine = replace(params), _list_prompts(prompts), self.llm_engine
+        if 0 <= (most := self.model_config.max_logprobs) < 2 * params.beam_width:
+            limit = f"at most half of max_logprobs, which is {most} (raise that for wider beams)"
+            raise checks.invalid("beam_width", params.beam_width, limit)
+        at_once = len(listed) or 1 if concurrency_limit is None else concurrency_limit
+        checks.integer("concurrency_limit", at_once, 1)
+        adapters = _one_each("lora_request", lora_request, len(listed))
+        priorities = _one_each("priority", 0 if priority is None else priority, len(listed))
+        one_token = SamplingParams(
+            temperature=0,
+            max_tokens=1,
+            logprobs=2 * params.beam_width,
+            ignore_eos=params.ignore_eos,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+
+        def prepare(index: int) -> tuple[Submission, Beams]:
+            options = {"priority": priorities[index], "lora_request": adapters[index]}
+            given = engine._prepare(next(self._request_ids), listed[index], one_token, **options)
+            first = BeamSearchSequence(given.request.prompt_ids.tolist(), [], adapters[index])
+            return given, Beams(first, params, given.request.stop_token_ids, engine.max_model_len)
+
+        with self._turn:
+            searches = _for_each("prompt", len(listed), prepare)
+            for start in range(0, len(searches), at_once):
+                for _ in tqdm(range(params.max_tokens), "Beam search", disable=not use_tqdm):
+                    if not self._advance_beams(searches[start : start + at_once]):
+                        break
+        if tokenizer := engine._inputs.tokenizer:
+            for beam in (beam for _, beams in searches for beam in beams.ended):
+                beam.text = tokenizer.wrapped.decode(
+                    beam.tokens, skip_special_tokens=params.skip_special_tokens
+                )
+        return [BeamSearchOutput(beams.ended) for _, beams in searches]
+
     def embed(self, *_: Any, **__: Any) -> NoReturn:
         raise NotImplementedError("Ferrule does not support embeddings; it only generates text")
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer."""
         return self.llm_engine.get_tokenizer()
+
+    @property
+    def model_config(self) -> ModelConfig:
+        return self.llm_engine.model_config
+
+    def start_profile(self, profile_prefix: str | None = None) -> None:
+        """Start PyTorch's profiler. It needs `profiler_config`."""
+        with self._turn:
+            self.llm_engine.start_profile(profile_prefix)
+
+    def stop_profile(self) -> None:
+        """Write the trace, which Perfetto opens."""
+        with self._turn:
+            self.llm_engine.stop_profile()
 
     def get_default_sampling_params(self) -> SamplingParams:
         return self.llm_engine._inputs.default_params()
@@ -139,6 +205,23 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _advance_beams(self, searches: list[tuple[Submission, Beams]]) -> bool:
+        """Give each open beam one token. Whether any was open."""
+        submissions = []
+        for given, beams in searches:
+            for beam in beams.open:
+                prompt_ids, request_id = np.array(beam.tokens, np.int32), next(self._request_ids)
+                request = replace(given.request, request_id=request_id, prompt_ids=prompt_ids)
+                self.llm_engine._core.check(request)
+                submissions.append(replace(given, request=request))
+        samples = [output.outputs[0] for output in self._run(submissions, use_tqdm=False)]
+        if error := next((sample.error for sample in samples if not sample.logprobs), None):
+            raise RuntimeError(f"a beam could not go on: {error}")
+        rows = (row for sample in samples for row in sample.logprobs or ())
+        for _, beams in searches:
+            beams.advance(itertools.islice(rows, len(beams.open)))
+        return bool(submissions)
 
     def _run(
         self, submissions: list[Submission], use_tqdm: bool | Callable[..., Any]

@@ -12,6 +12,7 @@ from ferrule.frontend.assembly import OutputAssembler
 from ferrule.frontend.checked_params import CheckedParams
 from ferrule.frontend.inputs import Submission
 from ferrule.frontend.loaded_model import LoadedModel
+from ferrule.frontend.profiling import Profiler
 from ferrule.scheduling.interface import AnyEngine
 from ferrule.text import checks
 from ferrule.text.checks import InputError
@@ -29,7 +30,9 @@ class LLMEngine(LoadedModel):
 
     def __init__(self, engine_args: EngineArgs) -> None:
         args = replace(engine_args)  # checks what was assigned since
-        core, self._inputs = startup.start(args)
+        with startup.logged(args):
+            core, self._inputs = startup.start(args)
+        self._profiler = Profiler(args)
         self._open_core: AnyEngine | None = core
         self._busy_pid: int | None = None
         self._release = weakref.finalize(self, core.close)
@@ -105,6 +108,14 @@ class LLMEngine(LoadedModel):
         """Forget all cached prefixes. Refused, with False, while any request is unfinished."""
         return self._core.reset_prefix_cache()
 
+    def start_profile(self, profile_prefix: str | None = None) -> None:
+        """Start PyTorch's profiler. It needs `profiler_config`."""
+        self._profiler.start(profile_prefix)
+
+    def stop_profile(self) -> None:
+        """Write the trace, which Perfetto opens."""
+        self._profiler.stop()
+
     def add_lora(self, lora_request: LoRARequest) -> bool:
         """Read and check an adapter now, and not with its first request. Raises `ValueError`."""
         self._inputs.adapters.load(lora_request)
@@ -130,6 +141,7 @@ class LLMEngine(LoadedModel):
         self._release()
         self._inputs.grammars.close()
         self._inputs.adapters.clear()
+        self._profiler.stop()
 
     def __enter__(self) -> Self:
         return self

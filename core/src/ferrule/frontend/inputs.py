@@ -35,6 +35,7 @@ from .adapters import Adapters
 from .checked_params import CheckedParams, ParamsChecker
 from .grammars import Grammars
 from .images import load_image_reader, processors_chat_template
+from .model_config import ModelConfig
 from .model_defaults import ModelDefaults
 from .token_cache import TokenCache
 
@@ -70,6 +71,7 @@ class InputProcessor:
     ) -> None:
         self.tokenizer = tokenizer
         self.defaults = defaults
+        self.model_config = ModelConfig(args, info, defaults)
         self.chat_template = args.chat_template and load_chat_template(args.chat_template)
         self.images: ImageReader | None = None
         if tokenizer and info.takes_images:

@@ -2,9 +2,17 @@
 
 from ferrule.worker.protocol import WorkerInfo
 
+from .inputs import InputProcessor
+from .model_config import ModelConfig
+
 
 class LoadedModel:
     _info: WorkerInfo
+    _inputs: InputProcessor
+
+    @property
+    def model_config(self) -> ModelConfig:
+        return self._inputs.model_config
 
     @property
     def device(self) -> str:

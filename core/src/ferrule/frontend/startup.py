@@ -3,9 +3,12 @@
 What talks to other processes is imported on use: an engine in one process needs no msgspec.
 """
 
+import logging
 import pkgutil
+import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import TypeVar
 
@@ -25,7 +28,19 @@ from ferrule.worker.discovery import discover
 from .inputs import InputProcessor
 from .model_defaults import ModelDefaults
 
+logger = logging.getLogger(__name__)
+
 _Args = TypeVar("_Args", bound=EngineArgs)
+
+
+@contextmanager
+def logged(args: EngineArgs) -> Iterator[None]:
+    """Around all of an engine's start: downloads, imports, the tokenizer, weights and warm-up."""
+    began = time.perf_counter()
+    show_logs()
+    logger.info("Starting an engine for %r", args.model)
+    yield
+    logger.info("The engine started in %.1f s", time.perf_counter() - began)
 
 
 def pin_revisions(args: _Args) -> _Args:
@@ -41,7 +56,6 @@ def pin_revisions(args: _Args) -> _Args:
 
 def start(args: EngineArgs) -> tuple[AnyEngine, InputProcessor]:
     """Both in this process. Importing transformers takes seconds, which the weights' load hides."""
-    show_logs()
     args = pin_revisions(args)
     defaults = ModelDefaults.load(args)  # first, so that a wrong folder fails at once
     is_alone = args.data_parallel_size == 1

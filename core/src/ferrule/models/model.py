@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ferrule._progress import Progress
 from ferrule.backend import Attend, Backend, CacheSpec, Collectives, Graph, Setup, Value, Work
 from ferrule.backend.graph.editor import Editor
 from ferrule.backend.graph.lowering import lower_graph
@@ -50,6 +51,7 @@ def load_model(
     backend: Backend,
     setup: Setup,
     collectives: Collectives | None = None,
+    show_progress: bool = False,
 ) -> Model:
     """Record the whole model, rewrite it for this rank, and only then read weights."""
     family.check_setup(setup)
@@ -71,7 +73,7 @@ def load_model(
     editor = Editor(keep_stage(editor.graph(), partition))
     join_matmuls(editor)
     _share_caches(editor, recording, partition)
-    _load_weights(editor, weights, adapters)
+    _load_weights(editor, weights, adapters, show_progress)
     select_rows(editor, early=backend.selects_rows_early)
     caches, vocabulary = partition.caches.tensors, partition.vocabulary
     return Model(editor.graph(), encoder, caches, vocabulary, rope_switch, adapters)
@@ -99,9 +101,11 @@ def _share_caches(editor: Editor, recording: Recording, partition: Partition) ->
             node.op = Attend(replace(node.op.spec, group=group))
 
 
-def _load_weights(editor: Editor, weights: WeightLoader, adapters: AdapterSlots | None) -> None:
+def _load_weights(
+    editor: Editor, weights: WeightLoader, adapters: AdapterSlots | None, show_progress: bool
+) -> None:
     editor.weights = weights.buffers
-    for node in list(editor.nodes):
+    for node in Progress(list(editor.nodes), "Loading ops", unit="op", disable=not show_progress):
         if adapters and (adapt := adapters.adapt(node.op)):
             editor.append_to(node, adapt, node.inputs[0], editor.input("adapter_slots"))
             weights.name(f"{node.name}.lora_down", adapt.down)

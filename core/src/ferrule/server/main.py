@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from types import FrameType
 
+import psutil
 import uvicorn
 from starlette.types import ASGIApp
 
@@ -99,6 +100,7 @@ class _Server(uvicorn.Server):
         listener.listen(_BACKLOG)
         url = url_of(listener, self._service.args)
         logger.info("Serving %r at %s", self._service.model_names[0], url)
+        logger.info("Ready in %.1f s", time.time() - psutil.Process().create_time())
         try:
             await self.serve([listener])
         finally:

@@ -6,11 +6,14 @@ huggingface_hub is imported on use: a cached file of a known commit needs neithe
 import glob
 import logging
 import re
+import sys
 import uuid
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from ferrule._progress import Progress
 
 logger = logging.getLogger(__name__)
 
@@ -153,11 +156,15 @@ class Snapshot:
         return self._listing
 
     def _download(self, filenames: list[str], *, needed: list[str]) -> None:
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import snapshot_download, utils
 
         if not needed and (self._outage or not self._ask(self.commit, has_fallback=True)):
             return  # the library would retry for half a minute
         failure = None
+        if weights := list(filter(_WEIGHTS.fullmatch, filenames)):
+            more = f" and {len(weights) - 1} more" * (len(weights) > 1)
+            logger.info("Downloading %s%s of %r into %s", weights[0], more, self._name, self._cache)
+        is_logged = not sys.stderr.isatty() and not utils.are_progress_bars_disabled()
         try:
             snapshot_download(
                 self._name,
@@ -165,6 +172,7 @@ class Snapshot:
                 allow_patterns=list(map(glob.escape, filenames)),
                 cache_dir=self._cache,
                 token=self._token,
+                tqdm_class=_DownloadLines if is_logged else None,  # type: ignore[arg-type]
             )
         except Exception as error:
             failure = error
@@ -209,6 +217,17 @@ class Snapshot:
             f"model {self._name!r} is not a folder, and its {what} is not cached and could not be "
             f"fetched, as {_reason(error)}; {'; '.join(hints)}"
         )
+
+
+class _DownloadLines(Progress):
+    """The library counts files, bytes received and bytes written. The last says nothing more."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        self._is_repeat = options.get("desc", "").startswith("Reconstructing")
+        super().__init__(*args, **options)
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> Any:
+        return not self._is_repeat and super().display(msg, pos)
 
 
 def files_in(folder: Path) -> Iterator[str]:

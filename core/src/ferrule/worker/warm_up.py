@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from operator import attrgetter
 from typing import NamedTuple
 
-from tqdm import tqdm
-
+from ferrule._progress import Progress
 from ferrule.backend import Buckets, Memory, Shape
 
 from .protocol import WorkerConfig
@@ -78,8 +77,8 @@ def compile_buckets(runner: Runner, buckets: Buckets, *, show_progress: bool) ->
     runner.dummy_admission()
     for shape in runner.graphs.eager_warm_up():
         runner.dummy_run(shape)
-    hidden = None if show_progress and buckets.shapes else True  # None hides it from log files
-    largest_first = tqdm(buckets.shapes[::-1], "Warming up", unit="bucket", disable=hidden)
+    hidden = not (show_progress and buckets.shapes)
+    largest_first = Progress(buckets.shapes[::-1], "Warming up", unit="bucket", disable=hidden)
     ready = Buckets(_compile(runner, largest_first), eager=buckets.eager)
 
     longest = runner.setup.limits.shape(num_tokens=1)

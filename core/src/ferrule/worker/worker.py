@@ -3,7 +3,6 @@
 import gc
 import logging
 import os
-import time
 import traceback
 from collections import Counter
 from collections.abc import Callable
@@ -40,7 +39,6 @@ class Worker:
     """Of the memory that `gpu_memory_utilization` allows, what `max_cache_tokens` left alone."""
 
     def __init__(self, config: WorkerConfig) -> None:
-        began = time.perf_counter()
         _limit_threads(config.options.placement.num_local_workers)
         device, self._backend = create_backend(config.device, config.options)
         self._runner: Runner | None = None
@@ -59,7 +57,6 @@ class Worker:
                     "KV cache's size if it was given"
                 ) from error
             raise
-        logger.info("Ready in %.1f s", time.perf_counter() - began)
 
     def execute(self, step: Step) -> Callable[[], StepResult]:
         assert self._runner
@@ -153,7 +150,7 @@ def _load_model(
 ) -> Model:
     device = HOST if backend.loads_on_host else setup.device
     checkpoint = open_checkpoint(config.source, config.load_format, device)
-    model = load_model(family, checkpoint, backend, setup, collectives)
+    model = load_model(family, checkpoint, backend, setup, collectives, config.show_progress)
     del checkpoint  # unmap the files before the backend packs its copy
     model = model.lowered(backend, setup)
     if left := Counter(w.kind for node in model.graph.nodes if not node.kernel for w in node.work):
