@@ -4,6 +4,47 @@
 namespace ferrule {
 namespace {
 
+View<const int32_t> rows_of(const RotaryTable& table, const Step& step) {
+  return table.reads_rotary_rows ? step.rotary_rows : step.layout->positions;
+}
+
+void check_rows(const RotaryTable& table, const Step& step) {
+  const Layout& layout = *step.layout;
+  if (table.reads_rotary_rows) {
+    require_size("the length of rotary_rows", step.rotary_rows.size(), layout.positions.size());
+    require_within("rotary_rows", step.rotary_rows, 0, table.cos_sin.num_rows);
+  } else {
+    require(layout.max_position < table.cos_sin.num_rows, "position ", layout.max_position,
+            " is past the rotary table of ", table.cos_sin.num_rows);
+  }
+}
+
+struct RotaryOp : Op {
+  RotaryTable table;
+  Index head_dim, target;
+
+  RotaryOp(RotaryTable table, Index head_dim, Index target)
+      : table(std::move(table)), head_dim(head_dim), target(target) {}
+
+  void check(const Frame& frame) const override {
+    require(frame.step.layout, "a rotation needs a layout");
+    require_shape("rotated heads", frame[target], frame.step.layout->positions.size(),
+                  round_up(frame[target].width, head_dim));
+    check_rows(table, frame.step);
+  }
+
+  void run(const Frame& frame) const override {
+    View<float> heads = frame[target];
+    View<const int32_t> rows = rows_of(table, frame.step);
+    each_row(frame, heads.num_rows, [&](Index token) {
+      for (Index at = 0; at < heads.width; at += head_dim) {
+        frame.machine.kernels.rotate(heads.row(token) + at, table.cos_sin.row(rows[token]),
+                                     table.cos_sin.width / 2);
+      }
+    });
+  }
+};
+
 struct AttentionOp : Op {
   static constexpr Index kTasksPerThread = 4;   // with fewer, threads take single spans
   static constexpr Index kSpanBytes = 1 << 20;  // for each thread, of those spans' states
@@ -14,7 +55,7 @@ struct AttentionOp : Op {
   AttentionOp(AttentionLayer layer, Index source, Index target)
       : layer(std::move(layer)), source(source), target(target) {}
 
-  Index rotary_dim() const { return layer.cos_sin.data ? layer.cos_sin.width : 0; }
+  Index rotary_dim() const { return layer.rotary.cos_sin.data ? layer.rotary.cos_sin.width : 0; }
   Index state_size(Index num_rows) const {
     return num_rows * (16 + 2 * round_up(layer.head_dim, 16));
   }
@@ -30,13 +71,7 @@ struct AttentionOp : Op {
     require_shape("attention's output", frame[target], num_tokens, q_size);
     require(layer.index < layout.caches.size(), "there is no cache for layer ", layer.index);
     require(layer.group < layout.slots.num_rows, "there are no slots for group ", layer.group);
-    if (layer.reads_rotary_rows) {
-      require_size("the length of rotary_rows", frame.step.rotary_rows.size(), num_tokens);
-      require_within("rotary_rows", frame.step.rotary_rows, 0, layer.cos_sin.num_rows);
-    } else {
-      require(!rotary_dim() || layout.max_position < layer.cos_sin.num_rows, "position ",
-              layout.max_position, " is past the rotary table of ", layer.cos_sin.num_rows);
-    }
+    if (rotary_dim()) check_rows(layer.rotary, frame.step);
 
     const Cache& cache = layout.caches[layer.index];
     require_size("a cache's number of heads", cache.num_kv_heads, layer.num_kv_heads);
@@ -54,14 +89,15 @@ struct AttentionOp : Op {
     const Layout& layout = *frame.step.layout;
     const Cache& cache = layout.caches[layer.index];
     View<float> output = frame[target];
-    Attention attention = {layer.num_heads, layer.num_kv_heads, layer.head_dim, rotary_dim(),
-                           layer.window,    layer.scale,        layer.soft_cap, layer.cos_sin.data,
-                           cache.format,    cache.block_size,   cache.data,     frame[source].data,
-                           output.data};
+    Attention attention = {
+        layer.num_heads, layer.num_kv_heads, layer.head_dim, rotary_dim(),
+        layer.window,    layer.scale,        layer.soft_cap, layer.rotary.cos_sin.data,
+        cache.format,    cache.block_size,   cache.data,     frame[source].data,
+        output.data};
 
     Index num_tokens = layout.query_starts[layout.seq_lens.size()];
     const int32_t* slots = layout.slots.row(layer.group);
-    View<const int32_t> rows = layer.reads_rotary_rows ? frame.step.rotary_rows : layout.positions;
+    View<const int32_t> rows = rotary_dim() ? rows_of(layer.rotary, frame.step) : layout.positions;
     each_row(frame, num_tokens, [&](Index token) {
       float* queries = frame[source].row(token);
       normalize(machine, layer.query_norm, queries, layer.num_heads);
@@ -160,13 +196,20 @@ struct AttentionOp : Op {
 
 }  // namespace
 
+std::unique_ptr<Op> rotary_op(RotaryTable table, Index head_dim, Index target) {
+  Index dim = table.cos_sin.width;
+  require(table.cos_sin.data && 0 < dim && dim <= head_dim && dim % 2 == 0, "a rotary size of ",
+          dim, " does not fit heads of ", head_dim);
+  return std::make_unique<RotaryOp>(std::move(table), head_dim, target);
+}
+
 std::unique_ptr<Op> attention_op(AttentionLayer layer, Index source, Index target) {
   require(
       layer.num_heads > 0 && layer.num_kv_heads > 0 && layer.num_heads % layer.num_kv_heads == 0,
       layer.num_heads, " query heads cannot share ", layer.num_kv_heads, " KV heads");
   require(layer.head_dim > 0 && layer.window >= 0 && layer.index >= 0 && layer.group >= 0,
           "head_dim must be positive, and window, index and group not negative");
-  Index rotary_dim = layer.cos_sin.data ? layer.cos_sin.width : 0;
+  Index rotary_dim = layer.rotary.cos_sin.data ? layer.rotary.cos_sin.width : 0;
   require(rotary_dim % 2 == 0 && rotary_dim <= layer.head_dim, "a rotary size of ", rotary_dim,
           " must be even and at most ", layer.head_dim);
   for (const NormWeights* norm : {&layer.query_norm, &layer.key_norm}) {

@@ -26,6 +26,73 @@ Index best_of(const float* scores, Index count) {
   return std::max_element(scores, scores + count, is_less) - scores;
 }
 
+// The experts whose shares are not zero. If those are too few, the first fills up with none.
+void list_shares(Index num_active, const float* shares, Index num_experts, Pick* picks) {
+  Index count = 0;
+  for (Index expert = 0; expert < num_experts && count < num_active; ++expert) {
+    if (shares[expert] != 0) picks[count++] = {expert, shares[expert], 0};
+  }
+  std::fill(picks + count, picks + num_active, Pick{});
+}
+
+// The sum of exp(score - top), to which a sparse mixer admits only the scores near the top.
+float mass_below(const Router& router, float top, const float* scores, Index num_experts) {
+  float mass = 0;
+  for (Index expert = 0; expert < num_experts; ++expert) {
+    float score = scores[expert], gap = (top - score) / std::max(std::abs(score), top);
+    if (router.routing == Routing::sparse_mixer && gap > 2 * router.jitter) continue;
+    mass += std::exp(score - top);
+  }
+  return mass;
+}
+
+// One token's picks, the best first. It strikes each out of the scores.
+void route(const Router& router, float* scores, Index num_experts, Pick* picks) {
+  Routing routing = router.routing;
+  if (routing == Routing::given) return list_shares(router.num_active, scores, num_experts, picks);
+  float top = 0, mass = 0;
+  for (Index i = 0; i < router.num_active; ++i) {
+    Index expert = best_of(scores, num_experts);
+    if (i == 0 || routing == Routing::sparse_mixer) {
+      top = scores[expert];
+      mass = routing == Routing::normalised ? 0 : mass_below(router, top, scores, num_experts);
+    }
+    float weight = std::exp(scores[expert] - top);
+    if (routing == Routing::normalised) mass += weight;
+    picks[i] = {expert, routing == Routing::normalised ? weight : weight / mass, 0};
+    scores[expert] = -INFINITY;
+  }
+  for (Index i = 0; routing == Routing::normalised && i < router.num_active; ++i) {
+    picks[i].share /= mass;
+  }
+}
+
+void require_experts(const Router& router, Index num_experts) {
+  require(0 < router.num_active && router.num_active <= num_experts, "a token cannot go to ",
+          router.num_active, " of ", num_experts, " experts");
+}
+
+struct RouteOp : Op {
+  Router router;
+  Index target;
+
+  RouteOp(Router router, Index target) : router(router), target(target) {}
+
+  void check(const Frame& frame) const override { require_experts(router, frame[target].width); }
+
+  void run(const Frame& frame) const override {
+    View<float> scores = frame[target];
+    std::vector<Pick> picks(scores.num_rows * router.num_active);
+    each_row(frame, scores.num_rows, [&](Index token) {
+      Pick* own = &picks[token * router.num_active];
+      float* row = scores.row(token);
+      route(router, row, scores.width, own);
+      std::fill_n(row, scores.width, 0.f);
+      for (Index i = 0; i < router.num_active; ++i) row[own[i].expert] += own[i].share;
+    });
+  }
+};
+
 struct ExpertsOp : Op {
   Mixture mixture;
   MixtureBuffers buffers;
@@ -41,7 +108,7 @@ struct ExpertsOp : Op {
   }
 
   void check(const Frame& frame) const override {
-    Index num_tokens = frame[buffers.source].num_rows, count = mixture.num_active;
+    Index num_tokens = frame[buffers.source].num_rows, count = mixture.router.num_active;
     require_shape("the experts' input", frame[buffers.source], num_tokens, hidden_size());
     require_shape("the experts' scores", frame[buffers.scores], num_tokens, num_experts());
     require_shape("the experts' inner rows", frame[buffers.inner], num_tokens,
@@ -52,13 +119,14 @@ struct ExpertsOp : Op {
 
   void run(const Frame& frame) const override {
     View<float> source = frame[buffers.source], target = frame[buffers.target];
-    Index count = mixture.num_active, num_picks = source.num_rows * count;
+    Index count = mixture.router.num_active, num_picks = source.num_rows * count;
     View<float> inner = {frame[buffers.inner].data, num_picks, inner_size()};
     View<float> terms = {frame[buffers.terms].data, num_picks, hidden_size()};
 
     std::vector<Pick> picks(num_picks);
-    each_row(frame, source.num_rows,
-             [&](Index token) { route(frame[buffers.scores].row(token), &picks[token * count]); });
+    each_row(frame, source.num_rows, [&](Index token) {
+      route(mixture.router, frame[buffers.scores].row(token), num_experts(), &picks[token * count]);
+    });
     std::vector<Group> groups = sort(picks);
     std::vector<const float*> inputs(num_picks);
     for (Index i = 0; i < num_picks; ++i) inputs[picks[i].row] = source.row(i / count);
@@ -75,47 +143,6 @@ struct ExpertsOp : Op {
                                             target.width, sum);
       }
     });
-  }
-
-  // One token's picks, the best first. It strikes each out of the scores.
-  void route(float* scores, Pick* picks) const {
-    Routing routing = mixture.routing;
-    if (routing == Routing::given) return list_shares(scores, picks);
-    float top = 0, mass = 0;
-    for (Index i = 0; i < mixture.num_active; ++i) {
-      Index expert = best_of(scores, num_experts());
-      if (i == 0 || routing == Routing::sparse_mixer) {
-        top = scores[expert];
-        mass = routing == Routing::normalised ? 0 : mass_below(top, scores);
-      }
-      float weight = std::exp(scores[expert] - top);
-      if (routing == Routing::normalised) mass += weight;
-      picks[i] = {expert, routing == Routing::normalised ? weight : weight / mass, 0};
-      scores[expert] = -INFINITY;
-    }
-    for (Index i = 0; routing == Routing::normalised && i < mixture.num_active; ++i) {
-      picks[i].share /= mass;
-    }
-  }
-
-  // The experts whose shares are not zero. If those are too few, the first fills up with none.
-  void list_shares(const float* shares, Pick* picks) const {
-    Index count = 0;
-    for (Index expert = 0; expert < num_experts() && count < mixture.num_active; ++expert) {
-      if (shares[expert] != 0) picks[count++] = {expert, shares[expert], 0};
-    }
-    std::fill(picks + count, picks + mixture.num_active, Pick{});
-  }
-
-  // The sum of exp(score - top), to which a sparse mixer admits only the scores near the top.
-  float mass_below(float top, const float* scores) const {
-    float mass = 0;
-    for (Index expert = 0; expert < num_experts(); ++expert) {
-      float score = scores[expert], gap = (top - score) / std::max(std::abs(score), top);
-      if (mixture.routing == Routing::sparse_mixer && gap > 2 * mixture.jitter) continue;
-      mass += std::exp(score - top);
-    }
-    return mass;
   }
 
   // Gives each pick its row.
@@ -185,10 +212,13 @@ struct ExpertsOp : Op {
 
 }  // namespace
 
+std::unique_ptr<Op> route_op(Router router, Index target) {
+  return std::make_unique<RouteOp>(router, target);
+}
+
 std::unique_ptr<Op> experts_op(Mixture mixture, MixtureBuffers buffers) {
   Index num_experts = mixture.ups.size();
-  require(0 < mixture.num_active && mixture.num_active <= num_experts, "a token cannot go to ",
-          mixture.num_active, " of ", num_experts, " experts");
+  require_experts(mixture.router, num_experts);
   require_size("the number of experts' second matrices", mixture.downs.size(), num_experts);
   const Panels& first = mixture.ups[0].panels;
   for (Index expert = 0; expert < num_experts; ++expert) {

@@ -183,6 +183,10 @@ void bind_layout(nb::module_& m) {
 
 NormWeights or_empty(const NormWeights* norm) { return norm ? *norm : NormWeights{}; }
 
+RotaryTable rotary_table(const Array<2, const float>& cos_sin, bool reads_rotary_rows) {
+  return {view(cos_sin), std::make_shared<Array<2, const float>>(cos_sin), reads_rotary_rows};
+}
+
 void bind_program(nb::module_& m) {
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::shared_ptr<Machine>, Index, Index>(), "machine"_a, "num_inputs"_a,
@@ -236,6 +240,13 @@ void bind_program(nb::module_& m) {
           exact("down"), exact("up"), "widths"_a, "source"_a, "target"_a, "low"_a, "selected"_a,
           "first_id"_a = nb::none())
       .def(
+          "rotate",
+          [](Program& p, Array<2, const float> cos_sin, bool reads_rotary_rows, Index head_dim,
+             Index target) {
+            p.add(rotary_op(rotary_table(cos_sin, reads_rotary_rows), head_dim, target));
+          },
+          exact("cos_sin"), "reads_rotary_rows"_a, "head_dim"_a, "target"_a)
+      .def(
           "attend",
           [](Program& p, Index source, Index target, Index num_heads, Index num_kv_heads,
              Index head_dim, Index window, float scale, float soft_cap, Index index, Index group,
@@ -249,9 +260,7 @@ void bind_program(nb::module_& m) {
                                     soft_cap,
                                     index,
                                     group,
-                                    view(cos_sin),
-                                    std::make_shared<decltype(cos_sin)>(cos_sin),
-                                    reads_rotary_rows,
+                                    rotary_table(cos_sin, reads_rotary_rows),
                                     or_empty(query_norm),
                                     or_empty(key_norm)};
             p.add(attention_op(layer, source, target));
@@ -259,12 +268,14 @@ void bind_program(nb::module_& m) {
           "source"_a, "target"_a, "num_heads"_a, "num_kv_heads"_a, "head_dim"_a, "window"_a,
           "scale"_a, "soft_cap"_a, "index"_a, "group"_a, optional("cos_sin"),
           "reads_rotary_rows"_a = false, optional("query_norm"), optional("key_norm"))
+      .def("route", [](Program& p, Index num_active, Routing routing, float jitter,
+                       Index target) { p.add(route_op({num_active, routing, jitter}, target)); })
       .def(
           "experts",
           [](Program& p, std::vector<Matrix> ups, std::vector<Matrix> downs, Index source,
              Index target, Index scores, Index inner, Index terms, Activation activation,
              Index num_active, Routing routing, float jitter) {
-            p.add(experts_op({ups, downs, activation, num_active, routing, jitter},
+            p.add(experts_op({ups, downs, activation, {num_active, routing, jitter}},
                              {source, target, scores, inner, terms}));
           },
           "ups"_a, "downs"_a, "source"_a, "target"_a, "scores"_a, "inner"_a, "terms"_a,

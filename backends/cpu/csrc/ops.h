@@ -14,14 +14,18 @@ struct NormWeights {
   bool is_centred = false;
 };
 
+struct RotaryTable {
+  View<const float> cos_sin;   // [num_positions, rotary_dim], or null
+  std::shared_ptr<void> keep;  // what owns it
+  bool reads_rotary_rows;      // and not the rows of the positions
+};
+
 struct AttentionLayer {
   Index num_heads, num_kv_heads, head_dim, window;
   float scale, soft_cap;
-  Index index, group;                // into the layout's caches and block tables
-  View<const float> cos_sin;         // [num_positions, rotary_dim], or null
-  std::shared_ptr<void> keep;        // what owns `cos_sin`
-  bool reads_rotary_rows;            // of `cos_sin`, and not the rows of the positions
-  NormWeights query_norm, key_norm;  // of each head, before it turns
+  Index index, group;  // into the layout's caches and block tables
+  RotaryTable rotary;
+  NormWeights query_norm, key_norm;  // of each head, before it is rotated
 };
 
 struct Lookup {
@@ -36,12 +40,16 @@ enum class Routing { softmax, normalised, sparse_mixer, given };
 // As the core's `ElementwiseSpec` defines them.
 enum class Function { scale, shift, soft_cap, at_most, at_least };
 
-struct Mixture {
-  std::vector<Matrix> ups, downs;  // one of each for an expert, the first gated
-  Activation activation;
+struct Router {
   Index num_active;
   Routing routing;
   float jitter;
+};
+
+struct Mixture {
+  std::vector<Matrix> ups, downs;  // one of each for an expert, the first gated
+  Activation activation;
+  Router router;
 };
 
 struct MixtureBuffers {
@@ -107,10 +115,16 @@ std::unique_ptr<Op> gate_op(Activation activation, Index source, Index target);
 // target += source @ down.T @ up.T, of each row's slot in `adapter_slots`
 std::unique_ptr<Op> adapter_op(Adapters adapters, AdapterBuffers buffers);
 
+// Replaces a router's scores in target by each expert's share of the token.
+std::unique_ptr<Op> route_op(Router router, Index target);
+
 // target = the sum over each token's experts of their shares times their MLPs of source
 std::unique_ptr<Op> experts_op(Mixture mixture, MixtureBuffers buffers);
 
-// Turns the queries and keys of `source` in place, stores keys and values, and attends.
+// Rotates each head of target, in place.
+std::unique_ptr<Op> rotary_op(RotaryTable table, Index head_dim, Index target);
+
+// Rotates the queries and keys of `source` in place, stores keys and values, and attends.
 std::unique_ptr<Op> attention_op(AttentionLayer layer, Index source, Index target);
 
 }  // namespace ferrule

@@ -108,6 +108,7 @@ struct Kernels {
   void (*add_dots)(const PlainMatrix&, Index first_row, Index num_rows, const float* x,
                    float* output);
 
+  void (*rotate)(float* head, const float* cos_sin, Index half);
   void (*rotate_and_store)(const Attention&, Index token, Index position, Index slot);
   // A `state` has room for [num_rows, 16 + 2 * head_dim rounded up to 16] floats. `conclude` writes
   // the output, from one state of the whole context or from one for each of its spans.

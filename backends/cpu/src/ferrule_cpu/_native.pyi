@@ -122,6 +122,9 @@ class Program:
         selected: bool,
         first_id: int | None = None,
     ) -> None: ...
+    def rotate(
+        self, cos_sin: _Floats, reads_rotary_rows: bool, head_dim: int, target: int
+    ) -> None: ...
     def attend(
         self,
         source: int,
@@ -139,6 +142,7 @@ class Program:
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
     ) -> None: ...
+    def route(self, num_active: int, routing: Routing, jitter: float, target: int, /) -> None: ...
     def experts(
         self,
         ups: Sequence[Matrix],

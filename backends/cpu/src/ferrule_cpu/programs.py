@@ -35,7 +35,7 @@ class NativeGraph(Graph):
             else:
                 op = first.op if first.kernel else partial(_in_dtype, first, setup.dtype)
                 calls.append(Node(op, first.inputs, first.outputs))
-        self._calls = Graph(calls, **graph.signature | {"inputs": inputs})
+        self._calls = Graph(calls, inputs=inputs, state=graph.state, outputs=graph.outputs)
         is_native = all(node.kernel for node in graph.nodes)
         self.peak_bytes = _peak_bytes(self._calls, setup) if is_native else None
 
@@ -46,7 +46,7 @@ class NativeGraph(Graph):
         programs = [node.op for node in self._calls.nodes if isinstance(node.op, _Program)]
         for program in programs:
             program.seconds = np.zeros(program.native.num_ops)
-        seconds = []
+        seconds: list[float] = []
         for node, whole in zip(self._calls.nodes, self._calls.profile(batch), strict=True):
             seconds += node.op.take_seconds() if node.op in programs else [whole]
         return seconds

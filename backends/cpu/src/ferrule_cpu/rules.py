@@ -76,6 +76,9 @@ def select_kernels(graph: Graph) -> Graph:
     for node in fusion.open(Embedding):
         by_position = node.inputs[0] is fusion.inputs.get("positions")
         _fuse(fusion, "embed", partial(_embed, node.op, by_position), [node])
+    for node in fusion.open(Rotary):
+        reads_rotary_rows = node.inputs[1] is fusion.inputs.get("rotary_rows")
+        _fuse(fusion, "rotate", partial(_rotate, node.op, reads_rotary_rows), [node])
     for node in fusion.open(*_ALONE):
         if node.outputs[0].width:
             name, emit = _ALONE[type(node.op)]
@@ -103,9 +106,10 @@ def _fuse_attention(fusion: Fusion, attend: Node) -> None:
     reads_rotary_rows = chain.rotary_rows is fusion.inputs.get("rotary_rows", False)
 
     def emit(b: Builder, node: Node) -> None:
-        buffers = b.writable(chain.qkv), b.target(node.output)
-        heads = chain.norms, chain.rotary, reads_rotary_rows
-        add_attention(b.program, attend.op.spec, index, *buffers, *heads)
+        qkv, target, spec = b.writable(chain.qkv), b.target(node.output), attend.op.spec
+        add_attention(
+            b.program, spec, index, qkv, target, chain.norms, chain.rotary, reads_rotary_rows
+        )
 
     _fuse(fusion, "attention", emit, chain.nodes, chain.qkv)
 
@@ -146,7 +150,7 @@ def _fuse_matmul(fusion: Fusion, linear: Node) -> None:
     else:
         norm = None
     add = None if activation else fusion.after(projection.output, Add)
-    residual = add and next((y for y in add.inputs if y is not projection.output), None)
+    residual = next((y for y in add.inputs if y is not projection.output), None) if add else None
     # A panel holds only one format, and an adapter's change comes before the activation.
     if activation and (adapt or (activation.op.spec.gated and len(parts) > 1)):
         activation = None
@@ -156,20 +160,20 @@ def _fuse_matmul(fusion: Fusion, linear: Node) -> None:
         if any(padding):
             b.program.pad(unpadded, padding[0], source := b.scratch(x.width + sum(padding)))
         is_gated = bool(activation and activation.op.spec.gated)
-        summand = residual and b.source(residual)
+        summand = b.source(residual) if residual else None
         b.program.product(
             [matrix for part in parts for matrix in b.packer.take(part, gated=is_gated)],
             source,
             target := b.target(node.output, over=None if residual is x else residual),
             bias=joined_bias(parts),
-            norm=norm and pack_norm(norm.op),
+            norm=pack_norm(norm.op) if norm else None,
             activation=_native.Activation[activation.op.spec.activation if activation else "none"],
             residual=summand,
         )
         if adapt:
             _add_adapters(adapt.op, b, node, unpadded, target)
 
-    nodes = [each for each in (norm, linear, adapt, activation, residual and add) if each]
+    nodes = [each for each in (norm, linear, adapt, activation, add if residual else None) if each]
     _fuse(fusion, "matmul", emit, nodes, x, *filter(None, [residual]))
 
 
@@ -224,6 +228,15 @@ def _normalize(op: Norm, b: Builder, node: Node) -> None:
     b.program.norm(pack_norm(op), *_in_place(b, node))
 
 
+def _rotate(op: Rotary, reads_rotary_rows: bool, b: Builder, node: Node) -> None:
+    b.program.rotate(op.cos_sin.numpy(), reads_rotary_rows, op.spec.head_dim, _updated(b, node))
+
+
+def _route(op: Route, b: Builder, node: Node) -> None:
+    routing = _native.Routing[op.spec.routing]
+    b.program.route(op.spec.num_active, routing, op.spec.jitter, _updated(b, node))
+
+
 def _overlay(op: Overlay, b: Builder, node: Node) -> None:
     b.program.overlay(b.source(node.inputs[1]), _updated(b, node))
 
@@ -252,6 +265,7 @@ _ALONE: dict[Any, tuple[str, Callable[[Any, Builder, Node], None]]] = {
     Mul: ("multiply", _multiply),
     Norm: ("norm", _normalize),
     Overlay: ("overlay", _overlay),
+    Route: ("route", _route),
     SelectRows: ("select", _select),
     Split: ("copy", _split),
 }

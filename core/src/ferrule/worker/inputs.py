@@ -31,7 +31,7 @@ class StepInputs(NamedTuple, Generic[T]):
     def flat(self) -> list[T]:
         """In the order of the upload."""
         *own, plan = self
-        return [each for each in (*own, *plan.values()) if each is not None]  # type: ignore[misc]
+        return [each for each in (*own, *plan.values()) if each is not None]
 
     def with_flat(self, items: list[Any]) -> "StepInputs[Any]":
         """The inverse of `flat`."""

@@ -129,7 +129,7 @@ class Fusion(Editor):
         """The one with no activation that makes `value`, if only one node reads that."""
         adapt = self.before(value, Adapt)
         linear = self.before(adapt.inputs[0] if adapt else value, Linear, JoinedLinear)
-        return linear and Projection(linear, adapt, None)
+        return Projection(linear, adapt, None) if linear else None
 
     def attention(self, attend: Node, *, norms_across_heads: bool = False) -> AttentionChain:
         """Where queries, keys and values do not lie side by side, this adds a `Concat`.
