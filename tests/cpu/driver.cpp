@@ -1,7 +1,7 @@
 // Runs one native operation without Python, for a CPU that only an emulator offers.
 //
 //   driver                                                         lists the instruction sets
-//   driver ISA product FORMAT OUT_FEATURES ROW_BYTES ROWS QUANTIZE  reads a weight, then its input
+//   driver ISA matmul FORMAT OUT_FEATURES ROW_BYTES ROWS QUANTIZE   reads a weight, then its input
 //   driver ISA embed FORMAT OUT_FEATURES ROW_BYTES                  reads a table
 //   driver ISA attend FORMAT HEADS KV_HEADS HEAD_DIM TOKENS         reads one sequence's qkv
 //   driver ISA adapt FORMAT OUT_FEATURES IN_FEATURES ROWS RANK      reads down, up and the input
@@ -96,7 +96,7 @@ int main(int argc, char** argv) {
       return Matrix(*machine, data.data(), format, height, width * value_bytes, is_gated);
     };
     Index scores = program.add_buffer(num_experts, false);
-    program.add(product_op({matrix(num_experts, hidden, false)}, {}, {}, Activation::none, kInput,
+    program.add(matmul_op({matrix(num_experts, hidden, false)}, {}, {}, Activation::none, kInput,
                            std::nullopt, scores));
     Mixture mixture = {{}, {}, Activation::silu, {2, Routing::softmax, 0}};
     for (Index expert = 0; expert < num_experts; ++expert) {
@@ -121,7 +121,7 @@ int main(int argc, char** argv) {
   } else {
     Index num_rows = number(6);
     std::vector<float> input = read_array<float>(num_rows * in_features);
-    program.add(product_op({weight}, {}, {}, Activation::none, kInput, std::nullopt, kOutput));
+    program.add(matmul_op({weight}, {}, {}, Activation::none, kInput, std::nullopt, kOutput));
     run({input.data(), num_rows, in_features}, num_rows, out_features, {});
   }
 }

@@ -58,9 +58,9 @@ def native(request, driver):
     return run
 
 
-def product(native, code, data, x, quantize=True):
+def matmul(native, code, data, x, quantize=True):
     sizes = len(data), data[0].nbytes, len(x)
-    return native("product", code, *sizes, int(quantize), arrays=[data, x]).view(len(x), -1)
+    return native("matmul", code, *sizes, int(quantize), arrays=[data, x]).view(len(x), -1)
 
 
 def test_dot_products_are_chosen_only_where_the_cpu_has_them(driver):
@@ -70,13 +70,13 @@ def test_dot_products_are_chosen_only_where_the_cpu_has_them(driver):
 
 @pytest.mark.parametrize("quantize", [True, False])
 @pytest.mark.parametrize("name", blocks.FACTORS)
-def test_block_products(native, name, quantize):
+def test_block_matmuls(native, name, quantize):
     width, code = 768 if name.endswith("_k") else 608, _native.BlockFormat[name].value
     weight, x = blocks.weight(name, width, 70), blocks.whole_inputs(39, width)
-    together = product(native, code, weight.data, x, quantize)
+    together = matmul(native, code, weight.data, x, quantize)
     assert_close(together, (x.double() @ blocks.values(weight).double().T).float())
     for num_rows in range(1, 10):
-        alone = product(native, code, weight.data, x[:num_rows], quantize)
+        alone = matmul(native, code, weight.data, x[:num_rows], quantize)
         assert torch.equal(alone, together[:num_rows])
 
 
@@ -89,11 +89,11 @@ def test_block_embeddings(native, name):
     assert torch.equal(actual, blocks.values(table).flatten())
 
 
-def test_dense_products(native, dtype):
+def test_dense_matmuls(native, dtype):
     data, x = (torch.randn(70, 515) / 23).to(dtype), torch.randn(39, 515)
-    together = product(native, DENSE_FORMATS[dtype], data, x)
+    together = matmul(native, DENSE_FORMATS[dtype], data, x)
     assert_close(together, (x.double() @ data.double().T).float())
-    assert torch.equal(product(native, DENSE_FORMATS[dtype], data, x[:1]), together[:1])
+    assert torch.equal(matmul(native, DENSE_FORMATS[dtype], data, x[:1]), together[:1])
 
 
 def test_attention(native, dtype):

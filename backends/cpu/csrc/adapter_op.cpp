@@ -1,4 +1,4 @@
-// Adds each row's LoRA product. A row reads only its own slot, and no other row changes its result.
+// Adds each row's LoRA matmul. A row reads only its own slot, and no other row changes its result.
 #include "op_parts.h"
 
 namespace ferrule {

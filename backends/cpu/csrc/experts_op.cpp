@@ -1,4 +1,4 @@
-// A mixture of experts: routing, and products over the tokens of each expert in use.
+// A mixture of experts: routing, and matmuls over the tokens of each expert in use.
 #include <cmath>
 #include <numeric>
 
@@ -113,7 +113,8 @@ struct ExpertsOp : Op {
     require_shape("the experts' scores", frame[buffers.scores], num_tokens, num_experts());
     require_shape("the experts' inner rows", frame[buffers.inner], num_tokens,
                   count * inner_size());
-    require_shape("the experts' terms", frame[buffers.terms], num_tokens, count * hidden_size());
+    require_shape("the experts' partial sums", frame[buffers.partial_sums], num_tokens,
+                  count * hidden_size());
     require_shape("the experts' output", frame[buffers.target], num_tokens, hidden_size());
   }
 
@@ -121,7 +122,7 @@ struct ExpertsOp : Op {
     View<float> source = frame[buffers.source], target = frame[buffers.target];
     Index count = mixture.router.num_active, num_picks = source.num_rows * count;
     View<float> inner = {frame[buffers.inner].data, num_picks, inner_size()};
-    View<float> terms = {frame[buffers.terms].data, num_picks, hidden_size()};
+    View<float> partial_sums = {frame[buffers.partial_sums].data, num_picks, hidden_size()};
 
     std::vector<Pick> picks(num_picks);
     each_row(frame, source.num_rows, [&](Index token) {
@@ -132,15 +133,15 @@ struct ExpertsOp : Op {
     for (Index i = 0; i < num_picks; ++i) inputs[picks[i].row] = source.row(i / count);
     multiply(frame, mixture.ups, mixture.activation, groups, inputs, inner);
     for (Index row = 0; row < num_picks; ++row) inputs[row] = inner.row(row);
-    multiply(frame, mixture.downs, Activation::none, groups, inputs, terms);
+    multiply(frame, mixture.downs, Activation::none, groups, inputs, partial_sums);
 
-    // A token's terms are added in the order of its picks, whatever else is in the step.
+    // A token's partial sums are added in the order of its picks, whatever else is in the step.
     each_row(frame, target.num_rows, [&](Index token) {
       float* sum = target.row(token);
       for (Index i = 0; i < count; ++i) {
         const Pick& pick = picks[token * count + i];
-        frame.machine.kernels.scale_and_add(terms.row(pick.row), pick.share, i ? sum : nullptr,
-                                            target.width, sum);
+        frame.machine.kernels.scale_and_add(partial_sums.row(pick.row), pick.share,
+                                            i ? sum : nullptr, target.width, sum);
       }
     });
   }
@@ -171,16 +172,16 @@ struct ExpertsOp : Op {
     Index num_panels = weights[0].panels.num_panels, depth = weights[0].panels.in_features;
     Index thread_rows = std::min(kMaxBandRows, ceil_div(output.num_rows, machine.team.size()));
     char* operands = machine.scratch(operand_bytes(thread_rows, depth)).data;
-    auto product_of = [&](const Group& group, const float* input) {
-      return Product{weights[group.expert].panels,
-                     {},
-                     activation,
-                     nullptr,
-                     input,
-                     nullptr,
-                     output.data,
-                     output.width,
-                     machine.quantizes_inputs};
+    auto matmul_of = [&](const Group& group, const float* input) {
+      return Matmul{weights[group.expert].panels,
+                    {},
+                    activation,
+                    nullptr,
+                    input,
+                    nullptr,
+                    output.data,
+                    output.width,
+                    machine.quantizes_inputs};
     };
 
     for (auto wave = groups.begin(); wave != groups.end();) {
@@ -198,11 +199,11 @@ struct ExpertsOp : Op {
         const Group& group = *group_of(start + i);
         Index row = start + i - group.first_row;
         // The band starts so far back that this row of it is the input's first.
-        machine.kernels.prepare(product_of(group, inputs[start + i]), band_of(group, -row), row);
+        machine.kernels.prepare(matmul_of(group, inputs[start + i]), band_of(group, -row), row);
       });
       machine.team.run((end - wave) * num_panels, [&](Index task, Index) {
         const Group& group = wave[task / num_panels];
-        machine.kernels.multiply(product_of(group, nullptr), band_of(group, group.first_row),
+        machine.kernels.multiply(matmul_of(group, nullptr), band_of(group, group.first_row),
                                  task % num_panels);
       });
       wave = end;

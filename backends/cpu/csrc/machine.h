@@ -48,7 +48,7 @@ class Machine {
   void close();
 
   const Kernels& kernels;
-  const bool quantizes_inputs;  // of products with weights in blocks
+  const bool quantizes_inputs;  // of matmuls with weights in blocks
   Team team;
   std::mutex mutex;  // held for the whole of any call that uses the machine
 

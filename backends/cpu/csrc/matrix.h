@@ -1,4 +1,4 @@
-// A weight, packed for the product kernels. The layout is the same for every instruction set.
+// A weight, packed for the matmul kernels. The layout is the same for every instruction set.
 #pragma once
 
 #include "machine.h"

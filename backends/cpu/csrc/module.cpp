@@ -220,11 +220,11 @@ void bind_program(nb::module_& m) {
       .def("gate", [](Program& p, Activation activation, Index source,
                       Index target) { p.add(gate_op(activation, source, target)); })
       .def(
-          "product",
+          "matmul",
           [](Program& p, std::vector<Matrix> parts, Index source, Index target, const Floats& bias,
              const NormWeights* norm, Activation activation, std::optional<Index> residual) {
-            p.add(product_op(parts, copy(bias), or_empty(norm), activation, source, residual,
-                             target));
+            p.add(
+                matmul_op(parts, copy(bias), or_empty(norm), activation, source, residual, target));
           },
           "parts"_a, "source"_a, "target"_a, optional("bias"), optional("norm"),
           "activation"_a = Activation::none, optional("residual"))
@@ -273,12 +273,12 @@ void bind_program(nb::module_& m) {
       .def(
           "experts",
           [](Program& p, std::vector<Matrix> ups, std::vector<Matrix> downs, Index source,
-             Index target, Index scores, Index inner, Index terms, Activation activation,
+             Index target, Index scores, Index inner, Index partial_sums, Activation activation,
              Index num_active, Routing routing, float jitter) {
             p.add(experts_op({ups, downs, activation, {num_active, routing, jitter}},
-                             {source, target, scores, inner, terms}));
+                             {source, target, scores, inner, partial_sums}));
           },
-          "ups"_a, "downs"_a, "source"_a, "target"_a, "scores"_a, "inner"_a, "terms"_a,
+          "ups"_a, "downs"_a, "source"_a, "target"_a, "scores"_a, "inner"_a, "partial_sums"_a,
           "activation"_a, "num_active"_a, "routing"_a, "jitter"_a)
       .def(
           "run",

@@ -108,7 +108,7 @@ struct MultiplyOp : Op {
 
   void check(const Frame& frame) const override {
     View<float> to = frame[target];
-    require_shape("a product's first side", frame[source], to.num_rows, to.width);
+    require_shape("what is multiplied", frame[source], to.num_rows, to.width);
     require_shape("factors", frame[factors], to.num_rows, frame[factors].width == 1 ? 1 : to.width);
   }
 

@@ -54,8 +54,8 @@ struct Mixture {
 
 struct MixtureBuffers {
   Index source, target;
-  Index scores;        // the router's, which are overwritten
-  Index inner, terms;  // room for both products' results, `num_active` times for each token
+  Index scores;               // the router's, which are overwritten
+  Index inner, partial_sums;  // room for both matmuls' results, `num_active` times for each token
 };
 
 // As the core's `Adapt` holds them. They are read in place, as the core rewrites slots.
@@ -104,9 +104,9 @@ std::unique_ptr<Op> norm_op(NormWeights norm, Index source, Index target);
 
 // target = residual + activation(norm(source) @ weight.T + bias), where the weight's rows are those
 // of its `parts`, one after another.
-std::unique_ptr<Op> product_op(std::vector<Matrix> parts, std::vector<float> bias, NormWeights norm,
-                               Activation activation, Index source, std::optional<Index> residual,
-                               Index target);
+std::unique_ptr<Op> matmul_op(std::vector<Matrix> parts, std::vector<float> bias, NormWeights norm,
+                              Activation activation, Index source, std::optional<Index> residual,
+                              Index target);
 
 // target = activation(the left half of source) * its right half, or if the two are equally
 // wide, activation(source)

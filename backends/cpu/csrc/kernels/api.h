@@ -48,7 +48,7 @@ struct Norm {
 };
 
 // output = residual + activation(norm(input) @ weight.T + bias)
-struct Product {
+struct Matmul {
   Panels weight;
   Norm norm;
   Activation activation;
@@ -60,7 +60,7 @@ struct Product {
   bool quantizes_input;   // to 8 bits, if the weight is in blocks
 };
 
-// Up to kMaxBandRows rows of a product's input, in the form that the weight's kernel reads.
+// Up to kMaxBandRows rows of a matmul's input, in the form that the weight's kernel reads.
 struct Band {
   Index first_row, num_rows;
   void* operand;  // room for [num_rows, in_features rounded up to kSliceDepth] floats
@@ -100,8 +100,8 @@ struct Kernels {
   void (*scale_and_add)(const float* x, float factor, const float* y, Index size, float* output);
   void (*soft_cap)(const float* x, float cap, Index size, float* output);
 
-  void (*prepare)(const Product&, const Band&, Index row);  // counted within the band
-  void (*multiply)(const Product&, const Band&, Index panel);
+  void (*prepare)(const Matmul&, const Band&, Index row);  // counted within the band
+  void (*multiply)(const Matmul&, const Band&, Index panel);
   // activation(gates) * values, where `values` may be null.
   void (*gate)(Activation, const float* gates, const float* values, Index width, float* output);
   // output += the matrix's rows from `first_row` on, times x

@@ -1,4 +1,4 @@
-// Products with a matrix that is read as it lies, for weights that change between steps.
+// Matmuls with a matrix that is read as it lies, for weights that change between steps.
 #pragma once
 
 #include "vec.h"

@@ -3,7 +3,7 @@
 #include "attention.h"
 #include "dots.h"
 #include "logits.h"
-#include "product.h"
+#include "matmul.h"
 #include "rows.h"
 
 namespace ferrule::FERRULE_ISA {

@@ -28,7 +28,7 @@ INLINE void fetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<void*>(address), 0, int(Level));
 }
 
-// For a product that waits on memory. Called on each line of a stream in turn, it fetches every
+// For a matmul that waits on memory. Called on each line of a stream in turn, it fetches every
 // line by the time that `address` gets there, but takes the next kNumStreams pages side by side.
 INLINE void fetch_stream(uintptr_t address) {
   if constexpr (kNumStreams > 1) {

@@ -1,4 +1,4 @@
-// Rounding a product's input to signed bytes, with a scale for each group of 32.
+// Rounding a matmul's input to signed bytes, with a scale for each group of 32.
 #pragma once
 
 #include "blocks.h"

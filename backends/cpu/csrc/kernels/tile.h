@@ -1,4 +1,4 @@
-// The register tile behind every product, attention's two included.
+// The register tile behind every matmul, attention's two included.
 //
 // Lanes run across outputs, never along a sum. Each output is therefore one chain of
 // multiply-adds in the order of its inputs, whatever the tile's shape: a row gets the same bits

@@ -101,7 +101,7 @@ class Program:
     def select(self, source: int, target: int, /) -> None: ...
     def norm(self, norm: Norm, source: int, target: int, /) -> None: ...
     def gate(self, activation: Activation, source: int, target: int, /) -> None: ...
-    def product(
+    def matmul(
         self,
         parts: Sequence[Matrix],
         source: int,
@@ -151,7 +151,7 @@ class Program:
         target: int,
         scores: int,
         inner: int,
-        terms: int,
+        partial_sums: int,
         activation: Activation,
         num_active: int,
         routing: Routing,

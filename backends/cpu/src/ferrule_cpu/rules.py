@@ -129,7 +129,7 @@ def _fuse_experts(fusion: Fusion, experts: Node) -> None:
             b.target(node.output),
             scores=b.writable(scores),
             inner=b.scratch(spec.num_active * spec.inner_size),
-            terms=b.scratch(spec.num_active * spec.hidden_size),
+            partial_sums=b.scratch(spec.num_active * spec.hidden_size),
             activation=_native.Activation[spec.activation],
             num_active=spec.num_active,
             routing=_native.Routing[routing],
@@ -161,7 +161,7 @@ def _fuse_matmul(fusion: Fusion, linear: Node) -> None:
             b.program.pad(unpadded, padding[0], source := b.scratch(x.width + sum(padding)))
         is_gated = bool(activation and activation.op.spec.gated)
         summand = b.source(residual) if residual else None
-        b.program.product(
+        b.program.matmul(
             [matrix for part in parts for matrix in b.packer.take(part, gated=is_gated)],
             source,
             target := b.target(node.output, over=None if residual is x else residual),

@@ -1,6 +1,6 @@
-"""The speed of the CPU backend's products alone, for tuning their kernels.
+"""The speed of the CPU backend's matmuls alone, for tuning their kernels.
 
-Usage: python benchmarks/cpu/products.py [--formats q4_k bf16] [--rows 1 32] [--shapes 8192x2048]
+Usage: python benchmarks/cpu/matmuls.py [--formats q4_k bf16] [--rows 1 32] [--shapes 8192x2048]
 
 A run is one native call over enough copies of a matrix to outgrow the caches, as in a model, and
 a figure is the best run. FERRULE_CPU_THREADS and FERRULE_CPU_ISA apply.
@@ -36,14 +36,14 @@ def copies(machine: _native.Machine, name: str, shape: list[int], total_bytes: f
 def seconds_each(machine, matrices, shape: list[int], num_rows: int, num_runs: int) -> float:
     out_features, in_features = shape
     count = max(int(MAX_RUN_OPERATIONS / (2 * num_rows * out_features * in_features)), 1)
-    program = _native.Program(machine)
+    program = _native.Program(machine, 1, 1)
     for matrix in matrices[:count]:
-        program.product([matrix], _native.INPUT, _native.OUTPUT)
+        program.matmul([matrix], source=0, target=1)
     x = np.random.default_rng(0).standard_normal((num_rows, in_features), np.float32)
     output, times = np.zeros((num_rows, out_features), np.float32), []
     for _ in range(num_runs):
         began = time.perf_counter()
-        program.run(output, x, linger=True)
+        program.run([x, output], num_rows, linger=True)
         times.append(time.perf_counter() - began)
     return min(times) / len(matrices[:count])
 

@@ -1,4 +1,4 @@
-// Products with floating-point weights.
+// Matmuls with floating-point weights.
 #pragma once
 
 #include "lookahead.h"
@@ -50,7 +50,7 @@ struct Dot<BFloat16> {
 
 // The operand is [num_slices, num_rows, kSliceDepth], so tiles read it as one stream.
 template <class D>
-void prepare_dense(const Product& p, const Band& band, Index r) {
+void prepare_dense(const Matmul& p, const Band& band, Index r) {
   Index size = p.weight.in_features, slice_size = band.num_rows * kSliceDepth;
   auto* row = static_cast<typename D::Operand*>(band.operand) + r * kSliceDepth;
   each_normalized(p.norm, p.input + (band.first_row + r) * size, size, [=](size_t i, Vec y) {
@@ -93,7 +93,7 @@ void multiply_slice(const typename D::Operand* x, const typename D::Word* w, Ind
 INLINE Index results_per_panel(const Panels& weight) { return kPanelWidth >> weight.is_gated; }
 
 // A panel's results lie a row apart, a stride that the hardware does not follow.
-INLINE void fetch_results(const Product& p, Index first_row, Index num_rows, Index panel) {
+INLINE void fetch_results(const Matmul& p, Index first_row, Index num_rows, Index panel) {
   Index span = results_per_panel(p.weight);
   for (Index row = first_row; row < first_row + num_rows; ++row) {
     const float* results = p.output + row * p.stride + panel * span;
@@ -103,7 +103,7 @@ INLINE void fetch_results(const Product& p, Index first_row, Index num_rows, Ind
 
 // Adds the slice that starts at input `k` to all the band's totals, and fetches the `next`.
 template <class D>
-void multiply_rows(const Product& p, const Band& band, Index panel, Index k,
+void multiply_rows(const Matmul& p, const Band& band, Index panel, Index k,
                    const typename D::Word* w, const void* next, float* totals) {
   auto* x = static_cast<const typename D::Operand*>(band.operand) + k * band.num_rows;
   Index num_steps = (min(kSliceDepth, p.weight.in_features - k) + D::kDepth - 1) / D::kDepth;
@@ -123,7 +123,7 @@ void multiply_rows(const Product& p, const Band& band, Index panel, Index k,
 }
 
 template <class D>
-void multiply_dense(const Product& p, const Band& band, Index panel, float* totals) {
+void multiply_dense(const Matmul& p, const Band& band, Index panel, float* totals) {
   using Word = typename D::Word;
   auto* w = reinterpret_cast<const Word*>(p.weight.data + panel * p.weight.panel_bytes);
   for (Index k = 0; k < p.weight.in_features; k += kSliceDepth) {

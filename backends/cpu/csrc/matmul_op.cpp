@@ -1,4 +1,4 @@
-// What a product checks, and how it divides its work. No division changes any result.
+// What a matmul checks, and how it divides its work. No division changes any result.
 #include <utility>
 
 #include "op_parts.h"
@@ -7,7 +7,7 @@ namespace ferrule {
 namespace {
 
 // A task is one panel of one band.
-struct ProductOp : Op {
+struct MatmulOp : Op {
   static constexpr Index kMaxPrivateRows = 4;  // that each thread prepares, to save a barrier
   static constexpr Index kMinBandRows = 16;
 
@@ -25,11 +25,11 @@ struct ProductOp : Op {
   Index source, target;
   std::optional<Index> residual;
 
-  explicit ProductOp(const std::vector<Matrix>& weights) {
-    require(!weights.empty(), "a product needs a weight");
+  explicit MatmulOp(const std::vector<Matrix>& weights) {
+    require(!weights.empty(), "a matmul needs a weight");
     in_features = weights[0].panels.in_features;
     for (const Matrix& weight : weights) {
-      require_size("the inputs of a product's part", weight.panels.in_features, in_features);
+      require_size("the inputs of a matmul's part", weight.panels.in_features, in_features);
       require(!weight.panels.is_gated || weights.size() == 1, "a gated matrix cannot be joined");
       num_operands += parts.empty() || parts.back().weight.panels.format != weight.panels.format;
       parts.push_back({weight, width, num_panels, num_operands - 1});
@@ -44,9 +44,9 @@ struct ProductOp : Op {
 
   void check(const Frame& frame) const override {
     Index num_rows = frame[source].num_rows;
-    require(source != target, "a product cannot overwrite its input");
-    require_shape("a product's input", frame[source], num_rows, in_features);
-    require_shape("a product's output", frame[target], num_rows, width);
+    require(source != target, "a matmul cannot overwrite its input");
+    require_shape("a matmul's input", frame[source], num_rows, in_features);
+    require_shape("a matmul's output", frame[target], num_rows, width);
     if (residual) require_shape("a residual", frame[*residual], num_rows, width);
     if (!bias.empty()) {
       require_size("a bias's size", bias.size(), width * (1 + parts[0].weight.panels.is_gated));
@@ -102,9 +102,9 @@ struct ProductOp : Op {
     Index num_done = 0;
     for (const Part& part : parts) {
       if (part.operand < num_done) continue;
-      Product product = product_of(frame, part);
+      Matmul matmul = matmul_of(frame, part);
       for (Index row = start; row < stop; ++row) {
-        frame.machine.kernels.prepare(product, band_of(band, part), row);
+        frame.machine.kernels.prepare(matmul, band_of(band, part), row);
       }
       ++num_done;
     }
@@ -113,7 +113,7 @@ struct ProductOp : Op {
   void multiply(const Frame& frame, const Band& band, Index panel) const {
     const Part* part = &parts.back();
     while (part->first_panel > panel) --part;
-    frame.machine.kernels.multiply(product_of(frame, *part), band_of(band, *part),
+    frame.machine.kernels.multiply(matmul_of(frame, *part), band_of(band, *part),
                                    panel - part->first_panel);
   }
 
@@ -122,7 +122,7 @@ struct ProductOp : Op {
     return band;
   }
 
-  Product product_of(const Frame& frame, const Part& part) const {
+  Matmul matmul_of(const Frame& frame, const Part& part) const {
     return {part.weight.panels,
             as_norm(norm),
             activation,
@@ -137,10 +137,10 @@ struct ProductOp : Op {
 
 }  // namespace
 
-std::unique_ptr<Op> product_op(std::vector<Matrix> parts, std::vector<float> bias, NormWeights norm,
-                               Activation activation, Index source, std::optional<Index> residual,
-                               Index target) {
-  auto op = std::make_unique<ProductOp>(parts);
+std::unique_ptr<Op> matmul_op(std::vector<Matrix> parts, std::vector<float> bias, NormWeights norm,
+                              Activation activation, Index source, std::optional<Index> residual,
+                              Index target) {
+  auto op = std::make_unique<MatmulOp>(parts);
   op->bias = std::move(bias), op->norm = std::move(norm), op->activation = activation;
   op->source = source, op->residual = residual, op->target = target;
   return op;

@@ -1,8 +1,8 @@
-// Products with weights in blocks. An output adds up its groups in order, each an exact integer
+// Matmuls with weights in blocks. An output adds up its groups in order, each an exact integer
 // times its scales, so a row gets the same bits from every tile.
 #pragma once
 
-#include "dense_product.h"
+#include "dense_matmul.h"
 #include "quantize.h"
 #include "unpack.h"
 
@@ -12,7 +12,7 @@ constexpr Index kLookaheadBytes = 3072;  // of a tile that reads packed weights
 
 // The operand is [num_slices, num_rows, kSliceGroups].
 template <class B>
-void prepare_blocks(const Product& p, const Band& band, Index r) {
+void prepare_blocks(const Matmul& p, const Band& band, Index r) {
   static_assert(sizeof(InputGroup<B>) <= kGroupDepth * sizeof(float));
   auto* row = static_cast<InputGroup<B>*>(band.operand) + r * kSliceGroups;
   Index size = p.weight.in_features, slice_size = band.num_rows * kSliceGroups;
@@ -130,7 +130,7 @@ NOINLINE void multiply_groups(const InputGroup<B>* __restrict x, const char* __r
 
 // Two or more full tiles unpack each slice once, and share it. Any other tile reads it as it lies.
 template <class B>
-NOINLINE void multiply_blocks(const Product& p, const Band& band, Index panel, float* totals) {
+NOINLINE void multiply_blocks(const Matmul& p, const Band& band, Index panel, float* totals) {
   constexpr Index kGroupBytes = slice_bytes(B::coding, 1), kRows = kBlockTileRows;
   auto* x = static_cast<const InputGroup<B>*>(band.operand);
   const char* slice = p.weight.data + panel * p.weight.panel_bytes;
@@ -175,9 +175,9 @@ NOINLINE void multiply_blocks(const Product& p, const Band& band, Index panel, f
   }
 }
 
-// The same product without rounding the input: each slice becomes float32 weights.
+// The same matmul without rounding the input: each slice becomes float32 weights.
 template <class B>
-NOINLINE void multiply_dequantized(const Product& p, const Band& band, Index panel, float* totals) {
+NOINLINE void multiply_dequantized(const Matmul& p, const Band& band, Index panel, float* totals) {
   const char* slice = p.weight.data + panel * p.weight.panel_bytes;
   for (Index k = 0; k < p.weight.in_features; k += kSliceDepth) {
     Index depth = min(kSliceDepth, p.weight.in_features - k);

@@ -1,13 +1,13 @@
-// Products with packed weights, fused with the norm before and the activation and residual after.
+// Matmuls with packed weights, fused with the norm before and the activation and residual after.
 #pragma once
 
-#include "block_product.h"
-#include "dense_product.h"
+#include "block_matmul.h"
+#include "dense_matmul.h"
 #include "functions.h"
 
 namespace ferrule::FERRULE_ISA {
 
-inline void prepare(const Product& p, const Band& band, Index r) {
+inline void prepare(const Matmul& p, const Band& band, Index r) {
   Format format = p.weight.format;
   if (!has_blocks(format)) {
     with_type(format, [&](auto type) { prepare_dense<Dot<decltype(type)>>(p, band, r); });
@@ -19,7 +19,7 @@ inline void prepare(const Product& p, const Band& band, Index r) {
 }
 
 // The arguments are copies, so that the compiler knows that the stores leave them alone.
-inline void finish_panel(const Product p, const Band band, Index panel, const float* totals) {
+inline void finish_panel(const Matmul p, const Band band, Index panel, const float* totals) {
   Index width = p.weight.width, span = results_per_panel(p.weight);
   for (Index lane = 0; lane < span && panel * span + lane < width; lane += kLanes) {
     Index column = panel * span + lane, count = width - column;
@@ -36,7 +36,7 @@ inline void finish_panel(const Product p, const Band band, Index panel, const fl
   }
 }
 
-inline void multiply(const Product& p, const Band& band, Index panel) {
+inline void multiply(const Matmul& p, const Band& band, Index panel) {
   alignas(64) float totals[kMaxBandRows * kPanelWidth];
   Format format = p.weight.format;
   if (!has_blocks(format)) {
