@@ -21,7 +21,7 @@ from ferrule.weights.stored import Matrix
 
 from .reader import Reader
 from .recording import AttentionUse, Recording
-from .traced import Traced
+from .traced import Traced, error_at_line
 from .unloaded import (
     Angles,
     Role,
@@ -65,6 +65,8 @@ class Loader(Reader):
 
     def embed(self, ids: Traced, table: Matrix, scale: float = 1.0) -> Traced:
         """The row of `table` for each of the token ids or of `positions`."""
+        if ids.width:
+            raise error_at_line("only token ids and positions can be looked up in a table")
         is_by_token = ids.value is self.recording.input("token_ids")
         op = UnloadedEmbedding(table, "vocabulary" if is_by_token else "exact", scale)
         return ids.apply(op, width=table.width, name=table.name)
@@ -82,7 +84,7 @@ class Loader(Reader):
     def matmul(self, x: Traced, matrix: Matrix, *, role: Role = "layer") -> Traced:
         """As `linear`, for a matrix that is stored transposed, or is part of a fused one."""
         if x.width != matrix.width:
-            raise ValueError(f"{matrix.name} takes {matrix.width} channels, and is given {x.width}")
+            raise error_at_line(f"{matrix.name} takes {matrix.width} channels, not {x.width}")
         return x.apply(UnloadedLinear([matrix], role), width=matrix.num_rows, name=matrix.name)
 
     def head(
@@ -90,6 +92,8 @@ class Loader(Reader):
     ) -> Traced:
         """A head that the checkpoint holds is used even if the config ties it, as it may differ."""
         size, whole = embedding.num_rows, self.prefix + name
+        if tied and x.width != embedding.width:
+            raise error_at_line(f"a tied head takes {embedding.width} channels, not {x.width}")
         if tied and f"{name}.weight" not in self:
             offsets = self.stored(f"{name}.bias", size) if bias else None
             op = UnloadedLinear([embedding.with_bias(offsets)], "vocabulary", alias=whole)
@@ -108,13 +112,15 @@ class Loader(Reader):
         return UnloadedNorm(spec, gain, shift, offset=offset, name=self.prefix + name)
 
     def rotate(self, heads: Traced, angles: Angles) -> Traced:
+        if heads.width % (head_dim := angles.spec.head_dim):
+            raise error_at_line(f"{heads.width} channels are not whole heads of {head_dim}")
         return heads.apply(UnloadedRotary(angles), self.positions)
 
     def attend(self, query: Traced, key: Traced, value: Traced, spec: AttentionSpec) -> Traced:
         head_dim, num_kv_heads = spec.cache.head_dim, spec.cache.num_kv_heads
         widths = [count * head_dim for count in (spec.num_heads, num_kv_heads, num_kv_heads)]
         if (given := [x.width for x in (query, key, value)]) != widths:
-            raise ValueError(f"attention with {spec} takes widths of {widths}, not {given}")
+            raise error_at_line(f"attention with {spec} takes widths of {widths}, not {given}")
         spec, _, cache = self.add_cache(spec)
         return query.apply(Attend(spec), key, value, cache, self.recording.input("batch"))
 
@@ -122,7 +128,7 @@ class Loader(Reader):
         """With `disable_sliding_window`, the context ends where a token would first leave one."""
         recording = self.recording
         if recording.layer is None:
-            raise ValueError("attention must be inside a loop over `Loader.layers`")
+            raise error_at_line("attention must be inside a loop over `Loader.layers`")
         if (window := spec.cache.window) and not self._has_windows:
             recording.max_positions = min(window, recording.max_positions or window)
             spec = replace(spec, cache=replace(spec.cache, window=None))
@@ -142,6 +148,8 @@ class Loader(Reader):
         name: str = "experts",
     ) -> Traced:
         """Each of `matrices` is an expert's gate, up and down, with no bias."""
+        if (given := [x.width, shares.width]) != (widths := [spec.hidden_size, spec.num_experts]):
+            raise error_at_line(f"experts with {spec} take widths of {widths}, not {given}")
         ups = [matrix for gate, up, _ in matrices for matrix in (gate, up)]
         op = UnloadedExperts(spec, ups, [down for _, _, down in matrices])
         return x.apply(op, shares, name=self.prefix + name)

@@ -1,6 +1,7 @@
 """What a family's `forward` computes with, in place of tensors."""
 
 import traceback
+from functools import partialmethod
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,9 +20,11 @@ from ferrule.backend import (
     SplitSpec,
     Value,
 )
-from ferrule.backend.ops.pointwise import ActivationName
+from ferrule.backend.ops.pointwise import ACTIVATIONS, ActivationName
 
 from .recording import Recording
+
+_RECORDER = ("traced", "loader", "unloaded")
 
 
 class Traced:
@@ -42,20 +45,20 @@ class Traced:
         self, op: object, *others: "Traced | Value", width: int | None = None, name: str = ""
     ) -> "Traced":
         """Record `op(self, *others)`, whose result is as wide as this unless `width` is given."""
+        if not (width := width or self.width):
+            raise error_at_line("token ids and positions can only be embedded")
         inputs = [x.value if isinstance(x, Traced) else x for x in (self, *others)]
-        return Traced(
-            self.recording, *self.recording.add(op, inputs, width or self.width, name=name)
-        )
+        return Traced(self.recording, *self.recording.add(op, inputs, width, name=name))
 
     def __add__(self, other: "Traced | float") -> "Traced":
         if not isinstance(other, Traced):
-            return self._elementwise("shift", other) if other else self
+            return self if _number(other) == 0 else self._elementwise("shift", other)
         return self.apply(Add(), self._matching(other, self.width))
 
     def __mul__(self, other: "Traced | float") -> "Traced":
         """A factor that is one channel wide scales its whole row."""
         if not isinstance(other, Traced):
-            return self if other == 1 else self._elementwise("scale", other)
+            return self if _number(other) == 1 else self._elementwise("scale", other)
         if self.width < other.width:
             return other * self
         return self.apply(Mul(), self._matching(other, self.width, 1))
@@ -68,10 +71,15 @@ class Traced:
     def __sub__(self, other: "Traced | float") -> "Traced":
         return self + -other
 
+    def __rsub__(self, other: float) -> "Traced":
+        return -self + other
+
     def __truediv__(self, divisor: float) -> "Traced":
-        return self * (1 / divisor)
+        return self * (1 / _number(divisor))
 
     def activate(self, name: ActivationName) -> "Traced":
+        if name not in ACTIVATIONS:
+            raise error_at_line(f"{name!r} is no activation; use one of {', '.join(ACTIVATIONS)}")
         return self.apply(Activation(MLPSpec(activation=name, gated=False)))
 
     def soft_cap(self, cap: float | None) -> "Traced":
@@ -85,7 +93,7 @@ class Traced:
     def split(self, *widths: int) -> list["Traced"]:
         """Runs of columns. To part a fused matrix's outputs, `Matrix.split` costs nothing."""
         if sum(widths) != self.width:
-            _refuse(f"splitting {self.width} columns into {list(widths)}")
+            raise error_at_line(f"{self.width} columns cannot be split into {list(widths)}")
         op = Split(SplitSpec(columns=tuple(pairwise(accumulate(widths, initial=0)))))
         return [Traced(self.recording, x) for x in self.recording.add(op, [self.value], *widths)]
 
@@ -93,13 +101,12 @@ class Traced:
         return self.apply(Concat(), *others, width=sum(x.width for x in (self, *others)))
 
     def _elementwise(self, function: Any, constant: float) -> "Traced":
-        if not isinstance(constant, int | float):
-            _refuse(f"arithmetic with a {type(constant).__name__}")
-        return self.apply(Elementwise(ElementwiseSpec(function=function, constant=float(constant))))
+        spec = ElementwiseSpec(function=function, constant=_number(constant))
+        return self.apply(Elementwise(spec))
 
     def _matching(self, other: "Traced", *widths: int) -> "Traced":
         if other.width not in widths:
-            _refuse(f"combining widths of {self.width} and {other.width}")
+            raise error_at_line(f"widths of {self.width} and {other.width} do not match")
         return other
 
     @classmethod
@@ -111,18 +118,40 @@ class Traced:
             raise AttributeError(name)
         _refuse(f"Tensor.{name}")
 
-    def __getitem__(self, index: object) -> NoReturn:
-        _refuse("indexing")
+    def _refused(self, what: str, *_: object) -> NoReturn:
+        _refuse(what)
 
-    def __bool__(self) -> NoReturn:
-        _refuse("branching on a value")
+    __getitem__ = __setitem__ = partialmethod(_refused, "indexing")
+    __bool__ = __float__ = __int__ = partialmethod(_refused, "reading a value")
+    __len__ = partialmethod(_refused, "counting the tokens")
+    __lt__ = __le__ = __gt__ = __ge__ = partialmethod(_refused, "a comparison")
+    __pow__ = __rpow__ = partialmethod(_refused, "a power")
+    __matmul__ = __rmatmul__ = partialmethod(_refused, "the operator @")
+    __rtruediv__ = partialmethod(_refused, "dividing by a Traced")
+
+    def __eq__(self, other: object) -> bool:
+        """Python's own answer to `x == 0` would be False, which counts as a factor of 0."""
+        return self is other if not isinstance(other, int | float) else _refuse("a comparison")
+
+    __hash__ = object.__hash__
+
+
+def error_at_line(problem: str) -> ValueError:
+    """An error that names the line of the family's `forward` which is being recorded."""
+    here = Path(__file__).parent
+    recorder = (*(str(here / f"{name}.py") for name in _RECORDER), str(Path(torch.__file__).parent))
+    line = next(f for f in traceback.extract_stack()[::-1] if not f.filename.startswith(recorder))
+    return ValueError(f"{line.filename}:{line.lineno}: `{line.line}`: {problem}")
 
 
 def _refuse(what: str) -> NoReturn:
-    inside = (__file__, str(Path(torch.__file__).parent))
-    line = next(f for f in reversed(traceback.extract_stack()) if not f.filename.startswith(inside))
-    raise ValueError(
-        f"{line.filename}:{line.lineno}: `{line.line}`: {what} is outside the ops that a graph can "
-        "hold; use the methods of Traced and Loader, or run the model with "
-        "model_impl='transformers'"
+    raise error_at_line(
+        f"{what} is outside the ops that a graph can hold; use the methods of Traced and Loader, "
+        "or run the model with model_impl='transformers'"
     )
+
+
+def _number(constant: object) -> float:
+    if not isinstance(constant, int | float):
+        _refuse(f"a {type(constant).__name__} in place of a number")
+    return float(constant)

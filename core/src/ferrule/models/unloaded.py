@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ferrule.backend import ExpertMLPSpec, Norm, NormSpec, RotarySpec
 from ferrule.weights.stored import Matrix
 
-from .traced import Traced
+from .traced import Traced, error_at_line
 
 Role = Literal["layer", "vocabulary", "exact"]
 """A layer's matrix is quantised, sharded and adapted. The embedding and the head are too, but keep
@@ -55,7 +55,7 @@ class UnloadedNorm(Norm):
     def forward(self, x: Any) -> Any:
         assert isinstance(x, Traced)
         if x.width % self.spec.size:
-            raise ValueError(f"{self.name} has {self.spec.size} channels, and its input {x.width}")
+            raise error_at_line(f"{self.name} takes {self.spec.size} channels, not {x.width}")
         return x.apply(self, name=self.name)
 
 

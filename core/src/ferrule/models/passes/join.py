@@ -38,7 +38,9 @@ def _join_gate(editor: Editor, product: Node) -> None:
         if not activation or not activation.is_a(Activation) or activated.width != up.width:
             continue
         gate = _private_producer(editor, activation.inputs[0])
-        if parts := _joinable(gate, _private_producer(editor, up)):
+        if not activation.op.spec.gated and (
+            parts := _joinable(gate, _private_producer(editor, up))
+        ):
             whole, op = _joined(parts), Activation(replace(activation.op.spec, gated=True))
             gated = Node(op, whole.outputs, product.outputs, layer=product.layer)
             editor.replace([*parts, activation, product], [whole, gated])

@@ -5,19 +5,22 @@ from ferrule.backend.graph.editor import Editor
 
 
 def select_rows(editor: Editor, *, early: bool) -> None:
-    """After the last layer or, if `early`, after the last op that reads or writes a cache."""
+    """After the last layer or, if `early`, after the last op that reads a cache or a position."""
     if "logits" not in editor.outputs or editor.outputs["logits"].rows == "logits":
         return
-    given = {*editor.inputs.values(), *editor.state.values()}
-    by_token = {editor.inputs.get(name) for name in ("batch", "token_ids")}
+    by_row = ("adapter_slots", "embeddings")
+    by_token = {value for name, value in editor.inputs.items() if name not in by_row}
 
     def needs_all_tokens(node: Node) -> bool:
-        is_in_place = node.layer is not None and not early
-        return is_in_place or not by_token.isdisjoint(node.inputs) or given >= set(node.inputs)
+        return (node.layer is not None and not early) or not by_token.isdisjoint(node.inputs)
 
     whole = editor.ancestors(filter(needs_all_tokens, editor.nodes))
     before = [node for node in editor.nodes if node in whole]
     after = [node for node in editor.nodes if node not in whole]
+    if not after:
+        (last,) = [node for node in before if editor.outputs["logits"] in node.outputs]
+        editor.append_to(last, SelectRows(), editor.input("logit_indices")).output.rows = "logits"
+        return
     made = {value for node in after for value in node.outputs}
     crossing = [value for node in after for value in node.inputs if value not in made]
     selected = {value: Value(value.width, "logits") for value in crossing}

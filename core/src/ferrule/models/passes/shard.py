@@ -182,7 +182,9 @@ def _unit(node: Node) -> int | None:
         return node.op.spec.size
     if node.is_a(UnloadedRotary):
         return node.op.angles.spec.head_dim
-    return 1 if node.is_a(Activation, Add, Elementwise, Mul) else None
+    if node.is_a(Activation):
+        return None if node.op.spec.gated else 1
+    return 1 if node.is_a(Add, Elementwise, Mul) else None
 
 
 def _whole_units(run: range, unit: int) -> range:
