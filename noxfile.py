@@ -95,7 +95,7 @@ def sanitizers(session: nox.Session) -> None:
         for name in ("libasan.so", "libstdc++.so")
     ]
     env = {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
-    areas = ["tests/cpu", "tests/lora/test_native.py"]
+    areas = ["tests/cpu", "tests/graph/test_any_model.py", "tests/lora/test_native.py"]
     arguments = ["--capture=sys", "-m", "not slow", *areas, *session.posargs]
     session.run("python", "-m", "pytest", *arguments, env=env)
 
