@@ -1,11 +1,15 @@
-"""Random layers and batches, for comparing the native code with the core's portable layers."""
+"""Random ops and batches, for comparing the native code with the ops' references."""
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ferrule import backend as fb
-from tests.cpu.blocks import joined
-from tests.cpu.blocks import linear as block_linear
+from ferrule.models import Traced
+from ferrule.models.recording import Recording
+from ferrule_cpu.builder import Builder
+from ferrule_cpu.rules import select_kernels
 from tests.cpu.blocks import weight as block_weight
 
 VOCAB_SIZE, HIDDEN_SIZE, MAX_LEN = 101, 43, 640
@@ -14,7 +18,7 @@ VOCAB_SIZE, HIDDEN_SIZE, MAX_LEN = 101, 43, 640
 def make_setup(dtype=torch.float32, *, block_size=16, groups=(), vocab_size=VOCAB_SIZE):
     return fb.Setup(
         options=fb.Options(),
-        device=torch.device("cpu"),
+        buffers=fb.Buffers(torch.device("cpu")),
         dtype=dtype,
         block_size=block_size,
         limits=fb.StepLimits(
@@ -38,10 +42,36 @@ def norm(kind, size, dtype=torch.float32):
     return fb.Norm(spec, (1 + torch.randn(size) / 4).to(dtype), bias)
 
 
-def mlp(size, inner_size, activation, gated, dtype=torch.float32):
-    spec = fb.MLPSpec(activation=activation, gated=gated)
-    up = linear(size, inner_size * (1 + gated), dtype)
-    return fb.MLP(spec, up, linear(inner_size, size, dtype))
+def activation(name, *, gated=False):
+    return fb.Activation(fb.MLPSpec(activation=name, gated=gated))
+
+
+def rotary(head_dim, dim):
+    angles = torch.outer(torch.arange(MAX_LEN), 0.7 ** torch.arange(dim // 2))
+    cos_sin = torch.cat((angles.cos(), angles.sin()), 1)
+    return fb.Rotary(fb.RotarySpec(head_dim=head_dim, dim=dim), cos_sin)
+
+
+def attention(num_heads, cache, group=0):
+    scale = cache.head_dim**-0.5
+    return fb.AttentionSpec(num_heads=num_heads, scale=scale, cache=cache, group=group)
+
+
+def through(x, *ops):
+    """Records `ops`, one after another."""
+    for op in ops:
+        is_gated = isinstance(op, fb.Activation) and op.spec.gated
+        x = x.apply(op, width=getattr(op.spec, "out_features", x.width // (1 + is_gated)))
+    return x
+
+
+class Experts(NamedTuple):
+    router: fb.Linear
+    route: fb.Route
+    mlps: fb.ExpertMLP
+
+    def __call__(self, x):
+        return x.apply(self.mlps, through(x, self.router, self.route))
 
 
 def experts(size, inner_size, routing="softmax", *, format=torch.float32):
@@ -52,108 +82,69 @@ def experts(size, inner_size, routing="softmax", *, format=torch.float32):
         is_dense = isinstance(format, torch.dtype)
         return linear(*sizes, format).weight if is_dense else block_weight(format, *sizes)
 
-    spec = fb.ExpertsSpec(
-        num_experts=5,
-        num_active=3,
-        hidden_size=size,
-        inner_size=inner_size,
-        activation="silu",
-        routing=routing,
-        jitter=0.3,
+    spec = fb.ExpertMLPSpec(
+        num_experts=5, num_active=3, hidden_size=size, inner_size=inner_size, activation="silu"
     )
-    up, down = weight(size, 5 * 2 * inner_size), weight(inner_size, 5 * size)
-    return fb.Experts(spec, linear(size, 5), up, down)
+    mlps = fb.ExpertMLP(spec, weight(size, 5 * 2 * inner_size), weight(inner_size, 5 * size))
+    route = fb.Route(fb.RouteSpec(num_active=3, routing=routing, jitter=0.3))
+    return Experts(linear(size, 5), route, mlps)
 
 
-def attention(num_heads, cache, rotary_dim, dtype=torch.float32, *, index=0, group=0):
-    rotary, cos_sin = None, None
-    if rotary_dim:
-        angles = torch.outer(torch.arange(MAX_LEN), 0.7 ** torch.arange(rotary_dim // 2))
-        rotary, cos_sin = fb.RotarySpec(dim=rotary_dim), torch.cat((angles.cos(), angles.sin()), 1)
-    scale = cache.head_dim**-0.5
-    return fb.SelfAttention(
-        fb.AttentionSpec(num_heads=num_heads, scale=scale, cache=cache, rotary=rotary),
-        linear(HIDDEN_SIZE, (num_heads + 2 * cache.num_kv_heads) * cache.head_dim, dtype),
-        linear(num_heads * cache.head_dim, HIDDEN_SIZE, dtype),
-        cos_sin=cos_sin,
-        index=index,
-        group=group,
-    )
+class Function:
+    """Some ops from one tensor to another. Calling it runs their references."""
 
+    def __init__(self, width, forward):
+        """A `width` of 0 stands for token ids."""
+        recording = Recording("a function")
+        x = recording.input("embeddings" if width else "token_ids", width)
+        recording.logits = forward(Traced(recording, x)).value
+        self._graph, self._ends = recording.graph(), ([x], [recording.logits])
 
-GROUPS = (
-    fb.CacheSpec(num_kv_heads=2, head_dim=24),
-    fb.CacheSpec(num_kv_heads=1, head_dim=16, window=21, soft_cap=5.0),
-)
+    @classmethod
+    def of(cls, width, *ops):
+        return cls(width, lambda x: through(x, *ops))
 
+    def __call__(self, x):
+        return fb.Region(self._graph.nodes, *self._ends)(x)
 
-def decoder(dtype=torch.float32):
-    """The same model on every call: two unlike blocks, and tied embeddings."""
-    torch.manual_seed(1)
-    head = linear(HIDDEN_SIZE, VOCAB_SIZE, dtype, bias=False)
-    sizes = {"vocab_size": VOCAB_SIZE, "hidden_size": HIDDEN_SIZE}
-    blocks = [
-        fb.Block(
-            fb.BlockSpec(parallel_residual=bool(i)),
-            attention_norm=norm(kind, HIDDEN_SIZE, dtype),
-            attention=attention(6, GROUPS[i], 8, dtype, index=i, group=i),
-            mlp_norm=norm(kind, HIDDEN_SIZE, dtype),
-            mlp=mlp(HIDDEN_SIZE, 277, activation, not i, dtype),
+    def on(self, backend):
+        """As one native program, which takes the weights."""
+        (source,), (target,) = self._ends
+        region = fb.Region(
+            select_kernels(self._graph).nodes, [source] * bool(source.width), [target]
         )
-        for i, (kind, activation) in enumerate([("rms", "silu"), ("layer", "gelu")])
-    ]
-    return fb.Decoder(
-        fb.DecoderSpec(**sizes),
-        embedding=fb.Embedding(fb.EmbeddingSpec(**sizes), head.weight),
-        blocks=blocks,
-        norm=norm("rms", HIDDEN_SIZE, dtype),
-        head=head,
-    )
+        program = Builder(region, backend._packer).program
+
+        def native(x):
+            output = torch.empty(len(x), target.width)
+            if source.width:
+                program.run([x.numpy(), output.numpy()], len(x))
+            else:
+                program.run([output.numpy()], len(x), token_ids=x.numpy())
+            return output
+
+        return native
 
 
-def quantized_decoder():
-    """The same model on every call, with weights of every block format."""
-    torch.manual_seed(1)
-    head = block_linear("q6_k", 256, VOCAB_SIZE, bias=False)
-    sizes = {"vocab_size": VOCAB_SIZE, "hidden_size": 256}
-    layers = []
-    for i, (kind, first, second) in enumerate([("rms", "q4_k", "q8_0"), ("layer", "q5_k", "q4_0")]):
-        layer = attention(4, GROUPS[i], 8, index=i, group=i)
-        q_size, kv_size = 4 * GROUPS[i].head_dim, GROUPS[i].num_kv_heads * GROUPS[i].head_dim
-        layer.qkv = joined(
-            block_linear(first, 256, q_size + kv_size), block_linear("q6_k", 256, kv_size)
-        )
-        layer.out = block_linear("q5_0", q_size, 256)
-        up, down = block_linear(first, 256, 576), block_linear(second, 288, 256)
-        layers.append(
-            fb.Block(
-                fb.BlockSpec(),
-                attention_norm=norm(kind, 256),
-                attention=layer,
-                mlp_norm=norm(kind, 256),
-                mlp=fb.MLP(fb.MLPSpec(activation="silu", gated=True), up, down),
-            )
-        )
-    return fb.Decoder(
-        fb.DecoderSpec(**sizes),
-        embedding=fb.Embedding(fb.EmbeddingSpec(**sizes), head.weight, torch.float32),
-        blocks=layers,
-        norm=norm("rms", 256),
-        head=head,
-    )
+def lookup(embedding):
+    return Function(0, lambda ids: ids.apply(embedding, width=embedding.spec.hidden_size))
+
+
+def token_ids(seqs, positions):
+    return (seqs * 31 + positions**2) % VOCAB_SIZE
 
 
 class Contexts:
-    """Sequences in shuffled blocks of caches that start as NaN, one layer to a group."""
+    """Sequences in shuffled blocks of caches that start as NaN, by default one to a group."""
 
-    def __init__(self, attention, num_seqs):
+    def __init__(self, attention, num_seqs, caches=None):
         self.attention, setup = attention, attention.setup
         shape = (len(setup.cache_groups), num_seqs, setup.limits.max_seq_blocks)
         blocks = np.random.default_rng(0).permutation(np.prod(shape)) + 1
         self.tables = blocks.reshape(shape).astype(np.int32)
         self.caches = [
             attention.allocate(spec, len(blocks) + 1).fill_(torch.nan)
-            for spec in setup.cache_groups
+            for spec in (setup.cache_groups if caches is None else caches)
         ]
         self.lens = np.zeros(num_seqs, np.int32)
 
@@ -182,7 +173,7 @@ class Contexts:
 
         return fb.Batch(
             bucket=bucket,
-            token_ids=tensor((token_seqs * 31 + positions**2) % VOCAB_SIZE, num_tokens),
+            token_ids=tensor(token_ids(token_seqs, positions), num_tokens),
             positions=tensor(positions, num_tokens),
             logit_indices=tensor(counts.cumsum() - 1, num_seqs),
             plan={name: tensor(a, *a.shape) for name, a in self.attention.plan(layout).items()},
@@ -190,5 +181,6 @@ class Contexts:
             rotary_rows=tensor((positions + 100 * token_seqs) % MAX_LEN, num_tokens),
             embeddings=torch.arange(num_tokens * HIDDEN_SIZE).sin().view(num_tokens, -1),
             is_embedded=tensor(positions % 2, num_tokens),
+            adapter_slots=tensor((token_seqs + 1) % 3 - 1, num_tokens),
             attention=self.attention,
         )

@@ -1,8 +1,12 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.testing import assert_close
 
-from ferrule.backend import Attention, CacheSpec
+from ferrule.backend import Attend, Attention, CacheSpec, Graph, Value
+from ferrule.models import Traced
+from ferrule.models.recording import Recording
 from tests.cpu import parts
 
 # Query heads, the cache, the rotary size and the block size.
@@ -19,21 +23,45 @@ CASES = {
 STEPS = [(1, 15, 16, 255), (1, 1, 1, 1), (0, 17, 2, 1), (1, 0, 0, 9)]
 
 
-def qkv_for(layer, batch, dtype):
-    return torch.randn(len(batch.positions), layer.qkv.spec.out_features).to(dtype)
+class Layer:
+    """From queries, keys and values side by side to attention's output, as a graph."""
+
+    def __init__(self, num_heads, cache, rotary_dim):
+        self.spec, self.rotary_dim = parts.attention(num_heads, cache), rotary_dim
+        self.widths = [n * cache.head_dim for n in (num_heads, *[cache.num_kv_heads] * 2)]
+
+    def qkv(self, batch):
+        return torch.randn(len(batch.positions), sum(self.widths))
+
+    def attend(self, qkv, batch, backend=None):
+        """As one native kernel, or with no `backend` through `batch.attention`."""
+        recording, cache = Recording("attention"), Value()
+        whole = Traced(recording, recording.input("embeddings", sum(self.widths)))
+        q, k, v = whole.split(*self.widths)
+        if self.rotary_dim:
+            rotary = parts.rotary(self.spec.cache.head_dim, self.rotary_dim)
+            q, k = (x.apply(rotary, recording.input("positions")) for x in (q, k))
+        output = q.apply(Attend(self.spec), k, v, cache, recording.input("batch")).value
+        ends = {"inputs": recording.inputs, "state": {"cache": cache}, "outputs": {"out": output}}
+        graph = Graph(recording.nodes, **ends)
+        if backend:
+            graph = backend.lower(graph, batch.attention.setup)
+            assert [node.kernel for node in graph.nodes] == ["attention"]
+        return graph(replace(batch, embeddings=qkv))["out"]
 
 
+@pytest.mark.parametrize("is_lowered", [True, False])
 @pytest.mark.parametrize("case", CASES)
-def test_attention_matches_the_reference(backend, case):
+def test_attention_matches_the_reference(backend, case, is_lowered):
     num_heads, cache, rotary_dim, block_size = CASES[case]
     setup = parts.make_setup(block_size=block_size, groups=[cache])
-    layer = parts.attention(num_heads, cache, rotary_dim)
+    layer = Layer(num_heads, cache, rotary_dim)
     native, portable = (parts.Contexts(a, 4) for a in (backend.attention(setup), Attention(setup)))
     for query_lens in STEPS:
         batch = portable.advance(query_lens)
-        qkv = qkv_for(layer, batch, torch.float32)
-        expected = batch.attention.attend(qkv.clone(), layer, batch)
-        assert_close(native.attention.attend(qkv, layer, native.advance(query_lens)), expected)
+        qkv = layer.qkv(batch)
+        actual = layer.attend(qkv, native.advance(query_lens), backend if is_lowered else None)
+        assert_close(actual, layer.attend(qkv, batch))
     num_written = native.lens.sum() * 2 * cache.num_kv_heads * cache.head_dim
     assert native.caches[0].isfinite().sum() == num_written
 
@@ -41,46 +69,42 @@ def test_attention_matches_the_reference(backend, case):
 @pytest.mark.parametrize("window", [None, 19, 300])
 def test_threads_that_divide_a_context_change_no_bit(isa, make_backend, window):
     cache = CacheSpec(num_kv_heads=2, head_dim=24, window=window)
-    layer, setup = parts.attention(6, cache, 8), parts.make_setup(groups=[cache])
+    layer, setup = Layer(6, cache, 8), parts.make_setup(groups=[cache])
 
-    def outputs(attention):
+    def outputs(backend=None):
         torch.manual_seed(0)
-        contexts = parts.Contexts(attention, 2)
+        contexts = parts.Contexts(backend.attention(setup) if backend else Attention(setup), 2)
         batches = map(contexts.advance, [(509, 3), (5, 0), (1, 1), (39, 0), (4, 1), (1, 0)])
-        return torch.cat(
-            [attention.attend(qkv_for(layer, b, torch.float32), layer, b) for b in batches]
-        )
+        return torch.cat([layer.attend(layer.qkv(batch), batch, backend) for batch in batches])
 
-    alone = outputs(make_backend(1).attention(setup))
-    assert_close(alone, outputs(Attention(setup)))
+    alone = outputs(make_backend(1))
+    assert_close(alone, outputs())
     for num_threads in (2, 5, 64):
-        assert torch.equal(outputs(make_backend(num_threads).attention(setup)), alone)
+        assert torch.equal(outputs(make_backend(num_threads)), alone)
 
 
 def test_the_cache_rounds_as_torch_does(backend, dtype):
     cache = CacheSpec(num_kv_heads=1, head_dim=40)
-    layer = parts.attention(2, cache, 0)
+    layer = Layer(2, cache, 0)
     native = parts.Contexts(backend.attention(parts.make_setup(dtype, groups=[cache])), 1)
-    portable = parts.Contexts(Attention(parts.make_setup(groups=[cache])), 1)
-    batch = portable.advance([70])
-    qkv = qkv_for(layer, batch, torch.float32)
+    batch = parts.Contexts(Attention(parts.make_setup(groups=[cache])), 1).advance([70])
+    qkv = layer.qkv(batch)
     qkv[:, -20:] *= 10.0 ** torch.linspace(-9, 0, 20)  # down to float16's subnormals
     rounded = torch.cat((qkv[:, :80], qkv[:, 80:].to(dtype).float()), dim=1)
-    expected = batch.attention.attend(rounded, layer, batch)
-    actual = native.attention.attend(qkv, layer, native.advance([70]))
-    assert_close(actual, expected)
+    actual = layer.attend(qkv, native.advance([70]), backend)
+    assert_close(actual, layer.attend(rounded, batch))
     assert torch.equal(actual[0, :40], rounded[0, -40:])  # the first token sees only itself
 
 
 def test_slots_behind_the_window_are_not_read(backend):
     num_heads, cache, rotary_dim, _ = CASES["window"]
-    layer, outputs = parts.attention(num_heads, cache, rotary_dim), []
+    layer, outputs = Layer(num_heads, cache, rotary_dim), []
     for junk in (0.0, torch.nan):
         torch.manual_seed(0)
         contexts = parts.Contexts(backend.attention(parts.make_setup(groups=[cache])), 1)
         for query_len in (50, 3):
             batch = contexts.advance([query_len])
-            output = batch.attention.attend(qkv_for(layer, batch, torch.float32), layer, batch)
+            output = layer.attend(layer.qkv(batch), batch, backend)
             contexts.caches[0][contexts.tables[0, 0, :2]] = junk
         outputs.append(output)
     assert torch.equal(*outputs)
@@ -88,10 +112,10 @@ def test_slots_behind_the_window_are_not_read(backend):
 
 def test_padding_gives_zeros_and_writes_nothing(backend):
     num_heads, cache, rotary_dim, _ = CASES["tiny heads"]
-    layer = parts.attention(num_heads, cache, rotary_dim)
+    layer = Layer(num_heads, cache, rotary_dim)
     contexts = parts.Contexts(backend.attention(parts.make_setup(groups=[cache])), 2)
     batch = contexts.advance([3, 1], padding=5)
-    output = batch.attention.attend(qkv_for(layer, batch, torch.float32), layer, batch)
+    output = layer.attend(layer.qkv(batch), batch, backend)
     assert output[:4].isfinite().all()
     assert not output[4:].any()
     assert contexts.caches[0].isfinite().sum() == 4 * 2 * cache.num_kv_heads * cache.head_dim

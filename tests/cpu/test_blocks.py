@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from ferrule import backend as fb
 from ferrule_cpu.backend import CpuBackend
-from ferrule_cpu.modules import NativeLayer
+from ferrule_cpu.programs import NativeLayer
 from tests.cpu import blocks, parts
 
 SETUP = parts.make_setup()
@@ -34,7 +34,7 @@ def test_every_format_of_the_core_is_native():
 
 
 @pytest.mark.parametrize("quantize", [True, False])
-def test_products_match_float64_and_ignore_the_batch(isa, make_backend, name, quantize):
+def test_matmuls_match_float64_and_ignore_the_batch(isa, make_backend, name, quantize):
     backend = make_backend(quantize_activations=quantize)
     for in_features, out_features in zip(widths(name), (1, 95), strict=True):
         linear = blocks.linear(name, in_features, out_features)
@@ -87,7 +87,7 @@ def test_embeddings_are_exact(backend, name):
     table = blocks.weight(name, width, 70)
     expected, token_ids = blocks.values(table), torch.randperm(70, dtype=torch.int32)
     spec = fb.EmbeddingSpec(vocab_size=70, hidden_size=width)
-    native = backend.lower(fb.Embedding(spec, table, torch.float32), SETUP)
+    native = parts.lookup(fb.Embedding(spec, table, torch.float32)).on(backend)
     assert torch.equal(native(token_ids), expected[token_ids])
 
 
@@ -114,12 +114,10 @@ def test_gated_mlps(backend, name, is_joined):
     up = blocks.linear(name, 256, 106)
     if is_joined:
         up = blocks.joined(blocks.linear(name, 256, 53), blocks.linear("q5_k", 256, 53))
-    mlp = fb.MLP(fb.MLPSpec(activation="silu", gated=True), up, parts.linear(53, 9))
+    mlp = parts.Function.of(256, up, parts.activation("silu", gated=True), parts.linear(53, 9))
     x = blocks.whole_inputs(11, 256)
     expected = mlp(x)
-    native = backend.lower(mlp, SETUP)
-    assert isinstance(native, NativeLayer)
-    assert_close(native(x), expected)
+    assert_close(mlp.on(backend)(x), expected)
 
 
 def test_bad_blocks_and_options_are_refused(make_backend):

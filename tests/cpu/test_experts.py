@@ -5,36 +5,46 @@ import torch
 from torch.testing import assert_close
 
 from ferrule import backend as fb
-from ferrule_cpu.modules import NativeLayer
 from tests.cpu import blocks, parts
+from tests.cpu.decoders import GROUPS, decoder
+from tests.cpu.parts import Function
 
-SETUP = parts.make_setup()
 ROUTINGS = ["softmax", "normalised", "sparse_mixer"]
+
+
+def assert_matches_the_references(backend, forward, x):
+    function = Function(x.shape[1], forward)
+    expected = function(x)
+    assert_close(function.on(backend)(x), expected, equal_nan=True)
 
 
 @pytest.mark.parametrize("routing", ROUTINGS)
 def test_experts_match_the_reference(backend, routing):
     experts, x = parts.experts(43, 21, routing), torch.randn(300, 43)
     x[7, 0] = torch.nan
-    expected = experts(x)
-    native = backend.lower(experts, SETUP)
-    assert isinstance(native, NativeLayer)
-    assert_close(native(x), expected, equal_nan=True)
+    assert_matches_the_references(backend, experts, x)
+
+
+@pytest.mark.parametrize("routing", ROUTINGS)
+def test_shares_may_change_between_the_router_and_the_experts(backend, routing):
+    (router, route, mlps), x = parts.experts(43, 21, routing), torch.randn(300, 43)
+    x[7, 0] = torch.nan
+    assert_matches_the_references(
+        backend, lambda x: x.apply(mlps, parts.through(x, router, route) * 2.5), x
+    )
 
 
 @pytest.mark.parametrize("routing", ROUTINGS)
 def test_the_lowest_expert_wins_a_tie(make_backend, routing):
     experts, x = parts.experts(5, 8, routing), torch.randint(-1, 2, (200, 5)).float()
     experts.router.weight, experts.router.bias = fb.Weight(torch.eye(5)), None
-    expected = experts(x)
-    assert_close(make_backend().lower(experts, SETUP)(x), expected)
+    assert_matches_the_references(make_backend(), experts, x)
 
 
 @pytest.mark.parametrize("name", blocks.FACTORS)
 def test_experts_in_blocks_match_the_reference(isa, make_backend, name):
     experts, x = parts.experts(256, 256, format=name), torch.randn(9, 256)
-    expected = experts(x)
-    assert_close(make_backend(quantize_activations=False).lower(experts, SETUP)(x), expected)
+    assert_matches_the_references(make_backend(quantize_activations=False), experts, x)
 
 
 @pytest.mark.parametrize("name", blocks.FACTORS)
@@ -44,20 +54,20 @@ def test_an_expert_in_blocks_rounds_its_inputs_as_an_mlp_does(backend, name):
         return fb.Linear(spec, fb.Weight(data, name))
 
     experts, x = parts.experts(256, 256, format=name), torch.randn(9, 256)
-    spec, shares = fb.MLPSpec(activation="silu", gated=True), experts.route(experts.router(x))
+    gate, shares = parts.activation("silu", gated=True), experts.route(experts.router(x))
     expected = sum(
-        share[:, None] * backend.lower(fb.MLP(spec, linear(up), linear(down)), SETUP)(x)
+        share[:, None] * Function.of(256, linear(up), gate, linear(down)).on(backend)(x)
         for share, up, down in zip(
-            shares.T, experts.up.data.chunk(5), experts.down.data.chunk(5), strict=True
+            shares.T, experts.mlps.up.data.chunk(5), experts.mlps.down.data.chunk(5), strict=True
         )
     )
-    assert_close(backend.lower(experts, SETUP)(x), expected)
+    assert_close(Function(256, experts).on(backend)(x), expected)
 
 
 @pytest.mark.parametrize("format", [torch.float32, torch.bfloat16, "q4_0"], ids=str)
 def test_outputs_ignore_the_batch_and_the_threads(isa, make_backend, format):
     def native(num_threads):
-        return make_backend(num_threads).lower(parts.experts(64, 96, format=format), SETUP)
+        return Function(64, parts.experts(64, 96, format=format)).on(make_backend(num_threads))
 
     x = torch.randn(500, 64)  # more than a band for each expert, and than a wave for all
     together = native(1)(x)
@@ -69,16 +79,16 @@ def test_outputs_ignore_the_batch_and_the_threads(isa, make_backend, format):
 def test_an_expert_that_is_not_picked_is_not_read(make_backend):
     experts, x = parts.experts(43, 21), torch.randn(30, 43)
     experts.router.bias[0] = -100
-    expected = experts(x)
-    experts.up.data[: 2 * 21] = experts.down.data[:43] = torch.nan
-    assert_close(make_backend().lower(experts, SETUP)(x), expected)
+    expected = Function(43, experts)(x)
+    experts.mlps.up.data[: 2 * 21] = experts.mlps.down.data[:43] = torch.nan
+    assert_close(Function(43, experts).on(make_backend())(x), expected)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems may keep the pages")
 def test_large_experts_are_freed_while_they_are_packed(make_backend, monkeypatch):
     monkeypatch.setattr("ferrule_cpu.packer._LARGE_BYTES", 0)
-    decoder = parts.decoder()
-    decoder.blocks[0].mlp = experts = parts.experts(parts.HIDDEN_SIZE, 200)
-    originals = experts.up.data, experts.down.data
-    make_backend().lower(decoder, SETUP)
+    graph, large = decoder("experts"), parts.experts(parts.HIDDEN_SIZE, 200).mlps
+    next(node for node in graph.nodes if node.is_a(fb.ExpertMLP)).op = large
+    originals = large.up.data, large.down.data
+    make_backend().lower(graph, parts.make_setup(groups=GROUPS))
     assert all((data == 0).float().mean() > 0.5 for data in originals)

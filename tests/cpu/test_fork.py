@@ -10,7 +10,7 @@ import time
 import pytest
 import torch
 
-from tests.cpu import parts
+from tests.cpu import decoders, parts
 from tests.support.tiny_models import save_quick_llama
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere exec must follow a fork")
@@ -54,10 +54,10 @@ def test_a_child_can_exit_and_close_use_or_make_an_engine(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_child_can_compute_though_a_thread_was_computing_at_the_fork(make_backend):
-    backend, setup = make_backend(3), parts.make_setup(groups=parts.GROUPS)
-    decoder = backend.lower(parts.decoder(), setup)
+    backend, setup = make_backend(3), parts.make_setup(groups=decoders.GROUPS)
+    decoder = backend.lower(decoders.decoder(), setup)
     batch = parts.Contexts(backend.attention(setup), 1).advance([40])
-    expected, is_over = decoder(batch).clone(), threading.Event()
+    expected, is_over = decoder(batch)["logits"].clone(), threading.Event()
 
     def compute():
         while not is_over.is_set():
@@ -66,7 +66,7 @@ def test_a_child_can_compute_though_a_thread_was_computing_at_the_fork(make_back
     def child():
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(30)
-        is_right = all(torch.equal(decoder(batch), expected) for _ in range(5))
+        is_right = all(torch.equal(decoder(batch)["logits"], expected) for _ in range(5))
         backend.close()
         return is_right
 

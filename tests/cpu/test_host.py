@@ -2,6 +2,7 @@ import math
 import os
 import sys
 import time
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -10,7 +11,7 @@ import torch
 
 from ferrule.backend import CacheSpec, Unavailable, cgroups
 from ferrule_cpu import host, plugin
-from tests.cpu import parts
+from tests.cpu import decoders, parts
 
 MIB = 2**20
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's /proc")
@@ -72,8 +73,8 @@ def test_without_cgroups_there_is_no_limit(tmp_path):
 
 def test_the_cache_gets_half_of_what_the_limit_and_the_step_leave(make_backend, monkeypatch):
     monkeypatch.setattr(cgroups, "free_bytes", lambda: 100 * MIB)
-    backend, setup = make_backend(), parts.make_setup(groups=parts.GROUPS)
-    backend.lower(parts.decoder(), setup)
+    backend, setup = make_backend(), parts.make_setup(groups=decoders.GROUPS)
+    backend.lower(decoders.decoder(), setup)
     memory = backend.memory(setup)
     peak = memory.peak_bytes(lambda: pytest.fail("the peak is computed, not measured"))
     assert 1024 * 277 * 4 < peak < 8 * MIB
@@ -104,7 +105,7 @@ def test_a_bad_override_is_named(monkeypatch, name, value):
 @linux_only
 def test_untouched_cache_and_tables_cost_nothing(make_backend):
     backend, setup, process = make_backend(), parts.make_setup(vocab_size=2**20), psutil.Process()
-    before = process.memory_info().rss
+    setup, before = replace(setup, buffers=backend.buffers()), process.memory_info().rss
     cache = backend.attention(setup).allocate(CacheSpec(num_kv_heads=8, head_dim=64), 2**15)
     sampler = backend.sampler(setup)
     cache[0] = 1
@@ -124,12 +125,12 @@ def test_idle_threads_sleep_and_close_ends_them(make_backend):
     def comes_true(condition):
         return any(condition() or time.sleep(0.01) for _ in range(3000))
 
-    decoder, before = parts.decoder(), thread_ids()
-    backend, setup = make_backend(4), parts.make_setup(groups=parts.GROUPS)
+    decoder, before = decoders.decoder(), thread_ids()
+    backend, setup = make_backend(4), parts.make_setup(groups=decoders.GROUPS)
     team = thread_ids() - before
     assert len(team) == 3
     batch = parts.Contexts(backend.attention(setup), 1).advance([40])
-    assert torch.isfinite(backend.lower(decoder, setup)(batch)).all()
+    assert torch.isfinite(backend.lower(decoder, setup)(batch)["logits"]).all()
 
     assert comes_true(lambda: {psutil.Process(i).status() for i in team} == {"sleeping"})
     backend.close()

@@ -3,13 +3,14 @@ import torch
 from torch.testing import assert_close
 
 from ferrule.backend import Embedding, EmbeddingSpec, Weight
+from ferrule.backend.ops.pointwise import ACTIVATIONS
 from tests.cpu import parts
 
 SETUP = parts.make_setup()
 
 
 @pytest.mark.parametrize(("in_features", "out_features"), [(1, 1), (7, 33), (256, 32), (515, 95)])
-def test_products_match_float64_and_ignore_the_batch(backend, dtype, in_features, out_features):
+def test_matmuls_match_float64_and_ignore_the_batch(backend, dtype, in_features, out_features):
     linear = parts.linear(in_features, out_features, dtype)
     x = torch.randn(261, in_features).bfloat16().float()  # exact in every kernel's operand
     expected = x.double() @ linear.weight.data.double().T + linear.bias.double()
@@ -29,22 +30,25 @@ def test_norms(backend, kind, size):
 
 
 @pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_mlps(backend, activation, gated):
-    mlp, x = parts.mlp(19, 53, activation, gated), torch.randn(11, 19)
+    up, down = parts.linear(19, 53 * (1 + gated)), parts.linear(53, 19)
+    mlp = parts.Function.of(19, up, parts.activation(activation, gated=gated), down)
+    x = torch.randn(11, 19)
     x[0, 0] = torch.nan
     expected = mlp(x)
-    assert_close(backend.lower(mlp, SETUP)(x), expected, equal_nan=True)
+    assert_close(mlp.on(backend)(x), expected, equal_nan=True)
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
-def test_activations_over_their_whole_range(backend, activation):
-    mlp = parts.mlp(1, 1, activation, gated=False)
-    for linear in (mlp.up, mlp.down):
-        linear.weight, linear.bias = Weight(torch.ones(1, 1)), None
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_activations_over_their_whole_range(backend, activation, is_fused):
+    one = parts.linear(1, 1, bias=False)
+    one.weight = Weight(torch.ones(1, 1))
+    mlp = parts.Function.of(1, *[one] * is_fused, parts.activation(activation))
     x = torch.cat((torch.linspace(-12, 12, 999), torch.tensor([-1e30, -200, -87, 0, 200, 1e30])))
     expected = mlp(x[:, None])
-    assert_close(backend.lower(mlp, SETUP)(x[:, None]), expected, atol=1e-6, rtol=1e-6)
+    assert_close(mlp.on(backend)(x[:, None]), expected, atol=1e-6, rtol=1e-6)
 
 
 def test_embeddings_return_every_16_bit_value(backend, dtype):
@@ -52,5 +56,26 @@ def test_embeddings_return_every_16_bit_value(backend, dtype):
     table = bits.view(dtype) if dtype.itemsize == 2 else torch.randn(bits.shape)
     embedding = Embedding(EmbeddingSpec(vocab_size=1773, hidden_size=37), Weight(table))
     token_ids = torch.randperm(1773, dtype=torch.int32)
-    actual = backend.lower(embedding, parts.make_setup(dtype))(token_ids)
-    assert_close(actual, table[token_ids], atol=0, rtol=0, equal_nan=True)
+    actual = parts.lookup(embedding).on(backend)(token_ids)
+    assert_close(actual, table[token_ids].float(), atol=0, rtol=0, equal_nan=True)
+
+
+POINTWISE = {
+    "scale": lambda x: x * -0.3,
+    "shift": lambda x: x + 2,
+    "soft_cap": lambda x: x.soft_cap(1.5),
+    "clamp": lambda x: x.clamp(-0.5, 1),
+    "square": lambda x: x * x,
+    "double": lambda x: x + x,
+    "one factor a row": lambda x: x * x.split(1, 66)[0],
+    "swap": lambda x: x.split(20, 47)[1].concat(x, x.split(20, 47)[0]),
+}
+
+
+@pytest.mark.parametrize("name", POINTWISE)
+def test_pointwise_ops_keep_nan_and_leave_their_input(backend, name):
+    function, x = parts.Function(67, POINTWISE[name]), torch.randn(301, 67)
+    x[3, 5] = torch.nan
+    given = x.clone()
+    assert_close(function.on(backend)(given), function(x), equal_nan=True)
+    assert_close(given, x, atol=0, rtol=0, equal_nan=True)

@@ -3,9 +3,12 @@
 import pytest
 import torch
 
-from ferrule_cpu.modules import NativeDecoder
 from tests.support.logprobs import greedy_completions, random_prompts, rows_of, small_worker
 from tests.support.tiny_models import TINY, TINY_MODELS, save_tiny
+
+
+def programs(worker):
+    return [call.op.native for call in worker._runner.model.graph._calls.nodes]
 
 
 @pytest.mark.parametrize("name", TINY_MODELS)
@@ -16,9 +19,36 @@ def test_a_family_is_native_and_ignores_the_batch(tmp_path, monkeypatch, name):
     def rows(batches, num_threads, **settings):
         monkeypatch.setenv("FERRULE_CPU_THREADS", str(num_threads))
         with small_worker(folder, "cpu", dtype="bfloat16", **settings) as worker:
-            assert isinstance(worker._runner._model.decoder, NativeDecoder)
+            assert len(programs(worker)) == 1
             return torch.cat([rows_of(greedy_completions(worker, each, 5)) for each in batches])
 
     alone = rows([[prompt] for prompt in prompts], 1)
     assert alone.isfinite().all()
     assert torch.equal(rows([prompts], 3, max_num_batched_tokens=37), alone)
+
+
+ATTENTION = [
+    ("matmul", "Norm Linear"),
+    ("attention", "Split Rotary Rotary Attend"),
+    ("matmul", "Linear Add"),
+]
+MLPS = {
+    "llama": [("matmul", "Norm Linear Activation"), ("matmul", "Linear Add")],
+    "mixtral": [
+        ("norm", "Norm"),
+        ("matmul", "Linear"),
+        ("experts", "Route ExpertMLP"),
+        ("add", "Add"),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", MLPS)
+def test_a_layer_is_a_few_operations_with_no_copies(tmp_path, name):
+    with small_worker(save_tiny(tmp_path, name), "cpu") as worker:
+        nodes, (program,) = worker._runner.model.graph.nodes, programs(worker)
+    kernels = [(node.kernel, " ".join(work.kind for work in node.work)) for node in nodes]
+    last_layer = [*ATTENTION[:2], *[("select", "SelectRows")] * 2, ATTENTION[2], *MLPS[name]]
+    head = ("matmul", "Norm Linear")
+    assert kernels == [("embed", "Embedding"), *ATTENTION, *MLPS[name], *last_layer, head]
+    assert program.num_ops == len(nodes)

@@ -5,11 +5,12 @@ import pytest
 import torch
 
 from ferrule_cpu import _native
-from ferrule_cpu._native import INPUT, OUTPUT
+
+INPUT, OUTPUT = 0, 1
 
 
 def program_of(machine, down, up, widths):
-    program = _native.Program(machine)
+    program = _native.Program(machine, 1, 1)
     low = program.buffer(down.shape[1] * down.shape[2], False)
     program.adapt(down, up, widths, INPUT, OUTPUT, low, False)
     return program
@@ -17,14 +18,14 @@ def program_of(machine, down, up, widths):
 
 def run(program, x, y, slots):
     output = y.clone()
-    program.run(output.numpy(), x.numpy(), adapter_slots=np.array(slots, np.int32))
+    program.run([x.numpy(), output.numpy()], len(x), adapter_slots=np.array(slots, np.int32))
     return output
 
 
 @pytest.mark.parametrize("isa", _native.instruction_sets())
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("depth", "rank", "widths"), [(37, 8, [5, 3, 1]), (64, 24, [1030])])
-def test_a_row_gets_its_own_slots_product_in_any_batch(isa, dtype, depth, rank, widths):
+def test_a_row_gets_its_own_slots_change_in_any_batch(isa, dtype, depth, rank, widths):
     torch.manual_seed(0)
     down = torch.zeros(3, len(widths), rank, depth, dtype=dtype)
     up = torch.zeros(3, sum(widths), rank, dtype=dtype)

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from ferrule.models.config import ModelConfig
+from ferrule.models.unloaded import UnloadedRotary
 from ferrule.models.zoo import find_family
 from ferrule.weights.source import ModelSource
 from tests.support.logprobs import (
@@ -129,7 +130,8 @@ def rotary_table(folder, model_type, fields, overrides):
     sizes = {"vocab_size": 8, "hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 1}
     config = {"model_type": model_type, "num_attention_heads": 2, **sizes, **fields}
     (folder / "config.json").write_text(json.dumps(config))
-    return find_family(ModelConfig.load(ModelSource(str(folder)), overrides)).rotaries[0].cos_sin(9)
+    nodes = find_family(ModelConfig.load(ModelSource(str(folder)), overrides)).outline.nodes
+    return next(node for node in nodes if node.is_a(UnloadedRotary)).op.angles.cos_sin(9)
 
 
 @pytest.mark.parametrize("spelling", ["old", "new"])
@@ -201,4 +203,4 @@ def test_a_null_window_is_none_and_a_missing_one_is_the_default(given, window):
         k: v for k, v in theirs.to_dict().items() if k not in ("sliding_window", "layer_types")
     }
     ours = find_family(ModelConfig("tiny", saved | fields))
-    assert ours.attention[0].cache.window == theirs.sliding_window == window
+    assert ours.outline.attention[0].spec.cache.window == theirs.sliding_window == window

@@ -302,4 +302,5 @@ class TestWindows:
         family = find_family(
             ModelConfig("tiny", fields, ModelChoices(disable_sliding_window=is_disabled))
         )
-        assert (family.attention[0].cache.window, family.max_positions) == (None, 256)
+        assert family.outline.attention[0].spec.cache.window is None
+        assert (family.max_positions, family.outline.max_positions) == (256, None)

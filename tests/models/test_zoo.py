@@ -13,6 +13,7 @@ import transformers
 
 import ferrule.models
 from ferrule.models.config import ModelChoices, ModelConfig
+from ferrule.models.unloaded import UnloadedEmbedding, UnloadedLinear, UnloadedRotary
 from ferrule.models.zoo import FAMILIES, find_family
 from ferrule.weights.source import ModelSource
 from tests.support.logprobs import greedy_completions, random_prompts, rows_of, small_worker
@@ -34,10 +35,21 @@ def tiny_fields(name):
 
 
 def summary(family):
-    """All that a family has read from its config."""
-    tables = [rotary.cos_sin(64).tolist() for rotary in family.rotaries]
-    read = {k: v for k, v in vars(family).items() if k not in ("config", "rotaries")}
-    return read, tables
+    """All that a family has read from its config, as its graph shows it. Names may differ."""
+
+    def facts(op):
+        if isinstance(op, UnloadedRotary):
+            return op.angles.cos_sin(64).tolist()
+        if isinstance(op, UnloadedLinear):
+            return bool(op.alias), [(m.num_rows, m.width, m.has_bias) for m in op.matrices]
+        if isinstance(op, UnloadedEmbedding):
+            return op.matrix.num_rows, op.scale
+        return op.spec
+
+    nodes = family.outline.nodes
+    numbers = {value: index for index, node in enumerate(nodes) for value in node.outputs}
+    graph = [(type(node.op), facts(node.op), [*map(numbers.get, node.inputs)]) for node in nodes]
+    return family.spec, family.max_positions, graph
 
 
 @pytest.mark.parametrize("model_type", sorted({kind for kind, _ in TINY_MODELS.values()}))
@@ -168,8 +180,31 @@ def example(install):
     install("ferrule_gemma", plugin=plugin, family=family)
 
 
-@pytest.mark.usefixtures("example")
-def test_the_guides_package_adds_a_family(tmp_path):
+FIRST_RELEASES_FAMILY = """
+from ferrule.backend import MLPSpec, Norm, NormSpec
+from ferrule.models import Llama, Loader, ModelConfig
+
+
+class Gemma(Llama):
+    defaults = Llama.defaults | {"head_dim": 256, "tie_word_embeddings": True}
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        self.mlp = MLPSpec(activation="gelu_tanh", gated=True)
+        self.embedding_scale = self.spec.hidden_size**0.5
+
+    def build_norm(self, load: Loader, name: str, spec: NormSpec) -> Norm:
+        return load.norm(name, spec, offset=1.0)
+"""
+
+
+@pytest.mark.parametrize("guide", ["today's", "the first release's"])
+def test_the_guides_package_adds_a_family(request, install, tmp_path, guide):
+    if guide == "today's":
+        request.getfixturevalue("example")
+    else:
+        plugin = HOOK.format("{'gemma': 'ferrule_gemma.family:Gemma'}")
+        install("ferrule_gemma", plugin=plugin, family=FIRST_RELEASES_FAMILY)
     folder = save_random_model(tmp_path / "model", "gemma", head_dim=32)
     with small_worker(folder, "cpu", model_impl="ferrule") as worker:
         completions = greedy_completions(worker, random_prompts(259, 40), 4)

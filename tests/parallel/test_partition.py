@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType as Type
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ferrule.backend import Backend, CacheSpec, Options, Placement, Weight
+from ferrule.backend import Backend, CacheSpec, Options, Placement
 from ferrule.cli.bench.shapes import SHAPES
 from ferrule.models.caches import CacheMap
 from ferrule.models.config import ModelConfig
@@ -16,9 +16,8 @@ from ferrule.models.model import load_model
 from ferrule.models.partition import Partition
 from ferrule.models.zoo import find_family
 from ferrule.weights import mapping
-from ferrule.weights.checkpoint import open_checkpoint
+from ferrule.weights.checkpoint import ShapesOnly, open_checkpoint
 from ferrule.weights.source import ModelSource
-from ferrule.worker.forecast import _Shapes
 from ferrule.worker.protocol import WorkerConfig
 from ferrule.worker.resolve import resolve
 from tests.gguf import files
@@ -36,22 +35,19 @@ def llama(**fields):
 def weight_bytes(family, **placement):
     options = Options(placement=Placement(**placement))
     config = WorkerConfig(source=ModelSource("none"), options=options, max_model_len=16)
-    setup = resolve(config, family, "planned", Planned(options)).setup
-    decoder = load_model(family, _Shapes(), setup, collectives=object()).decoder
-    held = {value for part in decoder.modules() for value in vars(part).values() if is_data(value)}
-    return sum(each.data.nbytes for each in held)
-
-
-def is_data(value):
-    return isinstance(value, Weight | torch.Tensor)
+    backend = Planned(options)
+    setup = resolve(config, family, "planned", backend).setup
+    graph = load_model(family, ShapesOnly(), backend, setup, collectives=object()).graph
+    return sum(buffer.nbytes for buffer in graph.weights.values())
 
 
 @pytest.mark.parametrize(("num_heads", "num_kv_heads"), [(9, 3), (12, 12), (28, 4), (8, 1)])
 def test_every_size_gives_each_query_head_to_one_rank_with_its_own_keys(num_heads, num_kv_heads):
     family = llama(num_attention_heads=num_heads, num_key_value_heads=num_kv_heads, head_dim=64)
-    spec = family.attention[0]
+    model = family.outline
+    spec = model.attention[0].spec
     for size in range(1, num_heads + 1):
-        ranks = [Partition(family, Placement(tensor_rank=r, tensor_size=size)) for r in range(size)]
+        ranks = [Partition(model, Placement(tensor_rank=r, tensor_size=size)) for r in range(size)]
         pairs = []
         for rank in ranks:
             query, kv = rank.heads(spec)
@@ -71,7 +67,7 @@ def test_every_size_gives_each_query_head_to_one_rank_with_its_own_keys(num_head
 )
 def test_too_many_ranks_are_refused_with_the_sizes_that_work(placement, message):
     with pytest.raises(ValueError, match=message):
-        Partition(llama(), Placement(**placement))
+        Partition(llama().outline, Placement(**placement))
 
 
 @pytest.mark.parametrize(("tensor_size", "num_stages"), [(2, 1), (8, 1), (16, 1), (4, 2)])
@@ -114,10 +110,12 @@ def test_a_rank_reads_little_more_than_its_share_of_a_gguf(tmp_path, tensor_size
     def bytes_read(**placement):
         options = Options(placement=Placement(**placement))
         config = WorkerConfig(source=source, options=options)
-        setup = replace(resolve(config, family, "planned", Planned(options)).setup, device=cpu)
+        backend = Planned(options)
+        backend.device, backend.weight_formats = cpu, {"dense", "q8_0"}
+        setup = resolve(config, family, "planned", backend).setup
         checkpoint = open_checkpoint(source, "auto", cpu)
         with Reads() as reads:
-            load_model(family, checkpoint, setup, {"q8_0"}, collectives=object())
+            load_model(family, checkpoint, backend, setup, collectives=object())
         return reads.num_bytes
 
     whole = bytes_read()
@@ -130,11 +128,11 @@ def test_a_rank_reads_little_more_than_its_share_of_a_gguf(tmp_path, tensor_size
     ("pattern", "num_layers", "num_groups", "num_tensors"),
     [("f", 32, 1, 32), ("wf", 26, 2, 13), ("wwwwwf", 26, 7, 4), ("wwwwwf", 48, 6, 8)],
 )
-def test_layers_share_caches_without_sharing_seats(pattern, num_layers, num_groups, num_tensors):
+def test_layers_share_caches_without_sharing_blocks(pattern, num_layers, num_groups, num_tensors):
     full = CacheSpec(num_kv_heads=2, head_dim=64)
     kinds = {"f": full, "w": replace(full, window=512)}
     layers = [kinds[pattern[index % len(pattern)]] for index in range(num_layers)]
     caches = CacheMap(layers, range(num_layers))
     assert (len(caches.groups), len(caches.tensors)) == (num_groups, num_tensors)
-    assert len(set(caches.seats.values())) == num_layers
-    assert [caches.groups[seat.group] for seat in caches.seats.values()] == layers
+    assert len(set(caches.indices.values())) == num_layers
+    assert [caches.groups[index.group] for index in caches.indices.values()] == layers

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ferrule.backend import NO_TOKEN, Options, Placement, Sampler, Sampling, SamplingStages
+from ferrule.backend import NO_TOKEN, Buffers, Options, Placement, Sampler, Sampling, SamplingStages
 from ferrule.models.partition import share
 from ferrule.worker.split_sampler import SplitSampler
 
@@ -21,6 +21,7 @@ def new_sampler():
         options=Options(placement=Placement(tensor_size=NUM_RANKS)),
         limits=SimpleNamespace(max_num_seqs=NUM_ROWS),
         vocab_size=VOCAB_SIZE,
+        buffers=Buffers(torch.device("cpu")),
         device="cpu",
     )
     return Sampler(setup)

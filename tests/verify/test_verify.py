@@ -265,7 +265,7 @@ def test_one_model_is_held_at_a_time(verify, folder, monkeypatch):
         return model
 
     def starting(backend, setup, model, *others):
-        held.append(weakref.ref(model.decoder))
+        held.append(weakref.ref(model.graph))
         return start(backend, setup, model, *others)
 
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", loading)

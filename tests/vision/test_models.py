@@ -9,7 +9,8 @@ import torch
 
 from ferrule import LLM, SamplingParams
 from ferrule.backend import Memory
-from ferrule.models.families import idefics3, phi3_v
+from ferrule.models.families import idefics3
+from ferrule.models.vision import phi3_v
 from ferrule.models.vision.config import MAX_TILES
 from ferrule.worker.images import _tiles
 from tests.support.logprobs import small_worker

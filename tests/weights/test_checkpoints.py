@@ -42,22 +42,24 @@ def rewrite(folder, tensors=WEIGHTS, kind="safetensors", num_shards=1):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_every_layout_gives_the_same_weights(folder, load, kind, num_shards, dtype):
     expected = load(folder)
-    assert torch.equal(expected["blocks.1.mlp.up"][LLAMA.mlp_size :], WEIGHTS[UP])
+    assert torch.equal(
+        expected["model.layers.1.mlp.gate_proj+up_proj"][LLAMA.mlp_size :], WEIGHTS[UP]
+    )
     rewrite(folder, {name: each.to(dtype) for name, each in WEIGHTS.items()}, kind, num_shards)
     torch.testing.assert_close(load(folder), expected, rtol=0, atol=0)
 
 
 def test_safetensors_are_preferred_unless_the_format_is_named(folder, load):
     torch.save(WEIGHTS | {NORM: 2 * WEIGHTS[NORM]}, folder / "pytorch_model.bin")
-    assert torch.equal(load(folder)["norm"], WEIGHTS[NORM])
-    assert torch.equal(load(folder, "pt")["norm"], 2 * WEIGHTS[NORM])
+    assert torch.equal(load(folder)["model.norm"], WEIGHTS[NORM])
+    assert torch.equal(load(folder, "pt")["model.norm"], 2 * WEIGHTS[NORM])
 
 
 def test_weights_outlive_their_file(folder, load):
     weights, path = load(folder), folder / "model.safetensors"
     with path.open("r+b") as file:
         file.write(bytes(path.stat().st_size))
-    assert torch.equal(weights["norm"], WEIGHTS[NORM])
+    assert torch.equal(weights["model.norm"], WEIGHTS[NORM])
 
 
 @pytest.mark.parametrize("factor", [1, 2])
@@ -65,8 +67,8 @@ def test_a_saved_head_is_shared_with_the_embedding_only_if_equal(folder, load, f
     head = factor * WEIGHTS["model.embed_tokens.weight"]
     rewrite(folder, WEIGHTS | {"lm_head.weight": head})
     weights = load(folder)
-    assert torch.equal(weights["head"], head)
-    assert (weights["head"] is weights["embedding"]) == (factor == 1)
+    assert torch.equal(weights["lm_head"], head)
+    assert (weights["lm_head"] is weights["model.embed_tokens"]) == (factor == 1)
 
 
 def test_the_rotary_buffers_of_old_checkpoints_are_passed_over(folder, load):

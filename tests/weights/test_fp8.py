@@ -93,17 +93,20 @@ def scored(running):
 
 
 def matrices(folder, quantization=None):
-    """Each product's weight as loaded, widened, and how many were FP8."""
+    """Each matmul's weight as loaded, dequantised, and how many were FP8."""
     source = ModelSource(str(folder))
     config = WorkerConfig(
         source=source, dtype="float32", options=Options(quantization=quantization)
     )
     family = find_family(ModelConfig.load(source, {}))
-    setup = resolve(config, family, "portable", Portable(config.options)).setup
-    decoder = load_model(family, open_checkpoint(source, "auto", setup.device), setup).decoder
-    weights = [module.weight for module in decoder.modules() if isinstance(module, Linear)]
-    widened = [w.data if w.scales is None else w.data.float() * w.scales[:, None] for w in weights]
-    return widened, sum(weight.format == "fp8" for weight in weights)
+    backend = Portable(config.options)
+    setup = resolve(config, family, "portable", backend).setup
+    graph = load_model(family, open_checkpoint(source, "auto", setup.device), backend, setup).graph
+    weights = [node.op.weight for node in graph.nodes if node.is_a(Linear)]
+    dequantised = [
+        w.data if w.scales is None else w.data.float() * w.scales[:, None] for w in weights
+    ]
+    return dequantised, sum(weight.format == "fp8" for weight in weights)
 
 
 @pytest.mark.on_device
@@ -118,7 +121,7 @@ def test_a_checkpoint_means_its_values_times_its_scales(
     got, (token_ids, rows) = matrices(tmp_path), scored(start())
     meant.save(tmp_path)
     torch.testing.assert_close(got, (matrices(tmp_path)[0], num_fp8), rtol=0, atol=0)
-    # What is left is the rounding of activations to three bits, a few percent in each product.
+    # What is left is the rounding of activations to three bits, a few percent in each matmul.
     expected = ReferenceModel(meant).logprobs(token_ids).numpy()
     assert 0.001 < np.std(rows - expected) / np.std(expected) < 0.1
 
@@ -131,10 +134,11 @@ def test_rounding_at_load_gives_what_a_checkpoint_holds(tmp_path, model):
     torch.testing.assert_close(rounded, matrices(tmp_path), rtol=0, atol=0)
 
 
-def test_a_product_that_is_partly_dense_is_refused(tmp_path, start):
-    save(QWEN2, tmp_path, "channel", dense="k_proj")
-    with pytest.raises(ValueError, match=r"only some of .*k_proj"):
-        start()
+def test_queries_keys_and_values_may_differ_in_format(tmp_path, start):
+    meant = save(QWEN2, tmp_path, "channel", dense="k_proj")
+    token_ids, rows = scored(start())
+    expected = ReferenceModel(meant).logprobs(token_ids).numpy()
+    assert 0.001 < np.std(rows - expected) / np.std(expected) < 0.1
 
 
 @pytest.mark.parametrize(

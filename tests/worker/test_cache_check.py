@@ -9,11 +9,12 @@ from tests.support.logprobs import small_worker
 
 
 class RoundedAttention(Attention):
-    def attend(self, qkv, layer, batch):
-        heads = qkv.unflatten(1, (-1, layer.spec.cache.head_dim))[:, layer.spec.num_heads :]
-        values, scales = fp8.quantize_rows(heads)
-        heads.copy_(values.float() * scales[..., None])
-        return super().attend(qkv, layer, batch)
+    def attend(self, query, key, value, cache, spec, batch):
+        def rounded(x):
+            values, scales = fp8.quantize_rows(x.unflatten(1, (-1, spec.cache.head_dim)))
+            return (values.float() * scales[..., None]).flatten(1)
+
+        return super().attend(query, rounded(key), rounded(value), cache, spec, batch)
 
 
 class Rounding(Backend):
@@ -38,6 +39,7 @@ def test_a_model_that_the_format_ruins_is_refused():
         start("EleutherAI/pythia-14m")
 
 
-def test_a_model_that_it_suits_starts():
+def test_a_model_that_it_suits_starts(monkeypatch):
+    monkeypatch.setattr("ferrule.worker.cache_check._NUM_TOKENS", 144)  # PyTorch's matmuls are slow
     with start("openai-community/gpt2") as worker:
         assert worker.info.num_blocks

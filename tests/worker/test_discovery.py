@@ -34,7 +34,7 @@ def install(tmp_path, monkeypatch):
         return [point for dist in found for point in dist.entry_points.select(group=group)]
 
     def install(name, source=PLUGIN, package=None, **fields):
-        defaults = {"probe": "return 'a chip'", "hook": "ferrule_backends", "api_version": 1}
+        defaults = {"probe": "return 'a chip'", "hook": "ferrule_backends", "api_version": 2}
         module = f"plugin_{package or name}"
         info = tmp_path / f"{module}-1.dist-info"
         source = source.format(name=name, **defaults | {"priority": 0} | fields)
@@ -84,7 +84,8 @@ def test_auto_takes_the_best_usable_one_and_says_why_the_others_lost(install, ca
         ({"source": ""}, "hook is missing"),
         ({"hook": "ferrule_backend"}, "unknown hook 'ferrule_backend'"),
         ({"probe": "raise OSError('driver too old')"}, "probe failed: OSError: driver too old"),
-        ({"api_version": 99}, "backend API 99 and this Ferrule has 1"),
+        ({"api_version": 99}, "backend API 99 and this Ferrule has 2; upgrade Ferrule"),
+        ({"api_version": 1}, "API 1 and this Ferrule has 2; upgrade its package, or port it"),
     ],
 )
 def test_a_broken_plugin_is_loud_and_breaks_nothing_else(install, caplog, fault, reason):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from functools import partial
 from types import SimpleNamespace
 
@@ -14,9 +15,9 @@ from ferrule.backend import (
     Backend,
     Buckets,
     Graphs,
-    Linear,
     Memory,
     Options,
+    Rotary,
     SamplingStages,
     Shape,
     cgroups,
@@ -176,17 +177,26 @@ def test_auto_dtype_keeps_a_16_bit_checkpoint_and_narrows_others(start, saved, c
     assert start(dtype="auto", hf_overrides={"torch_dtype": saved}).info.dtype == chosen
 
 
-def test_lowering_goes_top_down_and_stops_at_a_replacement(start):
+def test_lowering_goes_top_down_and_stops_at_a_replacement(start, caplog):
     offered = []
+
+    class Kernel(torch.nn.Module):
+        def __init__(self, region):
+            super().__init__()
+            self.forward = region.forward
 
     class Lowering(Portable):
         def lower(self, module, setup):
             offered.append(type(module).__name__)
-            return torch.nn.Sequential(module) if offered[-1] == "MLP" else module
+            return Kernel(module) if offered.count("Region") == 1 else module
 
-    assert generate(start(Lowering)) == generate(start())
-    block = ["Block", "Norm", "SelfAttention", "Linear", "Linear", "Norm", "MLP"]
-    assert offered == ["Decoder", "Embedding", *block, *block, "Norm", Linear.__name__]
+    with caplog.at_level(logging.INFO, "ferrule"):
+        engine = start(Lowering)
+    attention = ["Norm", "Linear", "Split", "Rotary", "Rotary", "Attend", "Linear", "Add"]
+    layer = ["Region", *attention, "Norm", "Linear", "Activation", "Linear", "Add"]
+    assert offered == ["Graph", "Embedding", "Region", *layer, "SelectRows", "Norm", "Linear"]
+    assert re.search(r"ops run in PyTorch .*: 5 Linear, 3 Norm, .* 1 SelectRows\n", caplog.text)
+    assert generate(engine) == generate(start())
 
 
 def test_weights_loaded_on_the_host_all_move_and_stay_tied(start):
@@ -194,11 +204,11 @@ def test_weights_loaded_on_the_host_all_move_and_stay_tied(start):
         device = torch.device("meta")
         loads_on_host = True
 
-        def lower(self, decoder, setup):
-            first, second = (block.attention for block in decoder.blocks)
-            assert decoder.head.weight is decoder.embedding.weight
-            assert first.cos_sin is second.cos_sin
-            tensors = decoder.head.weight.data, decoder.norm.weight, first.cos_sin, first.qkv.bias
+        def lower(self, graph, setup):
+            embedding, norm, qkv, *_, head = ops = [node.op for node in graph.nodes]
+            (table,) = {op.cos_sin for op in ops if isinstance(op, Rotary)}
+            assert head.weight is embedding.weight
+            tensors = head.weight.data, norm.weight, table, qkv.bias, *graph.weights.values()
             raise LookupError({tensor.device.type for tensor in tensors})
 
     with pytest.raises(LookupError, match=r"^{'meta'}$"):
@@ -209,11 +219,11 @@ def test_a_bucket_that_fails_in_the_profile_is_dropped_and_its_peak_forgotten(st
     attempts = []
 
     class Hungry(Attention):
-        def attend(self, qkv, layer, batch):
-            if len(qkv) == 16:
+        def attend(self, query, *others):
+            if len(query) == 16:
                 attempts.append(torch.empty(100 * BLOCK_BYTES, dtype=torch.int8).shape)
                 raise MemoryError
-            return super().attend(qkv, layer, batch)
+            return super().attend(query, *others)
 
     class Profiled(with_buckets([(8, 1, 8, 4, 4), (16, 1, 16, 4, 4)])):
         def attention(self, setup):
