@@ -13,6 +13,7 @@ from .chat_template import ChatTemplate
 from .checks import InputError
 from .escaping import Escaper, unescape
 from .files import read_text
+from .jinja import apply_to_json
 from .markers import special_id
 from .messages import Content, Message, Part, as_parts, as_text, read_message, text_part
 from .messages import has_images as has_images
@@ -67,12 +68,14 @@ def render_chat(
     trust_special_tokens: bool = False,
     add_special_tokens: bool = False,
     encode_in_pieces: Callable[..., Any] | None = None,
+    is_json: bool = False,
 ) -> TokensPrompt:
     """Render a conversation and tokenise it. No image is read yet.
 
     Only the template and the assistant's own text can write special tokens, unless
     `trust_special_tokens`. So BOS never comes twice, unless `add_special_tokens` adds another.
-    `encode_in_pieces` is a `TokenCache.encode`, with its salt.
+    `encode_in_pieces` is a `TokenCache.encode`, with its salt. A chat that `is_json` holds no
+    other Python objects, and renders faster.
     """
     if template is not None:
         check_chat_template(tokenizer, template)
@@ -118,8 +121,9 @@ def render_chat(
         options = _escaped_variables(tokenizer, variables | {"tools": tools}, escaper)
     except RecursionError:
         raise InputError("the chat's data is nested too deeply; flatten it", "messages") from None
+    wrapped = tokenizer.wrapped
     apply = partial(
-        tokenizer.wrapped.apply_chat_template,
+        partial(apply_to_json, wrapped) if is_json else wrapped.apply_chat_template,
         chat_template=source,
         add_generation_prompt=add_generation_prompt,
         continue_final_message=continue_final_message,
@@ -218,7 +222,10 @@ def _escaped_message(
             escape = partial(_around, tiler.PLACEHOLDER, escape)
         elif not (found and escaper.is_trusting):
             missing = wanted
-    parts = [*map(text_part, missing), *(_escaped_part(part, escape, escaper) for part in parts)]
+    if isinstance(content, str):
+        content = escape(content)
+    else:
+        content = [*map(text_part, missing), *(_escaped_part(x, escape, escaper) for x in parts)]
 
     escaped = {
         escaper.name(key): (
@@ -227,7 +234,6 @@ def _escaped_message(
         for key, value in message.items()
         if key not in ("role", "content")
     }
-    content = parts[0]["text"] if isinstance(content, str) else parts
     return {"role": escaper.name(message["role"]), "content": content, **escaped}
 
 

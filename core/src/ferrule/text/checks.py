@@ -130,7 +130,7 @@ def texts(name: str, value: Any) -> list[str]:
 
 
 def mapping(name: str, value: Any) -> dict[Any, Any]:
-    if not isinstance(value, Mapping):
+    if not isinstance(value, (dict, Mapping)):  # the first is far quicker to test
         raise invalid(name, value, "a dict")
     return dict(value)
 

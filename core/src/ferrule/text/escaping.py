@@ -36,6 +36,11 @@ class ControlTokens:
         self._initials = {token[0] for token in every | insides}
         self._whole = _initials_of(every, or_cut_off=False)
         self.any = _initials_of(every | insides, or_cut_off=True)
+        self.by_initial = [
+            (initial, _initials_of((initial + rest for rest in rests), or_cut_off=True))
+            for initial, rests in _by_initial(every | insides)
+        ]
+        """`any` in parts, which scan a text many times faster."""
         self.placeholders = _initials_of(placeholders, or_cut_off=True)
 
     def settle(self, text: str) -> tuple[str, bool]:
@@ -99,8 +104,12 @@ class Escaper:
     def text(self, text: str, *, only_placeholders: bool = False) -> str:
         if self._tokens is None:
             return text
-        pattern = self._tokens.placeholders if only_placeholders else self._tokens.any
-        return pattern.sub(self._escape, text)
+        if only_placeholders:
+            return self._tokens.placeholders.sub(self._escape, text)
+        for initial, pattern in self._tokens.by_initial:
+            if initial in text and pattern.search(text):
+                return self._tokens.any.sub(self._escape, text)
+        return text
 
     def name(self, name: Any) -> Any:
         """Escape a key or a role, unless it is a word that the template may look for."""
@@ -110,9 +119,9 @@ class Escaper:
         """Escape every string in JSON data."""
         if isinstance(value, str):
             return self.text(value)
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             return [self.data(each) for each in value]
-        if isinstance(value, Mapping):
+        if isinstance(value, (dict, Mapping)):
             return {self.name(key): self.data(each) for key, each in value.items()}
         return value
 
@@ -145,7 +154,7 @@ def _initials_of(tokens: Iterable[str], *, or_cut_off: bool) -> re.Pattern[str]:
         f"{re.escape(initial)}(?={_trie(rests, or_cut_off and not initial.isalnum())})"
         for initial, rests in _by_initial(tokens)
     ]
-    return re.compile("|".join(branches) or "(?!)")
+    return re.compile("|".join(branches) or r"\A(?!)")
 
 
 def _trie(words: list[str], or_cut_off: bool) -> str:

@@ -1,0 +1,42 @@
+import pytest
+
+from ferrule.text.chat import render_chat
+from tests.support.text import SMOL, hub_tokenizer
+
+SHOWS_ALL = (
+    "{{ [messages, tools, documents, add_generation_prompt, eos_token, own | default] | tojson }}"
+    "{{ tokenize is defined }}{{ chat_template is defined }}{{ strftime_now is defined }}"
+    "{{ messages[-1].content }}"
+)
+CALL = {"id": "a", "function": {"name": "f", "arguments": '{"é": null}'}}
+MESSAGES = [
+    {"role": "user", "content": [{"type": "text", "text": "a"}], "name": None},
+    {"role": "assistant", "reasoning": "b", "tool_calls": [CALL]},
+    {"role": "assistant", "thinking": "c", "content": "d"},
+    {"role": "assistant", "reasoning": "", "thinking": "e", "content": "the end"},
+]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"tools": [{"function": {"name": "f"}}], "add_generation_prompt": False},
+        {"template_kwargs": {"own": [1], "eos_token": "</s>", "documents": [{"text": "a"}]}},
+    ],
+)
+def test_json_renders_as_in_transformers(options):
+    def render(**more):
+        return render_chat(MESSAGES, hub_tokenizer(SMOL), template=SHOWS_ALL, **options, **more)
+
+    assert render(is_json=True) == render()
+
+
+@pytest.mark.parametrize(
+    "escape", ["messages.append(1)", "messages[0].update(a=1)", "messages[0].__class__.mro()"]
+)
+def test_the_sandbox_holds_at_every_use(escape):
+    template = f"{{% if messages[-1].content == 'the end' %}}{{{{ {escape} }}}}{{% endif %}}"
+    for _ in range(2):
+        with pytest.raises(ValueError, match="SecurityError"):
+            render_chat(MESSAGES, hub_tokenizer(SMOL), template=template, is_json=True)
