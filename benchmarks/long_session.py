@@ -95,7 +95,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL, help="it lends its tokenizer")
     parser.add_argument("--chat-template", default=TEMPLATE, help="its text, or a file")
-    parser.add_argument("--turns", type=int, default=20, choices=range(1, 26), metavar="N")
+    parser.add_argument("--turns", type=int, default=40, choices=range(1, 51), metavar="N")
     args, flags = parser.parse_known_args()
     rows = []
     with (
@@ -104,7 +104,7 @@ def main() -> None:
     ):
         for route in ROUTES[1:]:
             session = Session(route)
-            for _ in range(95):
+            for _ in range(93 - args.turns // 2):
                 session.add_turn()
             start = cpu_seconds(front)
             first, begun = send(connection, route, session), cpu_seconds(front)
@@ -112,9 +112,11 @@ def main() -> None:
                 session.add_turn()
                 last = send(connection, route, session)
             seconds = begun - start, (cpu_seconds(front) - begun) / args.turns
-            sizes = f"{first:,}", f"{(last - first) // args.turns:,}"
+            sizes = f"{(first + last) // 2:,}", f"{(last - first) // args.turns:,}"
             rows.append([route, *sizes, *(f"{1e3 * each:.1f}" for each in seconds)])
-    print(format_table(["route", "tokens", "a turn adds", "first turn, ms", "later, ms"], rows))
+    print(
+        format_table(["route", "mean tokens", "a turn adds", "first turn, ms", "later, ms"], rows)
+    )
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from ferrule.cli import main
-from ferrule.server.bodies import parse_json
+from ferrule.server.bodies import measure_json, parse_json
 from ferrule.server.errors import ApiError
 from ferrule.server.protocol import ChatBody, read_body
 from ferrule.text.chat import load_chat_template
@@ -153,3 +153,14 @@ def test_other_unknown_fields_pass(fields):
 def test_a_field_of_vllms_that_would_change_the_reply_is_refused(name):
     with pytest.raises(ValueError, match=f"{name}=True needs"):
         read_body({"messages": [], name: True}, ChatBody)
+
+
+def test_small_json_is_measured_as_large_is(monkeypatch):
+    draw = random.Random(0)
+    texts = [bytes(draw.choices(b'[[{{]}"",,\\a', k=draw.randint(0, 40))) for _ in range(2000)]
+    small = list(map(measure_json, texts))
+    monkeypatch.setattr("ferrule.server.bodies._FEW_MARKS", -1)
+    monkeypatch.setattr("ferrule.server.bodies._FEW_BYTES", 0)
+    assert list(map(measure_json, texts)) == small
+    monkeypatch.setattr("ferrule.server.bodies._MARKS_AT_ONCE", 7)
+    assert [measure_json(x).num_values for x in texts] == [x.num_values for x in small]

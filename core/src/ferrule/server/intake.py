@@ -107,6 +107,7 @@ class Intake:
             processor_kwargs=body.mm_processor_kwargs,
             add_special_tokens=bool(body.add_special_tokens),
             cache_salt=body.cache_salt,
+            is_json=True,
         )
 
     def charge(self, account: Account, body: Body, size: JsonSize, generates: bool) -> None:

@@ -83,11 +83,14 @@ def needs_chat_completions(name: str) -> InputError:
 def objects(name: str, given: object) -> Iterator[tuple[str, Json]]:
     """Give each object of a list, with its name for errors."""
     for index, each in enumerate(checks.items(name, given)):
-        yield (where := f"{name}[{index}]"), checks.mapping(where, each)
+        where = f"{name}[{index}]"
+        yield where, each if isinstance(each, dict) else checks.mapping(where, each)
 
 
 def field(where: str, fields: Json, key: str) -> str:
-    return checks.text(f"{where}[{key!r}]", fields.get(key), may_be_empty=True)
+    if not isinstance(text := fields.get(key), str):
+        raise checks.invalid(f"{where}[{key!r}]", text, "a string")
+    return text
 
 
 def image_part(url: str) -> Json:
