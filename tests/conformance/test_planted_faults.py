@@ -13,6 +13,7 @@ from ferrule.backend import (
     Adapt,
     Add,
     Attention,
+    Buffers,
     Elementwise,
     Embedding,
     Linear,
@@ -113,6 +114,10 @@ def rounds_by_batch_size(forward, self, x, y):
 TICKS = itertools.count()
 # What is wrapped, the wrapper, the check that must fail, and what its message must say.
 FAULTS = {
+    "write-is-lost": (
+        (Buffers, "write", lambda write, self, buffer, *args: write(self, buffer.clone(), *args)),
+        ("buffers/float16", r"with rows \[4, 1\] written"),
+    ),
     "mask-off-by-one": (
         (Attention, "attend", sees_one_token_ahead),
         ("attention/ragged/bfloat16", r"off by .* at position 0 \(block 0, offset 0\)"),

@@ -68,7 +68,7 @@ def exchange(store, rank):
         assert torch.equal(gathered, torch.stack((x, x + 1)) + 2 * stage)
         assert torch.equal(collectives.all_reduce(x + rank), gathered.sum(0))
         passed = torch.full((2, 3), float(rank))
-        (collectives.receive if stage else collectives.send)(passed)
+        (collectives.receive if stage else collectives.send)(passed, len(passed))
         assert (passed == tensor_rank).all()
     dist.barrier()
     dist.destroy_process_group()

@@ -154,6 +154,15 @@ def test_without_the_faults_each_capability_passes_or_says_why_not(check):
     assert f"{len(CHECKS) - 38} of {len(CHECKS)} checks were not run" in out
 
 
+@pytest.mark.parametrize("retains_logits", [False, True])
+def test_programs_may_end_at_the_logits_while_steps_overlap(check, monkeypatch, retains_logits):
+    monkeypatch.setattr(Padded, "samples_on_host", True)
+    monkeypatch.setattr(Padded, "retains_logits", retains_logits)
+    paths = [f"--only=model/llama/float32/{name}" for name in ("preempted", "sampling", "masks")]
+    status, out, _ = check(*paths)
+    assert status == 0, out
+
+
 def test_later_failures_are_counted_and_shown_on_request(check, monkeypatch):
     monkeypatch.setattr(Toy, "attention", lambda _, setup: Crashes(setup))
     words = "--only", "attention/ragged", "--only", "attention/window"
@@ -185,7 +194,7 @@ def test_memory_that_a_device_cannot_give_is_a_failure(check, monkeypatch):
 
 
 def test_mistakes_are_one_line(check, ferrule):
-    assert "is no check, nor in the capabilities attention, " in check("--only", "atention")[2]
+    assert "is no check, nor in the capabilities buffers, " in check("--only", "atention")[2]
     status, out, error = ferrule("backend", "check", "abacus")
     assert (status, out) == (1, "")
     assert "not among the installed backends" in error

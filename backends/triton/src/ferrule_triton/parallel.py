@@ -67,9 +67,9 @@ class DeviceCollectives(Collectives):
         place, word = setup.options.placement, torch.zeros(1, device=setup.device)
         self.all_gather(self.all_reduce(word))
         if place.stage > 0:
-            self.receive(word)
+            self.receive(word, 1)
         if place.stage < place.num_stages - 1:
-            self.send(word)
+            self.send(word, 1)
         word.cpu()
 
     def all_gather(self, x: Tensor) -> Tensor:
@@ -86,9 +86,9 @@ class HostCollectives(Collectives):
     def all_gather(self, x: Tensor) -> Tensor:
         return super().all_gather(x.cpu()).to(x.device)
 
-    def send(self, x: Tensor) -> None:
-        super().send(x.cpu())
+    def send(self, buffer: Tensor, num_rows: int) -> None:
+        super().send(buffer[:num_rows].cpu(), num_rows)
 
-    def receive(self, x: Tensor) -> None:
-        super().receive(staged := torch.empty_like(x, device="cpu"))
-        x.copy_(staged)
+    def receive(self, buffer: Tensor, num_rows: int) -> None:
+        super().receive(staged := torch.empty_like(buffer[:num_rows], device="cpu"), num_rows)
+        buffer[:num_rows].copy_(staged)

@@ -51,10 +51,11 @@ class XlaCollectives(Collectives):
         parts = [x if rank == place.tensor_rank else nothing for rank in range(place.tensor_size)]
         return self.all_reduce(torch.stack(parts))
 
-    def send(self, x: Tensor) -> None:
-        super().send(x.cpu())
+    def send(self, buffer: Tensor, num_rows: int) -> None:
+        super().send(buffer[:num_rows].cpu(), num_rows)
 
-    def receive(self, x: Tensor) -> None:
-        super().receive(received := torch.empty(x.shape, dtype=x.dtype))
+    def receive(self, buffer: Tensor, num_rows: int) -> None:
+        x = buffer[:num_rows]
+        super().receive(received := torch.empty(x.shape, dtype=x.dtype), num_rows)
         x.copy_(received)
         torch_xla.sync()

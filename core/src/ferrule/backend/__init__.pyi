@@ -2,7 +2,11 @@ from .attention import Attention as Attention
 from .base import Backend as Backend
 from .batch import Batch as Batch
 from .buffers import Buffers as Buffers
+from .buffers import Handles as Handles
+from .buffers import allocation_of as allocation_of
+from .buffers import make_handle as make_handle
 from .collectives import Collectives as Collectives
+from .export import Signature as Signature
 from .formats.blocks import BLOCK_FORMATS as BLOCK_FORMATS
 from .formats.weight import Weight as Weight
 from .graph.coverage import Coverage as Coverage

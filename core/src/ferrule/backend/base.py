@@ -20,6 +20,7 @@ class Backend:
     """
 
     device: torch.device
+    """Where PyTorch keeps the chip's tensors. A backend with `Handles` has none."""
 
     dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16, torch.float32)
     """The first is what `dtype="auto"` makes of a float32 checkpoint."""

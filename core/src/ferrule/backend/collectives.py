@@ -44,13 +44,15 @@ class Collectives:
         dist.all_gather(list(gathered), x.contiguous(), group=self.tensor_group)
         return gathered
 
-    def send(self, x: Tensor) -> None:
-        """To this rank's peer in the next stage."""
-        dist.send(x, group=self._links[self.setup.options.placement.stage], group_dst=1)
+    def send(self, buffer: Tensor, num_rows: int) -> None:
+        """Its first rows, to this rank's peer in the next stage."""
+        link = self._links[self.setup.options.placement.stage]
+        dist.send(buffer[:num_rows], group=link, group_dst=1)
 
-    def receive(self, x: Tensor) -> None:
-        """Fill `x` from this rank's peer in the stage before."""
-        dist.recv(x, group=self._links[self.setup.options.placement.stage - 1], group_src=0)
+    def receive(self, buffer: Tensor, num_rows: int) -> None:
+        """Fill its first rows from this rank's peer in the stage before."""
+        link = self._links[self.setup.options.placement.stage - 1]
+        dist.recv(buffer[:num_rows], group=link, group_src=0)
 
     def _join(self, rows: Tensor) -> list[dist.ProcessGroup]:
         """Every rank takes part in making every group."""

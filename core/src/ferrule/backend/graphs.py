@@ -26,7 +26,7 @@ class Graphs:
     are read before the next program runs, so they need not own their memory.
     """
     samples_on_host: bool = False
-    """Programs end at the logits, and the core samples from them in the host's memory."""
+    """Programs end at the logits. The core downloads them, and the `Sampler` runs on the host."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -59,7 +59,7 @@ class Graphs:
 
         `step(example)` writes only to the spare block and row, and may run any number of times.
         The core starts to download a program's results before it runs the next program, so
-        programs may share their output buffers.
+        programs may share their output buffers. A compiler outside PyTorch takes `step.export()`.
         """
         return step
 

@@ -1,34 +1,37 @@
 """A whole step for one bucket, as a backend's compiler gets it."""
 
 import hashlib
-import re
+import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from importlib.metadata import version
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+from torch import Tensor
 
-from .buffers import HOST
+import ferrule
+
+from .export import Signature, export_step, find_signature
+from .setup import Setup
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
 
 Program = Callable[[Tensor], dict[str, Tensor]]
-"""A step, from its one packed int32 upload to its outputs.
+"""A step, from its one packed int32 upload to its outputs, which are int32 or float32.
 
-Those are the fields of `Samples`, and "logits" with `Graphs.retains_logits`. With
-`Graphs.samples_on_host` there is only "logits", in float32.
+Pass them on by name, whichever they are. The engine's are the fields of `Samples`, and "logits"
+with `Graphs.retains_logits`, or with `Graphs.samples_on_host` the "logits" alone.
 """
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class StepFunction:
-    """A `Program` in eager PyTorch, which also knows every buffer that it touches.
+    """A `Program` in eager PyTorch, which also knows the core's buffers that it may touch.
 
     Attributes:
         upload_size: The int32 values in the bucket's upload.
-        weights: The buffers that steps only read, by name.
+        weights: The buffers that steps only read, by name. `Buffers.write` changes LoRA's.
         state: The buffers that steps may write in place: the caches and the sampler's.
         describe: Gives a text that differs whenever the computation does.
     """
@@ -44,55 +47,38 @@ class StepFunction:
 
     @property
     def buffers(self) -> dict[str, Tensor]:
-        """The weights and the state, by their names among the inputs of `export`."""
-        named = sorted({**self.weights, **self.state}.items())
-        return {re.sub(r"\W", "_", name).lower(): buffer for name, buffer in named}
+        """The weights and the state."""
+        return dict(sorted({**self.weights, **self.state}.items()))
 
     @property
     def key(self) -> str:
         """A name for a compiled program, equal in any process that could run the same one.
 
-        It follows Ferrule's version, the model's graph, the options, the bucket and the sizes of
-        all buffers, and so of the cache. It does not follow the weights' values.
+        It follows Ferrule's version, the backend's class, the model's graph, the options, the
+        bucket and the number of cache blocks, but not the weights' values or the backend's version.
+        Nothing describes the code in an `Opaque` op, so a graph with one gets new keys each time.
         """
-        sizes = [(name, tuple(x.shape), x.dtype) for name, x in self.buffers.items()]
-        text = f"{version('ferrule')}\n{self.describe()}\n{self.upload_size}\n{sizes}"
+        sizes = [(name, tuple(x.shape), x.dtype) for name, x in self.state.items()]
+        text = f"{ferrule.__version__}\n{self.describe()}\n{self.upload_size}\n{sizes}"
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
-    def export(self) -> "torch.export.ExportedProgram":
-        """The step as ATen operators, with static shapes, no weights and no mutation.
+    @cached_property
+    def signature(self) -> Signature:
+        """The inputs and outputs of `export`, at a small part of its cost."""
+        return find_signature(self.function, self.upload_size, self.buffers)
 
-        Its inputs are "packed" and then `buffers`, by keyword. Its `graph_signature` lists, in
-        `user_inputs_to_mutate`, the outputs that are new contents for the state.
+    def export(self) -> "ExportedProgram":
+        """The step as a pure function in ATen operators, with static shapes and no weights.
+
+        An op that `Backend.lower` left alone is its reference, inlined. For a kernel to stay one
+        node, `lower` must return a module that calls a `torch.library.custom_op`.
         """
-        buffers = self.buffers
-        # Pages that are never touched take no memory.
-        examples = {name: torch.empty_like(x, device=HOST) for name, x in buffers.items()}
-        packed = torch.empty(self.upload_size, dtype=torch.int32, device=HOST)
-        module = _WithNamedBuffers(self.function, {id(x): name for name, x in buffers.items()})
-        return torch.export.export(module, (packed,), examples, strict=False).run_decompositions({})
+        return export_step(self.function, self.upload_size, self.signature)
 
 
-class _WithNamedBuffers(nn.Module):
-    def __init__(self, function: Program, names: Mapping[int, str]) -> None:
-        super().__init__()
-        self._function, self._names = function, names
-
-    def forward(self, packed: Tensor, **buffers: Tensor) -> dict[str, Tensor]:
-        with _Substitution({key: buffers[name] for key, name in self._names.items()}):
-            return self._function(packed)
-
-
-class _Substitution(TorchFunctionMode):
-    """Wherever a tensor of one of these ids is used, the given one is used instead."""
-
-    def __init__(self, tensors: Mapping[int, Tensor]) -> None:
-        super().__init__()
-        self._tensors = tensors
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        given = args, kwargs or {}
-        args, kwargs = tree_map_only(Tensor, lambda x: self._tensors.get(id(x), x), given)
-        return function(*args, **kwargs)
+def describe_setup(setup: Setup) -> str:
+    """All in it that may change what a step computes."""
+    place = replace(setup.options.placement, device_index=None, num_local_workers=1)
+    options = replace(setup.options, memory_utilization=1, placement=place)
+    facts = vars(setup) | {"options": asdict(options), "buffers": None}
+    return json.dumps(facts, sort_keys=True, default=repr)

@@ -25,7 +25,7 @@ class Transfers:
         self.setup = setup
         if not self.can_bitcast:
             signs_and_exponents = torch.arange(512, dtype=torch.int32) << 23
-            self._powers = signs_and_exponents.view(torch.float32).to(setup.device)
+            self._powers = setup.buffers.put("powers", signs_and_exponents.view(torch.float32))
 
     def upload(self, arrays: Sequence[Ints]) -> Tensor:
         """The arrays flattened and joined in one int32 tensor, which need last only one step."""

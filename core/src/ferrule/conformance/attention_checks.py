@@ -4,13 +4,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torch import Tensor
-
-from ferrule.backend import AttentionSpec, CacheSpec, Shape
+from ferrule.backend import AttentionSpec, CacheSpec
 
 from .attention_rig import AttentionRig, HeadsContext
 from .check import DTYPES, Check, make_check, require
-from .programs import Programs, padding_inputs
+from .programs import Programs
 from .target import Target, Unsupported, open_backend, part_setup
 
 
@@ -152,23 +150,8 @@ def _bytes_per_block(target: Target, dtype: str) -> None:
         small, large = attention.allocate(spec, 8), attention.allocate(spec, 24)
         taken, reported = (large.nbytes - small.nbytes) // 16, attention.bytes_per_block(spec)
         require(taken == reported, f"bytes_per_block says {reported}, but a block takes {taken}")
-        is_zero = _is_zero(Programs(backend, setup), large)
-        require(is_zero, "allocate returned a cache that is not zero-filled")
-
-
-def _is_zero(programs: Programs, cache: Tensor) -> bool:
-    bucket = min(programs.buckets.shapes, default=Shape(1, 1, 1, 1, 1))
-    inputs = padding_inputs(bucket)
-    (marks,) = programs.run(
-        "whether a cache is all zeros",
-        lambda given: {"marks": given.token_ids + (cache != 0).any().int()},
-        bucket,
-        inputs,
-        idle=lambda: inputs,
-        weights={},
-        state={"cache": cache},
-    ).values()
-    return not marks.any()
+        (contents,) = Programs(backend, setup).reader(cache=large)()
+        require(not contents.any(), "allocate returned a cache that is not zero-filled")
 
 
 _IN_EACH_DTYPE = {

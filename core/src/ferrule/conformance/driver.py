@@ -72,7 +72,7 @@ class _Narrowed:
     def __init__(self, worker: Executor, info: WorkerInfo) -> None:
         self.info = info
         self.execute = worker.execute
-        self.hold = getattr(worker, "hold", None)
+        self.defer = getattr(worker, "defer", None)
         self.num_late_compilations = worker.num_late_compilations
 
     def close(self) -> None:

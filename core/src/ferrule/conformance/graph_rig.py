@@ -64,7 +64,7 @@ class GraphRig(ABC, Generic[C]):
     ) -> None:
         self.setup, self.block_size = setup, setup.block_size
         self.max_len = setup.limits.max_seq_blocks * setup.block_size
-        self._description = repr(([region.key for region in graph.regions()], is_lowered))
+        self._description = repr((graph.key, is_lowered))
         self._weights = dict(graph.weights)  # some ops give theirs up as they are lowered
         lower = partial(backend.lower, setup=setup)
         self._graph = lower_graph(graph, lower) if is_lowered else graph
@@ -121,7 +121,9 @@ class GraphRig(ABC, Generic[C]):
         bucket = layout.bucket
         if embeddings is not None:
             rows = np.arange(len(embeddings), dtype=np.int32)
-            self.setup.buffers.write(self._state["embeddings"], rows, embeddings)
+            self.setup.buffers.write(
+                self._state["embeddings"], rows, embeddings.to(self.setup.dtype)
+            )
 
         def idle() -> StepInputs[Ints]:
             spare = idle_layout(bucket, self.block_size, len(self.setup.cache_groups))

@@ -71,4 +71,4 @@ def _fill_slots(setup: Setup, buffers: Mapping[str, Tensor]) -> None:
         num_rows, width = buffer.shape[:-1].numel(), buffer.shape[-1]
         values = torch.randn(num_rows, width, generator=seeded(name))
         rows = np.arange(num_rows, dtype=np.int32)
-        setup.buffers.write(buffer, rows, exact(0.6 * values / width**0.5))
+        setup.buffers.write(buffer, rows, exact(0.6 * values / width**0.5).to(buffer.dtype))

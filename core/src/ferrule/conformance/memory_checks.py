@@ -7,6 +7,7 @@ import psutil
 import torch
 
 from ferrule.backend import Backend, Memory
+from ferrule.backend.buffers import HOST
 from ferrule.worker.units import format_bytes
 
 from .check import Check, make_check, require
@@ -41,14 +42,14 @@ def _free_exists(target: Target) -> None:
     """`free_bytes` counts bytes, on this device, that no one else holds."""
     backend = open_backend(target, memory_utilization=0.05)
     memory = _profiled(backend)
-    free, reserve = memory.free_bytes(), memory.reserve_bytes()
+    free, reserve, buffers = memory.free_bytes(), memory.reserve_bytes(), memory.setup.buffers
     require(reserve >= 0, f"reserve_bytes says {reserve}")
     claim = f"free_bytes says {format_bytes(free)} with a share of 0.05"
-    if backend.device == torch.get_default_device():  # the host promises memory that it lacks
+    if buffers.device == HOST:  # the host promises memory that it lacks
         total = psutil.virtual_memory().total
         require(free <= total, f"{claim}, but the host has {format_bytes(total)} in all")
         return
-    pieces, buffers = [], memory.setup.buffers
+    pieces = []
     try:
         for start in range(0, free, _PIECE_BYTES):
             size = min(free - start, _PIECE_BYTES) // 4

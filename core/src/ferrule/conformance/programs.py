@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ferrule.backend import Backend, Program, Setup, Shape, StepFunction
 from ferrule.backend.layout import Ints
+from ferrule.backend.step import describe_setup
 from ferrule.worker.inputs import StepInputs, layout_of, unpack
 
 Function = Callable[[StepInputs[Tensor]], dict[str, Tensor]]
@@ -18,7 +19,7 @@ class Programs:
     """As in the engine, a listed bucket is compiled, and any other shape runs as it is."""
 
     def __init__(self, backend: Backend, setup: Setup) -> None:
-        self._setup = setup
+        self._setting = f"{type(backend)}\n{describe_setup(setup)}"
         self.graphs, self.transfers = backend.graphs(setup), backend.transfers(setup)
         self.buckets = self.graphs.buckets()
         self._compiled: dict[Hashable, Program] = {}
@@ -47,13 +48,24 @@ class Programs:
                 upload_size=sum(array.size for array in example.flat()),
                 weights=weights,
                 state=state,
-                describe=lambda: f"{description}\n{bucket}\n{layout_of(example)}",
+                describe=lambda: repr((self._setting, description, bucket, layout_of(example))),
             )
             if self.buckets.eager:  # the engine too builds kernels before it captures them
                 self._call(step, example)
             packed = self.transfers.upload(example.flat())
             self._compiled[description, bucket] = self.graphs.compile(step, bucket, packed)
         return self._call(self._compiled[description, bucket], inputs)
+
+    def reader(self, **buffers: Tensor) -> Callable[[], list[NDArray[Any]]]:
+        """A program that gives the buffers' contents in float32, each time that it is called."""
+        bucket = min(self.buckets.shapes, default=Shape(1, 1, 1, 1, 1))
+        inputs, description = padding_inputs(bucket), f"read {list(buffers)}"
+
+        def function(given: StepInputs[Tensor]) -> dict[str, Tensor]:
+            return {name: x.float() + given.token_ids[0] for name, x in buffers.items()}
+
+        how: dict[str, Any] = {"idle": lambda: inputs, "weights": {}, "state": buffers}
+        return lambda: list(self.run(description, function, bucket, inputs, **how).values())
 
     def _call(self, program: Program, inputs: StepInputs[Ints]) -> dict[str, NDArray[Any]]:
         outputs = program(self.transfers.upload(inputs.flat()))

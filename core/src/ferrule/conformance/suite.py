@@ -7,6 +7,7 @@ from typing import Any
 from . import (
     adapter_checks,
     attention_checks,
+    buffer_checks,
     engine_checks,
     lowering_checks,
     memory_checks,
@@ -16,6 +17,7 @@ from .check import Check
 from .target import Target, Unsupported
 
 CHECKS: tuple[Check, ...] = (
+    *buffer_checks.checks(),
     *attention_checks.checks(),
     *sampler_checks.checks(),
     *memory_checks.checks(),

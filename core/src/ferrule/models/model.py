@@ -1,11 +1,23 @@
 """From a family and its checkpoint to the graph that one rank runs."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from ferrule._progress import Progress
-from ferrule.backend import Attend, Backend, CacheSpec, Collectives, Graph, Setup, Value, Work
+from ferrule.backend import (
+    Attend,
+    Backend,
+    Buffers,
+    CacheSpec,
+    Collectives,
+    Graph,
+    Handles,
+    Setup,
+    Value,
+    Work,
+)
+from ferrule.backend.buffers import HOST
 from ferrule.backend.graph.editor import Editor
 from ferrule.backend.graph.lowering import lower_graph
 from ferrule.weights.checkpoint import Checkpoint
@@ -31,6 +43,7 @@ class Model(NamedTuple):
         caches: One for each of `Graph.state`.
         vocabulary: The ids whose logits the graph gives.
         rope_switch: The length past which a sequence takes other angles, if one can get there.
+        key: The graph's, from before it was lowered.
     """
 
     graph: Graph
@@ -39,6 +52,7 @@ class Model(NamedTuple):
     vocabulary: range
     rope_switch: int | None
     adapters: AdapterSlots | None
+    key: Hashable
 
     def lowered(self, backend: Backend, setup: Setup) -> "Model":
         """It takes this one apart."""
@@ -61,7 +75,7 @@ def load_model(
     encoder = None
     if partition.placement.stage == 0:  # the others would leave the encoder's tensors
         if family.takes_images:
-            encoder = family.build_image_encoder(TowerLoader(checkpoint, weights))
+            encoder = family.build_image_encoder(TowerLoader(checkpoint, _tower_weights(weights)))
         checkpoint.check_all_taken(but=family.leftovers + f"|{FP8_LEFTOVERS}" * family.is_fp8)
 
     editor = Editor(recording.graph())
@@ -75,8 +89,16 @@ def load_model(
     _share_caches(editor, recording, partition)
     _load_weights(editor, weights, adapters, show_progress)
     select_rows(editor, early=backend.selects_rows_early)
-    caches, vocabulary = partition.caches.tensors, partition.vocabulary
-    return Model(editor.graph(), encoder, caches, vocabulary, rope_switch, adapters)
+    graph, caches, vocabulary = editor.graph(), partition.caches.tensors, partition.vocabulary
+    return Model(graph, encoder, caches, vocabulary, rope_switch, adapters, graph.key)
+
+
+def _tower_weights(weights: WeightLoader) -> WeightLoader:
+    """An image encoder is PyTorch, so beside `Handles` it runs its references on the host."""
+    if not isinstance(weights.setup.buffers, Handles):
+        return weights
+    on_host = replace(weights.setup, buffers=Buffers(HOST))
+    return WeightLoader(Backend(on_host.options), on_host, weights.partition, None)
 
 
 def _use_rope_switch(editor: Editor, num_positions: int) -> int | None:

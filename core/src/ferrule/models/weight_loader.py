@@ -24,7 +24,7 @@ from ferrule.backend import (
     Setup,
     Weight,
 )
-from ferrule.backend.buffers import HOST
+from ferrule.backend.buffers import HOST, torch_device
 from ferrule.backend.graph.lowering import lower_op
 from ferrule.weights.convert import Converter
 from ferrule.weights.stored import Matrix, block_width
@@ -42,6 +42,11 @@ from .unloaded import (
 )
 
 
+def staging_device(backend: Backend, setup: Setup) -> torch.device:
+    """Where weights are joined and converted, before `Buffers.put` gets them."""
+    return HOST if backend.loads_on_host else torch_device(setup.buffers)
+
+
 class WeightLoader:
     """It hands `Buffers.put` one tensor at a time, and a matrix that ops share only once.
 
@@ -56,7 +61,7 @@ class WeightLoader:
         self.num_positions = setup.limits.max_seq_blocks * setup.block_size
         self.buffers: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
         self._backend = backend
-        staging = replace(setup, buffers=Buffers(HOST)) if backend.loads_on_host else setup
+        staging = replace(setup, buffers=Buffers(staging_device(backend, setup)))
         self.convert = Converter(staging, backend.weight_formats)
         self._weights: WeakValueDictionary[Hashable, Weight] = WeakValueDictionary()
         self._rotaries: dict[Angles, Rotary] = {}

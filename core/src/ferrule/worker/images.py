@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ferrule.backend import Setup
+from ferrule.backend.buffers import torch_device
 from ferrule.models.family import ImageEncoder
 
 from .protocol import Image, ImageSpan
@@ -46,7 +47,7 @@ class Images:
         for image, first_row, tokens in spans:
             rows = self._rows(image, tiled)
             values = torch.tensor([torch.nan]) if rows is None else rows[first_row:][: len(tokens)]
-            self._setup.buffers.write(self._embeddings, tokens, values)
+            self._setup.buffers.write(self._embeddings, tokens, values.to(self._setup.dtype))
 
     def _rows(self, image: Image, tiled: Mapping[bytes, Pixels]) -> Tensor | None:
         if image.digest not in self._encoded:
@@ -55,7 +56,7 @@ class Images:
                 self._encoded.popitem(last=False)
             pixels = tiled[image.digest] if image.digest in tiled else _tiles(image)
             try:
-                rows = self._encoder(torch.tensor(pixels, device=self._setup.device))
+                rows = self._encoder(torch.tensor(pixels, device=torch_device(self._setup.buffers)))
             except torch.OutOfMemoryError:
                 logger.error("No memory is left to encode an image; lower gpu_memory_utilization")
                 return None

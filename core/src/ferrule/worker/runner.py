@@ -13,8 +13,8 @@ from ferrule.backend import (
     Batch,
     Buffers,
     Collectives,
+    Handles,
     Program,
-    Sampler,
     Samples,
     SamplingStages,
     Setup,
@@ -25,6 +25,7 @@ from ferrule.backend import (
 )
 from ferrule.backend.buffers import HOST
 from ferrule.backend.layout import Ints, idle_layout
+from ferrule.backend.step import describe_setup
 from ferrule.models.model import Model
 
 from .images import Images
@@ -41,7 +42,7 @@ class Runner:
     def __init__(
         self, backend: Backend, setup: Setup, model: Model, collectives: Collectives | None = None
     ) -> None:
-        self.setup, self.model = setup, model
+        self.setup, self.model, self._backend_class = setup, model, type(backend)
         self.attention = backend.attention(setup)
         self.graphs = backend.graphs(setup)
         self._transfers = self._sampler_transfers = backend.transfers(setup)
@@ -50,7 +51,7 @@ class Runner:
             if self._place.world_size > 1:
                 raise ValueError("a backend that samples on the host runs on one rank")
             on_host = replace(setup, buffers=Buffers(HOST))
-            self._sampler, self._sampler_transfers = Sampler(on_host), Transfers(on_host)
+            self._sampler, self._sampler_transfers = backend.sampler(on_host), Transfers(on_host)
         else:
             self._sampler = backend.sampler(setup)
         self._sample = self._sampler.sample
@@ -95,8 +96,7 @@ class Runner:
     def execute(self, step: Step) -> Wait:
         outputs, stages = self._launch(step)
         if self.graphs.samples_on_host:
-            (logits,) = self._transfers.download([outputs["logits"]])()
-            return self._sample_from(torch.from_numpy(logits), step)
+            return self._sample_from(outputs["logits"], step)
         return _download(self._transfers, [outputs[name] for name in Samples._fields], stages)
 
     @torch.no_grad()
@@ -125,7 +125,8 @@ class Runner:
                 program = self.graphs.compile(step, bucket, packed)
             outputs = program(packed)
             names = ["logits"] if self.graphs.samples_on_host else Samples._fields
-            self._transfers.download([outputs[name] for name in names])()
+            if compile or not isinstance(self.setup.buffers, Handles):  # or they are only shapes
+                self._transfers.download([outputs[name] for name in names])()
             return program
 
         whole = run(ALL_STAGES)
@@ -166,17 +167,19 @@ class Runner:
         return outputs, stages
 
     def _sample_from(self, logits: Tensor, step: Step) -> Wait:
+        if self.graphs.samples_on_host:
+            logits = torch.from_numpy(*self._transfers.download([logits])())
         transfers, (fields, stages) = self._sampler_transfers, self._sampling_rows.gather(step)
         sampling = as_sampling(transfers.upload([fields]).view(fields.shape), stages, transfers)
         return _download(transfers, self._sample(logits, sampling), stages)
 
     def _receive(self, bucket: Shape) -> None:
         if self._collectives and self._place.stage:
-            self._collectives.receive(self._rows["embeddings"][: bucket.num_tokens])
+            self._collectives.receive(self._rows["embeddings"], bucket.num_tokens)
 
     def _send(self, bucket: Shape) -> None:
         if self._collectives and "hidden" in self._rows:
-            self._collectives.send(self._rows["hidden"][: bucket.num_tokens])
+            self._collectives.send(self._rows["hidden"], bucket.num_tokens)
 
     def _pack(self, step: Step) -> tuple[StepInputs[Ints], SamplingStages]:
         layout, groups, token_ids = step.layout, self.setup.cache_groups, step.token_ids
@@ -221,17 +224,18 @@ class Runner:
     def _compilable(
         self, program: Program, bucket: Shape, inputs: StepInputs[Ints], stages: SamplingStages
     ) -> StepFunction:
-        graph, options, layout = self.model.graph, self.setup.options, layout_of(inputs)
+        graph = self.model.graph
         state = dict(zip(graph.state, self._caches, strict=True)) | self._rows
         if not self.graphs.samples_on_host:
             state |= {f"sampler.{name}": buffer for name, buffer in self._sampler.state.items()}
-        facts = options, self.setup.max_logprobs, bucket, stages, layout
+        ending = stages, self.graphs.samples_on_host, self.graphs.retains_logits
+        facts = self._backend_class, self.model.key, bucket, layout_of(inputs), ending
         return StepFunction(
             function=program,
             upload_size=sum(array.size for array in inputs.flat()),
             weights=graph.weights,
             state=state,
-            describe=lambda: f"{graph}\n{facts}",
+            describe=lambda: f"{describe_setup(self.setup)}\n{facts}",
         )
 
     def _batch(self, bucket: Shape, inputs: StepInputs[Tensor]) -> Batch:

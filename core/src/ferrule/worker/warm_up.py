@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from ferrule._progress import Progress
-from ferrule.backend import Buckets, Memory, Shape
+from ferrule.backend import Buckets, Handles, Memory, Shape
 
 from .protocol import WorkerConfig
 from .runner import Runner
@@ -22,6 +22,11 @@ _MAX_SLOTS = 2**31  # they are numbered in int32
 def planned_buckets(runner: Runner) -> Buckets:
     """The backend's warm-up list, less whatever is above the token budget."""
     wanted, budget = runner.graphs.buckets(), runner.setup.limits.max_num_tokens
+    if wanted.eager and isinstance(runner.setup.buffers, Handles):
+        raise ValueError(
+            "a backend with `Handles` can run only compiled steps, and its buckets are eager; "
+            "return `Buckets(shapes)` from `Graphs.buckets`"
+        )
     for shape in wanted.shapes:
         if shape.num_tokens > budget:
             logger.warning("Bucket cut, as max_num_batched_tokens is %d: %s", budget, shape)
@@ -88,7 +93,7 @@ def compile_buckets(runner: Runner, buckets: Buckets, *, show_progress: bool) ->
     if not ready.shapes and not ready.eager:
         raise RuntimeError(
             "no bucket compiled (the log has each cause); lower max_model_len, "
-            "max_num_batched_tokens or max_num_seqs, or pass enforce_eager=True"
+            "max_num_batched_tokens or max_num_seqs"
         )
     if not ready.eager and all(shape.max_query_len == 1 for shape in ready.shapes):
         logger.warning(

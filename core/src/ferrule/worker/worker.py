@@ -11,10 +11,10 @@ from dataclasses import replace
 import torch
 
 from ferrule.backend import Backend, Buckets, Collectives, Memory, Setup, num_host_cores
-from ferrule.backend.buffers import HOST
 from ferrule.models.config import ModelConfig
 from ferrule.models.family import Family
 from ferrule.models.model import Model, load_model
+from ferrule.models.weight_loader import staging_device
 from ferrule.models.zoo import find_family
 from ferrule.weights.checkpoint import open_checkpoint
 
@@ -148,7 +148,7 @@ def _load_model(
     setup: Setup,
     collectives: Collectives | None,
 ) -> Model:
-    device = HOST if backend.loads_on_host else setup.device
+    device = staging_device(backend, setup)
     checkpoint = open_checkpoint(config.source, config.load_format, device)
     model = load_model(family, checkpoint, backend, setup, collectives, config.show_progress)
     del checkpoint  # unmap the files before the backend packs its copy

@@ -4,11 +4,13 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby, pairwise
 from typing import Any
+from uuid import uuid4
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
 from ..batch import Batch
+from ..ops.opaque import Opaque
 from .nodes import Node, Value
 
 
@@ -48,7 +50,7 @@ class Region(nn.Module):
             (tuple((w.kind, w.spec, w.formats, w.weight_bytes) for w in node.work), reads)
             for node, reads, _, _ in self._steps
         )
-        return steps, self._results
+        return steps, tuple((value.width, value.rows) for value in self.inputs), self._results
 
     def forward(self, *inputs: Any) -> Any:
         """The output, or a tuple of several."""
@@ -112,6 +114,13 @@ class Graph(nn.Module):
     def signature(self) -> dict[str, Any]:
         """The keyword arguments that made it."""
         return {name: getattr(self, name) for name in ("inputs", "state", "outputs", "weights")}
+
+    @property
+    def key(self) -> Hashable:
+        """Before lowering: equal for graphs that differ only in their weights' values."""
+        names = *self.inputs, *self.state, *self.outputs, *(node.name for node in self.nodes)
+        is_known = not any(isinstance(node.op, Opaque) for node in self.nodes)
+        return self._whole.key, names, is_known or uuid4()
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         return dict(zip(self.outputs, self._whole.run(self._arguments(batch)), strict=True))
