@@ -15,9 +15,9 @@ import time
 
 import uvloop
 
-from ferrule.cli.bench.endpoint import Endpoint
 from ferrule.cli.bench.traffic import Traffic
 from ferrule.cli.bench.workloads import Workload
+from ferrule.cli.endpoint import Endpoint
 
 WORKLOAD = Workload("steady", num_prompts=256, prompt_len=512, max_tokens=1000)
 HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"

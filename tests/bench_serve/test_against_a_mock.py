@@ -6,8 +6,8 @@ import math
 import socket
 import statistics
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
 
 from ferrule.cli import main
@@ -15,12 +15,9 @@ from ferrule.cli.bench.serving_report import summarise
 from ferrule.cli.bench.stream import Stream
 from ferrule.cli.bench.traffic import Run, Visit, arrival_seconds
 from ferrule.cli.bench.workloads import WORKLOADS
+from tests.support.scripted_server import event, scripted_server
 
 QUICK = ["--warm-up=none", "--repeats=1", "--num-prompts=4", "--input-len=5", "--output-len=6"]
-
-
-def event(**chunk):
-    return f"data: {json.dumps(chunk)}\r\n\r\n".encode()
 
 
 def text(words, index=0, finish_reason=None):
@@ -38,42 +35,10 @@ def in_two_chunks(body):
     return 200, b"".join(samples) + usage(len(body["prompt"]), body["n"] * body["max_tokens"])
 
 
-class Mock(ThreadingHTTPServer):
-    request_queue_size = 512
-
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.script = in_two_chunks
-        self.bodies, self.seen = [], set()
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.reply(200, json.dumps({"data": [{"id": "first"}, {"id": "second"}]}).encode())
-
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.bodies.append(body)
-        self.reply(*self.server.script(body))
-
-    def reply(self, status, data):
-        self.server.seen.add((self.path, self.headers["Authorization"]))
-        if status:
-            self.send_response(status)
-            self.end_headers()
-        self.wfile.write(data)
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def mock():
-    with Mock() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    with scripted_server(in_two_chunks) as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
@@ -122,6 +87,43 @@ def test_the_url_the_key_and_extra_fields_reach_the_server(mock, bench, suffix):
     bench(*QUICK, "--base-url", mock.url + suffix, "--api-key=sesame", extra)
     assert mock.seen == {(f"/proxy/v1/{p}", "Bearer sesame") for p in ("models", "completions")}
     assert all(body["top_k"] == 5 and "ignore_eos" not in body for body in mock.bodies)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([], [(5, 6)] * 4),
+        (["--num-warmups=9"], [(5, 6)] * 9),
+        (["--num-warmups=0"], []),
+        (["--warm-up=cpu_single"], [(128, 128)]),
+    ],
+)
+def test_the_warm_up_is_no_larger_than_the_run_unless_asked_for(mock, bench, flags, expected):
+    bench(*QUICK[1:], *flags)
+    assert [(len(body["prompt"]), body["max_tokens"]) for body in mock.bodies[:-4]] == expected
+
+
+def test_a_line_of_vllms_runs_as_it_is(mock, tmp_path, caplog):
+    line = f"""bench serve --backend vllm --host 127.0.0.1 --port {mock.server_port} --model a/b
+    --served-model-name m --dataset-name random --random-input 20 --random-output-len 10
+    --random-range-ratio 0.5 --random-prefix-len 7 --num-prompt 200 --request-rate 1e5 --ignore-eos
+    --burstiness 0.5 --temperature 0 --top-k 3 --trust-remote-code --num-warmups 0 --save-result
+    --result-dir {tmp_path / "new"} --result-filename r.json"""
+    assert main(line.split()) == 0
+    assert "trust_remote_code is not needed" in caplog.text
+    (result,) = json.loads((tmp_path / "new/r.json").read_text())["results"]
+    assert result["requests"] == len(mock.bodies) == 200
+    assert {len(body["prompt"]) - 7 for body in mock.bodies} == set(range(10, 31))
+    assert {body["max_tokens"] for body in mock.bodies} == set(range(5, 16))
+    shared = {(b["model"], b["temperature"], b["top_k"], *b["prompt"][:7]) for b in mock.bodies}
+    assert [each[:3] for each in shared] == [("m", 0, 3)]
+
+
+@pytest.mark.parametrize("burstiness", [0.25, 4])
+def test_burstiness_changes_the_gaps_spread_and_not_their_mean(burstiness):
+    gaps = [b - a for a, b in itertools.pairwise(arrival_seconds(200_000, 50, 1, burstiness))]
+    assert np.mean(gaps) == pytest.approx(1 / 50, rel=0.04)
+    assert np.std(gaps) == pytest.approx(burstiness**-0.5 / 50, rel=0.04)
 
 
 def test_the_cap_is_reached_and_never_passed(mock, bench):
@@ -229,6 +231,9 @@ def test_latencies_follow_their_definitions_wherever_the_bytes_are_cut():
         (["--extra-body=[1]"], "a JSON object"),
         (["--api-key=a\r\nX: y"], "printable"),
         (["--base-url=nonsense"], "a URL such as"),
+        (["--dataset-name=sharegpt"], "invalid choice"),
+        (["--goodput=ttft:100"], "does not support"),
+        (["--random-range-ratio=1"], "from 0 to 0.999"),
         (["--shape=llama-3.2-1b"], "unknown flag"),
     ],
 )

@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -6,7 +7,7 @@ import pytest
 from benchmarks.serving import ROUTES, write_tokenizer
 from ferrule.cli import main
 from ferrule.cli.bench.workloads import TOKEN_IDS, WORKLOADS
-from tests.support.server import serve
+from tests.support.server import serve, wait_for
 from tests.support.text import write_tiny_model
 
 
@@ -39,3 +40,9 @@ def test_the_server_did_the_work_that_the_client_reports(server, route, tmp_path
     expected = [sum(len(job.prompt_ids) for job in jobs), count * 4]
     assert [now - then for now, then in zip(served(), before, strict=True)] == expected
     assert [run["prompt_tokens"], run["output_tokens"]] == expected
+
+
+def test_the_log_tells_of_the_start_from_its_beginning_to_its_end(server):
+    steps = "Ferrule .*Starting an engine.*Loading .*engine started in (.*?) s.*Ready in (.*?) s"
+    engine_seconds, seconds = wait_for(lambda: re.search(steps, server.log(), re.DOTALL)).groups()
+    assert 0 < float(engine_seconds) < float(seconds)

@@ -16,6 +16,7 @@ from ferrule.text import checks
 
 from .plan import Plan, add_plan_flags
 from .serving_report import format_report, summarise
+from .vllm_flags import DEFAULT_HOST, DEFAULT_PORT, add_vllm_flags, translate
 from .workloads import Job, Workload
 
 if TYPE_CHECKING:
@@ -33,10 +34,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--base-url",
         metavar="URL",
-        default="http://127.0.0.1:8000",
-        help="the server, with or without /v1 (default: %(default)s)",
+        help=f"the server, with or without /v1 (default: http://{DEFAULT_HOST}:{DEFAULT_PORT})",
     )
-    add("--endpoint", choices=_ROUTES, default=_ROUTES[0], help="the route (default: %(default)s)")
+    add("--endpoint", choices=_ROUTES, help=f"the route (default: {_ROUTES[0]})")
     add("--api-key", metavar="KEY", help=f"sent as a bearer token (default: ${_KEY_VARIABLE})")
     add("--model", "-m", metavar="NAME", help="the served name (default: the server's first)")
     add(
@@ -46,12 +46,31 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="X",
         help="mean arrivals a second, in a Poisson process (default: inf, all at once)",
     )
+    add(
+        "--burstiness",
+        type=float,
+        default=1.0,
+        metavar="X",
+        help="below 1 arrivals come in bursts, and above it more evenly (default: 1)",
+    )
     add("--max-concurrency", type=int, metavar="N", help="most requests open at once")
-    add("--seed", type=int, default=0, metavar="N", help="seeds the times of arrival")
+    add("--seed", type=int, default=0, metavar="N", help="seeds the times of arrival (default: 0)")
     add_plan_flags(parser, default_workload="mixed")
-    add("--num-prompts", type=int, metavar="N", help="requests in a run (default: the workload's)")
-    add("--input-len", "--random-input-len", type=int, metavar="N", help="tokens in each prompt")
-    add("--output-len", "--random-output-len", type=int, metavar="N", help="tokens in each reply")
+    for flags, text in (  # with the abbreviations that vLLM's guides use
+        ("--num-warmups", "requests in the warm-up"),
+        ("--num-prompts --num-prompt", "requests in a run (default: the workload's)"),
+        ("--input-len --random-input-len --random-input", "tokens in each prompt"),
+        ("--output-len --random-output-len --random-output", "tokens in each reply"),
+        ("--random-prefix-len", "tokens that all prompts share, before their own"),
+    ):
+        add(*flags.split(), type=int, metavar="N", help=text)
+    add(
+        "--random-range-ratio",
+        type=float,
+        default=0.0,
+        metavar="X",
+        help="fixed lengths vary by up to this share, both ways (default: 0)",
+    )
     add("--extra-body", metavar="JSON", default="{}", help="fields to add; null drops a field")
     add(
         "--timeout",
@@ -60,31 +79,63 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="a request fails after this long a silence (default: %(default)g)",
     )
+    add_vllm_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     import uvloop
 
+    extra_body = translate(args) | _json_object("--extra-body", args.extra_body)
     plan = Plan.from_flags(args)
+    checks.integer("--num-warmups", args.num_warmups or 0, 0, 10**7)
+    checks.integer("--random-prefix-len", args.random_prefix_len or 0, 0, 10**7)
+    checks.number("--random-range-ratio", args.random_range_ratio, 0, 0.999)
+    checks.number("--burstiness", args.burstiness, 0.001, 1e6)
     for name in (*_SIZES, "max_concurrency"):
         if (value := getattr(args, name)) is not None:
             checks.integer(f"--{name.replace('_', '-')}", value, 1, 10**7)
     checks.number("--request-rate", args.request_rate, 0, math.inf, above=True)
     checks.number("--timeout", args.timeout, 0, 1e6, above=True)
     _allow_many_connections()
-    report = uvloop.run(_measure(args, plan))
+    report = uvloop.run(_measure(args, _sized(plan, args), extra_body))
     plan.save(report)
     print(format_report(report))
     return 1 if any(result["failed"] for result in report["results"]) else 0
 
 
-async def _measure(args: argparse.Namespace, plan: Plan) -> dict[str, Any]:
-    from .endpoint import Endpoint
+def _given_sizes(args: argparse.Namespace) -> dict[str, Any]:
+    names = _SIZES | {"random_prefix_len": "prefix_len"}
+    return {field: size for name, field in names.items() if (size := getattr(args, name))}
+
+
+def _sized(plan: Plan, args: argparse.Namespace) -> Plan:
+    """With the sizes that flags give, and unless one is named, a warm-up no larger than the run."""
+
+    def varied(size: int | tuple[int, int]) -> int | tuple[int, int]:
+        if not (ratio := args.random_range_ratio) or isinstance(size, tuple):
+            return size
+        return max(math.floor(size * (1 - ratio)), 1), math.ceil(size * (1 + ratio))
+
+    workloads = [replace(each, **_given_sizes(args)) for each in plan.workloads]
+    if (warm_up := plan.warm_up) and not args.warm_up:
+        warm_up = warm_up.within(workloads)
+    if warm_up and args.num_warmups is not None:
+        warm_up = replace(warm_up, num_prompts=args.num_warmups) if args.num_warmups else None
+    workloads = [
+        replace(each, prompt_len=varied(each.prompt_len), max_tokens=varied(each.max_tokens))
+        for each in workloads
+    ]
+    return replace(plan, workloads=workloads, warm_up=warm_up)
+
+
+async def _measure(
+    args: argparse.Namespace, plan: Plan, extra_body: dict[str, Any]
+) -> dict[str, Any]:
+    from ..endpoint import Endpoint
     from .traffic import Traffic
 
-    extra_body = _json_object("--extra-body", args.extra_body)
     endpoint = Endpoint(args.base_url, args.api_key or os.environ.get(_KEY_VARIABLE), args.timeout)
-    model = args.model or await endpoint.first_model()
+    model = args.model or (await endpoint.model_card())["id"]
     traffic = Traffic(
         endpoint,
         model,
@@ -93,15 +144,15 @@ async def _measure(args: argparse.Namespace, plan: Plan) -> dict[str, Any]:
         args.seed,
         extra_body,
         args.endpoint,
+        args.burstiness,
     )
     if warm_up := plan.warm_up:
         logger.info("Warming up with %s", warm_up.name)
         at_once = replace(traffic, request_rate=math.inf)
         _check_warm_up(warm_up, await at_once.run(warm_up, _fresh_jobs(warm_up)))
 
-    sizes = {field: size for name, field in _SIZES.items() if (size := getattr(args, name))}
     results = []
-    for workload in (replace(each, **sizes) for each in plan.workloads):
+    for workload in plan.workloads:
         runs: list[Run] = []
         while plan.needs_another_run([each.seconds for each in runs]):
             runs.append(await traffic.run(workload, _fresh_jobs(workload)))
@@ -114,7 +165,9 @@ async def _measure(args: argparse.Namespace, plan: Plan) -> dict[str, Any]:
         "request_rate": args.request_rate if math.isfinite(args.request_rate) else None,
         "max_concurrency": args.max_concurrency,
         "seed": args.seed,
-        "sizes": sizes,
+        "burstiness": args.burstiness,
+        "sizes": _given_sizes(args),
+        "range_ratio": args.random_range_ratio,
         "extra_body": extra_body,
         "warm_up": plan.warm_up_name,
         "versions": {"ferrule": __version__},

@@ -84,7 +84,8 @@ def _spread(values: Any) -> dict[str, float] | None:
 def format_report(report: dict[str, Any]) -> str:
     rate, cap = report["request_rate"], report["max_concurrency"]
     title = f"{report['model']} at {report['url']}; "
-    title += f"Poisson arrivals, {rate:g} a second" if rate else "all requests arrive at once"
+    kind = "Poisson" if report["burstiness"] == 1 else f"gamma({report['burstiness']:g})"
+    title += f"{kind} arrivals, {rate:g} a second" if rate else "all requests arrive at once"
     title += f", at most {cap} open" if cap else ""
     results = report["results"]
     header = ["Workload", "Runs", "Requests", "Failed", "Seconds", "Requests/s", "Tokens/s"]

@@ -4,7 +4,7 @@ from array import array
 
 import msgspec
 
-from .endpoint import RequestError, error_message
+from ..endpoint import RequestError, error_message
 
 
 class _Delta(msgspec.Struct, gc=False):

@@ -11,7 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from .endpoint import Endpoint, RequestError
+from ..endpoint import Endpoint, RequestError
 from .stream import EventStream, Stream
 from .workloads import Job, Workload
 
@@ -44,12 +44,13 @@ class Traffic:
     seed: int = 0
     extra_body: dict[str, Any] = field(default_factory=dict)
     route: str = "/v1/completions"
+    burstiness: float = 1.0
 
     async def run(self, workload: Workload, jobs: list[Job]) -> Run:
         """The clock runs from the first request to the end of the last reply."""
         bodies = [await self._body(workload, job) for job in jobs]
         new_stream = Stream if self.route.endswith("/completions") else EventStream
-        arrivals = arrival_seconds(len(jobs), self.request_rate, self.seed)
+        arrivals = arrival_seconds(len(jobs), self.request_rate, self.seed, self.burstiness)
         slots = asyncio.Semaphore(self.max_concurrency or len(jobs))
         visits = []
 
@@ -103,7 +104,13 @@ class Traffic:
         return chat if self.route == "/v1/messages" else chat | usage
 
 
-def arrival_seconds(num_requests: int, rate: float, seed: int) -> list[float]:
-    """A Poisson process that starts with an arrival. At an infinite rate all arrive at once."""
-    draw = random.Random(seed).expovariate
-    return list(itertools.accumulate((draw(rate) for _ in range(num_requests - 1)), initial=0.0))
+def arrival_seconds(
+    num_requests: int, rate: float, seed: int, burstiness: float = 1.0
+) -> list[float]:
+    """Gaps from a gamma distribution of that shape, which at 1 makes a Poisson process.
+
+    It starts with an arrival. At an infinite rate all arrive at once.
+    """
+    gamma = random.Random(seed).gammavariate
+    gaps = (gamma(burstiness, 1 / burstiness) / rate for _ in range(num_requests - 1))
+    return list(itertools.accumulate(gaps, initial=0.0))

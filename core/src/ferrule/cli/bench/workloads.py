@@ -4,8 +4,9 @@ Changing a length or a seed here makes new figures incomparable with published o
 """
 
 import random
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 TOKEN_IDS = range(100, 30_000)
 
@@ -25,6 +26,8 @@ class Workload:
     n: int = 1
     temperature: float = 1.0
     top_p: float = 1.0
+    prefix_len: int = 0
+    """Tokens that all prompts share, before their own."""
 
     def jobs(self, repeat: int) -> list[Job]:
         """Repeats have equal lengths and unlike tokens, so none finds another's cached prefix."""
@@ -34,7 +37,20 @@ class Workload:
             return size if isinstance(size, int) else lengths.randint(*size)
 
         sizes = [(draw(self.prompt_len), draw(self.max_tokens)) for _ in range(self.num_prompts)]
-        return [Job([tokens.choice(TOKEN_IDS) for _ in range(size)], new) for size, new in sizes]
+
+        def token_ids(count: int) -> list[int]:
+            return [tokens.choice(TOKEN_IDS) for _ in range(count)]
+
+        prefix = token_ids(self.prefix_len)
+        return [Job(prefix + token_ids(size), new) for size, new in sizes]
+
+    def within(self, others: Sequence["Workload"]) -> "Workload":
+        """With no more prompts than the largest of `others` has, and none longer."""
+        sizes: dict[str, Any] = {
+            name: min(getattr(self, name), max(_most(getattr(each, name)) for each in others))
+            for name in ("num_prompts", "prompt_len", "max_tokens")
+        }
+        return replace(self, **sizes)
 
     def num_generated(self, jobs: list[Job]) -> int:
         return self.n * sum(job.max_tokens for job in jobs)
@@ -50,6 +66,10 @@ class Workload:
         return self.num_generated(jobs)
 
 
+def _most(size: int | tuple[int, int]) -> int:
+    return size if isinstance(size, int) else size[1]
+
+
 WORKLOADS = {
     workload.name: workload
     for workload in (
@@ -59,6 +79,7 @@ WORKLOADS = {
         Workload("prefill", 16, 4096, 1, temperature=0.0),
         Workload("best_of", 1, 2048, 128, n=512),
         Workload("many", 1, 8, 150, n=4096),
+        Workload("random", 1000, 1024, 128),
         Workload("cpu_single", 1, 128, 128, temperature=0.0),
         Workload("cpu_prefill", 1, 512, 1, temperature=0.0),
         Workload("cpu_batch32", 32, 128, 128, temperature=0.0),

@@ -10,6 +10,7 @@ import ssl
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 from urllib.parse import quote, urlsplit
 
 import httptools
@@ -35,16 +36,18 @@ class RequestError(RuntimeError):
 class Endpoint:
     """An OpenAI-compatible API. Each request has its own connection, as separate users do."""
 
-    def __init__(self, url: str, api_key: str | None, timeout_seconds: float) -> None:
+    def __init__(
+        self, url: str, api_key: str | None, timeout_seconds: float, flag: str = "--base-url"
+    ) -> None:
         try:
             parts = urlsplit(url)
             port, host = parts.port, parts.netloc.encode("idna").decode()
         except ValueError as error:
-            raise checks.invalid("--base-url", url, f"a URL ({error})") from None
+            raise checks.invalid(flag, url, f"a URL ({error})") from None
         if "@" in host or parts.query:  # the message must not show either
-            raise ValueError("--base-url takes no password or query; pass a key with --api-key")
+            raise ValueError(f"{flag} takes no password or query; pass a key with --api-key")
         if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise checks.invalid("--base-url", url, "a URL such as http://127.0.0.1:8000")
+            raise checks.invalid(flag, url, "a URL such as http://127.0.0.1:8000")
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise ValueError("the API key must be printable ASCII; look for a stray line end")
 
@@ -87,11 +90,14 @@ class Endpoint:
         except (RequestError, ValueError, LookupError, TypeError) as error:
             raise RequestError(f"a chat's text needs the server's /detokenize: {error}") from None
 
-    async def first_model(self) -> str:
+    async def model_card(self, name: str | None = None) -> dict[str, Any]:
+        """What the server lists of that model, or of its first."""
         body = bytearray()
         try:
             await self.request("/v1/models", None, lambda data, _: body.extend(data))
-            return checks.text("a model's id", json.loads(body)["data"][0]["id"])
+            cards = json.loads(body)["data"]
+            name = name or checks.text("a model's id", cards[0]["id"])
+            return next((card for card in cards if card["id"] == name), {"id": name})
         except RequestError as error:
             raise RequestError(f"{self.url}/models: {error}; check the URL and the key") from None
         except (ValueError, LookupError, TypeError):
