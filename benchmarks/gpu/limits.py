@@ -8,7 +8,7 @@ Of a mixture of experts, a step reads only those that its tokens pick.
 import numpy as np
 
 BYTES_PER_SECOND = 3.14e12  # measured reads
-FLOPS = 686e12  # measured bf16 products, sustained
+FLOPS = 686e12  # measured bf16 matmuls, sustained
 
 
 def tokens_per_second(config, workload, experts_read=None):

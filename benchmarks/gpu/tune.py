@@ -1,7 +1,7 @@
 """Time the candidate tiles of the kernels: the data behind tiles.py.
 
     python benchmarks/gpu/tune.py build [SWEEP ...]      # compile the candidates, on every core
-    python benchmarks/gpu/tune.py products > products.csv
+    python benchmarks/gpu/tune.py matmuls > matmuls.csv
     python benchmarks/gpu/tune.py attention > attention.csv
     python benchmarks/gpu/tune.py blocks > blocks.csv
     python benchmarks/gpu/tune.py experts > experts.csv
@@ -27,15 +27,15 @@ from ferrule_cuda._gpu.attention import PagedAttention
 from ferrule_cuda._gpu.chip import Chip, Launcher, cdiv
 from ferrule_cuda._gpu.kernels.activation import activate
 from ferrule_cuda._gpu.kernels.attention import AttentionTile
-from ferrule_cuda._gpu.kernels.blocks import multiply_blocks, widen
-from ferrule_cuda._gpu.kernels.fp8 import Rows
+from ferrule_cuda._gpu.kernels.blocks import dequantize, multiply_blocks
+from ferrule_cuda._gpu.kernels.fp8 import ScaledTensor
 from ferrule_cuda._gpu.kernels.grouped import multiply_grouped
+from ferrule_cuda._gpu.kernels.matmul import MatmulTile, multiply
 from ferrule_cuda._gpu.kernels.norm import add_and_normalise
-from ferrule_cuda._gpu.kernels.product import ProductTile, multiply
-from ferrule_cuda._gpu.kernels.rotary import Turn
+from ferrule_cuda._gpu.kernels.rotary import RotaryArgs
 from ferrule_cuda._gpu.kernels.routing import route
+from ferrule_cuda._gpu.packing import SPAN, repack
 from ferrule_cuda._gpu.plan import Planner
-from ferrule_cuda._gpu.planes import SPAN, repack
 
 CHIP = Chip(num_cores=132, is_hopper=True, has_gluon=True)
 SHARED_BYTES = 226 * 1024
@@ -75,7 +75,7 @@ WIDE_STEPS = {
 }
 
 
-def product_tiles(num_rows):
+def matmul_tiles(num_rows):
     for rows, columns, depth, stages in itertools.product(
         [num_rows] if num_rows <= 64 else [64, 128] if num_rows == 128 else [128, 256],
         [32, 64, 128] if num_rows <= 32 else [64, 128] if num_rows <= 128 else [64, 128, 256],
@@ -85,10 +85,10 @@ def product_tiles(num_rows):
         size = (rows + columns) * depth * 2 * stages + min(rows * columns * 2, 32768)
         if 44_000 < size <= SHARED_BYTES and rows * columns <= 2**15:
             warps, fit = 8 if rows * columns > 2**13 else 4, SHARED_BYTES // (size + 2048) or 1
-            yield ProductTile(rows, columns, depth, stages, 1, warps, fit)
+            yield MatmulTile(rows, columns, depth, stages, 1, warps, fit)
 
 
-def product_cases(device):
+def matmul_cases(device):
     for kind, num_columns, depth in MATRICES:
         count = max(2, 300 * 2**20 // (2 * num_columns * depth))
         weights = random(device, count, num_columns, depth) * depth**-0.5
@@ -99,26 +99,28 @@ def product_cases(device):
                 continue
             x, stream = random(device, num_rows, depth), random(device, num_rows, num_columns)
             splits = (1, 2, 4, 8) if kind == "split" and num_rows <= 256 else (1,)
-            tiles = [t._replace(num_terms=n) for t in product_tiles(num_rows) for n in splits]
+            tiles = [t._replace(num_partials=n) for t in matmul_tiles(num_rows) for n in splits]
             for tile in (None, *tiles):
                 calls = [
-                    partial(product, kind, tile, x, weight, stream, norm)
+                    partial(matmul, kind, tile, x, weight, stream, norm)
                     for weight in weights[: 2 if num_rows > 512 or device == "meta" else 12]
                 ]
                 yield (kind, num_columns, depth, num_rows, *(tile or ["vendor"])), calls
 
 
-def product(kind, tile, x, weight, stream, norm, launch):
+def matmul(kind, tile, x, weight, stream, norm, launch):
     """With the small kernel that follows it in a layer."""
     if tile:
         activation = GATED if kind == "gated" else None
-        terms = multiply(launch, tile, Rows(x), Rows(weight), x.dtype, None, activation)
+        partials = multiply(
+            launch, tile, ScaledTensor(x), ScaledTensor(weight), x.dtype, None, activation
+        )
     else:
-        terms = F.linear(x, weight)[None]
+        partials = F.linear(x, weight)[None]
     if kind == "split":
-        add_and_normalise(launch, stream, terms, norm)
+        add_and_normalise(launch, stream, partials, norm)
     elif kind == "gated" and not tile:
-        activate(launch, terms[0], GATED)
+        activate(launch, partials[0], GATED)
 
 
 def block_cases(device):
@@ -136,28 +138,28 @@ def block_cases(device):
             x, stream = random(device, num_rows, depth), random(device, num_rows, num_columns)
             splits = (1, 2, 4, 8) if kind == "split" and num_rows <= 128 else (1,)
             tiles = [
-                ProductTile(rows, columns, SPAN, stages, terms, warps)
+                MatmulTile(rows, columns, SPAN, stages, partials, warps)
                 for rows in ([max(num_rows, 16)] if num_rows < 64 else [64, 128])
                 for columns, warps in ((64, 4), (128, 4), (128, 8))
                 for stages in {16: (2, 3, 4), 128: (2,)}.get(rows, (2, 3))
-                for terms in splits
+                for partials in splits
             ]
             if num_rows == 1:
-                tiles += [ProductTile(1, n, SPAN, 1, 1, w) for n in (16, 32) for w in (2, 4, 8, 16)]
+                tiles += [MatmulTile(1, n, SPAN, 1, 1, w) for n in (16, 32) for w in (2, 4, 8, 16)]
             for tile in (None, *tiles):
-                calls = [partial(block_product, kind, tile, x, w, stream, norm) for w in weights]
+                calls = [partial(block_matmul, kind, tile, x, w, stream, norm) for w in weights]
                 yield (format, kind, num_columns, depth, num_rows, *(tile or ["vendor"])), calls
 
 
-def block_product(kind, tile, x, weights, stream, norm, launch):
+def block_matmul(kind, tile, x, weights, stream, norm, launch):
     if not tile:
-        product(kind, None, x, widen(launch, weights, x.dtype), stream, norm, launch)
+        matmul(kind, None, x, dequantize(launch, weights, x.dtype), stream, norm, launch)
         return
-    shape = tile.num_terms, len(x), weights.num_rows // (2 if kind == "gated" else 1)
-    terms = x.new_empty(shape, dtype=x.dtype if tile.num_terms == 1 else torch.float32)
-    multiply_blocks(launch, tile, x, weights, terms, None, GATED if kind == "gated" else None)
+    shape = tile.num_partials, len(x), weights.num_rows // (2 if kind == "gated" else 1)
+    partials = x.new_empty(shape, dtype=x.dtype if tile.num_partials == 1 else torch.float32)
+    multiply_blocks(launch, tile, x, weights, partials, None, GATED if kind == "gated" else None)
     if kind == "split":
-        add_and_normalise(launch, stream, terms, norm)
+        add_and_normalise(launch, stream, partials, norm)
 
 
 def expert_cases(device):
@@ -165,7 +167,7 @@ def expert_cases(device):
     count, hidden, inner = EXPERTS.num_experts, EXPERTS.hidden_size, EXPERTS.inner_size
     launch = Launcher(CHIP) if device == "cuda" else lambda *args, **constants: None
     for kind, num_columns, depth in (("up", 2 * inner, hidden), ("down", hidden, inner)):
-        weights = Rows(random(device, count * num_columns, depth) * depth**-0.5)
+        weights = ScaledTensor(random(device, count * num_columns, depth) * depth**-0.5)
         activation = EXPERTS.activation if kind == "up" else None
         for num_tokens, heights in {
             1: [16],
@@ -180,7 +182,7 @@ def expert_cases(device):
             for tile in dict.fromkeys(
                 t
                 for rows in heights
-                for t in product_tiles(2 * rows if rows == 128 else rows)
+                for t in matmul_tiles(2 * rows if rows == 128 else rows)
                 if t.rows == rows
             ):
                 calls = [partial(grouped, tile, x, weights, routes, activation) for routes in picks]
@@ -259,7 +261,9 @@ def attention_step(device, heads, seq_lens, query_len, shared_len):
 
         def call(cache, launch):
             attention._launch = launch
-            attention.attend_fused(qkv[None], Turn(cos_sin, batch.positions), cache, spec, batch)
+            attention.attend_fused(
+                qkv[None], RotaryArgs(cos_sin, batch.positions), cache, spec, batch
+            )
 
         return [partial(call, cache) for cache in caches]
 
@@ -309,7 +313,7 @@ def build_one(index):
 
 KEPT = []
 SWEEPS = {
-    "products": product_cases,
+    "matmuls": matmul_cases,
     "attention": attention_cases,
     "blocks": block_cases,
     "experts": expert_cases,

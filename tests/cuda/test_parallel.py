@@ -12,15 +12,15 @@ import torch.distributed as dist
 from ferrule.backend import Backend, Options, Placement
 from ferrule.conformance.target import part_setup
 from ferrule_cuda._gpu.memory import DeviceMemory
-from ferrule_cuda._gpu.parallel import DeviceCollectives, HostCollectives, Seat
+from ferrule_cuda._gpu.parallel import DeviceBinding, DeviceCollectives, HostCollectives
 
 GLOO = {"process_group": "gloo"}
 
 
-def seat(num_devices, backend_options=None, **placement):
+def binding(num_devices, backend_options=None, **placement):
     gpu = Mock(["device_count", "set_device"], device_count=lambda: num_devices)
     options = Options(backend_options=backend_options or {}, placement=Placement(**placement))
-    return Seat(options, gpu, "nccl", "CUDA_VISIBLE_DEVICES"), gpu.set_device
+    return DeviceBinding(options, gpu, "nccl", "CUDA_VISIBLE_DEVICES"), gpu.set_device
 
 
 def setup_on(device, **options):
@@ -30,20 +30,20 @@ def setup_on(device, **options):
 
 
 def test_a_worker_binds_its_own_card_or_keeps_the_current_one():
-    seat(4, device_index=3, num_local_workers=4)[1].assert_called_once_with(3)
-    seat(4)[1].assert_not_called()
+    binding(4, device_index=3, num_local_workers=4)[1].assert_called_once_with(3)
+    binding(4)[1].assert_not_called()
 
 
 def test_too_few_cards_and_an_unknown_library_are_named():
     with pytest.raises(ValueError, match=r"needs GPU 2, .* only 2; .*CUDA_VISIBLE_DEVICES.*gloo"):
-        seat(2, device_index=2)
+        binding(2, device_index=2)
     with pytest.raises(ValueError, match="process_group='mpi' must be 'nccl' or 'gloo'"):
-        seat(2, {"process_group": "mpi"})
+        binding(2, {"process_group": "mpi"})
 
 
 @pytest.mark.parametrize(("index", "card", "num_sharers"), [(0, 0, 2), (1, 1, 1), (2, 0, 2)])
 def test_ranks_over_gloo_share_cards_eagerly(monkeypatch, index, card, num_sharers):
-    taken, set_device = seat(2, GLOO, device_index=index, num_local_workers=3)
+    taken, set_device = binding(2, GLOO, device_index=index, num_local_workers=3)
     set_device.assert_called_once_with(card)
     setup = taken.settled(
         setup_on("cpu", memory_utilization=0.5, placement=Placement(tensor_size=3))
@@ -96,7 +96,7 @@ def test_both_kinds_of_collectives_between_processes(tmp_path, monkeypatch):
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_a_group_of_one_rank_inside_a_graph(tmp_path, monkeypatch, deterministic):
     """Between two of our kernels, which start early on a Hopper."""
-    from ferrule_cuda._gpu.kernels.norm import add_terms
+    from ferrule_cuda._gpu.kernels.norm import add_partials
     from ferrule_cuda.backend import CudaBackend
 
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
@@ -109,8 +109,10 @@ def test_a_group_of_one_rank_inside_a_graph(tmp_path, monkeypatch, deterministic
         assert dist.get_backend(collectives.tensor_group) == "nccl"
 
         def step(x):
-            summed = collectives.all_reduce(add_terms(backend.launch, x, x.dtype))
-            return add_terms(backend.launch, collectives.all_gather(summed).view(2, 2, -1), x.dtype)
+            summed = collectives.all_reduce(add_partials(backend.launch, x, x.dtype))
+            return add_partials(
+                backend.launch, collectives.all_gather(summed).view(2, 2, -1), x.dtype
+            )
 
         example = torch.zeros(2, 4, 4096, device=backend.device)
         step(example)

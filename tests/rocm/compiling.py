@@ -122,7 +122,7 @@ def _launches(recorder):
 
 
 def assert_fit(arch, launches):
-    """Each compiles and fits the LDS. Those with a matrix product also spill nothing."""
+    """Each compiles and fits the LDS. Those with a matmul also spill nothing."""
     assert launches
     faults = []
     for kernel, args, constants in launches:

@@ -14,7 +14,7 @@ import torch
 from ferrule.backend import Rotary, RotarySpec
 from ferrule.cli.bench.shapes import SHAPES
 from ferrule_rocm._gpu import kernels
-from ferrule_rocm._gpu.kernels.norm import add_terms
+from ferrule_rocm._gpu.kernels.norm import add_partials
 from ferrule_rocm._gpu.kernels.rotary import rotate
 from tests.rocm.compiling import assert_fit, declared, record, record_call
 
@@ -26,7 +26,7 @@ KERNELS = sorted(
         for name in re.findall(r"\blaunch\(\s*(_\w+),", path.read_text())
     }
 )
-NEEDS_FORMAT = {"_quantize": "fp8", "_multiply_blocks": "q8_0", "_widen": "q8_0"}
+NEEDS_FORMAT = {"_quantize": "fp8", "_multiply_blocks": "q8_0", "_dequantize": "q8_0"}
 
 EXPERTS = SHAPES["qwen3-30b-a3b"]
 CAPPED = SHAPES["llama-3.1-8b"] | {"model_type": "gemma2", "rope_parameters": None}
@@ -48,10 +48,10 @@ def launches_of_every_kind(arch):
             launches += record(arch, EXPERTS, dtype, quantization=format)
     for block_size in backend.block_sizes[1:]:
         launches += record(arch, CAPPED, "bfloat16", block_size=block_size)
-    terms = torch.empty(8, 16, 4096, dtype=torch.bfloat16, device="meta")
-    launches += record_call(arch, add_terms, terms, terms.dtype)
-    rotary = Rotary(RotarySpec(head_dim=128, dim=128), terms.new_empty(16, 128).float())
-    launches += record_call(arch, rotate, rotary, terms[0], terms[0, :, 0].int())
+    partials = torch.empty(8, 16, 4096, dtype=torch.bfloat16, device="meta")
+    launches += record_call(arch, add_partials, partials, partials.dtype)
+    rotary = Rotary(RotarySpec(head_dim=128, dim=128), partials.new_empty(16, 128).float())
+    launches += record_call(arch, rotate, rotary, partials[0], partials[0, :, 0].int())
     return launches + record(arch, SHAPES["pythia-2.8b"], "float16", deterministic=True)
 
 

@@ -40,13 +40,13 @@ def dtype(request, backend):
 
 
 @pytest.fixture
-def draw(backend):
+def randn(backend):
     import torch
 
     generator = torch.Generator().manual_seed(0)
 
-    def draw(*shape, dtype, scale=1.0):
+    def randn(*shape, dtype, scale=1.0):
         values = scale * torch.randn(shape, generator=generator)
         return values.to(backend.device, getattr(torch, dtype))
 
-    return draw
+    return randn

@@ -7,7 +7,7 @@ import torch
 
 from ferrule import backend as core
 from ferrule.conformance.target import part_setup
-from ferrule_cuda._gpu.products import product
+from ferrule_cuda._gpu.matmuls import make_matmul
 
 GATED = core.MLPSpec(activation="silu", gated=True)
 PLAIN = core.MLPSpec(activation="gelu", gated=False)
@@ -16,14 +16,14 @@ PLAIN = core.MLPSpec(activation="gelu", gated=False)
 def layer(widths, depth, rank, dtype, device, stored_as):
     generator = torch.Generator().manual_seed(0)
 
-    def draw(*shape):
+    def randn(*shape):
         values = torch.randn(shape, generator=generator) * shape[-1] ** -0.5
         return values.to(stored_as).to(device, dtype)
 
     sizes = {"in_features": depth, "out_features": sum(widths)}
-    base = core.Linear(core.LinearSpec(**sizes), core.Weight(draw(sum(widths), depth)))
+    base = core.Linear(core.LinearSpec(**sizes), core.Weight(randn(sum(widths), depth)))
     spec = core.AdaptSpec(widths=widths, num_slots=5, rank=rank, **sizes)
-    return base, core.Adapt(spec, draw(5, len(widths), rank, depth), draw(5, sum(widths), rank))
+    return base, core.Adapt(spec, randn(5, len(widths), rank, depth), randn(5, sum(widths), rank))
 
 
 def reference(base, adapt, activation, x, slots):
@@ -53,7 +53,7 @@ def test_each_row_gets_its_own_adapter(target, backend, dtype, widths, rank, act
         layer(widths, depth, rank, each, setup.device, setup.dtype)
         for each in (torch.float64, setup.dtype, setup.dtype)
     )
-    fused = product(
+    fused = make_matmul(
         base, setup, backend.launch, adapt=adapt, activation=activation, may_split=not activation
     )
     for num_rows in (1, 37, 130, 700) if is_gpu else (19,):
@@ -63,8 +63,8 @@ def test_each_row_gets_its_own_adapter(target, backend, dtype, widths, rank, act
         assert (fused.under(slots)(x).sum(0) - truth).abs().max() <= 2 * theirs + 5e-5
         if not activation:
             stream = torch.zeros_like(truth, dtype=x.dtype)
-            terms = fused.under(slots).onto(stream, x, None)
-            got = stream if terms is None else terms.sum(0)
+            partials = fused.under(slots).onto(stream, x, None)
+            got = stream if partials is None else partials.sum(0)
             assert (got - truth).abs().max() <= 2 * theirs + 5e-5
 
 
@@ -75,7 +75,7 @@ def test_in_deterministic_mode_neither_the_batch_nor_the_slot_changes_a_bit(targ
     setup = replace(part_setup(backend, dtype="bfloat16"), options=core.Options(deterministic=True))
     base, adapt = layer((512, 512), 1024, 24, setup.dtype, setup.device, setup.dtype)
     adapt.down[4], adapt.up[4] = adapt.down[3], adapt.up[3]
-    fused = product(base, setup, backend.launch, adapt=adapt, activation=GATED)
+    fused = make_matmul(base, setup, backend.launch, adapt=adapt, activation=GATED)
     x, slots = inputs(700, 1024, setup)
     whole = fused.under(slots)(x)[0]
     slots[slots == 3] = 4

@@ -1,4 +1,4 @@
-"""Products that read GGUF's block formats, against the `gguf` package's dequantisation."""
+"""Matmuls that read GGUF's block formats, against the `gguf` package's dequantisation."""
 
 from dataclasses import replace
 
@@ -8,9 +8,9 @@ import torch.nn.functional as F
 
 from ferrule.backend import JoinedLinear, Linear, LinearSpec, MLPSpec, Options
 from ferrule.conformance.target import part_setup
-from ferrule_cuda._gpu import planes, tiles
-from ferrule_cuda._gpu.kernels.blocks import widen
-from ferrule_cuda._gpu.products import product
+from ferrule_cuda._gpu import packing, tiles
+from ferrule_cuda._gpu.kernels.blocks import dequantize
+from ferrule_cuda._gpu.matmuls import make_matmul
 from tests.triton.matrices import copied, random_weight
 
 GATED = MLPSpec(activation="silu", gated=True)
@@ -33,7 +33,7 @@ def linear(parts, width, device, bias=None):
     return JoinedLinear(spec, linears) if len(parts) > 1 else linears[0]
 
 
-def assert_close_to_product(got, x, parts, bias=None, activation=None):
+def assert_close_to_matmul(got, x, parts, bias=None, activation=None):
     """Weights and results are each rounded once to the dtype, and their errors add in squares."""
     weight = torch.cat([part.dequantized(torch.float64) for part in parts]).to(got.device)
     expected = F.linear(x.double(), weight, None if bias is None else bias.to(weight))
@@ -45,41 +45,41 @@ def assert_close_to_product(got, x, parts, bias=None, activation=None):
     assert (got.double() - expected).abs().max() <= 2 * eps * expected.abs().max()
 
 
-@pytest.mark.parametrize("format", planes.CODINGS)
+@pytest.mark.parametrize("format", packing.CODINGS)
 def test_repacking_loses_no_bit(backend, generator, monkeypatch, format):
-    monkeypatch.setattr(planes, "_WEIGHTS_AT_ONCE", 5000)
+    monkeypatch.setattr(packing, "_WEIGHTS_AT_ONCE", 5000)
     width = 512 if format.endswith("k") else 288
     weight = random_weight(format, 37, width, None, generator)
     packed, expected = (
-        planes.repack(copied(weight, backend.device)),
+        packing.repack(copied(weight, backend.device)),
         weight.dequantized(torch.float32),
     )
-    assert torch.equal(widen(backend.launch, packed, torch.float32).cpu(), expected)
+    assert torch.equal(dequantize(backend.launch, packed, torch.float32).cpu(), expected)
 
     ids = torch.tensor([136, 99, 100, 137, 105], dtype=torch.int32, device=backend.device)
-    rows = widen(backend.launch, packed, torch.float32, ids, first_id=100).cpu()
+    rows = dequantize(backend.launch, packed, torch.float32, ids, first_id=100).cpu()
     assert torch.equal(rows[[0, 2, 4]], expected[[36, 0, 5]])
     assert not rows[[1, 3]].any()
 
 
-@pytest.mark.parametrize("format", planes.CODINGS)
-def test_planes_are_about_as_large_as_blocks(generator, format):
+@pytest.mark.parametrize("format", packing.CODINGS)
+def test_packed_weights_are_about_as_large_as_blocks(generator, format):
     weight = copied(random_weight(format, 1, 4096, None, generator), "meta")
     weight = replace(weight, data=weight.data.expand(14336, -1))
-    size = sum(each.nbytes for each in planes.repack(weight).tensors if each is not None)
+    size = sum(each.nbytes for each in packing.repack(weight).tensors if each is not None)
     assert size <= 1.07 * weight.data.nbytes
 
 
-@pytest.mark.parametrize("format", planes.CODINGS)
-def test_a_product_with_a_bias(backend, generator, dtype, format):
+@pytest.mark.parametrize("format", packing.CODINGS)
+def test_a_matmul_with_a_bias(backend, generator, dtype, format):
     setup, width = part_setup(backend, dtype=dtype), 512 if format.endswith("k") else 288
     weight = random_weight(format, 13, width, None, generator)
     x, bias = (torch.randn(s, generator=generator).to(setup.dtype) for s in ((3, width), (13,)))
     x = x.to(backend.device)
-    multiply = product(linear([weight], width, backend.device, bias), setup, backend.launch)
-    assert_close_to_product(multiply(x)[0], x, [weight], bias)
+    multiply = make_matmul(linear([weight], width, backend.device, bias), setup, backend.launch)
+    assert_close_to_matmul(multiply(x)[0], x, [weight], bias)
     if backend.launch.chip.has_gluon:
-        assert_close_to_product(multiply(x[:1])[0], x[:1], [weight], bias)
+        assert_close_to_matmul(multiply(x[:1])[0], x[:1], [weight], bias)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_a_product_with_a_bias(backend, generator, dtype, format):
     ],
     ids=str,
 )
-def test_joined_gated_and_widened_products(
+def test_joined_gated_and_dequantised_matmuls(
     backend, generator, caplog, formats, activation, num_rows
 ):
     setup, width = part_setup(backend, dtype="float16"), 256 if activation else 1024
@@ -103,16 +103,16 @@ def test_joined_gated_and_widened_products(
     x = torch.randn(num_rows, width, generator=generator).to(backend.device, setup.dtype)
     bias = torch.randn(24 * len(parts), generator=generator).half()
     module, split = linear(parts, width, backend.device, bias), not activation
-    terms = product(module, setup, backend.launch, activation=activation, may_split=split)(x)
+    partials = make_matmul(module, setup, backend.launch, activation=activation, may_split=split)(x)
     is_split = split and num_rows in ((2,) if backend.launch.chip.has_gluon else (1, 2))
-    assert len(terms) == 1 + is_split
-    assert_close_to_product(terms.sum(0), x, parts, bias, activation)
+    assert len(partials) == 1 + is_split
+    assert_close_to_matmul(partials.sum(0), x, parts, bias, activation)
     assert ("dequantised" in caplog.text) == (formats[-1] in ("dense", "q5_k"))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("format", planes.CODINGS)
+@pytest.mark.parametrize("format", packing.CODINGS)
 def test_one_row_of_a_tall_matrix(target, backend, generator, format, dtype):
     """Inputs with a mean are the worst case for sums from which an offset is taken."""
     if target.device != "cuda":
@@ -122,13 +122,13 @@ def test_one_row_of_a_tall_matrix(target, backend, generator, format, dtype):
         weight = random_weight(format, size, width, None, generator)
         module = linear([weight], width, backend.device)
         x = (torch.randn(1, width, generator=generator) + 1).to(backend.device, setup.dtype)
-        (got,) = product(module, setup, backend.launch, activation=activation)(x)
-        assert_close_to_product(got, x, [weight], None, activation)
+        (got,) = make_matmul(module, setup, backend.launch, activation=activation)(x)
+        assert_close_to_matmul(got, x, [weight], None, activation)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize("format", planes.CODINGS)
+@pytest.mark.parametrize("format", packing.CODINGS)
 def test_real_sizes_in_every_tile(target, backend, generator, format, deterministic):
     if target.device != "cuda":
         pytest.skip("pass --device cuda")
@@ -136,10 +136,12 @@ def test_real_sizes_in_every_tile(target, backend, generator, format, determinis
     for size, width, activation in [(4096, 14336, None), (7168, 4096, GATED), (1031, 768, None)]:
         weight = random_weight(format, size, width, None, generator)
         module, split = linear([weight], width, backend.device), not activation
-        multiply = product(module, setup, backend.launch, activation=activation, may_split=split)
+        multiply = make_matmul(
+            module, setup, backend.launch, activation=activation, may_split=split
+        )
         dense = [copied(type(weight)(weight.dequantized(torch.float32)), backend.device)]
         x = torch.randn(700, width, generator=generator).to(backend.device, setup.dtype)
         for num_rows in (1, *tiles.ROW_TILES, 700):
             got = multiply(x[:num_rows], multiply).sum(0)
-            assert_close_to_product(got, x[:num_rows], dense, None, activation)
+            assert_close_to_matmul(got, x[:num_rows], dense, None, activation)
             assert not deterministic or torch.equal(got[:1], multiply(x[:1])[0])

@@ -21,7 +21,7 @@ from ferrule.worker.protocol import WorkerConfig
 from ferrule.worker.worker import Worker
 from ferrule_cuda._gpu.chip import Chip, Launcher
 from ferrule_cuda._gpu.kernels.sampling import _resolve, resolve
-from ferrule_cuda._gpu.planes import CODINGS
+from ferrule_cuda._gpu.packing import CODINGS
 from ferrule_cuda.backend import GLUON_RELEASES
 from tests.triton import small_graphs
 from tests.triton.small_graphs import CACHE, Builder
@@ -179,13 +179,13 @@ def test_experts_and_blocks_stream_through_registers(
 ):
     limits = {} if num_rows > 16 else {"max_num_batched_tokens": 16, "max_num_seqs": 16}
     _, recorder = start(capability, model, dtype, mode, **limits)
-    recorder.keep("_multiply_blocks", "_multiply_grouped", "_multiply_row", "_widen")
+    recorder.keep("_multiply_blocks", "_multiply_grouped", "_multiply_row", "_dequantize")
     assert recorder.launches
     for kernel in recorder.build():
         what = f"{kernel.name} {kernel.src.constants}"
         assert kernel.metadata.shared <= SHARED_BYTES[capability], what
         assert "tf32" not in kernel.asm["ptx"], what
-        if dtype == "float32" or kernel.name == "_widen":
+        if dtype == "float32" or kernel.name == "_dequantize":
             continue
         (cubin := tmp_path / "cubin").write_bytes(kernel.asm["cubin"])
         tool = triton.knobs.nvidia.cuobjdump.path

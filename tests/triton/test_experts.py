@@ -1,4 +1,4 @@
-"""Routing and the grouped products, against the core's `Route` and `ExpertMLP`."""
+"""Routing and the grouped matmuls, against the core's `Route` and `ExpertMLP`."""
 
 import math
 from dataclasses import replace
@@ -21,7 +21,7 @@ from ferrule.conformance.target import part_setup
 from ferrule_cuda._gpu import tiles
 from ferrule_cuda._gpu.fused import Experts
 from ferrule_cuda._gpu.kernels.routing import ROUTINGS, route, share_out
-from ferrule_cuda._gpu.products import product
+from ferrule_cuda._gpu.matmuls import make_matmul
 from tests.triton.matrices import copied, random_weight
 
 SMALL = ExpertMLPSpec(num_experts=3, num_active=2, hidden_size=72, inner_size=40, activation="silu")
@@ -30,7 +30,7 @@ PHI = replace(QWEN3, num_experts=16, num_active=2, inner_size=1600)
 
 
 def shares_of(routes):
-    """[num_tokens, num_experts], from the lists that the products read."""
+    """[num_tokens, num_experts], from the lists that the matmuls read."""
     counts, pairs, shares = (each.cpu() for each in routes)
     table = torch.zeros(pairs.T.shape)
     for expert, count in enumerate(counts):
@@ -42,14 +42,14 @@ def shares_of(routes):
 @pytest.mark.parametrize("routing", ROUTINGS)
 def test_routing_with_ties_and_padding(backend, routing):
     spec, launch = RouteSpec(num_active=3, routing=routing, jitter=0.2), backend.launch
-    terms = torch.randint(-4, 4, (2, 7, 6), generator=torch.Generator().manual_seed(0)) / 2
-    terms[:, 0], terms[:, 1] = 0, terms[:, 1] - 9
+    partials = torch.randint(-4, 4, (2, 7, 6), generator=torch.Generator().manual_seed(0)) / 2
+    partials[:, 0], partials[:, 1] = 0, partials[:, 1] - 9
     slots = torch.tensor([16, 17, 18, 0, 40, 41, 42], dtype=torch.int32)
-    expected, terms = Route(spec)(terms.sum(0)), terms.to(backend.device)
-    routes = route(launch, terms, spec, 3, torch.float16, slots.to(backend.device))
+    expected, partials = Route(spec)(partials.sum(0)), partials.to(backend.device)
+    routes = route(launch, partials, spec, 3, torch.float16, slots.to(backend.device))
     torch.testing.assert_close(shares_of(routes), expected * (slots != 0)[:, None])
     assert routes.counts.sum() == 6 * 3
-    torch.testing.assert_close(share_out(launch, terms, spec, torch.float16).cpu(), expected)
+    torch.testing.assert_close(share_out(launch, partials, spec, torch.float16).cpu(), expected)
 
 
 def test_given_shares_are_kept_whatever_their_sign_and_number(backend):
@@ -84,7 +84,7 @@ def pair(backend, setup, spec, formats):
     exact = ExpertMLP(spec, *(Weight(w.dequantized(torch.float32).to(device)) for w in weights))
     kernels = Experts(
         ExpertMLP(spec, *(copied(weight, device) for weight in weights)),
-        product(router, setup, backend.launch, may_split=True),
+        make_matmul(router, setup, backend.launch, may_split=True),
         picks,
         setup,
         backend.launch,
@@ -106,7 +106,7 @@ def tokens(setup, spec, count):
 
 
 def assert_close(got, expected):
-    """Both weights, the inner values, the terms and their sum are rounded once each."""
+    """Both weights, the inner values, the partial sums and their sum are rounded once each."""
     eps = max(torch.finfo(got.dtype).eps, 4e-6)
     assert ((got - expected).norm(dim=1) <= 2 * eps * expected.norm(dim=1)).all()
 

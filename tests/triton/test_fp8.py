@@ -10,12 +10,12 @@ from ferrule.backend.formats import fp8
 from ferrule.conformance.attention_rig import AttentionRig
 from ferrule.conformance.target import part_setup
 from ferrule_cuda._gpu import tiles
-from ferrule_cuda._gpu.kernels.fp8 import Rows, quantize
+from ferrule_cuda._gpu.kernels.fp8 import ScaledTensor, quantize
+from ferrule_cuda._gpu.kernels.matmul import multiply
 from ferrule_cuda._gpu.kernels.norm import add_and_normalise
-from ferrule_cuda._gpu.kernels.product import multiply
-from ferrule_cuda._gpu.kernels.rotary import Turn, rotate_and_store
+from ferrule_cuda._gpu.kernels.rotary import RotaryArgs, rotate_and_store
 from tests.triton.test_attention import spec
-from tests.triton.test_products import reference_activation
+from tests.triton.test_matmuls import reference_activation
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +25,7 @@ def _needs_fp8(backend):
     torch.manual_seed(0)
 
 
-def widened(rows):
+def dequantized(rows):
     return rows.values.double() * rows.scales[:, None]
 
 
@@ -39,7 +39,7 @@ def test_rounding_alone_and_after_a_norm(backend):
         (quantize(backend.launch, x), x),
         (add_and_normalise(backend.launch, x, None, norm, fp8=True), norm(x)),
     ):
-        expected = Rows(*fp8.quantize_rows(exact))
+        expected = ScaledTensor(*fp8.quantize_rows(exact))
         torch.testing.assert_close(got.scales, expected.scales, rtol=1e-5, atol=0)
         # Only a value on the edge between two may fall the other way.
         assert (got.values.float() != expected.values.float()).float().mean() < 0.002
@@ -52,19 +52,19 @@ def test_rounding_alone_and_after_a_norm(backend):
     "num_rows",
     [1, 100, *(pytest.param(n, marks=pytest.mark.slow) for n in (17, 64, 200, 400, 700))],
 )
-def test_products(target, backend, num_rows, record_property):
-    """Hopper cuts a running sum of FP8 products to 14 bits, once for every 32 of them."""
+def test_matmuls(target, backend, num_rows, record_property):
+    """Hopper cuts a running sum of FP8 matmuls to 14 bits, once for every 32 of them."""
     gated, device = MLPSpec(activation="silu", gated=True), backend.device
     cases = [(72, 144, None), (80, 72, gated)]
     if target.device == "cuda":
         cases += [(4096, 14336, None), (6144, 4096, None), (28672, 4096, gated)]
     for num_columns, depth, activation in cases:
         x, weight = (
-            Rows(*fp8.quantize_rows(size * torch.randn(count, depth, device=device)))
+            ScaledTensor(*fp8.quantize_rows(size * torch.randn(count, depth, device=device)))
             for count, size in ((num_rows, 1), (num_columns, depth**-0.5))
         )
         bias = torch.randn(num_columns, device=device).half()
-        tile = tiles.for_product(
+        tile = tiles.for_matmul(
             backend.launch.chip,
             fp8.DTYPE,
             num_rows,
@@ -74,12 +74,12 @@ def test_products(target, backend, num_rows, record_property):
             deterministic=False,
         )
         got = multiply(backend.launch, tile, x, weight, torch.float16, bias, activation).sum(0)
-        expected = widened(x) @ widened(weight).T + bias
+        expected = dequantized(x) @ dequantized(weight).T + bias
         expected = reference_activation(expected, gated) if activation else expected
         error = ((got - expected).norm(dim=1) / expected.norm(dim=1)).max()
         assert error < (2**-8 + depth / 32 * 2**-14) * (2 if activation else 1)
         if num_rows == 700:
-            record_property("measured", f"FP8 product of depth {depth}: relative error {error:.1e}")
+            record_property("measured", f"FP8 matmul of depth {depth}: relative error {error:.1e}")
 
 
 @pytest.mark.parametrize("head_dim", [80, 128])
@@ -107,7 +107,7 @@ def test_an_fp8_cache(backend, head_dim):
 
 
 @pytest.mark.parametrize("rotary_dim", [16, 64])
-def test_an_fp8_cache_rounds_turned_keys_as_the_format_does(backend, rotary_dim):
+def test_an_fp8_cache_rounds_rotated_keys_as_the_format_does(backend, rotary_dim):
     cache_spec = CacheSpec(num_kv_heads=2, head_dim=64)
     backend.options = replace(backend.options, fp8_cache=True)
     setup = part_setup(backend, dtype="float16", cache_groups=(cache_spec,))
@@ -116,8 +116,8 @@ def test_an_fp8_cache_rounds_turned_keys_as_the_format_does(backend, rotary_dim)
     angles = 6 * torch.rand(5, rotary_dim // 2, device=device)
     cos_sin = torch.cat((angles.cos(), angles.sin()), dim=1)
     tokens = torch.arange(5, dtype=torch.int32, device=device)
-    turn = Turn(cos_sin, tokens)
-    rotate_and_store(backend.launch, qkv.view(1, 5, -1), 4, turn, tokens, cache, torch.float16)
+    args = RotaryArgs(cos_sin, tokens)
+    rotate_and_store(backend.launch, qkv.view(1, 5, -1), 4, args, tokens, cache, torch.float16)
     rotary = Rotary(RotarySpec(head_dim=64, dim=rotary_dim), cos_sin)
     expected, _ = fp8.quantize_rows(rotary(qkv[:, 4:6].flatten(1).float(), tokens).view(5, 2, 64))
     got = cache[0, :, 0, :5].transpose(0, 1)

@@ -9,7 +9,7 @@ import torch
 from ferrule import backend as core
 from ferrule.conformance.target import part_setup
 from ferrule_cuda._gpu import tiles
-from ferrule_cuda._gpu.kernels.product import ProductTile
+from ferrule_cuda._gpu.kernels.matmul import MatmulTile
 from tests.triton.small_graphs import CACHE, HIDDEN, MODELS, Builder, step
 
 
@@ -18,9 +18,9 @@ def matmuls(request, monkeypatch):
     """Small matmuls go as large ones do: to the vendor's library, or in two partial sums."""
 
     def tile(*_, may_split, **__):
-        return ProductTile(16, 64, 64, 2, 1 + may_split) if request.param == "split" else None
+        return MatmulTile(16, 64, 64, 2, 1 + may_split) if request.param == "split" else None
 
-    monkeypatch.setattr(tiles, "for_product", tile)
+    monkeypatch.setattr(tiles, "for_matmul", tile)
     return request.param
 
 

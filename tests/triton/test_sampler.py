@@ -1,4 +1,4 @@
-"""The fused sampler draws what the portable one draws, over several chunks of vocabulary."""
+"""The fused sampler samples what the portable one samples, over several chunks of vocabulary."""
 
 import itertools
 
@@ -23,7 +23,7 @@ SETTINGS = [
 
 
 @pytest.mark.parametrize("spread", [0.5, 4.0])
-def test_draws_and_logprobs_follow_the_rule(target, backend, spread):
+def test_samples_and_logprobs_follow_the_rule(target, backend, spread):
     is_gpu = target.device == "cuda"
     rig = SamplerRig(backend, 128_256 if is_gpu else 8_300)
     settings = list(itertools.islice(itertools.cycle(SETTINGS), 32 if is_gpu else 8))
@@ -41,7 +41,7 @@ def test_draws_and_logprobs_follow_the_rule(target, backend, spread):
 
 
 @pytest.mark.parametrize("temperature", [1e-44, 1e-20, 3e38])
-def test_extreme_temperatures_draw_a_token_that_is_allowed(backend, temperature):
+def test_extreme_temperatures_sample_a_token_that_is_allowed(backend, temperature):
     rig = SamplerRig(backend, 300)
     logits = rig.logits(2)
     logits[:, 5:], logits[:, 3] = -torch.inf, 30

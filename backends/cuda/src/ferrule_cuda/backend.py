@@ -10,7 +10,7 @@ from ._gpu.chip import Chip
 from ._gpu.device import TorchCudaDevice
 from ._gpu.graphs import CapturedGraphs
 from ._gpu.memory import DeviceMemory
-from ._gpu.parallel import Seat
+from ._gpu.parallel import DeviceBinding
 from ._gpu.planning import PlannedBackend
 
 logger = logging.getLogger("ferrule.gpu")
@@ -27,14 +27,14 @@ def step_limits(memory_bytes: int) -> tuple[int, int]:
 
 
 def planned(options: Options, memory_bytes: int) -> PlannedBackend:
-    """A large GPU is taken for a Hopper, the only kind that has FP8 and products of ours."""
+    """A large GPU is taken for a Hopper, the only kind that has FP8 and matmuls of ours."""
     is_hopper = memory_bytes >= _LARGE_GPU_BYTES
     return PlannedBackend(options, step_limits(memory_bytes), is_hopper=is_hopper)
 
 
 class CudaBackend(TorchCudaDevice, TritonBackend):
     def __init__(self, options: Options) -> None:
-        self._seat = Seat(options, torch.cuda, "nccl", "CUDA_VISIBLE_DEVICES")
+        self._binding = DeviceBinding(options, torch.cuda, "nccl", "CUDA_VISIBLE_DEVICES")
         device = torch.device("cuda", torch.cuda.current_device())
         gpu = torch.cuda.get_device_properties(device)
         chip = Chip(
@@ -53,7 +53,9 @@ class CudaBackend(TorchCudaDevice, TritonBackend):
         self.bind(device)
 
     def graphs(self, setup: Setup) -> Graphs:
-        return CapturedGraphs(self._seat.settled(setup), self.launch)
+        return CapturedGraphs(self._binding.settled(setup), self.launch)
 
     def memory(self, setup: Setup) -> Memory:
-        return DeviceMemory(self._seat.settled(setup), self._foreign_bytes, self._seat.num_sharers)
+        return DeviceMemory(
+            self._binding.settled(setup), self._foreign_bytes, self._binding.num_sharers
+        )

@@ -7,7 +7,7 @@ from ferrule.backend import Attention, Graphs, Memory, Options, Setup
 from ._gpu.backend import TritonBackend
 from ._gpu.chip import Chip
 from ._gpu.device import TorchCudaDevice
-from ._gpu.parallel import Seat
+from ._gpu.parallel import DeviceBinding
 from ._gpu.planning import PlannedBackend
 from .graphs import HipGraphs
 from .launch import AmdAttention, AmdLauncher, is_cdna
@@ -44,7 +44,8 @@ def planned(options: Options, memory_bytes: int) -> PlannedBackend:
 
 class RocmBackend(TorchCudaDevice, TritonBackend):
     def __init__(self, options: Options) -> None:
-        self._seat = Seat(options, torch.cuda, "nccl", "HIP_VISIBLE_DEVICES")  # that is RCCL
+        # On ROCm, "nccl" is RCCL.
+        self._binding = DeviceBinding(options, torch.cuda, "nccl", "HIP_VISIBLE_DEVICES")
         gpu = self._gpu = current_gpu()
         if not is_supported(gpu.arch):
             raise RuntimeError(
@@ -60,12 +61,12 @@ class RocmBackend(TorchCudaDevice, TritonBackend):
         return AmdAttention(setup, self.launch, self._gpu.arch)
 
     def graphs(self, setup: Setup) -> Graphs:
-        return HipGraphs(self._seat.settled(setup), self.launch)
+        return HipGraphs(self._binding.settled(setup), self.launch)
 
     def memory(self, setup: Setup) -> Memory:
         return HipMemory(
-            self._seat.settled(setup),
+            self._binding.settled(setup),
             self._foreign_bytes,
-            self._seat.num_sharers,
+            self._binding.num_sharers,
             is_integrated=self._gpu.is_integrated,
         )

@@ -24,7 +24,7 @@ _RDNA_TILES = {
     256: ((16, 32, 8, 1), (32, 32, 8, 1), (16, 16, 8, 1)),
 }
 _RDNA_QUERY_CHANNELS = 128  # a Radeon's registers hold no longer query beside a tile of keys
-_RDNA_PRODUCT = {"num_warps": 8, "num_stages": 1}  # spreads the shared tile over more registers
+_RDNA_MATMUL = {"num_warps": 8, "num_stages": 1}  # spreads the shared tile over more registers
 
 
 def is_cdna(arch: str) -> bool:
@@ -54,14 +54,14 @@ class AmdLauncher(Launcher):
     def __init__(self, chip: Chip, arch: str) -> None:
         super().__init__(chip)
         self._options |= compiler_options(arch)
-        self._product = {} if is_cdna(arch) else _RDNA_PRODUCT
+        self._matmul = {} if is_cdna(arch) else _RDNA_MATMUL
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
         constants.pop("maxnreg", None)  # NVIDIA's
         if constants.get("num_stages", 0) > 2:
             constants["num_stages"] = 2  # LDS holds no more
         if kernel.__name__.startswith("_multiply"):
-            constants |= self._product
+            constants |= self._matmul
         super().__call__(kernel, grid, *args, **constants)
 
 

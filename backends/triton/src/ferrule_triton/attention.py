@@ -9,7 +9,7 @@ from . import tiles
 from .chip import Launcher
 from .kernels.attention import Outputs, attend, merge
 from .kernels.fp8 import FP8
-from .kernels.rotary import Turn, rotate_and_store
+from .kernels.rotary import RotaryArgs, rotate_and_store
 from .plan import WIDE_LANES, Planner
 
 _MAX_HEAD_DIM = 256
@@ -59,16 +59,16 @@ class PagedAttention(Attention):
         batch: Batch,
     ) -> Tensor:
         qkv = torch.cat((query, key, value), dim=1)
-        return self.attend_fused(qkv[None], Turn(None, batch.positions), cache, spec, batch)
+        return self.attend_fused(qkv[None], RotaryArgs(None, batch.positions), cache, spec, batch)
 
     def attend_fused(
-        self, terms: Tensor, turn: Turn, cache: Tensor, spec: AttentionSpec, batch: Batch
+        self, partials: Tensor, rotary: RotaryArgs, cache: Tensor, spec: AttentionSpec, batch: Batch
     ) -> Tensor:
         """From the partial sums of `qkv`, before its norms and rotation. Padding gets anything."""
         launch, plan, bucket = self._launch, batch.plan, batch.bucket
         slots = plan["slots"][spec.group]
         query = rotate_and_store(
-            launch, terms, spec.num_heads, turn, slots, cache, self.setup.dtype
+            launch, partials, spec.num_heads, rotary, slots, cache, self.setup.dtype
         )
 
         heads = (self._planner.max_parts(bucket), spec.num_heads)

@@ -8,8 +8,8 @@ from ferrule.backend import Attention, Backend, Batch, Graph, Linear, Options, S
 from . import parallel
 from .attention import PagedAttention
 from .chip import Chip, Launcher
+from .packing import CODINGS
 from .parts import KernelLinear
-from .planes import CODINGS
 from .rules import COVERAGE, select_kernels
 from .sampler import FusedSampler
 

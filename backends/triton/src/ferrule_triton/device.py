@@ -8,15 +8,15 @@ import torch
 from ferrule.backend import Backend, Collectives, Setup, Transfers
 
 from .memory import release_spare_memory
-from .parallel import Seat
+from .parallel import DeviceBinding
 from .transfers import PinnedTransfers
 
 
 class GpuDevice(Backend):
-    """A subclass makes `_seat` first, and calls `bind` once it knows its device."""
+    """A subclass makes `_binding` first, and calls `bind` once it knows its device."""
 
     overlap = 1
-    _seat: Seat
+    _binding: DeviceBinding
 
     def bind(self, device: torch.device) -> None:
         self.device, self._runtime = device, torch.get_device_module(device)
@@ -27,7 +27,7 @@ class GpuDevice(Backend):
         return PinnedTransfers(setup, self.overlap)
 
     def collectives(self, setup: Setup) -> Collectives:
-        return self._seat.collectives(setup)
+        return self._binding.collectives(setup)
 
     def close(self) -> None:
         self._runtime.synchronize(self.device)

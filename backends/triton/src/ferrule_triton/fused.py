@@ -27,13 +27,13 @@ from . import tiles
 from .attention import PagedAttention
 from .chip import Launcher
 from .kernels.adapters import expand
-from .kernels.fp8 import Rows
+from .kernels.fp8 import ScaledTensor
 from .kernels.grouped import multiply_grouped
-from .kernels.norm import add_and_normalise, add_terms
+from .kernels.norm import add_and_normalise, add_partials
 from .kernels.pointwise import pointwise
-from .kernels.rotary import Turn
+from .kernels.rotary import RotaryArgs
 from .kernels.routing import route, share_out
-from .products import Product, interleave_gates, readable, upcoming
+from .matmuls import Matmul, interleave_gates, readable, upcoming
 
 # With more rows than this, attention reads enough to push prefetched weights out of L2 again.
 _MAX_ROWS_TO_PREFETCH_PAST_ATTENTION = 4
@@ -42,21 +42,21 @@ _MAX_ROWS_TO_PREFETCH_PAST_ATTENTION = 4
 class Prefetcher:
     """A kernel that ends by sending for the weights of the matmul that comes next."""
 
-    first: Product | None = None
+    first: Matmul | None = None
     """The matmul that it begins with."""
-    then: Product | None = None
+    then: Matmul | None = None
     is_before_attention = False
 
 
-class Matmul(Prefetcher):
-    def __init__(self, product: Product, *, leaves_partials: bool) -> None:
-        self.first = self._product = product
+class LoneMatmul(Prefetcher):
+    def __init__(self, matmul: Matmul, *, leaves_partials: bool) -> None:
+        self.first = self._matmul = matmul
         self._leaves_partials = leaves_partials
 
-    def __call__(self, x: Tensor | Rows, slots: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor | ScaledTensor, slots: Tensor | None = None) -> Tensor:
         num_rows = len(x if isinstance(x, Tensor) else x.values)
         is_in_vain = self.is_before_attention and num_rows > _MAX_ROWS_TO_PREFETCH_PAST_ATTENTION
-        partials = self._product.under(slots)(x, None if is_in_vain else self.then)
+        partials = self._matmul.under(slots)(x, None if is_in_vain else self.then)
         return partials if self._leaves_partials else partials[0]
 
 
@@ -74,7 +74,7 @@ class AddNorm(Prefetcher):
     """
 
     launch: Launcher
-    first: Product | None
+    first: Matmul | None
     branch_norm: Norm | None
     scale: float | None
     extras: tuple[str, ...]
@@ -85,7 +85,7 @@ class AddNorm(Prefetcher):
 
     def __call__(
         self, residual: Tensor, x: Tensor, *extras: Tensor
-    ) -> Tensor | tuple[Tensor, Tensor | Rows]:
+    ) -> Tensor | tuple[Tensor, Tensor | ScaledTensor]:
         given = dict(zip(self.extras, extras, strict=True))
         stream = residual.clone() if self.copies_residual else residual
         others = _stacked(given["other"]) if "other" in given else None
@@ -100,7 +100,7 @@ class AddNorm(Prefetcher):
             stream,
             partials,
             self.norm,
-            terms_norm=self.branch_norm,
+            branch_norm=self.branch_norm,
             scale=self.scale,
             gates=given.get("gates"),
             others=others,
@@ -110,7 +110,7 @@ class AddNorm(Prefetcher):
         return (stream, normed if self.gives_fp8 else normed.values) if self.norm else stream
 
 
-def normalize(launch: Launcher, norm: Norm, gives_fp8: bool, x: Tensor) -> Tensor | Rows:
+def normalize(launch: Launcher, norm: Norm, gives_fp8: bool, x: Tensor) -> Tensor | ScaledTensor:
     normed = add_and_normalise(launch, x.view(-1, norm.spec.size), None, norm, fp8=gives_fp8)
     return normed if gives_fp8 else normed.values.view(x.shape)
 
@@ -125,12 +125,12 @@ def attend(
     batch: Batch,
 ) -> Tensor:
     assert isinstance(batch.attention, PagedAttention)
-    turn = Turn(rotary.cos_sin if rotary else None, rotary_rows, *norms)
-    return batch.attention.attend_fused(_stacked(qkv), turn, cache, spec, batch)
+    args = RotaryArgs(rotary.cos_sin if rotary else None, rotary_rows, *norms)
+    return batch.attention.attend_fused(_stacked(qkv), args, cache, spec, batch)
 
 
 def all_reduce(launch: Launcher, op: AllReduce, dtype: torch.dtype, x: Tensor) -> Tensor:
-    return op(add_terms(launch, _stacked(x), dtype))
+    return op(add_partials(launch, _stacked(x), dtype))
 
 
 def gated_activation(launch: Launcher, activation: str, x: Tensor) -> Tensor:
@@ -148,7 +148,7 @@ class Experts(Prefetcher):
     def __init__(
         self,
         op: ExpertMLP,
-        router: Product | None,
+        router: Matmul | None,
         route: RouteSpec | None,
         setup: Setup,
         launch: Launcher,
@@ -186,7 +186,7 @@ class Experts(Prefetcher):
         partials = multiply_grouped(
             launch, down, inner, self._down, routes, upcoming=upcoming(self.then)
         )
-        return partials if self._leaves_partials else add_terms(launch, partials, x.dtype)
+        return partials if self._leaves_partials else add_partials(launch, partials, x.dtype)
 
 
 def adapt_embedding(

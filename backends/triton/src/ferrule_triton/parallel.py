@@ -15,7 +15,7 @@ OPTION_NAMES = frozenset({"process_group"})
 _gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # its later name
 
 
-class Seat:
+class DeviceBinding:
     """Making one binds this thread to its card, so it comes before all else on the device."""
 
     def __init__(self, options: Options, gpu: Any, library: str, visibility: str) -> None:

@@ -44,9 +44,9 @@ from .kernels.activation import ACTIVATIONS
 from .kernels.pointwise import FUNCTIONS, pointwise
 from .kernels.rotary import rotate
 from .kernels.routing import ROUTINGS
+from .matmuls import Matmul, make_matmul
+from .packing import CODINGS
 from .parts import BlockEmbedding
-from .planes import CODINGS
-from .products import Product, product
 
 COVERAGE = Coverage(
     {
@@ -96,7 +96,7 @@ class _Rules(Fusion):
             ((Linear, JoinedLinear), self._matmul),
             ((Embedding, Adapt), self._embedding),
             ((Rotary,), self._rotary),
-            ((Mul,), self._multiply),
+            ((Mul,), self._mul),
             ((Activation, Elementwise), self._pointwise),
             ((AllGather, Concat, Overlay, SelectRows), self._copy),
             ((Split,), self._split),
@@ -132,7 +132,7 @@ class _Rules(Fusion):
 
         kernel = fused.AddNorm(
             launch=self._launch,
-            first=self._product(matmul, may_split=True) if matmul else None,
+            first=self._make_matmul(matmul, may_split=True) if matmul else None,
             branch_norm=branch_norm.op if branch_norm else None,
             scale=scaling.op.spec.constant if scaling else None,
             extras=tuple(extras),
@@ -187,7 +187,7 @@ class _Rules(Fusion):
             nodes, scores = [route, experts], list(route.inputs)
             if (matmul := self.projection_before(scores[0])) and matmul.inputs == (x,):
                 nodes, scores = matmul.nodes + nodes, []
-                router = self._product(matmul, may_split=True)
+                router = self._make_matmul(matmul, may_split=True)
         else:
             route = None
         kernel = fused.Experts(
@@ -212,7 +212,9 @@ class _Rules(Fusion):
     def _matmul(self, linear: Node) -> None:
         matmul = self.projection(linear)
         may_split = not matmul.activation and matmul.output in self._may_be_partial
-        kernel = fused.Matmul(self._product(matmul, may_split=may_split), leaves_partials=may_split)
+        kernel = fused.LoneMatmul(
+            self._make_matmul(matmul, may_split=may_split), leaves_partials=may_split
+        )
         self.fuse("matmul", kernel, matmul.nodes, matmul.inputs)
 
     def _embedding(self, node: Node) -> None:
@@ -226,7 +228,7 @@ class _Rules(Fusion):
     def _rotary(self, node: Node) -> None:
         self.fuse("rotary", partial(rotate, self._launch, node.op), [node])
 
-    def _multiply(self, node: Node) -> None:
+    def _mul(self, node: Node) -> None:
         """With the activation of one factor."""
         for x, factors in (node.inputs, node.inputs[::-1]):
             activation = self.before(x, Activation)
@@ -277,10 +279,10 @@ class _Rules(Fusion):
                 if kernel.first:
                     then, has_attention = kernel.first, False
 
-    def _product(self, matmul: Projection, *, may_split: bool) -> Product:
+    def _make_matmul(self, matmul: Projection, *, may_split: bool) -> Matmul:
         linear, adapt, activation = (node and node.op for node in matmul)
         options: Any = {"adapt": adapt, "activation": activation and activation.spec}
-        return product(linear, self._setup, self._launch, may_split=may_split, **options)
+        return make_matmul(linear, self._setup, self._launch, may_split=may_split, **options)
 
     def _over_whole_rows(self, norm: Node | None) -> Node | None:
         return norm if norm and norm.op.spec.size == norm.output.width else None

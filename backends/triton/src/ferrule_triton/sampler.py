@@ -11,7 +11,7 @@ from ferrule.backend import Sampler, Samples, Sampling, Setup
 
 from .chip import Launcher
 from .kernels.logprobs import score
-from .kernels.sampling import draw, resolve, unmask
+from .kernels.sampling import resolve, sample, unmask
 
 
 class FusedSampler(Sampler):
@@ -45,7 +45,7 @@ class FusedSampler(Sampler):
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Samples:
         logits = logits.contiguous()
-        token_ids = draw(
+        token_ids = sample(
             self._launch, logits, sampling, self.bias, self.history, self.last_token_ids
         )
         top_ids, top_logprobs = (buffer[: len(logits)] for buffer in self._top)

@@ -1,6 +1,6 @@
 """Tile sizes, as rules drawn from benchmarks/gpu/tune.py on an H100. Nothing is tuned at start-up.
 
-Other chips get modest tiles that fit their shared memory, and their vendor's products.
+Other chips get modest tiles that fit their shared memory, and their vendor's matmuls.
 """
 
 from functools import cache
@@ -12,24 +12,24 @@ from ferrule.backend import AdaptSpec, CacheSpec, ExpertMLPSpec, Setup
 from .chip import Chip, cdiv, power_of_two
 from .kernels.adapters import AdapterTile
 from .kernels.attention import AttentionTile
-from .kernels.product import ProductTile
-from .planes import CODINGS, SPAN
+from .kernels.matmul import MatmulTile
+from .packing import CODINGS, SPAN
 
 ROW_TILES = (16, 32, 64, 128, 256, 512)
-"""A product's tile changes only where the number of rows passes 1, or one of these."""
+"""A matmul's tile changes only where the number of rows passes 1, or one of these."""
 
 CROWD = 128
 """With more decodes than this, attention has programs enough for each to be small."""
 
 PREFETCH_BYTES = 8 * 2**20
 
-_MIN_TERM_DEPTH = 512
-_MAX_WIDENED_COLUMNS = 2**16  # a larger head would take gigabytes
+_MIN_PARTIAL_DEPTH = 512
+_MAX_DEQUANTIZED_COLUMNS = 2**16  # a larger head would take gigabytes
 _MAX_FUSED_DEPTH = 2560  # beyond it, a pass for the activation costs less than cuBLAS gains
 
 
 @cache
-def for_product(
+def for_matmul(
     chip: Chip,
     dtype: torch.dtype,
     num_rows: int,
@@ -39,10 +39,10 @@ def for_product(
     may_split: bool,
     deterministic: bool,
     has_activation: bool = False,
-) -> ProductTile | None:
-    """`dtype` is the weights'. None leaves the product to the vendor's library."""
+) -> MatmulTile | None:
+    """`dtype` is the weights'. None leaves the matmul to the vendor's library."""
     if not chip.is_hopper or dtype.itemsize > 2:
-        return ProductTile(32, 64, 32, num_stages=2, programs_per_core=2) if deterministic else None
+        return MatmulTile(32, 64, 32, num_stages=2, programs_per_core=2) if deterministic else None
     num_rows = max(power_of_two(num_rows), ROW_TILES[0])
     is_worth_fusing = has_activation and (num_rows <= 256 or depth <= _MAX_FUSED_DEPTH)
     if num_rows > 128 and not (deterministic or dtype.itemsize == 1 or is_worth_fusing):
@@ -65,12 +65,14 @@ def for_product(
         sizes = (128, 256, 64, 3)
     rows, columns, step, num_stages = sizes
 
-    num_terms = 1
+    num_partials = 1
     if may_split and not deterministic and num_rows <= ROW_TILES[-1]:
-        most = min(chip.num_cores // count(rows, columns), depth // _MIN_TERM_DEPTH, 4)
-        num_terms = power_of_two(most + 1) // 2 or 1
+        most = min(chip.num_cores // count(rows, columns), depth // _MIN_PARTIAL_DEPTH, 4)
+        num_partials = power_of_two(most + 1) // 2 or 1
     num_warps = 8 if rows * columns > 64 * 128 else 4
-    return ProductTile(rows, columns, step * 2 // dtype.itemsize, num_stages, num_terms, num_warps)
+    return MatmulTile(
+        rows, columns, step * 2 // dtype.itemsize, num_stages, num_partials, num_warps
+    )
 
 
 @cache
@@ -84,15 +86,15 @@ def for_blocks(
     format: str,
     may_split: bool,
     deterministic: bool,
-) -> ProductTile | None:
-    """For weights in a block format. None widens them for the vendor's library."""
+) -> MatmulTile | None:
+    """For weights in a block format. None dequantises them for the vendor's library."""
     if num_rows == 1 and chip.has_gluon and dtype.itemsize == 2 and not deterministic:
         if num_columns < 64 * chip.num_cores:
-            return ProductTile(1, 16, SPAN, num_stages=1, num_warps=8)
+            return MatmulTile(1, 16, SPAN, num_stages=1, num_warps=8)
         is_light = CODINGS[format].low_bits + CODINGS[format].high_bits == 4
-        return ProductTile(1, 16 if is_light else 32, SPAN, num_stages=1)
+        return MatmulTile(1, 16 if is_light else 32, SPAN, num_stages=1)
     is_many = num_rows > (ROW_TILES[-1] if chip.is_hopper else 64)
-    if is_many and num_columns <= _MAX_WIDENED_COLUMNS and not deterministic:
+    if is_many and num_columns <= _MAX_DEQUANTIZED_COLUMNS and not deterministic:
         return None
     num_rows = max(power_of_two(num_rows), ROW_TILES[0])
     tile = _block_tile(chip, dtype, 32 if deterministic else num_rows)
@@ -101,8 +103,8 @@ def for_blocks(
     # A program takes turns at unpacking and multiplying, so a core needs several to stay busy.
     count = cdiv(num_rows, tile.rows) * cdiv(num_columns, tile.columns)
     wanted = chip.num_cores * max(64 // tile.rows, 1)
-    most = min(wanted // count, depth // _MIN_TERM_DEPTH, 8)
-    return tile._replace(num_terms=power_of_two(most + 1) // 2 or 1)
+    most = min(wanted // count, depth // _MIN_PARTIAL_DEPTH, 8)
+    return tile._replace(num_partials=power_of_two(most + 1) // 2 or 1)
 
 
 @cache
@@ -114,7 +116,7 @@ def for_experts(
     *,
     format: str,
     deterministic: bool,
-) -> ProductTile:
+) -> MatmulTile:
     """It holds twice an expert's mean number of tokens, so few are read twice."""
     num_tokens = max(power_of_two(num_tokens), ROW_TILES[0])
     rows = power_of_two(min(2 * num_tokens * spec.num_active // spec.num_experts, num_tokens))
@@ -124,29 +126,29 @@ def for_experts(
     if format in CODINGS:
         return _block_tile(chip, dtype, rows)
     if dtype.itemsize > 2:
-        return ProductTile(16, 32, 32, num_stages=2)
+        return MatmulTile(16, 32, 32, num_stages=2)
     if not chip.is_hopper:
-        return ProductTile(min(rows, 64), 64, 64, num_stages=2)
+        return MatmulTile(min(rows, 64), 64, 64, num_stages=2)
     if rows == 128:
-        return ProductTile(128, 128 if format == "fp8" else 256, 64, num_stages=3, num_warps=8)
-    return ProductTile(rows, 128, 128, 3) if rows < 64 else ProductTile(64, 128, 64, 4)
+        return MatmulTile(128, 128 if format == "fp8" else 256, 64, num_stages=3, num_warps=8)
+    return MatmulTile(rows, 128, 128, 3) if rows < 64 else MatmulTile(64, 128, 64, 4)
 
 
-def _block_tile(chip: Chip, dtype: torch.dtype, rows: int) -> ProductTile:
+def _block_tile(chip: Chip, dtype: torch.dtype, rows: int) -> MatmulTile:
     if dtype.itemsize > 2:
-        return ProductTile(16, 16, SPAN, num_stages=1)
+        return MatmulTile(16, 16, SPAN, num_stages=1)
     if not chip.is_hopper:
-        return ProductTile(min(rows, 32), 64, SPAN, num_stages=3)
+        return MatmulTile(min(rows, 32), 64, SPAN, num_stages=3)
     if rows <= 32:
-        return ProductTile(rows, 64, SPAN, num_stages=3)
-    return ProductTile(min(rows, 128), 128, SPAN, 3 if rows == 64 else 2, num_warps=8)
+        return MatmulTile(rows, 64, SPAN, num_stages=3)
+    return MatmulTile(min(rows, 128), 128, SPAN, 3 if rows == 64 else 2, num_warps=8)
 
 
 @cache
 def for_adapters(
     chip: Chip, dtype: torch.dtype, spec: AdaptSpec, num_rows: int, *, deterministic: bool
 ) -> tuple[AdapterTile, AdapterTile]:
-    """For `shrink`, which must fit on a core beside a product, and for `expand`."""
+    """For `shrink`, which must fit on a core beside a matmul, and for `expand`."""
     if not chip.is_hopper or dtype.itemsize > 2:
         return AdapterTile(16, 16, 64, 2), AdapterTile(16, 64, 16, 2)
     depth = min(max(power_of_two(spec.rank), 16), 32)

@@ -38,7 +38,7 @@ class XpuDevice(GpuDevice):
     captures = False
 
     def take_seat(self, options: Options) -> None:
-        self._seat = parallel.Seat(options, torch.xpu, "xccl", "ZE_AFFINITY_MASK")
+        self._binding = parallel.DeviceBinding(options, torch.xpu, "xccl", "ZE_AFFINITY_MASK")
 
     def adopt(self, gpu: Gpu) -> None:
         self.features |= parallel.FEATURES
@@ -51,7 +51,7 @@ class XpuDevice(GpuDevice):
         return _XpuMemory(
             setup,
             self._foreign_bytes,
-            self._seat.num_sharers,
+            self._binding.num_sharers,
             self._memory_bytes,
             captures=self.captures,
         )

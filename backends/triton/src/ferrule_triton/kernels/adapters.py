@@ -1,4 +1,4 @@
-"""LoRA's two thin products, for tokens in any order.
+"""LoRA's two thin matmuls, for tokens in any order.
 
 A tile of tokens meets each slot that one of them uses, with the others' rows masked to zero. So
 nothing is sorted, a slot that nobody uses is not read, and a token's sum never changes its order.
@@ -36,7 +36,7 @@ def shrink(
 ) -> None:
     """Each row that has a slot, times that slot's `down`, into `out`.
 
-    It `is_beside` a product of ours on the same `x`, launched just before. That one has waited for
+    It `is_beside` a matmul of ours on the same `x`, launched just before. That one has waited for
     `x` already, so the two run together, and `out` must have been allocated before it.
     """
     (num_rows, depth), width = x.shape, out.shape[1]
@@ -175,9 +175,9 @@ def _expand(
         lows, is_low = low + rows * LOW_WIDTH + part * RANK + ks, (own == slot) & (ks < RANK)
         ups = up + (slot * WIDTH + columns[:, None]).to(tl.int64) * RANK + ks
         is_up = (columns[:, None] < stop) & (ks < RANK)
-        result = _add_product(result, lows, is_low, ups, is_up)
+        result = _add_matmul(result, lows, is_low, ups, is_up)
         if GATED:
-            gated = _add_product(gated, lows + RANK, is_low, ups + WIDTH // 2 * RANK, is_up)
+            gated = _add_matmul(gated, lows + RANK, is_low, ups + WIDTH // 2 * RANK, is_up)
     result = activated(result, ACTIVATION)
     if GATED:
         result, at = result * gated, at - rows.to(tl.int64) * (WIDTH // 2)
@@ -185,6 +185,6 @@ def _expand(
 
 
 @triton.jit
-def _add_product(total, lows, is_low, ups, is_up):
+def _add_matmul(total, lows, is_low, ups, is_up):
     a, w = tl.load(lows, is_low, 0.0), tl.load(ups, is_up, 0.0)
     return tl.dot(a, w.T, total, input_precision="ieee")

@@ -1,4 +1,4 @@
-"""Products with weights in GGUF's block formats, and those weights widened."""
+"""Matmuls with weights in GGUF's block formats, and those weights dequantised."""
 
 import torch
 import triton
@@ -8,20 +8,20 @@ from torch import Tensor
 from ferrule.backend import MLPSpec
 
 from ..chip import Launcher, cdiv
-from ..planes import Planes
+from ..packing import PackedWeight
 from .activation import activate_tile
 from .chain import prefetch, start_next, wait_for_inputs
-from .product import ProductTile
+from .matmul import MatmulTile
 from .unpack import SPAN, coding, load_group
 
-_ROWS_TO_WIDEN = 32
+_ROWS_TO_DEQUANTIZE = 32
 
 
 def multiply_blocks(
     launch: Launcher,
-    tile: ProductTile,
+    tile: MatmulTile,
     x: Tensor,
-    weights: Planes,
+    weights: PackedWeight,
     out: Tensor,
     bias: Tensor | None = None,
     activation: MLPSpec | None = None,
@@ -33,11 +33,11 @@ def multiply_blocks(
 
         multiply_row(launch, tile, x, weights, out, bias, activation, upcoming)
         return
-    num_terms, num_rows, width = out.shape
+    num_partials, num_rows, width = out.shape
     next_weight, num_bytes = upcoming or (weights.low.view(torch.uint8), 0)
     launch(
         _multiply_blocks,
-        (cdiv(num_rows, tile.rows) * cdiv(weights.num_rows, tile.columns) * num_terms,),
+        (cdiv(num_rows, tile.rows) * cdiv(weights.num_rows, tile.columns) * num_partials,),
         x,
         *weights.tensors,
         bias,
@@ -45,7 +45,7 @@ def multiply_blocks(
         next_weight,
         min(num_bytes, next_weight.nbytes),
         num_rows,
-        num_terms,
+        num_partials,
         weights.num_rows,
         weights.low.shape[1],
         width,
@@ -68,9 +68,9 @@ def register_budget(launch: Launcher) -> dict[str, int]:
     return {} if launch.chip.is_hopper else {"maxnreg": 255}
 
 
-def widen(
+def dequantize(
     launch: Launcher,
-    weights: Planes,
+    weights: PackedWeight,
     dtype: torch.dtype,
     ids: Tensor | None = None,
     first_id: int = 0,
@@ -80,8 +80,8 @@ def widen(
     num_rows = weights.num_rows if ids is None else len(ids)
     out = weights.low.new_empty((num_rows, weights.width), dtype=dtype)
     launch(
-        _widen,
-        (cdiv(num_rows, _ROWS_TO_WIDEN), num_spans),
+        _dequantize,
+        (cdiv(num_rows, _ROWS_TO_DEQUANTIZE), num_spans),
         *weights.tensors,
         ids,
         out,
@@ -90,13 +90,13 @@ def widen(
         weights.num_rows,
         height,
         weights.width,
-        BLOCK=_ROWS_TO_WIDEN,
+        BLOCK=_ROWS_TO_DEQUANTIZE,
         FORMAT=weights.format,
     )
     return out
 
 
-@triton.jit(do_not_specialize=["upcoming_bytes", "num_rows", "num_terms"])
+@triton.jit(do_not_specialize=["upcoming_bytes", "num_rows", "num_partials"])
 def _multiply_blocks(
     x,
     low,
@@ -107,7 +107,7 @@ def _multiply_blocks(
     upcoming,
     upcoming_bytes,
     num_rows,
-    num_terms,
+    num_partials,
     num_columns,
     height,
     out_width,
@@ -124,31 +124,31 @@ def _multiply_blocks(
     OUT_N: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
     row_tiles, column_tiles = tl.cdiv(num_rows, BLOCK_M), tl.cdiv(num_columns, BLOCK_N)
     row_tile, index = tl.program_id(0) % row_tiles, tl.program_id(0) // row_tiles
-    column_tile, term = index % column_tiles, index // column_tiles
+    column_tile, partial = index % column_tiles, index // column_tiles
     rows = row_tile * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     columns = column_tile * BLOCK_N + tl.arange(0, BLOCK_N)
     wait_for_inputs(CHAINED)
     start_next(CHAINED)
 
-    # Terms take the spans in turn, so all start in the bytes that were prefetched.
+    # Partial sums take the spans in turn, so all start in the bytes that were prefetched.
     result = sum_spans(
         x + rows.to(tl.int64) * depth,
         rows < num_rows,
         (low, high, scales, height),
         columns,
         depth,
-        term,
-        num_terms,
+        partial,
+        num_partials,
         RAGGED,
         FORMAT,
         CHAINED,
     )
     if bias is not None:
-        is_added = columns < tl.where(term == 0, num_columns, 0)
+        is_added = columns < tl.where(partial == 0, num_columns, 0)
         result += tl.load(bias + columns, is_added, 0.0).to(tl.float32)[None, :]
     result = activate_tile(result, ACTIVATION, GATED)
     outputs = column_tile * OUT_N + tl.arange(0, OUT_N)[None, :]
-    at = (term * num_rows + rows).to(tl.int64) * out_stride + outputs
+    at = (partial * num_rows + rows).to(tl.int64) * out_stride + outputs
     tl.store(out + at, result, (rows < num_rows) & (outputs < out_width))
     prefetch(upcoming, upcoming_bytes, CHAINED)
 
@@ -180,7 +180,7 @@ def sum_spans(
 
 
 @triton.jit(do_not_specialize=["ids", "num_rows", "first_id", "num_held"])
-def _widen(
+def _dequantize(
     low,
     high,
     scales,

@@ -1,7 +1,7 @@
 """Dependent launch: with `CHAINED`, a kernel starts while those before it still run.
 
 Until `wait_for_inputs` it may read weights and the step's upload, and write nothing. Some program
-of every kernel must wait, since the next kernel waits for this one alone. Products wait before they
+of every kernel must wait, since the next kernel waits for this one alone. Matmuls wait before they
 start the next, so that one may read their input at once.
 """
 
@@ -31,9 +31,9 @@ def prefetch(pointer, num_bytes, CHAINED: tl.constexpr):
 
 
 @triton.jit
-def prefetch_pages(pointer, num_bytes, turns):
-    """Each program asks for a page in each of its `turns`."""
-    pages = tl.program_id(0) + tl.num_programs(0) * turns
+def prefetch_pages(pointer, num_bytes, rounds):
+    """Each program asks for a page in each of its `rounds`."""
+    pages = tl.program_id(0) + tl.num_programs(0) * rounds
     is_wanted = pages < num_bytes // PREFETCH_BYTES
     tl.inline_asm_elementwise(
         "{ .reg .pred p; setp.ne.b32 p, $2, 0;"

@@ -14,22 +14,22 @@ FP8 = torch.float8_e4m3fn
 LARGEST = tl.constexpr(448.0)
 
 
-class Rows(NamedTuple):
-    """One side of a product."""
+class ScaledTensor(NamedTuple):
+    """One side of a matmul."""
 
     values: Tensor
     scales: Tensor | None = None
     """[num_rows] float32, if the values are FP8."""
 
     @classmethod
-    def empty_like(cls, x: Tensor, *, fp8: bool) -> "Rows":
+    def empty_like(cls, x: Tensor, *, fp8: bool) -> "ScaledTensor":
         if not fp8:
             return cls(torch.empty_like(x))
         return cls(torch.empty_like(x, dtype=FP8), x.new_empty(len(x), dtype=torch.float32))
 
 
-def quantize(launch: Launcher, x: Tensor) -> Rows:
-    out, size = Rows.empty_like(x, fp8=True), x.shape[1]
+def quantize(launch: Launcher, x: Tensor) -> ScaledTensor:
+    out, size = ScaledTensor.empty_like(x, fp8=True), x.shape[1]
     block = power_of_two(size)
     num_warps = min(max(block // 512, 1), 16)
     launch(_quantize, (len(x),), x, *out, SIZE=size, BLOCK=block, num_warps=num_warps)
@@ -47,7 +47,7 @@ def _quantize(x, out, scales, SIZE: tl.constexpr, BLOCK: tl.constexpr, CHAINED: 
 
 @triton.jit
 def store_row(pointers, scales, x, mask):
-    """This program's row of a `Rows`."""
+    """This program's row of a `ScaledTensor`."""
     if scales is not None:
         scale = tl.maximum(tl.max(tl.where(mask, tl.abs(x), 0.0)), 1e-20) / LARGEST
         tl.store(scales + tl.program_id(0), scale)

@@ -1,4 +1,4 @@
-"""One product for all experts, each with its own tokens. An expert that has none is not read.
+"""One matmul for all experts, each with its own tokens. An expert that has none is not read.
 
 The grid has room for any routing. Each program finds its tile from the counts, or that it has none.
 """
@@ -8,32 +8,32 @@ import triton.language as tl
 from torch import Tensor
 
 from ..chip import Launcher, cdiv, power_of_two
-from ..planes import Planes
+from ..packing import PackedWeight
 from .activation import activate_tile
 from .blocks import register_budget, sum_spans
 from .chain import prefetch, start_next, wait_for_inputs
-from .fp8 import Rows
-from .product import ProductTile
+from .fp8 import ScaledTensor
+from .matmul import MatmulTile
 from .routing import Routes
 
 
 def multiply_grouped(
     launch: Launcher,
-    tile: ProductTile,
+    tile: MatmulTile,
     x: Tensor,
-    weights: Rows | Planes,
+    weights: ScaledTensor | PackedWeight,
     routes: Routes,
     activation: str | None = None,
     upcoming: tuple[Tensor, int] | None = None,
 ) -> Tensor:
     """[num_active, num_tokens, width]: a row for each pair, and anything for padding.
 
-    With `activation` it is the gated first product, and `x` has a row for each token. Else it is
+    With `activation` it is the gated first matmul, and `x` has a row for each token. Else it is
     the second: `x` has a row for each pair, and the results are scaled by the pairs' shares.
     """
     (num_experts, num_tokens), num_pairs = routes.pairs.shape, routes.shares.numel()
     tensors: tuple[Tensor | None, ...]
-    if isinstance(weights, Planes):
+    if isinstance(weights, PackedWeight):
         tensors, num_columns = weights.tensors, weights.num_rows // num_experts
         format, height, is_ragged = weights.format, weights.low.shape[1], weights.is_ragged
     else:
@@ -111,7 +111,7 @@ def _multiply_grouped(
     is_before = tl.cumsum(sizes) <= tl.program_id(0)
     expert = tl.sum(is_before.to(tl.int32))
     if expert < NUM_EXPERTS:
-        # Rows turn fastest, so programs that read the same weights run together.
+        # Rows vary fastest, so programs that read the same weights run together.
         index, count = (
             tl.program_id(0) - tl.sum(tl.where(is_before, sizes, 0)),
             tl.load(counts + expert),
@@ -128,9 +128,9 @@ def _multiply_grouped(
             if scales is not None:
                 result *= tl.load(scales + columns)[None, :]
         else:
-            planes, columns = (values, high, scales, height), expert * NUM_COLUMNS + columns
+            packed, columns = (values, high, scales, height), expert * NUM_COLUMNS + columns
             result = sum_spans(
-                x_rows, is_row, planes, columns, DEPTH, 0, 1, RAGGED, FORMAT, CHAINED
+                x_rows, is_row, packed, columns, DEPTH, 0, 1, RAGGED, FORMAT, CHAINED
             )
 
         if IS_FIRST:
@@ -154,7 +154,7 @@ def _sum_steps(
     RAGGED: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ):
-    """[len(x_rows), len(columns)]. FP8 weights are widened, and the input is not rounded."""
+    """[len(x_rows), len(columns)]. FP8 weights are dequantised, and the input is not rounded."""
     BLOCK_M: tl.constexpr = x_rows.shape[0]
     BLOCK_N: tl.constexpr = columns.shape[0]
     SWAPPED: tl.constexpr = BLOCK_M < 64 or weight.dtype != x_rows.dtype

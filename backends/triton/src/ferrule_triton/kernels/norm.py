@@ -9,65 +9,68 @@ from ferrule.backend import Norm
 
 from ..chip import Launcher, cdiv, power_of_two
 from .chain import start_next, wait_for_inputs
-from .fp8 import Rows, store_row
-from .product import sum_terms
+from .fp8 import ScaledTensor, store_row
+from .matmul import sum_partials
 
 
 def add_and_normalise(
     launch: Launcher,
     stream: Tensor,
-    terms: Tensor | None,
+    partials: Tensor | None,
     norm: Norm | None,
     *,
-    terms_norm: Norm | None = None,
+    branch_norm: Norm | None = None,
     scale: float | None = None,
     gates: Tensor | None = None,
     others: Tensor | None = None,
     add_last: bool = False,
     fp8: bool = False,
-) -> Rows:
-    """Adds `terms_norm(terms) * scale * gates` and `others` to `stream` in place, and normalises.
+) -> ScaledTensor:
+    """Adds `branch_norm(partials) * scale * gates` and `others` to `stream`, and normalises it.
 
-    `terms` and `others` are partial sums, and `gates` has one value a row. Each may be None.
+    The sum is in place. `others` are partial sums too, and `gates` has one value a row.
     With `add_last`, the norm is of the stream before that. With no norm, the result is `stream`.
     """
     num_rows, size = stream.shape
-    out, block = Rows.empty_like(stream, fp8=fp8) if norm else Rows(stream), power_of_two(size)
+    out, block = (
+        ScaledTensor.empty_like(stream, fp8=fp8) if norm else ScaledTensor(stream),
+        power_of_two(size),
+    )
     weight, bias, eps = norm_arguments(norm)
-    num_terms = 0 if terms is None else len(terms)
+    num_partials = 0 if partials is None else len(partials)
     launch(
         _add_and_normalise,
         (num_rows,),
         stream,
-        terms,
+        partials,
         weight,
         bias,
         *out,
         eps,
-        *norm_arguments(terms_norm),
+        *norm_arguments(branch_norm),
         scale,
         gates,
         others,
         SIZE=size,
-        NUM_TERMS=num_terms,
+        NUM_PARTIALS=num_partials,
         NUM_OTHERS=0 if others is None else len(others),
         CENTRED=is_centred(norm),
-        TERMS_CENTRED=is_centred(terms_norm),
+        BRANCH_CENTRED=is_centred(branch_norm),
         ADD_LAST=add_last,
         BLOCK=block,
-        num_warps=min(max(block // (256 if num_terms > 1 else 512), 1), 16),
+        num_warps=min(max(block // (256 if num_partials > 1 else 512), 1), 16),
     )
     return out
 
 
-def add_terms(launch: Launcher, terms: Tensor, dtype: torch.dtype) -> Tensor:
+def add_partials(launch: Launcher, partials: Tensor, dtype: torch.dtype) -> Tensor:
     """Their sum, taken in order."""
-    if len(terms) == 1:
-        return terms[0]
-    out = torch.empty_like(terms[0], dtype=dtype)
+    if len(partials) == 1:
+        return partials[0]
+    out = torch.empty_like(partials[0], dtype=dtype)
     num_rows, size = out.shape
     grid = num_rows, cdiv(size, 1024)
-    launch(_add_terms, grid, terms, out, SIZE=size, NUM_TERMS=len(terms), BLOCK=1024)
+    launch(_add_partials, grid, partials, out, SIZE=size, NUM_PARTIALS=len(partials), BLOCK=1024)
     return out
 
 
@@ -82,23 +85,23 @@ def is_centred(norm: Norm | None) -> bool:
 @triton.jit
 def _add_and_normalise(
     stream,
-    terms,
+    partials,
     weight,
     bias,
     out,
     out_scales,
     eps,
-    terms_weight,
-    terms_bias,
-    terms_eps,
+    branch_weight,
+    branch_bias,
+    branch_eps,
     scale,
     gates,
     others,
     SIZE: tl.constexpr,
-    NUM_TERMS: tl.constexpr,
+    NUM_PARTIALS: tl.constexpr,
     NUM_OTHERS: tl.constexpr,
     CENTRED: tl.constexpr,
-    TERMS_CENTRED: tl.constexpr,
+    BRANCH_CENTRED: tl.constexpr,
     ADD_LAST: tl.constexpr,
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -115,20 +118,20 @@ def _add_and_normalise(
     x = tl.load(stream + at, mask, other=0.0).to(tl.float32)
     total = x
     if NUM_OTHERS:
-        total += sum_terms(others + at, mask, tl.num_programs(0) * SIZE, NUM_OTHERS)
-    if NUM_TERMS:
-        branch = sum_terms(terms + at, mask, tl.num_programs(0) * SIZE, NUM_TERMS)
-        if terms_weight is not None:
-            branch = _standardise(branch, mask, terms_eps, SIZE, TERMS_CENTRED)
-            branch *= tl.load(terms_weight + columns, mask, 0.0).to(tl.float32)
-            if terms_bias is not None:
-                branch += tl.load(terms_bias + columns, mask, 0.0).to(tl.float32)
+        total += sum_partials(others + at, mask, tl.num_programs(0) * SIZE, NUM_OTHERS)
+    if NUM_PARTIALS:
+        branch = sum_partials(partials + at, mask, tl.num_programs(0) * SIZE, NUM_PARTIALS)
+        if branch_weight is not None:
+            branch = _standardise(branch, mask, branch_eps, SIZE, BRANCH_CENTRED)
+            branch *= tl.load(branch_weight + columns, mask, 0.0).to(tl.float32)
+            if branch_bias is not None:
+                branch += tl.load(branch_bias + columns, mask, 0.0).to(tl.float32)
         if scale is not None:
             branch *= scale
         if gates is not None:
             branch *= tl.load(gates + tl.program_id(0)).to(tl.float32)
         total += branch
-    if NUM_TERMS or NUM_OTHERS:
+    if NUM_PARTIALS or NUM_OTHERS:
         tl.store(stream + at, total, mask)
         if not ADD_LAST:
             x = total
@@ -147,11 +150,11 @@ def _standardise(x, mask, eps, SIZE: tl.constexpr, CENTRED: tl.constexpr):
 
 
 @triton.jit
-def _add_terms(
-    terms,
+def _add_partials(
+    partials,
     out,
     SIZE: tl.constexpr,
-    NUM_TERMS: tl.constexpr,
+    NUM_PARTIALS: tl.constexpr,
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
@@ -159,4 +162,6 @@ def _add_terms(
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at, mask = tl.program_id(0).to(tl.int64) * SIZE + columns, columns < SIZE
     wait_for_inputs(CHAINED)
-    tl.store(out + at, sum_terms(terms + at, mask, tl.num_programs(0) * SIZE, NUM_TERMS), mask)
+    tl.store(
+        out + at, sum_partials(partials + at, mask, tl.num_programs(0) * SIZE, NUM_PARTIALS), mask
+    )

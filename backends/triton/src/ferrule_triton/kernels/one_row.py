@@ -14,24 +14,24 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from ferrule.backend import MLPSpec
 
 from ..chip import Launcher, cdiv
-from ..planes import Planes
+from ..packing import PackedWeight
 from .activation import activate_tile
 from .chain import prefetch_pages, start_next, wait_for_inputs
-from .product import ProductTile
+from .matmul import MatmulTile
 from .unpack import SPAN, coding
 
 
 def multiply_row(
     launch: Launcher,
-    tile: ProductTile,
+    tile: MatmulTile,
     x: Tensor,
-    weights: Planes,
+    weights: PackedWeight,
     out: Tensor,
     bias: Tensor | None = None,
     activation: MLPSpec | None = None,
     upcoming: tuple[Tensor, int] | None = None,
 ) -> None:
-    """As `multiply_blocks`, for one row of 16 bits and one term."""
+    """As `multiply_blocks`, for one row of 16 bits and one partial sum."""
     next_weight, num_bytes = upcoming or (weights.low.view(torch.uint8), 0)
     launch(
         _multiply_row,
@@ -105,8 +105,8 @@ def _multiply_row(
     outputs = gl.arange(0, result.shape[1], gl.SliceLayout(0, ROW))[None, :]
     outputs += gl.program_id(0) * result.shape[1]
     gl.store(out + outputs, result, outputs < (num_columns // 2 if GATED else num_columns))
-    turns = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
-    prefetch_pages(upcoming, upcoming_bytes, turns)
+    rounds = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
+    prefetch_pages(upcoming, upcoming_bytes, rounds)
 
 
 @gluon.jit
@@ -133,14 +133,14 @@ def _sum_groups(a, low, high, rows, groups, nothing, FORMAT: gl.constexpr):
     for INDEX in gl.static_range(SPAN // GROUP):
         if INDEX * LOW_BITS % 32 == 0:
             words = gl.load(low + rows * (8 * LOW_BITS) + INDEX * LOW_BITS // 32 * GROUP + columns)
-        products = nothing
+        matmuls = nothing
         for NIBBLE in gl.static_range(LOW_BITS // 4):
             values = gl.full(words.shape, _unit(a.dtype) * 16**NIBBLE, a.dtype, LAYOUT)
             values = _insert(values, words, INDEX * LOW_BITS % 32 + 4 * NIBBLE, 4, 0)
             if HIGH_BITS:
                 values = _insert(values, high_words, INDEX * HIGH_BITS, HIGH_BITS, 4)
-            products = mma_v2(values, a, products)
-        sums = gl.where(groups == INDEX, products, sums)
+            matmuls = mma_v2(values, a, matmuls)
+        sums = gl.where(groups == INDEX, matmuls, sums)
     return sums
 
 

@@ -1,4 +1,4 @@
-"""Normalising and turning queries and keys, and storing keys and values in the cache."""
+"""Normalising and rotating queries and keys, and storing keys and values in the cache."""
 
 from typing import NamedTuple
 
@@ -12,13 +12,13 @@ from ferrule.backend import Norm, Rotary
 from ..chip import Launcher, cdiv, power_of_two
 from .chain import start_next, wait_for_inputs
 from .fp8 import LARGEST, cache_scales
+from .matmul import sum_partials
 from .norm import is_centred, norm_arguments
-from .product import sum_terms
 
 _CHANNELS_PER_PROGRAM = 2048
 
 
-class Turn(NamedTuple):
+class RotaryArgs(NamedTuple):
     cos_sin: Tensor | None
     rows: Tensor
     """[num_tokens] Of `cos_sin`."""
@@ -29,36 +29,36 @@ class Turn(NamedTuple):
 
 def rotate_and_store(
     launch: Launcher,
-    qkv_terms: Tensor,  # [num_terms, num_tokens, (num_heads + 2 * num_kv_heads) * head_dim]
+    qkv_partials: Tensor,  # [num_partials, num_tokens, (num_heads + 2 * num_kv_heads) * head_dim]
     num_heads: int,
-    turn: Turn,
+    rotary: RotaryArgs,
     slots: Tensor,
     cache: Tensor,  # [num_blocks, num_kv_heads, 2, block_size, head_dim]
     dtype: torch.dtype,
 ) -> Tensor:
     """Returns the queries, [num_tokens, num_heads * head_dim]."""
-    num_terms, num_tokens, width = qkv_terms.shape
+    num_partials, num_tokens, width = qkv_partials.shape
     _, num_kv_heads, _, block_size, head_dim = cache.shape
-    half = 0 if turn.cos_sin is None else turn.cos_sin.shape[1] // 2
+    half = 0 if rotary.cos_sin is None else rotary.cos_sin.shape[1] // 2
     query = cache.new_empty(num_tokens, num_heads * head_dim, dtype=dtype)
-    heads = max(_CHANNELS_PER_PROGRAM // power_of_two(head_dim * min(num_terms, 2)), 1)
-    is_across_heads = turn.query_norm is not None and turn.query_norm.spec.size > head_dim
+    heads = max(_CHANNELS_PER_PROGRAM // power_of_two(head_dim * min(num_partials, 2)), 1)
+    is_across_heads = rotary.query_norm is not None and rotary.query_norm.spec.size > head_dim
     launch(
         _rotate_and_store,
         (num_tokens * cdiv(width // head_dim, heads),),
-        qkv_terms,
-        turn.cos_sin,
-        turn.rows,
+        qkv_partials,
+        rotary.cos_sin,
+        rotary.rows,
         slots,
         query,
         cache,
         num_tokens,
-        *norm_arguments(turn.query_norm),
-        *norm_arguments(turn.key_norm)[:2],
-        CENTRED=is_centred(turn.query_norm),
+        *norm_arguments(rotary.query_norm),
+        *norm_arguments(rotary.key_norm)[:2],
+        CENTRED=is_centred(rotary.query_norm),
         BLOCK_QUERIES=power_of_two(num_heads * head_dim) if is_across_heads else None,
         BLOCK_KEYS=power_of_two(num_kv_heads * head_dim) if is_across_heads else None,
-        NUM_TERMS=num_terms,
+        NUM_PARTIALS=num_partials,
         NUM_HEADS=num_heads,
         NUM_KV_HEADS=num_kv_heads,
         HEAD_DIM=head_dim,
@@ -135,7 +135,7 @@ def _rotate_and_store(
     CENTRED: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
-    NUM_TERMS: tl.constexpr,
+    NUM_PARTIALS: tl.constexpr,
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -154,7 +154,7 @@ def _rotate_and_store(
     token = (tl.program_id(0) // NUM_TILES).to(tl.int64)
     heads = tl.program_id(0) % NUM_TILES * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     source = qkv + (token * ALL_HEADS + heads) * HEAD_DIM
-    term_size = num_tokens * (ALL_HEADS * HEAD_DIM)
+    partial_size = num_tokens * (ALL_HEADS * HEAD_DIM)
 
     slot = tl.load(slots + token).to(tl.int64)
     is_value = heads >= NUM_HEADS + NUM_KV_HEADS
@@ -176,11 +176,11 @@ def _rotate_and_store(
         KEYS: tl.constexpr = NUM_KV_HEADS * HEAD_DIM
         row, is_query = qkv + token * ALL_HEADS * HEAD_DIM, heads < NUM_HEADS
         query_mean, query_scale = _moments(
-            row, _any(is_query), term_size, eps, QUERIES, BLOCK_QUERIES, NUM_TERMS, CENTRED
+            row, _any(is_query), partial_size, eps, QUERIES, BLOCK_QUERIES, NUM_PARTIALS, CENTRED
         )
         has_keys = _any(~is_query & ~is_value)
         key_mean, key_scale = _moments(
-            row + QUERIES, has_keys, term_size, eps, KEYS, BLOCK_KEYS, NUM_TERMS, CENTRED
+            row + QUERIES, has_keys, partial_size, eps, KEYS, BLOCK_KEYS, NUM_PARTIALS, CENTRED
         )
         mean = tl.where(is_query, query_mean, key_mean)
         scale = tl.where(is_query, query_scale, key_scale)
@@ -188,15 +188,15 @@ def _rotate_and_store(
         norm = is_query, is_value, mean, scale, starts
     elif query_gain is not None:
         mean, scale = _moments(
-            source, heads < ALL_HEADS, term_size, eps, HEAD_DIM, BLOCK_DIM, NUM_TERMS, CENTRED
+            source, heads < ALL_HEADS, partial_size, eps, HEAD_DIM, BLOCK_DIM, NUM_PARTIALS, CENTRED
         )
         norm = heads < NUM_HEADS, is_value, mean, scale, (0, 0)
     SCALED: tl.constexpr = PAGE > BLOCK_SIZE * HEAD_DIM
     peak = tl.full((BLOCK_HEADS, 1), 1e-20, tl.float32)
     if HALF:
         is_pair = (heads < ALL_HEADS) & (pairs < HALF)
-        a = sum_terms(source + pairs, is_pair, term_size, NUM_TERMS)
-        b = sum_terms(source + HALF + pairs, is_pair, term_size, NUM_TERMS)
+        a = sum_partials(source + pairs, is_pair, partial_size, NUM_PARTIALS)
+        b = sum_partials(source + HALF + pairs, is_pair, partial_size, NUM_PARTIALS)
         if query_gain is not None:
             a = _normalise(a, pairs, HALF, norm, query_gain, query_shift, key_gain, key_shift)
             b = _normalise(
@@ -207,7 +207,7 @@ def _rotate_and_store(
     if 2 * HALF < HEAD_DIM:
         rest = 2 * HALF + tl.arange(0, BLOCK_REST)[None, :]
         is_rest = (heads < ALL_HEADS) & (rest < HEAD_DIM)
-        x = sum_terms(source + rest, is_rest, term_size, NUM_TERMS)
+        x = sum_partials(source + rest, is_rest, partial_size, NUM_PARTIALS)
         if query_gain is not None:
             x = _normalise(x, rest, HEAD_DIM, norm, query_gain, query_shift, key_gain, key_shift)
         peak = _peak(x, is_rest, peak)
@@ -237,16 +237,19 @@ def _any(flags):
 def _moments(
     source,
     is_head,
-    term_size,
+    partial_size,
     eps,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
-    NUM_TERMS: tl.constexpr,
+    NUM_PARTIALS: tl.constexpr,
     CENTRED: tl.constexpr,
 ):
     """What to take off each head, and what then to multiply it by."""
     channels = tl.arange(0, BLOCK)[None, :]
-    x, mean = sum_terms(source + channels, is_head & (channels < SIZE), term_size, NUM_TERMS), 0.0
+    x, mean = (
+        sum_partials(source + channels, is_head & (channels < SIZE), partial_size, NUM_PARTIALS),
+        0.0,
+    )
     if CENTRED:
         mean = tl.sum(x, 1, keep_dims=True) / SIZE
         x = tl.where(channels < SIZE, x - mean, 0.0)

@@ -14,7 +14,7 @@ from ferrule.backend import RouteSpec
 
 from ..chip import Launcher, power_of_two
 from .chain import start_next, wait_for_inputs
-from .product import sum_terms
+from .matmul import sum_partials
 
 ROUTINGS = ("softmax", "normalised", "sparse_mixer")
 _INF = tl.constexpr(float("inf"))
@@ -31,21 +31,21 @@ class Routes(NamedTuple):
 
 def route(
     launch: Launcher,
-    terms: Tensor,
+    partials: Tensor,
     spec: RouteSpec | None,
     num_active: int,
     dtype: torch.dtype,
     slots: Tensor | None,
 ) -> Routes:
-    """`terms` sum to the scores or, with no `spec`, to the shares themselves.
+    """`partials` sum to the scores or, with no `spec`, to the shares themselves.
 
     A token whose cache slot is 0 is padding, and gets no expert.
     """
-    _, num_tokens, num_experts = terms.shape
-    picks = terms.new_empty((num_active, num_tokens), dtype=torch.int32)
+    _, num_tokens, num_experts = partials.shape
+    picks = partials.new_empty((num_active, num_tokens), dtype=torch.int32)
     shares = torch.empty_like(picks, dtype=torch.float32)
     routes = Routes(picks.new_empty(num_experts), picks.new_empty(num_experts, num_tokens), shares)
-    _launch_pick(launch, terms, spec, num_active, dtype, slots, picks, shares)
+    _launch_pick(launch, partials, spec, num_active, dtype, slots, picks, shares)
     launch(
         _group,
         (num_experts,),
@@ -59,31 +59,31 @@ def route(
     return routes
 
 
-def share_out(launch: Launcher, terms: Tensor, spec: RouteSpec, dtype: torch.dtype) -> Tensor:
+def share_out(launch: Launcher, partials: Tensor, spec: RouteSpec, dtype: torch.dtype) -> Tensor:
     """[num_tokens, num_experts] float32: the shares alone, with zeros for experts not picked."""
-    shares = torch.empty_like(terms[0], dtype=torch.float32)
-    _launch_pick(launch, terms, spec, spec.num_active, dtype, None, None, shares)
+    shares = torch.empty_like(partials[0], dtype=torch.float32)
+    _launch_pick(launch, partials, spec, spec.num_active, dtype, None, None, shares)
     return shares
 
 
 def _launch_pick(
     launch: Launcher,
-    terms: Tensor,
+    partials: Tensor,
     spec: RouteSpec | None,
     num_active: int,
     dtype: torch.dtype,
     *tensors: Tensor | None,
 ) -> None:
-    num_terms, num_tokens, num_experts = terms.shape
+    num_partials, num_tokens, num_experts = partials.shape
     launch(
         _pick,
         (num_tokens,),
-        terms,
+        partials,
         *tensors,
         DTYPE=getattr(tl, str(dtype if spec else torch.float32).removeprefix("torch.")),
         ROUTING=spec.routing if spec else "given",
         JITTER=spec.jitter if spec else 0.0,
-        NUM_TERMS=num_terms,
+        NUM_PARTIALS=num_partials,
         NUM_EXPERTS=num_experts,
         NUM_ACTIVE=num_active,
         BLOCK=power_of_two(num_experts),
@@ -93,14 +93,14 @@ def _launch_pick(
 
 @triton.jit(do_not_specialize=["slots"])
 def _pick(
-    terms,
+    partials,
     slots,
     picks,
     shares,
     DTYPE: tl.constexpr,
     ROUTING: tl.constexpr,
     JITTER: tl.constexpr,
-    NUM_TERMS: tl.constexpr,
+    NUM_PARTIALS: tl.constexpr,
     NUM_EXPERTS: tl.constexpr,
     NUM_ACTIVE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -111,8 +111,10 @@ def _pick(
     is_free = experts < NUM_EXPERTS
     wait_for_inputs(CHAINED)
 
-    at = terms + token * NUM_EXPERTS + experts
-    scores = sum_terms(at, is_free, num_tokens * NUM_EXPERTS, NUM_TERMS).to(DTYPE).to(tl.float32)
+    at = partials + token * NUM_EXPERTS + experts
+    scores = (
+        sum_partials(at, is_free, num_tokens * NUM_EXPERTS, NUM_PARTIALS).to(DTYPE).to(tl.float32)
+    )
     scores = tl.where(is_free, scores, -_INF)
     order = tl.where(scores == scores, scores, -_INF)  # whatever the scores, picks are distinct
     weights, ranks = tl.exp(scores - tl.max(order)), tl.zeros((BLOCK,), tl.int32)

@@ -3,7 +3,7 @@
 The first holds a race in each chunk of a row: the largest `logit / temperature + noise` wins. The
 second takes the best of those winners, and counts the tokens and the mass that beat it. If top-k,
 top-p or min-p shut it out, they shut out every token that is no likelier too, so the race goes on
-among the rest. The first winner to pass is the one that the rule draws.
+among the rest. The first winner to pass is the one that the rule samples.
 """
 
 import torch
@@ -23,7 +23,7 @@ _WEIGHTLESS = tl.constexpr(-40.0)  # a token this far below the best adds nothin
 
 _PENALTIES = ["has_penalties", "repetition_penalty", "frequency_penalty", "presence_penalty"]
 _RACE_FIELDS = ["rows", "has_bias", *_PENALTIES, "temperature", "key0", "key1"]
-_DRAW_FIELDS = [*_RACE_FIELDS, "targets", "top_k", "top_p", "min_p"]
+_SAMPLE_FIELDS = [*_RACE_FIELDS, "targets", "top_k", "top_p", "min_p"]
 
 
 def resolve(launch: Launcher, token_ids: Tensor, last_token_ids: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ def unmask(launch: Launcher, rows: Tensor, masks: Tensor, bias: Tensor) -> None:
     launch(_unmask, grid, rows, masks, bias, VOCAB=vocab_size, CHUNK=CHUNK)
 
 
-def draw(
+def sample(
     launch: Launcher,
     logits: Tensor,
     sampling: Sampling,
@@ -56,10 +56,10 @@ def draw(
     token_ids = logits.new_empty(num_seqs, dtype=torch.int32)
     shared = logits, bias, history, races
     sizes = {"VOCAB": vocab_size, "CHUNK": chunk, "num_warps": 8}
-    fields = [getattr(sampling, name) for name in _DRAW_FIELDS]
+    fields = [getattr(sampling, name) for name in _SAMPLE_FIELDS]
     launch(_race, (num_seqs, num_chunks), *shared, *fields[: len(_RACE_FIELDS)], **sizes)
     launch(
-        _draw,
+        _sample,
         (num_seqs,),
         *shared,
         *fields,
@@ -129,8 +129,8 @@ def _race(
     tl.store(race + 3, winner.to(tl.float32, bitcast=True))
 
 
-@triton.jit(do_not_specialize=_DRAW_FIELDS)
-def _draw(
+@triton.jit(do_not_specialize=_SAMPLE_FIELDS)
+def _sample(
     logits,
     bias,
     history,
@@ -200,8 +200,8 @@ def _draw(
                 is_open = mass >= p * kept_mass
             floor = x
 
-    drawn = tl.where(is_sound, tl.sum(tl.where(chunks == chunk, winners, 0)), 0)
-    token = tl.where(target < 0, drawn, target)
+    sampled = tl.where(is_sound, tl.sum(tl.where(chunks == chunk, winners, 0)), 0)
+    token = tl.where(target < 0, sampled, target)
     tl.store(token_ids + seq, tl.where(is_sound, token, _NO_TOKEN))
     tl.store(last_token_ids + state, token)
     if tl.load(has_penalties + seq) != 0:

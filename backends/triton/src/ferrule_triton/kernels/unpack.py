@@ -1,4 +1,4 @@
-"""Reading `Planes`, one group of columns with its scale at a time.
+"""Reading `PackedWeight`, one group of columns with its scale at a time.
 
 Converting an integer to a float is slower than the memory. So a field is masked into the mantissa
 of a power of two, which is taken off again by the FMA that scales it.
@@ -10,14 +10,14 @@ constants. A `tl.arange` or an argument among the operands sends every weight th
 import triton
 import triton.language as tl
 
-from .. import planes
+from .. import packing
 
-SPAN = tl.constexpr(planes.SPAN)
+SPAN = tl.constexpr(packing.SPAN)
 
 
 @triton.constexpr_function
 def coding(format, field):
-    return getattr(planes.CODINGS[format], field)
+    return getattr(packing.CODINGS[format], field)
 
 
 @triton.jit

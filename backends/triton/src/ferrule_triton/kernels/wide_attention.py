@@ -2,7 +2,7 @@
 
 A program stays on its core and takes every n-th *item*: one KV head of 128 rows of a task. One
 group of warps copies queries, keys and values into shared memory, running ahead into the next item.
-Two others take 64 rows each, and work out one tile's softmax while the last one's product runs.
+Two others take 64 rows each, and work out one tile's softmax while the last one's matmul runs.
 """
 
 import math

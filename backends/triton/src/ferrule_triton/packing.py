@@ -1,7 +1,7 @@
 """GGUF's blocks, repacked at load into aligned planes of 32-bit words, with nothing rounded.
 
 In every format a weight is `factor * scale * (value - zero) - min_factor * min`. The planes go
-by spans of 256 columns first, and then by rows, so what a product reads in one step lies together.
+by spans of 256 columns first, and then by rows, so what a matmul reads in one step lies together.
 A word holds one column of several groups, the runs that share a scale, so its
 fields all fall to the thread that feeds them to the matrix unit.
 """
@@ -41,7 +41,7 @@ CODINGS = {
 }
 
 
-class Planes(NamedTuple):
+class PackedWeight(NamedTuple):
     format: str
     num_rows: int
     width: int
@@ -61,7 +61,7 @@ class Planes(NamedTuple):
         return self.low, self.high, self.scales
 
 
-def repack(weight: Weight) -> Planes:
+def repack(weight: Weight) -> PackedWeight:
     data, block, coding = weight.data, BLOCK_FORMATS[weight.format], CODINGS[weight.format]
     num_rows, row_bytes = data.shape
     width = row_bytes // block.num_bytes * block.num_values
@@ -81,7 +81,7 @@ def repack(weight: Weight) -> Planes:
                 words = part.contiguous().view(len(rows), num_spans, -1).view(plane.dtype)
                 target = plane[:, start : start + len(rows)].transpose(0, 1)
                 target.copy_(words.view(target.shape))
-    return Planes(weight.format, num_rows, width, low, high, scales)
+    return PackedWeight(weight.format, num_rows, width, low, high, scales)
 
 
 def _repack_blocks(blocks: Tensor, format: str) -> list[Tensor | None]:

@@ -18,18 +18,18 @@ from . import tiles
 from .chip import Launcher
 from .kernels.activation import activate
 from .kernels.adapters import expand, shrink
-from .kernels.blocks import multiply_blocks, widen
-from .kernels.fp8 import Rows, quantize
-from .kernels.product import ProductTile, multiply
-from .planes import CODINGS, Planes, repack
+from .kernels.blocks import dequantize, multiply_blocks
+from .kernels.fp8 import ScaledTensor, quantize
+from .kernels.matmul import MatmulTile, multiply
+from .packing import CODINGS, PackedWeight, repack
 
 logger = logging.getLogger("ferrule.gpu")
 
-_repacked: WeakKeyDictionary[Weight, Planes] = WeakKeyDictionary()
+_repacked: WeakKeyDictionary[Weight, PackedWeight] = WeakKeyDictionary()
 _interleaved = WeakTensorKeyDictionary()
 
 
-class Product(ABC):
+class Matmul(ABC):
     first_read: Tensor
     """The weights to prefetch."""
 
@@ -45,19 +45,19 @@ class Product(ABC):
         self._activation, self._may_split = activation, may_split
 
     @abstractmethod
-    def __call__(self, x: Tensor | Rows, then: "Product | None" = None) -> Tensor:
-        """[num_terms, num_rows, width]. There is one term unless `may_split`."""
+    def __call__(self, x: Tensor | ScaledTensor, then: "Matmul | None" = None) -> Tensor:
+        """[num_partials, num_rows, width]. There is one partial sum unless `may_split`."""
 
     @abstractmethod
-    def tile(self, num_rows: int) -> ProductTile | None:
+    def tile(self, num_rows: int) -> MatmulTile | None:
         """None if the vendor's library takes that many rows."""
 
-    def under(self, slots: Tensor | None) -> "Product":
-        """The product for rows with these LoRA slots."""
+    def under(self, slots: Tensor | None) -> "Matmul":
+        """The matmul for rows with these LoRA slots."""
         return self
 
-    def onto(self, stream: Tensor, x: Tensor, then: "Product | None") -> Tensor | None:
-        """Add the result to `stream` if that is free, or else return the terms still to add."""
+    def onto(self, stream: Tensor, x: Tensor, then: "Matmul | None") -> Tensor | None:
+        """Add the result to `stream` if that is free, or else return its partial sums."""
         return self(x, then)
 
     def _padded(self, x: Tensor) -> Tensor:
@@ -67,7 +67,7 @@ class Product(ABC):
         return (activate(self._launch, y, self._activation) if self._activation else y)[None]
 
 
-def product(
+def make_matmul(
     linear: Any,
     setup: Setup,
     launch: Launcher,
@@ -75,25 +75,25 @@ def product(
     adapt: Adapt | None = None,
     activation: MLPSpec | None = None,
     may_split: bool = False,
-) -> Product:
+) -> Matmul:
     """It takes over the weights of a `Linear` or a `JoinedLinear`."""
     if adapt:
-        base = product(linear, setup, launch, may_split=may_split)
-        return _AdaptedProduct(adapt, base, linear.spec, setup, launch, activation, may_split)
+        base = make_matmul(linear, setup, launch, may_split=may_split)
+        return _AdaptedMatmul(adapt, base, linear.spec, setup, launch, activation, may_split)
     parts: list[Any] = list(linear.parts) if isinstance(linear, JoinedLinear) else [linear]
     is_gated = activation is not None and activation.gated
     if len(parts) > 1 and (is_gated or any(p.weight.format not in CODINGS for p in parts)):
-        parts = [_widened(linear.spec, parts, setup, launch)]
+        parts = [_dequantized(linear.spec, parts, setup, launch)]
     first = parts[0]
     if is_gated:
         interleave_gates(first.weight, first.bias)
     common = linear.spec, setup, launch, activation, may_split
     if first.weight.format in CODINGS:
-        return _BlockProduct(parts, *common)
-    return _PlainProduct(first, *common)
+        return _BlockMatmul(parts, *common)
+    return _PlainMatmul(first, *common)
 
 
-def planes_of(weight: Weight) -> Planes:
+def packed_weight(weight: Weight) -> PackedWeight:
     """A tied weight is repacked once. Its blocks are freed, or a model would be held twice."""
     if weight not in _repacked:
         _repacked[weight] = repack(weight)
@@ -101,8 +101,12 @@ def planes_of(weight: Weight) -> Planes:
     return _repacked[weight]
 
 
-def readable(weight: Weight) -> Rows | Planes:
-    return planes_of(weight) if weight.format in CODINGS else Rows(weight.data, weight.scales)
+def readable(weight: Weight) -> ScaledTensor | PackedWeight:
+    return (
+        packed_weight(weight)
+        if weight.format in CODINGS
+        else ScaledTensor(weight.data, weight.scales)
+    )
 
 
 def interleave_gates(weight: Weight, bias: Tensor | None = None, num_matrices: int = 1) -> None:
@@ -115,38 +119,41 @@ def interleave_gates(weight: Weight, bias: Tensor | None = None, num_matrices: i
             rows.copy_(torch.stack(halves, dim=2).flatten(0, 2))
 
 
-def upcoming(then: Product | None) -> tuple[Tensor, int] | None:
+def upcoming(then: Matmul | None) -> tuple[Tensor, int] | None:
     return (then.first_read, tiles.PREFETCH_BYTES) if then else None
 
 
-class _PlainProduct(Product):
+class _PlainMatmul(Matmul):
     """Dense, or FP8."""
 
     def __init__(self, linear: Linear, *common: Any) -> None:
         super().__init__(*common)
-        self._weights, self._bias = Rows(linear.weight.data, linear.weight.scales), linear.bias
+        self._weights, self._bias = (
+            ScaledTensor(linear.weight.data, linear.weight.scales),
+            linear.bias,
+        )
         self.is_fp8, self.first_read = linear.weight.format == "fp8", linear.weight.data
         if self.is_fp8 and self._setup.dtype == torch.float32:
             raise ValueError("FP8 weights do not go with dtype='float32'; use bfloat16 or float16")
 
-    def __call__(self, x: Tensor | Rows, then: Product | None = None) -> Tensor:
+    def __call__(self, x: Tensor | ScaledTensor, then: Matmul | None = None) -> Tensor:
         launch, weights, bias = self._launch, self._weights, self._bias
         if isinstance(x, Tensor):
-            x = quantize(launch, x) if self.is_fp8 else Rows(x)
-        x = Rows(self._padded(x.values), x.scales)
+            x = quantize(launch, x) if self.is_fp8 else ScaledTensor(x)
+        x = ScaledTensor(self._padded(x.values), x.scales)
         if tile := self.tile(len(x.values)):
             dtype, activation = self._setup.dtype, self._activation
             return multiply(launch, tile, x, weights, dtype, bias, activation, upcoming(then))
         return self._activated(F.linear(x.values, weights.values, bias))
 
-    def onto(self, stream: Tensor, x: Tensor, then: Product | None) -> Tensor | None:
+    def onto(self, stream: Tensor, x: Tensor, then: Matmul | None) -> Tensor | None:
         if self._bias is not None or self.is_fp8 or self.tile(len(x)):
             return self(x, then)
         stream.addmm_(self._padded(x), self._weights.values.T)
         return None
 
-    def tile(self, num_rows: int) -> ProductTile | None:
-        return tiles.for_product(
+    def tile(self, num_rows: int) -> MatmulTile | None:
+        return tiles.for_matmul(
             self._launch.chip,
             self._weights.values.dtype,
             num_rows,
@@ -157,31 +164,31 @@ class _PlainProduct(Product):
         )
 
 
-class _BlockProduct(Product):
+class _BlockMatmul(Matmul):
     """Parts in block formats, whose results lie side by side."""
 
     def __init__(self, parts: Sequence[Linear], *common: Any) -> None:
         super().__init__(*common)
-        self._parts = [(planes_of(part.weight), part.bias) for part in parts]
+        self._parts = [(packed_weight(part.weight), part.bias) for part in parts]
         self.first_read = self._parts[0][0].low.view(torch.uint8)
 
-    def __call__(self, x: Tensor | Rows, then: Product | None = None) -> Tensor:
+    def __call__(self, x: Tensor | ScaledTensor, then: Matmul | None = None) -> Tensor:
         x = self._padded(x if isinstance(x, Tensor) else x.values)
         launch, activation = self._launch, self._activation
         if not (tile := self.tile(len(x))):
-            results = [F.linear(x, widen(launch, w, x.dtype), bias) for w, bias in self._parts]
+            results = [F.linear(x, dequantize(launch, w, x.dtype), bias) for w, bias in self._parts]
             return self._activated(torch.cat(results, dim=1) if results[1:] else results[0])
 
         ratio = 2 if activation and activation.gated else 1
         widths = [weights.num_rows // ratio for weights, _ in self._parts]
-        dtype = x.dtype if tile.num_terms == 1 else torch.float32
-        out = x.new_empty((tile.num_terms, len(x), sum(widths)), dtype=dtype)
+        dtype = x.dtype if tile.num_partials == 1 else torch.float32
+        out = x.new_empty((tile.num_partials, len(x), sum(widths)), dtype=dtype)
         for (weights, bias), columns in zip(self._parts, out.split(widths, dim=2), strict=True):
             ahead = upcoming(then if weights is self._parts[-1][0] else None)
             multiply_blocks(launch, tile, x, weights, columns, bias, activation, ahead)
         return out
 
-    def tile(self, num_rows: int) -> ProductTile | None:
+    def tile(self, num_rows: int) -> MatmulTile | None:
         return tiles.for_blocks(
             self._launch.chip,
             self._setup.dtype,
@@ -194,35 +201,35 @@ class _BlockProduct(Product):
         )
 
 
-class _AdaptedProduct(Product):
-    """A product of any kind, and then each row's LoRA change, with the activation after that."""
+class _AdaptedMatmul(Matmul):
+    """A matmul of any kind, and then each row's LoRA change, with the activation after that."""
 
     _slots: Tensor
 
-    def __init__(self, adapt: Adapt, base: Product, *common: Any) -> None:
+    def __init__(self, adapt: Adapt, base: Matmul, *common: Any) -> None:
         super().__init__(*common)
         self._base, self.first_read = base, base.first_read
         self._down, self._up, self._sizes = adapt.down, adapt.up, adapt.spec
 
-    def under(self, slots: Tensor | None) -> Product:
+    def under(self, slots: Tensor | None) -> Matmul:
         assert slots is not None
         bound = copy.copy(self)
         bound._slots = slots
         return bound
 
-    def tile(self, num_rows: int) -> ProductTile | None:
+    def tile(self, num_rows: int) -> MatmulTile | None:
         return self._base.tile(num_rows)
 
-    def __call__(self, x: Tensor | Rows, then: Product | None = None) -> Tensor:
+    def __call__(self, x: Tensor | ScaledTensor, then: Matmul | None = None) -> Tensor:
         x = x if isinstance(x, Tensor) else x.values
-        low, terms = self._low(x), self._base(x, then)
-        y = self._change(x, low, terms[0])
-        return y[None] if self._activation else terms
+        low, partials = self._low(x), self._base(x, then)
+        y = self._change(x, low, partials[0])
+        return y[None] if self._activation else partials
 
-    def onto(self, stream: Tensor, x: Tensor, then: Product | None) -> Tensor | None:
-        low, terms = self._low(x), self._base.onto(stream, x, then)
-        self._change(x, low, stream if terms is None else terms[0])
-        return terms
+    def onto(self, stream: Tensor, x: Tensor, then: Matmul | None) -> Tensor | None:
+        low, partials = self._low(x), self._base.onto(stream, x, then)
+        self._change(x, low, stream if partials is None else partials[0])
+        return partials
 
     def _low(self, x: Tensor) -> Tensor:
         return x.new_empty(len(x), len(self._sizes.widths) * self._sizes.rank)
@@ -236,19 +243,21 @@ class _AdaptedProduct(Product):
         return expand(launch, second, low, slots, self._up, sizes.widths, y, self._activation)
 
 
-def _widened(spec: LinearSpec, parts: Sequence[Linear], setup: Setup, launch: Launcher) -> Linear:
+def _dequantized(
+    spec: LinearSpec, parts: Sequence[Linear], setup: Setup, launch: Launcher
+) -> Linear:
     weights = [part.weight for part in parts]
     before = sum(weight.data.nbytes for weight in weights)
     dense = torch.cat(
         [
-            widen(launch, planes_of(w), setup.dtype)
+            dequantize(launch, packed_weight(w), setup.dtype)
             if w.format in CODINGS
             else w.dequantized(setup.dtype)
             for w in weights
         ]
     )
     logger.warning(
-        "No kernel joins %s in one product, so it was dequantised, which takes %.1f MiB more",
+        "No kernel joins %s in one matmul, so it was dequantised, which takes %.1f MiB more",
         " and ".join(weight.format for weight in weights),
         (dense.nbytes - before) / 2**20,
     )

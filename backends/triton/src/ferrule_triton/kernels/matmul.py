@@ -1,7 +1,7 @@
 """`x @ weight.T`, with the bias and the activation, in an order of summation that is ours.
 
-With few rows a product only streams its weights, and a narrow one has too few tiles to keep the
-memory busy. So it may split its inner dimension, and leave the next kernel float32 terms to add.
+With few rows a matmul only streams its weights, and a narrow one has too few tiles to keep the
+memory busy. So it may split its depth, and leave float32 partial sums to the next kernel.
 """
 
 from typing import NamedTuple
@@ -17,42 +17,42 @@ from ferrule.backend import MLPSpec
 from ..chip import Launcher, cdiv
 from .activation import activate_tile
 from .chain import prefetch, start_next, wait_for_inputs
-from .fp8 import Rows
+from .fp8 import ScaledTensor
 
 
-class ProductTile(NamedTuple):
+class MatmulTile(NamedTuple):
     rows: int
     columns: int
     depth: int
     num_stages: int
-    num_terms: int = 1
+    num_partials: int = 1
     num_warps: int = 4
     programs_per_core: int = 1
 
 
 def multiply(
     launch: Launcher,
-    tile: ProductTile,
-    inputs: Rows,
-    weights: Rows,
+    tile: MatmulTile,
+    inputs: ScaledTensor,
+    weights: ScaledTensor,
     dtype: torch.dtype,
     bias: Tensor | None = None,
     activation: MLPSpec | None = None,
     upcoming: tuple[Tensor, int] | None = None,
 ) -> Tensor:
-    """[num_terms, num_rows, width], whose sum is the result.
+    """[num_partials, num_rows, width], whose sum is the result.
 
-    `upcoming` is the next product's weights, and how many bytes of them to send for at the end, so
+    `upcoming` is the next matmul's weights, and how many bytes of them to send for at the end, so
     that the memory has work while the small kernels in between run.
     """
     x, weight = inputs.values, weights.values
     (num_rows, depth), num_columns = x.shape, len(weight)
     is_gated = activation is not None and activation.gated
     out = x.new_empty(
-        (tile.num_terms, num_rows, num_columns // 2 if is_gated else num_columns),
-        dtype=dtype if tile.num_terms == 1 else torch.float32,
+        (tile.num_partials, num_rows, num_columns // 2 if is_gated else num_columns),
+        dtype=dtype if tile.num_partials == 1 else torch.float32,
     )
-    num_tiles = cdiv(num_rows, tile.rows) * cdiv(num_columns, tile.columns) * tile.num_terms
+    num_tiles = cdiv(num_rows, tile.rows) * cdiv(num_columns, tile.columns) * tile.num_partials
     num_rounds = cdiv(num_tiles, launch.chip.num_cores * tile.programs_per_core)
     is_bulk = launch.chip.is_hopper and x.itemsize <= 2 and depth * x.itemsize % 16 == 0
     next_weight, num_bytes = upcoming or (weight, 0)
@@ -69,7 +69,7 @@ def multiply(
         min(num_bytes, next_weight.nbytes),
         num_rows,
         num_tiles,
-        cdiv(depth, tile.depth * tile.num_terms),
+        cdiv(depth, tile.depth * tile.num_partials),
         num_columns,
         out.shape[2],
         depth,
@@ -120,10 +120,10 @@ def _multiply(
     # The epilogue counts for itself, which lets the next tile's loads start before it ends.
     finished = tl.program_id(0) - tl.num_programs(0)
     for index in tl.range(tl.program_id(0), num_tiles, tl.num_programs(0), flatten=BULK):
-        term, row, column_tile = _place(index, num_rows, column_tiles, BLOCK_M)
+        partial, row, column_tile = _place(index, num_rows, column_tiles, BLOCK_M)
         total = tl.zeros((BLOCK_N, BLOCK_M) if SWAPPED else (BLOCK_M, BLOCK_N), tl.float32)
         for step in range(num_steps):
-            k = (term * num_steps + step) * BLOCK_K
+            k = (partial * num_steps + step) * BLOCK_K
             w = _load(weight, column_tile * BLOCK_N, k, num_columns, depth, BLOCK_N, BLOCK_K, BULK)
             a = _load(x, row, k, num_rows, depth, BLOCK_M, BLOCK_K, BULK)
             if SWAPPED:
@@ -132,7 +132,7 @@ def _multiply(
                 total = tl.dot(a, w.T, total, input_precision="ieee")
 
         finished += tl.num_programs(0)
-        term, row, column_tile = _place(finished, num_rows, column_tiles, BLOCK_M)
+        partial, row, column_tile = _place(finished, num_rows, column_tiles, BLOCK_M)
         result = total.T if SWAPPED else total
         rows = row + tl.arange(0, BLOCK_M)[:, None]
         columns = column_tile * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
@@ -141,14 +141,15 @@ def _multiply(
             result *= tl.load(x_scales + rows, rows < num_rows, 0.0)
             gains = tl.load(weight_scales + columns, columns < num_columns, 0.0)
         if bias is not None:
-            terms = tl.full(columns.shape, term, tl.int32)  # interpreters mistype a scalar mask
-            shifts = tl.load(bias + columns, (columns < num_columns) & (terms == 0), 0.0)
+            # Interpreters mistype a scalar mask.
+            partials = tl.full(columns.shape, partial, tl.int32)
+            shifts = tl.load(bias + columns, (columns < num_columns) & (partials == 0), 0.0)
             shifts = shifts.to(tl.float32)
         if x_scales is not None or bias is not None:
             result = tl.fma(result, gains, shifts)
         result = activate_tile(result, ACTIVATION, GATED)
         outputs = column_tile * OUT_N + tl.arange(0, OUT_N)[None, :]
-        at = (term * num_rows + rows).to(tl.int64) * out_width + outputs
+        at = (partial * num_rows + rows).to(tl.int64) * out_width + outputs
         tl.store(out + at, result, (rows < num_rows) & (outputs < out_width))
     prefetch(upcoming, upcoming_bytes, CHAINED)
 
@@ -161,11 +162,11 @@ def _place(index, num_rows, column_tiles, BLOCK_M: tl.constexpr):
     """
     BAND: tl.constexpr = 16
     row_tiles = tl.cdiv(num_rows, BLOCK_M)
-    term, index = index // (row_tiles * column_tiles), index % (row_tiles * column_tiles)
+    partial, index = index // (row_tiles * column_tiles), index % (row_tiles * column_tiles)
     first_row, index = index // (BAND * column_tiles) * BAND, index % (BAND * column_tiles)
     height = tl.minimum(row_tiles - first_row, BAND)
     row = tl.minimum((first_row + index % height) * BLOCK_M, tl.maximum(num_rows - BLOCK_M, 0))
-    return term, row, index // height
+    return partial, row, index // height
 
 
 @triton.jit
@@ -183,11 +184,11 @@ def _load(
 
 
 @triton.jit
-def sum_terms(pointers, mask, term_size, NUM_TERMS: tl.constexpr):
+def sum_partials(pointers, mask, partial_size, NUM_PARTIALS: tl.constexpr):
     """Read what `multiply` wrote, in float32."""
-    if NUM_TERMS > 4:  # a long prompt has that many only from experts
-        term_size = term_size.to(tl.int64)
+    if NUM_PARTIALS > 4:  # a long prompt has that many only from experts
+        partial_size = partial_size.to(tl.int64)
     total = tl.load(pointers, mask, other=0.0).to(tl.float32)
-    for term in tl.static_range(1, NUM_TERMS):
-        total += tl.load(pointers + term * term_size, mask, other=0.0)
+    for partial in tl.static_range(1, NUM_PARTIALS):
+        total += tl.load(pointers + partial * partial_size, mask, other=0.0)
     return total
