@@ -37,7 +37,7 @@ class XpuDevice(GpuDevice):
     max_num_batched_tokens, max_num_seqs = STEP_LIMITS
     captures = False
 
-    def take_seat(self, options: Options) -> None:
+    def take_device(self, options: Options) -> None:
         self._binding = parallel.DeviceBinding(options, torch.xpu, "xccl", "ZE_AFFINITY_MASK")
 
     def adopt(self, gpu: Gpu) -> None:
@@ -60,7 +60,7 @@ class XpuDevice(GpuDevice):
 class PortableXpuBackend(XpuDevice):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self.take_seat(options)
+        self.take_device(options)
         self.adopt(current_gpu())
 
 

@@ -25,7 +25,7 @@ class FusedXpuBackend(XpuDevice, TritonBackend):
                 "backend_options: XPU graphs cannot hold the sums of tensor_parallel_size="
                 f"{options.placement.tensor_size}; leave graphs off"
             )
-        self.take_seat(options)
+        self.take_device(options)
         gpu = current_gpu()
         TritonBackend.__init__(self, options, Chip(num_cores=gpu.num_cores, reads_blocks=False))
         self.adopt(gpu)
