@@ -118,6 +118,33 @@ def lm_eval(session: nox.Session) -> None:
 
 
 @nox.session(venv_backend="venv", reuse_venv=True)
+def agents(session: nox.Session) -> None:
+    """The agent libraries and the Codex command line each finish a loop with a tool call."""
+    require(session, "npm", "Node.js")
+    link(session, SEES_FERRULE)
+    libraries = [
+        "openai-agents",
+        "pydantic-ai-slim[openai,anthropic]",
+        "langchain[openai,anthropic]",
+    ]
+    session.install("--upgrade", "openai", "anthropic", *libraries)
+    prefix = Path(session.virtualenv.location, "npm")
+    flags = ["--prefix", str(prefix), "--ignore-scripts", "--no-audit", "--no-fund"]
+    session.run("npm", "install", *flags, "@openai/codex@latest", external=True, silent=True)
+    env = {"FERRULE_TEST_CODEX": str(prefix / "node_modules/.bin/codex")}
+    session.run("python", "-m", "pytest", "-v", "tests/agents", *session.posargs, env=env)
+
+
+@nox.session(venv_backend="venv", reuse_venv=True)
+def page(session: nox.Session) -> None:
+    """The pages at / and /docs, in Chromium."""
+    require(session, "chromium", "chromium")
+    link(session, SEES_FERRULE)
+    session.install("playwright>=1.50")
+    session.run("python", "-m", "pytest", "-v", "tests/page", *session.posargs)
+
+
+@nox.session(venv_backend="venv", reuse_venv=True)
 def ray(session: nox.Session) -> None:
     """Ranks, faults and the Ray Data example, on a Ray cluster of two nodes on this machine."""
     link(session, SEES_FERRULE)

@@ -156,6 +156,22 @@ def test_a_deferred_tool_is_shown_once_where_it_is_loaded(claude):
     assert count([*tools, search]) == count([NOW, ADD])
 
 
+def test_a_tool_that_is_added_later_can_be_called(ask):
+    added = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": ADD}}
+    messages = [user("a"), {"role": "system", "content": [added]}, user("Sum?")]
+    reply = ask(messages, tools=[NOW], tool_choice={"type": "tool", "name": "add"})
+    assert reply.content[-1].name == "add"
+
+
+def test_a_thread_loses_no_history(claude):
+    thread = claude.beta.messages.thread(model="m", max_tokens=50)
+    sizes = []
+    for _ in range(3):
+        thread.append(user("Just talk."))
+        sizes.append(prompt_tokens(thread.send()))
+    assert sizes[2] - sizes[1] == sizes[1] - sizes[0] > 10
+
+
 @pytest.mark.parametrize("size", [5000, 200_000])
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_overflow_has_the_words_that_claude_code_acts_on(claude, size, stream):

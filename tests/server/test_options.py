@@ -8,6 +8,7 @@ import pytest
 
 from ferrule.server.app import make_app
 from ferrule.server.args import ServerArgs
+from ferrule.server.page import PAGE_PATHS
 from tests.support.server import serve
 from tests.support.text import sentencepiece_tokenizer
 
@@ -46,7 +47,7 @@ def chat(server, **fields):
     return server.post("/v1/chat/completions", {"messages": HELLO, "ignore_eos": True} | fields)
 
 
-def test_every_route_but_the_probes_needs_a_key(server):
+def test_every_route_but_the_probes_and_pages_needs_a_key(server):
     service = SimpleNamespace(args=ServerArgs(), engine=MagicMock())
     routes = [(m, route.path) for route in make_app(service, []).routes for m in route.methods]
     routes += [("GET", path) for path in ("/new", "/health/", "/health/../v1/models")]
@@ -58,7 +59,7 @@ def test_every_route_but_the_probes_needs_a_key(server):
                 if method != "HEAD"
             }
             open_paths = {path for path, reply in replies.items() if reply.status != 401}
-            assert open_paths == {"/health", "/ping", "/metrics"}
+            assert open_paths == {"/health", "/ping", "/metrics", *PAGE_PATHS}
         for header in ("Bearer 0123", "bearer second"):
             assert server.get(f"{prefix}/v1/models", {"authorization": header}).status == 200
     assert replies["/v1/models"].json() == {"error": "Unauthorized"}

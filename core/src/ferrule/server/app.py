@@ -24,6 +24,7 @@ from .http.guard import KeyGuard
 from .http.origins import OriginGuard
 from .http.refusals import PROBES, json_response, refuse, route_path
 from .http.tracing import Tracer
+from .page import PAGE_PATHS, page_routes
 from .prometheus import make_registry
 from .responses.handlers import find_response
 from .routes import HANDLERS
@@ -56,20 +57,24 @@ def make_app(
 
     @app.get("/v1/models")
     async def models() -> Response:
+        """List the model's names, and then its adapters."""
         return json_response({"object": "list", "data": service.model_cards()})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
+        """Describe one of them."""
         position = service.model_names.index(service.find_model(name))
         return json_response(service.model_cards()[position])
 
     @app.get("/v1/responses/{response_id}")
     async def stored_response(response_id: str) -> Response:
+        """Give a stored response."""
         stored = find_response(service.store, response_id, None)
         return Response(stored.response, 200, {"cache-control": "no-store"}, "application/json")
 
     @app.delete("/v1/responses/{response_id}")
     async def delete_response(response_id: str) -> Response:
+        """Forget a stored response. Those that went on from it keep their own copy of it."""
         find_response(service.store, response_id, None)
         service.store.pop(key_of(response_id))
         return json_response({"id": response_id, "object": "response", "deleted": True})
@@ -77,16 +82,22 @@ def make_app(
     @app.api_route("/health", methods=["GET", "HEAD"])
     @app.api_route("/ping", methods=["GET", "HEAD", "POST"])
     async def health() -> Response:
+        """Answer 200, or 503 once the engine is dead. It needs no key."""
         return Response(status_code=503 if service.engine.errored else 200)
 
     @app.get("/version")
     async def version() -> Response:
+        """Give Ferrule's version."""
         return json_response({"version": __version__})
 
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
+        """Give the server's figures, for Prometheus. It needs no key."""
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(registry), headers={"content-type": content_type})
+
+    if not service.args.disable_fastapi_docs:
+        app.router.routes += page_routes(app.routes)
 
     @app.exception_handler(ApiError)
     async def refuse_request(request: Request, error: ApiError) -> Response:
@@ -115,7 +126,8 @@ def make_middleware(args: ServerArgs, *, is_loopback: bool) -> list[Middleware]:
         allow_headers=["*"] if args.allowed_headers is None else args.allowed_headers,
         allow_credentials=args.allow_credentials,
     )
-    open_paths = {prefix + path for path in PROBES for prefix in ("", args.root_path)}
+    keyless = PROBES if args.disable_fastapi_docs else (*PROBES, *PAGE_PATHS, "")
+    open_paths = {prefix + path for path in keyless for prefix in ("", args.root_path)}
     guard = [Middleware(KeyGuard, args.api_key, open_paths)] if args.api_key else []
     return [origins, cors, *guard, *map(_import_middleware, args.middleware or ())]
 

@@ -54,7 +54,10 @@ def _run(args: argparse.Namespace) -> int:
     from .runner import run_batch
 
     engine_args = AsyncEngineArgs(**given_engine_options(args))
-    # The runner bounds the queue itself, and has nobody to tell to try again later.
-    options = ServerArgs(**given_options(args, ServerArgs), max_queued_requests=sys.maxsize)
+    # The runner bounds the queue itself, and has nobody to tell to try again later. No line can
+    # know the id of another's response, so none is stored.
+    options = ServerArgs(
+        **given_options(args, ServerArgs), max_queued_requests=sys.maxsize, max_stored_bytes=0
+    )
     source, target = args.input_file, args.output_file
     return run_batch(source, target, engine_args, options, overwrite=args.overwrite)

@@ -39,7 +39,7 @@ _MAY_CHANGE = frozenset(
         *("image_fetch_timeout", "max_image_bytes", "max_image_pixels"),
         *("trust_request_chat_template", "max_body_bytes", "max_json_depth", "max_json_values"),
         *("max_n", "max_stop_strings", "max_bad_words", "max_stop_length"),
-        *("max_request_bytes", "max_queued_bytes"),
+        *("max_request_bytes", "max_queued_bytes", "max_stored_bytes"),
         # Logs, and how files are found.
         *("disable_log_stats", "use_tqdm_on_load", "enable_log_requests", "max_log_len"),
         *("download_dir", "hf_token", "tokenizer_mode", "config_format"),

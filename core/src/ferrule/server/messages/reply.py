@@ -31,7 +31,10 @@ def error_body(error: ApiError) -> Json:
     if error.overflow:
         message = "prompt is too long: {} tokens > {} maximum".format(*error.overflow)
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    fields: Json = {"type": kind, "message": message}
+    if (error.status, error.parameter) == (404, "thread"):  # the SDKs then send all of it again
+        fields["details"] = {"error_code": "thread_not_found"}
+    return {"type": "error", "error": fields}
 
 
 class MessageReply(BlocksReply):

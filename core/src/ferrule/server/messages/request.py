@@ -7,6 +7,7 @@ from typing import Any
 from ferrule.text import checks
 from ferrule.text.messages import text_part
 
+from ..errors import ApiError
 from ..protocol import ChatBody, DeferredTool, TranslatedBody
 from ..replies import Json
 from ..translation import (
@@ -39,7 +40,9 @@ class CountTokensBody(TranslatedBody, kw_only=True):
     output_format: dict[str, Any] | None = None
     stop_sequences: list[str] | None = None
     max_tokens: int | None = None
+    thread: dict[str, Any] | None = None
     mcp_servers: list[Any] | None = None
+    compaction: dict[str, Any] | None = None
 
 
 class MessagesBody(CountTokensBody, kw_only=True):
@@ -49,7 +52,11 @@ class MessagesBody(CountTokensBody, kw_only=True):
 def read_chat(body: CountTokensBody, template_defaults: Json) -> ChatBody:
     if body.mcp_servers:
         raise checks.unsupported("mcp_servers", "...", "tools that the server runs")
-    tools = list(_read_tools(body.tools or []))
+    if body.compaction is not None:
+        raise checks.unsupported("compaction", body.compaction, "compaction by the server")
+    if body.thread and body.thread.get("type") != "create":  # it has only the newest messages
+        raise ApiError(404, "no thread is kept here; send the whole conversation", "thread")
+    tools = list(_read_tools("tools", body.tools or []))
     messages = _History(tools).read(body)
     last, config = messages[-1] if messages else {}, body.output_config or {}
     is_prefill = last.get("role") == "assistant" and bool(last["content"]) > bool(
@@ -69,19 +76,19 @@ def read_chat(body: CountTokensBody, template_defaults: Json) -> ChatBody:
     )
 
 
-def _read_tools(given: list[Any]) -> Iterator[Json]:
+def _read_tools(name: str, given: list[Any]) -> Iterator[Json]:
     """A search for tools that the server should run has no need to, as all of them are shown."""
     kinds = {
         where: field(where, tool, "type") if tool.get("type") else "custom"
-        for where, tool in objects("tools", given)
+        for where, tool in objects(name, given)
     }
     shows_all = any(kind.startswith("tool_search_tool") for kind in kinds.values())
     has_own = "custom" in kinds.values()
     for (where, kind), tool in zip(kinds.items(), given, strict=True):
         if kind == "custom":
             is_deferred = bool(tool.get("defer_loading")) and not shows_all
-            name, schema = field(where, tool, "name"), tool.get("input_schema")
-            yield function_tool(where, name, tool, schema, is_deferred=is_deferred)
+            own_name, schema = field(where, tool, "name"), tool.get("input_schema")
+            yield function_tool(where, own_name, tool, schema, is_deferred=is_deferred)
         elif kind.startswith("web_search"):
             drop_web_search(where, kind, has_other_tools=has_own)
         elif not kind.startswith("tool_search_tool"):
@@ -127,7 +134,9 @@ def _read_thinking(body: CountTokensBody, effort: object, template_defaults: Jso
 
 class _History:
     def __init__(self, tools: list[Json]) -> None:
-        self._transcript = Transcript()
+        """`tools` gains those that the messages define."""
+        self._transcript, self._tools = Transcript(), tools
+        self._names = {tool["function"]["name"] for tool in tools}
         self._unloaded = {x["function"]["name"]: x for x in tools if isinstance(x, DeferredTool)}
 
     def read(self, body: CountTokensBody) -> list[Json]:
@@ -139,9 +148,28 @@ class _History:
         return self._transcript.messages()
 
     def _system(self, name: str, content: object) -> None:
-        texts = (field(where, block, "text") for where, block in _blocks(name, content))
+        texts = (self._instruction(*each) for each in _blocks(name, content))
         if text := "\n\n".join(filter(None, (_BILLING_HEADER.sub("", each) for each in texts))):
             self._transcript.add("system", text)
+
+    def _instruction(self, where: str, block: Json) -> str:
+        if block.get("type") not in ("tool_addition", "tool_removal"):
+            return field(where, block, "text")
+        tool = checks.mapping(where := f"{where}['tool']", block.get("tool"))
+        if block["type"] == "tool_removal":
+            return f"This tool can no longer be called: {field(where, tool, 'name')}"
+        if tool.get("type") != "tool_definition":
+            return f"This tool can now be called: {self._load(field(where, tool, 'name'))}"
+        added = list(map(DeferredTool, _read_tools(where, [tool.get("definition")])))
+        for each in added:
+            if (name := each["function"]["name"]) not in self._names:
+                self._names.add(name)
+                self._tools.append(each)
+        return "".join(f"This tool can now be called: {describe_tool(each)}" for each in added)
+
+    def _load(self, name: str) -> str:
+        """Give a deferred tool's definition the first time, and else only the name."""
+        return describe_tool(tool) if (tool := self._unloaded.pop(name, None)) else name
 
     def _user(self, name: str, content: object) -> None:
         parts, has_results = [], False
@@ -189,8 +217,7 @@ class _History:
             case "image":
                 return [image_part(_image_url(f"{where}['source']", block.get("source")))]
             case "tool_reference":
-                tool = self._unloaded.pop(name := field(where, block, "tool_name"), None)
-                return [text_part(describe_tool(tool) if tool else name)]
+                return [text_part(self._load(field(where, block, "tool_name")))]
             case "search_result":
                 heading = [text_part(field(where, block, key)) for key in ("title", "source")]
                 return heading + self._all_parts(f"{where}['content']", block.get("content"))
