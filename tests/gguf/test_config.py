@@ -102,7 +102,7 @@ def attention_of(path, architecture, settings):
     tensors = {f"blk.{index}.attn_norm.weight": ONES for index in range(settings["block_count"])}
     tensors["token_embd.weight"] = TENSORS["token_embd.weight"]
     write(path, {"general.architecture": architecture} | metadata, tensors)
-    return find_family(ModelConfig.load(ModelSource(str(path)), {})).attention[0]
+    return find_family(ModelConfig.load(ModelSource(str(path)), {})).outline.attention[0].spec
 
 
 @pytest.mark.parametrize(

@@ -229,7 +229,7 @@ def test_a_plan_gets_formats_and_no_data(path):
 def test_an_override_gives_a_window(path):
     overrides = {"model_type": "mistral", "sliding_window": 16}
     family = find_family(ModelConfig.load(ModelSource(str(path)), overrides))
-    assert family.attention[0].cache.window == 16
+    assert family.outline.attention[0].spec.cache.window == 16
 
 
 def test_a_load_format_that_is_not_the_models(path):
