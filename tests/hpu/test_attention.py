@@ -10,7 +10,7 @@ from ferrule.conformance import CHECKS, Target
 from ferrule.conformance.attention_rig import AttentionRig
 from ferrule.models.config import ModelConfig
 from ferrule.weights.source import ModelSource
-from ferrule.worker.forecast import forecast
+from ferrule.worker.memory_plan import memory_plan
 from ferrule.worker.protocol import WorkerConfig
 from ferrule_hpu.backend import HpuBackend
 
@@ -32,7 +32,7 @@ def test_the_mask_of_a_long_prompt_is_never_held_in_float32():
     config = WorkerConfig(
         source=ModelSource("8b"), device="hpu", options=Options(backend_options=options)
     )
-    plan = forecast(config, ModelConfig("8b", SHAPES["llama-3.1-8b"]), 96 * 2**30)
+    plan = memory_plan(config, ModelConfig("8b", SHAPES["llama-3.1-8b"]), 96 * 2**30)
     assert plan.steps[-1].largest.nbytes == 2048 * (16 + 1024) * 128 * 2
 
 

@@ -10,7 +10,7 @@ from ferrule.conformance.reference import ReferenceModel
 from ferrule.conformance.tiny_models import LLAMA
 from ferrule.models.config import ModelConfig
 from ferrule.weights.source import ModelSource
-from ferrule.worker.forecast import forecast
+from ferrule.worker.memory_plan import memory_plan
 from ferrule.worker.protocol import WorkerConfig
 from tests.support.server import serve
 
@@ -41,7 +41,7 @@ def test_at_full_size_no_shape_exceeds_the_budget(gaudi, log):
         options=Options(memory_utilization=0.9),
         max_num_seqs=128,
     )
-    plan = forecast(config, ModelConfig("qwen2-7b", SHAPES["qwen2-7b"]), 96 * 2**30)
+    plan = memory_plan(config, ModelConfig("qwen2-7b", SHAPES["qwen2-7b"]), 96 * 2**30)
     assert {step.shape.num_tokens for step in plan.steps} == {100, 2048}
     assert max(step.largest.nbytes for step in plan.steps) <= 2**31
     assert plan.num_blocks * 128 >= 100 * 2560

@@ -15,7 +15,7 @@ from ferrule.lora.request import LoRARequest
 from ferrule.models.config import ModelConfig
 from ferrule.weights import peft
 from ferrule.weights.peft_base import names_one_model
-from ferrule.worker.forecast import forecast
+from ferrule.worker.memory_plan import memory_plan
 from tests.lora.adapters import (
     assert_match_peft,
     changed,
@@ -103,7 +103,7 @@ def test_adding_listing_and_removing(llm, llama, adapters, tmp_path):
 def test_a_plan_counts_the_slots(llama):
     def weight_bytes(**options):
         config = worker_config(EngineArgs(str(llama), device="cpu", dtype="float32", **options))
-        return forecast(config, ModelConfig.load(config.source, {}), 2**30).weight_bytes
+        return memory_plan(config, ModelConfig.load(config.source, {}), 2**30).weight_bytes
 
     inputs, outputs = 6 * 128 + 192, 3 * 128 + 2 * 64 + 2 * 192  # of a layer's seven matrices
     added = weight_bytes(enable_lora=True, max_loras=3, max_lora_rank=20) - weight_bytes()

@@ -10,6 +10,7 @@ def ferrule_backends() -> list[BackendRecord]:
             priority=0,
             probe=_probe,
             factory="ferrule_cpu.backend:CpuBackend",
+            planner="ferrule_cpu.planning:PlannedBackend",
             ray_resource="CPU",
         )
     ]

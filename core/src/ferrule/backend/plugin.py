@@ -33,8 +33,8 @@ class BackendRecord:
     """`"module:name"` of a callable from `Options` to a `Backend`, imported once chosen."""
 
     planner: str | None = None
-    """For `ferrule plan`, if `factory` needs the chip or its library: `"module:name"` of a callable
-    from `Options` and the device's memory in bytes to a `Backend` that needs neither.
+    """For `ferrule plan` and `ferrule explain`: `"module:name"` of a callable from `Options` and
+    the device's memory in bytes to a `Backend` that needs neither the chip nor its library.
 
     It is given a `Setup` on the meta device, whose tensors have no data. The core lowers the model,
     runs each bucket's step uncompiled, and asks `Memory` only for `planned_reserve_bytes`. With no

@@ -3,88 +3,45 @@
 from __future__ import annotations
 
 import argparse
-import re
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ferrule.api.engine_args import EngineArgs, has_draft_model, worker_config
-from ferrule.text import checks
 from ferrule.worker.units import dtype_name, format_bytes
 
-from .bench.shapes import SHAPES
-from .flags import add_engine_flags, given_engine_options
+from .model_flags import add_model_flags, byte_size, named_model
 from .table import format_table
 
 if TYPE_CHECKING:
-    from ferrule.worker.forecast import Forecast, StepCost
-
-_UNITS = {"": 1, "B": 1} | {
-    f"{prefix}{infix}B": base**power
-    for power, prefix in enumerate("KMGT", 1)
-    for infix, base in (("", 1000), ("I", 1024))
-}
+    from ferrule.worker.memory_plan import MemoryPlan, StepCost
 
 
 def add_commands(commands: Any) -> None:
     summary = "show whether a model fits a device, with neither the chip nor the weights"
     parser = commands.add_parser("plan", help=summary, description=summary)
     parser.add_argument(
-        "planned", nargs="?", metavar="MODEL", help="a folder or hub name; only its config is read"
-    )
-    parser.add_argument("--shape", choices=SHAPES, help="a well-known model's dimensions instead")
-    parser.add_argument(
         "--device-memory",
         required=True,
-        type=_size,
+        type=byte_size,
         metavar="SIZE",
         help="all the memory of one device, such as 96GiB or 80GB",
     )
-    add_engine_flags(parser)
+    add_model_flags(parser)
     parser.set_defaults(run=_run)
 
 
-def _size(word: str) -> int:
-    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *([A-Z]*)", word.strip().upper())
-    size = int(float(found[1]) * _UNITS.get(found[2], 0)) if found else 0
-    if size < 2**20:  # most likely a number of gigabytes with its unit left out
-        raise argparse.ArgumentTypeError(
-            f"{checks.show(word)} is not a size of 1MiB or more; write it like 96GiB or 80GB"
-        )
-    return size
-
-
 def _run(args: argparse.Namespace) -> int:
-    options = given_engine_options(args)
-    names = [name for name in (args.planned, args.shape, options.get("model")) if name is not None]
-    if len(names) != 1:
-        raise ValueError("name one model: `ferrule plan MODEL ...`, or `--shape NAME` in its place")
-    engine_args = EngineArgs(**options | {"model": names[0]})
-    if has_draft_model(engine_args):
-        raise ValueError("a plan cannot count a draft model; plan each of the two by itself")
-    config = worker_config(engine_args)
+    engine_args, config, model = named_model(args, "plan")
 
-    from ferrule.backend import Placement
-    from ferrule.models.config import ModelConfig
-    from ferrule.worker.forecast import forecast  # imports torch
-    from ferrule.worker.resolve import model_choices
+    from ferrule.worker.memory_plan import memory_plan  # imports torch
 
-    if args.shape:
-        model = ModelConfig(args.shape, {**SHAPES[args.shape], **config.hf_overrides})
-    else:
-        model = ModelConfig.load(config.source, config.hf_overrides, model_choices(config))
-    sizes = Placement(
-        tensor_size=engine_args.tensor_parallel_size, num_stages=engine_args.pipeline_parallel_size
-    )
-    config = replace(config, options=replace(config.options, placement=sizes))
-    plan = forecast(config, model, args.device_memory)
-    heading = _heading(names[0], plan) + _devices(plan, engine_args.data_parallel_size)
+    plan = memory_plan(config, model, args.device_memory)
+    heading = _heading(engine_args.model, plan) + _devices(plan, engine_args.data_parallel_size)
     fits, verdict = _verdict(plan, args.device_memory)
     sections = heading, _steps(plan), _memory(plan, args.device_memory), verdict
     print(*sections, sep="\n\n")
     return 0 if fits else 1
 
 
-def _heading(name: str, plan: Forecast) -> str:
+def _heading(name: str, plan: MemoryPlan) -> str:
     return (
         f"{name} on {plan.device} in {dtype_name(plan.setup.dtype)}: steps of up to "
         f"{plan.setup.limits.max_num_tokens:,} tokens and {plan.max_num_seqs:,} sequences, "
@@ -92,7 +49,7 @@ def _heading(name: str, plan: Forecast) -> str:
     )
 
 
-def _devices(plan: Forecast, num_replicas: int) -> str:
+def _devices(plan: MemoryPlan, num_replicas: int) -> str:
     place = plan.setup.options.placement
     if (count := place.world_size * num_replicas) == 1:
         return ""
@@ -100,7 +57,7 @@ def _devices(plan: Forecast, num_replicas: int) -> str:
     return f"\nIt takes {count} devices. This is the fullest, rank {place.rank}.{capacity}"
 
 
-def _steps(plan: Forecast) -> str:
+def _steps(plan: MemoryPlan) -> str:
     def row(number: int, step: StepCost) -> list[str]:
         tensor = step.largest
         return [
@@ -116,7 +73,7 @@ def _steps(plan: Forecast) -> str:
     return format_table(header, [row(*each) for each in enumerate(plan.steps, 1)], str.rjust)
 
 
-def _memory(plan: Forecast, memory_bytes: int) -> str:
+def _memory(plan: MemoryPlan, memory_bytes: int) -> str:
     share = plan.setup.options.memory_utilization
     rows = {
         "Device": memory_bytes,
@@ -130,7 +87,7 @@ def _memory(plan: Forecast, memory_bytes: int) -> str:
     return format_table(("Memory", ""), [(k, format_bytes(v)) for k, v in rows.items()], str.rjust)
 
 
-def _verdict(plan: Forecast, memory_bytes: int) -> tuple[bool, str]:
+def _verdict(plan: MemoryPlan, memory_bytes: int) -> tuple[bool, str]:
     num_tokens, limit = plan.num_blocks * plan.setup.block_size, plan.max_model_len
     if not plan.num_blocks:
         if plan.weight_bytes > memory_bytes:

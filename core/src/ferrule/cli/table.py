@@ -7,10 +7,17 @@ def format_table(
     header: Sequence[str],
     rows: Sequence[Sequence[str]],
     align: Callable[[str, int], str] = str.ljust,
+    *,
+    num_left: int = 1,
 ) -> str:
-    """The first column is always set to the left."""
+    """The first `num_left` columns are set to the left, and the others by `align`."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     return "\n".join(
-        "  ".join([name.ljust(widths[0]), *map(align, cells, widths[1:])]).rstrip()
-        for name, *cells in (header, *rows)
+        "  ".join(
+            (
+                *map(str.ljust, row, widths[:num_left]),
+                *map(align, row[num_left:], widths[num_left:]),
+            )
+        ).rstrip()
+        for row in (header, *rows)
     )

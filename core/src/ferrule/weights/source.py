@@ -40,6 +40,11 @@ class ModelSource:
         """What `revision` stands for on the hub. A local model has none."""
         return self._store.commit if isinstance(self._store, Snapshot) else None
 
+    @property
+    def has_local_weights(self) -> bool:
+        """Whether weights are on this machine, so that loading it begins no download."""
+        return bool(self.gguf) or has_weights(self._store.folder)
+
     def pinned(self, load_format: str = "dummy") -> "ModelSource":
         """The same source with its commit for a revision, for other processes to load from.
 

@@ -1,14 +1,14 @@
 """All that passes between the engine and a worker: plain data, with no torch."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.backend.layout import Ints, Layout
-from ferrule.backend.setup import Options
+from ferrule.backend.setup import Options, Placement
 from ferrule.backend.shapes import Buckets, StepLimits
 from ferrule.models.tiling import Tiling
 from ferrule.weights.adapter import Piece
@@ -45,6 +45,9 @@ class WorkerConfig:
     disable_sliding_window: bool = False
     rendezvous: str | None = None
     """Where the ranks meet, as torch.distributed's `init_method`, if there are several."""
+
+    def placed(self, placement: Placement) -> "WorkerConfig":
+        return replace(self, options=replace(self.options, placement=placement))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -136,6 +136,12 @@ class Runner:
                 light = sorted([LOCAL_STAGES, *light], key=len)
             self._programs[bucket] = {stages: run(stages) for stages in light} | {ALL_STAGES: whole}
 
+    def batch_of(self, step: Step) -> Batch:
+        """What the model's graph gets in that step, for running the graph alone."""
+        inputs, _ = self._pack(step)
+        packed = self._transfers.upload(inputs.flat())
+        return self._batch(step.layout.bucket, unpack(layout_of(inputs), packed))
+
     @torch.no_grad()
     def dummy_admission(self) -> None:
         self._sampling_rows.dummy_writes()

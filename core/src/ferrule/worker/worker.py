@@ -39,7 +39,7 @@ class Worker:
     """Of the memory that `gpu_memory_utilization` allows, what `max_cache_tokens` left alone."""
 
     def __init__(self, config: WorkerConfig) -> None:
-        _limit_threads(config.options.placement.num_local_workers)
+        limit_threads(config.options.placement.num_local_workers)
         device, self._backend = create_backend(config.device, config.options)
         self._runner: Runner | None = None
         self._memory: Memory | None = None
@@ -85,7 +85,7 @@ class Worker:
             ranks = Ranks(place, config.rendezvous)
             collectives = backend.collectives(setup) if place.world_size > 1 else None
         share_bytes = backend.memory(setup).free_bytes() if config.max_cache_tokens else 0
-        model = _load_model(config, family, backend, setup, collectives)
+        model = load_lowered(config, family, backend, setup, collectives)
         runner = self._runner = Runner(backend, setup, model, collectives)
         enter(Phase.WARMING_UP)
 
@@ -133,7 +133,7 @@ class Worker:
         )
 
 
-def _limit_threads(num_workers: int) -> None:
+def limit_threads(num_workers: int) -> None:
     """PyTorch takes a thread for each core of the machine, whatever the container's quota."""
     share = max(num_host_cores() // num_workers, 1)
     is_chosen = os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS")
@@ -141,7 +141,7 @@ def _limit_threads(num_workers: int) -> None:
         torch.set_num_threads(share)
 
 
-def _load_model(
+def load_lowered(
     config: WorkerConfig,
     family: Family,
     backend: Backend,

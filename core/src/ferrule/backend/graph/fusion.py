@@ -112,7 +112,7 @@ class Fusion(Editor):
             tuple(nodes[0].inputs if inputs is None else inputs),
             tuple(nodes[-1].outputs if outputs is None else outputs),
             name=next((node.name for node in nodes if node.name), ""),
-            layer=nodes[-1].layer,
+            layer=nodes[0].layer,
             work=tuple(work for node in nodes for work in node.work),
             kernel=name,
         )

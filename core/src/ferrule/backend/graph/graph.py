@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 
 from ..batch import Batch
+from ..buffers import HOST
 from ..ops.opaque import Opaque
 from .nodes import Node, Value
 
@@ -127,6 +128,8 @@ class Graph(nn.Module):
 
     def profile(self, batch: Batch) -> list[float]:
         """The seconds that each node takes. A graph for an asynchronous device overrides it."""
+        if (device := batch.positions.device) != HOST:
+            raise NotImplementedError(f"this backend cannot time its kernels on {device.type}")
         times = [time.perf_counter()]
         self.run(batch, lambda: times.append(time.perf_counter()))
         return [stop - start for start, stop in pairwise(times)]

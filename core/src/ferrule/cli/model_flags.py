@@ -1,0 +1,71 @@
+"""The flags of `plan` and `explain`, which need only a model's config."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ferrule.api.engine_args import EngineArgs, has_draft_model, worker_config
+from ferrule.text import checks
+
+from .bench.shapes import SHAPES
+from .flags import add_engine_flags, given_engine_options
+
+if TYPE_CHECKING:
+    from ferrule.models.config import ModelConfig
+    from ferrule.worker.protocol import WorkerConfig
+
+_UNITS = {"": 1, "B": 1} | {
+    f"{prefix}{infix}B": base**power
+    for power, prefix in enumerate("KMGT", 1)
+    for infix, base in (("", 1000), ("I", 1024))
+}
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    text = "a folder, a GGUF file, or a name on the hub"
+    parser.add_argument("named", nargs="?", metavar="MODEL", help=text)
+    parser.add_argument("--shape", choices=SHAPES, help="a well-known model's dimensions instead")
+    add_engine_flags(parser)
+
+
+def named_model(
+    args: argparse.Namespace, command: str
+) -> tuple[EngineArgs, WorkerConfig, ModelConfig]:
+    """The worker's placement has the parallel sizes."""
+    options = given_engine_options(args)
+    names = [name for name in (args.named, args.shape, options.get("model")) if name is not None]
+    if len(names) != 1:
+        raise ValueError(
+            f"name one model: `ferrule {command} MODEL ...`, or `--shape NAME` in its place"
+        )
+    engine_args = EngineArgs(**options | {"model": names[0]})
+    if has_draft_model(engine_args):
+        raise ValueError(f"a draft model is not counted; {command} each of the two by itself")
+    config = worker_config(engine_args)
+
+    from ferrule.backend import Placement
+    from ferrule.models.config import ModelConfig
+    from ferrule.worker.resolve import model_choices  # imports torch
+
+    if args.shape:
+        choices = replace(model_choices(config), source=None)
+        model = ModelConfig(args.shape, {**SHAPES[args.shape], **config.hf_overrides}, choices)
+    else:
+        model = ModelConfig.load(config.source, config.hf_overrides, model_choices(config))
+    sizes = Placement(
+        tensor_size=engine_args.tensor_parallel_size, num_stages=engine_args.pipeline_parallel_size
+    )
+    return engine_args, config.placed(sizes), model
+
+
+def byte_size(word: str) -> int:
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *([A-Z]*)", word.strip().upper())
+    size = int(float(found[1]) * _UNITS.get(found[2], 0)) if found else 0
+    if size < 2**20:  # most likely a number of gigabytes with its unit left out
+        raise argparse.ArgumentTypeError(
+            f"{checks.show(word)} is not a size of 1MiB or more; write it like 96GiB or 80GB"
+        )
+    return size

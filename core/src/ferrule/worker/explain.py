@@ -1,0 +1,93 @@
+"""What one rank's lowered graph is, and what its steps cost, for `ferrule explain`."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from ferrule.backend import Attention, Graph
+from ferrule.models.config import ModelConfig
+from ferrule.models.family import Family
+from ferrule.models.zoo import find_family
+
+from .costs import StepSize
+from .planning import Planner
+from .profile import Limits, Profiler
+from .protocol import WorkerConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    """A rank's graph. The last three fields are those of a profile.
+
+    Attributes:
+        knows_kernels: If not, the graph is as it was before the backend lowered it.
+        weight_bytes: As loaded, before the backend repacks any.
+        seconds: Of each node, in `decode` and in `prefill`.
+    """
+
+    device: str
+    graph: Graph
+    knows_kernels: bool
+    attention: Attention
+    weight_bytes: int
+    decode: StepSize
+    prefill: StepSize
+    seconds: dict[StepSize, list[float]] = field(default_factory=dict)
+    limits: Limits | None = None
+    has_random_weights: bool = False
+
+
+def explain(
+    config: WorkerConfig, model: ModelConfig, memory_bytes: int, decode: StepSize, *, profiles: bool
+) -> Iterator[Explanation]:
+    """One for the first rank of each stage, given the sizes in `config`'s placement."""
+    family, sizes = find_family(model), config.options.placement
+    for stage in range(sizes.num_stages):
+        placed = config.placed(replace(sizes, stage=stage))
+        planned = _planned(placed, family, memory_bytes, decode)
+        yield _profiled(placed, family, planned) if profiles else planned
+
+
+@torch.no_grad()
+def _planned(
+    config: WorkerConfig, family: Family, memory_bytes: int, decode: StepSize
+) -> Explanation:
+    with closing(Planner(config, family, memory_bytes)) as planner:
+        setup, model = planner.setup, planner.load()
+        if decode.num_seqs > planner.max_num_seqs:
+            raise ValueError(
+                f"a batch of {decode.num_seqs} exceeds max_num_seqs={planner.max_num_seqs}; "
+                "lower --batch-size, or raise --max-num-seqs"
+            )
+        context_len = min(decode.context_len, planner.max_model_len)
+        prompt_len = min(context_len, setup.limits.max_num_tokens)
+        return Explanation(
+            device=planner.name,
+            weight_bytes=sum(buffer.nbytes for buffer in model.graph.weights.values()),
+            graph=model.lowered(planner, setup).graph,
+            knows_kernels=planner.knows_kernels,
+            attention=planner.attention(setup),
+            decode=decode._replace(context_len=context_len),
+            prefill=StepSize(1, prompt_len, prompt_len),
+        )
+
+
+@torch.no_grad()
+def _profiled(config: WorkerConfig, family: Family, planned: Explanation) -> Explanation:
+    source = family.config.choices.source
+    if not (source and source.has_local_weights):
+        config = replace(config, load_format="dummy")
+    with closing(Profiler(replace(config, device=planned.device), family)) as profiler:
+        runner = profiler.load(planned.weight_bytes, planned.decode)
+        seconds = {step: profiler.seconds(step) for step in (planned.decode, planned.prefill)}
+        return replace(
+            planned,
+            graph=runner.model.graph,
+            knows_kernels=True,
+            attention=runner.attention,
+            seconds=seconds,
+            limits=profiler.limits(seconds),
+            has_random_weights=config.load_format == "dummy",
+        )
