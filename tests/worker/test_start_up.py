@@ -195,7 +195,7 @@ def test_lowering_goes_top_down_and_stops_at_a_replacement(start, caplog):
     attention = ["Norm", "Linear", "Split", "Rotary", "Rotary", "Attend", "Linear", "Add"]
     layer = ["Region", *attention, "Norm", "Linear", "Activation", "Linear", "Add"]
     assert offered == ["Graph", "Embedding", "Region", *layer, "SelectRows", "Norm", "Linear"]
-    assert re.search(r"ops run in PyTorch .*: 5 Linear, 3 Norm, .* 1 SelectRows\n", caplog.text)
+    assert re.search(r"ops fall back .*: 5 Linear, 3 Norm, .* 1 SelectRows\n", caplog.text)
     assert generate(engine) == generate(start())
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ferrule.backend import BLOCK_FORMATS, Buckets, Memory, Placement, Setup, Shape
+from ferrule.backend.buffers import NO_DATA
 from ferrule.backend.memory import Tally
 from ferrule.models.config import ModelConfig
 from ferrule.models.family import Family
@@ -16,7 +17,7 @@ from ferrule.models.partition import Partition
 from ferrule.models.zoo import find_family
 
 from .abridge import without_repeated_layers
-from .planning import NO_DATA, Planner
+from .planning import Planner
 from .protocol import WorkerConfig
 from .runner import Runner
 from .warm_up import planned_buckets, size_cache

@@ -24,6 +24,7 @@ from ferrule.backend import (
     Transfers,
     Unavailable,
 )
+from ferrule.backend.buffers import NO_DATA
 from ferrule.backend.layout import Ints
 from ferrule.models.family import Family
 from ferrule.models.model import Model, load_model
@@ -32,8 +33,6 @@ from ferrule.weights.checkpoint import ShapesOnly, open_checkpoint
 from .discovery import find_record
 from .protocol import WorkerConfig
 from .resolve import resolve
-
-NO_DATA = torch.device("meta")
 
 
 class Planner(Backend):

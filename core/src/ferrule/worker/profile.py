@@ -15,7 +15,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ferrule.backend import BLOCK_FORMATS, Batch, Graph, Linear, LinearSpec, Node, Value, Weight
+from ferrule.backend import (
+    BLOCK_FORMATS,
+    Batch,
+    Graph,
+    Handles,
+    Linear,
+    LinearSpec,
+    Node,
+    Value,
+    Weight,
+)
 from ferrule.backend.buffers import HOST
 from ferrule.backend.formats import fp8
 from ferrule.backend.graph.lowering import lower_graph
@@ -63,6 +73,8 @@ class Profiler:
     def load(self, weight_bytes: int, largest: StepSize) -> Runner:
         config, backend = self._config, self._backend
         self._setup = setup = resolve(config, self._family, self._name, backend).setup
+        if isinstance(setup.buffers, Handles):
+            raise ValueError(f"{self._name} runs only whole programs; leave out --profile")
         self._check_room(weight_bytes)
         collectives = NoCollectives(setup)
         model = load_lowered(config, self._family, backend, setup, collectives)

@@ -155,7 +155,7 @@ def load_lowered(
     model = model.lowered(backend, setup)
     if left := Counter(w.kind for node in model.graph.nodes if not node.kernel for w in node.work):
         counts = ", ".join(f"{count} {kind}" for kind, count in left.most_common())
-        logger.info("These ops run in PyTorch (see `ferrule explain`): %s", counts)
+        logger.info("These ops fall back to their references (see `ferrule explain`): %s", counts)
     return model
 
 

@@ -129,7 +129,7 @@ class Graph(nn.Module):
     def profile(self, batch: Batch) -> list[float]:
         """The seconds that each node takes. A graph for an asynchronous device overrides it."""
         if (device := batch.positions.device) != HOST:
-            raise NotImplementedError(f"this backend cannot time its kernels on {device.type}")
+            raise NotImplementedError(f"kernels cannot be timed one by one on {device.type}")
         times = [time.perf_counter()]
         self.run(batch, lambda: times.append(time.perf_counter()))
         return [stop - start for start, stop in pairwise(times)]

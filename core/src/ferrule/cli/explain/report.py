@@ -63,7 +63,7 @@ def _fallbacks(rank: Explanation) -> str:
         for work in node.work
     )
     lines = (f"  {count} {kind}: {why}" for (kind, why), count in causes.most_common())
-    return "\n".join(["These ops fall back to PyTorch:", *lines])
+    return "\n".join(["These ops fall back to their references in PyTorch:", *lines])
 
 
 def _reads(rank: Explanation) -> str:
