@@ -4,7 +4,10 @@ import ast
 import re
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
+
+import grimp
 
 import ferrule
 import ferrule.backend
@@ -48,3 +51,13 @@ def test_every_lazy_export_loads():
     for package in (ferrule, ferrule.backend, ferrule.models):
         assert package.__all__
         assert all(getattr(package, name) is not None for name in package.__all__)
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports for type checking count too."""
+    graph = grimp.build_graph("ferrule", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    order = list(TopologicalSorter(imports).static_order())  # it raises for a circle
+    assert order.index("ferrule.models.loader") < order.index("ferrule.models.family")
+    for lazy in ("ferrule.backend", "ferrule.models"):  # whose stubs import their own modules
+        assert not [name for name in imports if name.startswith(lazy) and lazy in imports[name]]
