@@ -49,7 +49,7 @@ class Graphs:
         """Sets of stages, fewest first, that each get a program beside the one with them all.
 
         It is for programs that cannot branch, where a stage costs time though no row needs it.
-        By default those get one for plain draws, in each bucket of many decodes.
+        By default those get one for plain sampling, in each bucket of many decodes.
         """
         is_worth_it = bucket.max_query_len == 1 and bucket.num_seqs > _MANY_ROWS
         return [SamplingStages.NOISE] if is_worth_it and not self.can_branch else []

@@ -14,7 +14,7 @@ A row of logits goes through these stages, in float32:
    tests leave. So equal logits stay or go together.
 6. Of those that stay, the largest `logit + gumbel_noise` wins.
 
-The noise depends only on the seed, the position and the token id, so a draw does not depend on
+The noise depends only on the seed, the position and the token id, so a sample does not depend on
 the batch or the chip.
 """
 
@@ -33,7 +33,7 @@ from .layout import Ints
 from .setup import Setup
 
 NO_TOKEN = -1
-"""Drawn from a row that holds NaN or `+inf`, or no finite logit. Its request ends in an error."""
+"""Sampled from a row that holds NaN or `+inf`, or no finite logit. Its request ends in an error."""
 
 
 class SamplingStages(enum.Flag):
@@ -55,7 +55,7 @@ class Sampling:
     rows: Tensor
     """Whose state to use. Padding and scored prompt tokens name the spare row, the last."""
     targets: Tensor
-    """A token to report in place of a draw, or -1. Padding has target 0 and no logprobs."""
+    """A token to report in place of a sample, or -1. Padding has target 0 and no logprobs."""
     key0: Tensor
     key1: Tensor
     """The noise's key, which the host derives from the seed and the position."""
@@ -126,7 +126,7 @@ def listed_bias(
 
 
 class Sampler:
-    """Draws tokens, and keeps on the device what each running sequence needs for its next draw."""
+    """Samples tokens, and keeps on the device what each running sequence needs for its next."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -162,20 +162,20 @@ class Sampler:
         self._write_row(self.history, row, history)
 
     def resolve(self, token_ids: Tensor) -> Tensor:
-        """Replace each `~row` by that row's last draw, which the host has not seen yet."""
+        """Replace each `~row` by that row's last sample, which the host has not seen yet."""
         last = self.last_token_ids.index_select(0, (~token_ids).clamp(min=0))
         return torch.where(token_ids < 0, last, token_ids)
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Samples:
-        """Apply the rule, and record each draw (0 for `NO_TOKEN`) in its row's state."""
+        """Apply the rule, and record each sample (0 for `NO_TOKEN`) in its row's state."""
         raw = logits.float()
         scores = self._adjust(raw, sampling)
         # Comparisons, since not every device's maximum can come out as NaN or as -inf.
         is_sound = (scores < math.inf).all(dim=1) & (scores > -math.inf).any(dim=1)
         if SamplingStages.NOISE in sampling.stages:
             scores = _perturb(scores, sampling)
-        drawn = torch.where(is_sound, scores.argmax(dim=1).int(), 0)
-        token_ids = torch.where(sampling.targets < 0, drawn, sampling.targets)
+        sampled = torch.where(is_sound, scores.argmax(dim=1).int(), 0)
+        token_ids = torch.where(sampling.targets < 0, sampled, sampling.targets)
 
         self.last_token_ids.index_put_((sampling.rows,), token_ids)
         if SamplingStages.PENALTIES in sampling.stages:

@@ -32,10 +32,10 @@ class CacheMap:
         seen: Counter[CacheSpec] = Counter()
         tensor_of: dict[tuple[int, int, int], int] = {}
         for layer, spec in enumerate(layers):
-            turn, offset = divmod(seen[spec], self.groups.count(spec))
+            depth, offset = divmod(seen[spec], self.groups.count(spec))
             seen[spec] += 1
             if layer in held:
-                key = (turn, spec.num_kv_heads, spec.head_dim)
+                key = (depth, spec.num_kv_heads, spec.head_dim)
                 if key not in tensor_of:
                     tensor_of[key] = len(self.tensors)
                     self.tensors.append(spec)

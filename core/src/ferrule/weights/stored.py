@@ -1,4 +1,4 @@
-"""A product as its checkpoint holds it. Cutting it reads nothing: a rank reads only its part."""
+"""A matrix as its checkpoint holds it. Cutting it reads nothing: a rank reads only its part."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
@@ -80,7 +80,7 @@ class Matrix:
         return replace(self, _bias=bias)
 
     def split(self, *sizes: int) -> list["Matrix"]:
-        """Runs of rows, such as the queries, keys and values of a fused product."""
+        """Runs of rows, such as the queries, keys and values of a fused matrix."""
         return [self.rows(range(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
 
     def deinterleave(self, num_parts: int, run: int) -> list["Matrix"]:

@@ -72,7 +72,7 @@ class WorkerInfo:
     num_stages: int = 1
     """Of a pipeline. With several, the first never learns a token but from the engine."""
     rope_switch: int | None = None
-    """A longer sequence turns all its heads by other angles, and so has another cache."""
+    """A longer sequence rotates all its heads by other angles, and so has another cache."""
     takes_images: bool = False
     num_adapter_slots: int = 0
     adapter_targets: Mapping[str, tuple[int, int]] = field(default_factory=dict)

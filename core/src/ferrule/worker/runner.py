@@ -106,11 +106,11 @@ class Runner:
         outputs, _ = self._launch(replace(step, sample_rows=none, targets=none, num_logprobs=none))
 
         @torch.no_grad()
-        def release(biases: list[Bias]) -> Wait:
+        def sample(biases: list[Bias]) -> Wait:
             self._sampling_rows.set_biases(biases)
             return self._sample_from(outputs["logits"], step)
 
-        return release
+        return sample
 
     @torch.no_grad()
     def dummy_run(self, bucket: Shape, *, compile: bool = False) -> None:

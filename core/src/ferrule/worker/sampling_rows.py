@@ -69,7 +69,7 @@ class SamplingRows:
             self._sampler.set_masks(np.fromiter(masks, np.int32), np.stack(list(masks.values())))
 
     def dummy_writes(self) -> None:
-        """Write the spare row's state, which no draw uses, as a device may compile these too."""
+        """Write the spare row's state, which no sample uses, as a device may compile these too."""
         token_ids = np.zeros(1, np.int32)
         self._sampler.set_bias(self._spare_row, token_ids, np.zeros(1, np.float32), 0.0)
         mask = np.frombuffer(self._open_mask, np.uint8)

@@ -18,7 +18,7 @@ from ferrule.backend import (
 from ferrule.models.partition import share
 
 LOCAL_STAGES = SamplingStages.NOISE
-"""A token's noise depends on its id alone, so the best of the ranks' draws is the draw."""
+"""A token's noise depends on its id alone, so the best of the ranks' samples is the sample."""
 
 
 class SplitSampler:
@@ -51,7 +51,7 @@ class SplitSampler:
 
         own = torch.stack((x.amax(dim=1), x.argmax(dim=1).float() + self._first_id))
         scores, ids = gather(own).unbind(1)
-        drawn = ids.gather(0, scores.argmax(dim=0, keepdim=True))[0].int()
-        token_ids = torch.where(sampling.targets < 0, drawn * is_sound, sampling.targets)
+        sampled = ids.gather(0, scores.argmax(dim=0, keepdim=True))[0].int()
+        token_ids = torch.where(sampling.targets < 0, sampled * is_sound, sampling.targets)
         self._sampler.last_token_ids.index_put_((sampling.rows,), token_ids)
         return Samples(torch.where(is_sound, token_ids, NO_TOKEN), *[x[:, :0]] * 4)

@@ -1,6 +1,6 @@
 """The "fp8" weight format: e4m3 values, and a float32 scale for each row.
 
-A product with such a weight rounds its input in the same way, one scale for each token.
+A matmul with such a weight rounds its input in the same way, one scale for each token.
 """
 
 import torch

@@ -32,8 +32,8 @@ def _join_heads(editor: Editor, attend: Node) -> None:
         editor.replace(parts, [whole, split], at=min(parts, key=editor.nodes.index))
 
 
-def _join_gate(editor: Editor, product: Node) -> None:
-    for activated, up in (product.inputs, product.inputs[::-1]):
+def _join_gate(editor: Editor, multiply: Node) -> None:
+    for activated, up in (multiply.inputs, multiply.inputs[::-1]):
         activation = _private_producer(editor, activated)
         if not activation or not activation.is_a(Activation) or activated.width != up.width:
             continue
@@ -42,8 +42,8 @@ def _join_gate(editor: Editor, product: Node) -> None:
             parts := _joinable(gate, _private_producer(editor, up))
         ):
             whole, op = _joined(parts), Activation(replace(activation.op.spec, gated=True))
-            gated = Node(op, whole.outputs, product.outputs, layer=product.layer)
-            editor.replace([*parts, activation, product], [whole, gated])
+            gated = Node(op, whole.outputs, multiply.outputs, layer=multiply.layer)
+            editor.replace([*parts, activation, multiply], [whole, gated])
             return
 
 

@@ -54,7 +54,7 @@ class Architecture:
     layer: Mapping[str, str]
     """A layer's modules. One with `{}` is a stack of experts, which each get a name."""
     interleaves_rotary: bool = False
-    """The two rows of Q or K that turn together are neighbours, not half a head apart."""
+    """The two rows of Q or K that rotate together are neighbours, not half a head apart."""
     norms_include_one: bool = False
     """A norm's weight is its whole gain, where transformers saves the gain less one."""
 
