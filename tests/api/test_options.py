@@ -100,7 +100,7 @@ def test_heavy_imports_wait_until_needed_and_logs_reach_stderr(tmp_path):
     script = """
 import sys
 from ferrule import LLM
-assert not {"torch", "transformers"} & set(sys.modules)
+assert not {"torch", "transformers", "ml_dtypes"} & set(sys.modules)
 LLM(sys.argv[1], device="cpu", load_format="dummy", skip_tokenizer_init=True).generate([5])
 assert "transformers" not in sys.modules
 """

@@ -9,7 +9,6 @@ from pathlib import Path
 from reprlib import repr as brief
 from typing import NamedTuple
 
-import ml_dtypes  # which gives NumPy, and so safetensors, bfloat16
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import safe_open
@@ -156,6 +155,8 @@ def _check_shapes(module: str, down: _Stored, up: _Stored, own: tuple[int, int],
 
 def _narrow(stored: _Stored, scale: float, dtype: str, module: str) -> bytearray:
     """Other requests multiply a slot by zero, so one infinity would spoil their logits too."""
+    import ml_dtypes
+
     with np.errstate(all="ignore"):
         values = stored.read() * np.float32(scale)
         if not np.abs(values).max() <= ml_dtypes.finfo(dtype).max:
@@ -180,6 +181,9 @@ def _open_weights(source: ModelSource) -> dict[str, _Stored]:
 
 
 def _open_safetensors(path: Path) -> dict[str, _Stored]:
+    # It gives NumPy, and so safetensors, bfloat16. Its import is too slow for every start.
+    import ml_dtypes  # noqa: F401
+
     file = safe_open(path, "np")
 
     def stored(name: str) -> _Stored:
