@@ -57,6 +57,12 @@ class _Roomy(Memory):
 
 
 class _Recorded(backend.RocmBackend):
+    def bind(self, device):
+        self.device = device
+
+    def close(self):
+        pass
+
     def graphs(self, setup):
         return _WarmedUp(setup)
 
