@@ -244,5 +244,3 @@ def test_bad_requests_and_arguments(llm, llama, adapters, tmp_path):
         assert "beyond float16" in refusal(narrow, changed(tmp_path, adapters[0], lora_alpha=1e9))
     with pytest.raises(ValueError, match="max_cpu_loras must be at least max_loras"):
         EngineArgs(max_loras=4, max_cpu_loras=2)
-    with pytest.raises(ValueError, match="no slots for LoRA"):
-        small_llm(llama, model_impl="transformers")

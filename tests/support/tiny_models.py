@@ -150,14 +150,18 @@ def save_random_model(
     (folder / "config.json").write_text(config)
     with torch.device(made_on):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=saved_as)
-    generator = torch.Generator(made_on).manual_seed(0)
-    for name, parameter in model.named_parameters():
-        noise = torch.randn(parameter.shape, generator=generator, device=made_on)
-        if parameter.ndim == 1:
-            parameter.data.copy_(0.25 * noise + name.endswith("weight"))
-        else:
-            parameter.data.copy_(1.25 * noise / parameter.shape[1] ** 0.5)
+    randomize(model)
     model.save_pretrained(folder, save_original_format=not respelt)
     if not respelt:
         (folder / "config.json").write_text(config)
     return folder
+
+
+def randomize(model):
+    generator = torch.Generator(model.device).manual_seed(0)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator, device=model.device)
+        if parameter.ndim <= 1:
+            parameter.data.copy_(0.25 * noise + name.endswith("weight"))
+        else:
+            parameter.data.copy_(1.25 * noise / parameter.shape[1] ** 0.5)

@@ -2,7 +2,7 @@
 
 import traceback
 from functools import partialmethod
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, starmap
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -94,8 +94,15 @@ class Traced:
         """Runs of columns. To part a fused matrix's outputs, `Matrix.split` costs nothing."""
         if sum(widths) != self.width:
             raise error_at_line(f"{self.width} columns cannot be split into {list(widths)}")
-        op = Split(SplitSpec(columns=tuple(pairwise(accumulate(widths, initial=0)))))
-        return [Traced(self.recording, x) for x in self.recording.add(op, [self.value], *widths)]
+        return self.columns(*starmap(range, pairwise(accumulate(widths, initial=0))))
+
+    def columns(self, *runs: range) -> list["Traced"]:
+        """Any runs of columns, which may overlap or leave some out."""
+        if runs == (range(self.width),):
+            return [self]
+        op = Split(SplitSpec(columns=tuple((run.start, run.stop) for run in runs)))
+        parts = self.recording.add(op, [self.value], *map(len, runs))
+        return [Traced(self.recording, part) for part in parts]
 
     def concat(self, *others: "Traced") -> "Traced":
         return self.apply(Concat(), *others, width=sum(x.width for x in (self, *others)))

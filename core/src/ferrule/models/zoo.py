@@ -29,7 +29,7 @@ FAMILIES = {
     "qwen3": "qwen:Qwen3",
     "qwen3_moe": "qwen:Qwen3MoE",
 }
-_FOREIGN = f"{__package__}.hf.family:Foreign"
+_TRANSFORMERS = f"{__package__}.hf.family:Transformers"
 
 
 def find_family(config: ModelConfig) -> Family:
@@ -41,7 +41,7 @@ def _locate(config: ModelConfig) -> str:
     if not isinstance(model_type, str):
         raise config.error(f"model_type={model_type!r}, which must name a family, such as 'llama'")
     if model_impl == "transformers":
-        return _FOREIGN
+        return _TRANSFORMERS
     if model_type in FAMILIES:
         return f"{__package__}.families.{FAMILIES[model_type]}"
     installed = installed_families()
@@ -59,7 +59,7 @@ def _locate(config: ModelConfig) -> str:
             f"{', '.join(sorted({*FAMILIES, *installed}))}; pass model_impl='auto' to run it "
             "through transformers"
         )
-    return _FOREIGN
+    return _TRANSFORMERS
 
 
 def _import(name: str) -> type[Family]:

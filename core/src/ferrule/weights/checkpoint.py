@@ -5,7 +5,7 @@ import math
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
 from typing import Protocol, runtime_checkable
@@ -50,18 +50,23 @@ def open_checkpoint(source: ModelSource, load_format: str, device: torch.device)
         from .gguf.checkpoint import GGUFCheckpoint
 
         return GGUFCheckpoint(source.gguf, has_data=device.type != "meta")
-    return _FileCheckpoint(source.name, source.weight_files(load_format))
+    tensors: dict[str, Tensor] = {}
+    for path in source.weight_files(load_format):
+        shard = _map_file(path)
+        if repeated := shard.keys() & tensors.keys():
+            raise ValueError(f"tensor {min(repeated)} is in {path} and in another shard too")
+        tensors |= shard
+    return NamedTensors(source.name, tensors)
 
 
-class _FileCheckpoint:
-    def __init__(self, model_name: str, paths: Iterable[Path]) -> None:
-        self._model_name = model_name
-        self._tensors: dict[str, Tensor] = {}
-        for path in paths:
-            tensors = _map_file(path)
-            if repeated := tensors.keys() & self._tensors.keys():
-                raise ValueError(f"tensor {min(repeated)} is in {path} and in another shard too")
-            self._tensors |= tensors
+class NamedTensors:
+    """A checkpoint that lets go of each tensor as it is taken."""
+
+    def __init__(self, model_name: str, tensors: dict[str, Tensor]) -> None:
+        self.model_name, self._tensors = model_name, tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -99,7 +104,7 @@ class _FileCheckpoint:
 
     def _mismatch(self, problem: str) -> ValueError:
         return ValueError(
-            f"cannot load {self._model_name!r}: {problem}; "
+            f"cannot load {self.model_name!r}: {problem}; "
             "check that its config.json and its weights belong together"
         )
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.masking_utils import eager_mask
 
 from .code import PreTrained
@@ -49,6 +49,9 @@ def run(
 def use(model: PreTrained, implementation: str) -> None:
     """Unlike `set_attn_implementation`, it does not judge a model by its source's spelling."""
     model.config._attn_implementation = implementation
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel):  # it would read the token ids, only to log
+            vars(part)["warn_if_padding_and_no_attention_mask"] = lambda *_: None
 
 
 def own_values(

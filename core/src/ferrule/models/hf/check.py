@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-from ferrule.backend import Attention, Batch, SelfAttention, Setup, Shape
+from ferrule.backend import Attention, Batch, Setup, Shape
 from ferrule.backend.layout import chunk_layout
 
 from . import calls
@@ -34,14 +34,7 @@ _NARROW = (torch.bfloat16, torch.float16)
 @torch.no_grad()
 def check(model: PreTrained, survey: Survey, setup: Setup) -> float:
     """Returns the error, if it is tolerable. `setup.device` must be where the model is."""
-    random = torch.Generator().manual_seed(0)
-    windows = (spec.cache.window or 0 for spec in survey.attention)
-    longest = 24 + max((w for w in windows if w <= _LONGEST_WINDOW), default=0)
-    texts = [
-        torch.randint(survey.vocab_size, (min(length, survey.max_positions),), generator=random)
-        for length in (longest, 11)
-    ]
-    texts = [text.to(setup.device, torch.int32) for text in texts]
+    texts = [text.to(setup.device, torch.int32) for text in random_texts(survey)]
     with _InFloat32():
         calls.use(model, survey.plain_implementation)
         plain = torch.cat(
@@ -51,7 +44,7 @@ def check(model: PreTrained, survey: Survey, setup: Setup) -> float:
             raise Unfit("a plain forward pass gives logits that are not numbers; check its weights")
         calls.use(model, calls.UNMASKED)
         _check_isolation(model, texts[0], survey.max_positions)
-        error = _error(_paged_logits(model, survey, setup, texts), plain)
+        error = logit_error(_paged_logits(model, survey, setup, texts), plain)
     if not error <= TOLERANCE:
         raise Unfit(
             f"with a paged cache its logits are {error:.1%} off those of a plain forward pass, "
@@ -61,23 +54,37 @@ def check(model: PreTrained, survey: Survey, setup: Setup) -> float:
     return error
 
 
+def random_texts(survey: Survey) -> list[Tensor]:
+    """A long one, which passes any short window, and a short one."""
+    random = torch.Generator().manual_seed(0)
+    windows = (spec.cache.window or 0 for spec in survey.attention)
+    longest = 24 + max((w for w in windows if w <= _LONGEST_WINDOW), default=0)
+    return [
+        torch.randint(survey.vocab_size, (min(length, survey.max_positions),), generator=random)
+        for length in (longest, 11)
+    ]
+
+
 def _check_isolation(model: PreTrained, text: Tensor, max_positions: int) -> None:
     """Outside the attention, a token must not depend on those that it is packed with."""
     positions = torch.arange(len(text), dtype=torch.int32, device=text.device)
     kept, is_other = positions[1::2], positions % 2 == 0
     usual = calls.run(model, calls.own_values, text, positions, kept)
     others = torch.where(is_other, text.roll(1), text)
-    if not _error(calls.run(model, calls.own_values, others, positions, kept), usual) <= TOLERANCE:
+    if (
+        not logit_error(calls.run(model, calls.own_values, others, positions, kept), usual)
+        <= TOLERANCE
+    ):
         raise Unfit(
             "its tokens mix outside transformers' AttentionInterface, as they do in convolution "
             "and state-space layers, or in attention that bypasses it"
         )
     far = torch.where(is_other, max_positions - 1, positions)
-    if not _error(calls.run(model, calls.own_values, text, far, kept), usual) <= TOLERANCE:
+    if not logit_error(calls.run(model, calls.own_values, text, far, kept), usual) <= TOLERANCE:
         raise Unfit("a token's logits depend on the longest position in its batch")
 
 
-def _error(logits: Tensor, expected: Tensor) -> float:
+def logit_error(logits: Tensor, expected: Tensor) -> float:
     """A few tokens may differ: at a near-tie, even float32's rounding picks another expert."""
     errors = (logits - expected).square().mean(1).sqrt() / expected.std(1).clamp(min=1e-30)
     return float(errors.quantile(0.9))
@@ -89,12 +96,7 @@ def _paged_logits(model: PreTrained, survey: Survey, setup: Setup, texts: list[T
     num_blocks = len(texts) * -(-len(texts[0]) // _BLOCK_SIZE)
     tables = 1 + np.arange(num_blocks).reshape(-1, len(texts)).T  # the sequences' blocks alternate
     caches = [attention.allocate(spec.cache, 1 + num_blocks) for spec in survey.attention]
-    same = nn.Identity()
-    layers = [
-        PagedLayer(spec, SelfAttention(spec, same, same, cos_sin=None, index=index, group=0))
-        for index, spec in enumerate(survey.attention)
-    ]
-    decoder = PagedModel(model, layers, range(survey.vocab_size))
+    decoder = PagedModel(model, [PagedLayer(spec, i) for i, spec in enumerate(survey.attention)])
 
     def upload(array: Any) -> Tensor:
         return torch.tensor(array, dtype=torch.int32, device=setup.device)

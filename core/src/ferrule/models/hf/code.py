@@ -1,7 +1,7 @@
 """Finding a model's classes, in transformers or in the model's own files, and making instances."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -44,8 +44,10 @@ class ModelCode:
 
         model_class = self._own_class("AutoModelForCausalLM")
         self.is_remote = bool(model_class)
-        self._class = model_class or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(
-            config_class, None
+        self._class = (
+            model_class
+            or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(config_class, None)
+            or transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(config_class, None)
         )
         if not self._class:
             raise self._missing("AutoModelForCausalLM", "has no causal language model for it")
@@ -85,11 +87,7 @@ class ModelCode:
             ("holds, to no purpose,", report["unexpected_keys"]),
         ):
             if names:
-                listed = ", ".join(sorted(names)[:3]) + ", ..." * (len(names) > 3)
-                raise Unfit(
-                    f"its checkpoint {problem} {listed}; check that its config.json and its "
-                    "weights belong together"
-                )
+                raise mismatch(problem, names)
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.data = tensor.data.clone()  # or it would follow the file, which may change
         if self.is_remote:
@@ -121,6 +119,14 @@ class ModelCode:
             f"transformers {transformers.__version__} {lack}; check config.json, or upgrade "
             "transformers"
         )
+
+
+def mismatch(problem: str, names: Collection[str]) -> Unfit:
+    listed = ", ".join(sorted(names)[:3]) + ", ..." * (len(names) > 3)
+    return Unfit(
+        f"its checkpoint {problem} {listed}; check that its config.json and its weights belong "
+        "together"
+    )
 
 
 def fill(parameter: nn.Parameter, data: Tensor) -> None:

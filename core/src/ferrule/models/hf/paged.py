@@ -1,9 +1,8 @@
-"""A model of transformers as a decoder: it takes a `Batch`, and gives logits."""
+"""A model of transformers as one op: it takes a `Batch`, and gives logits."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -12,7 +11,7 @@ from ferrule.backend import AttentionSpec, Batch, Collectives
 from ..partition import Heads, scaled
 from . import calls
 from .code import PreTrained
-from .products import gather
+from .matmuls import gather
 
 
 class PagedLayer(nn.Module):
@@ -21,22 +20,23 @@ class PagedLayer(nn.Module):
     def __init__(
         self,
         spec: AttentionSpec,
-        attention: nn.Module,
+        index: int,
         heads: Sequence[Heads] = (),
         rank: int = 0,
         collectives: Collectives | None = None,
     ) -> None:
-        """`attention` is a `SelfAttention` between two identities."""
+        """`spec` is this rank's, and `index` that of its cache in `Batch.caches`."""
         super().__init__()
         heads = heads or [Heads(range(spec.num_heads), range(spec.cache.num_kv_heads))]
-        self.attention, self._collectives = attention, collectives
+        self._spec, self._index, self._collectives = spec, index, collectives
         self._head_dim, self._own = spec.cache.head_dim, heads[rank]
         self._shares = [scaled(each.query, self._head_dim) for each in heads]
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
-        own = self._own
+        own, cache = self._own, batch.caches[self._index]
         parts = (self._take(query, own.query), self._take(key, own.kv), self._take(value, own.kv))
-        output = self.attention(torch.cat(parts, dim=1).flatten(1).to(value.dtype), batch)
+        q, k, v = (part.flatten(1).to(value.dtype) for part in parts)
+        output = batch.attention.attend(q, k, v, cache, self._spec, batch)
         output = gather(output, self._shares, self._collectives)
         return output.unflatten(1, (-1, self._head_dim))[None, ..., : value.shape[3]].contiguous()
 
@@ -47,11 +47,10 @@ class PagedLayer(nn.Module):
 
 
 class PagedModel(nn.Module):
-    def __init__(self, model: PreTrained, layers: Sequence[PagedLayer], vocabulary: range) -> None:
+    def __init__(self, model: PreTrained, layers: Sequence[PagedLayer]) -> None:
         super().__init__()
         calls.use(model, calls.UNMASKED)
         self.model, self.layers = model, nn.ModuleList(layers)
-        self._vocabulary = slice(vocabulary.start, vocabulary.stop)
 
     def forward(self, batch: Batch) -> Tensor:
         layers = iter(self.layers)
@@ -65,4 +64,4 @@ class PagedModel(nn.Module):
             self.model, attend, batch.token_ids, batch.positions, batch.logit_indices
         )
         assert next(layers, None) is None, "each step calls the attention equally often"
-        return logits[:, self._vocabulary].contiguous()
+        return logits

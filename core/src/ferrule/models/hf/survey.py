@@ -1,5 +1,6 @@
-"""Learning what a model asks of its attention, by running it on a few tokens with no weights."""
+"""Learning what a model asks of its attention, by running its sketch on a few tokens."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +12,9 @@ from torch.overrides import TorchFunctionMode
 from ferrule.backend import AttentionSpec, CacheSpec
 
 from . import calls
-from .code import ModelCode, PreTrained, fill
-from .products import matrices
+from .code import ModelCode, PreTrained
 from .refusal import Unfit
+from .sketch import Sketch, Sketching
 
 _NUM_TOKENS = 5
 _LIMITS = ("max_position_embeddings", "max_sequence_length", "max_seq_len", "seq_length")
@@ -34,19 +35,18 @@ class Survey:
     max_positions: int
     plain_implementation: str
     """The attention of transformers' own that defines the model."""
-    pried_into: frozenset[str]
-    """The products whose weights the model reads, besides calling them."""
-    can_be_captured: bool
+    embedding: str
+    head: str
+    """The names of their weights. A tied head has one of its own too."""
 
 
 @torch.no_grad()
-def survey(code: ModelCode) -> Survey:
+def survey(code: ModelCode, model: PreTrained, sketch: Sketch) -> Survey:
     settings = code.settings.get_text_config()
     _check_settings(settings)
-    model = code.skeleton(torch.float32)
-    _check_modules(model)
+    _check_inputs(model)
+    _check_modules(model.get_decoder())
     max_positions = _max_positions(settings)
-    stubs = _hollow_out(model)
 
     attention: list[AttentionSpec] = []
     masks: list[object] = []
@@ -74,7 +74,8 @@ def survey(code: ModelCode) -> Survey:
 
     calls.use(model, calls.MASKED)
     tokens = torch.arange(_NUM_TOKENS, dtype=torch.int32)
-    logits = calls.run(model, note, tokens, tokens, tokens)
+    with Sketching(sketch):
+        logits = calls.run(model, note, tokens, tokens, tokens)
     if not attention:
         raise Unfit(
             "its layers do not call transformers' AttentionInterface, so they cannot use a paged "
@@ -82,14 +83,15 @@ def survey(code: ModelCode) -> Survey:
             + "; if transformers has this model, leave trust_remote_code out"
             * code.is_remote
         )
+    names = {module: f"{name}.weight" for name, module in model.named_modules()}
     return Survey(
         attention=attention,
         vocab_size=logits.shape[1],
         hidden_size=model.get_input_embeddings().weight.shape[1],
         max_positions=max_positions,
         plain_implementation="sdpa" if all(mask is None for mask in masks) else "eager",
-        can_be_captured=_can_be_captured(model),
-        pried_into=frozenset(name for name, stub in stubs.items() if stub.is_pried_into),
+        embedding=names.get(model.get_input_embeddings(), ""),
+        head=names.get(model.get_output_embeddings(), "lm_head.weight"),
     )
 
 
@@ -100,6 +102,12 @@ def _check_settings(settings: Any) -> None:
     for each in (rope, *rope.values()):
         if isinstance(each, dict) and each.get("rope_type") == "longrope":
             raise Unfit("its rope (longrope) depends on the longest position in a batch")
+
+
+def _check_inputs(model: PreTrained) -> None:
+    for name, given in inspect.signature(model.forward).parameters.items():
+        if given.default is given.empty and name.startswith("pixel_values"):
+            raise Unfit(f"it cannot run on text alone, as it needs {name}")
 
 
 def _check_modules(model: PreTrained) -> None:
@@ -147,7 +155,8 @@ def _window(mask: object, stated: int | None, max_positions: int) -> int | None:
     keys, zero = torch.arange(max_positions), torch.tensor(0)
     last = max_positions - 1
     queries = torch.tensor([[0], [last // 3], [last // 2], [max(last - 1, 0)], [last]])
-    is_seen = rule(zero, zero, queries, keys).expand(len(queries), len(keys))
+    with _AllText():
+        is_seen = rule(zero, zero, queries, keys).expand(len(queries), len(keys))
     if (is_seen & (keys > queries)).any():
         raise Unfit("its attention is bidirectional")
     window = int(is_seen[-1].sum())
@@ -156,58 +165,15 @@ def _window(mask: object, stated: int | None, max_positions: int) -> int | None:
     return window if window < max_positions else None
 
 
-def _hollow_out(model: PreTrained) -> dict[str, "_Stub"]:
-    """Every weight becomes zeros that take no memory, and no product is computed."""
-    for parameter in list(model.parameters()):
-        fill(parameter, torch.zeros((), dtype=parameter.dtype).expand(parameter.shape))
-    stubs = {name: _Stub(model.get_submodule(name), m.num_rows) for name, m in matrices(model)}
-    for name, stub in stubs.items():
-        model.set_submodule(name, stub)
-    return stubs
-
-
-class _Stub(nn.Module):
-    def __init__(self, product: nn.Module, num_rows: int) -> None:
-        super().__init__()
-        self.product, self._num_rows, self.is_pried_into = product, num_rows, False
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x.new_zeros((*x.shape[:-1], self._num_rows))
-
-    def __getattr__(self, name: str) -> Any:
-        product = super().__getattr__("product")
-        if name == "product":
-            return product
-        found = getattr(product, name)
-        self.is_pried_into = True
-        return found
-
-
-def _can_be_captured(model: PreTrained) -> bool:
-    """A pass that needs no tensor's value also runs on tensors that have none."""
-    calls.use(model, calls.UNMASKED)
-    tokens = torch.empty(_NUM_TOKENS, dtype=torch.int32, device="meta")
-    model.to("meta")
-    try:
-        with _NoUploads():
-            calls.run(model, _idle, tokens, tokens, tokens)
-    except Exception:
-        return False
-    return True
-
-
-def _idle(_: nn.Module, query: Tensor, key: Tensor, value: Tensor, *__: Any, **___: Any) -> Tensor:
-    return query.new_empty((1, _NUM_TOKENS, query.shape[1], value.shape[3]))
-
-
-class _NoUploads(TorchFunctionMode):
-    """A copy from the host waits for the device, too."""
+class _AllText(TorchFunctionMode):
+    """A mask's rule may look a token's kind up in a table that is only as long as the trial."""
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        result = function(*args, **(kwargs or {}))
-        is_copy = function in (torch.tensor, torch.as_tensor, Tensor.to)
-        if is_copy and result.is_meta and not getattr(args[0], "is_meta", False):
-            raise RuntimeError("a copy from the host")
-        return result
+        if function is Tensor.__getitem__ and args[0].shape == (1, _NUM_TOKENS):
+            table, (batch, token) = args
+            if (table != table[0, 0]).any():
+                raise Unfit("its attention mask depends on the tokens")
+            args = table, (batch, torch.zeros_like(token))
+        return function(*args, **(kwargs or {}))

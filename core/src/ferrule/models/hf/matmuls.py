@@ -1,4 +1,4 @@
-"""Handing a model's matrix products to the backend."""
+"""Handing a model's matmuls to the backend."""
 
 from collections.abc import Collection, Iterator
 
@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ferrule.backend import Collectives, Linear, LinearSpec, Weight
-from ferrule.weights.convert import Converter
 from ferrule.weights.stored import Matrix
 
-from ..loader import Loader
 from ..partition import share
+from ..unloaded import Role, UnloadedLinear
+from ..weight_loader import WeightLoader
 from .code import PreTrained
+from .recognize import holds_plain_experts
 
 
 def matrices(model: PreTrained) -> Iterator[tuple[str, Matrix]]:
@@ -26,57 +27,43 @@ def matrices(model: PreTrained) -> Iterator[tuple[str, Matrix]]:
             yield name, Matrix(name, data.shape[1], Weight(data), bias)
 
 
-def hand_over(model: PreTrained, load: Loader, *, but: Collection[str]) -> None:
+def hand_over(model: PreTrained, weights: WeightLoader, *, but: Collection[str]) -> None:
     """As in the zoo, `quantization` spares routers, and leaves the head 8 bits or more."""
-    setup, place = load.setup, load.setup.options.placement
-    convert = Converter(setup, {"dense", setup.options.quantization or "dense"})
+    place, head = weights.partition.placement, model.get_output_embeddings()
 
-    def product(whole: Matrix, format: str, *, may_share: bool = False) -> Product:
+    def sharded(whole: Matrix, role: Role) -> _Matmul:
         num_ranks = place.tensor_size if whole.num_rows >= place.tensor_size else 1
         shares = [share(whole.num_rows, rank, num_ranks) for rank in range(num_ranks)]
         part = whole.rows(shares[place.tensor_rank % num_ranks])
-        is_shared = may_share and format == "dense" and place.tensor_size == 1
-        linear = Linear(
-            LinearSpec(in_features=part.width, out_features=part.num_rows),
-            part.weight if is_shared else convert.stack([part], format),
-            None if part.bias is None else convert.tensor(part.bias),
-        )
-        return Product(linear, shares, load.collectives)
+        op: object = UnloadedLinear([part], role)
+        is_as_stored = num_ranks == 1 and not weights.setup.options.quantization
+        if role == "vocabulary" and is_as_stored:  # it may be tied to the embedding
+            op = Linear(
+                LinearSpec(in_features=part.width, out_features=part.num_rows),
+                part.weight,
+                part.bias,
+            )
+        return _Matmul(weights.lowered(op, whole.name), shares, weights.collectives)
 
-    def products(name: str, stack: Tensor) -> list[Product]:
-        experts = [Matrix(name, data.shape[1], Weight(data)) for data in stack.data]
-        return [product(each, convert.layer_format(each)) for each in experts]
+    def experts(name: str, stack: Tensor) -> list[_Matmul]:
+        each = (Matrix(f"{name}.{i}", x.shape[1], Weight(x)) for i, x in enumerate(stack.data))
+        return [sharded(matrix, "layer") for matrix in each]
 
-    head = model.get_output_embeddings()
     for name, matrix in matrices(model):
-        if name in but:
-            continue
-        if model.get_submodule(name) is head:  # which may be tied to the embedding
-            made = product(matrix, convert.vocabulary_format(matrix), may_share=True)
-        else:
-            is_router = name.endswith((".gate", ".router"))
-            made = product(matrix, "dense" if is_router else convert.layer_format(matrix))
-        model.set_submodule(name, made)
+        if name not in but:
+            role: Role = "exact" if name.endswith((".gate", ".router")) else "layer"
+            is_head = model.get_submodule(name) is head
+            model.set_submodule(name, sharded(matrix, "vocabulary" if is_head else role))
     for name, module in list(model.named_modules()):
-        if _holds_plain_experts(module):
-            ups, downs = products(name, module.gate_up_proj), products(name, module.down_proj)
+        if holds_plain_experts(module):
+            ups, downs = (
+                experts(f"{name}.{x}", getattr(module, x)) for x in ("gate_up_proj", "down_proj")
+            )
             del module.gate_up_proj, module.down_proj
-            model.set_submodule(name, ExpertProducts(module, ups, downs))
+            model.set_submodule(name, _Experts(module, ups, downs))
 
 
-def _holds_plain_experts(module: nn.Module) -> bool:
-    """transformers puts these flags on the modules whose `forward` any kernel may replace."""
-    extras = ("has_bias", "is_transposed", "has_post_expert_norm")
-    names = {name for name, _ in module.named_parameters()}
-    return (
-        hasattr(module, "_apply_gate")
-        and getattr(module, "has_gate", False)
-        and not any(getattr(module, flag, False) for flag in extras)
-        and names == {"gate_up_proj", "down_proj"}
-    )
-
-
-class Product(nn.Module):
+class _Matmul(nn.Module):
     """A `Linear`, or whatever the backend makes of it, in the place of an `nn.Linear`."""
 
     def __init__(
@@ -90,10 +77,10 @@ class Product(nn.Module):
         return y.view(*x.shape[:-1], y.shape[1])
 
 
-class ExpertProducts(nn.Module):
+class _Experts(nn.Module):
     """The experts that have tokens, one after another."""
 
-    def __init__(self, original: PreTrained, ups: list[Product], downs: list[Product]) -> None:
+    def __init__(self, original: PreTrained, ups: list[_Matmul], downs: list[_Matmul]) -> None:
         super().__init__()
         self.original, self.ups, self.downs = original, nn.ModuleList(ups), nn.ModuleList(downs)
 

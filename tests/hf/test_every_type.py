@@ -1,0 +1,90 @@
+"""Every causal and image-text type of transformers, made tiny: right, or refused for a true cause.
+
+`nox -s sweep` runs it, and lists what became of each type.
+"""
+
+import inspect
+import re
+from collections import defaultdict
+
+import pytest
+import torch
+
+from ferrule.models.zoo import FAMILIES
+from tests.support.logprobs import greedy_completions, random_prompts, rows_of, small_worker
+
+pytestmark = pytest.mark.slow
+
+# Each cause of a refusal, and what the model's modules, config or source must then show.
+CAUSES = {
+    "encoder-decoder": '"is_encoder_decoder": true',
+    "state-space or recurrent layers": "Mamba|DeltaNet|Rwkv|Recurrent|LSTM",
+    "convolution layers": r"Conv1d\(",
+    "makes its own attention mask": "def prepare_dynamic_mask",
+    "ALiBi": "def build_.*alibi",
+    "attention sinks": "s_aux=",
+    "sparse attention": r"Indexer\(",
+    "bidirectional": '"is_decoder": false|use_bidirectional_attention',
+    "tokens mix outside": r"LightningAttention\(",
+    "no length of context": r"\A(?![\s\S]*\"max_position_embeddings\": \d)",
+    "do not call transformers' AttentionInterface": r"matmul\(query|bmm\(query|matmul\(q,|einsum",
+}
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    found = defaultdict(list)
+    yield found
+    for outcome, types in sorted(found.items()):
+        print(f"\n{outcome} ({len(types)}): {' '.join(types)}")
+
+
+def pytest_generate_tests(metafunc):
+    if "model_type" in metafunc.fixturenames:
+        from transformers.models.auto import modeling_auto
+
+        causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        image_text = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        metafunc.parametrize("model_type", sorted({*causal, *image_text}))
+
+
+@torch.no_grad()
+def test_is_right_or_refused(model_type, tmp_path, outcomes):
+    from tests.hf.every_type import build
+
+    if (model := build(model_type)) is None:
+        outcomes["not tried"].append(model_type)
+        pytest.skip("transformers does not run it on text when it is made tiny so")
+    model.save_pretrained(tmp_path)
+    settings = {"model_impl": "transformers", "max_model_len": 64, "max_num_batched_tokens": 32}
+    try:
+        with small_worker(tmp_path, "cpu", **settings) as worker:
+            completions = greedy_completions(worker, random_prompts(200, 40, 7), 3)
+            kinds = [work.kind for node in worker._runner.model.graph.nodes for work in node.work]
+    except ValueError as error:
+        cause = next((cause for cause in CAUSES if cause in str(error)), None)
+        assert cause, error
+        source = inspect.getsource(inspect.getmodule(type(model.get_decoder())))
+        assert re.search(CAUSES[cause], f"{model}{model.config.to_json_string(False)}{source}"), (
+            error
+        )
+        outcomes[f"refused: {cause}"].append(model_type)
+        return
+    texts = (torch.tensor([each.input_ids]) for each in completions)
+    expected = torch.cat([model(input_ids=x, use_cache=False).logits[0] for x in texts])
+    torch.testing.assert_close(
+        rows_of(completions), expected.double().log_softmax(-1), atol=2e-4, rtol=0
+    )
+    outcome = "whole" if kinds == ["Opaque"] else "some Opaque" if "Opaque" in kinds else "all ops"
+    outcomes[outcome].append(model_type)
+
+
+def test_enough_types_outside_the_zoo_run(outcomes):
+    from tests.hf.every_type import CAUSAL
+
+    def count(*names):
+        return sum(x in CAUSAL and x not in FAMILIES for name in names for x in outcomes[name])
+
+    print(f"\nCausal types outside the zoo with no Opaque op: {count('all ops')}")
+    assert count("all ops") >= 60
+    assert count("all ops", "some Opaque", "whole") >= 90
