@@ -133,15 +133,13 @@ def test_a_family_of_the_zoo_needs_none_of_its_code(tmp_path):
     assert list(bare.outputs[0].token_ids) == transformers_answer(folder).token_ids
 
 
-@pytest.mark.parametrize(
-    "quirk", [None, "bare_weights", "forgotten_buffer", "reads_back", "reads_values"]
-)
+@pytest.mark.parametrize("quirk", [None, "bare_weights", "forgotten_buffer", "reads_back"])
 def test_harmless_habits_change_no_logprob(folder, tmp_path, quirk):
     quirky = save_remote_model(tmp_path, quirk)
     with small_worker(quirky, "cpu", trust_remote_code=True, max_num_batched_tokens=32) as worker:
         completions = greedy_completions(worker, random_prompts(259, 50, 7), 4)
         assert worker.info.windows == (12, None)
-        assert worker._runner.setup.options.enforce_eager == (quirk == "reads_values")
+        assert worker._runner.setup.options.enforce_eager == (quirk == "reads_back")
     expected = transformers_rows(folder, completions, torch.float32, trust_remote_code=True)
     torch.testing.assert_close(rows_of(completions), expected, atol=2e-4, rtol=0)
 

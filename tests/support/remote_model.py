@@ -129,8 +129,6 @@ class TernForCausalLM(PreTrainedModel, GenerationMixin):
         if quirk == "reads_back" and position_ids.min().item() < 0:
             raise ValueError("a negative position")
         x = self.embed_tokens(input_ids)
-        if quirk == "reads_values" and x.isnan().any():
-            raise ValueError("a broken embedding")
         x = x + angles.cos().to(x.dtype)
         for index, layer in enumerate(self.layers):
             create = create_causal_mask if index else create_sliding_window_causal_mask

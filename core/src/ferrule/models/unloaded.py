@@ -62,7 +62,8 @@ class UnloadedNorm(Norm):
 class Angles(Protocol):
     """What `Rotary` works out from a config."""
 
-    spec: RotarySpec
+    @property
+    def spec(self) -> RotarySpec: ...
 
     def switch_within(self, num_positions: int) -> int | None: ...
 

@@ -52,8 +52,8 @@ def recognize_norm(
     for offset, kind, names, eps in product(
         (0.0, 1.0), ("rms", "layer"), permutations(weights), epsilons
     ):
-        gain, bias, *_ = *names, None, None
-        spec = NormSpec(kind=kind, size=size, eps=eps)  # type: ignore[arg-type]
+        gain, bias = [*names, None, None][:2]
+        spec = NormSpec(kind=kind, size=size, eps=eps)
         known = Norm(
             spec, weights[gain] + offset if gain else torch.ones(size), weights.get(bias or "")
         )
@@ -94,7 +94,7 @@ def recognize_routing(
     scores = 2 * torch.randn(256, num_experts, generator=torch.Generator().manual_seed(0))
     given = function(scores)
     for routing in ("normalised", "softmax"):
-        spec = RouteSpec(num_active=num_active, routing=routing)  # type: ignore[arg-type]
+        spec = RouteSpec(num_active=num_active, routing=routing)
         known = Route(spec)(scores)
         factor = round(float(given.sum() / known.sum()), 5)
         if _agree(given, factor * known):

@@ -120,7 +120,6 @@ class _Tracer(Sketching):
         return args[0].copy_(new)
 
     def _compute(self, op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        traced = tree_map_only(Tensor, self._argument, (tuple(args), kwargs))
         output = op(*args, **kwargs)
         output = output.clone() if op in _REINTERPRETS else output
         if name in _MOVES and not self._is_traced((args[1:], kwargs)):
@@ -130,8 +129,9 @@ class _Tracer(Sketching):
         elif name == "_to_copy" and _is_same_kind(args[0].dtype, output.dtype):
             self._assign(output, self._ids_of(args[0]))
         else:
-            traced[1].pop("device", None)
-            self._add(Call(op, *traced, self._module), output)
+            kwargs = {key: value for key, value in kwargs.items() if key != "device"}
+            args, kwargs = tree_map_only(Tensor, self._argument, (args, kwargs))
+            self._add(Call(op, tuple(args), kwargs, self._module), output)
         return output
 
     def _add(self, call: Call, output: Any) -> None:

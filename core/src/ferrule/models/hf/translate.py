@@ -227,9 +227,9 @@ class _Translator:
         groups, order = np.divmod(columns.reshape(-1, size), size)
         if (groups != groups[:, :1]).any() or (order != order[0]).any():
             return None
-        gain, bias = (name and self._load.stored(name, size)[order[0]] for name in norm[1:3])
+        gain = self._load.stored(norm.gain, size)[order[0]] if norm.gain else torch.ones(size)
+        bias = self._load.stored(norm.bias, size)[order[0]] if norm.bias else None
         name = (norm.gain or "norm").removesuffix(".weight")
-        gain = torch.ones(size) if norm.gain is None else gain
         op = UnloadedNorm(norm.spec, gain, bias, offset=norm.offset, name=name)
         return op(self._rotated(source[columns].reshape(-1, size)))
 
@@ -315,7 +315,8 @@ def _load_opaque(
 ) -> Opaque:
     held = {key: weights.put("constant", x.clone()) for key, x in replay.constants.items()}
     held |= {
-        key: weights.tensor(key.call.op.name, x.flatten(), dtype=torch.float32) for key, x in stored.items()
+        key: weights.tensor(key.call.op.name, x.flatten(), dtype=torch.float32)
+        for key, x in stored.items()
     }
     names = dict.fromkeys(call.op.overloadpacket.__name__ for call in replay.calls)
     module = next((call.module for call in replay.calls), "gather")

@@ -6,7 +6,8 @@ from functools import partial
 
 import torch
 
-from ferrule.backend import AttentionSpec, Opaque, OpaqueSpec, Setup
+from ferrule.backend import AttentionSpec, Buffers, Opaque, OpaqueSpec, Setup
+from ferrule.backend.buffers import HOST
 from ferrule.weights.checkpoint import Checkpoint, ShapesOnly
 
 from ..config import ModelConfig
@@ -46,9 +47,8 @@ class Unrecorded:
         return checkpoint  # transformers reads the files itself
 
     def forward(self, load: Loader) -> Traced:
-        recording = load.recording
-        for layer in load.layers("", 1):
-            uses = [layer.add_cache(spec) for spec in self._survey.attention]
+        recording, specs = load.recording, self._survey.attention
+        uses = [layer.add_cache(specs[layer.index]) for layer in load.layers("", len(specs))]
         op = Deferred(partial(self._load, [use.spec for use in uses], load.checkpoint))
         logits = Traced(recording, recording.input("batch")).apply(
             op, width=self._survey.vocab_size
@@ -79,7 +79,7 @@ class Unrecorded:
         else:
             model = self._code.pretrained(setup.dtype)
         if setup.options.placement.tensor_size > 1:  # the whole of it may fit only on the host
-            setup = replace(setup, device=torch.get_default_device())
+            setup = replace(setup, buffers=Buffers(HOST))
         error = check(model.to(setup.device), self._survey, setup)
         logger.info(
             "Running %s's own code, which paging changes by %.0e of its logits' spread%s",

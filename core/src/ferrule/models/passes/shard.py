@@ -2,7 +2,8 @@
 
 A matmul whose input comes, channel by channel, from other matmuls or from attention's heads is
 row-parallel, and those are column-parallel. So a usual layer needs one sum across the ranks for its
-attention, and one for its MLP. Every rank computes all else whole.
+attention, and one for its MLP. Any other matmul's shares are gathered, and every rank computes
+all else whole.
 """
 
 from collections.abc import Iterator
@@ -26,7 +27,7 @@ from ferrule.backend import (
 from ferrule.backend.graph.editor import Editor
 from ferrule.weights.stored import Matrix
 
-from ..partition import scaled
+from ..partition import scaled, share
 from ..unloaded import (
     UnloadedEmbedding,
     UnloadedExperts,
@@ -79,6 +80,7 @@ class _Sharder:
         elif self._is_an_mlp(x, sources):
             own = self._own_inner(matrix)
         else:
+            self._gathered_rows(node)
             return
         held = _whole_units(own, self._weights.block_width(matrix))
         part = matrix.columns(held)
@@ -87,6 +89,15 @@ class _Sharder:
         node.op = replace(node.op, matrices=[part], input_padding=padding)
         self._editor.rewire(node, inputs=[self._narrow(x, own)])
         self._sum(node)
+
+    def _gathered_rows(self, node: Node) -> None:
+        """A matmul that pairs with no other is column-parallel, so that no rank holds all of it."""
+        width, num_ranks = node.output.width, self._place.tensor_size
+        if width >= num_ranks * _ALIGNMENT:
+            shares = [share(width, rank, num_ranks) for rank in range(num_ranks)]
+            op = AllGather(AllGatherSpec(widths=tuple(map(len, shares))), self._collectives)
+            self._editor.append_to(node, op)
+            self._narrow(node.output, shares[self._place.tensor_rank])
 
     def _is_an_mlp(self, inner: Value, sources: list[Node | None]) -> bool:
         are_matmuls = all(each and _can_cut_rows(each) for each in sources)
