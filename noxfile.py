@@ -64,6 +64,12 @@ def slow(session: nox.Session) -> None:
 
 
 @nox.session
+def sweep(session: nox.Session) -> None:
+    """Every causal and image-text type of transformers, made tiny, against transformers."""
+    tool(session, "pytest", "-q", "-s", "tests/hf/test_every_type.py", *session.posargs)
+
+
+@nox.session
 def gpu(session: nox.Session) -> None:
     """On a real GPU: kernels, conformance, parity with transformers, and a real model."""
     session.run(sys.executable, "-m", "tests.gpu_suite", *session.posargs)

@@ -55,7 +55,7 @@ MATRICES = [
 EXPERTS = core.ExpertMLPSpec(
     num_experts=128, num_active=8, hidden_size=2048, inner_size=768, activation="silu"
 )
-ROUTE = core.RouteSpec(num_active=EXPERTS.num_active, routing="normalised")
+ROUTE = core.Route(core.RouteSpec(num_active=EXPERTS.num_active, routing="normalised"))
 HEADS = [(32, 8, 128), (32, 8, 64), (32, 32, 80)]
 GLUON_TILES = [AttentionTile(128, 128, 4, num_stages) for num_stages in (2, 3)]
 RAGGED = np.random.default_rng(0).integers(200, 1500, 256).tolist()
@@ -178,7 +178,9 @@ def expert_cases(device):
         }.items():
             x = random(device, num_tokens * (1 if activation else EXPERTS.num_active), depth)
             scores = random(device, 8 if num_tokens == 1 else 2, 1, num_tokens, count)
-            picks = [route(launch, each, ROUTE, ROUTE.num_active, x.dtype, None) for each in scores]
+            picks = [
+                route(launch, each, ROUTE, EXPERTS.num_active, x.dtype, None) for each in scores
+            ]
             for tile in dict.fromkeys(
                 t
                 for rows in heights

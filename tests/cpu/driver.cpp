@@ -98,7 +98,7 @@ int main(int argc, char** argv) {
     Index scores = program.add_buffer(num_experts, false);
     program.add(matmul_op({matrix(num_experts, hidden, false)}, {}, {}, Activation::none, kInput,
                            std::nullopt, scores));
-    Mixture mixture = {{}, {}, Activation::silu, {2, Routing::softmax, 0}};
+    Mixture mixture = {{}, {}, Activation::silu, {2, Routing::softmax, 0, {}}};
     for (Index expert = 0; expert < num_experts; ++expert) {
       mixture.ups.push_back(matrix(2 * inner, hidden, true));
       mixture.downs.push_back(matrix(hidden, inner, false));

@@ -9,7 +9,7 @@ from tests.cpu import blocks, parts
 from tests.cpu.decoders import GROUPS, decoder
 from tests.cpu.parts import Function
 
-ROUTINGS = ["softmax", "normalised", "sparse_mixer"]
+ROUTINGS = ["softmax", "normalised", "sigmoid", "normalised_sigmoid", "sparse_mixer"]
 
 
 def assert_matches_the_references(backend, forward, x):
@@ -39,6 +39,16 @@ def test_the_lowest_expert_wins_a_tie(make_backend, routing):
     experts, x = parts.experts(5, 8, routing), torch.randint(-1, 2, (200, 5)).float()
     experts.router.weight, experts.router.bias = fb.Weight(torch.eye(5)), None
     assert_matches_the_references(make_backend(), experts, x)
+
+
+@pytest.mark.parametrize("routing", ROUTINGS[:4])
+@pytest.mark.parametrize(("has_bias", "num_groups"), [(True, 1), (True, 4), (False, 4)])
+def test_routing_with_a_bias_and_in_groups(make_backend, routing, has_bias, num_groups):
+    groups = {"num_groups": num_groups, "num_active_groups": min(num_groups, 2)}
+    spec = fb.RouteSpec(num_active=3, routing=routing, has_bias=has_bias, **groups)
+    noise = torch.randn(50, 12, generator=torch.Generator().manual_seed(0))
+    route = fb.Route(spec, 0.2 * noise[0] if has_bias else None)
+    assert_matches_the_references(make_backend(), lambda x: x.apply(route), noise)
 
 
 @pytest.mark.parametrize("name", blocks.FACTORS)

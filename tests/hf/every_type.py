@@ -11,7 +11,7 @@ from tests.support.tiny_models import TINY, randomize
 
 CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-_MOST_WEIGHTS = 120e6
+_MOST_WEIGHTS = 60e6
 _PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager"}
 # Fields on which others depend, in the order in which they are left alone.
 _KEPT = [(), ("num_hidden_layers",), ("head_dim",), ("num_hidden_layers", "head_dim")]
@@ -29,14 +29,26 @@ _SMALL = TINY | {
     "n_shared_experts": 1,
     "num_experts_per_tok": 2,
     "depth": 1,
-    **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace"), 1),
+    **dict.fromkeys(("num_layers", "encoder_layers", "decoder_layers"), 2),
+    "n_group": 2,
+    **dict.fromkeys(("topk_group", "first_k_dense_replace"), 1),
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 8),
     **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 32),
     **dict.fromkeys(
-        ("ffn_dim", "mlp_dim", "dff", "ffn_hidden_size", "expert_ffn_hidden_size"), 192
+        (
+            "ffn_dim",
+            "encoder_ffn_dim",
+            "decoder_ffn_dim",
+            "mlp_dim",
+            "dff",
+            "ffn_hidden_size",
+            "expert_ffn_hidden_size",
+        ),
+        192,
     ),
     **dict.fromkeys(("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim"), 32),
     "qk_rope_head_dim": 16,
+    "unpadded_vocab_size": 259,
 }
 
 
@@ -59,22 +71,21 @@ def tiny_config(kind, kept=()):
 
 
 @torch.no_grad()
-def build(model_type):
-    """None if it cannot be made small, or if transformers cannot run it so on text."""
-    is_causal = model_type in CAUSAL
-    auto = AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
+def save(model_type, folder):
+    """It as transformers loads it again. None if that cannot make it small, or run it on text."""
+    is_a_wrapper = model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    auto = AutoModelForImageTextToText if is_a_wrapper else AutoModelForCausalLM
     for kept in _KEPT:
         with suppress(Exception):
             config = tiny_config(CONFIG_MAPPING[model_type], kept)
             with torch.device("meta"):
                 sizes = map(torch.numel, auto.from_config(config, **_PLAIN).state_dict().values())
-            if sum(sizes) < _MOST_WEIGHTS:
-                model = auto.from_config(config, dtype=torch.float32, **_PLAIN).eval()
-                randomize(model)
-                if (
-                    model(input_ids=torch.tensor([[5, 6, 7]]), use_cache=False)
-                    .logits.isfinite()
-                    .all()
-                ):
-                    return model
+            if sum(sizes) > _MOST_WEIGHTS:
+                continue
+            model = auto.from_config(config, dtype=torch.float32, **_PLAIN).eval()
+            model(input_ids=torch.tensor([[5, 6, 7]]), use_cache=False)
+            randomize(model)
+            model.save_pretrained(folder)
+            model, report = auto.from_pretrained(folder, output_loading_info=True, **_PLAIN)
+            return None if any(report.values()) else model
     return None

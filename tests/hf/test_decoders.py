@@ -33,9 +33,9 @@ LATENT = {
     "qk_rope_head_dim": 8,
     "qk_nope_head_dim": 16,
     "v_head_dim": 16,
-    "n_routed_experts": 4,
-    "n_group": 1,
-    "topk_group": 1,
+    "n_routed_experts": 8,
+    "n_group": 4,
+    "topk_group": 2,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 32,
     "first_k_dense_replace": 1,
@@ -68,7 +68,6 @@ OUTSIDE = {
 }
 # The modules that stay `Opaque`.
 OPAQUE = {
-    "deepseek_v3": {"DeepseekV3TopkRouter"},
     "cohere": {"CohereLayerNorm"},
     "apertus": {"XIELUActivation"},
     "minimax_m3_vl_text": {"MiniMaxM3VLForCausalLM"},
@@ -162,10 +161,9 @@ def test_in_code_that_runs_whole_the_backend_computes_the_matmuls_and_only_wante
 
 
 def test_the_text_model_of_an_image_text_wrapper(tmp_path):
-    from tests.hf.every_type import build
+    from tests.hf.every_type import save
 
-    model = build("mistral3")
-    model.save_pretrained(tmp_path)
+    model = save("mistral3", tmp_path)
     assert "language_model.model.norm.weight" in load_file(tmp_path / "model.safetensors")
     completions = answers(tmp_path)
     texts = (torch.tensor([each.input_ids]) for each in completions)

@@ -26,8 +26,10 @@ CAUSES = {
     "sparse attention": r"Indexer\(",
     "bidirectional": '"is_decoder": false|use_bidirectional_attention',
     "tokens mix outside": r"LightningAttention\(",
+    "ignores position_ids": r"arange\(\s*(past_key_values_length|seq_length)",
+    "positions do not count from 0": r"padding_idx \+ 1",
     "no length of context": r"\A(?![\s\S]*\"max_position_embeddings\": \d)",
-    "do not call transformers' AttentionInterface": r"matmul\(query|bmm\(query|matmul\(q,|einsum",
+    "do not call transformers' AttentionInterface": r"matmul\(q|bmm\(|einsum",
 }
 
 
@@ -48,26 +50,30 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("model_type", sorted({*causal, *image_text}))
 
 
-@torch.no_grad()
-def test_is_right_or_refused(model_type, tmp_path, outcomes):
-    from tests.hf.every_type import build
-
-    if (model := build(model_type)) is None:
-        outcomes["not tried"].append(model_type)
-        pytest.skip("transformers does not run it on text when it is made tiny so")
-    model.save_pretrained(tmp_path)
+def run(folder):
+    """The completions and the kinds of ops, or the refusal."""
     settings = {"model_impl": "transformers", "max_model_len": 64, "max_num_batched_tokens": 32}
     try:
-        with small_worker(tmp_path, "cpu", **settings) as worker:
-            completions = greedy_completions(worker, random_prompts(200, 40, 7), 3)
+        with small_worker(folder, "cpu", **settings) as worker:
             kinds = [work.kind for node in worker._runner.model.graph.nodes for work in node.work]
+            return greedy_completions(worker, random_prompts(200, 40, 7), 3), kinds, None
     except ValueError as error:
-        cause = next((cause for cause in CAUSES if cause in str(error)), None)
-        assert cause, error
+        return None, None, str(error)
+
+
+@torch.no_grad()
+def test_is_right_or_refused(model_type, tmp_path, outcomes):
+    from tests.hf.every_type import save
+
+    if (model := save(model_type, tmp_path)) is None:
+        outcomes["not tried"].append(model_type)
+        pytest.skip("transformers does not run it on text when it is made tiny so")
+    completions, kinds, refusal = run(tmp_path)
+    if refusal:
+        cause = next((cause for cause in CAUSES if cause in refusal), None)
         source = inspect.getsource(inspect.getmodule(type(model.get_decoder())))
-        assert re.search(CAUSES[cause], f"{model}{model.config.to_json_string(False)}{source}"), (
-            error
-        )
+        assert cause, refusal
+        assert re.search(CAUSES[cause], f"{model}{model.config.to_json_string(False)}{source}")
         outcomes[f"refused: {cause}"].append(model_type)
         return
     texts = (torch.tensor([each.input_ids]) for each in completions)

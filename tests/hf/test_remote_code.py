@@ -153,7 +153,7 @@ def test_harmless_habits_change_no_logprob(folder, tmp_path, quirk):
         ("score_bias", "adds a bias to the scores"),
         ("far_rope", "longest position in its batch"),
         ("secret_cap", "off those of a plain forward pass"),
-        ("counts_positions", "off those of a plain forward pass"),
+        ("counts_positions", "ignores position_ids"),
     ],
 )
 def test_code_that_paging_would_change_is_refused(tmp_path, quirk, cause):

@@ -159,7 +159,8 @@ def save_random_model(
 
 def randomize(model):
     generator = torch.Generator(model.device).manual_seed(0)
-    for name, parameter in model.named_parameters():
+    biases = [each for each in model.named_buffers() if each[0].endswith("correction_bias")]
+    for name, parameter in (*model.named_parameters(), *biases):
         noise = torch.randn(parameter.shape, generator=generator, device=model.device)
         if parameter.ndim <= 1:
             parameter.data.copy_(0.25 * noise + name.endswith("weight"))

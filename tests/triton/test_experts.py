@@ -46,10 +46,24 @@ def test_routing_with_ties_and_padding(backend, routing):
     partials[:, 0], partials[:, 1] = 0, partials[:, 1] - 9
     slots = torch.tensor([16, 17, 18, 0, 40, 41, 42], dtype=torch.int32)
     expected, partials = Route(spec)(partials.sum(0)), partials.to(backend.device)
-    routes = route(launch, partials, spec, 3, torch.float16, slots.to(backend.device))
+    routes = route(launch, partials, Route(spec), 3, torch.float16, slots.to(backend.device))
     torch.testing.assert_close(shares_of(routes), expected * (slots != 0)[:, None])
     assert routes.counts.sum() == 6 * 3
-    torch.testing.assert_close(share_out(launch, partials, spec, torch.float16).cpu(), expected)
+    torch.testing.assert_close(
+        share_out(launch, partials, Route(spec), torch.float16).cpu(), expected
+    )
+
+
+@pytest.mark.parametrize("routing", ["normalised", "sigmoid", "normalised_sigmoid"])
+@pytest.mark.parametrize(("has_bias", "num_groups"), [(True, 1), (True, 4), (False, 4)])
+def test_routing_with_a_bias_and_in_groups(backend, routing, has_bias, num_groups):
+    groups = {"num_groups": num_groups, "num_active_groups": min(num_groups, 2)}
+    spec = RouteSpec(num_active=3, routing=routing, has_bias=has_bias, **groups)
+    noise = torch.randn(6, 12, generator=torch.Generator().manual_seed(0))
+    scores, bias = noise[1:], 0.2 * noise[0] if has_bias else None
+    op = Route(spec, bias.to(backend.device) if has_bias else None)
+    shares = share_out(backend.launch, scores[None].to(backend.device), op, torch.float32)
+    torch.testing.assert_close(shares.cpu(), Route(spec, bias)(scores))
 
 
 def test_given_shares_are_kept_whatever_their_sign_and_number(backend):
@@ -62,9 +76,10 @@ def test_given_shares_are_kept_whatever_their_sign_and_number(backend):
 def test_scores_that_are_not_numbers_pick_distinct_experts_and_spoil_the_result(backend, routing):
     scores = torch.tensor([[math.nan] * 3, [-math.inf] * 3, [math.inf, 0, math.inf]])
     spec, scores = RouteSpec(num_active=2, routing=routing), scores[None].to(backend.device)
-    routes = route(backend.launch, scores, spec, 2, torch.float32, None)
+    routes = route(backend.launch, scores, Route(spec), 2, torch.float32, None)
     assert routes.counts.tolist() == [3, 2, 1]
-    assert routes.shares.isnan().any(dim=0).all()
+    is_spoilt = routes.shares.isnan().any(dim=0).tolist()
+    assert is_spoilt == [True] + ["sigmoid" not in routing] * 2
 
 
 def pair(backend, setup, spec, formats):

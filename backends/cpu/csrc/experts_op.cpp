@@ -1,6 +1,7 @@
 // A mixture of experts: routing, and matmuls over the tokens of each expert in use.
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "op_parts.h"
 
@@ -46,10 +47,61 @@ float mass_below(const Router& router, float top, const float* scores, Index num
   return mass;
 }
 
+// Strikes out the experts of all but the best groups.
+void keep_best_groups(const Router& router, std::vector<float>& keys) {
+  Index size = keys.size() / router.num_groups;
+  std::vector<float> merits(router.num_groups), kept(keys.size(), -INFINITY);
+  for (Index group = 0; group < router.num_groups; ++group) {
+    float* own = &keys[group * size];
+    float& best = own[best_of(own, size)];
+    float first = std::exchange(best, -INFINITY);
+    merits[group] = first + own[best_of(own, size)];
+    best = first;
+  }
+  for (Index i = 0; i < router.num_active_groups; ++i) {
+    Index group = best_of(merits.data(), router.num_groups);
+    std::copy_n(&keys[group * size], size, &kept[group * size]);
+    merits[group] = -INFINITY;
+  }
+  keys = std::move(kept);
+}
+
+// For the routers that need every expert's probability, which replaces its score.
+void route_by_probability(const Router& router, float* scores, Index num_experts, Pick* picks) {
+  Routing routing = router.routing;
+  bool is_sigmoid = routing == Routing::sigmoid || routing == Routing::normalised_sigmoid;
+  float top = scores[best_of(scores, num_experts)];
+  float mass = is_sigmoid ? 0 : mass_below(router, top, scores, num_experts);
+  std::vector<float> keys(scores, scores + num_experts);
+  for (Index expert = 0; expert < num_experts; ++expert) {
+    float& score = scores[expert];
+    score = is_sigmoid ? 1 / (1 + std::exp(-score)) : std::exp(score - top) / mass;
+    if (!router.bias.empty())
+      keys[expert] = score + router.bias[expert];
+    else if (router.num_groups > 1)
+      keys[expert] = score;
+  }
+  if (router.num_groups > 1) keep_best_groups(router, keys);
+  float total = 0;
+  for (Index i = 0; i < router.num_active; ++i) {
+    Index expert = best_of(keys.data(), num_experts);
+    picks[i] = {expert, scores[expert], 0};
+    total += scores[expert];
+    keys[expert] = -INFINITY;
+  }
+  if (routing == Routing::normalised || routing == Routing::normalised_sigmoid) {
+    for (Index i = 0; i < router.num_active; ++i) picks[i].share /= std::max(total, 1e-20f);
+  }
+}
+
 // One token's picks, the best first. It strikes each out of the scores.
 void route(const Router& router, float* scores, Index num_experts, Pick* picks) {
   Routing routing = router.routing;
   if (routing == Routing::given) return list_shares(router.num_active, scores, num_experts, picks);
+  if (routing == Routing::sigmoid || routing == Routing::normalised_sigmoid ||
+      !router.bias.empty() || router.num_groups > 1) {
+    return route_by_probability(router, scores, num_experts, picks);
+  }
   float top = 0, mass = 0;
   for (Index i = 0; i < router.num_active; ++i) {
     Index expert = best_of(scores, num_experts);
@@ -70,6 +122,12 @@ void route(const Router& router, float* scores, Index num_experts, Pick* picks) 
 void require_experts(const Router& router, Index num_experts) {
   require(0 < router.num_active && router.num_active <= num_experts, "a token cannot go to ",
           router.num_active, " of ", num_experts, " experts");
+  require(router.bias.empty() || Index(router.bias.size()) == num_experts, "a router's bias has ",
+          router.bias.size(), " values for ", num_experts, " experts");
+  require(0 < router.num_active_groups && router.num_active_groups <= router.num_groups &&
+              num_experts % router.num_groups == 0,
+          "a token cannot go to ", router.num_active_groups, " of ", router.num_groups,
+          " equal groups of ", num_experts, " experts");
 }
 
 struct RouteOp : Op {

@@ -141,8 +141,21 @@ void bind_weights(nb::module_& m) {
   nb::enum_<Routing>(m, "Routing")
       .value("softmax", Routing::softmax)
       .value("normalised", Routing::normalised)
+      .value("sigmoid", Routing::sigmoid)
+      .value("normalised_sigmoid", Routing::normalised_sigmoid)
       .value("sparse_mixer", Routing::sparse_mixer)
       .value("given", Routing::given);
+
+  nb::class_<Router>(m, "Router")
+      .def(
+          "__init__",
+          [](Router* self, Index num_active, Routing routing, float jitter, const Floats& bias,
+             Index num_groups, Index num_active_groups) {
+            new (self)
+                Router{num_active, routing, jitter, copy(bias), num_groups, num_active_groups};
+          },
+          "num_active"_a, "routing"_a, "jitter"_a = 0, optional("bias"), "num_groups"_a = 1,
+          "num_active_groups"_a = 1);
 
   nb::enum_<Function>(m, "Function")
       .value("scale", Function::scale)
@@ -268,18 +281,18 @@ void bind_program(nb::module_& m) {
           "source"_a, "target"_a, "num_heads"_a, "num_kv_heads"_a, "head_dim"_a, "window"_a,
           "scale"_a, "soft_cap"_a, "index"_a, "group"_a, optional("cos_sin"),
           "reads_rotary_rows"_a = false, optional("query_norm"), optional("key_norm"))
-      .def("route", [](Program& p, Index num_active, Routing routing, float jitter,
-                       Index target) { p.add(route_op({num_active, routing, jitter}, target)); })
+      .def("route",
+           [](Program& p, Router router, Index target) { p.add(route_op(router, target)); })
       .def(
           "experts",
           [](Program& p, std::vector<Matrix> ups, std::vector<Matrix> downs, Index source,
              Index target, Index scores, Index inner, Index partial_sums, Activation activation,
-             Index num_active, Routing routing, float jitter) {
-            p.add(experts_op({ups, downs, activation, {num_active, routing, jitter}},
+             Router router) {
+            p.add(experts_op({ups, downs, activation, router},
                              {source, target, scores, inner, partial_sums}));
           },
           "ups"_a, "downs"_a, "source"_a, "target"_a, "scores"_a, "inner"_a, "partial_sums"_a,
-          "activation"_a, "num_active"_a, "routing"_a, "jitter"_a)
+          "activation"_a, "router"_a)
       .def(
           "run",
           [](const Program& p, const nb::list& external, Index num_tokens, const Ints& token_ids,

@@ -35,7 +35,7 @@ struct Lookup {
 };
 
 // As the core's `RouteSpec` defines them. With `given`, the scores are the shares already.
-enum class Routing { softmax, normalised, sparse_mixer, given };
+enum class Routing { softmax, normalised, sigmoid, normalised_sigmoid, sparse_mixer, given };
 
 // As the core's `ElementwiseSpec` defines them.
 enum class Function { scale, shift, soft_cap, at_most, at_least };
@@ -43,7 +43,9 @@ enum class Function { scale, shift, soft_cap, at_most, at_least };
 struct Router {
   Index num_active;
   Routing routing;
-  float jitter;
+  float jitter = 0;
+  std::vector<float> bias;  // may be empty
+  Index num_groups = 1, num_active_groups = 1;
 };
 
 struct Mixture {

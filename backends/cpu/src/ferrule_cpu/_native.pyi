@@ -54,8 +54,21 @@ class Activation(enum.Enum):
 class Routing(enum.Enum):
     softmax = 0
     normalised = 1
-    sparse_mixer = 2
-    given = 3
+    sigmoid = 2
+    normalised_sigmoid = 3
+    sparse_mixer = 4
+    given = 5
+
+class Router:
+    def __init__(
+        self,
+        num_active: int,
+        routing: Routing,
+        jitter: float = 0,
+        bias: _Floats | None = None,
+        num_groups: int = 1,
+        num_active_groups: int = 1,
+    ) -> None: ...
 
 class Function(enum.Enum):
     scale = 0
@@ -142,7 +155,7 @@ class Program:
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
     ) -> None: ...
-    def route(self, num_active: int, routing: Routing, jitter: float, target: int, /) -> None: ...
+    def route(self, router: Router, target: int, /) -> None: ...
     def experts(
         self,
         ups: Sequence[Matrix],
@@ -153,9 +166,7 @@ class Program:
         inner: int,
         partial_sums: int,
         activation: Activation,
-        num_active: int,
-        routing: Routing,
-        jitter: float,
+        router: Router,
     ) -> None: ...
     def run(
         self,

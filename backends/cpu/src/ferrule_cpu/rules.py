@@ -36,7 +36,7 @@ from ferrule.backend import (
 from . import _native
 from .attention import add_attention
 from .builder import Builder, Kernel
-from .packer import joined_bias, pack_norm
+from .packer import floats, joined_bias, pack_norm
 
 _ACTIVATIONS = _native.Activation.__members__.keys() - {"none"}
 _ROUTINGS = _native.Routing.__members__.keys() - {"given"}
@@ -57,7 +57,9 @@ HANDLED = Coverage(
         Linear: Fields("in_features", "out_features", "input_padding"),
         Norm: Fields("size", "eps", kind=("rms", "layer")),
         Rotary: Fields("head_dim", "dim"),
-        Route: Fields("num_active", "jitter", routing=_ROUTINGS),
+        Route: Fields(
+            "num_active", "jitter", "has_bias", "num_groups", "num_active_groups", routing=_ROUTINGS
+        ),
         Split: Fields("columns"),
         **dict.fromkeys((Add, Concat, Mul, Overlay, SelectRows), Fields()),
     }
@@ -116,10 +118,10 @@ def _fuse_attention(fusion: Fusion, attend: Node) -> None:
 
 def _fuse_experts(fusion: Fusion, experts: Node) -> None:
     (x, scores), op, spec = experts.inputs, experts.op, experts.op.spec
-    nodes, routing, jitter = [experts], "given", 0.0
+    nodes, router = [experts], _native.Router(spec.num_active, _native.Routing.given)
     if (route := fusion.before(scores, Route)) and route.op.spec.num_active == spec.num_active:
         nodes, (scores,) = [route, experts], route.inputs
-        routing, jitter = route.op.spec.routing, route.op.spec.jitter
+        router = _router(route.op)
 
     def emit(b: Builder, node: Node) -> None:
         b.program.experts(
@@ -131,9 +133,7 @@ def _fuse_experts(fusion: Fusion, experts: Node) -> None:
             inner=b.scratch(spec.num_active * spec.inner_size),
             partial_sums=b.scratch(spec.num_active * spec.hidden_size),
             activation=_native.Activation[spec.activation],
-            num_active=spec.num_active,
-            routing=_native.Routing[routing],
-            jitter=jitter,
+            router=router,
         )
 
     _fuse(fusion, "experts", emit, nodes, x, scores)
@@ -233,8 +233,15 @@ def _rotate(op: Rotary, reads_rotary_rows: bool, b: Builder, node: Node) -> None
 
 
 def _route(op: Route, b: Builder, node: Node) -> None:
-    routing = _native.Routing[op.spec.routing]
-    b.program.route(op.spec.num_active, routing, op.spec.jitter, _updated(b, node))
+    b.program.route(_router(op), _updated(b, node))
+
+
+def _router(op: Route) -> _native.Router:
+    spec, bias = op.spec, None if op.bias is None else floats(op.bias)
+    groups = spec.num_groups, spec.num_active_groups
+    return _native.Router(
+        spec.num_active, _native.Routing[spec.routing], spec.jitter, bias, *groups
+    )
 
 
 def _overlay(op: Overlay, b: Builder, node: Node) -> None:

@@ -19,7 +19,7 @@ from ferrule.backend import (
     ExpertMLP,
     Norm,
     Rotary,
-    RouteSpec,
+    Route,
     Setup,
 )
 
@@ -137,8 +137,8 @@ def gated_activation(launch: Launcher, activation: str, x: Tensor) -> Tensor:
     return pointwise(launch, activation, *x.chunk(2, dim=1))
 
 
-def shares(launch: Launcher, spec: RouteSpec, dtype: torch.dtype, scores: Tensor) -> Tensor:
-    return share_out(launch, _stacked(scores), spec, dtype)
+def shares(launch: Launcher, op: Route, dtype: torch.dtype, scores: Tensor) -> Tensor:
+    return share_out(launch, _stacked(scores), op, dtype)
 
 
 class Experts(Prefetcher):
@@ -149,7 +149,7 @@ class Experts(Prefetcher):
         self,
         op: ExpertMLP,
         router: Matmul | None,
-        route: RouteSpec | None,
+        route: Route | None,
         setup: Setup,
         launch: Launcher,
         *,

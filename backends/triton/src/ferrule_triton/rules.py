@@ -64,7 +64,9 @@ COVERAGE = Coverage(
         Linear: Fields("in_features", "out_features", "input_padding"),
         Norm: Fields("size", "eps", kind=("rms", "layer")),
         Rotary: Fields("head_dim", "dim"),
-        Route: Fields("num_active", "jitter", routing=ROUTINGS),
+        Route: Fields(
+            "num_active", "jitter", "has_bias", "num_groups", "num_active_groups", routing=ROUTINGS
+        ),
         Split: Fields("columns"),
         **dict.fromkeys((Add, Concat, Mul, Overlay, SelectRows), Fields()),
     }
@@ -193,7 +195,7 @@ class _Rules(Fusion):
         kernel = fused.Experts(
             experts.op,
             router,
-            route.op.spec if route else None,
+            route.op if route else None,
             self._setup,
             self._launch,
             has_logit_rows=x.rows == "logits",
@@ -202,7 +204,7 @@ class _Rules(Fusion):
         self.fuse("experts", kernel, nodes, [self.input("batch"), x, *scores])
 
     def _route(self, node: Node) -> None:
-        kernel = partial(fused.shares, self._launch, node.op.spec, self._setup.dtype)
+        kernel = partial(fused.shares, self._launch, node.op, self._setup.dtype)
         self._takes_partials(self.fuse("route", kernel, [node]), *node.inputs)
 
     def _norm(self, node: Node) -> None:

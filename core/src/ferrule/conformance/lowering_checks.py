@@ -63,6 +63,8 @@ _DECODERS = {
     "experts/softmax": Decoder(routing="softmax"),
     "experts/normalised": Decoder(routing="normalised"),
     "experts/sparse-mixer": Decoder(routing="sparse_mixer"),
+    "experts/sigmoid-with-a-bias": Decoder(routing="biased"),
+    "experts/sigmoid-in-groups": Decoder(routing="grouped"),
     "experts/beside-an-mlp": Decoder(routing="softmax", mlp="beside"),
     "experts/beside-a-gated-mlp": Decoder(routing="normalised", mlp="gated", shares_mlp=True),
     **{f"format/{name}": Decoder(formats=(name,)) for name in _FORMATS},

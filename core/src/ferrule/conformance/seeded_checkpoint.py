@@ -32,6 +32,8 @@ class SeededCheckpoint(ShapesOnly):
         self._formats, self._num_matrices = formats, 0
 
     def take(self, name: str, *shape: int) -> Tensor:
+        if name.endswith("router_bias"):  # the last expert is always picked
+            return torch.eye(*shape)[-1]
         noise = torch.randn(shape, generator=seeded(name))
         values = 1 + 0.5 * noise if name.endswith(".weight") else 0.25 * noise
         values[_SCORED] = float(name.endswith(".weight"))

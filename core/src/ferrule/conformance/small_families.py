@@ -16,7 +16,13 @@ ATTENTION = AttentionSpec(num_heads=4, scale=CACHE.head_dim**-0.5, cache=CACHE)
 KV_WIDTH = CACHE.num_kv_heads * CACHE.head_dim
 _NUM_POSITIONS = 1280
 
-Routing = Literal["softmax", "normalised", "sparse_mixer"]
+_ROUTERS = {
+    "softmax": RouteSpec(num_active=2, routing="softmax"),
+    "normalised": RouteSpec(num_active=2, routing="normalised"),
+    "sparse_mixer": RouteSpec(num_active=2, routing="sparse_mixer", jitter=0.2),
+    "biased": RouteSpec(num_active=2, routing="normalised_sigmoid", has_bias=True),
+    "grouped": RouteSpec(num_active=2, routing="sigmoid", num_groups=2),
+}
 
 
 class SmallFamily(Family):
@@ -43,9 +49,9 @@ def norm(load: Loader, name: str, x: Traced, size: int = 0, *, centred: bool = F
     return load.norm(name, spec)(x)
 
 
-def route(load: Loader, scores: Traced, routing: Routing) -> Traced:
-    jitter = 0.2 * (routing == "sparse_mixer")
-    return load.route(scores, RouteSpec(num_active=2, routing=routing, jitter=jitter))
+def route(load: Loader, scores: Traced, routing: str) -> Traced:
+    spec = _ROUTERS[routing]
+    return load.route(scores, spec, "router_bias" if spec.has_bias else None)
 
 
 def experts(load: Loader, x: Traced, shares: Traced, activation: ActivationName = "silu") -> Traced:
@@ -92,7 +98,7 @@ class Decoder:
     output_gate: bool = False
     activation: ActivationName = "silu"
     is_gated: bool = True
-    routing: Routing | None = None
+    routing: str | None = None
     mlp: Literal["beside", "gated"] | None = None
     shares_mlp: bool = False
     is_tied: bool = False

@@ -30,6 +30,7 @@ from .unloaded import (
     UnloadedLinear,
     UnloadedNorm,
     UnloadedRotary,
+    UnloadedRoute,
 )
 
 
@@ -135,9 +136,19 @@ class Loader(Reader):
         recording.attention.append(AttentionUse(spec, recording.layer, Value()))
         return recording.attention[-1]
 
-    def route(self, scores: Traced, spec: RouteSpec) -> Traced:
-        """Each expert's share of each token."""
-        return scores.apply(Route(spec))
+    def route(self, scores: Traced, spec: RouteSpec, bias: str | None = None) -> Traced:
+        """Each expert's share of each token. `bias` names the tensor that `Route.bias` is."""
+        size, rest = divmod(scores.width, spec.num_groups)
+        if (
+            rest
+            or (spec.num_groups > 1 and size < 2)
+            or size * spec.num_active_groups < spec.num_active
+        ):
+            raise error_at_line(f"{scores.width} experts cannot be routed with {spec}")
+        if bias is None:
+            return scores.apply(Route(spec))
+        op = UnloadedRoute(replace(spec, has_bias=True), self.stored(bias, scores.width))
+        return scores.apply(op, name=self.prefix + bias)
 
     def experts(
         self,

@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol
 
 from torch import Tensor, nn
 
-from ferrule.backend import ExpertMLPSpec, Norm, NormSpec, RotarySpec
+from ferrule.backend import ExpertMLPSpec, Norm, NormSpec, RotarySpec, RouteSpec
 from ferrule.weights.stored import Matrix
 
 from .traced import Traced, error_at_line
@@ -73,6 +73,12 @@ class Angles(Protocol):
 @dataclass(frozen=True, eq=False)
 class UnloadedRotary:
     angles: Angles
+
+
+@dataclass(frozen=True, eq=False)
+class UnloadedRoute:
+    spec: RouteSpec
+    bias: Tensor
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,6 +21,7 @@ from ferrule.backend import (
     LinearSpec,
     Norm,
     Rotary,
+    Route,
     Setup,
     Weight,
 )
@@ -39,6 +40,7 @@ from .unloaded import (
     UnloadedLinear,
     UnloadedNorm,
     UnloadedRotary,
+    UnloadedRoute,
 )
 
 
@@ -115,6 +117,10 @@ class WeightLoader:
             table = self.put("rotary.cos_sin", angles.cos_sin(self.num_positions))
             self._rotaries[angles] = Rotary(angles.spec, table)
         return self._rotaries[angles]
+
+    @load.register
+    def _(self, op: UnloadedRoute, name: str) -> Route:
+        return Route(op.spec, self.tensor(name, op.bias, dtype=torch.float32))
 
     @load.register
     def _(self, op: UnloadedExperts, name: str) -> ExpertMLP:

@@ -10,13 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ferrule.backend import RouteSpec
+from ferrule.backend import Route
 
 from ..chip import Launcher, power_of_two
 from .chain import start_next, wait_for_inputs
 from .matmul import sum_partials
 
-ROUTINGS = ("softmax", "normalised", "sparse_mixer")
+ROUTINGS = ("softmax", "normalised", "sigmoid", "normalised_sigmoid", "sparse_mixer")
 _INF = tl.constexpr(float("inf"))
 
 
@@ -32,12 +32,12 @@ class Routes(NamedTuple):
 def route(
     launch: Launcher,
     partials: Tensor,
-    spec: RouteSpec | None,
+    op: Route | None,
     num_active: int,
     dtype: torch.dtype,
     slots: Tensor | None,
 ) -> Routes:
-    """`partials` sum to the scores or, with no `spec`, to the shares themselves.
+    """`partials` sum to the scores or, with no `op`, to the shares themselves.
 
     A token whose cache slot is 0 is padding, and gets no expert.
     """
@@ -45,7 +45,7 @@ def route(
     picks = partials.new_empty((num_active, num_tokens), dtype=torch.int32)
     shares = torch.empty_like(picks, dtype=torch.float32)
     routes = Routes(picks.new_empty(num_experts), picks.new_empty(num_experts, num_tokens), shares)
-    _launch_pick(launch, partials, spec, num_active, dtype, slots, picks, shares)
+    _launch_pick(launch, partials, op, num_active, dtype, slots, picks, shares)
     launch(
         _group,
         (num_experts,),
@@ -59,26 +59,28 @@ def route(
     return routes
 
 
-def share_out(launch: Launcher, partials: Tensor, spec: RouteSpec, dtype: torch.dtype) -> Tensor:
+def share_out(launch: Launcher, partials: Tensor, op: Route, dtype: torch.dtype) -> Tensor:
     """[num_tokens, num_experts] float32: the shares alone, with zeros for experts not picked."""
     shares = torch.empty_like(partials[0], dtype=torch.float32)
-    _launch_pick(launch, partials, spec, spec.num_active, dtype, None, None, shares)
+    _launch_pick(launch, partials, op, op.spec.num_active, dtype, None, None, shares)
     return shares
 
 
 def _launch_pick(
     launch: Launcher,
     partials: Tensor,
-    spec: RouteSpec | None,
+    op: Route | None,
     num_active: int,
     dtype: torch.dtype,
     *tensors: Tensor | None,
 ) -> None:
     num_partials, num_tokens, num_experts = partials.shape
+    spec = op.spec if op else None
     launch(
         _pick,
         (num_tokens,),
         partials,
+        op.bias if op else None,
         *tensors,
         DTYPE=getattr(tl, str(dtype if spec else torch.float32).removeprefix("torch.")),
         ROUTING=spec.routing if spec else "given",
@@ -86,6 +88,8 @@ def _launch_pick(
         NUM_PARTIALS=num_partials,
         NUM_EXPERTS=num_experts,
         NUM_ACTIVE=num_active,
+        NUM_GROUPS=spec.num_groups if spec else 1,
+        NUM_ACTIVE_GROUPS=spec.num_active_groups if spec else 1,
         BLOCK=power_of_two(num_experts),
         num_warps=1,
     )
@@ -94,6 +98,7 @@ def _launch_pick(
 @triton.jit(do_not_specialize=["slots"])
 def _pick(
     partials,
+    bias,
     slots,
     picks,
     shares,
@@ -103,6 +108,8 @@ def _pick(
     NUM_PARTIALS: tl.constexpr,
     NUM_EXPERTS: tl.constexpr,
     NUM_ACTIVE: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
+    NUM_ACTIVE_GROUPS: tl.constexpr,
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
@@ -120,6 +127,18 @@ def _pick(
     weights, ranks = tl.exp(scores - tl.max(order)), tl.zeros((BLOCK,), tl.int32)
     if ROUTING == "given":
         order, weights = tl.abs(order), scores
+    elif ROUTING == "sigmoid" or ROUTING == "normalised_sigmoid":
+        weights = tl.sigmoid(scores)
+    elif ROUTING == "softmax" or bias is not None or NUM_GROUPS > 1:
+        weights /= tl.sum(weights)
+    if bias is not None or NUM_GROUPS > 1:
+        order = weights
+        if bias is not None:
+            order += tl.load(bias + experts, is_free, 0.0)
+        order = tl.where(is_free & (order == order), order, -_INF)
+    if NUM_GROUPS > 1:
+        groups = experts // (NUM_EXPERTS // NUM_GROUPS)
+        order = _in_best_groups(order, experts, groups, NUM_GROUPS, NUM_ACTIVE_GROUPS, BLOCK)
     for rank in tl.static_range(NUM_ACTIVE):
         best = tl.max(tl.where(is_free, order, -_INF))
         is_picked = experts == tl.min(tl.where(is_free & (order == best), experts, BLOCK))
@@ -131,10 +150,9 @@ def _pick(
         is_free &= ~is_picked
 
     is_picked = ~is_free & (experts < NUM_EXPERTS)
-    if ROUTING == "softmax":
-        weights /= tl.sum(weights)
-    elif ROUTING == "normalised":
-        weights /= tl.sum(tl.where(is_picked, weights, 0.0))
+    if ROUTING == "normalised" or ROUTING == "normalised_sigmoid":
+        total = tl.sum(tl.where(is_picked, weights, 0.0))
+        weights /= tl.where(total < 1e-20, 1e-20, total)
     if slots is not None:
         experts = tl.where(tl.load(slots + token) == 0, -1, experts)
     if picks is None:
@@ -143,6 +161,26 @@ def _pick(
     else:
         tl.store(picks + ranks * num_tokens + token, experts, is_picked)
         tl.store(shares + ranks * num_tokens + token, weights, is_picked)
+
+
+@triton.jit
+def _in_best_groups(
+    keys, experts, groups, NUM_GROUPS: tl.constexpr, NUM_KEPT: tl.constexpr, BLOCK: tl.constexpr
+):
+    """`keys`, with those of the other groups struck out."""
+    merits = tl.full((BLOCK,), -_INF, tl.float32)  # each expert has its group's
+    for group in tl.static_range(NUM_GROUPS):
+        own = tl.where(groups == group, keys, -_INF)
+        first = tl.max(own)
+        second = tl.max(
+            tl.where(experts == tl.min(tl.where(own == first, experts, BLOCK)), -_INF, own)
+        )
+        merits = tl.where(groups == group, first + second, merits)
+    kept = tl.full((BLOCK,), -_INF, tl.float32)
+    for _ in tl.static_range(NUM_KEPT):
+        is_best = groups == tl.min(tl.where(merits == tl.max(merits), groups, BLOCK))
+        kept, merits = tl.where(is_best, keys, kept), tl.where(is_best, -_INF, merits)
+    return kept
 
 
 @triton.jit(do_not_specialize=["num_pairs", "num_tokens"])

@@ -18,37 +18,77 @@ class RouteSpec(Spec):
     """A token goes to the `num_active` experts of highest score, the lowest first among equals.
 
     Attributes:
-        routing: An expert's share is a softmax of the scores of all experts, of the active ones, or
-            of those not picked before it whose score is within a relative `2 * jitter` of its own.
+        routing: An expert's share is its probability, by a softmax of all scores or a sigmoid of
+            its own. If normalised, the shares then sum to 1. A sparse mixer's is a softmax over
+            those not picked before it whose score is within a relative `2 * jitter` of its own.
+        has_bias: Experts rank by their probability plus `Route.bias`, which no share includes.
+        num_active_groups: Only experts of so many of the `num_groups` equal runs may be picked. A
+            group ranks by the sum of its best two probabilities, with their bias.
     """
 
     num_active: int
-    routing: Literal["softmax", "normalised", "sparse_mixer"]
+    routing: Literal["softmax", "normalised", "sigmoid", "normalised_sigmoid", "sparse_mixer"]
     jitter: float = 0.0
+    has_bias: bool = False
+    num_groups: int = 1
+    num_active_groups: int = 1
 
 
 class Route(nn.Module):
-    """From a router's scores to each expert's share, in float32 and zero for those not picked."""
+    """From a router's scores to each expert's share, in float32 and zero for those not picked.
 
-    def __init__(self, spec: RouteSpec) -> None:
+    Attributes:
+        bias: [num_experts] float32
+    """
+
+    def __init__(self, spec: RouteSpec, bias: Tensor | None = None) -> None:
         super().__init__()
-        self.spec = spec
+        self.spec, self.bias = spec, bias
 
     def forward(self, scores: Tensor) -> Tensor:
         spec, scores = self.spec, scores.float()
-        if spec.routing not in ("softmax", "normalised", "sparse_mixer"):
-            raise NotImplementedError(f"routing={spec.routing!r}")
-        experts = torch.arange(scores.shape[1], dtype=torch.int32, device=scores.device)
-        shares, rest, probabilities = torch.zeros_like(scores), scores, scores.softmax(dim=1)
+        is_sigmoid, is_normalised = _ROUTINGS[spec.routing]
+        probabilities = scores.sigmoid() if is_sigmoid else scores.softmax(dim=1)
+        shares, rest = torch.zeros_like(scores), self._keys(scores, probabilities)
         for _ in range(spec.num_active):
             if spec.routing == "sparse_mixer":
                 best = rest.amax(dim=1, keepdim=True)
                 is_far = (best - scores) / scores.abs().maximum(best) > 2 * spec.jitter
                 probabilities = torch.where(is_far, -math.inf, rest).softmax(dim=1)
-            is_picked = experts == rest.argmax(dim=1, keepdim=True).int()
+            is_picked = _is_best(rest)
             shares = torch.where(is_picked, probabilities, shares)
             rest = torch.where(is_picked, -math.inf, rest)
-        return shares / shares.sum(dim=1, keepdim=True) if spec.routing == "normalised" else shares
+        return (
+            shares / shares.sum(dim=1, keepdim=True).clamp(min=1e-20) if is_normalised else shares
+        )
+
+    def _keys(self, scores: Tensor, probabilities: Tensor) -> Tensor:
+        """What the experts rank by."""
+        if self.bias is None and self.spec.num_groups == 1:
+            return scores
+        keys = probabilities if self.bias is None else probabilities + self.bias
+        if self.spec.num_groups == 1:
+            return keys
+        groups = keys.unflatten(1, (self.spec.num_groups, -1))
+        rest = groups.topk(2).values.sum(dim=2)
+        for _ in range(self.spec.num_active_groups):
+            rest = torch.where(_is_best(rest), -math.inf, rest)
+        return torch.where(rest[..., None] == -math.inf, groups, -math.inf).flatten(1)
+
+
+# Whether each is by a sigmoid, and whether it is normalised.
+_ROUTINGS = {
+    "softmax": (False, False),
+    "normalised": (False, True),
+    "sigmoid": (True, False),
+    "normalised_sigmoid": (True, True),
+    "sparse_mixer": (False, False),
+}
+
+
+def _is_best(keys: Tensor) -> Tensor:
+    places = torch.arange(keys.shape[1], dtype=torch.int32, device=keys.device)
+    return places == keys.argmax(dim=1, keepdim=True).int()
 
 
 @dataclass(frozen=True, kw_only=True)

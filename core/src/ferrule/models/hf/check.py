@@ -42,14 +42,14 @@ def check(model: PreTrained, survey: Survey, setup: Setup) -> float:
         )
         if not plain.isfinite().all():
             raise Unfit("a plain forward pass gives logits that are not numbers; check its weights")
+        _check_positions(model, texts[0], plain[: len(texts[0])])
         calls.use(model, calls.UNMASKED)
         _check_isolation(model, texts[0], survey.max_positions)
         error = logit_error(_paged_logits(model, survey, setup, texts), plain)
     if not error <= TOLERANCE:
         raise Unfit(
             f"with a paged cache its logits are {error:.1%} off those of a plain forward pass, "
-            "so its attention does more than it tells the AttentionInterface, or it ignores "
-            "position_ids"
+            "so its attention does more than it tells the AttentionInterface"
         )
     return error
 
@@ -63,6 +63,13 @@ def random_texts(survey: Survey) -> list[Tensor]:
         torch.randint(survey.vocab_size, (min(length, survey.max_positions),), generator=random)
         for length in (longest, 11)
     ]
+
+
+def _check_positions(model: PreTrained, text: Tensor, plain: Tensor) -> None:
+    inputs = {"input_ids": text[None].long(), "use_cache": False}
+    positions = torch.arange(len(text), device=text.device)
+    if not logit_error(model(**inputs, position_ids=positions[None]).logits[0], plain) <= TOLERANCE:
+        raise Unfit("its positions do not count from 0")
 
 
 def _check_isolation(model: PreTrained, text: Tensor, max_positions: int) -> None:
@@ -82,6 +89,9 @@ def _check_isolation(model: PreTrained, text: Tensor, max_positions: int) -> Non
     far = torch.where(is_other, max_positions - 1, positions)
     if not logit_error(calls.run(model, calls.own_values, text, far, kept), usual) <= TOLERANCE:
         raise Unfit("a token's logits depend on the longest position in its batch")
+    alone = calls.run(model, calls.own_values, text[1::2], kept, positions[: len(kept)])
+    if not logit_error(alone, usual) <= TOLERANCE:
+        raise Unfit("it ignores position_ids, and counts the tokens of its batch instead")
 
 
 def logit_error(logits: Tensor, expected: Tensor) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ferrule.backend import AttentionSpec, Norm, Rotary
+from ferrule.backend import AttentionSpec, Norm, Rotary, Route
 from ferrule.weights.stored import Matrix
 
 from ..loader import Loader
@@ -21,6 +21,7 @@ from ..unloaded import (
     UnloadedLinear,
     UnloadedNorm,
     UnloadedRotary,
+    UnloadedRoute,
 )
 from . import calls
 from .check import logit_error, random_texts
@@ -36,8 +37,7 @@ _NUM_SEEDS = 2  # at a near-tie, rounding alone picks another expert
 def check_translation(
     model: PreTrained, sketch: Sketch, survey: Survey, forward: Callable[[Loader], Traced]
 ) -> None:
-    """The plain pass ends with a token at the last position, which must not reach the others."""
-    text = random_texts(survey)[0][: survey.max_positions - 1]
+    text = random_texts(survey)[0]
     positions = torch.arange(len(text))
     recording = Recording("")
     recording.logits = forward(Loader(recording, sketch, torch.float32, has_windows=True)).value
@@ -47,17 +47,19 @@ def check_translation(
     batch = SimpleNamespace(token_ids=text, positions=positions, caches=caches, attention=attention)
 
     calls.use(model, survey.plain_implementation)
-    inputs = {
-        "input_ids": torch.cat((text, text[:1]))[None],
-        "position_ids": torch.tensor([[*positions, survey.max_positions - 1]]),
-    }
     for seed in range(_NUM_SEEDS):
         sketch.seed = seed
         with Sketching(sketch):
-            plain = model(**inputs, use_cache=False).logits[0, :-1]
+            plain = model(input_ids=text[None], use_cache=False).logits[0]
         if (error := logit_error(recording.graph()(batch)["logits"], plain)) <= _TOLERANCE:
-            return
-    raise Untraceable(f"its graph's logits are {error:.2%} off those of a plain forward pass")
+            break
+    else:
+        raise Untraceable(f"its graph's logits are {error:.2%} off those of a plain forward pass")
+    ends_far = torch.tensor([[0, 1, 2, survey.max_positions - 1]])
+    with Sketching(sketch):
+        logits = model(input_ids=text[None, :4], position_ids=ends_far, use_cache=False).logits[0]
+    if not logit_error(logits[:3], plain[:3]) <= _TOLERANCE:
+        raise Untraceable("a token's logits depend on the longest position in its batch")
 
 
 def _sketched(op: Any, name: str, sketch: Sketch, num_positions: int) -> Any:
@@ -80,6 +82,8 @@ def _sketched(op: Any, name: str, sketch: Sketch, num_positions: int) -> Any:
             return Norm(op.spec, op.weight + op.offset, op.bias)
         case UnloadedRotary(angles):
             return Rotary(angles.spec, angles.cos_sin(num_positions))
+        case UnloadedRoute(spec, bias):
+            return Route(spec, bias)
         case Deferred(make):
             return make(SimpleNamespace(put=lambda _, x: x, tensor=lambda _, x, dtype: x))
     return op

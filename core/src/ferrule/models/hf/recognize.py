@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ferrule.backend import ExpertMLPSpec, Norm, NormSpec, Route, RouteSpec
+from ferrule.backend import ExpertMLPSpec, Norm, NormSpec
 from ferrule.backend.ops.pointwise import ACTIVATIONS, ActivationName
 
 _USUAL_EPSILONS = (1e-5, 1e-6)
@@ -32,7 +32,7 @@ def recognize_activation(
     x = _probe(shape)
     given = torch.stack([function(each.clone()) for each in x])
     return next(
-        (Activate(name) for name, known in ACTIVATIONS.items() if _agree(given, known(x))), None
+        (Activate(name) for name, known in ACTIVATIONS.items() if agree(given, known(x))), None
     )
 
 
@@ -57,7 +57,7 @@ def recognize_norm(
         known = Norm(
             spec, weights[gain] + offset if gain else torch.ones(size), weights.get(bias or "")
         )
-        if _agree(given, known(x)):
+        if agree(given, known(x)):
             return Normalize(spec, gain, bias, offset)
     return None
 
@@ -70,7 +70,7 @@ def recognize_experts(module: nn.Module) -> ExpertMLPSpec | None:
     x = _probe(torch.Size([2 * inner_size]))
     given, (gate, up) = module._apply_gate(x.clone()), x.chunk(2, dim=1)  # type: ignore[operator]
     for name, known in ACTIVATIONS.items():
-        if _agree(given, known(gate) * up):
+        if agree(given, known(gate) * up):
             sizes = {"hidden_size": hidden_size, "inner_size": inner_size}
             return ExpertMLPSpec(num_experts=num_experts, num_active=0, activation=name, **sizes)
     return None
@@ -87,21 +87,6 @@ def holds_plain_experts(module: nn.Module) -> bool:
     )
 
 
-def recognize_routing(
-    function: Callable[[Tensor], Tensor], num_experts: int, num_active: int
-) -> tuple[RouteSpec, float] | None:
-    """From a function of scores to shares: how it routes, and a factor on all shares."""
-    scores = 2 * torch.randn(256, num_experts, generator=torch.Generator().manual_seed(0))
-    given = function(scores)
-    for routing in ("normalised", "softmax"):
-        spec = RouteSpec(num_active=num_active, routing=routing)
-        known = Route(spec)(scores)
-        factor = round(float(given.sum() / known.sum()), 5)
-        if _agree(given, factor * known):
-            return spec, factor
-    return None
-
-
 def _probe(shape: torch.Size) -> Tensor:
     """Inputs of several sizes: from those that an epsilon outweighs to those that a clamp cuts."""
     sizes = torch.tensor([1e-6, 1e-3, 1, 3, 1e3]).view(-1, *[1] * len(shape))
@@ -109,7 +94,7 @@ def _probe(shape: torch.Size) -> Tensor:
     return sizes * (noise + 0.5)
 
 
-def _agree(given: Tensor, known: Tensor) -> bool:
+def agree(given: Tensor, known: Tensor) -> bool:
     """Each probe's error counts against its own largest value."""
     if given.shape != known.shape:
         return False

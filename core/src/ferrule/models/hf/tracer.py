@@ -26,7 +26,8 @@ _REINTERPRETS = (aten.view_as_complex.default, aten.view_as_real.default, aten.v
 
 def trace_model(model: PreTrained, sketch: Sketch, survey: Survey) -> Trace:
     """That the same holds for a token among others is for `gate` to find."""
-    tracer, specs = _Tracer(sketch, survey), iter(survey.attention)
+    layers = {x for each in model.modules() if isinstance(each, nn.ModuleList) for x in each}
+    tracer, specs = _Tracer(sketch, layers), iter(survey.attention)
 
     def attend(
         _: nn.Module, query: Tensor, key: Tensor, value: Tensor, *__: Any, **___: Any
@@ -38,15 +39,18 @@ def trace_model(model: PreTrained, sketch: Sketch, survey: Survey) -> Trace:
 
     token_ids = tracer.given(Input("token_ids"), torch.tensor([1]), Depends.TOKEN_IDS)
     positions = tracer.given(Input("positions"), torch.tensor([1]), Depends.POSITIONS)
-    layers = {x for each in model.modules() if isinstance(each, nn.ModuleList) for x in each}
     calls.use(model, calls.UNMASKED)
     with ExitStack() as stack:
         for module in model.modules():
             stack.enter_context(module.register_forward_pre_hook(tracer.enter))
             stack.enter_context(module.register_forward_hook(tracer.leave, with_kwargs=True))
-        tracer.layers = layers
         with tracer:
             logits = calls.run(model, attend, token_ids, positions, torch.tensor([0]))
+    positions = sample_positions(survey.max_positions - 1)  # `gate` tries the last
+    for call in tracer.reads:  # dynamic rope reads a condition that no position within it meets
+        values = Replay(tracer.trace, call.args[0])(positions)
+        if (values != values[0]).any():
+            raise Untraceable(f"{call.module} reads a position, and may branch on it")
     tracer.trace.logits = tracer.elements(logits)
     return tracer.trace
 
@@ -54,12 +58,10 @@ def trace_model(model: PreTrained, sketch: Sketch, survey: Survey) -> Trace:
 class _Tracer(Sketching):
     """Beside each traced tensor's storage it keeps one of ids, so any view finds its own."""
 
-    layers: set[nn.Module]
-
-    def __init__(self, sketch: Sketch, survey: Survey) -> None:
+    def __init__(self, sketch: Sketch, layers: set[nn.Module]) -> None:
         super().__init__(sketch)
-        self.trace, self.num_attended = Trace(), 0
-        self._positions = sample_positions(survey.max_positions - 1)  # `gate` tries the last
+        self.trace, self.num_attended, self.layers = Trace(), 0, layers
+        self.reads: list[Call] = []
         self._ids: dict[torch.UntypedStorage, Tensor] = {}
         self._running: list[tuple[nn.Module, int]] = []  # with `num_attended` at its start
 
@@ -137,7 +139,9 @@ class _Tracer(Sketching):
     def _add(self, call: Call, output: Any) -> None:
         depends = self.trace.depends(*call.operands)
         if torch.Tag.data_dependent_output in call.op.tags:
-            self._check_constant(call, depends)
+            if depends != Depends.POSITIONS or call.op is not aten._local_scalar_dense.default:
+                raise Untraceable(f"{call.module} reads a value, and may branch on it")
+            self.reads.append(call)
             return
         is_masked = any(x.dtype == torch.bool for x in call.operands)
         if torch.Tag.dynamic_output_shape in call.op.tags and (
@@ -147,14 +151,6 @@ class _Tracer(Sketching):
         for index, tensor in enumerate(tree_leaves(output)):
             result = self.trace.add(call, tensor, depends, index)
             self._assign(tensor, torch.from_numpy(result.ids))
-
-    def _check_constant(self, call: Call, depends: Depends) -> None:
-        """The code reads a value, and may branch on it. Dynamic rope does, to no effect."""
-        if depends == Depends.POSITIONS and call.op is aten._local_scalar_dense.default:
-            values = Replay(self.trace, call.args[0])(self._positions)
-            if (values == values[0]).all():
-                return
-        raise Untraceable(f"{self._module} reads a value from the device, and may branch on it")
 
     def _recognize(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> object:
         if isinstance(module, Mixer):

@@ -23,9 +23,10 @@ from ..loader import Loader
 from ..traced import Traced
 from ..unloaded import Deferred, Role, UnloadedNorm
 from ..weight_loader import WeightLoader
-from .recognize import Activate, Normalize, recognize_routing
+from .recognize import Activate, Normalize
 from .replay import Replay, Replayed
 from .rotation import Heads, Rotations
+from .routing import find_route
 from .sketch import Experts, Lookup, Matmul
 from .survey import Survey
 from .trace import (
@@ -263,11 +264,12 @@ class _Translator:
         routing = Replay(self._trace, shares, lambda each: bool(self._as_matmul(each)))
         routers = [x for x in routing.inputs if x.size == spec.num_experts]
         self._routers |= {matmul[0].op.name for matmul in map(self._as_matmul, routers) if matmul}
-        hidden, found = self.take(x.ids), None
-        if len(routers) == len(routing.inputs) == 1 and not routing.weights:
-            found = recognize_routing(routing, spec.num_experts, spec.num_active)
-        route, factor = found or (None, 1.0)
-        given = load.route(self.take(routers[0].ids), route) if route else self.take(shares.ids)
+        hidden, factor = self.take(x.ids), 1.0
+        if len(routers) == len(routing.inputs) == 1 and (found := find_route(routing, spec)):
+            route, bias, factor = found
+            given = load.route(self.take(routers[0].ids), route, bias)
+        else:
+            given = self.take(shares.ids)
         matrices = take_experts(load.at(experts.name), spec)
         return load.experts(hidden, given, spec, matrices, experts.name) * factor
 
