@@ -43,6 +43,7 @@ ALTERNATES = (
         (DROPS_LATE, "suasu", "[s:0][u:1][a:2][u:3][u:4]"),
         (ALTERNATES, "suasdu", "[u:0\n\n1][a:2][u:3\n\n4\n\n5]"),
         (ALTERNATES, "usa", "[u:0\n\n1][a:2]"),
+        (ALTERNATES, "uatu", "[u:0][a:1][t:2\n\n3]"),
         (ALTERNATES, "uatd", "[u:0][a:1][t:2\n\n3]"),
     ],
 )

@@ -82,7 +82,8 @@ class ChatTemplate:
             role = self._developer if message["role"] == "developer" else message["role"]
             is_moved = role in _INSTRUCTIONS and not self._takes_instructions(role, known)
             role = "user" if is_moved else role
-            may_join = role == "user" and known and (is_moved or follows_moved)
+            follows_tool = bool(known) and known[-1]["role"] == "tool"  # agents add reminders there
+            may_join = role == "user" and known and (is_moved or follows_moved or follows_tool)
             if may_join and self._refuses_user_after(known[-1]["role"]):
                 shared.setdefault(len(known) - 1, [known[-1]["content"]]).append(message["content"])
             else:
