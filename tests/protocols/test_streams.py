@@ -62,6 +62,15 @@ def test_a_request_that_waits_is_kept_alive(both, monkeypatch, path, start, last
     assert (kinds[:4], kinds[-1], kinds.count(start[0])) == (start, last, 1)
 
 
+def test_completions_are_kept_alive_if_asked(both):
+    engine, device = both
+    service = Service(engine, ServerArgs(sse_keep_alive_interval=0.01))
+    sink = AsyncMock(write=AsyncMock(side_effect=lambda _: device.runs.set()))
+    device.runs.clear()
+    asyncio.run(service.answer("/v1/completions", b'{"prompt": "a", "stream": true}', None, sink))
+    assert sink.write.call_args_list[0].args == (b": keep-alive\n\n",)
+
+
 @pytest.mark.parametrize(
     ("path", "last"), [("/v1/responses", "response.failed"), ("/v1/messages", "error")]
 )

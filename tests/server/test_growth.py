@@ -39,6 +39,8 @@ SHARED = {
 USUAL = {
     "/v1/completions": SHARED | {"prompts": 2, "prompt_length": 6, "schema": 20},
     "/v1/chat/completions": SHARED | {"messages": 4, "text": 50, "arguments": 30, "tools": 8},
+    "/v1/responses": {"messages": 4, "text": 50, "arguments": 300, "tools": 8, "max_tokens": 4},
+    "/v1/messages": {"messages": 4, "text": 50, "arguments": 300, "tools": 8, "max_tokens": 4},
 }
 # Any two of a group multiply what was sent, or what must come back. All others can only add up.
 PRODUCTS = [
@@ -52,7 +54,7 @@ PRODUCTS = [
 BYSTANDER = b'{"prompt": "Hi", "max_tokens": 1}'
 
 
-def make_body(sizes):
+def make_body(path, sizes):
     """The device draws "!", so each stop string and bad word is always partly matched."""
     draw = random.Random(0)
 
@@ -63,6 +65,8 @@ def make_body(sizes):
         fields = {f"f{i}": {"type": "string", "description": words(20)} for i in range(count)}
         return {"type": "object", "properties": fields}
 
+    if "n" not in sizes:
+        return agent_body(path, sizes, words, schema)
     body = {
         "n": sizes["n"],
         "max_tokens": sizes["max_tokens"],
@@ -98,6 +102,25 @@ def make_body(sizes):
     }
 
 
+def agent_body(path, sizes, words, schema):
+    names, arguments = [f"t{i}" for i in range(sizes["tools"])], list(range(sizes["arguments"]))
+    if path == "/v1/responses":
+        tools = [{"type": "function", "name": name, "parameters": schema(2)} for name in names]
+        call = {"type": "function_call", "call_id": "a", "namespace": "n", "name": "t0"}
+        turn = [{"role": "user", "content": words(sizes["text"])}]
+        turn.append(call | {"arguments": json.dumps({"ids": arguments})})
+        tools = [{"type": "namespace", "name": "n", "description": words(99), "tools": tools}]
+        body = {"input": turn * sizes["messages"], "max_output_tokens": sizes["max_tokens"]}
+    else:
+        tools = [{"name": name, "input_schema": schema(2), "defer_loading": True} for name in names]
+        call = {"type": "tool_use", "id": "a", "name": "t0", "input": {"ids": arguments}}
+        loaded = [{"type": "tool_reference", "tool_name": "t0"}]
+        loaded.append({"type": "text", "text": words(sizes["text"])})
+        turn = [{"role": "assistant", "content": [call]}, {"role": "user", "content": loaded}]
+        body = {"messages": turn * sizes["messages"], "max_tokens": sizes["max_tokens"]}
+    return body | {"tools": tools, "tool_choice": "none" if "input" in body else {"type": "none"}}
+
+
 @pytest.fixture(scope="module")
 def measure():
     """Gives the lines of Ferrule that ran in any thread, and the peak of memory."""
@@ -117,14 +140,16 @@ def measure():
                 service.answer("/v1/completions", BYSTANDER),
             )
         assert other["choices"][0]["text"] == "!"
-        assert {choice["finish_reason"] for choice in reply["choices"]} == {"length"}
+        endings = {choice["finish_reason"] for choice in reply.get("choices", ())}
+        endings = endings or {reply.get("status") or reply["stop_reason"]}
+        assert endings <= {"length", "incomplete", "max_tokens"}
         await service.engine.reset_prefix_cache()
         return account.total
 
     @cache
     def measure(path, *factors):
         sizes = USUAL[path] | {name: USUAL[path][name] * factor for name, factor in factors}
-        data, earlier = json.dumps(make_body(sizes)).encode(), sys.gettrace()
+        data, earlier = json.dumps(make_body(path, sizes)).encode(), sys.gettrace()
         asyncio.run(ask(path, data))  # fills caches, and starts threads and processes
         gc.collect(1)
         tracemalloc.start()

@@ -29,7 +29,6 @@ _OTHERS = {
     **refused("plugins written for vLLM", "tool_parser_plugin", ""),
     **refused("tools that the server runs", "tool_server"),
     **refused("more settings of TLS (a proxy has them)", "ssl_ciphers enable_ssl_refresh", False),
-    **refused("a chosen interval between keep-alives", "sse_keep_alive_interval", 0),
     **refused(
         "vLLM's ways to rewrite a request",
         """exclude_tools_when_tool_choice_none tool_strict_level reasoning_effort_map

@@ -62,6 +62,9 @@ class ServerArgs:
     shutdown_timeout: float = option(
         30.0, number(0, 86_400), "seconds for open requests to end after SIGTERM"
     )
+    sse_keep_alive_interval: float = option(
+        0.0, number(0, 86_400), "seconds between keep-alives, which completions then get too"
+    )
     uvicorn_log_level: str = option("info", choice(*_LOG_LEVELS), ", ".join(_LOG_LEVELS))
     disable_uvicorn_access_log: bool = option(False, checks.flag, "log no line for each request")
     disable_fastapi_docs: bool = option(False, checks.flag, "serve no page at / or /docs")

@@ -39,7 +39,7 @@ _LARGE_BODY_BYTES = 2**18
 # More than this at once, as for a reader that has paused, would hold up the other streams.
 _MAX_INLINE_TOKENS = 256
 # Agents drop a stream that is silent for minutes, and proxies one that is for 60 seconds.
-_KEEP_ALIVE_SECONDS = 10.0
+_KEEP_ALIVE_SECONDS = 15.0
 
 
 class EventSink(Protocol):
@@ -200,7 +200,8 @@ class Service:
         self, reply: Reply, account: Account, stream: OutputStream, sink: EventSink
     ) -> None:
         await sink.begin(reply.id)
-        meter, silence = reply.prepared.meter, _Silence(stream)
+        meter = reply.prepared.meter
+        silence = _Silence(stream, self.args.sse_keep_alive_interval or _KEEP_ALIVE_SECONDS)
         is_scored = reply.prepared.submissions[0].request.prompt_logprobs is not None
         try:
             frames = reply.opening()
@@ -232,9 +233,9 @@ class Service:
 class _Silence:
     """Wakes a stream that has written nothing for a while. It costs a token no timer."""
 
-    def __init__(self, stream: OutputStream) -> None:
+    def __init__(self, stream: OutputStream, max_seconds: float) -> None:
         self.is_broken, self.is_long = True, False
-        self._stream = stream
+        self._stream, self._period = stream, max_seconds / 2
         self._check()
 
     def cancel(self) -> None:
@@ -244,7 +245,7 @@ class _Silence:
         self.is_broken, self.is_long = False, not self.is_broken
         if self.is_long:
             self._stream.wake()
-        self._timer = asyncio.get_running_loop().call_later(_KEEP_ALIVE_SECONDS, self._check)
+        self._timer = asyncio.get_running_loop().call_later(self._period, self._check)
 
 
 def _attempt(handler: Handler[Any], step: Callable[[], _Result]) -> _Result:

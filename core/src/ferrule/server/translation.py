@@ -14,6 +14,7 @@ from typing import Any
 
 from ferrule.text import checks
 from ferrule.text.checks import InputError
+from ferrule.text.messages import text_part
 
 from .protocol import ChatBody, DeferredTool, TranslatedBody
 from .replies import Json
@@ -26,7 +27,7 @@ _PACKED = "ferrule:"
 
 
 class Transcript:
-    """Collects a chat's messages. All that the assistant does between two other turns is one."""
+    """Collects a chat's messages. A run of the user's turns is one, and so is the assistant's."""
 
     def __init__(self) -> None:
         self.has_reply = False
@@ -39,7 +40,12 @@ class Transcript:
         self._end_reply()
         if not isinstance(content, str) and len(content) == 1 and "text" in content[0]:
             content = content[0]["text"]
-        self._messages.append({"role": role, "content": content, **fields})
+        if role != "user":
+            self._messages.append({"role": role, "content": content, **fields})
+        elif self._messages and self._messages[-1]["role"] == "user":
+            self._messages[-1]["content"].append(content)
+        else:
+            self._messages.append({"role": role, "content": [content]})
 
     def reason(self, text: str) -> None:
         self._reasoning += filter(None, [text])
@@ -55,7 +61,10 @@ class Transcript:
 
     def messages(self) -> list[Json]:
         self._end_reply()
-        return self._messages
+        return [
+            each | {"content": _joined(each["content"])} if each["role"] == "user" else each
+            for each in self._messages
+        ]
 
     def _end_reply(self) -> None:
         if self._reasoning or self._texts or self._calls:
@@ -64,6 +73,14 @@ class Transcript:
                 message["reasoning"] = "\n\n".join(self._reasoning)
             self._messages.append(message | {"tool_calls": self._calls})
             self._reasoning, self._texts, self._calls = [], [], []
+
+
+def _joined(contents: list[Content]) -> Content:
+    """Many templates refuse two user's turns in a row, which these protocols allow."""
+    if len(texts := [each for each in contents if isinstance(each, str)]) == len(contents):
+        return "\n\n".join(texts)
+    listed = ([text_part(each)] if isinstance(each, str) else each for each in contents)
+    return [part for parts in listed for part in (text_part("\n"), *parts)][1:]
 
 
 def chat_body(body: TranslatedBody, **fields: Any) -> ChatBody:

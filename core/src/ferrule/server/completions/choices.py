@@ -64,6 +64,7 @@ class ChoicesReply(Reply):
         self._always_has_usage = is_forced or (
             options.include_usage and options.continuous_usage_stats
         )
+        self._keeps_alive = args.sse_keep_alive_interval > 0
         self._has_cache_details = args.enable_prompt_tokens_details
         self._returns_ids = body.return_token_ids or not tokenizer
         self._returns_prompt_ids = body.return_token_ids
@@ -95,6 +96,10 @@ class ChoicesReply(Reply):
             else:
                 frames.append(self._full_frames(choice, sample, events))
         return b"".join(frames)
+
+    def keep_alive(self) -> bytes:
+        """A comment, and only if asked for: simple clients take every line for a chunk."""
+        return b": keep-alive\n\n" if self._keeps_alive else b""
 
     def ending(self) -> bytes:
         if not self._ends_with_usage:
