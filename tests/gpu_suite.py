@@ -31,9 +31,11 @@ def files():
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0], allow_abbrev=False)
     parser.add_argument("--device", default="cuda")
+    parser.add_argument("--model", type=Path, help="default: SmolLM2-135M-Instruct, from the hub")
     args, others = parser.parse_known_args()
-    pytest = [sys.executable, "-m", "pytest", "--device", args.device, "--timeout=300", "-rfEs"]
+    pytest = [sys.executable, "-m", "pytest", f"--device={args.device}", "--timeout=300", "-rfEs"]
     pytest += ["--continue-on-collection-errors", "--measured"]
+    pytest += [f"--model={args.model.resolve()}"] if args.model else []
     num_processes = min(len(os.sched_getaffinity(0)), MAX_PROCESSES)
     alone = [path for path in files() if "mark.whole_gpu" in path.read_text()]
     statuses = {
