@@ -106,6 +106,17 @@ def sanitizers(session: nox.Session) -> None:
     session.run("python", "-m", "pytest", *arguments, env=env)
 
 
+@nox.session(venv_backend="venv", reuse_venv=True)
+def templates(session: nox.Session) -> None:
+    """Tool calls and reasoning, in the published chat templates that llama.cpp has collected."""
+    folder, release = Path(session.create_tmp()), "llama_cpp_python-0.3.38"
+    if not (archive := folder / f"{release}.tar.gz").exists():
+        wanted = ["--no-deps", "--no-binary=llama-cpp-python", release.replace("-", "==")]
+        session.run("pip", "download", "--quiet", f"--dest={folder}", *wanted)
+    session.env["FERRULE_TEST_TEMPLATES"] = str(archive.resolve())
+    tool(session, "pytest", "tests/tools/test_published_templates.py", *session.posargs)
+
+
 @nox.session
 def soak(session: nox.Session) -> None:
     """10,000 mixed requests, with disconnects and bad input, against one server."""

@@ -79,12 +79,12 @@ def test_each_replica_gets_the_vocabulary_with_its_first_grammar():
     near, far = (Channel(end, Add) for end in socket.socketpair())
     replica = Replica(0, SimpleNamespace(channel=near), make_info())
     with closing(near), closing(far):
-        for grammar in (None, Grammar("regex", "a"), Grammar("regex", "b", vocabulary=[b"a"])):
+        for grammar in (None, Grammar("regex", "a"), Grammar("regex", "b")):
             prompt_ids = np.ones(1, np.int32)
             replica.add(Request(request_id="", prompt_ids=prompt_ids, grammar=grammar))
             replica.flush([b"a"])
-        _, *constrained = (add.requests[0].grammar for add in far.receive())
-    assert [grammar.vocabulary for grammar in constrained] == [[b"a"], None]
+        _, *constrained = (add.requests[0] for add in far.receive())
+    assert [request.vocabulary for request in constrained] == [[b"a"], None]
 
 
 def test_ctrl_c_waits_for_a_message_and_any_other_exception_tears_it():

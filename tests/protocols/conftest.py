@@ -8,8 +8,6 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from tests.support.scripted import save_scripted_model
 from tests.support.server import serve
 
-FLAGS = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"]
-
 
 class Collector(BaseHTTPRequestHandler):
     def do_POST(self):
@@ -36,7 +34,7 @@ def collector():
 @pytest.fixture(scope="session")
 def server(tmp_path_factory, collector):
     folder = save_scripted_model(tmp_path_factory.mktemp("scripted"))
-    flags = ["--served-model-name", "m", "--api-key", "k3y", *FLAGS]
+    flags = ["--served-model-name", "m", "--api-key", "k3y"]
     flags += ["--otlp-traces-endpoint", f"http://127.0.0.1:{collector.server_port}/v1/traces"]
     with serve(folder, *flags, key="k3y", env={"OTEL_BSP_SCHEDULE_DELAY": "50"}) as server:
         yield server

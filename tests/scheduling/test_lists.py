@@ -109,11 +109,12 @@ def test_an_aborted_request_is_freed_wherever_it_waits(stuck):
 
 @pytest.mark.parametrize("is_shared", [False, True])
 def test_prompts_share_a_costly_grammar_and_each_keeps_its_own_place_in_it(is_shared):
-    grammar = Grammar("regex", "(ab|cd|ef){3}", is_shared=is_shared, vocabulary=VOCABULARY)
+    grammar = Grammar("regex", "(ab|cd|ef){3}", is_shared=is_shared)
     texts, compilations = {}, set()
     with closing(Engine(Simulator(make_info()))) as engine:
         for index in range(300):
-            engine.add(request(index, grammar=grammar, n=2, stop_token_ids=frozenset([11])))
+            fields = {"grammar": grammar, "vocabulary": VOCABULARY, "n": 2}
+            engine.add(request(index, stop_token_ids=frozenset([11]), **fields))
         while engine.has_unfinished:
             for name, index, token_ids, *_ in engine.step():
                 texts.setdefault((name, index), []).extend(token_ids)

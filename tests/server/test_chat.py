@@ -145,7 +145,7 @@ def test_a_continued_message_can_be_echoed(server):
         ({"messages": []}, "messages", "empty"),
         ({"messages": [{"role": "user", "content": 1}]}, "messages", "string"),
         ({"chat_template": "{{ 1 }}"}, "chat_template", "--trust-request-chat-template"),
-        ({"tools": TOOLS}, "tool_choice", "--enable-auto-tool-choice"),
+        ({"tools": TOOLS}, "tool_choice", "shows it no tools"),
         ({"functions": [{"name": "now"}]}, "functions", "`tools`"),
         ({"response_format": {"type": "json"}}, "response_format", "json_object"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "a dict"),

@@ -55,9 +55,8 @@ def test_a_key_comes_from_the_environment_unless_a_flag_gives_one(parse, monkeyp
 @pytest.mark.parametrize(
     ("words", "reason"),
     [
-        ("--enable-auto-tool-choice", "--tool-call-parser"),
-        ("--tool-call-parser pythonic", "'hermes'"),
-        ("--reasoning-parser granite", "'qwen3'"),
+        ("--tool-call-parser hermez", "'hermes'"),
+        ("--reasoning-parser qwen", "'qwen3'"),
         ("--lora-modules a=b c=d", "--enable-lora"),
         ("--api-key=", "empty"),
         ("--ssl-keyfile key", "--ssl-certfile"),

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -18,6 +19,8 @@ from ferrule.backend import Graphs
 from ferrule.frontend.grammars import Grammars
 from ferrule.sampling_params import StructuredOutputsParams
 from ferrule.scheduling.grammar.matchers import Matchers
+from ferrule.text.replies.grammar import preamble_rules
+from ferrule.text.replies.model_format import ModelFormat
 from tests.structured.schemas import INTEGER, record
 from tests.support.text import sentencepiece_tokenizer, write_tiny_model
 
@@ -61,7 +64,7 @@ def llm(folder):
 
 @pytest.fixture(scope="module")
 def thinker():
-    grammars = Grammars(sentencepiece_tokenizer(), 320, "deepseek_r1")
+    grammars = Grammars(sentencepiece_tokenizer(), 320)
     with closing(grammars), closing(Matchers()) as matchers:
         yield grammars, matchers
 
@@ -117,6 +120,30 @@ def test_a_pydantic_model_is_a_schema(llm):
 
     found = texts(llm, StructuredOutputsParams.from_optional(json=Flag, regex=None))
     assert {Flag.model_validate_json(text).on for text in found} == {True, False}
+
+
+def test_what_no_mask_enforces_is_checked_at_the_end(llm):
+    bits = {"type": "array", "items": {"enum": [0, 1]}, "minItems": 2, "maxItems": 2}
+    for sample in (found := samples(llm, {"json": bits | {"uniqueItems": True}}, n=16)):
+        is_valid = sorted(json.loads(sample.text)) == [0, 1]
+        assert sample.finish_reason == ("stop" if is_valid else "error")
+        assert is_valid or "has an item twice" in sample.error
+    assert {sample.finish_reason for sample in found} == {"stop", "error"}
+
+
+def test_a_thinking_budget_forces_a_marker_of_several_tokens(folder):
+    def thoughts(llm, prompt, budget, **options):
+        wanted = params(
+            None, max_tokens=16, ignore_eos=True, thinking_token_budget=budget, **options
+        )
+        return llm.generate(prompt, wanted, use_tqdm=False)[0].outputs[0].token_ids
+
+    with load(folder, reasoning_parser="qwen3") as llm:
+        free = thoughts(llm, "<think>", None)
+        forced = thoughts(llm, "<think>", 3)
+        assert forced[:3] == free[:3]
+        assert llm.get_tokenizer().decode(forced[3:11]).startswith("</think>")
+        assert thoughts(llm, "Hi", 3) == thoughts(llm, "Hi", None)
 
 
 def test_ids_without_text_are_never_drawn(llm):
@@ -207,9 +234,10 @@ def test_the_constraint_waits_for_tags_that_are_plain_text(thinker, prompt, repl
     grammars, matchers = thinker
     prompt_ids = np.array(sentencepiece_tokenizer().encode(prompt, add_special_tokens=True))
     grammar = grammars.check(StructuredOutputsParams(choice=["z"]))
-    grammar = grammars.after(grammars.thinking_after(prompt_ids), grammar)
-    matchers.vocabulary = grammar.vocabulary
-    matchers.compile(0, grammar)
+    found = ModelFormat.of(sentencepiece_tokenizer(), None, None, "deepseek_r1")
+    rules = preamble_rules(found.format, found.thinking_after(prompt_ids), found.lark())
+    matchers.vocabulary = grammars.vocabulary()
+    matchers.compile(0, replace(grammar, thinking=rules))
     while matchers.is_compiling(0):
         matchers.poll(1)
     (mask,) = matchers.masks([(0, 0, list(map(byte, reply)))])
@@ -224,9 +252,8 @@ DEEP = {str(i): record(a={"$ref": f"#/$defs/{i + 1}"}) for i in range(5000)} | {
     ("constraint", "words"),
     [
         ({"json": {"type": "strng"}}, "strng"),
-        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems.*lenient"),
-        ({"json": {"type": "string", "format": "path"}}, "path.*lenient"),
-        ({"json": {"oneOf": [INTEGER, {"type": "number"}]}}, "oneOf.*lenient"),
+        ({"json": {"type": "string", "pattern": "[a"}}, "not valid"),
+        ({"json": {"not": {"$ref": "other.json"}}}, "other.json"),
         ({"json": {"$ref": "#"}}, "cannot be used"),
         ({"json": {"$ref": "#/$defs/0", "$defs": DEEP}}, "cannot be used"),
         ({"json": "{"}, "not a JSON object"),

@@ -1,12 +1,13 @@
 import asyncio
 import socket
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 
 import openai
 import pytest
 import uvicorn
 
 from ferrule import AsyncEngineArgs, AsyncLLMEngine
+from ferrule.scheduling.grammar.matchers import Matchers
 from ferrule.server.app import make_app
 from ferrule.server.args import ServerArgs
 from ferrule.server.service import Service
@@ -22,13 +23,19 @@ def engine(tmp_path_factory):
         yield it
 
 
+@pytest.fixture(scope="module")
+def matchers():
+    with closing(Matchers()) as matchers:
+        yield matchers
+
+
 @pytest.fixture
 def connect(engine):
     """A client of a server in this process, so that one engine serves every set of flags."""
 
     @asynccontextmanager
     async def connect(parser):
-        args = ServerArgs(tool_call_parser=parser, enable_auto_tool_choice=bool(parser))
+        args = ServerArgs(tool_call_parser=parser)
         app = make_app(Service(engine, args), [])
         server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None))
         with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -19,6 +19,14 @@ SCRIPTS = [
     ],
     ["<|llama3_json|>", "<|python_tag|>", '{"name": "now", "para', 'meters": {}}', END],
     ["<|mistral|>", "[TOOL_CALLS]", "now", "[ARGS]", "{}", END],
+    [
+        "<|strict|>",
+        "Sure.",
+        ' <tool_call>\n{"name": "add", ',
+        '"arguments": {"a":',
+        ' "one"}}',
+        END,
+    ],
     ["<|plain|>", "Just", " text", END],
 ]
 # The generation prompt is the last message, and the rest is for the tests of rendering.

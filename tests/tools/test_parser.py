@@ -2,14 +2,31 @@
 
 import json
 import random
+import sys
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
-from ferrule.text.reasoning import Thinking
-from ferrule.text.reply_parser import Calling, ReplyParser
-from ferrule.text.tool_formats import TOOL_FORMATS
+from ferrule.text.replies.known import THINK, TOOL_CALL_PARSERS
+from ferrule.text.replies.parser import AnswerStart, Calling, ReplyParser
+from ferrule.text.replies.pieces import Arguments, CallStart, Reasoning, Text
+from ferrule.text.replies.thinking import Thinking
+from tests.tools import rig
 
+TYPED = {
+    "$defs": {"size": {"enum": [1, 2]}},
+    "properties": {
+        "text": {"type": "string"},
+        "number": {"type": "number"},
+        "size": {"$ref": "#/$defs/size"},
+        "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "flag": {"type": "boolean"},
+        "list": {"type": "array", "items": {"type": ["string", "null"]}},
+        "map": {"type": "object", "properties": {"id": {"type": "string"}}},
+    },
+}
+TOOLS = {"now": {}, "add": {}, "set": TYPED}
 NOW = '{"name": "now", "arguments": {}}'
 SUM = '{"name": "add", "arguments": {"terms": [1, {"x": "}"}], "b": 25}}'
 SUM_CALL = ("add", '{"terms": [1, {"x": "}"}], "b": 25}')
@@ -20,26 +37,20 @@ def tagged(body):
     return f"<tool_call>\n{body}\n</tool_call>"
 
 
-def parse(pieces, format=None, thinking=Thinking.OVER):
-    """Reasoning, content and calls, joined as a client would."""
-    calling = format and Calling(format=TOOL_FORMATS[format], names={"now", "add"})
-    parser, reasoning, content, calls = ReplyParser(thinking, calling), "", "", []
-    for count, piece in enumerate(pieces, 1):
-        delta = parser.add(piece, is_last=count == len(pieces))
-        reasoning, content = reasoning + delta.reasoning, content + delta.content
-        for call in delta.calls:
-            assert (call.name is not None) == (call.index == len(calls))
-            calls += [(call.name, "")] if call.name else []
-            calls[call.index] = (calls[call.index][0], calls[call.index][1] + call.arguments)
-    return reasoning, content, calls
+def settings(name, thinking=Thinking.OVER):
+    format = TOOL_CALL_PARSERS[name or "hermes"]
+    return replace(format, reasoning=format.reasoning or THINK), thinking, TOOLS if name else None
 
 
-def parse_every_way(text, *settings):
-    whole = parse([text], *settings)
-    assert parse([*text, ""], *settings) == whole
-    for cut in range(len(text) + 1):
-        assert parse([text[:cut], text[cut:]], *settings) == whole, cut
-    return whole
+def parse_every_way(text, *named):
+    """Reasoning, content, and each call's name and arguments."""
+    reasoning, content, calls = rig.parse_every_way(text, *settings(*named))
+    return reasoning, content, [call[:2] for call in calls]
+
+
+def function(name, **arguments):
+    listed = "".join(f"<parameter={key}>\n{x}\n</parameter>\n" for key, x in arguments.items())
+    return tagged(f"<function={name}>\n{listed}</function>")
 
 
 CALLS = [
@@ -55,6 +66,8 @@ CALLS = [
     ("hermes", tagged(NOW[:-1]), "", [("now", "{}")]),
     ("hermes", tagged('{"name": "add", "arguments": {"b": [1'), "", [("add", '{"b": [1\n')]),
     ("hermes", f"<tool_call>no {tagged(NOW)}", "<tool_call>no", [("now", "{}")]),
+    ("hermes", tagged(f"[{SUM}, {NOW}]"), "", [SUM_CALL, ("now", "{}")]),
+    ("hermes", tagged(f"{SUM}\n{NOW}"), "", [SUM_CALL, ("now", "{}")]),
     ("llama3_json", '{"name": "now", "parameters": {}}', "", [("now", "{}")]),
     ("llama3_json", f"<|python_tag|>{SUM}; {NOW}", "", [SUM_CALL, ("now", "{}")]),
     ("llama3_json", f'\n{{"type": "function", {SUM[1:]} Done', " Done", [SUM_CALL]),
@@ -89,6 +102,10 @@ def test_calls_are_found_wherever_the_text_is_cut(format, text, content, calls):
         ("llama3_json", "[1, 2]"),
         ("mistral", "[TOOL_CALLS] [] and [TOOL"),
         ("mistral", "[TOOL_CALLS]now[ARGS]none"),
+        ("glm45", "Write <tool_call> tags like so."),
+        ("qwen3_coder", "#include <functional>\n<function=now> is a tag"),
+        ("pythonic", "[print(x) for x in y]"),
+        ("pythonic", "[now(1)]"),
     ],
 )
 def test_what_is_no_call_stays_as_it_was_written(format, text):
@@ -100,8 +117,9 @@ def test_a_call_that_is_cut_off_is_content_until_its_arguments_begin():
     start = text.index(SUM_CALL[1])
     for end in range(len(text) + 1):
         arguments = SUM_CALL[1][: end - start]
-        expected = (text[:end], []) if end <= start else ("Wait.", [("add", arguments)])
-        assert parse([*text[:end], ""], "hermes")[1:] == expected
+        is_whole = arguments == SUM_CALL[1]
+        expected = (text[:end], []) if end <= start else ("Wait.", [("add", arguments, is_whole)])
+        assert rig.parse([*text[:end], ""], *settings("hermes"))[1:] == expected
 
 
 @pytest.mark.parametrize(
@@ -113,7 +131,10 @@ def test_a_call_that_is_cut_off_is_content_until_its_arguments_begin():
         (Thinking.POSSIBLE, "Hi <think>a</think>", "", "Hi <think>a</think>"),
         (Thinking.BEGUN, " Hm</think>Hi</think>", " Hm", "Hi</think>"),
         (Thinking.BEGUN, "<think>Hm</think>Hi", "Hm", "Hi"),
-        (Thinking.BEGUN, f"{tagged(NOW)}</think>", tagged(NOW), ""),
+        (Thinking.BEGUN, f"{tagged(NOW)}</think>No.", tagged(NOW), "No."),
+        (Thinking.BEGUN, f"{tagged(NOW)} or not", f"{tagged(NOW)} or not", ""),
+        (Thinking.BEGUN, "Use <tool_call> tags", "Use <tool_call> tags", ""),
+        (Thinking.BEGUN, tagged('{"name": "f"}'), tagged('{"name": "f"}'), ""),
         (Thinking.OVER, "<think>a</think>", "", "<think>a</think>"),
     ],
 )
@@ -122,12 +143,157 @@ def test_reasoning_is_split_off(format, thinking, text, reasoning, content):
     assert parse_every_way(text, format, thinking) == (reasoning, content, [])
 
 
+@pytest.mark.parametrize("ending", ["", "\n", "\n</think>\n\n"])
+def test_a_call_that_ends_the_thinking_and_the_reply_is_a_call(ending):
+    text = f"<think>Not {tagged(SUM)} but\n{tagged(NOW)}{ending}"
+    expected = f"Not {tagged(SUM)} but\n", "", [("now", "{}")]
+    assert parse_every_way(text, "hermes", Thinking.POSSIBLE) == expected
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "value"),
+    [
+        ("text", "20", "20"),
+        ("text", '\n  "a" </parameter> \\n\n', '\n  "a" </parameter> \\n\n'),
+        ("text", "", ""),
+        ("number", "20", 20),
+        ("number", "-2.5e1", -25.0),
+        ("number", "NaN", "NaN"),
+        ("number", "twenty", "twenty"),
+        ("size", "2", 2),
+        ("note", "null", None),
+        ("note", "20", "20"),
+        ("flag", "True", True),
+        ("list", """['it\\'s', None, "\\u00e9",]""", ["it's", None, "é"]),
+        ("map", '{"id": "7"}', {"id": "7"}),
+        ("unknown", "[1]", [1]),
+        ("unknown", "None", "None"),
+    ],
+)
+def test_plain_text_gets_the_type_of_its_schema(key, written, value):
+    _, content, calls = rig.parse_every_way(
+        function("set", **{key: written}), *settings("qwen3_coder")
+    )
+    assert (content, rig.loaded(calls)) == ("", [("set", {key: value})])
+
+
+MINIMAX = "]<]minimax[>[<"
+OTHERS = [
+    (
+        "pythonic",
+        """[set(text='a, b=(1)', number="2", list=('x', None), map={'id': 'b'}), now()]""",
+        [
+            ("set", {"text": "a, b=(1)", "number": 2, "list": ["x", None], "map": {"id": "b"}}),
+            ("now", {}),
+        ],
+    ),
+    (
+        "pythonic",
+        '[set(text="""say "hi"\n""", flag=False,)]',
+        [("set", {"text": 'say "hi"\n', "flag": False})],
+    ),
+    (
+        "pythonic",
+        '[set(text=7, note="f("a") + 1")]',
+        [("set", {"text": "7", "note": 'f("a") + 1'})],
+    ),
+    (
+        "gemma4",
+        '<|tool_call>call:set{map:{id:<|"|>a}<|"|>,2:[true]},text:<|"|>"\\<|"|>}<tool_call|>',
+        [("set", {"map": {"id": "a}", "2": [True]}, "text": '"\\'})],
+    ),
+    (
+        "minimax_m3",
+        '<tool_call>\n<invoke name="set"><list><item>1</item></list><map><id>7</id><n>7</n></map>'
+        "<flag>true</flag></invoke></tool_call>".replace("<", MINIMAX),
+        [("set", {"list": ["1"], "map": {"id": "7", "n": 7}, "flag": True})],
+    ),
+    (
+        "minicpm5",
+        '<function name="set"><param name="text"><![CDATA[<b></param>]]></param></function>',
+        [("set", {"text": "<b></param>"})],
+    ),
+    ("qwen3_coder", "<function=now>\n</function>\n</tool_call>", [("now", {})]),
+    (
+        "openai",
+        '<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"b": 1}<|call|>',
+        [("add", {"b": 1})],
+    ),
+]
+
+
+@pytest.mark.parametrize(("format", "text", "calls"), OTHERS)
+def test_other_syntaxes_become_json(format, text, calls):
+    _, content, found = rig.parse_every_way(text, *settings(format))
+    assert (content, rig.loaded(found)) == ("", calls)
+
+
+@pytest.mark.parametrize(("format", "text", "calls"), OTHERS)
+def test_a_call_is_whole_only_with_all_its_arguments(format, text, calls):
+    for end in range(len(text)):
+        *_, found = rig.parse([text[:end]], *settings(format))
+        for (name, arguments, is_whole), expected in zip(found, calls, strict=False):
+            if is_whole:
+                assert (name, json.loads(arguments)) == expected
+            else:
+                with pytest.raises(json.JSONDecodeError):
+                    json.loads(arguments)
+
+
+def test_the_messages_of_one_reply_keep_their_order():
+    messages = [
+        "<|channel|>analysis<|message|>Hm.",
+        "<|channel|>commentary<|message|>One moment.",
+        "<|channel|>analysis<|message|> So.",
+        "<|channel|>commentary to=functions.now json<|message|>{}",
+    ]
+    text = "<|end|><|start|>assistant".join(messages)
+    expected = "Hm. So.", "One moment.", [("now", "{}")]
+    assert parse_every_way(text, "openai", Thinking.POSSIBLE) == expected
+
+
 def test_text_is_let_out_as_soon_as_it_is_certain():
-    parser = ReplyParser(Thinking.POSSIBLE, Calling(format=TOOL_FORMATS["hermes"], names=()))
-    assert parser.add("<think>a<", is_last=False).reasoning == "a"
-    assert parser.add("/think>b <to", is_last=False).content == "b"
-    (call,) = parser.add('ol_call>{"name": "f", "arguments": {"x": 1', is_last=False).calls
-    assert (call.name, call.arguments) == ("f", '{"x": 1')
+    parser = ReplyParser(settings("qwen3_coder")[0], Thinking.POSSIBLE, Calling(TOOLS))
+    assert parser.add("<think>a<", is_last=False) == [Reasoning("a")]
+    assert parser.add("/think>b <to", is_last=False) == [Text("b")]
+    pieces = parser.add("ol_call>\n<function=set>\n<parameter=text>\nx\n", is_last=False)
+    assert pieces == [CallStart("set"), Arguments('{"text": "x')]
+
+
+def test_the_answers_start_is_found_wherever_the_text_is_cut():
+    thinking, answer = "\n<think>a</think\n\n</think>\n\n", "\nIt is."
+    for cut in range(len(text := thinking + answer)):
+        start = AnswerStart(*settings(None, Thinking.POSSIBLE)[:2])
+        parts = zip(start.split(text[:cut]), start.split(text[cut:]), strict=True)
+        assert list(map("".join, parts)) == [thinking, answer]
+
+
+@pytest.mark.parametrize(
+    ("format", "start", "repeated"),
+    [
+        ("hermes", "", "<tool_call> "),
+        ("hermes", "<tool_call>", " "),
+        ("hermes", "<think>", tagged(NOW) + "a"),
+        ("hermes", '<tool_call>{"arguments": [', "[1, "),
+        ("qwen3_coder", function("set")[:27] + "<parameter=text>", "</parameter> "),
+        ("glm45", "<tool_call>", "a"),
+        ("pythonic", "[set(text='", "' "),
+        ("openai", "", "<|start|>assistant<|channel|>"),
+    ],
+)
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_work_is_linear_in_the_length(format, start, repeated, is_streamed):
+    def count_calls(number):
+        text, events = start + repeated * number, Counter()
+        sys.setprofile(lambda frame, event, _: events.update([event]))
+        try:
+            rig.parse([*text] if is_streamed else [text], *settings(format, Thinking.POSSIBLE))
+        finally:
+            sys.setprofile(None)
+        return events.total()
+
+    count_calls(1)
+    assert count_calls(120) < 4.4 * count_calls(30)
 
 
 @pytest.mark.parametrize("seed", range(3))

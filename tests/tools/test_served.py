@@ -32,6 +32,10 @@ PARSERS = ["hermes", "llama3_json", "mistral"]
 BOTH = [("add", '{"a": 1, "b": 25}'), ("now", "{}")]
 
 
+def named(name, **function):
+    return {"type": "function", "function": {"name": name, **function}}
+
+
 def summary(choice):
     message = choice.message
     calls = [(call.function.name, call.function.arguments) for call in message.tool_calls or ()]
@@ -91,15 +95,11 @@ def test_calls_and_reasoning_can_be_left_out(ask):
     assert content.startswith('Wait.\n<tool_call>\n{"name": "add"')
 
 
-@pytest.mark.parametrize("parser", [None, *PARSERS, "older mistral"])
-def test_required_calls_fit_their_schemas(ask, parser, monkeypatch):
-    if parser == "older mistral":
-        parser = "mistral"
-        monkeypatch.setattr("ferrule.server.tool_grammar.NAME_END", "[NO SUCH TOKEN]")
-
+@pytest.mark.parametrize("parser", [None, *PARSERS])
+def test_required_calls_fit_their_schemas(ask, parser):
     def calls(reason="tool_calls", **fields):
         fields["bad_words"] = ["now", "{}"]  # these tokens would lead back into a script
-        choices = [summary(each) for each in ask(parser, "</think>", n=12, **fields)]
+        choices = [summary(each) for each in ask(parser, "</think>", n=20, **fields)]
         assert {(content, ending) for _, content, _, ending in choices} == {(None, reason)}
         for name, arguments in (call for choice in choices for call in choice[2]):
             jsonschema.validate(json.loads(arguments), SCHEMAS[name] or {"const": {}})
@@ -141,18 +141,82 @@ def test_references_start_from_a_tools_own_schema_in_older_drafts(ask, draft):
     jsonschema.validate(json.loads(choice.message.tool_calls[0].function.arguments), schema)
 
 
-@pytest.mark.parametrize("parser", PARSERS)
-def test_a_tool_can_be_lenient_for_itself_alone(ask, parser):
-    odd = SCHEMAS["add"] | {"not": {"required": ["c"]}}
-    tools = [named("add", parameters=odd | {"x-guidance": {"lenient": True}}), TOOLS[1]]
-    fields = {"tool_choice": "required", "parallel_tool_calls": False, "bad_words": ["now", "{}"]}
-    choices = ask(parser, "</think>", tools=tools, n=8, **fields)
-    calls = [call for choice in choices for call in summary(choice)[2]]
-    assert {name for name, _ in calls} == {"add", "now"}
-    for name, arguments in calls:
-        jsonschema.validate(json.loads(arguments), SCHEMAS[name] or {"const": {}})
-    with pytest.raises(openai.BadRequestError, match=r"Unimplemented.*lenient"):
-        ask(parser, "</think>", tools=[*tools, named("other", parameters=odd)], **fields)
+@pytest.mark.parametrize("parser", ["hermes", "qwen3_coder"])
+def test_what_no_mask_enforces_is_checked_unless_the_tool_is_lenient(ask, parser):
+    def call(**keywords):
+        tool = named("add", parameters=SCHEMAS["add"] | keywords)
+        (choice,) = ask(parser, "</think>", tools=[tool], tool_choice=tool, bad_words=["now", "{}"])
+        jsonschema.validate(json.loads(summary(choice)[2][0][1]), SCHEMAS["add"])
+
+    call(**{"not": {"required": ["c"]}})
+    call(**{"not": {"required": ["a"]}, "x-guidance": {"lenient": True}})
+    with pytest.raises(openai.InternalServerError, match=r"call of .*add.* fails its schema"):
+        call(**{"not": {"required": ["a"]}})
+
+
+def test_an_answer_is_checked_beside_tools_and_after_thinking(ask):
+    schema = {"enum": ["a"], "not": {"const": "a"}}
+    wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    for tools in (None, TOOLS):
+        with pytest.raises(openai.InternalServerError, match=r"fails its schema at \$: .*'a"):
+            ask("hermes", "<think>", response_format=wanted, n=12, tools=tools)
+
+
+def test_a_strict_tool_is_enforced_once_its_call_opens(ask):
+    strict = [named("add", parameters=SCHEMAS["add"], strict=True), TOOLS[1]]
+    reasoning, content, calls, _ = summary(
+        *ask("hermes", "<|strict|>", tools=strict, max_tokens=60)
+    )
+    assert (reasoning, content[:5], calls[0][0]) == (None, "Sure.", "add")
+    jsonschema.validate(json.loads(calls[0][1]), SCHEMAS["add"])
+    assert summary(*ask("hermes", "<|strict|>"))[2] == [("add", '{"a": "one"}')]
+    assert summary(*ask("hermes", "<|plain|>", tools=strict))[1:] == ("Just text", [], "stop")
+
+
+@pytest.mark.parametrize("parser", ["hermes", "qwen3_coder", "lfm2"])
+def test_a_custom_tools_grammar_is_enforced(ask, parser):
+    grammar = 'start: line+ "end"\nline: /["ab]/ LF\n%import common.LF'
+    tool = named("run", format={"type": "grammar", "syntax": "lark", "definition": grammar})
+    for choice in ask(parser, "</think>", tools=[tool], tool_choice=tool, n=4):
+        assert re.fullmatch(r'(["ab]\n)+end', json.loads(summary(choice)[2][0][1])["input"])
+
+
+def test_a_call_that_a_stop_string_cuts_is_not_finished(ask):
+    (choice,) = ask("hermes", "<|hermes|>", stop=['"b"'])
+    assert summary(choice)[2:] == ([("add", '{"a": 1, ')], "length")
+    assert summary(*ask("hermes", "<|hermes|>", stop=["</tool_call>"]))[2:] == (
+        BOTH[:1],
+        "tool_calls",
+    )
+
+
+def test_a_stop_string_is_for_the_answer(ask):
+    found = summary(*ask("hermes", "<|hermes|>", stop=["a", "\n"]))
+    assert found == ("They want a sum.", "W", [], "stop")
+
+
+@pytest.mark.parametrize("cue", ["<|hermes|>", "<think>"])
+@pytest.mark.parametrize("fields", [{}, {"tools": [named("add", strict=True), TOOLS[1]]}])
+def test_a_budget_ends_the_thinking(ask, cue, fields):
+    for budget, thought in enumerate([None, "They want", "They want a sum.", "They want a sum."]):
+        (choice,) = ask("hermes", cue, thinking_token_budget=budget, max_tokens=6, **fields)
+        assert summary(choice)[0] == thought
+        assert summary(choice)[1].startswith("Wait.")
+    assert summary(*ask("hermes", "<|plain|>", thinking_token_budget=0))[1] == "Just text"
+
+
+def test_usage_counts_the_reasoning(connect):
+    async def counts(cue):
+        request = {"model": "m", "messages": [{"role": "user", "content": cue}]}
+        async with connect("hermes") as client:
+            whole = await client.chat.completions.create(**request)
+            options = {"stream": True, "stream_options": {"include_usage": True}}
+            *_, last = [x async for x in await client.chat.completions.create(**request, **options)]
+        details = (each.usage.completion_tokens_details for each in (whole, last))
+        return {each.reasoning_tokens if each else 0 for each in details}
+
+    assert asyncio.run(counts("<|hermes|>")) == {4}
+    assert asyncio.run(counts("<|plain|>")) == {0}
 
 
 def test_allowed_tools_are_the_only_ones(ask, connect):
@@ -193,7 +257,7 @@ def test_the_clients_own_tools_are_parsed(connect):
     assert isinstance(message.tool_calls[0].function.parsed_arguments, Paint)
 
 
-@pytest.mark.parametrize("parser", ["hermes", "mistral"])
+@pytest.mark.parametrize("parser", ["hermes", "mistral", "kimi_k2"])
 def test_a_reply_and_its_results_go_back_through_the_template(ask, connect, parser):
     message = ask("hermes", "<|hermes|>", parallel_tool_calls=False)[0].message
     call_id = message.tool_calls[0].id
@@ -207,13 +271,9 @@ def test_a_reply_and_its_results_go_back_through_the_template(ask, connect, pars
             body = await client.post("/tokenize", body=body, cast_to=object)
             return await client.post("/detokenize", body=body, cast_to=object)
 
-    shown_id = call_id if parser == "hermes" else "[a-z0-9]{9}"
+    shown_id = {"hermes": call_id, "mistral": "[a-z0-9]{9}", "kimi_k2": "functions.add:0"}[parser]
     pattern = rf'add;now;They want a sum\.\(({shown_id}) add {{"a": 1, "b": 25}}\)Wait\.\1=26'
     assert re.fullmatch(pattern, asyncio.run(render())["prompt"])
-
-
-def named(name, **function):
-    return {"type": "function", "function": {"name": name, **function}}
 
 
 def allowed(mode, *names):
@@ -234,9 +294,19 @@ def allowed(mode, *names):
         ({"tools": [named("a b")]}, "tools", "letters"),
         ({"tools": [named("a", parameters=[1])]}, "tools", "a dict"),
         (
-            {"tools": [named("a", parameters={"not": {}})], "tool_choice": "required"},
+            {"tools": [named("a", strict=True, parameters={"not": {"$ref": "other.json"}})]},
             "tools",
-            "Unimplemented",
+            "other.json",
+        ),
+        ({"tools": [named("a", strict="yes")]}, "tools", "True or False"),
+        (
+            {
+                "tools": [
+                    named("a", format={"type": "grammar", "syntax": "lark", "definition": "a"})
+                ]
+            },
+            "tools",
+            "':' belongs",
         ),
         ({"guided_regex": "a"}, "guided_regex", "only if it asks for JSON"),
     ],

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 
 from ferrule.backend.setup import Options
 from ferrule.text import checks
-from ferrule.text.reasoning import reasoning_parser
+from ferrule.text.replies.model_format import reasoning_parser
 from ferrule.weights.source import LOAD_FORMATS, ModelSource
 from ferrule.worker.protocol import WorkerConfig
 
@@ -147,7 +147,7 @@ class EngineArgs:
         False, checks.flag, "let user, system and tool text hold special tokens, as vLLM does"
     )
     reasoning_parser: str | None = option(
-        None, reasoning_parser, "split off <think>: deepseek_r1 or qwen3"
+        None, reasoning_parser, "one of vLLM's names, or none; the default goes by the template"
     )
     generation_config: str = option(
         "auto", checks.path, "sampling defaults: auto for the model's, vllm for none, or a folder"

@@ -63,7 +63,6 @@ def _output_kind(name: str, value: Any) -> RequestOutputKind:
         "extra_args": only_neutral("custom logits processors", {}),
         "logprob_token_ids": only_neutral("logprobs of chosen token ids", []),
         "flat_logprobs": only_neutral("flat logprobs", False),
-        "thinking_token_budget": only_neutral("a budget for thinking"),
         "repetition_detection": only_neutral("repetition detection"),
         # It changes no answer, and outputs merge by themselves when a reader falls behind.
         "stream_interval": lambda name, value: value is None or checks.integer(name, value, 1),
@@ -106,6 +105,9 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = option(
         None, structured_outputs, "a schema, pattern or grammar that the output must match"
     )
+    thinking_token_budget: int | None = option(
+        None, integer(-1), "tokens after which the model's thinking is ended; -1 is no limit"
+    )
 
     def __post_init__(self) -> None:
         check_options(self, keep_none=("max_tokens",))
@@ -114,6 +116,8 @@ class SamplingParams:
         self.bad_words = self.bad_words or []
         if self.seed == -1:
             self.seed = None
+        if self.thinking_token_budget == -1:
+            self.thinking_token_budget = None
         if 0 < self.temperature < _MIN_TEMPERATURE:
             self.temperature = _MIN_TEMPERATURE
 

@@ -1,6 +1,6 @@
 """Sending requests to another process, with all that they share only once.
 
-That is an adapter's weights, the grammars' vocabulary, and the lists and grammar of prompts that
+That is an adapter's weights, the vocabulary, and the lists and grammar of prompts that
 come together. The receiver keeps an adapter for as long as the sender does.
 """
 
@@ -31,7 +31,7 @@ class RequestSender:
     def commands(
         self, requests: list[Request], vocabulary: list[bytes] | None = None
     ) -> Iterator[Command]:
-        """An `Add`, after all that it needs. `vocabulary` is for grammars that lack their own."""
+        """An `Add`, after all that it needs. `vocabulary` is for requests that lack their own."""
         for digest in [digest for digest, adapter in self._sent.items() if adapter() is None]:
             del self._sent[digest]
             yield DropAdapter(digest)
@@ -46,9 +46,9 @@ class RequestSender:
             if first != place:
                 add.like[place] = first
                 changes |= _WITHOUT_LISTS
-            elif grammar := request.grammar:
-                lacking = None if self._has_sent_vocabulary else grammar.vocabulary or vocabulary
-                changes["grammar"] = replace(grammar, vocabulary=lacking)
+            if request.grammar or request.thinking_budget:
+                lacking = None if self._has_sent_vocabulary else request.vocabulary or vocabulary
+                changes["vocabulary"] = lacking
                 self._has_sent_vocabulary = True
             if request.adapter:
                 changes["adapter"] = Adapter(request.adapter.digest)

@@ -83,8 +83,7 @@ class Replicas:
 
     def add(self, request: Request) -> None:
         self._check_alive()
-        if request.grammar and request.grammar.vocabulary:
-            self._vocabulary = request.grammar.vocabulary
+        self._vocabulary = request.vocabulary or self._vocabulary
         self.check(request)
         if request.request_id in self._keys:
             raise ValueError(f"request id {request.request_id!r} is in use; pass a new one")

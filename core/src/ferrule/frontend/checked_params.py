@@ -4,7 +4,7 @@ import math
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ferrule.api.sampling_params import RequestOutputKind, SamplingParams
 from ferrule.scheduling.bad_words import BadWords
@@ -12,12 +12,14 @@ from ferrule.scheduling.grammar.grammar import Grammar
 from ferrule.text import checks
 from ferrule.text.checks import InputError
 from ferrule.text.prompts import check_token_ids, require
-from ferrule.text.reasoning import Thinking
 from ferrule.text.stops import StopStrings
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.worker.protocol import SamplerSettings
 
-from .grammars import Grammars
+from .grammars import Grammars, schema_checks
+
+if TYPE_CHECKING:
+    from ferrule.text.schemas.check import SchemaChecks
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,8 +32,10 @@ class CheckedParams:
     eos_token_id: int | None
     """The one stop token that has no `stop_reason`."""
     grammar: Grammar | None
-    grammars: dict[Thinking, Grammar] = field(default_factory=dict)
-    """The same after each way in which a prompt has left the thinking."""
+    checks: "SchemaChecks | None"
+    """Of what the grammar cannot enforce."""
+    grammars: dict[str, Grammar] = field(default_factory=dict)
+    """The grammar after each kind of thinking that a prompt has left room for."""
 
 
 class ParamsChecker:
@@ -50,7 +54,7 @@ class ParamsChecker:
         self._vocab_size, self._max_logprobs = vocab_size, max_logprobs
         eos_ids = (tokenizer.eos_token_id if tokenizer else None, *eos_token_ids)
         self._eos_ids = [i for i in eos_ids if i is not None and 0 <= i < vocab_size]
-        self._eos_set = frozenset(self._eos_ids)
+        self.eos_ids = frozenset(self._eos_ids)
         # Those of open requests, as callers often send one list with each.
         self._bad_words = weakref.WeakValueDictionary[tuple[str, ...], BadWords]()
         self._stops = weakref.WeakValueDictionary[tuple[str, ...], StopStrings]()
@@ -66,7 +70,7 @@ class ParamsChecker:
             raise checks.invalid("sampling_params", given, "a SamplingParams")
         params = given.clone()
         params.output_kind = output_kind or params.output_kind
-        stop_ids = frozenset[int]() if params.ignore_eos else self._eos_set
+        stop_ids = frozenset[int]() if params.ignore_eos else self.eos_ids
         if params.stop_token_ids:
             stop_ids |= self._token_ids("stop_token_ids", params.stop_token_ids)
         self._token_ids("logit_bias", list(params.logit_bias or ()))
@@ -90,7 +94,9 @@ class ParamsChecker:
         if params.structured_outputs and not grammar:
             grammar = self._grammars.check(params.structured_outputs)
         eos_id = self._eos_ids[0] if self._eos_ids and not params.ignore_eos else None
-        return CheckedParams(params, fields, stops, eos_id, grammar)
+        wanted = params.structured_outputs
+        unenforced = schema_checks(wanted) if wanted and grammar and grammar.needs_check else None
+        return CheckedParams(params, fields, stops, eos_id, grammar, unenforced)
 
     def _token_ids(self, name: str, token_ids: list[int] | None) -> frozenset[int]:
         if not token_ids:

@@ -23,8 +23,6 @@ _MAX_KEPT_BYTES = 2**25
 _COSTLY_SECONDS, _COSTLY_CHARS = 0.05, 2**15
 _MAX_ERROR_CHARS = 500
 _QUOTED_SOURCE = re.compile(r"\n +\d+ \| .*", re.DOTALL)  # often Lark that the user never wrote
-_UNENFORCEABLE = re.compile("Unimplemented keys|Unknown format|oneOf constraints")
-_LENIENCE = 'leave it out, or have it ignored with "x-guidance": {"lenient": true} in the schema'
 
 
 class GrammarTooLargeError(InputError):
@@ -54,10 +52,9 @@ class GrammarChecker:
             else:
                 self._idle.append((process, base))
         if error:
-            error = _QUOTED_SOURCE.sub("", error).strip()[:_MAX_ERROR_CHARS]
-            raise InputError(f"{error}; {_LENIENCE}" if _UNENFORCEABLE.search(error) else error)
+            raise InputError(_QUOTED_SOURCE.sub("", error).strip()[:_MAX_ERROR_CHARS])
         is_costly = seconds > _COSTLY_SECONDS or len(grammar.text) > _COSTLY_CHARS
-        return replace(grammar, nbytes=nbytes, is_shared=is_costly, vocabulary=self._vocabulary())
+        return replace(grammar, nbytes=nbytes, is_shared=is_costly)
 
     def close(self) -> None:
         with self._lock:

@@ -4,16 +4,14 @@ This needs only plain facts about the model, so the engine may be in another pro
 """
 
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from ferrule.api.engine_args import EngineArgs
 from ferrule.api.lora import LoRARequest
 from ferrule.api.sampling_params import SamplingParams
-from ferrule.backend.layout import Ints
-from ferrule.scheduling.grammar.grammar import Grammar
 from ferrule.scheduling.request import Request
 from ferrule.text import checks
 from ferrule.text.chat import Message, check_chat_template, load_chat_template, render_chat
@@ -27,6 +25,11 @@ from ferrule.text.prompts import (
     require,
     require_reader,
 )
+from ferrule.text.replies.formats import ReplyFormat
+from ferrule.text.replies.grammar import preamble_rules
+from ferrule.text.replies.model_format import ModelFormat
+from ferrule.text.replies.parser import AnswerStart
+from ferrule.text.replies.thinking import Thinking
 from ferrule.text.stops import StopStrings
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.worker.protocol import WorkerInfo
@@ -37,6 +40,7 @@ from .grammars import Grammars
 from .images import load_image_reader, processors_chat_template
 from .model_config import ModelConfig
 from .model_defaults import ModelDefaults
+from .thinking import answer_text, thinking_budget
 from .token_cache import TokenCache
 
 logger = logging.getLogger(__name__)
@@ -56,8 +60,13 @@ class Submission:
     stops: StopStrings | None
     eos_token_id: int | None
     """The one stop token that has no `stop_reason`."""
+    checked: CheckedParams
     marker_ids: frozenset[int] = frozenset()
     """Special tokens that stay in the text even under `skip_special_tokens`, for a parser."""
+    new_answer_start: Callable[[], AnswerStart] | None = None
+    """With this, stop strings do not cut the thinking."""
+    check: Callable[[list[int]], str | None] | None = None
+    """Says what is wrong with the tokens of a finished sample."""
     lora_request: LoRARequest | None = None
 
 
@@ -86,14 +95,16 @@ class InputProcessor:
         self._obeys_priority = args.scheduling_policy == "priority"
         self._has_ignored_priority = False
         self._trust_special_tokens = args.trust_special_tokens
-        self.grammars = Grammars(tokenizer, info.vocab_size, args.reasoning_parser)
-        self.check_params = ParamsChecker(
+        self.grammars = Grammars(tokenizer, info.vocab_size)
+        self._reasoning_parser = args.reasoning_parser
+        checker = ParamsChecker(
             tokenizer,
             self.grammars,
             vocab_size=info.vocab_size,
             eos_token_ids=defaults.eos_token_ids,
             max_logprobs=args.max_logprobs,
-        ).check
+        )
+        self.check_params, self.eos_token_ids = checker.check, checker.eos_ids
         self.adapters = Adapters(args, info)
         may_cache = args.enable_prefix_caching is not False  # timing tells of both caches alike
         self._token_cache = TokenCache(tokenizer) if tokenizer and may_cache else None
@@ -154,26 +165,64 @@ class InputProcessor:
             prompt_ids=encoded.token_ids,
             images=encoded.images,
             adapter=None if lora_request is None else self.adapters.load(lora_request),
-            grammar=self._grammar(checked, encoded.token_ids),
+            grammar=checked.grammar,
+            vocabulary=self.grammars.vocabulary() if checked.grammar else None,
             priority=self._priority(priority),
             cache_salt=encoded.cache_salt,
             **checked.fields,
         )
-        return Submission(
+        submission = Submission(
             request,
             encoded.text,
             checked.params,
             checked.stops,
             checked.eos_token_id,
+            checked,
             lora_request=lora_request,
         )
+        # With no parser named, a constraint holds for all the text, which leaves no room to think.
+        has_budget = checked.params.thinking_token_budget is not None and not checked.grammar
+        if has_budget or (self._reasoning_parser and checked.grammar):
+            return self.with_thinking(submission, self.model_format())
+        if checked.checks:
+            return replace(
+                submission, check=partial(self._check, checked, ReplyFormat(), Thinking.OVER)
+            )
+        return submission
 
-    def _grammar(self, checked: CheckedParams, prompt_ids: Ints) -> Grammar | None:
-        if checked.grammar is None:
-            return None
-        if (thinking := self.grammars.thinking_after(prompt_ids)) not in checked.grammars:
-            checked.grammars[thinking] = self.grammars.after(thinking, checked.grammar)
-        return checked.grammars[thinking]
+    def model_format(
+        self, template: str | None = None, tool_call_parser: str | None = None
+    ) -> ModelFormat:
+        """How the model writes its replies. The first call for a template tries that out."""
+        template = self.chat_template if template is None else template
+        tokenizer = require(self.tokenizer, "chat")
+        return ModelFormat.of(tokenizer, template, tool_call_parser, self._reasoning_parser)
+
+    def with_thinking(
+        self, submission: Submission, model_format: ModelFormat, *, adds_to_grammar: bool = True
+    ) -> Submission:
+        """Have the constraint wait for the model's thinking, and the budget end that."""
+        request, checked, format = submission.request, submission.checked, model_format.format
+        thinking, check = model_format.thinking_after(request.prompt_ids), None
+        if checked.grammar:
+            rules = preamble_rules(format, thinking, model_format.lark()) if adds_to_grammar else ""
+            grammar = checked.grammars.setdefault(rules, replace(checked.grammar, thinking=rules))
+            request = replace(request, grammar=grammar)
+        if checked.checks:
+            check = partial(self._check, checked, format, thinking)
+        if (num_tokens := checked.params.thinking_token_budget) is not None:
+            tokenizer = require(self.tokenizer, "thinking_token_budget")
+            if budget := thinking_budget(num_tokens, format, thinking, tokenizer):
+                vocabulary = self.grammars.vocabulary()
+                request = replace(request, thinking_budget=budget, vocabulary=vocabulary)
+        return replace(submission, request=request, check=check)
+
+    def _check(
+        self, checked: CheckedParams, format: ReplyFormat, thinking: Thinking, token_ids: list[int]
+    ) -> str | None:
+        assert self.tokenizer
+        assert checked.checks
+        return checked.checks.fault("", answer_text(token_ids, format, thinking, self.tokenizer))
 
     def _priority(self, given: object) -> int:
         priority = checks.integer("priority", given)

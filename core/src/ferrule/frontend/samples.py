@@ -3,12 +3,12 @@
 from ferrule.api.outputs import CompletionOutput, Logprob, SampleLogprobs
 from ferrule.scheduling.request import TokenLogprobs, Update
 from ferrule.text.detokenizer import Detokenizer, TextStream
-from ferrule.text.stops import StopFilter
+from ferrule.text.stops import AnswerStopFilter, StopFilter
 
 from .inputs import Submission
 
 _NO_TOKEN = (
-    "no token could be drawn. Either the logits were not numbers (an overflow in float16, so try "
+    "no token could be sampled. Either the logits were not numbers (an overflow in float16, so try "
     "dtype='bfloat16' or 'float32'; or damaged weights), or allowed_token_ids, bad_words, "
     "logit_bias, min_tokens and the grammar together forbid every token"
 )
@@ -30,11 +30,17 @@ class Sample:
         if detokenizer and submission.request.stream:
             self._stream = TextStream(detokenizer)
         if stops := submission.stops:
-            self._stops = StopFilter(stops, include_stop=params.include_stop_str_in_output)
+            keeps_stop, new_start = params.include_stop_str_in_output, submission.new_answer_start
+            self._stops = (
+                AnswerStopFilter(stops, new_start(), include_stop=keeps_stop)
+                if new_start
+                else StopFilter(stops, include_stop=keeps_stop)
+            )
         self._has_logprobs = submission.request.logprobs is not None
-        self._is_plain = not (params.stop or self._has_logprobs)
+        self._is_plain = not (params.stop or self._has_logprobs or submission.check)
         self._stop_reason: int | str | None = None
         self._cumulative_logprob = 0.0
+        self._checked_ids: list[int] = []
         # What has not been taken yet:
         self._pieces: list[str] = []
         self._token_ids: list[int] = []
@@ -60,9 +66,13 @@ class Sample:
         for token_id, logprobs in zip(token_ids, update.logprobs or (), strict=False):
             self._logprobs.append(logprobs_by_id(token_id, logprobs, self._detokenizer))
             self._cumulative_logprob += logprobs.logprob
+        if check := self._submission.check:
+            self._checked_ids += token_ids
 
         if reason and not self.finish_reason:
-            if reason == "error":
+            if check and reason == "stop" and (fault := check(self._checked_ids[:-1])):
+                reason, self.error = "error", fault
+            elif reason == "error":
                 self.error = update.error or _NO_TOKEN
             if reason == "stop" and token_ids[-1] != self._submission.eos_token_id:
                 self._stop_reason = token_ids[-1]

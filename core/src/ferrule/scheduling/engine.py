@@ -61,8 +61,8 @@ class Engine:
 
     def add(self, request: Request, rules: TokenRules | None = None) -> None:
         """`rules` are those of its lists, if the caller has them already."""
-        if request.grammar and request.grammar.vocabulary:
-            self._matchers.vocabulary = request.grammar.vocabulary
+        if request.vocabulary:
+            self._matchers.vocabulary = request.vocabulary
         max_len = self.check(request)
         if request.request_id in self._scheduler.requests:
             raise ValueError(f"request id {request.request_id!r} is in use; pass a new one")

@@ -11,6 +11,7 @@ from ferrule.worker.protocol import Image, SamplerSettings
 
 from .bad_words import BadWords
 from .grammar.grammar import Grammar
+from .thinking_budget import ThinkingBudget
 
 FinishReason = Literal["stop", "length", "error"]
 _LISTS = ("stop_token_ids", "logit_bias", "allowed_token_ids", "bad_words")
@@ -36,6 +37,12 @@ class Request:
     bad_words: BadWords | tuple[tuple[int, ...], ...] = ()
     """A front end compiles them, which keeps that work out of the step loop."""
     grammar: Grammar | None = None
+    thinking_budget: ThinkingBudget | None = None
+    vocabulary: list[bytes] | None = field(default=None, repr=False)
+    """The bytes of each of the model's ids, after `SPECIAL` if it is a special token.
+
+    An engine needs it once, with its first grammar or thinking budget.
+    """
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     priority: int = 0
@@ -57,7 +64,7 @@ class Request:
     @property
     def is_biased(self) -> bool:
         bans = self.allowed_token_ids or self.bad_words or self.min_tokens or self.grammar
-        return bool(self.logit_bias or bans)
+        return bool(self.logit_bias or bans or self.thinking_budget)
 
 
 class TokenLogprobs(NamedTuple):

@@ -18,8 +18,16 @@ class RowBias:
         self._state, self._num_seen = START, 0
         self._last = b""
 
-    def next(self, row: int, output_ids: Ints, mask: Mask | None, *, may_stop: bool) -> Bias | None:
-        """None if the row's bias can stay."""
+    def next(
+        self,
+        row: int,
+        output_ids: Ints,
+        mask: Mask | None,
+        forced_id: int | None,
+        *,
+        may_stop: bool,
+    ) -> Bias | None:
+        """None if the row's bias can stay. A forced token waits while a rule forbids it."""
         rules = self._rules
         allowed = rules.allowed if may_stop else rules.allowed & ~rules.stops
         if words := rules.bad_words:
@@ -29,6 +37,8 @@ class RowBias:
                 allowed = allowed & ~rules.mask_of(np.concatenate(endings))
         if mask is not None:
             allowed = self._constrained(allowed, mask)
+        if forced_id is not None and allowed[forced_id // 8] >> forced_id % 8 & 1:
+            allowed = rules.mask_of(np.array([forced_id], np.int32))
         last, self._last = self._last, allowed.tobytes()
         return None if self._last == last else Bias(row, allowed, *rules.bias)
 

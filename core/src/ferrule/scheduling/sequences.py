@@ -10,6 +10,7 @@ from ferrule.worker.protocol import WorkerInfo
 from .cache.block_manager import BlockHashes
 from .request import Request, TokenLogprobs
 from .row_bias import RowBias
+from .thinking_budget import ThinkingWatch
 from .token_rules import TokenRules, indices
 
 NEVER = np.iinfo(np.int32).max
@@ -35,10 +36,14 @@ class RequestState:
     has_begun_compiling: bool = False
 
     @property
-    def depends_on_last_token(self) -> bool:
-        """Whether each token can change the bias, so that the host must see it first."""
+    def masks_each_token(self) -> bool:
         words = self.rules.bad_words
         return bool(self.request.grammar or (words and words.has_leads))
+
+    @property
+    def depends_on_last_token(self) -> bool:
+        """Whether a token can change the bias, so that the host must see it first."""
+        return self.masks_each_token or bool(self.request.thinking_budget)
 
     @property
     def prompt_len(self) -> int:
@@ -62,6 +67,7 @@ class Sequence:
     """Output tokens that its grammar has been given."""
     grammar_error: str | None = None
     bias: RowBias | None = None
+    thinking: ThinkingWatch | None = None
 
     @property
     def request(self) -> Request:

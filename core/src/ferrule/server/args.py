@@ -11,7 +11,7 @@ from ferrule.api.sampling_params import MAX_SAMPLES
 from ferrule.text import checks
 from ferrule.text.chat import CONTENT_FORMATS
 from ferrule.text.checks import InputError
-from ferrule.text.tool_formats import PLAIN, TOOL_FORMATS, ToolFormat
+from ferrule.text.replies.model_format import tool_call_parser
 
 _LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
 _limit = integer(1)
@@ -84,9 +84,11 @@ class ServerArgs:
     trust_request_chat_template: bool = option(
         False, checks.flag, "let a request bring its own template"
     )
-    enable_auto_tool_choice: bool = option(False, checks.flag, "let the model choose to call tools")
+    enable_auto_tool_choice: bool = option(
+        False, checks.flag, "let the model call tools even if its template shows none"
+    )
     tool_call_parser: str | None = option(
-        None, choice(*TOOL_FORMATS), f"how the model writes a call: {', '.join(TOOL_FORMATS)}"
+        None, tool_call_parser, "one of vLLM's names; the default is found from the chat template"
     )
     response_role: str = option("assistant", checks.text, "the role of a chat's answer")
     return_tokens_as_token_ids: bool = option(False, checks.flag, "write token_id:N in logprobs")
@@ -122,10 +124,3 @@ class ServerArgs:
         wants_tls = self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs
         if wants_tls and not self.ssl_certfile:
             raise InputError("TLS needs the server's certificate; pass --ssl-certfile")
-        if self.enable_auto_tool_choice and not self.tool_call_parser:
-            names = ", ".join(TOOL_FORMATS)
-            raise InputError(f"--enable-auto-tool-choice needs --tool-call-parser, one of {names}")
-
-    @property
-    def tool_format(self) -> ToolFormat:
-        return TOOL_FORMATS[self.tool_call_parser] if self.tool_call_parser else PLAIN

@@ -20,8 +20,15 @@ class Constraint(NamedTuple):
 
 def may_be_constrained(body: object) -> bool:
     """Cheap, and it raises nothing."""
-    if isinstance(body, ChatBody) and body.tool_choice not in (None, "none", "auto"):
+    if getattr(body, "thinking_token_budget", None) is not None:  # it needs the vocabulary too
         return True
+    if isinstance(body, ChatBody) and body.tool_choice != "none":
+        functions = (tool.get("function") for tool in body.tools or ())
+        is_enforced = any(
+            isinstance(x, dict) and (x.get("strict") or x.get("format")) for x in functions
+        )
+        if is_enforced or body.tool_choice not in (None, "auto"):
+            return True
     values = (getattr(body, field, None) for field in _FIELDS)
     return any(value and value != {"type": "text"} for value in values)
 

@@ -36,6 +36,7 @@ _CALL = 4096
 _LIST_ENTRY = 256
 _WORD, _WORD_BYTE, _HELD_WORD_BYTE = 8192, 512, 48  # stop strings and bad words
 _GRAMMAR_CHAR = 64
+_SCHEMA_CHECKS = 2**24
 # What waits:
 _PROMPT, _PROMPT_TOKEN, _PROMPT_CHAR = 8192, 16, 2
 _IMAGE_BYTE = 3
@@ -111,6 +112,11 @@ def charge_grammar(account: Account, grammar: Grammar, parameter: str, num_rows:
     """llguidance copies the text for each sample that runs."""
     item = Item(f"a constraint of {len(grammar.text)} characters", parameter)
     account.hold(item, grammar.nbytes + len(grammar.text) * (_GRAMMAR_CHAR + num_rows))
+
+
+def charge_schema_checks(account: Account, parameter: str) -> None:
+    """For the time that they are allowed. What a longer reply adds is paid with its tokens."""
+    account.spend(Item("checking the reply against its schema", parameter), _SCHEMA_CHECKS)
 
 
 def charge_choices(account: Account, num_prompts: int, n: int) -> None:

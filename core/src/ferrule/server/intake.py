@@ -17,6 +17,7 @@ from ferrule.text import checks
 from ferrule.text.chat import has_chat_template
 from ferrule.text.checks import ContextLengthError, InputError
 from ferrule.text.prompts import PromptType, TokensPrompt, refuse_if_far_too_long, require
+from ferrule.text.replies.model_format import ModelFormat
 
 from . import costs
 from .adapters import served_adapters
@@ -62,6 +63,8 @@ class Intake:
         self.adapters = served_adapters(engine._args, args)
         for adapter in self.adapters.values():  # nor is a bad adapter
             self.inputs.adapters.load(adapter)
+        if self.tokenizer:  # nor a parser that the template does not fit
+            self.model_format()
         self._token_cap = (engine._args.override_generation_config or {}).get("max_new_tokens")
 
     @property
@@ -85,6 +88,11 @@ class Intake:
         encoded = self.inputs.encode(prompt, add_special_tokens=adds_special, max_len=max_len)
         return encoded.token_ids
 
+    def model_format(self, body: ChatBody | None = None) -> ModelFormat:
+        return self.inputs.model_format(
+            body.chat_template if body else None, self.args.tool_call_parser
+        )
+
     def render(self, body: ChatBody, max_len: int | None = None) -> TokensPrompt:
         require(self.tokenizer, "chat")
         if body.chat_template is None and (refusal := self.chat_refusal):
@@ -96,7 +104,7 @@ class Intake:
                 "chat_template",
             )
         return self.inputs.chat(
-            [for_template(message, self.args.tool_format) for message in body.messages],
+            for_template(body.messages, self.model_format(body).format),
             template=body.chat_template,
             content_format=self.args.chat_template_content_format,
             add_generation_prompt=body.add_generation_prompt is not False,
@@ -194,13 +202,18 @@ class Intake:
             submissions.append(submission)
         return submissions
 
-    def _grammar(self, account: Account, constraint: Constraint, num_choices: int) -> Grammar:
+    def check_grammar(self, account: Account, constraint: Constraint) -> Grammar:
         budget, (field, params) = account.budget, constraint
         try:
-            grammar = self.inputs.grammars.check(params, field, budget.max_request_bytes // 2)
+            return self.inputs.grammars.check(params, field, budget.max_request_bytes // 2)
         except GrammarTooLargeError as error:
             raise InputError(f"{error}, or raise {budget.request_flag}", field) from None
+
+    def _grammar(self, account: Account, constraint: Constraint, num_choices: int) -> Grammar:
+        grammar, field = self.check_grammar(account, constraint), constraint.field
         costs.charge_grammar(account, grammar, field, min(num_choices, self._max_num_seqs))
+        if grammar.needs_check:
+            costs.charge_schema_checks(account, field)
         return grammar
 
     def _template_variables(self, body: ChatBody) -> dict[str, Any]:

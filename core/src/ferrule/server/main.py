@@ -32,7 +32,6 @@ from .http.listener import bound_socket, is_loopback, url_of
 from .http.refusals import AccessLogFilter
 from .http.tracing import tracer_for
 from .service import Service
-from .tools import shows_tools
 
 logger = logging.getLogger(__name__)
 
@@ -128,13 +127,20 @@ class _Server(uvicorn.Server):
 
 
 def _warn_of_the_template(service: Service) -> None:
-    tokenizer, template = service.intake.tokenizer, service.intake.inputs.chat_template
-    if refusal := service.intake.chat_refusal:
+    intake = service.intake
+    if refusal := intake.chat_refusal:
         logger.warning("Chat requests will be refused: %s", refusal)
-    elif tokenizer and service.args.tool_call_parser and not shows_tools(tokenizer, template):
-        logger.warning(
-            "The chat template shows the model no tools; pass a --chat-template that does"
-        )
+    elif intake.tokenizer:
+        found, args = intake.model_format(), service.args
+        if not found.shows_tools and (args.tool_call_parser or args.enable_auto_tool_choice):
+            logger.warning(
+                "The chat template shows the model no tools; pass a --chat-template that does"
+            )
+        elif found.shows_tools and not found.has_own_calls:
+            logger.warning(
+                "The chat template does not show how the model writes a tool call, so only plain "
+                "JSON counts as one; if it has a format of its own, pass --tool-call-parser"
+            )
 
 
 @contextmanager

@@ -32,7 +32,6 @@ _UNSUPPORTED = {
     "vllm_xargs": only_neutral("custom logits processors", {}),
     "logprob_token_ids": only_neutral("logprobs of chosen token ids", []),
     "repetition_detection": only_neutral("repetition detection"),
-    "thinking_token_budget": only_neutral("a budget for thinking", -1),
     "truncation_side": only_neutral("truncation that keeps the start", "left"),
     "kv_transfer_params": only_neutral("KV cache transfer", {}),
     "ec_transfer_params": only_neutral("encoder cache transfer", {}),

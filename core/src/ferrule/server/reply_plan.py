@@ -1,22 +1,32 @@
 """What a chat request asks of its reply: a constraint for the engine, and a reader for the text."""
 
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
 
-from ferrule.api.outputs import CompletionOutput
+from ferrule.api.structured_outputs import StructuredOutputsParams
+from ferrule.frontend.grammars import json_schema
 from ferrule.frontend.inputs import Submission
-from ferrule.text import reasoning
-from ferrule.text.markers import special_ids
+from ferrule.frontend.replies import ANSWER, ReplyReader, ReplyReading
+from ferrule.text.checks import InputError
 from ferrule.text.prompts import TokensPrompt, require
-from ferrule.text.reasoning import Thinking
-from ferrule.text.replies.pieces import Arguments, CallEnd, CallStart, Piece, Reasoning, Text
-from ferrule.text.reply_parser import ReplyParser
+from ferrule.text.replies.formats import Envelope, Json
+from ferrule.text.replies.grammar import CallGrammar
+from ferrule.text.replies.parser import Calling
+from ferrule.text.schemas.masks import for_mask, is_lenient
+from ferrule.text.schemas.structure import Schema
 
+from . import costs
 from .budget import Account
-from .constraints import read_constraint
-from .history import new_call_id
+from .constraints import Constraint, read_constraint
+from .errors import ApiError
 from .intake import Intake
 from .protocol import ChatBody
 from .tools import ToolUse, read_tools
+
+if TYPE_CHECKING:
+    from ferrule.text.schemas.check import SchemaChecks
 
 
 class ReplyPlan:
@@ -25,60 +35,108 @@ class ReplyPlan:
     def __init__(
         self, intake: Intake, account: Account, body: ChatBody, prompt: TokensPrompt
     ) -> None:
-        self._intake, self._tokenizer = intake, require(intake.tokenizer, "chat")
-        answer = read_constraint(body)
-        self._tools = read_tools(body, intake.args, self._tokenizer, answer)
-        self.constraint = self._tools.constraint if self._tools else answer
-        self._thinking = Thinking.OVER
-
-    def attach(self, submission: Submission) -> Submission:
-        """Return the submission with what the engine and the detokenizer must know of the plan."""
-        self._thinking = self._intake.inputs.grammars.thinking_after(submission.request.prompt_ids)
-        markers = self._tools.calling.format.markers if self._tools else []
-        markers += () if self._thinking is Thinking.OVER else (reasoning.OPENING, reasoning.CLOSING)
-        return replace(submission, marker_ids=special_ids(self._tokenizer, markers))
+        self._intake, self._account = intake, account
+        model_format, answer = intake.model_format(body), read_constraint(body)
+        self.constraint = answer
+        self._reading = ReplyReading(
+            tokenizer=require(intake.tokenizer, "chat"),
+            model_format=model_format,
+            thinking=model_format.thinking_after(prompt["prompt_token_ids"]),
+        )
+        self._has_call_grammar = False
+        if use := read_tools(body, intake.args, model_format):
+            self._look_for_calls(use, None if use.is_forced else answer)
 
     @property
     def is_plain(self) -> bool:
-        """Whether a reader would give the text and the finish reason back as they are."""
-        return not self._tools and self._thinking is Thinking.OVER
+        return self._reading.is_plain
 
-    def reader(self) -> "ReplyReader":
-        return ReplyReader(self._thinking, self._tools)
+    def reader(self) -> ReplyReader:
+        return self._reading.reader()
+
+    def attach(self, submission: Submission) -> Submission:
+        """Return the submission with what the engine and the detokenizer must know of the plan."""
+        submission = self._intake.inputs.with_thinking(
+            submission, self._reading.model_format, adds_to_grammar=not self._has_call_grammar
+        )
+        return self._reading.attach(submission)
+
+    def _look_for_calls(self, use: ToolUse, answer: Constraint | None) -> None:
+        """`answer` constrains a reply that has no call."""
+        has_no_free_text = use.is_forced or bool(answer)
+        self._reading = replace(
+            self._reading,
+            calling=Calling({x.name: x.schema for x in use.tools}, only_at_start=has_no_free_text),
+            is_parallel=use.is_parallel,
+            finish_reason="stop" if use.is_named else "tool_calls",
+        )
+        enforced = {x.name: x.schema for x in use.tools if x.is_strict or has_no_free_text}
+        if answer:
+            enforced[ANSWER] = _answer_schema(answer)
+        if not enforced:
+            return
+        field = answer.field if answer else "tools"
+        try:
+            self._constrain(use, enforced, field, keeps_patterns=True)
+        except InputError as error:
+            with suppress(InputError):
+                if "pattern" in str(enforced):
+                    return self._constrain(use, enforced, field, keeps_patterns=False)
+            raise error from None
+
+    def _constrain(
+        self, use: ToolUse, enforced: dict[str, Schema], field: str, *, keeps_patterns: bool
+    ) -> None:
+        model_format = self._reading.model_format
+        custom = {tool.name for tool in use.tools if tool.has_grammar}
+        masks = {
+            name: for_mask(schema, keeps_patterns=keeps_patterns or name in custom)
+            for name, schema in enforced.items()
+        }
+        schemas = {x.name: masks[x.name].schema if x.name in masks else None for x in use.tools}
+        writer = CallGrammar(
+            model_format.format,
+            self._reading.thinking,
+            schemas,
+            model_format.lark(self._intake.inputs.eos_token_ids),
+            is_parallel=use.is_parallel,
+        )
+        if ANSWER in masks:
+            grammar = writer.forced(masks[ANSWER].schema)
+        else:
+            grammar = writer.forced() if use.is_forced else writer.free()
+        self.constraint = Constraint(field, StructuredOutputsParams(grammar=grammar))
+        self._has_call_grammar = True
+        self._intake.check_grammar(self._account, self.constraint)
+
+        # A mask enforces less of arguments that are no JSON.
+        is_json = all(isinstance(x.arguments, Json | Envelope) for x in model_format.format.calls)
+        checked = {
+            name: schema
+            for name, schema in enforced.items()
+            if name not in custom
+            and (masks[name].needs_check or not (is_json or name == ANSWER or is_lenient(schema)))
+        }
+        if checked:
+            from ferrule.text.schemas.check import SchemaChecks
+
+            costs.charge_schema_checks(self._account, field)
+            self._reading = replace(
+                self._reading, check=partial(_check, SchemaChecks(checked, field))
+            )
 
 
-class ReplyReader:
-    """Reads one sample, streamed or whole, with the same result."""
+def _check(checks: "SchemaChecks", name: str, text: str) -> None:
+    if fault := checks.fault(name, text):
+        what = "the answer" if name == ANSWER else f"the call of {name!r}"
+        raise ApiError(500, f"{what} is not valid: {fault}")
 
-    def __init__(self, thinking: Thinking, tools: ToolUse | None) -> None:
-        self._parser = ReplyParser(thinking, tools.calling if tools else None)
-        self._tools, self._is_in_call = tools, False
-        self.finish_reason: str | None = None
-        self.num_reasoning_tokens = 0
 
-    def add(self, sample: CompletionOutput) -> list[Piece]:
-        found = self._parser.add(sample.text, is_last=sample.finished())
-        pieces: list[Piece] = []
-        if found.reasoning:
-            pieces.append(Reasoning(found.reasoning))
-            self.num_reasoning_tokens += len(sample.token_ids)
-        if found.content:
-            pieces += [*self._end_call(True), Text(found.content)]
-        for call in found.calls:
-            assert self._tools
-            if self._tools.is_parallel or not call.index:
-                if call.name:
-                    call_id = new_call_id(self._tools.calling.format)
-                    pieces += [*self._end_call(True), CallStart(call.name, call_id)]
-                    self._is_in_call = True
-                pieces.append(Arguments(call.arguments))
-        self.finish_reason = sample.finish_reason
-        if sample.finished():
-            pieces += self._end_call(sample.finish_reason == "stop")
-        if self._tools and self._parser.num_calls and sample.finish_reason == "stop":
-            self.finish_reason = self._tools.finish_reason
-        return pieces
-
-    def _end_call(self, is_whole: bool) -> list[Piece]:
-        was_in_call, self._is_in_call = self._is_in_call, False
-        return [CallEnd(is_whole)] * was_in_call
+def _answer_schema(answer: Constraint) -> Schema:
+    if (schema := json_schema(answer.params)) is None:
+        raise InputError(
+            f'{answer.field} can go with tool_choice="auto" only if it asks for JSON; send '
+            'tool_choice="none"',
+            answer.field,
+        )
+    return schema

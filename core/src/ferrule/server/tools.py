@@ -1,32 +1,40 @@
 """`tools` and `tool_choice`: which calls to look for, and whether to force one."""
 
-import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
-from ferrule.api.structured_outputs import StructuredOutputsParams
-from ferrule.frontend.grammars import json_schema
 from ferrule.text import checks
 from ferrule.text.checks import InputError
-from ferrule.text.reply_parser import IN_NAME, Calling
-from ferrule.text.tokenizer import Tokenizer
-from ferrule.text.tool_formats import ToolFormat
+from ferrule.text.replies.matching import can_fill
+from ferrule.text.replies.model_format import ModelFormat
+from ferrule.text.schemas.lark_pattern import lark_pattern
+from ferrule.text.schemas.structure import Schema
 
 from .args import ServerArgs
-from .constraints import Constraint
 from .protocol import ChatBody
-from .tool_grammar import Schemas, call_rules
+
+_CUSTOM_INPUT = "input"
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    schema: Schema
+    """Of its arguments."""
+    is_strict: bool
+    has_grammar: bool
+    """A custom tool's grammar has become the pattern of its one argument."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ToolUse:
-    calling: Calling
-    constraint: Constraint | None
+    tools: list[Tool]
+    is_forced: bool
+    is_named: bool
     is_parallel: bool
-    finish_reason: str
-    """Of a reply that has a call and ends by itself."""
 
 
 def with_allowed_tools(body: ChatBody) -> ChatBody:
@@ -49,10 +57,8 @@ def with_allowed_tools(body: ChatBody) -> ChatBody:
     return msgspec.structs.replace(body, tools=tools, tool_choice=mode)
 
 
-def read_tools(
-    body: ChatBody, args: ServerArgs, tokenizer: Tokenizer, answer: Constraint | None
-) -> ToolUse | None:
-    """None if no call is looked for. `answer` is what constrains a reply that has no call."""
+def read_tools(body: ChatBody, args: ServerArgs, model_format: ModelFormat) -> ToolUse | None:
+    """None if no call is looked for."""
     choice = "auto" if body.tool_choice is None else body.tool_choice
     if isinstance(choice, str):
         checks.choice("tool_choice", choice, ("none", "auto", "required"))
@@ -60,37 +66,29 @@ def read_tools(
         return None
     if not body.tools:
         raise InputError("tool_choice asks for a call, so it needs tools", "tool_choice")
-    if choice == "auto" and not args.enable_auto_tool_choice:
+    may_call = model_format.shows_tools or model_format.has_own_calls
+    if choice == "auto" and not (may_call or args.enable_auto_tool_choice):
         raise InputError(
-            'tool_choice="auto", the default with tools, needs a server that was started with '
-            '--enable-auto-tool-choice and --tool-call-parser; or send "required", "none" or a '
-            "function's name",
+            "this model's chat template shows it no tools, so it cannot choose one; start the "
+            'server with a --chat-template that does, or send tool_choice="required", "none" or '
+            "a function's name",
             "tool_choice",
         )
-    format, schemas = args.tool_format, _read_schemas(body.tools, args.tool_format)
-    is_named = isinstance(choice, dict)
-    if isinstance(choice, dict):
-        name = _function("tool_choice", choice)["name"]
-        schemas = {name: schemas[checks.choice("tool_choice['function']['name']", name, schemas)]}
-    is_parallel = body.parallel_tool_calls is not False and not is_named
-
-    constraint = None
-    if choice != "auto" or answer:
-        start = "calls | " + _other_answer(answer) if choice == "auto" and answer else "calls"
-        rules = call_rules(schemas, format, tokenizer, is_parallel=is_parallel)
-        params = StructuredOutputsParams(grammar=f"start: {start}\n{rules}")
-        constraint = Constraint(answer.field if choice == "auto" and answer else "tools", params)
+    tools: dict[str, Tool] = {}
+    for index, given in enumerate(body.tools):
+        where = f"tools[{index}]['function']"
+        tool = _read_tool(where, _function(f"tools[{index}]", given), model_format)
+        if tools.setdefault(tool.name, tool) is not tool:
+            raise checks.invalid(f"{where}['name']", tool.name, "unique")
+    if is_named := isinstance(choice, dict):
+        name = _function("tool_choice", checks.mapping("tool_choice", choice))["name"]
+        tools = {name: tools[checks.choice("tool_choice['function']['name']", name, tools)]}
     return ToolUse(
-        calling=Calling(format=format, names=set(schemas), only_at_start=constraint is not None),
-        constraint=constraint,
-        is_parallel=is_parallel,
-        finish_reason="stop" if is_named else "tool_calls",
+        tools=list(tools.values()),
+        is_forced=choice != "auto",
+        is_named=is_named,
+        is_parallel=body.parallel_tool_calls is not False and not is_named,
     )
-
-
-def shows_tools(tokenizer: Tokenizer, template: str | None) -> bool:
-    """Whether the chat template so much as names them."""
-    return "tools" in str(template or tokenizer.wrapped.chat_template)
 
 
 def _function(name: str, given: dict[str, Any]) -> dict[str, Any]:
@@ -100,24 +98,27 @@ def _function(name: str, given: dict[str, Any]) -> dict[str, Any]:
     return function
 
 
-def _read_schemas(tools: list[dict[str, Any]], format: ToolFormat) -> Schemas:
-    schemas: Schemas = {}
-    for index, tool in enumerate(tools):
-        function, where = _function(f"tools[{index}]", tool), f"tools[{index}]['function']"
-        if (name := function["name"]) in schemas:
-            raise checks.invalid(f"{where}['name']", name, "unique")
-        if format.may_lead_with_name and not IN_NAME.fullmatch(name):
-            raise checks.invalid(f"{where}['name']", name, "letters, digits, '_', '.' and '-'")
-        given = function.get("parameters") or {"additionalProperties": False}
-        schemas[name] = checks.mapping(f"{where}['parameters']", given) | {"type": "object"}
-    return schemas
+def _read_tool(where: str, function: dict[str, Any], model_format: ModelFormat) -> Tool:
+    name = function["name"]
+    if not all(can_fill(call.head, "{name}", name) for call in model_format.format.calls):
+        raise checks.invalid(f"{where}['name']", name, "letters, digits, '_', '.' and '-'")
+    given = function.get("parameters") or {"additionalProperties": False}
+    schema = checks.mapping(f"{where}['parameters']", given) | {"type": "object"}
+    if (pattern := _input_pattern(f"{where}['format']", function.get("format"))) is not None:
+        text = {"type": "string", "pattern": f"^(?:{pattern})$"}
+        schema = {"type": "object", "properties": {_CUSTOM_INPUT: text}}
+        schema |= {"required": [_CUSTOM_INPUT], "additionalProperties": False}
+    is_strict = checks.flag(f"{where}['strict']", function.get("strict") or False)
+    return Tool(name, schema, is_strict or pattern is not None, pattern is not None)
 
 
-def _other_answer(answer: Constraint) -> str:
-    if (schema := json_schema(answer.params)) is None:
-        raise InputError(
-            f'{answer.field} can go with tool_choice="auto" only if it asks for JSON; send '
-            'tool_choice="none"',
-            answer.field,
-        )
-    return f"%json {json.dumps(schema)}"
+def _input_pattern(where: str, given: object) -> str | None:
+    if given is None or (format := checks.mapping(where, given)).get("type") != "grammar":
+        return None
+    definition = checks.text(f"{where}['definition']", format.get("definition"))
+    if checks.choice(f"{where}['syntax']", format.get("syntax"), ("lark", "regex")) == "regex":
+        return re.sub(r"\A\^|(?<!\\)\$\Z", "", definition)
+    try:
+        return lark_pattern(definition)
+    except InputError as error:
+        raise InputError(f"the grammar of {where} cannot be used: {error}", "tools") from None

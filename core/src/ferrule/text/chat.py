@@ -177,6 +177,8 @@ def _render(
     if content_format != "auto":
         hint = f"; it may not read chat_template_content_format={content_format!r}, so try 'auto'"
 
+    conversation = list(map(template.mend, conversation))
+
     def render(form: Callable[[Message], Content]) -> str:
         try:
             return apply([{**message, "content": form(message)} for message in conversation])

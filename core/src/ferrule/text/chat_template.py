@@ -1,14 +1,14 @@
 """What a chat template takes, found by trying it once on small conversations."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from .escaping import ControlTokens
-from .messages import Content, Message, as_parts, as_text, joined, text_part
-from .reasoning import CLOSING, OPENING
+from .messages import MENDS, Content, Message, as_parts, as_text, joined, text_part
+from .replies.known import THINK
 from .tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -48,6 +48,12 @@ class ChatTemplate:
         self._reads, self._shows = cache(self._try_content), cache(self._try_roles)
         # OpenAI's newer name for "system". Many templates drop a role that they do not know.
         self._developer = "developer" if re.search("['\"]developer['\"]", source) else "system"
+        self.mend: Callable[[Message], Message] = dict
+        """What it takes for the template to accept an earlier call."""
+        for mend in (dict, *MENDS, dict):
+            self.mend = mend
+            if self._probe(_TOOL_USE):
+                break
         image = [{"type": "image"}, text_part(_MARK)]
         self.places_images = bool(tiler and tiler.placeholders(self._probe(["user"], [image])))
         """Whether it writes an image part's placeholder itself."""
@@ -171,7 +177,7 @@ class ChatTemplate:
                 message |= {"role": "assistant", "tool_calls": [_TOOL_CALL]}
             elif role == "tool":
                 message |= {"tool_call_id": _CALL_ID, "name": "f"}
-            messages.append(message)
+            messages.append(self.mend(message))
         tools = [_TOOL] if self._has_tools and not without_tools else None
         with suppress(Exception):  # a template is a program, and can raise anything
             return self._tokenizer.wrapped.apply_chat_template(
@@ -181,4 +187,4 @@ class ChatTemplate:
 
 
 def _is_tag(token: str) -> bool:
-    return bool(re.fullmatch(r"[<\[].+[>\]]", token)) and token not in (OPENING, CLOSING)
+    return bool(re.fullmatch(r"[<\[].+[>\]]", token)) and token not in THINK

@@ -68,6 +68,28 @@ def read_message(name: str, given: object, pictures: list[object]) -> dict[str, 
     return message | {"content": checks.text(name, content, may_be_empty=True)}
 
 
+def _with_text_arguments(message: Message) -> Message:
+    """Write the arguments of its calls as JSON text, for a template that takes no other."""
+
+    def written(call: Message) -> Message:
+        if not isinstance(function := call.get("function"), Mapping):
+            return call
+        arguments = json.dumps(function["arguments"], ensure_ascii=False, default=str)
+        return {**call, "function": {**function, "arguments": arguments}}
+
+    calls = message.get("tool_calls")
+    return {**message, "tool_calls": list(map(written, calls))} if calls else message
+
+
+def _with_reasoning(message: Message) -> Message:
+    """Give an assistant's message empty reasoning, for a template that insists on some."""
+    return {"reasoning_content": "", **message} if message["role"] == "assistant" else message
+
+
+MENDS = (_with_text_arguments, _with_reasoning)
+"""Each changes a message for templates that refuse it as clients send it."""
+
+
 def text_part(text: str) -> Part:
     return {"type": "text", "text": text}
 

@@ -1,8 +1,12 @@
 """Ending a text at a stop string, without ever letting the start of one out."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from ferrule.scheduling.automaton import START, Automaton, table
+
+if TYPE_CHECKING:
+    from .replies.parser import AnswerStart
 
 
 class StopStrings:
@@ -49,3 +53,18 @@ class StopFilter:
     def flush(self) -> str:
         held, self._held, self._state = self._held, "", START
         return held
+
+
+class AnswerStopFilter(StopFilter):
+    """Looks for stop strings only in the answer, and lets the thinking before it through."""
+
+    def __init__(self, stops: StopStrings, start: "AnswerStart", *, include_stop: bool) -> None:
+        super().__init__(stops, include_stop=include_stop)
+        self._start = start
+
+    def add(self, piece: str, *, may_stop: bool = True) -> str:
+        thinking, answer = self._start.split(piece)
+        return thinking + super().add(answer, may_stop=may_stop)
+
+    def flush(self) -> str:
+        return super().flush() + "".join(self._start.split("", is_last=True))

@@ -24,7 +24,8 @@ class Tokenizer:
         self._token_texts: dict[int, str] = {}
         self._partial_tokens: dict[int, bytes] = {}
         self.chat_templates: dict[object, Any] = {}
-        """A cache for `ChatTemplate`, which lasts as long as this tokenizer."""
+        self.reply_formats: dict[object, Any] = {}
+        """Caches for `ChatTemplate` and `ModelFormat`, which last as long as this tokenizer."""
         self.is_byte_level = type(getattr(self.native, "decoder", None)).__name__ == "ByteLevel"
         """Then a text is its tokens' bytes, end to end."""
         self.anchor_ids = self.encode("a", add_special_tokens=False)

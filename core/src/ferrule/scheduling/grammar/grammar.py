@@ -18,11 +18,8 @@ class Grammar:
 
     It pays only for a costly grammar, as their masks are then computed one at a time.
     """
-    vocabulary: list[bytes] | None = field(default=None, compare=False, repr=False)
-    """The bytes of each of the model's ids, after `SPECIAL` if it is a special token.
-
-    An engine needs this with its first grammar only.
-    """
+    needs_check: bool = False
+    """Whether it allows more than the schema that it was made from."""
 
 
 SPECIAL = b"\xff"

@@ -6,7 +6,6 @@ It needs msgspec, which plain generation does not, so it is imported with the fi
 import os
 import socket
 import weakref
-from dataclasses import replace
 from typing import NamedTuple
 
 import psutil
@@ -57,7 +56,7 @@ class GrammarProcess:
             return 0
 
     def compile(self, key: int, grammar: Grammar) -> None:
-        self._channel.send(Compile(key, replace(grammar, vocabulary=None)))
+        self._channel.send(Compile(key, grammar))
 
     def advance(self, samples: list[tuple[int, Sample, list[int]]]) -> None:
         self._channel.send(Advance(samples))

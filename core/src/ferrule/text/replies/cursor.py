@@ -5,7 +5,8 @@ through, and what it finds cannot depend on where the text was cut.
 """
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
+from functools import lru_cache
 from typing import TypeVar
 
 _Result = TypeVar("_Result")
@@ -27,6 +28,13 @@ class Cursor:
 
     def extend(self, piece: str, *, is_last: bool) -> None:
         self._text, self._at, self._is_whole = self._text[self._at :] + piece, 0, is_last
+
+    def unread(self, text: str) -> None:
+        """Go back over the text that was stepped over last."""
+        if len(text) <= self._at:
+            self._at -= len(text)
+        else:
+            self._text, self._at = text + self._text[self._at :], 0
 
     def peek(self) -> Reading[str]:
         """The next character, or "" at the end."""
@@ -63,19 +71,22 @@ class Cursor:
     def spaces(self, write: Write) -> Reading[None]:
         return self.run(_SPACES, write)
 
-    def until(self, marker: str, write: Write) -> Reading[bool]:
-        """Step up to `marker`, or to the end if it never comes."""
-        while (start := self._text.find(marker, self._at)) < 0:
-            if self._is_whole:
-                self._step_to(len(self._text), write)
-                return False
-            start = max(len(self._text) - len(marker) + 1, self._at)
-            while not marker.startswith(self._text[start:]):
-                start += 1
-            self._step_to(start, write)
-            yield
-        self._step_to(start, write)
-        return True
+    def until(self, markers: Sequence[str], write: Write) -> Reading[str]:
+        """Step up to the first of `markers` and return it, or to the end and return ""."""
+        others = _without_initials(tuple(markers))
+        while True:
+            yield from self.run(others, write)
+            if self._at == len(self._text):
+                return ""
+            for marker in markers:
+                if (yield from self.take(marker, ignore)):
+                    self.unread(marker)
+                    return marker
+            self._step_to(self._at + 1, write)
+
+    def step(self, write: Write) -> Reading[None]:
+        """Step over one character."""
+        yield from self.take((yield from self.peek()), write)
 
     def rest(self, write: Write) -> Reading[None]:
         while (yield from self.peek()):
@@ -110,3 +121,24 @@ class Cursor:
         if end > self._at:
             write(self._text[self._at : end])
             self._at = end
+
+
+def ignore(text: str) -> None:
+    """The `Write` for text that is only layout."""
+
+
+def at_once(text: str, read: Callable[[Cursor], Reading[_Result]]) -> _Result:
+    """Read a text that is all there."""
+    cursor = Cursor()
+    cursor.extend(text, is_last=True)
+    try:
+        next(read(cursor))
+    except StopIteration as end:
+        return end.value
+    raise AssertionError("nothing waits for more of a whole text")
+
+
+@lru_cache(256)
+def _without_initials(markers: tuple[str, ...]) -> re.Pattern[str]:
+    initials = re.escape("".join(marker[0] for marker in markers))
+    return re.compile(f"[^{initials}]*" if initials else "(?s:.*)")
