@@ -100,7 +100,8 @@ def test_a_mistake_is_one_line_before_the_model_loads(tmp_path, flags, words):
         flags = [taken.getsockname()[1] if flag == "TAKEN" else flag for flag in flags]
         with launch(write_tiny_model(tmp_path), *flags) as server:
             assert server.process.wait(60) == 1
-            (line,) = server.log().splitlines()
+            greeting, line = server.log().splitlines()
+    assert "Ferrule" in greeting
     assert words in line
 
 
