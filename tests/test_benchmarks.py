@@ -18,6 +18,11 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
         ("api_overhead.py", "cpu_batch32"),
         pytest.param("front_end.py --requests 256 --step-ms 0", "text", marks=pytest.mark.slow),
         pytest.param("long_session.py --turns 2", "/v1/messages", marks=pytest.mark.slow),
+        pytest.param(
+            "cpu/matmuls.py --shapes 64x256 --rows 1 --megabytes 1",
+            "64x256",
+            marks=pytest.mark.slow,
+        ),
         pytest.param("dispatch.py 1", "1", marks=pytest.mark.slow),
     ],
 )

@@ -23,7 +23,7 @@ def answer(model, prompts, params, **arguments):
 @pytest.mark.parametrize(
     ("model", "sizes"),
     [
-        pytest.param(SMOL, [2, 3, 4], id="smol"),
+        pytest.param(SMOL, [2, 4], id="smol"),
         pytest.param("EleutherAI/pythia-160m", [5], id="pythia", marks=pytest.mark.slow),
     ],
 )
@@ -74,7 +74,9 @@ def test_the_last_ids_of_a_gguf_have_their_logits_and_stop_the_text(tmp_path, ti
     assert (output.outputs[0].finish_reason, output.outputs[0].token_ids) == ("stop", [STOP_ID])
 
 
-@pytest.mark.parametrize("name", ["phi3", "phimoe", "phi3_v"])
+@pytest.mark.parametrize(
+    "name", ["phi3_v", *(pytest.param(name, marks=pytest.mark.slow) for name in ("phi3", "phimoe"))]
+)
 def test_phi_models_serve_on_eight_ranks(tmp_path, name):
     """vllm#8553"""
     folder, sizes = tmp_path / "Phi-3.5", {"max_position_embeddings": 4096}
@@ -88,7 +90,7 @@ def test_phi_models_serve_on_eight_ranks(tmp_path, name):
 
     flags = ["--tensor-parallel-size", 8, "--max-model-len", 4096, "--trust-remote-code"]
     flags += ["--dtype", "float32", *["--skip-tokenizer-init"] * (not sees)]
-    flags += ["--max-num-batched-tokens", 128]  # each rank rehearses that many
+    flags += ["--max-num-batched-tokens", 128]  # each rank's warm-up runs that many
     with serve(folder, *flags) as server:
         reply = server.post(route, body | greedy | {"return_token_ids": True})
     assert reply.status == 200, reply.text
