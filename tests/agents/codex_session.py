@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.protocols.conftest import FLAGS
 from tests.support.scripted import save_scripted_model
 from tests.support.server import serve
 
@@ -19,7 +18,7 @@ def main(codex, folder):
     model, home = Path(folder, "model"), Path(folder, "home")
     model.mkdir()
     home.mkdir()
-    flags = ["--served-model-name", "tiny", "--api-key", KEY, *FLAGS]
+    flags = ["--served-model-name", "tiny", "--api-key", KEY]
     with serve(save_scripted_model(model, context=2**16), *flags) as server:
         settings = [
             'model="tiny"',

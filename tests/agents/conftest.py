@@ -2,7 +2,6 @@ import os
 
 import pytest
 
-from tests.protocols.conftest import FLAGS
 from tests.support.scripted import save_scripted_model
 from tests.support.server import serve
 
@@ -19,7 +18,7 @@ def server(tmp_path_factory):
     """Clients find it as users tell them to: by their own variables."""
     folder = save_scripted_model(tmp_path_factory.mktemp("scripted"))
     with (
-        serve(folder, "--served-model-name", "tiny", *FLAGS) as server,
+        serve(folder, "--served-model-name", "tiny") as server,
         pytest.MonkeyPatch.context() as patch,
     ):
         for name in list(os.environ):

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.protocols.conftest import FLAGS
 from tests.support.scripted import THOUGHT, save_scripted_model
 from tests.support.server import serve
 
@@ -28,7 +27,7 @@ OFFLINE = [
 def server(tmp_path_factory):
     folder = save_scripted_model(tmp_path_factory.mktemp("scripted"), context=2**16)
     flags = ["--served-model-name", "<i>tiny</i>", "--api-key", KEY, "--root-path", "/proxy"]
-    with serve(folder, *flags, "--num-gpu-blocks-override", 5000, *FLAGS, key=KEY) as server:
+    with serve(folder, *flags, "--num-gpu-blocks-override", 5000, key=KEY) as server:
         yield server
 
 

@@ -70,7 +70,7 @@ def test_text(ask, claude, server):
 def test_thinking_text_and_a_call_come_in_order(ask):
     message = ask("Sum?", tools=[ADD], thinking={"type": "adaptive"})
     assert summary(message)[:2] == ([[THOUGHT], ["Let me add."], ["add", SUM]], "tool_use")
-    assert message.usage.output_tokens_details.thinking_tokens > 0
+    assert message.usage.output_tokens_details.thinking_tokens == 3
 
 
 def test_calls_may_be_parallel_or_forced(ask):

@@ -86,7 +86,7 @@ def test_reasoning_text_and_a_call_come_in_order(ask):
         "function_call",
     ]
     assert list(map(text_of, response["output"])) == [THOUGHT, "Let me add.", json.dumps(SUM)]
-    assert response["usage"]["output_tokens_details"]["reasoning_tokens"] > 0
+    assert response["usage"]["output_tokens_details"]["reasoning_tokens"] == 3
 
 
 def test_calls_may_be_parallel(ask):
@@ -122,6 +122,16 @@ def test_more_tokens_than_fit_may_be_allowed(ask):
 def test_a_custom_tool_takes_plain_text(ask):
     (call,) = ask("Patch it.", tools=[{"type": "custom", "name": "patch"}])["output"]
     assert (call["type"], call["input"]) == ("custom_tool_call", PATCH)
+
+
+@pytest.mark.parametrize(
+    ("syntax", "definition"), [("regex", r'"[ab]{3}"\n'), ("lark", r'start: "\"" /[ab]{3}/ "\"\n"')]
+)
+def test_a_custom_tools_grammar_is_enforced(ask, syntax, definition):
+    grammar = {"type": "grammar", "syntax": syntax, "definition": definition}
+    tool = {"type": "custom", "name": "patch", "format": grammar}
+    (call,) = ask("Patch it.", tools=[tool], tool_choice=tool)["output"][-1:]
+    assert re.fullmatch('"[ab]{3}"\n', call["input"])
 
 
 def test_a_namespace_comes_back_with_its_call(ask):

@@ -91,3 +91,19 @@ def test_images_reach_the_chat_from_users_and_from_tools():
         pictures = []
         contents = [message["content"] for message in checked(chat, pictures)]
         assert (contents[1:], pictures) == ([[{"type": "image"}]] * 2, [URL] * 2)
+
+
+@pytest.mark.parametrize(
+    ("fields", "defaults", "expected"),
+    [
+        ({}, {}, (False, None, None)),
+        ({}, {"enable_thinking": True}, (True, None, None)),
+        ({"thinking": {"type": "enabled", "budget_tokens": 9}}, {}, (True, 9, None)),
+        ({"thinking": {"type": "disabled"}}, {"enable_thinking": True}, (False, None, None)),
+        ({"output_config": {"effort": "low"}}, {}, (True, None, "low")),
+    ],
+)
+def test_a_message_thinks_only_if_asked(fields, defaults, expected):
+    chat = messages.read_chat(messages.CountTokensBody(messages=[], **fields), defaults)
+    thinks = chat.chat_template_kwargs["enable_thinking"]
+    assert (thinks, chat.thinking_token_budget, chat.reasoning_effort) == expected

@@ -1,5 +1,5 @@
 """vLLM's module path for these names."""
 
-from ferrule.api.outputs import CompletionOutput, RequestOutput
+from ferrule.api.outputs import ChatMessage, CompletionOutput, RequestOutput, ToolCall
 
-__all__ = ["CompletionOutput", "RequestOutput"]
+__all__ = ["ChatMessage", "CompletionOutput", "RequestOutput", "ToolCall"]

@@ -11,6 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from ferrule._locks import ForkSafe
+from ferrule.frontend.chat_messages import add_messages
 from ferrule.frontend.checked_params import CheckedParams
 from ferrule.frontend.inputs import Submission
 from ferrule.frontend.model_config import ModelConfig
@@ -96,7 +97,10 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """As `generate`, for one conversation or a list of them."""
+        """As `generate`, for one conversation or a list of them.
+
+        A sample's `text` is as the model wrote it, and its `message` has that parsed.
+        """
         listed = checks.items("messages", messages)
         conversations = listed if listed and isinstance(listed[0], list | tuple) else [listed]
 
@@ -113,7 +117,11 @@ class LLM:
             )
 
         prompts = _for_each("conversation", len(conversations), render)
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
+        outputs = self.generate(
+            prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request
+        )
+        add_messages(self.llm_engine._inputs, outputs, chat_template, tools)
+        return outputs
 
     def beam_search(
         self,

@@ -1,6 +1,6 @@
 """What a request gives back, under vLLM's names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .lora import LoRARequest
 
@@ -16,6 +16,25 @@ class Logprob:
 
 SampleLogprobs = list[dict[int, Logprob]]
 PromptLogprobs = list[dict[int, Logprob] | None]
+
+
+@dataclass
+class ToolCall:
+    id: str
+    name: str
+    arguments: str = ""
+    """JSON text, whatever the model's own syntax."""
+    is_whole: bool = True
+    """If not, the sample ended in the middle of it."""
+
+
+@dataclass
+class ChatMessage:
+    """A chat's sample, parsed."""
+
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass
@@ -35,6 +54,8 @@ class CompletionOutput:
     lora_request: LoRARequest | None = None
     error: str | None = None
     """What went wrong, if `finish_reason` is "error"."""
+    message: ChatMessage | None = None
+    """Only from `LLM.chat`."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -126,6 +126,8 @@ def _read_thinking(body: CountTokensBody, effort: object, template_defaults: Jso
         thinks = (
             checks.choice("thinking['type']", body.thinking.get("type"), _THINKING) != "disabled"
         )
+        if (budget := body.thinking.get("budget_tokens")) is not None:
+            fields["thinking_token_budget"] = checks.integer("thinking['budget_tokens']", budget, 0)
     else:
         thinks = effort is not None or template_defaults.get("enable_thinking", False)
     variables = {"enable_thinking": thinks} | (body.chat_template_kwargs or {})
