@@ -224,8 +224,8 @@ class LLM:
                 self.llm_engine._core.check(request)
                 submissions.append(replace(given, request=request))
         samples = [output.outputs[0] for output in self._run(submissions, use_tqdm=False)]
-        if error := next((sample.error for sample in samples if not sample.logprobs), None):
-            raise RuntimeError(f"a beam could not go on: {error}")
+        if failed := next((each for each in samples if each.finish_reason == "error"), None):
+            raise RuntimeError(f"a beam could not go on: {failed.error}")
         rows = (row for sample in samples for row in sample.logprobs or ())
         for _, beams in searches:
             beams.advance(itertools.islice(rows, len(beams.open)))
