@@ -17,33 +17,38 @@ class Backend:
     """Subclass it, set `device`, and replace the parts that the chip does better.
 
     The core refuses by name, before it loads any weight, whatever is not declared here.
+
+    Attributes:
+        device: Where PyTorch keeps the chip's tensors. A backend with `Handles` has none.
+        dtypes: The first is what `dtype="auto"` makes of a float32 checkpoint.
+        weight_formats: Of "dense", "fp8" and `BLOCK_FORMATS`. The core dequantises the blocks of
+            any other.
+        features: Of "sliding_window", "soft_cap", "deterministic", "fp8_cache", "images",
+            "parallel" and "lora".
+        block_sizes: The first is the default.
+        option_names: The keys that `Options.backend_options` may have.
+        max_num_batched_tokens, max_num_seqs: Defaults for the engine arguments of these names.
+        overlap: How many steps the host schedules ahead of the one that it waits for.
+        loads_on_host: Join and cast weights in the host's memory, where the device would compile
+            each copy.
+        selects_rows_early: Drop the tokens whose logits are not wanted inside the last layer, as
+            soon as its keys and values are stored. That saves work, but makes the last layer's
+            region unlike the others.
     """
 
     device: torch.device
-    """Where PyTorch keeps the chip's tensors. A backend with `Handles` has none."""
 
     dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16, torch.float32)
-    """The first is what `dtype="auto"` makes of a float32 checkpoint."""
     weight_formats: frozenset[str] = frozenset({"dense"})
-    """Of "dense", "fp8" and `BLOCK_FORMATS`. The core dequantises the blocks of any other."""
     features: frozenset[str] = frozenset({"sliding_window", "soft_cap"})
-    """Of "sliding_window", "soft_cap", "deterministic", "fp8_cache", "images", "parallel" and
-    "lora"."""
     block_sizes: tuple[int, ...] = (16, 8, 32, 64, 128)
-    """The first is the default."""
     option_names: frozenset[str] = frozenset()
-    """The keys that `Options.backend_options` may have."""
 
     max_num_batched_tokens: int = 2048
     max_num_seqs: int = 256
-    """Defaults for the engine arguments of these names."""
     overlap: int = 0
-    """How many steps the host schedules ahead of the one that it waits for."""
     loads_on_host: bool = False
-    """Join and cast weights in the host's memory, where the device would compile each copy."""
     selects_rows_early: bool = False
-    """Drop the tokens whose logits are not wanted inside the last layer, as soon as its keys and
-    values are stored. That saves work, but makes the last layer's region unlike the others."""
 
     def __init__(self, options: Options) -> None:
         self.options = options

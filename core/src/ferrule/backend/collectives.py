@@ -14,12 +14,15 @@ class Collectives:
 
     `all_reduce` and `all_gather` run inside programs, among the ranks of one pipeline stage.
     `send` and `receive` run between programs.
+
+    Attributes:
+        process_group: The name of the torch.distributed backend that carries this device's tensors.
+        sums_in_rank_order: Otherwise only with `deterministic`. A library's own order may depend on
+            the batch.
     """
 
     process_group: str = "gloo"
-    """The name of the torch.distributed backend that carries this device's tensors."""
     sums_in_rank_order: bool = False
-    """Otherwise only with `deterministic`. A library's own order may depend on the batch."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup

@@ -13,20 +13,24 @@ _MANY_ROWS = 8  # with more, the sampler's passes over the vocabulary are worth 
 
 
 class Graphs:
-    """The default compiles nothing and runs each step at its own size."""
+    """The default compiles nothing and runs each step at its own size.
+
+    Attributes:
+        skips_warm_up: Compile each bucket when a step first needs it, with one more upload and
+            download.
+        can_branch: A program can skip the sampler's stages that no row needs. If not, see
+            `light_sampling`.
+        retains_logits: Programs also give "logits", on which the sampler can run again, uncompiled.
+            With an overlap of 1, the model then runs while the host works out a grammar's masks.
+            The logits are read before the next program runs, so they need not own their memory.
+        samples_on_host: Programs end at the logits. The core downloads them, and the `Sampler` runs
+            on the host.
+    """
 
     skips_warm_up: bool = False
-    """Compile each bucket when a step first needs it, with one more upload and download."""
     can_branch: bool = True
-    """A program can skip the sampler's stages that no row needs. If not, see `light_sampling`."""
     retains_logits: bool = False
-    """Programs also give "logits", on which the sampler can run again, uncompiled.
-
-    With an overlap of 1, the model then runs while the host works out a grammar's masks. The logits
-    are read before the next program runs, so they need not own their memory.
-    """
     samples_on_host: bool = False
-    """Programs end at the logits. The core downloads them, and the `Sampler` runs on the host."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup

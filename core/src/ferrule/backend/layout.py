@@ -28,23 +28,27 @@ class SharedPrefix(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """One step, unpadded. Each sequence brings at least one token."""
+    """One step, unpadded. Each sequence brings at least one token.
+
+    Attributes:
+        query_starts: [num_seqs + 1] Sequence `s` has the tokens from `query_starts[s]` to the next
+            start.
+        seq_lens: [num_seqs] Tokens in each context, this step's included.
+        positions: [num_tokens]
+        slots: [num_groups, num_tokens] Where a token's key and value go: `block * block_size +
+            offset`.
+        block_tables: [num_groups, num_seqs, width] Any width from the longest context's to the
+            bucket's. Entries past a context name some valid block. Those that a window has left
+            repeat a later one.
+    """
 
     bucket: Shape
     block_size: int
     query_starts: Ints
-    """[num_seqs + 1] Sequence `s` has the tokens from `query_starts[s]` to the next start."""
     seq_lens: Ints
-    """[num_seqs] Tokens in each context, this step's included."""
     positions: Ints
-    """[num_tokens]"""
     slots: Ints
-    """[num_groups, num_tokens] Where a token's key and value go: `block * block_size + offset`."""
     block_tables: Ints
-    """[num_groups, num_seqs, width] Any width from the longest context's to the bucket's.
-
-    Entries past a context name some valid block. Those that a window has left repeat a later one.
-    """
 
     @property
     def query_lens(self) -> Ints:

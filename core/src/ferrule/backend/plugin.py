@@ -17,32 +17,31 @@ class Unavailable(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class BackendRecord:
-    name: str
-    """What users pass as `device`."""
+    """What Ferrule knows of a backend before it imports any of its code.
 
-    api_version: int
-    """The `API_VERSION` that the backend was written for, as a literal."""
-
-    priority: int
-    """`device="auto"` takes the highest usable one, and never one below zero."""
-
-    probe: Callable[[], str]
-    """Describes the hardware in one line, or raises `Unavailable`. It starts no device."""
-
-    factory: str
-    """`"module:name"` of a callable from `Options` to a `Backend`, imported once chosen."""
-
-    planner: str | None = None
-    """For `ferrule plan` and `ferrule explain`: `"module:name"` of a callable from `Options` and
-    the device's memory in bytes to a `Backend` that needs neither the chip nor its library.
-
-    It is given a `Setup` on the meta device, whose tensors have no data. The core lowers the model,
-    runs each bucket's step uncompiled, and asks `Memory` only for `planned_reserve_bytes`. With no
-    planner, the declarations, buckets and sizes are `factory`'s, and the steps are portable.
+    Attributes:
+        name: What users pass as `device`.
+        api_version: The `API_VERSION` that the backend was written for, as a literal.
+        priority: `device="auto"` takes the highest usable one, and never one below zero.
+        probe: Describes the hardware in one line, or raises `Unavailable`. It starts no device.
+        factory: `"module:name"` of a callable from `Options` to a `Backend`, imported once chosen.
+        planner: For `ferrule plan` and `ferrule explain`: `"module:name"` of a callable from
+            `Options` and the device's memory in bytes to a `Backend` that needs neither the chip
+            nor its library. It is given a `Setup` on the meta device, whose tensors have no data.
+            The core lowers the model, runs each bucket's step uncompiled, and asks `Memory` only
+            for `planned_reserve_bytes`. With no planner, the declarations, buckets and sizes are
+            `factory`'s, and the steps are portable.
+        ray_resource: The Ray resource of which each worker takes one, such as "GPU". None refuses
+            Ray.
     """
 
+    name: str
+    api_version: int
+    priority: int
+    probe: Callable[[], str]
+    factory: str
+    planner: str | None = None
     ray_resource: str | None = None
-    """The Ray resource of which each worker takes one, such as "GPU". None refuses Ray."""
 
 
 @hookspec

@@ -49,24 +49,28 @@ class SamplingStages(enum.Flag):
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """The settings for each row of logits: contiguous [num_seqs] tensors, int32 or float32."""
+    """The settings for each row of logits: contiguous [num_seqs] tensors, int32 or float32.
+
+    Attributes:
+        rows: Whose state to use. Padding and scored prompt tokens name the spare row, the last.
+        targets: A token to report instead of sampling, or -1. Padding has target 0 and no logprobs.
+        key0, key1: The noise's key, which the host derives from the seed and the position.
+        num_logprobs: -1 for none, 0 for the chosen token's alone, k for the k likeliest as well.
+        has_bias: 0 where the row's stored bias is stale and must be ignored.
+        has_penalties: 0 where the row's stored history is stale, and the three penalties are
+            neutral.
+        top_k: 0 is off.
+    """
 
     stages: SamplingStages
     rows: Tensor
-    """Whose state to use. Padding and scored prompt tokens name the spare row, the last."""
     targets: Tensor
-    """A token to report in place of a sample, or -1. Padding has target 0 and no logprobs."""
     key0: Tensor
     key1: Tensor
-    """The noise's key, which the host derives from the seed and the position."""
     num_logprobs: Tensor
-    """-1 for none, 0 for the chosen token's alone, k for the k likeliest as well."""
     has_bias: Tensor
-    """0 where the row's stored bias is stale and must be ignored."""
     has_penalties: Tensor
-    """0 where the row's stored history is stale, and the three penalties are neutral."""
     top_k: Tensor
-    """0 is off."""
     temperature: Tensor
     top_p: Tensor
     min_p: Tensor
@@ -76,18 +80,21 @@ class Sampling:
 
 
 class Samples(NamedTuple):
-    """All but `token_ids` hold only what a row's `num_logprobs` asked for; the rest is junk."""
+    """All but `token_ids` hold only what a row's `num_logprobs` asked for; the rest is junk.
+
+    Attributes:
+        token_ids: [num_seqs] int32
+        logprobs: [num_seqs] float32
+        ranks: [num_seqs] int32: one more than the number of likelier tokens.
+        top_ids: [num_seqs, max_logprobs] int32, likeliest first.
+        top_logprobs: [num_seqs, max_logprobs] float32
+    """
 
     token_ids: Tensor
-    """[num_seqs] int32"""
     logprobs: Tensor
-    """[num_seqs] float32"""
     ranks: Tensor
-    """[num_seqs] int32: one more than the number of likelier tokens."""
     top_ids: Tensor
-    """[num_seqs, max_logprobs] int32, likeliest first."""
     top_logprobs: Tensor
-    """[num_seqs, max_logprobs] float32"""
 
 
 def gumbel_noise(key0: Tensor, key1: Tensor, vocab_size: int) -> Tensor:
@@ -162,12 +169,12 @@ class Sampler:
         self._write_row(self.history, row, history)
 
     def resolve(self, token_ids: Tensor) -> Tensor:
-        """Replace each `~row` by that row's last sample, which the host has not seen yet."""
+        """Replace each `~row` by that row's last token, which the host has not seen yet."""
         last = self.last_token_ids.index_select(0, (~token_ids).clamp(min=0))
         return torch.where(token_ids < 0, last, token_ids)
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Samples:
-        """Apply the rule, and record each sample (0 for `NO_TOKEN`) in its row's state."""
+        """Apply the rule, and record each token (0 for `NO_TOKEN`) in its row's state."""
         raw = logits.float()
         scores = self._adjust(raw, sampling)
         # Comparisons, since not every device's maximum can come out as NaN or as -inf.

@@ -8,16 +8,22 @@ from typing import NamedTuple
 
 
 class Shape(NamedTuple):
-    """The sizes of one step. Prompt chunks and decodes differ only in their query length."""
+    """The sizes of one step. Prompt chunks and decodes differ only in their query length.
+
+    Attributes:
+        num_tokens: Of all sequences together.
+        num_seqs: Bounds both the sequences and the rows of logits.
+        max_query_len: The most tokens that one sequence brings. In a step of decodes it is 1.
+        max_seq_blocks: Cache blocks of the longest context.
+        num_blocks: Cache blocks of all contexts together, a shared block counted once for each
+            reader.
+    """
 
     num_tokens: int
     num_seqs: int
-    """Bounds both the sequences and the rows of logits."""
     max_query_len: int
     max_seq_blocks: int
-    """Cache blocks of the longest context."""
     num_blocks: int
-    """Cache blocks of all contexts together, a shared block counted once for each reader."""
 
     def covers(self, other: "Shape") -> bool:
         return all(map(ge, self, other))

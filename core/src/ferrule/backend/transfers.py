@@ -16,10 +16,13 @@ class Transfers:
 
     At most `Backend.overlap + 1` steps are ever between their upload and the end of their wait.
     With `Graphs.retains_logits` a step may upload a second time, for the sampler alone.
+
+    Attributes:
+        can_bitcast: Whether `Tensor.view(dtype)` works inside a program. If not, floats are rebuilt
+            instead.
     """
 
     can_bitcast: bool = True
-    """Whether `Tensor.view(dtype)` works inside a program. If not, floats are rebuilt instead."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup

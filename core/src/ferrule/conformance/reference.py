@@ -20,7 +20,7 @@ def rotary_angles(num_positions: int, dim: int, theta: float) -> Tensor:
 
 
 def rotate(heads: Tensor, angles: Tensor) -> Tensor:
-    """Turn [num_tokens, num_heads, head_dim], channel `i` paired with `i + dim / 2`."""
+    """Rotate [num_tokens, num_heads, head_dim], channel `i` paired with `i + dim / 2`."""
     half = angles.shape[1]
     angles = angles[: len(heads), None].double()
     cos, sin = angles.cos().to(heads.dtype), angles.sin().to(heads.dtype)
