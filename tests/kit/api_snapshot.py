@@ -1,8 +1,8 @@
 """What backends and families use, as lines of text. As a module, it records additions in api.txt.
 
-The lines are cut so that a compatible change only adds some. A field with a default, or an optional
-parameter of something that backends only call, has a line of its own. A method is one line, as
-backends override it, and so is a named tuple, as they unpack it.
+The lines are cut so that a compatible change only adds some. A field with a default, a value of a
+`Literal`, or an optional parameter of something that backends only call, has a line of its own. A
+method that they may override is one line, and so is a named tuple, as they unpack it.
 """
 
 import ast
@@ -17,14 +17,19 @@ import ferrule.conformance
 import ferrule.models
 
 SNAPSHOT = Path(__file__).with_name("api.txt")
+_LITERAL = r"Literal\[(.*?)\]"
 # A family is handed these objects, and what only the core does with them may change.
 _CORES_OWN = re.compile(
     r"ferrule\.models\.("
-    r"(Family|Llama)\W+(can_be_|is_fp8|build_image_encoder|takes_embeddings)"
-    r"|Loader\W+(__init__|collectives|num_positions|self_attention)"
-    r"|Matrix\W+(is |bias|columns|format|weight|with_bias|zeros)"
+    r"(Family|Llama)\W+(build_image_encoder|can_be_|check_setup|is_fp8|outline|record)"
+    r"|Loader\W+(__init__|add_cache|checkpoint|recording)"
+    r"|Matrix\W+(is |bias|columns|format|origin|weight|with_bias|zeros)"
     r"|ModelConfig\W+(__init__|choices|load|nulls|with_defaults)"
-    r"|Rotary\W+(cos_sin|switch))"
+    r"|Rotary\W+(cos_sin|switch)"
+    r"|Traced\W+(__init__|apply|recording|value))"
+)
+_NEVER_SUBCLASSED = re.compile(
+    r".*\.(Buckets|Fusion|Layout|Loader|Matrix|ModelConfig|StepFunction|StepLimits|Traced)"
 )
 
 
@@ -65,7 +70,10 @@ def describe_class(path, tree):
     for node in tree.body:
         if isinstance(node, ast.AnnAssign | ast.Assign):
             if not (text := ast.unparse(node)).startswith("_"):
-                yield f"{path}.{text}"
+                yield f"{path}.{re.sub(_LITERAL, 'Literal', text)}"
+                for values in re.findall(_LITERAL, text):
+                    name = text.partition(":")[0]
+                    yield from (f"{path}.{name} may be {value}" for value in values.split(", "))
         elif isinstance(node, ast.FunctionDef) and node.name == "__init__":
             yield from _callable(f"{path}.__init__", node)
             for part in ast.walk(node):
@@ -74,7 +82,10 @@ def describe_class(path, tree):
                     yield f"{path}().{part.attr}"
         elif isinstance(node, ast.FunctionDef) and not node.name.startswith("_"):
             marks = "".join(f" @{ast.unparse(decorator)}" for decorator in node.decorator_list)
-            yield f"{path}.{node.name}({ast.unparse(node.args)}){_returns(node)}{marks}"
+            if _NEVER_SUBCLASSED.fullmatch(path) and not marks:
+                yield from _callable(f"{path}.{node.name}", node)
+            else:
+                yield f"{path}.{node.name}({ast.unparse(node.args)}){_returns(node)}{marks}"
 
 
 def _callable(path, node):

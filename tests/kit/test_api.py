@@ -1,6 +1,7 @@
 """The promise to vendors: what api.txt lists keeps working."""
 
 import ast
+import inspect
 import re
 from pathlib import Path
 
@@ -32,11 +33,20 @@ def test_the_reference_names_every_export():
     assert [n for n in ferrule.backend.__all__ if not re.search(rf"`@?{n}\b", text)] == []
 
 
+def test_help_shows_all_that_is_said_of_a_class():
+    """It drops a string that stands under an attribute."""
+    exports = [getattr(ferrule.backend, name) for name in ferrule.backend.__all__]
+    for each in filter(inspect.isclass, exports):
+        _, *members = ast.parse(inspect.getsource(each)).body[0].body
+        assert not any(isinstance(node, ast.Expr) for node in members), each
+
+
 PART = """
 @dataclass(kw_only=True)
 class Part:
     size: int
     depth: int = 1
+    kind: Literal["a", "b"] = "a"
     def __init__(self, setup, fast=False): self.setup = setup
     def run(self, x: int) -> int: ...
 """
@@ -53,6 +63,8 @@ class Part:
         ("self.setup", "self._setup", True),
         ("setup, fast", "setup, chip, fast", True),
         ("fast=False", "slow=True, fast=False", True),
+        (', "b"]', "]", True),
+        ('"b"]', '"b", "c"]', False),
         ("size: int", "size: int; width: int = 0", False),
         ("fast=False", "fast=False, *, slow=True", False),
         ("    def run", "    def stop(self): ...\n    def run", False),
