@@ -13,6 +13,7 @@ from ferrule.backend import (
     Adapt,
     Add,
     Attention,
+    Buckets,
     Buffers,
     Elementwise,
     Embedding,
@@ -31,6 +32,16 @@ from ferrule_static.backend import StaticBackend
 from ferrule_static.graphs import StrictGraphs
 
 BY_NAME = {check.name: check for check in CHECKS}
+
+
+@pytest.fixture(autouse=True)
+def few_buckets(monkeypatch):
+    """Most of these tests start an engine, and fail at its first step."""
+
+    def buckets(self):
+        return Buckets(self.setup.limits.shape(*sizes) for sizes in [(1,), (32, 8), (128, 1)])
+
+    monkeypatch.setattr(StrictGraphs, "buckets", buckets)
 
 
 def with_cache_spec(**fields):

@@ -25,14 +25,13 @@ def follow(outside):
 
 
 def test_the_tutorial_ends_in_a_working_wheel(outside):
-    started, answer, checked, planned, published = follow(outside)
+    started, answer, checked, published = follow(outside)
     assert re.search(r"^acme +usable by name", started, re.M)
     assert answer.strip() == "The capital of France is Paris."
     count = sum(check.name.startswith("model/llama/float32/") for check in CHECKS)
     assert re.search(rf"^memory +pass +3 +0 +0\n^model +pass +{count} +0 +0", checked, re.M)
-    assert "2 passed, 1 skipped" in checked
-    assert re.search(r"(?s)\n8 +256 .*Kept by the backend +64.0 MiB.*It fits", planned)
-    assert re.search(r"(?ms)^ferrule-acme +0\.1\.0.*^acme +usable.* Acme One", published)
+    assert re.search(r"(?s)\nbuffers +pass .*\n1 +32 +8 .*It fits", checked)
+    assert re.search(r"(?ms)^ferrule-acme +0\.1\.0.*^acme +usable.* PyTorch on the host", published)
     where = outside.run("python -c 'import ferrule_acme; print(ferrule_acme.__file__)'")
     assert "environment" in Path(where).parts
     assert "acme" not in entry_points(group="ferrule.backends").names
