@@ -157,6 +157,14 @@ def test_a_tool_that_a_search_loads_leaves_the_prefix_alone(ask, server):
     )
 
 
+def test_a_search_cannot_multiply_a_large_tool(server):
+    def tokens(num_copies):
+        found = {"type": "tool_search_output", "call_id": "a", "tools": [NOW] * num_copies}
+        return count(server, {"input": [found], "tools": [NOW | {"description": "x" * 5000}]})
+
+    assert tokens(2) - tokens(1) < 200
+
+
 def test_structured_output_through_the_clients_own_parser(server):
     class Paint(pydantic.BaseModel):
         colour: Literal["red", "blue"]

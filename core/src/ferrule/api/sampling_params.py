@@ -91,7 +91,7 @@ class SamplingParams:
     logprobs: int | None = option(None, _num_logprobs, "likeliest tokens to report; -1 is all")
     prompt_logprobs: int | None = option(None, _num_logprobs, "the same for the prompt's tokens")
     logit_bias: dict[int, float] | None = option(None, _logit_bias, "added to logits, by token id")
-    allowed_token_ids: list[int] | None = option(None, _token_ids, "a token id that may be drawn")
+    allowed_token_ids: list[int] | None = option(None, _token_ids, "a token id that may be sampled")
     bad_words: list[str] | None = option(None, _strings, "a word that is never generated")
     detokenize: bool = option(True, checks.flag, "turn the tokens into text")
     skip_special_tokens: bool = option(True, checks.flag, "leave special tokens out of the text")

@@ -134,7 +134,7 @@ class ParamsChecker:
         return min(count, self._vocab_size)
 
     def _check_a_token_is_left(self, params: SamplingParams, fields: dict[str, Any]) -> None:
-        """For the first draw. What a grammar or a longer bad word leaves shows only as it runs."""
+        """For the first token. What a grammar or a longer bad word leaves shows only as it runs."""
         allowed, words, size = fields["allowed_token_ids"], fields["bad_words"], self._vocab_size
         holds_back = params.min_tokens and not params.structured_outputs  # which may stop early
         bans = {
@@ -153,7 +153,7 @@ class ParamsChecker:
             raise InputError(
                 f"{scope} are forbidden by {' and '.join(names)}"
                 + ", which holds back the stop tokens" * ("min_tokens" in names)
-                + "; leave at least one token to draw",
+                + "; leave at least one token to sample",
                 "allowed_token_ids" if allowed else names[0],
             )
 

@@ -34,7 +34,7 @@ class Completions(Handler[CompletionBody]):
             max_tokens, num_reserved = _DEFAULT_MAX_TOKENS, 0
         elif body.max_tokens is None:
             max_tokens, num_reserved = intake.inputs.defaults.sampling.get("max_tokens"), 0
-        else:  # the engine draws at least one token, which scoring then drops
+        else:  # the engine samples at least one token, which scoring then drops
             max_tokens, num_reserved = 1 if _only_scores(body) else body.max_tokens, body.max_tokens
 
         is_scored = body.echo and body.prompt_logprobs is None

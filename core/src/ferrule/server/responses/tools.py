@@ -11,6 +11,11 @@ SEARCH = "tool_search"
 INPUT = "input"
 """The one argument of a custom tool's function."""
 
+_CALL_ITEMS = {
+    "function": "function_call",
+    "custom": "custom_tool_call",
+    SEARCH: "tool_search_call",
+}
 _CUSTOM_SCHEMA = {
     "type": "object",
     "properties": {INPUT: {"type": "string", "description": "The whole input, as plain text."}},
@@ -82,29 +87,26 @@ class Toolbox:
         }
 
     def _named(self, where: str, given: Json) -> Json:
-        kind = checks.choice(f"{where}['type']", given.get("type"), ("function", "custom", SEARCH))
+        kind = checks.choice(f"{where}['type']", given.get("type"), _CALL_ITEMS)
         name = SEARCH if kind == SEARCH else field(where, given, "name")
         name = function_name(where, name, given.get("namespace"))
         return {"type": "function", "function": {"name": name}}
 
     def _add(self, where: str, tool: Json, namespace: str | None, is_late: bool) -> Json:
-        kind = tool.get("type")
-        if kind not in ("function", "custom", SEARCH):
+        if (kind := field(where, tool, "type")) not in _CALL_ITEMS:
             raise checks.unsupported(f"{where}['type']", kind, "a tool built into the API")
         own_name = SEARCH if kind == SEARCH else field(where, tool, "name")
         name = function_name(where, own_name, namespace)
-        if name in self.functions:
-            if not is_late:
-                raise checks.invalid(f"{where}['name']", own_name, "unique")
-            return self.functions[name]
+        if name in self.functions and not is_late:
+            raise checks.invalid(f"{where}['name']", own_name, "unique")
         is_deferred = is_late or (self._may_defer and bool(tool.get("defer_loading")))
         schema = _CUSTOM_SCHEMA if kind == "custom" else tool.get("parameters")
-        self.functions[name] = function_tool(where, name, tool, schema, is_deferred=is_deferred)
+        function = function_tool(where, name, tool, schema, is_deferred=is_deferred)
         if kind == "custom" and (grammar := _read_grammar(where, tool)):
-            self.functions[name]["function"]["format"] = grammar
-        item = {"function": "function_call", "custom": "custom_tool_call"}.get(kind, f"{kind}_call")
-        self.targets[name] = Target(item, own_name, namespace)
-        return self.functions[name]
+            function["function"]["format"] = grammar
+        self.functions.setdefault(name, function)  # a search may find a tool again
+        self.targets.setdefault(name, Target(_CALL_ITEMS[kind], own_name, namespace))
+        return function
 
 
 def _is_clients_search(tool: Json) -> bool:
