@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ferrule.backend import Setup, Transfers
+from ferrule.backend import HostPages, Setup, Transfers
 
 from .chip import power_of_two
 
@@ -25,6 +26,36 @@ class _Pinned:
             room = power_of_two(size)
             self._words = torch.empty(room, dtype=torch.int32, device="cpu", pin_memory=True)
         return self._words[:size]
+
+
+class _StreamedPages(HostPages):
+    """Copies on a stream of their own. The two streams wait for each other, and the host never."""
+
+    pins_memory = True
+
+    def __init__(self, setup: Setup, block_bytes: Sequence[int], num_pages: int) -> None:
+        super().__init__(setup, block_bytes, num_pages)
+        self._gpu = torch.get_device_module(setup.device)
+        self._stream = self._gpu.Stream(setup.device)
+
+    def save(
+        self, caches: Sequence[Tensor], blocks: NDArray[np.int32], pages: NDArray[np.int32]
+    ) -> None:
+        with self._after_steps():
+            super().save(caches, blocks, pages)
+
+    def load(
+        self, caches: Sequence[Tensor], blocks: NDArray[np.int32], pages: NDArray[np.int32]
+    ) -> None:
+        with self._after_steps():
+            super().load(caches, blocks, pages)
+
+    def wait(self) -> None:
+        self._gpu.current_stream(self.setup.device).wait_stream(self._stream)
+
+    def _after_steps(self) -> AbstractContextManager[object]:
+        self._stream.wait_stream(self._gpu.current_stream(self.setup.device))
+        return self._gpu.stream(self._stream)
 
 
 class PinnedTransfers(Transfers):
@@ -62,3 +93,6 @@ class PinnedTransfers(Transfers):
             return [copy.numpy() for copy in copies]
 
         return wait
+
+    def host_pages(self, block_bytes: Sequence[int], num_pages: int) -> HostPages:
+        return _StreamedPages(self.setup, block_bytes, num_pages)

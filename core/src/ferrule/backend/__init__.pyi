@@ -22,6 +22,7 @@ from .graph.nodes import Work as Work
 from .graphs import Graphs as Graphs
 from .host import available_host_bytes as available_host_bytes
 from .host import num_host_cores as num_host_cores
+from .host_pages import HostPages as HostPages
 from .layout import SPARE_BLOCK as SPARE_BLOCK
 from .layout import Layout as Layout
 from .layout import Plan as Plan

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .host_pages import HostPages
 from .layout import Ints
 from .setup import Setup
 
@@ -47,3 +48,10 @@ class Transfers:
         """Start copying. The result waits for the arrays, which need last only to the next call."""
         arrays = [tensor.numpy(force=True).copy() for tensor in tensors]
         return lambda: arrays
+
+    def host_pages(self, block_bytes: Sequence[int], num_pages: int) -> HostPages:
+        """Asked for only with the feature "host_cache", and before the cache is sized.
+
+        The default needs each cache to fill its own storage, block after block.
+        """
+        return HostPages(self.setup, block_bytes, num_pages)
