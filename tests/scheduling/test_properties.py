@@ -104,6 +104,7 @@ class BlockAudit:
         self.pool = self.scheduler.blocks.pool
         self.num_filled = np.zeros(len(self.pool.ref_counts), int)
         self.pool.allocate = self._blanking(self.pool.allocate, self.num_filled)
+        self.pool.restore = self._filling(self.pool.restore)
         self._settle_draft, self.scheduler.settle_draft = self.scheduler.settle_draft, self.rewind
         self._requeue, self.scheduler._requeue = self.scheduler._requeue, self.check_preemption
         simulator.before_step = self.check_writes
@@ -138,6 +139,14 @@ class BlockAudit:
 
         return wrapper
 
+    def _filling(self, restore):
+        def wrapper(hashes):
+            blocks = restore(hashes)
+            self.num_filled[blocks] = self.info.block_size
+            return blocks
+
+        return wrapper
+
     def check_writes(self, step):
         """Each slot is written once, and a block is shared only from the step that fills it."""
         size, filled = self.info.block_size, self.num_filled
@@ -154,20 +163,27 @@ class BlockAudit:
         assert (self.pool.ref_counts == [0, *counts]).all()
         assert self.pool.num_free == np.count_nonzero(counts == 0)
         assert (self.num_filled[list(self.pool._hashes)] == self.info.block_size).all()
+        if (host := blocks.host) is not None:
+            assert sorted([*host._pages.values(), *host._blank]) == list(range(host._num_touched))
 
 
-def run_scenario(seed, *, speculates=False):
+def run_scenario(seed, *, speculates=False, offloads=False):
     rng = random.Random(seed)
     info = random_info(rng)
+    if offloads:
+        info = replace(info, num_host_pages=rng.choice([1, 6, 30, 200, 200]))
+        info = replace(info, num_blocks=min(info.num_blocks, 32 // info.block_size))
     simulator = Simulator(with_room_for_drafts(rng, info) if speculates else info)
     engine = Engine(
-        simulator, prefix_caching=rng.random() < 0.7, chunked_prefill=rng.random() < 0.9
+        simulator, prefix_caching=rng.random() < 0.7 or offloads, chunked_prefill=rng.random() < 0.9
     )
     if speculates:
         engine.speculate(random_speculation(rng, engine.info))
     audit, switch = BlockAudit(engine, simulator), engine.info.rope_switch
     stems = [[rng.randrange(VOCAB_SIZE) for _ in range(rng.randint(10, 24))] for _ in range(2)]
     arrivals = [random_request(rng, str(index), stems) for index in range(12)]
+    if offloads:  # each prompt comes again, after the others have pushed it out
+        arrivals += [replace(each, request_id=f"{each.request_id}+", n=1) for each in arrivals]
     admitted, ended, outputs, scores = {}, set(), defaultdict(list), {}
 
     for _ in range(20_000):
@@ -228,6 +244,17 @@ def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(first):
     runs = [run_scenario(seed) for seed in range(first, first + (3000 if first else 300))]
     assert sum(stats.num_preemptions for stats in runs) > 200
     assert sum(stats.num_cached_tokens for stats in runs) > 1000
+
+
+@pytest.mark.parametrize("first", [0, pytest.param(1000, marks=pytest.mark.slow)])
+def test_host_memory_changes_none_of_that(first, monkeypatch):
+    """Few copies fit beside a step here, so that they queue up."""
+    make_drafts_free(monkeypatch)
+    monkeypatch.setattr("ferrule.scheduling.cache.block_manager._COPIED_TOKENS_PER_STEP", 0)
+    monkeypatch.setattr("ferrule.scheduling.cache.block_manager._COPIED_TOKENS_PER_TOKEN", 0)
+    seeds = range(first, first + (600 if first else 50))
+    runs = [run_scenario(seed, speculates=seed % 5 == 0, offloads=True) for seed in seeds]
+    assert Stats.total(runs).num_restored_tokens > 500
 
 
 def test_a_preemption_beside_a_decode_that_no_bucket_held():

@@ -95,6 +95,7 @@ class Simulator:
         self._deferred = None
         self.before_step = lambda step: None
         self._cache = np.full((info.num_groups * info.num_blocks + 1) * info.block_size, -1)
+        self._host = np.full((info.num_host_pages, info.block_size), -1)
         self._seeds, self._allowed, self._last, self._settings = {}, {}, {}, {}
 
     def num_late_compilations(self):
@@ -111,6 +112,7 @@ class Simulator:
         self.before_step(step)
         self.steps.append(step)
         self._check_shape(step)
+        self._copy(step)
         for admission in step.admissions:
             self._seeds[admission.row] = admission.seed
             self._settings[admission.row] = admission.settings
@@ -134,6 +136,20 @@ class Simulator:
         logprobs = states.astype(np.float32)
         arrays = LogprobArrays(logprobs, token_ids, token_ids[:, None], logprobs[:, None])
         return lambda: StepResult(token_ids, arrays)
+
+    def _copy(self, step):
+        layout, size = step.layout, self.info.block_size
+        blocks = self._cache.reshape(-1, size)
+        for is_load, block_ids, pages in step.copies_before + step.copies_beside:
+            assert len({*(block_ids if is_load else pages).tolist()}) == len(pages)
+            if is_load:
+                blocks[block_ids] = self._host[pages]
+            else:
+                self._host[pages] = blocks[block_ids]
+        is_read = np.arange(layout.block_tables.shape[2]) * size < layout.seq_lens[:, None]
+        for is_load, block_ids, _ in step.copies_beside:
+            used = layout.block_tables[:, is_read] if is_load else layout.slots // size
+            assert not np.isin(block_ids, used).any()
 
     def _forward(self, step):
         layout, size, states = step.layout, self.info.block_size, []

@@ -33,6 +33,8 @@ def planned(options: Options, memory_bytes: int) -> PlannedBackend:
 
 
 class CudaBackend(TorchCudaDevice, TritonBackend):
+    features = TritonBackend.features | {"host_cache"}
+
     def __init__(self, options: Options) -> None:
         self._binding = DeviceBinding(options, torch.cuda, "nccl", "CUDA_VISIBLE_DEVICES")
         device = torch.device("cuda", torch.cuda.current_device())

@@ -200,6 +200,9 @@ class EngineArgs:
         0.92, number(0, 1, above=True), "the share of the device's memory to use"
     )
     kv_cache_memory_bytes: int | None = option(None, integer(1), "the KV cache's size in bytes")
+    kv_offloading_size: float | None = option(
+        None, number(0, 2**20), "GiB of host memory for cached blocks that leave the device"
+    )
     num_gpu_blocks_override: int | None = option(None, _size, "the KV cache's size in blocks")
     block_size: int | None = option(
         None, _size, "tokens in a KV cache block; the backend has a default"
@@ -248,6 +251,11 @@ class EngineArgs:
         if self.max_cpu_loras and self.max_cpu_loras < self.max_loras:
             limit = f"at least max_loras, which is {self.max_loras}"
             raise checks.invalid("max_cpu_loras", self.max_cpu_loras, limit)
+        if self.kv_offloading_size and not self.enable_prefix_caching:
+            raise checks.InputError(
+                "kv_offloading_size keeps cached prefixes, so it needs enable_prefix_caching=True",
+                "kv_offloading_size",
+            )
         if has_draft_model(self) and self.distributed_executor_backend == "ray":
             raise checks.InputError(
                 "a draft model runs in the engine's own process, which has no device with "
@@ -336,6 +344,7 @@ def worker_config(args: EngineArgs) -> WorkerConfig:
         block_size=args.block_size,
         num_blocks=args.num_gpu_blocks_override,
         kv_cache_bytes=args.kv_cache_memory_bytes,
+        host_cache_bytes=round((args.kv_offloading_size or 0) * 2**30),
         show_progress=args.use_tqdm_on_load,
         trust_remote_code=args.trust_remote_code,
         model_impl="ferrule" if args.model_impl == "vllm" else args.model_impl,

@@ -108,6 +108,8 @@ def engine_metrics(stats: Stats, num_blocks: int, labels: dict[str, str]) -> lis
         Counter("vllm:generation_tokens", labels, stats.num_generated_tokens),
         Counter("vllm:prefix_cache_queries", labels, stats.num_prompt_tokens),
         Counter("vllm:prefix_cache_hits", labels, stats.num_cached_tokens),
+        Counter("vllm:external_prefix_cache_hits", labels, stats.num_restored_tokens),
+        Gauge("ferrule:host_cache_pages", labels, stats.num_used_host_pages),
         Counter("vllm:num_preemptions", labels, stats.num_preemptions),
         Counter("ferrule:steps", labels, stats.num_steps),
         Counter("ferrule:computed_tokens", labels, stats.num_computed_tokens),

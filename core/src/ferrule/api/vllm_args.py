@@ -103,7 +103,6 @@ NOT_NEEDED: dict[str, Check] = {
 
 UNSUPPORTED: dict[str, Check] = {
     **refused("offloading weights", "cpu_offload_gb offload_group_size", 0),
-    **refused("offloading the KV cache", "kv_offloading_size", 0),
     **refused("an outside store for the KV cache", "kv_offloading_backend", "native"),
     **refused(
         "split prefill, or another transfer of caches",

@@ -76,5 +76,6 @@ class Router:
         for digest in reversed(hashes):  # a prefix's end is evicted first
             cache[digest] = None
             cache.move_to_end(digest)
-        while len(cache) > self._info.num_blocks:
+        info = self._info
+        while len(cache) > info.num_blocks + info.num_host_pages // info.num_groups:
             cache.popitem(last=False)

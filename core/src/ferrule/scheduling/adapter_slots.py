@@ -35,7 +35,7 @@ class AdapterSlots:
     def __init__(self, num_slots: int, requests: dict[str, RequestState]) -> None:
         self._slots = [_Slot(index) for index in range(num_slots)]
         self._by_digest: dict[bytes, _Slot] = {}
-        self._jobs = requests
+        self._requests = requests
         self._clock = itertools.count(1)
         self._parked: set[Sequence] = set()
         self._writes: list[AdapterWrite] = []
@@ -102,7 +102,7 @@ class AdapterSlots:
         unclaimed = [slot for slot in self._slots if not slot.claimed_for]
         if unclaimed and all(slot.claimed_for != adapter.digest for slot in self._slots):
             slot = min(unclaimed, key=attrgetter("num_rows", "used_at"))
-            newest = next(reversed(self._jobs.values()))
+            newest = next(reversed(self._requests.values()))
             slot.claimed_for, slot.last_in = adapter.digest, (priority, newest.arrival)
 
     def _write(self, slot: _Slot) -> None:

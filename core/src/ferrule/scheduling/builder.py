@@ -12,6 +12,7 @@ from ferrule.backend.shapes import Shape
 from ferrule.worker.protocol import AdapterWrite, Admission, ImageSpan, Step, WorkerInfo
 
 from .bias import update_logit_masks
+from .cache.block_manager import BlockManager
 from .grammar.matchers import Matchers
 from .sequences import RunningBatch
 
@@ -80,12 +81,12 @@ class StepBuilder:
         self._chunks[row] = stop - start
         self.shape = self._shape_with(start, stop, unscored)
 
-    def commit(self, block_tables: Ints, matchers: Matchers) -> tuple[Step, PendingStep]:
+    def commit(self, cache: BlockManager, matchers: Matchers) -> tuple[Step, PendingStep]:
         """Build the step, and count its tokens as computed and its sampled tokens as pending.
 
         A row with a draft has one token pending, and nothing more computed until that returns.
         """
-        batch, block_size = self._batch, self._info.block_size
+        batch, block_size, block_tables = self._batch, self._info.block_size, cache.tables
         rows, query_lens = self.decodes, np.ones(len(self.decodes), np.int32)
         if self._chunks:
             rows = np.concatenate((rows, list(self._chunks)))
@@ -140,6 +141,7 @@ class StepBuilder:
         is_deferred = self._info.defers_sampling and any(
             batch.sequences[row].request_state.depends_on_last_token for row in due
         )
+        before, beside = ([], []) if cache.host is None else cache.take_copies(layout)
         step = Step(
             layout=layout,
             token_ids=token_ids.astype(np.int32),
@@ -152,6 +154,8 @@ class StepBuilder:
             images=self._image_spans(rows, layout) if self._info.takes_images else [],
             adapter_slots=batch.adapter_slots[token_rows] if self._info.num_adapter_slots else None,
             adapter_writes=self.adapter_writes,
+            copies_before=before,
+            copies_beside=beside,
             rotary_rows=positions + batch.rotary_offsets[token_rows]
             if self._info.rope_switch
             else None,

@@ -111,6 +111,7 @@ class Engine:
             num_running=num_running,
             num_waiting=len(scheduler.requests) - num_running,
             num_used_blocks=self.info.num_blocks - scheduler.blocks.num_free,
+            num_used_host_pages=len(scheduler.blocks.host or ()),
             num_late_compilations=self._executor.num_late_compilations(),
         )
 

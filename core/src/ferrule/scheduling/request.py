@@ -99,12 +99,15 @@ class Stats:
     """Requests with a sample in a row."""
     num_waiting: int = 0
     num_used_blocks: int = 0
+    num_used_host_pages: int = 0
     num_late_compilations: int = 0
     # The rest count up from the start.
     num_steps: int = 0
     num_preemptions: int = 0
     num_prompt_tokens: int = 0
     num_cached_tokens: int = 0
+    num_restored_tokens: int = 0
+    """Those whose blocks came back from host memory."""
     num_computed_tokens: int = 0
     num_generated_tokens: int = 0
     num_drafts: int = 0

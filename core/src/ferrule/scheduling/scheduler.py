@@ -50,9 +50,8 @@ class Scheduler:
         # Out of the queue until their grammars are ready, or may begin to compile:
         self.compiling: set[Sequence] = set()
         self._uncompiled = WaitingQueue()
-        self._pins: dict[
-            RequestState, Prefix
-        ] = {}  # prompts that are computed once for all their samples
+        # Prompts that are computed once for all their samples:
+        self._pins: dict[RequestState, Prefix] = {}
         num_slots = info.num_adapter_slots
         self._adapters = AdapterSlots(num_slots, self.requests) if num_slots else None
         self._prompts_go_alone = False
@@ -107,7 +106,7 @@ class Scheduler:
             step.adapter_writes = self._adapters.take_writes()
         self._stats.num_steps += 1
         self._stats.num_computed_tokens += step.shape.num_tokens
-        return step.commit(self.blocks.tables, self._matchers)
+        return step.commit(self.blocks, self._matchers)
 
     def settle_draft(self, row: int, num_kept: int) -> None:
         """So many tokens have come of a draft. The blocks of its other tokens go back."""
@@ -207,6 +206,10 @@ class Scheduler:
             if self.batch.sequences:
                 return False
             self._unpin_youngest()
+        if self.blocks.host is not None and not self._restore(
+            sequence, prefix, bool(step or leaving)
+        ):
+            return False
         start = prefix.shape[1] * self._info.block_size
         if leaving and num_tokens - start > step.num_spare_tokens - leaving:
             return False
@@ -232,6 +235,17 @@ class Scheduler:
         if sequence.index + 1 == state.num_made < state.request.n:
             self._make_sample(state, sequence.hashes.fork(self._num_shareable(state.prompt_len)))
         return is_whole
+
+    def _restore(self, sequence: Sequence, prefix: Prefix, can_wait: bool) -> bool:
+        """Bring back what the host tier has of a prefix. Whether the sequence should begin now.
+
+        While others have work, it waits for the blocks to load beside their steps.
+        """
+        hashes = sequence.hashes.between(sequence.token_ids, 0, prefix.shape[1])
+        self._stats.num_restored_tokens += (
+            self.blocks.restore(prefix, hashes) * self._info.block_size
+        )
+        return not (can_wait and self.blocks.is_loading(prefix))
 
     def _chunk_len(self, step: StepBuilder, sequence: Sequence, start: int, stop: int) -> int:
         """Where buckets leave a prompt little room beside decodes, the two take turns."""

@@ -37,6 +37,8 @@ class WorkerConfig:
     block_size: int | None = None
     num_blocks: int | None = None
     kv_cache_bytes: int | None = None
+    host_cache_bytes: int = 0
+    """For the blocks that leave the device, over all ranks."""
     max_cache_tokens: int | None = None
     """Bounds a cache that is sized by the free memory."""
     show_progress: bool = True
@@ -77,6 +79,8 @@ class WorkerInfo:
     num_adapter_slots: int = 0
     adapter_targets: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     """The shape of each of the checkpoint's matrices that a LoRA adapter may change."""
+    num_host_pages: int = 0
+    """Each holds one block of one group in host memory."""
     defers_sampling: bool = False
     """Whether the executor is a `DeferringExecutor`."""
 
@@ -155,6 +159,14 @@ class AdapterWrite(NamedTuple):
     piece: Piece
 
 
+class PageCopies(NamedTuple):
+    """Blocks go to pages in host memory, or come from them. No two go to the same place."""
+
+    is_load: bool
+    blocks: Ints
+    pages: Ints
+
+
 @dataclass(frozen=True, kw_only=True)
 class Step:
     layout: Layout
@@ -176,6 +188,12 @@ class Step:
     adapter_slots: Ints | None = None
     """[num_tokens] -1 for the base model, and None if all are."""
     adapter_writes: list[AdapterWrite] = field(default_factory=list)
+    copies_before: list[PageCopies] = field(default_factory=list)
+    copies_beside: list[PageCopies] = field(default_factory=list)
+    """They change no block that this step reads, and read none that it writes.
+
+    The next step waits for them.
+    """
 
 
 class LogprobArrays(NamedTuple):

@@ -49,6 +49,7 @@ def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend)
         "deterministic": config.options.deterministic,
         "fp8_cache": config.options.fp8_cache,
         "lora": bool(options.num_adapter_slots),
+        "host_cache": bool(config.host_cache_bytes),
         "sliding_window": any(spec.window for spec in cache_groups),
         "soft_cap": any(spec.soft_cap for spec in cache_groups),
     }

@@ -28,6 +28,7 @@ from ferrule.backend.layout import Ints, idle_layout
 from ferrule.backend.step import describe_setup
 from ferrule.models.model import Model
 
+from .host_cache import HostCopier
 from .images import Images
 from .inputs import InputLayout, StepInputs, layout_of, unpack
 from .protocol import Bias, DeferredSampling, LogprobArrays, Step, StepResult
@@ -69,6 +70,7 @@ class Runner:
         encoder = model.image_encoder
         self.images = Images(encoder, setup, self._rows["embeddings"]) if encoder else None
         self._caches: list[Tensor] = []
+        self.host_copier: HostCopier | None = None
         self._programs: dict[Shape, dict[SamplingStages, Program]] = {}  # fewest stages first
         self.postponed: set[Shape] = set()
         """Buckets to compile on first use."""
@@ -76,8 +78,15 @@ class Runner:
     @property
     def bytes_per_block(self) -> int:
         """Of one block for each group."""
-        group_bytes = sum(map(self.attention.bytes_per_block, self.model.caches))
-        return len(self.setup.cache_groups) * group_bytes
+        return len(self.setup.cache_groups) * sum(self.block_bytes)
+
+    @property
+    def block_bytes(self) -> list[int]:
+        """The bytes of one block in each cache."""
+        return list(map(self.attention.bytes_per_block, self.model.caches))
+
+    def allocate_host_pages(self, num_pages: int) -> None:
+        self.host_copier = HostCopier(self._transfers.host_pages(self.block_bytes, num_pages))
 
     def build_ahead(self) -> None:
         def dummy_run(shape: Shape) -> None:
@@ -153,6 +162,8 @@ class Runner:
         self._send(bucket)
 
     def _launch(self, step: Step) -> tuple[dict[str, Tensor], SamplingStages]:
+        if self.host_copier:
+            self.host_copier.begin_step(step, self._caches)
         for admission in step.admissions:
             self._sampling_rows.admit(admission)
         for write in step.adapter_writes:

@@ -20,6 +20,7 @@ from ferrule.weights.checkpoint import open_checkpoint
 
 from .cache_check import check_fp8_cache
 from .discovery import create_backend
+from .host_cache import count_host_pages
 from .phases import Phase, enter, joining
 from .protocol import DeferredSampling, Step, StepResult, WorkerConfig, WorkerInfo
 from .ranks import Ranks
@@ -71,6 +72,8 @@ class Worker:
         return self._runner.graphs.num_compilations() - self._num_compilations
 
     def close(self) -> None:
+        if self._runner and self._runner.host_copier:
+            self._runner.host_copier.finish()  # before the cache's memory is given to others
         self._runner = self._memory = None
         gc.collect()  # programs refer back to their runner
         self._backend.close()
@@ -95,6 +98,7 @@ class Worker:
         if setup.options.fp8_cache and config.load_format != "dummy":
             exact = replace(setup, options=replace(setup.options, fp8_cache=False))
             check_fp8_cache(config.source.name, runner, Runner(backend, exact, model, collectives))
+        num_host_pages = _allocate_host_pages(runner, ranks, config.host_cache_bytes)
         memory = self._memory = backend.memory(setup)
         num_blocks, buckets, spare_bytes = size_cache(runner, memory, buckets, config)
         self.unused_share = min(spare_bytes / share_bytes, 1) if share_bytes > 0 else 0
@@ -128,6 +132,7 @@ class Worker:
             takes_images=family.takes_images,
             num_adapter_slots=setup.options.num_adapter_slots,
             adapter_targets=model.adapters.targets if model.adapters else {},
+            num_host_pages=num_host_pages,
             defers_sampling=runner.graphs.retains_logits
             and backend.overlap == place.num_stages == 1,
         )
@@ -157,6 +162,17 @@ def load_lowered(
         counts = ", ".join(f"{count} {kind}" for kind, count in left.most_common())
         logger.info("These ops fall back to their references (see `ferrule explain`): %s", counts)
     return model
+
+
+def _allocate_host_pages(runner: Runner, ranks: Ranks, total_bytes: int) -> int:
+    if not total_bytes:
+        return 0
+    setup, page_bytes = runner.setup, sum(runner.block_bytes)
+    num_pages = ranks.fewest(count_host_pages(total_bytes, page_bytes, setup.options.placement))
+    runner.allocate_host_pages(num_pages)
+    num_tokens = num_pages // len(setup.cache_groups) * setup.block_size
+    logger.info(f"Host memory keeps {num_tokens:,} tokens ({format_bytes(num_pages * page_bytes)})")
+    return num_pages
 
 
 def _reachable_len(max_model_len: int, buckets: Buckets, block_size: int) -> int:

@@ -7,16 +7,22 @@ from hashlib import sha256
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.backend.layout import SPARE_BLOCK, Ints
-from ferrule.worker.protocol import Image, WorkerInfo
+from ferrule.backend.layout import SPARE_BLOCK, Ints, Layout
+from ferrule.worker.protocol import Image, PageCopies, WorkerInfo
 
-from .block_pool import BlockPool
+from .block_pool import ON_HOST, BlockPool
+from .host_tier import HostTier
 
 Prefix = Ints
 """[num_groups, num_blocks] Whole blocks that a sequence can begin with.
 
 A group with a window may have the spare block in place of those that the next token cannot see.
+Until it is restored, a prefix may have `ON_HOST`.
 """
+
+# The host's link moves about this many tokens' keys and values while a device reads its weights,
+# and several more while it computes each token of the step.
+_COPIED_TOKENS_PER_STEP, _COPIED_TOKENS_PER_TOKEN = 2048, 4
 
 
 class BlockHashes:
@@ -51,7 +57,11 @@ class BlockManager:
     """
 
     def __init__(self, info: WorkerInfo) -> None:
-        self.pool = BlockPool(info.num_blocks * info.num_groups)
+        size, self._block_size = info.num_blocks * info.num_groups, info.block_size
+        self.host = HostTier(info.num_host_pages, size) if info.num_host_pages else None
+        self.pool = BlockPool(size, self.host)
+        step_blocks = -(-info.limits.max_num_tokens // info.block_size) * info.num_groups
+        self._num_saved_ahead = min(step_blocks, info.num_host_pages // 4)
         shape = (info.num_groups, info.max_num_seqs, info.limits.max_seq_blocks)
         self.tables = np.zeros(shape, np.int32)
         self.num_blocks = np.zeros(info.max_num_seqs, np.int32)
@@ -67,7 +77,39 @@ class BlockManager:
 
     def find(self, hashes: Sequence[bytes]) -> Prefix:
         hits = [self.pool.find(_keys(group, hashes)) for group in range(len(self.tables))]
-        return self.usable(np.array(hits, np.int32))
+        prefix = self.usable(np.array(hits, np.int32))
+        if self.host and self.has_windows:
+            is_unseen = np.arange(prefix.shape[1]) < prefix.shape[1] - self._reaches
+            prefix[is_unseen & (prefix == ON_HOST)] = SPARE_BLOCK
+        return prefix
+
+    def restore(self, prefix: Prefix, hashes: Sequence[bytes]) -> int:
+        """Give a prefix blocks for what is on the host, and return how many positions lacked any.
+
+        Nobody holds them yet, so a sequence that leaves while they load has nothing to free.
+        """
+        positions, groups = np.nonzero(prefix.T == ON_HOST)
+        if len(positions):
+            places = zip(groups.tolist(), positions.tolist(), strict=True)
+            self.hold(prefix[prefix != ON_HOST])
+            prefix[groups, positions] = self.pool.restore([_key(g, hashes[i]) for g, i in places])
+            self.release(prefix)
+        return len(np.unique(positions))
+
+    def is_loading(self, prefix: Prefix) -> bool:
+        return self.host is not None and self.host.num_awaited(prefix, prefix[:0]) > 0
+
+    def take_copies(self, layout: Layout) -> tuple[list[PageCopies], list[PageCopies]]:
+        """Return the copies that a step must wait for, and those that run beside it."""
+        assert self.host is not None
+        self.pool.save_ahead(self._num_saved_ahead)
+        if not self.host.has_copies:
+            return [], []
+        starts = np.arange(layout.block_tables.shape[2]) * self._block_size
+        read = layout.block_tables[:, starts < layout.seq_lens[:, None]]
+        before = self.host.take(self.host.num_awaited(read, layout.slots // self._block_size))
+        num_tokens = _COPIED_TOKENS_PER_STEP + _COPIED_TOKENS_PER_TOKEN * len(layout.positions)
+        return before, self.host.take(len(self.tables) * max(num_tokens // self._block_size, 1))
 
     def usable(self, blocks: Ints) -> Prefix:
         """The longest start of `blocks` that lacks nothing which the token after it sees."""
@@ -82,8 +124,9 @@ class BlockManager:
         """Whether `num_blocks` fit. Idle blocks of the prefix count as free until they are held."""
         if num_blocks <= self.num_free:
             return True
-        num_idle = np.count_nonzero(self.pool.ref_counts[prefix[prefix != SPARE_BLOCK]] == 0)
-        return len(prefix) * (num_blocks - prefix.shape[1]) + num_idle <= self.pool.num_free
+        num_idle = np.count_nonzero(self.pool.ref_counts[prefix[prefix > SPARE_BLOCK]] == 0)
+        num_new = len(prefix) * (num_blocks - prefix.shape[1]) + np.count_nonzero(prefix == ON_HOST)
+        return bool(num_new + num_idle <= self.pool.num_free)
 
     def assign(self, row: int, prefix: Prefix, num_blocks: int) -> None:
         self.hold(prefix)
@@ -137,5 +180,9 @@ class BlockManager:
 
 
 def _keys(group: int, hashes: Iterable[bytes]) -> Iterator[bytes]:
-    suffix = b"%d" % group if group else b""
+    suffix = _key(group, b"")
     return (digest + suffix for digest in hashes)
+
+
+def _key(group: int, digest: bytes) -> bytes:
+    return digest + b"%d" % group if group else digest

@@ -1,11 +1,17 @@
 """The block ids: who holds them, and what they are known to contain."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import islice
 
 import numpy as np
 
 from ferrule.backend.layout import SPARE_BLOCK, Ints
+
+from .host_tier import HostTier
+
+ON_HOST = -1
+"""In place of a block that only the host tier has."""
 
 
 class BlockPool:
@@ -14,7 +20,13 @@ class BlockPool:
     The spare block may be among those that it is given, and is passed over.
     """
 
-    def __init__(self, num_blocks: int) -> None:
+    def __init__(self, num_blocks: int, host: HostTier | None = None) -> None:
+        self._host = host
+        self._has_idle_changed = False  # since blocks were last saved ahead
+        # A host that is large enough keeps a copy of every block, so that evicting one is free.
+        self._saves_all = host is not None and host.num_pages >= 2 * num_blocks
+        self._published: list[int] = []  # since the last step was built
+        self._computed: list[int] = []  # by that step
         self.ref_counts = np.zeros(num_blocks + 1, np.int32)
         # A stack, so that a small job keeps to the same few blocks and the rest stay untouched.
         self._blank = list(range(num_blocks, 0, -1))
@@ -45,7 +57,7 @@ class BlockPool:
         self.ref_counts.put(blocks, counts)
         for block in reversed(blocks[counts == 0].tolist()):
             if block in self._hashes:
-                self._idle[block] = None
+                self._idle[block], self._has_idle_changed = None, True
             else:
                 self._blank.append(block)
 
@@ -53,24 +65,58 @@ class BlockPool:
         for block, digest in zip(blocks.tolist(), hashes, strict=True):
             if block != SPARE_BLOCK and self._by_hash.setdefault(digest, block) == block:
                 self._hashes[block] = digest
+                if self._saves_all:
+                    self._published.append(block)
 
     def withdraw(self, blocks: Ints) -> None:
         """Nobody will find these again. The caller holds them."""
-        for block in blocks.tolist():
-            if block in self._hashes:
-                del self._by_hash[self._hashes.pop(block)]
+        hashes = [self._hashes.pop(block) for block in blocks.tolist() if block in self._hashes]
+        for digest in hashes:
+            del self._by_hash[digest]
+        if self._host is not None:
+            self._host.withdraw(hashes)
 
     def find(self, hashes: Iterable[bytes]) -> list[int]:
         """The spare block stands for each that is not cached."""
-        return [self._by_hash.get(digest, SPARE_BLOCK) for digest in hashes]
+        host = self._host or ()
+        return [
+            self._by_hash.get(digest) or (ON_HOST if digest in host else SPARE_BLOCK)
+            for digest in hashes
+        ]
+
+    def restore(self, hashes: Sequence[bytes]) -> list[int]:
+        """Bring blocks back from the host tier. The caller holds them."""
+        assert self._host is not None
+        with self._host.loading(hashes) as blocks:
+            blocks += self.allocate(len(hashes))
+        self._by_hash.update(zip(hashes, blocks, strict=True))
+        self._hashes.update(zip(blocks, hashes, strict=True))
+        return blocks
+
+    def save_ahead(self, count: int) -> None:
+        """Call it for each step. It saves blocks before their eviction, so that none waits then."""
+        assert self._host is not None
+        due, self._computed, self._published = self._computed, self._published, []
+        if self._has_idle_changed and len(self._blank) < count:
+            self._has_idle_changed = False
+            due += islice(self._idle, count)
+        rewritten = set(self._computed)
+        for block in due:
+            if block in self._hashes and block not in rewritten:
+                self._host.save(block, self._hashes[block])
 
     def forget(self) -> None:
         self._blank += self._idle
         self._idle.clear()
         self._by_hash.clear()
         self._hashes.clear()
+        if self._host is not None:
+            self._host.forget()
 
     def _evict(self) -> int:
         block, _ = self._idle.popitem(last=False)
-        del self._by_hash[self._hashes.pop(block)]
+        del self._by_hash[digest := self._hashes.pop(block)]
+        if self._host is not None:
+            self._host.save(block, digest)
+            self._has_idle_changed = True
         return block
