@@ -23,6 +23,11 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
             "64x256",
             marks=pytest.mark.slow,
         ),
+        pytest.param(
+            "host_cache.py --tokens 256 --repeats 1 --model EleutherAI/pythia-14m",
+            "restored",
+            marks=pytest.mark.slow,
+        ),
         pytest.param("dispatch.py 1", "1", marks=pytest.mark.slow),
     ],
 )

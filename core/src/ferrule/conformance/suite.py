@@ -9,6 +9,7 @@ from . import (
     attention_checks,
     buffer_checks,
     engine_checks,
+    host_cache_checks,
     lowering_checks,
     memory_checks,
     sampler_checks,
@@ -24,6 +25,7 @@ CHECKS: tuple[Check, ...] = (
     *lowering_checks.checks(),
     *engine_checks.checks(),
     *adapter_checks.checks(),
+    *host_cache_checks.checks(),
 )
 """The parts come before whole models, so that the first failure is the nearest to the fault."""
 

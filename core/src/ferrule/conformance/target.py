@@ -41,6 +41,7 @@ class Launch(NamedTuple):
     profiles_memory: bool = False
     adapter_rank: int = 0
     """0 is without LoRA."""
+    host_cache: bool = False
 
 
 class Target:
@@ -136,6 +137,7 @@ def _start(target: Target, launch: Launch) -> Worker:
     features = ["deterministic"] * launch.deterministic
     features += ["sliding_window"] * any(launch.model.windows)
     features += ["lora"] * bool(launch.adapter_rank)
+    features += ["host_cache"] * launch.host_cache
     backend = open_backend(target, *features, dtype=launch.dtype)
     dtype, block_size = launch.dtype or dtype_name(backend.dtypes[0]), backend.block_sizes[0]
     target.close()
@@ -160,6 +162,7 @@ def _start(target: Target, launch: Launch) -> Worker:
         max_num_batched_tokens=128,
         max_logprobs=-1,
         num_blocks=None if launch.profiles_memory else 8 * max_seq_blocks + 2 * MAX_NUM_SEQS,
+        host_cache_bytes=2**25 * launch.host_cache,
         show_progress=False,
     )
     with _collecting(warm_up.logger, target._warnings):
