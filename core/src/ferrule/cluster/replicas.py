@@ -25,7 +25,7 @@ _GRACE_SECONDS = 3
 
 
 @dataclass(slots=True)
-class _Job:
+class _RoutedRequest:
     request_id: str
     request: Request
     """Under an id that is never used again, so late news of it reaches no other."""
@@ -64,7 +64,7 @@ class Replicas:
         self._router = Router(count, self.info, prefix_caching=prefix_caching)
         self._random = random.Random(seed)
         self._serials = itertools.count()
-        self._jobs: dict[str, _Job] = {}  # by the replicas' id
+        self._requests: dict[str, _RoutedRequest] = {}  # by the replicas' id
         self._keys: dict[str, str] = {}  # by the caller's id
         self._vocabulary: list[bytes] | None = None
         self._alarms: list[HasDescriptor] = []
@@ -72,7 +72,7 @@ class Replicas:
 
     @property
     def has_unfinished(self) -> bool:
-        return bool(self._jobs)
+        return bool(self._requests)
 
     def wake_for(self, source: HasDescriptor) -> None:
         """`step` returns as soon as this can be read, so that a new request waits for no step."""
@@ -91,21 +91,23 @@ class Replicas:
         seed = self._random.getrandbits(64) if request.seed is None else request.seed
         keyed = replace(request, request_id=str(next(self._serials)), seed=seed)
         with whole(self._stop):
-            self._jobs[keyed.request_id] = _Job(request.request_id, keyed, self._send(keyed))
+            self._requests[keyed.request_id] = _RoutedRequest(
+                request.request_id, keyed, self._send(keyed)
+            )
             self._keys[request.request_id] = keyed.request_id
 
     def abort(self, request_id: str, index: int | None = None) -> None:
         if (key := self._keys.get(request_id)) is None:
             return
-        job = self._jobs[key]
+        routed = self._requests[key]
         with whole(self._stop):
-            replica = self._replicas[job.booking.replica]
+            replica = self._replicas[routed.booking.replica]
             replica.flush(self._vocabulary)
             replica.channel.send(Abort([(key, index)]))
             if index is None:
-                self._remove(job)
+                self._remove(routed)
             else:
-                self._finish(job, index)
+                self._finish(routed, index)
 
     def step(self) -> list[Update]:
         """Waits a while for any replica's news, and gives all that has come."""
@@ -113,7 +115,7 @@ class Replicas:
         with whole(self._stop):
             for replica in self._alive.values():
                 replica.flush(self._vocabulary)
-        updates = self._listen(_POLL_SECONDS if self._jobs else 0)
+        updates = self._listen(_POLL_SECONDS if self._requests else 0)
         self._check_alive()
         return updates
 
@@ -124,7 +126,7 @@ class Replicas:
             self.reset_prefix_cache()
 
     def reset_prefix_cache(self) -> bool:
-        if self._jobs:
+        if self._requests:
             return False
         with whole(self._stop):
             self._router.forget_prefixes()
@@ -134,15 +136,15 @@ class Replicas:
 
     def stats(self) -> Stats:
         """Sums, but for the used blocks: the replicas' mean share of `info.num_blocks`."""
-        if not self._jobs and os.getpid() == self._pid:
+        if not self._requests and os.getpid() == self._pid:
             self._listen(0)
         alive = self._alive.values()
-        num_running = min(sum(each.stats.num_running for each in alive), len(self._jobs))
+        num_running = min(sum(each.stats.num_running for each in alive), len(self._requests))
         used = sum(each.stats.num_used_blocks / each.info.num_blocks for each in alive)
         return replace(
             Stats.total([each.stats for each in self._replicas]),
             num_running=num_running,
-            num_waiting=len(self._jobs) - num_running,
+            num_waiting=len(self._requests) - num_running,
             num_used_blocks=math.ceil(used / max(len(alive), 1) * self.info.num_blocks),
         )
 
@@ -180,15 +182,15 @@ class Replicas:
         return updates
 
     def _take(self, update: Update) -> Update | None:
-        job = self._jobs.get(update.request_id)
-        if job is None or update.index in job.finished:
+        routed = self._requests.get(update.request_id)
+        if routed is None or update.index in routed.finished:
             return None
-        if not job.has_reported:
-            job.has_reported = True
-            self._router.release_prompt(job.booking)
+        if not routed.has_reported:
+            routed.has_reported = True
+            self._router.release_prompt(routed.booking)
         if update.finish_reason:
-            self._finish(job, update.index)
-        return update._replace(request_id=job.request_id)
+            self._finish(routed, update.index)
+        return update._replace(request_id=routed.request_id)
 
     def _bury(self, dead: list[int]) -> list[Update]:
         """Their requests begin again elsewhere, unless a caller has seen a part of the answer."""
@@ -199,23 +201,25 @@ class Replicas:
             self._processes[index].stop(at_once=True)
             self._processes[index].channel.close()
         errors: list[Update] = []
-        for job in [job for job in self._jobs.values() if job.booking.replica in reasons]:
-            if job.has_reported or not self._alive:
-                errors += _errors(job, reasons[job.booking.replica])
-                self._remove(job)
+        for routed in [
+            routed for routed in self._requests.values() if routed.booking.replica in reasons
+        ]:
+            if routed.has_reported or not self._alive:
+                errors += _errors(routed, reasons[routed.booking.replica])
+                self._remove(routed)
             else:
-                job.booking = self._send(job.request)
+                routed.booking = self._send(routed.request)
         return errors
 
-    def _finish(self, job: _Job, index: int) -> None:
-        job.finished.add(index)
-        if len(job.finished) == job.request.n:
-            self._remove(job)
+    def _finish(self, routed: _RoutedRequest, index: int) -> None:
+        routed.finished.add(index)
+        if len(routed.finished) == routed.request.n:
+            self._remove(routed)
 
-    def _remove(self, job: _Job) -> None:
-        del self._jobs[self._keys.pop(job.request_id)]
-        self._router.release(job.booking)
-        self._replicas[job.booking.replica].num_requests -= 1
+    def _remove(self, routed: _RoutedRequest) -> None:
+        del self._requests[self._keys.pop(routed.request_id)]
+        self._router.release(routed.booking)
+        self._replicas[routed.booking.replica].num_requests -= 1
 
     def _stop(self, reason: str) -> None:
         self._end = reason
@@ -226,9 +230,9 @@ class Replicas:
             process.stop()
 
 
-def _errors(job: _Job, reason: str) -> list[Update]:
-    unfinished = (index for index in range(job.request.n) if index not in job.finished)
+def _errors(routed: _RoutedRequest, reason: str) -> list[Update]:
+    unfinished = (index for index in range(routed.request.n) if index not in routed.finished)
     return [
-        Update(job.request_id, index, [], None, "error", None, 0, 0, error=reason)
+        Update(routed.request_id, index, [], None, "error", None, 0, 0, error=reason)
         for index in unfinished
     ]
