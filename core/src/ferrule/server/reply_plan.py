@@ -1,8 +1,9 @@
 """What a chat request asks of its reply: a constraint for the engine, and a reader for the text."""
 
+import json
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 from ferrule.api.structured_outputs import StructuredOutputsParams
@@ -13,7 +14,9 @@ from ferrule.text.checks import InputError
 from ferrule.text.prompts import TokensPrompt, require
 from ferrule.text.replies.formats import Envelope, Json
 from ferrule.text.replies.grammar import CallGrammar
+from ferrule.text.replies.model_format import ModelFormat
 from ferrule.text.replies.parser import Calling
+from ferrule.text.replies.thinking import Thinking
 from ferrule.text.schemas.masks import for_mask, is_lenient
 from ferrule.text.schemas.structure import Schema
 
@@ -94,17 +97,15 @@ class ReplyPlan:
             for name, schema in enforced.items()
         }
         schemas = {x.name: masks[x.name].schema if x.name in masks else None for x in use.tools}
-        writer = CallGrammar(
-            model_format.format,
+        wanted = json.dumps([schemas, masks[ANSWER].schema if ANSWER in masks else None])
+        grammar = _call_grammar(
+            model_format,
             self._reading.thinking,
-            schemas,
-            model_format.lark(self._intake.inputs.eos_token_ids),
+            self._intake.inputs.eos_token_ids,
+            wanted,
+            is_forced=use.is_forced,
             is_parallel=use.is_parallel,
         )
-        if ANSWER in masks:
-            grammar = writer.forced(masks[ANSWER].schema)
-        else:
-            grammar = writer.forced() if use.is_forced else writer.free()
         self.constraint = Constraint(field, StructuredOutputsParams(grammar=grammar))
         self._has_call_grammar = True
         self._intake.check_grammar(self._account, self.constraint)
@@ -124,6 +125,23 @@ class ReplyPlan:
             self._reading = replace(
                 self._reading, check=partial(_check, SchemaChecks(checked, field))
             )
+
+
+@lru_cache(8)
+def _call_grammar(
+    model_format: ModelFormat,
+    thinking: Thinking,
+    stop_ids: frozenset[int],
+    wanted: str,
+    *,
+    is_forced: bool,
+    is_parallel: bool,
+) -> str:
+    """An agent's tools come with each turn. `wanted` has their schemas and the answer's."""
+    tools, answer = json.loads(wanted)
+    lark = model_format.lark(stop_ids)
+    writer = CallGrammar(model_format.format, thinking, tools, lark, is_parallel=is_parallel)
+    return writer.forced(answer) if is_forced or answer else writer.free()
 
 
 def _check(checks: "SchemaChecks", name: str, text: str) -> None:

@@ -3,12 +3,13 @@
 import json
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from ..schemas.masks import for_mask
 from ..schemas.structure import Schema
 from .arguments_grammar import ArgumentsGrammar
-from .formats import CallFormat, Envelope, Json, ReplyFormat, words
+from .formats import CallFormat, Envelope, Json, Literals, ReplyFormat, Tagged, words
 from .lark import ANYTHING, LarkWriter, Part, Rule, regex, without
 from .thinking import MAX_NEWLINES, Thinking
 
@@ -38,7 +39,7 @@ class CallGrammar:
         self._format, self._thinking, self._lark = format, thinking, lark
         self._tools = {name: schema or _ANY_OBJECT for name, schema in tools.items()}
         self._is_parallel = is_parallel
-        self._arguments = ArgumentsGrammar(lark)
+        self._arguments = cache(self._write_arguments)
         self._marked = [each for each in format.calls if not each.is_bare]
         self._bare = [each for each in format.calls if each.is_bare]
 
@@ -118,9 +119,12 @@ class CallGrammar:
                 head, body = lark.pattern(lead + format.head, name=name), lark.json(schema)
             else:  # the whitespace after the head goes with each argument
                 head = lark.pattern((lead + format.head).rstrip(), name=name)
-                body = self._arguments.rule(arguments, schema, is_spaced=format.head[-1].isspace())
+                body = self._arguments(arguments, name, format.head[-1].isspace())
             choices.append(lark.rule([*head, body]))
         return lark.rule([Rule(lark.choice(choices)), *tail])
+
+    def _write_arguments(self, format: Tagged | Literals, name: str, is_spaced: bool) -> Rule:
+        return ArgumentsGrammar(self._lark).rule(format, self._tools[name], is_spaced=is_spaced)
 
     def _not_bare_starts(self) -> list[str]:
         """Write what keeps a text from beginning as a call does."""

@@ -7,6 +7,7 @@ becomes one lexeme, and alternatives can part anywhere in it.
 import json
 import re
 from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
 from itertools import groupby, takewhile
 
 from ..checks import InputError
@@ -121,6 +122,7 @@ class LarkWriter:
         ]
 
 
+@lru_cache(256)
 def regex(pattern: str) -> str:
     """Write one of Rust's regular expressions, in which `\\d` and `\\w` are to be ASCII."""
     from llguidance import regex_to_lark
