@@ -119,7 +119,7 @@ def templates(session: nox.Session) -> None:
 
 @nox.session
 def soak(session: nox.Session) -> None:
-    """10,000 mixed requests, with disconnects and bad input, against one server."""
+    """10,000 mixed requests with bad input, and long sessions with a killed worker."""
     tool(session, "pytest", "-v", "tests/soak", *session.posargs)
 
 
