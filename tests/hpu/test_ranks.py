@@ -11,6 +11,7 @@ from ferrule_hpu.graphs import Recipes
 from ferrule_hpu.settings import read_settings
 from tests.support.ranks import assert_same, job, run_alone, run_split
 from tests.support.tiny_models import save_tiny
+from tests.support.unusual_types import TYPES, assert_runs_the_type
 
 # Two buckets: decodes of 4, and prompts of 32.
 FEW = {"decode_bs_bucket_min": 4, "decode_bs_bucket_max": 4, "prompt_query_bucket_max": 32}
@@ -38,6 +39,14 @@ def test_the_unusual_layers_keep_to_the_cards_rules(gaudi, tmp_path, name):
     expected = run_alone(job(folder))
     config = job(folder, device="hpu", options={"backend_options": FEW}, num_blocks=8)
     assert_same([run_alone(config)], expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", TYPES)
+@pytest.mark.parametrize("gaudi", ["lazy", "eager"], indirect=True)
+def test_transformers_own_models_keep_to_the_cards_rules(gaudi, tmp_path, model_type):
+    options = {"backend_options": FEW}
+    assert_runs_the_type(tmp_path, model_type, device="hpu", options=options, num_blocks=8)
 
 
 def test_a_card_with_no_room_for_a_graph_runs_as_many_sums_as_one_with_room():

@@ -9,6 +9,7 @@ import torch
 
 from tests.support.odd_model import on_the_references, save_odd_model
 from tests.support.ranks import assert_same, job, run_alone
+from tests.support.unusual_types import TYPES, assert_runs_the_type
 from tests.xla.steps import FEW, step_function
 
 
@@ -125,3 +126,9 @@ def test_a_program_keeps_no_other_buffer_alive(buffers, parts):
 def test_any_graph_runs_with_no_late_compilation(runtime, tmp_path, monkeypatch):
     folder = save_odd_model(tmp_path, monkeypatch)
     assert_same([run_alone(job(folder, device="xla", options=FEW))], on_the_references(folder))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", TYPES)
+def test_transformers_own_models_run(runtime, tmp_path, model_type):
+    assert_runs_the_type(tmp_path, model_type, device="xla", options=FEW)

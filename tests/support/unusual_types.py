@@ -1,0 +1,14 @@
+"""Models outside the zoo, which reach a backend through transformers' own code."""
+
+from tests.hf.test_decoders import OUTSIDE, TOKENS
+from tests.support.odd_model import on_the_references
+from tests.support.ranks import assert_same, job, run_alone
+from tests.support.tiny_models import save_random_model
+
+# Latent attention with routing in groups, and two with `Opaque` ops.
+TYPES = ["deepseek_v3", "cohere", "apertus"]
+
+
+def assert_runs_the_type(folder, model_type, **settings):
+    save_random_model(folder, model_type, **TOKENS, **OUTSIDE[model_type])
+    assert_same([run_alone(job(folder, **settings))], on_the_references(folder))
