@@ -25,7 +25,9 @@ class _Read:
     def __call__(self, values: Values) -> Tensor:
         first, *others = (values[key].reshape(-1).to(self.dtype) for key in self.keys)
         x = torch.cat((first, *others)) if others else first
-        return (x if self.order is None else x[values[self.order]]).reshape(self.shape)
+        if self.order is not None:
+            x = x.index_select(0, values[self.order])  # a static chip's compiler may lack `x[...]`
+        return x.reshape(self.shape)
 
 
 class Replay:
