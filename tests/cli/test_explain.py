@@ -107,6 +107,15 @@ def test_the_engines_flags_change_the_graph(explain):
     assert row(out, "KV cache")[1] == f"{format_bytes(8 * 2 * 4 * (64 + 4))} for each token"
 
 
+def test_transformers_code_gets_the_zoos_kernels(explain, tmp_path):
+    folder = config_only(tmp_path, SHAPES["llama-3.2-1b"] | {"num_hidden_layers": 3})
+    ours, theirs = (
+        explain(folder, SHORT, f"--model-impl={x}") for x in ("ferrule", "transformers")
+    )
+    assert re.findall(r"\S+ = \w+\(.*\)", theirs) == re.findall(r"\S+ = \w+\(.*\)", ours)
+    assert row(theirs, "In all") == row(ours, "In all")
+
+
 def test_a_gguf_file_shows_its_own_formats(explain, tmp_path):
     metadata, tensors = files.tiny_llama(width=256)
     stored = files.stored_as(tensors, Type.Q4_0)

@@ -98,14 +98,15 @@ class TestShard:
         assert matmuls(graph)["gate"] == (Q_SIZE // 2, WIDTH)
         assert kinds(graph, 0).count("All") == 1
 
-    def test_a_norm_across_heads_gets_them_all_with_no_collective(self):
+    def test_a_norm_across_heads_gets_them_gathered(self):
         graph = graph_of(blocks.norms_across_heads, tensor_size=2)
-        assert matmuls(graph)["q+k+v"] == (Q_SIZE + KV_SIZE + KV_SIZE // 2, WIDTH)
-        assert kinds(graph, 0).count("All") == 2
+        shapes = [matmuls(graph)[name] for name in "qkv"]  # k is too narrow to be worth cutting
+        assert shapes == [(Q_SIZE // 2, WIDTH), (KV_SIZE, WIDTH), (KV_SIZE // 2, WIDTH)]
+        assert [kinds(graph, 0).count(kind) for kind in ("AllGather", "AllReduce")] == [1, 2]
 
     def test_heads_are_gathered_for_an_op_that_needs_them_all(self):
         graph = graph_of(blocks.norms_after_the_rotation, tensor_size=2)
-        assert kinds(graph, 0).endswith("Attend AllGather Norm Linear Add")
+        assert kinds(graph, 0).endswith("Attend AllGather Norm Linear AllGather Add")
         assert matmuls(graph)["q+k+v"] == (Q_SIZE // 2 + KV_SIZE, WIDTH)
 
     def test_a_router_stays_whole_and_only_one_rank_has_a_bias(self):
