@@ -339,11 +339,11 @@ def test_random_weights_need_only_a_config(saved, tmp_path):
 
 def test_plan_counts_the_weights_from_the_config(saved):
     from ferrule.api.engine_args import EngineArgs, worker_config
-    from ferrule.worker.forecast import forecast
+    from ferrule.worker.memory_plan import memory_plan
 
     folder = saved("granite")
     config = worker_config(EngineArgs(folder, device="cpu", dtype="float32"))
-    planned = forecast(config, ModelConfig.load(ModelSource(str(folder)), {}), 2**32)
+    planned = memory_plan(config, ModelConfig.load(ModelSource(str(folder)), {}), 2**32)
     stored = sum(each.nbytes for each in load_file(folder / "model.safetensors").values())
     rotary = 256 * 32 * 4
     assert planned.weight_bytes == stored + rotary
