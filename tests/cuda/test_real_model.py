@@ -42,6 +42,11 @@ def test_verify(model, device, record_property):
     record_property("measured", f"ferrule verify on {device}:\n{report}")
 
 
+def test_explain_with_a_profile(model, device):
+    sizes = "--batch-size=4", "--context-len=64", *SHARING * (device != "cpu")
+    assert "matmul" in ferrule("explain", "--model", model, "--device", device, "--profile", *sizes)
+
+
 def test_serve_to_the_openai_client(model, device, record_property):
     async def streamed(client, **request):
         chunks = await client.chat.completions.create(**request, stream=True)

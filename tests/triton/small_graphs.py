@@ -114,10 +114,12 @@ class Builder:
         return scores.apply(core.Route(core.RouteSpec(num_active=2, routing="softmax")))
 
     def experts(self, x, shares=None):
-        sizes = {"num_experts": 3, "num_active": 2, "hidden_size": HIDDEN, "inner_size": 32}
+        shares = self.shares(x) if shares is None else shares
+        count = shares.width
+        sizes = {"num_experts": count, "num_active": 2, "hidden_size": HIDDEN, "inner_size": 32}
         spec = core.ExpertMLPSpec(activation="silu", **sizes)
-        op = core.ExpertMLP(spec, self.weight(3 * 64, HIDDEN), self.weight(3 * HIDDEN, 32))
-        return x.apply(op, self.shares(x) if shares is None else shares)
+        op = core.ExpertMLP(spec, self.weight(count * 64, HIDDEN), self.weight(count * HIDDEN, 32))
+        return x.apply(op, shares)
 
     def reduce(self, x):
         return x.apply(core.AllReduce(core.AllReduceSpec(num_ranks=2), Halving()))
@@ -312,6 +314,17 @@ def scaled_shares(m):
     x = m.embed()
     y = m.norm(x)
     return m.head(x + m.experts(y, m.shares(y) * 2.5))
+
+
+@model("embed norm experts add")
+def experts_in_groups(m):
+    """The bias settles the picks."""
+    groups = {"has_bias": True, "num_groups": 2, "num_active_groups": 1}
+    spec = core.RouteSpec(num_active=2, routing="normalised_sigmoid", **groups)
+    route = core.Route(spec, torch.tensor([6.0, -6, 3, 3], device=m.device))
+    x = m.embed()
+    y = m.norm(x)
+    return m.graph(x + m.experts(y, m.linear(y, 4).apply(route)), "hidden")
 
 
 @model(

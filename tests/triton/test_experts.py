@@ -91,7 +91,7 @@ def pair(backend, setup, spec, formats):
         for format, (num_rows, width) in zip(formats, shapes, strict=True)
     ]
     routing = "sparse_mixer" if spec is PHI else "normalised"
-    picks = RouteSpec(num_active=spec.num_active, routing=routing, jitter=0.01)
+    picks = Route(RouteSpec(num_active=spec.num_active, routing=routing, jitter=0.01))
     router = Linear(
         LinearSpec(in_features=spec.hidden_size, out_features=count),
         Weight(torch.eye(count, spec.hidden_size, dtype=setup.dtype, device=device)),
@@ -112,7 +112,7 @@ def pair(backend, setup, spec, formats):
         return kernels(SimpleNamespace(plan={"slots": slots}), x)
 
     grouped.weights = kernels._up, kernels._down
-    return grouped, lambda x: exact(x, Route(picks)(x[:, :count]))
+    return grouped, lambda x: exact(x, picks(x[:, :count]))
 
 
 def tokens(setup, spec, count):
