@@ -114,6 +114,10 @@ def test_a_check_that_would_take_for_ever_is_given_up(schema, value):
     assert "takes too long" in SchemaChecks({"": schema}, "it").fault("", json.dumps(value))
 
 
+def test_a_malformed_schema_fails_its_check_and_raises_nothing():
+    assert "cannot be checked" in SchemaChecks({"": {"$id": 1}}, "it").fault("", "1")
+
+
 def test_a_pattern_that_would_fill_memory_is_refused():
     with pytest.raises(InputError, match="over 100000 parts"):
         SchemaChecks({"": {"not": {"pattern": "(a{9999}){9999}"}}}, "it")
@@ -154,6 +158,7 @@ def test_a_lark_grammars_pattern_agrees_with_llguidance(masks, grammar, sentence
     [
         ("start: a", "does not define 'a'"),
         ('start: ("a"', "belongs"),
+        ("?", "ends too soon"),
         ("start: %json {}", "not plain Lark"),
         ("start: A\n%import other.A", "cannot be imported"),
         ('start: "(" start ")"', "no sentence"),

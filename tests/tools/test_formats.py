@@ -1,5 +1,7 @@
 """Formats are found from templates that no model has, and each known one reads what it allows."""
 
+import random
+
 import jsonschema
 import pytest
 
@@ -94,6 +96,34 @@ def test_each_parser_reads_what_its_grammar_allows(parser, plain, matchers):
         ((name, arguments),) = rig.loaded(calls)
         assert (text.strip(), name) == ("", "edit"), sentence
         jsonschema.validate(arguments, rig.SCHEMAS["edit"])
+
+
+@pytest.mark.parametrize("count", [6, pytest.param(1500, marks=pytest.mark.slow)])
+def test_damaged_replies_parse_alike_in_every_format(count):
+    rng = random.Random(0)
+    for format in FORMATS:
+        for _ in range(count):
+            call = rng.choice(format.calls)
+            before, after = (getattr(call.arguments, name, "") for name in ("before", "after"))
+            value = rng.choice(['{"name": "edit", "arguments": {"a": 1}}', "'a'", "[1, (2,)]", "7"])
+            parts = [*(format.reasoning or ()), format.restart, call.opening, call.head]
+            parts += [
+                before,
+                value,
+                after,
+                call.tail,
+                call.separator or "",
+                call.head,
+                call.closing,
+            ]
+            junk = [*parts, *(format.text or ()), *"{}[]()\"',:\\< \n"]
+            for _ in range(rng.randrange(4)):
+                parts[rng.randrange(len(parts))] = "".join(rng.choices(junk, k=rng.randrange(3)))
+            text = "".join(parts).replace("{name}", "edit")
+            text = text.replace("{key}", rng.choice(["mode", "level", "other"]))
+            text = text[: rng.randrange(2 * len(text) + 1)].replace("{any}", "0")
+            settings = format, rng.choice(list(Thinking))
+            assert rig.parse([*text, ""], *settings) == rig.parse([text], *settings), text
 
 
 def test_references_may_point_anywhere_in_a_tools_schema(plain, matchers):

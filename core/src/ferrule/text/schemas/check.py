@@ -84,12 +84,11 @@ class SchemaChecks:
         if name not in self._schemas:
             return None
         draft, schema = self._schemas[name]
-        validator = self._bounded(draft)(
-            schema, registry=referencing.Registry(), format_checker=_FORMATS
-        )
+        validator_class, registry = self._bounded(draft), referencing.Registry[Any]()
         seconds = self._seconds + _SECONDS_PER_TEXT + len(text) * _SECONDS_PER_CHAR
         self._deadline = time.thread_time() + min(seconds, _MAX_SECONDS)
         try:
+            validator = validator_class(schema, registry=registry, format_checker=_FORMATS)
             error = next(validator.iter_errors(json.loads(text, parse_float=_number)), None)
         except TimeoutError:
             return "its schema takes too long to check; simplify the schema"

@@ -114,7 +114,7 @@ class _Reader:
             self._import()
         else:
             _ = self._take("?") or self._take("!")
-            name = self._tokens.pop().partition(".")[0]  # a priority changes no sentence
+            name = self._next().partition(".")[0]  # a priority changes no sentence
             self._expect(":")
             self.rules[name] = self._choices()
         self._expect("\n")

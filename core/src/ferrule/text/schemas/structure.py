@@ -129,9 +129,9 @@ def _pointed_at(reference: str, root: Schema) -> Any:
     start, *steps = unquote(reference).split("/")
     target: Any = root if start == "#" else {}
     for step in steps:
-        target = dict(enumerate(target)) if isinstance(target, list) else target
+        if isinstance(target, list):
+            target = {str(index): each for index, each in enumerate(target)}
         if not isinstance(target, dict):
             return {}
-        step = step.replace("~1", "/").replace("~0", "~")
-        target = target.get(step, target.get(int(step), {}) if step.isdecimal() else {})
+        target = target.get(step.replace("~1", "/").replace("~0", "~"), {})
     return target
