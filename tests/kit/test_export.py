@@ -63,6 +63,15 @@ def test_an_export_is_a_pure_function_of_the_buffers_that_the_step_touches():
     assert all(torch.equal(results[name], expected[name]) for name in expected)
 
 
+def test_what_vmap_wraps_is_not_taken_for_a_buffer():
+    gain = torch.rand(3)
+    step = step_of(
+        lambda packed: {"logits": torch.vmap(lambda x: x * gain)(packed)}, {"gain": gain}
+    )
+    assert list(step.signature.inputs) == ["gain"]
+    assert torch.equal(step.export().module()(PACKED, gain=gain)["logits"], step(PACKED)["logits"])
+
+
 @pytest.mark.parametrize("names", [("a.b", "a_b"), ("A", "a"), ("packed", "logits")])
 def test_names_never_collide(names):
     weights = {name: torch.ones(2) for name in names}

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
@@ -40,7 +40,7 @@ def find_signature(function: Function, upload_size: int, known: Mapping[str, Ten
     touched: list[Tensor] = []
 
     def stand_in(x: Tensor) -> Tensor:
-        if not isinstance(x, FakeTensor) and id(x) not in fakes:
+        if not is_fake(x) and id(x) not in fakes:
             touched.append(x)
             fakes[id(x)] = _like(x, HOST)
         return fakes.get(id(x), x)
