@@ -15,9 +15,10 @@ from ferrule.conformance.small_families import CACHE, Decoder, SmallFamily
 from ferrule.conformance.target import part_setup
 from ferrule.models.model import load_model
 from ferrule.worker.runner import Runner
+from tests.hf import test_decoders as hf
 from tests.kit import island
-from tests.support.logprobs import small_worker
-from tests.support.tiny_models import save_quick_llama
+from tests.support.logprobs import rows_of, small_worker
+from tests.support.tiny_models import save_quick_llama, save_random_model
 from tests.vision import reference, tiny
 
 
@@ -33,7 +34,7 @@ def test_it_imports_only_the_backend_api():
     assert modules == {"types", "numpy", "torch", "ferrule.backend"}
 
 
-@pytest.mark.parametrize("samples_on_host", [True, False])
+@pytest.mark.parametrize("samples_on_host", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_it_answers_as_transformers_does(tmp_path, samples_on_host):
     """The model's weights, an image's rows and the sampler's state all pass through `Buffers`."""
     folder, text, image = tiny.save_idefics3(tmp_path / "model"), "a<image>b", tiny.picture(40, 30)
@@ -49,7 +50,7 @@ def test_it_answers_as_transformers_does(tmp_path, samples_on_host):
 
 
 def test_it_passes_a_part_of_each_capability(ferrule):
-    paths = ["buffers", "attention/window", "sampler", "memory", "lower/op/add", "lora"]
+    paths = ["buffers", "attention/unfused", "sampler", "memory", "lora"]
     status, out, _ = ferrule("backend", "check", "island", *(f"--only={path}" for path in paths))
     assert status == 0, out
     assert len(re.findall(r"^\w+ +pass ", out, re.M)) == len(paths) - 1
@@ -63,6 +64,17 @@ def test_it_passes_the_whole_suite(ferrule, on_host):
     status, out, _ = ferrule("backend", "check", "island", *([] if on_host else on_chip))
     assert status == 0, out
     assert re.search(r"^model +pass ", out, re.M)
+
+
+@pytest.mark.slow
+def test_transformers_code_runs_if_it_can_be_recorded(tmp_path):
+    def saved(name):
+        return save_random_model(tmp_path / name, name, **hf.TOKENS, **hf.OUTSIDE[name])
+
+    completions = hf.answers(folder := saved("cohere"), "island", hf.OPAQUE["cohere"])
+    assert (rows_of(completions) - hf.plain_rows(folder, completions)).abs().max() < 1e-4
+    with pytest.raises(ValueError, match="needs a device that PyTorch computes on"):
+        hf.answers(saved(hf.WHOLE), "island")
 
 
 @pytest.mark.parametrize("stage", [0, 1])

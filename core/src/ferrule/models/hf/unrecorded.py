@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from ferrule.backend import AttentionSpec, Buffers, Opaque, OpaqueSpec, Setup
+from ferrule.backend import AttentionSpec, Buffers, Handles, Opaque, OpaqueSpec, Setup
 from ferrule.backend.buffers import HOST
 from ferrule.weights.checkpoint import Checkpoint, ShapesOnly
 
@@ -40,6 +40,8 @@ class Unrecorded:
             raise self._unfit("it has no slots for LoRA adapters; merge the adapter into it")
         if setup.options.deterministic:
             raise self._unfit("its sums may depend on the batch; pass deterministic=False")
+        if isinstance(setup.buffers, Handles):
+            raise self._unfit("it needs a device that PyTorch computes on; use another device")
         if setup.device.type == "meta" and not self.habits.can_be_captured:
             raise self._unfit("its steps, which depend on its weights' values, cannot be planned")
 
