@@ -39,7 +39,9 @@ def few_buckets(monkeypatch):
     """Most of these tests start an engine, and fail at its first step."""
 
     def buckets(self):
-        return Buckets(self.setup.limits.shape(*sizes) for sizes in [(1,), (32, 8), (128, 1)])
+        return Buckets(
+            self.setup.limits.shape(*sizes) for sizes in [(1,), (32, 8, 32, 4), (128, 1)]
+        )
 
     monkeypatch.setattr(StrictGraphs, "buckets", buckets)
 
@@ -300,6 +302,12 @@ def packs_a_weight_for_each_use(graph, node):
         node.op = lambda x, linear=node.op: linear(x / 2)
 
 
+@rewrites
+def zeroes_the_routers_bias(graph, node):
+    if node.is_a(Route):
+        node.op.bias = torch.zeros_like(node.op.bias)
+
+
 def misreads_rows(self, module, setup):
     for name, weight in list(vars(module).items()):
         if isinstance(weight, Weight) and weight.format != "dense":
@@ -327,6 +335,8 @@ LOWERINGS = {
     "experts/softmax": forgets(Route, routing="normalised"),
     "experts/normalised": forgets(Route, routing="softmax"),
     "experts/sparse-mixer": forgets(Route, routing="normalised"),
+    "experts/sigmoid-with-a-bias": zeroes_the_routers_bias,
+    "experts/sigmoid-in-groups": forgets(Route, num_groups=1, num_active_groups=1),
     "experts/beside-an-mlp": adds_to_the_last_norms_input,
     "experts/beside-a-gated-mlp": forgets(Activation, activation="silu"),
     **{f"{part}/{name}": misreads_rows for part in ("format", "experts") for name in FORMATS},

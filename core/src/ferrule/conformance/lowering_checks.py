@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import field, make_dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -79,14 +79,19 @@ class _References(Backend):
     weight_formats = frozenset({"dense", *_FORMATS})
 
 
+@lru_cache(maxsize=128)
+def _expected(forward: Forward, num_adapter_slots: int, **how: Any) -> tuple[Tensor, str]:
+    """The references' logits, and the graph's listing."""
+    rig = LoweringRig(_References(Options(num_adapter_slots=num_adapter_slots)), forward, **how)
+    return rig.logits(), rig.listing
+
+
 def _compare(
     backend: Backend, forward: Forward, tolerance: float, dtype: str | None = None, **how: Any
 ) -> None:
     got = LoweringRig(backend, forward, dtype=dtype, **how).logits()
-    options = Options(num_adapter_slots=backend.options.num_adapter_slots)
-    references = LoweringRig(_References(options), forward, **how)
-    expected = references.logits()
-    model = f"for {forward}" + f":\n{references.listing}" * isinstance(forward, RandomGraph)
+    expected, listing = _expected(forward, backend.options.num_adapter_slots, **how)
+    model = f"for {forward}" + f":\n{listing}" * isinstance(forward, RandomGraph)
     require(got.isfinite().all(), f"the lowered graph's logits are not numbers, {model}")
     errors = (got - expected).norm(dim=1) / expected.norm(dim=1)
     require(
@@ -178,16 +183,17 @@ _UNKNOWNS: dict[str, tuple[type[nn.Module], Callable[[Any], None]]] = {
 }
 
 
+def random_check(seed: int) -> Check:
+    features = ["lora"] * (seed % 3 == 2)
+    name = "-".join((f"lower/random/{seed}", *features))
+    return make_check(name, "lower-random", _odd_graph, RandomGraph(seed), *features)
+
+
 def checks() -> Iterator[Check]:
     for name, decoder in _DECODERS.items():
         yield make_check(f"lower/{name}", "lower", _decoder, decoder)
     for name in OPS:
         yield make_check(f"lower/op/{name}", "lower-op", _odd_graph, Alone(name))
-    for seed in range(_NUM_RANDOM_GRAPHS):
-        features = ["lora"] * (seed % 3 == 2)
-        name = "-".join((str(seed), *features))
-        yield make_check(
-            f"lower/random/{name}", "lower-random", _odd_graph, RandomGraph(seed), *features
-        )
+    yield from map(random_check, range(_NUM_RANDOM_GRAPHS))
     for name, unknown in _UNKNOWNS.items():
         yield make_check(f"lower/unknown/{name}", "lower-unknown", _declines, *unknown)
