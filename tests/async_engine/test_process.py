@@ -39,7 +39,7 @@ assert "torch" not in sys.modules and threading.active_count() == 1
 """
 FAULTY_ENGINE = """
 import sys
-from ferrule.api import engine_main
+from ferrule.cluster import engine_main
 from ferrule.scheduling.engine import Engine
 from tests.support.simulator import Simulator, make_info
 

@@ -171,14 +171,14 @@ def test_a_malformed_body_is_a_400(server, data, words):
     assert words in error["message"]
 
 
-def test_a_sample_that_cannot_be_drawn_is_an_error(server):
+def test_a_token_that_cannot_be_sampled_is_an_error(server):
     fields = {"allowed_token_ids": [7], "stop_token_ids": [7], "min_tokens": 1}
     with pytest.raises(openai.BadRequestError, match="forbidden by min_tokens"):
         complete(server, stream=True, extra_body=fields)
     fields = {"allowed_token_ids": [7], "structured_outputs": {"choice": ["yes"]}}
-    with pytest.raises(openai.InternalServerError, match="no token could be drawn"):
+    with pytest.raises(openai.InternalServerError, match="no token could be sampled"):
         complete(server, extra_body=fields)
-    with pytest.raises(openai.APIError, match="no token could be drawn"):
+    with pytest.raises(openai.APIError, match="no token could be sampled"):
         list(complete(server, stream=True, extra_body=fields))
 
 
