@@ -1,4 +1,9 @@
-"""Rotary position embeddings and their scalings."""
+"""Rotary position embeddings and their scalings.
+
+Beside transformers' types there is `divisors`, a list that divides each frequency as a GGUF file's
+`rope_freqs` does. With longrope each sequence follows its own length, whatever is batched with it,
+so short and long sequences share no cached blocks.
+"""
 
 import math
 from collections.abc import Callable
