@@ -5,7 +5,7 @@ from typing import Any
 from .config import ModelConfig
 
 FP8_LEFTOVERS = r".*\.(input_scale|[qkv]_scale)"
-"""Calibrated scales. Each token is scaled by its own range instead, and the cache by 1."""
+"""Calibrated scales. Each token is scaled by its own range instead, in the cache too."""
 
 
 def is_fp8_checkpoint(config: ModelConfig) -> bool:
