@@ -2,6 +2,9 @@
 
 import json
 import re
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from decimal import Decimal
 from pathlib import Path
@@ -11,12 +14,13 @@ import jsonschema
 import pydantic
 import pytest
 
-from ferrule.frontend.grammars import Grammars, schema_checks
+from ferrule.frontend.grammars import Grammars
 from ferrule.sampling_params import StructuredOutputsParams
 from ferrule.scheduling.grammar.grammar import Grammar
 from ferrule.scheduling.grammar.matchers import Matchers
 from ferrule.text.checks import InputError
 from ferrule.text.schemas.check import SchemaChecks
+from ferrule.text.schemas.check_process import CheckProcess
 from ferrule.text.schemas.lark_pattern import lark_pattern
 from tests.tools.rig import Masks, byte_tokenizer
 
@@ -78,7 +82,7 @@ CASES = [
 @pytest.mark.parametrize(("schema", "valid", "masked", "found"), CASES)
 def test_mask_and_check_together_enforce_a_schema(grammars, masks, schema, valid, masked, found):
     params = StructuredOutputsParams(json=schema)
-    grammar, checks = grammars.check(params), schema_checks(params)
+    grammar, checks = grammars.check(params), grammars.output_checks(params)
     assert masks.accepts(grammar, json.dumps(valid))
     assert checks.fault("", json.dumps(valid)) is None
     assert not masks.accepts(grammar, json.dumps(masked))
@@ -112,6 +116,30 @@ DRAFT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
 )
 def test_a_check_that_would_take_for_ever_is_given_up(schema, value):
     assert "takes too long" in SchemaChecks({"": schema}, "it").fault("", json.dumps(value))
+
+
+def test_a_slow_check_takes_none_of_the_callers_time_and_lets_others_pass(grammars):
+    checks = grammars.schema_checks({"": {"$ref": "#/$defs/0", "$defs": LADDER}}, "it")
+    quick = grammars.schema_checks({"": {"pattern": "^a"}}, "it")
+    assert quick.fault("", '"a"') is None
+    before = time.process_time()
+    with ThreadPoolExecutor(1) as thread:
+        slow = thread.submit(checks.fault, "", json.dumps("a" * 50_000))  # it is allowed 1.1 s
+        for _ in range(5):
+            assert "fails its schema" in quick.fault("", '"b"')
+        assert not slow.done()
+        assert "takes too long" in slow.result()
+    assert time.process_time() - before < 0.5
+
+
+def test_a_check_whose_process_dies_fails_and_the_next_starts_another():
+    with closing(CheckProcess()) as process:
+        checks = SchemaChecks({"": {"$ref": "#/$defs/0", "$defs": LADDER}}, "it", process.run)
+        child = process.start().process
+        threading.Timer(0.1, child.kill).start()
+        assert "process that checks it" in checks.fault("", json.dumps("a" * 100_000))
+        child.wait()
+        assert SchemaChecks({"": INTEGER}, "it", process.run).fault("", "1") is None
 
 
 def test_a_malformed_schema_fails_its_check_and_raises_nothing():

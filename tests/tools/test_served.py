@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import threading
 from contextlib import nullcontext
 from typing import Literal
 
@@ -14,6 +15,9 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from ferrule import SamplingParams
 from ferrule.cli import main
+from ferrule.sampling_params import StructuredOutputsParams
+from ferrule.text.schemas.check import Verdict
+from ferrule.text.schemas.check_process import CheckProcess
 
 pytestmark = pytest.mark.xdist_group("tools")
 
@@ -160,6 +164,70 @@ def test_an_answer_is_checked_beside_tools_and_after_thinking(ask):
     for tools in (None, TOOLS):
         with pytest.raises(openai.InternalServerError, match=r"fails its schema at \$: .*'a"):
             ask("hermes", "<think>", response_format=wanted, n=12, tools=tools)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("is_call", [False, True])
+def test_a_bystander_is_answered_while_a_reply_is_checked(connect, monkeypatch, stream, is_call):
+    has_begun, may_end, run = threading.Event(), threading.Event(), CheckProcess.run
+
+    def held(process, check):
+        has_begun.set()
+        assert may_end.wait(30)
+        return run(process, check)
+
+    monkeypatch.setattr(CheckProcess, "run", held)
+    schema = {"type": "object", "additionalProperties": False, "not": {"required": ["a"]}}
+    wanted = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    if is_call:
+        wanted = {"tools": [named("now", parameters=schema)], "tool_choice": named("now")}
+
+    async def finish_reason(client, cue, **fields):
+        messages = [{"role": "user", "content": cue}]
+        reply = await client.chat.completions.create(
+            model="m", messages=messages, stream=stream, seed=0, extra_body=fields
+        )
+        return ([each async for each in reply][-1] if stream else reply).choices[0].finish_reason
+
+    async def exchange():
+        async with connect("hermes") as client:
+            checked = asyncio.create_task(finish_reason(client, "</think>", **wanted))
+            assert await asyncio.to_thread(has_begun.wait, 30)
+            assert await finish_reason(client, "<|plain|>") == "stop"
+            assert not checked.done()
+            may_end.set()
+            assert await checked == "stop"
+
+    asyncio.run(exchange())
+
+
+def test_a_request_can_be_aborted_while_it_is_checked(engine, monkeypatch):
+    has_begun, may_end, checks = threading.Event(), threading.Event(), []
+
+    def held(process, check):
+        checks.append(check)
+        has_begun.set()
+        assert may_end.wait(30)
+        return Verdict(None, 0)
+
+    monkeypatch.setattr(CheckProcess, "run", held)
+    wanted = StructuredOutputsParams(json={"enum": [1], "not": {"const": 2}})
+
+    async def generate(request_id):
+        params = SamplingParams(n=3, seed=0, max_tokens=100, structured_outputs=wanted)
+        outputs = [each async for each in engine.generate("</think>", params, request_id)]
+        return [sample.finish_reason for sample in outputs[-1].outputs]
+
+    async def exchange():
+        first = asyncio.create_task(generate("a"))
+        assert await asyncio.to_thread(has_begun.wait, 30)
+        await engine.abort("a")
+        assert await first == ["abort"] * 3
+        may_end.set()
+        assert await generate("b") == ["stop"] * 3
+        assert len(checks) == 1 + 3
+
+    asyncio.run(exchange())
 
 
 def test_a_strict_tool_is_enforced_once_its_call_opens(ask):

@@ -30,6 +30,14 @@ class Assembled(NamedTuple):
     """(request id, index) of each sample that met a stop string. The engine must abort these."""
 
 
+class Ingested(NamedTuple):
+    due: dict["OpenRequest", None]
+    """The requests that have an output, for whenever it is wanted."""
+    stopped: list[tuple[str, int]]
+    unchecked: list[tuple["OpenRequest", Sample]]
+    """The samples that wait for `settle`."""
+
+
 class OutputAssembler:
     def __init__(self, tokenizer: Tokenizer | None, metrics: RequestMetrics | None = None) -> None:
         self._tokenizer = tokenizer
@@ -57,15 +65,15 @@ class OutputAssembler:
 
     def process(self, updates: Iterable[Update]) -> Assembled:
         """At most one output for each request."""
-        due, stopped = self.ingest(updates, time.monotonic())
+        due, stopped, unchecked = self.ingest(updates, time.monotonic())
+        for request, sample in unchecked:
+            if self.settle(request, sample, sample.fault()):
+                due[request] = None
         return Assembled([request.take() for request in due], stopped)
 
-    def ingest(
-        self, updates: Iterable[Update], now: float
-    ) -> tuple[Iterable["OpenRequest"], list[tuple[str, int]]]:
-        """As `process`, but gives the requests that have an output, for whenever it is wanted."""
-        due: dict[OpenRequest, None] = {}
-        stopped: list[tuple[str, int]] = []
+    def ingest(self, updates: Iterable[Update], now: float) -> Ingested:
+        """As `process`, but it makes no output and runs no check."""
+        due, stopped, unchecked = ingested = Ingested({}, [], [])
         for update in updates:
             request = self._requests.get(update.request_id)
             if request is None or (sample := request.sample(update.index)).finish_reason:
@@ -75,9 +83,20 @@ class OutputAssembler:
                 self._count_finished(request, sample)
                 if not update.finish_reason:
                     stopped.append((update.request_id, update.index))
+            elif update.finish_reason:
+                unchecked.append((request, sample))
             if request.is_streamed or not request.num_unfinished:
                 due[request] = None
-        return due, stopped
+        return ingested
+
+    def settle(self, request: "OpenRequest", sample: Sample, fault: str | None) -> bool:
+        """Finish a sample that has been checked, and say whether its request has an output."""
+        if request.key not in self._requests:  # it was aborted meanwhile
+            return False
+        sample.settle(fault)
+        request.news[sample.index] = sample
+        self._count_finished(request, sample)
+        return request.is_streamed or not request.num_unfinished
 
     def abort(self, key: str) -> None:
         """If the request is open, its next output is its last."""

@@ -16,7 +16,7 @@ from ferrule.text.stops import StopStrings
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.worker.protocol import SamplerSettings
 
-from .grammars import Grammars, schema_checks
+from .grammars import Grammars
 
 if TYPE_CHECKING:
     from ferrule.text.schemas.check import SchemaChecks
@@ -94,8 +94,9 @@ class ParamsChecker:
         if params.structured_outputs and not grammar:
             grammar = self._grammars.check(params.structured_outputs)
         eos_id = self._eos_ids[0] if self._eos_ids and not params.ignore_eos else None
-        wanted = params.structured_outputs
-        unenforced = schema_checks(wanted) if wanted and grammar and grammar.needs_check else None
+        unenforced = None
+        if params.structured_outputs and grammar and grammar.needs_check:
+            unenforced = self._grammars.output_checks(params.structured_outputs)
         return CheckedParams(params, fields, stops, eos_id, grammar, unenforced)
 
     def _token_ids(self, name: str, token_ids: list[int] | None) -> frozenset[int]:

@@ -5,9 +5,11 @@ import itertools
 import logging
 import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from ferrule.cluster.engine_link import RequestSender
 from ferrule.cluster.engine_messages import (
@@ -24,12 +26,15 @@ from ferrule.scheduling.request import Stats
 from .assembly import OpenRequest, OutputAssembler
 from .inputs import Submission
 from .output_stream import EngineDeadError, OutputStream
+from .samples import Sample
 
 logger = logging.getLogger(__name__)
 
+_CHECK_THREADS = 32  # they only wait for another process, and a caller has one at a time
+
 
 class Dispatcher:
-    """It has no task or thread: the caller's event loop calls it when the socket has news.
+    """The caller's event loop calls it when the socket has news. Only checks need a task.
 
     Loops may take turns, as they do when a program calls `asyncio.run` twice.
     """
@@ -46,6 +51,7 @@ class Dispatcher:
         self._failure: str | None = None
         self._is_released = False
         self._sender = RequestSender()
+        self.check_threads = ThreadPoolExecutor(_CHECK_THREADS, "ferrule-check")
 
     @property
     def failure(self) -> str | None:
@@ -137,11 +143,10 @@ class Dispatcher:
         match event:
             case Report(updates, stats, time):
                 self._stats = stats
-                due, stopped = self._assembler.ingest(updates, time)
-                streams = self._streams
-                for request in due:
-                    stream = streams[request] if request.num_unfinished else streams.pop(request)
-                    stream.notify(request)
+                due, stopped, unchecked = self._assembler.ingest(updates, time)
+                self._notify(due)
+                for request, sample in unchecked:
+                    self._streams[request].in_turn(partial(self._check, request, sample))
                 if stopped:
                     self._channel.send(Abort([*stopped]))
             case PrefixCacheReset(is_done):
@@ -150,6 +155,23 @@ class Dispatcher:
             case Failure(type_names, message, traceback):
                 logger.error("%s", traceback.rstrip())
                 self._fail(f"the engine failed ({type_names[0]}: {message})")
+
+    def _notify(self, due: Iterable[OpenRequest]) -> None:
+        streams = self._streams
+        for request in due:
+            stream = streams[request] if request.num_unfinished else streams.pop(request)
+            stream.notify(request)
+
+    async def _check(self, request: OpenRequest, sample: Sample) -> None:
+        if request not in self._streams:
+            return
+        try:
+            fault = await asyncio.wrap_future(self.check_threads.submit(sample.fault))
+        except Exception as error:  # or its caller would wait for ever
+            logger.exception("A sample could not be checked")
+            fault = f"a bug in Ferrule ({type(error).__name__}: {error})"
+        if self._assembler.settle(request, sample, fault):
+            self._notify([request])
 
     def _fail(self, reason: str) -> None:
         if self._failure is None:

@@ -1,10 +1,12 @@
 """From `StructuredOutputsParams` to a grammar that is known to compile."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
+from ferrule._locks import ForkSafe
 from ferrule.api.structured_outputs import StructuredOutputsParams
 from ferrule.scheduling.grammar.grammar import SPECIAL, Grammar
 from ferrule.text import checks
@@ -19,6 +21,7 @@ from .grammar_checker import GrammarChecker, GrammarTooLargeError
 
 if TYPE_CHECKING:
     from ferrule.text.schemas.check import SchemaChecks
+    from ferrule.text.schemas.check_process import CheckProcess
 
 _NAME = "structured_outputs"
 _MAX_CHARS = 2**21
@@ -33,6 +36,8 @@ class Grammars:
         self.vocabulary = cache(partial(_vocabulary, tokenizer, vocab_size))
         self._checker = GrammarChecker(self.vocabulary)
         self._try_out = lru_cache(64)(self._checker.try_out)
+        self._check_process: CheckProcess | None = None
+        self._lock = ForkSafe()
 
     def check(
         self, params: StructuredOutputsParams, name: str = _NAME, max_bytes: int = _MAX_BYTES
@@ -45,11 +50,27 @@ class Grammars:
             kind = type(error) if isinstance(error, InputError) else InputError
             raise kind(f"{name} cannot be used: {error}", name) from None
         if grammar.needs_check:
-            schema_checks(params, name)
+            self.output_checks(params, name)
         return grammar
+
+    def output_checks(self, params: StructuredOutputsParams, name: str = _NAME) -> "SchemaChecks":
+        """Give the check of a finished output, under the name ""."""
+        return self.schema_checks({"": json_schema(params) or {}}, name)
+
+    def schema_checks(self, schemas: Mapping[str, Schema], name: str) -> "SchemaChecks":
+        """Give checks that run in another process, which is ready by the time the text is."""
+        from ferrule.text.schemas.check import SchemaChecks
+        from ferrule.text.schemas.check_process import CheckProcess
+
+        with self._lock:
+            process = self._check_process = self._check_process or CheckProcess()
+        process.start()
+        return SchemaChecks(schemas, name, process.run)
 
     def close(self) -> None:
         self._checker.close()
+        if self._check_process:
+            self._check_process.close()
 
     def _compile(self, params: StructuredOutputsParams, max_bytes: int) -> Grammar:
         grammar = _describe(params, keeps_patterns=True)
@@ -84,13 +105,6 @@ def json_schema(params: StructuredOutputsParams) -> Schema | None:
     if not isinstance(own, dict) or "whitespace_flexible" in own:
         return schema
     return schema | {"x-guidance": layout | own}
-
-
-def schema_checks(params: StructuredOutputsParams, name: str = _NAME) -> "SchemaChecks":
-    """The check of a finished output, under the name ""."""
-    from ferrule.text.schemas.check import SchemaChecks
-
-    return SchemaChecks({"": json_schema(params) or {}}, name)
 
 
 def _describe(params: StructuredOutputsParams, *, keeps_patterns: bool) -> Grammar:

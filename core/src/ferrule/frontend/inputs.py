@@ -66,7 +66,7 @@ class Submission:
     new_answer_start: Callable[[], AnswerStart] | None = None
     """With this, stop strings do not cut the thinking."""
     check: Callable[[list[int]], str | None] | None = None
-    """Says what is wrong with the tokens of a finished sample."""
+    """Says what is wrong with the tokens of a finished sample. It may wait for seconds."""
     lora_request: LoRARequest | None = None
 
 

@@ -1,7 +1,7 @@
 """One caller's outputs, made when it asks for them."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 
 from ferrule.api.outputs import CompletionOutput, RequestOutput
 
@@ -22,6 +22,7 @@ class OutputStream:
         self._due: dict[OpenRequest, int] = {}
         self._waiter: asyncio.Future[None] | None = None
         self._failure: str | None = None
+        self._last_job: asyncio.Task[None] | None = None
 
     def count_backlog(self, count: Callable[[int, int], None]) -> None:
         """`count` gets the tokens and characters that join others which have not been taken."""
@@ -31,6 +32,16 @@ class OutputStream:
     def notify(self, request: OpenRequest) -> None:
         self._due[request] = self.requests[request]
         self.wake()
+
+    def in_turn(self, job: Callable[[], Awaitable[None]]) -> None:
+        """Run a job for this caller in the background, after its earlier ones."""
+
+        async def run(earlier: asyncio.Task[None] | None) -> None:
+            if earlier:
+                await earlier
+            await job()
+
+        self._last_job = self._loop.create_task(run(self._last_job))
 
     def fail(self, reason: str) -> None:
         self._failure = reason

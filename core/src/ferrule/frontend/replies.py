@@ -34,7 +34,7 @@ class ReplyReading:
     finish_reason: str = "tool_calls"
     """Of a reply that has only whole calls, and ends by itself."""
     check: Callable[[str, str], None] | None = None
-    """Gets the name and the arguments of each whole call, and may raise."""
+    """Gets the name and the arguments of each whole call, or `ANSWER` and the text."""
 
     @property
     def is_plain(self) -> bool:

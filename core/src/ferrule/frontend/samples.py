@@ -47,6 +47,7 @@ class Sample:
         self._logprobs: SampleLogprobs = []
 
     def add(self, update: Update) -> None:
+        """One that stops and has a check stays unfinished, until `settle`."""
         token_ids, reason = update.token_ids, update.finish_reason
         if self._is_plain and not reason:  # most of a stream
             self._token_ids += token_ids
@@ -70,13 +71,22 @@ class Sample:
             self._checked_ids += token_ids
 
         if reason and not self.finish_reason:
-            if check and reason == "stop" and (fault := check(self._checked_ids[:-1])):
-                reason, self.error = "error", fault
-            elif reason == "error":
+            if reason == "error":
                 self.error = update.error or _NO_TOKEN
-            if reason == "stop" and token_ids[-1] != self._submission.eos_token_id:
-                self._stop_reason = token_ids[-1]
-            self.finish(reason, num_unwritten)
+                self.finish(reason)
+            elif reason != "stop":
+                self.finish(reason)
+            elif not check:
+                self._stop(token_ids[-1])
+
+    def fault(self) -> str | None:
+        """Run the check that a stopped sample waits for. Any thread may."""
+        assert self._submission.check
+        return self._submission.check(self._checked_ids[:-1])
+
+    def settle(self, fault: str | None) -> None:
+        """Finish with what the check has found."""
+        self._stop(self._checked_ids[-1], fault)
 
     def add_counting(self, update: Update) -> int:
         """As `add`, and gives the number of new characters."""
@@ -113,6 +123,13 @@ class Sample:
             self._stop_reason,
             error=self.error,
         )
+
+    def _stop(self, token_id: int, fault: str | None = None) -> None:
+        self.error = fault
+        if not fault and token_id != self._submission.eos_token_id:
+            self._stop_reason = token_id
+        num_unwritten = int(not self._submission.params.include_stop_str_in_output)
+        self.finish("error" if fault else "stop", num_unwritten)
 
     def _write(self, piece: str, num_tokens: int) -> bool:
         """Whether the piece, which the first `num_tokens` tokens complete, ends the sample."""

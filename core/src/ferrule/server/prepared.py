@@ -11,6 +11,7 @@ from . import costs
 from .budget import Account
 from .intake import Intake
 from .protocol import ChatBody, Generation
+from .reply_checks import ReplyChecks
 from .reply_plan import ReplyPlan
 from .tools import with_allowed_tools
 
@@ -21,6 +22,7 @@ class PreparedRequest:
     meter: costs.OutputMeter
     is_streamed: bool
     new_parser: Callable[[], Parser] | None = None
+    checks: ReplyChecks | None = None
 
 
 def prepare_chat(
@@ -47,7 +49,9 @@ def prepare_chat(
     (submission,) = intake.submissions(account, request_id, body, [prompt], params, num_reserved)
     submission = plan.attach(submission if reserves_room else _within(intake.max_len, submission))
     prepared = prepare_prompts(intake, account, body, [submission], num_copies=1)
-    return prepared if plan.is_plain else replace(prepared, new_parser=plan.reader)
+    if plan.is_plain:
+        return prepared
+    return replace(prepared, new_parser=plan.reader, checks=plan.checks)
 
 
 def prepare_prompts(

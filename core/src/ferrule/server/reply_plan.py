@@ -3,8 +3,7 @@
 import json
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache, partial
-from typing import TYPE_CHECKING
+from functools import lru_cache
 
 from ferrule.api.structured_outputs import StructuredOutputsParams
 from ferrule.frontend.grammars import json_schema
@@ -23,13 +22,10 @@ from ferrule.text.schemas.structure import Schema
 from . import costs
 from .budget import Account
 from .constraints import Constraint, read_constraint
-from .errors import ApiError
 from .intake import Intake
 from .protocol import ChatBody
+from .reply_checks import ReplyChecks
 from .tools import ToolUse, read_tools
-
-if TYPE_CHECKING:
-    from ferrule.text.schemas.check import SchemaChecks
 
 
 class ReplyPlan:
@@ -41,6 +37,7 @@ class ReplyPlan:
         self._intake, self._account = intake, account
         model_format, answer = intake.model_format(body), read_constraint(body)
         self.constraint = answer
+        self.checks: ReplyChecks | None = None
         self._reading = ReplyReading(
             tokenizer=require(intake.tokenizer, "chat"),
             model_format=model_format,
@@ -119,12 +116,9 @@ class ReplyPlan:
             and (masks[name].needs_check or not (is_json or name == ANSWER or is_lenient(schema)))
         }
         if checked:
-            from ferrule.text.schemas.check import SchemaChecks
-
             costs.charge_schema_checks(self._account, field)
-            self._reading = replace(
-                self._reading, check=partial(_check, SchemaChecks(checked, field))
-            )
+            self.checks = ReplyChecks(self._intake.inputs.grammars.schema_checks(checked, field))
+            self._reading = replace(self._reading, check=self.checks.add)
 
 
 @lru_cache(8)
@@ -142,12 +136,6 @@ def _call_grammar(
     lark = model_format.lark(stop_ids)
     writer = CallGrammar(model_format.format, thinking, tools, lark, is_parallel=is_parallel)
     return writer.forced(answer) if is_forced or answer else writer.free()
-
-
-def _check(checks: "SchemaChecks", name: str, text: str) -> None:
-    if fault := checks.fault(name, text):
-        what = "the answer" if name == ANSWER else f"the call of {name!r}"
-        raise ApiError(500, f"{what} is not valid: {fault}")
 
 
 def _answer_schema(answer: Constraint) -> Schema:

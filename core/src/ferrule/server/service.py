@@ -27,6 +27,7 @@ from .errors import ApiError
 from .intake import MAX_LARGE_AT_ONCE, Intake
 from .protocol import Body, ChatBody, read_body
 from .replies import Context, Handler, Json, Reply
+from .reply_checks import ReplyChecks
 from .routes import HANDLERS
 from .store import ResponseStore
 
@@ -194,13 +195,20 @@ class Service:
             prepared.meter.on_error = None  # or the two would keep each other alive
             abort(stream)
         prepared.meter.check()
-        return await _run(self._threads_for(account), lambda: reply.whole(stream.take_samples()))
+        whole = await _run(self._threads_for(account), lambda: reply.whole(stream.take_samples()))
+        if prepared.checks:
+            await self._check(prepared.checks)
+        return whole
+
+    async def _check(self, checks: ReplyChecks) -> None:
+        while checks.pending:
+            await _run(self.engine._dispatcher.check_threads, checks.run_next)
 
     async def _stream(
         self, reply: Reply, account: Account, stream: OutputStream, sink: EventSink
     ) -> None:
         await sink.begin(reply.id)
-        meter = reply.prepared.meter
+        meter, reply_checks = reply.prepared.meter, reply.prepared.checks
         silence = _Silence(stream, self.args.sse_keep_alive_interval or _KEEP_ALIVE_SECONDS)
         is_scored = reply.prepared.submissions[0].request.prompt_logprobs is not None
         try:
@@ -220,6 +228,8 @@ class Service:
                     frames = reply.frames(samples)
                 else:
                     frames = await _run(self._threads_for(account), partial(reply.frames, samples))
+                if reply_checks:
+                    await self._check(reply_checks)
             frames += reply.ending()
         except Exception as caught:
             error = ApiError.of(caught).with_traceback(None)

@@ -3,9 +3,11 @@
 import json
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from contextvars import ContextVar
 from fractions import Fraction
-from functools import cache
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import jsonschema
 import referencing
@@ -31,95 +33,144 @@ _FORMATS.checkers = {
 _Errors = Iterator[ValidationError]
 _Keyword = Callable[[Any, Any, Any, Schema], _Errors | None]
 
+_deadline = ContextVar[float]("deadline")
+"""Of the check that this thread runs, by its own processor time."""
+
+
+class Check(NamedTuple):
+    schema: str
+    """As JSON."""
+    text: str
+    seconds: float
+    """The processor time that it may take."""
+
+
+class Verdict(NamedTuple):
+    fault: str | None
+    seconds_left: float
+
+
+def run_check(check: Check) -> Verdict:
+    validator = _validator(check.schema)
+    _deadline.set(time.thread_time() + check.seconds)
+    return Verdict(validator.fault(check.text), max(_deadline.get() - time.thread_time(), 0))
+
 
 class SchemaChecks:
-    """The checks of one request, which share its allowance of time."""
+    """The checks of one request. They take turns, as they share its allowance of time."""
 
-    def __init__(self, schemas: Mapping[str, Schema], parameter: str) -> None:
+    def __init__(
+        self,
+        schemas: Mapping[str, Schema],
+        parameter: str,
+        run: Callable[[Check], Verdict] = run_check,
+    ) -> None:
         """Raises `InputError`, blaming `parameter`, for a schema that could not be checked."""
-        self._schemas: dict[str, tuple[type, Schema]] = {}
-        self._patterns: dict[str, regex.Pattern[str]] = {}
-        self._patterns_size = 0
-        self._seconds, self._deadline = _SECONDS, 0.0
-        self._bounded = cache(self._bound)
+        self._schemas = {name: json.dumps(schema) for name, schema in schemas.items()}
+        self._run, self._seconds = run, _SECONDS
+        patterns = _Patterns()  # one limit for all of them
         try:
-            for name, schema in schemas.items():
-                self._add(name, schema)
+            for schema in schemas.values():
+                _prepare(schema, patterns)
         except InputError as error:
             raise InputError(f"{parameter} cannot be used: {error}", parameter) from None
 
-    def _add(self, name: str, schema: Schema) -> None:
-        keywords: set[str] = set()
-
-        def prepare(each: Schema) -> Schema:
-            keywords.update(each)
-            if isinstance(reference := each.get("$ref"), str) and reference[:1] != "#":
-                references.append(reference)
-            if isinstance(own := each.get("$id", each.get("id")), str):
-                ids.add(own.rstrip("#"))
-            by_pattern = each.get("patternProperties")
-            for pattern in (
-                each.get("pattern"),
-                *(by_pattern if isinstance(by_pattern, dict) else ()),
-            ):
-                if isinstance(pattern, str):
-                    self._compile(pattern)
-            # At a `$schema`, jsonschema would go over to its own validator, which has no deadline.
-            return {key: value for key, value in each.items() if key != "$schema"}
-
-        references: list[str] = []
-        ids: set[str] = set()
-        prepared = map_subschemas(schema, prepare)
-        for reference in references:
-            if reference.partition("#")[0] not in ids:
-                raise InputError(f"the $ref {show(reference)} must stay within the schema")
-        if {"unevaluatedProperties", "patternProperties"} <= keywords:
-            raise InputError("unevaluatedProperties cannot go with patternProperties; remove one")
-        named = {"$schema": str(schema.get("$schema"))}
-        draft = jsonschema.validators.validator_for(named, jsonschema.Draft202012Validator)
-        self._schemas[name] = draft, prepared
+    def __contains__(self, name: str) -> bool:
+        return name in self._schemas
 
     def fault(self, name: str, text: str) -> str | None:
-        """Say how a text fails the schema of that name, if there is one and it does."""
-        if name not in self._schemas:
-            return None
-        draft, schema = self._schemas[name]
-        validator_class, registry = self._bounded(draft), referencing.Registry[Any]()
+        """Say how a text fails the schema of that name, if it does. That may take seconds."""
         seconds = self._seconds + _SECONDS_PER_TEXT + len(text) * _SECONDS_PER_CHAR
-        self._deadline = time.thread_time() + min(seconds, _MAX_SECONDS)
-        try:
-            validator = validator_class(schema, registry=registry, format_checker=_FORMATS)
-            error = next(validator.iter_errors(json.loads(text, parse_float=_number)), None)
-        except TimeoutError:
-            return "its schema takes too long to check; simplify the schema"
-        except Exception as cause:  # jsonschema trusts a schema to be well formed
-            return f"it cannot be checked against its schema ({show(cause)})"
-        finally:
-            self._seconds = max(self._deadline - time.thread_time(), 0)
-        if error is None:
-            return None
-        return f"it fails its schema at {error.json_path}: {error.message}"[:_MAX_MESSAGE_CHARS]
+        check = Check(self._schemas[name], text, min(seconds, _MAX_SECONDS))
+        fault, self._seconds = self._run(check)
+        return fault
 
-    def _compile(self, pattern: str) -> None:
-        if pattern in self._patterns:
+
+class _Patterns:
+    """Compiled patterns, within a limit on their size, whose matches keep to the deadline."""
+
+    def __init__(self) -> None:
+        self._compiled: dict[str, regex.Pattern[str]] = {}
+        self._size = 0
+
+    def add(self, pattern: str) -> None:
+        if pattern in self._compiled:
             return
-        self._patterns_size += unrolled_size(pattern)
-        if self._patterns_size > _MAX_PATTERNS_SIZE:
+        self._size += unrolled_size(pattern)
+        if self._size > _MAX_PATTERNS_SIZE:
             raise InputError(
                 f"with their repeats written out, its patterns have over {_MAX_PATTERNS_SIZE} "
                 "parts; shorten them"
             )
         try:
-            self._patterns[pattern] = regex.compile(pattern, cache_pattern=False)
+            self._compiled[pattern] = regex.compile(pattern, cache_pattern=False)
         except (regex.error, RecursionError) as error:
             raise InputError(f"the pattern {show(pattern)} is not valid ({error})") from None
 
+    def matches(self, pattern: str, text: str) -> bool:
+        while True:
+            seconds = _seconds_left()
+            with suppress(TimeoutError):  # regex's clock counts the other threads' time too
+                return bool(self._compiled[pattern].search(text, timeout=seconds))
+
+
+def _prepare(schema: Schema, patterns: _Patterns) -> Schema:
+    """Give a schema as a validator takes it, and compile its patterns. Raises `InputError`."""
+    keywords: set[str] = set()
+    references: list[str] = []
+    ids: set[str] = set()
+
+    def prepare(each: Schema) -> Schema:
+        keywords.update(each)
+        if isinstance(reference := each.get("$ref"), str) and reference[:1] != "#":
+            references.append(reference)
+        if isinstance(own := each.get("$id", each.get("id")), str):
+            ids.add(own.rstrip("#"))
+        by_pattern = each.get("patternProperties")
+        for pattern in (each.get("pattern"), *(by_pattern if isinstance(by_pattern, dict) else ())):
+            if isinstance(pattern, str):
+                patterns.add(pattern)
+        # At a `$schema`, jsonschema would go over to its own validator, which has no deadline.
+        return {key: value for key, value in each.items() if key != "$schema"}
+
+    prepared = map_subschemas(schema, prepare)
+    for reference in references:
+        if reference.partition("#")[0] not in ids:
+            raise InputError(f"the $ref {show(reference)} must stay within the schema")
+    if {"unevaluatedProperties", "patternProperties"} <= keywords:
+        raise InputError("unevaluatedProperties cannot go with patternProperties; remove one")
+    return prepared
+
+
+class _Validator:
+    """jsonschema's validator of one schema, made to keep to the deadline."""
+
+    def __init__(self, source: str) -> None:
+        schema, self._patterns = json.loads(source), _Patterns()
+        self._schema = _prepare(schema, self._patterns)
+        named = {"$schema": str(schema.get("$schema"))}
+        draft = jsonschema.validators.validator_for(named, jsonschema.Draft202012Validator)
+        self._class = self._bound(draft)
+
+    def fault(self, text: str) -> str | None:
+        registry = referencing.Registry[Any]()
+        try:
+            validator = self._class(self._schema, registry=registry, format_checker=_FORMATS)
+            error = next(validator.iter_errors(json.loads(text, parse_float=_number)), None)
+        except TimeoutError:
+            return "its schema takes too long to check; simplify the schema"
+        except Exception as cause:  # jsonschema trusts a schema to be well formed
+            return f"it cannot be checked against its schema ({show(cause)})"
+        if error is None:
+            return None
+        return f"it fails its schema at {error.json_path}: {error.message}"[:_MAX_MESSAGE_CHARS]
+
     def _bound(self, draft: Any) -> Any:
-        """Make a draft's validator keep to the deadline. Each keyword takes about linear time."""
+        """Look at the clock before each keyword, which takes about linear time."""
 
         def timed(keyword: _Keyword) -> _Keyword:
             def run(*arguments: Any) -> _Errors | None:
-                self._seconds_left()
+                _seconds_left()
                 return keyword(*arguments)
 
             return run
@@ -129,7 +180,7 @@ class SchemaChecks:
                 value = {
                     key: each
                     for key, each in value.items()
-                    if not any(self._matches(pattern, key) for pattern in patterns)
+                    if not any(self._patterns.matches(pattern, key) for pattern in patterns)
                 }
             listed = {"properties": schema.get("properties", {})}
             return draft.VALIDATORS["additionalProperties"](validator, allowed, value, listed)
@@ -145,22 +196,23 @@ class SchemaChecks:
         return jsonschema.validators.extend(draft, keywords)
 
     def _pattern(self, _: Any, pattern: str, value: Any, schema: Schema) -> _Errors:
-        if isinstance(value, str) and not self._matches(pattern, value):
+        if isinstance(value, str) and not self._patterns.matches(pattern, value):
             yield ValidationError(f"{show(value)} does not match {show(pattern)}")
 
     def _pattern_properties(self, validator: Any, patterns: Any, value: Any, _: Schema) -> _Errors:
         for pattern, schema in patterns.items() if isinstance(value, dict) else ():
             for key in value:
-                if self._matches(pattern, key):
+                if self._patterns.matches(pattern, key):
                     yield from validator.descend(value[key], schema, path=key)
 
-    def _matches(self, pattern: str, text: str) -> bool:
-        return bool(self._patterns[pattern].search(text, timeout=self._seconds_left()))
 
-    def _seconds_left(self) -> float:
-        if (seconds := self._deadline - time.thread_time()) <= 0:
-            raise TimeoutError
-        return seconds
+_validator = lru_cache(16)(_Validator)
+
+
+def _seconds_left() -> float:
+    if (seconds := _deadline.get() - time.thread_time()) <= 0:
+        raise TimeoutError
+    return seconds
 
 
 def _unique_items(_: Any, is_wanted: bool, value: Any, schema: Schema) -> _Errors:
