@@ -1,5 +1,6 @@
 """Adapters in the Python API: identity, reuse, and what is refused."""
 
+import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from huggingface_hub import constants
+from safetensors.torch import load_file, save
 
 from ferrule import EngineArgs, SamplingParams
 from ferrule.api.engine_args import worker_config
@@ -98,6 +100,48 @@ def test_adding_listing_and_removing(llm, llama, adapters, tmp_path):
 
     changed(tmp_path, adapters[1])  # trained further, and saved in the same place
     assert_match_peft(llama, generate(llm, [None, own]))
+
+
+@pytest.mark.parametrize("changes", ["weights", "config", "format"])
+def test_an_adapter_that_is_saved_again_is_read_again(llm, llama, adapters, tmp_path, changes):
+    own, prompt = changed(tmp_path, adapters[0]), range(140, 190)
+    (before,) = generate(llm, [own], prompt)
+    weights = tmp_path / "adapter_model.safetensors"
+    stamp, tensors = weights.stat(), {k: -v.flip(0) for k, v in load_file(weights).items()}
+    if changes == "weights":  # as `cp -p` does it: the same file, size and time
+        weights.write_bytes(save(tensors))
+        os.utime(weights, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+    elif changes == "config":
+        config = tmp_path / "adapter_config.json"
+        config.write_text(config.read_text().replace('"lora_alpha": 12', '"lora_alpha": 21'))
+    else:
+        torch.save({k: v / 2 for k, v in tensors.items()}, weights.with_suffix(".bin"))
+        weights.unlink()
+    plain, after = generate(llm, [None, own], prompt)
+    assert after.num_cached_tokens == 0
+    assert not np.allclose(rows_of(after)[0], rows_of(before)[0], atol=0.01)
+    assert_match_peft(llama, [plain, after])
+
+
+def test_an_adapter_that_is_saved_while_it_is_read_is_refused(llm, adapters, tmp_path, monkeypatch):
+    own, narrow = changed(tmp_path, adapters[0]), peft._narrow
+    for write in (
+        lambda: os.truncate(tmp_path / "adapter_model.safetensors", 0),
+        lambda: os.utime(tmp_path / "adapter_config.json", (0, 0)),
+    ):
+        changed(tmp_path, adapters[0])
+        monkeypatch.setattr(peft, "_narrow", lambda *a, w=write, **k: w() or narrow(*a, **k))
+        assert "while it was read; try again" in refusal(llm, own)
+
+
+def test_a_pinned_adapter_never_gets_other_weights(llm, adapters, tmp_path):
+    own = changed(tmp_path, adapters[0])
+    llm.llm_engine._inputs.adapters.pin(own)
+    (before,) = generate(llm, [own])
+    changed(tmp_path, adapters[1])
+    assert np.array_equal(rows_of(*generate(llm, [own])), rows_of(before))
+    llm.llm_engine.remove_lora(own.adapter_id)
+    assert "changed since the start" in refusal(llm, own)
 
 
 def test_a_plan_counts_the_slots(llama):

@@ -5,6 +5,7 @@ import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import openai
@@ -95,6 +96,14 @@ def test_an_unknown_or_lost_adapter_fails_its_own_request(server, served):
     with pytest.raises(openai.BadRequestError, match=r"'gone'.*no such folder"):
         server.client.completions.create(model="gone", prompt="Hi")
     assert server.post("/v1/completions", body("sql")).status == 200
+
+
+def test_an_adapter_that_is_saved_again_is_served_anew(server, pythia, served):
+    before = server.post("/v1/completions", body("sql")).json()["choices"][0]
+    save_adapter(Path(served["sql"].path), pythia, 7, lora_alpha=2)
+    after = server.post("/v1/completions", body("sql")).json()["choices"][0]
+    assert after["logprobs"] != before["logprobs"]
+    assert_is_pefts(pythia, served["sql"], after)
 
 
 def test_metrics_name_the_adapters_in_use(server):

@@ -9,7 +9,7 @@ from ferrule.api.lora import LoRARequest
 from ferrule.text import checks
 from ferrule.text.checks import InputError
 from ferrule.weights.adapter import Adapter
-from ferrule.weights.peft import read_adapter
+from ferrule.weights.peft import Stamp, read_adapter, stamp_of
 from ferrule.weights.source import ModelSource
 from ferrule.worker.protocol import WorkerInfo
 
@@ -20,28 +20,37 @@ _Key = tuple[int, str]
 
 
 class Adapters:
-    """Any thread may use it. Beyond `max_cpu_loras`, it keeps those that open requests use."""
+    """Any thread may use it. Beyond `max_cpu_loras`, it keeps those that open requests use.
+
+    One that is saved again is read again. One whose files are gone stays as it was.
+    """
 
     def __init__(self, args: EngineArgs, info: WorkerInfo) -> None:
         self._args, self._info = args, info
         self._capacity = args.max_cpu_loras or max(args.max_loras, _USUAL_CAPACITY)
         self._recent: OrderedDict[_Key, Adapter] = OrderedDict()
         self._alive: weakref.WeakValueDictionary[_Key, Adapter] = weakref.WeakValueDictionary()
+        self._stamps: weakref.WeakKeyDictionary[Adapter, Stamp] = weakref.WeakKeyDictionary()
+        self._pinned: dict[_Key, Stamp] = {}
         self._lock, self._reading = ForkSafe(), ForkSafe()
 
     def is_loaded(self, request: object) -> bool:
-        with self._lock:
-            return self._key(request) in self._alive
+        return self._find(self._key(request)) is not None
 
     def load(self, request: LoRARequest) -> Adapter:
         key = self._key(request)
         if adapter := self._find(key):
             return adapter
         with self._reading:  # so that requests which come together read it once
-            adapter = self._find(key) or self._read(request.lora_name, key[1])
+            adapter = self._find(key) or self._read(request.lora_name, key)
             with self._lock:
                 self._keep(key, adapter)
         return adapter
+
+    def pin(self, request: LoRARequest) -> None:
+        """Never use other weights than its files hold now."""
+        key = self._key(request)
+        self._pinned[key] = stamp_of(key[1])
 
     def remove(self, lora_id: int) -> bool:
         """Open requests finish with it."""
@@ -74,9 +83,11 @@ class Adapters:
         return checks.integer("lora_int_id", request.lora_int_id, 1), path
 
     def _find(self, key: _Key) -> Adapter | None:
+        stamp = self._pinned.get(key) or stamp_of(key[1])
         with self._lock:
-            if adapter := self._alive.get(key):
-                self._keep(key, adapter)
+            if not (adapter := self._alive.get(key)) or (stamp and stamp != self._stamps[adapter]):
+                return None
+            self._keep(key, adapter)
             return adapter
 
     def _keep(self, key: _Key, adapter: Adapter) -> None:
@@ -85,14 +96,22 @@ class Adapters:
         if len(self._recent) > self._capacity:
             self._recent.popitem(last=False)
 
-    def _read(self, name: str, path: str) -> Adapter:
-        args, info = self._args, self._info
+    def _read(self, name: str, key: _Key) -> Adapter:
+        args, info, (_, path) = self._args, self._info, key
         source = ModelSource(path, download_dir=args.download_dir, token=args.hf_token)
         base = None if args.load_format == "dummy" else model_source(args)
+        targets, stamp = info.adapter_targets, stamp_of(path)
         try:
-            return read_adapter(source, info.adapter_targets, args.max_lora_rank, info.dtype, base)
+            if stamp != self._pinned.get(key, stamp):
+                raise ValueError("its files have changed since the start; start again")
+            adapter = read_adapter(source, targets, args.max_lora_rank, info.dtype, base)
+            if stamp != stamp_of(path):
+                raise ValueError("it was being saved while it was read; try again")
         except (ValueError, OSError) as error:
             raise InputError(
                 f"the LoRA adapter {checks.show(name)} at {path!r:.300} cannot be used: {error}",
                 "lora_request",
             ) from error
+        with self._lock:
+            self._stamps[adapter] = stamp
+        return adapter

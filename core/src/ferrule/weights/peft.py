@@ -1,8 +1,10 @@
 """Reading a LoRA adapter as PEFT saves it. Safetensors need no torch, so a front end can do it."""
 
 import logging
+import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
@@ -11,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 from .adapter import Adapter, Factors, Piece
 from .peft_base import holds_matrix, names_one_model
@@ -20,6 +22,7 @@ from .source import ModelSource
 
 logger = logging.getLogger(__name__)
 
+_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _PIECE_BYTES = 16 << 20
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
 _BASE_WEIGHT = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.base_layer)?\.weight")
@@ -38,6 +41,7 @@ _KINDS = {
 
 Floats = NDArray[np.float32]
 Shapes = Mapping[str, tuple[int, int]]
+Stamp = tuple[tuple[int, ...], ...]
 
 
 class _Stored(NamedTuple):
@@ -90,6 +94,19 @@ def read_adapter(
             *(source.name, config.base_model, base.name),
         )
     return Adapter(digest.digest(), pieces)
+
+
+def stamp_of(folder: str) -> Stamp:
+    """Give what changes whenever an adapter is saved. It is empty if the folder holds none."""
+
+    def of(name: str) -> tuple[int, ...]:
+        status = os.stat(os.path.join(os.path.expanduser(folder), name))
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    for name in _WEIGHT_FILES:
+        with suppress(OSError, ValueError):
+            return of(name), of("adapter_config.json")
+    return ()
 
 
 def _bare(module: str) -> str:
@@ -168,9 +185,8 @@ def _narrow(stored: _Stored, scale: float, dtype: str, module: str) -> bytearray
 
 
 def _open_weights(source: ModelSource) -> dict[str, _Stored]:
-    path = source.file("adapter_model.safetensors") or source.file("adapter_model.bin")
-    if path is None:
-        raise ValueError("it has no adapter_model.safetensors or adapter_model.bin; download it")
+    if (path := next(filter(None, map(source.file, _WEIGHT_FILES)), None)) is None:
+        raise ValueError(f"it has no {' or '.join(_WEIGHT_FILES)}; download it")
     try:
         return _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
     except Exception as error:  # a damaged pickle can raise anything
@@ -184,12 +200,18 @@ def _open_safetensors(path: Path) -> dict[str, _Stored]:
     # It gives NumPy, and so safetensors, bfloat16. Its import is too slow for every start.
     import ml_dtypes  # noqa: F401
 
-    file = safe_open(path, "np")
+    file = safe_open(path, "np", backend="pread")  # a mapped file that is saved again is a SIGBUS
+
+    def read(name: str) -> Floats:
+        try:
+            return np.asarray(file.get_tensor(name), np.float32)
+        except SafetensorError as error:
+            raise ValueError(f"its {path.name} was cut off while it was read; try again") from error
 
     def stored(name: str) -> _Stored:
         if (kind := (header := file.get_slice(name)).get_dtype()) not in _FLOAT_TYPES:
             raise TypeError(f"{name} is {kind}")
-        return _Stored(tuple(header.get_shape()), lambda: file.get_tensor(name).astype(np.float32))
+        return _Stored(tuple(header.get_shape()), partial(read, name))
 
     return {name: stored(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
 

@@ -109,6 +109,8 @@ class _Batch:
     async def run(self, engine: AsyncLLMEngine, options: ServerArgs) -> None:
         """Twice what the engine runs at once keeps it full, and no more of the input is held."""
         service, requests = Service(engine, options), self._requests()
+        for adapter in service.intake.adapters.values():  # the rows' key stands for these weights
+            service.intake.inputs.adapters.pin(adapter)
 
         async def work() -> None:
             for request in requests:
