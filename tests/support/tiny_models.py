@@ -51,6 +51,10 @@ TINY_MODELS = {
             "rope_scaling": {"rope_type": "linear", "factor": 8.0},
         },
     ),
+    "cohere2": (
+        "cohere2",
+        {**WINDOW, "sliding_window_pattern": 2, "logit_scale": 0.75, "eos_token_id": 2},
+    ),
     "phi3": ("phi3", {**_PHI, **WINDOW, "rope_scaling": longrope()}),
     "phi4-mini": (
         "phi3",

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .family import Family
 
 FAMILIES = {
+    "cohere2": "cohere:Cohere2",
     "gemma2": "gemma:Gemma",
     "gemma3": "gemma:Gemma",
     "gemma3_text": "gemma:Gemma",
