@@ -56,7 +56,7 @@ def measure(checkout, shape, figures, options):
                 f"--{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in options.items()
             ]
             run("serving.py", "--repeats=2", "--offline=1", "--out", folder, *flags)
-            report = json.loads(path.read_text())["served"]
+            report, *_ = json.loads(path.read_text()).values()  # that of /v1/completions
             return {SERVED: report["results"][0]["tokens_per_second"]}, report
         names = "cpu_prefill" if figures == [START_UP] else ",".join(figures)  # the shortest
         run("gpu/compare.py", names, "--json", path, "--options", json.dumps(options))
