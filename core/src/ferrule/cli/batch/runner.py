@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+import psutil
 from tqdm import tqdm
 
 from ferrule.api.async_llm import AsyncLLMEngine
@@ -62,6 +63,7 @@ def run_batch(
             # With the first run's seed, repeats of a prompt would repeat its samples.
             with AsyncLLMEngine(replace(args, seed=(args.seed + num_kept) % 2**64)) as engine:
                 _ = settings.key  # or the event loop would wait for it
+                logger.info("Ready in %.1f s", time.time() - psutil.Process().create_time())
                 loop.run(batch.run(engine, options))
         if batch.stopped_by:
             message = "Stopped with %d of %d rows in %s; the same command resumes"
