@@ -2,13 +2,14 @@
 
 import asyncio
 import gc
+import itertools
 import json
 import random
 import threading
 import time
 import tracemalloc
 from functools import partial
-from unittest.mock import AsyncMock
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
@@ -124,6 +125,57 @@ def test_a_costly_request_is_refused_before_the_engine_sees_it(engine, path, bod
     assert caught.value.status == 400
     assert engine._dispatcher.stats().num_steps == num_steps
     assert (service.budget.nbytes, service.budget.num_prompts) == (0, 0)
+
+
+# As published templates do, these repeat the tools, and scan all messages for each.
+REPEATS = "{% for m in messages %}{{ m.content }}{{ tools | tojson }}{% endfor %}"
+SCANS = (
+    "{% for m in messages %}{% for x in messages if x.no %}{% endfor %}{{ m.content }}{% endfor %}"
+)
+TURNS = [USER, {"role": "assistant", "content": "Hi"}]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (CHAT, {"messages": TURNS * 500, "tools": [{"function": {"name": "f" * 10**5}}]}),
+        ("/tokenize", {"messages": TURNS * 500, "tools": [{"function": {"name": "f" * 10**5}}]}),
+        (
+            "/v1/responses",
+            {"input": TURNS * 500, "tools": [{"type": "custom", "name": "f" * 10**5}]},
+        ),
+        ("/v1/messages", {"messages": TURNS * 500, "tools": [{"name": "f" * 10**5}]}),
+    ],
+    ids=range(4),
+)
+def test_what_a_template_repeats_is_charged_as_it_is_written(engine, monkeypatch, path, fields):
+    monkeypatch.setattr(engine._inputs, "chat_template", REPEATS)
+    service = Service(engine, ServerArgs())
+    tracemalloc.start()
+    try:
+        with pytest.raises(ApiError, match=r"text that the chat template makes.*-request-bytes"):
+            asyncio.run(answer(service, fields | {"max_tokens": 1}, path))
+        assert tracemalloc.get_traced_memory()[1] < 30 * MIB  # the whole text has 100 MB
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_slow_template_is_charged_and_leaves_the_threads_of_small_requests(engine, monkeypatch):
+    monkeypatch.setattr(engine._inputs, "chat_template", SCANS)
+    service, ticks, threads = Service(engine, ServerArgs()), itertools.count(), []
+
+    def thread_time():
+        threads.append(threading.current_thread().name)
+        return next(ticks) / 8
+
+    monkeypatch.setattr("ferrule.server.costs.time", Mock(thread_time=thread_time))
+    reply = asyncio.run(answer(service, {"messages": TURNS * 80, "max_tokens": 1}, CHAT))
+    assert reply["usage"]["prompt_tokens"] == 160
+    assert ["large" in name for name in threads] == [False] * 3 + [True] * 6
+
+    monkeypatch.setattr("ferrule.server.costs.time", Mock(thread_time=lambda: 10 * next(ticks)))
+    with pytest.raises(ApiError, match=r"time that the chat template takes.*-request-bytes"):
+        asyncio.run(answer(service, {"messages": TURNS * 80, "max_tokens": 1}, CHAT))
 
 
 def test_tokens_count_by_the_text_that_they_make(engine):

@@ -4,6 +4,7 @@ Prices are bytes, in the front end and the engine's process together, rounded up
 were measured to take. A microsecond of Python counts as some 200 bytes.
 """
 
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 from ferrule.backend.layout import Ints
 from ferrule.frontend.inputs import Submission
 from ferrule.scheduling.grammar.grammar import Grammar
+from ferrule.text.checks import InputError
 from ferrule.text.messages import has_images
 from ferrule.text.tokenizer import Tokenizer
 
@@ -37,6 +39,10 @@ _LIST_ENTRY = 256
 _WORD, _WORD_BYTE, _HELD_WORD_BYTE = 8192, 512, 48  # stop strings and bad words
 _GRAMMAR_CHAR = 64
 _SCHEMA_CHECKS = 2**24
+# A template may write twice what was sent, and run this long, for the price of the text.
+_TEMPLATE_CHARS, _TEMPLATE_SECONDS = 2**16, 0.05
+# Some take seconds for an agent's history. In the threads of large requests, time is cheaper.
+_SECOND, _LARGE_SECOND = 200_000_000, 16_000_000
 # What waits:
 _PROMPT, _PROMPT_TOKEN, _PROMPT_CHAR = 8192, 16, 2
 _IMAGE_BYTE = 3
@@ -90,6 +96,40 @@ def charge_fields(account: Account, body: Body, size: JsonSize, args: ServerArgs
             account.spend(Item(f"{sum(sizes)} bytes of prompt", "prompt"), nbytes)
     if isinstance(body, Generation):
         _charge_lists(account, body)
+
+
+class BecameLargeError(InputError):
+    """The request must begin again, as a large one."""
+
+
+class TemplateMeter:
+    """Charges for a chat template's work as it goes, since nothing tells what that will be.
+
+    Published ones scan all messages for each message, or repeat the tools or a call's name.
+    """
+
+    _TEXT = Item("the text that the chat template makes of its messages and tools", "messages")
+    _TIME = Item("the time that the chat template takes over its messages", "messages")
+
+    def __init__(self, account: Account) -> None:
+        self._account, self._is_large = account, account.total > LARGE_BYTES
+        self._num_paid_chars = 2 * account.total // _TOKENIZED_BYTE + _TEMPLATE_CHARS
+        self._paid_until = time.thread_time() + _TEMPLATE_SECONDS
+
+    def __call__(self, num_chars: int) -> None:
+        self._num_paid_chars -= num_chars
+        seconds = time.thread_time() - self._paid_until
+        if self._num_paid_chars >= 0 and seconds <= 0:
+            return
+        if self._num_paid_chars < 0:
+            self._account.spend(self._TEXT, -self._num_paid_chars * _TOKENIZED_BYTE)
+            self._num_paid_chars = 0
+        if seconds > 0:
+            price = _LARGE_SECOND if self._is_large else _SECOND
+            self._account.spend(self._TIME, int(seconds * price))
+            self._paid_until += seconds
+        if self._account.total > LARGE_BYTES and not self._is_large:
+            raise BecameLargeError("the chat is a large one", "messages")
 
 
 def most_text(budget: Budget) -> int:

@@ -22,8 +22,8 @@ def for_template(messages: list[Any], format: ReplyFormat) -> list[Any]:
             return fields
         if format.call_ids == "short":
             return fields | {key: short_call_id(old)}
-        if isinstance(function := fields.get("function"), dict):
-            indexed[old] = f"functions.{function.get('name')}:{next(numbers)}"
+        if isinstance(function := fields.get("function"), dict):  # each result repeats the name
+            indexed[old] = f"functions.{function.get('name')!s:.128}:{next(numbers)}"
         return fields | {key: indexed.get(old, old)}
 
     def renamed(message: Any) -> Any:

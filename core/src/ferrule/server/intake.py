@@ -83,7 +83,7 @@ class Intake:
         prompt: PromptType | None = body.prompt if isinstance(body, TokenizeBody) else None
         if prompt is None:
             with self.turn(account):
-                prompt = self.render(with_allowed_tools(body), max_len)
+                prompt = self.render(account, with_allowed_tools(body), max_len)
         adds_special = body.add_special_tokens is not False
         encoded = self.inputs.encode(prompt, add_special_tokens=adds_special, max_len=max_len)
         return encoded.token_ids
@@ -93,7 +93,7 @@ class Intake:
             body.chat_template if body else None, self.args.tool_call_parser
         )
 
-    def render(self, body: ChatBody, max_len: int | None = None) -> TokensPrompt:
+    def render(self, account: Account, body: ChatBody, max_len: int | None = None) -> TokensPrompt:
         require(self.tokenizer, "chat")
         if body.chat_template is None and (refusal := self.chat_refusal):
             raise InputError(refusal, "messages")
@@ -116,6 +116,7 @@ class Intake:
             add_special_tokens=bool(body.add_special_tokens),
             cache_salt=body.cache_salt,
             is_json=True,
+            meter=costs.TemplateMeter(account),
         )
 
     def charge(self, account: Account, body: Body, size: JsonSize, generates: bool) -> None:

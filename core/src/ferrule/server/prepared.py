@@ -35,7 +35,7 @@ def prepare_chat(
     limits = (body.max_completion_tokens, body.max_tokens)
     asked = next((limit for limit in limits if limit is not None), None)
     with intake.turn(account):
-        prompt = intake.render(body)
+        prompt = intake.render(account, body)
     plan = ReplyPlan(intake, account, body, prompt)
     params = intake.params(
         account,

@@ -32,7 +32,8 @@ from .routes import HANDLERS
 from .store import ResponseStore
 
 _Result = TypeVar("_Result")
-_Prepared = Reply | Json
+_Prepared = Reply | Json | tuple[ThreadPoolExecutor, Callable[[], Any]]
+"""Or the threads that must go on with it, and their work."""
 
 _MAX_ID_CHARS = 256
 # A larger body is parsed by the threads of large requests, before its cost is known.
@@ -131,7 +132,7 @@ class Service:
                 threads = self._large_threads if len(data) > _LARGE_BODY_BYTES else self._threads
                 prepare = partial(self._prepare, threads, account, path, data, request_id)
                 reply = await _run(threads, prepare)
-                if isinstance(reply, tuple):
+                while isinstance(reply, tuple):
                     reply = await _run(*reply)
                 account.free(costs.PARSED_BODY)
                 if not isinstance(reply, Reply):
@@ -149,7 +150,7 @@ class Service:
         path: str,
         data: bytes,
         request_id: str | None,
-    ) -> _Prepared | tuple[ThreadPoolExecutor, Callable[[], _Prepared]]:
+    ) -> _Prepared:
         """What is costly, or may wait for an image, an adapter or a grammar, is left to others."""
         if (kind := HANDLERS.get(path)) is None:
             raise ApiError(404, f"{checks.show(path)} is not one of {', '.join(HANDLERS)}")
@@ -162,16 +163,25 @@ class Service:
         handler = kind(Context(self.intake, self.store, account, size, model, request_id), body)
         request = handler.request
         _attempt(handler, partial(self.intake.charge, account, request, size, kind.GENERATES))
-        prepare = partial(_attempt, handler, handler.prepare)
-        if isinstance(request, ChatBody) and has_images(request.messages):
-            return self.engine._image_threads, prepare
-        adapter = self.intake.adapters.get(model)
-        if kind.GENERATES and adapter and not self.intake.inputs.adapters.is_loaded(adapter):
-            return self.engine._adapter_thread, prepare
-        if kind.GENERATES and may_be_constrained(request):
-            return self.engine._grammar_threads, prepare
-        threads = self._threads_for(account)
+        threads = self._threads_to_prepare(handler)
+        prepare = partial(_attempt, handler, partial(self._prepare_or_move, handler))
         return prepare() if threads is own_threads else (threads, prepare)
+
+    def _prepare_or_move(self, handler: Handler[Any]) -> _Prepared:
+        try:
+            return handler.prepare()
+        except costs.BecameLargeError:
+            return self._threads_to_prepare(handler), partial(_attempt, handler, handler.prepare)
+
+    def _threads_to_prepare(self, handler: Handler[Any]) -> ThreadPoolExecutor:
+        request, adapter = handler.request, self.intake.adapters.get(handler.context.model)
+        if isinstance(request, ChatBody) and has_images(request.messages):
+            return self.engine._image_threads
+        if handler.GENERATES and adapter and not self.intake.inputs.adapters.is_loaded(adapter):
+            return self.engine._adapter_thread
+        if handler.GENERATES and may_be_constrained(request):
+            return self.engine._grammar_threads
+        return self._threads_for(handler.context.account)
 
     def _threads_for(self, account: Account) -> ThreadPoolExecutor:
         return self._large_threads if account.total > costs.LARGE_BYTES else self._threads

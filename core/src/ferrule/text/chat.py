@@ -13,7 +13,7 @@ from .chat_template import ChatTemplate
 from .checks import InputError
 from .escaping import Escaper, unescape
 from .files import read_text
-from .jinja import apply_to_json
+from .jinja import Meter, apply_to_json
 from .markers import special_id
 from .messages import Content, Message, Part, as_parts, as_text, read_message, text_part
 from .messages import has_images as has_images
@@ -69,13 +69,14 @@ def render_chat(
     add_special_tokens: bool = False,
     encode_in_pieces: Callable[..., Any] | None = None,
     is_json: bool = False,
+    meter: Meter = lambda _: None,
 ) -> TokensPrompt:
     """Render a conversation and tokenise it. No image is read yet.
 
     Only the template and the assistant's own text can write special tokens, unless
     `trust_special_tokens`. So BOS never comes twice, unless `add_special_tokens` adds another.
     `encode_in_pieces` is a `TokenCache.encode`, with its salt. A chat that `is_json` holds no
-    other Python objects, and renders faster.
+    other Python objects, renders faster, and reports to `meter` as it does.
     """
     if template is not None:
         check_chat_template(tokenizer, template)
@@ -123,7 +124,7 @@ def render_chat(
         raise InputError("the chat's data is nested too deeply; flatten it", "messages") from None
     wrapped = tokenizer.wrapped
     apply = partial(
-        partial(apply_to_json, wrapped) if is_json else wrapped.apply_chat_template,
+        partial(apply_to_json, wrapped, meter) if is_json else wrapped.apply_chat_template,
         chat_template=source,
         add_generation_prompt=add_generation_prompt,
         continue_final_message=continue_final_message,
@@ -182,6 +183,8 @@ def _render(
     def render(form: Callable[[Message], Content]) -> str:
         try:
             return apply([{**message, "content": form(message)} for message in conversation])
+        except InputError:  # the meter's
+            raise
         except Exception as error:  # a template is a program, and can raise anything
             cause = unescape(f"{type(error).__name__}: {error}")
             raise InputError(f"the chat template failed ({cause}){hint}", "messages") from error

@@ -4,26 +4,37 @@ It copies a conversation twice, to make Python objects safe for the sandbox. For
 that takes longer than the template does.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from .messages import Message
 
+Meter = Callable[[int], None]
+"""Gets the number of characters that a template has just written. It may raise `InputError`."""
+
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_PIECES_AT_ONCE = 32
 
 
-def apply_to_json(wrapped: Any, messages: Sequence[Message], **options: Any) -> str:
+def apply_to_json(wrapped: Any, meter: Meter, messages: Sequence[Message], **options: Any) -> str:
     """Give what `wrapped.apply_chat_template` does, for checked messages and JSON options."""
     from transformers import PreTrainedTokenizerBase
 
-    is_own = type(wrapped).apply_chat_template is not PreTrainedTokenizerBase.apply_chat_template
-    if is_own or options["continue_final_message"]:
+    if type(wrapped).apply_chat_template is not PreTrainedTokenizerBase.apply_chat_template:
         return wrapped.apply_chat_template(messages, **options)
-    template = _compile(options.pop("chat_template"))
-    del options["continue_final_message"], options["tokenize"]
     variables = {"documents": None} | wrapped.special_tokens_map | options
-    return template.render(messages=list(map(_with_both_names, messages)), **variables)
+    template = _compile(variables.pop("chat_template"))
+    del variables["continue_final_message"], variables["tokenize"]
+    pieces = template.generate(messages=list(map(_with_both_names, messages)), **variables)
+    texts = []
+    while batch := list(islice(pieces, _PIECES_AT_ONCE)):
+        texts.append("".join(batch))
+        meter(len(texts[-1]))
+    if options["continue_final_message"]:  # transformers knows where to cut, and has no meter
+        return wrapped.apply_chat_template(messages, **options)
+    return "".join(texts)
 
 
 @lru_cache(16)
