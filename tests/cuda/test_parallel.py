@@ -110,16 +110,15 @@ def test_a_group_of_one_rank_inside_a_graph(tmp_path, monkeypatch, deterministic
 
         def step(x):
             summed = collectives.all_reduce(add_partials(backend.launch, x, x.dtype))
-            return add_partials(
-                backend.launch, collectives.all_gather(summed).view(2, 2, -1), x.dtype
-            )
+            gathered = collectives.all_gather(summed).view(2, 2, -1)
+            return {"sum": add_partials(backend.launch, gathered, x.dtype)}
 
         example = torch.zeros(2, 4, 4096, device=backend.device)
         step(example)
         replay = backend.graphs(setup).compile(step, setup.limits.shape(4), example)
         for _ in range(3):
             x = torch.randn_like(example)
-            assert torch.equal(replay(x), x.sum(0).view(2, 2, -1).sum(0))
+            assert torch.equal(replay(x)["sum"], x.sum(0).view(2, 2, -1).sum(0))
     finally:
         replay = None  # NCCL waits for the graphs that hold its communicator
         dist.destroy_process_group()

@@ -133,14 +133,14 @@ def _sum_groups(a, low, high, rows, groups, nothing, FORMAT: gl.constexpr):
     for INDEX in gl.static_range(SPAN // GROUP):
         if INDEX * LOW_BITS % 32 == 0:
             words = gl.load(low + rows * (8 * LOW_BITS) + INDEX * LOW_BITS // 32 * GROUP + columns)
-        matmuls = nothing
+        products = nothing
         for NIBBLE in gl.static_range(LOW_BITS // 4):
             values = gl.full(words.shape, _unit(a.dtype) * 16**NIBBLE, a.dtype, LAYOUT)
             values = _insert(values, words, INDEX * LOW_BITS % 32 + 4 * NIBBLE, 4, 0)
             if HIGH_BITS:
                 values = _insert(values, high_words, INDEX * HIGH_BITS, HIGH_BITS, 4)
-            matmuls = mma_v2(values, a, matmuls)
-        sums = gl.where(groups == INDEX, matmuls, sums)
+            products = mma_v2(values, a, products)
+        sums = gl.where(groups == INDEX, products, sums)
     return sums
 
 
