@@ -117,7 +117,7 @@ class EngineArgs:
         None, checks.mapping, "fields that replace those of config.json"
     )
     load_format: str = option(
-        "auto", _load_format, "auto, safetensors, pt, gguf, or dummy for random weights"
+        "auto", _load_format, "auto, safetensors, pt, gguf, mistral, or dummy for random weights"
     )
     dtype: str = option("auto", _dtype, "auto, bfloat16, float16 or float32")
     quantization: str | None = option(
