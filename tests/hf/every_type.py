@@ -1,5 +1,6 @@
 """Tiny random models of every causal and image-text type that transformers has."""
 
+import copy
 import inspect
 from contextlib import suppress
 
@@ -29,6 +30,8 @@ _SMALL = TINY | {
     "n_shared_experts": 1,
     "num_experts_per_tok": 2,
     "depth": 1,
+    "out_hidden_size": TINY["hidden_size"],
+    "index_num_heads": 2,
     **dict.fromkeys(("num_layers", "encoder_layers", "decoder_layers"), 2),
     "n_group": 2,
     **dict.fromkeys(("topk_group", "first_k_dense_replace"), 1),
@@ -49,6 +52,25 @@ _SMALL = TINY | {
     **dict.fromkeys(("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim"), 32),
     "qk_rope_head_dim": 16,
     "unpadded_vocab_size": 259,
+    "initializer_range": 0.25,  # nGPT divides its stored gains by it
+}
+_ROPE = {"rope_type": "default", "rope_theta": 10_000.0}
+_MROPE = {"rope_parameters": _ROPE | {"mrope_section": [4, 6, 6]}}
+# What the configs of these types need besides, as their defaults do not run or do not fit those.
+_OWN = {
+    "chameleon": {"vocabulary_map": {"<image>": 3}},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _MROPE["rope_parameters"]}},
+    "dbrx": {"attn_config": {"rope_theta": 10_000.0, "clip_qkv": 2.0}},
+    "ernie4_5_vl_moe_text": {
+        "moe_intermediate_size": [32, 32],
+        "rope_parameters": _ROPE | {"mrope_section": [6, 6, 4]},
+    },
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "longcat_flash": {"head_dim": 16},
+    "mamba2": {"num_heads": 8},
+    "zaya": {"num_experts_per_tok": 1},
+    **dict.fromkeys(("glm4v_text", "glm_ocr_text", "hunyuan_vl_text"), _MROPE),
 }
 
 
@@ -67,7 +89,7 @@ def tiny_config(kind, kept=()):
             given[name] = tiny_config(type(part), kept).to_dict()
     if "head_dim" in kept and "hidden_size" in given:  # sections of rope add up to a head's size
         given["hidden_size"] = 512
-    return kind(**given)
+    return kind(**given | copy.deepcopy(_OWN.get(kind.model_type, {})))
 
 
 @torch.no_grad()
@@ -86,6 +108,7 @@ def save(model_type, folder):
             model(input_ids=torch.tensor([[5, 6, 7]]), use_cache=False)
             randomize(model)
             model.save_pretrained(folder)
-            model, report = auto.from_pretrained(folder, output_loading_info=True, **_PLAIN)
-            return None if any(report.values()) else model
+            loaded, report = auto.from_pretrained(folder, output_loading_info=True, **_PLAIN)
+            loaded.load_state_dict(model.state_dict())  # youtu's loader zeroes the padding's row
+            return None if any(report.values()) else loaded
     return None

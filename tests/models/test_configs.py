@@ -204,3 +204,9 @@ def test_a_null_window_is_none_and_a_missing_one_is_the_default(given, window):
     }
     ours = find_family(ModelConfig("tiny", saved | fields))
     assert ours.outline.attention[0].spec.cache.window == theirs.sliding_window == window
+
+
+def test_rope_settings_under_a_models_own_names_load_as_they_were_saved(tmp_path):
+    rope = {"grounding": {"rope_theta": 5.0}}
+    (tmp_path / "config.json").write_text(json.dumps({"rope_parameters": rope}))
+    assert ModelConfig.load(ModelSource(str(tmp_path)), {}).get("rope_parameters") == rope

@@ -144,7 +144,7 @@ def _overridden_rope_by_type(
     rope = dict(saved)
     for kind, change in changes.items():
         rope[kind] = _overridden({"rope_parameters": saved.get(kind)}, change)["rope_parameters"]
-    return {"rope_parameters": rope}
+    return {"rope_parameters": {k: v for k, v in rope.items() if v is not None or k in saved}}
 
 
 def _overridden_rope(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -44,10 +44,10 @@ class ModelCode:
 
         model_class = self._own_class("AutoModelForCausalLM")
         self.is_remote = bool(model_class)
-        self._class = (
+        self._class = (  # a wrapper comes first, as it knows all of its checkpoint's tensors
             model_class
-            or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(config_class, None)
             or transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(config_class, None)
+            or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(config_class, None)
         )
         if not self._class:
             raise self._missing("AutoModelForCausalLM", "has no causal language model for it")

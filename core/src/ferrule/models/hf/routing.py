@@ -9,14 +9,14 @@ from ferrule.backend import ExpertMLPSpec, Route, RouteSpec
 
 from .recognize import agree
 from .replay import Replay
-from .trace import aten
+from .trace import Result, aten
 
 
 class Routing(NamedTuple):
-    """A `Route` with the bias of that name, and then a factor on all shares."""
+    """A `Route` with that weight as its bias, and then a factor on all shares."""
 
     spec: RouteSpec
-    bias: str | None
+    bias: Result | None
     factor: float
 
 
@@ -28,7 +28,7 @@ def find_route(replay: Replay, experts: ExpertMLPSpec) -> Routing | None:
     noise = torch.randn(257, count, generator=torch.Generator().manual_seed(0))
     scores, bias = 2 * noise[1:], 0.3 * noise[0]
     given = replay(scores, held=replay.constants | dict.fromkeys(replay.weights, bias))
-    name = next((weight.call.op.name for weight in replay.weights), None)
+    weight = next(iter(replay.weights), None)
 
     picks = [call.args for call in replay.calls if call.op is aten.topk.default]
     groups = [(1, 1), *((x.ids.size, k) for x, k, *_ in picks if k < x.ids.size <= count // 2)]
@@ -39,9 +39,10 @@ def find_route(replay: Replay, experts: ExpertMLPSpec) -> Routing | None:
             routing=routing,
             num_groups=num_groups,
             num_active_groups=num_active_groups,
+            has_bias=bool(weight),
         )
-        known = Route(spec, bias if name else None)(scores)
+        known = Route(spec, bias if weight else None)(scores)
         factor = round(float(given.sum() / known.sum()), 5)
         if agree(given, factor * known):
-            return Routing(spec, name, factor)
+            return Routing(spec, weight, factor)
     return None

@@ -21,7 +21,7 @@ from ferrule.weights.stored import Matrix
 from ..families.mixture import take_experts
 from ..loader import Loader
 from ..traced import Traced
-from ..unloaded import Deferred, Role, UnloadedNorm
+from ..unloaded import Deferred, Role, UnloadedNorm, UnloadedRoute
 from ..weight_loader import WeightLoader
 from .recognize import Activate, Normalize
 from .replay import Replay, Replayed
@@ -267,7 +267,12 @@ class _Translator:
         hidden, factor = self.take(x.ids), 1.0
         if len(routers) == len(routing.inputs) == 1 and (found := find_route(routing, spec)):
             route, bias, factor = found
-            given = load.route(self.take(routers[0].ids), route, bias)
+            scores = self.take(routers[0].ids)
+            if bias:
+                stored = load.stored(name := bias.call.op.name, *bias.shape)
+                given = scores.apply(UnloadedRoute(route, stored.flatten()), name=name)
+            else:
+                given = load.route(scores, route)
         else:
             given = self.take(shares.ids)
         matrices = take_experts(load.at(experts.name), spec)
