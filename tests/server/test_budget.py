@@ -178,6 +178,44 @@ def test_a_slow_template_is_charged_and_leaves_the_threads_of_small_requests(eng
         asyncio.run(answer(service, {"messages": TURNS * 80, "max_tokens": 1}, CHAT))
 
 
+def forced(definition, count):
+    properties = {f"p{i}": {"$ref": "#/$defs/d"} for i in range(count)}
+    function = {"name": "f", "parameters": {"$defs": {"d": definition}, "properties": properties}}
+    return {"messages": [USER], "tools": [{"function": function}], "tool_choice": "required"}
+
+
+DOUBLING = "start: r0\n" + "".join(f"r{i}: r{i + 1} r{i + 1}\n" for i in range(11)) + 'r11: "a"'
+CUSTOM = {"type": "custom", "format": {"type": "grammar", "syntax": "lark", "definition": DOUBLING}}
+EXPANDED = "references, patterns and rules"
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "words"),
+    [
+        (CHAT, forced({"anyOf": [{"type": "string"}] * 500}, 100), EXPANDED),
+        (CHAT, forced({"enum": ["a"] * 3000}, 100), EXPANDED),
+        (
+            "/v1/responses",
+            {"input": "Hi", "tools": [CUSTOM | {"name": f"f{i}"} for i in range(50)]},
+            EXPANDED,
+        ),
+        (COMPLETIONS, HI | {"guided_json": {"not": {"pattern": f"[{'a-b' * 10**4}]"}}}, EXPANDED),
+        (
+            "/v1/messages",
+            {"messages": [USER], "structured_outputs": {"choice": ["a" * 1000] * 300}},
+            "bytes of structured_outputs",
+        ),
+    ],
+    ids=range(5),
+)
+def test_what_a_schema_or_a_grammar_expands_to_is_charged(engine, path, body, words):
+    service = Service(
+        engine, ServerArgs(max_request_bytes=16 * MIB, tool_call_parser="qwen3_coder")
+    )
+    with pytest.raises(ApiError, match=rf"{words}.*--max-request-bytes"):
+        asyncio.run(answer(service, body | {"max_tokens": 1}, path))
+
+
 def test_tokens_count_by_the_text_that_they_make(engine):
     service = Service(engine, ServerArgs(max_request_bytes=4 * MIB))
     vocabulary = service.intake.tokenizer.wrapped.get_vocab()

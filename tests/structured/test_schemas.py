@@ -22,6 +22,7 @@ from ferrule.text.checks import InputError
 from ferrule.text.schemas.check import SchemaChecks
 from ferrule.text.schemas.check_process import CheckProcess
 from ferrule.text.schemas.lark_pattern import lark_pattern
+from ferrule.text.schemas.structure import types
 from tests.tools.rig import Masks, byte_tokenizer
 
 
@@ -149,6 +150,12 @@ def test_a_malformed_schema_fails_its_check_and_raises_nothing():
 def test_a_pattern_that_would_fill_memory_is_refused():
     with pytest.raises(InputError, match="over 100000 parts"):
         SchemaChecks({"": {"not": {"pattern": "(a{9999}){9999}"}}}, "it")
+
+
+@pytest.mark.parametrize(("index", "found"), [("1", {"null"}), ("2", set()), ("-1", set())])
+def test_a_reference_may_point_into_a_list(index, found):
+    root = {"anyOf": [INTEGER, {"type": "null"}]}
+    assert types({"$ref": f"#/anyOf/{index}"}, root) == found
 
 
 def test_no_reference_is_fetched(tmp_path):

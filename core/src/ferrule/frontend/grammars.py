@@ -118,6 +118,8 @@ def _describe(params: StructuredOutputsParams, *, keeps_patterns: bool) -> Gramm
     try:
         schema, needs_check = for_mask(original, keeps_patterns=keeps_patterns)
         return Grammar("json", json.dumps(schema, allow_nan=False), needs_check=needs_check)
+    except InputError:
+        raise
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"the schema must hold only JSON data ({error})") from None
 

@@ -18,6 +18,11 @@ class Constraint(NamedTuple):
     params: StructuredOutputsParams
 
 
+def given_constraints(body: Generation) -> dict[str, Any]:
+    """By field, before they have been checked."""
+    return {field: value for field in _FIELDS if (value := getattr(body, field))}
+
+
 def may_be_constrained(body: object) -> bool:
     """Cheap, and it raises nothing."""
     if getattr(body, "thinking_token_budget", None) is not None:  # it needs the vocabulary too

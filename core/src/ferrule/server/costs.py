@@ -21,11 +21,13 @@ from ferrule.text.tokenizer import Tokenizer
 from .args import ServerArgs
 from .bodies import JsonSize, check_size, measure_json
 from .budget import Account, Budget, Item
+from .constraints import given_constraints
 from .errors import ApiError
 from .protocol import Body, ChatBody, CompletionBody, Generation, TokenizeBody
 
 BODY = Item("its body")
 PARSED_BODY = Item("the values in its body")
+_EXPANSION = Item("the references, patterns and rules of its schemas and grammars")
 LARGE_BYTES = 2**25
 """A request that costs more has threads apart, so that it never keeps a small one waiting."""
 
@@ -37,7 +39,7 @@ _LISTED_BYTE = 4
 _CALL = 4096
 _LIST_ENTRY = 256
 _WORD, _WORD_BYTE, _HELD_WORD_BYTE = 8192, 512, 48  # stop strings and bad words
-_GRAMMAR_CHAR = 64
+_GRAMMAR_CHAR, _STEP = 64, 200
 _SCHEMA_CHECKS = 2**24
 # A template may write twice what was sent, and run this long, for the price of the text.
 _TEMPLATE_CHARS, _TEMPLATE_SECONDS = 2**16, 0.05
@@ -86,8 +88,8 @@ def charge_fields(account: Account, body: Body, size: JsonSize, args: ServerArgs
 
     if isinstance(body, ChatBody) and body.messages is not None:
         nbytes = _chat_bytes(body)
-        item = Item(f"{nbytes} bytes of messages and tools", "messages")
-        account.spend(item, nbytes * _TOKENIZED_BYTE + size.total_depth * _INDENT)
+        what = f"{nbytes} bytes of messages and tools, in a body of {size.num_values} values"
+        account.spend(Item(what, "messages"), nbytes * _TOKENIZED_BYTE + size.total_depth * _INDENT)
     if isinstance(body, CompletionBody | TokenizeBody) and body.prompt:
         texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
         if not isinstance(texts[0], int):
@@ -96,6 +98,9 @@ def charge_fields(account: Account, body: Body, size: JsonSize, args: ServerArgs
             account.spend(Item(f"{sum(sizes)} bytes of prompt", "prompt"), nbytes)
     if isinstance(body, Generation):
         _charge_lists(account, body)
+        for name, constraint in given_constraints(body).items():
+            nbytes = len(msgspec.json.encode(constraint))
+            account.spend(Item(f"the {nbytes} bytes of {name}", name), nbytes * _GRAMMAR_CHAR)
 
 
 class BecameLargeError(InputError):
@@ -152,6 +157,11 @@ def charge_grammar(account: Account, grammar: Grammar, parameter: str, num_rows:
     """llguidance copies the text for each sample that runs."""
     item = Item(f"a constraint of {len(grammar.text)} characters", parameter)
     account.hold(item, grammar.nbytes + len(grammar.text) * (_GRAMMAR_CHAR + num_rows))
+
+
+def charge_steps(account: Account, num_steps: int) -> None:
+    """For what `ferrule.text.work` counts."""
+    account.spend(_EXPANSION, num_steps * _STEP)
 
 
 def charge_schema_checks(account: Account, parameter: str) -> None:

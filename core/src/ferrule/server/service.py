@@ -16,6 +16,7 @@ from ferrule.frontend.output_stream import OutputStream
 from ferrule.text import checks
 from ferrule.text.checks import InputError
 from ferrule.text.messages import has_images
+from ferrule.text.work import metered
 from ferrule.utils import random_uuid
 
 from . import costs
@@ -270,7 +271,8 @@ class _Silence:
 
 def _attempt(handler: Handler[Any], step: Callable[[], _Result]) -> _Result:
     try:
-        return step()
+        with metered(partial(costs.charge_steps, handler.context.account)):
+            return step()
     except InputError as error:
         raise handler.refusal(ApiError.of(error)) from None
 

@@ -2,6 +2,8 @@
 
 import re
 
+from ..work import count_steps
+
 _TOKEN = re.compile(
     r"\\[pPux]\{\w*+=?\w*+\}|\\.|\[\^?(?:\\.|[^\]\\])*+\]?|\(\?<?[=!]|\{\d++(?:,\d*+)?\}|.",
     re.DOTALL,
@@ -12,7 +14,7 @@ _BACK_REFERENCE = re.compile(r"\\[1-9k]")
 def without_assertions(pattern: str) -> str:
     """Leave out what no mask can follow, so that the pattern matches all that it did and more."""
     kept, depth = [], 0  # within a look-around
-    for token in _TOKEN.findall(pattern):
+    for token in _tokens(pattern):
         if _BACK_REFERENCE.fullmatch(token):
             return ""
         if token.startswith("(") and (depth or token != "("):
@@ -27,7 +29,7 @@ def without_assertions(pattern: str) -> str:
 
 def as_whole_match(pattern: str) -> str | None:
     """Return the same for a whole text, with no anchors. None if it has any but at its ends."""
-    tokens, depth = _TOKEN.findall(pattern), 0
+    tokens, depth = _tokens(pattern), 0
     has_start, has_end = tokens[:1] == ["^"], tokens[-1:] == ["$"]
     inner = tokens[has_start : len(tokens) - has_end]
     for token in inner:
@@ -41,7 +43,7 @@ def as_whole_match(pattern: str) -> str | None:
 def unrolled_size(pattern: str) -> int:
     """Count its parts with each counted repeat written out, as the `regex` package does."""
     sizes, last = [0], 0  # of each open group, and of the part that a repeat would apply to
-    for token in _TOKEN.findall(pattern):
+    for token in _tokens(pattern):
         if token.startswith("("):
             sizes.append(0)
         elif token == ")" and len(sizes) > 1:
@@ -53,3 +55,8 @@ def unrolled_size(pattern: str) -> int:
         else:
             sizes[-1] += (last := 1)
     return sum(sizes)
+
+
+def _tokens(pattern: str) -> list[str]:
+    count_steps(len(pattern) // 2)
+    return _TOKEN.findall(pattern)

@@ -1,8 +1,11 @@
 """Finding one's way through a schema, which may be malformed or refer to itself."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
+
+from ..work import count_steps
 
 Schema = dict[str, Any]
 
@@ -14,6 +17,7 @@ _BY_NAME = frozenset(
         *("dependencies", "dependentSchemas", "dependentRequired"),
     )
 )
+_INDEX = re.compile("0|[1-9][0-9]{0,8}")
 _TYPES = {
     type(None): "null",
     bool: "boolean",
@@ -68,6 +72,7 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
         elif id(schema) not in seen:
             seen.add(id(schema))
             if inner := _alternatives(schema, root):
+                count_steps(2 * len(inner))
                 unvisited += reversed(inner)
             else:
                 found.append(schema)
@@ -101,7 +106,10 @@ def listed_values(branch: Schema) -> list[Any] | None:
     """Return the values of a `const` or an `enum`."""
     if "const" in branch:
         return [branch["const"]]
-    return branch["enum"] if isinstance(branch.get("enum"), list) else None
+    if not isinstance(values := branch.get("enum"), list):
+        return None
+    count_steps(len(values) // 2)
+    return values
 
 
 def type_of(value: object) -> str:
@@ -129,9 +137,10 @@ def _pointed_at(reference: str, root: Schema) -> Any:
     start, *steps = unquote(reference).split("/")
     target: Any = root if start == "#" else {}
     for step in steps:
-        if isinstance(target, list):
-            target = {str(index): each for index, each in enumerate(target)}
-        if not isinstance(target, dict):
+        if isinstance(target, dict):
+            target = target.get(step.replace("~1", "/").replace("~0", "~"), {})
+        elif isinstance(target, list) and _INDEX.fullmatch(step) and int(step) < len(target):
+            target = target[int(step)]
+        else:
             return {}
-        target = target.get(step.replace("~1", "/").replace("~0", "~"), {})
     return target
