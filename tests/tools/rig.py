@@ -6,6 +6,7 @@ import re
 from contextlib import suppress
 from functools import cached_property
 from itertools import count
+from unittest.mock import patch
 
 import jsonschema
 import numpy as np
@@ -15,6 +16,7 @@ from transformers import PreTrainedTokenizerFast
 
 from ferrule.scheduling.grammar.grammar import SPECIAL, Grammar
 from ferrule.text.chat import render_chat
+from ferrule.text.repairs import Repairs
 from ferrule.text.replies.grammar import CallGrammar
 from ferrule.text.replies.model_format import ModelFormat
 from ferrule.text.replies.parser import Calling, ReplyParser
@@ -161,7 +163,8 @@ class Model:
         return CallGrammar(self.format, thinking, schemas, lark, is_parallel=is_parallel)
 
     def _render(self, turns, **options):
-        text = render_chat([QUESTION, *turns], self.tokenizer, tools=TOOLS, **options)["prompt"]
+        with patch.object(Repairs, "of_messages", lambda _, messages: messages):
+            text = render_chat([QUESTION, *turns], self.tokenizer, tools=TOOLS, **options)["prompt"]
         return text.rpartition(QUESTION["content"])[2]
 
 

@@ -111,6 +111,7 @@ def render_chat(
         chat_template = ChatTemplate.of(tokenizer, source, bool(tools), tiler)
     except ValueError as error:  # several templates, and none is the default
         raise InputError(f"the chat template failed ({error})", "chat_template") from error
+    tools = chat_template.repairs.of_tools(tools)
     escaper = Escaper(None if trust_special_tokens else chat_template.control_tokens, max_len)
     places_images = chat_template.places_images and content_format != "string"
     image_numbers = count(1)
@@ -179,6 +180,7 @@ def _render(
         hint = f"; it may not read chat_template_content_format={content_format!r}, so try 'auto'"
 
     conversation = list(map(template.mend, conversation))
+    conversation = template.repairs.of_messages(conversation)
 
     def render(form: Callable[[Message], Content]) -> str:
         try:

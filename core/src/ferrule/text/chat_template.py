@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from .escaping import ControlTokens
 from .messages import MENDS, Content, Message, as_parts, as_text, joined, text_part
+from .repairs import Repairs, Tool
 from .replies.known import THINK
 from .tokenizer import Tokenizer
 
@@ -54,6 +55,7 @@ class ChatTemplate:
             self.mend = mend
             if self._probe(_TOOL_USE):
                 break
+        self.repairs = Repairs(self._try_chat, has_tools=has_tools)
         image = [{"type": "image"}, text_part(_MARK)]
         self.places_images = bool(tiler and tiler.placeholders(self._probe(["user"], [image])))
         """Whether it writes an image part's placeholder itself."""
@@ -178,7 +180,13 @@ class ChatTemplate:
             elif role == "tool":
                 message |= {"tool_call_id": _CALL_ID, "name": "f"}
             messages.append(self.mend(message))
-        tools = [_TOOL] if self._has_tools and not without_tools else None
+        return self._apply(messages, [_TOOL] if self._has_tools and not without_tools else None)
+
+    def _try_chat(self, messages: list[Message], tools: list[Tool] | None) -> str:
+        mended = map(self.mend, messages)
+        return self._apply([{**each, "content": self.readable(each)} for each in mended], tools)
+
+    def _apply(self, messages: Sequence[Message], tools: Sequence[Tool] | None) -> str:
         with suppress(Exception):  # a template is a program, and can raise anything
             return self._tokenizer.wrapped.apply_chat_template(
                 messages, tools=tools, chat_template=self._source, tokenize=False
