@@ -1,6 +1,7 @@
 """Adapters in the Python API: identity, reuse, and what is refused."""
 
 import os
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -212,6 +213,7 @@ def with_tensor(name, tensor):
         ({"rank_pattern": {"(": 2}}, "rank_pattern"),
         ({"alpha_pattern": [1]}, "alpha_pattern"),
         ({"tensors": lambda _: {}}, "no tensor"),
+        (with_tensor(f"{Q}.lora_B.default.weight", torch.ones(128, 16)), "two names"),
         (with_tensor(f"{Q}.lora_B.weight", None), "only lora_A"),
         (with_tensor(f"{Q}.lora_B.weight", torch.tensor(1.0)), "its factors"),
         (with_tensor(f"{Q}.lora_B.weight", torch.full((128, 16), torch.nan)), "NaN"),
@@ -227,6 +229,24 @@ def test_a_training_tools_own_notes_are_ignored(llm, adapters, tmp_path):
     notes = {"lorap_emb_lr": 1e-6, "training_config": {"epochs": 3}, "use_checkpointing": True}
     plain, noted = generate(llm, [adapters[0], changed(tmp_path, adapters[0], **notes)])
     assert plain.outputs[0].logprobs == noted.outputs[0].logprobs
+
+
+@pytest.mark.parametrize(
+    ("place", "added"),
+    [
+        ("^", "_orig_mod."),
+        ("^", "module._orig_mod."),
+        ("base_model.model.", "_fsdp_wrapped_module."),
+        (r"layers\.\d\.", "_checkpoint_wrapped_module."),
+        (r"lora_\w*[AB]", ".default"),
+    ],
+)
+def test_a_trainers_wrappers_in_names_are_ignored(llm, adapters, tmp_path, place, added):
+    def rename(tensors):
+        return {re.sub(place, rf"\g<0>{added}", name): x for name, x in tensors.items()}
+
+    plain, wrapped = generate(llm, [adapters[2], changed(tmp_path, adapters[2], rename)])
+    assert plain.outputs[0].logprobs == wrapped.outputs[0].logprobs
 
 
 def test_an_adapter_for_another_base_is_warned_of(llm, adapters, tmp_path, caplog):

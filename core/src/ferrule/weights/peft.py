@@ -25,6 +25,10 @@ logger = logging.getLogger(__name__)
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _PIECE_BYTES = 16 << 20
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
+# What torch.compile, FSDP, DDP, checkpointing and PEFT's own state_dict leave in a tensor's name.
+_OF_TRAINING = re.compile(
+    r"^(module\.|_orig_mod\.)+|\b_(orig_mod|(fsdp|checkpoint)_wrapped_module)\.|(?<=_[AB])\.default\b"
+)
 _BASE_WEIGHT = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.base_layer)?\.weight")
 # A module's name in transformers and in its checkpoint may differ by these.
 _WRAPPERS = re.compile(r"^((model|transformer|language_model|text_model|decoder)\.)+")
@@ -58,7 +62,10 @@ def read_adapter(
     the model, unless its weights are random.
     """
     config, own_names = PeftConfig.load(source), {_bare(target): target for target in targets}
-    tensors = _open_weights(source)
+    saved = _open_weights(source)
+    tensors = {_OF_TRAINING.sub("", name): tensor for name, tensor in saved.items()}
+    if len(tensors) < len(saved):
+        raise ValueError("it has a tensor under two names; save it again with PEFT")
     for name in [name for name in tensors if not _FACTOR.fullmatch(name)]:
         _check_base_weight(name, tensors.pop(name), targets, base)
     found: dict[str, tuple[str, _Stored, _Stored]] = {}
