@@ -52,6 +52,16 @@ def test_an_older_sentencepiece_file_keeps_its_normalizer(tmp_path, model_type):
     assert_follows(load(tmp_path), path)
 
 
+@pytest.mark.parametrize("name", ["chat_template.jinja", "additional_chat_templates/rag.jinja"])
+def test_a_templates_bom_is_no_part_of_it(tmp_path, name):
+    sentencepiece_tokenizer().wrapped.save_pretrained(tmp_path)
+    (tmp_path / "additional_chat_templates").mkdir()
+    for each in ("chat_template.jinja", name):
+        (tmp_path / each).write_text("{{ messages }}", encoding="utf-8-sig")
+    found = load(tmp_path).wrapped.chat_template
+    assert {*(found.values() if "rag" in name else [found])} == {"{{ messages }}"}
+
+
 def save_byte_level(folder, num_special_tokens, regex):
     """With 1,000 special tokens it is laid out as tekken is."""
     specials = ["<unk>", "<s>", "</s>", *(f"<SPECIAL_{i}>" for i in range(3, num_special_tokens))]

@@ -53,7 +53,7 @@ def load_auto_tokenizer(source: ModelSource, *, trust_remote_code: bool) -> Any:
 
 def _from_pretrained(kind: Any, source: ModelSource, **options: Any) -> Any:
     folder = Path(source.name).expanduser()
-    return kind.from_pretrained(
+    tokenizer = kind.from_pretrained(
         folder if folder.is_dir() else source.name,
         revision=source.revision,
         cache_dir=source.download_dir,
@@ -63,6 +63,12 @@ def _from_pretrained(kind: Any, source: ModelSource, **options: Any) -> Any:
         fix_mistral_regex=False,
         **options,
     )
+    # transformers keeps the BOM of a template's file, which would begin every prompt.
+    if isinstance(template := getattr(tokenizer, "chat_template", None), dict):
+        tokenizer.chat_template = {name: x.removeprefix("\ufeff") for name, x in template.items()}
+    elif isinstance(template, str):
+        tokenizer.chat_template = template.removeprefix("\ufeff")
+    return tokenizer
 
 
 def _mend_tekken_regex(native: Any) -> None:
