@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from ferrule_cpu.backend import CpuBackend
 from tests.cpu.parts import token_ids
-from tests.graph.blocks import BLOCKS, Stack, random_block
+from tests.graph.blocks import BLOCKS, Stack, attention, mlp, norm, random_block
 from tests.graph.eager import EagerLoader, Seeded, noise
 from tests.graph.ranks import Portable, run_ranks
 
@@ -45,8 +45,8 @@ def expected_logits(family, targets):
     return torch.stack(rows, dim=1)
 
 
-def assert_right(block, backend, way):
-    family, targets, left = Stack(block), {}, set()
+def assert_right(block, backend, way, stack=Stack):
+    family, targets, left = stack(block), {}, set()
 
     def prepare(model):
         left.update(
@@ -69,6 +69,18 @@ def assert_right(block, backend, way):
 @pytest.mark.parametrize("block", BLOCKS)
 def test_a_block_is_right_and_native_on_the_cpu(block, way):
     assert_right(block, CpuBackend, way)
+
+
+@pytest.mark.parametrize("way", ["alone", "3 ranks, 2 stages, lora"])
+def test_layers_may_share_an_mlp(way):
+    class Sharing(Stack):
+        def forward(self, load, token_ids):
+            self.block = lambda layer, x, _: (
+                x + attention(layer, x) + mlp(load, norm(layer, "n", x))
+            )
+            return super().forward(load, token_ids)
+
+    assert_right(None, CpuBackend, way, Sharing)
 
 
 @pytest.mark.parametrize("block", BLOCKS)
