@@ -33,10 +33,33 @@ def test_json_renders_as_in_transformers(options):
 
 
 @pytest.mark.parametrize(
-    "escape", ["messages.append(1)", "messages[0].update(a=1)", "messages[0].__class__.mro()"]
+    "escape",
+    [
+        *("messages.append(1)", "messages[0].update(a=1)", "messages[0].__class__.mro()"),
+        *("namespace(_a=1)", "'{0.__class__.__name__}'.format(messages)"),
+    ],
 )
 def test_the_sandbox_holds_at_every_use(escape):
     template = f"{{% if messages[-1].content == 'the end' %}}{{{{ {escape} }}}}{{% endif %}}"
     for _ in range(2):
         with pytest.raises(ValueError, match="SecurityError"):
             render_chat(MESSAGES, hub_tokenizer(SMOL), template=template, is_json=True)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{% set ns = namespace({'a': 1}, self=2) %}{% set ns.a = ns.a + 1 %}{{ ns }}{{ ns['a'] }}",
+        "{% set ns = namespace(a=1) if loop.first else namespace() %}{{ ns.a is defined }}",
+        "{{ m.content.split(sep='e') if m.content is string }}{{ m.get('x', 1) }}{{ m.x }}",
+        "{{ '{0[role]}'.format(m) }}{{ loop.index0 }}{{ loop.previtem is defined }}",
+        "{{ namespace(a=1).__dict__ is defined }}{{ namespace(a=1) is mapping }}",
+    ],
+)
+def test_the_shortcuts_change_no_result(body):
+    template = f"{{% for m in messages %}}{body}{{% endfor %}}"
+    fast, plain = (
+        render_chat(MESSAGES, hub_tokenizer(SMOL), template=template, is_json=is_json)
+        for is_json in (True, False)
+    )
+    assert fast == plain

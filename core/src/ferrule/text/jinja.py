@@ -14,7 +14,6 @@ from .messages import Message
 Meter = Callable[[int], None]
 """Gets the number of characters that a template has just written. It may raise `InputError`."""
 
-_DICT_ATTRIBUTES = frozenset(dir(dict))
 _PIECES_AT_ONCE = 32
 
 
@@ -39,29 +38,11 @@ def apply_to_json(wrapped: Any, meter: Meter, messages: Sequence[Message], **opt
 
 @lru_cache(16)
 def _compile(source: str) -> Any:
-    """Compile it in transformers' sandbox, with two shortcuts that change no result.
-
-    The sandbox tries each key of a dict as an attribute first, and judges an attribute anew at
-    each use, though only its name and its owner's type count.
-    """
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
-    environment = _compile_jinja_template("").environment.overlay()
-    look_up, judge = environment.getattr, environment.is_safe_attribute
-    verdicts: dict[tuple[type, str], bool] = {}
+    from .jinja_shortcuts import with_shortcuts
 
-    def get(value: Any, name: str) -> Any:
-        if type(value) is not dict or name in _DICT_ATTRIBUTES:
-            return look_up(value, name)
-        return value[name] if name in value else environment.undefined(obj=value, name=name)
-
-    def is_safe(owner: object, name: str, value: object) -> bool:
-        if (key := (type(owner), name)) not in verdicts:
-            verdicts[key] = judge(owner, name, value)
-        return verdicts[key]
-
-    environment.getattr, environment.is_safe_attribute = get, is_safe
-    return environment.from_string(source)
+    return with_shortcuts(_compile_jinja_template("").environment).from_string(source)
 
 
 def _with_both_names(message: Message) -> Message:
