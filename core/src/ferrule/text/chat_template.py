@@ -108,8 +108,9 @@ class ChatTemplate:
         """
         content, role = message["content"], _CALL if "tool_calls" in message else message["role"]
         role = role if role in _SETTINGS else ""
-        kinds = {part["type"] for part in as_parts(content)}
-        if "image" in kinds:
+        if isinstance(content, str) and self._reads(role, None):
+            return content
+        if any(part["type"] == "image" for part in as_parts(content)):
             return content
         if not isinstance(content, str) and content and self._reads(role, 2):
             if "tool_reference" in self._source:

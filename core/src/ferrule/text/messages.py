@@ -35,8 +35,9 @@ def has_images(messages: object) -> bool:
     """Say whether messages that have not been checked yet hold an image."""
 
     def mappings(listed: object) -> list[Message]:
-        entries = listed if isinstance(listed, list | tuple) else ()
-        return [entry for entry in entries if isinstance(entry, Mapping)]
+        if not isinstance(listed, (list, tuple)):
+            return []
+        return [entry for entry in listed if isinstance(entry, (dict, Mapping))]
 
     parts = (part for message in mappings(messages) for part in mappings(message.get("content")))
     return any(isinstance(kind, str) and kind in _IMAGE_PARTS for kind in map(_kind, parts))
