@@ -38,6 +38,7 @@ from .adapters import Adapters
 from .checked_params import CheckedParams, ParamsChecker
 from .grammars import Grammars
 from .images import load_image_reader, processors_chat_template
+from .message_cache import MessageCache
 from .model_config import ModelConfig
 from .model_defaults import ModelDefaults
 from .thinking import answer_text, thinking_budget
@@ -108,6 +109,7 @@ class InputProcessor:
         self.adapters = Adapters(args, info)
         may_cache = args.enable_prefix_caching is not False  # timing tells of both caches alike
         self._token_cache = TokenCache(tokenizer) if tokenizer and may_cache else None
+        self._message_cache = MessageCache()
 
     def default_params(self) -> SamplingParams:
         try:
@@ -138,6 +140,8 @@ class InputProcessor:
         options |= {"reader": self.images, "trust_special_tokens": self._trust_special_tokens}
         if self._token_cache:
             options["encode_in_pieces"] = partial(self._token_cache.encode, salt=cache_salt)
+        if self._token_cache and options.get("is_json"):
+            options["recall_messages"] = partial(self._message_cache.recall, salt=cache_salt)
         return render_chat(messages, tokenizer, template=template, **options)
 
     def encode(self, prompt: PromptType, **options: Any) -> Prompt:

@@ -4,7 +4,7 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
@@ -68,6 +68,7 @@ def render_chat(
     trust_special_tokens: bool = False,
     add_special_tokens: bool = False,
     encode_in_pieces: Callable[..., Any] | None = None,
+    recall_messages: Callable[..., list[Message]] | None = None,
     is_json: bool = False,
     meter: Meter = lambda _: None,
 ) -> TokensPrompt:
@@ -75,8 +76,9 @@ def render_chat(
 
     Only the template and the assistant's own text can write special tokens, unless
     `trust_special_tokens`. So BOS never comes twice, unless `add_special_tokens` adds another.
-    `encode_in_pieces` is a `TokenCache.encode`, with its salt. A chat that `is_json` holds no
-    other Python objects, renders faster, and reports to `meter` as it does.
+    `encode_in_pieces` is a `TokenCache.encode` and `recall_messages` a `MessageCache.recall`, each
+    with its salt. A chat that `is_json` holds no other Python objects, renders faster, and reports
+    to `meter` as it does.
     """
     if template is not None:
         check_chat_template(tokenizer, template)
@@ -97,13 +99,8 @@ def render_chat(
             "continue_final_message",
         )
 
-    pictures: list[object] = []
-    listed = enumerate(checks.items("messages", messages))
-    read = [read_message(f"messages[{i}]", message, pictures) for i, message in listed]
-    if not read:
+    if not (given := checks.items("messages", messages)):
         raise InputError("messages is empty; a conversation needs at least one", "messages")
-    if pictures:
-        require_reader(reader, "an image in a message", "messages")
 
     tiler = reader.tiler if reader else None
     try:
@@ -114,15 +111,26 @@ def render_chat(
     tools = chat_template.repairs.of_tools(tools)
     escaper = Escaper(None if trust_special_tokens else chat_template.control_tokens, max_len)
     places_images = chat_template.places_images and content_format != "string"
-    image_numbers = count(1)
+    pictures: list[object] = []
+    image_numbers = None if places_images else count(1)
+
+    def read(index: int) -> tuple[Message, bool]:
+        """Also say whether that left no trace, and so need not be done again."""
+        before = len(pictures), escaper.count
+        message = read_message(f"messages[{index}]", given[index], pictures)
+        escaped = _escaped_message(message, escaper, tiler, image_numbers)
+        return escaped, before == (len(pictures), escaper.count)
+
     try:
-        conversation = [
-            _escaped_message(message, escaper, tiler, None if places_images else image_numbers)
-            for message in chat_template.with_known_roles(read)
-        ]
+        if recall_messages:
+            checked = recall_messages(given, read, template=source)
+        else:
+            checked = [read(index)[0] for index in range(len(given))]
         options = _escaped_variables(tokenizer, variables | {"tools": tools}, escaper)
     except RecursionError:
         raise InputError("the chat's data is nested too deeply; flatten it", "messages") from None
+    if pictures:
+        require_reader(reader, "an image in a message", "messages")
     wrapped = tokenizer.wrapped
     apply = partial(
         partial(apply_to_json, wrapped, meter) if is_json else wrapped.apply_chat_template,
@@ -132,7 +140,7 @@ def render_chat(
         tokenize=False,
         **options,
     )
-    escaped = _render(apply, chat_template, conversation, content_format)
+    escaped = _render(apply, chat_template, checked, content_format)
 
     text, needs_escapes = chat_template.control_tokens.settle(escaped)
     refuse_if_far_too_long(text, tokenizer, max_len)
@@ -179,7 +187,7 @@ def _render(
     if content_format != "auto":
         hint = f"; it may not read chat_template_content_format={content_format!r}, so try 'auto'"
 
-    conversation = list(map(template.mend, conversation))
+    conversation = list(map(template.mend, template.with_known_roles(conversation)))
     conversation = template.repairs.of_messages(conversation)
 
     def render(form: Callable[[Message], Content]) -> str:
@@ -271,8 +279,7 @@ def _escaped_variables(
 def _template_variables(tokenizer: Tokenizer, given: object) -> dict[str, Any]:
     """They travel beside transformers' own arguments, and must not pass for those."""
     variables = {} if given is None else checks.mapping("chat_template_kwargs", given)
-    reserved = {"self", "messages", "conversations"}
-    reserved.update(inspect.signature(tokenizer.wrapped.apply_chat_template).parameters)
+    reserved = _reserved_names(type(tokenizer.wrapped).apply_chat_template)
     for key in variables:
         if not isinstance(key, str) or (key in reserved and key != "documents"):
             raise InputError(
@@ -281,3 +288,8 @@ def _template_variables(tokenizer: Tokenizer, given: object) -> dict[str, Any]:
                 "chat_template_kwargs",
             )
     return variables
+
+
+@cache
+def _reserved_names(apply: Callable[..., Any]) -> set[str]:
+    return {"self", "messages", "conversations", *inspect.signature(apply).parameters}

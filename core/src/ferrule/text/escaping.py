@@ -9,7 +9,7 @@ import re
 import secrets
 from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 from .checks import InputError
@@ -35,6 +35,7 @@ class ControlTokens:
         insides = {token[1:-1] for token in tokens if re.fullmatch(r"<\W.+\W>", token)}
         self._initials = {token[0] for token in every | insides}
         self._whole = _initials_of(every, or_cut_off=False)
+        self._reach = max(map(len, every), default=1)
         self.any = _initials_of(every | insides, or_cut_off=True)
         self.by_initial = [
             (initial, _initials_of((initial + rest for rest in rests), or_cut_off=True))
@@ -47,8 +48,15 @@ class ControlTokens:
         """Return a rendered chat unescaped, and whether any escape keeps a token from forming."""
         if _SECRET not in text:
             return text, False
-        plain = unescape(text)
-        return plain, len(self._whole.findall(plain)) > len(self._whole.findall(text))
+        pieces = _ESCAPED.split(text)
+        pieces[1::2] = (chr(int(code)) for code in pieces[1::2])
+        plain, places = "".join(pieces), list(accumulate(map(len, pieces)))[:-1:2]
+        return plain, any(self._is_in_token(plain, place) for place in places)
+
+    def _is_in_token(self, text: str, place: int) -> bool:
+        before, rest = text[max(place - self._reach, 0) : place], text[place : place + self._reach]
+        find = self._whole.findall
+        return len(find(before + rest)) > len(find(before + _escaped(rest[0]) + rest[1:]))
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """Tokenise a text that has escapes."""
@@ -98,7 +106,7 @@ class Escaper:
     """Escapes the strings of one chat. With no `tokens` it trusts them, and changes nothing."""
 
     def __init__(self, tokens: ControlTokens | None, max_len: int | None) -> None:
-        self._tokens, self._max_len, self._count = tokens, max_len, 0
+        self._tokens, self._max_len, self.count = tokens, max_len, 0
         self.is_trusting = tokens is None
 
     def text(self, text: str, *, only_placeholders: bool = False) -> str:
@@ -127,8 +135,8 @@ class Escaper:
 
     def _escape(self, match: re.Match[str]) -> str:
         """An escape is longer than its token, so a chat that cannot fit is stopped early."""
-        self._count += 1
-        if self._max_len is not None and self._count > 2 * self._max_len + 2**16:
+        self.count += 1
+        if self._max_len is not None and self.count > 2 * self._max_len + 2**16:
             raise InputError(
                 f"the chat spells out more than {self._max_len} special tokens, and the maximum "
                 f"context length is {self._max_len} tokens; shorten it",
