@@ -27,6 +27,11 @@ def chat(roles):
 LATE = "m.role == 'system' and not loop.first"
 REFUSES_LATE = f"{{% if {LATE} %}}{REFUSE}{{% endif %}}{TURN}"
 DROPS_LATE = f"{{% if not ({LATE}) %}}{TURN}{{% endif %}}"
+HOISTS = (
+    "{% for s in messages * loop.first if s.role == 'system' %}[s:{{ s.content }}]{% endfor %}"
+    "{% if m.role != 'system' %}" + TURN + "{% endif %}"
+)
+KNOWS_TWO_ROLES = "{% if m.role in ['user', 'assistant'] %}" + TURN + "{% endif %}"
 ALTERNATES = (
     "{% if m.role == 'system' or m.role == 'user' and not loop.first and "
     f"loop.previtem.role != 'assistant' %}}{REFUSE}{{% endif %}}{TURN}"
@@ -41,6 +46,8 @@ ALTERNATES = (
         (REFUSES_LATE, "sdu", "[s:0][u:1][u:2]"),
         (REFUSES_LATE, "uadu", "[u:0][a:1][u:2][u:3]"),
         (DROPS_LATE, "suasu", "[s:0][u:1][a:2][u:3][u:4]"),
+        (HOISTS, "suasu", "[s:0][u:1][a:2][u:3][u:4]"),
+        (KNOWS_TWO_ROLES, "uatt", "[u:0][a:1][u:2][u:3]"),
         (ALTERNATES, "suasdu", "[u:0\n\n1][a:2][u:3\n\n4\n\n5]"),
         (ALTERNATES, "usa", "[u:0\n\n1][a:2]"),
         (ALTERNATES, "uatu", "[u:0][a:1][t:2\n\n3]"),
@@ -49,6 +56,16 @@ ALTERNATES = (
 )
 def test_a_system_turn_that_the_template_cannot_take_is_a_users(turn, roles, expected):
     assert render(chat(roles), turn) == expected
+
+
+def test_a_late_system_turn_costs_no_earlier_reasoning():
+    """As in Qwen 3.5, the template shows only the reasoning since the user's last turn."""
+    is_recent = "'user' not in messages[loop.index :] | map(attribute='role')"
+    turn = f"{{{{ m.reasoning_content if {is_recent} }}}}{REFUSES_LATE}"
+    messages = chat("uats")
+    messages[1]["reasoning"] = "R"
+    assert render(messages, turn) == "[u:0]R[a:1][t:2\n\n3]"
+    assert render([*messages[:3], *chat("u")], turn) == "[u:0][a:1][t:2][u:0]"
 
 
 def test_two_turns_of_the_users_own_are_left_for_the_template_to_refuse():

@@ -2,10 +2,12 @@
 
 import os
 import tarfile
+from functools import partial
 from pathlib import PurePath
 
 import pytest
 
+from ferrule.text.chat import render_chat
 from tests.tools import rig
 
 if not (ARCHIVE := os.environ.get("FERRULE_TEST_TEMPLATES")):
@@ -60,3 +62,24 @@ def test_grammars_agree_with_the_template_and_the_parser(name, has_special_marke
 )
 def test_a_template_that_renders_no_call_may_still_name_its_markers(name, trigger):
     assert rig.Model(SOURCES[name]).format.calls[0].trigger == trigger
+
+
+def agent_turn(number):
+    call_id, function = f"call0000{number}", {"name": "edit", "arguments": '{"mode": "safe"}'}
+    calls = [{"id": call_id, "type": "function", "function": function}]
+    return [
+        {"role": "assistant", "reasoning": f"thought-{number}", "tool_calls": calls},
+        {"role": "tool", "tool_call_id": call_id, "content": f"result-{number}"},
+    ]
+
+
+@pytest.mark.parametrize("name", WITH_CALLS)
+def test_the_server_renders_as_transformers_and_a_late_system_turn_keeps_the_prefix(name):
+    render = partial(render_chat, tokenizer=rig.byte_tokenizer(SOURCES[name]), tools=rig.TOOLS)
+    history = [{"role": "system", "content": "Be brief."}, rig.QUESTION]
+    history += agent_turn(1) + agent_turn(2)
+    late = [*history, {"role": "system", "content": "a-reminder"}]
+    before, after = (render(each, is_json=True)["prompt"] for each in (history, late))
+    assert after == render(late)["prompt"]
+    assert after.startswith(before.partition("result-1")[0])
+    assert "a-reminder" in after.partition("result-2")[2]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
 from .escaping import ControlTokens
@@ -79,9 +79,10 @@ class ChatTemplate:
         return not self._reads("user", None) and self._reads("user", 1)
 
     def with_known_roles(self, conversation: Sequence[Message]) -> list[Message]:
-        """Make a user's turn of each system message that the template would refuse or drop.
+        """Make a user's turn of each system message that the template would refuse, drop or hoist.
 
-        It stays in its place, so the prompt of an earlier turn is still a prefix of this one.
+        It stays in its place, so the prompt of an earlier turn is still a prefix of this one. A
+        tool's result becomes one too, for a template that knows nothing of tools.
         """
         known: list[Message] = []
         shared: dict[int, list[Content]] = {}  # by the index of a turn that holds several messages
@@ -89,10 +90,12 @@ class ChatTemplate:
         for message in conversation:
             role = self._developer if message["role"] == "developer" else message["role"]
             is_moved = role in _INSTRUCTIONS and not self._takes_instructions(role, known)
+            is_moved = is_moved or (role == "tool" and self._hides_results)
             role = "user" if is_moved else role
             follows_tool = bool(known) and known[-1]["role"] == "tool"  # agents add reminders there
             may_join = role == "user" and known and (is_moved or follows_moved or follows_tool)
-            if may_join and self._refuses_user_after(known[-1]["role"]):
+            must_join = is_moved and follows_tool and self._forgets_reasoning
+            if must_join or (may_join and self._refuses_user_after(known[-1]["role"])):
                 shared.setdefault(len(known) - 1, [known[-1]["content"]]).append(message["content"])
             else:
                 known.append({**message, "role": role})
@@ -133,6 +136,16 @@ class ChatTemplate:
             return False
         return self._shows(_SETTINGS[role]) and not self._shows((*_SETTINGS[role], "user"))
 
+    @cached_property
+    def _hides_results(self) -> bool:
+        return "tool" not in self._source and self._shows(_EXCHANGE) and not self._shows(_TOOL_USE)
+
+    @cached_property
+    def _forgets_reasoning(self) -> bool:
+        """Whether a user's turn takes the reasoning out of the calls before it."""
+        during, after = (self._probe(x, reasoning=_MARK) for x in (_TOOL_USE, (*_TOOL_USE, "user")))
+        return _MARK in during and _MARK not in after
+
     def _control_tokens(self) -> frozenset[str]:
         """List the special tokens, and the other added tokens that part one turn from the next.
 
@@ -157,8 +170,15 @@ class ChatTemplate:
         return all(mark in text for mark in marks) and not _PRINTED_MARK.search(text)
 
     def _try_roles(self, roles: tuple[str, ...]) -> bool:
-        """Say whether every message of such a conversation shows."""
+        """Say whether every message of such a conversation shows, and none before a reply that it
+        follows.
+        """
         text = self._probe(roles)
+        if "assistant" in roles:
+            reply = roles.index("assistant")
+            later = text.partition(f"turn-{reply}")[2]
+            if not all(f"turn-{i}" in later for i in range(reply + 1, len(roles))):
+                return False
         return all(f"turn-{i}" in text for i, role in enumerate(roles) if role != _CALL)
 
     def _probe(
@@ -167,6 +187,7 @@ class ChatTemplate:
         contents: Sequence[Content | None] = (),
         *,
         without_tools: bool = False,
+        reasoning: str = "",
     ) -> str:
         """Render a conversation, or give "" if the template refuses. A content may be left out."""
         messages = []
@@ -178,6 +199,8 @@ class ChatTemplate:
             message: dict[str, Any] = {"role": role, "content": content}
             if role == _CALL:
                 message |= {"role": "assistant", "tool_calls": [_TOOL_CALL]}
+                if reasoning:
+                    message |= {"reasoning": reasoning, "reasoning_content": reasoning}
             elif role == "tool":
                 message |= {"tool_call_id": _CALL_ID, "name": "f"}
             messages.append(self.mend(message))
