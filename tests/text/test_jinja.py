@@ -1,6 +1,8 @@
 import pytest
 
+from ferrule import AsyncLLMEngine, EngineArgs, LLMEngine
 from ferrule.text.chat import render_chat
+from ferrule.text.jinja import check_syntax
 from tests.support.text import SMOL, hub_tokenizer
 
 SHOWS_ALL = (
@@ -63,3 +65,15 @@ def test_the_shortcuts_change_no_result(body):
         for is_json in (True, False)
     )
     assert fast == plain
+
+
+def test_a_syntax_error_is_found_with_no_chat():
+    check_syntax("{% generation %}{% endgeneration %}")
+    with pytest.raises(ValueError, match=r"line 2: .*'endfro'"):
+        check_syntax("{% for m in messages %}\n{% endfro %}")
+
+
+@pytest.mark.parametrize("engine", [LLMEngine, AsyncLLMEngine])
+def test_a_missing_file_is_found_before_the_model_is_looked_for(engine, tmp_path):
+    with pytest.raises(ValueError, match=r"examples/tool\.jinja.*check the path"):
+        engine(EngineArgs(str(tmp_path / "absent"), chat_template="examples/tool.jinja"))

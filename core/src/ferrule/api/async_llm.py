@@ -19,7 +19,7 @@ from ferrule.frontend.inputs import InputProcessor, Submission
 from ferrule.frontend.loaded_model import LoadedModel
 from ferrule.frontend.model_defaults import ModelDefaults
 from ferrule.frontend.output_stream import EngineDeadError, OutputStream
-from ferrule.frontend.startup import load_tokenizer, logged, pin_revisions
+from ferrule.frontend.startup import check_template_file, load_tokenizer, logged, pin_revisions
 from ferrule.scheduling.engine import check_fit
 from ferrule.text import checks
 from ferrule.text.checks import InputError
@@ -55,6 +55,7 @@ class AsyncLLMEngine(LoadedModel):
     def __init__(self, engine_args: EngineArgs) -> None:
         given = {field.name: getattr(engine_args, field.name) for field in fields(engine_args)}
         with logged(engine_args):
+            check_template_file(engine_args)
             args = self._args = pin_revisions(AsyncEngineArgs(**given))
             process = EngineProcess(args)
             try:

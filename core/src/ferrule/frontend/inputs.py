@@ -17,6 +17,7 @@ from ferrule.text import checks
 from ferrule.text.chat import Message, check_chat_template, load_chat_template, render_chat
 from ferrule.text.checks import InputError
 from ferrule.text.images import ImageReader
+from ferrule.text.jinja import check_syntax
 from ferrule.text.prompts import (
     Prompt,
     PromptType,
@@ -91,6 +92,7 @@ class InputProcessor:
             require_reader(None, "mm_processor_kwargs", "mm_processor_kwargs")
         if tokenizer and self.chat_template is not None:
             check_chat_template(tokenizer, self.chat_template)
+            check_syntax(self.chat_template)
         self.max_tokenized_len = max(info.max_model_len, _MAX_TOKENIZED_LEN)
         self._info = info
         self._obeys_priority = args.scheduling_policy == "priority"

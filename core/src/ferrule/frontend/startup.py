@@ -22,6 +22,9 @@ from ferrule.api.logs import show_logs
 from ferrule.cluster.startup import has_worker_processes, start_engine
 from ferrule.models.hf.lock import TRANSFORMERS_LOCK
 from ferrule.scheduling.interface import AnyEngine
+from ferrule.text import checks
+from ferrule.text.chat import load_chat_template
+from ferrule.text.checks import InputError
 from ferrule.text.tokenizer import Tokenizer
 from ferrule.worker.discovery import discover
 
@@ -54,8 +57,20 @@ def pin_revisions(args: _Args) -> _Args:
     return replace(args, revision=pinned.revision, tokenizer_revision=tokenizer.revision)
 
 
+def check_template_file(args: EngineArgs) -> None:
+    """Fail before any download. A plain word may name one of the tokenizer's own templates."""
+    template = args.chat_template and load_chat_template(args.chat_template)
+    if template and "{" not in template and not template.isidentifier():
+        raise InputError(
+            f"chat_template={checks.show(args.chat_template)} is not a Jinja template, nor a file "
+            "with one; check the path, or leave it out to use the model's own",
+            "chat_template",
+        )
+
+
 def start(args: EngineArgs) -> tuple[AnyEngine, InputProcessor]:
     """Both in this process. Importing transformers takes seconds, which the weights' load hides."""
+    check_template_file(args)
     args = pin_revisions(args)
     defaults = ModelDefaults.load(args)  # first, so that a wrong folder fails at once
     is_alone = args.data_parallel_size == 1

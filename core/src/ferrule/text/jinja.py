@@ -9,6 +9,7 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any
 
+from .checks import InputError
 from .messages import Message
 
 Meter = Callable[[int], None]
@@ -34,6 +35,16 @@ def apply_to_json(wrapped: Any, meter: Meter, messages: Sequence[Message], **opt
     if options["continue_final_message"]:  # transformers knows where to cut, and has no meter
         return wrapped.apply_chat_template(messages, **options)
     return "".join(texts)
+
+
+def check_syntax(source: str) -> None:
+    from jinja2 import TemplateSyntaxError
+
+    try:
+        _compile(source)
+    except TemplateSyntaxError as error:
+        message = f"the chat template is not valid Jinja: line {error.lineno}: {error.message}"
+        raise InputError(message, "chat_template") from None
 
 
 @lru_cache(16)
