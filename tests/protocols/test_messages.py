@@ -220,3 +220,19 @@ def test_the_key_is_either_header_and_errors_have_this_protocols_form(server):
     assert kind() == kind(**{"x-api-key": "wrong"}) == "authentication_error"
     assert kind({"model": "claude"}, **key) == "not_found_error"
     assert kind(origin="https://a.example", **key) == "permission_error"
+
+
+def test_the_served_model_answers_for_the_names_that_claude_code_sends(claude, server):
+    asked = {"model": "claude-any-1", "messages": [user("Just talk.")]}
+    assert claude.messages.create(**asked, max_tokens=1).model == "m"
+    assert claude.messages.count_tokens(**asked).input_tokens > 0
+    assert "claude-* are answered by 'm'" in server.log()
+    assert server.post("/v1/chat/completions", asked).status == 404
+
+
+def test_an_empty_prefill_adds_no_turn(claude):
+    chat = [user("Just talk."), {"role": "assistant", "content": ""}]
+    plain, prefilled = (
+        claude.messages.create(model="m", messages=each, max_tokens=9) for each in (chat[:1], chat)
+    )
+    assert summary(prefilled) == summary(plain)

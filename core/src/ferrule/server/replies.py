@@ -45,6 +45,8 @@ class Handler(ABC, Generic[_Body]):
 
     BODY: ClassVar[type[Body]]
     GENERATES: ClassVar[bool] = True
+    HOSTED_MODELS: ClassVar[tuple[str, ...]] = ()
+    """How the names begin that its clients send unasked, and that no server like this can have."""
 
     def __init__(self, context: Context, body: _Body) -> None:
         self.context, self.body = context, body

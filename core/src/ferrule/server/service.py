@@ -1,11 +1,12 @@
 """The API without HTTP: a body goes in, and a reply, a stream of events or an error comes out."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any, Protocol, TypeVar
 
 import msgspec
@@ -31,6 +32,8 @@ from .replies import Context, Handler, Json, Reply
 from .reply_checks import ReplyChecks
 from .routes import HANDLERS
 from .store import ResponseStore
+
+logger = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
 _Prepared = Reply | Json | tuple[ThreadPoolExecutor, Callable[[], Any]]
@@ -83,8 +86,12 @@ class Service:
             cards[name] |= {"root": adapter.path, "parent": parent}
         return [cards[name] for name in self.model_names]
 
-    def find_model(self, name: str | None) -> str:
+    def find_model(self, name: str | None, hosted: tuple[str, ...] = ()) -> str:
+        """The served model stands in for one whose name begins as in `hosted`."""
         if name and name not in self.model_names:
+            if name.startswith(hosted):
+                _note_stand_in(hosted, self.model_names[0])
+                return self.model_names[0]
             served = ", ".join(map(repr, self.model_names))
             message = f"the model {checks.show(name)} does not exist; this server has {served}"
             raise ApiError(404, message, "model")
@@ -159,7 +166,7 @@ class Service:
         check_size(size, self.args.max_json_depth, self.args.max_json_values)
         costs.charge_json(account, size)
         body = read_body(decode_json(data), kind.BODY)
-        model = self.find_model(body.model)
+        model = self.find_model(body.model, kind.HOSTED_MODELS)
         request_id = _request_id(request_id, body) if kind.GENERATES else ""
         handler = kind(Context(self.intake, self.store, account, size, model, request_id), body)
         request = handler.request
@@ -267,6 +274,11 @@ class _Silence:
         if self.is_long:
             self._stream.wake()
         self._timer = asyncio.get_running_loop().call_later(self._period, self._check)
+
+
+@cache
+def _note_stand_in(hosted: tuple[str, ...], served: str) -> None:
+    logger.info("Requests for %s* are answered by %r, and say so", "*, ".join(hosted), served)
 
 
 def _attempt(handler: Handler[Any], step: Callable[[], _Result]) -> _Result:

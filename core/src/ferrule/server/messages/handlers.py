@@ -14,6 +14,7 @@ class CountTokens(Handler[CountTokensBody]):
 
     BODY: ClassVar[type[Body]] = CountTokensBody
     GENERATES = False
+    HOSTED_MODELS = ("claude-",)
     request: ChatBody
 
     def __init__(self, context: Context, body: CountTokensBody) -> None:

@@ -24,6 +24,7 @@ from ..translation import (
 
 # Claude Code puts it before the system prompt, and changes it with each request.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+_NO_PREFILL = {"role": "assistant", "content": "", "tool_calls": []}
 _CHOICES = {"auto": "auto", "any": "required", "none": "none", "tool": None}
 _THINKING = ("enabled", "adaptive", "between_tools", "disabled")
 
@@ -58,6 +59,8 @@ def read_chat(body: CountTokensBody, template_defaults: Json) -> ChatBody:
         raise ApiError(404, "no thread is kept here; send the whole conversation", "thread")
     tools = list(_read_tools("tools", body.tools or []))
     messages = _History(tools).read(body)
+    if len(messages) > 1 and messages[-1] == _NO_PREFILL:
+        messages.pop()
     last, config = messages[-1] if messages else {}, body.output_config or {}
     is_prefill = last.get("role") == "assistant" and bool(last["content"]) > bool(
         last["tool_calls"]
