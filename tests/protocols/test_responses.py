@@ -293,3 +293,9 @@ def test_a_wrong_key_is_refused_in_this_protocols_form(server):
     with pytest.raises(openai.AuthenticationError) as caught:
         server.client.with_options(api_key="wrong").responses.retrieve("resp_0")
     assert caught.value.code == "invalid_api_key"
+
+
+def test_a_stored_response_is_not_streamed_as_nothing(server):
+    stored = server.client.responses.create(model="m", input="Just talk.")
+    with pytest.raises(openai.BadRequestError, match="stream=True"):
+        server.client.responses.retrieve(stored.id, stream=True)

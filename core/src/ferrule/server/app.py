@@ -67,8 +67,10 @@ def make_app(
         return json_response(service.model_cards()[position])
 
     @app.get("/v1/responses/{response_id}")
-    async def stored_response(response_id: str) -> Response:
+    async def stored_response(response_id: str, request: Request) -> Response:
         """Give a stored response."""
+        if request.query_params.get("stream") == "true":  # a client would find no event in it
+            raise ApiError.of(checks.unsupported("stream", True, "responses in the background"))
         stored = find_response(service.store, response_id, None)
         return Response(stored.response, 200, {"cache-control": "no-store"}, "application/json")
 
