@@ -6,6 +6,7 @@ The KV cache is small, so that requests queue, preempt one another and evict cac
 import asyncio
 import random
 
+import anthropic
 import psutil
 import pytest
 
@@ -22,6 +23,7 @@ MAX_GROWTH_BYTES = 4 * 2**20  # over the other 7,000 requests: 600 bytes each
 FLAGS = [
     *("--dtype=float32", "--max-num-seqs=32", "--block-size=16", "--num-gpu-blocks-override=48"),
     *(f"--max-model-len={MAX_MODEL_LEN}", f"--max-body-bytes={MAX_BODY_BYTES}"),
+    f"--max-stored-bytes={2**19}",  # full within the settling rounds
     "--chat-template={% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:",
 ]
 
@@ -29,8 +31,9 @@ FLAGS = [
 async def soak(server, processes):
     """Gives the users, and each process's resident bytes after each round."""
     resident = {name: [] for name in processes}
-    async with server.async_client() as client:
-        users = Users(server, client)
+    claude = anthropic.AsyncAnthropic(base_url=server.url, api_key="-", max_retries=0)
+    async with server.async_client() as client, claude:
+        users = Users(server, client, claude)
         await users.learn_answers()
         for first in range(0, NUM_ROUNDS * ROUND_SIZE, ROUND_SIZE):
             seeds = iter(range(first, first + ROUND_SIZE))

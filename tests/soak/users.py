@@ -4,7 +4,9 @@ import asyncio
 import json
 from collections import Counter
 from contextlib import aclosing, suppress
+from functools import partial
 
+import anthropic
 import openai
 import pytest
 
@@ -32,17 +34,20 @@ BAD_BODIES = [b"", b"{", b"[1]", b"\xff\xfe", b"[" * 5000, b'{"prompt": "\\ud800
 
 
 class Users:
-    def __init__(self, server, client):
-        self._server, self._client = server, client
-        self._known = {}
+    def __init__(self, server, client, claude):
+        self._server, self._client, self._claude = server, client, claude
+        self._known, self._known_chats = {}, {}
         self._reply_ids = set()
         self.outcomes = Counter()
         self.num_answered_choices = 0
         self.visits = {
-            self.complete: 19,
+            self.complete: 14,
             self.outgrow_the_cache: 1,
-            self.chat: 10,
-            self.stream: 20,
+            self.chat: 5,
+            self.stream: 14,
+            self.respond: 6,
+            self.send_a_message: 6,
+            self.leave_an_agents_stream: 4,
             self.ask_a_known_question: 10,
             self.score: 5,
             self.leave_a_stream: 10,
@@ -55,6 +60,8 @@ class Users:
         """One at a time, from an idle server."""
         for prompt in KNOWN_PROMPTS:
             self._known[prompt] = await self._greedy(prompt)
+            reply = await self._chat(prompt, temperature=0, max_tokens=10)
+            self._known_chats[prompt] = reply.choices[0].message.content
 
     async def visit(self, random):
         (visit,) = random.choices(list(self.visits), list(self.visits.values()))
@@ -98,6 +105,57 @@ class Users:
         assert await self._greedy(prompt) == self._known[prompt]
         return "answered"
 
+    async def respond(self, random):
+        """A known question, and then perhaps another turn, from the store."""
+        prompt, is_stored = random.choice(KNOWN_PROMPTS), random.random() < 0.7
+        create = partial(self._client.responses.create, model=self._server.model, temperature=0)
+        options = {"input": prompt, "max_output_tokens": 10, "store": is_stored}
+        if random.random() < 0.5:
+            events = [event async for event in await create(**options, stream=True)]
+            reply = events[-1].response
+            deltas = (x.delta for x in events if x.type == "response.output_text.delta")
+            assert "".join(deltas) == reply.output_text
+        else:
+            reply = await create(**options)
+        assert reply.output_text == self._known_chats[prompt]
+        self.num_answered_choices += 1
+        if random.random() < 0.5:
+            return "answered"
+        try:
+            later = await create(input="And?", previous_response_id=reply.id, max_output_tokens=2)
+        except openai.NotFoundError:
+            assert not is_stored
+            return "refused"
+        assert is_stored
+        assert later.usage.input_tokens > reply.usage.input_tokens
+        return "answered"
+
+    async def send_a_message(self, random):
+        prompt, messages = random.choice([*KNOWN_PROMPTS, "word " * 600]), self._claude.messages
+        options = self._message(prompt, max_tokens=10, extra_body={"temperature": 0})
+        if prompt not in self._known_chats:
+            with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
+                await messages.create(**options)
+            return "refused"
+        if random.random() < 0.5:
+            async with messages.stream(**options) as stream:
+                reply = await stream.get_final_message()
+        else:
+            reply = await messages.create(**options)
+        assert "".join(block.text for block in reply.content) == self._known_chats[prompt]
+        self.num_answered_choices += 1
+        return "answered"
+
+    async def leave_an_agents_stream(self, random):
+        options = {"stream": True, "extra_body": {"ignore_eos": True}}
+        if random.random() < 0.5:
+            options |= {"model": self._server.model, "max_output_tokens": 150}
+            stream = await self._client.responses.create(input=text(random), **options)
+        else:
+            options = self._message(text(random), max_tokens=150, **options)
+            stream = await self._claude.messages.create(**options)
+        return await leave(stream, random.randint(0, 6))
+
     async def score(self, random):
         ids = [random.randrange(100, 50_000) for _ in range(random.randint(2, 20))]
         reply = await self._complete(prompt=ids, echo=True, max_tokens=0, logprobs=1)
@@ -108,10 +166,7 @@ class Users:
     async def leave_a_stream(self, random):
         options = {"n": random.choice([1, 1, 4]), "stream": True, "extra_body": ENDLESS}
         stream = await self._complete(prompt=text(random), **options)
-        async with stream, aclosing(aiter(stream)) as chunks:
-            for _ in range(random.randint(0, 3)):
-                await anext(chunks, None)
-        return "left"
+        return await leave(stream, random.randint(0, 3))
 
     async def hang_up(self, random):
         """While it sends, at once, or while it waits; politely, or with unread data."""
@@ -156,6 +211,10 @@ class Users:
         create = self._client.chat.completions.create
         return create(model=self._server.model, messages=messages, **options)
 
+    def _message(self, words, **options):
+        messages = [{"role": "user", "content": words}]
+        return {"model": self._server.model, "messages": messages, **options}
+
     def _check(self, reply, num_choices, max_tokens):
         assert reply.id not in self._reply_ids
         self._reply_ids.add(reply.id)
@@ -164,6 +223,13 @@ class Users:
         assert reply.usage.completion_tokens <= num_choices * max_tokens
         self.num_answered_choices += num_choices
         return "answered"
+
+
+async def leave(stream, num_chunks):
+    async with stream, aclosing(aiter(stream)) as chunks:
+        for _ in range(num_chunks):
+            await anext(chunks, None)
+    return "left"
 
 
 def text(random):
