@@ -19,7 +19,9 @@ from ferrule.server.errors import ApiError
 from ferrule.server.http.endpoint import Endpoint
 from ferrule.server.protocol import ChatBody
 from ferrule.server.service import Service
-from ferrule.server.tools import with_allowed_tools
+from ferrule.server.tools import read_tools
+from ferrule.text.replies.known import PLAIN
+from ferrule.text.replies.model_format import ModelFormat
 from tests.server.in_process import engine_in_process
 
 pytestmark = [pytest.mark.xdist_group("server_budget"), pytest.mark.timeout(120)]
@@ -245,7 +247,7 @@ def test_allowed_tools_are_not_searched_one_by_one():
     comparisons, tools = [], [{"function": {"name": Name(i)}} for i in range(300)]
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": tools[100:]}}
     body = ChatBody(messages=[], tools=tools, tool_choice=choice)
-    assert len(with_allowed_tools(body).tools) == 200
+    assert len(read_tools(body, ModelFormat(PLAIN, None)).tools) == 200
     assert len(comparisons) < 600
 
 

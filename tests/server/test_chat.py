@@ -145,7 +145,7 @@ def test_a_continued_message_can_be_echoed(server):
         ({"messages": []}, "messages", "empty"),
         ({"messages": [{"role": "user", "content": 1}]}, "messages", "string"),
         ({"chat_template": "{{ 1 }}"}, "chat_template", "--trust-request-chat-template"),
-        ({"tools": TOOLS}, "tool_choice", "shows it no tools"),
+        ({"tool_choice": "required"}, "tool_choice", "needs tools"),
         ({"functions": [{"name": "now"}]}, "functions", "`tools`"),
         ({"response_format": {"type": "json"}}, "response_format", "json_object"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "a dict"),
@@ -160,6 +160,24 @@ def test_bad_values_and_missing_features_are_refused_by_name(server, fields, par
         chat(server, extra_body=fields)
     error = caught.value.body
     assert (error["type"], error["param"], error["code"]) == ("BadRequestError", parameter, 400)
+
+
+def test_a_template_without_tools_still_shows_the_tools_the_calls_and_the_results(server):
+    def prompt(messages, **options):
+        reply = chat(
+            server, messages, max_tokens=1, extra_body={"return_token_ids": True}, **options
+        )
+        return server.post("/detokenize", {"tokens": reply.prompt_token_ids}).json()["prompt"]
+
+    call = {"id": "a", "type": "function", "function": {"name": "now", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": "a", "content": "noon"}
+    history = [*HELLO, {"role": "assistant", "tool_calls": [call]}, result]
+    first, second = prompt(HELLO, tools=TOOLS), prompt(history, tools=TOOLS)
+    assert '{"name": "now", "parameters": {}}' in first
+    assert second.startswith(first + '{"name": "now", "arguments": {}}<|im_end|>')
+    assert "noon" in second
+    assert prompt(history, tools=TOOLS, tool_choice="none") == second
+    assert prompt(HELLO, tools=TOOLS, tool_choice="none") == prompt(HELLO)
 
 
 def test_the_client_parses_a_reply_into_a_pydantic_model(server):

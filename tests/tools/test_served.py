@@ -287,7 +287,7 @@ def test_usage_counts_the_reasoning(connect):
     assert asyncio.run(counts("<|plain|>")) == {0}
 
 
-def test_allowed_tools_are_the_only_ones(ask, connect):
+def test_only_allowed_tools_are_called_and_the_prompt_has_all(ask, connect):
     def replies(cue, **fields):
         return list(map(summary, ask("hermes", cue, n=4, parallel_tool_calls=False, **fields)))
 
@@ -301,11 +301,15 @@ def test_allowed_tools_are_the_only_ones(ask, connect):
         return counted["tokens"]
 
     required = replies("</think>", tool_choice=allowed("required", "now"))
-    assert required == replies("</think>", tool_choice="required", tools=TOOLS[1:])
+    by_name = replies("</think>", tool_choice=named("now"))
+    assert required == [(*reply[:3], "tool_calls") for reply in by_name]
     assert {name for _, _, calls, _ in required for name, _ in calls} == {"now"}
     assert replies("<|plain|>", tool_choice=allowed("auto", "now"))[0][1] == "Just text"
     narrowed = asyncio.run(prompt_ids(tools=TOOLS, tool_choice=allowed("auto", "now")))
-    assert narrowed == asyncio.run(prompt_ids(tools=TOOLS[1:]))
+    assert narrowed == asyncio.run(prompt_ids(tools=TOOLS))
+    for name, expected in (("add", True), ("now", False)):
+        cued_to_add = replies("<|strict|>", tool_choice=allowed("auto", name))
+        assert {"add" in dict(calls) for _, _, calls, _ in cued_to_add} == {expected}
 
 
 def test_the_clients_own_tools_are_parsed(connect):

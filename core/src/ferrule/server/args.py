@@ -84,9 +84,7 @@ class ServerArgs:
     trust_request_chat_template: bool = option(
         False, checks.flag, "let a request bring its own template"
     )
-    enable_auto_tool_choice: bool = option(
-        False, checks.flag, "let the model call tools even if its template shows none"
-    )
+    enable_auto_tool_choice: bool = option(False, checks.flag, "not needed: it is always on")
     tool_call_parser: str | None = option(
         None, tool_call_parser, "one of vLLM's names; the default is found from the chat template"
     )

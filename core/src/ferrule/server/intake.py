@@ -30,12 +30,11 @@ from .protocol import (
     Body,
     ChatBody,
     CompletionBody,
-    DeferredTool,
     Generation,
     Sampling,
     TokenizeBody,
 )
-from .tools import with_allowed_tools
+from .tools import check_tools
 
 _SAMPLING_FIELDS = [
     name for name in Sampling.__struct_fields__ if name not in Body.__struct_fields__
@@ -82,8 +81,9 @@ class Intake:
         max_len = self.inputs.max_tokenized_len
         prompt: PromptType | None = body.prompt if isinstance(body, TokenizeBody) else None
         if prompt is None:
+            check_tools(body)
             with self.turn(account):
-                prompt = self.render(account, with_allowed_tools(body), max_len)
+                prompt = self.render(account, body, max_len)
         adds_special = body.add_special_tokens is not False
         encoded = self.inputs.encode(prompt, add_special_tokens=adds_special, max_len=max_len)
         return encoded.token_ids
@@ -103,13 +103,15 @@ class Intake:
                 "--trust-request-chat-template; leave it out",
                 "chat_template",
             )
+        has_parser = self.args.tool_call_parser is not None
+        messages, tools = for_template(body, self.model_format(body), has_parser=has_parser)
         return self.inputs.chat(
-            for_template(body.messages, self.model_format(body).format),
+            messages,
             template=body.chat_template,
             content_format=self.args.chat_template_content_format,
             add_generation_prompt=body.add_generation_prompt is not False,
             continue_final_message=bool(body.continue_final_message),
-            tools=[tool for tool in body.tools or () if type(tool) is not DeferredTool] or None,
+            tools=tools,
             template_kwargs=self._template_variables(body),
             max_len=max_len or self.inputs.max_prompt_len(body.truncate_prompt_tokens),
             processor_kwargs=body.mm_processor_kwargs,

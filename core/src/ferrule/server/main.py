@@ -131,12 +131,18 @@ def _warn_of_the_template(service: Service) -> None:
     if refusal := intake.chat_refusal:
         logger.warning("Chat requests will be refused: %s", refusal)
     elif intake.tokenizer:
-        found, args = intake.model_format(), service.args
-        if not found.shows_tools and (args.tool_call_parser or args.enable_auto_tool_choice):
+        found = intake.model_format()
+        if not found.shows_tools and service.args.tool_call_parser:
             logger.warning(
-                "The chat template shows the model no tools; pass a --chat-template that does"
+                "The chat template shows the model no tools; pass a --chat-template that does, or "
+                "leave out --tool-call-parser to have a system message describe them"
             )
-        elif found.shows_tools and not found.has_own_calls:
+        elif not found.shows_tools:
+            logger.info(
+                "The chat template shows no tools, so a system message will describe a request's. "
+                "For agents, serve a model that is trained to call them"
+            )
+        elif not found.has_own_calls:
             logger.warning(
                 "The chat template does not show how the model writes a tool call, so only plain "
                 "JSON counts as one; if it has a format of its own, pass --tool-call-parser"

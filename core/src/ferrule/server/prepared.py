@@ -13,7 +13,7 @@ from .intake import Intake
 from .protocol import ChatBody, Generation
 from .reply_checks import ReplyChecks
 from .reply_plan import ReplyPlan
-from .tools import with_allowed_tools
+from .tools import check_tools
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +29,7 @@ def prepare_chat(
     intake: Intake, account: Account, request_id: str, body: ChatBody, *, reserves_room: bool
 ) -> PreparedRequest:
     """If it `reserves_room`, a `max_tokens` that does not fit is refused, and else lowered."""
-    body = with_allowed_tools(body)
+    check_tools(body)
     if body.top_logprobs and not body.logprobs:
         raise InputError("top_logprobs needs logprobs=true", "top_logprobs")
     limits = (body.max_completion_tokens, body.max_tokens)

@@ -44,7 +44,7 @@ class ReplyPlan:
             thinking=model_format.thinking_after(prompt["prompt_token_ids"]),
         )
         self._has_call_grammar = False
-        if use := read_tools(body, intake.args, model_format):
+        if use := read_tools(body, model_format):
             self._look_for_calls(use, None if use.is_forced else answer)
 
     @property
@@ -73,7 +73,7 @@ class ReplyPlan:
         enforced = {x.name: x.schema for x in use.tools if x.is_strict or has_no_free_text}
         if answer:
             enforced[ANSWER] = _answer_schema(answer)
-        if not enforced:
+        if not (enforced or use.is_narrowed):
             return
         field = answer.field if answer else "tools"
         try:

@@ -1,10 +1,9 @@
 """`tools` and `tool_choice`: which calls to look for, and whether to force one."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
-
-import msgspec
 
 from ferrule.text import checks
 from ferrule.text.checks import InputError
@@ -13,7 +12,6 @@ from ferrule.text.replies.model_format import ModelFormat
 from ferrule.text.schemas.lark_pattern import lark_pattern
 from ferrule.text.schemas.structure import Schema
 
-from .args import ServerArgs
 from .protocol import ChatBody
 
 _CUSTOM_INPUT = "input"
@@ -32,32 +30,21 @@ class Tool:
 @dataclass(frozen=True, kw_only=True)
 class ToolUse:
     tools: list[Tool]
+    """Those that may be called."""
     is_forced: bool
     is_named: bool
+    is_narrowed: bool
+    """The prompt, which must not change with `tool_choice`, shows more tools than these."""
     is_parallel: bool
 
 
-def with_allowed_tools(body: ChatBody) -> ChatBody:
-    """Check the tools' shape. The choice "allowed_tools" comes to a plain one, among fewer."""
-    choice, kind = body.tool_choice, "allowed_tools"
-    if choice == "none":
-        return body
-    names = [_function(f"tools[{i}]", tool)["name"] for i, tool in enumerate(body.tools or ())]
-    if not isinstance(choice, dict) or choice.get("type") != kind:
-        return body
-    where = f"tool_choice[{kind!r}]"
-    given = checks.mapping(where, choice.get(kind))
-    mode = checks.choice(f"{where}['mode']", given.get("mode"), ("auto", "required"))
-    known, allowed = dict.fromkeys(names), set()
-    for index, tool in enumerate(checks.items(f"{where}['tools']", given.get("tools"))):
-        place = f"{where}['tools'][{index}]"
-        name = _function(place, checks.mapping(place, tool))["name"]
-        allowed.add(checks.choice(f"{place}['function']['name']", name, known))
-    tools = [tool for name, tool in zip(names, body.tools or (), strict=True) if name in allowed]
-    return msgspec.structs.replace(body, tools=tools, tool_choice=mode)
+def check_tools(body: ChatBody) -> None:
+    """Name a tool that has the wrong shape, before a template fails on it."""
+    for index, tool in enumerate(body.tools or () if body.tool_choice != "none" else ()):
+        _function(f"tools[{index}]", tool)
 
 
-def read_tools(body: ChatBody, args: ServerArgs, model_format: ModelFormat) -> ToolUse | None:
+def read_tools(body: ChatBody, model_format: ModelFormat) -> ToolUse | None:
     """None if no call is looked for."""
     choice = "auto" if body.tool_choice is None else body.tool_choice
     if isinstance(choice, str):
@@ -66,29 +53,42 @@ def read_tools(body: ChatBody, args: ServerArgs, model_format: ModelFormat) -> T
         return None
     if not body.tools:
         raise InputError("tool_choice asks for a call, so it needs tools", "tool_choice")
-    may_call = model_format.shows_tools or model_format.has_own_calls
-    if choice == "auto" and not (may_call or args.enable_auto_tool_choice):
-        raise InputError(
-            "this model's chat template shows it no tools, so it cannot choose one; start the "
-            'server with a --chat-template that does, or send tool_choice="required", "none" or '
-            "a function's name",
-            "tool_choice",
-        )
     tools: dict[str, Tool] = {}
     for index, given in enumerate(body.tools):
         where = f"tools[{index}]['function']"
         tool = _read_tool(where, _function(f"tools[{index}]", given), model_format)
         if tools.setdefault(tool.name, tool) is not tool:
             raise checks.invalid(f"{where}['name']", tool.name, "unique")
-    if is_named := isinstance(choice, dict):
-        name = _function("tool_choice", checks.mapping("tool_choice", choice))["name"]
-        tools = {name: tools[checks.choice("tool_choice['function']['name']", name, tools)]}
+    mode, allowed = _read_choice(choice, tools)
+    if not allowed and mode != "auto":
+        raise InputError("tool_choice asks for a call, so it needs tools to allow", "tool_choice")
+    if not allowed:
+        return None
     return ToolUse(
-        tools=list(tools.values()),
-        is_forced=choice != "auto",
-        is_named=is_named,
-        is_parallel=body.parallel_tool_calls is not False and not is_named,
+        tools=[tool for name, tool in tools.items() if name in allowed],
+        is_forced=mode != "auto",
+        is_named=mode == "named",
+        is_narrowed=len(allowed) < len(tools),
+        is_parallel=body.parallel_tool_calls is not False and mode != "named",
     )
+
+
+def _read_choice(choice: str | dict[str, Any], names: Collection[str]) -> tuple[str, set[str]]:
+    """Give the mode, and the names of the tools that may be called."""
+
+    def name_in(where: str, given: object) -> str:
+        name = _function(where, checks.mapping(where, given))["name"]
+        return checks.choice(f"{where}['function']['name']", name, names)
+
+    if isinstance(choice, str):
+        return choice, set(names)
+    if choice.get("type") != "allowed_tools":
+        return "named", {name_in("tool_choice", choice)}
+    where = "tool_choice['allowed_tools']"
+    given = checks.mapping(where, choice.get("allowed_tools"))
+    mode = checks.choice(f"{where}['mode']", given.get("mode"), ("auto", "required"))
+    listed = enumerate(checks.items(f"{where}['tools']", given.get("tools")))
+    return mode, {name_in(f"{where}['tools'][{index}]", tool) for index, tool in listed}
 
 
 def _function(name: str, given: dict[str, Any]) -> dict[str, Any]:

@@ -47,6 +47,13 @@ def detect_format(source: str, render: Render) -> ReplyFormat:
     return format
 
 
+def shows_tools(source: str, render: Render) -> bool:
+    """Some templates write calls and no tools, and some look for tools only within a message."""
+    question = [{"role": "user", "content": _QUESTION}]
+    with_tools, without = render(question, tools=_TOOLS), render(question)
+    return "tools" in source and (not with_tools or with_tools != without)
+
+
 class _Probes:
     """What the template writes for an assistant's turn, after its header."""
 

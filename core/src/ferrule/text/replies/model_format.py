@@ -12,7 +12,7 @@ from .. import checks
 from ..checks import InputError
 from ..messages import MENDS, Message
 from ..tokenizer import Tokenizer
-from .detection import detect_format
+from .detection import detect_format, shows_tools
 from .formats import ReplyFormat
 from .known import PLAIN, REASONING_PARSERS, TOOL_CALL_PARSERS
 from .lark import LarkWriter
@@ -40,7 +40,7 @@ class ModelFormat:
     ) -> None:
         self.has_own_calls = bool(format.calls)
         self.shows_tools = shows_tools
-        """Whether the template so much as names them."""
+        """Whether the template writes them into the prompt."""
         self.format = format if format.calls else replace(format, calls=PLAIN.calls)
         self._tokenizer = tokenizer
         self.special_ids = cache(self._find_special_ids)
@@ -61,9 +61,10 @@ class ModelFormat:
             source = ""
             with suppress(ValueError):  # the model has none
                 source = tokenizer.wrapped.get_chat_template(template, [])
-            format = detect_format(source, partial(_render, tokenizer, source))
+            render = partial(_render, tokenizer, source)
+            format = detect_format(source, render)
             format = _with_reasoning(_with_calls(format, tool_call_parser), reasoning_parser)
-            found = known[key] = cls(format, tokenizer, shows_tools="tools" in source)
+            found = known[key] = cls(format, tokenizer, shows_tools=shows_tools(source, render))
         return found
 
     def thinking_after(self, prompt_ids: Sequence[int] | Ints) -> Thinking:
