@@ -7,6 +7,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from ferrule.text.checks import InputError
 from ferrule.text.pictures import read_picture
+from ferrule.text.work import metered
 from tests.vision.tiny import file_bytes, picture
 
 RED, BLUE, WHITE = (200, 30, 30), (30, 30, 200), (255, 255, 255)
@@ -138,3 +139,12 @@ def test_an_array_is_an_image():
 def test_what_is_no_usable_image_is_refused(given, error):
     with pytest.raises(InputError, match=f"image 1 .*{error}"):
         read(given, 100_000)
+
+
+def test_pixels_are_counted_before_they_are_decoded():
+    def meter(what, num_steps):
+        raise InputError(f"{num_steps} steps for {what}")
+
+    cut_off = file_bytes(Image.new("1", (4096, 2048)), "PNG")[:100]
+    with metered(meter), pytest.raises(InputError, match="4096 steps for the pixels"):
+        read(cut_off, max_pixels=2**26)

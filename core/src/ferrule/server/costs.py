@@ -27,7 +27,6 @@ from .protocol import Body, ChatBody, CompletionBody, Generation, TokenizeBody
 
 BODY = Item("its body")
 PARSED_BODY = Item("the values in its body")
-_EXPANSION = Item("the references, patterns and rules of its schemas and grammars")
 LARGE_BYTES = 2**25
 """A request that costs more has threads apart, so that it never keeps a small one waiting."""
 
@@ -159,9 +158,9 @@ def charge_grammar(account: Account, grammar: Grammar, parameter: str, num_rows:
     account.hold(item, grammar.nbytes + len(grammar.text) * (_GRAMMAR_CHAR + num_rows))
 
 
-def charge_steps(account: Account, num_steps: int) -> None:
+def charge_steps(account: Account, what: str, num_steps: int) -> None:
     """For what `ferrule.text.work` counts."""
-    account.spend(_EXPANSION, num_steps * _STEP)
+    account.spend(Item(what), num_steps * _STEP)
 
 
 def charge_schema_checks(account: Account, parameter: str) -> None:

@@ -17,6 +17,7 @@ from .checks import InputError
 from .fetch import Fetcher, FetchError
 from .pictures import read_picture
 from .tilers import Tiled, Tiler
+from .work import IMAGES, count_steps
 
 # Many threads may wait for hosts, but a decoded image can take a gigabyte.
 _MAX_DECODING = 2
@@ -115,6 +116,7 @@ class ImageReader:
                         cache_salt,
                     )
                 )
+            count_steps(IMAGES, images[-1].image.nbytes // 200)
             num_tokens += len(images[-1].token_ids)
             if num_tokens >= self._max_model_len:
                 raise checks.ContextLengthError(

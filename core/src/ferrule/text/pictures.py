@@ -15,11 +15,13 @@ from ferrule._locks import ForkSafe
 
 from . import checks
 from .checks import InputError
+from .work import IMAGES, count_steps
 
 # Not those whose reader runs a program, as EPS's does, or decodes before it tells the size.
 _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "GIF", "BMP", "PPM")
 _HEIC_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif1", b"ftypmsf1")
 _MAX_SIDE = 2**16  # resizing takes memory by the side's length, however thin the image
+_PIXELS_PER_STEP = 2048  # far below their cost, so that a prompt may have hundreds of photos
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -40,6 +42,7 @@ def read_picture(name: str, given: object, max_pixels: int) -> Image.Image:
         _check_size(name, *image.size, max_pixels)
         if (tags := _tiff_tags(image)) and TILEWIDTH in tags:  # a tile may exceed its image
             _check_size(f"a tile of {name}", tags[TILEWIDTH], tags[TILELENGTH], max_pixels)
+        count_steps(IMAGES, image.width * image.height // _PIXELS_PER_STEP)
         if image is given:
             with _loading:
                 orientation = _load(image)

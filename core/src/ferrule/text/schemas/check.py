@@ -15,7 +15,7 @@ import regex
 from jsonschema import ValidationError
 
 from ..checks import InputError, show
-from ..work import count_steps
+from ..work import SCHEMAS, count_steps
 from .masks import CHECKED_FORMATS, ENFORCED_FORMATS
 from .patterns import unrolled_size
 from .structure import Schema, map_subschemas
@@ -103,7 +103,7 @@ class _Patterns:
                 f"with their repeats written out, its patterns have over {_MAX_PATTERNS_SIZE} "
                 "parts; shorten them"
             )
-        count_steps(5 * len(pattern))
+        count_steps(SCHEMAS, 5 * len(pattern))
         try:
             self._compiled[pattern] = regex.compile(pattern, cache_pattern=False)
         except (regex.error, RecursionError) as error:

@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass
 
 from ..checks import InputError, show
-from ..work import count_steps
+from ..work import SCHEMAS, count_steps
 
 _MAX_DEPTH = 8
 _MAX_CHARS = 50_000
@@ -250,7 +250,7 @@ def _is_terminal(name: str) -> bool:
 
 
 def _bounded(pattern: str) -> str:
-    count_steps(2 + len(pattern) // 128)
+    count_steps(SCHEMAS, 2 + len(pattern) // 128)
     if len(pattern) > _MAX_CHARS:
         raise _TooLongError
     return pattern

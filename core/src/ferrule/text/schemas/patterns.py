@@ -2,7 +2,7 @@
 
 import re
 
-from ..work import count_steps
+from ..work import SCHEMAS, count_steps
 
 _TOKEN = re.compile(
     r"\\[pPux]\{\w*+=?\w*+\}|\\.|\[\^?(?:\\.|[^\]\\])*+\]?|\(\?<?[=!]|\{\d++(?:,\d*+)?\}|.",
@@ -58,5 +58,5 @@ def unrolled_size(pattern: str) -> int:
 
 
 def _tokens(pattern: str) -> list[str]:
-    count_steps(len(pattern) // 2)
+    count_steps(SCHEMAS, len(pattern) // 2)
     return _TOKEN.findall(pattern)

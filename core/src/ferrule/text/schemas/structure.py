@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
-from ..work import count_steps
+from ..work import SCHEMAS, count_steps
 
 Schema = dict[str, Any]
 
@@ -72,7 +72,7 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
         elif id(schema) not in seen:
             seen.add(id(schema))
             if inner := _alternatives(schema, root):
-                count_steps(2 * len(inner))
+                count_steps(SCHEMAS, 2 * len(inner))
                 unvisited += reversed(inner)
             else:
                 found.append(schema)
@@ -108,7 +108,7 @@ def listed_values(branch: Schema) -> list[Any] | None:
         return [branch["const"]]
     if not isinstance(values := branch.get("enum"), list):
         return None
-    count_steps(len(values) // 2)
+    count_steps(SCHEMAS, len(values) // 2)
     return values
 
 
