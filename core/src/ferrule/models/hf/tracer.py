@@ -159,6 +159,8 @@ class _Tracer(Sketching):
         is_simple = len(args) == 1 and len(weights) <= 2 and all(x.ndim == 1 for x in weights)
         if not is_simple or not self._activations(args[0]) or any(module.children()):
             return None
+        if len(module.state_dict()) > len(weights):  # a checkpoint may change its buffers
+            return None
         shape = args[0].shape
         if getattr(output, "shape", None) != shape or (
             output is args[0] and not getattr(module, "inplace", False)
