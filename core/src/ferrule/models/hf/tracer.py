@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -44,7 +45,7 @@ def trace_model(model: PreTrained, sketch: Sketch, survey: Survey) -> Trace:
         for module in model.modules():
             stack.enter_context(module.register_forward_pre_hook(tracer.enter))
             stack.enter_context(module.register_forward_hook(tracer.leave, with_kwargs=True))
-        with tracer:
+        with tracer, _NoExports(tracer):
             logits = calls.run(model, attend, token_ids, positions, torch.tensor([0]))
     positions = sample_positions(survey.max_positions - 1)  # `gate` tries the last
     for call in tracer.reads:  # dynamic rope reads a condition that no position within it meets
@@ -205,6 +206,22 @@ class _Tracer(Sketching):
     @property
     def _module(self) -> str:
         return type(self._running[-1][0]).__name__ if self._running else "the model"
+
+
+class _NoExports(TorchFunctionMode):
+    """These hand values to Python with no ATen call, so the trace would hold them as constants."""
+
+    def __init__(self, tracer: _Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        tracer = self._tracer
+        if function in (Tensor.tolist, Tensor.numpy, Tensor.__array__) and tracer._is_traced(args):
+            raise Untraceable(f"{tracer._module} reads a value, and may branch on it")
+        return function(*args, **(kwargs or {}))
 
 
 def _is_a_masked_fill(x: Tensor, index: list[Any], value: Tensor, adds: bool = False) -> bool:
