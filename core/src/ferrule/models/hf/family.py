@@ -38,11 +38,11 @@ class Transformers(Family):
 
             code = ModelCode(config)
             model = code.skeleton(torch.float32)
-            names, sketch = WeightNames(code, model), Sketch(model)
-            found = survey(code, model, sketch)
+            names, found = WeightNames(code, model), survey(code, model, Sketch(model))
+            model = code.skeleton(torch.float32)  # what a first call caches must be traced too
             self._decoder: Recorded | Unrecorded
             try:
-                self._decoder = Recorded(names, model, sketch, found)
+                self._decoder = Recorded(names, model, Sketch(model), found)
             except Untraceable as error:
                 self._decoder = Unrecorded(config, code, found, str(error))
                 self.can_be_captured = self._decoder.habits.can_be_captured
