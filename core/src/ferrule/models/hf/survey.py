@@ -17,6 +17,7 @@ from .refusal import Unfit
 from .sketch import Sketch, Sketching
 
 _NUM_TOKENS = 5
+_NUM_COUNTED = 13  # which no size of a model is likely to be
 _LIMITS = ("max_position_embeddings", "max_sequence_length", "max_seq_len", "seq_length")
 _HARMLESS_TENSORS = ("position_ids", "cache_position")
 _EXTRAS = {
@@ -83,6 +84,7 @@ def survey(code: ModelCode, model: PreTrained, sketch: Sketch) -> Survey:
             + "; if transformers has this model, leave trust_remote_code out"
             * code.is_remote
         )
+    _check_counting(model, sketch, max_positions)
     names = {module: f"{name}.weight" for name, module in model.named_modules()}
     return Survey(
         attention=attention,
@@ -120,6 +122,39 @@ def _check_modules(model: PreTrained) -> None:
             raise Unfit(f"it has convolution layers ({name})")
         if any("alibi" in each for each in (*dir(type(module)), *module._buffers)):
             raise Unfit("it biases its attention scores (ALiBi)")
+
+
+def _check_counting(model: PreTrained, sketch: Sketch, max_positions: int) -> None:
+    """A token's index may start to count only far into a context, as it does in Llama 4."""
+
+    def logits() -> Tensor:
+        with Sketching(sketch):
+            return calls.run(model, calls.own_values, tokens, tokens, tokens)
+
+    tokens = torch.arange(min(_NUM_COUNTED, max_positions), dtype=torch.int32)
+    calls.use(model, calls.UNMASKED)
+    try:
+        with _CountingFrom(max(max_positions - 1 - len(tokens), 0)) as counting:
+            far = logits()
+    except (IndexError, RuntimeError):  # the count only picks the step's own rows
+        return
+    if counting.has_counted and not torch.allclose(far, logits(), equal_nan=True):
+        raise Unfit("it ignores position_ids, and counts the tokens of its batch instead")
+
+
+class _CountingFrom(TorchFunctionMode):
+    def __init__(self, start: int) -> None:
+        super().__init__()
+        self._start, self.has_counted = start, False
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if function is torch.arange and len(result) == _NUM_COUNTED:
+            self.has_counted = True
+            return result + self._start
+        return result
 
 
 def _max_positions(settings: Any) -> int:
