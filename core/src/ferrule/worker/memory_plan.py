@@ -59,6 +59,11 @@ class MemoryPlan:
 def memory_plan(config: WorkerConfig, model: ModelConfig, memory_bytes: int) -> MemoryPlan:
     """Of the rank that has the least room, among those of the sizes in `config`'s placement."""
     family, plans = find_family(model), []
+    if not family.can_be_captured:
+        raise ValueError(
+            f"the steps of {model.name!r} depend on its weights' values, so they cannot be "
+            "planned; `ferrule explain` says why"
+        )
     for place in _fullest(family, config.options.placement):
         with closing(Planner(config.placed(place), family, memory_bytes)) as planner:
             plans.append(_plan_rank(config, planner, memory_bytes))

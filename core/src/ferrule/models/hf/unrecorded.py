@@ -42,8 +42,6 @@ class Unrecorded:
             raise self._unfit("its sums may depend on the batch; pass deterministic=False")
         if isinstance(setup.buffers, Handles):
             raise self._unfit("it needs a device that PyTorch computes on; use another device")
-        if setup.device.type == "meta" and not self.habits.can_be_captured:
-            raise self._unfit("its steps, which depend on its weights' values, cannot be planned")
 
     def named(self, checkpoint: Checkpoint, dtype: torch.dtype) -> Checkpoint:
         return checkpoint  # transformers reads the files itself
