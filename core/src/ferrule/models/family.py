@@ -93,7 +93,10 @@ class Family(ABC):
         recording = Recording(self.config.name)
         has_windows = not self.config.choices.disable_sliding_window
         load = Loader(recording, checkpoint, dtype, has_windows=has_windows)
-        recording.logits = self.forward(load, Traced(recording, recording.input("token_ids"))).value
+        logits = self.forward(load, Traced(recording, recording.input("token_ids")))
+        if not isinstance(logits, Traced):
+            raise TypeError(f"{type(self).__name__}.forward must return the logits, not {logits!r}")
+        recording.logits = logits.value
         last = recording.nodes[-1]
         if last.is_a(Elementwise) and last.output is recording.logits:
             last.op.spec = replace(last.op.spec, gives_float32=True)

@@ -98,6 +98,12 @@ class Traced:
 
     def columns(self, *runs: range) -> list["Traced"]:
         """Any runs of columns, which may overlap or leave some out."""
+        for run in runs:
+            if run.step != 1 or not 0 <= run.start < run.stop <= self.width:
+                raise error_at_line(
+                    f"{run} is no run of the {self.width} columns; to reorder a matmul's outputs, "
+                    "use Matrix.take"
+                )
         if runs == (range(self.width),):
             return [self]
         op = Split(SplitSpec(columns=tuple((run.start, run.stop) for run in runs)))

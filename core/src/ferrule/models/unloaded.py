@@ -53,7 +53,8 @@ class UnloadedNorm(Norm):
         self.offset, self.name = offset, name
 
     def forward(self, x: Any) -> Any:
-        assert isinstance(x, Traced)
+        if not isinstance(x, Traced):
+            raise error_at_line(f"{self.name} takes a Traced, not {x!r}")
         if x.width % self.spec.size:
             raise error_at_line(f"{self.name} takes {self.spec.size} channels, not {x.width}")
         return x.apply(self, name=self.name)
