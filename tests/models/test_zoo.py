@@ -212,6 +212,41 @@ def test_the_guides_package_adds_a_family(request, install, tmp_path, guide):
     torch.testing.assert_close(rows_of(completions), expected, atol=1e-4, rtol=0)
 
 
+def install_granite(install, *change):
+    source = re.search(r"```python\n(class Granite.*?)```", GUIDE, re.S)[1]
+    source = source.replace(*change) if change else source
+    family = f"from dataclasses import replace\nfrom ferrule.models import Llama\n{source}"
+    install("my_zoo", plugin=HOOK.format("{'granite': 'my_zoo.family:Granite'}"), family=family)
+
+
+def test_the_guides_block_is_granites(install, tmp_path):
+    install_granite(install)
+    scales = {"embedding_multiplier": 3.0, "attention_multiplier": 0.3, "residual_multiplier": 0.4}
+    folder = save_random_model(tmp_path / "model", "granite", logits_scaling=2.0, **scales)
+    with small_worker(folder, "cpu", model_impl="ferrule") as worker:
+        completions = greedy_completions(worker, random_prompts(259, 40), 4)
+    expected = reference_rows(folder, completions)
+    torch.testing.assert_close(rows_of(completions), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("super().__init__(config)", "pass", r"must call super\(\).__init__"),
+        ("self.scale =", "del self.spec; self.scale =", "must set self.spec"),
+        ("return super()", "super()", "forward must return the logits, not None"),
+        ("token_ids) /", "token_ids).split(9, 250)[0] /", "returns 9 channels, not 259 logits"),
+        ("self.self_attention(layer, y)", "y", "has no attention"),
+        ("x = x + self.scale", "x + self.scale", "never uses the result of Add in layer 0"),
+        ("self.scale =", "self.norm = replace(self.norm, kind='l2'); self.scale =", "kind='l2'"),
+    ],
+)
+def test_a_mistake_in_a_packages_family_is_named(install, right, wrong, message):
+    install_granite(install, right, wrong)
+    with pytest.raises((TypeError, ValueError), match=f"Granite.*{message}"):
+        native("granite")
+
+
 @pytest.mark.usefixtures("example")
 @pytest.mark.parametrize(
     ("source", "reason"),

@@ -34,7 +34,13 @@ _TRANSFORMERS = f"{__package__}.hf.family:Transformers"
 
 
 def find_family(config: ModelConfig) -> Family:
-    return _import(_locate(config))(config)
+    name = _locate(config)
+    family = _import(name)(config)
+    if not name.startswith(f"{__package__}."):
+        from .validate import validate_family  # imports torch
+
+        validate_family(family)
+    return family
 
 
 def _locate(config: ModelConfig) -> str:
