@@ -16,6 +16,8 @@ from .planning import Planner
 from .profile import Limits, Profiler
 from .protocol import WorkerConfig
 
+_USUAL_CONTEXT_LEN = 512
+
 
 @dataclass(frozen=True, kw_only=True)
 class Explanation:
@@ -40,28 +42,39 @@ class Explanation:
 
 
 def explain(
-    config: WorkerConfig, model: ModelConfig, memory_bytes: int, decode: StepSize, *, profiles: bool
+    config: WorkerConfig,
+    model: ModelConfig,
+    memory_bytes: int,
+    num_seqs: int,
+    context_len: int | None,
+    *,
+    profiles: bool,
 ) -> Iterator[Explanation]:
     """One for the first rank of each stage, given the sizes in `config`'s placement."""
     family, sizes = find_family(model), config.options.placement
     for stage in range(sizes.num_stages):
         placed = config.placed(replace(sizes, stage=stage))
-        planned = _planned(placed, family, memory_bytes, decode)
+        planned = _planned(placed, family, memory_bytes, num_seqs, context_len)
         yield _profiled(placed, family, planned) if profiles else planned
 
 
 @torch.no_grad()
 def _planned(
-    config: WorkerConfig, family: Family, memory_bytes: int, decode: StepSize
+    config: WorkerConfig, family: Family, memory_bytes: int, num_seqs: int, context_len: int | None
 ) -> Explanation:
     with closing(Planner(config, family, memory_bytes)) as planner:
         setup, model = planner.setup, planner.load()
-        if decode.num_seqs > planner.max_num_seqs:
+        if num_seqs > planner.max_num_seqs:
             raise ValueError(
-                f"a batch of {decode.num_seqs} exceeds max_num_seqs={planner.max_num_seqs}; "
+                f"a batch of {num_seqs} exceeds max_num_seqs={planner.max_num_seqs}; "
                 "lower --batch-size, or raise --max-num-seqs"
             )
-        context_len = min(decode.context_len, planner.max_model_len)
+        context_len = context_len or min(_USUAL_CONTEXT_LEN, planner.max_model_len)
+        if context_len > planner.max_model_len:
+            raise ValueError(
+                f"a context of {context_len} exceeds max_model_len={planner.max_model_len}; "
+                "lower --context-len, or raise --max-model-len"
+            )
         prompt_len = min(context_len, setup.limits.max_num_tokens)
         return Explanation(
             device=planner.name,
@@ -69,7 +82,7 @@ def _planned(
             graph=model.lowered(planner, setup).graph,
             knows_kernels=planner.knows_kernels,
             attention=planner.attention(setup),
-            decode=decode._replace(context_len=context_len),
+            decode=StepSize(num_seqs, 1, context_len),
             prefill=StepSize(1, prompt_len, prompt_len),
         )
 

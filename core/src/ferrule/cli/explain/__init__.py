@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from ferrule.api.flags import size
 from ferrule.text import checks
 
 from ..model_flags import add_model_flags, byte_size, named_model
@@ -18,17 +19,16 @@ def add_commands(commands: Any) -> None:
     )
     parser.add_argument(
         "--batch-size",
-        type=int,
+        type=size,
         default=1,
         metavar="N",
         help="the sequences in the decode step (default: 1)",
     )
     parser.add_argument(
         "--context-len",
-        type=int,
-        default=512,
+        type=size,
         metavar="N",
-        help="the tokens in each of them, and in the prefill's prompt (default: 512)",
+        help="the tokens in each of them, and in the prefill's prompt (default: up to 512)",
     )
     parser.add_argument(
         "--device-memory",
@@ -43,15 +43,16 @@ def add_commands(commands: Any) -> None:
 
 def _run(args: argparse.Namespace) -> int:
     num_seqs = checks.integer("--batch-size", args.batch_size, 1)
-    context_len = checks.integer("--context-len", args.context_len, 1)
+    if args.context_len is not None:
+        checks.integer("--context-len", args.context_len, 1)
     engine_args, config, model = named_model(args, "explain")
 
-    from ferrule.worker.costs import StepSize  # imports torch
-    from ferrule.worker.explain import explain
+    from ferrule.worker.explain import explain  # imports torch
 
     from .report import report
 
-    decode = StepSize(num_seqs, 1, context_len)
-    ranks = explain(config, model, args.device_memory, decode, profiles=args.profile)
+    ranks = explain(
+        config, model, args.device_memory, num_seqs, args.context_len, profiles=args.profile
+    )
     print(*(report(engine_args.model, rank) for rank in ranks), sep="\n\n\n")
     return 0

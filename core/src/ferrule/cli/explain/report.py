@@ -4,7 +4,7 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from ferrule.backend import AttentionSpec, ExpertMLPSpec, Node, Work
+from ferrule.backend import AttentionSpec, ExpertMLPSpec, Node, OpaqueSpec, Work
 from ferrule.worker.costs import Cost, StepSize, cost_of, token_bytes
 from ferrule.worker.explain import Explanation
 from ferrule.worker.profile import Limits
@@ -18,11 +18,25 @@ Row = Sequence[str] | str
 
 
 def report(name: str, rank: Explanation) -> str:
+    if len(rank.graph.nodes) == 1:
+        return _whole(name, rank)
     parts = sections(rank.graph)
     texts = [_heading(name, rank), _graph(rank, parts), _fallbacks(rank), _reads(rank)]
     if limits := rank.limits:
         texts += [_device(rank, limits), *(_times(rank, parts, s, limits) for s in rank.seconds)]
     return "\n\n".join(texts)
+
+
+def _whole(name: str, rank: Explanation) -> str:
+    """Code that could not be recorded is one op, whose reads and limits are unknown."""
+    spec = rank.graph.nodes[0].work[0].spec
+    assert isinstance(spec, OpaqueSpec)
+    lines = [
+        f"{name} on {rank.device} has no graph: {spec.name} runs whole, because {spec.reason}.",
+        "The backend computes its attention and matmuls, and PyTorch the rest.",
+        *(f"{_step_name(rank, s)} takes {_duration(sum(t))}." for s, t in rank.seconds.items()),
+    ]
+    return "\n".join(lines)
 
 
 def _heading(name: str, rank: Explanation) -> str:
@@ -125,11 +139,12 @@ def _times(rank: Explanation, parts: list[Section], step: StepSize, limits: Limi
             yield label, name, f"{sum(times) / total:.1%}", _duration(time), *(against or [""] * 3)
 
     least = sum(limit(node)[0] for node in rank.graph.nodes)
+    doubt = " So the rates were measured too low: is the device busy?" * (least > total)
     header = "Kernel", "On", "Of step", "Time", "Limit", "Reached", "Bound by"
     table = _table(header, [row for section in parts for row in rows(section)], num_left=2)
     return (
         f"{_step_name(rank, step)} takes {_duration(total)}. Its limit is {_duration(least)}, "
-        f"so it reaches {least / total:.0%}.\n\n{table}"
+        f"so it reaches {least / total:.0%}.{doubt}\n\n{table}"
     )
 
 
