@@ -256,6 +256,11 @@ def test_a_model_that_waits_for_values_is_not_captured():
         ("vit", {}, "no causal language model"),
         ("openai-gpt", {}, "do not call transformers' AttentionInterface"),
         ("llama4_text", {"attention_chunk_size": 64, "num_key_value_heads": 2}, "chunked"),
+        (
+            "llama4_text",
+            {"floor_scale": 64, "no_rope_layers": [1, 0], "num_key_value_heads": 2},
+            "counts the tokens",
+        ),
         ("granite", {"quantization_config": {"quant_method": "awq"}}, "awq"),
         ("blip", {}, "text alone"),
         (

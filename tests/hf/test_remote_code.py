@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from ferrule import LLM, AsyncEngineArgs, AsyncLLMEngine, SamplingParams
+from ferrule.cli import main
 from tests.support.logprobs import (
     greedy_completions,
     random_prompts,
@@ -145,6 +146,25 @@ def test_harmless_habits_change_no_logprob(folder, tmp_path, quirk):
 
 
 @pytest.mark.parametrize(
+    "quirk", ["stored_buffer", "cached_weights", "listed_weights", "listed_positions"]
+)
+def test_no_value_of_the_trace_is_kept(tmp_path, quirk):
+    folder = save_remote_model(tmp_path, quirk)
+    with small_worker(folder, "cpu", trust_remote_code=True) as worker:
+        completions = greedy_completions(worker, random_prompts(259, 50, 7), 2)
+    expected = transformers_rows(folder, completions, torch.float32, trust_remote_code=True)
+    torch.testing.assert_close(rows_of(completions), expected, atol=2e-4, rtol=0)
+
+
+def test_explain_says_why_code_runs_whole_and_gives_no_bytes(tmp_path, capsys):
+    folder = save_remote_model(tmp_path, "listed_positions")
+    assert main(["explain", str(folder), "--device=cpu", "--trust-remote-code"]) == 0
+    out = capsys.readouterr().out
+    assert "TernForCausalLM runs whole, because TernForCausalLM reads a value" in out
+    assert "iB" not in out.removeprefix(str(folder))
+
+
+@pytest.mark.parametrize(
     ("quirk", "cause"),
     [
         ("bypass", "do not call transformers' AttentionInterface"),
@@ -154,6 +174,7 @@ def test_harmless_habits_change_no_logprob(folder, tmp_path, quirk):
         ("far_rope", "longest position in its batch"),
         ("secret_cap", "off those of a plain forward pass"),
         ("counts_positions", "ignores position_ids"),
+        ("counts_late", "ignores position_ids"),
     ],
 )
 def test_code_that_paging_would_change_is_refused(tmp_path, quirk, cause):

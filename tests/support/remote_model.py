@@ -77,13 +77,23 @@ def eager(module, query, key, value, mask, scaling, **_):
     return ((scores + mask).softmax(-1) @ value).transpose(1, 2), None
 
 
+class Gain(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.register_buffer("gain", torch.ones(width))
+
+    def forward(self, x):
+        return F.silu(x) * self.gain
+
+
 class TernLayer(nn.Module):
     def __init__(self, config, index):
         super().__init__()
         self.config, self.quirk, self.index, width = config, config.quirk, index, config.hidden_size
         self.norm = nn.LayerNorm(width)
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.mix = nn.Linear(width, width)
+        self.mix, self.cached = nn.Linear(width, width), None
+        self.act = Gain(width) if self.quirk == "stored_buffer" else torch.sin
 
     def forward(self, x, mask):
         heads = self.qkv(self.norm(x)).unflatten(2, (3, self.config.num_attention_heads, -1))
@@ -96,7 +106,12 @@ class TernLayer(nn.Module):
             x = x + 0.05 * F.pad(x, (0, 0, 1, -1))
         if self.quirk == "bare_weights":
             return x + F.linear(x, self.mix.weight, self.mix.bias).sin()
-        return x + self.mix(x).sin()
+        if self.quirk == "cached_weights":
+            self.cached = self.norm.weight.exp() if self.cached is None else self.cached
+            x = x * self.cached
+        if self.quirk == "listed_weights":
+            x = x * self.norm.weight.tolist()[0]
+        return x + self.act(self.mix(x))
 
 
 class TernForCausalLM(PreTrainedModel, GenerationMixin):
@@ -129,6 +144,10 @@ class TernForCausalLM(PreTrainedModel, GenerationMixin):
         if quirk == "reads_back" and position_ids.min().item() < 0:
             raise ValueError("a negative position")
         x = self.embed_tokens(input_ids)
+        if quirk == "listed_positions":
+            x = x * x.new_tensor([1 + (at > 40) for at in position_ids[0].tolist()])[:, None]
+        if quirk == "counts_late":
+            x = x * (1 + torch.arange(x.shape[1], device=x.device) // 200)[:, None]
         x = x + angles.cos().to(x.dtype)
         for index, layer in enumerate(self.layers):
             create = create_causal_mask if index else create_sliding_window_causal_mask
@@ -174,7 +193,7 @@ def save_remote_model(parent, quirk=None):
         "quirk": quirk,
     }
     (folder / "config.json").write_text(json.dumps(config))
-    save_file(_weights(), folder / "model.safetensors")
+    save_file(_weights(quirk), folder / "model.safetensors")
     return folder
 
 
@@ -216,7 +235,7 @@ def _save_code(folder, base, model_type, modeling):
     (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer))
 
 
-def _weights():
+def _weights(quirk):
     generator = torch.Generator().manual_seed(0)
 
     def noise(*shape, scale):
@@ -229,6 +248,8 @@ def _weights():
     for index in range(NUM_LAYERS):
         weights[f"layers.{index}.norm.weight"] = 1 + noise(WIDTH, scale=0.25)
         weights[f"layers.{index}.norm.bias"] = noise(WIDTH, scale=0.25)
+        if quirk == "stored_buffer":
+            weights[f"layers.{index}.act.gain"] = 1 + noise(WIDTH, scale=0.25)
         for name, num_rows in {"qkv": 3 * WIDTH, "out": WIDTH, "mix": WIDTH}.items():
             weights[f"layers.{index}.{name}.weight"] = noise(num_rows, WIDTH, scale=0.16)
             weights[f"layers.{index}.{name}.bias"] = noise(num_rows, scale=0.25)
