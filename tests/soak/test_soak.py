@@ -23,6 +23,7 @@ MAX_GROWTH_BYTES = 4 * 2**20  # over the other 7,000 requests: 600 bytes each
 FLAGS = [
     *("--dtype=float32", "--max-num-seqs=32", "--block-size=16", "--num-gpu-blocks-override=48"),
     *(f"--max-model-len={MAX_MODEL_LEN}", f"--max-body-bytes={MAX_BODY_BYTES}"),
+    "--max-stop-strings=100",
     f"--max-stored-bytes={2**19}",  # full within the settling rounds
     "--chat-template={% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:",
 ]
