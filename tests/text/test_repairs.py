@@ -37,6 +37,10 @@ def render(messages, turn, head="", tools=None):
 
 ONE_AT_ONCE = refusing("m.tool_calls and m.tool_calls | length > 1")
 SHOWS_THE_FIRST = TURN.replace("m.tool_calls", "(m.tool_calls or [])[:1]")
+DROPS_LATE_RESULTS = (
+    f"{{% if m.role != 'tool' or loop.previtem.role != 'system' %}}{TURN}{{% endif %}}"
+)
+NOTE = {"role": "system", "content": "n"}
 BOTH = reply("a", "b", content="t", reasoning="r")
 
 
@@ -55,6 +59,8 @@ BOTH = reply("a", "b", content="t", reasoning="r")
         ),
         (refusing("not (m.content or m.tool_calls)"), [reply(reasoning="r")], "[a:r| ]"),
         (TURN, [reply(reasoning="r")], "[a:r|]"),
+        (TURN, [reply("a"), NOTE, result("a")], "[a:|(a)][s:|n][t:|A]"),
+        (DROPS_LATE_RESULTS, [reply("a"), NOTE, result("a")], "[a:|(a)][t:|A][s:|n]"),
         (refusing("m.tool_calls and not m.tool_calls[0].type"), [reply("a")], "[a:|(a)]"),
     ],
 )

@@ -187,8 +187,8 @@ def _render(
     if content_format != "auto":
         hint = f"; it may not read chat_template_content_format={content_format!r}, so try 'auto'"
 
-    conversation = list(map(template.mend, template.with_known_roles(conversation)))
     conversation = template.repairs.of_messages(conversation)
+    conversation = list(map(template.mend, template.with_known_roles(conversation)))
 
     def render(form: Callable[[Message], Content]) -> str:
         try:

@@ -207,7 +207,7 @@ class ChatTemplate:
         return self._apply(messages, [_TOOL] if self._has_tools and not without_tools else None)
 
     def _try_chat(self, messages: list[Message], tools: list[Tool] | None) -> str:
-        mended = map(self.mend, messages)
+        mended = map(self.mend, self.with_known_roles(messages))
         return self._apply([{**each, "content": self.readable(each)} for each in mended], tools)
 
     def _apply(self, messages: Sequence[Message], tools: Sequence[Tool] | None) -> str:

@@ -60,6 +60,20 @@ def _without_empty_replies(conversation: list[Message]) -> list[Message]:
     return [{**each, "content": " "} if is_empty(each) else each for each in conversation]
 
 
+def _with_results_first(conversation: list[Message]) -> list[Message]:
+    """Move what an agent has put between a call and its result behind the result."""
+    ordered: list[Message] = []
+    others: list[Message] = []  # since the assistant's last turn, if that has calls
+    has_calls = False
+    for message in conversation:
+        if message["role"] == "assistant":
+            ordered += others
+            others, has_calls = [], "tool_calls" in message
+        is_between = has_calls and message["role"] not in ("assistant", "tool")
+        (others if is_between else ordered).append(message)
+    return ordered + others
+
+
 def _with_one_call_a_turn(conversation: list[Message]) -> list[Message]:
     """Give each call a turn of its own, which its result follows."""
     turns: list[list[Message]] = []  # each with the results that follow it
@@ -91,15 +105,18 @@ def _split(turn: Message, results: list[Message]) -> Iterator[Message]:
 
 
 def _calls(*ids: str, **fields: str) -> list[Message]:
-    """Make a sample, in which each call's one argument must show."""
+    """Make a sample, whose arguments and results must show."""
     calls = [
         {"id": each, **fields, "function": {"name": "f", "arguments": {"x": f"shown-{each}"}}}
         for each in ids
     ]
-    results = [{"role": "tool", "tool_call_id": each, "name": "f", "content": "r"} for each in ids]
+    results = [
+        {"role": "tool", "tool_call_id": each, "name": "f", "content": _RESULT} for each in ids
+    ]
     return [_USER, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
 
 
+_RESULT = "shown-result"
 _USER = {"role": "user", "content": "u"}
 _IDS = ("probe0000", "probe0001")  # Mistral's templates take nine letters and digits
 _ONE_CALL = _calls(_IDS[0], type="function")
@@ -108,6 +125,7 @@ _SAMPLES: dict[_Repair, list[Message]] = {
     _with_typed_calls: _calls(_IDS[0]),
     _with_text_as_reasoning: [_USER, {**_ONE_CALL[1], **_BEFORE_A_CALL}, _ONE_CALL[2]],
     _without_empty_replies: [_USER, {"role": "assistant", "content": ""}, _USER],
+    _with_results_first: [*_ONE_CALL[:2], {"role": "system", "content": "s"}, _ONE_CALL[2]],
     _with_one_call_a_turn: _calls(*_IDS, type="function"),
 }
 _FUNCTION = {"name": "f", "description": "d", "parameters": _NO_PARAMETERS}
@@ -135,7 +153,9 @@ class Repairs:
             tools: list[Tool] = [{"type": "function", "function": each} for each in functions]
             text = render(sample, tools if has_tools else None)
             ids = (call["id"] for each in sample for call in each.get("tool_calls", ()))
-            return bool(text) and all(f"shown-{each}" in text for each in ids)
+            results = (each["content"] for each in sample if each["role"] == "tool")
+            shown = (*(f"shown-{each}" for each in ids), *results)
+            return bool(text) and all(each in text for each in shown)
 
         self._repairs = [fix for fix, x in _SAMPLES.items() if not takes(x) and takes(fix(x))]
         self._function_repairs = [
