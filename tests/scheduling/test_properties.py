@@ -64,6 +64,7 @@ def random_request(rng, request_id, stems):
     return Request(
         request_id=request_id,
         prompt_ids=np.array(prompt_ids, np.int32),
+        num_system_tokens=min(len(prompt_ids) - 1, 8),
         images=sometimes(images, ()),
         settings=SamplerSettings(presence_penalty=float(request_id == "5")),
         n=rng.choice([1, 1, 2, 7]),
@@ -79,6 +80,12 @@ def random_request(rng, request_id, stems):
         cache_salt=sometimes("salt"),
         stream=rng.random() < 0.5,
     )
+
+
+def next_turn(rng, request, rope_switch):
+    reply = expected_tokens(request, 0, len(request.prompt_ids) + 12, rope_switch)
+    prompt_ids = np.array([*request.prompt_ids, *reply, rng.randrange(VOCAB_SIZE)], np.int32)
+    return replace(request, request_id=f"{request.request_id}+", prompt_ids=prompt_ids)
 
 
 def random_speculation(rng, info):
@@ -165,14 +172,30 @@ class BlockAudit:
         assert (self.num_filled[list(self.pool._hashes)] == self.info.block_size).all()
         if (host := blocks.host) is not None:
             assert sorted([*host._pages.values(), *host._blank]) == list(range(host._num_touched))
+        if states := self.scheduler.states:
+            self.check_state_books(states)
+
+    def check_state_books(self, states):
+        rows = list(self.scheduler.batch.sequences)
+        held = [slot for row in rows for slot in {states._own[row], states._next_reads[row]}]
+        held += [slot for _, slot in states._latest.values()]
+        counts = np.bincount(np.array(held, int), minlength=self.info.num_state_slots + 1)
+        assert (states.pool.ref_counts == counts).all()
+        assert states.pool.num_free == np.count_nonzero(counts[1:] == 0)
+        assert not states.pool._hashes.keys() & set(states._own[rows].tolist())
+        assert states._planned == {key for row in rows for key in states._plans[row].values()}
+        assert states._latest.keys() <= set(rows)
 
 
-def run_scenario(seed, *, speculates=False, offloads=False):
+def run_scenario(seed, *, speculates=False, offloads=False, is_hybrid=False):
     rng = random.Random(seed)
     info = random_info(rng)
     if offloads:
         info = replace(info, num_host_pages=rng.choice([1, 6, 30, 200, 200]))
         info = replace(info, num_blocks=min(info.num_blocks, 32 // info.block_size))
+    if is_hybrid:
+        info = replace(info, num_state_slots=rng.choice([2, 4, 12, 60, 60]))
+        info = replace(info, num_blocks=rng.choice([24, 40, 400, 400]) // info.block_size)
     simulator = Simulator(with_room_for_drafts(rng, info) if speculates else info)
     engine = Engine(
         simulator, prefix_caching=rng.random() < 0.7 or offloads, chunked_prefill=rng.random() < 0.9
@@ -184,10 +207,14 @@ def run_scenario(seed, *, speculates=False, offloads=False):
     arrivals = [random_request(rng, str(index), stems) for index in range(12)]
     if offloads:  # each prompt comes again, after the others have pushed it out
         arrivals += [replace(each, request_id=f"{each.request_id}+", n=1) for each in arrivals]
+    if is_hybrid:  # the last to arrive go on from the replies to the first
+        arrivals[:6] = [next_turn(rng, each, switch) for each in arrivals[6:]]
     admitted, ended, outputs, scores = {}, set(), defaultdict(list), {}
 
     for _ in range(20_000):
         while arrivals and rng.random() < 0.3:
+            if is_hybrid and arrivals[-1].request_id[:-1] in engine._scheduler.requests:
+                break  # a next turn waits for the reply
             request = arrivals.pop()
             try:
                 admitted[request.request_id] = request, engine.check(request)
@@ -255,6 +282,17 @@ def test_host_memory_changes_none_of_that(first, monkeypatch):
     seeds = range(first, first + (600 if first else 50))
     runs = [run_scenario(seed, speculates=seed % 5 == 0, offloads=True) for seed in seeds]
     assert Stats.total(runs).num_restored_tokens > 500
+
+
+@pytest.mark.parametrize("first", [0, pytest.param(1000, marks=pytest.mark.slow)])
+def test_recurrent_states_change_none_of_that_and_no_slot_leaks(first, monkeypatch):
+    """Snapshots are worth taking even of these short prompts."""
+    monkeypatch.setattr("ferrule.scheduling.cache.state_slots._MIN_SAVED_TOKENS", 2)
+    monkeypatch.setattr("ferrule.scheduling.scheduler._REWRITTEN_TOKENS", 1)
+    seeds = range(first, first + (600 if first else 40))
+    total = Stats.total([run_scenario(seed, is_hybrid=True) for seed in seeds])
+    assert total.num_preemptions > 10
+    assert total.num_cached_tokens > 100
 
 
 def test_a_preemption_beside_a_decode_that_no_bucket_held():

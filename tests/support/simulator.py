@@ -2,13 +2,14 @@
 
 A cache slot holds a digest of all tokens up to its own, and the next token is a function of it.
 So a request gets the tokens of `expected_tokens` only if each read found the right blocks.
+A slot of recurrent state holds the digest of its sequence's last token.
 """
 
 from functools import lru_cache, partial
 
 import numpy as np
 
-from ferrule.backend import SPARE_BLOCK, Buckets, StepLimits
+from ferrule.backend import NO_STATE, SPARE_BLOCK, Buckets, StepLimits
 from ferrule.worker.protocol import LogprobArrays, StepResult, WorkerInfo
 
 VOCAB_SIZE = 12
@@ -96,6 +97,7 @@ class Simulator:
         self.before_step = lambda step: None
         self._cache = np.full((info.num_groups * info.num_blocks + 1) * info.block_size, -1)
         self._host = np.full((info.num_host_pages, info.block_size), -1)
+        self._states = np.full(info.num_state_slots + 1, -1)
         self._seeds, self._allowed, self._last, self._settings = {}, {}, {}, {}
 
     def num_late_compilations(self):
@@ -174,11 +176,19 @@ class Simulator:
                 implied_ids = (chain[1:] - chain[:-1] * 1_000_003 - 1) % 16_777_213
                 assert (implied_ids < VOCAB_SIZE).all(), "the context is not one sequence's"
                 digests.add(int(chain[-1]))
-            (digest,) = digests  # the groups agree
+            if self.info.num_state_slots:
+                read, write = step.state_slots[seq]
+                assert (read == NO_STATE) == (past == 0)
+                assert write > 0
+                assert write not in np.delete(step.state_slots, seq, axis=0)
+                digests.add(root if read == NO_STATE else int(self._states[read]))
+            (digest,) = digests  # the groups agree, and so does the state
             for token in range(start, stop):
                 digest = _extend(digest, token_ids[token])
                 self._cache[layout.slots[:, token]] = digest
                 states.append(digest)
+            if self.info.num_state_slots:
+                self._states[write] = digest
         return states
 
     def _check_shape(self, step):

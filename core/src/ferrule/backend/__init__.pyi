@@ -23,6 +23,7 @@ from .graphs import Graphs as Graphs
 from .host import available_host_bytes as available_host_bytes
 from .host import num_host_cores as num_host_cores
 from .host_pages import HostPages as HostPages
+from .layout import NO_STATE as NO_STATE
 from .layout import SPARE_BLOCK as SPARE_BLOCK
 from .layout import Layout as Layout
 from .layout import Plan as Plan
@@ -62,6 +63,11 @@ from .ops.pointwise import Elementwise as Elementwise
 from .ops.pointwise import ElementwiseSpec as ElementwiseSpec
 from .ops.pointwise import MLPSpec as MLPSpec
 from .ops.pointwise import Mul as Mul
+from .ops.recurrent import CausalConv as CausalConv
+from .ops.recurrent import CausalConvSpec as CausalConvSpec
+from .ops.recurrent import GatedDelta as GatedDelta
+from .ops.recurrent import ScanSpec as ScanSpec
+from .ops.recurrent import SSMScan as SSMScan
 from .plugin import API_VERSION as API_VERSION
 from .plugin import BackendRecord as BackendRecord
 from .plugin import Unavailable as Unavailable

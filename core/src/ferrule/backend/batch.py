@@ -33,7 +33,8 @@ class Batch:
         positions: [num_tokens]
         logit_indices: [num_seqs] The tokens whose logits are wanted.
         plan: What `Attention.plan` returned, now on the device.
-        caches: What `Attention.allocate` returned, in the order of `Graph.state`.
+        caches: In the order of `Graph.state`: what `Attention.allocate` returned, and then the
+            recurrent ops' states.
         attention: The backend's `Attention`.
         rotary_rows: [num_tokens] In place of the positions, where a token's angles also depend on
             the length of its sequence.
@@ -42,6 +43,9 @@ class Batch:
         is_embedded: [num_tokens] 1 for the tokens of an image.
         adapter_slots: [num_tokens] With LoRA: each token's slot, or -1 for the base model and for
             padding.
+        state_table: [num_seqs, 4] With recurrent ops: where each sequence's tokens start and stop,
+            the slot of its state before them or `NO_STATE`, and the slot for its state after them.
+            The two may be one. No sequence reads a slot that another writes, but for the spare.
     """
 
     bucket: Shape
@@ -55,3 +59,4 @@ class Batch:
     embeddings: Tensor | None = None
     is_embedded: Tensor | None = None
     adapter_slots: Tensor | None = None
+    state_table: Tensor | None = None

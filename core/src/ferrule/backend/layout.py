@@ -13,6 +13,12 @@ Ints = NDArray[np.int32]
 SPARE_BLOCK = 0
 """The cache block that no sequence owns. Padding writes to it."""
 
+SPARE_SLOT = 0
+"""The slot of recurrent state that no sequence owns."""
+
+NO_STATE = -1
+"""In place of a slot to read, for a sequence that begins: its state is zeros."""
+
 Plan = dict[str, Ints]
 """Arrays that ride in the step's one upload, and come back as tensors in `Batch.plan`.
 
@@ -97,6 +103,19 @@ def idle_layout(bucket: Shape, block_size: int, num_groups: int) -> Layout:
     query_lens = 1 + extra.clip(0, longest - 1)
     tables = np.full((num_groups, num_seqs, bucket.max_seq_blocks), SPARE_BLOCK, np.int32)
     return chunk_layout(bucket, block_size, 0 * query_lens, query_lens, tables)
+
+
+def state_table(layout: Layout, state_slots: Ints) -> Ints:
+    """`Batch.state_table`, given the slot that each sequence reads and the one that it writes."""
+    table = np.column_stack((layout.query_starts[:-1], layout.query_starts[1:], state_slots))
+    return padded(table, layout.bucket.num_seqs, 4)
+
+
+def own_state_slots(layout: Layout, slots: Ints | int) -> Ints:
+    """[num_seqs, 2] For sequences that each keep their state in one of `slots`."""
+    writes = np.broadcast_to(slots, layout.seq_lens.shape)
+    reads = np.where(layout.seq_lens > layout.query_lens, writes, NO_STATE)
+    return np.stack((reads, writes), axis=1, dtype=np.int32)
 
 
 def padded(array: NDArray[np.integer], *shape: int, fill: int = 0) -> Ints:

@@ -29,9 +29,11 @@ def start_speculating(
     """
     max_tokens = config["num_speculative_tokens"]
     if config["method"] == "ngram":
-        engine = start_target(1.0)
-        lookup = NgramLookup(engine.info, config["prompt_lookup_min"], config["prompt_lookup_max"])
-        engine.speculate(Speculation(lookup, max_tokens))
+        with ExitStack() as undo:
+            undo.callback((engine := start_target(1.0)).close)
+            lengths = config["prompt_lookup_min"], config["prompt_lookup_max"]
+            engine.speculate(Speculation(NgramLookup(engine.info, *lengths), max_tokens))
+            undo.pop_all()
         return engine
     draft_config = _draft_config(config["model"], target)
     _check_tokenizers(draft_config.source, target.source)

@@ -4,23 +4,30 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from ferrule.backend import (
     Attend,
     AttentionSpec,
+    CausalConv,
+    CausalConvSpec,
     ExpertMLPSpec,
+    GatedDelta,
     Norm,
     NormSpec,
     Overlay,
     Route,
     RouteSpec,
+    ScanSpec,
+    SSMScan,
     Value,
 )
+from ferrule.backend.ops.pointwise import ActivationName
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.stored import Matrix
 
 from .reader import Reader
-from .recording import AttentionUse, Recording
+from .recording import AttentionUse, Recording, StateUse
 from .traced import Traced, error_at_line
 from .unloaded import (
     Angles,
@@ -29,6 +36,7 @@ from .unloaded import (
     UnloadedExperts,
     UnloadedLinear,
     UnloadedNorm,
+    UnloadedRecurrent,
     UnloadedRotary,
     UnloadedRoute,
 )
@@ -112,6 +120,15 @@ class Loader(Reader):
         shift = self.stored(f"{name}.bias", spec.size) if has_bias else None
         return UnloadedNorm(spec, gain, shift, offset=offset, name=self.prefix + name)
 
+    def norm_groups(self, x: Traced, name: str, spec: NormSpec) -> Traced:
+        """Normalise each run of `spec.size` channels, with a gain for every channel of `x`."""
+        gains, whole = self.stored(f"{name}.weight", x.width).split(spec.size), self.prefix + name
+        first, *others = (
+            UnloadedNorm(spec, gain, None, offset=0.0, name=whole)(group)
+            for gain, group in zip(gains, x.split(*map(len, gains)), strict=True)
+        )
+        return first.concat(*others) if others else first
+
     def rotate(self, heads: Traced, angles: Angles) -> Traced:
         if heads.width % (head_dim := angles.spec.head_dim):
             raise error_at_line(f"{heads.width} channels are not whole heads of {head_dim}")
@@ -135,6 +152,34 @@ class Loader(Reader):
             spec = replace(spec, cache=replace(spec.cache, window=None))
         recording.attention.append(AttentionUse(spec, recording.layer, Value()))
         return recording.attention[-1]
+
+    def convolve(
+        self,
+        x: Traced,
+        name: str,
+        kernel_size: int,
+        *,
+        bias: bool = False,
+        activation: ActivationName | None = None,
+    ) -> Traced:
+        """A causal convolution of each channel, stored as a `torch.nn.Conv1d` stores it."""
+        if kernel_size < 2:
+            raise error_at_line(f"a convolution spans at least 2 tokens, not {kernel_size}")
+        spec = CausalConvSpec(num_channels=x.width, kernel_size=kernel_size, activation=activation)
+        tensors = {"weight": self.stored(f"{name}.weight", x.width, 1, kernel_size)[:, 0].T}
+        if bias:
+            tensors["bias"] = self.stored(f"{name}.bias", x.width)
+        op = UnloadedRecurrent(CausalConv, spec, tensors)
+        return x.apply(op, *self._add_state(), name=self.prefix + name)
+
+    def gated_delta(self, qkv: Traced, dt: Traced, beta: Traced, spec: ScanSpec) -> Traced:
+        """`GatedDelta`, with the tensors `A_log` and `dt_bias`."""
+        return self._scan(UnloadedRecurrent(GatedDelta, spec, self._decay(spec)), qkv, dt, beta)
+
+    def ssm_scan(self, xbc: Traced, dt: Traced, spec: ScanSpec) -> Traced:
+        """`SSMScan`, with the tensors `A_log`, `dt_bias` and `D`."""
+        tensors = self._decay(spec) | {"skip": self.stored("D", spec.num_heads)}
+        return self._scan(UnloadedRecurrent(SSMScan, spec, tensors), xbc, dt)
 
     def route(self, scores: Traced, spec: RouteSpec, bias: str | None = None) -> Traced:
         """Each expert's share of each token. `bias` names the tensor that `Route.bias` is."""
@@ -164,3 +209,26 @@ class Loader(Reader):
         ups = [matrix for gate, up, _ in matrices for matrix in (gate, up)]
         op = UnloadedExperts(spec, ups, [down for _, _, down in matrices])
         return x.apply(op, shares, name=self.prefix + name)
+
+    def _decay(self, spec: ScanSpec) -> dict[str, Tensor]:
+        log_rates, dt_bias = (self.stored(name, spec.num_heads) for name in ("A_log", "dt_bias"))
+        return {"rates": -log_rates.float().exp(), "dt_bias": dt_bias}
+
+    def _scan(self, op: UnloadedRecurrent, x: Traced, *gates: Traced) -> Traced:
+        spec = op.spec
+        assert isinstance(spec, ScanSpec)
+        if spec.num_heads % spec.num_key_heads:
+            raise error_at_line(f"{spec.num_heads} heads cannot share {spec.num_key_heads} keys")
+        widths = [2 * spec.key_width + spec.value_width, *[spec.num_heads] * len(gates)]
+        if (given := [each.width for each in (x, *gates)]) != widths:
+            raise error_at_line(f"a scan with {spec} takes widths of {widths}, not {given}")
+        state = self._add_state()
+        return x.apply(op, *gates, *state, width=spec.value_width, name=self.prefix.rstrip("."))
+
+    def _add_state(self) -> tuple[Value, Value]:
+        """The last two inputs of a recurrent op."""
+        recording = self.recording
+        if recording.layer is None:
+            raise error_at_line("a recurrent op must be inside a loop over `Loader.layers`")
+        recording.states.append(StateUse(recording.layer, states := Value()))
+        return states, recording.input("state_table")

@@ -40,7 +40,8 @@ class Model(NamedTuple):
     """One rank's part of a model.
 
     Attributes:
-        caches: One for each of `Graph.state`.
+        caches: One for each of the first of `Graph.state`.
+        state_shapes: Of one slot, in each of the others.
         vocabulary: The ids whose logits the graph gives.
         rope_switch: The length past which a sequence takes other angles, if one can get there.
         key: The graph's, from before it was lowered.
@@ -53,6 +54,7 @@ class Model(NamedTuple):
     rope_switch: int | None
     adapters: AdapterSlots | None
     key: Hashable
+    state_shapes: Sequence[tuple[int, ...]] = ()
 
     def lowered(self, backend: Backend, setup: Setup) -> "Model":
         """It takes this one apart."""
@@ -90,7 +92,8 @@ def load_model(
     _load_weights(editor, weights, adapters, show_progress)
     select_rows(editor, early=backend.selects_rows_early)
     graph, caches, vocabulary = editor.graph(), partition.caches.tensors, partition.vocabulary
-    return Model(graph, encoder, caches, vocabulary, rope_switch, adapters, graph.key)
+    shapes = [editor.readers(states)[0].op.spec.state_shape for states in partition.states]
+    return Model(graph, encoder, caches, vocabulary, rope_switch, adapters, graph.key, shapes)
 
 
 def _tower_weights(weights: WeightLoader) -> WeightLoader:
@@ -116,6 +119,7 @@ def _share_caches(editor: Editor, recording: Recording, partition: Partition) ->
     """Layers of different cache groups use one tensor, in different blocks."""
     state = [Value() for _ in partition.caches.tensors]
     editor.state = {f"cache.{index}": value for index, value in enumerate(state)}
+    editor.state |= {f"state.{index}": states for index, states in enumerate(partition.states)}
     for use, (index, group) in partition.caches.indices.items():
         own = recording.attention[use].cache
         for node in editor.readers(own):

@@ -22,6 +22,7 @@ class Partition:
         self.vocabulary = self.share(model.vocab_size)
         held = [i for i, use in enumerate(model.attention) if use.layer in self.layers]
         self.caches = CacheMap([self.attention(use.spec).cache for use in model.attention], held)
+        self.states = [use.states for use in model.states if use.layer in self.layers]
 
     def share(self, size: int, unit: int = 1) -> range:
         """This rank's run, in whole units if there is one for every rank."""
@@ -59,6 +60,8 @@ def scaled(run: range, unit: int) -> range:
 
 
 def _check(model: Recording, placement: Placement) -> None:
+    if model.states and not model.attention:
+        raise ValueError(f"{model.name!r} has no attention layer, and a model needs at least one")
     name, num_heads = model.name, min(use.spec.num_heads for use in model.attention)
     for argument, size, limit, parts in (
         ("tensor", placement.tensor_size, num_heads, "query heads"),

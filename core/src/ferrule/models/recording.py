@@ -12,6 +12,11 @@ class AttentionUse(NamedTuple):
     cache: Value
 
 
+class StateUse(NamedTuple):
+    layer: int
+    states: Value
+
+
 @dataclass(eq=False)
 class Recording:
     """A graph in the making.
@@ -26,6 +31,7 @@ class Recording:
     inputs: dict[str, Value] = field(default_factory=dict)
     logits: Value = field(default_factory=Value)
     attention: list[AttentionUse] = field(default_factory=list)
+    states: list[StateUse] = field(default_factory=list)
     num_layers: int = 0
     layer: int | None = None
     max_positions: int | None = None
@@ -46,4 +52,5 @@ class Recording:
 
     def graph(self) -> Graph:
         state = {f"cache.{index}": use.cache for index, use in enumerate(self.attention)}
+        state |= {f"state.{index}": use.states for index, use in enumerate(self.states)}
         return Graph(self.nodes, inputs=self.inputs, state=state, outputs={"logits": self.logits})

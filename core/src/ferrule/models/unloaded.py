@@ -3,13 +3,21 @@
 Passes cut and join them for nothing. `WeightLoader` then reads only what this rank holds.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol
 
 from torch import Tensor, nn
 
-from ferrule.backend import ExpertMLPSpec, Norm, NormSpec, RotarySpec, RouteSpec
+from ferrule.backend import (
+    CausalConvSpec,
+    ExpertMLPSpec,
+    Norm,
+    NormSpec,
+    RotarySpec,
+    RouteSpec,
+    ScanSpec,
+)
 from ferrule.weights.stored import Matrix
 
 from .traced import Traced, error_at_line
@@ -93,6 +101,20 @@ class UnloadedExperts:
     spec: ExpertMLPSpec
     ups: Sequence[Matrix]
     downs: Sequence[Matrix]
+
+
+@dataclass(frozen=True, eq=False)
+class UnloadedRecurrent:
+    """The op `kind(spec, **tensors)`."""
+
+    kind: type[nn.Module]
+    spec: CausalConvSpec | ScanSpec
+    tensors: Mapping[str, Tensor]
+
+    def cut(self, indices: Tensor, **sizes: Any) -> "UnloadedRecurrent":
+        """With only these of its channels or heads, and so with these `sizes` in its spec."""
+        tensors = {name: tensor[..., indices] for name, tensor in self.tensors.items()}
+        return UnloadedRecurrent(self.kind, replace(self.spec, **sizes), tensors)
 
 
 @dataclass(frozen=True, eq=False)

@@ -39,6 +39,7 @@ from .unloaded import (
     UnloadedExperts,
     UnloadedLinear,
     UnloadedNorm,
+    UnloadedRecurrent,
     UnloadedRotary,
     UnloadedRoute,
 )
@@ -129,6 +130,14 @@ class WeightLoader:
             return self._weight(f"{name}.{part}", matrices, "dense" if others else format)
 
         return ExpertMLP(op.spec, stack("up", op.ups), stack("down", op.downs))
+
+    @load.register
+    def _(self, op: UnloadedRecurrent, name: str) -> nn.Module:
+        tensors = {
+            key: self.tensor(f"{name}.{key}", tensor.contiguous(), dtype=torch.float32)
+            for key, tensor in op.tensors.items()
+        }
+        return op.kind(op.spec, **tensors)
 
     def tensor(self, name: str, *parts: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A copy of `parts`, joined along the first axis, by default in the model's dtype."""

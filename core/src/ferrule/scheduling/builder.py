@@ -13,6 +13,7 @@ from ferrule.worker.protocol import AdapterWrite, Admission, ImageSpan, Step, Wo
 
 from .bias import update_logit_masks
 from .cache.block_manager import BlockManager
+from .cache.state_slots import StateSlots
 from .grammar.matchers import Matchers
 from .sequences import RunningBatch
 
@@ -81,7 +82,9 @@ class StepBuilder:
         self._chunks[row] = stop - start
         self.shape = self._shape_with(start, stop, unscored)
 
-    def commit(self, cache: BlockManager, matchers: Matchers) -> tuple[Step, PendingStep]:
+    def commit(
+        self, cache: BlockManager, states: StateSlots | None, matchers: Matchers
+    ) -> tuple[Step, PendingStep]:
         """Build the step, and count its tokens as computed and its sampled tokens as pending.
 
         A row with a draft has one token pending, and nothing more computed until that returns.
@@ -153,6 +156,7 @@ class StepBuilder:
             biases=update_logit_masks(batch, due, matchers) if due and not is_deferred else [],
             images=self._image_spans(rows, layout) if self._info.takes_images else [],
             adapter_slots=batch.adapter_slots[token_rows] if self._info.num_adapter_slots else None,
+            state_slots=states.advance(rows, seq_lens) if states else None,
             adapter_writes=self.adapter_writes,
             copies_before=before,
             copies_beside=beside,

@@ -52,6 +52,11 @@ class Engine:
 
     def speculate(self, speculation: Speculation) -> None:
         """It drops all requests. The proposer will be closed with the engine."""
+        if self.info.num_state_slots:
+            raise ValueError(
+                "the model has recurrent layers, whose states cannot take back a rejected draft; "
+                "leave out speculative_config"
+            )
         self._speculation = speculation
         self._stats.num_accepted_by_position = (0,) * speculation.max_tokens
         self.clear()
@@ -97,6 +102,8 @@ class Engine:
         """Forget all cached blocks. Refused, with False, while any request is unfinished."""
         if not self.has_unfinished:
             self._scheduler.blocks.forget()
+            if self._scheduler.states:
+                self._scheduler.states.pool.forget()
             if self._speculation:
                 self._speculation.proposer.forget()
         return not self.has_unfinished

@@ -21,6 +21,8 @@ _LISTS = ("stop_token_ids", "logit_bias", "allowed_token_ids", "bad_words")
 class Request:
     request_id: str
     prompt_ids: Ints
+    num_system_tokens: int = 0
+    """Those that other conversations may begin with. Only recurrent layers need to know."""
     images: tuple[Image, ...] = ()
     adapter: Adapter | None = None
     settings: SamplerSettings = field(default_factory=SamplerSettings)

@@ -18,6 +18,7 @@ from ferrule.worker.protocol import Admission, Step, WorkerInfo
 from .adapter_slots import AdapterSlots
 from .builder import PendingStep, StepBuilder
 from .cache.block_manager import BlockHashes, BlockManager, Prefix
+from .cache.state_slots import Snapshots, StateSlots
 from .grammar.matchers import Matchers
 from .request import Stats
 from .sequences import RequestState, RunningBatch, Sequence
@@ -27,6 +28,8 @@ from .waiting import WaitingQueue
 _MAX_COMPILING = 256  # so that a long queue holds no compiled grammars
 # Samples that share a grammar each copy it and get their first mask in turn, while the step waits.
 _MAX_SHARED_PER_STEP = 16
+# The next turn may not repeat a prompt's last tokens: templates drop the opening of old reasoning.
+_REWRITTEN_TOKENS = 8
 
 
 class Scheduler:
@@ -43,6 +46,9 @@ class Scheduler:
         self.requests: dict[str, RequestState] = {}
         self.batch = RunningBatch(info)
         self.blocks = BlockManager(info)
+        self.states: StateSlots | None = None
+        if info.num_state_slots:
+            self.states = StateSlots(info, follows_output=prefix_caching)
         self.speculator = speculation and Speculator(speculation, info, self.batch, self.blocks)
         self._info, self._stats, self._matchers = info, stats, matchers
         self._prefix_caching, self._chunked_prefill = prefix_caching, chunked_prefill
@@ -106,7 +112,7 @@ class Scheduler:
             step.adapter_writes = self._adapters.take_writes()
         self._stats.num_steps += 1
         self._stats.num_computed_tokens += step.shape.num_tokens
-        return step.commit(self.blocks, self._matchers)
+        return step.commit(self.blocks, self.states, self._matchers)
 
     def settle_draft(self, row: int, num_kept: int) -> None:
         """So many tokens have come of a draft. The blocks of its other tokens go back."""
@@ -171,8 +177,10 @@ class Scheduler:
             if may_admit and stop - start > step.num_spare_tokens and self._may_overtake:
                 self._may_overtake = False
                 self._admit(step, leaving=(step.num_spare_tokens + 1) // 2)
-            count = self._chunk_len(step, self.batch.sequences[row], start, stop)
-            if not count or not self._add_chunk(step, row, start, start + count):
+            stop = self.states.chunk_end(row, stop) if self.states else stop
+            if count := self._chunk_len(step, self.batch.sequences[row], start, stop):
+                self._add_chunk(step, row, start, start + count)
+            if start + count < stop:
                 return
         if may_admit:
             self._admit(step, leaving=0)
@@ -194,15 +202,22 @@ class Scheduler:
                 return
 
     def _try_admit(self, step: StepBuilder, sequence: Sequence, leaving: int) -> bool:
-        """Whether the head of the queue was admitted, and this step takes all its tokens.
+        """Whether the head of the queue was admitted, and this step takes all that it may.
 
-        To leave some of the step's tokens to another, it must fit whole.
+        That is all its tokens, or those up to a snapshot. To leave some of the step's tokens to
+        another, it must fit whole.
         """
+        if self.states and not self.states.has_room:
+            return False
         state, num_tokens = sequence.request_state, len(sequence.token_ids)
         num_blocks = -(-num_tokens // self._info.block_size)
         # A block to spare for each running sequence, or it would soon be preempted again.
         headroom = len(self.batch.sequences)
-        while not self.blocks.can_assign(prefix := self._prefix(sequence), num_blocks + headroom):
+        while True:
+            matched = self._prefix(sequence)
+            prefix = self._up_to_snapshot(sequence, matched) if self.states else matched
+            if self.blocks.can_assign(prefix, num_blocks + headroom):
+                break
             if self.batch.sequences:
                 return False
             self._unpin_youngest()
@@ -213,9 +228,13 @@ class Scheduler:
         start = prefix.shape[1] * self._info.block_size
         if leaving and num_tokens - start > step.num_spare_tokens - leaving:
             return False
-        count = self._chunk_len(step, sequence, start, num_tokens)
+        snapshots = self._snapshots(sequence, prefix, matched) if self.states else {}
+        if snapshots is None:
+            return False
+        stop = next(iter(snapshots), num_tokens)
+        count = self._chunk_len(step, sequence, start, stop)
         may_split = not leaving and (self._chunked_prefill or not step)
-        if not count or (start + count < num_tokens and not may_split):
+        if not count or (start + count < stop and not may_split):
             return False
 
         self._waiting.pop()
@@ -223,6 +242,8 @@ class Scheduler:
         if self._adapters:
             self.batch.adapter_slots[row] = self._adapters.enter(sequence)
         self.blocks.assign(row, prefix, num_blocks)
+        if self.states:
+            self.states.assign(row, sequence.prefix_hashes(prefix.shape[1]), snapshots, num_tokens)
         sequence.num_published_blocks = prefix.shape[1]
         prompt_ids, output_ids = state.request.prompt_ids, sequence.token_ids[state.prompt_len :]
         settings = state.request.settings
@@ -231,17 +252,43 @@ class Scheduler:
             state.scheduled_at, state.num_cached_tokens = time.monotonic(), start
             self._stats.num_prompt_tokens += state.prompt_len
             self._stats.num_cached_tokens += start
-        is_whole = self._add_chunk(step, row, start, start + count)
+        self._add_chunk(step, row, start, start + count)
         if sequence.index + 1 == state.num_made < state.request.n:
             self._make_sample(state, sequence.hashes.fork(self._num_shareable(state.prompt_len)))
-        return is_whole
+        return start + count == stop
+
+    def _up_to_snapshot(self, sequence: Sequence, prefix: Prefix) -> Prefix:
+        """The longest start of a prefix at whose end the recurrent state is known."""
+        assert self.states
+        hashes = sequence.prefix_hashes(prefix.shape[1])
+        while (count := self.states.match(hashes[: prefix.shape[1]])) < prefix.shape[1]:
+            prefix = self.blocks.usable(prefix[:, :count])
+        return prefix
+
+    def _snapshots(self, sequence: Sequence, prefix: Prefix, matched: Prefix) -> Snapshots | None:
+        """Those that it should take, or None if it had better wait for one that another takes.
+
+        Where more blocks matched than have a state, two prompts have parted, and a third may too.
+        """
+        assert self.states
+        request, size, num_hit = sequence.request, self._info.block_size, prefix.shape[1]
+        hashes = sequence.prefix_hashes(self._num_shareable(len(sequence.token_ids)))
+        prompt_end = (len(request.prompt_ids) - _REWRITTEN_TOKENS) // size
+        if self._prefix_caching:
+            wanted = [request.num_system_tokens // size, matched.shape[1], prompt_end]
+        else:  # for the samples that follow
+            wanted = [prompt_end] * (sequence.index + 1 < request.n)
+        may_share = (self._prefix_caching or sequence.index) and not sequence.unscored
+        if may_share and self.states.will_have(hashes[num_hit:]):
+            return None
+        return self.states.plan(hashes, num_hit, wanted)
 
     def _restore(self, sequence: Sequence, prefix: Prefix, can_wait: bool) -> bool:
         """Bring back what the host tier has of a prefix. Whether the sequence should begin now.
 
         While others have work, it waits for the blocks to load beside their steps.
         """
-        hashes = sequence.hashes.between(sequence.token_ids, 0, prefix.shape[1])
+        hashes = sequence.prefix_hashes(prefix.shape[1])
         self._stats.num_restored_tokens += (
             self.blocks.restore(prefix, hashes) * self._info.block_size
         )
@@ -257,8 +304,7 @@ class Scheduler:
                 return 0
         return count
 
-    def _add_chunk(self, step: StepBuilder, row: int, start: int, stop: int) -> bool:
-        """Whether the chunk is the sequence's last."""
+    def _add_chunk(self, step: StepBuilder, row: int, start: int, stop: int) -> None:
         sequence, token_ids = self.batch.sequences[row], self.batch.tokens(row)
         state = sequence.request_state
         step.add_chunk(row, start, stop, sequence.unscored)
@@ -269,7 +315,6 @@ class Scheduler:
             self.blocks.hold(pin)
             self._pins[state] = pin
         self._may_overtake |= stop < len(token_ids)
-        return stop == len(token_ids)
 
     def _prefix(self, sequence: Sequence) -> Prefix:
         """The blocks that it need not compute. Scored positions must be computed for logits."""
@@ -281,7 +326,7 @@ class Scheduler:
             pin = self.blocks.usable(self._pins[sequence.request_state][:, :limit])
         if not self._prefix_caching or pin.shape[1] == limit:
             return pin
-        cached = self.blocks.find(sequence.hashes.between(sequence.token_ids, 0, limit))
+        cached = self.blocks.find(sequence.prefix_hashes(limit))
         return cached if cached.shape[1] > pin.shape[1] else pin
 
     def _is_long(self, num_tokens: int) -> bool:
@@ -328,10 +373,23 @@ class Scheduler:
             self.blocks.withdraw(row)
         else:
             self._publish(row, self.batch.tokens(row)[: self.batch.num_computed[row]])
+        if self.states:
+            self._leave_states(row, has_failed)
         if self._adapters:
             self._adapters.leave(int(self.batch.adapter_slots[row]))
         self.blocks.free(row)
         self.batch.remove(row)
+
+    def _leave_states(self, row: int, has_failed: bool) -> None:
+        assert self.states
+        hashes = self.batch.sequences[row].hashes
+        computed_ids = self.batch.tokens(row)[: self.batch.num_computed[row]]
+        if has_failed:
+            num_blocks = len(computed_ids) // self._info.block_size
+            self.states.withdraw(hashes.between(computed_ids, 0, num_blocks))
+        else:
+            self.states.publish(row, hashes, computed_ids)
+        self.states.free(row)
 
     def _unpin(self, state: RequestState) -> None:
         if (pin := self._pins.pop(state, None)) is not None:

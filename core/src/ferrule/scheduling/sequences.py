@@ -89,6 +89,9 @@ class Sequence:
             return range(0)
         return range(len(self.request_state.prompt_logprobs), self.request_state.prompt_len - 1)
 
+    def prefix_hashes(self, num_blocks: int) -> list[bytes]:
+        return self.hashes.between(self.token_ids, 0, num_blocks)
+
 
 class RunningBatch:
     """The running sequences, as arrays: a step of decodes does no Python work for each one.

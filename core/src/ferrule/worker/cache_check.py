@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ferrule.backend.layout import chunk_layout
+from ferrule.backend.layout import SPARE_SLOT, chunk_layout, own_state_slots
 
 from .protocol import Admission, SamplerSettings, Step
 from .runner import Runner
@@ -58,12 +58,14 @@ def _sampling_steps(runner: Runner, num_blocks: int) -> Iterator[Step]:
         for start in range(0, length, limits.max_num_seqs):
             tokens = prompt[start : start + limits.max_num_seqs]
             starts, shape = np.array([start], np.int32), limits.shape(len(tokens))
+            layout = chunk_layout(shape, setup.block_size, starts, starts + len(tokens), tables)
             yield Step(
-                layout=chunk_layout(shape, setup.block_size, starts, starts + len(tokens), tables),
+                layout=layout,
                 token_ids=tokens,
                 logit_indices=np.arange(len(tokens), dtype=np.int32),
                 num_logprobs=np.zeros_like(tokens),
                 sample_rows=np.zeros_like(tokens),
                 targets=tokens[:0],
                 admissions=admissions,
+                state_slots=own_state_slots(layout, SPARE_SLOT),
             )

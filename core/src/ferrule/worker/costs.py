@@ -1,5 +1,6 @@
 """The least that a step must read from memory and compute, op by op."""
 
+import math
 from typing import NamedTuple
 
 from ferrule.backend import (
@@ -7,11 +8,13 @@ from ferrule.backend import (
     Attention,
     AttentionSpec,
     CacheSpec,
+    CausalConvSpec,
     EmbeddingSpec,
     ExpertMLPSpec,
     LinearSpec,
     Node,
     RotarySpec,
+    ScanSpec,
     Work,
 )
 
@@ -70,6 +73,9 @@ def cost_of(work: Work, node: Node, step: StepSize, attention: Attention) -> Cos
             num_pairs = sum(min(num_past + i + 1, window) for i in range(step.query_len))
             num_operations = 4 * step.num_seqs * num_pairs * spec.num_heads * spec.cache.head_dim
             return Cost(0, num_read * token_bytes(spec.cache, attention), num_operations)
+        case CausalConvSpec() | ScanSpec():  # each value of a state takes two multiply-adds
+            size = math.prod(spec.state_shape)
+            return Cost(held, step.num_seqs * size * 4, 4 * num_rows * size)
     return Cost(held)
 
 

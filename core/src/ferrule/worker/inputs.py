@@ -26,6 +26,7 @@ class StepInputs(NamedTuple, Generic[T]):
     rotary_rows: T | None
     is_embedded: T | None
     adapter_slots: T | None
+    state_table: T | None
     plan: Mapping[str, T]
 
     def flat(self) -> list[T]:

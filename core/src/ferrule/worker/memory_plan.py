@@ -45,6 +45,9 @@ class MemoryPlan:
     block_bytes: int
     num_blocks: int
     """0 if there is no room for a cache."""
+    num_state_slots: int
+    """0 without recurrent layers."""
+    state_slot_bytes: int
     steps: list[StepCost]
 
     @property
@@ -52,8 +55,13 @@ class MemoryPlan:
         return (self.num_blocks + 1) * self.block_bytes if self.num_blocks else 0
 
     @property
+    def recurrent_bytes(self) -> int:
+        return (self.num_state_slots + 1) * self.state_slot_bytes if self.num_state_slots else 0
+
+    @property
     def other_bytes(self) -> int:
-        return self.weight_bytes + self.state_bytes + self.peak_bytes + self.reserve_bytes
+        kept_bytes = self.weight_bytes + self.state_bytes + self.recurrent_bytes
+        return kept_bytes + self.peak_bytes + self.reserve_bytes
 
 
 def memory_plan(config: WorkerConfig, model: ModelConfig, memory_bytes: int) -> MemoryPlan:
@@ -103,11 +111,11 @@ def _plan_rank(config: WorkerConfig, planner: Planner, memory_bytes: int) -> Mem
     reserve_bytes = planner.memory(setup).planned_reserve_bytes(max(free, 0), peak_bytes)
     memory = _Known(setup, free, peak_bytes, reserve_bytes)
     try:
-        num_blocks = size_cache(runner, memory, buckets, config).num_blocks
+        num_blocks, num_slots, *_ = size_cache(runner, memory, buckets, config)
     except ValueError:
         if config.num_blocks or config.kv_cache_bytes:  # no device would make these right
             raise
-        num_blocks = 0
+        num_blocks = num_slots = 0
     max_model_len = planner.max_model_len
     if config.fits_len_to_cache and num_blocks:
         max_model_len = min(max_model_len, num_blocks * setup.block_size)
@@ -122,6 +130,8 @@ def _plan_rank(config: WorkerConfig, planner: Planner, memory_bytes: int) -> Mem
         reserve_bytes=reserve_bytes,
         block_bytes=runner.bytes_per_block,
         num_blocks=num_blocks,
+        num_state_slots=num_slots if model.state_shapes else 0,
+        state_slot_bytes=runner.bytes_per_state_slot,
         steps=steps,
     )
 

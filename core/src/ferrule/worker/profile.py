@@ -29,7 +29,7 @@ from ferrule.backend import (
 from ferrule.backend.buffers import HOST
 from ferrule.backend.formats import fp8
 from ferrule.backend.graph.lowering import lower_graph
-from ferrule.backend.layout import chunk_layout
+from ferrule.backend.layout import chunk_layout, own_state_slots
 from ferrule.models.family import Family
 
 from .costs import Cost, StepSize, cost_of
@@ -80,8 +80,9 @@ class Profiler:
         model = load_lowered(config, self._family, backend, setup, collectives)
         self._runner = runner = Runner(backend, setup, model, collectives)
         num_blocks = largest.num_seqs * self._num_blocks(largest)
-        self._check_room(num_blocks * runner.bytes_per_block)
-        runner.allocate_cache(num_blocks)
+        state_bytes = largest.num_seqs * runner.bytes_per_state_slot
+        self._check_room(num_blocks * runner.bytes_per_block + state_bytes)
+        runner.allocate_cache(num_blocks, largest.num_seqs)
         # Pages that were never written would all be one page, which a cache soon holds.
         for cache in self._batch(largest).caches:
             cache.zero_()
@@ -152,6 +153,7 @@ class Profiler:
             token_ids=token_ids.astype(np.int32),
             logit_indices=layout.query_starts[1:] - 1,
             adapter_slots=np.zeros_like(layout.positions),
+            state_slots=own_state_slots(layout, 1 + np.arange(num_seqs, dtype=np.int32)),
             num_logprobs=none,
             sample_rows=none,
             targets=none,

@@ -83,6 +83,8 @@ class WorkerInfo:
     """Each holds one block of one group in host memory."""
     defers_sampling: bool = False
     """Whether the executor is a `DeferringExecutor`."""
+    num_state_slots: int = 0
+    """With recurrent layers, at least 2. Each holds all their states. They are numbered from 1."""
 
     @property
     def num_groups(self) -> int:
@@ -187,6 +189,8 @@ class Step:
     """[num_tokens] With a rope switch: the position, plus the switch in a sequence past it."""
     adapter_slots: Ints | None = None
     """[num_tokens] -1 for the base model, and None if all are."""
+    state_slots: Ints | None = None
+    """[num_seqs, 2] With recurrent layers: the slots that each sequence reads and writes."""
     adapter_writes: list[AdapterWrite] = field(default_factory=list)
     copies_before: list[PageCopies] = field(default_factory=list)
     copies_beside: list[PageCopies] = field(default_factory=list)

@@ -50,12 +50,19 @@ def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend)
         "fp8_cache": config.options.fp8_cache,
         "lora": bool(options.num_adapter_slots),
         "host_cache": bool(config.host_cache_bytes),
+        "recurrent": bool(family.outline.states),
         "sliding_window": any(spec.window for spec in cache_groups),
         "soft_cap": any(spec.soft_cap for spec in cache_groups),
     }
     for feature, is_needed in needs.items():
         if is_needed and feature not in backend.features:
-            raise ValueError(f"the {device} backend does not support {feature}; use another device")
+            what = "recurrent layers" if feature == "recurrent" else feature
+            raise ValueError(f"the {device} backend does not support {what}; use another device")
+    if needs["recurrent"] and needs["host_cache"]:
+        raise ValueError(
+            f"{family.config.name!r} has recurrent layers, whose states cannot move to host "
+            "memory; leave out kv_offloading_size"
+        )
     for format in ("fp8" if family.is_fp8 else None, options.quantization):
         if format and format not in backend.weight_formats:
             raise ValueError(

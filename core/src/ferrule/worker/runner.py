@@ -1,5 +1,6 @@
 """Running one step: pad it to its bucket, upload it in one piece, and launch its program."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -24,7 +25,7 @@ from ferrule.backend import (
     padded,
 )
 from ferrule.backend.buffers import HOST
-from ferrule.backend.layout import Ints, idle_layout
+from ferrule.backend.layout import SPARE_SLOT, Ints, idle_layout, own_state_slots, state_table
 from ferrule.backend.step import describe_setup
 from ferrule.models.model import Model
 
@@ -85,6 +86,10 @@ class Runner:
         """The bytes of one block in each cache."""
         return list(map(self.attention.bytes_per_block, self.model.caches))
 
+    @property
+    def bytes_per_state_slot(self) -> int:
+        return torch.float32.itemsize * sum(map(math.prod, self.model.state_shapes))
+
     def allocate_host_pages(self, num_pages: int) -> None:
         self.host_copier = HostCopier(self._transfers.host_pages(self.block_bytes, num_pages))
 
@@ -96,10 +101,14 @@ class Runner:
 
         self.graphs.build_ahead(dummy_run)
 
-    def allocate_cache(self, num_blocks: int) -> None:
+    def allocate_cache(self, num_blocks: int, num_state_slots: int = 0) -> None:
         assert not self._programs, "programs hold the addresses of the cache"
         size = num_blocks * len(self.setup.cache_groups) + 1
         self._caches = [self.attention.allocate(spec, size) for spec in self.model.caches]
+        self._caches += [
+            self.setup.buffers.zeros((num_state_slots + 1, *shape), torch.float32)
+            for shape in self.model.state_shapes
+        ]
 
     @torch.no_grad()
     def execute(self, step: Step) -> Wait:
@@ -204,7 +213,7 @@ class Runner:
         if self.graphs.samples_on_host:
             token_ids = self._sampler.resolve(torch.from_numpy(token_ids)).numpy()
         sampling, stages = self._sampling_rows.gather(step)
-        rotary_rows = is_embedded = adapter_slots = None
+        rotary_rows = is_embedded = adapter_slots = states = None
         if "rotary_rows" in wanted:
             rows = layout.positions if step.rotary_rows is None else step.rotary_rows
             rotary_rows = padded(rows, num_tokens)
@@ -215,6 +224,9 @@ class Runner:
         if "adapter_slots" in wanted:
             slots = token_ids[:0] if step.adapter_slots is None else step.adapter_slots
             adapter_slots = padded(slots, num_tokens, fill=-1)
+        if "state_table" in wanted:
+            assert step.state_slots is not None
+            states = state_table(layout, step.state_slots)
         if any(spec.window for spec in groups):
             layout = repeat_first_seen(layout, groups)
         inputs = StepInputs(
@@ -225,6 +237,7 @@ class Runner:
             rotary_rows,
             is_embedded,
             adapter_slots,
+            states,
             self.attention.plan(layout),
         )
         return inputs, stages
@@ -267,6 +280,7 @@ class Runner:
             rotary_rows=inputs.rotary_rows,
             is_embedded=inputs.is_embedded,
             adapter_slots=inputs.adapter_slots,
+            state_table=inputs.state_table,
             embeddings=None if embeddings is None else embeddings[: bucket.num_tokens],
             plan=inputs.plan,
             caches=self._caches,
@@ -297,6 +311,7 @@ class Runner:
             num_logprobs=none,
             sample_rows=none,
             targets=none,
+            state_slots=own_state_slots(layout, SPARE_SLOT),
         )
 
 

@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 # No more cache is made than this many full contexts, or than `max_num_seqs` of them if higher.
 _MIN_CACHED_CONTEXTS = 256
 _MAX_SLOTS = 2**31  # they are numbered in int32
+_STATE_SLOTS_PER_SEQ = 3  # its own, and snapshots of its prompt and of its output
 
 
 def planned_buckets(runner: Runner) -> Buckets:
@@ -35,6 +36,8 @@ def planned_buckets(runner: Runner) -> Buckets:
 
 class CacheSize(NamedTuple):
     num_blocks: int
+    num_state_slots: int
+    """That this rank has room for. It means nothing if the model has no recurrent layers."""
     buckets: Buckets
     """Those that the profile could run."""
     spare_bytes: int = 0
@@ -42,9 +45,13 @@ class CacheSize(NamedTuple):
 
 
 def size_cache(runner: Runner, memory: Memory, buckets: Buckets, config: WorkerConfig) -> CacheSize:
+    block_bytes = runner.bytes_per_block
     if config.num_blocks:
         _check_size(runner, memory, config.num_blocks, "num_gpu_blocks_override")
-        return CacheSize(config.num_blocks, buckets)
+        num_slots = _count_state_slots(
+            runner, memory.free_bytes() - config.num_blocks * block_bytes
+        )
+        return CacheSize(config.num_blocks, num_slots, buckets)
     if config.kv_cache_bytes:
         cache_bytes, way_out = config.kv_cache_bytes, "raise kv_cache_memory_bytes"
     else:
@@ -57,21 +64,25 @@ def size_cache(runner: Runner, memory: Memory, buckets: Buckets, config: WorkerC
             f"{format_bytes(peak)} and the backend keeps {format_bytes(reserve)}; raise "
             "gpu_memory_utilization, or lower max_num_batched_tokens or max_num_seqs"
         )
-    num_blocks = cache_bytes // runner.bytes_per_block - 1  # one is the spare
-    if num_blocks < 1:
+    num_slots = _count_state_slots(runner, cache_bytes)
+    state_bytes = (num_slots + 1) * runner.bytes_per_state_slot  # one of each is the spare
+    if cache_bytes < (least := state_bytes + 2 * block_bytes):
         raise ValueError(
-            f"the KV cache needs at least {format_bytes(2 * runner.bytes_per_block)} "
+            f"the KV cache needs at least {format_bytes(least)} "
             f"and would get {format_bytes(cache_bytes)}: {way_out}"
         )
+    cache_bytes -= state_bytes
+    # A stage of a pipeline may have no attention, and so no limit of its own.
+    num_blocks = cache_bytes // block_bytes - 1 if block_bytes else _most_blocks(runner)
     if config.kv_cache_bytes:
         _check_size(runner, memory, num_blocks, "kv_cache_memory_bytes")
-        return CacheSize(num_blocks, buckets)
+        return CacheSize(num_blocks, num_slots, buckets)
     limits = runner.setup.limits
     enough = max(limits.max_num_seqs, _MIN_CACHED_CONTEXTS) * limits.max_seq_blocks
     if config.max_cache_tokens:
         enough = min(enough, -(-config.max_cache_tokens // runner.setup.block_size))
     num_blocks = min(num_blocks, enough, _most_blocks(runner))
-    return CacheSize(num_blocks, buckets, cache_bytes - (num_blocks + 1) * runner.bytes_per_block)
+    return CacheSize(num_blocks, num_slots, buckets, cache_bytes - (num_blocks + 1) * block_bytes)
 
 
 def compile_buckets(runner: Runner, buckets: Buckets, *, show_progress: bool) -> Buckets:
@@ -101,6 +112,14 @@ def compile_buckets(runner: Runner, buckets: Buckets, *, show_progress: bool) ->
             "if theirs were too large to compile, lower max_num_batched_tokens"
         )
     return ready
+
+
+def _count_state_slots(runner: Runner, cache_bytes: int) -> int:
+    """States take up to half of the cache, and at least a sequence's slot and a snapshot."""
+    wanted = _STATE_SLOTS_PER_SEQ * runner.setup.limits.max_num_seqs
+    if not (slot_bytes := runner.bytes_per_state_slot):
+        return wanted
+    return max(min(wanted, cache_bytes // 2 // slot_bytes), 2)
 
 
 def _most_blocks(runner: Runner) -> int:

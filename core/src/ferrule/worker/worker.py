@@ -100,10 +100,11 @@ class Worker:
             check_fp8_cache(config.source.name, runner, Runner(backend, exact, model, collectives))
         num_host_pages = _allocate_host_pages(runner, ranks, config.host_cache_bytes)
         memory = self._memory = backend.memory(setup)
-        num_blocks, buckets, spare_bytes = size_cache(runner, memory, buckets, config)
+        num_blocks, num_slots, buckets, spare_bytes = size_cache(runner, memory, buckets, config)
         self.unused_share = min(spare_bytes / share_bytes, 1) if share_bytes > 0 else 0
         num_blocks, buckets = ranks.fewest(num_blocks), ranks.common(buckets)
-        runner.allocate_cache(num_blocks)
+        num_slots = ranks.fewest(num_slots) if family.outline.states else 0
+        runner.allocate_cache(num_blocks, num_slots)
         buckets = ranks.common(compile_buckets(runner, buckets, show_progress=config.show_progress))
         for bucket in buckets.shapes:
             runner.dummy_handover(bucket)
@@ -114,6 +115,8 @@ class Worker:
         if config.fits_len_to_cache:
             max_model_len = min(max_model_len, num_blocks * setup.block_size)
         _log_capacity(num_blocks, setup.block_size, runner.bytes_per_block, max_model_len)
+        if num_slots:
+            _log_state_slots(num_slots, runner.bytes_per_state_slot, max_num_seqs)
         return WorkerInfo(
             device=device,
             dtype=dtype_name(setup.dtype),
@@ -133,6 +136,7 @@ class Worker:
             num_adapter_slots=setup.options.num_adapter_slots,
             adapter_targets=model.adapters.targets if model.adapters else {},
             num_host_pages=num_host_pages,
+            num_state_slots=num_slots,
             defers_sampling=runner.graphs.retains_logits
             and backend.overlap == place.num_stages == 1,
         )
@@ -187,6 +191,13 @@ def _reachable_len(max_model_len: int, buckets: Buckets, block_size: int) -> int
             reach,
         )
     return min(reach, max_model_len)
+
+
+def _log_state_slots(num_slots: int, slot_bytes: int, max_num_seqs: int) -> None:
+    logger.info(
+        f"Recurrent states: {num_slots:,} slots ({format_bytes(num_slots * slot_bytes)}), "
+        f"for up to {min(num_slots - 1, max_num_seqs):,} sequences at once and for cached prefixes"
+    )
 
 
 def _log_capacity(num_blocks: int, block_size: int, block_bytes: int, max_model_len: int) -> None:

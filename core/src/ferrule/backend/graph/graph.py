@@ -85,7 +85,7 @@ class Graph(nn.Module):
 
     Attributes:
         inputs: By the name of their field of `Batch`.
-        state: The caches, which `Attend` writes in place, in the order of `Batch.caches`.
+        state: What `Attend` and the recurrent ops write in place, in the order of `Batch.caches`.
         outputs: "logits", [num_seqs, this rank's share of the vocabulary] in the model's dtype or
             float32; or in an earlier stage of a pipeline "hidden", which the next one receives.
         weights: The buffers that its ops hold, LoRA's slots among them.

@@ -4,7 +4,15 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from ferrule.backend import AttentionSpec, ExpertMLPSpec, Node, OpaqueSpec, Work
+from ferrule.backend import (
+    AttentionSpec,
+    CausalConvSpec,
+    ExpertMLPSpec,
+    Node,
+    OpaqueSpec,
+    ScanSpec,
+    Work,
+)
 from ferrule.worker.costs import Cost, StepSize, cost_of, token_bytes
 from ferrule.worker.explain import Explanation
 from ferrule.worker.profile import Limits
@@ -92,10 +100,12 @@ def _reads(rank: Explanation) -> str:
     each_token = format_bytes(int(sum(token_bytes(spec, rank.attention) for spec in caches)))
     held = sum(w.weight_bytes for n in nodes for w in n.work if isinstance(w.spec, ExpertMLPSpec))
     total, experts = cost(object), cost(ExpertMLPSpec).weight_bytes
+    states = cost(CausalConvSpec, ScanSpec).cache_bytes
     rows = [
         ("Weights", total.weight_bytes - experts, ""),
         *[("Active experts", experts, f"of {format_bytes(held)}")] * bool(held),
-        ("KV cache", total.cache_bytes, f"{each_token} for each token"),
+        ("KV cache", total.cache_bytes - states, f"{each_token} for each token"),
+        *[("States", states, "which it also writes")] * bool(states),
         ("In all", total.num_bytes, ""),
     ]
     lines = (f"  {what:<14}{format_bytes(int(size)):>12}   {note}" for what, size, note in rows)

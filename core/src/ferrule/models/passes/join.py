@@ -1,4 +1,4 @@
-"""Making one matmul of several that share their input: q, k and v, or a gate and an up."""
+"""Making one matmul of several that share their input: q, k and v, a gate and an up, and so on."""
 
 from dataclasses import replace
 from itertools import accumulate, pairwise
@@ -7,7 +7,7 @@ from os.path import commonprefix
 from ferrule.backend import Activation, Attend, Elementwise, Mul, Node, Split, SplitSpec, Value
 from ferrule.backend.graph.editor import Editor
 
-from ..unloaded import UnloadedLinear, UnloadedNorm, UnloadedRotary
+from ..unloaded import UnloadedLinear, UnloadedNorm, UnloadedRecurrent, UnloadedRotary
 
 
 def join_matmuls(editor: Editor) -> None:
@@ -16,6 +16,8 @@ def join_matmuls(editor: Editor) -> None:
             _join_heads(editor, node)
         elif node.is_a(Mul):
             _join_gate(editor, node)
+        elif node.is_a(UnloadedRecurrent):
+            _join_mixer(editor, node)
 
 
 def _join_heads(editor: Editor, attend: Node) -> None:
@@ -25,7 +27,18 @@ def _join_heads(editor: Editor, attend: Node) -> None:
             node = _private_producer(editor, node.inputs[0])
         return node
 
-    if parts := _joinable(*map(source, attend.inputs[:3])):
+    _join_and_split(editor, _joinable(*map(source, attend.inputs[:3])))
+
+
+def _join_mixer(editor: Editor, recurrent: Node) -> None:
+    """The matmul that leads to a recurrent op, and those beside it that make its gates."""
+    if (source := editor.producer(recurrent.inputs[0])) and source.is_a(UnloadedLinear):
+        siblings = [node for node in editor.readers(source.inputs[0]) if node.is_a(UnloadedLinear)]
+        _join_and_split(editor, _joinable(*siblings))
+
+
+def _join_and_split(editor: Editor, parts: list[Node]) -> None:
+    if len(parts) > 1:
         whole, outputs = _joined(parts), tuple(part.output for part in parts)
         columns = tuple(pairwise(accumulate((value.width for value in outputs), initial=0)))
         split = Node(Split(SplitSpec(columns=columns)), whole.outputs, outputs, layer=whole.layer)

@@ -1,13 +1,15 @@
 """Tensor parallelism, found from the flow of data, so that no family takes part.
 
-A matmul whose input comes, channel by channel, from other matmuls or from attention's heads is
-row-parallel, and those are column-parallel. So a usual layer needs one sum across the ranks for its
-attention, and one for its MLP. Any other matmul's shares are gathered, and every rank computes
-all else whole.
+A matmul whose input comes, channel by channel, from other matmuls or from the heads of attention or
+of the delta rule is row-parallel, and those are column-parallel. So a usual layer needs one sum
+across the ranks for its heads, and one for its MLP. Any other matmul's shares are gathered, and
+every rank computes all else whole.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
+
+import torch
 
 from ferrule.backend import (
     Activation,
@@ -17,7 +19,9 @@ from ferrule.backend import (
     AllReduce,
     AllReduceSpec,
     Attend,
+    CausalConv,
     Elementwise,
+    GatedDelta,
     Mul,
     Node,
     Split,
@@ -33,6 +37,7 @@ from ..unloaded import (
     UnloadedExperts,
     UnloadedLinear,
     UnloadedNorm,
+    UnloadedRecurrent,
     UnloadedRotary,
 )
 from ..weight_loader import WeightLoader
@@ -77,6 +82,8 @@ class _Sharder:
         sources = list(self._sources(x))
         if attend := next((each for each in sources if each and each.is_a(Attend)), None):
             own = self._own_heads(attend)
+        elif delta := next(filter(None, map(self._delta_behind, sources)), None):
+            own = self._own_values(delta)
         elif self._is_an_mlp(x, sources):
             own = self._own_inner(matrix)
         else:
@@ -140,6 +147,8 @@ class _Sharder:
             keys = scaled(self._partition.heads(spec).kv, spec.cache.head_dim)
             self._narrow_inputs(node, dict(zip(node.inputs, (columns, keys, keys), strict=False)))
             node.op = Attend(self._partition.attention(spec))
+        elif node and self._delta_behind(node) is node and columns == self._own_values(node):
+            self._narrow_delta(node)
         elif node and (unit := _unit(node)) and _whole_units(columns, unit) == columns:
             self._narrow_inputs(node, {x: columns for x in node.inputs if x.width == value.width})
         else:
@@ -147,6 +156,43 @@ class _Sharder:
         self._done.add(node)
         value.width = len(columns)
         return value
+
+    def _narrow_delta(self, node: Node) -> None:
+        """To this rank's key heads, in the convolution and the matmul before it too."""
+        (qkv, *gates, _, _), spec = node.inputs, node.op.spec
+        convolution, projection = self._convolved(qkv)
+        key_heads, values = self._partition.share(spec.num_key_heads), self._own_values(node)
+        heads = scaled(key_heads, spec.num_heads // spec.num_key_heads)
+        keys = torch.tensor(scaled(key_heads, spec.key_dim))
+        channels = torch.cat(
+            (keys, keys + spec.key_width, torch.tensor(values) + 2 * spec.key_width)
+        )
+
+        projection.op = replace(projection.op, matrices=[projection.op.matrices[0].take(channels)])
+        convolution.op = convolution.op.cut(channels, num_channels=len(channels))
+        node.op = node.op.cut(
+            torch.tensor(heads), num_heads=len(heads), num_key_heads=len(key_heads)
+        )
+        projection.output.width = qkv.width = len(channels)
+        self._done.add(projection)
+        self._narrow_inputs(node, dict.fromkeys(gates, heads))
+
+    def _delta_behind(self, node: Node | None) -> Node | None:
+        """The delta rule that `node` is or normalises, if its heads can be shared out."""
+        if node and node.is_a(UnloadedNorm):
+            node = self._private_producer(node.inputs[0])
+        if not node or not node.is_a(UnloadedRecurrent) or node.op.kind is not GatedDelta:
+            return None
+        has_enough = node.op.spec.num_key_heads >= self._place.tensor_size
+        return node if has_enough and self._convolved(node.inputs[0]) else None
+
+    def _convolved(self, value: Value) -> tuple[Node, ...]:
+        """The convolution and the matmul that make `value` for one reader, or nothing."""
+        node = self._private_producer(value)
+        if not node or not node.is_a(UnloadedRecurrent) or node.op.kind is not CausalConv:
+            return ()
+        source = self._private_producer(node.inputs[0])
+        return (node, source) if source and _can_cut_rows(source) else ()
 
     def _narrow_inputs(self, node: Node, columns: dict[Value, range]) -> None:
         narrowed = {value: self._narrow(value, run) for value, run in columns.items()}
@@ -174,6 +220,12 @@ class _Sharder:
     def _own_heads(self, attend: Node) -> range:
         spec = attend.op.spec
         return scaled(self._partition.heads(spec).query, spec.cache.head_dim)
+
+    def _own_values(self, delta: Node) -> range:
+        spec = delta.op.spec
+        return scaled(
+            self._partition.share(spec.num_key_heads), spec.value_width // spec.num_key_heads
+        )
 
     def _own_inner(self, down: Matrix) -> range:
         return self._partition.share(down.width, max(self._weights.block_width(down), _ALIGNMENT))

@@ -1,0 +1,143 @@
+"""The recurrent layers' states: a slot for each running sequence, and snapshots of prefixes.
+
+A state cannot be cut back to a shorter prefix, so a prefix hits only where a snapshot was taken.
+A snapshot is the output of a chunk that ends on a block boundary, written to a slot of its own.
+Nothing changes it afterwards: the next chunk reads it, and writes the sequence's slot.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferrule.backend.layout import NO_STATE, Ints
+from ferrule.worker.protocol import WorkerInfo
+
+from .block_manager import BlockHashes
+from .block_pool import BlockPool
+
+Snapshots = dict[int, bytes]
+"""The hash of each prefix to take one of, by its number of tokens, shortest first."""
+
+_MIN_SAVED_TOKENS = 32  # a snapshot costs a slot and a step, so it must save at least so many
+_NEVER = np.iinfo(np.int32).max
+
+
+class StateSlots:
+    """Snapshots of a prompt are published as they are scheduled, and are readable a step later.
+
+    With `follows_output`, a row also keeps one of its last generated block, and publishes that
+    when it leaves. Its own slot is never published, since steps in flight may have moved it on.
+    """
+
+    def __init__(self, info: WorkerInfo, *, follows_output: bool) -> None:
+        self.pool = BlockPool(info.num_state_slots)
+        self._block_size, self._follows_output = info.block_size, follows_output
+        self._num_protected = max(info.num_state_slots // 4, 2)  # from snapshots of output
+        self._own, self._next_reads, self._due_from, self._output_from = np.zeros(
+            (4, info.max_num_seqs), np.int32
+        )
+        self._plans: dict[int, Snapshots] = {}  # by row
+        self._planned: set[bytes] = set()
+        self._latest: dict[int, tuple[int, int]] = {}  # by row: a number of tokens, and a slot
+
+    @property
+    def has_room(self) -> bool:
+        """Whether one more sequence fits, with a snapshot to read or to write."""
+        return self.pool.num_free >= 2
+
+    def match(self, hashes: Sequence[bytes]) -> int:
+        """The most blocks of a prefix that have a snapshot."""
+        return len(np.trim_zeros(self.pool.find(hashes), "b"))
+
+    def will_have(self, hashes: Sequence[bytes]) -> bool:
+        """Whether a running prompt is about to leave a snapshot of one of these prefixes."""
+        return not self._planned.isdisjoint(hashes)
+
+    def plan(self, hashes: Sequence[bytes], num_hit: int, wanted: Sequence[int]) -> Snapshots:
+        """Those of the `wanted` prefixes, in blocks, that are new and save enough."""
+        snapshots, previous = {}, num_hit
+        for count in sorted(wanted):
+            if (count - previous) * self._block_size >= _MIN_SAVED_TOKENS:
+                previous, digest = count, hashes[count - 1]
+                if digest not in self._planned and not self.match([digest]):
+                    snapshots[count * self._block_size] = digest
+        return snapshots
+
+    def assign(self, row: int, hit: Sequence[bytes], snapshots: Snapshots, num_tokens: int) -> None:
+        """Give a slot to a sequence of `num_tokens`, which begins after the prefix `hit`."""
+        self._next_reads[row] = NO_STATE
+        if hit:
+            (self._next_reads[row],) = self.pool.find(hit[-1:])
+            self.pool.hold(self._next_reads[row : row + 1])
+        (self._own[row],) = self.pool.allocate(1)
+        last = max(snapshots, default=len(hit) * self._block_size)
+        worthwhile = max(num_tokens, last + _MIN_SAVED_TOKENS)
+        self._output_from[row] = worthwhile if self._follows_output else _NEVER
+        self._plans[row] = snapshots
+        self._planned.update(snapshots.values())
+        self._due_from[row] = next(iter(snapshots), self._output_from[row])
+
+    def chunk_end(self, row: int, num_tokens: int) -> int:
+        """Where the row's next chunk must end at the latest."""
+        return next(iter(self._plans[row]), num_tokens)
+
+    def advance(self, rows: NDArray[np.intp], seq_lens: Ints) -> Ints:
+        """[num_seqs, 2] The slot that each row reads in a step, and the one that it writes."""
+        reads, writes = self._next_reads[rows], self._own[rows]
+        snapshots_read = reads[(reads != writes) & (reads != NO_STATE)]
+        is_due = (seq_lens >= self._due_from[rows]) & (seq_lens % self._block_size == 0)
+        for seq in np.flatnonzero(is_due).tolist():
+            writes[seq] = self._snapshot_slot(int(rows[seq]), int(seq_lens[seq])) or writes[seq]
+        self._next_reads[rows] = writes
+        self._release(*snapshots_read)  # only now, so that this step overwrites none of them
+        return np.stack((reads, writes), axis=1)
+
+    def publish(self, row: int, hashes: BlockHashes, computed_ids: Ints) -> None:
+        """Keep the snapshot of a row's output, unless that ran ahead of its last token."""
+        num_tokens, slot = self._latest.get(row, (_NEVER, 0))
+        if num_tokens <= len(computed_ids):
+            count = num_tokens // self._block_size
+            self.pool.publish(_ints(slot), hashes.between(computed_ids, count - 1, count))
+
+    def withdraw(self, hashes: Sequence[bytes]) -> None:
+        """Nobody will find the snapshots of these prefixes again."""
+        slots = _ints(*self.pool.find(hashes))
+        self.pool.hold(slots)
+        self.pool.withdraw(slots)
+        self.pool.release(slots)
+
+    def free(self, row: int) -> None:
+        self._planned.difference_update(self._plans.pop(row).values())
+        self._release(*{self._own[row], self._next_reads[row]} - {NO_STATE})
+        self._drop_latest(row)
+
+    def _snapshot_slot(self, row: int, num_tokens: int) -> int | None:
+        """A slot for the row's state, if one is free. The row holds it until it has read it."""
+        if not (plan := self._plans[row]):
+            self._drop_latest(row)
+            if self.pool.num_free <= self._num_protected:
+                return None
+            (slot,) = self.pool.allocate(1)
+            self.pool.hold(_ints(slot))
+            self._latest[row] = num_tokens, slot
+            return slot
+        self._planned.remove(digest := plan.pop(num_tokens))
+        self._due_from[row] = next(iter(plan), self._output_from[row])
+        if not self.pool.num_free:
+            return None
+        (slot,) = self.pool.allocate(1)
+        self.pool.publish(_ints(slot), [digest])
+        return slot
+
+    def _drop_latest(self, row: int) -> None:
+        if latest := self._latest.pop(row, None):
+            self._release(latest[1])
+
+    def _release(self, *slots: int) -> None:
+        for slot in slots:  # one at a time, as several rows may have read the same
+            self.pool.release(_ints(slot))
+
+
+def _ints(*values: int) -> Ints:
+    return np.array(values, np.int32)
