@@ -42,6 +42,7 @@ from .images import load_image_reader, processors_chat_template
 from .message_cache import MessageCache
 from .model_config import ModelConfig
 from .model_defaults import ModelDefaults
+from .system_prompt import count_system_tokens
 from .thinking import answer_text, thinking_budget
 from .token_cache import TokenCache
 
@@ -169,6 +170,7 @@ class InputProcessor:
         request = Request(
             request_id=checks.text("request_id", request_id),
             prompt_ids=encoded.token_ids,
+            num_system_tokens=self._num_system_tokens(encoded),
             images=encoded.images,
             adapter=None if lora_request is None else self.adapters.load(lora_request),
             grammar=checked.grammar,
@@ -229,6 +231,12 @@ class InputProcessor:
         assert self.tokenizer
         assert checked.checks
         return checked.checks.fault("", answer_text(token_ids, format, thinking, self.tokenizer))
+
+    def _num_system_tokens(self, prompt: Prompt) -> int:
+        if not self._info.num_state_slots:
+            return 0
+        special_ids = self.tokenizer.special_ids if self.tokenizer else ()
+        return count_system_tokens(prompt.token_ids, self.eos_token_ids, special_ids)
 
     def _priority(self, given: object) -> int:
         priority = checks.integer("priority", given)
