@@ -1,7 +1,9 @@
 """The suite bites: each fault, planted in the portable defaults, fails its check and is named."""
 
 import itertools
+from copy import copy
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,8 +17,10 @@ from ferrule.backend import (
     Attention,
     Buckets,
     Buffers,
+    CausalConv,
     Elementwise,
     Embedding,
+    GatedDelta,
     Linear,
     Mul,
     Norm,
@@ -24,10 +28,12 @@ from ferrule.backend import (
     Rotary,
     Route,
     Sampler,
+    SSMScan,
     Value,
     Weight,
 )
 from ferrule.conformance import CHECKS, Target, Unsupported
+from ferrule_cpu.backend import CpuBackend
 from ferrule_static.backend import StaticBackend
 from ferrule_static.graphs import StrictGraphs
 
@@ -243,6 +249,84 @@ def test_a_planted_fault_is_found(monkeypatch, fault):
     monkeypatch.setattr(StaticBackend, "features", StaticBackend.features | {"deterministic"})
     with Target("static") as target, pytest.raises(AssertionError, match=message):
         BY_NAME[check].run(target)
+
+
+def with_state_table(change):
+    def forward(forward, self, *inputs):
+        *inputs, table = inputs
+        return forward(self, *inputs, torch.stack(change(*table.unbind(1)), dim=1))
+
+    return forward
+
+
+def with_weights(**changes):
+    def forward(forward, self, *inputs):
+        other = copy(self)
+        vars(other).update({name: change(getattr(self, name)) for name, change in changes.items()})
+        return forward(other, *inputs)
+
+    return forward
+
+
+# The op, what stands for its `forward`, the check that must fail, and what its message must say.
+RECURRENT_FAULTS = {
+    "state-forgotten": (
+        (CausalConv, with_state_table(lambda a, b, read, write: (a, b, 0 * read - 1, write))),
+        ("convolution", "token (18|19|20|36) of a prompt in chunks"),
+    ),
+    "taps-reversed": (
+        (CausalConv, with_weights(weight=lambda weight: weight.flip(0))),
+        ("short-convolution", "a prompt in chunks"),
+    ),
+    "used-slot-not-cleared": (
+        (
+            GatedDelta,
+            with_state_table(lambda a, b, read, write: (a, b, read.where(read >= 0, write), write)),
+        ),
+        ("gated-delta", "a new sequence in a used slot"),
+    ),
+    "snapshot-not-read": (
+        (
+            GatedDelta,
+            with_state_table(lambda a, b, read, write: (a, b, read.where(read < 0, write), write)),
+        ),
+        ("gated-delta", "(?s)a prompt in chunks.*the slot that it reads"),
+    ),
+    "heads-swapped": (
+        (GatedDelta, with_weights(rates=lambda rates: rates.flip(0))),
+        ("wide-gated-delta", "a prompt in chunks"),
+    ),
+    "skip-dropped": (
+        (SSMScan, with_weights(skip=torch.zeros_like)),
+        ("ssm-scan", "a prompt in chunks"),
+    ),
+    "dt-bias-dropped": (
+        (SSMScan, with_weights(dt_bias=torch.zeros_like)),
+        ("wide-ssm-scan", "a prompt in chunks"),
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", RECURRENT_FAULTS)
+def test_a_fault_in_a_recurrent_kernel_is_found(monkeypatch, fault):
+    (kind, forward), (layer, message) = RECURRENT_FAULTS[fault]
+
+    def lower(self, module, setup):
+        if isinstance(module, kind):
+            module.forward = partial(forward, kind.forward, module)
+        return module
+
+    monkeypatch.setattr(CpuBackend, "lower", lower)
+    with Target("cpu") as target, pytest.raises(AssertionError, match=message):
+        BY_NAME[f"recurrent/{layer}/bfloat16"].run(target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layer", ["convolution", "gated-delta", "ssm-scan"])
+def test_the_recurrent_references_have_static_shapes(monkeypatch, layer):
+    monkeypatch.setattr(StaticBackend, "features", StaticBackend.features | {"recurrent"})
+    with Target("static") as target:
+        BY_NAME[f"recurrent/{layer}/float32"].run(target)
 
 
 def forgets(kind, **fields):

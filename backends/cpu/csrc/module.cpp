@@ -72,6 +72,21 @@ struct Caches {
   }
 };
 
+// The same for the recurrent layers' states.
+struct States {
+  std::vector<Array<2, float>> arrays;
+  std::vector<View<float>> layers;
+
+  explicit States(const nb::sequence& tensors) {
+    for (nb::handle tensor : tensors) {
+      if (!nb::try_cast(tensor, arrays.emplace_back(), false)) {
+        throw nb::type_error("states must be a contiguous float32 matrix");
+      }
+      layers.push_back(view(arrays.back()));
+    }
+  }
+};
+
 auto exact(const char* name) { return nb::arg(name).noconvert(); }
 auto optional(const char* name) { return nb::arg(name).noconvert() = nb::none(); }
 
@@ -167,6 +182,7 @@ void bind_weights(nb::module_& m) {
 
 void bind_layout(nb::module_& m) {
   nb::class_<Caches>(m, "Caches").def(nb::init<nb::sequence>());
+  nb::class_<States>(m, "States").def(nb::init<nb::sequence>());
 
   struct Arrays {
     Ints positions, query_starts, seq_lens;
@@ -191,7 +207,16 @@ void bind_layout(nb::module_& m) {
             new (self) Layout(std::move(layout));
           },
           "caches"_a, exact("positions"), exact("query_starts"), exact("seq_lens"), exact("slots"),
-          exact("block_tables"));
+          exact("block_tables"))
+      .def(
+          "add_states",
+          [](Layout& layout, std::shared_ptr<States> states, Array<2, const int32_t> table) {
+            layout.states = {states->layers.data(), Index(states->layers.size())};
+            layout.state_table = view(table);
+            layout.keep_states =
+                std::make_shared<std::pair<decltype(states), decltype(table)>>(states, table);
+          },
+          "states"_a, exact("table"));
 }
 
 NormWeights or_empty(const NormWeights* norm) { return norm ? *norm : NormWeights{}; }
@@ -281,6 +306,27 @@ void bind_program(nb::module_& m) {
           "source"_a, "target"_a, "num_heads"_a, "num_kv_heads"_a, "head_dim"_a, "window"_a,
           "scale"_a, "soft_cap"_a, "index"_a, "group"_a, optional("cos_sin"),
           "reads_rotary_rows"_a = false, optional("query_norm"), optional("key_norm"))
+      .def(
+          "convolve",
+          [](Program& p, Index source, Index target, Index index, Array<2, const float> weight,
+             const Floats& bias, Activation activation) {
+            std::vector<float> values(weight.data(), weight.data() + weight.size());
+            Index kernel_size = weight.shape(0), num_channels = weight.shape(1);
+            p.add(convolution_op({num_channels, kernel_size, activation, values, copy(bias), index},
+                                 source, target));
+          },
+          "source"_a, "target"_a, "index"_a, exact("weight"), exact("bias").none(), "activation"_a)
+      .def(
+          "scan",
+          [](Program& p, Index source, Index dt, Index target, Index index, Index num_heads,
+             Index num_key_heads, Index key_dim, Index value_dim, const Floats& rates,
+             const Floats& dt_bias, const Floats& skip, std::optional<Index> beta) {
+            p.add(scan_op({num_heads, num_key_heads, key_dim, value_dim, copy(rates), copy(dt_bias),
+                           copy(skip), index},
+                          {source, dt, beta, target}));
+          },
+          "source"_a, "dt"_a, "target"_a, "index"_a, "num_heads"_a, "num_key_heads"_a, "key_dim"_a,
+          "value_dim"_a, exact("rates"), exact("dt_bias"), optional("skip"), "beta"_a = nb::none())
       .def("route",
            [](Program& p, Router router, Index target) { p.add(route_op(router, target)); })
       .def(

@@ -28,6 +28,26 @@ struct AttentionLayer {
   NormWeights query_norm, key_norm;  // of each head, before it is rotated
 };
 
+struct ConvolutionLayer {
+  Index num_channels, kernel_size;
+  Activation activation;
+  std::vector<float> weight, bias;  // the bias may be empty
+  Index index;                      // into the layout's states
+};
+
+// As the core's `ScanSpec`, `GatedDelta` and `SSMScan` define them.
+struct ScanLayer {
+  Index num_heads, num_key_heads, key_dim, value_dim;
+  std::vector<float> rates, dt_bias, skip;  // the delta rule has no skip
+  Index index;                              // into the layout's states
+};
+
+struct ScanBuffers {
+  Index source, dt;
+  std::optional<Index> beta;  // with it, the scan is by the delta rule
+  Index target;
+};
+
 struct Lookup {
   bool is_by_position = false;  // and not by token id
   float scale = 1;
@@ -128,5 +148,11 @@ std::unique_ptr<Op> rotary_op(RotaryTable table, Index head_dim, Index target);
 
 // Rotates the queries and keys of `source` in place, stores keys and values, and attends.
 std::unique_ptr<Op> attention_op(AttentionLayer layer, Index source, Index target);
+
+// target = activation(each channel of source, convolved along its sequence)
+std::unique_ptr<Op> convolution_op(ConvolutionLayer layer, Index source, Index target);
+
+// target = what each head's state answers to each token's query, once it has taken the token in
+std::unique_ptr<Op> scan_op(ScanLayer layer, ScanBuffers buffers);
 
 }  // namespace ferrule

@@ -28,6 +28,11 @@ struct Layout {
   // Checks that the arrays agree with each other, and fills in the rest.
   void survey();
   Index max_position = 0, max_slot = 0, max_block = 0, max_seq_len = 0;
+
+  // Only with recurrent layers:
+  View<const View<float>> states = {};   // each [num_slots, the size of a state]
+  View<const int32_t> state_table = {};  // [num_seqs, 4], as the core's `Batch` defines it
+  std::shared_ptr<void> keep_states = {};
 };
 
 // All that one run reads. A program needs only the parts that its operations use.

@@ -89,6 +89,34 @@ struct Queries {
   Index kv_head, first_row, num_rows;
 };
 
+// One sequence's tokens in a step, and its recurrent state before and after them.
+struct Chunk {
+  Index start, stop;
+  const float* before;  // null stands for zeros; may be `after`
+  float* after;
+};
+
+// A state is the last inputs: [kernel_size - 1, num_channels].
+struct Convolution {
+  Index num_channels, kernel_size;
+  Activation activation;
+  const float* weight;  // [kernel_size, num_channels]
+  const float* bias;    // [num_channels], or null
+  const float* input;   // [num_tokens, num_channels]
+  float* output;        // [num_tokens, num_channels]
+};
+
+// One head's state takes in one token. It decays, and gains `gain * key * value`. Under the delta
+// rule, the key and query are scaled first, and the value is less the state's answer to the key.
+struct ScanToken {
+  Index key_dim, value_dim;
+  bool is_delta;
+  float decay, gain, skip;
+  const float *query, *key, *value;
+  const float* before;  // [key_dim, value_dim]; may be `after`
+  float *after, *output;
+};
+
 struct Penalties {
   float repetition, frequency, presence;
 };
@@ -114,6 +142,9 @@ struct Kernels {
   // the output, from one state of the whole context or from one for each of its spans.
   void (*attend)(const Attention&, const Queries&, Index first_span, Index stop_span, float* state);
   void (*conclude)(const Attention&, const Queries&, float* states, Index count, Index state_size);
+
+  void (*convolve)(const Convolution&, const Chunk&, Index first_channel, Index stop_channel);
+  void (*scan)(const ScanToken&);
 
   // Passes over one row of logits.
   void (*add)(const float* x, const float* y, Index size, float* output);

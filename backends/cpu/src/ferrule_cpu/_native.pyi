@@ -80,6 +80,9 @@ class Function(enum.Enum):
 class Caches:
     def __init__(self, tensors: Sequence[Tensor], /) -> None: ...
 
+class States:
+    def __init__(self, tensors: Sequence[Tensor], /) -> None: ...
+
 class Layout:
     def __init__(
         self,
@@ -90,6 +93,7 @@ class Layout:
         slots: _Ints,
         block_tables: _Ints,
     ) -> None: ...
+    def add_states(self, states: States, table: _Ints) -> None: ...
 
 class Program:
     def __init__(self, machine: Machine, num_inputs: int, num_outputs: int) -> None: ...
@@ -154,6 +158,30 @@ class Program:
         reads_rotary_rows: bool = False,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+    ) -> None: ...
+    def convolve(
+        self,
+        source: int,
+        target: int,
+        index: int,
+        weight: _Floats,
+        bias: _Floats | None,
+        activation: Activation,
+    ) -> None: ...
+    def scan(
+        self,
+        source: int,
+        dt: int,
+        target: int,
+        index: int,
+        num_heads: int,
+        num_key_heads: int,
+        key_dim: int,
+        value_dim: int,
+        rates: _Floats,
+        dt_bias: _Floats,
+        skip: _Floats | None = None,
+        beta: int | None = None,
     ) -> None: ...
     def route(self, router: Router, target: int, /) -> None: ...
     def experts(

@@ -60,6 +60,7 @@ class CpuAttention(Attention):
         self._programs: dict[tuple[AttentionSpec, int], _native.Program] = {}
         self._tensors: Sequence[Tensor] = ()
         self._caches = _native.Caches(())
+        self._states = _native.States(())
 
     def allocate(self, spec: CacheSpec, num_blocks: int) -> Tensor:
         page = _native.PAGE_TOKENS
@@ -79,9 +80,20 @@ class CpuAttention(Attention):
 
     def native_layout(self, batch: Batch) -> _native.Layout:
         if batch.caches is not self._tensors:
-            self._caches, self._tensors = _native.Caches(batch.caches), batch.caches
+            self._unwrap(batch)
         plan = {name: tensor.numpy() for name, tensor in batch.plan.items()}
-        return _native.Layout(self._caches, batch.positions.numpy(), **plan)
+        layout = _native.Layout(self._caches, batch.positions.numpy(), **plan)
+        if batch.state_table is not None:
+            layout.add_states(self._states, batch.state_table.numpy())
+        return layout
+
+    def _unwrap(self, batch: Batch) -> None:
+        """Recurrent states come after the paged caches, and have fewer axes."""
+        tensors = batch.caches
+        count = len(tensors) if batch.state_table is None else sum(x.ndim == 5 for x in tensors)
+        self._caches = _native.Caches(tensors[:count])
+        self._states = _native.States([states.flatten(1) for states in tensors[count:]])
+        self._tensors = tensors
 
     def attend(
         self,

@@ -36,7 +36,14 @@ class CpuCollectives(Collectives):
 class CpuBackend(Backend):
     device = torch.device("cpu")
     weight_formats = frozenset({"dense", *_native.BlockFormat.__members__})
-    features = Backend.features | {"deterministic", "images", "parallel", "lora", "host_cache"}
+    features = Backend.features | {
+        "deterministic",
+        "images",
+        "parallel",
+        "lora",
+        "host_cache",
+        "recurrent",
+    }
     block_sizes = (16, 32, 64, 128)
     option_names = frozenset({"quantize_activations"})
     max_num_batched_tokens = 4096

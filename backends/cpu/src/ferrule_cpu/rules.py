@@ -13,6 +13,7 @@ from ferrule.backend import (
     AllReduce,
     Attend,
     AttentionChain,
+    CausalConv,
     Concat,
     Coverage,
     Elementwise,
@@ -20,6 +21,7 @@ from ferrule.backend import (
     ExpertMLP,
     Fields,
     Fusion,
+    GatedDelta,
     Graph,
     JoinedLinear,
     Linear,
@@ -31,6 +33,7 @@ from ferrule.backend import (
     Route,
     SelectRows,
     Split,
+    SSMScan,
 )
 
 from . import _native
@@ -48,6 +51,7 @@ HANDLED = Coverage(
         AllGather: Fields("widths"),
         AllReduce: Fields("num_ranks"),
         Attend: Fields("num_heads", "scale", "cache", "group"),
+        CausalConv: Fields("num_channels", "kernel_size", activation={None, *_ACTIVATIONS}),
         Elementwise: Fields("constant", "gives_float32", function=_native.Function.__members__),
         Embedding: Fields("vocab_size", "hidden_size", "scale", "first_id"),
         ExpertMLP: Fields(
@@ -61,6 +65,9 @@ HANDLED = Coverage(
             "num_active", "jitter", "has_bias", "num_groups", "num_active_groups", routing=_ROUTINGS
         ),
         Split: Fields("columns"),
+        **dict.fromkeys(
+            (GatedDelta, SSMScan), Fields("num_heads", "num_key_heads", "key_dim", "value_dim")
+        ),
         **dict.fromkeys((Add, Concat, Mul, Overlay, SelectRows), Fields()),
     }
 )
@@ -81,6 +88,13 @@ def select_kernels(graph: Graph) -> Graph:
     for node in fusion.open(Rotary):
         reads_rotary_rows = node.inputs[1] is fusion.inputs.get("rotary_rows")
         _fuse(fusion, "rotate", partial(_rotate, node.op, reads_rotary_rows), [node])
+    states = [value for name, value in fusion.state.items() if name.startswith("state.")]
+    for node in fusion.open(CausalConv):
+        _fuse(
+            fusion, "convolve", partial(_convolve, node.op, states.index(node.inputs[-2])), [node]
+        )
+    for node in fusion.open(GatedDelta, SSMScan):
+        _fuse(fusion, "scan", partial(_scan, node.op, states.index(node.inputs[-2])), [node])
     for node in fusion.open(*_ALONE):
         if node.outputs[0].width:
             name, emit = _ALONE[type(node.op)]
@@ -186,6 +200,27 @@ def _add_adapters(op: Adapt, b: Builder, node: Node, source: int, target: int) -
 def _embed(op: Embedding, by_position: bool, b: Builder, node: Node) -> None:
     (table,), spec = b.packer.take(op), op.spec
     b.program.embed(table, b.target(node.output), by_position, spec.scale, spec.first_id)
+
+
+def _convolve(op: CausalConv, index: int, b: Builder, node: Node) -> None:
+    source, bias = b.source(node.inputs[0]), None if op.bias is None else floats(op.bias)
+    activation = _native.Activation[op.spec.activation or "none"]
+    b.program.convolve(source, b.target(node.output), index, floats(op.weight), bias, activation)
+
+
+def _scan(op: GatedDelta | SSMScan, index: int, b: Builder, node: Node) -> None:
+    source, dt, *beta = map(b.source, node.inputs)
+    b.program.scan(
+        source,
+        dt,
+        b.target(node.output),
+        index,
+        **vars(op.spec),
+        rates=floats(op.rates),
+        dt_bias=floats(op.dt_bias),
+        skip=floats(op.skip) if isinstance(op, SSMScan) else None,
+        beta=beta[0] if beta else None,
+    )
 
 
 def _in_place(b: Builder, node: Node) -> tuple[int, int]:

@@ -17,7 +17,7 @@ from .sampler import FusedSampler
 class TritonBackend(Backend):
     """The parts that are kernels. A vendor's subclass adds graphs, memory and transfers."""
 
-    features = Backend.features | parallel.FEATURES | {"deterministic", "lora"}
+    features = Backend.features | parallel.FEATURES | {"deterministic", "lora", "recurrent"}
     option_names = parallel.OPTION_NAMES
     selects_rows_early = True
 

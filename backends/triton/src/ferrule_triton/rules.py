@@ -15,6 +15,7 @@ from ferrule.backend import (
     AllGather,
     AllReduce,
     Attend,
+    CausalConv,
     Concat,
     Coverage,
     Elementwise,
@@ -22,6 +23,7 @@ from ferrule.backend import (
     ExpertMLP,
     Fields,
     Fusion,
+    GatedDelta,
     Graph,
     JoinedLinear,
     Linear,
@@ -35,15 +37,18 @@ from ferrule.backend import (
     SelectRows,
     Setup,
     Split,
+    SSMScan,
     Value,
 )
 
 from . import fused
 from .chip import Launcher
 from .kernels.activation import ACTIVATIONS
+from .kernels.convolution import convolve
 from .kernels.pointwise import FUNCTIONS, pointwise
 from .kernels.rotary import rotate
 from .kernels.routing import ROUTINGS
+from .kernels.scan import scan
 from .matmuls import Matmul, make_matmul
 from .packing import CODINGS
 from .parts import BlockEmbedding
@@ -55,6 +60,7 @@ COVERAGE = Coverage(
         AllGather: Fields("widths"),
         AllReduce: Fields("num_ranks"),
         Attend: Fields("num_heads", "scale", "cache", "group"),
+        CausalConv: Fields("num_channels", "kernel_size", activation=(None, *ACTIVATIONS)),
         Elementwise: Fields("constant", "gives_float32", function=FUNCTIONS),
         Embedding: Fields("vocab_size", "hidden_size", "scale", "first_id"),
         ExpertMLP: Fields(
@@ -68,9 +74,13 @@ COVERAGE = Coverage(
             "num_active", "jitter", "has_bias", "num_groups", "num_active_groups", routing=ROUTINGS
         ),
         Split: Fields("columns"),
+        **dict.fromkeys(
+            (GatedDelta, SSMScan), Fields("num_heads", "num_key_heads", "key_dim", "value_dim")
+        ),
         **dict.fromkeys((Add, Concat, Mul, Overlay, SelectRows), Fields()),
     }
 )
+_STRIDED_KERNELS = ("pointwise", "rotary", "convolve", "scan")
 
 
 def select_kernels(graph: Graph, setup: Setup, launch: Launcher) -> Graph:
@@ -98,6 +108,8 @@ class _Rules(Fusion):
             ((Linear, JoinedLinear), self._matmul),
             ((Embedding, Adapt), self._embedding),
             ((Rotary,), self._rotary),
+            ((CausalConv,), self._convolution),
+            ((GatedDelta, SSMScan), self._scan),
             ((Mul,), self._mul),
             ((Activation, Elementwise), self._pointwise),
             ((AllGather, Concat, Overlay, SelectRows), self._copy),
@@ -230,6 +242,15 @@ class _Rules(Fusion):
     def _rotary(self, node: Node) -> None:
         self.fuse("rotary", partial(rotate, self._launch, node.op), [node])
 
+    def _convolution(self, node: Node) -> None:
+        kernel = partial(convolve, self._launch, node.op, self._setup.options.deterministic)
+        self.fuse("convolve", kernel, [node], [*node.inputs[:-1], self.input("batch")])
+
+    def _scan(self, node: Node) -> None:
+        *matrices, states, _ = node.inputs
+        kernel = partial(scan, self._launch, node.op, self._setup.options.deterministic)
+        self.fuse("scan", kernel, [node], [self.input("batch"), states, *matrices])
+
     def _mul(self, node: Node) -> None:
         """With the activation of one factor."""
         for x, factors in (node.inputs, node.inputs[::-1]):
@@ -258,7 +279,7 @@ class _Rules(Fusion):
         """A part stays a view if its readers take one, and nothing else could overwrite it."""
 
         def takes_views(reader: Node) -> bool:
-            return reader.kernel in ("pointwise", "rotary") or reader.is_a(Concat)
+            return reader.kernel in _STRIDED_KERNELS or reader.is_a(Concat)
 
         is_private = self.sole_reader(node.inputs[0]) is not None
         views = [

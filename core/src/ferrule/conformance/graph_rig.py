@@ -22,7 +22,14 @@ from ferrule.backend import (
     padded,
 )
 from ferrule.backend.graph.lowering import lower_graph
-from ferrule.backend.layout import Ints, chunk_layout, idle_layout
+from ferrule.backend.layout import (
+    SPARE_SLOT,
+    Ints,
+    chunk_layout,
+    idle_layout,
+    own_state_slots,
+    state_table,
+)
 from ferrule.worker.inputs import StepInputs
 
 from .check import require
@@ -61,6 +68,7 @@ class GraphRig(ABC, Generic[C]):
         *,
         num_blocks: int,
         is_lowered: bool = True,
+        states: Sequence[Tensor] = (),
     ) -> None:
         self.setup, self.block_size = setup, setup.block_size
         self.max_len = setup.limits.max_seq_blocks * setup.block_size
@@ -71,6 +79,7 @@ class GraphRig(ABC, Generic[C]):
         self.attention = backend.attention(setup)
         self._programs = Programs(backend, setup)
         self.caches = [self.attention.allocate(spec, num_blocks + 1) for spec in caches]
+        self.caches += states
         self._state = dict(zip(graph.state, self.caches, strict=True))
         if rows := graph.inputs.get("embeddings"):
             shape = (setup.limits.max_num_tokens, rows.width)
@@ -116,7 +125,13 @@ class GraphRig(ABC, Generic[C]):
         assert blocks.shape[1] == count
         return blocks
 
-    def _output(self, layout: Layout, embeddings: Tensor | None, **arrays: Ints) -> Tensor:
+    def _output(
+        self,
+        layout: Layout,
+        embeddings: Tensor | None,
+        state_slots: Ints | None = None,
+        **arrays: Ints,
+    ) -> Tensor:
         """The graph's one output, in float32 on the host. `arrays` are fields of `Batch`."""
         bucket = layout.bucket
         if embeddings is not None:
@@ -127,13 +142,15 @@ class GraphRig(ABC, Generic[C]):
 
         def idle() -> StepInputs[Ints]:
             spare = idle_layout(bucket, self.block_size, len(self.setup.cache_groups))
-            return self._inputs(spare, {name: 0 * array for name, array in arrays.items()})
+            zeros = {name: 0 * array for name, array in arrays.items()}
+            slots = None if state_slots is None else own_state_slots(spare, SPARE_SLOT)
+            return self._inputs(spare, zeros, slots)
 
         ((name, output),) = self._programs.run(
             self._description,
             partial(self._forward, bucket),
             bucket,
-            self._inputs(layout, arrays),
+            self._inputs(layout, arrays, state_slots),
             idle=idle,
             weights=self._weights,
             state=self._state,
@@ -158,7 +175,9 @@ class GraphRig(ABC, Generic[C]):
             require(x.dtype in dtypes, f"the graph's {name} are {x.dtype}, not {self.setup.dtype}")
         return {name: x.float() for name, x in outputs.items()}
 
-    def _inputs(self, layout: Layout, arrays: dict[str, Ints]) -> StepInputs[Ints]:
+    def _inputs(
+        self, layout: Layout, arrays: dict[str, Ints], state_slots: Ints | None
+    ) -> StepInputs[Ints]:
         bucket, plan = layout.bucket, self.attention.plan(layout)
         for name, array in plan.items():
             require(array.dtype == np.int32, f"plan[{name!r}] is {array.dtype}, not int32")
@@ -167,7 +186,10 @@ class GraphRig(ABC, Generic[C]):
             for name, array in (arrays | {"positions": layout.positions}).items()
         }
         last_tokens = padded(layout.query_starts[1:] - 1, bucket.num_seqs)
-        return padding_inputs(bucket, **by_token, logit_indices=last_tokens, plan=plan)
+        table = None if state_slots is None else state_table(layout, state_slots)
+        return padding_inputs(
+            bucket, **by_token, logit_indices=last_tokens, state_table=table, plan=plan
+        )
 
     def _layout(self, chunks: Sequence[Chunk[C]], bucket: Shape) -> Layout:
         starts = np.array([context.num_computed for context, _ in chunks], np.int32)

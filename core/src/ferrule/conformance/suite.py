@@ -12,6 +12,7 @@ from . import (
     host_cache_checks,
     lowering_checks,
     memory_checks,
+    recurrent_checks,
     sampler_checks,
 )
 from .check import Check
@@ -20,6 +21,7 @@ from .target import Target, Unsupported
 CHECKS: tuple[Check, ...] = (
     *buffer_checks.checks(),
     *attention_checks.checks(),
+    *recurrent_checks.checks(),
     *sampler_checks.checks(),
     *memory_checks.checks(),
     *lowering_checks.checks(),

@@ -1,0 +1,102 @@
+"""The causal convolution. A program takes some channels of one sequence, from start to stop."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ferrule.backend import Batch, CausalConv
+
+from ..chip import Launcher, cdiv, power_of_two
+from .activation import activated
+from .chain import start_next, wait_for_inputs
+
+_DECODE_TILE, _PROMPT_TILE = (1, 256), (16, 64)  # tokens and channels
+
+
+def convolve(
+    launch: Launcher, op: CausalConv, deterministic: bool, x: Tensor, states: Tensor, batch: Batch
+) -> Tensor:
+    """`x` may be some columns of a wider tensor. Padding gets anything."""
+    spec, bucket, out = op.spec, batch.bucket, x.new_empty(x.shape)
+    is_decode = bucket.max_query_len == 1 and not deterministic
+    tokens, channels = _DECODE_TILE if is_decode else _PROMPT_TILE
+    launch(
+        _convolve,
+        (bucket.num_seqs, cdiv(spec.num_channels, channels)),
+        x,
+        op.weight,
+        op.bias,
+        states,
+        batch.state_table,
+        out,
+        WIDTH=spec.num_channels,
+        STRIDE=x.stride(0),
+        REACH=spec.kernel_size - 1,
+        ACTIVATION=spec.activation,
+        BLOCK_T=tokens,
+        BLOCK_C=channels,
+        BLOCK_R=power_of_two(spec.kernel_size - 1),
+        num_stages=1,
+    )
+    return out
+
+
+@triton.jit
+def sequence_of(table):
+    """This program's row of `Batch.state_table`."""
+    row = table + 4 * tl.program_id(0)
+    return tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
+
+
+@triton.jit(do_not_specialize=["table"])
+def _convolve(
+    x,
+    weight,
+    bias,
+    states,
+    table,
+    out,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    REACH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    start_next(CHAINED)
+    start, stop, read, write = sequence_of(table)
+    wait_for_inputs(CHAINED)
+    if start == stop:
+        return
+    channels = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
+    is_channel, length = channels < WIDTH, stop - start
+    inputs = x + start.to(tl.int64) * STRIDE + channels
+    outputs = out + start.to(tl.int64) * WIDTH + channels
+    history = states + (read.to(tl.int64) + 1) * (REACH * WIDTH) + channels  # just past its end
+
+    for first in range(0, length, BLOCK_T):
+        tokens = first + tl.arange(0, BLOCK_T)[:, None]
+        mask, total = is_channel & (tokens < length), tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
+        for TAP in tl.static_range(REACH + 1):
+            taps = tl.load(weight + TAP * WIDTH + channels, is_channel, 0.0)
+            at = tokens + (TAP - REACH)
+            total += taps * _inputs_at(at, mask, inputs, history, read, WIDTH, STRIDE)
+        if bias is not None:
+            total += tl.load(bias + channels, is_channel, 0.0)
+        tl.store(outputs + tokens.to(tl.int64) * WIDTH, activated(total, ACTIVATION), mask)
+
+    rows = tl.arange(0, BLOCK_R)[:, None]
+    is_kept = is_channel & (rows < REACH)
+    last = _inputs_at(length - REACH + rows, is_kept, inputs, history, read, WIDTH, STRIDE)
+    tl.debug_barrier()  # the state may be overwritten in place, and other threads read it
+    tl.store(states + (write.to(tl.int64) * REACH + rows) * WIDTH + channels, last, is_kept)
+
+
+@triton.jit
+def _inputs_at(tokens, mask, inputs, history, read, WIDTH: tl.constexpr, STRIDE: tl.constexpr):
+    """Tokens count from the chunk's start, and those before it are in the state."""
+    new = tl.load(inputs + tokens.to(tl.int64) * STRIDE, mask & (tokens >= 0), 0.0)
+    old = tl.load(history + tokens.to(tl.int64) * WIDTH, mask & (tokens < 0) & (read >= 0), 0.0)
+    return new.to(tl.float32) + old
