@@ -31,8 +31,8 @@ _OF_TRAINING = re.compile(
 )
 _BASE_WEIGHT = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.base_layer)?\.weight")
 # A module's name in transformers and in its checkpoint may differ by these.
-_WRAPPERS = re.compile(r"^((model|transformer|language_model|text_model|decoder)\.)+")
-_HEAD, _EMBEDDING = "lm_head", re.compile(r".*\b(embed_tokens|embed_in|wte)")
+_WRAPPERS = re.compile(r"^((model|backbone|transformer|language_model|text_model|decoder)\.)+")
+_HEAD, _EMBEDDING = "lm_head", re.compile(r".*\b(embed_tokens|embed_in|embeddings|wte)")
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 _KINDS = {
     r"(\.bias|_bias)$": "a bias",
