@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from ferrule import LLM, SamplingParams
 from ferrule.cli import main
-from ferrule.models.config import ModelConfig
+from ferrule.models.config import ModelChoices, ModelConfig
 from ferrule.models.zoo import FAMILIES, find_family
 from ferrule.weights.source import ModelSource
 from tests.lora import adapters as lora
@@ -280,8 +280,9 @@ def test_a_model_that_waits_for_values_is_not_captured():
     ],
 )
 def test_what_would_answer_wrongly_is_refused_from_its_config(model_type, fields, cause):
+    fields = {"model_type": model_type, **TINY, **TOKENS, **fields}
     with pytest.raises(ValueError, match=f"cannot run 'mine' .*'{model_type}'.*{cause}"):
-        family_of(model_type, **fields)
+        find_family(ModelConfig("mine", fields, ModelChoices(model_impl="transformers")))
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from tests.support.text import sentencepiece_tokenizer
 from tests.support.tiny_models import (
     SWITCH,
     TINY,
+    TINY_HYBRIDS,
     TINY_MODELS,
     WINDOW,
     longrope,
@@ -63,8 +64,10 @@ def rewrite_tensors(folder, change):
 
 
 def test_the_table_has_every_text_family():
-    with_towers = {"gemma3", "idefics3", "phi3_v"}
-    assert {kind for kind, _ in TINY_MODELS.values()} == FAMILIES.keys() - with_towers
+    with_towers = {"gemma3", "idefics3", "phi3_v", "qwen3_5", "qwen3_5_moe"}
+    assert {
+        kind for kind, _ in (TINY_MODELS | TINY_HYBRIDS).values()
+    } == FAMILIES.keys() - with_towers
 
 
 @pytest.mark.parametrize("name", TINY_MODELS)

@@ -1,6 +1,7 @@
 """Random models, written to a folder. Their weights are large enough for a mistake to show."""
 
 import json
+import re
 
 import torch
 
@@ -26,6 +27,7 @@ def longrope(kind="longrope", num_pairs=16, **more):
     }
 
 
+_ROUTER_BIASES = ("correction_bias", "expert_bias")
 WINDOW = {"sliding_window": 20}
 SWITCH = {"original_max_position_embeddings": 48}
 _PHI = {"pad_token_id": None, "eos_token_id": 2, **SWITCH}
@@ -96,9 +98,91 @@ TINY_MODELS = {
 }
 
 
+_DELTA = {
+    "num_hidden_layers": 3,
+    "full_attention_interval": 2,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+    "rms_norm_eps": 1e-3,  # or a head whose query misses every key would magnify its rounding
+}
+_SHARED_EXPERT = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 48,
+}
+_LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+
+# The same for the models with recurrent layers.
+TINY_HYBRIDS = {
+    "qwen3_5": ("qwen3_5_text", _DELTA),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _DELTA | _SHARED_EXPERT),
+    "qwen3_next": ("qwen3_next", {**_DELTA, **_SHARED_EXPERT, "mlp_only_layers": [1]}),
+    "lfm2": (
+        "lfm2",
+        {
+            "num_hidden_layers": 3,
+            "full_attn_idxs": [1],
+            "block_ff_dim": 200,
+            "block_multiple_of": 32,
+        },
+    ),
+    "lfm2_moe": (
+        "lfm2_moe",
+        {
+            **_LFM2,
+            "conv_bias": True,
+            "num_dense_layers": 1,
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 32,
+            "routed_scaling_factor": 1.5,
+        },
+    ),
+    "granite4": (
+        "granitemoehybrid",
+        {
+            **_EXPERTS,
+            "num_hidden_layers": 3,
+            "layer_types": ["mamba", "attention", "mamba"],
+            "position_embedding_type": "nope",
+            "shared_intermediate_size": 96,
+            "mamba_n_heads": 8,
+            "mamba_d_state": 16,
+            "mamba_chunk_size": 32,
+            "embedding_multiplier": 3.0,
+            "attention_multiplier": 0.1,
+            "residual_multiplier": 0.6,
+            "logits_scaling": 1.3,
+        },
+    ),
+    "nemotron_h": (
+        "nemotron_h",
+        {
+            "num_hidden_layers": 5,
+            "hybrid_override_pattern": "M-*EM",
+            "head_dim": 32,
+            "mamba_num_heads": 4,
+            "mamba_head_dim": 32,
+            "n_groups": 2,
+            "ssm_state_size": 16,
+            "chunk_size": 32,
+            "time_step_limit": [0.0, float("inf")],
+            "n_routed_experts": 4,
+            "moe_intermediate_size": 32,
+            "moe_shared_expert_intermediate_size": 48,
+            "routed_scaling_factor": 1.5,
+        },
+    ),
+}
+
+
 def save_tiny(folder, name, **fields):
-    """One of `TINY_MODELS`, with `fields` changed."""
-    model_type, own = TINY_MODELS[name]
+    """One of `TINY_MODELS` or `TINY_HYBRIDS`, with `fields` changed."""
+    model_type, own = (TINY_MODELS | TINY_HYBRIDS)[name]
     return save_random_model(folder, model_type, **own | fields)
 
 
@@ -163,10 +247,20 @@ def save_random_model(
 
 def randomize(model):
     generator = torch.Generator(model.device).manual_seed(0)
-    biases = [each for each in model.named_buffers() if each[0].endswith("correction_bias")]
+    biases = [each for each in model.named_buffers() if each[0].endswith(_ROUTER_BIASES)]
+    adds_one_to_gains = model.config.model_type.startswith(("qwen3_5", "qwen3_next"))
     for name, parameter in (*model.named_parameters(), *biases):
         noise = torch.randn(parameter.shape, generator=generator, device=model.device)
-        if parameter.ndim <= 1:
+        if name.endswith("A_log"):  # from heads that remember a whole context to those that forget
+            parameter.data.copy_(torch.linspace(-4, 1, len(noise)))
+        elif parameter.ndim == 3 and "conv" in name:
+            parameter.data.copy_(0.6 * noise)
+        elif re.search(r"(linear_attn|mamba|mixer)\.out_proj\.weight", name):
+            # These mixers multiply their inputs together, which magnifies rounding layer by layer.
+            parameter.data.copy_(0.4 * noise / parameter.shape[1] ** 0.5)
+        elif adds_one_to_gains and re.search(r"(?<!linear_attn\.)norm\.weight", name):
+            parameter.data.copy_(0.25 * noise)
+        elif parameter.ndim <= 1:
             parameter.data.copy_(0.25 * noise + name.endswith("weight"))
         else:
             parameter.data.copy_(1.25 * noise / parameter.shape[1] ** 0.5)

@@ -50,6 +50,34 @@ ZOO = {
     }.items()
 }
 
+# With their published sizes, in a few layers.
+HYBRIDS = {
+    "qwen3.5-9b": {
+        "model_type": "qwen3_5_text",
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_attention_heads": 16,
+        "vocab_size": 248_320,
+        "full_attention_interval": 2,
+    },
+    "nemotron-h-8b": {
+        "model_type": "nemotron_h",
+        "hidden_size": 4096,
+        "intermediate_size": 21504,
+        "num_attention_heads": 32,
+        "vocab_size": 131_072,
+        "hybrid_override_pattern": "M*-",
+    },
+    "lfm2-1.2b": {
+        "model_type": "lfm2",
+        "hidden_size": 2048,
+        "intermediate_size": 12288,
+        "num_attention_heads": 32,
+        "vocab_size": 65_536,
+        "full_attn_idxs": [1],
+    },
+}
+
 MODES = {
     "plain": Options(),
     "deterministic": Options(deterministic=True),
@@ -80,7 +108,7 @@ def start(tmp_path, recording):
     def start(capability, model, dtype="auto", mode="plain", **limits):
         recorder = recording(capability)
         (tmp_path / "config.json").write_text(
-            json.dumps((MODELS | ZOO)[model] | {"num_hidden_layers": 2})
+            json.dumps((MODELS | ZOO | HYBRIDS)[model] | {"num_hidden_layers": 2})
         )
         with installed("Recorded") as device:
             config = WorkerConfig(
@@ -138,6 +166,27 @@ def test_the_kernels_of_every_rule_compile(recording, capability, dtype, names):
         recorder.keep(*names)
         assert {kernel.__name__ for kernel, *_ in recorder.launches} == set(names)
     assert_compile(recorder, capability)
+
+
+@pytest.mark.parametrize(
+    ("capability", "model", "dtype"),
+    [
+        pytest.param(
+            *case, marks=[] if case == (90, "qwen3.5-9b", "bfloat16") else pytest.mark.slow
+        )
+        for case in itertools.product(SHARED_BYTES, HYBRIDS, ("bfloat16", "float32"))
+    ],
+)
+def test_a_recurrent_state_stays_in_registers(start, tmp_path, capability, model, dtype):
+    _, recorder = start(capability, model, dtype)
+    recorder.keep("_convolve", "_scan")
+    assert len(recorder.launches) == (2 if "lfm2" in model else 4)  # for decodes, and for prompts
+    assert_compile(recorder, capability)
+    for kernel in recorder.build() if dtype != "float32" else ():
+        (cubin := tmp_path / "cubin").write_bytes(kernel.asm["cubin"])
+        tool = triton.knobs.nvidia.cuobjdump.path
+        usage = subprocess.check_output([tool, "-res-usage", cubin], text=True)
+        assert " STACK:0 " in usage
 
 
 def assert_compile(recorder, capability):
@@ -213,6 +262,9 @@ def test_experts_and_blocks_stream_through_registers(
         ("llama-3.2-1b", "lora", {"max_num_seqs": 600}),
         ("pythia-2.8b", "deterministic", {"max_num_seqs": 3, "max_num_batched_tokens": 100}),
         ("windowed-heads-of-256", "plain", {"max_num_seqs": 150}),
+        ("qwen3.5-9b", "plain", {"max_num_seqs": 150}),
+        pytest.param("nemotron-h-8b", "lora", {}, marks=pytest.mark.slow),
+        pytest.param("lfm2-1.2b", "deterministic", {}, marks=pytest.mark.slow),
     ],
 )
 def test_no_step_needs_a_variant_that_warm_up_missed(start, model, mode, limits):

@@ -12,7 +12,8 @@ from ..traced import Traced
 
 class Llama(Family):
     prefixes: tuple[str, ...] = ("model.",)
-    """What may come before `embed_tokens`, `layers` and `norm` in the tensors' names."""
+    """What may come before the embedding, `layers` and the final norm in the tensors' names."""
+    embedding_name, final_norm_name = "embed_tokens", "norm"
     head_names: tuple[str, ...] = ("lm_head",)
     has_head_norms = False
     has_partial_rotary = False
@@ -54,14 +55,14 @@ class Llama(Family):
         return [Rotary.from_config(self.config, head_dim)] * num_layers
 
     def forward(self, load: Loader, token_ids: Traced) -> Traced:
-        model, spec = load.find(self.prefixes, "embed_tokens.weight"), self.spec
-        table = load.matrix(f"{model}embed_tokens", spec.vocab_size, spec.hidden_size)
+        model, spec = load.find(self.prefixes, f"{self.embedding_name}.weight"), self.spec
+        table = load.matrix(model + self.embedding_name, spec.vocab_size, spec.hidden_size)
         x = load.embed(token_ids, table, self.embedding_scale)
         if self.takes_images:
             x = load.overlay_images(x)
         for layer in load.layers(f"{model}layers", self.num_layers):
             x = self.block(layer, x)
-        x = self.normalize(load, f"{model}norm", x)
+        x = self.normalize(load, model + self.final_norm_name, x)
         head = load.find(self.head_names, ".weight")
         return load.head(x, head, table, tied=self.is_tied, bias=self.head_bias)
 
@@ -70,14 +71,17 @@ class Llama(Family):
         return x + self.feed_forward(layer, self.normalize(layer, "post_attention_layernorm", x))
 
     def self_attention(self, layer: Loader, x: Traced) -> Traced:
-        sizes = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
-        q, k, v = (layer.matmul(x, part) for part in self.take_qkv(layer, "self_attn", *sizes))
+        q, k, v = self.project_qkv(layer, "self_attn", x)
         if self.has_head_norms:
             q = self.build_norm(layer, "self_attn.q_norm", self.head_norm)(q)
             k = self.build_norm(layer, "self_attn.k_norm", self.head_norm)(k)
         q, k = (layer.rotate(heads, self.rotaries[layer.index]) for heads in (q, k))
         heads = layer.attend(q, k, v, self.attention_spec(layer.index))
         return layer.linear(heads, "self_attn.o_proj", x.width, bias=self.out_bias)
+
+    def project_qkv(self, layer: Loader, name: str, x: Traced) -> list[Traced]:
+        sizes = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
+        return [layer.matmul(x, part) for part in self.take_qkv(layer, name, *sizes)]
 
     def feed_forward(self, layer: Loader, x: Traced) -> Traced:
         return self.gated_mlp(layer.at("mlp"), x, self.mlp_size)

@@ -19,7 +19,7 @@ class Mixture:
         self,
         family: Llama,
         inner_size: int,
-        routing: Literal["softmax", "normalised", "sparse_mixer"],
+        routing: Literal["softmax", "normalised", "sigmoid", "normalised_sigmoid", "sparse_mixer"],
         jitter: float = 0.0,
     ) -> None:
         config = family.config
@@ -28,7 +28,7 @@ class Mixture:
         if num_active > num_experts:
             raise config.error(f"num_experts_per_tok={num_active}, more than {key}={num_experts}")
         self._route = RouteSpec(num_active=num_active, routing=routing, jitter=jitter)
-        self._experts = ExpertMLPSpec(
+        self.experts = ExpertMLPSpec(
             num_experts=num_experts,
             num_active=num_active,
             hidden_size=family.spec.hidden_size,
@@ -36,19 +36,22 @@ class Mixture:
             activation=family.mlp.activation,
         )
 
-    def __call__(self, load: Loader, x: Traced, router: str = "gate") -> Traced:
-        spec = self._experts
-        shares = load.route(load.linear(x, router, spec.num_experts, role="exact"), self._route)
-        return load.experts(x, shares, spec, take_experts(load.at("experts"), spec))
+    def __call__(
+        self, load: Loader, x: Traced, router: str = "gate", bias: str | None = None
+    ) -> Traced:
+        shares = self.shares(load, x, router, bias)
+        return load.experts(x, shares, self.experts, take_experts(load.at("experts"), self.experts))
+
+    def shares(self, load: Loader, x: Traced, router: str, bias: str | None = None) -> Traced:
+        scores = load.linear(x, router, self.experts.num_experts, role="exact")
+        return load.route(scores, self._route, bias)
 
 
 def take_experts(load: Loader, spec: ExpertMLPSpec) -> list[tuple[Matrix, Matrix, Matrix]]:
     """Each one's gate, up and down: stacked in two tensors, or one by one under either naming."""
     count, inner, hidden = spec.num_experts, spec.inner_size, spec.hidden_size
     if "gate_up_proj" in load:
-        fused = load.matrices("gate_up_proj", count, 2 * inner, hidden)
-        gates, ups = zip(*(matrix.split(inner, inner) for matrix in fused), strict=True)
-        return list(zip(gates, ups, load.matrices("down_proj", count, hidden, inner), strict=True))
+        return take_stacked(load, spec, "gate_up_proj", "down_proj")
     gate, up, down = next((parts for parts in _PARTS if f"0.{parts[0]}.weight" in load), _PARTS[0])
     return [
         (
@@ -58,3 +61,12 @@ def take_experts(load: Loader, spec: ExpertMLPSpec) -> list[tuple[Matrix, Matrix
         )
         for index in range(count)
     ]
+
+
+def take_stacked(
+    load: Loader, spec: ExpertMLPSpec, gate_up: str, down: str
+) -> list[tuple[Matrix, Matrix, Matrix]]:
+    count, inner, hidden = spec.num_experts, spec.inner_size, spec.hidden_size
+    fused = load.matrices(gate_up, count, 2 * inner, hidden)
+    gates, ups = zip(*(matrix.split(inner, inner) for matrix in fused), strict=True)
+    return list(zip(gates, ups, load.matrices(down, count, hidden, inner), strict=True))

@@ -1,0 +1,117 @@
+"""Qwen3-Next and Qwen3.5: the gated delta rule in most layers, and gated attention in the others.
+
+The mixtures have a shared expert beside the routed ones. Of a checkpoint that could also see, only
+the text model runs, for which M-RoPE is the plain rotation.
+"""
+
+import torch
+
+from ferrule.backend import Norm, NormSpec, ScanSpec
+from ferrule.weights.stored import Matrix
+
+from ..config import ModelConfig
+from ..loader import Loader
+from ..traced import Traced
+from .hybrid import LINEAR, mixer_types
+from .llama import Llama
+from .mixture import Mixture
+from .qwen import sparse_layers
+from .windows import FULL
+
+
+class QwenNext(Llama):
+    defaults = Llama.defaults | {
+        "max_position_embeddings": 32_768,
+        "head_dim": 256,
+        "partial_rotary_factor": 0.25,
+    }
+    prefixes = ("model.", "model.language_model.")
+    leftovers = Llama.leftovers + r"|mtp\..*|model\.visual\..*"
+    has_partial_rotary = True
+
+    def __init__(self, config: ModelConfig) -> None:
+        model_type = config.get("model_type")
+        self.is_next = model_type == "qwen3_next"
+        if model_type in ("qwen3_5", "qwen3_5_moe"):
+            config = config.nested("text_config")
+        if is_all_sparse := "moe" in model_type:
+            config = config.replace(intermediate_size=1, norm_topk_prob=True)
+        is_dense = not is_all_sparse and (not self.is_next or config.get("num_experts") == 0)
+        config = config.with_defaults({"num_key_value_heads": 4 if is_dense else 2})
+        super().__init__(config.replace(mlp_bias=False))
+        config, layers = self.config, range(self.num_layers)
+        config.require(attn_output_gate=True)
+
+        period = config.size("full_attention_interval", 4)
+        usual = [LINEAR if (index + 1) % period else FULL for index in layers]
+        self.mixers = mixer_types(config, self.num_layers, usual, LINEAR)
+        self.kernel_size = config.size("linear_conv_kernel_dim", 4)
+        self.scan = ScanSpec(
+            num_heads=config.size("linear_num_value_heads", 32),
+            num_key_heads=config.size("linear_num_key_heads", 16),
+            key_dim=config.size("linear_key_head_dim", 128),
+            value_dim=config.size("linear_value_head_dim", 128),
+        )
+        self.sparse_layers: set[int] = set()
+        if not is_dense:
+            self.sparse_layers = sparse_layers(config, len(layers)) if self.is_next else {*layers}
+            size, normalises = (
+                config.size("moe_intermediate_size"),
+                config.flag("norm_topk_prob", True),
+            )
+            self.mixture = Mixture(self, size, "normalised" if normalises else "softmax")
+            self.shared_size = config.size("shared_expert_intermediate_size")
+
+    def self_attention(self, layer: Loader, x: Traced) -> Traced:
+        if self.mixers[layer.index] == LINEAR:
+            return self.gated_delta_net(layer.at("linear_attn"), x)
+        return self.gated_attention(layer, x)
+
+    def gated_delta_net(self, load: Loader, x: Traced) -> Traced:
+        take = self.take_interleaved if self.is_next else self.take_projections
+        qkv, gate, beta, dt = (load.matmul(x, matrix) for matrix in take(load, x.width))
+        qkv = load.convolve(qkv, "conv1d", self.kernel_size, activation=self.mlp.activation)
+        heads = load.gated_delta(qkv, dt, beta, self.scan)
+        norm = load.norm("norm", NormSpec(kind="rms", size=self.scan.value_dim, eps=self.norm.eps))
+        return load.linear(norm(heads) * gate.activate("silu"), "out_proj", x.width)
+
+    def gated_attention(self, layer: Loader, x: Traced) -> Traced:
+        sizes = 2 * self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
+        both, *key_and_value = self.take_qkv(layer, "self_attn", *sizes)
+        matrices = *both.deinterleave(2, self.head_dim), *key_and_value
+        q, gate, k, v = (layer.matmul(x, matrix) for matrix in matrices)
+        q = self.build_norm(layer, "self_attn.q_norm", self.head_norm)(q)
+        k = self.build_norm(layer, "self_attn.k_norm", self.head_norm)(k)
+        q, k = (layer.rotate(heads, self.rotaries[layer.index]) for heads in (q, k))
+        heads = layer.attend(q, k, v, self.attention_spec(layer.index)) * gate.activate("sigmoid")
+        return layer.linear(heads, "self_attn.o_proj", x.width, bias=self.out_bias)
+
+    def feed_forward(self, layer: Loader, x: Traced) -> Traced:
+        if layer.index not in self.sparse_layers:
+            return super().feed_forward(layer, x)
+        load = layer.at("mlp")
+        routed = self.mixture(load, x)
+        shared = self.gated_mlp(load.at("shared_expert"), x, self.shared_size)
+        gate = load.linear(x, "shared_expert_gate", 1, role="exact")
+        return routed + shared * gate.activate("sigmoid")
+
+    def build_norm(self, load: Loader, name: str, spec: NormSpec) -> Norm:
+        return load.norm(name, spec, offset=1.0)
+
+    def take_projections(self, load: Loader, width: int) -> list[Matrix]:
+        """Those to the queries, keys and values, to the output's gate, to beta and to dt."""
+        scan = self.scan
+        sizes = {"qkv": 2 * scan.key_width + scan.value_width, "z": scan.value_width}
+        sizes |= dict.fromkeys("ba", scan.num_heads)
+        return [load.matrix(f"in_proj_{name}", size, width) for name, size in sizes.items()]
+
+    def take_interleaved(self, load: Loader, width: int) -> list[Matrix]:
+        """The same from Qwen3-Next's two matrices, in which each key head's rows lie together."""
+        scan = self.scan
+        group_size = scan.num_heads // scan.num_key_heads
+        qkvz = load.matrix("in_proj_qkvz", 2 * (scan.key_width + scan.value_width), width)
+        rows = torch.arange(qkvz.num_rows).view(scan.num_key_heads, -1)
+        runs = rows.split([scan.key_dim] * 2 + [group_size * scan.value_dim] * 2, dim=1)
+        *qkv, gate = (run.flatten() for run in runs)
+        ba = load.matrix("in_proj_ba", 2 * scan.num_heads, width)
+        return [qkvz.take(torch.cat(qkv)), qkvz.take(gate), *ba.deinterleave(2, group_size)]
