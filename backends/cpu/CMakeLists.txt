@@ -26,6 +26,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   csrc/recurrent_ops.cpp csrc/sampler.cpp csrc/team.cpp)
 target_compile_options(_native PRIVATE ${flags})
 target_link_libraries(_native PRIVATE Threads::Threads)
+target_sources(_native PRIVATE csrc/pooling_ops.cpp)
 
 # The one kernel source, compiled once for each instruction set. isa.cpp picks at run time.
 function(add_kernels isa)

@@ -10,6 +10,7 @@
 
 #include "isa.h"
 #include "ops.h"
+#include "pooling_ops.h"
 #include "sampler.h"
 
 namespace nb = nanobind;
@@ -226,6 +227,14 @@ RotaryTable rotary_table(const Array<2, const float>& cos_sin, bool reads_rotary
 }
 
 void bind_program(nb::module_& m) {
+  nb::enum_<PoolMode>(m, "PoolMode")
+      .value("first", PoolMode::first)
+      .value("last", PoolMode::last)
+      .value("max", PoolMode::max)
+      .value("mean", PoolMode::mean)
+      .value("mean_sqrt_len", PoolMode::mean_sqrt_len)
+      .value("weighted_mean", PoolMode::weighted_mean);
+
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::shared_ptr<Machine>, Index, Index>(), "machine"_a, "num_inputs"_a,
            "num_outputs"_a)
@@ -253,6 +262,23 @@ void bind_program(nb::module_& m) {
                       Index at) { p.add(copy_op(source, start, width, target, at)); })
       .def("select",
            [](Program& p, Index source, Index target) { p.add(select_op(source, target)); })
+      .def("pool", [](Program& p, PoolMode mode, Index source,
+                      Index target) { p.add(pool_op(mode, source, target)); })
+      .def(
+          "attend_ragged",
+          [](Program& p, Index source, Index target, Index num_heads, Index num_kv_heads,
+             Index head_dim, Index window, float scale, float soft_cap, bool is_causal,
+             Array<2, const float> bias, Array<2, const float> cos_sin, bool reads_rotary_rows,
+             const NormWeights* query_norm, const NormWeights* key_norm) {
+            p.add(ragged_attention_op(
+                {num_heads, num_kv_heads, head_dim, window, scale, soft_cap, is_causal, view(bias),
+                 std::make_shared<decltype(bias)>(bias), rotary_table(cos_sin, reads_rotary_rows),
+                 or_empty(query_norm), or_empty(key_norm)},
+                source, target));
+          },
+          "source"_a, "target"_a, "num_heads"_a, "num_kv_heads"_a, "head_dim"_a, "window"_a,
+          "scale"_a, "soft_cap"_a, "is_causal"_a, optional("bias"), optional("cos_sin"),
+          "reads_rotary_rows"_a = false, optional("query_norm"), optional("key_norm"))
       .def("norm", [](Program& p, NormWeights norm, Index source,
                       Index target) { p.add(norm_op(norm, source, target)); })
       .def("gate", [](Program& p, Activation activation, Index source,

@@ -79,6 +79,9 @@ struct Attention {
   void* cache;
   float* qkv;     // [num_tokens, num_heads + 2 * num_kv_heads, head_dim]
   float* output;  // [num_tokens, num_heads, head_dim]
+
+  const float* bias = nullptr;  // [num_heads, 2 * radius + 1], by a key's place from its query's
+  Index radius = 0;
 };
 
 // Up to kMaxQueryRows queries of one sequence that read one KV head. With `g` query heads to a
@@ -87,6 +90,7 @@ struct Queries {
   const int32_t* blocks;
   Index first_token, first_position;  // of row 0
   Index kv_head, first_row, num_rows;
+  Index num_keys = 0;  // if not 0, a query sees later keys too, and a window reaches both ways
 };
 
 // One sequence's tokens in a step, and its recurrent state before and after them.

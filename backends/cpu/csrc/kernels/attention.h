@@ -68,6 +68,7 @@ struct Factors {
 struct Softmax {
   Index start, stop;
   float best, mass;
+  const float* bias;  // for each key, or null
 
   INLINE Factors join(float span_best, float span_mass) {
     float top = span_best > best ? span_best : best;
@@ -133,6 +134,10 @@ inline Factors soften(const Attention& a, Softmax& row, Index origin, Index star
   Index first = start / kLanes * kLanes;
   int32_t seen_from = int32_t(row.start - origin), seen_to = int32_t(row.stop - origin);
   float scale = a.scale, cap = a.soft_cap;
+  for (Index t = start; row.bias && t < stop; t += kLanes) {
+    Vec bias = load(row.bias + origin + t, stop - t);
+    store(scores + t, fma(bias, splat(1 / scale), load(scores + t)));
+  }
   Vec bests = splat(-__FLT_MAX__);
   for (Index t = first; t < stop; t += kLanes) {
     Vec x = load(scores + t) * scale;
@@ -220,8 +225,10 @@ inline void attend(const Attention& a, const Queries& q, Index first_span, Index
   State state(a, q, memory);
   for (Index r = 0; r < q.num_rows; ++r) {
     Index offset = (q.first_row + r) / group, head = q.kv_head * group + (q.first_row + r) % group;
-    Index stop = q.first_position + offset + 1;
-    state.rows[r] = {a.window ? max(stop - a.window, 0) : 0, stop, -__FLT_MAX__, 0};
+    Index position = q.first_position + offset, stop = position + 1;
+    if (q.num_keys) stop = a.window ? min(position + a.window, q.num_keys) : q.num_keys;
+    const float* bias = a.bias ? a.bias + head * (2 * a.radius + 1) + a.radius - position : nullptr;
+    state.rows[r] = {a.window ? max(position + 1 - a.window, 0) : 0, stop, -__FLT_MAX__, 0, bias};
     const float* query = head_of(a, q.first_token + offset, head);
     for (Index d = 0; d < a.head_dim; d += kLanes) {
       store(state.queries + r * state.stride + d, load(query + d, a.head_dim - d));

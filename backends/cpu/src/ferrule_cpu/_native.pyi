@@ -43,6 +43,14 @@ class Matrix:
 class Norm:
     def __init__(self, gain: _Floats, bias: _Floats | None, eps: float, centred: bool) -> None: ...
 
+class PoolMode(enum.Enum):
+    first = 0
+    last = 1
+    max = 2
+    mean = 3
+    mean_sqrt_len = 4
+    weighted_mean = 5
+
 class Activation(enum.Enum):
     none = 0
     silu = 1
@@ -116,6 +124,24 @@ class Program:
     def map(self, function: Function, constant: float, source: int, target: int, /) -> None: ...
     def copy(self, source: int, start: int, width: int, target: int, at: int, /) -> None: ...
     def select(self, source: int, target: int, /) -> None: ...
+    def pool(self, mode: PoolMode, source: int, target: int, /) -> None: ...
+    def attend_ragged(
+        self,
+        source: int,
+        target: int,
+        num_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        window: int,
+        scale: float,
+        soft_cap: float,
+        is_causal: bool,
+        bias: _Floats | None = None,
+        cos_sin: _Floats | None = None,
+        reads_rotary_rows: bool = False,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+    ) -> None: ...
     def norm(self, norm: Norm, source: int, target: int, /) -> None: ...
     def gate(self, activation: Activation, source: int, target: int, /) -> None: ...
     def matmul(

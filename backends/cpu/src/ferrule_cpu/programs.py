@@ -14,6 +14,7 @@ from .attention import CpuAttention
 from .builder import Builder, Kernel
 from .memory import lazy_zeros
 from .packer import Packer, floats
+from .pooling import ragged_layout
 from .rules import select_kernels
 
 
@@ -67,7 +68,7 @@ class _Program:
         self._lingers = any(value.rows == "logits" for value in self.kept)  # for the sampler
 
     def __call__(self, batch: Batch, *inputs: Tensor) -> Any:
-        assert isinstance(batch.attention, CpuAttention)
+        paged = batch.attention if isinstance(batch.attention, CpuAttention) else None
         num_rows = {"tokens": len(batch.token_ids), "logits": len(batch.logit_indices)}
         outputs = [
             self.kept[value][: num_rows[value.rows]]
@@ -80,7 +81,7 @@ class _Program:
             num_rows["tokens"],
             token_ids=batch.token_ids.numpy(),
             logit_indices=batch.logit_indices.numpy(),
-            layout=batch.attention.native_layout(batch),
+            layout=paged.native_layout(batch) if paged else ragged_layout(batch),
             rotary_rows=_ints(batch.rotary_rows),
             is_embedded=_ints(batch.is_embedded),
             adapter_slots=_ints(batch.adapter_slots),

@@ -36,7 +36,7 @@ from ferrule.backend import (
     SSMScan,
 )
 
-from . import _native
+from . import _native, pooling
 from .attention import add_attention
 from .builder import Builder, Kernel
 from .packer import floats, joined_bias, pack_norm
@@ -69,6 +69,7 @@ HANDLED = Coverage(
             (GatedDelta, SSMScan), Fields("num_heads", "num_key_heads", "key_dim", "value_dim")
         ),
         **dict.fromkeys((Add, Concat, Mul, Overlay, SelectRows), Fields()),
+        **pooling.FIELDS,
     }
 )
 
@@ -76,6 +77,7 @@ HANDLED = Coverage(
 def select_kernels(graph: Graph) -> Graph:
     """A kernel's inputs are its matrices alone: a program finds all indices in the `Batch`."""
     fusion = Fusion(graph, HANDLED)
+    pooling.fuse_pooling(fusion)
     for node in fusion.open(Attend):
         _fuse_attention(fusion, node)
     for node in fusion.open(ExpertMLP):

@@ -20,6 +20,7 @@ class TritonBackend(Backend):
     features = Backend.features | parallel.FEATURES | {"deterministic", "lora", "recurrent"}
     option_names = parallel.OPTION_NAMES
     selects_rows_early = True
+    features |= {"pooling"}
 
     def __init__(self, options: Options, chip: Chip) -> None:
         super().__init__(options)

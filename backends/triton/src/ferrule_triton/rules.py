@@ -41,7 +41,7 @@ from ferrule.backend import (
     Value,
 )
 
-from . import fused
+from . import fused, pooling
 from .chip import Launcher
 from .kernels.activation import ACTIVATIONS
 from .kernels.convolution import convolve
@@ -78,6 +78,7 @@ COVERAGE = Coverage(
             (GatedDelta, SSMScan), Fields("num_heads", "num_key_heads", "key_dim", "value_dim")
         ),
         **dict.fromkeys((Add, Concat, Mul, Overlay, SelectRows), Fields()),
+        **pooling.FIELDS,
     }
 )
 _STRIDED_KERNELS = ("pointwise", "rotary", "convolve", "scan")
@@ -95,6 +96,7 @@ class _Rules(Fusion):
 
     def apply(self) -> Graph:
         """The kernels that can add partial sums go first, so that their producers know."""
+        pooling.fuse_pooling(self, self._setup, self._launch)
         for node in self.open(Attend):
             self._attention(node)
         for node in reversed(list(self.open(Add))):  # so that a sum can take in the one before it
@@ -283,7 +285,9 @@ class _Rules(Fusion):
 
         is_private = self.sole_reader(node.inputs[0]) is not None
         views = [
-            is_private and x not in self.outputs.values() and all(map(takes_views, self.readers(x)))
+            is_private
+            and x not in self.outputs.values()
+            and all(takes_views(each) or each.kernel == "ragged" for each in self.readers(x))
             for x in node.outputs
         ]
         self.fuse("view" if all(views) else "copy", partial(_owned, node.op, views=views), [node])

@@ -35,6 +35,10 @@ from .ops.adapt import AdaptSpec as AdaptSpec
 from .ops.attention import Attend as Attend
 from .ops.attention import Rotary as Rotary
 from .ops.attention import RotarySpec as RotarySpec
+from .ops.cacheless import Pool as Pool
+from .ops.cacheless import PoolSpec as PoolSpec
+from .ops.cacheless import RaggedAttend as RaggedAttend
+from .ops.cacheless import RaggedAttentionSpec as RaggedAttentionSpec
 from .ops.collective import AllGather as AllGather
 from .ops.collective import AllGatherSpec as AllGatherSpec
 from .ops.collective import AllReduce as AllReduce

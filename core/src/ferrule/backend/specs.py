@@ -55,3 +55,7 @@ class AttentionSpec(Spec):
     scale: float
     cache: CacheSpec
     group: int = 0
+
+    @property
+    def head_dim(self) -> int:
+        return self.cache.head_dim

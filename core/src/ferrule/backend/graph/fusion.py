@@ -141,7 +141,7 @@ class Fusion(Editor):
         if rotaries:
             query, key = (node.inputs[0] for node in rotaries)
         norms = self._twins(query, key, Norm, _all_but_size)
-        sizes, head_dim = [node.op.spec.size for node in norms], attend.op.spec.cache.head_dim
+        sizes, head_dim = [node.op.spec.size for node in norms], attend.op.spec.head_dim
         is_across = norms_across_heads and sizes == [query.width, key.width]
         if sizes != [head_dim, head_dim] and not is_across:
             norms = []
