@@ -19,6 +19,7 @@ from ferrule.frontend.inputs import InputProcessor, Submission
 from ferrule.frontend.loaded_model import LoadedModel
 from ferrule.frontend.model_defaults import ModelDefaults
 from ferrule.frontend.output_stream import EngineDeadError, OutputStream
+from ferrule.frontend.pooling.online import run_parts
 from ferrule.frontend.startup import check_template_file, load_tokenizer, logged, pin_revisions
 from ferrule.scheduling.engine import check_fit
 from ferrule.text import checks
@@ -29,6 +30,8 @@ from .engine_args import AsyncEngineArgs, EngineArgs, model_name
 from .lora import LoRARequest
 from .metrics import Metric, RequestMetrics, engine_metrics
 from .outputs import RequestOutput
+from .pooling_outputs import PoolingOutput, PoolingRequestOutput
+from .pooling_params import PoolingParams
 from .sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
@@ -140,6 +143,21 @@ class AsyncLLMEngine(LoadedModel):
             if call.stream:
                 self._dispatcher.abort(call.stream)
         yield output  # with its id free again
+
+    async def encode(
+        self,
+        prompt: PromptType,
+        pooling_params: PoolingParams,
+        request_id: str,
+        *,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncGenerator[PoolingRequestOutput[PoolingOutput], None]:
+        """A pooling model's one output for the prompt. Cancelling this aborts the request."""
+        inputs = self._inputs.require_pooling("encode")
+        parts = inputs.parts("prompt", [prompt], pooling_params, tokenization_kwargs)
+        (done,) = await run_parts(self._dispatcher, inputs, parts, lambda done: done)
+        for row, token_ids in done.split(by_token=inputs.recipe.is_by_token):
+            yield PoolingRequestOutput(request_id, PoolingOutput(row), token_ids)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Each gives one more output, whose `finish_reason` is "abort". Unknown ids are ignored."""

@@ -6,6 +6,8 @@ from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Self, TypeVar
 
 from ferrule.backend.setup import Options
+from ferrule.models.pooling.detect import is_pooling_model
+from ferrule.models.pooling.recipe import TASKS
 from ferrule.text import checks
 from ferrule.text.replies.model_format import reasoning_parser
 from ferrule.weights.source import LOAD_FORMATS, ModelSource
@@ -91,6 +93,24 @@ def _profiler_config(name: str, value: Any) -> dict[str, Any] | None:
     return config | {"torch_profiler_dir": folder}
 
 
+def _pooler_config(name: str, value: Any) -> dict[str, Any]:
+    known: dict[str, Any] = {
+        "task": choice(*TASKS),
+        "pooling_type": choice("CLS", "MEAN", "LAST", "ALL"),
+        "seq_pooling_type": choice("CLS", "MEAN", "LAST"),
+        "tok_pooling_type": choice("ALL"),
+        "use_activation": checks.flag,
+        "dimensions": _size,
+    }
+    given = checks.mapping(name, value)
+    renamed = {"use_activation" if key == "normalize" else key: x for key, x in given.items()}
+    return {
+        key: known[checks.choice(f"a key of {name}", key, known)](f"{name}[{key!r}]", each)
+        for key, each in renamed.items()
+        if each is not None
+    }
+
+
 def _media_limits(name: str, value: Any) -> dict[str, Any]:
     """A limit may be {"count": 4, "width": 512}, whose sizes only tune vLLM's profile."""
     limits = {
@@ -130,6 +150,19 @@ class EngineArgs:
         "auto",
         choice("auto", "ferrule", "vllm", "transformers"),
         "whose model code runs: auto, ferrule or transformers",
+    )
+    runner: str = option(
+        "auto",
+        choice("auto", "generate", "pooling"),
+        "generate for text, or pooling for vectors and scores; auto goes by the model's files",
+    )
+    convert: str = option(
+        "auto",
+        choice("auto", "none", "embed", "classify"),
+        "embed or classify uses a model so, whatever it was saved as",
+    )
+    pooler_config: dict[str, Any] | None = option(
+        None, _pooler_config, 'changes to the model\'s pooling, as {"pooling_type": "MEAN"}'
     )
     disable_sliding_window: bool = option(False, checks.flag, "end the context at the window")
     served_model_name: str | list[str] | None = option(None, _names, "the model's public name")
@@ -248,6 +281,11 @@ class EngineArgs:
                 limit = f"'auto', 'fp8' or the model's dtype, which is {self.dtype!r}"
                 raise checks.invalid("kv_cache_dtype", self.kv_cache_dtype, limit)
             self.dtype, self.kv_cache_dtype = self.kv_cache_dtype, "auto"
+        if self.runner == "generate" and (self.pooler_config or self.convert in TASKS):
+            raise checks.InputError(
+                "convert and pooler_config are for runner='pooling'; leave them or runner out",
+                "runner",
+            )
         if self.max_cpu_loras and self.max_cpu_loras < self.max_loras:
             limit = f"at least max_loras, which is {self.max_loras}"
             raise checks.invalid("max_cpu_loras", self.max_cpu_loras, limit)
@@ -297,6 +335,13 @@ class AsyncEngineArgs(EngineArgs):
 
 def has_draft_model(args: EngineArgs) -> bool:
     return "model" in (args.speculative_config or {})
+
+
+def is_pooling(args: EngineArgs, source: ModelSource) -> bool:
+    if args.runner != "auto":
+        return args.runner == "pooling"
+    is_asked_for = args.convert in TASKS or bool(args.pooler_config)
+    return is_asked_for or is_pooling_model(source, args.hf_overrides or {})
 
 
 def model_source(args: EngineArgs) -> ModelSource:

@@ -1,11 +1,10 @@
-"""Offline generation: vLLM's `LLM`."""
+"""Offline generation and pooling: vLLM's `LLM`."""
 
 import itertools
-import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from tqdm import tqdm
@@ -18,11 +17,12 @@ from ferrule.frontend.model_config import ModelConfig
 from ferrule.text import checks
 from ferrule.text.chat import Message
 from ferrule.text.checks import InputError
-from ferrule.text.prompts import PromptType
+from ferrule.text.prompts import PromptType, list_prompts
 
 from .beam_search import Beams, BeamSearchOutput, BeamSearchParams, BeamSearchSequence
 from .engine_args import EngineArgs
 from .llm_engine import LLMEngine
+from .llm_pooling import PoolingMethods
 from .lora import LoRARequest
 from .metrics import Metric
 from .outputs import RequestOutput
@@ -31,7 +31,7 @@ from .sampling_params import RequestOutputKind, SamplingParams
 _Result = TypeVar("_Result")
 
 
-class LLM:
+class LLM(PoolingMethods):
     """A model, loaded and ready. The keywords are those of `EngineArgs`.
 
     `close`, the end of a `with` block, or dropping the last reference gives its memory back.
@@ -58,7 +58,7 @@ class LLM:
 
         Without `sampling_params`, the model's generation_config.json supplies the defaults.
         """
-        listed = _list_prompts(prompts)
+        listed = list_prompts(prompts)
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
         params = _one_each("sampling_params", sampling_params, len(listed))
@@ -135,7 +135,7 @@ class LLM:
         """The `beam_width` best continuations of each prompt. It takes twice that many logprobs."""
         if not isinstance(params, BeamSearchParams):
             raise checks.invalid("params", params, "a BeamSearchParams")
-        params, listed, engine = replace(params), _list_prompts(prompts), self.llm_engine
+        params, listed, engine = replace(params), list_prompts(prompts), self.llm_engine
         if 0 <= (most := self.model_config.max_logprobs) < 2 * params.beam_width:
             limit = f"at most half of max_logprobs, which is {most} (raise that for wider beams)"
             raise checks.invalid("beam_width", params.beam_width, limit)
@@ -170,9 +170,6 @@ class LLM:
                     beam.tokens, skip_special_tokens=params.skip_special_tokens
                 )
         return [BeamSearchOutput(beams.ended) for _, beams in searches]
-
-    def embed(self, *_: Any, **__: Any) -> NoReturn:
-        raise NotImplementedError("Ferrule does not support embeddings; it only generates text")
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer."""
@@ -260,13 +257,6 @@ class LLM:
 def _show_rate(bar: Any, num_tokens: int) -> None:
     if seconds := bar.format_dict["elapsed"]:
         bar.set_postfix_str(f"{num_tokens / seconds:,.1f} tokens/s", refresh=False)
-
-
-def _list_prompts(prompts: Any) -> list[Any]:
-    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        return [prompts]
-    listed = checks.items("prompts", prompts) if hasattr(prompts, "tolist") else list(prompts)
-    return [listed] if listed and isinstance(listed[0], numbers.Number) else listed
 
 
 def _one_each(name: str, given: Any, num_prompts: int) -> Sequence[Any]:

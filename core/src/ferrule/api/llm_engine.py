@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from ferrule.frontend import startup
 from ferrule.frontend.assembly import OutputAssembler
@@ -14,6 +14,7 @@ from ferrule.frontend.inputs import Submission
 from ferrule.frontend.loaded_model import LoadedModel
 from ferrule.frontend.profiling import Profiler
 from ferrule.scheduling.interface import AnyEngine
+from ferrule.scheduling.pooling import AnyPoolingEngine
 from ferrule.text import checks
 from ferrule.text.checks import InputError
 from ferrule.text.prompts import PromptType, require
@@ -23,6 +24,9 @@ from .lora import LoRARequest
 from .metrics import Metric, RequestMetrics, engine_metrics
 from .outputs import RequestOutput
 from .sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from ferrule.frontend.pooling.calls import Finished, Part
 
 
 class LLMEngine(LoadedModel):
@@ -168,6 +172,13 @@ class LLMEngine(LoadedModel):
             raise InputError(f"request id {request_id!r} is in use; pass a new one", "request_id")
         self._core.check(submission.request)
         return submission
+
+    def _pool(self, parts: "Iterable[Part]") -> "Iterator[Finished]":
+        from ferrule.frontend.pooling.offline import run_parts
+
+        inputs, core = self._inputs.require_pooling("pooling"), self._core
+        assert isinstance(core, AnyPoolingEngine)
+        return run_parts(core, inputs, parts)
 
     def _submit(self, submission: Submission, arrival_time: float | None = None) -> None:
         with self._all_or_nothing():

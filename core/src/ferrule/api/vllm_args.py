@@ -146,11 +146,6 @@ UNSUPPORTED: dict[str, Check] = {
         False,
     ),
     **refused("prompts given as embeddings", "enable_prompt_embeds enable_mm_embeds", False),
-    **refused(
-        "embedding and other pooling models",
-        "runner convert pooler_config",
-        *("auto", "generate", "none"),
-    ),
     **refused("audio or video", "media_io_kwargs video_pruning_rate", {}, 0),
     **refused("images placed within a string of content", "interleave_mm_strings", False),
     **refused(

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from ferrule import __version__
 from ferrule.api.logs import LEVEL_VARIABLE, show_logs
 
-from . import backends, batch, bench, doctor, explain, generate, kit, plan, serve, verify
+from . import backends, batch, bench, doctor, embed, explain, generate, kit, plan, serve, verify
 from .flags import Parser
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,8 @@ def make_parser() -> Parser:
     parser = Parser(prog="ferrule", description="A language-model inference engine for any chip.")
     parser.add_argument("--version", action="version", version=f"ferrule {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (generate, serve, batch, plan, explain, verify, backends, kit, doctor, bench):
+    to_run = (generate, embed, serve, batch)
+    for module in (*to_run, plan, explain, verify, backends, kit, doctor, bench):
         module.add_commands(commands)
     return parser
 

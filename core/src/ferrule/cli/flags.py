@@ -59,9 +59,13 @@ class Parser(FlexibleArgumentParser):
 
 
 def add_engine_flags(
-    parser: argparse.ArgumentParser, options: type = EngineArgs, *, greedy_lists: bool = False
+    parser: argparse.ArgumentParser,
+    options: type = EngineArgs,
+    *,
+    greedy_lists: bool = False,
+    default_model: str = DEFAULT_MODEL,
 ) -> None:
-    text = f"a folder, a GGUF file, or a name on the hub (default: {DEFAULT_MODEL})"
+    text = f"a folder, a GGUF file, or a name on the hub (default: {default_model})"
     parser.add_argument("--model", "-m", default=argparse.SUPPRESS, metavar="NAME", help=text)
     add_option_flags(parser, "engine", options, omit=["model"], greedy_lists=greedy_lists)
     add_hidden_flags(parser, OTHER_NAMES, greedy_lists=greedy_lists)

@@ -7,7 +7,7 @@ import re
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ferrule.api.engine_args import EngineArgs, has_draft_model, worker_config
+from ferrule.api.engine_args import EngineArgs, has_draft_model, is_pooling, worker_config
 from ferrule.text import checks
 
 from .bench.shapes import SHAPES
@@ -55,6 +55,10 @@ def named_model(
         model = ModelConfig(args.shape, {**SHAPES[args.shape], **config.hf_overrides}, choices)
     else:
         model = ModelConfig.load(config.source, config.hf_overrides, model_choices(config))
+        if is_pooling(engine_args, config.source):
+            raise ValueError(
+                f"{names[0]!r} is a pooling model, and {command} takes only generators"
+            )
     sizes = Placement(
         tensor_size=engine_args.tensor_parallel_size, num_stages=engine_args.pipeline_parallel_size
     )

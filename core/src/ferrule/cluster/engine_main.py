@@ -16,9 +16,12 @@ from ferrule.api.logs import show_logs
 from ferrule.ipc.channel import Channel
 from ferrule.ipc.processes import keep_from_forks
 from ferrule.scheduling.interface import AnyEngine
+from ferrule.scheduling.pooling import AnyPoolingEngine
 
 from .engine_messages import Command, Failure, Ready, Start
 from .engine_service import serve
+from .pooling import serve_pooling, start_pooling
+from .pooling_replicas import PoolingReplicas
 from .replicas import Replicas
 from .startup import start_engine, start_replica
 
@@ -40,15 +43,21 @@ def main(start: Callable[[EngineArgs], AnyEngine] = start_engine) -> int:
             logging.getLogger("ferrule").setLevel(first.log_level)
             show_logs()
             args = EngineArgs(**first.engine_args)
-            engine = start_replica(args, *replica) if replica else start(args)
+            if args.runner == "pooling":
+                engine: AnyEngine = start_pooling(args, *replica)
+            else:
+                engine = start_replica(args, *replica) if replica else start(args)
         except Exception as error:
             return _report(error, channel)
-        if isinstance(engine, Replicas):
+        if isinstance(engine, Replicas | PoolingReplicas):
             engine.wake_for(channel)
         gc.freeze()  # or each full collection would walk all of torch, in the middle of a step
         channel.send(Ready(engine.info))
         try:
-            serve(engine, channel)
+            if isinstance(engine, AnyPoolingEngine):
+                serve_pooling(engine, channel)
+            else:
+                serve(engine, channel)
         except EOFError:
             engine.close()
         except Exception as error:  # the device's state is unknown now

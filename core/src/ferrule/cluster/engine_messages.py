@@ -7,9 +7,11 @@ from typing import Any, Self
 
 import msgspec
 
+from ferrule.scheduling.pooling import Pooled
 from ferrule.scheduling.request import Request, Stats, Update
 from ferrule.weights.adapter import Piece
 from ferrule.worker.protocol import WorkerInfo
+from ferrule.worker.texts import Texts
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True):
@@ -26,6 +28,13 @@ class Add(_Message):
     """Each has passed `check_fit`, and has an id that was never used before."""
     like: dict[int, int]
     """The places of those that come without lists and grammar, and of the one that has them."""
+
+
+class AddTexts(_Message):
+    """A job for a pooling model, under an id that was never used before."""
+
+    job_id: str
+    texts: Texts
 
 
 class AddPiece(_Message):
@@ -62,6 +71,11 @@ class Report(_Message):
     """By `time.monotonic`, which all processes of a machine share."""
 
 
+class PoolingReport(_Message):
+    finished: list[Pooled]
+    stats: Stats
+
+
 class PrefixCacheReset(_Message):
     is_done: bool
 
@@ -91,5 +105,5 @@ class Failure(_Message):
         return error
 
 
-Command = Start | Add | AddPiece | DropAdapter | Abort | ResetPrefixCache
-Event = Ready | Report | PrefixCacheReset | Failure
+Command = Start | Add | AddTexts | AddPiece | DropAdapter | Abort | ResetPrefixCache
+Event = Ready | Report | PoolingReport | PrefixCacheReset | Failure

@@ -18,9 +18,9 @@ from .engine_messages import (
 )
 
 # Steps that give no update still change the statistics, which are never older than this.
-_STATS_SECONDS = 0.1
+STATS_SECONDS = 0.1
 # An idle engine steps this often, which is when it notices a dead worker.
-_IDLE_SECONDS = 0.25
+IDLE_SECONDS = 0.25
 # A socket holds little, so a large message gets this long between two steps, or it would take many.
 _READING_SECONDS = 0.01
 
@@ -31,18 +31,18 @@ def serve(engine: AnyEngine, channel: Channel[Command]) -> None:
     receiver = RequestReceiver()
     while True:
         if not engine.has_unfinished:
-            channel.poll(_IDLE_SECONDS)
-        commands = _receive(channel)
+            channel.poll(IDLE_SECONDS)
+        commands = receive(channel)
         for command in commands:
             _obey(engine, command, channel, receiver)
         updates, now = engine.step(), time.monotonic()
-        is_stale = now > reported_at + _STATS_SECONDS and engine.stats() != reported
+        is_stale = now > reported_at + STATS_SECONDS and engine.stats() != reported
         if updates or commands or is_stale:
             reported, reported_at = engine.stats(), now
             channel.send(Report(updates, reported, now))
 
 
-def _receive(channel: Channel[Command]) -> list[Command]:
+def receive(channel: Channel[Command]) -> list[Command]:
     commands, deadline = channel.receive(), time.monotonic() + _READING_SECONDS
     while (
         channel.is_mid_message and (left := deadline - time.monotonic()) > 0 and channel.poll(left)

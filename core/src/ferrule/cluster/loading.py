@@ -12,6 +12,10 @@ if TYPE_CHECKING:
 
 
 def load_worker(config: WorkerConfig) -> "Worker":
+    return import_worker(config)(config)
+
+
+def import_worker(config: WorkerConfig) -> "type[Worker]":
     if (num_workers := config.options.placement.num_local_workers) > 1:
         os.environ.setdefault("OMP_NUM_THREADS", str(max(num_host_cores() // num_workers, 1)))
     was_collecting = gc.isenabled()
@@ -21,4 +25,4 @@ def load_worker(config: WorkerConfig) -> "Worker":
     finally:
         if was_collecting:
             gc.enable()
-    return Worker(config)
+    return Worker

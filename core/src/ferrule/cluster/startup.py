@@ -20,6 +20,10 @@ from .worker_group import LocalWorkerGroup, ParallelSizes, WorkerGroup, placed
 
 
 def start_engine(args: EngineArgs) -> AnyEngine:
+    if args.runner == "pooling":
+        from .pooling import start_pooling
+
+        return start_pooling(args)
     if args.distributed_executor_backend != "ray":
         _parallel_sizes(args, 0).check_fits_here()
     elif args.data_parallel_size > 1:

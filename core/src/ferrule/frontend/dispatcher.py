@@ -10,18 +10,22 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from ferrule.cluster.engine_link import RequestSender
 from ferrule.cluster.engine_messages import (
     Abort,
+    AddTexts,
     Event,
     Failure,
+    PoolingReport,
     PrefixCacheReset,
     Report,
     ResetPrefixCache,
 )
 from ferrule.cluster.engine_process import EngineProcess
 from ferrule.scheduling.request import Stats
+from ferrule.worker.texts import Floats, Texts
 
 from .assembly import OpenRequest, OutputAssembler
 from .inputs import Submission
@@ -47,6 +51,7 @@ class Dispatcher:
         self._serials = itertools.count()
         self._streams: dict[OpenRequest, OutputStream] = {}
         self._resets: deque[asyncio.Future[bool]] = deque()
+        self._jobs: dict[str, asyncio.Future[Floats]] = {}
         self._stats = Stats()
         self._failure: str | None = None
         self._is_released = False
@@ -115,6 +120,17 @@ class Dispatcher:
         if aborted:
             self._channel.send(Abort([(request.key, None) for request in aborted]))
 
+    async def pool(self, texts: Texts) -> Floats:
+        """A pooling model's rows for these texts. Cancelling this drops them."""
+        rows, job_id = self.attach().create_future(), str(next(self._serials))
+        self._jobs[job_id] = rows
+        self._channel.send(AddTexts(job_id, texts))
+        try:
+            return await rows
+        finally:
+            if self._jobs.pop(job_id, None):
+                self._channel.send(Abort([(job_id, None)]))
+
     async def reset_prefix_cache(self) -> bool:
         self._resets.append(answer := self.attach().create_future())
         self._channel.send(ResetPrefixCache())
@@ -149,6 +165,11 @@ class Dispatcher:
                     self._streams[request].in_turn(partial(self._check, request, sample))
                 if stopped:
                     self._channel.send(Abort([*stopped]))
+            case PoolingReport(finished, stats):
+                self._stats = stats
+                for job_id, rows in finished:
+                    if (job := self._jobs.pop(job_id, None)) and not job.done():
+                        job.set_result(rows)
             case PrefixCacheReset(is_done):
                 if not (answer := self._resets.popleft()).done():
                     answer.set_result(is_done)
@@ -189,7 +210,9 @@ class Dispatcher:
         for stream in set(self._streams.values()):
             with suppress(RuntimeError):  # its loop is closed
                 stream.fail(self._failure)
-        for answer in self._resets:
+        answers: list[asyncio.Future[Any]] = [*self._resets, *self._jobs.values()]
+        self._jobs.clear()
+        for answer in answers:
             if not answer.done():
                 answer.set_exception(EngineDeadError(self._failure))
         self._streams.clear()

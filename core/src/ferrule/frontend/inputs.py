@@ -7,9 +7,9 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ferrule.api.engine_args import EngineArgs
+from ferrule.api.engine_args import EngineArgs, model_name
 from ferrule.api.lora import LoRARequest
 from ferrule.api.sampling_params import SamplingParams
 from ferrule.scheduling.request import Request
@@ -45,6 +45,9 @@ from .model_defaults import ModelDefaults
 from .system_prompt import count_system_tokens
 from .thinking import answer_text, thinking_budget
 from .token_cache import TokenCache
+
+if TYPE_CHECKING:
+    from .pooling.calls import PoolingInputs
 
 logger = logging.getLogger(__name__)
 
@@ -94,6 +97,13 @@ class InputProcessor:
         if tokenizer and self.chat_template is not None:
             check_chat_template(tokenizer, self.chat_template)
             check_syntax(self.chat_template)
+        self.pooling: PoolingInputs | None = None
+        if info.pooling:
+            from .pooling import calls
+
+            self.pooling = calls.PoolingInputs(
+                model_name(args), info, tokenizer, self.chat_template
+            )
         self.max_tokenized_len = max(info.max_model_len, _MAX_TOKENIZED_LEN)
         self._info = info
         self._obeys_priority = args.scheduling_policy == "priority"
@@ -113,6 +123,23 @@ class InputProcessor:
         may_cache = args.enable_prefix_caching is not False  # timing tells of both caches alike
         self._token_cache = TokenCache(tokenizer) if tokenizer and may_cache else None
         self._message_cache = MessageCache()
+
+    def require_pooling(self, what: str) -> "PoolingInputs":
+        if self.pooling is None:
+            raise InputError(
+                f"{self.model_config.served_model_name!r} generates text, and does not support "
+                f"embeddings or scores ({what}); load a model that is made for those, or this one "
+                "with runner='pooling' (--runner pooling)"
+            )
+        return self.pooling
+
+    def require_generator(self) -> None:
+        if self.pooling:
+            raise InputError(
+                f"{self.model_config.served_model_name!r} is a pooling model, and generates no "
+                f"text; use {self.pooling.way_in}, or, if it was trained to generate too, load it "
+                "with runner='generate' (--runner generate)"
+            )
 
     def default_params(self) -> SamplingParams:
         try:
@@ -138,6 +165,7 @@ class InputProcessor:
         **options: Any,
     ) -> TokensPrompt:
         """A prompt for `prepare`. The options are those of `render_chat`."""
+        self.require_generator()
         template = self.chat_template if template is None else template
         tokenizer = require(self.tokenizer, "chat")
         options |= {"reader": self.images, "trust_special_tokens": self._trust_special_tokens}
@@ -163,6 +191,7 @@ class InputProcessor:
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> Submission:
         """Raises `InputError` for all that is wrong, except a size that the engine cannot fit."""
+        self.require_generator()
         checked = params if isinstance(params, CheckedParams) else self.check_params(params)
         options = self._tokenization(tokenization_kwargs)
         options["max_len"] = self.max_prompt_len(options.get("truncate_prompt_tokens"))

@@ -15,6 +15,7 @@ from typing import TypeVar
 from ferrule.api.engine_args import (
     EngineArgs,
     has_draft_model,
+    is_pooling,
     model_source,
     tokenizer_source,
 )
@@ -47,14 +48,20 @@ def logged(args: EngineArgs) -> Iterator[None]:
 
 
 def pin_revisions(args: _Args) -> _Args:
-    """Replace the hub's branches with commits, so that every process loads the same files."""
+    """Replace the hub's branches with commits, so that every process loads the same files.
+
+    It settles `runner` too, while the hub's list of those files is at hand.
+    """
     model, tokenizer = model_source(args), tokenizer_source(args)
     pinned = model.pinned(args.load_format)
     if (tokenizer.name, tokenizer.revision or "main") == (model.name, model.revision or "main"):
         tokenizer = pinned
     elif not args.skip_tokenizer_init:
         tokenizer = tokenizer.pinned()
-    return replace(args, revision=pinned.revision, tokenizer_revision=tokenizer.revision)
+    runner = "pooling" if is_pooling(args, model) else "generate"
+    return replace(
+        args, revision=pinned.revision, tokenizer_revision=tokenizer.revision, runner=runner
+    )
 
 
 def check_template_file(args: EngineArgs) -> None:

@@ -84,12 +84,12 @@ def load_model(
     recording.nodes.clear()  # a file's pages go back only when no view of them is left
     editor.drop_unread()
     adapters = AdapterSlots(setup, editor.nodes) if setup.options.num_adapter_slots else None
-    rope_switch = _use_rope_switch(editor, weights.num_positions)
+    rope_switch = use_rope_switch(editor, weights.num_positions)
     shard(editor, weights)
     editor = Editor(keep_stage(editor.graph(), partition))
     join_matmuls(editor)
     _share_caches(editor, recording, partition)
-    _load_weights(editor, weights, adapters, show_progress)
+    load_weights(editor, weights, adapters, show_progress)
     select_rows(editor, early=backend.selects_rows_early)
     graph, caches, vocabulary = editor.graph(), partition.caches.tensors, partition.vocabulary
     shapes = [editor.readers(states)[0].op.spec.state_shape for states in partition.states]
@@ -104,7 +104,7 @@ def _tower_weights(weights: WeightLoader) -> WeightLoader:
     return WeightLoader(Backend(on_host.options), on_host, weights.partition, None)
 
 
-def _use_rope_switch(editor: Editor, num_positions: int) -> int | None:
+def use_rope_switch(editor: Editor, num_positions: int) -> int | None:
     switches = set()
     for node in editor.nodes:
         if node.is_a(UnloadedRotary) and (switch := node.op.angles.switch_within(num_positions)):
@@ -127,7 +127,7 @@ def _share_caches(editor: Editor, recording: Recording, partition: Partition) ->
             node.op = Attend(replace(node.op.spec, group=group))
 
 
-def _load_weights(
+def load_weights(
     editor: Editor, weights: WeightLoader, adapters: AdapterSlots | None, show_progress: bool
 ) -> None:
     editor.weights = weights.buffers

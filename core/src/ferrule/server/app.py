@@ -32,10 +32,6 @@ from .service import Service
 from .store import key_of
 
 _UNSUPPORTED_ROUTES = {
-    "embeddings and other pooling": (
-        *("/v1/embeddings", "/pooling", "/classify"),
-        *("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"),
-    ),
     "compaction by the server": ("/v1/responses/compact",),
     "message batches; see `ferrule run-batch`": ("/v1/messages/batches",),
     "audio": ("/v1/audio/transcriptions", "/v1/audio/translations"),

@@ -93,6 +93,9 @@ class ServerArgs:
     enable_prompt_tokens_details: bool = option(False, checks.flag, "report cached tokens in usage")
     enable_force_include_usage: bool = option(False, checks.flag, "put usage in every chunk")
     enable_request_id_headers: bool = option(False, checks.flag, "answer with X-Request-Id")
+    allow_embedding_token_ids: bool = option(
+        False, checks.flag, "let /v1/embeddings take token ids, which must be the model's own"
+    )
 
     max_request_bytes: int | None = option(
         None, _limit, "what one request may cost; the default is 512 MiB, or 2 KiB a context token"

@@ -59,7 +59,8 @@ def serve(engine_args: AsyncEngineArgs, args: ServerArgs) -> int:
             engine = AsyncLLMEngine(engine_args)
         with engine:
             service = Service(engine, args)
-            _warn_of_the_template(service)
+            if not service.intake.inputs.pooling:
+                _warn_of_the_template(service)
             server = _Server(make_app(service, middleware, tracer), service)
             gc.freeze()
             gc.set_threshold(_GC_THRESHOLD)

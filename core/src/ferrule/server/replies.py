@@ -14,6 +14,7 @@ from .bodies import JsonSize
 from .budget import Account
 from .errors import ApiError
 from .intake import Intake
+from .pooling.reply import PoolingReply
 from .prepared import PreparedRequest
 from .protocol import Body
 from .store import ResponseStore
@@ -45,6 +46,7 @@ class Handler(ABC, Generic[_Body]):
 
     BODY: ClassVar[type[Body]]
     GENERATES: ClassVar[bool] = True
+    POOLS: ClassVar[bool] = False
     HOSTED_MODELS: ClassVar[tuple[str, ...]] = ()
     """How the names begin that its clients send unasked, and that no server like this can have."""
 
@@ -54,7 +56,7 @@ class Handler(ABC, Generic[_Body]):
         """The neutral request, which is charged for and decides which threads prepare it."""
 
     @abstractmethod
-    def prepare(self) -> "Reply | Json":
+    def prepare(self) -> "Reply | PoolingReply | Json":
         """Check the request and tokenise its prompts, which may take long."""
 
     def refusal(self, error: ApiError) -> ApiError:

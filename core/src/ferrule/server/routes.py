@@ -8,6 +8,7 @@ from .completions.tokens import Detokenize, Tokenize
 from .errors import ApiError
 from .messages import reply as messages
 from .messages.handlers import CountTokens, Messages
+from .pooling.handlers import Classify, Embeddings, Encode, Rerank, Score
 from .replies import Handler, Json
 from .responses import reply as responses
 from .responses.handlers import InputTokens, Responses
@@ -19,6 +20,11 @@ HANDLERS: dict[str, type[Handler[Any]]] = {
     "/v1/responses/input_tokens": InputTokens,
     "/v1/messages": Messages,
     "/v1/messages/count_tokens": CountTokens,
+    "/v1/embeddings": Embeddings,
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), Rerank),
+    **dict.fromkeys(("/score", "/v1/score"), Score),
+    "/classify": Classify,
+    "/pooling": Encode,
     "/tokenize": Tokenize,
     "/detokenize": Detokenize,
 }

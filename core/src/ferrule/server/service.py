@@ -27,6 +27,7 @@ from .budget import Account, Budget, QueueFullError
 from .constraints import may_be_constrained
 from .errors import ApiError
 from .intake import MAX_LARGE_AT_ONCE, Intake
+from .pooling.reply import PoolingReply
 from .protocol import Body, ChatBody, read_body
 from .replies import Context, Handler, Json, Reply
 from .reply_checks import ReplyChecks
@@ -36,7 +37,7 @@ from .store import ResponseStore
 logger = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
-_Prepared = Reply | Json | tuple[ThreadPoolExecutor, Callable[[], Any]]
+_Prepared = Reply | PoolingReply | Json | tuple[ThreadPoolExecutor, Callable[[], Any]]
 """Or the threads that must go on with it, and their work."""
 
 _MAX_ID_CHARS = 256
@@ -143,6 +144,8 @@ class Service:
                 while isinstance(reply, tuple):
                     reply = await _run(*reply)
                 account.free(costs.PARSED_BODY)
+                if isinstance(reply, PoolingReply):
+                    return await reply.run(self.engine._dispatcher, self._threads_for(account))
                 if not isinstance(reply, Reply):
                     return reply
                 if on_submit:
@@ -162,12 +165,13 @@ class Service:
         """What is costly, or may wait for an image, an adapter or a grammar, is left to others."""
         if (kind := HANDLERS.get(path)) is None:
             raise ApiError(404, f"{checks.show(path)} is not one of {', '.join(HANDLERS)}")
+        self._check_model_serves(kind, path)
         size = measure_json(data)
         check_size(size, self.args.max_json_depth, self.args.max_json_values)
         costs.charge_json(account, size)
         body = read_body(decode_json(data), kind.BODY)
         model = self.find_model(body.model, kind.HOSTED_MODELS)
-        request_id = _request_id(request_id, body) if kind.GENERATES else ""
+        request_id = _request_id(request_id, body) if kind.GENERATES or kind.POOLS else ""
         handler = kind(Context(self.intake, self.store, account, size, model, request_id), body)
         request = handler.request
         _attempt(handler, partial(self.intake.charge, account, request, size, kind.GENERATES))
@@ -190,6 +194,15 @@ class Service:
         if handler.GENERATES and may_be_constrained(request):
             return self.engine._grammar_threads
         return self._threads_for(handler.context.account)
+
+    def _check_model_serves(self, kind: type[Handler[Any]], path: str) -> None:
+        try:
+            if kind.GENERATES:
+                self.intake.inputs.require_generator()
+            elif kind.POOLS:
+                self.intake.inputs.require_pooling(path)
+        except InputError as error:
+            raise ApiError(404, str(error)) from None
 
     def _threads_for(self, account: Account) -> ThreadPoolExecutor:
         return self._large_threads if account.total > costs.LARGE_BYTES else self._threads

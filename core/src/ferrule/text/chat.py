@@ -89,7 +89,7 @@ def render_chat(
             "chat_template",
         )
     checks.choice("chat_template_content_format", content_format, CONTENT_FORMATS)
-    variables = _template_variables(tokenizer, template_kwargs)
+    variables = template_variables(tokenizer, template_kwargs)
     tools = None if tools is None else checks.items("tools", tools)
     checks.flag("add_generation_prompt", add_generation_prompt)
     checks.flag("continue_final_message", continue_final_message)
@@ -276,7 +276,7 @@ def _escaped_variables(
     return {key: x if is_token(key, x) else escaper.data(x) for key, x in variables.items()}
 
 
-def _template_variables(tokenizer: Tokenizer, given: object) -> dict[str, Any]:
+def template_variables(tokenizer: Tokenizer, given: object) -> dict[str, Any]:
     """They travel beside transformers' own arguments, and must not pass for those."""
     variables = {} if given is None else checks.mapping("chat_template_kwargs", given)
     reserved = _reserved_names(type(tokenizer.wrapped).apply_chat_template)

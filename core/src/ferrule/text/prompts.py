@@ -1,7 +1,8 @@
 """The one way in for prompts: text or ids become validated token ids, here and nowhere else."""
 
+import numbers
 from array import array
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
@@ -55,6 +56,14 @@ class Prompt:
     token_ids: Ints
     cache_salt: str | None
     images: tuple[Image, ...] = ()
+
+
+def list_prompts(prompts: Any) -> list[Any]:
+    """One prompt or many, as a list."""
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    listed = checks.items("prompts", prompts) if hasattr(prompts, "tolist") else list(prompts)
+    return [listed] if listed and isinstance(listed[0], numbers.Number) else listed
 
 
 def encode_prompt(

@@ -59,6 +59,15 @@ def open_checkpoint(source: ModelSource, load_format: str, device: torch.device)
     return NamedTensors(source.name, tensors)
 
 
+def open_folder(source: ModelSource, folder: str) -> Checkpoint:
+    """The weights in a folder of the model's, each named by the folder, a dot and its own name."""
+    for filename in ("model.safetensors", "pytorch_model.bin"):
+        if path := source.file(f"{folder}/{filename}"):
+            tensors = _map_file(path)
+            return NamedTensors(source.name, {f"{folder}.{key}": x for key, x in tensors.items()})
+    raise FileNotFoundError(f"model {source.name!r} has no {folder}/model.safetensors; download it")
+
+
 class NamedTensors:
     """A checkpoint that lets go of each tensor as it is taken."""
 

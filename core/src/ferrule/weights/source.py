@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -81,6 +82,18 @@ class ModelSource:
 
         first, *others = map(GGUFFile.read, paths)
         return first.joined(others)
+
+    def lists(self, filename: str) -> bool:
+        """Whether the model is known to have the file. It downloads and parses nothing."""
+        place, tag = self._place
+        if tag or _is_gguf(Path(place).expanduser()):
+            return False
+        store = self._store
+        with suppress(FileNotFoundError):  # whoever reads a file reports that
+            return (store.folder / filename).is_file() or (
+                isinstance(store, Snapshot) and filename in store.names()
+            )
+        return False
 
     def file(self, filename: str) -> Path | None:
         """The file, downloaded if need be, or None if the model has no such file."""

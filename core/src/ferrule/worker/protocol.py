@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ferrule.backend.layout import Ints, Layout
 from ferrule.backend.setup import Options, Placement
 from ferrule.backend.shapes import Buckets, StepLimits
+from ferrule.models.pooling.recipe import Recipe
 from ferrule.models.tiling import Tiling
 from ferrule.weights.adapter import Piece
 from ferrule.weights.source import ModelSource
@@ -75,6 +76,8 @@ class WorkerInfo:
     """Of a pipeline. With several, the first never learns a token but from the engine."""
     rope_switch: int | None = None
     """A longer sequence rotates all its heads by other angles, and so has another cache."""
+    pooling: Recipe | None = None
+    """For a model that gives vectors or scores. It has no cache, and takes no `Step`."""
     takes_images: bool = False
     num_adapter_slots: int = 0
     adapter_targets: Mapping[str, tuple[int, int]] = field(default_factory=dict)

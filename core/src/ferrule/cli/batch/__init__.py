@@ -22,6 +22,7 @@ _REQUEST_OPTIONS = (
     *("max_stop_strings", "max_bad_words", "max_stop_length"),
     *("max_request_bytes", "max_queued_bytes"),
     *("enable_auto_tool_choice", "tool_call_parser", "lora_modules"),
+    "allow_embedding_token_ids",
 )
 
 

@@ -15,6 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple, NoReturn, Self
 
+import msgspec
+
 from ferrule.server.errors import ApiError
 from ferrule.server.routes import error_body
 from ferrule.text import checks
@@ -146,7 +148,7 @@ class Results:
             "response": reply and {"status_code": reply[0], "request_id": key, "body": reply[1]},
             "error": error,
         }
-        data = json.dumps(row).encode()
+        data = json.dumps(row, default=msgspec.json.decode).encode()  # vectors come as JSON already
         start = self._file.seek(0, os.SEEK_END)
         self._file.write(data + b"\n")
         self._file.flush()

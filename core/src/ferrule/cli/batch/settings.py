@@ -35,6 +35,7 @@ _MAY_CHANGE = frozenset(
         *("data_parallel_size", "distributed_executor_backend", "distributed_timeout_seconds"),
         *("disable_custom_all_reduce", "max_loras", "max_cpu_loras", "max_queued_requests"),
         # What is let in. A refused line is tried again, and its error names one of these.
+        *("runner", "allow_embedding_token_ids"),
         *("served_model_name", "enable_lora", "max_lora_rank", "max_logprobs"),
         *("limit_mm_per_prompt", "allowed_local_media_path", "allowed_media_domains"),
         *("image_fetch_timeout", "max_image_bytes", "max_image_pixels"),
@@ -53,6 +54,7 @@ _READ_BY_THE_ENGINE = re.compile(
     r"|(tokenizer|tekken|vocab|merges|added_tokens|special_tokens_map|chat_template)\.\w+"
     r"|adapter_model\.\w+|.*\.(model|tiktoken)"
 )
+_OF_POOLING_MODELS = ("modules.json", "*sentence_*.json", "[0-9]*_*/*")
 _PIECE_BYTES, _READ_BYTES = 64 << 20, 1 << 20
 _NUM_THREADS = 8
 
@@ -113,6 +115,8 @@ class Settings:
         folder = Path(source.name).expanduser()
         paths = [path for path in folder.iterdir() if _READ_BY_THE_ENGINE.fullmatch(path.name)]
         paths += folder.glob("additional_chat_templates/*.jinja")
+        if self.args.runner == "pooling":
+            paths += (path for pattern in _OF_POOLING_MODELS for path in folder.glob(pattern))
         if self.args.trust_remote_code:
             paths += folder.glob("*.py")
         if load_format != "dummy":

@@ -13,14 +13,14 @@ from ..unloaded import UnloadedLinear, UnloadedNorm, UnloadedRecurrent, Unloaded
 def join_matmuls(editor: Editor) -> None:
     for node in list(editor.nodes):
         if node.is_a(Attend):
-            _join_heads(editor, node)
+            join_heads(editor, node)
         elif node.is_a(Mul):
             _join_gate(editor, node)
         elif node.is_a(UnloadedRecurrent):
             _join_mixer(editor, node)
 
 
-def _join_heads(editor: Editor, attend: Node) -> None:
+def join_heads(editor: Editor, attend: Node) -> None:
     def source(value: Value) -> Node | None:
         node = _private_producer(editor, value)
         while node and node.is_a(UnloadedRotary, UnloadedNorm, Elementwise, Mul, Split):

@@ -1,0 +1,1 @@
+"""The way from a call of a pooling model to its engine, and back."""

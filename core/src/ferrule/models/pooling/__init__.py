@@ -1,0 +1,1 @@
+"""Models that give vectors or scores in place of text."""
