@@ -153,6 +153,14 @@ def agents(session: nox.Session) -> None:
 
 
 @nox.session(venv_backend="venv", reuse_venv=True)
+def retrieval(session: nox.Session) -> None:
+    """Published models against sentence-transformers, and LangChain's and Cohere's clients."""
+    link(session, SEES_FERRULE)
+    session.install("sentence-transformers>=6", "cohere", "langchain-openai")
+    session.run("python", "-m", "pytest", "-v", "tests/pooling/test_published.py", *session.posargs)
+
+
+@nox.session(venv_backend="venv", reuse_venv=True)
 def page(session: nox.Session) -> None:
     """The pages at / and /docs, in Chromium."""
     require(session, "chromium", "chromium")

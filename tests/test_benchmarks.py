@@ -28,6 +28,11 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
             "restored",
             marks=pytest.mark.slow,
         ),
+        pytest.param(
+            "embeddings.py --texts 8 --tokens 20 --contenders ferrule ferrule-http",
+            "ferrule-http",
+            marks=pytest.mark.slow,
+        ),
         pytest.param("dispatch.py 1", "1", marks=pytest.mark.slow),
     ],
 )

@@ -87,7 +87,7 @@ def test_a_retired_argument_warns_once_at_the_callers_line(make_tiny):
     ("name", "neutral", "other"),
     [
         ("enable_sleep_mode", False, True),
-        ("runner", "generate", "pooling"),
+        ("enable_prompt_embeds", False, True),
     ],
 )
 def test_a_missing_feature_is_taken_only_at_its_neutral_value(name, neutral, other):

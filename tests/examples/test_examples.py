@@ -75,3 +75,12 @@ def test_the_outside_backend_installs_and_conforms(tmp_path, monkeypatch, capsys
     assert ferrule(["backend", "check", "numpy", "--only", "model/llama/float32"]) == 0
     assert re.search(r"^model +pass", capsys.readouterr().out, re.M)
     assert layers
+
+
+@pytest.mark.slow
+def test_ask_a_folder(example, tmp_path):
+    (tmp_path / "pets.md").write_text("# Pets\n\nOur cat is called Biscuit. She sleeps all day.")
+    (tmp_path / "travel.txt").write_text("The train to Lyon leaves at noon.\n\nBring a coat.")
+    printed = example("ask_a_folder.py", tmp_path, "What is the cat called?", "--max-tokens=16")
+    assert "Biscuit" in printed
+    assert f"Sources: {tmp_path / 'pets.md'}" in printed

@@ -244,6 +244,23 @@ def test_the_ray_data_example_answers_every_row(cluster, tmp_path, pytestconfig)
     assert [row["text"] for row in rows[:10]] == [output.outputs[0].text for output in outputs]
 
 
+def test_the_ray_embedding_example_embeds_every_row(cluster, tmp_path, pytestconfig):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    texts = [f"{count} plus {count}" for count in range(8)] + ["", "long " * 300, None]
+    (source := tmp_path / "texts").mkdir()
+    pq.write_table(pa.table({"id": range(len(texts)), "text": texts}), source / "0.parquet")
+    script, target = pytestconfig.rootpath / "examples/ray_embed.py", tmp_path / "vectors"
+    command = [sys.executable, script, source, target, "--actors=2", "--batch-size=4"]
+    subprocess.run(command, check=True, timeout=600)
+
+    with LLM("sentence-transformers/all-MiniLM-L6-v2", device="cpu") as llm:
+        outputs = llm.embed(texts[:-1], tokenization_kwargs={"truncate_prompt_tokens": -1})
+    vectors = pq.read_table(target).sort_by("id")["embedding"].to_pylist()
+    assert vectors == [*(output.outputs.embedding for output in outputs), None]
+
+
 def test_the_loss_of_the_head_node_is_named(cluster, tmp_path, record_property):
     """It comes last, as it ends the cluster."""
     import ray

@@ -1,0 +1,99 @@
+"""The kernels of pooling models: interpreted or on the GPU, and compiled for the real chips."""
+
+import json
+
+import numpy as np
+import pytest
+import triton
+
+from ferrule.conformance import CHECKS
+from ferrule.weights.source import ModelSource
+from ferrule.worker.pooling import PoolingWorker
+from ferrule.worker.protocol import WorkerConfig
+from ferrule.worker.texts import Texts, starts_of
+from ferrule_cuda._gpu.chip import Chip
+from tests.pooling import tiny
+from tests.triton.stand_ins import Driver, Recorded, Recorder, installed
+from tests.triton.test_compile import assert_compile
+
+QUICK = ("pooling/attention/bias", "pooling/attention/causal-window", "pooling/weighted-mean")
+_BASE = {"vocab_size": 30_522, "num_hidden_layers": 2, "max_position_embeddings": 512}
+_MINILM = {"hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 12}
+_LARGER = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
+MODELS = {
+    "minilm": {"model_type": "bert", **_MINILM},
+    "reranker": {
+        "model_type": "bert",
+        "architectures": ["BertForSequenceClassification"],
+        "num_labels": 1,
+        **_MINILM,
+    },
+    "mpnet": {"model_type": "mpnet", **_LARGER},
+    "modernbert": {"model_type": "modernbert", **_LARGER},
+    "qwen3": {"model_type": "qwen3", **_LARGER, "num_key_value_heads": 6},
+    "gemma": {"model_type": "gemma3_text", "use_bidirectional_attention": True, **_LARGER}
+    | {"num_attention_heads": 3, "num_key_value_heads": 1, "sliding_window": 512},
+}
+
+
+def slow_unless(is_quick, *values, **options):
+    return pytest.param(*values, marks=[] if is_quick else [pytest.mark.slow], **options)
+
+
+def texts_of(token_ids):
+    flat, starts = (
+        np.concatenate(token_ids, dtype=np.int32),
+        starts_of(np.array([*map(len, token_ids)])),
+    )
+    return Texts(flat, 0 * flat, starts, 0 * starts[1:])
+
+
+@pytest.mark.parametrize(
+    "check",
+    [slow_unless(c.name in QUICK, c, id=c.name) for c in CHECKS if c.capability == "pooling"],
+)
+def test_the_conformance_checks(target, check):
+    if "bfloat16" in check.name and target.device == "Interpreted":
+        pytest.skip("Triton's interpreter computes bfloat16 wrongly; pass --device cuda")
+    check.run(target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("head", ["", "ForSequenceClassification"])
+@pytest.mark.parametrize("model_type", ["bert", "mpnet", "modernbert", "qwen3"])
+def test_a_lowered_model_answers_as_transformers_does(target, tmp_path, model_type, head, dtype):
+    model, texts = tiny.save(tmp_path, model_type, head, num_labels=1), tiny.TEXTS[:2]
+    outputs = [tiny.forward(model, text) for text in texts]
+    expected = [x if head else x[-1] if model_type == "qwen3" else x.mean(0) for x in outputs]
+    with tiny.start(tmp_path, target.device, dtype=dtype) as llm:
+        got = tiny.rows(llm.encode(texts, tiny.RAW))
+    np.testing.assert_allclose(got, expected, atol=1e-4 if dtype == "float32" else 2e-2, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("capability", "model", "dtype"),
+    [
+        slow_unless(case == (90, "minilm", "auto"), *case)
+        for model in MODELS
+        for case in ((90, model, "auto"), (90, model, "float32"), (80, model, "auto"))
+    ],
+)
+def test_warm_up_meets_every_variant_and_they_compile(
+    request, monkeypatch, tmp_path, capability, model, dtype
+):
+    monkeypatch.setattr(triton.runtime.driver, "_active", Driver(capability))
+    recorder = Recorder(Chip(num_cores=132, is_hopper=capability == 90))
+    monkeypatch.setattr(Recorded, "recorder", recorder, raising=False)
+    (tmp_path / "config.json").write_text(json.dumps(_BASE | MODELS[model]))
+    with installed("Recorded") as device:
+        source = ModelSource(str(tmp_path))
+        config = WorkerConfig(source=source, device=device, dtype=dtype, load_format="dummy")
+        worker = PoolingWorker(config, "auto", {})
+    for lens in ([1], [9, 2], [33] * 3, [300], [510, 17], [3] * 200):
+        worker.execute(texts_of([np.zeros(length, np.int32) for length in lens]))
+    assert worker.num_late_compilations() == 0
+    if not request.node.get_closest_marker("slow"):
+        recorder.keep("_attend_ragged", "_pool")
+        assert len(recorder.launches) == 2
+    assert_compile(recorder, capability)
