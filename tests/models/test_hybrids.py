@@ -91,6 +91,23 @@ def test_chunked_forked_preempted_and_from_snapshots(device, saved, name):
     assert_right(saved(name), first + again + second_turn + forks + crowded)
 
 
+@pytest.mark.parametrize("name", all_but("qwen3_5"))
+def test_from_snapshots_that_went_to_host_memory(device, saved, name):
+    """Asked together, the later prompts' blocks and states load beside the earlier ones' steps."""
+    prompts = random_prompts(VOCAB_SIZE, *range(57, 65))
+    settings = {"block_size": 16, "num_blocks": 12, "host_cache_bytes": 2**24}
+    with small_worker(saved(name), device, max_num_batched_tokens=32, **settings) as worker:
+        worker.info = replace(worker.info, num_state_slots=4)
+        engine = new_engine(worker)
+        complete(engine, requests(prompts, 1))
+        again = complete(engine, requests(prompts, 6))
+        assert [each.num_cached_tokens for each in again] == [48] * 8
+        assert engine.stats().num_restored_snapshots >= 4
+        assert engine.stats().num_restored_tokens >= 4 * 48
+        assert worker.num_late_compilations() == 0
+    assert_right(saved(name), again)
+
+
 @pytest.mark.parametrize("name", all_but(*ONE_OF_EACH_OP))
 def test_the_references_are_transformers_too(saved, name, monkeypatch):
     monkeypatch.setattr(CpuBackend, "lower", Backend.lower)
@@ -220,7 +237,7 @@ def test_a_config_that_would_be_misread_is_refused(name, fields, message):
     ("arguments", "message"),
     [
         ({"device": "static"}, "static backend does not support recurrent layers"),
-        ({"kv_offloading_size": 0.01}, "recurrent layers.* leave out kv_offloading_size"),
+        ({"kv_offloading_size": 1e-5}, "one block with its snapshot takes .* raise it"),
         (
             {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
             "recurrent layers.* leave out speculative_config",

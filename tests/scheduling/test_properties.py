@@ -170,12 +170,17 @@ class BlockAudit:
         assert (self.pool.ref_counts == [0, *counts]).all()
         assert self.pool.num_free == np.count_nonzero(counts == 0)
         assert (self.num_filled[list(self.pool._hashes)] == self.info.block_size).all()
-        if (host := blocks.host) is not None:
-            assert sorted([*host._pages.values(), *host._blank]) == list(range(host._num_touched))
+        self.check_pages(blocks.host)
         if states := self.scheduler.states:
             self.check_state_books(states)
 
+    @staticmethod
+    def check_pages(host):
+        if host is not None:
+            assert sorted([*host._pages.values(), *host._blank]) == list(range(host._num_touched))
+
     def check_state_books(self, states):
+        self.check_pages(states.host)
         rows = list(self.scheduler.batch.sequences)
         held = [slot for row in rows for slot in {states._own[row], states._next_reads[row]}]
         held += [slot for _, slot in states._latest.values()]
@@ -196,6 +201,9 @@ def run_scenario(seed, *, speculates=False, offloads=False, is_hybrid=False):
     if is_hybrid:
         info = replace(info, num_state_slots=rng.choice([2, 4, 12, 60, 60]))
         info = replace(info, num_blocks=rng.choice([24, 40, 400, 400]) // info.block_size)
+    if is_hybrid and offloads:
+        info = replace(info, num_state_slots=rng.choice([2, 3, 6, 12]))
+        info = replace(info, num_host_snapshots=rng.choice([1, 4, 16, 60]))
     simulator = Simulator(with_room_for_drafts(rng, info) if speculates else info)
     engine = Engine(
         simulator, prefix_caching=rng.random() < 0.7 or offloads, chunked_prefill=rng.random() < 0.9
@@ -205,10 +213,10 @@ def run_scenario(seed, *, speculates=False, offloads=False, is_hybrid=False):
     audit, switch = BlockAudit(engine, simulator), engine.info.rope_switch
     stems = [[rng.randrange(VOCAB_SIZE) for _ in range(rng.randint(10, 24))] for _ in range(2)]
     arrivals = [random_request(rng, str(index), stems) for index in range(12)]
-    if offloads:  # each prompt comes again, after the others have pushed it out
-        arrivals += [replace(each, request_id=f"{each.request_id}+", n=1) for each in arrivals]
     if is_hybrid:  # the last to arrive go on from the replies to the first
         arrivals[:6] = [next_turn(rng, each, switch) for each in arrivals[6:]]
+    if offloads:  # each prompt comes again, after the others have pushed it out
+        arrivals += [replace(each, request_id=f"again {each.request_id}", n=1) for each in arrivals]
     admitted, ended, outputs, scores = {}, set(), defaultdict(list), {}
 
     for _ in range(20_000):
@@ -293,6 +301,16 @@ def test_recurrent_states_change_none_of_that_and_no_slot_leaks(first, monkeypat
     total = Stats.total([run_scenario(seed, is_hybrid=True) for seed in seeds])
     assert total.num_preemptions > 10
     assert total.num_cached_tokens > 100
+
+
+@pytest.mark.parametrize("first", [0, pytest.param(1000, marks=pytest.mark.slow)])
+def test_nor_do_snapshots_in_host_memory(first, monkeypatch):
+    monkeypatch.setattr("ferrule.scheduling.cache.state_slots._MIN_SAVED_TOKENS", 2)
+    monkeypatch.setattr("ferrule.scheduling.scheduler._REWRITTEN_TOKENS", 1)
+    seeds = range(first, first + (600 if first else 25))
+    total = Stats.total([run_scenario(seed, is_hybrid=True, offloads=True) for seed in seeds])
+    assert total.num_restored_snapshots > 20
+    assert total.num_restored_tokens > 50
 
 
 def test_a_preemption_beside_a_decode_that_no_bucket_held():

@@ -114,6 +114,39 @@ def test_a_salt_and_a_reset_keep_snapshots_apart():
     assert not engine._scheduler.states.pool._hashes
 
 
+def offloading():
+    """Its first prompt's snapshot has left the device, whose blocks it still has."""
+    engine = hybrid(num_state_slots=4, num_host_pages=1, num_host_snapshots=8)
+    for seed in range(6):
+        assert num_cached(engine, text(seed, 100)) == 0
+    engine._executor.steps.clear()
+    return engine
+
+
+def test_a_snapshot_comes_back_beside_a_decode_which_never_waits_for_it():
+    engine = offloading()
+    _, resumed = answer(engine, request(text(9, 3), 9), request(text(0, 100)))
+    assert (resumed.num_cached_tokens, engine.stats().num_restored_snapshots) == (80, 1)
+    assert len(engine._executor.steps) == 9
+    assert not any(step.copies_before for step in engine._executor.steps)
+
+
+def test_alone_it_waits_for_no_other_step():
+    engine = offloading()
+    assert num_cached(engine, text(0, 100), max_tokens=1) == 80
+    (step,) = engine._executor.steps
+    assert [(run.is_load, run.of_states) for run in step.copies_before] == [(True, True)]
+
+
+def test_a_reset_or_a_failure_takes_snapshots_from_the_host_too():
+    engine = offloading()
+    engine.add(replace(request(text(0, 100)), allowed_token_ids=frozenset({END})))
+    assert [update.finish_reason for update in engine.step()] == ["error"]
+    assert len(engine._scheduler.states.host) == 5
+    assert engine.reset_prefix_cache()
+    assert not len(engine._scheduler.states.host)
+
+
 def test_a_sample_that_fails_leaves_no_snapshot():
     engine = hybrid()
     engine.add(replace(request(text(0, 100)), allowed_token_ids=frozenset({END})))

@@ -5,7 +5,9 @@ On the CPU logits never depend on the batch or the cache, so each reply must equ
 
 import asyncio
 import random
+import shutil
 from collections import Counter
+from pathlib import Path
 
 import openai
 import psutil
@@ -13,6 +15,7 @@ import pytest
 
 from tests.support.hub import PYTHIA_14M, model_folder
 from tests.support.server import serve
+from tests.support.tiny_models import save_tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
@@ -21,11 +24,11 @@ KILLED_IN_ROUND, NUM_SETTLING_ROUNDS = 1, 5
 MAX_GROWTH_BYTES = 4 * 2**20
 SYSTEM_PROMPT = list(range(1000, 1100))
 MODEL_FLAGS = ["--dtype=float32", "--max-model-len=512", "--max-num-seqs=8"]
+FLAGS = ["--block-size=16", "--data-parallel-size=2", "--distributed-executor-backend=mp"]
 # A round's sessions take some 400 blocks. The device has 80, and the host 340.
-FLAGS = [
-    *("--block-size=16", "--num-gpu-blocks-override=80", "--kv-offloading-size=0.032"),
-    *("--data-parallel-size=2", "--distributed-executor-backend=mp"),
-]
+DENSE_SIZES = ["--num-gpu-blocks-override=80", "--kv-offloading-size=0.032"]
+# They leave some 200 snapshots too. The device has 20 slots and 39 blocks, the host 72 and 1,160.
+HYBRID_SIZES = ["--kv-cache-memory-bytes=666000", "--kv-offloading-size=0.01"]
 
 
 class Sessions:
@@ -95,20 +98,34 @@ async def differing(server, replies):
         return [ids for ids, reply in replies if new_tokens(await uncached.ask(ids)) != reply]
 
 
-def test_no_session_hangs_leaks_or_differs_from_an_uncached_one(record_property):
-    with serve(model_folder(PYTHIA_14M), *MODEL_FLAGS, *FLAGS) as server:
+def save_hybrid(folder):
+    save_tiny(folder, "qwen3_5", vocab_size=50_304, max_position_embeddings=512)
+    for path in Path(model_folder(PYTHIA_14M)).glob("tokenizer*"):
+        shutil.copy(path, folder)
+    return folder
+
+
+@pytest.mark.parametrize("is_hybrid", [False, True], ids=["dense", "hybrid"])
+def test_no_session_hangs_leaks_or_differs_from_an_uncached_one(
+    is_hybrid, tmp_path, record_property
+):
+    model = save_hybrid(tmp_path) if is_hybrid else model_folder(PYTHIA_14M)
+    with serve(
+        model, *MODEL_FLAGS, *FLAGS, *(HYBRID_SIZES if is_hybrid else DENSE_SIZES)
+    ) as server:
         sessions, resident = asyncio.run(soak(server))
         num_restored = server.metric("vllm:external_prefix_cache_hits_total")
-        record_property(
-            "measured", f"{dict(sessions.outcomes)}; {num_restored:.0f} tokens restored"
-        )
+        num_snapshots = server.metric("ferrule:restored_snapshots_total")
+        restored = f"{num_restored:.0f} tokens and {num_snapshots:.0f} snapshots restored"
+        record_property("measured", f"{dict(sessions.outcomes)}; {restored}")
         record_property("measured", f"resident MiB: {[round(x / 2**20, 1) for x in resident]}")
         assert num_restored > 10_000
+        assert num_snapshots > 100 or not is_hybrid
         assert sessions.outcomes["left"] > 100
         assert sessions.outcomes["failed"] <= NUM_SESSIONS
         assert "1 of 2 left" in server.log()
         assert len(workers(server)) == 1
         assert server.metric("vllm:kv_cache_usage_perc") == 0
         assert resident[-1] - max(resident[:NUM_SETTLING_ROUNDS]) < MAX_GROWTH_BYTES
-    with serve(model_folder(PYTHIA_14M), *MODEL_FLAGS, "--no-enable-prefix-caching") as server:
+    with serve(model, *MODEL_FLAGS, "--no-enable-prefix-caching") as server:
         assert not asyncio.run(differing(server, sessions.replies))

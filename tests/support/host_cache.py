@@ -13,7 +13,7 @@ OPTIONS = {
 }
 
 
-def check_round_trip(llm, adapters=(None,)):
+def check_round_trip(llm, adapters=(None,), num_hit=80):
     """The cache holds one prompt. Each is asked twice in a row, and again after all the others."""
     params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=3)
 
@@ -28,7 +28,7 @@ def check_round_trip(llm, adapters=(None,)):
     for case in cases:
         assert ask(*case)[0] == 0
         expected.append(ask(*case))
-    assert {num_cached for num_cached, _ in expected} == {80}
+    assert {num_cached for num_cached, _ in expected} == {num_hit}
     assert [ask(*case) for case in cases] == expected
     counts = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
     assert counts["vllm:external_prefix_cache_hits"] >= 16 * len(cases)

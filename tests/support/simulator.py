@@ -98,6 +98,7 @@ class Simulator:
         self._cache = np.full((info.num_groups * info.num_blocks + 1) * info.block_size, -1)
         self._host = np.full((info.num_host_pages, info.block_size), -1)
         self._states = np.full(info.num_state_slots + 1, -1)
+        self._host_states = np.full(info.num_host_snapshots, -1)
         self._seeds, self._allowed, self._last, self._settings = {}, {}, {}, {}
 
     def num_late_compilations(self):
@@ -141,16 +142,20 @@ class Simulator:
 
     def _copy(self, step):
         layout, size = step.layout, self.info.block_size
-        blocks = self._cache.reshape(-1, size)
-        for is_load, block_ids, pages in step.copies_before + step.copies_beside:
+        tiers = (self._cache.reshape(-1, size), self._host), (self._states, self._host_states)
+        for is_load, block_ids, pages, of_states in step.copies_before + step.copies_beside:
+            device, host = tiers[of_states]
             assert len({*(block_ids if is_load else pages).tolist()}) == len(pages)
             if is_load:
-                blocks[block_ids] = self._host[pages]
+                device[block_ids] = host[pages]
             else:
-                self._host[pages] = blocks[block_ids]
+                host[pages] = device[block_ids]
         is_read = np.arange(layout.block_tables.shape[2]) * size < layout.seq_lens[:, None]
-        for is_load, block_ids, _ in step.copies_beside:
-            used = layout.block_tables[:, is_read] if is_load else layout.slots // size
+        for is_load, block_ids, _, of_states in step.copies_beside:
+            if of_states:
+                used = step.state_slots if is_load else step.state_slots[:, 1]
+            else:
+                used = layout.block_tables[:, is_read] if is_load else layout.slots // size
             assert not np.isin(block_ids, used).any()
 
     def _forward(self, step):

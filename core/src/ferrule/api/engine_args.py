@@ -234,7 +234,7 @@ class EngineArgs:
     )
     kv_cache_memory_bytes: int | None = option(None, integer(1), "the KV cache's size in bytes")
     kv_offloading_size: float | None = option(
-        None, number(0, 2**20), "GiB of host memory for cached blocks that leave the device"
+        None, number(0, 2**20), "GiB of host memory for cached prefixes that leave the device"
     )
     num_gpu_blocks_override: int | None = option(None, _size, "the KV cache's size in blocks")
     block_size: int | None = option(

@@ -109,6 +109,7 @@ def engine_metrics(stats: Stats, num_blocks: int, labels: dict[str, str]) -> lis
         Counter("vllm:prefix_cache_queries", labels, stats.num_prompt_tokens),
         Counter("vllm:prefix_cache_hits", labels, stats.num_cached_tokens),
         Counter("vllm:external_prefix_cache_hits", labels, stats.num_restored_tokens),
+        Counter("ferrule:restored_snapshots", labels, stats.num_restored_snapshots),
         Gauge("ferrule:host_cache_pages", labels, stats.num_used_host_pages),
         Counter("vllm:num_preemptions", labels, stats.num_preemptions),
         Counter("ferrule:steps", labels, stats.num_steps),

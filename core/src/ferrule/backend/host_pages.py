@@ -11,11 +11,14 @@ from .setup import Setup
 
 _WORD = torch.int32
 _SLAB_BYTES = 2**28  # a power of two, which an allocator of pinned memory would round it up to
+_MIN_SLAB_PAGES = 8  # so that little is lost to that rounding where pages are large
 _STAGED_BYTES = 2**26
 
 
 class HostPages:
     """A page holds the bytes of one block of every cache, whatever they mean.
+
+    A second instance takes the recurrent states as its caches, and their slots as blocks.
 
     The default copies at once. To copy beside the steps, a backend pins the pages, runs `save`
     and `load` on a stream of their own, and implements `wait`.
@@ -28,7 +31,8 @@ class HostPages:
         self.setup = setup
         self._widths = [size // _WORD.itemsize for size in block_bytes]
         page_bytes, width = sum(block_bytes), sum(self._widths)
-        self._slab_len = max(_SLAB_BYTES // page_bytes, 1)
+        slab_bytes = max(_SLAB_BYTES, 1 << (_MIN_SLAB_PAGES * page_bytes - 1).bit_length())
+        self._slab_len = slab_bytes // page_bytes
         lengths = (min(self._slab_len, num_pages - n) for n in range(0, num_pages, self._slab_len))
         self._slabs = [
             torch.empty((length, width), dtype=_WORD, device=HOST, pin_memory=self.pins_memory)

@@ -145,6 +145,12 @@ class StepBuilder:
             batch.sequences[row].request_state.depends_on_last_token for row in due
         )
         before, beside = ([], []) if cache.host is None else cache.take_copies(layout)
+        state_slots = None
+        if states:
+            state_slots = states.advance(rows, seq_lens)
+            if states.host is not None:
+                states_before, states_beside = states.take_copies(state_slots)
+                before, beside = before + states_before, beside + states_beside
         step = Step(
             layout=layout,
             token_ids=token_ids.astype(np.int32),
@@ -156,7 +162,7 @@ class StepBuilder:
             biases=update_logit_masks(batch, due, matchers) if due and not is_deferred else [],
             images=self._image_spans(rows, layout) if self._info.takes_images else [],
             adapter_slots=batch.adapter_slots[token_rows] if self._info.num_adapter_slots else None,
-            state_slots=states.advance(rows, seq_lens) if states else None,
+            state_slots=state_slots,
             adapter_writes=self.adapter_writes,
             copies_before=before,
             copies_beside=beside,

@@ -110,6 +110,7 @@ class Stats:
     num_cached_tokens: int = 0
     num_restored_tokens: int = 0
     """Those whose blocks came back from host memory."""
+    num_restored_snapshots: int = 0
     num_computed_tokens: int = 0
     num_generated_tokens: int = 0
     num_drafts: int = 0

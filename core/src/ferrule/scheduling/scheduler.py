@@ -286,12 +286,16 @@ class Scheduler:
     def _restore(self, sequence: Sequence, prefix: Prefix, can_wait: bool) -> bool:
         """Bring back what the host tier has of a prefix. Whether the sequence should begin now.
 
-        While others have work, it waits for the blocks to load beside their steps.
+        While others have work, it waits for the blocks and the state to load beside their steps.
         """
         hashes = sequence.prefix_hashes(prefix.shape[1])
         self._stats.num_restored_tokens += (
             self.blocks.restore(prefix, hashes) * self._info.block_size
         )
+        if self.states:
+            self._stats.num_restored_snapshots += self.states.restore(hashes)
+            if can_wait and self.states.is_loading(hashes):
+                return False
         return not (can_wait and self.blocks.is_loading(prefix))
 
     def _chunk_len(self, step: StepBuilder, sequence: Sequence, start: int, stop: int) -> int:

@@ -39,7 +39,7 @@ class WorkerConfig:
     num_blocks: int | None = None
     kv_cache_bytes: int | None = None
     host_cache_bytes: int = 0
-    """For the blocks that leave the device, over all ranks."""
+    """For the blocks and states that leave the device, over all ranks."""
     max_cache_tokens: int | None = None
     """Bounds a cache that is sized by the free memory."""
     show_progress: bool = True
@@ -88,6 +88,8 @@ class WorkerInfo:
     """Whether the executor is a `DeferringExecutor`."""
     num_state_slots: int = 0
     """With recurrent layers, at least 2. Each holds all their states. They are numbered from 1."""
+    num_host_snapshots: int = 0
+    """Pages of another size, each for one slot of states."""
 
     @property
     def num_groups(self) -> int:
@@ -170,6 +172,8 @@ class PageCopies(NamedTuple):
     is_load: bool
     blocks: Ints
     pages: Ints
+    of_states: bool = False
+    """Then the blocks are slots of recurrent states, which have pages of their own."""
 
 
 @dataclass(frozen=True, kw_only=True)

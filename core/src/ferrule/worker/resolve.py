@@ -58,11 +58,6 @@ def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend)
         if is_needed and feature not in backend.features:
             what = "recurrent layers" if feature == "recurrent" else feature
             raise ValueError(f"the {device} backend does not support {what}; use another device")
-    if needs["recurrent"] and needs["host_cache"]:
-        raise ValueError(
-            f"{family.config.name!r} has recurrent layers, whose states cannot move to host "
-            "memory; leave out kv_offloading_size"
-        )
     for format in ("fp8" if family.is_fp8 else None, options.quantization):
         if format and format not in backend.weight_formats:
             raise ValueError(

@@ -29,7 +29,7 @@ from ferrule.backend.layout import SPARE_SLOT, Ints, idle_layout, own_state_slot
 from ferrule.backend.step import describe_setup
 from ferrule.models.model import Model
 
-from .host_cache import HostCopier
+from .host_cache import HostCopier, HostSize
 from .images import Images
 from .inputs import InputLayout, StepInputs, layout_of, unpack
 from .protocol import Bias, DeferredSampling, LogprobArrays, Step, StepResult
@@ -88,10 +88,15 @@ class Runner:
 
     @property
     def bytes_per_state_slot(self) -> int:
-        return torch.float32.itemsize * sum(map(math.prod, self.model.state_shapes))
+        return sum(self.slot_bytes)
 
-    def allocate_host_pages(self, num_pages: int) -> None:
-        self.host_copier = HostCopier(self._transfers.host_pages(self.block_bytes, num_pages))
+    @property
+    def slot_bytes(self) -> list[int]:
+        """The bytes of one slot in each recurrent state."""
+        return [torch.float32.itemsize * math.prod(shape) for shape in self.model.state_shapes]
+
+    def allocate_host_pages(self, size: HostSize) -> None:
+        self.host_copier = HostCopier(self._transfers, self.block_bytes, self.slot_bytes, size)
 
     def build_ahead(self) -> None:
         def dummy_run(shape: Shape) -> None:

@@ -20,7 +20,7 @@ from ferrule.weights.checkpoint import open_checkpoint
 
 from .cache_check import check_fp8_cache
 from .discovery import create_backend
-from .host_cache import count_host_pages
+from .host_cache import HostSize, size_host_cache
 from .phases import Phase, enter, joining
 from .protocol import DeferredSampling, Step, StepResult, WorkerConfig, WorkerInfo
 from .ranks import Ranks
@@ -98,7 +98,7 @@ class Worker:
         if setup.options.fp8_cache and config.load_format != "dummy":
             exact = replace(setup, options=replace(setup.options, fp8_cache=False))
             check_fp8_cache(config.source.name, runner, Runner(backend, exact, model, collectives))
-        num_host_pages = _allocate_host_pages(runner, ranks, config.host_cache_bytes)
+        host = _allocate_host_pages(runner, ranks, config.host_cache_bytes, family)
         memory = self._memory = backend.memory(setup)
         num_blocks, num_slots, buckets, spare_bytes = size_cache(runner, memory, buckets, config)
         self.unused_share = min(spare_bytes / share_bytes, 1) if share_bytes > 0 else 0
@@ -135,8 +135,9 @@ class Worker:
             takes_images=family.takes_images,
             num_adapter_slots=setup.options.num_adapter_slots,
             adapter_targets=model.adapters.targets if model.adapters else {},
-            num_host_pages=num_host_pages,
+            num_host_pages=host.num_pages,
             num_state_slots=num_slots,
+            num_host_snapshots=host.num_snapshots,
             defers_sampling=runner.graphs.retains_logits
             and backend.overlap == place.num_stages == 1,
         )
@@ -168,15 +169,21 @@ def load_lowered(
     return model
 
 
-def _allocate_host_pages(runner: Runner, ranks: Ranks, total_bytes: int) -> int:
+def _allocate_host_pages(
+    runner: Runner, ranks: Ranks, total_bytes: int, family: Family
+) -> HostSize:
     if not total_bytes:
-        return 0
+        return HostSize(0, 0)
     setup, page_bytes = runner.setup, sum(runner.block_bytes)
-    num_pages = ranks.fewest(count_host_pages(total_bytes, page_bytes, setup.options.placement))
-    runner.allocate_host_pages(num_pages)
-    num_tokens = num_pages // len(setup.cache_groups) * setup.block_size
-    logger.info(f"Host memory keeps {num_tokens:,} tokens ({format_bytes(num_pages * page_bytes)})")
-    return num_pages
+    slot_bytes = runner.bytes_per_state_slot if family.outline.states else None
+    size = size_host_cache(total_bytes, page_bytes, slot_bytes, setup, ranks)
+    runner.allocate_host_pages(size)
+    num_tokens = size.num_pages // len(setup.cache_groups) * setup.block_size
+    kept = f"{num_tokens:,} tokens ({format_bytes(size.num_pages * page_bytes)})"
+    if count := size.num_snapshots:
+        kept += f" and {count:,} snapshots ({format_bytes(count * runner.bytes_per_state_slot)})"
+    logger.info("Host memory keeps %s", kept)
+    return size
 
 
 def _reachable_len(max_model_len: int, buckets: Buckets, block_size: int) -> int:

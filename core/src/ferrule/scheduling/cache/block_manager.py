@@ -103,7 +103,7 @@ class BlockManager:
         """Return the copies that a step must wait for, and those that run beside it."""
         assert self.host is not None
         self.pool.save_ahead(self._num_saved_ahead)
-        if not self.host.has_copies:
+        if not self.host.num_queued:
             return [], []
         starts = np.arange(layout.block_tables.shape[2]) * self._block_size
         read = layout.block_tables[:, starts < layout.seq_lens[:, None]]

@@ -3,6 +3,8 @@
 Copies wait in one queue, and every rank makes them in that order. So a block or a page can be
 given out again at once, and no rank need report back. Each step takes the copies that it depends
 on, and as many more as can run beside it.
+
+Snapshots of recurrent states have a tier of their own, in which a slot stands for a block.
 """
 
 from collections import OrderedDict, deque
@@ -24,8 +26,8 @@ class _Copy(NamedTuple):
 
 
 class HostTier:
-    def __init__(self, num_pages: int, num_blocks: int) -> None:
-        self.num_pages = num_pages
+    def __init__(self, num_pages: int, num_blocks: int, *, of_states: bool = False) -> None:
+        self.num_pages, self._of_states = num_pages, of_states
         self._pages: OrderedDict[bytes, int] = OrderedDict()  # by hash, the next to evict first
         self._blank: list[int] = []
         self._num_touched = 0  # later pages have never been used
@@ -41,8 +43,8 @@ class HostTier:
         return len(self._pages)
 
     @property
-    def has_copies(self) -> bool:
-        return bool(self._queue)
+    def num_queued(self) -> int:
+        return len(self._queue)
 
     def save(self, block: int, digest: bytes) -> None:
         """Keep a block, if need be in place of the page that was saved longest ago."""
@@ -83,7 +85,7 @@ class HostTier:
         for is_load, run in groupby(copies, lambda copy: copy.is_load):
             last_to_each = {copy.block if is_load else copy.page: copy[1:] for copy in run}
             blocks, pages = np.array(list(last_to_each.values()), np.int32).T.copy()
-            runs.append(PageCopies(is_load, blocks, pages))
+            runs.append(PageCopies(is_load, blocks, pages, self._of_states))
         return runs
 
     def _allocate(self) -> int | None:

@@ -11,15 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.backend.layout import NO_STATE, Ints
-from ferrule.worker.protocol import WorkerInfo
+from ferrule.worker.protocol import PageCopies, WorkerInfo
 
 from .block_manager import BlockHashes
-from .block_pool import BlockPool
+from .block_pool import ON_HOST, BlockPool
+from .host_tier import HostTier
 
 Snapshots = dict[int, bytes]
 """The hash of each prefix to take one of, by its number of tokens, shortest first."""
 
 _MIN_SAVED_TOKENS = 32  # a snapshot costs a slot and a step, so it must save at least so many
+_MAX_SAVED_AHEAD = 8  # few steps evict more snapshots than this
 _NEVER = np.iinfo(np.int32).max
 
 
@@ -31,9 +33,12 @@ class StateSlots:
     """
 
     def __init__(self, info: WorkerInfo, *, follows_output: bool) -> None:
-        self.pool = BlockPool(info.num_state_slots)
+        num_slots, num_pages = info.num_state_slots, info.num_host_snapshots
+        self.host = HostTier(num_pages, num_slots, of_states=True) if num_pages else None
+        self.pool = BlockPool(num_slots, self.host)
+        self._num_saved_ahead = min(_MAX_SAVED_AHEAD, num_pages // 4)
         self._block_size, self._follows_output = info.block_size, follows_output
-        self._num_protected = max(info.num_state_slots // 4, 2)  # from snapshots of output
+        self._num_protected = max(num_slots // 4, 2)  # from snapshots of output
         self._own, self._next_reads, self._due_from, self._output_from = np.zeros(
             (4, info.max_num_seqs), np.int32
         )
@@ -47,8 +52,18 @@ class StateSlots:
         return self.pool.num_free >= 2
 
     def match(self, hashes: Sequence[bytes]) -> int:
-        """The most blocks of a prefix that have a snapshot."""
+        """The most blocks of a prefix that have a snapshot, on the device or on the host."""
         return len(np.trim_zeros(self.pool.find(hashes), "b"))
+
+    def restore(self, hit: Sequence[bytes]) -> bool:
+        """Give the snapshot of a prefix a slot, if only the host has it. Nobody holds it yet."""
+        if is_on_host := self.pool.find(hit[-1:]) == [ON_HOST]:
+            self._release(*self.pool.restore(hit[-1:]))
+        return is_on_host
+
+    def is_loading(self, hit: Sequence[bytes]) -> bool:
+        slots = _ints(*self.pool.find(hit[-1:]))
+        return self.host is not None and self.host.num_awaited(slots, slots[:0]) > 0
 
     def will_have(self, hashes: Sequence[bytes]) -> bool:
         """Whether a running prompt is about to leave a snapshot of one of these prefixes."""
@@ -93,6 +108,16 @@ class StateSlots:
         self._release(*snapshots_read)  # only now, so that this step overwrites none of them
         return np.stack((reads, writes), axis=1)
 
+    def take_copies(self, slots: Ints) -> tuple[list[PageCopies], list[PageCopies]]:
+        """Return the copies that a step with these slots must wait for, and all the others."""
+        assert self.host is not None
+        self.pool.save_ahead(self._num_saved_ahead)
+        if not self.host.num_queued:
+            return [], []
+        reads, writes = slots.T
+        before = self.host.take(self.host.num_awaited(reads[reads != NO_STATE], writes))
+        return before, self.host.take(self.host.num_queued)
+
     def publish(self, row: int, hashes: BlockHashes, computed_ids: Ints) -> None:
         """Keep the snapshot of a row's output, unless that ran ahead of its last token."""
         num_tokens, slot = self._latest.get(row, (_NEVER, 0))
@@ -102,6 +127,8 @@ class StateSlots:
 
     def withdraw(self, hashes: Sequence[bytes]) -> None:
         """Nobody will find the snapshots of these prefixes again."""
+        if self.host is not None:
+            self.host.withdraw(hashes)
         slots = _ints(*self.pool.find(hashes))
         self.pool.hold(slots)
         self.pool.withdraw(slots)
