@@ -65,7 +65,7 @@ def test_a_field_that_is_left_out_has_transformers_default(model_type):
     assert ours == theirs
 
 
-@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize("nested", ["neither", "saved", "both"])
 @pytest.mark.parametrize("is_respelt", [False, True])
 @pytest.mark.parametrize(
     "overrides",
@@ -78,13 +78,14 @@ def test_a_field_that_is_left_out_has_transformers_default(model_type):
     ],
     ids=str,
 )
-def test_an_override_of_gemma3_keeps_all_else(tmp_path, overrides, is_respelt, is_nested):
+def test_an_override_of_gemma3_keeps_all_else(tmp_path, overrides, is_respelt, nested):
     saved = tiny_fields("gemma3")
     expected = summary(find_family(ModelConfig("tiny", saved | overrides)))
     if is_respelt:
         saved = transformers.AutoConfig.for_model(**json.loads(json.dumps(saved))).to_dict()
-    if is_nested:
+    if nested != "neither":
         saved = {"model_type": "gemma3", "text_config": saved}
+    if nested == "both":
         overrides = {"text_config": overrides}
     (tmp_path / "config.json").write_text(json.dumps(saved))
     assert summary(find_family(ModelConfig.load(ModelSource(str(tmp_path)), overrides))) == expected

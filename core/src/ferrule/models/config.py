@@ -57,8 +57,11 @@ class ModelConfig:
             raise FileNotFoundError(
                 f"{source.name!r} has no config.json; pass the folder that a model was saved to"
             )
-        for key in overrides.keys() - fields.keys():
-            for meant in get_close_matches(str(key), fields, n=1, cutoff=0.9):
+        known = set(fields)
+        if isinstance(text := fields.get("text_config"), dict):
+            known, overrides = known | text.keys(), _handed_down(fields, overrides)
+        for key in overrides.keys() - known:
+            for meant in get_close_matches(str(key), known, n=1, cutoff=0.9):
                 logger.warning("hf_overrides has the new key %r; did you mean %r?", key, meant)
         fields = _overridden(fields, overrides)
         return cls(source.name, fields, replace(choices or ModelChoices(), source=source))
@@ -116,6 +119,15 @@ class ModelConfig:
 
     def error(self, problem: str) -> ValueError:
         return ValueError(f"the config of {self.name!r} has {problem}")
+
+
+def _handed_down(wrapper: Mapping[str, Any], overrides: Mapping[str, Any]) -> Mapping[str, Any]:
+    """An override reaches a wrapper's text model too, unless the field is the wrapper's alone."""
+    own = {"model_type", "architectures", *_PARTS} | wrapper.keys() - wrapper["text_config"].keys()
+    if not isinstance(named := overrides.get("text_config", {}), dict):
+        return overrides  # `nested` refuses it
+    shared = {key: value for key, value in overrides.items() if key not in own}
+    return {**overrides, "text_config": shared | named}
 
 
 def _overridden(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
