@@ -134,7 +134,9 @@ def test_a_family_of_the_zoo_needs_none_of_its_code(tmp_path):
     assert list(bare.outputs[0].token_ids) == transformers_answer(folder).token_ids
 
 
-@pytest.mark.parametrize("quirk", [None, "bare_weights", "forgotten_buffer", "reads_back"])
+@pytest.mark.parametrize(
+    "quirk", [None, "bare_weights", "forgotten_buffer", "reads_back", "chunks"]
+)
 def test_harmless_habits_change_no_logprob(folder, tmp_path, quirk):
     quirky = save_remote_model(tmp_path, quirk)
     with small_worker(quirky, "cpu", trust_remote_code=True, max_num_batched_tokens=32) as worker:
@@ -175,9 +177,14 @@ def test_explain_says_why_code_runs_whole_and_gives_no_bytes(tmp_path, capsys):
         ("secret_cap", "off those of a plain forward pass"),
         ("counts_positions", "ignores position_ids"),
         ("counts_late", "ignores position_ids"),
+        ("long_branch", "number of tokens, between 64 and 128"),
+        ("long_factor", "number of tokens, between 64 and 128"),
+        ("past_its_context", "number of tokens, between 256 and 512"),
     ],
 )
 def test_code_that_paging_would_change_is_refused(tmp_path, quirk, cause):
     folder = save_remote_model(tmp_path, quirk)
     with pytest.raises(ValueError, match=rf"Tern-1\.5-mini.*{cause}"):
-        small_worker(folder, "cpu", trust_remote_code=True, dtype="bfloat16")
+        small_worker(
+            folder, "cpu", trust_remote_code=True, dtype="bfloat16", max_num_batched_tokens=512
+        )

@@ -148,6 +148,14 @@ class TernForCausalLM(PreTrainedModel, GenerationMixin):
             x = x * x.new_tensor([1 + (at > 40) for at in position_ids[0].tolist()])[:, None]
         if quirk == "counts_late":
             x = x * (1 + torch.arange(x.shape[1], device=x.device) // 200)[:, None]
+        if quirk == "long_branch" and x.shape[1] > 100:
+            x = x * 2
+        if quirk == "long_factor":
+            x = x * max(1.0, x.shape[1] / 100)
+        if quirk == "past_its_context" and position_ids.min().item() >= 0 and x.shape[1] > 256:
+            x = x * 2
+        if quirk == "chunks":
+            x = torch.cat([chunk + 0 for chunk in x.split(100, dim=1)], dim=1)
         x = x + angles.cos().to(x.dtype)
         for index, layer in enumerate(self.layers):
             create = create_causal_mask if index else create_sliding_window_causal_mask

@@ -63,6 +63,13 @@ def own_values(
     return (value * (1 + turned[..., None])).transpose(1, 2).contiguous()
 
 
+def no_values(
+    _: nn.Module, query: Tensor, key: Tensor, value: Tensor, *__: Any, **___: Any
+) -> Tensor:
+    """An `Attend` for tensors that have no data."""
+    return query.new_empty((1, query.shape[2], query.shape[1], value.shape[3]))
+
+
 def _attention(*args: Any, **keywords: Any) -> tuple[Tensor, None]:
     return _attend.get()(*args, **keywords), None
 

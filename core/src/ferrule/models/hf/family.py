@@ -29,6 +29,7 @@ class Transformers(Family):
             super().__init__(config)
 
             from .code import ModelCode
+            from .lengths import check_lengths
             from .names import WeightNames
             from .recorded import Recorded
             from .sketch import Sketch
@@ -43,6 +44,7 @@ class Transformers(Family):
             self._decoder: Recorded | Unrecorded
             try:
                 self._decoder = Recorded(names, model, Sketch(model), found)
+                check_lengths(code, found.max_positions)
             except Untraceable as error:
                 self._decoder = Unrecorded(config, code, found, str(error))
                 self.can_be_captured = self._decoder.habits.can_be_captured

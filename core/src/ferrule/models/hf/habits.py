@@ -69,14 +69,10 @@ def _can_be_captured(model: PreTrained) -> bool:
     model.to("meta")
     try:
         with _NoUploads():
-            calls.run(model, _idle, tokens, tokens, tokens)
+            calls.run(model, calls.no_values, tokens, tokens, tokens)
     except Exception:
         return False
     return True
-
-
-def _idle(_: nn.Module, query: Tensor, key: Tensor, value: Tensor, *__: Any, **___: Any) -> Tensor:
-    return query.new_empty((1, _NUM_TOKENS, query.shape[1], value.shape[3]))
 
 
 class _NoUploads(TorchFunctionMode):

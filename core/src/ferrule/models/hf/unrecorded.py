@@ -18,6 +18,7 @@ from ..weight_loader import WeightLoader
 from .check import check
 from .code import ModelCode, PreTrained
 from .habits import find_habits
+from .lengths import check_lengths
 from .matmuls import hand_over
 from .paged import PagedLayer, PagedModel
 from .refusal import Unfit, refusing
@@ -42,6 +43,7 @@ class Unrecorded:
             raise self._unfit("its sums may depend on the batch; pass deterministic=False")
         if isinstance(setup.buffers, Handles):
             raise self._unfit("it needs a device that PyTorch computes on; use another device")
+        check_lengths(self._code, max(self._survey.max_positions, setup.limits.max_num_tokens))
 
     def named(self, checkpoint: Checkpoint, dtype: torch.dtype) -> Checkpoint:
         return checkpoint  # transformers reads the files itself
