@@ -35,6 +35,8 @@ PARTS = {
     "8b": Part("llama-3.1-8b", WORKLOADS),
     "1b": Part("llama-3.2-1b", WORKLOADS),
     "pythia": Part("pythia-2.8b", ("many",)),
+    "qwen2": Part("qwen2-7b", ("single", "batch32", "long")),
+    "mixture": Part("qwen3-30b-a3b", ("single", "batch32", "prefill")),
     "start-up": Part("llama-3.1-8b", (START_UP,), min_rounds=2),  # the first may build kernels
     "serving": Part("llama-3.2-1b", (SERVED,)),
     "transformers": Part("llama-3.2-1b", WORKLOADS, ("this", "transformers"), goal=0.95),
