@@ -167,7 +167,7 @@ def measure():
     with pytest.MonkeyPatch.context() as patch:
         for name in (  # so that no count depends on how long anything took
             "ferrule.scheduling.engine._GRAMMAR_POLL_SECONDS",
-            "ferrule.cluster.engine_service._IDLE_SECONDS",
+            "ferrule.cluster.engine_service.IDLE_SECONDS",
             "ferrule.frontend.grammar_checker._COSTLY_SECONDS",
         ):
             patch.setattr(name, 30)
