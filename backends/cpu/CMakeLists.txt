@@ -22,11 +22,10 @@ endif()
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   csrc/adapter_op.cpp csrc/attention_op.cpp csrc/experts_op.cpp csrc/isa.cpp csrc/machine.cpp
-  csrc/matrix.cpp csrc/module.cpp csrc/ops.cpp csrc/matmul_op.cpp csrc/program.cpp
-  csrc/recurrent_ops.cpp csrc/sampler.cpp csrc/team.cpp)
+  csrc/matrix.cpp csrc/module.cpp csrc/ops.cpp csrc/matmul_op.cpp csrc/pooling_ops.cpp
+  csrc/program.cpp csrc/recurrent_ops.cpp csrc/sampler.cpp csrc/team.cpp)
 target_compile_options(_native PRIVATE ${flags})
 target_link_libraries(_native PRIVATE Threads::Threads)
-target_sources(_native PRIVATE csrc/pooling_ops.cpp)
 
 # The one kernel source, compiled once for each instruction set. isa.cpp picks at run time.
 function(add_kernels isa)

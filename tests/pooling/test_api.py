@@ -202,3 +202,17 @@ def test_replicas_share_the_work_and_outlive_one_of_them(bert):
         os.kill(second.pid, signal.SIGKILL)
         with pytest.raises(RuntimeError, match="no replica is left"):
             llm.embed(texts)
+
+
+@pytest.mark.slow
+def test_a_worker_in_another_process_gives_the_same_rows_and_its_end_is_named(bert):
+    options = {"pooler_config": {"pooling_type": "CLS"}, "max_num_batched_tokens": 64}
+    with tiny.start(bert, **options) as llm:
+        expected = rows(llm.embed(TEXTS * 9))
+    others = set(psutil.Process().children())
+    with tiny.start(bert, distributed_executor_backend="mp", **options) as llm:
+        assert np.array_equal(rows(llm.embed(TEXTS * 9)), expected)
+        (worker,) = set(psutil.Process().children()) - others
+        worker.kill()
+        with pytest.raises(RuntimeError, match=rf"rank 0 \(process {worker.pid}\) was killed"):
+            llm.embed(TEXTS)

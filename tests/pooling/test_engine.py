@@ -13,8 +13,6 @@ from ferrule.worker.texts import Texts, starts_of
 
 
 class Device:
-    step_tokens = 20
-
     def __init__(self, task, overlap):
         limits = StepLimits(max_num_tokens=20, max_num_seqs=5, max_seq_blocks=2)
         self.info = WorkerInfo(
@@ -33,7 +31,7 @@ class Device:
             pooling=Recipe(task=task, width=1),
         )
 
-    def execute(self, texts):
+    def pool(self, texts):
         assert 1 <= len(texts) <= 5
         assert len(texts.token_ids) <= 20 or len(texts) == 1
         return lambda: self.answer(texts)

@@ -23,6 +23,7 @@ from tests.cluster.helpers import (
     wait_until_gone,
 )
 from tests.cluster.simulated import SITE, Simulation
+from tests.pooling import tiny
 from tests.ray.nodes import ENV, Node, free_port
 from tests.support.hub import PYTHIA_14M, model_folder
 from tests.support.server import launch, serve, wait_for
@@ -219,6 +220,19 @@ def test_a_node_lost_in_mid_stream_is_named(cluster, simulation, record_property
         assert f"rank {rank} (process" in ending
         assert "lost with its Ray node" in ending
     replace_second_node(cluster)
+
+
+def test_replicas_of_a_pooling_model_are_placed_by_ray(cluster, simulation, tmp_path):
+    tiny.save(folder := tmp_path / "bert", "bert")
+    texts = tiny.TEXTS * 20
+    with tiny.start(folder) as llm:
+        expected = [each.outputs for each in llm.embed(texts)]
+    with tiny.start(folder, data_parallel_size=2, max_num_batched_tokens=64, **RAY) as llm:
+        assert [each.outputs for each in llm.embed(texts)] == expected
+        first, second = cluster.workers()
+        first.kill()
+        assert [each.outputs for each in llm.embed(texts)] == expected
+    wait_until_gone([second])
 
 
 def test_the_ray_data_example_answers_every_row(cluster, tmp_path, pytestconfig):

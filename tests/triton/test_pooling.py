@@ -7,6 +7,7 @@ import pytest
 import triton
 
 from ferrule.conformance import CHECKS
+from ferrule.models.pooling.recipe import PoolingChoices
 from ferrule.weights.source import ModelSource
 from ferrule.worker.pooling import PoolingWorker
 from ferrule.worker.protocol import WorkerConfig
@@ -88,10 +89,10 @@ def test_warm_up_meets_every_variant_and_they_compile(
     (tmp_path / "config.json").write_text(json.dumps(_BASE | MODELS[model]))
     with installed("Recorded") as device:
         source = ModelSource(str(tmp_path))
-        config = WorkerConfig(source=source, device=device, dtype=dtype, load_format="dummy")
-        worker = PoolingWorker(config, "auto", {})
+        options = {"dtype": dtype, "load_format": "dummy", "pooling": PoolingChoices("auto", {})}
+        worker = PoolingWorker(WorkerConfig(source=source, device=device, **options))
     for lens in ([1], [9, 2], [33] * 3, [300], [510, 17], [3] * 200):
-        worker.execute(texts_of([np.zeros(length, np.int32) for length in lens]))
+        worker.pool(texts_of([np.zeros(length, np.int32) for length in lens]))
     assert worker.num_late_compilations() == 0
     if not request.node.get_closest_marker("slow"):
         recorder.keep("_attend_ragged", "_pool")

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 
 from ferrule.backend.setup import Options
 from ferrule.models.pooling.detect import is_pooling_model
-from ferrule.models.pooling.recipe import TASKS
+from ferrule.models.pooling.recipe import TASKS, PoolingChoices
 from ferrule.text import checks
 from ferrule.text.replies.model_format import reasoning_parser
 from ferrule.weights.source import LOAD_FORMATS, ModelSource
@@ -364,6 +364,7 @@ def model_name(args: EngineArgs) -> str:
 
 
 def worker_config(args: EngineArgs) -> WorkerConfig:
+    pooling = PoolingChoices(args.convert, args.pooler_config or {})
     return WorkerConfig(
         source=model_source(args),
         device=args.device,
@@ -378,6 +379,7 @@ def worker_config(args: EngineArgs) -> WorkerConfig:
             max_adapter_rank=args.max_lora_rank,
         ),
         dtype=args.dtype,
+        pooling=pooling if args.runner == "pooling" else None,
         load_format=args.load_format,
         hf_overrides=args.hf_overrides or {},
         max_model_len=None if args.max_model_len == -1 else args.max_model_len,

@@ -20,8 +20,8 @@ from ferrule.scheduling.pooling import AnyPoolingEngine
 
 from .engine_messages import Command, Failure, Ready, Start
 from .engine_service import serve
-from .pooling import serve_pooling, start_pooling
 from .pooling_replicas import PoolingReplicas
+from .pooling_service import serve_pooling
 from .replicas import Replicas
 from .startup import start_engine, start_replica
 
@@ -43,10 +43,7 @@ def main(start: Callable[[EngineArgs], AnyEngine] = start_engine) -> int:
             logging.getLogger("ferrule").setLevel(first.log_level)
             show_logs()
             args = EngineArgs(**first.engine_args)
-            if args.runner == "pooling":
-                engine: AnyEngine = start_pooling(args, *replica)
-            else:
-                engine = start_replica(args, *replica) if replica else start(args)
+            engine = start_replica(args, *replica) if replica else start(args)
         except Exception as error:
             return _report(error, channel)
         if isinstance(engine, Replicas | PoolingReplicas):

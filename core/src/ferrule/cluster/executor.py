@@ -5,7 +5,7 @@ import os
 import socket
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from ferrule.ipc.channel import Channel, encode
 from ferrule.scheduling.engine import Engine
@@ -16,6 +16,7 @@ from .broadcast import Broadcaster
 from .supervisor import Supervisor
 from .worker_group import WorkerGroup
 from .worker_messages import (
+    Answer,
     Collect,
     Defer,
     Execute,
@@ -24,6 +25,8 @@ from .worker_messages import (
     answering_rank,
     num_steps_ahead,
 )
+
+_Work = TypeVar("_Work")
 
 # Room for a large step, which would otherwise be left to a thread. The system may grant less.
 _SEND_BUFFER_BYTES = 1 << 22
@@ -36,7 +39,7 @@ class RankExecutor:
         self._timeout, self._pid = timeout, os.getpid()
         for member in group.members:
             member.steps.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
-        self._channels = [Channel[Result](member.steps, Result) for member in group.members]
+        self._channels = [Channel[Result](member.steps, Answer) for member in group.members]
         place = group.members[0].config.options.placement
         self._answers = self._channels[answering_rank(place.tensor_size, place.num_stages)]
         self._serials = itertools.count(1)  # an interrupt may skip one
@@ -76,7 +79,7 @@ class RankExecutor:
             for channel in self._channels:
                 channel.close()
 
-    def _start(self, order: type[Execute | Defer], step: Step) -> int:
+    def _start(self, order: Callable[[int, _Work], object], step: _Work) -> int:
         self.check()
         serial = next(self._serials)
         self._ranks.send(encode(order(serial, step)))

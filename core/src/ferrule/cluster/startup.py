@@ -12,18 +12,19 @@ from ferrule.api.engine_args import (
 )
 from ferrule.scheduling.engine import Engine
 from ferrule.scheduling.interface import AnyEngine
+from ferrule.scheduling.pooling import PoolingEngine
 from ferrule.text.checks import InputError
+from ferrule.worker.protocol import WorkerConfig
 
 from .loading import load_worker
+from .pooling import check_pooling_args, load_pooling_worker
 from .proposers import start_speculating
 from .worker_group import LocalWorkerGroup, ParallelSizes, WorkerGroup, placed
 
 
 def start_engine(args: EngineArgs) -> AnyEngine:
     if args.runner == "pooling":
-        from .pooling import start_pooling
-
-        return start_pooling(args)
+        check_pooling_args(args)
     if args.distributed_executor_backend != "ray":
         _parallel_sizes(args, 0).check_fits_here()
     elif args.data_parallel_size > 1:
@@ -33,8 +34,12 @@ def start_engine(args: EngineArgs) -> AnyEngine:
     if args.data_parallel_size == 1:
         return start_replica(args, 0)
     from .engine_process import EngineProcess
+    from .pooling_replicas import PoolingReplicas
     from .replicas import Replicas
 
+    if args.runner == "pooling":
+        start, timeout = partial(EngineProcess, args), args.distributed_timeout_seconds
+        return PoolingReplicas(start, args.data_parallel_size, timeout)
     return Replicas(
         partial(EngineProcess, _with_local_draft_model(args)),
         args.data_parallel_size,
@@ -44,7 +49,9 @@ def start_engine(args: EngineArgs) -> AnyEngine:
     )
 
 
-def start_replica(args: EngineArgs, replica: int) -> Engine:
+def start_replica(args: EngineArgs, replica: int) -> AnyEngine:
+    if args.runner == "pooling":
+        return _start_pooling(args, replica)
     start_target = partial(_start_target, args, replica)
     if not args.speculative_config:
         return start_target()
@@ -65,13 +72,26 @@ def _start_target(args: EngineArgs, replica: int, memory_share: float = 1.0) -> 
         return Engine(load_worker(placed(config, sizes.placement(0))), **policy)
     from .executor import RankEngine, RankExecutor
 
-    if args.distributed_executor_backend == "ray":
-        from .ray_group import RayWorkerGroup  # Ray is an extra
-
-        group: WorkerGroup = RayWorkerGroup(config, sizes)
-    else:
-        group = LocalWorkerGroup(config, sizes)
+    group = _start_group(args, config, sizes)
     return RankEngine(RankExecutor(group, args.distributed_timeout_seconds), **policy)
+
+
+def _start_pooling(args: EngineArgs, replica: int) -> PoolingEngine:
+    sizes, config = _parallel_sizes(args, replica), worker_config(args)
+    if not has_worker_processes(args):
+        return PoolingEngine(load_pooling_worker(placed(config, sizes.placement(0))))
+    from .pooling_rank import PoolingRank, PoolingRankEngine
+
+    group = _start_group(args, config, sizes)
+    return PoolingRankEngine(PoolingRank(group, args.distributed_timeout_seconds))
+
+
+def _start_group(args: EngineArgs, config: WorkerConfig, sizes: ParallelSizes) -> WorkerGroup:
+    if args.distributed_executor_backend != "ray":
+        return LocalWorkerGroup(config, sizes)
+    from .ray_group import RayWorkerGroup  # Ray is an extra
+
+    return RayWorkerGroup(config, sizes)
 
 
 def _with_local_draft_model(args: EngineArgs) -> EngineArgs:

@@ -9,15 +9,17 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import NoReturn, cast
+from typing import Any, NoReturn, cast
 
 from ferrule.ipc.channel import Channel
 from ferrule.ipc.processes import keep_from_forks
 from ferrule.worker.phases import Phase, enter, phase
-from ferrule.worker.protocol import DeferringExecutor, Executor, StepResult
+from ferrule.worker.protocol import DeferringExecutor, Executor
+from ferrule.worker.texts import PoolingExecutor
 
 from .engine_messages import Failure, Ready
 from .loading import load_worker
+from .pooling import load_pooling_worker
 from .stalls import StallWatch
 from .worker_messages import (
     PULSE_SECONDS,
@@ -27,6 +29,8 @@ from .worker_messages import (
     Load,
     Log,
     Order,
+    Pool,
+    PoolResult,
     Pulse,
     Result,
     Sample,
@@ -51,7 +55,7 @@ def main() -> None:
     _forward_logs(lifeline, load.log_level)
     place = load.config.options.placement
     try:
-        worker = load_worker(load.config)
+        worker: Any = (load_pooling_worker if load.config.pooling else load_worker)(load.config)
         gc.freeze()  # or each full collection would walk all of torch, in the middle of a step
         enter(Phase.READY)
         lifeline.send(Ready(worker.info))
@@ -63,12 +67,14 @@ def main() -> None:
 
 def _serve(worker: Executor, steps: Channel[Order], answers: bool) -> NoReturn:
     """Starts steps and waits for them in the order that an engine in this process would."""
-    running: deque[tuple[int, Callable[[], StepResult]]] = deque()
-    num_ahead = num_steps_ahead(worker.info)
+    running: deque[tuple[int, Callable[[], Any]]] = deque()
+    num_ahead, answer = num_steps_ahead(worker.info), PoolResult if worker.info.pooling else Result
     while True:
         for order in steps.receive(wait=True):
             if isinstance(order, Execute):
                 running.append((order.serial, worker.execute(order.step)))
+            elif isinstance(order, Pool):
+                running.append((order.serial, cast(PoolingExecutor, worker).pool(order.texts)))
             elif isinstance(order, Defer):
                 sample = cast(DeferringExecutor, worker).defer(order.step)
             elif isinstance(order, Sample):
@@ -78,7 +84,7 @@ def _serve(worker: Executor, steps: Channel[Order], answers: bool) -> NoReturn:
                 serial, wait = running.popleft()
                 result = wait()
                 if answers:
-                    steps.send(Result(serial, result, worker.num_late_compilations()))
+                    steps.send(answer(serial, result, worker.num_late_compilations()))
 
 
 def _keep(lifeline: Channel[Load], parent_pid: int) -> NoReturn:

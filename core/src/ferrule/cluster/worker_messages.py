@@ -8,6 +8,7 @@ import msgspec
 
 from ferrule.worker.phases import Phase
 from ferrule.worker.protocol import Bias, Step, StepResult, WorkerConfig, WorkerInfo
+from ferrule.worker.texts import Floats, Texts
 
 from .engine_messages import Failure, Ready
 
@@ -35,6 +36,13 @@ class Sample(_Message):
     biases: list[Bias]
 
 
+class Pool(_Message):
+    """The step of a pooling model."""
+
+    serial: int
+    texts: Texts
+
+
 class Collect(_Message):
     """The engine waits for this step, and will send no other meanwhile."""
 
@@ -45,6 +53,10 @@ class Result(_Message):
     serial: int
     result: StepResult
     num_late_compilations: int
+
+
+class PoolResult(Result):
+    result: Floats  # type: ignore[assignment]
 
 
 class Load(_Message):
@@ -64,7 +76,8 @@ class Log(_Message):
     text: str
 
 
-Order = Execute | Defer | Sample | Collect
+Order = Execute | Defer | Sample | Pool | Collect
+Answer = Result | PoolResult
 News = Ready | Pulse | Log | Failure
 
 

@@ -105,7 +105,7 @@ class PoolingEngine(AnyPoolingEngine):
     def pool(self) -> list[Pooled]:
         while self._waiting and len(self._in_flight) <= self.info.overlap:
             shares, texts = self._schedule()
-            self._in_flight.append((shares, self._executor.execute(texts)))
+            self._in_flight.append((shares, self._executor.pool(texts)))
         if not self._in_flight:
             return []
         shares, wait = self._in_flight.popleft()
@@ -138,7 +138,7 @@ class PoolingEngine(AnyPoolingEngine):
         self._executor.close()
 
     def _schedule(self) -> tuple[list[_Share], Texts]:
-        room, seats = self._executor.step_tokens, self.info.max_num_seqs
+        room, seats = self.info.limits.max_num_tokens, self.info.max_num_seqs
         shares, parts = list[_Share](), list[Texts]()
         for job_id, job in self._waiting.items():
             first, starts = job.num_scheduled, job.texts.starts

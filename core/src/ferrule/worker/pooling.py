@@ -3,9 +3,8 @@
 import gc
 import logging
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -88,7 +87,8 @@ class PoolingRunner:
 
 
 class PoolingWorker:
-    def __init__(self, config: WorkerConfig, convert: str, pooler: Mapping[str, Any]) -> None:
+    def __init__(self, config: WorkerConfig) -> None:
+        assert config.pooling
         limit_threads(config.options.placement.num_local_workers)
         device, self._backend = create_backend(config.device, config.options)
         self._runner: PoolingRunner | None = None
@@ -99,9 +99,8 @@ class PoolingWorker:
                     "not support pooling; use another device"
                 )
             model = ModelConfig.load(config.source, config.hf_overrides, model_choices(config))
-            self.info = self._start(
-                config, Pooled(model, read_recipe(model, convert, pooler)), device
-            )
+            family = Pooled(model, read_recipe(model, config.pooling))
+            self.info = self._start(config, family, device)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # their locals hold the weights
             self.close()
@@ -112,7 +111,7 @@ class PoolingWorker:
                 ) from error
             raise
 
-    def execute(self, texts: Texts) -> Callable[[], Floats]:
+    def pool(self, texts: Texts) -> Callable[[], Floats]:
         assert self._runner
         return self._runner.execute(texts)
 
@@ -127,8 +126,8 @@ class PoolingWorker:
     @torch.no_grad()
     def _start(self, config: WorkerConfig, family: Pooled, device: str) -> WorkerInfo:
         backend, recipe = self._backend, family.recipe
-        self.step_tokens = config.max_num_batched_tokens or backend.max_num_batched_tokens
-        config = _settled(config, family, backend, self.step_tokens)
+        step_tokens = config.max_num_batched_tokens or backend.max_num_batched_tokens
+        config = _settled(config, family, backend, step_tokens)
         setup, max_model_len, max_num_seqs = resolve(config, family, device, backend)
         setup = replace(setup, cache_groups=())
         name, dtype = config.source.name, dtype_name(setup.dtype)
@@ -159,7 +158,7 @@ class PoolingWorker:
             block_size=setup.block_size,
             num_blocks=1,
             windows=(),
-            limits=replace(setup.limits, max_num_tokens=self.step_tokens),
+            limits=replace(setup.limits, max_num_tokens=step_tokens),
             buckets=Buckets(eager=True),
             overlap=backend.overlap,
             pooling=replace(recipe, width=width),

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ferrule.backend.layout import Ints, Layout
 from ferrule.backend.setup import Options, Placement
 from ferrule.backend.shapes import Buckets, StepLimits
-from ferrule.models.pooling.recipe import Recipe
+from ferrule.models.pooling.recipe import PoolingChoices, Recipe
 from ferrule.models.tiling import Tiling
 from ferrule.weights.adapter import Piece
 from ferrule.weights.source import ModelSource
@@ -25,6 +25,8 @@ class WorkerConfig:
     options: Options = field(default_factory=Options)
     dtype: str = "auto"
     """"auto", "bfloat16", "float16" or "float32"."""
+    pooling: PoolingChoices | None = None
+    """None for a text generator."""
     load_format: str = "auto"
     hf_overrides: Mapping[str, Any] = field(default_factory=dict)
     max_model_len: int | None = None

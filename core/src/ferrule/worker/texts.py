@@ -62,10 +62,9 @@ class PoolingExecutor(Protocol):
     """A pooling model's worker, as the engine sees it."""
 
     info: WorkerInfo
-    step_tokens: int
-    """How far a step is filled. A longer text has a step to itself."""
+    """A step is filled up to its `limits.max_num_tokens`. A longer text has a step to itself."""
 
-    def execute(self, texts: Texts) -> Callable[[], Floats]:
+    def pool(self, texts: Texts) -> Callable[[], Floats]:
         """Start a step, and return what waits for a row for each text, or for each token."""
 
     def num_late_compilations(self) -> int: ...

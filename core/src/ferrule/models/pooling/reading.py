@@ -10,7 +10,7 @@ from ferrule.weights.source import ModelSource
 
 from ..config import ModelConfig
 from .detect import CLASSIFIERS, architecture
-from .recipe import Module, Recipe
+from .recipe import Module, PoolingChoices, Recipe
 
 # By the name in `pooling_mode`, the name of the older switch, and ours. This is their order too.
 _MODES = (
@@ -27,9 +27,8 @@ _BY_PROBLEM = {"regression": "identity", "multi_label_classification": "sigmoid"
 _KINDS = ("bert", "roberta", "distilbert", "camembert", "xlm-roberta")
 
 
-def read_recipe(config: ModelConfig, convert: str, pooler: Mapping[str, Any]) -> Recipe:
-    """`convert` and `pooler`, which is `pooler_config`, overrule the model's files."""
-    source = config.choices.source
+def read_recipe(config: ModelConfig, choices: PoolingChoices) -> Recipe:
+    source, (convert, pooler) = config.choices.source, choices
     assert source
     max_len = _read(source, "tokenizer_config.json").get("model_max_length")
     recipe = Recipe(

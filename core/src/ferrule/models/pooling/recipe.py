@@ -6,6 +6,13 @@ from typing import Any, NamedTuple
 TASKS = ("embed", "classify", "token_embed", "token_classify")
 
 
+class PoolingChoices(NamedTuple):
+    """The engine arguments `convert` and `pooler_config`, which overrule the model's files."""
+
+    convert: str
+    pooler: dict[str, Any]
+
+
 class Module(NamedTuple):
     """A `Dense` or a `LayerNorm` of sentence-transformers, with its folder and its config."""
 
