@@ -40,6 +40,7 @@ def test_the_flags_on_mistrals_model_cards_are_taken():
         "--stream-interval 10",
         "--attention-backend FLASHINFER",
         "--mm-encoder-tp-mode data",
+        "--mamba-cache-mode align --mamba-ssm-cache-dtype float32",
         """--compilation-config '{"mode": 3}' -cc.pass_config.fuse_rope_kvcache=True""",
         "--kernel_config.enable_flashinfer_autotune False",
         "-O3",

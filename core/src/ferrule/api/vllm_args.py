@@ -60,7 +60,7 @@ NOT_NEEDED: dict[str, Check] = {
         "Ferrule lays out its own cache",
         """prefix_caching_hash_algo prefix_cache_retention_interval prefix_match_unit
         disable_hybrid_kv_cache_manager enable_extensible_kv_cache enable_cumem_allocator
-        mamba_block_size enable_mamba_shared_prefix_checkpoint""",
+        mamba_block_size mamba_cache_mode enable_mamba_shared_prefix_checkpoint""",
     ),
     **not_needed(
         "Ferrule has one way to read a checkpoint, and fetches only the files that it reads",
@@ -149,10 +149,10 @@ UNSUPPORTED: dict[str, Check] = {
     **refused("audio or video", "media_io_kwargs video_pruning_rate", {}, 0),
     **refused("images placed within a string of content", "interleave_mm_strings", False),
     **refused(
-        "a choice of how a recurrent state is stored",
+        "recurrent states in less than float32",
         """mamba_cache_dtype mamba_ssm_cache_dtype enable_mamba_cache_stochastic_rounding
         mamba_config""",
-        *("auto", False, {}),
+        *("auto", "float32", False, {}),
     ),
     **refused(
         "quantization that differs by layer",
