@@ -214,7 +214,8 @@ def test_a_stored_response_is_read_and_deleted_only_by_its_id(server):
         responses.create(input="a", previous_response_id=made.id)
     assert caught.value.param == "previous_response_id"
     assert responses.create(input="Just talk.", previous_response_id=later.id).output_text
-    assert made.id[5:-1] not in server.log()
+    assert server.get(f"/v1/responses/{made.id}/input_items").status == 404
+    assert not any(made.id[at : at + 8] in server.log() for at in range(5, 45))
 
 
 def test_store_false_keeps_nothing(server):

@@ -27,7 +27,7 @@ MODEL_FLAGS = ["--dtype=float32", "--max-model-len=512", "--max-num-seqs=8"]
 FLAGS = ["--block-size=16", "--data-parallel-size=2", "--distributed-executor-backend=mp"]
 # A round's sessions take some 400 blocks. The device has 80, and the host 340.
 DENSE_SIZES = ["--num-gpu-blocks-override=80", "--kv-offloading-size=0.032"]
-# They leave some 200 snapshots too. The device has 20 slots and 39 blocks, the host 72 and 1,160.
+# They leave some 200 snapshots too. The device has 20 slots and 38 blocks, the host 72 and 1,168.
 HYBRID_SIZES = ["--kv-cache-memory-bytes=666000", "--kv-offloading-size=0.01"]
 
 

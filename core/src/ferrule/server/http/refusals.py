@@ -22,7 +22,7 @@ PROBES = ("/health", "/ping", "/metrics")
 """What orchestrators, routers and Prometheus ask for, again and again and with no key."""
 
 _MAX_LOGGED_CHARS = 600
-_RESPONSE_ID = re.compile(r"resp_[0-9a-f]{8,}")
+_RESPONSE_ID = re.compile(r"resp_[0-9a-f.]{8,}")  # a message may have shortened it with dots
 
 
 def json_response(
