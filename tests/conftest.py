@@ -13,6 +13,8 @@ if num_workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
     for name in ("OMP_NUM_THREADS", "FERRULE_CPU_THREADS"):
         os.environ.setdefault(name, str(max((os.cpu_count() or 1) // num_workers, 1)))
 
+NUM_FROZEN_MODULES = pytest.StashKey[int]()
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -57,6 +59,16 @@ def pytest_itemcollected(item):
     follows = "devices" in marks and "device" in item.fixturenames
     if "gpu" in marks or (follows and "slow" not in marks):
         item.add_marker("on_device")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_imports(request):
+    """An engine collects garbage as it closes, and would walk torch and transformers each time."""
+    stash = request.config.stash
+    if len(sys.modules) > stash.get(NUM_FROZEN_MODULES, 0) + 100:
+        stash[NUM_FROZEN_MODULES] = len(sys.modules)
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.hookimpl(trylast=True)
