@@ -1,5 +1,6 @@
 """The kernels of pooling models: interpreted or on the GPU, and compiled for the real chips."""
 
+import itertools
 import json
 
 import numpy as np
@@ -18,6 +19,8 @@ from tests.triton.stand_ins import Driver, Recorded, Recorder, installed
 from tests.triton.test_compile import assert_compile
 
 QUICK = ("pooling/attention/bias", "pooling/attention/causal-window", "pooling/weighted-mean")
+CLASSIFIER = "ForSequenceClassification"
+ON_DEVICE = (("bert", "", "float16"), ("qwen3", "", "float16"), ("mpnet", CLASSIFIER, "float32"))
 _BASE = {"vocab_size": 30_522, "num_hidden_layers": 2, "max_position_embeddings": 512}
 _MINILM = {"hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 12}
 _LARGER = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
@@ -59,17 +62,36 @@ def test_the_conformance_checks(target, check):
     check.run(target)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-@pytest.mark.parametrize("head", ["", "ForSequenceClassification"])
-@pytest.mark.parametrize("model_type", ["bert", "mpnet", "modernbert", "qwen3"])
+def lowered_cases():
+    """All are slow in the interpreter. The GPU's suite takes few, as each compiles its kernels."""
+    model_types, heads = ("bert", "mpnet", "modernbert", "qwen3"), ("", CLASSIFIER)
+    for case in itertools.product(model_types, heads, ("float32", "float16")):
+        marks = [pytest.mark.slow, *[pytest.mark.on_device] * (case in ON_DEVICE)]
+        yield pytest.param(*case, marks=marks)
+
+
+@pytest.mark.parametrize(("model_type", "head", "dtype"), list(lowered_cases()))
 def test_a_lowered_model_answers_as_transformers_does(target, tmp_path, model_type, head, dtype):
-    model, texts = tiny.save(tmp_path, model_type, head, num_labels=1), tiny.TEXTS[:2]
+    model, texts = tiny.save(tmp_path, model_type, head, num_labels=1), [*tiny.TEXTS, "long " * 20]
     outputs = [tiny.forward(model, text) for text in texts]
     expected = [x if head else x[-1] if model_type == "qwen3" else x.mean(0) for x in outputs]
-    with tiny.start(tmp_path, target.device, dtype=dtype) as llm:
-        got = tiny.rows(llm.encode(texts, tiny.RAW))
-    np.testing.assert_allclose(got, expected, atol=1e-4 if dtype == "float32" else 2e-2, rtol=0)
+    with tiny.start(tmp_path, target.device, dtype=dtype, max_num_batched_tokens=128) as llm:
+        got = tiny.rows(llm.encode(texts, tiny.RAW) + llm.encode(texts[0], tiny.RAW))
+    tolerance = 1e-4 if dtype == "float32" else 2e-2
+    np.testing.assert_allclose(got, [*expected, expected[0]], atol=tolerance, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.on_device
+def test_the_defaults_at_a_published_width(target, tmp_path):
+    """Steps of few tokens and of many take different matmuls, and several steps overlap."""
+    model = tiny.save(tmp_path, "bert", num_hidden_layers=1, **_MINILM)
+    expected = tiny.unit(np.stack([tiny.forward(model, text).mean(0) for text in tiny.TEXTS]))
+    with tiny.start(tmp_path, target.device, dtype="auto") as llm:
+        for count in (1, 7, 3000 if target.device == "cuda" else 9):
+            places = np.arange(count) % len(expected)
+            got = tiny.unit(tiny.rows(llm.embed([tiny.TEXTS[place] for place in places])))
+            assert (got * expected[places]).sum(1).min() >= 0.999
 
 
 @pytest.mark.parametrize(

@@ -285,9 +285,7 @@ class _Rules(Fusion):
 
         is_private = self.sole_reader(node.inputs[0]) is not None
         views = [
-            is_private
-            and x not in self.outputs.values()
-            and all(takes_views(each) or each.kernel == "ragged" for each in self.readers(x))
+            is_private and x not in self.outputs.values() and all(map(takes_views, self.readers(x)))
             for x in node.outputs
         ]
         self.fuse("view" if all(views) else "copy", partial(_owned, node.op, views=views), [node])

@@ -30,8 +30,9 @@ def attend_ragged(
     value: Tensor,
     batch: Batch,
 ) -> Tensor:
-    """Each input may be some columns of a wider tensor."""
-    spec, starts, out = op.spec, batch.plan["query_starts"], query.new_empty(query.shape)
+    """`key` and `value` are [num_tokens, num_kv_heads, head_dim], alike. All three may be views."""
+    spec, starts = op.spec, batch.plan["query_starts"]
+    out = query.new_empty(len(query), spec.num_heads * spec.head_dim)
     num_seqs, are_short = len(starts) - 1, batch.bucket.max_query_len <= tile.rows
     num_tiles = num_seqs if are_short else num_seqs + len(query) // tile.rows
     launch(
@@ -47,8 +48,8 @@ def attend_ragged(
         float(spec.scale),
         float(spec.soft_cap) if spec.soft_cap else None,
         QUERY_STRIDE=query.stride(0),
-        KEY_STRIDE=key.stride(0),
-        VALUE_STRIDE=value.stride(0),
+        KV_STRIDE=key.stride(0),
+        KV_HEAD_STRIDE=key.stride(1),
         NUM_HEADS=spec.num_heads,
         NUM_KV_HEADS=spec.num_kv_heads,
         HEAD_DIM=spec.head_dim,
@@ -94,8 +95,8 @@ def _attend_ragged(
     scale,
     cap,
     QUERY_STRIDE: tl.constexpr,
-    KEY_STRIDE: tl.constexpr,
-    VALUE_STRIDE: tl.constexpr,
+    KV_STRIDE: tl.constexpr,
+    KV_HEAD_STRIDE: tl.constexpr,
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -138,7 +139,7 @@ def _attend_ragged(
     is_channel = channels < HEAD_DIM if HEAD_DIM < BLOCK_D else tl.full((1, BLOCK_D), 1, tl.int1)
     tokens = (first_token + positions).to(tl.int64)[:, None]
     own = head * HEAD_DIM + channels
-    shared = head // (NUM_HEADS // NUM_KV_HEADS) * HEAD_DIM + channels
+    shared = head // (NUM_HEADS // NUM_KV_HEADS) * KV_HEAD_STRIDE + channels
     wait_for_inputs(CHAINED)
 
     q = tl.load(query + tokens * QUERY_STRIDE + own, is_channel, other=0.0)
@@ -148,8 +149,8 @@ def _attend_ragged(
         key_positions = first + tl.arange(0, BLOCK_N)
         is_key = key_positions < stop
         keys = (first_token + key_positions).to(tl.int64)[:, None]
-        k = tl.load(key + keys * KEY_STRIDE + shared, is_key[:, None] & is_channel, other=0.0)
-        v = tl.load(value + keys * VALUE_STRIDE + shared, is_key[:, None] & is_channel, other=0.0)
+        k = tl.load(key + keys * KV_STRIDE + shared, is_key[:, None] & is_channel, other=0.0)
+        v = tl.load(value + keys * KV_STRIDE + shared, is_key[:, None] & is_channel, other=0.0)
 
         distance = key_positions[None, :] - positions[:, None]
         is_seen = is_key[None, :] & (distance <= (0 if CAUSAL else length))
