@@ -3,7 +3,10 @@
 import json
 import os
 import random
+import shutil
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import psutil
@@ -14,12 +17,17 @@ from safetensors.torch import load_file, save_file
 from ferrule import LLM, EngineArgs, PoolingParams
 from ferrule.cli import main
 from ferrule.frontend.startup import pin_revisions
+from ferrule.models.config import ModelChoices, ModelConfig
+from ferrule.models.pooling.reading import read_recipe
+from ferrule.models.pooling.recipe import PoolingChoices
 from ferrule.text.batches import Tokenization, tokenize
 from ferrule.text.tokenizer import Tokenizer
+from ferrule.weights.source import ModelSource
 from tests.pooling import tiny
 from tests.pooling.tiny import MINILM, RAW, TEXTS, rows, unit
 
 CUT = {"truncate_prompt_tokens": -1}
+SETTINGS = "sentence_bert_config.json"
 
 
 @pytest.fixture(scope="module")
@@ -140,6 +148,7 @@ def test_the_runner_is_detected(tmp_path, config, has_modules, options, runner):
         ([], {"convert": "classify"}, "classifier.weight is missing"),
         ([("SpladePooling", {"a": 1})], {}, "has a SpladePooling in '1_SpladePooling'"),
         ([("Pooling", None)], {}, "whose config.json is missing"),
+        ([], {"hf_overrides": {"auto_map": {"AutoModel": "own.Model"}}}, "code of its own"),
     ],
 )
 def test_what_cannot_run_is_refused_at_start_up(bert, modules, options, message):
@@ -149,6 +158,57 @@ def test_what_cannot_run_is_refused_at_start_up(bert, modules, options, message)
             tiny.start(bert, **options)
     finally:
         (bert / "modules.json").unlink()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("modules.json", [{"type": "own.Transformer", "path": ""}], "has a own.Transformer"),
+        (SETTINGS, {"config_args": {"hidden_act": "relu"}}, "has hidden_act, which"),
+        (SETTINGS, {"processing_kwargs": {"text": {"add_special_tokens": False}}}, "add_special"),
+        (SETTINGS, {"module_output_name": "sentence_embedding"}, "module_output_name"),
+    ],
+)
+def test_a_setting_that_would_change_the_vectors_is_not_ignored(tmp_path, name, content, message):
+    tiny.write_modules(tmp_path)
+    (tmp_path / name).write_text(json.dumps(content))
+    config = ModelConfig("tiny", {}, ModelChoices(source=ModelSource(str(tmp_path))))
+    with pytest.raises(ValueError, match=message):
+        read_recipe(config, PoolingChoices("auto", {}))
+
+
+def test_a_models_own_case_length_and_side_to_cut(bert, tmp_path):
+    shutil.copytree(bert, tmp_path, dirs_exist_ok=True)
+    tiny.write_modules(tmp_path)
+    settings = {"do_lower_case": True, "tokenizer_args": {"model_max_length": 9}}
+    (tmp_path / SETTINGS).write_text(json.dumps({"max_seq_length": 99} | settings))
+    path = tmp_path / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"truncation_side": "left"}))
+    with tiny.start(tmp_path) as llm:
+        (output,) = llm.embed("Cut this: ΩΣ<S>", tokenization_kwargs=CUT)
+    assert tiny.tokenizer().decode(output.prompt_token_ids) == "<s>ωσ<s></s>"
+    assert len(output.prompt_token_ids) == 9
+
+
+def test_an_engine_in_one_process_needs_no_msgspec(bert):
+    program = (
+        "import sys; sys.modules['msgspec'] = None\n"
+        "from ferrule import LLM\n"
+        "LLM(sys.argv[1], device='cpu', skip_tokenizer_init=True).embed([5, 6])"
+    )
+    subprocess.run([sys.executable, "-c", program, bert], check=True)
+
+
+@pytest.mark.parametrize("command", [["verify"], ["explain"], ["chat", "-m"]], ids=lambda x: x[0])
+def test_commands_for_generators_refuse_it(bert, capsys, command):
+    assert main([*command, str(bert), "--device=cpu"]) == 1
+    assert "is a pooling model" in capsys.readouterr().err
+
+
+def test_the_command_refuses_a_generator_before_it_loads(tmp_path, capsys):
+    (config := tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    assert main(["embed", str(config), "-m", str(tmp_path)]) == 1
+    assert "generates text; name an embedding model" in capsys.readouterr().err
 
 
 def test_numbers_that_are_not_finite_are_an_error_for_their_text_alone(tmp_path):

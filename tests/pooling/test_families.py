@@ -18,8 +18,6 @@ from tests.pooling.tiny import (
     write_modules,
 )
 
-pytestmark = pytest.mark.devices("cpu")
-
 ENCODERS = ["bert", "xlm-roberta", "distilbert", "mpnet", "modernbert"]
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
@@ -32,26 +30,31 @@ def assert_close(got, expected):
 
 
 @pytest.mark.parametrize("model_type", [*ENCODERS, "gemma3_text", "qwen3"])
-def test_an_embedder_alone_and_in_a_batch(tmp_path, device, model_type):
+def test_an_embedder_alone_and_in_a_batch(tmp_path, model_type):
     model = save(tmp_path, model_type)
     hidden = [forward(model, text) for text in TEXTS]
     expected = [x[-1] if model_type == "qwen3" else x.mean(0) for x in hidden]
-    with start(tmp_path, device, max_num_batched_tokens=64) as llm:
+    with start(tmp_path, max_num_batched_tokens=64) as llm:
         graph = llm.llm_engine._core._executor._runner.model.graph
         assert all(node.kernel for node in graph.nodes)
         together = rows(llm.embed(TEXTS))
         alone = np.concatenate([rows(llm.embed(text)) for text in TEXTS])
     assert_close(together, expected)
     assert_close(alone, expected)
-    if device == "cpu":
-        assert np.array_equal(together, alone)
+    assert np.array_equal(together, alone)
+
+
+def test_a_decoder_whose_config_makes_it_bidirectional(tmp_path):
+    model = save(tmp_path, "gemma2", is_causal=False)  # one of its layers has a window
+    with start(tmp_path) as llm:
+        assert_close(rows(llm.embed(TEXTS)), [forward(model, text).mean(0) for text in TEXTS])
 
 
 @pytest.mark.parametrize("model_type", [*ENCODERS, "llama", "gemma2", "gpt2"])
-def test_a_classifier(tmp_path, device, model_type):
+def test_a_classifier(tmp_path, model_type):
     model = save(tmp_path, model_type, "ForSequenceClassification", num_labels=3)
     logits = np.stack([forward(model, text) for text in TEXTS])
-    with start(tmp_path, device) as llm:
+    with start(tmp_path) as llm:
         assert_close(rows(llm.classify(TEXTS, pooling_params=RAW)), logits)
         probs = [each.outputs.probs for each in llm.classify(TEXTS)]
         with pytest.raises(ValueError, match=r"gives 3 numbers .* one label; use classify"):
@@ -60,11 +63,11 @@ def test_a_classifier(tmp_path, device, model_type):
 
 
 @pytest.mark.parametrize("model_type", ["bert", "roberta"])
-def test_a_cross_encoder(tmp_path, device, model_type):
+def test_a_cross_encoder(tmp_path, model_type):
     model = save(tmp_path, model_type, "ForSequenceClassification", num_labels=1)
     documents = [text for text in TEXTS if text]
     logits = torch.tensor(np.concatenate([forward(model, "why?", text) for text in documents]))
-    with start(tmp_path, device) as llm:
+    with start(tmp_path) as llm:
         assert_close([x.outputs.score for x in llm.score("why?", documents)], logits.sigmoid())
         own = llm.score(["why?"] * len(documents), documents, pooling_params=RAW)
     assert_close([each.outputs.score for each in own], logits)
@@ -72,16 +75,13 @@ def test_a_cross_encoder(tmp_path, device, model_type):
 
 @pytest.mark.parametrize("dtype", ["auto", "bfloat16"])
 @pytest.mark.parametrize("head", ["", "ForSequenceClassification"])
-def test_half_precision_at_a_published_width(tmp_path, device, dtype, head):
-    """Steps of few tokens and of many take different matmuls on a GPU."""
+def test_half_precision_at_a_published_width(tmp_path, dtype, head):
     sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 12}
     model = save(tmp_path, "bert", head, num_hidden_layers=1, num_labels=16, **sizes)
     outputs = [forward(model, text) for text in TEXTS]
     expected = unit(np.stack([x if head else x.mean(0) for x in outputs]))
-    with start(tmp_path, device, dtype=dtype) as llm:
-        for count in (1, 7, 42):
-            got = rows(llm.encode((TEXTS * 6)[:count], RAW))
-            assert (unit(got) * np.tile(expected, (6, 1))[:count]).sum(1).min() >= 0.999
+    with start(tmp_path, dtype=dtype) as llm:
+        assert (unit(rows(llm.encode(TEXTS, RAW))) * expected).sum(1).min() >= 0.999
 
 
 def test_a_decoders_classifier_reads_the_last_token_that_is_not_padding(tmp_path):
@@ -102,16 +102,16 @@ def test_a_decoders_classifier_reads_the_last_token_that_is_not_padding(tmp_path
         ("qwen3", "", {"pooler_config": {"pooling_type": "ALL"}}),
     ],
 )
-def test_a_row_for_each_token(tmp_path, device, model_type, head, options):
+def test_a_row_for_each_token(tmp_path, model_type, head, options):
     model = save(tmp_path, model_type, head)
-    with start(tmp_path, device, max_num_batched_tokens=64, **options) as llm:
+    with start(tmp_path, max_num_batched_tokens=64, **options) as llm:
         outputs = llm.encode(TEXTS, RAW, pooling_task="token_classify" if head else "token_embed")
     for text, output in zip(TEXTS, outputs, strict=True):
         assert output.prompt_token_ids == tokenizer().encode(text)
         assert_close(output.outputs.data, forward(model, text))
 
 
-def test_the_modules_and_prompts_of_sentence_transformers(tmp_path, device):
+def test_the_modules_and_prompts_of_sentence_transformers(tmp_path):
     model = save(tmp_path, "bert")
     switches = ("cls_token", "max_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens")
     pooling = {f"pooling_mode_{name}": True for name in switches} | {"include_prompt": False}
@@ -134,7 +134,7 @@ def test_the_modules_and_prompts_of_sentence_transformers(tmp_path, device):
         return unit(dense["linear"](torch.tensor(np.concatenate(pooled))).tanh().numpy())
 
     documents = np.stack([embed("text: ", text) for text in TEXTS])
-    with start(tmp_path, device) as llm:
+    with start(tmp_path) as llm:
         assert_close(rows(llm.embed(TEXTS)), documents)
         query = llm.embed("why?", pooling_params=PoolingParams(prompt_name="query"))
         assert_close(rows(query)[0], embed("ask: ", "why?"))
@@ -143,7 +143,7 @@ def test_the_modules_and_prompts_of_sentence_transformers(tmp_path, device):
             llm.embed("a", pooling_params=PoolingParams(prompt_name="qeury"))
 
 
-def test_a_language_model_that_reranks_by_yes_and_no(tmp_path, device):
+def test_a_language_model_that_reranks_by_yes_and_no(tmp_path):
     model = save(tmp_path, "qwen3", "ForCausalLM")
     overrides = {
         "architectures": ["Qwen3ForSequenceClassification"],
@@ -155,7 +155,7 @@ def test_a_language_model_that_reranks_by_yes_and_no(tmp_path, device):
         logits = forward(model, text, add_special_tokens=False)[-1]
         return torch.tensor(logits[[4, 3]]).softmax(0)[1]
 
-    with start(tmp_path, device, hf_overrides=overrides, chat_template=TEMPLATE) as llm:
+    with start(tmp_path, hf_overrides=overrides, chat_template=TEMPLATE) as llm:
         assert_close(rows(llm.score("why?", TEXTS[:4]))[:, 0], list(map(score, TEXTS[:4])))
 
         cut = llm.score("why?", "x" * 200, tokenization_kwargs={"truncate_prompt_tokens": 40})

@@ -66,8 +66,12 @@ def test_a_classifier(measured):
     expected = [[x["score"] for x in sorted(row, key=lambda x: x["label"])] for row in answers]
     with tiny.start(name) as llm:
         error = np.abs(rows(llm.classify(TEXTS, tokenization_kwargs=CUT)) - expected).max()
-    measured(f"{name}: float32 error {error:.1e}")
+    with tiny.start(name, dtype="auto") as llm:
+        usual = rows(llm.classify(TEXTS, tokenization_kwargs=CUT))
+    cosine = (unit(usual) * unit(np.array(expected))).sum(1).min()
+    measured(f"{name}: float32 error {error:.1e}, default cosine {cosine:.6f}")
     assert error <= 1e-4
+    assert cosine >= 0.999
 
 
 @pytest.mark.parametrize("model_type", ["gemma3_text", "qwen3", "modernbert"])
@@ -89,6 +93,16 @@ def test_an_embedder_that_sentence_transformers_saved(tmp_path, model_type):
         params = PoolingParams(prompt_name="query")
         got = rows(llm.embed(TEXTS, pooling_params=params, tokenization_kwargs=CUT))
     np.testing.assert_allclose(got, reference.encode_query(TEXTS, batch_size=1), atol=1e-4, rtol=0)
+
+
+def test_lower_case_is_that_of_sentence_transformers(tmp_path):
+    st.SentenceTransformer(MINILM, device="cpu").save(str(tmp_path), create_model_card=False)
+    (tmp_path / "sentence_bert_config.json").write_text('{"do_lower_case": true}')  # as BGE's
+    texts = ["ΟΔΟΣ", "One [SEP] two", "İstanbul"]
+    with tiny.start(tmp_path) as llm:
+        got = rows(llm.embed(texts))
+    expected = st.SentenceTransformer(str(tmp_path), device="cpu").encode(texts)
+    np.testing.assert_allclose(got, expected, atol=1e-4, rtol=0)
 
 
 def test_a_language_model_that_sentence_transformers_saved_as_a_reranker(tmp_path):

@@ -129,6 +129,13 @@ def test_limits_and_refusals(server, path, body, status, message):
     assert (reply.status, message in reply.text) == (status, True), reply.text[:400]
 
 
+def test_a_request_is_counted_and_timed(server):
+    before = server.metric("vllm:e2e_request_latency_seconds_count")
+    assert server.post("/v1/embeddings", {"input": TEXTS * 9}).status == 200
+    assert server.post("/v1/embeddings", {"input": LONG}).status == 400
+    assert server.metric("vllm:e2e_request_latency_seconds_count") == before + 1
+
+
 def test_every_route_needs_the_key(server):
     for path in ("/v1/embeddings", "/v2/rerank", "/rerank", "/score", "/classify", "/pooling"):
         assert server.post(path, {}, {"authorization": None}).status == 401

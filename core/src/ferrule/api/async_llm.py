@@ -5,11 +5,11 @@ import copy
 import logging
 import time
 import weakref
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence, Sized
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from ferrule.cluster.engine_process import EngineProcess
 from ferrule.frontend.assembly import OutputAssembler
@@ -20,6 +20,7 @@ from ferrule.frontend.loaded_model import LoadedModel
 from ferrule.frontend.model_defaults import ModelDefaults
 from ferrule.frontend.output_stream import EngineDeadError, OutputStream
 from ferrule.frontend.pooling.online import run_parts
+from ferrule.frontend.pooling.parts import Finished, Part
 from ferrule.frontend.startup import check_template_file, load_tokenizer, logged, pin_revisions
 from ferrule.scheduling.engine import check_fit
 from ferrule.text import checks
@@ -35,6 +36,8 @@ from .pooling_params import PoolingParams
 from .sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
+
+_Result = TypeVar("_Result")
 
 # A longer text takes more than a millisecond to tokenise, which other streams would notice.
 _MAX_INLINE_CHARS = 2048
@@ -155,7 +158,7 @@ class AsyncLLMEngine(LoadedModel):
         """A pooling model's one output for the prompt. Cancelling this aborts the request."""
         inputs = self._inputs.require_pooling("encode")
         parts = inputs.parts("prompt", [prompt], pooling_params, tokenization_kwargs)
-        (done,) = await run_parts(self._dispatcher, inputs, parts, lambda done: done)
+        (done,) = await self._pool(parts, lambda done: done)
         for row, token_ids in done.split(by_token=inputs.recipe.is_by_token):
             yield PoolingRequestOutput(request_id, PoolingOutput(row), token_ids)
 
@@ -231,6 +234,24 @@ class AsyncLLMEngine(LoadedModel):
             for submission in submissions:
                 _log_request(submission, self._args.max_log_len, submission is submissions[0])
         return self._dispatcher.submit(submissions, arrival_time)
+
+    async def _pool(
+        self,
+        parts: Sequence[Part],
+        consume: Callable[[Finished], _Result],
+        threads: ThreadPoolExecutor | None = None,
+    ) -> list[_Result]:
+        inputs, began, reason = self._inputs.require_pooling("pooling"), time.monotonic(), "error"
+        try:
+            results = await run_parts(self._dispatcher, inputs, parts, consume, threads)
+            reason = "stop"
+        except asyncio.CancelledError:
+            reason = "abort"
+            raise
+        finally:
+            if self._metrics:
+                self._metrics.count_pooling_call(reason, time.monotonic() - began)
+        return results
 
 
 def _is_long(prompt: object) -> bool:

@@ -5,13 +5,15 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from ferrule.frontend import startup
 from ferrule.frontend.assembly import OutputAssembler
 from ferrule.frontend.checked_params import CheckedParams
 from ferrule.frontend.inputs import Submission
 from ferrule.frontend.loaded_model import LoadedModel
+from ferrule.frontend.pooling.offline import run_parts
+from ferrule.frontend.pooling.parts import Finished, Part
 from ferrule.frontend.profiling import Profiler
 from ferrule.scheduling.interface import AnyEngine
 from ferrule.scheduling.pooling import AnyPoolingEngine
@@ -24,9 +26,6 @@ from .lora import LoRARequest
 from .metrics import Metric, RequestMetrics, engine_metrics
 from .outputs import RequestOutput
 from .sampling_params import SamplingParams
-
-if TYPE_CHECKING:
-    from ferrule.frontend.pooling.calls import Finished, Part
 
 
 class LLMEngine(LoadedModel):
@@ -173,9 +172,7 @@ class LLMEngine(LoadedModel):
         self._core.check(submission.request)
         return submission
 
-    def _pool(self, parts: "Iterable[Part]") -> "Iterator[Finished]":
-        from ferrule.frontend.pooling.offline import run_parts
-
+    def _pool(self, parts: Iterable[Part]) -> Iterator[Finished]:
         inputs, core = self._inputs.require_pooling("pooling"), self._core
         assert isinstance(core, AnyPoolingEngine)
         return run_parts(core, inputs, parts)

@@ -7,6 +7,8 @@ import numpy as np
 from tqdm import tqdm
 
 from ferrule._locks import ForkSafe
+from ferrule.frontend.pooling import results
+from ferrule.frontend.pooling.parts import Finished, Part
 from ferrule.text import checks
 from ferrule.text.prompts import PromptType, list_prompts
 
@@ -109,7 +111,7 @@ class PoolingMethods:
         )
         done = self._finish(parts, use_tqdm)
         ids = [token_ids for each in done for _, token_ids in each.split(by_token=False)]
-        scores = inputs.scores(done)
+        scores = results.scores(inputs.recipe, done)
         if inputs.recipe.embeds:
             queries, documents = ids[: len(ids) - len(scores)], ids[len(ids) - len(scores) :]
             ids = [np.append(queries[i % len(queries)], each) for i, each in enumerate(documents)]
@@ -132,7 +134,7 @@ class PoolingMethods:
         done, by_token = self._finish(parts, use_tqdm), inputs.recipe.is_by_token
         return (row for each in done for row in each.split(by_token=by_token))
 
-    def _finish(self, parts: list[Any], use_tqdm: _Progress) -> list[Any]:
+    def _finish(self, parts: list[Part], use_tqdm: _Progress) -> list[Finished]:
         """A call of one part is over too soon for a progress bar."""
         total, done = sum(len(part.items) for part in parts), []
         shows_bar = callable(use_tqdm) or (use_tqdm and len(parts) > 1)

@@ -82,6 +82,11 @@ class RequestMetrics:
             for name, seconds in _durations(stats).items():
                 self._seconds[name].add(seconds)
 
+    def count_pooling_call(self, finish_reason: str, seconds: float) -> None:
+        self._reasons[finish_reason] += 1
+        if finish_reason == "stop":
+            self._seconds["vllm:e2e_request_latency_seconds"].add(seconds)
+
     def snapshot(self, labels: dict[str, str]) -> list[Metric]:
         tallies = self._seconds | {
             "vllm:inter_token_latency_seconds": self.token_gaps,

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from tqdm import tqdm
@@ -15,13 +15,13 @@ from ferrule.api.engine_args import EngineArgs
 from ferrule.api.flags import add_option_flags, given_options
 from ferrule.api.llm_engine import LLMEngine
 from ferrule.api.pooling_params import PoolingParams
+from ferrule.frontend.pooling.parts import Finished
+from ferrule.frontend.pooling.results import width
+from ferrule.frontend.startup import pin_revisions
 from ferrule.text.files import read_text
 from ferrule.utils import random_uuid
 
 from .flags import add_engine_flags, given_engine_options
-
-if TYPE_CHECKING:
-    from ferrule.frontend.pooling.calls import Finished
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -35,9 +35,9 @@ def add_commands(commands: Any) -> None:
         usage="%(prog)s FILE [-o FILE] [flags]",
     )
     add = parser.add_argument
-    add("file", metavar="FILE", help="a text a line")
+    add("file", type=_path, metavar="FILE", help="a text a line")
     text = "a matrix if it ends with .npy, or else JSON lines (default: standard output)"
-    add("--output-file", "-o", type=Path, metavar="FILE", help=text)
+    add("--output-file", "-o", type=_path, metavar="FILE", help=text)
     add("--truncate", action="store_true", help="cut a line that is too long for the model")
     add_option_flags(parser, "vectors", PoolingParams, omit=["task"])
     add_engine_flags(parser, default_model=DEFAULT_MODEL)
@@ -46,24 +46,37 @@ def add_commands(commands: Any) -> None:
 
 def _run(args: argparse.Namespace) -> int:
     params = PoolingParams(**given_options(args, PoolingParams), task="embed")
-    text, target = (
-        read_text(args.file, "the file"),
-        args.output_file and args.output_file.expanduser(),
-    )
+    text, target = read_text(args.file, "the file"), args.output_file
     lines = text.removesuffix("\n").split("\n") if text else []
-    if target and target.exists() and target.samefile(Path(args.file).expanduser()):
+    if target and target.exists() and target.samefile(args.file):
         raise ValueError(f"{target} is the input too; name another output")
-    options: dict[str, Any] = {"model": DEFAULT_MODEL} | given_engine_options(args)
-    with _opened(target) as output, LLMEngine(EngineArgs(**options)) as engine:
+    with _opened(target) as output, _start(args) as engine:
         inputs = engine._inputs.require_pooling("embed")
-        parts = inputs.parts("file", lines, params, {"truncation": args.truncate})
-        numbered = [replace(part, first=part.first + 1, label="line {}") for part in parts]
-        done = _with_progress(engine._pool(numbered), len(lines))
+        parts = [
+            replace(part, first=part.first + 1, label="line {}", way_to_cut="--truncate")
+            for part in inputs.parts("file", lines, params, {"truncation": args.truncate})
+        ]
+        done = _with_progress(engine._pool(parts), len(lines))
         if target and target.suffix == ".npy":
-            _write_matrix(output, done, (len(lines), inputs.width(params)))
+            _write_matrix(output, done, (len(lines), width(inputs.recipe, params)))
         else:
             _write_lines(output, done)
     return 0
+
+
+def _path(word: str) -> Path:
+    return Path(word).expanduser()
+
+
+def _start(args: argparse.Namespace) -> LLMEngine:
+    options: dict[str, Any] = {"model": DEFAULT_MODEL} | given_engine_options(args)
+    engine_args = pin_revisions(EngineArgs(**options))
+    if engine_args.runner != "pooling":
+        raise ValueError(
+            f"{engine_args.model!r} generates text; name an embedding model, or pass "
+            "--runner pooling"
+        )
+    return LLMEngine(engine_args)
 
 
 @contextmanager
@@ -76,7 +89,7 @@ def _opened(target: Path | None) -> Iterator[BinaryIO]:
             yield file
     else:
         target = target.resolve()
-        draft = target.with_name(f".{random_uuid()}.tmp")
+        draft = target.with_name(f"{target.name}.{random_uuid()[:8]}.tmp")
         try:
             with draft.open("wb") as file:
                 yield file
@@ -85,21 +98,21 @@ def _opened(target: Path | None) -> Iterator[BinaryIO]:
             draft.unlink(missing_ok=True)
 
 
-def _with_progress(done: Iterable["Finished"], total: int) -> Iterator["Finished"]:
+def _with_progress(done: Iterable[Finished], total: int) -> Iterator[Finished]:
     with tqdm(total=total, unit="line", disable=None) as bar:
         for each in done:
             yield each
             bar.update(len(each.rows))
 
 
-def _write_matrix(output: BinaryIO, done: Iterable["Finished"], shape: tuple[int, int]) -> None:
+def _write_matrix(output: BinaryIO, done: Iterable[Finished], shape: tuple[int, int]) -> None:
     header = {"descr": np.dtype(np.float32).str, "fortran_order": False, "shape": shape}
     np.lib.format.write_array_header_1_0(output, header)
     for each in done:
         output.write(each.rows.data)
 
 
-def _write_lines(output: BinaryIO, done: Iterable["Finished"]) -> None:
+def _write_lines(output: BinaryIO, done: Iterable[Finished]) -> None:
     import msgspec
 
     encode_lines = msgspec.json.Encoder().encode_lines

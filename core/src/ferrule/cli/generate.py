@@ -138,6 +138,7 @@ def _sampling_options(args: argparse.Namespace) -> dict[str, Any]:
 class _LocalModel:
     def __init__(self, engine: LLMEngine, args: argparse.Namespace, *, is_raw: bool) -> None:
         self._engine, self._inputs = engine, engine._inputs
+        self._inputs.require_generator()
         self.max_model_len: int | None = engine.max_model_len
         self._options = self._inputs.defaults.sampling | _sampling_options(args)
         has_template = bool(self._inputs.chat_template or engine.get_tokenizer().chat_template)

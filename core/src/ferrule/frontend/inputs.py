@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ferrule.api.engine_args import EngineArgs, model_name
 from ferrule.api.lora import LoRARequest
@@ -42,12 +42,10 @@ from .images import load_image_reader, processors_chat_template
 from .message_cache import MessageCache
 from .model_config import ModelConfig
 from .model_defaults import ModelDefaults
+from .pooling.calls import PoolingInputs
 from .system_prompt import count_system_tokens
 from .thinking import answer_text, thinking_budget
 from .token_cache import TokenCache
-
-if TYPE_CHECKING:
-    from .pooling.calls import PoolingInputs
 
 logger = logging.getLogger(__name__)
 
@@ -99,11 +97,7 @@ class InputProcessor:
             check_syntax(self.chat_template)
         self.pooling: PoolingInputs | None = None
         if info.pooling:
-            from .pooling import calls
-
-            self.pooling = calls.PoolingInputs(
-                model_name(args), info, tokenizer, self.chat_template
-            )
+            self.pooling = PoolingInputs(model_name(args), info, tokenizer, self.chat_template)
         self.max_tokenized_len = max(info.max_model_len, _MAX_TOKENIZED_LEN)
         self._info = info
         self._obeys_priority = args.scheduling_policy == "priority"
@@ -124,7 +118,7 @@ class InputProcessor:
         self._token_cache = TokenCache(tokenizer) if tokenizer and may_cache else None
         self._message_cache = MessageCache()
 
-    def require_pooling(self, what: str) -> "PoolingInputs":
+    def require_pooling(self, what: str) -> PoolingInputs:
         if self.pooling is None:
             raise InputError(
                 f"{self.model_config.served_model_name!r} generates text, and does not support "

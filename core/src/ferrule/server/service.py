@@ -145,7 +145,7 @@ class Service:
                     reply = await _run(*reply)
                 account.free(costs.PARSED_BODY)
                 if isinstance(reply, PoolingReply):
-                    return await reply.run(self.engine._dispatcher, self._threads_for(account))
+                    return await reply.run(self.engine, self._threads_for(account))
                 if not isinstance(reply, Reply):
                     return reply
                 if on_submit:

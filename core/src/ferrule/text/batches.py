@@ -86,6 +86,15 @@ def shorten(tokenizer: Tokenizer, texts: Sequence[str], limit: int, keeps_end: b
     return cut
 
 
+def lowercase_all(tokenizer: Tokenizer) -> None:
+    """From now on, and as sentence-transformers does: `str.lower` would spoil "[SEP]" and "ΟΣ"."""
+    from tokenizers import normalizers
+
+    native = _native(tokenizer)
+    others = [] if native.normalizer is None else [native.normalizer]
+    native.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
+
+
 def _native(tokenizer: Tokenizer) -> Any:
     if (native := tokenizer.native) is None:
         raise InputError(

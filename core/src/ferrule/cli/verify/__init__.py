@@ -71,4 +71,7 @@ def _engine_args(args: argparse.Namespace) -> EngineArgs:
         raise ValueError(
             f"{given.model!r} is in GGUF; name the model that it was made from with --reference"
         )
-    return pin_revisions(given)  # so that both sides load one commit
+    pinned = pin_revisions(given)  # so that both sides load one commit
+    if pinned.runner == "pooling":
+        raise ValueError(f"{given.model!r} is a pooling model, and verify takes only generators")
+    return pinned

@@ -8,7 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from ferrule.scheduling.pooling import AnyPoolingEngine
 from ferrule.worker.texts import Floats, Texts
 
-from .calls import Finished, Part, PoolingInputs
+from .calls import PoolingInputs
+from .parts import Finished, Part
 
 _job_ids = map(str, itertools.count())
 

@@ -6,7 +6,8 @@ from concurrent.futures import Executor
 from typing import Any, TypeVar
 
 from ..dispatcher import Dispatcher
-from .calls import Finished, Part, PoolingInputs
+from .calls import PoolingInputs
+from .parts import Finished, Part
 
 _Result = TypeVar("_Result")
 

@@ -132,15 +132,35 @@ def _head(load: PoolingLoader, ending: Ending) -> Matrix:
 
 
 def _is_bidirectional(config: ModelConfig) -> bool:
-    return config.get("model_type") == "gemma3_text" and config.flag(
-        "use_bidirectional_attention", False
-    )
+    return _is_embedding_gemma(config) or not config.flag("is_causal", True)
+
+
+def _is_embedding_gemma(config: ModelConfig) -> bool:
+    is_gemma = config.get("model_type") == "gemma3_text"
+    return is_gemma and config.flag("use_bidirectional_attention", False)
+
+
+def _as_causal(config: ModelConfig) -> ModelConfig:
+    """What a decoder's family takes, with a window that is the reach to either side."""
+    if _is_embedding_gemma(config):  # half of the window lies on each side
+        window = config.size("sliding_window", 4096) // 2 + 1
+        config = config.replace(use_bidirectional_attention=False, sliding_window=window)
+    if not config.flag("is_causal", True) and "sliding_window" in config.fields:
+        config = config.replace(sliding_window=config.size("sliding_window") + 1)
+    return config.replace(is_causal=True)
 
 
 def _find_body(config: ModelConfig) -> Family:
     model_type: Any = config.get("model_type")
     if config.choices.model_impl == "transformers":
         raise ValueError("model_impl='transformers' runs only text generators; leave it out")
+    if "AutoModel" in config.get("auto_map", ()):
+        raise config.error(
+            "code of its own (auto_map), which Ferrule does not run for a pooling model, and which "
+            f"may differ from {model_type}'s; if it does not, pass "
+            "hf_overrides={'auto_map': None}, with 'is_causal': False if all it does is to let a "
+            "decoder's tokens see later ones"
+        )
     if isinstance(model_type, str) and model_type in ENCODERS:
         return pkgutil.resolve_name(f"ferrule.models.families.{ENCODERS[model_type]}")(config)
     if isinstance(model_type, str) and model_type not in {*FAMILIES, *installed_families()}:
@@ -148,7 +168,4 @@ def _find_body(config: ModelConfig) -> Family:
             f"model_type={model_type!r}, but Ferrule runs as pooling models only "
             f"{', '.join(sorted({*ENCODERS, *FAMILIES}))}"
         )
-    if _is_bidirectional(config):  # half of the window lies on each side
-        window = config.size("sliding_window", 4096) // 2 + 1
-        config = config.replace(use_bidirectional_attention=False, sliding_window=window)
-    return find_family(config)
+    return find_family(_as_causal(config))

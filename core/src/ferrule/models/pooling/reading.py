@@ -25,14 +25,26 @@ _VLLM_MODES = {"CLS": "first", "MEAN": "mean", "LAST": "last"}
 _ACTIVATIONS = {"Identity": "identity", "Sigmoid": "sigmoid", "Softmax": "softmax", "Tanh": "tanh"}
 _BY_PROBLEM = {"regression": "identity", "multi_label_classification": "sigmoid"}
 _KINDS = ("bert", "roberta", "distilbert", "camembert", "xlm-roberta")
+_HANDED_ON = (
+    *("model_args", "tokenizer_args", "config_args"),
+    *("model_kwargs", "processor_kwargs", "config_kwargs"),
+)
+_LENGTHS = ("max_length", "model_max_length", "max_seq_length")  # each overrules the next
+_HARMLESS = (
+    *("trust_remote_code", "attn_implementation", "dtype", "torch_dtype", "add_pooling_layer"),
+    *("padding", "padding_side", "pad_to_multiple_of", "truncation", "use_cache", "use_fast"),
+)
 
 
 def read_recipe(config: ModelConfig, choices: PoolingChoices) -> Recipe:
     source, (convert, pooler) = config.choices.source, choices
     assert source
-    max_len = _read(source, "tokenizer_config.json").get("model_max_length")
+    tokenizer = _read(source, "tokenizer_config.json")
+    max_len = tokenizer.get("model_max_length")
     recipe = Recipe(
-        task="embed", max_len=max_len if type(max_len) is int and 0 < max_len < 2**31 else None
+        task="embed",
+        max_len=max_len if type(max_len) is int and 0 < max_len < 2**31 else None,
+        truncation_side=tokenizer.get("truncation_side", "right"),
     )
     general = ModelConfig(source.name, {})
     if modules := _listed_modules(source):
@@ -68,8 +80,8 @@ def _read(source: ModelSource, filename: str) -> ModelConfig:
 def _with_text_settings(source: ModelSource, general: ModelConfig, recipe: Recipe) -> Recipe:
     files = (_read(source, f"sentence_{kind}_config.json") for kind in _KINDS)
     own = next((each for each in files if each.fields), ModelConfig(source.name, {}))
-    if lacking := own.fields.keys() & {"query_length", "document_length", "query_expansion"}:
-        raise own.error(f"{min(lacking)}, which Ferrule does not support")
+    own = _with_handed_on(own)
+    length = next((key for key in _LENGTHS if key in own.fields), None)
 
     prompts, default = general.get("prompts", {}), general.get("default_prompt_name")
     if not isinstance(prompts, dict) or not all(isinstance(x or "", str) for x in prompts.values()):
@@ -78,13 +90,27 @@ def _with_text_settings(source: ModelSource, general: ModelConfig, recipe: Recip
     template_options = own.get("processing_kwargs", {}).get("chat_template", {})
     return replace(
         recipe,
-        max_len=own.size("max_seq_length") if "max_seq_length" in own.fields else recipe.max_len,
+        max_len=own.size(length) if length else recipe.max_len,
         lowercases=own.flag("do_lower_case", False),
         prompts=prompts,
         default_prompt=general.choice("default_prompt_name", prompts) if default else "",
         dimensions=general.size("truncate_dim") if "truncate_dim" in general.fields else None,
         template_options=template_options if "message" in own.get("modality_config", ()) else None,
     )
+
+
+def _with_handed_on(own: ModelConfig) -> ModelConfig:
+    """With the arguments that it has for transformers. Any that may change a result is refused."""
+    processing = own.get("processing_kwargs", {})
+    groups = [*map(own.get, _HANDED_ON), processing.get("common"), processing.get("text")]
+    arguments = {key: value for group in groups for key, value in (group or {}).items()}
+    lacking = arguments.keys() - {*_LENGTHS, *_HARMLESS}
+    lacking |= own.fields.keys() & {"query_length", "document_length", "query_expansion"}
+    if own.get("module_output_name") == "sentence_embedding":  # the model's own pooler
+        lacking.add("module_output_name='sentence_embedding'")
+    if lacking:
+        raise own.error(f"{min(lacking)}, which Ferrule does not support")
+    return own.replace(**arguments)
 
 
 def _with_modules(source: ModelSource, modules: list[tuple[str, str]], recipe: Recipe) -> Recipe:
@@ -121,8 +147,11 @@ def _listed_modules(source: ModelSource) -> list[tuple[str, str]]:
         return []
     try:
         entries = json.loads(path.read_bytes())
-        listed = [(x["type"].rpartition(".")[2], PurePosixPath(x["path"])) for x in entries]
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        listed = [
+            (class_name(x["type"], "sentence_transformers"), PurePosixPath(x["path"]))
+            for x in entries
+        ]
+    except (ValueError, TypeError, KeyError) as error:
         raise ValueError(
             f"{path} must be a JSON list of modules, each with a type and a path ({error!r}); "
             "mend or replace it"
@@ -181,9 +210,9 @@ def _activation(config: ModelConfig, general: ModelConfig, labels: tuple[str, ..
     return _BY_PROBLEM.get(str(config.get("problem_type")), usual)
 
 
-def class_name(path: object) -> str:
-    """Of one of torch's own classes. Any other keeps its whole path, and so matches none."""
-    return str(path).rpartition(".")[2] if str(path).startswith("torch.") else str(path)
+def class_name(path: object, package: str = "torch") -> str:
+    """Of one of the package's own classes. Any other keeps its whole path, and so matches none."""
+    return str(path).rpartition(".")[2] if str(path).startswith(f"{package}.") else str(path)
 
 
 def _overruled(recipe: Recipe, pooler: Mapping[str, Any]) -> Recipe:
@@ -198,8 +227,5 @@ def _overruled(recipe: Recipe, pooler: Mapping[str, Any]) -> Recipe:
     changes: dict[str, Any] = {"task": task}
     if mode in _VLLM_MODES:
         changes["modes"] = (_VLLM_MODES[mode],)
-    if pooler.get("use_activation") is False:
-        changes["activation"] = "identity"
-    elif pooler.get("use_activation") and recipe.embeds:
-        changes["activation"] = "normalize"
+    changes["activation"] = recipe.activation_if(pooler.get("use_activation"))
     return replace(recipe, dimensions=pooler.get("dimensions") or recipe.dimensions, **changes)

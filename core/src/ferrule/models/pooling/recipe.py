@@ -52,6 +52,7 @@ class Recipe:
     default_prompt: str = ""
     includes_prompt: bool = True
     lowercases: bool = False
+    truncation_side: str = "right"
     dimensions: int | None = None
     allowed_dimensions: tuple[int, ...] = ()
     template_options: dict[str, Any] | None = None
@@ -63,3 +64,9 @@ class Recipe:
     @property
     def embeds(self) -> bool:
         return self.task.endswith("embed")
+
+    def activation_if(self, use_activation: bool | None) -> str:
+        """An embedder normalises on request, even if its files do not."""
+        if use_activation is False:
+            return "identity"
+        return "normalize" if use_activation and self.embeds else self.activation

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from ferrule.frontend.pooling.calls import Part
+from ferrule.frontend.pooling.parts import Part
 
 from ..budget import Account, Item
 

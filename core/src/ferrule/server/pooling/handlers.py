@@ -9,7 +9,9 @@ import msgspec
 import numpy as np
 
 from ferrule.api.pooling_params import PoolingParams
-from ferrule.frontend.pooling.calls import Finished, Part, PoolingInputs
+from ferrule.frontend.pooling import results
+from ferrule.frontend.pooling.calls import PoolingInputs
+from ferrule.frontend.pooling.parts import Finished, Part
 from ferrule.text import checks
 from ferrule.text.checks import InputError
 from ferrule.worker.texts import Floats
@@ -62,7 +64,7 @@ class _Pooling(Handler[_Body]):
         costs.charge_parts(context.account, parts)
         head = {"id": f"{self.ID_PREFIX}-{context.request_id}", "object": "list"}
         more = {"created": int(time.time()), "model": context.model}
-        return PoolingReply(self.inputs, parts, head | more, write, join)
+        return PoolingReply(parts, head | more, write, join)
 
 
 class _OfEachInput(_Pooling[_Inputs]):
@@ -79,7 +81,7 @@ class _OfEachInput(_Pooling[_Inputs]):
         inputs, account, listed = self.inputs, self.context.account, self.listed()
         account.hold_places(len(listed))
         parts = inputs.parts("input", listed, params, self.tokenization)
-        costs.charge_numbers(account, len(listed) * inputs.width(params), encoding)
+        costs.charge_numbers(account, len(listed) * results.width(inputs.recipe, params), encoding)
 
         def write(done: Finished) -> bytes:
             if inputs.recipe.is_by_token:
@@ -175,7 +177,9 @@ class _OfPairs(_Pooling[_Pairs]):
             template_options=body.chat_template_kwargs,
             instruction=body.instruction,
         )
-        return self.reply(parts, lambda done: done, lambda done: join(inputs.scores(done)))
+        return self.reply(
+            parts, lambda done: done, lambda done: join(results.scores(inputs.recipe, done))
+        )
 
 
 class Score(_OfPairs[ScoreBody]):
@@ -214,11 +218,11 @@ class Rerank(_OfPairs[RerankBody]):
 
         def join(scores: Floats) -> Json:
             best = np.argsort(-scores, kind="stable")[:top_n]
-            results = [
+            ranking = [
                 {"index": index, "relevance_score": score}
                 | ({"document": {"text": texts[index]}} if has_documents else {})
                 for index, score in zip(best.tolist(), scores[best].tolist(), strict=True)
             ]
-            return {"results": results}
+            return {"results": ranking}
 
         return self.scoring(("query", body.query), ("documents", texts), join)
