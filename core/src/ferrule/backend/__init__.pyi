@@ -19,6 +19,7 @@ from .graph.graph import Region as Region
 from .graph.nodes import Node as Node
 from .graph.nodes import Value as Value
 from .graph.nodes import Work as Work
+from .graphs import AheadOfTime as AheadOfTime
 from .graphs import Graphs as Graphs
 from .host import available_host_bytes as available_host_bytes
 from .host import num_host_cores as num_host_cores

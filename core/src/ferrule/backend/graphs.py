@@ -1,5 +1,6 @@
 """One protocol for captured graphs, compiled recipes and traced programs."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from torch import Tensor
@@ -70,3 +71,32 @@ class Graphs:
     def num_compilations(self) -> int:
         """Graphs and kernels built so far. It must not grow after warm-up."""
         return 0
+
+
+class AheadOfTime(Graphs, ABC):
+    """For a compiler whose programs are bytes, which `ferrule compile` can make with no chip.
+
+    That command makes the backend and its parts, but allocates and runs nothing. It gives `lower`
+    and `build` tensors with no data.
+
+    Attributes:
+        version: Of the backend and its compiler. Programs built by another are refused.
+    """
+
+    version: str
+    _num_compilations = 0
+
+    @abstractmethod
+    def build(self, step: StepFunction) -> bytes:
+        """Compile `step.export()`. Weights are inputs, so that one program serves any values."""
+
+    @abstractmethod
+    def load(self, code: bytes, step: StepFunction) -> Program:
+        """Bind what `build` made, perhaps on another machine, to the `step.signature`'s buffers."""
+
+    def compile(self, step: StepFunction, bucket: Shape, example: Tensor) -> Program:
+        self._num_compilations += 1
+        return self.load(self.build(step), step)
+
+    def num_compilations(self) -> int:
+        return self._num_compilations

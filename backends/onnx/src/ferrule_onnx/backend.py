@@ -1,0 +1,81 @@
+"""What the backend declares, and which ops it gives to ONNX's own operators."""
+
+from importlib.metadata import version
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ferrule.backend import (
+    AheadOfTime,
+    Backend,
+    Buckets,
+    Norm,
+    Program,
+    Rotary,
+    Setup,
+    StepFunction,
+)
+
+from .attention import OnnxAttention
+from .convert import to_onnx
+from .operators import call
+from .runtime import OnnxTransfers, Runtime
+
+
+class OnnxBackend(Backend):
+    dtypes = (torch.float32,)
+    features = Backend.features | {"images", "lora"}
+    option_names = frozenset({"provider", "provider_options"})
+    max_num_batched_tokens = 128
+    max_num_seqs = 32
+    selects_rows_early = True
+
+    def lower(self, module: nn.Module, setup: Setup) -> nn.Module:
+        if type(module) is Norm and module.spec.only_uses("size", "eps", kind=["rms"]):
+            return OnnxNorm(module.spec, module.weight) if module.bias is None else module
+        if type(module) is Rotary and module.spec.only_uses("head_dim", "dim"):
+            return OnnxRotary(module.spec, module.cos_sin)
+        return module
+
+    def buffers(self) -> Runtime:
+        return Runtime(**self.options.backend_options)
+
+    def attention(self, setup: Setup) -> OnnxAttention:
+        return OnnxAttention(setup)
+
+    def graphs(self, setup: Setup) -> AheadOfTime:
+        return OnnxGraphs(setup)
+
+    def transfers(self, setup: Setup) -> OnnxTransfers:
+        return OnnxTransfers(setup)
+
+
+class OnnxGraphs(AheadOfTime):
+    version = version("ferrule-onnx")
+    samples_on_host = True
+
+    def buckets(self) -> Buckets:
+        limits = self.setup.limits
+        large = (32 * 4**n for n in range(limits.max_num_tokens.bit_length()))
+        return Buckets(map(limits.shape, (1, 16, *large)))
+
+    def build(self, step: StepFunction) -> bytes:
+        return to_onnx(step)
+
+    def load(self, code: bytes, step: StepFunction) -> Program:
+        assert isinstance(self.setup.buffers, Runtime)
+        return self.setup.buffers.load(code, step.signature)
+
+
+class OnnxNorm(Norm):
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[-1] != self.spec.size:
+            return self.forward(x.reshape(-1, self.spec.size)).view(x.shape)
+        return F.rms_norm(x, [self.spec.size], self.weight, self.spec.eps)
+
+
+class OnnxRotary(Rotary):
+    def forward(self, x: Tensor, rows: Tensor) -> Tensor:
+        heads = x.shape[1] // self.spec.head_dim
+        return call("Rotary", x, self.cos_sin, rows, heads=heads, dim=self.spec.dim)
