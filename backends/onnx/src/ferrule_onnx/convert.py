@@ -21,7 +21,6 @@ def to_onnx(step: StepFunction) -> bytes:
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of torch's own code
         program = torch.onnx.export(
             step.export(),
-            output_names=[*signature.outputs, *signature.updates],
             opset_version=23,
             custom_translation_table={torch.ops.aten.linear.default: _linear},
             optimize=False,  # the runtime does that, in a small part of the time
@@ -29,9 +28,15 @@ def to_onnx(step: StepFunction) -> bytes:
         )
     assert program
     graph = program.model.graph
-    results = {value.name: value for value in graph.outputs}
-    for output, name in signature.updates.items():
-        _write_in_place(graph, results[output], name)
+    for node in graph:  # those around each scatter move no axis, but copy the whole cache
+        if (axes := node.attributes.get_ints("perm")) and list(axes) == sorted(axes):
+            node.outputs[0].replace_all_uses_with(node.inputs[0], replace_graph_outputs=True)
+            graph.remove(node, safe=True)
+    updated = graph.outputs[len(signature.outputs) :]
+    for value, name in zip(updated, signature.updates.values(), strict=True):
+        _write_in_place(graph, value, name)
+    for value, name in zip(graph.outputs, signature.outputs, strict=False):
+        value.name = name
     model = ir.to_proto(ClearMetadataAndDocStringPass()(program.model).model)
     model.functions.extend(FUNCTIONS)
     return model.SerializeToString()

@@ -229,6 +229,9 @@ class EngineArgs:
     seed: int = option(0, integer(high=2**64 - 1), "seeds the requests that have no seed")
     deterministic: bool = option(False, checks.flag, "make logits independent of batching")
     enforce_eager: bool = option(False, checks.flag, "capture no graphs")
+    compiled_programs: str | None = option(
+        None, checks.path, "a file from `ferrule compile`, which also sets the KV cache's size"
+    )
     gpu_memory_utilization: float = option(
         0.92, number(0, 1, above=True), "the share of the device's memory to use"
     )
@@ -392,6 +395,7 @@ def worker_config(args: EngineArgs) -> WorkerConfig:
         num_blocks=args.num_gpu_blocks_override,
         kv_cache_bytes=args.kv_cache_memory_bytes,
         host_cache_bytes=round((args.kv_offloading_size or 0) * 2**30),
+        compiled_programs=args.compiled_programs,
         show_progress=args.use_tqdm_on_load,
         trust_remote_code=args.trust_remote_code,
         model_impl="ferrule" if args.model_impl == "vllm" else args.model_impl,

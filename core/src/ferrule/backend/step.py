@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -58,7 +58,7 @@ class StepFunction:
         bucket and the number of cache blocks, but not the weights' values or the backend's version.
         Nothing describes the code in an `Opaque` op, so a graph with one gets new keys each time.
         """
-        sizes = [(name, tuple(x.shape), x.dtype) for name, x in self.state.items()]
+        sizes = [(name, tuple(x.shape), x.dtype) for name, x in self.buffers.items()]
         text = f"{ferrule.__version__}\n{self.describe()}\n{self.upload_size}\n{sizes}"
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
@@ -76,9 +76,12 @@ class StepFunction:
         return export_step(self.function, self.upload_size, self.signature)
 
 
-def describe_setup(setup: Setup) -> str:
+def setup_facts(setup: Setup) -> dict[str, Any]:
     """All in it that may change what a step computes."""
     place = replace(setup.options.placement, device_index=None, num_local_workers=1)
     options = replace(setup.options, memory_utilization=1, placement=place)
-    facts = vars(setup) | {"options": asdict(options), "buffers": None}
-    return json.dumps(facts, sort_keys=True, default=repr)
+    return vars(setup) | {"options": asdict(options), "buffers": None}
+
+
+def describe_setup(setup: Setup) -> str:
+    return json.dumps(setup_facts(setup), sort_keys=True, default=repr)

@@ -11,7 +11,20 @@ from contextlib import contextmanager
 from ferrule import __version__
 from ferrule.api.logs import LEVEL_VARIABLE, show_logs
 
-from . import backends, batch, bench, doctor, embed, explain, generate, kit, plan, serve, verify
+from . import (
+    backends,
+    batch,
+    bench,
+    compile,
+    doctor,
+    embed,
+    explain,
+    generate,
+    kit,
+    plan,
+    serve,
+    verify,
+)
 from .flags import Parser
 
 logger = logging.getLogger(__name__)
@@ -25,7 +38,7 @@ def make_parser() -> Parser:
     parser.add_argument("--version", action="version", version=f"ferrule {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     to_run = (generate, embed, serve, batch)
-    for module in (*to_run, plan, explain, verify, backends, kit, doctor, bench):
+    for module in (*to_run, plan, explain, compile, verify, backends, kit, doctor, bench):
         module.add_commands(commands)
     return parser
 

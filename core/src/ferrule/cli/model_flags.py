@@ -1,4 +1,4 @@
-"""The flags of `plan` and `explain`, which need only a model's config."""
+"""The flags of `plan`, `explain` and `compile`, which start no engine."""
 
 from __future__ import annotations
 
@@ -24,9 +24,13 @@ _UNITS = {"": 1, "B": 1} | {
 }
 
 
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
+def add_model_name(parser: argparse.ArgumentParser) -> None:
     text = "a folder, a GGUF file, or a name on the hub"
     parser.add_argument("named", nargs="?", metavar="MODEL", help=text)
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    add_model_name(parser)
     parser.add_argument("--shape", choices=SHAPES, help="a well-known model's dimensions instead")
     add_engine_flags(parser)
 
@@ -35,12 +39,11 @@ def named_model(
     args: argparse.Namespace, command: str
 ) -> tuple[EngineArgs, WorkerConfig, ModelConfig]:
     """The worker's placement has the parallel sizes."""
-    options = given_engine_options(args)
-    names = [name for name in (args.named, args.shape, options.get("model")) if name is not None]
+    options, shape = given_engine_options(args), vars(args).get("shape")
+    names = [name for name in (args.named, shape, options.get("model")) if name is not None]
     if len(names) != 1:
-        raise ValueError(
-            f"name one model: `ferrule {command} MODEL ...`, or `--shape NAME` in its place"
-        )
+        other_way = ", or `--shape NAME` in its place" * ("shape" in args)
+        raise ValueError(f"name one model: `ferrule {command} MODEL ...`{other_way}")
     engine_args = EngineArgs(**options | {"model": names[0]})
     if has_draft_model(engine_args):
         raise ValueError(f"a draft model is not counted; {command} each of the two by itself")
@@ -50,9 +53,9 @@ def named_model(
     from ferrule.models.config import ModelConfig
     from ferrule.worker.resolve import model_choices  # imports torch
 
-    if args.shape:
+    if shape:
         choices = replace(model_choices(config), source=None)
-        model = ModelConfig(args.shape, {**SHAPES[args.shape], **config.hf_overrides}, choices)
+        model = ModelConfig(shape, {**SHAPES[shape], **config.hf_overrides}, choices)
     else:
         model = ModelConfig.load(config.source, config.hf_overrides, model_choices(config))
         if is_pooling(engine_args, config.source):

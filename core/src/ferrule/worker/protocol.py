@@ -44,6 +44,7 @@ class WorkerConfig:
     """For the blocks and states that leave the device, over all ranks."""
     max_cache_tokens: int | None = None
     """Bounds a cache that is sized by the free memory."""
+    compiled_programs: str | None = None
     show_progress: bool = True
     trust_remote_code: bool = False
     model_impl: str = "auto"

@@ -47,6 +47,7 @@ class Runner:
         self.setup, self.model, self._backend_class = setup, model, type(backend)
         self.attention = backend.attention(setup)
         self.graphs = backend.graphs(setup)
+        self.compile: Callable[[StepFunction, Shape, Tensor], Program] = self.graphs.compile
         self._transfers = self._sampler_transfers = backend.transfers(setup)
         self._collectives, self._place = collectives, setup.options.placement
         if self.graphs.samples_on_host:
@@ -145,7 +146,7 @@ class Runner:
             packed = self._transfers.upload(inputs.flat())
             if compile:
                 step = self._compilable(program, bucket, inputs, stages)
-                program = self.graphs.compile(step, bucket, packed)
+                program = self.compile(step, bucket, packed)
             outputs = program(packed)
             names = ["logits"] if self.graphs.samples_on_host else Samples._fields
             if compile or not isinstance(self.setup.buffers, Handles):  # or they are only shapes
@@ -154,10 +155,16 @@ class Runner:
 
         whole = run(ALL_STAGES)
         if compile:
-            light = [] if self.graphs.samples_on_host else self.graphs.light_sampling(bucket)
-            if self._place.tensor_size > 1 and LOCAL_STAGES not in light:
-                light = sorted([LOCAL_STAGES, *light], key=len)
-            self._programs[bucket] = {stages: run(stages) for stages in light} | {ALL_STAGES: whole}
+            light = {stages: run(stages) for stages in self._light_sampling(bucket)}
+            self._programs[bucket] = light | {ALL_STAGES: whole}
+
+    def step_functions(self, bucket: Shape) -> list[StepFunction]:
+        """What `dummy_run` would compile."""
+        inputs, _ = self._pack(self._idle_step(bucket))
+        return [
+            self._compilable(self._eager(bucket, inputs, stages), bucket, inputs, stages)
+            for stages in (ALL_STAGES, *self._light_sampling(bucket))
+        ]
 
     def batch_of(self, step: Step) -> Batch:
         """What the model's graph gets in that step, for running the graph alone."""
@@ -174,6 +181,12 @@ class Runner:
         """All stages call it together."""
         self._receive(bucket)
         self._send(bucket)
+
+    def _light_sampling(self, bucket: Shape) -> list[SamplingStages]:
+        light = [] if self.graphs.samples_on_host else self.graphs.light_sampling(bucket)
+        if self._place.tensor_size > 1 and LOCAL_STAGES not in light:
+            return sorted([LOCAL_STAGES, *light], key=len)
+        return light
 
     def _launch(self, step: Step) -> tuple[dict[str, Tensor], SamplingStages]:
         if self.host_copier:

@@ -6,8 +6,9 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from ferrule._progress import Progress
-from ferrule.backend import Buckets, Handles, Memory, Shape
+from ferrule.backend import Buckets, Handles, Memory, Shape, StepLimits
 
+from .program_file import UnusablePrograms
 from .protocol import WorkerConfig
 from .runner import Runner
 from .units import format_bytes
@@ -97,10 +98,10 @@ def compile_buckets(runner: Runner, buckets: Buckets, *, show_progress: bool) ->
     largest_first = Progress(buckets.shapes[::-1], "Warming up", unit="bucket", disable=hidden)
     ready = Buckets(_compile(runner, largest_first), eager=buckets.eager)
 
-    longest = runner.setup.limits.shape(num_tokens=1)
-    if ready.bucket(longest) is None and longest not in buckets.shapes:
-        logger.warning("No bucket reaches max_model_len, so one is added: %s", longest)
-        ready = Buckets([*ready.shapes, *_compile(runner, [longest])])
+    for longest in missing_longest(ready, runner.setup.limits):
+        if longest not in buckets.shapes:
+            logger.warning("No bucket reaches max_model_len, so one is added: %s", longest)
+            ready = Buckets([*ready.shapes, *_compile(runner, [longest])])
     if not ready.shapes and not ready.eager:
         raise RuntimeError(
             "no bucket compiled (the log has each cause); lower max_model_len, "
@@ -112,6 +113,12 @@ def compile_buckets(runner: Runner, buckets: Buckets, *, show_progress: bool) ->
             "if theirs were too large to compile, lower max_num_batched_tokens"
         )
     return ready
+
+
+def missing_longest(buckets: Buckets, limits: StepLimits) -> list[Shape]:
+    """The bucket in which one sequence reaches full length, if none of these lets it."""
+    longest = limits.shape(num_tokens=1)
+    return [] if buckets.bucket(longest) else [longest]
 
 
 def _count_state_slots(runner: Runner, cache_bytes: int) -> int:
@@ -149,6 +156,8 @@ def _compile(runner: Runner, shapes: Iterable[Shape]) -> list[Shape]:
     for shape in shapes:
         try:
             runner.dummy_run(shape, compile=True)
+        except UnusablePrograms:
+            raise
         except Exception as error:
             _drop(runner, shape, error)
         else:

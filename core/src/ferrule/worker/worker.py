@@ -7,10 +7,19 @@ import traceback
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 
-from ferrule.backend import Backend, Buckets, Collectives, Memory, Setup, num_host_cores
+from ferrule.backend import (
+    AheadOfTime,
+    Backend,
+    Buckets,
+    Collectives,
+    Memory,
+    Setup,
+    num_host_cores,
+)
 from ferrule.models.config import ModelConfig
 from ferrule.models.family import Family
 from ferrule.models.model import Model, load_model
@@ -22,6 +31,7 @@ from .cache_check import check_fp8_cache
 from .discovery import create_backend
 from .host_cache import HostSize, size_host_cache
 from .phases import Phase, enter, joining
+from .program_file import ProgramFile
 from .protocol import DeferredSampling, Step, StepResult, WorkerConfig, WorkerInfo
 from .ranks import Ranks
 from .resolve import model_choices, resolve
@@ -81,7 +91,11 @@ class Worker:
     @torch.no_grad()
     def _start(self, config: WorkerConfig, family: Family, device: str) -> WorkerInfo:
         backend = self._backend
-        setup, max_model_len, max_num_seqs = resolve(config, family, device, backend)
+        setup, max_model_len, max_num_seqs = resolved = resolve(config, family, device, backend)
+        programs = None
+        if config.compiled_programs:
+            programs = ProgramFile(config, backend, device, resolved)
+            config = replace(config, num_blocks=programs.manifest.num_blocks)
         logger.info("Loading %r on %s in %s", config.source.name, device, dtype_name(setup.dtype))
         place = setup.options.placement
         with joining():
@@ -104,6 +118,10 @@ class Worker:
         self.unused_share = min(spare_bytes / share_bytes, 1) if share_bytes > 0 else 0
         num_blocks, buckets = ranks.fewest(num_blocks), ranks.common(buckets)
         num_slots = ranks.fewest(num_slots) if family.outline.states else 0
+        if programs:
+            assert isinstance(runner.graphs, AheadOfTime)
+            num_slots, runner.graphs.skips_warm_up = programs.manifest.num_state_slots, False
+            runner.compile = partial(programs.load, runner.graphs)
         runner.allocate_cache(num_blocks, num_slots)
         buckets = ranks.common(compile_buckets(runner, buckets, show_progress=config.show_progress))
         for bucket in buckets.shapes:

@@ -1,0 +1,37 @@
+"""`ferrule compile`: a model's programs, built with no chip for a later start."""
+
+import argparse
+import shlex
+from pathlib import Path
+from typing import Any
+
+from .flags import add_engine_flags
+from .model_flags import add_model_name, named_model
+
+
+def add_commands(commands: Any) -> None:
+    summary = "write a model's compiled programs to a file, with no chip"
+    parser = commands.add_parser("compile", help=summary, description=summary)
+    parser.add_argument(
+        "-o", "--output", required=True, type=Path, metavar="FILE", help="for --compiled-programs"
+    )
+    add_model_name(parser)
+    add_engine_flags(parser)
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> int:
+    path = args.output.expanduser()
+    if path.is_dir() or not path.parent.is_dir():
+        raise ValueError(f"--output {path} must name a file in a folder that exists")
+    _, config, model = named_model(args, "compile")
+
+    from ferrule.worker.ahead_of_time import compile_to_file  # imports torch
+
+    manifest, count = compile_to_file(config, model, path)
+    print(
+        f"Wrote {count} programs for {manifest.model} on {manifest.settings['device']}, with "
+        f"{manifest.num_blocks:,} cache blocks. Start with the same arguments and "
+        f"--compiled-programs {shlex.quote(str(path))}"
+    )
+    return 0

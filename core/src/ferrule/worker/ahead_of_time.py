@@ -1,0 +1,77 @@
+"""Compiling a model's programs with no chip: a start-up whose buffers have no data."""
+
+import pkgutil
+import sys
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ferrule._progress import Progress
+from ferrule.backend import Buckets, Handles, Memory, Opaque, make_handle
+from ferrule.backend.layout import Ints
+from ferrule.models.config import ModelConfig
+from ferrule.models.zoo import find_family
+
+from .discovery import find_record
+from .program_file import Manifest, cache_arguments, compiler_of, settings_of, write_programs
+from .protocol import WorkerConfig
+from .resolve import resolve
+from .runner import Runner
+from .warm_up import missing_longest, planned_buckets, size_cache
+from .worker import load_lowered
+
+
+@torch.no_grad()
+def compile_to_file(config: WorkerConfig, model: ModelConfig, path: Path) -> tuple[Manifest, int]:
+    """What was written, and the number of programs."""
+    record, family = find_record(config.device), find_family(model)
+    with closing(pkgutil.resolve_name(record.factory)(config.options)) as backend:
+        resolved = resolve(config, family, record.name, backend)
+        setup = replace(resolved.setup, buffers=_NoData())
+        compiler = compiler_of(backend, record.name, setup)
+        if not any(cache_arguments(config).values()):
+            raise ValueError(
+                "the KV cache's size is part of each program, and there is no chip to ask; pass "
+                "--kv-cache-memory-bytes or --num-gpu-blocks-override (see `ferrule plan`)"
+            )
+        runner = Runner(backend, setup, load_lowered(config, family, backend, setup, None))
+        if any(w.kind == Opaque.__name__ for node in runner.model.graph.nodes for w in node.work):
+            raise ValueError(
+                f"{model.name!r} runs code of transformers, which no key can describe "
+                "(`ferrule explain` shows it); start the engine with no file of programs"
+            )
+        num_blocks, num_slots, buckets, _ = size_cache(
+            runner, _Boundless(setup), planned_buckets(runner), config
+        )
+        manifest = Manifest(
+            model=model.name,
+            settings=settings_of(record.name, compiler, resolved),
+            cache_arguments=cache_arguments(config),
+            num_blocks=num_blocks,
+            num_state_slots=num_slots if family.outline.states else 0,
+        )
+        runner.allocate_cache(num_blocks, manifest.num_state_slots)
+        buckets = Buckets([*buckets.shapes, *missing_longest(buckets, setup.limits)])
+        steps = [step for bucket in buckets.shapes for step in runner.step_functions(bucket)]
+        shown = Progress(steps, "Compiling", unit="program", disable=not config.show_progress)
+        write_programs(path, manifest, ((step.key, compiler.build(step)) for step in shown))
+        return manifest, len(steps)
+
+
+class _NoData(Handles):
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return make_handle(None, shape, dtype)
+
+    def put(self, name: str, tensor: Tensor) -> Tensor:
+        return self.zeros(tuple(tensor.shape), tensor.dtype)
+
+    def write(self, buffer: Tensor, rows: Ints, values: Tensor) -> None:
+        pass
+
+
+class _Boundless(Memory):
+    def free_bytes(self) -> int:
+        return sys.maxsize
