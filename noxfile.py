@@ -60,7 +60,7 @@ def tests(session: nox.Session) -> None:
 @nox.session
 def slow(session: nox.Session) -> None:
     """The longer sweeps that the suite leaves out."""
-    tool(session, "pytest", "-m", "slow", *session.posargs)
+    tool(session, "pytest", "-m", "slow", "--ignore=tests/onnx", *session.posargs)
 
 
 @nox.session
@@ -186,6 +186,12 @@ def xla(session: nox.Session) -> None:
     env = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1", "FERRULE_TEST_PYTHON": sys.executable}
     arguments = session.posargs or ["-m", "not slow"]
     session.run("python", "-m", "pytest", "tests/xla", *arguments, env=env)
+
+
+@nox.session
+def onnx(session: nox.Session) -> None:
+    """The ONNX backend: conformance, SmolLM2, MiniLM, and tiny hybrids and mixtures."""
+    tool(session, "pytest", "tests/onnx", *session.posargs)
 
 
 @nox.session(venv_backend="venv", reuse_venv=True)

@@ -58,8 +58,7 @@ class OnnxAttention(Attention):
 def _runs(layout: Layout) -> list[tuple[int, ...]]:
     """Neighbours with queries of one length attend together."""
     starts, lens, query_lens = layout.query_starts, layout.seq_lens.tolist(), layout.query_lens
-    runs: list[tuple[int, ...]] = []
-    first = 0
+    runs, first = list[tuple[int, ...]](), 0
     for stop in range(1, len(lens) + 1):
         is_alike = stop < len(lens) and query_lens[stop] == query_lens[first]
         if not is_alike or (stop + 1 - first) * max(lens[first : stop + 1]) > _MAX_RUN_TOKENS:

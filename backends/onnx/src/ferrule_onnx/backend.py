@@ -10,6 +10,7 @@ from ferrule.backend import (
     AheadOfTime,
     Backend,
     Buckets,
+    Graph,
     Norm,
     Program,
     Rotary,
@@ -25,13 +26,15 @@ from .runtime import OnnxTransfers, Runtime
 
 class OnnxBackend(Backend):
     dtypes = (torch.float32,)
-    features = Backend.features | {"images", "lora"}
+    features = Backend.features | {"images", "lora", "pooling", "recurrent"}
     option_names = frozenset({"provider", "provider_options"})
     max_num_batched_tokens = 128
     max_num_seqs = 32
     selects_rows_early = True
+    _has_states = False
 
     def lower(self, module: nn.Module, setup: Setup) -> nn.Module:
+        self._has_states |= isinstance(module, Graph) and "state_table" in module.inputs
         if type(module) is Norm and module.spec.only_uses("size", "eps", kind=["rms"]):
             return OnnxNorm(module.spec, module.weight) if module.bias is None else module
         if type(module) is Rotary and module.spec.only_uses("head_dim", "dim"):
@@ -45,7 +48,8 @@ class OnnxBackend(Backend):
         return OnnxAttention(setup)
 
     def graphs(self, setup: Setup) -> AheadOfTime:
-        return OnnxGraphs(setup)
+        # The recurrent ops' references are unrolled, token by token.
+        return OnnxGraphs(setup, (1, 8) if self._has_states else (1, 16, 32, 128, 512, 2048))
 
     def transfers(self, setup: Setup) -> OnnxTransfers:
         return OnnxTransfers(setup)
@@ -55,10 +59,12 @@ class OnnxGraphs(AheadOfTime):
     version = version("ferrule-onnx")
     samples_on_host = True
 
+    def __init__(self, setup: Setup, bucket_sizes: tuple[int, ...]) -> None:
+        super().__init__(setup)
+        self._bucket_sizes = bucket_sizes
+
     def buckets(self) -> Buckets:
-        limits = self.setup.limits
-        large = (32 * 4**n for n in range(limits.max_num_tokens.bit_length()))
-        return Buckets(map(limits.shape, (1, 16, *large)))
+        return Buckets(map(self.setup.limits.shape, self._bucket_sizes))
 
     def build(self, step: StepFunction) -> bytes:
         return to_onnx(step)

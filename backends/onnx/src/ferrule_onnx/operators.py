@@ -25,8 +25,8 @@ _PAGED_ATTENTION = """PagedAttention <heads, kv_heads, kv_shape, scale, cap, win
     zero = Constant <value_ints = [0]> ()
     one = Constant <value_ints = [1]> ()
     rest = Constant <value_ints = [-1]> ()
-    unit = Constant <value = int32 {1}> ()
     origin = Constant <value = int32 {0}> ()
+    unit = Constant <value = int32 {1}> ()
     reach = Constant <value_int: int = @window> ()
     limit = Cast <to = 6> (reach)
     kv_shape = Constant <value_ints: ints = @kv_shape> ()
@@ -63,11 +63,9 @@ _PAGED_ATTENTION = """PagedAttention <heads, kv_heads, kv_shape, scale, cap, win
         flat = Reshape (heads, row_shape)
         more = Concat <axis = 0> (done, flat)
     }>
-    wanted = Shape (query)
-    got = Shape (real)
-    missing = Sub (wanted, got)
-    pads = Concat <axis = 0> (zero, zero, missing)
-    result = Pad (real, pads)
+    padded = Concat <axis = 0> (real, query)
+    num_tokens = Shape <end = 1> (query)
+    result = Slice (padded, zero, num_tokens)
 }"""
 
 FUNCTIONS = [onnx.parser.parse_function(_HEADER + text) for text in (_ROTARY, _PAGED_ATTENTION)]

@@ -74,7 +74,7 @@ class Runtime(Handles):
         def program(packed: Tensor) -> dict[str, Tensor]:
             binding.bind_ortvalue_input("packed", allocation_of(packed))
             session.run_with_iobinding(binding)
-            return {name: buffers[name] for name in results}
+            return results
 
         return program
 

@@ -36,7 +36,9 @@ _SHOWN = re.compile(
 _NOTED = ("HF_TOKEN", "HF_HOME", "HF_ENDPOINT", "HTTPS_PROXY", "https_proxy", "LD_PRELOAD")
 
 # They come with a vendor's build of PyTorch, so no package requires them.
-_VENDOR_PACKAGES = re.compile(r"(pytorch-)?triton(-\w+)?|habana-torch-plugin|libtpu")
+_VENDOR_PACKAGES = re.compile(
+    r"(pytorch-)?triton(-\w+)?|habana-torch-plugin|libtpu|onnxruntime(-\w+)?"
+)
 
 _SECRET_NAME = re.compile("TOKEN|KEY|SECRET|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
 _MIN_SECRET_LEN = 6  # shorter values, such as "1" or "false", are switches

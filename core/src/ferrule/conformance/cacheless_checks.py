@@ -15,6 +15,7 @@ from ferrule.backend import (
     Backend,
     Batch,
     Graph,
+    Handles,
     Node,
     Pool,
     PoolSpec,
@@ -28,6 +29,7 @@ from ferrule.backend import (
 )
 from ferrule.backend.graph.lowering import lower_graph
 from ferrule.backend.ops.cacheless import PoolMode
+from ferrule.worker.pooling_programs import PoolingPrograms
 
 from .check import DTYPES, Check, make_check, require
 from .target import Target, open_backend, part_setup
@@ -143,13 +145,18 @@ def _run(
 ) -> Tensor:
     inputs = {"embeddings": nodes[0].inputs[0], "batch": batch}
     graph = Graph(nodes, inputs=inputs, state={}, outputs={"pooled": nodes[-1].output})
-    graph = lower_graph(graph, lambda part: backend.lower(part, setup))
     transfers, starts = backend.transfers(setup), np.cumsum([0, *lens], dtype=np.int32)
     positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lens])
     arrays = [positions, starts[:-1] + np.array(skips, np.int32), starts]
+    shape = Shape(len(x), len(lens), max(lens), 0, 0)
+    if isinstance(setup.buffers, Handles):
+        rows = F.pad(x, (0, 0, 0, setup.limits.max_num_tokens - len(x)), value=torch.nan)
+        programs = PoolingPrograms(backend, setup, graph, setup.buffers.put("embeddings", rows))
+        return torch.tensor(programs.run(shape, positions, *arrays)()).double()
+    graph = lower_graph(graph, lambda part: backend.lower(part, setup))
     places, firsts, query_starts = transfers.upload(arrays).split(list(map(len, arrays)))
     step = Batch(
-        bucket=Shape(len(x), len(lens), max(lens), 0, 0),
+        bucket=shape,
         token_ids=places,
         positions=places,
         logit_indices=firsts,

@@ -1,4 +1,4 @@
-"""A pooling model on a backend, from start-up to close. Its steps run eagerly, with no padding."""
+"""A pooling model on a backend, from start-up to close. Its steps run eagerly where they can."""
 
 import gc
 import logging
@@ -9,7 +9,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from ferrule.backend import Attention, Backend, Batch, Buckets, Setup, Shape
+from ferrule._progress import Progress
+from ferrule.backend import Attention, Backend, Batch, Buckets, Handles, Setup, Shape
 from ferrule.backend.graph.lowering import lower_graph
 from ferrule.backend.layout import Ints, idle_layout
 from ferrule.models.config import ModelConfig
@@ -21,6 +22,7 @@ from ferrule.models.weight_loader import staging_device
 from ferrule.weights.checkpoint import open_checkpoint
 
 from .discovery import create_backend
+from .pooling_programs import PoolingPrograms
 from .protocol import WorkerConfig, WorkerInfo
 from .resolve import model_choices, resolve
 from .texts import Floats, Texts
@@ -38,6 +40,7 @@ class PoolingRunner:
         pad_id = family.config.get("pad_token_id") if family.recipe.has_classifier else None
         self._pad_id = pad_id if type(pad_id) is int else None
         self._transfers, self._attention = backend.transfers(setup), Attention(setup)
+        self.programs: PoolingPrograms | None = None
 
     @torch.no_grad()
     def execute(self, texts: Texts) -> Callable[[], Floats]:
@@ -48,10 +51,13 @@ class PoolingRunner:
         arrays = [texts.token_ids, places, self._pooled_from(texts), starts]
         if switch := self.model.rope_switch:
             arrays.append(places + np.where(lens > switch, switch, 0).astype(np.int32).repeat(lens))
+        shape = Shape(num_tokens, len(texts), int(lens.max()), 0, 0)
+        if self.programs:
+            return self.programs.run(shape, *arrays)
         packed = self._transfers.upload(arrays)
         token_ids, positions, indices, query_starts, *rotary = packed.split(list(map(len, arrays)))
         batch = Batch(
-            bucket=Shape(num_tokens, len(texts), int(lens.max()), 0, 0),
+            bucket=shape,
             token_ids=token_ids,
             positions=positions,
             logit_indices=indices,
@@ -140,13 +146,21 @@ class PoolingWorker:
         width = model.graph.outputs["pooled"].width
         if (recipe.dimensions or 0) > width:
             raise ValueError(f"dimensions={recipe.dimensions} exceeds the {width} of {name!r}")
-        graph = lower_graph(model.graph, lambda part: backend.lower(part, setup))
-        runner = self._runner = PoolingRunner(backend, setup, family, model._replace(graph=graph))
-
-        self._graphs = backend.graphs(setup)
-        self._graphs.build_ahead(runner.dummy_run)
-        for shape in self._graphs.eager_warm_up():
-            runner.dummy_run(shape)
+        if isinstance(setup.buffers, Handles):
+            runner = self._runner = PoolingRunner(backend, setup, family, model)
+            programs = runner.programs = PoolingPrograms(backend, setup, model.graph)
+            self._graphs, shapes = programs.graphs, programs.buckets.shapes
+            hidden = not config.show_progress
+            for bucket in Progress(shapes, "Warming up", unit="bucket", disable=hidden):
+                programs.compile(bucket)
+        else:
+            graph = lower_graph(model.graph, lambda part: backend.lower(part, setup))
+            model = model._replace(graph=graph)
+            runner = self._runner = PoolingRunner(backend, setup, family, model)
+            self._graphs = backend.graphs(setup)
+            self._graphs.build_ahead(runner.dummy_run)
+            for shape in self._graphs.eager_warm_up():
+                runner.dummy_run(shape)
         self._num_compilations = self._graphs.num_compilations()
         return WorkerInfo(
             device=device,

@@ -2,6 +2,8 @@
 
 A step of such a model has whole sequences, no padding and no cache. Its `Batch.plan` is the core's,
 and holds only "query_starts": [num_seqs + 1], where each sequence starts and the last one ends.
+With `Handles` alone the step is padded to a bucket, with empty sequences, and its plan also holds
+"sequence_ids": [num_tokens], which is -1 for padding.
 """
 
 import math
@@ -14,6 +16,7 @@ from torch import Tensor, nn
 
 from ..batch import Batch
 from ..specs import Spec
+from . import padded_pooling
 
 _QUERIES_AT_ONCE = 512  # bounds the reference's scores
 
@@ -55,6 +58,8 @@ class RaggedAttend(nn.Module):
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
         q, k, v = (x.float().unflatten(1, (-1, self.spec.head_dim)) for x in (query, key, value))
+        if padded_pooling.is_padded(batch):
+            return padded_pooling.attend(self._scores, q, k, v, batch).to(query.dtype)
         tiles = [
             self._attend(
                 q[start:stop][first:][:_QUERIES_AT_ONCE], k[start:stop], v[start:stop], first
@@ -65,19 +70,24 @@ class RaggedAttend(nn.Module):
         return torch.cat(tiles).to(query.dtype)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, first_position: int) -> Tensor:
-        spec, positions = self.spec, torch.arange(len(key), device=key.device)
+        positions = torch.arange(len(key), device=key.device)
         distance = positions - positions[first_position:][: len(query), None]
+        weights = self._scores(query, key, distance).softmax(dim=-1)
+        return torch.einsum("hgqk,khd->qhgd", weights, value).flatten(1)
+
+    def _scores(self, query: Tensor, key: Tensor, distance: Tensor) -> Tensor:
+        spec = self.spec
         grouped = query.unflatten(1, (spec.num_kv_heads, -1))
         scores = torch.einsum("qhgd,khd->hgqk", grouped, key) * spec.scale
         if self.bias is not None:
-            scores += self.bias[:, distance + self.bias.shape[1] // 2].view_as(scores)
+            radius = self.bias.shape[1] // 2  # only tokens of two sequences are further apart
+            scores += self.bias[:, distance.clamp(-radius, radius) + radius].view_as(scores)
         if cap := spec.soft_cap:
             scores = cap * torch.tanh(scores / cap)
         is_hidden = distance.abs() >= (spec.window or len(key))
         if spec.is_causal:
             is_hidden |= distance > 0
-        weights = scores.masked_fill(is_hidden, -math.inf).softmax(dim=-1)
-        return torch.einsum("hgqk,khd->qhgd", weights, value).flatten(1)
+        return scores.masked_fill(is_hidden, -math.inf)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +110,8 @@ class Pool(nn.Module):
         self.spec = spec
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        if padded_pooling.is_padded(batch):
+            return padded_pooling.pool(self.spec.mode, x.float(), batch).to(x.dtype)
         spans = zip(_sequences(batch), batch.logit_indices.tolist(), strict=True)
         rows = [self._pool(x[first:stop].float(), first - start) for (start, stop), first in spans]
         return torch.stack(rows).to(x.dtype)

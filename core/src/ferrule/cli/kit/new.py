@@ -29,6 +29,9 @@ def add_commands(commands: Any) -> None:
     parser.add_argument(
         "--directory", type=Path, metavar="DIR", help="where to write it (default: ferrule-NAME)"
     )
+    parser.add_argument(
+        "--compiled", action="store_true", help="for a chip with its own compiler and memory"
+    )
     parser.set_defaults(run=_run)
 
 
@@ -45,6 +48,8 @@ def _run(args: argparse.Namespace) -> int:
         "version": __version__,
     }
     for source, target in _FILES.items():
+        if args.compiled and source == "backend.py":
+            source = "compiled_backend.py"
         template = resources.files(__name__.rpartition(".")[0]) / "template" / f"{source}.in"
         path = folder / Template(target).substitute(words)
         path.parent.mkdir(parents=True, exist_ok=True)
