@@ -222,3 +222,26 @@ def test_a_plugin_for_another_api_version_is_refused_with_the_way_out(
     assert status == 1
     reason = f"it is written for backend API {version} and this Ferrule has 2; {way_out}"
     assert f"'toy' cannot be used: {reason}" in error
+
+
+def test_the_report_counts_what_was_not_run_and_holds_no_secret(ferrule, tmp_path, monkeypatch):
+    from ferrule_static.backend import StaticBackend
+
+    monkeypatch.setenv("VENDOR_API_KEY", "sesame-1")
+    monkeypatch.setattr(StaticBackend, "option_names", {"licence"})
+    monkeypatch.setattr(StaticBackend, "dtypes", StaticBackend.dtypes[1:])
+    monkeypatch.setattr(Memory, "free_bytes", lambda _: 0)
+    flags = "--only=buffers", "--only=memory/share", '--backend-options={"licence": "sesame-1"}'
+    status, _, _ = ferrule("backend", "check", "static", *flags, f"--report={tmp_path}/page.md")
+    page, total = (tmp_path / "page.md").read_text(), len(CHECKS)
+    assert status == 1
+    assert f"Of {total} checks, 2 passed, 1 failed, 1 were skipped and {total - 4} were not" in page
+    for row in (
+        "| Device | fixed shapes on CPU tensors, for tests |",
+        '| Backend options | {"licence": "(hidden)"} |',
+        "| buffers | pass | 2 | 0 | 1 | static does not declare the dtype bfloat16 |",
+        "| memory/share | fail |",
+        "| ferrule-static | 0.1.0 |",
+    ):
+        assert row in page.splitlines()
+    assert "must name a file" in ferrule("backend", "check", "static", f"--report={tmp_path}")[2]

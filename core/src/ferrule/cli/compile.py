@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from .flags import add_engine_flags
+from .flags import add_engine_flags, output_file
 from .model_flags import add_model_name, named_model
 
 
@@ -21,9 +21,7 @@ def add_commands(commands: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    path = args.output.expanduser()
-    if path.is_dir() or not path.parent.is_dir():
-        raise ValueError(f"--output {path} must name a file in a folder that exists")
+    path = output_file("--output", args.output)
     _, config, model = named_model(args, "compile")
 
     from ferrule.worker.ahead_of_time import compile_to_file  # imports torch

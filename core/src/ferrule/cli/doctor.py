@@ -50,10 +50,10 @@ def add_commands(commands: Any) -> None:
 
 
 def _run(_: argparse.Namespace) -> int:
-    backends = [replace(c, reason=_scrub(c.reason)) for c in discover()]
+    backends = [replace(c, reason=scrub(c.reason)) for c in discover()]
     print(
-        format_table(("System", ""), list(_system())),
-        format_table(("Package", "Version"), [(name, _version(name)) for name in _packages()]),
+        format_table(("System", ""), list(system())),
+        format_table(("Package", "Version"), versions()),
         format_backends(backends) if backends else f"No backend is installed; {HOW_TO_INSTALL}",
         format_table(("Variable", "Value"), list(_variables()) or [("none that matter", "")]),
         sep="\n\n",
@@ -61,7 +61,7 @@ def _run(_: argparse.Namespace) -> int:
     return 0
 
 
-def _system() -> Iterator[tuple[str, str]]:
+def system() -> Iterator[tuple[str, str]]:
     memory = psutil.virtual_memory()
     yield "Ferrule", f"{__version__}, backend API {API_VERSION}"
     yield "Python", f"{platform.python_implementation()} {platform.python_version()}"
@@ -78,8 +78,12 @@ def _torch() -> str:
         kind = torch.accelerator.current_accelerator()
         found = f"{torch.accelerator.device_count()} {kind} devices" if kind else "no accelerator"
     except Exception as error:  # a broken install is what this command is for
-        return _scrub(f"broken: {type(error).__name__}: {error}")
+        return scrub(f"broken: {type(error).__name__}: {error}")
     return f"{torch.__version__}, {found}"
+
+
+def versions() -> list[tuple[str, str]]:
+    return [(name, _version(name)) for name in _packages()]
 
 
 def _packages() -> list[str]:
@@ -109,12 +113,12 @@ def _version(name: str) -> str:
 def _variables() -> Iterator[tuple[str, str]]:
     for name, value in sorted(os.environ.items()):
         if _SHOWN.fullmatch(name):
-            yield name, _scrub(value) or "(empty)"
+            yield name, scrub(value) or "(empty)"
         elif name in _NOTED:
             yield name, "(set)"
 
 
-def _scrub(text: str) -> str:
+def scrub(text: str) -> str:
     """For words that others wrote, such as a plugin's error, which may quote anything."""
     secrets = [value for name, value in os.environ.items() if _SECRET_NAME.search(name)]
     for secret in sorted(secrets, key=len, reverse=True):

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from ferrule.api.engine_args import DEFAULT_MODEL, AsyncEngineArgs, EngineArgs
@@ -73,3 +74,10 @@ def add_engine_flags(
 
 def given_engine_options(args: argparse.Namespace) -> dict[str, Any]:
     return given_options(args, AsyncEngineArgs, OTHER_NAMES)
+
+
+def output_file(flag: str, given: Path) -> Path:
+    """Checked before the long work whose result goes there."""
+    if (path := given.expanduser()).is_dir() or not path.parent.is_dir():
+        raise ValueError(f"{flag} {given} must name a file in a folder that exists")
+    return path

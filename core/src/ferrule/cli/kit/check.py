@@ -10,6 +10,7 @@ import traceback
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from tqdm import tqdm
@@ -19,7 +20,9 @@ from ferrule.api.logs import LEVEL_VARIABLE
 from ferrule.text import checks
 from ferrule.worker.discovery import usable_record
 
+from ..flags import output_file
 from ..table import format_table
+from .report import markdown_report
 
 if TYPE_CHECKING:
     from ferrule.conformance import Check, Target
@@ -52,11 +55,15 @@ def add_commands(commands: Any) -> None:
     )
     parser.add_argument("--fail-fast", action="store_true", help="stop at the first failure")
     parser.add_argument("--verbose", action="store_true", help="show every check and every failure")
+    parser.add_argument(
+        "--report", type=Path, metavar="FILE", help="also write a page of Markdown, to publish"
+    )
     parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> int:
     name = usable_record(args.name).name  # one error, not one for each check
+    report = args.report and output_file("--report", args.report)
 
     from ferrule.conformance import CHECKS, Target  # imports torch
 
@@ -76,7 +83,12 @@ def _run(args: argparse.Namespace) -> int:
     for group in groups.values():
         _print_failures([each for each in group if each.result == "fail"], args.verbose)
     header = ("Capability", "Result", "Passed", "Failed", "Skipped", "")
-    print(format_table(header, [_summary(*each) for each in groups.items()]))
+    rows = [_summary(*each) for each in groups.items()]
+    print(format_table(header, rows))
+    if report:
+        results = [(outcome.check.name, outcome.result) for outcome in outcomes]
+        page = markdown_report(name, backend_options, [header, *rows], results, len(CHECKS))
+        report.write_text(page, "utf-8")
     if len(outcomes) < len(CHECKS):
         print(f"\n{len(CHECKS) - len(outcomes)} of {len(CHECKS)} checks were not run.")
     return int(any(outcome.result == "fail" for outcome in outcomes))

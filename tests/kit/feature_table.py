@@ -1,0 +1,55 @@
+"""The table in docs/backends.md. `python -m tests.kit.feature_table` renews it."""
+
+import pkgutil
+import re
+from pathlib import Path
+
+from ferrule.backend import BLOCK_FORMATS, Options
+from ferrule.worker.discovery import find_record
+
+PAGE = Path(__file__).parents[2] / "docs" / "backends.md"
+TABLE = re.compile(r"^\| Feature \|.*\n(?:\|.*\n)+", re.M)
+BACKENDS = ("cpu", "cuda", "rocm", "xpu", "hpu", "xla", "onnx")
+ROWS = {
+    "[LoRA](lora.md)": {"lora"},
+    "[Images](images.md)": {"images"},
+    "[Hybrids](models.md)": {"recurrent"},
+    "[Pooling models](embeddings.md)": {"pooling"},
+    "[Several ranks](parallel.md)": {"parallel"},
+    "`deterministic`": {"deterministic"},
+    "`kv_offloading_size`": {"host_cache"},
+    "FP8 weights": {"fp8"},
+    "FP8 cache": {"fp8_cache"},
+    "[GGUF](gguf.md) stays quantised": set(BLOCK_FORMATS),
+    "16-bit dtypes": {"torch.bfloat16", "torch.float16"},
+}
+_LARGEST_CHIP_BYTES = 2**40
+
+
+def declared(name):
+    """By its planner, which stands for the backend where its chip or library is missing."""
+    record = find_record(name)
+    if record.planner:
+        backend = pkgutil.resolve_name(record.planner)(Options(), _LARGEST_CHIP_BYTES)
+    else:
+        backend = pkgutil.resolve_name(record.factory)(Options())
+    words = {*backend.features, *backend.weight_formats, *map(str, backend.dtypes)}
+    backend.close()
+    if name == "cuda":  # its class declares more than the planner that the GPUs share
+        words |= pkgutil.resolve_name(record.factory).features
+    return words
+
+
+def table():
+    columns = [declared(name) for name in BACKENDS]
+    rows = [["Feature", *(f"[`{name}`]({name}.md)" for name in BACKENDS)]]
+    rows += [
+        [label, *("Yes" if words & each else "No" for each in columns)]
+        for label, words in ROWS.items()
+    ]
+    header, *lines = (f"| {' | '.join(row)} |\n" for row in rows)
+    return "".join((header, "|---" * len(rows[0]) + "|\n", *lines))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(TABLE.sub(table(), PAGE.read_text()))
