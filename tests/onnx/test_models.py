@@ -9,6 +9,8 @@ from tests.pooling import tiny
 from tests.support.hub import SMOL, model_folder
 from tests.support.logprobs import greedy_completions, random_prompts, small_worker
 from tests.support.tiny_models import save_tiny
+from tests.vision import reference
+from tests.vision import tiny as vision
 
 pytestmark = pytest.mark.slow
 
@@ -63,3 +65,11 @@ def test_a_tiny_mixture_or_hybrid_matches_transformers(tmp_path, name):
         assert len(worker.info.buckets.shapes) == 2
         assert_right(folder, greedy_completions(worker, random_prompts(VOCAB_SIZE, 70, 21, 3), 8))
         assert worker.num_late_compilations() == 0
+
+
+def test_an_image_reaches_the_model(tmp_path):
+    folder, text, image = vision.save_idefics3(tmp_path), "a<image>b", vision.picture(40, 30)
+    params = SamplingParams(temperature=0, max_tokens=6, logprobs=5, ignore_eos=True)
+    with LLM(folder, device="onnx", max_model_len=128, max_num_batched_tokens=16) as llm:
+        (result,) = llm.generate({"prompt": text, "multi_modal_data": {"image": [image]}}, params)
+    reference.assert_matches(result, reference.Idefics3(folder), text, [image])

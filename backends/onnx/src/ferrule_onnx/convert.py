@@ -27,7 +27,7 @@ def to_onnx(step: StepFunction) -> bytes:
             verbose=False,
         )
     assert program
-    graph = program.model.graph
+    graph: Any = program.model.graph
     for node in graph:  # those around each scatter move no axis, but copy the whole cache
         if (axes := node.attributes.get_ints("perm")) and list(axes) == sorted(axes):
             node.outputs[0].replace_all_uses_with(node.inputs[0], replace_graph_outputs=True)
@@ -53,7 +53,7 @@ def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
     return y if bias is None else op.Add(y, bias)
 
 
-def _write_in_place(graph: ir.Graph, value: ir.Value, name: str) -> None:
+def _write_in_place(graph: ir.Graph, value: Any, name: str) -> None:
     """Make an output of each write to the buffer: bound to it, a scatter copies nothing else."""
     value.name, count = f"{name}@0", 0
     while (node := value.producer()) and node.op_type == "ScatterND":
