@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ferrule.backend import Pool, PoolSpec, RaggedAttend
-from ferrule.conformance import CHECKS, Target
+from ferrule.backend import Buckets, Pool, PoolSpec, RaggedAttend, Shape
+from ferrule.conformance import CHECKS, Target, cacheless_checks
 from ferrule_static.backend import StaticBackend
+from ferrule_static.graphs import StrictGraphs
 from tests.pooling import tiny
 
 BY_NAME = {check.name: check for check in CHECKS if check.capability == "pooling"}
@@ -22,6 +23,14 @@ def test_the_references_conform():
     with Target("static") as target:
         for check in BY_NAME.values():
             check.run(target)
+
+
+def test_the_references_conform_in_padded_steps_of_static_shapes(monkeypatch):
+    """As under `Handles`, but with no export."""
+    monkeypatch.setattr(cacheless_checks, "Handles", object)
+    shapes = [Shape(160, 8, 160, 0, 0), Shape(600, 600, 600, 0, 0)]
+    monkeypatch.setattr(StrictGraphs, "buckets", lambda _: Buckets(shapes))
+    test_the_references_conform()
 
 
 def test_a_model_runs_on_the_references(tmp_path):

@@ -21,9 +21,9 @@ def is_padded(batch: Batch) -> bool:
 
 def attend(score: Scorer, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
     """`score(query, key, distance)` gives [kv_heads, group, queries, keys]."""
-    ids, places = batch.plan["sequence_ids"], torch.arange(len(key), device=key.device)
-    is_finite = value.abs() < math.inf
-    scores = score(query, torch.where(is_finite, key, math.nan), places - places[:, None])
+    places = torch.arange(len(key), dtype=torch.int32, device=key.device)
+    ids, is_finite = batch.plan["sequence_ids"], value.abs() < math.inf
+    scores = score(query, key + 0 * value, places - places[:, None])
     weights = torch.where(ids == ids[:, None], scores, -math.inf).softmax(dim=-1)
     return torch.einsum("hgqk,khd->qhgd", weights, torch.where(is_finite, value, 0)).flatten(1)
 
@@ -41,5 +41,5 @@ def pool(mode: str, x: Tensor, batch: Batch) -> Tensor:
         weights = weights * (places - bounds[:-1, None] + 1)
     total, is_finite = weights.sum(dim=1, keepdim=True), x.abs() < math.inf
     sums = weights @ torch.where(is_finite, x, 0)
-    sums = torch.where(weights @ (~is_finite).float() > 0, math.nan, sums)
+    sums = torch.where(weights @ (~is_finite).float() > 0, math.inf, sums)
     return sums / (total.sqrt() if mode == "mean_sqrt_len" else total)
