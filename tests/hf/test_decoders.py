@@ -165,7 +165,7 @@ def test_the_text_model_of_an_image_text_wrapper(tmp_path):
 
     model = save("mistral3", tmp_path)
     assert "language_model.model.norm.weight" in load_file(tmp_path / "model.safetensors")
-    completions = answers(tmp_path)
+    completions = answers(tmp_path, model_impl="transformers")
     texts = (torch.tensor([each.input_ids]) for each in completions)
     expected = torch.cat([model(input_ids=x).logits[0].detach() for x in texts]).double()
     torch.testing.assert_close(rows_of(completions), expected.log_softmax(-1), atol=2e-4, rtol=0)

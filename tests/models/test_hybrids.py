@@ -198,7 +198,7 @@ def test_qwen3_5_runs_without_its_tower(saved, tmp_path, name, whole):
     model.model.language_model, model.lm_head = text.model, text.lm_head
     model.save_pretrained(tmp_path)
     assert any("visual" in tensor for tensor in load_file(tmp_path / "model.safetensors"))
-    assert_right(saved(name), run(tmp_path, "cpu"))
+    assert_right(saved(name), run(tmp_path, "cpu", language_model_only=True))
 
 
 @pytest.mark.parametrize("name", TINY_HYBRIDS)

@@ -255,10 +255,12 @@ def randomize(model):
             parameter.data.copy_(torch.linspace(-4, 1, len(noise)))
         elif parameter.ndim == 3 and "conv" in name:
             parameter.data.copy_(0.6 * noise)
+        elif parameter.ndim > 3:  # a tower's patches
+            parameter.data.copy_(noise / parameter[0].numel() ** 0.5)
         elif re.search(r"(linear_attn|mamba|mixer)\.out_proj\.weight", name):
             # These mixers multiply their inputs together, which magnifies rounding layer by layer.
             parameter.data.copy_(0.4 * noise / parameter.shape[1] ** 0.5)
-        elif adds_one_to_gains and re.search(r"(?<!linear_attn\.)norm\.weight", name):
+        elif adds_one_to_gains and re.search(r"(?<!linear_attn\.)(?<!merger\.)norm\.weight", name):
             parameter.data.copy_(0.25 * noise)
         elif parameter.ndim <= 1:
             parameter.data.copy_(0.25 * noise + name.endswith("weight"))

@@ -197,7 +197,9 @@ def test_the_users_image_is_cut_alike_on_both_sides(verify, seeing, tmp_path, mo
 
 def test_the_report_says_if_the_built_in_image_was_left_out(verify, seeing, monkeypatch):
     status, report = verify(seeing, "--max-tokens", 1, "--limit-mm-per-prompt", '{"image": 0}')
-    assert (status, "No image was compared: the prompt has 1 images" in report) == (0, True)
+    assert (status, "No image was compared: only the language model" in report) == (0, True)
+    status, report = verify(seeing, "--max-tokens", 1, "--max-image-pixels", 9)
+    assert (status, "No image was compared: image 1 has 480 x 200" in report) == (0, True)
     monkeypatch.setattr("transformers.AutoProcessor.from_pretrained", None)
     status, report = verify(seeing, "--max-tokens", 1)
     assert (status, "No image was compared: transformers" in report) == (0, True)

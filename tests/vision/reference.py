@@ -45,6 +45,53 @@ class Idefics3:
         return prompt_ids, logits[0].log_softmax(-1)
 
 
+class Native:
+    """Qwen's and Mistral's models, with the image processors that need no torchvision."""
+
+    def __init__(self, folder):
+        import transformers
+        from transformers.models.pixtral import image_processing_pil_pixtral as pixtral
+        from transformers.models.qwen2_vl import image_processing_pil_qwen2_vl as qwen
+
+        self.model = transformers.AutoModelForImageTextToText.from_pretrained(
+            folder, dtype=torch.float32, experts_implementation="eager"
+        )
+        self.tokenizer = transformers.LlamaTokenizer.from_pretrained(folder)
+        self.is_qwen = self.model.config.model_type != "mistral3"
+        kind = qwen.Qwen2VLImageProcessorPil if self.is_qwen else pixtral.PixtralImageProcessorPil
+        self.images = kind.from_pretrained(folder)
+
+    def inputs(self, text, images, add_special_tokens=True, **options):
+        """The whole processors need torchvision, so the placeholders are expanded here."""
+        inputs, mark, spelt = {}, "<|image_pad|>" if self.is_qwen else "[IMG]", []
+        if images and self.is_qwen:
+            inputs = self.images(images, return_tensors="pt", **options)
+            spelt = [mark * (count // 4) for count in inputs["image_grid_thw"].prod(1).tolist()]
+        elif images:
+            inputs = self.images(images, return_tensors="pt", patch_size=8, **options)
+            spelt = [
+                "[IMG_BREAK]".join([mark * (width // 8)] * (height // 8)) + "[IMG_END]"
+                for height, width in inputs["image_sizes"].tolist()
+            ]
+        first, *others = text.split(mark)
+        text = first + "".join(image + after for image, after in zip(spelt, others, strict=True))
+        token_ids = self.tokenizer(text, add_special_tokens=add_special_tokens).input_ids
+        return {**inputs, "input_ids": torch.tensor([token_ids])}
+
+    @torch.no_grad()
+    def run(self, text, images, output_ids, **options):
+        """As `Idefics3.run`."""
+        inputs = self.inputs(text, images, **options)
+        prompt_ids = inputs["input_ids"][0].tolist()
+        token_ids = torch.tensor([prompt_ids + list(output_ids)[:-1]])
+        seen = {key: x for key, x in inputs.items() if key.startswith(("pixel", "image"))}
+        if self.is_qwen:
+            seen["mm_token_type_ids"] = (token_ids == self.model.config.image_token_id).int()
+            self.model.model.rope_deltas = None  # or it goes on from the prompt before
+        logits = self.model(token_ids, use_cache=False, **seen).logits[0, -len(output_ids) :]
+        return prompt_ids, logits.log_softmax(-1)
+
+
 class Phi3V:
     """The published steps, one patch at a time, between transformers' CLIP and Phi-3."""
 

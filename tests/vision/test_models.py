@@ -301,6 +301,16 @@ def test_a_text_model_refuses_images(tmp_path, phi3v_folder):
         start(tmp_path, tokenizer=str(phi3v_folder), mm_processor_kwargs={"num_crops": 4})
 
 
+@pytest.mark.parametrize(("name", "whole"), [("idefics3", "idefics"), ("phi3v", "phi")])
+def test_language_model_only_skips_the_encoder_and_keeps_the_template(request, name, whole):
+    (expected,) = request.getfixturevalue(whole).chat(ask("Hi"), GREEDY)
+    folder = request.getfixturevalue(f"{name}_folder")
+    with small_worker(folder, "cpu", language_model_only=True) as worker:
+        assert not worker._runner.images
+    with start(folder, language_model_only=True) as llm:
+        assert tokens(llm.chat(ask("Hi"), GREEDY)[0]) == tokens(expected)
+
+
 def test_the_engines_arguments_reach_the_images(phi3v_folder, phi, tmp_path):
     A.save(path := tmp_path / "a.png")
     options = {"mm_processor_kwargs": {"num_crops": 1}, "allowed_local_media_path": str(tmp_path)}

@@ -1,6 +1,7 @@
 """Tiny random models that see images, in the published layouts, and pictures to show them."""
 
 import base64
+import copy
 import io
 import json
 
@@ -9,7 +10,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from tests.support.tiny_models import longrope
+from tests.support.tiny_models import TINY, TINY_HYBRIDS, longrope, randomize
 
 PHI_TOWER = "model.vision_embed_tokens.img_processor.vision_model."
 SMALL_CLIP = {
@@ -37,6 +38,35 @@ _DECODER = {
     "pad_token_id": 0,
     "eos_token_id": 2,
 }
+_QWEN_TOWER = {
+    "depth": 3,
+    "hidden_size": 48,
+    "intermediate_size": 64,
+    "num_heads": 2,
+    "patch_size": 4,
+    "num_position_embeddings": 25,
+    "out_hidden_size": TINY["hidden_size"],
+}
+_TEXT = TINY | {"vocab_size": 320, "num_key_value_heads": 2, "max_position_embeddings": 512}
+_MROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
+_QWEN3 = _TEXT | {"num_hidden_layers": 3, "head_dim": 32, "rope_parameters": _MROPE}
+_PARTIAL = {"rope_parameters": _MROPE | {"mrope_section": [3, 3, 2], "partial_rotary_factor": 0.5}}
+QWENS = {
+    "qwen3_5": _TEXT | TINY_HYBRIDS["qwen3_5"][1] | _PARTIAL,
+    "qwen3_5_moe": _TEXT | TINY_HYBRIDS["qwen3_5_moe"][1] | _PARTIAL,
+    "qwen3_vl": _QWEN3,
+    "qwen3_vl_moe": _QWEN3
+    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    | {"mlp_only_layers": [1], "tie_word_embeddings": False},
+}
+QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
+_YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 16}
+MISTRALS = {
+    "mistral": _TEXT | {"sliding_window": None, "rms_norm_eps": 0.05},
+    "ministral3": _TEXT
+    | {"head_dim": 32, "rope_parameters": _YARN | {"rope_theta": 1e3, "llama_4_scaling_beta": 0.3}},
+}
+_COLOURS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.2, 0.25]}
 
 
 def picture(width, height, seed=0):
@@ -131,6 +161,36 @@ def save_phi3v(folder, *, vision_config=SMALL_CLIP, **fields):
     parts = _randomize(phi3v_parts(config))
     tensors = {published_name(name): tensor for name, tensor in parts.state_dict().items()}
     save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def save_native(folder, name, **options):
+    """One of `QWENS`, or Mistral 3 around one of `MISTRALS`. A token is 8 pixels a side."""
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    if name in QWENS:
+        marks, placeholder = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>"], QWEN_IMAGE
+        taps = {"deepstack_visual_indexes": [0, 1]} if "vl" in name else {}
+        parts = {"text_config": QWENS[name], "vision_config": _QWEN_TOWER | taps}
+        config = AutoConfig.for_model(name, **copy.deepcopy(parts), image_token_id=260)
+        processor = {"size": {"shortest_edge": 256, "longest_edge": 4096}, "merge_size": 2}
+    else:
+        marks, placeholder = ["[IMG]", "[IMG_BREAK]", "[IMG_END]"], "[IMG]"
+        config = AutoConfig.for_model(
+            "mistral3",
+            text_config={"model_type": name, **copy.deepcopy(MISTRALS[name])},
+            vision_config={"model_type": "pixtral", **SMALL_CLIP, "hidden_size": 48}
+            | {"patch_size": 4, "hidden_act": "silu"},
+            image_token_index=260,
+            multimodal_projector_bias=name == "mistral",
+            tie_word_embeddings=name != "mistral",
+        )
+        processor = {"size": {"longest_edge": 56}}
+    template = _IDEFICS_TEMPLATE.replace("<image>", placeholder)
+    _save_tokenizer(folder, marks, template)
+    randomize(model := AutoModelForImageTextToText.from_config(config))
+    model.save_pretrained(folder, **options)
+    _save_json(folder / "preprocessor_config.json", patch_size=4, **processor, **_COLOURS)
     return folder
 
 

@@ -190,7 +190,9 @@ class EngineArgs:
     )
 
     limit_mm_per_prompt: dict[str, Any] | None = option(
-        None, _media_limits, 'most images in a prompt, as {"image": 4}'
+        None,
+        _media_limits,
+        'most images in a prompt, as {"image": 4}; 0, or --language-model-only, skips the encoder',
     )
     mm_processor_kwargs: dict[str, Any] | None = option(
         None, checks.mapping, "settings of the model's image processor"
@@ -400,4 +402,5 @@ def worker_config(args: EngineArgs) -> WorkerConfig:
         trust_remote_code=args.trust_remote_code,
         model_impl="ferrule" if args.model_impl == "vllm" else args.model_impl,
         disable_sliding_window=args.disable_sliding_window,
+        language_model_only=(args.limit_mm_per_prompt or {}).get("image") == 0,
     )

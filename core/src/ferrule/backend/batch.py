@@ -37,7 +37,7 @@ class Batch:
             recurrent ops' states.
         attention: The backend's `Attention`.
         rotary_rows: [num_tokens] In place of the positions, where a token's angles also depend on
-            the length of its sequence.
+            the length of its sequence, or on the images in it.
         embeddings: [num_tokens, width] in the model's dtype: images' rows, or in a later stage of a
             pipeline what the stage before has handed over.
         is_embedded: [num_tokens] 1 for the tokens of an image.

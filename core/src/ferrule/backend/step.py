@@ -31,7 +31,8 @@ class StepFunction:
 
     Attributes:
         upload_size: The int32 values in the bucket's upload.
-        weights: The buffers that steps only read, by name. `Buffers.write` changes LoRA's.
+        weights: The buffers that steps only read, by name. `Buffers.write` changes LoRA's,
+            and M-RoPE's table of angles.
         state: The buffers that steps may write in place: the caches and the sampler's.
         describe: Gives a text that differs whenever the computation does.
     """

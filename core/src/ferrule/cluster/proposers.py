@@ -96,6 +96,7 @@ def _draft_config(model: str, target: WorkerConfig) -> WorkerConfig:
             target.options, placement=placement, quantization=None, num_adapter_slots=0
         ),
         dtype=target.dtype,
+        language_model_only=True,
         load_format="dummy" if target.load_format == "dummy" else "auto",
         max_model_len=min(context, wanted) if isinstance(context, int) else None,
         max_num_seqs=min(target.max_num_seqs or _MAX_NUM_SEQS, _MAX_NUM_SEQS),

@@ -89,6 +89,7 @@ class InputProcessor:
         self.images: ImageReader | None = None
         if tokenizer and info.takes_images:
             self.images = load_image_reader(args, tokenizer, info.max_model_len)
+        if tokenizer and (info.takes_images or info.skips_images):
             self.chat_template = self.chat_template or processors_chat_template(args)
         elif tokenizer and args.mm_processor_kwargs:
             require_reader(None, "mm_processor_kwargs", "mm_processor_kwargs")

@@ -32,6 +32,7 @@ class ModelChoices:
     model_impl: str = "auto"
     """"auto", "ferrule" or "transformers"."""
     disable_sliding_window: bool = False
+    language_model_only: bool = False
     load_format: str = "auto"
 
 

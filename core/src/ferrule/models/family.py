@@ -16,6 +16,7 @@ from .config import ModelConfig
 from .loader import Loader
 from .quantization import is_fp8_checkpoint
 from .recording import Recording
+from .rotary import MRope
 from .traced import Traced
 from .vision.loader import TowerLoader
 
@@ -60,6 +61,9 @@ class Family(ABC):
     """Whether the published models' activations stay within its range."""
     takes_images = False
     """Then `forward` calls `Loader.overlay_images`, and `build_image_encoder` is defined."""
+    skips_images = False
+    mrope: MRope | None = None
+    """The angles of all its layers, if an image's tokens have positions in three dimensions."""
     can_be_captured = True
     """Whether a step never waits for a value on the device. If not, it runs eagerly."""
 
@@ -77,6 +81,13 @@ class Family(ABC):
     @abstractmethod
     def forward(self, load: Loader, token_ids: Traced) -> Traced:
         """Every token's logits. It is run to record the model's graph, and never to compute."""
+
+    def expect_images(self, tensors: str) -> None:
+        """Take images. With `language_model_only`, leave the encoder's `tensors` unread instead."""
+        self.skips_images = self.config.choices.language_model_only
+        self.takes_images = not self.skips_images
+        if self.skips_images:
+            self.leftovers += f"|{tensors}"
 
     def build_image_encoder(self, load: TowerLoader) -> ImageEncoder:
         raise NotImplementedError

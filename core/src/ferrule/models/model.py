@@ -31,6 +31,7 @@ from .passes.shard import shard
 from .passes.stage import keep_stage
 from .quantization import FP8_LEFTOVERS
 from .recording import Recording
+from .rotary import MRope, MRopeTable
 from .unloaded import UnloadedRotary
 from .vision.loader import TowerLoader
 from .weight_loader import WeightLoader
@@ -55,6 +56,7 @@ class Model(NamedTuple):
     adapters: AdapterSlots | None
     key: Hashable
     state_shapes: Sequence[tuple[int, ...]] = ()
+    mrope: MRopeTable | None = None
 
     def lowered(self, backend: Backend, setup: Setup) -> "Model":
         """It takes this one apart."""
@@ -85,6 +87,7 @@ def load_model(
     editor.drop_unread()
     adapters = AdapterSlots(setup, editor.nodes) if setup.options.num_adapter_slots else None
     rope_switch = use_rope_switch(editor, weights.num_positions)
+    mrope = _use_mrope(editor, weights, family.mrope) if family.mrope else None
     shard(editor, weights)
     editor = Editor(keep_stage(editor.graph(), partition))
     join_matmuls(editor)
@@ -93,7 +96,9 @@ def load_model(
     select_rows(editor, early=backend.selects_rows_early)
     graph, caches, vocabulary = editor.graph(), partition.caches.tensors, partition.vocabulary
     shapes = [editor.readers(states)[0].op.spec.state_shape for states in partition.states]
-    return Model(graph, encoder, caches, vocabulary, rope_switch, adapters, graph.key, shapes)
+    return Model(
+        graph, encoder, caches, vocabulary, rope_switch, adapters, graph.key, shapes, mrope
+    )
 
 
 def _tower_weights(weights: WeightLoader) -> WeightLoader:
@@ -113,6 +118,13 @@ def use_rope_switch(editor: Editor, num_positions: int) -> int | None:
     if len(switches) > 1:
         raise ValueError(f"the model's layers change their angles at lengths {sorted(switches)}")
     return switches.pop() if switches else None
+
+
+def _use_mrope(editor: Editor, weights: WeightLoader, angles: MRope) -> MRopeTable:
+    for node in editor.nodes:
+        if node.is_a(UnloadedRotary):
+            editor.rewire(node, inputs=(node.inputs[0], editor.input("rotary_rows")))
+    return weights.mrope_table(angles)
 
 
 def _share_caches(editor: Editor, recording: Recording, partition: Partition) -> None:

@@ -8,7 +8,7 @@ from typing import Self
 from torch import Tensor
 
 from ferrule.backend import Weight
-from ferrule.weights.checkpoint import Checkpoint, Reordering
+from ferrule.weights.checkpoint import Checkpoint, NamedTensors, Reordering
 from ferrule.weights.stored import Matrix
 
 
@@ -53,7 +53,17 @@ class Reader:
         offsets = self.stored(f"{name}.bias", num_rows) if bias else None
         return Matrix(whole, width, weight, offsets, _order=order)
 
-    def matrices(self, name: str, count: int, num_rows: int, width: int) -> list[Matrix]:
+    def is_transposed(self, name: str, num_rows: int, width: int) -> bool:
+        """Whether the tensor's shape shows that its matrices are stored as [width, num_rows]."""
+        files = self.checkpoint
+        shape = files.shape(self.prefix + name) if isinstance(files, NamedTensors) else None
+        return shape is not None and shape[-2:] == (width, num_rows) != (num_rows, width)
+
+    def matrices(
+        self, name: str, count: int, num_rows: int, width: int, *, transposed: bool = False
+    ) -> list[Matrix]:
         """Those that are stacked in the one tensor `name`."""
-        stack = self.stored(name, count, num_rows, width)
+        shape = (width, num_rows) if transposed else (num_rows, width)
+        stack = self.stored(name, count, *shape)
+        stack = stack.mT if transposed else stack
         return [Matrix(f"{self.prefix}{name}[{i}]", width, Weight(x)) for i, x in enumerate(stack)]

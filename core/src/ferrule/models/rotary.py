@@ -7,6 +7,7 @@ so short and long sequences share no cached blocks.
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -45,7 +46,7 @@ class Rotary:
         if rope.number("rope_theta") <= 1 or rope.number("factor", 1) == 0:
             raise config.error(f"rope parameters {rope.fields}: need theta > 1 and factor > 0")
         self.spec = RotarySpec(head_dim=head_dim, dim=dim)
-        self.max_positions = max_positions
+        self.max_positions, self.parameters = max_positions, rope
         self.switch: int | None = None
         self._gain = self._long_gain = 1.0
         self._frequencies = 1 / rope.number("rope_theta") ** (torch.arange(0, dim, 2).float() / dim)
@@ -150,6 +151,41 @@ class Rotary:
         self.max_positions = max(self.max_positions, int(original * factor))
 
 
+class MRope(Rotary):
+    """The frequencies take turns to follow time, height and width. In text, all three are one."""
+
+    _axes: Tensor
+
+    @classmethod
+    def interleaved(cls, config: ModelConfig, head_dim: int, usual: list[int]) -> "MRope":
+        """`usual` stands for a missing `mrope_section`: how many frequencies each axis has."""
+        rotary = cast(MRope, cls.from_config(config, head_dim))
+        rope = rotary.parameters
+        rope.require(mrope_interleaved=True)
+        sections = rope.get("mrope_section", usual)
+        if not isinstance(sections, list) or [*map(type, sections)] != [int] * 3:
+            raise rope.error(f"mrope_section={sections!r}, which must be three integers")
+        if rotary.switch:
+            raise rope.error("rope_type='longrope', which does not go with images")
+        rotary._axes = torch.zeros(len(rotary._frequencies), dtype=torch.long)
+        for axis in (1, 2):
+            rotary._axes[axis : 3 * sections[axis] : 3] = axis
+        return rotary
+
+    def cos_sin_at(self, positions: Tensor) -> Tensor:
+        """Rows like those of `cos_sin`, for [num_tokens, 3] times, heights and widths."""
+        return cos_and_sin(positions[:, self._axes].float() * self._frequencies) * self._gain
+
+
+class MRopeTable(NamedTuple):
+    angles: MRope
+    cos_sin: Tensor
+    """The model's buffer. After the positions' rows it has a spare for each token of a step."""
+
+
 def _table(num_positions: int, frequencies: Tensor) -> Tensor:
-    angles = torch.outer(torch.arange(num_positions).float(), frequencies)
+    return cos_and_sin(torch.outer(torch.arange(num_positions).float(), frequencies))
+
+
+def cos_and_sin(angles: Tensor) -> Tensor:
     return torch.cat((angles.cos(), angles.sin()), dim=1)

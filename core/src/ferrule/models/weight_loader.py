@@ -6,6 +6,7 @@ from functools import singledispatchmethod
 from itertools import count, groupby
 from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -31,6 +32,7 @@ from ferrule.weights.convert import Converter
 from ferrule.weights.stored import Matrix, block_width
 
 from .partition import Partition
+from .rotary import MRope, MRopeTable
 from .unloaded import (
     Angles,
     Deferred,
@@ -74,6 +76,15 @@ class WeightLoader:
         """The op that an unloaded one stands for. Any other is returned as it is."""
         assert isinstance(op, nn.Module)
         return op
+
+    def mrope_table(self, angles: MRope) -> MRopeTable:
+        """The table that ops with these angles get from now on."""
+        buffers, size = self.setup.buffers, self.num_positions + self.setup.limits.max_num_tokens
+        table = self.name("rotary.cos_sin", buffers.zeros((size, angles.spec.dim), torch.float32))
+        rows = np.arange(self.num_positions, dtype=np.int32)
+        buffers.write(table, rows, angles.cos_sin(self.num_positions))
+        self._rotaries[angles] = Rotary(angles.spec, table)
+        return MRopeTable(angles, table)
 
     def lowered(self, op: object, name: str) -> nn.Module:
         """The backend's own version of an op, for code outside the graph."""

@@ -23,7 +23,9 @@ FAMILIES = {
     "lfm2": "lfm2:LFM2",
     "lfm2_moe": "lfm2:LFM2",
     "llama": "llama:Llama",
+    "ministral3": "mistral:Mistral",
     "mistral": "mistral:Mistral",
+    "mistral3": "mistral:Mistral",
     "mixtral": "mixtral:Mixtral",
     "nemotron_h": "nemotron:NemotronH",
     "opt": "opt:OPT",
@@ -38,6 +40,8 @@ FAMILIES = {
     "qwen3_5_text": "qwen_next:QwenNext",
     "qwen3_moe": "qwen:Qwen3MoE",
     "qwen3_next": "qwen_next:QwenNext",
+    "qwen3_vl": "qwen_vl:Qwen3VL",
+    "qwen3_vl_moe": "qwen_vl:Qwen3VL",
 }
 _TRANSFORMERS = f"{__package__}.hf.family:Transformers"
 
@@ -58,6 +62,10 @@ def _locate(config: ModelConfig) -> str:
         raise config.error(f"model_type={model_type!r}, which must name a family, such as 'llama'")
     if model_impl == "transformers":
         return _TRANSFORMERS
+    if model_type == "mistral3":  # it may wrap any text model
+        text_type = config.nested("text_config").get("model_type", "mistral")
+        if text_type not in ("mistral", "ministral3"):
+            model_type = f"mistral3 around {text_type}"
     if model_type in FAMILIES:
         return f"{__package__}.families.{FAMILIES[model_type]}"
     installed = installed_families()

@@ -1,7 +1,7 @@
 """A step while it is being filled: what still fits in it, and its arrays at the end."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ferrule.backend.layout import Ints, Layout
 from ferrule.backend.shapes import Shape
-from ferrule.worker.protocol import AdapterWrite, Admission, ImageSpan, Step, WorkerInfo
+from ferrule.worker.protocol import AdapterWrite, Admission, Image, ImageSpan, Step, WorkerInfo
 
 from .bias import update_logit_masks
 from .cache.block_manager import BlockManager
@@ -166,8 +166,8 @@ class StepBuilder:
             adapter_writes=self.adapter_writes,
             copies_before=before,
             copies_beside=beside,
-            rotary_rows=positions + batch.rotary_offsets[token_rows]
-            if self._info.rope_switch
+            rotary_rows=self._rotary_rows(rows, token_rows, layout)
+            if self._info.rope_switch or self._info.has_mrope
             else None,
         )
         batch.num_computed[rows] = computed
@@ -176,15 +176,34 @@ class StepBuilder:
             logit_rows, generations, num_sampled, draft_lens, due * is_deferred
         )
 
+    def _rotary_rows(
+        self, rows: NDArray[np.intp], token_rows: NDArray[np.intp], layout: Layout
+    ) -> Ints:
+        """A row's offset counts all its images, so a token gives back those that it is not past."""
+        rotary_rows = layout.positions + self._batch.rotary_offsets[token_rows]
+        for seq, image in self._prompts_images(rows) if self._info.has_mrope else ():
+            chunk = slice(*layout.query_starts[seq : seq + 2])
+            rotary_rows[chunk][layout.positions[chunk] <= image.positions[-1]] += (
+                image.rotary_saving
+            )
+        return rotary_rows
+
     def _image_spans(self, rows: NDArray[np.intp], layout: Layout) -> list[ImageSpan]:
-        spans, starts = [], self._batch.num_computed[rows]
-        for seq in np.flatnonzero(starts < self._batch.images_end[rows]):
-            for image in self._batch.sequences[rows[seq]].request.images:
-                first, last = image.positions.searchsorted((starts[seq], layout.seq_lens[seq]))
-                if first < last:
-                    tokens = image.positions[first:last] - starts[seq] + layout.query_starts[seq]
-                    spans.append(ImageSpan(image, int(first), tokens))
+        spans = []
+        for seq, image in self._prompts_images(rows):
+            start = self._batch.num_computed[rows[seq]]
+            first, last = image.positions.searchsorted((start, layout.seq_lens[seq]))
+            if first < last:
+                tokens = image.positions[first:last] - start + layout.query_starts[seq]
+                spans.append(ImageSpan(image, int(first), tokens))
         return spans
+
+    def _prompts_images(self, rows: NDArray[np.intp]) -> Iterator[tuple[int, Image]]:
+        """The images of the sequences that are still in their prompts, with each one's index."""
+        batch = self._batch
+        for seq in np.flatnonzero(batch.num_computed[rows] < batch.images_end[rows]).tolist():
+            for image in batch.sequences[rows[seq]].request.images:
+                yield seq, image
 
     def _decode_shape(self, rows: NDArray[np.intp]) -> Shape:
         blocks = self._batch.num_computed[rows] // self._info.block_size + 1

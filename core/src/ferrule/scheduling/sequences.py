@@ -134,6 +134,8 @@ class RunningBatch:
         self.num_computed[row], self.max_len[row] = num_computed, sequence.request_state.max_len
         self.num_logprobs[row] = -1 if request.logprobs is None else request.logprobs
         self.images_end[row] = sequence.request_state.prompt_len if request.images else 0
+        if self._info.has_mrope:
+            self.rotary_offsets[row] = -sum(image.rotary_saving for image in request.images)
         if switch := self._info.rope_switch:
             self.rotary_offsets[row] = switch * sequence.is_long
             self.max_len[row] = min(

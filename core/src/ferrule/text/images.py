@@ -155,7 +155,7 @@ def _pack(tiled: Tiled, cache_salt: str | None) -> _Packed:
     digest = sha256(repr((cache_salt, pixels.shape, tiling)).encode())
     digest.update(data)
     packed = zlib.compress(data, level=1 if _compresses_well(data) else 0)
-    image = Image(digest.digest(), np.empty(0, np.int32), pixels.shape, packed, tiling)
+    image = Image(digest.digest(), np.empty(0, np.int32), pixels.shape, packed, tiling, tiled.grid)
     return _Packed(image, tiled.token_ids)
 
 

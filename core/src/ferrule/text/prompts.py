@@ -161,7 +161,8 @@ def require(tokenizer: Tokenizer | None, what: str) -> Tokenizer:
 def require_reader(reader: "ImageReader | None", what: str, parameter: str) -> "ImageReader":
     if reader is None:
         raise InputError(
-            f"{what} needs a model that takes images, and this one takes only text; leave it out",
+            f"{what} needs a model that takes images, and this one takes only text; leave it out, "
+            "or start a model that sees, without language_model_only",
             parameter,
         )
     return reader

@@ -3,7 +3,7 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from PIL import Image
@@ -22,6 +22,8 @@ class Tiled(NamedTuple):
     """What makes of the image the pixels that the family's encoder takes."""
     token_ids: list[int]
     """What replaces the placeholder. It has `Tiler.token_id` for each of the encoder's rows."""
+    grid: tuple[int, int] | None = None
+    """`Image.grid`."""
 
 
 class Encode(Protocol):
@@ -63,6 +65,16 @@ class Tiler(ABC):
     def _encode(self, text: str, encode: Encode, add_special_tokens: bool) -> list[int]:
         return encode(text, add_special_tokens=add_special_tokens)
 
+    def _whole(self, across: int, down: int) -> Tiling:
+        """For an encoder that takes an image in one piece, which is so many tiles wide and high."""
+        size, resample = (
+            self.config.tile_size,
+            self.config.get("resample", Image.Resampling.BICUBIC),
+        )
+        return Tiling(
+            ((across * size, down * size),), Image.Resampling(resample).value, size, "padded"
+        )
+
     def _special_id(self, token: str) -> int:
         token_id = self._tokenizer.wrapped.get_added_vocab().get(token)
         if token_id is None:
@@ -94,11 +106,8 @@ class Idefics3Tiler(Tiler):
     def check_option(self, name: str, key: str, value: Any) -> None:
         if key == "do_image_splitting":
             checks.flag(name, value)
-        elif list(checks.mapping(name, value)) != ["longest_edge"]:
-            raise checks.invalid(name, value, "{'longest_edge': pixels}")
         else:
-            most = MAX_TILES_A_SIDE * self.config.tile_size
-            checks.integer(f"{name}['longest_edge']", value["longest_edge"], 1, most)
+            _check_size(name, value, ["longest_edge"], MAX_TILES_A_SIDE * self.config.tile_size)
 
     def cut(self, image: Image.Image, options: Mapping[str, Any]) -> Tiled:
         size = self.config.tile_size
@@ -169,10 +178,92 @@ class Phi3VTiler(Tiler):
         return Tiled(image, tiling, [self.token_id] * num_rows)
 
 
-TILERS: dict[str, type[Idefics3Tiler | Phi3VTiler]] = {
+class PixtralTiler(Tiler):
+    """The image shrinks if it must, and is stretched to whole tokens. A marker ends each line."""
+
+    PLACEHOLDER = re.compile(re.escape("[IMG]"))
+    placeholder_starts = ("[IMG]",)
+
+    def __init__(self, config: ModelConfig, tokenizer: Tokenizer) -> None:
+        super().__init__(images := ImageConfig.of_pixtral(config), tokenizer)
+        self.token_id, self._line_end, self._end = map(
+            self._special_id, ("[IMG]", "[IMG_BREAK]", "[IMG_END]")
+        )
+        self.defaults = {"size": images.get("size")}
+
+    def placeholder(self, number: int) -> str:
+        return "[IMG]"
+
+    def check_option(self, name: str, key: str, value: Any) -> None:
+        _check_size(name, value, ["longest_edge"], self.config.size("longest_edge"))
+
+    def cut(self, image: Image.Image, options: Mapping[str, Any]) -> Tiled:
+        size, ratio = (
+            self.config.tile_size,
+            max(max(image.size) / options["size"]["longest_edge"], 1),
+        )
+        across, down = (max(-(-int(length / ratio) // size), 1) for length in image.size)
+        token_ids = ([self.token_id] * across + [self._line_end]) * down
+        return Tiled(image, self._whole(across, down), [*token_ids[:-1], self._end])
+
+
+class QwenTiler(Tiler):
+    """The image is stretched to whole tokens, and scaled only if its area is out of bounds."""
+
+    _TEXT = "<|vision_start|><|image_pad|><|vision_end|>"
+    _MAX_RATIO = 200
+    PLACEHOLDER = re.compile(re.escape(_TEXT))
+    placeholder_starts = ("<|vision_start|>", "<|image_pad|>")
+
+    def __init__(self, config: ModelConfig, tokenizer: Tokenizer) -> None:
+        super().__init__(images := ImageConfig.of_qwen(config), tokenizer)
+        self.token_id = self._special_id("<|image_pad|>")
+        self.defaults = {"size": images.get("size"), "min_pixels": None, "max_pixels": None}
+
+    def placeholder(self, number: int) -> str:
+        return self._TEXT
+
+    def check_option(self, name: str, key: str, value: Any) -> None:
+        most = self.config.size("longest_edge")
+        if key == "size":
+            _check_size(name, value, ["shortest_edge", "longest_edge"], most)
+        elif value is not None:
+            checks.integer(name, value, 1, most)
+
+    def cut(self, image: Image.Image, options: Mapping[str, Any]) -> Tiled:
+        if max(image.size) > self._MAX_RATIO * min(image.size):
+            raise checks.InputError(
+                f"an image has {image.width} x {image.height} pixels, and for this model one side "
+                f"may be at most {self._MAX_RATIO} times the other; crop or pad it",
+                "image",
+            )
+        least = options["min_pixels"] or options["size"]["shortest_edge"]
+        most = options["max_pixels"] or options["size"]["longest_edge"]
+        size, area = self.config.tile_size, image.width * image.height
+        across, down = (round(length / size) for length in image.size)
+        if across * down * size**2 > most:
+            shrink = math.sqrt(area / most)
+            across, down = (max(int(length / shrink / size), 1) for length in image.size)
+        elif across * down * size**2 < least:
+            growth = math.sqrt(least / area)
+            across, down = (math.ceil(length * growth / size) for length in image.size)
+        token_ids = [self.token_id] * (across * down)
+        return Tiled(image, self._whole(across, down), token_ids, grid=(down, across))
+
+
+TILERS: dict[str, Callable[[ModelConfig, Tokenizer], Tiler]] = {
     "idefics3": Idefics3Tiler,
+    "mistral3": PixtralTiler,
     "phi3_v": Phi3VTiler,
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"), QwenTiler),
 }
+
+
+def _check_size(name: str, value: Any, keys: list[str], most: int) -> None:
+    if checks.mapping(name, value).keys() != set(keys):
+        raise checks.invalid(name, value, "{" + ", ".join(f"{key!r}: pixels" for key in keys) + "}")
+    for key in keys:
+        checks.integer(f"{name}[{key!r}]", value[key], 1, most)
 
 
 def _scaled(size: Size, longest: int, *, multiple: int) -> Size:

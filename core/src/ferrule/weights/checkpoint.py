@@ -80,6 +80,9 @@ class NamedTensors:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return tuple(self._tensors[name].shape) if name in self else None
+
     def take(self, name: str, *shape: int) -> Tensor:
         tensor = self._tensors.pop(name, None)
         if tensor is None:

@@ -15,9 +15,11 @@ from torch import Tensor
 
 from ferrule.backend import Setup
 from ferrule.backend.buffers import torch_device
+from ferrule.backend.layout import Ints
 from ferrule.models.family import ImageEncoder
+from ferrule.models.rotary import MRopeTable
 
-from .protocol import Image, ImageSpan
+from .protocol import Image, ImageSpan, Step
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +74,34 @@ class Images:
             )
             return None
         return rows
+
+
+class ImageAngles:
+    """Under M-RoPE, each token of an image gets its angles in a spare row of the rotary table."""
+
+    def __init__(self, table: MRopeTable, setup: Setup) -> None:
+        self._table, self._buffers = table, setup.buffers
+        self._first_spare = len(table.cos_sin) - setup.limits.max_num_tokens
+
+    def rotary_rows(self, step: Step) -> Ints:
+        assert step.rotary_rows is not None
+        rows = step.rotary_rows.copy()
+        for span in step.images:
+            rows[span.tokens] = self._first_spare + span.tokens
+        return rows
+
+    def write(self, step: Step) -> None:
+        assert step.rotary_rows is not None
+        for image, first_row, tokens in step.images:
+            assert image.grid
+            indices = first_row + np.arange(len(tokens))
+            start, (down, across) = (
+                step.rotary_rows[tokens] - indices,
+                divmod(indices, image.grid[1]),
+            )
+            positions = torch.from_numpy(np.stack((start, start + down, start + across), axis=1))
+            values = self._table.angles.cos_sin_at(positions)
+            self._buffers.write(self._table.cos_sin, self._first_spare + tokens, values)
 
 
 def _tile_all(images: Mapping[bytes, Image]) -> dict[bytes, Pixels]:

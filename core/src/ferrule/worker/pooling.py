@@ -104,7 +104,8 @@ class PoolingWorker:
                     f"{config.source.name!r} is a pooling model, and the {device} backend does "
                     "not support pooling; use another device"
                 )
-            model = ModelConfig.load(config.source, config.hf_overrides, model_choices(config))
+            choices = replace(model_choices(config), language_model_only=True)
+            model = ModelConfig.load(config.source, config.hf_overrides, choices)
             family = Pooled(model, read_recipe(model, config.pooling))
             self.info = self._start(config, family, device)
         except BaseException as error:

@@ -49,6 +49,7 @@ class WorkerConfig:
     trust_remote_code: bool = False
     model_impl: str = "auto"
     disable_sliding_window: bool = False
+    language_model_only: bool = False
     rendezvous: str | None = None
     """Where the ranks meet, as torch.distributed's `init_method`, if there are several."""
 
@@ -79,9 +80,13 @@ class WorkerInfo:
     """Of a pipeline. With several, the first never learns a token but from the engine."""
     rope_switch: int | None = None
     """A longer sequence rotates all its heads by other angles, and so has another cache."""
+    has_mrope: bool = False
+    """Whether images move the rotary positions of what follows them, as `Image.grid` tells."""
     pooling: Recipe | None = None
     """For a model that gives vectors or scores. It has no cache, and takes no `Step`."""
     takes_images: bool = False
+    skips_images: bool = False
+    """The model could see, and runs without its image encoder."""
     num_adapter_slots: int = 0
     adapter_targets: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     """The shape of each of the checkpoint's matrices that a LoRA adapter may change."""
@@ -146,6 +151,13 @@ class Image(NamedTuple):
     """uint8 of that shape, in zlib's format."""
     tiling: Tiling | None = None
     """What is left to do before the model's encoder can take them."""
+    grid: tuple[int, int] | None = None
+    """With M-RoPE: the height and width that its rows fill, line by line."""
+
+    @property
+    def rotary_saving(self) -> int:
+        """With M-RoPE it takes only the rotary positions of its longer side: so many fewer."""
+        return len(self.positions) - max(self.grid) if self.grid else 0
 
     @property
     def nbytes(self) -> int:
@@ -196,7 +208,10 @@ class Step:
     biases: list[Bias] = field(default_factory=list)
     images: list[ImageSpan] = field(default_factory=list)
     rotary_rows: Ints | None = None
-    """[num_tokens] With a rope switch: the position, plus the switch in a sequence past it."""
+    """[num_tokens] With a rope switch: the position, plus the switch in a sequence past it.
+
+    With M-RoPE: the position, less the `rotary_saving` of each image that ended before it.
+    """
     adapter_slots: Ints | None = None
     """[num_tokens] -1 for the base model, and None if all are."""
     state_slots: Ints | None = None

@@ -31,6 +31,7 @@ def model_choices(config: WorkerConfig) -> ModelChoices:
         trust_remote_code=config.trust_remote_code,
         model_impl=config.model_impl,
         disable_sliding_window=config.disable_sliding_window,
+        language_model_only=config.language_model_only,
         load_format=config.load_format,
     )
 
@@ -57,7 +58,8 @@ def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend)
     for feature, is_needed in needs.items():
         if is_needed and feature not in backend.features:
             what = "recurrent layers" if feature == "recurrent" else feature
-            raise ValueError(f"the {device} backend does not support {what}; use another device")
+            way_out = "use another device" + ", or language_model_only" * (feature == "images")
+            raise ValueError(f"the {device} backend does not support {what}; {way_out}")
     for format in ("fp8" if family.is_fp8 else None, options.quantization):
         if format and format not in backend.weight_formats:
             raise ValueError(

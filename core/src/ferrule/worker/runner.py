@@ -30,7 +30,7 @@ from ferrule.backend.step import describe_setup
 from ferrule.models.model import Model
 
 from .host_cache import HostCopier, HostSize
-from .images import Images
+from .images import ImageAngles, Images
 from .inputs import InputLayout, StepInputs, layout_of, unpack
 from .protocol import Bias, DeferredSampling, LogprobArrays, Step, StepResult
 from .sampling_rows import ALL_STAGES, SamplingRows, as_sampling
@@ -71,6 +71,7 @@ class Runner:
         }
         encoder = model.image_encoder
         self.images = Images(encoder, setup, self._rows["embeddings"]) if encoder else None
+        self._image_angles = ImageAngles(model.mrope, setup) if model.mrope else None
         self._caches: list[Tensor] = []
         self.host_copier: HostCopier | None = None
         self._programs: dict[Shape, dict[SamplingStages, Program]] = {}  # fewest stages first
@@ -205,6 +206,8 @@ class Runner:
         program = self._compiled(bucket, stages) or self._eager(bucket, inputs, stages)
         if self.images:
             self.images.fill(step.images)
+        if self._image_angles and step.images:
+            self._image_angles.write(step)
         self._receive(bucket)
         outputs = program(self._transfers.upload(inputs.flat()))
         self._send(bucket)
@@ -234,6 +237,8 @@ class Runner:
         rotary_rows = is_embedded = adapter_slots = states = None
         if "rotary_rows" in wanted:
             rows = layout.positions if step.rotary_rows is None else step.rotary_rows
+            if self._image_angles and step.images:
+                rows = self._image_angles.rotary_rows(step)
             rotary_rows = padded(rows, num_tokens)
         if "is_embedded" in wanted:
             is_embedded = np.zeros(num_tokens, np.int32)

@@ -54,6 +54,8 @@ class Worker:
         device, self._backend = create_backend(config.device, config.options)
         self._runner: Runner | None = None
         self._memory: Memory | None = None
+        if "images" not in self._backend.features:
+            config = replace(config, language_model_only=True)
         try:
             model = ModelConfig.load(config.source, config.hf_overrides, model_choices(config))
             self.info = self._start(config, find_family(model), device)
@@ -97,6 +99,8 @@ class Worker:
             programs = ProgramFile(config, backend, device, resolved)
             config = replace(config, num_blocks=programs.manifest.num_blocks)
         logger.info("Loading %r on %s in %s", config.source.name, device, dtype_name(setup.dtype))
+        if family.skips_images:
+            logger.info("Only the language model runs, so images will be refused")
         place = setup.options.placement
         with joining():
             ranks = Ranks(place, config.rendezvous)
@@ -150,7 +154,9 @@ class Worker:
             overlap=backend.overlap if place.num_stages == 1 else place.num_stages - 1,
             num_stages=place.num_stages,
             rope_switch=model.rope_switch,
+            has_mrope=bool(family.mrope),
             takes_images=family.takes_images,
+            skips_images=family.skips_images,
             num_adapter_slots=setup.options.num_adapter_slots,
             adapter_targets=model.adapters.targets if model.adapters else {},
             num_host_pages=host.num_pages,

@@ -52,6 +52,8 @@ def ask_ferrule(args: EngineArgs, prompts: list[Prompt], max_tokens: int) -> Ans
         inputs = llm.llm_engine._inputs
         can_chat = inputs.chat_template or llm.get_tokenizer().chat_template
         wants_image, notes = bool(inputs.images and not prompts), list[str]()
+        if inputs._info.skips_images:
+            notes.append("No image was compared: only the language model ran.")
         prompts = prompts or [each for each in BUILT_IN if can_chat or not each.is_chat]
         count = min(_NUM_LOGPROBS, inputs._info.vocab_size)
         params = SamplingParams(

@@ -148,6 +148,8 @@ class Reference:
             if is_amiss:
                 config.rope_parameters = rope | {"short_factor": rope["long_factor"]}
             ids = torch.tensor([token_ids[:length]])
+            if "image_grid_thw" in pixels:  # M-RoPE finds the images by these
+                pixels["mm_token_type_ids"] = (ids == model.config.image_token_id).int()
             logits = model(input_ids=ids, use_cache=False, **pixels).logits[0]
             if is_amiss:
                 config.rope_parameters = rope

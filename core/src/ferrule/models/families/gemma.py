@@ -15,7 +15,7 @@ from ..family import ACTIVATIONS
 from ..loader import Loader
 from ..rotary import Rotary
 from ..traced import Traced
-from .llama import Llama
+from .llama import WRAPPED_HEAD_NAMES, WRAPPED_PREFIXES, Llama
 from .windows import FULL, SLIDING, layer_types, layer_windows
 
 _SCORE_CAP, _LOGIT_CAP = "attn_logit_softcapping", "final_logit_softcapping"
@@ -96,12 +96,7 @@ class Gemma(Llama):
         return (index + 1) % period != 0
 
     def _text_model(self, config: ModelConfig) -> ModelConfig:
-        self.prefixes = (
-            "language_model.model.",
-            "model.language_model.",
-            "model.language_model.model.",
-        )
-        self.head_names = ("language_model.lm_head", "lm_head")
+        self.prefixes, self.head_names = WRAPPED_PREFIXES, WRAPPED_HEAD_NAMES
         self.leftovers += r"|(model\.)?(vision_tower|multi_modal_projector)\..*"
         text = config.nested("text_config")
         text.require(final_logit_softcapping=None)  # which transformers ignores in this layout

@@ -12,12 +12,13 @@ from .llama import Llama
 
 class Idefics3(Llama):
     prefixes = ("model.text_model.",)
-    takes_images = True
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config.nested("text_config"))
         self.config.require(model_type="llama")
-        self.images = ImageConfig.of_idefics3(config)
+        self.expect_images(r"model\.(vision_model|connector)\..*")
+        if self.takes_images:
+            self.images = ImageConfig.of_idefics3(config)
 
     def build_image_encoder(self, load: TowerLoader) -> "Encoder":
         return Encoder(load, self.images, self.spec.hidden_size)

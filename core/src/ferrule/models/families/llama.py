@@ -1,5 +1,7 @@
 """Llama, and the many models saved under its name. Most other families are variations on it."""
 
+from collections.abc import Iterable
+
 from ferrule.backend import AttentionSpec, CacheSpec, MLPSpec, Norm, NormSpec
 from ferrule.weights.stored import Matrix
 
@@ -8,6 +10,10 @@ from ..family import ACTIVATIONS, Family, ModelSpec
 from ..loader import Loader
 from ..rotary import Rotary
 from ..traced import Traced
+
+# Where the text model is in a checkpoint that also has a tower, in LLaVA's layouts.
+WRAPPED_PREFIXES = "language_model.model.", "model.language_model.", "model.language_model.model."
+WRAPPED_HEAD_NAMES = "language_model.lm_head", "lm_head"
 
 
 class Llama(Family):
@@ -58,13 +64,17 @@ class Llama(Family):
         model, spec = load.find(self.prefixes, f"{self.embedding_name}.weight"), self.spec
         table = load.matrix(model + self.embedding_name, spec.vocab_size, spec.hidden_size)
         x = load.embed(token_ids, table, self.embedding_scale)
-        if self.takes_images:
-            x = load.overlay_images(x)
-        for layer in load.layers(f"{model}layers", self.num_layers):
-            x = self.block(layer, x)
+        x = self.blocks(load, load.layers(f"{model}layers", self.num_layers), x)
         x = self.normalize(load, model + self.final_norm_name, x)
         head = load.find(self.head_names, ".weight")
         return load.head(x, head, table, tied=self.is_tied, bias=self.head_bias)
+
+    def blocks(self, load: Loader, layers: Iterable[Loader], x: Traced) -> Traced:
+        if self.takes_images:
+            x = load.overlay_images(x)
+        for layer in layers:
+            x = self.block(layer, x)
+        return x
 
     def block(self, layer: Loader, x: Traced) -> Traced:
         x = x + self.self_attention(layer, self.normalize(layer, "input_layernorm", x))
@@ -75,9 +85,12 @@ class Llama(Family):
         if self.has_head_norms:
             q = self.build_norm(layer, "self_attn.q_norm", self.head_norm)(q)
             k = self.build_norm(layer, "self_attn.k_norm", self.head_norm)(k)
-        q, k = (layer.rotate(heads, self.rotaries[layer.index]) for heads in (q, k))
-        heads = layer.attend(q, k, v, self.attention_spec(layer.index))
+        heads = layer.attend(*self.rotate(layer, q, k), v, self.attention_spec(layer.index))
         return layer.linear(heads, "self_attn.o_proj", x.width, bias=self.out_bias)
+
+    def rotate(self, layer: Loader, query: Traced, key: Traced) -> tuple[Traced, Traced]:
+        rotary = self.rotaries[layer.index]
+        return layer.rotate(query, rotary), layer.rotate(key, rotary)
 
     def project_qkv(self, layer: Loader, name: str, x: Traced) -> list[Traced]:
         sizes = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim

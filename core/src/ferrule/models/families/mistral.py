@@ -1,7 +1,30 @@
-"""Mistral: Llama with a window, in every layer unless the config lists their types."""
+"""Mistral: Llama with a window, in every layer unless the config lists their types.
 
-from .llama import Llama
+Ministral 3 sharpens its attention as the context grows. Mistral 3 is either, behind a tower.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ferrule.backend import RotarySpec
+
+from ..config import ModelConfig
+from ..loader import Loader
+from ..rotary import Rotary
+from ..traced import Traced
+from ..vision import pixtral
+from ..vision.loader import TowerLoader
+from .llama import WRAPPED_HEAD_NAMES, WRAPPED_PREFIXES, Llama
 from .windows import layer_windows
+
+_MINISTRAL = {
+    "max_position_embeddings": 262_144,
+    "head_dim": 128,
+    "rms_norm_eps": 1e-5,
+    "sliding_window": None,
+}
 
 
 class Mistral(Llama):
@@ -11,5 +34,52 @@ class Mistral(Llama):
         "sliding_window": 4096,
     }
 
+    def __init__(self, config: ModelConfig) -> None:
+        self.whole_config = config
+        if can_see := config.get("model_type") == "mistral3":
+            self.prefixes, self.head_names = WRAPPED_PREFIXES, WRAPPED_HEAD_NAMES
+            config = config.with_defaults({"tie_word_embeddings": True}).nested("text_config")
+        is_ministral = config.get("model_type") == "ministral3"
+        super().__init__(config.with_defaults(_MINISTRAL) if is_ministral else config)
+        self.query_angles = _SharpenedAngles.of(self.rotaries[0]) if is_ministral else None
+        if can_see:
+            self.expect_images(pixtral.TENSORS)
+
+    def rotate(self, layer: Loader, query: Traced, key: Traced) -> tuple[Traced, Traced]:
+        if not (angles := self.query_angles):
+            return super().rotate(layer, query, key)
+        return layer.rotate(query, angles), layer.rotate(key, angles.rotary)
+
     def read_windows(self, num_layers: int) -> list[int | None]:
         return layer_windows(self.config, num_layers, lambda _: True)
+
+    def build_image_encoder(self, load: TowerLoader) -> pixtral.Encoder:
+        return pixtral.Encoder(load, self.whole_config, self.norm)
+
+
+@dataclass(frozen=True, eq=False)
+class _SharpenedAngles:
+    """The rotation, times a gain that grows with the logarithm of the whole periods so far."""
+
+    rotary: Rotary
+    beta: float
+    period: int
+
+    @classmethod
+    def of(cls, rotary: Rotary) -> "_SharpenedAngles":
+        rope = rotary.parameters
+        if rotary.switch:
+            raise rope.error("rope_type='longrope', which this family lacks")
+        period = rope.size("original_max_position_embeddings")
+        return cls(rotary, rope.number("llama_4_scaling_beta"), period)
+
+    @property
+    def spec(self) -> RotarySpec:
+        return self.rotary.spec
+
+    def switch_within(self, num_positions: int) -> None:
+        return None
+
+    def cos_sin(self, num_positions: int) -> Tensor:
+        gains = 1 + self.beta * (torch.arange(num_positions) // self.period).log1p()
+        return self.rotary.cos_sin(num_positions) * gains[:, None]

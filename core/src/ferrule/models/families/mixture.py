@@ -67,6 +67,10 @@ def take_stacked(
     load: Loader, spec: ExpertMLPSpec, gate_up: str, down: str
 ) -> list[tuple[Matrix, Matrix, Matrix]]:
     count, inner, hidden = spec.num_experts, spec.inner_size, spec.hidden_size
-    fused = load.matrices(gate_up, count, 2 * inner, hidden)
+    shapes = {gate_up: (2 * inner, hidden), down: (hidden, inner)}  # one at most is square
+    transposed = any(load.is_transposed(name, *shape) for name, shape in shapes.items())
+    fused, downs = (
+        load.matrices(name, count, *shape, transposed=transposed) for name, shape in shapes.items()
+    )
     gates, ups = zip(*(matrix.split(inner, inner) for matrix in fused), strict=True)
-    return list(zip(gates, ups, load.matrices(down, count, hidden, inner), strict=True))
+    return list(zip(gates, ups, downs, strict=True))

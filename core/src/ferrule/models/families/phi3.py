@@ -25,7 +25,8 @@ class Phi3(Llama):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        self.takes_images = config.get("model_type") == "phi3_v"
+        if config.get("model_type") == "phi3_v":
+            self.expect_images(r"model\.vision_embed_tokens\..*")
         if self.takes_images:
             self.images = ImageConfig.of_phi3_v(config)
             self.leftovers += f"|{phi3_v.leftovers(self.images)}"

@@ -1,7 +1,6 @@
 """Qwen3-Next and Qwen3.5: the gated delta rule in most layers, and gated attention in the others.
 
-The mixtures have a shared expert beside the routed ones. Of a checkpoint that could also see, only
-the text model runs, for which M-RoPE is the plain rotation.
+The mixtures have a shared expert beside the routed ones. Qwen3.5 sees, as Qwen3-VL does.
 """
 
 import torch
@@ -12,10 +11,14 @@ from ferrule.weights.stored import Matrix
 from ..config import ModelConfig
 from ..loader import Loader
 from ..traced import Traced
+from ..vision import qwen
+from ..vision.config import ImageConfig
+from ..vision.loader import TowerLoader
 from .hybrid import LINEAR, mixer_types
 from .llama import Llama
 from .mixture import Mixture
 from .qwen import sparse_layers
+from .qwen_vl import see_as_qwen
 from .windows import FULL
 
 
@@ -26,13 +29,13 @@ class QwenNext(Llama):
         "partial_rotary_factor": 0.25,
     }
     prefixes = ("model.", "model.language_model.")
-    leftovers = Llama.leftovers + r"|mtp\..*|model\.visual\..*"
+    leftovers = Llama.leftovers + r"|mtp\..*"
     has_partial_rotary = True
 
     def __init__(self, config: ModelConfig) -> None:
-        model_type = config.get("model_type")
+        self.whole_config, model_type = config, config.get("model_type")
         self.is_next = model_type == "qwen3_next"
-        if model_type in ("qwen3_5", "qwen3_5_moe"):
+        if can_see := model_type in ("qwen3_5", "qwen3_5_moe"):
             config = config.nested("text_config")
         if is_all_sparse := "moe" in model_type:
             config = config.replace(intermediate_size=1, norm_topk_prob=True)
@@ -41,6 +44,10 @@ class QwenNext(Llama):
         super().__init__(config.replace(mlp_bias=False))
         config, layers = self.config, range(self.num_layers)
         config.require(attn_output_gate=True)
+        if can_see:
+            see_as_qwen(self, sections=[11, 11, 10])
+        else:
+            self.leftovers += f"|{qwen.TENSORS}"
 
         period = config.size("full_attention_interval", 4)
         usual = [LINEAR if (index + 1) % period else FULL for index in layers]
@@ -82,7 +89,7 @@ class QwenNext(Llama):
         q, gate, k, v = (layer.matmul(x, matrix) for matrix in matrices)
         q = self.build_norm(layer, "self_attn.q_norm", self.head_norm)(q)
         k = self.build_norm(layer, "self_attn.k_norm", self.head_norm)(k)
-        q, k = (layer.rotate(heads, self.rotaries[layer.index]) for heads in (q, k))
+        q, k = self.rotate(layer, q, k)
         heads = layer.attend(q, k, v, self.attention_spec(layer.index)) * gate.activate("sigmoid")
         return layer.linear(heads, "self_attn.o_proj", x.width, bias=self.out_bias)
 
@@ -97,6 +104,9 @@ class QwenNext(Llama):
 
     def build_norm(self, load: Loader, name: str, spec: NormSpec) -> Norm:
         return load.norm(name, spec, offset=1.0)
+
+    def build_image_encoder(self, load: TowerLoader) -> qwen.Encoder:
+        return qwen.Encoder(load, ImageConfig.of_qwen(self.whole_config), self.spec.hidden_size)
 
     def take_projections(self, load: Loader, width: int) -> list[Matrix]:
         """Those to the queries, keys and values, to the output's gate, to beta and to dt."""

@@ -36,14 +36,43 @@ _CLIP = {
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
     "image_std": [0.26862954, 0.26130258, 0.27577711],
 }
+_PIXTRAL = {
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 16,
+    "patch_size": 16,
+    "hidden_act": "gelu",
+    "size": {"longest_edge": 1540},
+    "image_mean": _CLIP["image_mean"],
+    "image_std": _CLIP["image_std"],
+}
+_QWEN: dict[str, Any] = {
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "depth": 27,
+    "num_heads": 16,
+    "patch_size": 16,
+    "temporal_patch_size": 2,
+    "num_position_embeddings": 2304,
+    "hidden_act": "gelu_pytorch_tanh",
+    "size": {"shortest_edge": 2**16, "longest_edge": 2**24},  # areas, in spite of their names
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
+}
 
 
 class ImageConfig(ModelConfig):
-    """The tower's fields and the processor's. Each tile gives a square of rows."""
+    """The tower's fields and the processor's. Each tile gives a square of rows.
 
-    def __init__(self, config: ModelConfig, defaults: dict[str, Any], merge: int) -> None:
-        tower = config.nested("vision_config").fields if config.get("vision_config") else {}
-        super().__init__(config.name, defaults | tower | _processor_fields(config), config.choices)
+    Where a tower takes an image in one piece, a tile is the square of pixels that gives one row.
+    """
+
+    def __init__(
+        self, config: ModelConfig, defaults: dict[str, Any], merge: int, **settled: Any
+    ) -> None:
+        fields = defaults | _tower(config).fields | _processor(config).fields | settled
+        super().__init__(config.name, fields, config.choices)
         self.tile_size, self.patch_size = self.size("image_size"), self.size("patch_size")
         self.patches_a_side = self.tile_size // self.patch_size
         self.merge = merge
@@ -81,6 +110,36 @@ class ImageConfig(ModelConfig):
         )
         return images
 
+    @classmethod
+    def of_pixtral(cls, config: ModelConfig) -> "ImageConfig":
+        config.require(vision_feature_layer=-1)
+        _tower(config).require(model_type="pixtral")
+        merge = config.size("spatial_merge_size", 2)
+        size = _processor(config).with_defaults(_PIXTRAL).nested("size")
+        images = cls._in_one_piece(config, _PIXTRAL, merge, longest_edge=size.size("longest_edge"))
+        images.require(spatial_merge_size=merge)
+        return images
+
+    @classmethod
+    def of_qwen(cls, config: ModelConfig) -> "ImageConfig":
+        merge = _tower(config).size("spatial_merge_size", 2)
+        processor = _processor(config).with_defaults(_QWEN)
+        given = processor.nested("size").with_defaults(_QWEN["size"])
+        size = {
+            edge: processor.size(older, given.get(edge))
+            for edge, older in (("shortest_edge", "min_pixels"), ("longest_edge", "max_pixels"))
+        }
+        images = cls._in_one_piece(config, _QWEN, merge, size=size, **size)
+        images.require(merge_size=merge, in_channels=3)
+        return images
+
+    @classmethod
+    def _in_one_piece(
+        cls, config: ModelConfig, defaults: dict[str, Any], merge: int, **settled: Any
+    ) -> "ImageConfig":
+        patch = _tower(config).size("patch_size", defaults["patch_size"])
+        return cls(config, defaults, merge, patch_size=patch, image_size=patch * merge, **settled)
+
     def _colour(self, key: str) -> list[float]:
         values = self.get(key)
         is_triple = isinstance(values, list) and len(values) == 3
@@ -89,10 +148,15 @@ class ImageConfig(ModelConfig):
         return values
 
 
-def _processor_fields(config: ModelConfig) -> dict[str, Any]:
+def _tower(config: ModelConfig) -> ModelConfig:
+    is_given = config.get("vision_config")
+    return config.nested("vision_config") if is_given else ModelConfig(config.name, {})
+
+
+def _processor(config: ModelConfig) -> ModelConfig:
     """transformers 5 saves inside the processor's file what had a file of its own."""
     if not (source := config.choices.source):
-        return {}
+        return ModelConfig(config.name, {})
     processor = source.json("processor_config.json") or {}
     own = processor.get("image_processor") or source.json("preprocessor_config.json") or {}
-    return processor | own
+    return ModelConfig(config.name, processor | own)

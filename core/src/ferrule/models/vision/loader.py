@@ -25,5 +25,6 @@ class TowerLoader(Reader):
         return self._weights.lowered(UnloadedLinear([matrix], "exact"), matrix.name)
 
     def norm(self, name: str, spec: NormSpec) -> nn.Module:
-        gain, bias = (self.stored(f"{name}.{part}", spec.size) for part in ("weight", "bias"))
+        gain = self.stored(f"{name}.weight", spec.size)
+        bias = self.stored(f"{name}.bias", spec.size) if spec.kind == "layer" else None
         return self._weights.lowered(UnloadedNorm(spec, gain, bias, offset=0, name=name), name)

@@ -18,10 +18,23 @@ from .config import MAX_TILES, ImageConfig
 from .loader import TowerLoader
 
 _PATCHES_AT_ONCE = 2400
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+TOWER_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     **{name: FUNCTIONS[kind] for name, kind in ACTIVATIONS.items()},
 }
+
+
+class Normalize(nn.Module):
+    """From uint8 [..., 3] to float32."""
+
+    def __init__(self, load: TowerLoader, config: ImageConfig) -> None:
+        super().__init__()
+        self.mean, self.std = (
+            torch.tensor(colour, device=load.setup.device) for colour in (config.mean, config.std)
+        )
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return (pixels / 255 - self.mean) / self.std
 
 
 class Tower(nn.Module):
@@ -36,9 +49,7 @@ class Tower(nn.Module):
         self.merged_width = width * config.merge**2
         self.num_tokens = config.patches_a_side**2 + is_clip
         self.tiles_at_once = min(max(_PATCHES_AT_ONCE // self.num_tokens, 1), MAX_TILES + 1)
-        self.mean, self.std = (
-            torch.tensor(colour, device=load.setup.device) for colour in (config.mean, config.std)
-        )
+        self.normalize = Normalize(load, config)
 
         inputs = f"{name}.embeddings"
         kernel = load.stored(f"{inputs}.patch_embedding.weight", width, 3, patch, patch)
@@ -56,10 +67,6 @@ class Tower(nn.Module):
             if is_clip
             else nn.Sequential(*layers, load.norm(f"{name}.post_layernorm", norm))
         )
-
-    def normalize(self, pixels: Tensor) -> Tensor:
-        """From uint8 [..., 3] to float32."""
-        return (pixels / 255 - self.mean) / self.std
 
     def forward(self, tiles: Tensor) -> Tensor:
         """From normalised [num_tiles, height, width, 3] to [num_tiles, side, side, merged_width].
@@ -91,12 +98,8 @@ class _Layer(nn.Module):
     def __init__(self, load: TowerLoader, name: str, config: ImageConfig, norm: NormSpec) -> None:
         super().__init__()
         width, inner = norm.size, config.size("intermediate_size")
-        self.num_heads = config.size("num_attention_heads")
-        if width % self.num_heads:
-            raise config.error(
-                f"an image tower {width} wide, no multiple of {self.num_heads} heads"
-            )
-        self.activation = config.choice("hidden_act", _ACTIVATIONS)
+        self.head_dim = head_dim(config, "num_attention_heads")
+        self.activation = config.choice("hidden_act", TOWER_ACTIVATIONS)
         self.attention_norm = load.norm(f"{name}.layer_norm1", norm)
         self.query, self.key, self.value, self.out = (
             biased_linear(load, f"{name}.self_attn.{part}_proj", width, width)
@@ -111,12 +114,21 @@ class _Layer(nn.Module):
         return x + self.down(self.activation(self.up(self.mlp_norm(x))))
 
     def _attend(self, x: Tensor) -> Tensor:
-        query, key, value = (
-            part(x).unflatten(2, (self.num_heads, -1)).transpose(1, 2)
-            for part in (self.query, self.key, self.value)
-        )
-        heads = F.scaled_dot_product_attention(query, key, value)
-        return self.out(heads.transpose(1, 2).flatten(2))
+        return self.out(attend(self.query(x), self.key(x), self.value(x), self.head_dim))
+
+
+def head_dim(config: ImageConfig, key: str) -> int:
+    """`key` is the field with the number of heads."""
+    width, num_heads = config.size("hidden_size"), config.size(key)
+    if width % num_heads:
+        raise config.error(f"an image tower {width} wide, no multiple of {num_heads} heads")
+    return width // num_heads
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, head_dim: int) -> Tensor:
+    """Each is [num_tiles, num_tokens, width], and a token sees all those of its tile."""
+    heads = (x.unflatten(2, (-1, head_dim)).transpose(1, 2) for x in (query, key, value))
+    return F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
 
 
 def biased_linear(load: TowerLoader, name: str, num_rows: int, width: int) -> nn.Module:
