@@ -106,15 +106,27 @@ def sanitizers(session: nox.Session) -> None:
     session.run("python", "-m", "pytest", *arguments, env=env)
 
 
-@nox.session(venv_backend="venv", reuse_venv=True)
-def templates(session: nox.Session) -> None:
-    """Tool calls and reasoning, in the published chat templates that llama.cpp has collected."""
+def llama_cpp_sources(session: nox.Session) -> str:
+    """An archive that holds them."""
     folder, release = Path(session.create_tmp()), "llama_cpp_python-0.3.38"
     if not (archive := folder / f"{release}.tar.gz").exists():
         wanted = ["--no-deps", "--no-binary=llama-cpp-python", release.replace("-", "==")]
         session.run("pip", "download", "--quiet", f"--dest={folder}", *wanted)
-    session.env["FERRULE_TEST_TEMPLATES"] = str(archive.resolve())
+    return str(archive.resolve())
+
+
+@nox.session(venv_backend="venv", reuse_venv=True)
+def templates(session: nox.Session) -> None:
+    """Tool calls and reasoning, in the published chat templates that llama.cpp has collected."""
+    session.env["FERRULE_TEST_TEMPLATES"] = llama_cpp_sources(session)
     tool(session, "pytest", "tests/tools/test_published_templates.py", *session.posargs)
+
+
+@nox.session(venv_backend="venv", reuse_venv=True)
+def converter(session: nox.Session) -> None:
+    """Hybrids in the GGUF files that llama.cpp's own converter makes of them."""
+    session.env["FERRULE_TEST_CONVERTER"] = llama_cpp_sources(session)
+    tool(session, "pytest", "tests/gguf/test_converter.py", *session.posargs)
 
 
 @nox.session

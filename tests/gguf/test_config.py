@@ -51,7 +51,7 @@ def test_metadata_that_changes_nothing_is_accepted(config_of):
 @pytest.mark.parametrize(
     ("metadata", "message"),
     [
-        ({"general.architecture": "mamba"}, "architecture is 'mamba'.* llama, phi3, qwen2"),
+        ({"general.architecture": "mamba"}, "architecture is 'mamba'.* llama, .*phi3, qwen2"),
         ({"general.type": "adapter"}, "general.type is 'adapter'"),
         ({"llama.attention.causal": False}, "'llama.attention.causal' is False"),
         ({"llama.attention.scale": 0.5}, "'llama.attention.scale' is 0.5"),

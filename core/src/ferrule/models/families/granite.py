@@ -65,10 +65,7 @@ class GraniteHybrid(Llama):
         return layer.linear(heads, "self_attn.o_proj", x.width, bias=self.out_bias)
 
     def feed_forward(self, layer: Loader, x: Traced) -> Traced:
-        load, size = layer.at("shared_mlp"), self.shared_size
-        fused = load.matrix("input_linear", 2 * size, x.width)
-        gate, up = (load.matmul(x, part) for part in fused.split(size, size))
-        shared = load.linear(gate.activate(self.mlp.activation) * up, "output_linear", x.width)
+        shared = self.shared_mlp(layer.at("shared_mlp"), x, self.shared_size)
         if not self.mixture:
             return shared
         load, spec = layer.at("block_sparse_moe"), self.mixture.experts
@@ -77,3 +74,10 @@ class GraniteHybrid(Llama):
         matrices = take_stacked(load, spec, "input_linear.weight", "output_linear.weight")
         shares = self.mixture.shares(load, x, "router.layer")
         return shared + load.experts(x, shares, spec, matrices)
+
+    def shared_mlp(self, load: Loader, x: Traced, size: int) -> Traced:
+        if "gate_proj.weight" in load:  # as in GGUF
+            return self.gated_mlp(load, x, size)
+        fused = load.matrix("input_linear", 2 * size, x.width)
+        gate, up = (load.matmul(x, part) for part in fused.split(size, size))
+        return load.linear(gate.activate(self.mlp.activation) * up, "output_linear", x.width)

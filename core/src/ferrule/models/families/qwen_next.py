@@ -75,8 +75,8 @@ class QwenNext(Llama):
         return self.gated_attention(layer, x)
 
     def gated_delta_net(self, load: Loader, x: Traced) -> Traced:
-        take = self.take_interleaved if self.is_next else self.take_projections
-        qkv, gate, beta, dt = (load.matmul(x, matrix) for matrix in take(load, x.width))
+        matrices = *self.take_qkv_and_gate(load, x.width), *self.take_beta_and_dt(load, x.width)
+        qkv, gate, beta, dt = (load.matmul(x, matrix) for matrix in matrices)
         qkv = load.convolve(qkv, "conv1d", self.kernel_size, activation=self.mlp.activation)
         heads = load.gated_delta(qkv, dt, beta, self.scan)
         norm = load.norm("norm", NormSpec(kind="rms", size=self.scan.value_dim, eps=self.norm.eps))
@@ -108,20 +108,21 @@ class QwenNext(Llama):
     def build_image_encoder(self, load: TowerLoader) -> qwen.Encoder:
         return qwen.Encoder(load, ImageConfig.of_qwen(self.whole_config), self.spec.hidden_size)
 
-    def take_projections(self, load: Loader, width: int) -> list[Matrix]:
-        """Those to the queries, keys and values, to the output's gate, to beta and to dt."""
+    def take_qkv_and_gate(self, load: Loader, width: int) -> list[Matrix]:
+        """Qwen3-Next has them in one matrix, in which each key head's rows lie together."""
         scan = self.scan
         sizes = {"qkv": 2 * scan.key_width + scan.value_width, "z": scan.value_width}
-        sizes |= dict.fromkeys("ba", scan.num_heads)
-        return [load.matrix(f"in_proj_{name}", size, width) for name, size in sizes.items()]
-
-    def take_interleaved(self, load: Loader, width: int) -> list[Matrix]:
-        """The same from Qwen3-Next's two matrices, in which each key head's rows lie together."""
-        scan = self.scan
-        group_size = scan.num_heads // scan.num_key_heads
-        qkvz = load.matrix("in_proj_qkvz", 2 * (scan.key_width + scan.value_width), width)
+        if not self.is_next or "in_proj_z.weight" in load:  # GGUF parts them
+            return [load.matrix(f"in_proj_{name}", size, width) for name, size in sizes.items()]
+        qkvz = load.matrix("in_proj_qkvz", sum(sizes.values()), width)
         rows = torch.arange(qkvz.num_rows).view(scan.num_key_heads, -1)
-        runs = rows.split([scan.key_dim] * 2 + [group_size * scan.value_dim] * 2, dim=1)
+        runs = rows.split([scan.key_dim] * 2 + [scan.value_width // scan.num_key_heads] * 2, dim=1)
         *qkv, gate = (run.flatten() for run in runs)
-        ba = load.matrix("in_proj_ba", 2 * scan.num_heads, width)
-        return [qkvz.take(torch.cat(qkv)), qkvz.take(gate), *ba.deinterleave(2, group_size)]
+        return [qkvz.take(torch.cat(qkv)), qkvz.take(gate)]
+
+    def take_beta_and_dt(self, load: Loader, width: int) -> list[Matrix]:
+        scan = self.scan
+        if not self.is_next:
+            return [load.matrix(f"in_proj_{name}", scan.num_heads, width) for name in "ba"]
+        both = load.matrix("in_proj_ba", 2 * scan.num_heads, width)
+        return both.deinterleave(2, scan.num_heads // scan.num_key_heads)

@@ -1,8 +1,8 @@
 """The architectures that can be read, and what transformers calls their tensors."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 from .reader import GGUFFile, TensorInfo
 
@@ -28,7 +28,9 @@ _ATTENTION = {
     "attn_v": "self_attn.v_proj",
     "attn_output": "self_attn.o_proj",
 }
-_MLP = {"ffn_gate": "mlp.gate_proj", "ffn_up": "mlp.up_proj", "ffn_down": "mlp.down_proj"}
+_MLP_PARTS = ("gate", "up", "down")
+_NUMBERED = dict(zip(_MLP_PARTS, ("w1", "w3", "w2"), strict=True))
+_MLP = {f"ffn_{part}": f"mlp.{part}_proj" for part in _MLP_PARTS}
 _MIXTRAL_EXPERTS = {
     "ffn_gate_inp": "block_sparse_moe.gate",
     "ffn_gate_exps": "block_sparse_moe.experts.{}.w1",
@@ -37,13 +39,75 @@ _MIXTRAL_EXPERTS = {
 }
 _QWEN_EXPERTS = {
     "ffn_gate_inp": "mlp.gate",
-    **{f"ffn_{part}_exps": f"mlp.experts.{{}}.{part}_proj" for part in ("gate", "up", "down")},
+    **{f"ffn_{part}_exps": f"mlp.experts.{{}}.{part}_proj" for part in _MLP_PARTS},
 }
 _FUSED = {
     "attn_qkv": "self_attn.qkv_proj",
     "attn_output": "self_attn.o_proj",
     "ffn_up": "mlp.gate_up_proj",
     "ffn_down": "mlp.down_proj",
+}
+_QWEN_SHARED_EXPERT = {
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in _MLP_PARTS},
+}
+_GATED_DELTA = {
+    "attn_norm": "input_layernorm",
+    "post_attention_norm": "post_attention_layernorm",
+    "attn_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "ssm_in": "linear_attn.in_proj_qkvz",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_ba": "linear_attn.in_proj_ba",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_a": "linear_attn.A_log",
+    "ssm_dt.bias": "linear_attn.dt_bias",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
+}
+_MAMBA = {
+    "ssm_in": "in_proj",
+    "ssm_conv1d": "conv1d",
+    "ssm_a": "A_log",
+    "ssm_d": "D",
+    "ssm_dt.bias": "dt_bias",
+    "ssm_norm": "norm",
+    "ssm_out": "out_proj",
+}
+_LFM2 = {
+    "attn_norm": "operator_norm",
+    "ffn_norm": "ffn_norm",
+    **{f"shortconv.{part}": f"conv.{part}" for part in ("in_proj", "conv", "out_proj")},
+    **_ATTENTION,
+    "attn_output": "self_attn.out_proj",
+    **{f"attn_{part}_norm": f"self_attn.{part}_layernorm" for part in "qk"},
+    "ffn_gate_inp": "feed_forward.gate",
+    "exp_probs_b.bias": "feed_forward.expert_bias",
+    **{f"ffn_{part}": f"feed_forward.{name}" for part, name in _NUMBERED.items()},
+    **{f"ffn_{part}_exps": f"feed_forward.experts.{{}}.{name}" for part, name in _NUMBERED.items()},
+}
+_GRANITE = {
+    **_NORMS,
+    **_ATTENTION,
+    **{key: f"mamba.{name}" for key, name in _MAMBA.items()},
+    "ffn_gate_inp": "block_sparse_moe.router",
+    **{f"ffn_{part}_exps": f"block_sparse_moe.experts.{{}}.{part}_proj" for part in _MLP_PARTS},
+    **{f"ffn_{p}{end}": f"shared_mlp.{p}_proj" for p in _MLP_PARTS for end in ("", "_shexp")},
+}
+_NEMOTRON = {
+    "attn_norm": "norm",
+    **{key: f"mixer.{name}" for key, name in _MAMBA.items()},
+    **{key: name.replace("self_attn", "mixer") for key, name in _ATTENTION.items()},
+    "ffn_gate_inp": "mixer.gate",
+    "exp_probs_b.bias": "mixer.gate.e_score_correction_bias",
+    "ffn_latent_down": "mixer.fc1_latent_proj",
+    "ffn_latent_up": "mixer.fc2_latent_proj",
+    **{
+        f"ffn_{part}{end}": f"mixer.{within}{part}_proj"
+        for part in ("up", "down")
+        for end, within in (("", ""), ("_exps", "experts.{}."), ("_shexp", "shared_experts."))
+    },
 }
 _MAX_EXPERTS = 4096
 
@@ -52,11 +116,18 @@ _MAX_EXPERTS = 4096
 class Architecture:
     model_type: str
     layer: Mapping[str, str]
-    """A layer's modules. One with `{}` is a stack of experts, which each get a name."""
+    """A layer's modules. One with `{}` is a stack of experts, which each get a name.
+
+    A tensor that is no module's weight or bias is listed by its whole name.
+    """
+    outside_layers: Mapping[str, str] = field(default_factory=dict)
+    """Those that are not named as Llama's."""
     interleaves_rotary: bool = False
     """The two rows of Q or K that rotate together are neighbours, not half a head apart."""
     norms_include_one: bool = False
     """A norm's weight is its whole gain, where transformers saves the gain less one."""
+    tiles_value_heads: bool = False
+    """The delta rule's key heads take turns among the value heads, and do not each have a run."""
 
     def tensors(self, file: GGUFFile) -> dict[str, TensorInfo]:
         """By transformers' names. The rotary factors are left out: they belong to the config."""
@@ -78,50 +149,101 @@ class Architecture:
         return renamed
 
     def _unfused(self, file: GGUFFile) -> dict[str, TensorInfo]:
-        """The file's tensors, with those that the converter's `--fuse-qkv` joined cut apart."""
-        tensors = dict(file.tensors)
-        if "attn_qkv" not in self.layer:
-            for name in [name for name in tensors if ".attn_qkv." in name]:
-                parts = _split_qkv(file, name, tensors.pop(name))
+        """The model's tensors, with those that the converter joined cut apart."""
+        drafting = [f"blk.{index}." for index in drafting_layers(file)]
+        tensors = {k: x for k, x in file.tensors.items() if not k.startswith(tuple(drafting))}
+        for module, shares in _JOINED.items():
+            for name in [k for k in tensors if f".{module}." in k and module not in self.layer]:
+                parts = _split(file, name, tensors.pop(name), module, shares(file))
                 if repeated := parts.keys() & tensors.keys():
                     raise file.error(f"it holds both {name!r:.80} and {min(repeated)!r:.80}")
                 tensors |= parts
         return tensors
 
     def _rename(self, name: str) -> str | None:
-        if not (parts := re.fullmatch(r"(?:blk\.([0-9]+)\.)?(\w+)\.(weight|bias)", name)):
-            return None
-        index, module, suffix = parts.groups()
-        prefix, modules = (f"model.layers.{index}.", self.layer) if index else ("", _OUTSIDE_LAYERS)
-        return f"{prefix}{modules[module]}.{suffix}" if module in modules else None
+        prefix, names = "", {**_OUTSIDE_LAYERS, **self.outside_layers}
+        if parts := re.fullmatch(r"blk\.([0-9]+)\.(.*)", name):
+            prefix, name, names = f"model.layers.{parts[1]}.", parts[2], dict(self.layer)
+        module, _, suffix = name.rpartition(".")
+        if suffix in ("weight", "bias") and module in names:
+            return f"{prefix}{names[module]}.{suffix}"
+        return prefix + names[name] if name in names else None
 
 
-def _split_qkv(file: GGUFFile, name: str, fused: TensorInfo) -> dict[str, TensorInfo]:
-    """The rows of all queries come first, then those of the keys, then those of the values."""
-    key = f"{file.get('general.architecture', str)}.attention.head_count"
-    num_kv_heads = file.get(f"{key}_kv", int, num_heads := file.get(key, int))
-    counts = {"attn_q": num_heads, "attn_k": num_kv_heads, "attn_v": num_kv_heads}
+def drafting_layers(file: GGUFFile) -> range:
+    """The last layers may only predict further tokens, and are then left unread."""
+    count = _setting(file, "nextn_predict_layers", 0)
+    end = _setting(file, "block_count") if count else 0
+    if not 0 <= count <= min(end, len(file.tensors)):
+        raise file.error(f"its nextn_predict_layers is {count}, of {end} layers in all")
+    return range(end - count, end)
+
+
+def _setting(file: GGUFFile, key: str, default: int | None = None) -> int:
+    return file.get(f"{file.get('general.architecture', str)}.{key}", int, default)
+
+
+def _qkv_shares(file: GGUFFile) -> dict[str, int]:
+    num_heads = _setting(file, "attention.head_count")
+    num_kv_heads = _setting(file, "attention.head_count_kv", num_heads)
+    return {"attn_q": num_heads, "attn_k": num_kv_heads, "attn_v": num_kv_heads}
+
+
+def _delta_shares(file: GGUFFile) -> dict[str, int]:
+    keys = _setting(file, "ssm.group_count") * _setting(file, "ssm.state_size")
+    values = _setting(file, "ssm.inner_size")
+    return {"attn_qkv": 2 * keys + values, "attn_gate": values}
+
+
+# For each joined module, its parts in order, and the proportions of their rows.
+_JOINED: dict[str, Callable[[GGUFFile], dict[str, int]]] = {
+    "attn_qkv": _qkv_shares,
+    "attn_qkv_gate": _delta_shares,
+    "ssm_beta_alpha": lambda _: {"ssm_beta": 1, "ssm_alpha": 1},
+}
+
+
+def _split(
+    file: GGUFFile, name: str, fused: TensorInfo, joined: str, counts: dict[str, int]
+) -> dict[str, TensorInfo]:
     (num_rows, *rest), total = fused.shape, sum(counts.values())
     if min(counts.values()) < 1 or num_rows % total:
         raise file.error(f"the {num_rows} rows of tensor {name!r:.80} are not {total} equal heads")
     parts, offset = {}, fused.offset
     for module, count in counts.items():
         part = replace(fused, offset=offset, shape=(num_rows // total * count, *rest))
-        parts[name.replace("attn_qkv", module)] = part
+        parts[name.replace(joined, module)] = part
         offset += part.num_bytes
     return parts
 
 
 _LLAMA = Architecture("llama", _NORMS | _ATTENTION | _MLP, interleaves_rotary=True)
 _GEMMA = _SANDWICH_NORMS | _ATTENTION | _MLP
+_QWEN_NEXT = _GATED_DELTA | _ATTENTION | _QK_NORMS | _MLP | _QWEN_EXPERTS | _QWEN_SHARED_EXPERT
+_QWEN3_5 = Architecture("qwen3_5_text", _QWEN_NEXT, norms_include_one=True, tiles_value_heads=True)
+_LFM2_NORM = {"token_embd_norm": "model.embedding_norm"}
+_NEMOTRON_ENDS = {"token_embd": "model.embeddings", "output_norm": "model.norm_f"}
 _ARCHITECTURES = {
     "gemma2": Architecture("gemma2", _GEMMA, norms_include_one=True),
     "gemma3": Architecture("gemma3_text", _GEMMA | _QK_NORMS, norms_include_one=True),
+    **dict.fromkeys(
+        ("granite", "granitehybrid"),
+        Architecture("granitemoehybrid", _GRANITE, interleaves_rotary=True),
+    ),
+    "lfm2": Architecture("lfm2", _LFM2, _LFM2_NORM),
+    "lfm2moe": Architecture("lfm2_moe", _LFM2, _LFM2_NORM),
     "llama": _LLAMA,
+    **dict.fromkeys(
+        ("nemotron_h", "nemotron_h_moe"),
+        Architecture("nemotron_h", _NEMOTRON, _NEMOTRON_ENDS, interleaves_rotary=True),
+    ),
     "phi3": Architecture("phi3", _NORMS | _FUSED),
     "qwen2": Architecture("qwen2", _NORMS | _ATTENTION | _MLP),
     "qwen3": Architecture("qwen3", _NORMS | _ATTENTION | _QK_NORMS | _MLP),
     "qwen3moe": Architecture("qwen3_moe", _NORMS | _ATTENTION | _QK_NORMS | _QWEN_EXPERTS),
+    "qwen3next": Architecture("qwen3_next", _QWEN_NEXT, norms_include_one=True),
+    "qwen35": _QWEN3_5,
+    "qwen35moe": replace(_QWEN3_5, model_type="qwen3_5_moe_text"),
 }
 
 

@@ -1,5 +1,6 @@
 """A GGUF file's tensors, under the names and in the layout that transformers would save."""
 
+import math
 import re
 
 import torch
@@ -7,9 +8,10 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
 
 from ferrule.backend import Weight
-from ferrule.backend.formats.blocks import dequantize
+from ferrule.backend.formats.blocks import dequantize, quantize
 
 from ..mapping import MappedFile
+from ..stored import block_width
 from .architectures import find_architecture
 from .config import model_config
 from .reader import GGUFFile
@@ -20,7 +22,10 @@ _DENSE = {
     GGMLQuantizationType.F16: torch.float16,
     GGMLQuantizationType.BF16: torch.bfloat16,
 }
-_ROTATED = re.compile(r".*\.self_attn\.[qk]_proj\.(weight|bias)")
+_ROTATED = re.compile(r".*\.(self_attn|mixer)\.[qk]_proj\.(weight|bias)")
+_GAIN_LESS_ONE = re.compile(r".*(?<!linear_attn\.)norm\.weight")
+_BY_VALUE_HEAD = re.compile(r".*\.linear_attn\.(in_proj_[ab]\.weight|A_log|dt_bias)")
+_BY_VALUE = re.compile(r".*\.linear_attn\.(in_proj_(qkv|z)|conv1d)\.weight")
 
 
 class GGUFCheckpoint:
@@ -28,7 +33,7 @@ class GGUFCheckpoint:
         """Without data, the tensors have only their formats and shapes, and nothing is read."""
         self._has_data = has_data
         self._file, self._architecture = file, find_architecture(file)
-        self._head_dim = model_config(file)["head_dim"]
+        self._config = model_config(file)
         self._tensors = self._architecture.tensors(file)
         self._parts = {path: MappedFile(path) for path in {t.path for t in self._tensors.values()}}
         for kind in {tensor.type for tensor in self._tensors.values()} - _DENSE.keys():
@@ -47,8 +52,10 @@ class GGUFCheckpoint:
     def take(self, name: str, *shape: int) -> Tensor:
         weight = self._take_rows(name, shape)
         dense = weight.data if weight.format == "dense" else weight.dequantized(torch.float32)
-        if self._architecture.norms_include_one and name.endswith("norm.weight"):
+        if self._architecture.norms_include_one and _GAIN_LESS_ONE.fullmatch(name):
             dense = dense.float() - 1
+        if name.endswith(".A_log"):  # the file has A itself
+            dense = (-dense.double()).log()
         dense, order = dense.view(shape), self._order(name, shape[0])
         return dense if order is None else dense[order]
 
@@ -57,7 +64,10 @@ class GGUFCheckpoint:
         return weight if order is None else Weight(weight.data[order], weight.format)
 
     def take_stored(self, name: str, num_rows: int, width: int) -> tuple[Weight, Tensor | None]:
-        return self._take_rows(name, (num_rows, width)), self._order(name, num_rows)
+        weight = self._take_rows(name, (num_rows, width))
+        if self._is_tiled and name.endswith(".linear_attn.out_proj.weight"):
+            weight = _with_runs_of_columns(weight, width, self._value_heads())
+        return weight, self._order(name, num_rows)
 
     def check_all_taken(self, but: str) -> None:
         if unknown := sorted(name for name in self._tensors if not re.fullmatch(but, name)):
@@ -65,15 +75,40 @@ class GGUFCheckpoint:
             raise self._file.error(f"the model has no use for {len(unknown)} tensors ({names})")
 
     def _order(self, name: str, num_rows: int) -> Tensor | None:
-        """Llama's queries and keys are stored as [head, pair, 2], and used as [head, 2, pair]."""
-        if not (self._architecture.interleaves_rotary and _ROTATED.fullmatch(name)):
-            return None
-        return torch.arange(num_rows).view(-1, self._head_dim // 2, 2).mT.flatten()
+        """Where each row is stored, if not in its own place."""
+        if self._architecture.interleaves_rotary and _ROTATED.fullmatch(name):
+            # They are stored as [head, pair, 2], and used as [head, 2, pair].
+            return torch.arange(num_rows).view(-1, self._config["head_dim"] // 2, 2).mT.flatten()
+        if self._is_tiled and _BY_VALUE_HEAD.fullmatch(name):
+            return self._value_heads()
+        if self._is_tiled and _BY_VALUE.fullmatch(name):  # the values' rows come last
+            heads, rows = self._value_heads(), torch.arange(num_rows)
+            values = rows[-len(heads) * self._config["linear_value_head_dim"] :].view(
+                len(heads), -1
+            )
+            values.copy_(values[heads])
+            return rows
+        return None
+
+    @property
+    def _is_tiled(self) -> bool:
+        return self._architecture.tiles_value_heads and (
+            self._config["linear_num_key_heads"] < self._config["linear_num_value_heads"]
+        )
+
+    def _value_heads(self) -> Tensor:
+        """Where each of the delta rule's is stored."""
+        heads = torch.arange(self._config["linear_num_value_heads"])
+        return heads.view(-1, self._config["linear_num_key_heads"]).T.flatten()
 
     def _take_rows(self, name: str, shape: tuple[int, ...]) -> Weight:
         if (tensor := self._tensors.pop(name, None)) is None:
             raise self._file.error(f"it has no tensor for {name}")
-        if tensor.shape != shape:
+        is_grouped_gain = len(shape) == 1 and name.endswith(
+            (".mixer.norm.weight", ".mamba.norm.weight")
+        )
+        stored = (math.prod(tensor.shape),) if is_grouped_gain else tensor.shape
+        if _squeezed(stored) != _squeezed(shape):
             raise self._file.error(
                 f"its tensor for {name} has shape {[*tensor.shape]}, not {[*shape]}"
             )
@@ -83,3 +118,20 @@ class GGUFCheckpoint:
         if tensor.type in _DENSE:
             return Weight(rows.view(_DENSE[tensor.type]))
         return Weight(rows, tensor.type.name.lower())
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _with_runs_of_columns(weight: Weight, width: int, order: Tensor) -> Weight:
+    """Its equal runs of columns, in that `order`. Blocks that span two become Q8_0."""
+
+    def reordered(rows: Tensor) -> Tensor:
+        return rows.unflatten(1, (len(order), -1))[:, order].flatten(1)
+
+    if width // len(order) % block_width(weight.format) == 0:
+        return Weight(reordered(weight.data), weight.format)
+    if weight.data.is_meta:
+        return Weight(quantize(weight.data.new_empty(len(weight.data), width), "q8_0"), "q8_0")
+    return Weight(quantize(reordered(weight.dequantized(torch.float32)), "q8_0"), "q8_0")

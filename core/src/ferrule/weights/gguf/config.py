@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from gguf import GGMLQuantizationType
 
-from .architectures import ROPE_DIVISORS, ROPE_LONG, ROPE_SHORT, find_architecture
+from .architectures import ROPE_DIVISORS, ROPE_LONG, ROPE_SHORT, drafting_layers, find_architecture
 from .reader import Array, GGUFFile
 
 T = TypeVar("T")
@@ -26,6 +26,7 @@ _YARN = {
     "yarn_truncate": "truncate",
 }
 _DESCRIPTIVE = (
+    "nextn_predict_layers",
     "rope.scaling.finetuned",
     "rope.scaling.original_context_length",
     "tensor_data_layout",
@@ -52,6 +53,14 @@ _MISTRAL_V1 = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 10_000},
 }
 _MISTRAL_V1_WINDOW = 4096
+_ATTENDS = {"attn_output": "full_attention"}
+_SIGMOID = 2
+_GRANITE_SCALES = {
+    "attention_multiplier": "attention.scale",
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+}
 
 
 class _Settings:
@@ -76,6 +85,30 @@ class _Settings:
         if (value := self.take(key, int, default)) < 1:
             raise self.refusal(key)
         return value
+
+    def layers_size(self, key: str, default: int | None = None) -> int:
+        """A hybrid may list it for each layer, with 0 for those that have no such part."""
+        if not isinstance(self.peek(key), Array):
+            return self.size(key, default)
+        size, *others = {*self.take(key, Array).read()} - {0} or {0}
+        if others or type(size) is not int or size < 1:
+            raise self.refusal(key)
+        return size
+
+    def ignore(self, *keys: str) -> None:
+        self._left.difference_update(keys)
+
+    def holds(self, module: str) -> bool:
+        return any(f".{module}." in name for name in self.file.tensors)
+
+    def layer_types(self, num_layers: int, kinds: dict[str, str], otherwise: str) -> list[str]:
+        """Each layer's is told by its tensors: `kinds` has one for a module that it holds."""
+
+        def kind(index: int) -> str:
+            held = (k for m, k in kinds.items() if f"blk.{index}.{m}.weight" in self.file.tensors)
+            return next(held, otherwise)
+
+        return list(map(kind, range(num_layers)))
 
     def factors(self, name: str) -> list[float]:
         self._left_tensors.discard(name)
@@ -107,7 +140,14 @@ def model_config(file: GGUFFile) -> Fields:
     num_held = len({name.split(".")[1] for name in file.tensors if name.startswith("blk.")})
     if num_held != num_layers:
         raise file.error(f"its block_count is {num_layers}, but it holds {num_held} layers")
+    num_layers -= len(drafting_layers(file))
 
+    is_hybrid = architecture.model_type in _HYBRID_FIELDS
+    size = settings.layers_size if is_hybrid else settings.size
+    eps_key = "attention.layer_norm_rms_epsilon"
+    if architecture.model_type == "nemotron_h" and settings.peek("attention.layer_norm_epsilon"):
+        settings.ignore(eps_key)
+        eps_key = "attention.layer_norm_epsilon"
     hidden_size, num_heads = map(settings.size, ("embedding_length", "attention.head_count"))
     head_dim = settings.size("attention.key_length", hidden_size // num_heads)
     if settings.size("attention.value_length", head_dim) != head_dim:
@@ -117,19 +157,19 @@ def model_config(file: GGUFFile) -> Fields:
         "dtype": _dtype(file),
         "vocab_size": embedding.shape[0],
         "hidden_size": hidden_size,
-        "intermediate_size": settings.size("feed_forward_length"),
+        "intermediate_size": size("feed_forward_length", 1 if is_hybrid else None),
         "num_hidden_layers": num_layers,
         "num_attention_heads": num_heads,
-        "num_key_value_heads": settings.size("attention.head_count_kv", num_heads),
+        "num_key_value_heads": size("attention.head_count_kv", num_heads),
         "head_dim": head_dim,
         "max_position_embeddings": settings.size("context_length"),
-        "rms_norm_eps": settings.take("attention.layer_norm_rms_epsilon", float),
+        "rms_norm_eps": settings.take(eps_key, float),
         "rope_parameters": _rope(settings, head_dim),
         "attention_bias": "model.layers.0.self_attn.o_proj.bias" in tensors,
         "mlp_bias": "model.layers.0.mlp.down_proj.bias" in tensors,
         "tie_word_embeddings": "lm_head.weight" not in tensors,
     }
-    if own_fields := _OWN_FIELDS.get(architecture.model_type):
+    if own_fields := (_OWN_FIELDS | _HYBRID_FIELDS).get(architecture.model_type):
         fields |= own_fields(settings, fields)
     settings.check_all_taken()
     return fields
@@ -261,6 +301,110 @@ def _gemma3(settings: _Settings, fields: Fields) -> Fields:
     }
 
 
+def _qwen_next(settings: _Settings, fields: Fields) -> Fields:
+    """Only images need the sections of M-RoPE."""
+    settings.ignore("attention.recurrent_layers", "full_attention_interval")
+    settings.ignore("rope.dimension_sections")
+    num_heads, num_layers = settings.size("ssm.time_step_rank"), fields["num_hidden_layers"]
+    own = {
+        "layer_types": settings.layer_types(num_layers, _ATTENDS, "linear_attention"),
+        "partial_rotary_factor": 1.0,  # unless the rope's parameters have one
+        "linear_conv_kernel_dim": settings.size("ssm.conv_kernel"),
+        "linear_num_key_heads": settings.size("ssm.group_count"),
+        "linear_num_value_heads": num_heads,
+        "linear_key_head_dim": settings.size("ssm.state_size"),
+        "linear_value_head_dim": settings.size("ssm.inner_size") // num_heads,
+    }
+    if fields["model_type"] == "qwen3_5_text":
+        return own
+    shared_size = settings.size("expert_shared_feed_forward_length")
+    return own | _qwen3_moe(settings, fields) | {"shared_expert_intermediate_size": shared_size}
+
+
+def _lfm2(settings: _Settings, fields: Fields) -> Fields:
+    return {
+        "layer_types": settings.layer_types(fields["num_hidden_layers"], _ATTENDS, "conv"),
+        "norm_eps": fields["rms_norm_eps"],
+        "conv_L_cache": settings.size("shortconv.l_cache"),
+        "block_auto_adjust_ff_dim": False,
+    }
+
+
+def _lfm2_moe(settings: _Settings, fields: Fields) -> Fields:
+    if settings.take("expert_gating_func", int) != _SIGMOID:
+        raise settings.refusal("expert_gating_func")
+    own = {
+        "num_dense_layers": settings.take("leading_dense_block_count", int, 0),
+        "use_expert_bias": settings.holds("exp_probs_b"),
+    }
+    return _lfm2(settings, fields) | _qwen3_moe(settings, fields) | own
+
+
+def _mamba(settings: _Settings) -> tuple[int, ...]:
+    """Its heads, all their channels, the groups, the state's size and the convolution's."""
+    keys = "time_step_rank", "inner_size", "group_count", "state_size", "conv_kernel"
+    return tuple(
+        settings.size(f"ssm.{key}", None if settings.holds("ssm_in") else 1) for key in keys
+    )
+
+
+def _granite(settings: _Settings, fields: Fields) -> Fields:
+    """llama.cpp uses `rope.scaling.finetuned` to say whether the heads are rotated at all."""
+    num_heads, width, num_groups, state_size, kernel_size = _mamba(settings)
+    usual_scales = {"attention.scale": fields["head_dim"] ** -0.5}
+    scales = {
+        name: settings.take(key, float, 0.0) or usual_scales.get(key, 1.0)
+        for name, key in _GRANITE_SCALES.items()
+    }
+    rotates = settings.take("rope.scaling.finetuned", bool, True)
+    shared_size = settings.size("expert_shared_feed_forward_length", fields["intermediate_size"])
+    return scales | {
+        "layer_types": settings.layer_types(fields["num_hidden_layers"], _ATTENDS, "mamba"),
+        "position_embedding_type": "rope" if rotates else "nope",
+        "shared_intermediate_size": shared_size,
+        "num_local_experts": settings.take("expert_count", int, 0),
+        "num_experts_per_tok": settings.take("expert_used_count", int, 0),
+        "mamba_n_heads": num_heads,
+        "mamba_expand": max(width // fields["hidden_size"], 1),
+        "mamba_n_groups": num_groups,
+        "mamba_d_state": state_size,
+        "mamba_d_conv": kernel_size,
+    }
+
+
+def _nemotron(settings: _Settings, fields: Fields) -> Fields:
+    num_heads, width, num_groups, state_size, kernel_size = _mamba(settings)
+    kinds = _ATTENDS | {"ssm_in": "mamba", "ffn_gate_inp": "moe"}
+    own = {
+        "layer_types": settings.layer_types(fields["num_hidden_layers"], kinds, "mlp"),
+        "layer_norm_epsilon": fields["rms_norm_eps"],
+        "mamba_num_heads": num_heads,
+        "mamba_head_dim": width // num_heads,
+        "n_groups": num_groups,
+        "ssm_state_size": state_size,
+        "conv_kernel": kernel_size,
+    }
+    if "moe" not in own["layer_types"]:
+        return own
+    settings.ignore("expert_shared_count")  # they are stored as one
+    own |= _qwen3_moe(settings, fields)
+    return own | {
+        "n_routed_experts": own["num_experts"],
+        "n_group": settings.size("expert_group_count", 1),
+        "topk_group": settings.size("expert_group_used_count", 1),
+        "routed_scaling_factor": settings.take("expert_weights_scale", float, 1.0),
+        "moe_shared_expert_intermediate_size": settings.size("expert_shared_feed_forward_length"),
+        "moe_latent_size": settings.take("moe_latent_size", int, 0) or None,
+    }
+
+
+_HYBRID_FIELDS: dict[str, Callable[[_Settings, Fields], Fields]] = {
+    "granitemoehybrid": _granite,
+    "lfm2": _lfm2,
+    "lfm2_moe": _lfm2_moe,
+    "nemotron_h": _nemotron,
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"), _qwen_next),
+}
 _OWN_FIELDS: dict[str, Callable[[_Settings, Fields], Fields]] = {
     "gemma2": _gemma2,
     "gemma3_text": _gemma3,
