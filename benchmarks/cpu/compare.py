@@ -89,7 +89,7 @@ def measure(peer: LlamaCpp, args: argparse.Namespace) -> list[dict[str, Any]]:
             ours, theirs = [], []
             for repeat in range(args.runs):
                 llm.reset_prefix_cache()
-                ours.append(time_ferrule(llm, workload, workload.jobs(repeat)))
+                ours.append(time_ferrule(llm, workload, workload.jobs(repeat)).seconds)
                 theirs.append(sum(peer.seconds(workload, flags)))
                 progress = f"{ours[-1]:.3f} s against {theirs[-1]:.3f} s"
                 print(f"{peer.model.name} {workload.name}: {progress}", file=sys.stderr)

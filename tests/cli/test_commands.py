@@ -1,4 +1,5 @@
 import io
+import itertools
 import json
 import signal
 import subprocess
@@ -8,8 +9,8 @@ import pytest
 
 import ferrule
 from ferrule.cli import main
-from ferrule.cli.bench.shapes import SHAPES
-from ferrule.cli.bench.workloads import WORKLOADS
+from ferrule.cli.bench.shapes import ALL_SHAPES
+from ferrule.cli.bench.workloads import OFFLINE_WORKLOADS, WORKLOADS, Timed
 from ferrule.models.config import ModelConfig
 from ferrule.models.zoo import find_family
 from tests.support.text import PYTHIA
@@ -112,7 +113,23 @@ def test_workloads_are_those_of_the_published_figures():
     assert mixed.jobs(1)[0].prompt_ids[:3] == [5360, 26999, 13055]
 
 
-@pytest.mark.parametrize("name", SHAPES)
+def test_each_turn_of_a_session_goes_on_from_its_own_reply():
+    sessions, turns = OFFLINE_WORKLOADS["sessions"], []
+
+    def generate(jobs):
+        turns.append([job.prompt_ids for job in jobs])
+        return Timed(2.0, [[index] * job.max_tokens for index, job in enumerate(jobs)])
+
+    assert sessions.run(jobs := sessions.jobs(0), generate) == 10.0
+    assert sessions.num_counted(jobs) == 24 * 5 * 120
+    assert len({tuple(prompt[:6000]) for prompt in turns[0]}) == 1
+    for before, after in itertools.pairwise(turns):
+        for index, (old, new) in enumerate(zip(before, after, strict=True)):
+            assert new[: len(old) + 120] == old + [index] * 120
+            assert 500 <= len(new) - len(old) - 120 <= 2500
+
+
+@pytest.mark.parametrize("name", ALL_SHAPES)
 def test_every_shape_is_a_model_of_the_zoo(name):
-    family = find_family(ModelConfig(name, SHAPES[name]))
-    assert len(family.outline.attention) == SHAPES[name]["num_hidden_layers"]
+    family = find_family(ModelConfig(name, ALL_SHAPES[name]))
+    assert family.outline.num_layers == ALL_SHAPES[name]["num_hidden_layers"]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ferrule.api.engine_args import EngineArgs, has_draft_model, is_pooling, worker_config
 from ferrule.text import checks
 
-from .bench.shapes import SHAPES
+from .bench.shapes import ALL_SHAPES
 from .flags import add_engine_flags, given_engine_options
 
 if TYPE_CHECKING:
@@ -31,7 +31,9 @@ def add_model_name(parser: argparse.ArgumentParser) -> None:
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add_model_name(parser)
-    parser.add_argument("--shape", choices=SHAPES, help="a well-known model's dimensions instead")
+    parser.add_argument(
+        "--shape", choices=ALL_SHAPES, help="a well-known model's dimensions instead"
+    )
     add_engine_flags(parser)
 
 
@@ -55,7 +57,7 @@ def named_model(
 
     if shape:
         choices = replace(model_choices(config), source=None)
-        model = ModelConfig(shape, {**SHAPES[shape], **config.hf_overrides}, choices)
+        model = ModelConfig(shape, {**ALL_SHAPES[shape], **config.hf_overrides}, choices)
     else:
         model = ModelConfig.load(config.source, config.hf_overrides, model_choices(config))
         if is_pooling(engine_args, config.source):

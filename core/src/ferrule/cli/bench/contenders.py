@@ -8,12 +8,12 @@ from ferrule.api.llm import LLM
 from ferrule.api.sampling_params import SamplingParams
 from ferrule.text.prompts import TokensPrompt
 
-from .workloads import Job, Workload
+from .workloads import Job, Timed, Workload
 
-Contender = Callable[[Workload, list[Job]], float]
+Contender = Callable[[Workload, list[Job]], Timed]
 
 
-def time_ferrule(llm: LLM, workload: Workload, jobs: list[Job]) -> float:
+def time_ferrule(llm: LLM, workload: Workload, jobs: list[Job]) -> Timed:
     prompts = [TokensPrompt(prompt_token_ids=job.prompt_ids) for job in jobs]
     params = [
         SamplingParams(
@@ -34,7 +34,7 @@ def time_ferrule(llm: LLM, workload: Workload, jobs: list[Job]) -> float:
             f"workload {workload.name!r} made {num_made} tokens of {workload.num_generated(jobs)}: "
             f"a sample failed, or max_model_len={llm.llm_engine.max_model_len} cut it short"
         )
-    return seconds
+    return Timed(seconds, [list(output.outputs[0].token_ids) for output in outputs])
 
 
 class Transformers:
@@ -63,7 +63,7 @@ class Transformers:
         self._model.generation_config = transformers.GenerationConfig(pad_token_id=0)  # no EOS
         self.device = str(self._model.device)
 
-    def __call__(self, workload: Workload, jobs: list[Job]) -> float:
+    def __call__(self, workload: Workload, jobs: list[Job]) -> Timed:
         import torch
 
         width = max(len(job.prompt_ids) for job in jobs)
@@ -83,4 +83,5 @@ class Transformers:
         seconds = time.perf_counter() - began
         if len(made[0]) != width + max_tokens:
             raise RuntimeError(f"transformers stopped early on workload {workload.name!r}")
-        return seconds
+        rows = zip(made[:: workload.n], jobs, strict=True)
+        return Timed(seconds, [row[width : width + job.max_tokens] for row, job in rows])

@@ -3,7 +3,7 @@
 import argparse
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -16,14 +16,18 @@ _DEFAULT_REPEATS = 3
 _LONG_RUN_SECONDS = 6
 
 
-def add_plan_flags(parser: argparse.ArgumentParser, default_workload: str) -> None:
+def add_plan_flags(
+    parser: argparse.ArgumentParser,
+    default_workload: str,
+    known: Mapping[str, Workload] = WORKLOADS,
+) -> None:
     add = parser.add_argument
     add(
         "--workloads",
         "--workload",
         metavar="A,B",
         default=default_workload,
-        help=f"from {', '.join(WORKLOADS)} (default: %(default)s)",
+        help=f"from {', '.join(known)} (default: %(default)s)",
     )
     add(
         "--repeats",
@@ -49,8 +53,10 @@ class Plan:
     json_path: Path | None
 
     @classmethod
-    def from_flags(cls, args: argparse.Namespace) -> Self:
-        names = [checks.choice("a workload", name, WORKLOADS) for name in args.workloads.split(",")]
+    def from_flags(
+        cls, args: argparse.Namespace, known: Mapping[str, Workload] = WORKLOADS
+    ) -> Self:
+        names = [checks.choice("a workload", name, known) for name in args.workloads.split(",")]
         if args.repeats is not None:
             checks.integer("--repeats", args.repeats, 1)
         if args.json and (args.json.is_dir() or not os.access(args.json.parent, os.W_OK)):
@@ -59,7 +65,7 @@ class Plan:
             )
         is_small = all(name.startswith("cpu_") for name in names)
         warm_up = WORKLOADS.get(args.warm_up or ("cpu_single" if is_small else "batch32"))
-        return cls([WORKLOADS[name] for name in names], warm_up, args.repeats, args.json)
+        return cls([known[name] for name in names], warm_up, args.repeats, args.json)
 
     @property
     def warm_up_name(self) -> str:

@@ -4,13 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-_MAX_MODEL_LEN = 8192
+_MAX_MODEL_LEN, _LONG_MODEL_LEN = 8192, 32_768
 
 
 def _decoder(
     family: str, *, layers: int, width: int, mlp: int, heads: int, vocab: int, **others: Any
 ) -> dict[str, Any]:
     classes = {"llama": "Llama", "qwen2": "Qwen2", "qwen3_moe": "Qwen3Moe", "gpt_neox": "GPTNeoX"}
+    classes |= {"qwen3_5_text": "Qwen3_5", "qwen3_5_moe_text": "Qwen3_5Moe"}
     return {
         "model_type": family,
         "architectures": [f"{classes[family]}ForCausalLM"],
@@ -41,6 +42,26 @@ def _llama3(*, rope_factor: float, **sizes: Any) -> dict[str, Any]:
             "high_freq_factor": 4.0,
             "original_max_position_embeddings": 8192,
         },
+        **sizes,
+    )
+
+
+def _qwen3_5(family: str, **sizes: Any) -> dict[str, Any]:
+    """The language model alone."""
+    return _decoder(
+        family,
+        heads=16,
+        vocab=248_320,
+        head_dim=256,
+        full_attention_interval=4,
+        linear_conv_kernel_dim=4,
+        linear_num_key_heads=16,
+        linear_num_value_heads=32,
+        linear_key_head_dim=128,
+        linear_value_head_dim=128,
+        rms_norm_eps=1e-6,
+        max_position_embeddings=262_144,
+        rope_parameters={"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
         **sizes,
     )
 
@@ -91,11 +112,28 @@ SHAPES = {
         max_position_embeddings=40_960,
     ),
 }
+ALL_SHAPES = SHAPES | {
+    "qwen3.5-9b": _qwen3_5(
+        "qwen3_5_text", layers=32, width=4096, mlp=12_288, num_key_value_heads=4
+    ),
+    "qwen3.5-35b-a3b": _qwen3_5(
+        "qwen3_5_moe_text",
+        layers=40,
+        width=2048,
+        mlp=512,
+        num_key_value_heads=2,
+        num_experts=256,
+        num_experts_per_tok=8,
+        moe_intermediate_size=512,
+        shared_expert_intermediate_size=512,
+    ),
+}
+"""With the hybrids, whose layers do not all attend."""
 
 
-def write_shape(name: str, folder: Path) -> dict[str, Any]:
+def write_shape(name: str, folder: Path, *, is_long: bool = False) -> dict[str, Any]:
     """Makes `folder` a model of this shape, and gives the engine options that load it."""
-    config = SHAPES[name]
+    config = ALL_SHAPES[name]
     (folder / "config.json").write_text(json.dumps(config))
-    max_len = min(config["max_position_embeddings"], _MAX_MODEL_LEN)
+    max_len = min(config["max_position_embeddings"], _LONG_MODEL_LEN if is_long else _MAX_MODEL_LEN)
     return {"model": str(folder), "load_format": "dummy", "max_model_len": max_len}

@@ -23,8 +23,8 @@ from ..flags import add_engine_flags, given_engine_options
 from ..table import format_table
 from .contenders import Contender, Transformers, time_ferrule
 from .plan import Plan, add_plan_flags
-from .shapes import SHAPES, write_shape
-from .workloads import Workload
+from .shapes import ALL_SHAPES, write_shape
+from .workloads import OFFLINE_WORKLOADS, Workload
 
 logger = logging.getLogger(__name__)
 
@@ -33,8 +33,8 @@ _WARM_UP_REPEAT = 99
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--shape", choices=SHAPES, help="random weights of this shape, in place of --model")
-    add_plan_flags(parser, default_workload="cpu_single")
+    add("--shape", choices=ALL_SHAPES, help="random weights of this shape, in place of --model")
+    add_plan_flags(parser, default_workload="cpu_single", known=OFFLINE_WORKLOADS)
     add(
         "--compare", choices=["transformers"], help="time this too, run for run, and give the ratio"
     )
@@ -43,7 +43,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    plan = Plan.from_flags(args)
+    plan = Plan.from_flags(args, OFFLINE_WORKLOADS)
     if args.shape and "model" in args:
         raise ValueError("--shape and --model both name the model; pass one of them")
 
@@ -53,7 +53,8 @@ def run(args: argparse.Namespace) -> int:
     options = {"model": DEFAULT_MODEL, "skip_tokenizer_init": True}
     with tempfile.TemporaryDirectory(prefix="ferrule-shape-") as folder:
         if args.shape:
-            options |= write_shape(args.shape, Path(folder))
+            is_long = any(workload.num_turns > 1 for workload in plan.workloads)
+            options |= write_shape(args.shape, Path(folder), is_long=is_long)
         report = {
             "model": args.shape or given.get("model", DEFAULT_MODEL),
             "engine_args": {name: value for name, value in given.items() if name != "hf_token"},
@@ -101,7 +102,7 @@ def _time(workload: Workload, contenders: dict[str, Contender], plan: Plan) -> d
     while plan.needs_another_run(times["ferrule"]):
         jobs = workload.jobs(len(times["ferrule"]))
         for name, contender in contenders.items():
-            times[name].append(contender(workload, jobs))
+            times[name].append(workload.run(jobs, functools.partial(contender, workload)))
             logger.info("%s on %s: %.3f s", workload.name, name, times[name][-1])
     num_tokens = workload.num_counted(jobs)
     rates = {name: num_tokens / statistics.median(seconds) for name, seconds in times.items()}

@@ -4,7 +4,7 @@ Changing a length or a seed here makes new figures incomparable with published o
 """
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -14,6 +14,12 @@ TOKEN_IDS = range(100, 30_000)
 class Job(NamedTuple):
     prompt_ids: list[int]
     max_tokens: int
+
+
+class Timed(NamedTuple):
+    seconds: float
+    replies: list[list[int]]
+    """The tokens of each job's first sample."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,8 @@ class Workload:
     top_p: float = 1.0
     prefix_len: int = 0
     """Tokens that all prompts share, before their own."""
+    num_turns: int = 1
+    """With several, each prompt begins a conversation, and the jobs are their turns."""
 
     def jobs(self, repeat: int) -> list[Job]:
         """Repeats have equal lengths and unlike tokens, so none finds another's cached prefix."""
@@ -36,13 +44,31 @@ class Workload:
         def draw(size: int | tuple[int, int]) -> int:
             return size if isinstance(size, int) else lengths.randint(*size)
 
-        sizes = [(draw(self.prompt_len), draw(self.max_tokens)) for _ in range(self.num_prompts)]
+        num_jobs = self.num_prompts * self.num_turns
+        sizes = [(draw(self.prompt_len), draw(self.max_tokens)) for _ in range(num_jobs)]
 
         def token_ids(count: int) -> list[int]:
             return [tokens.choice(TOKEN_IDS) for _ in range(count)]
 
         prefix = token_ids(self.prefix_len)
-        return [Job(prefix + token_ids(size), new) for size, new in sizes]
+        return [
+            Job(prefix * (index < self.num_prompts) + token_ids(size), new)
+            for index, (size, new) in enumerate(sizes)
+        ]
+
+    def run(self, jobs: list[Job], generate: Callable[[list[Job]], Timed]) -> float:
+        """The seconds that `generate` took over all turns. Each prompt holds its whole history."""
+        histories: list[list[int]] = [[]] * (count := len(jobs) // self.num_turns)
+        total = 0.0
+        for start in range(0, len(jobs), count):
+            turn = [
+                Job(history + job.prompt_ids, job.max_tokens)
+                for history, job in zip(histories, jobs[start : start + count], strict=True)
+            ]
+            seconds, replies = generate(turn)
+            histories = [job.prompt_ids + reply for job, reply in zip(turn, replies, strict=True)]
+            total += seconds
+        return total
 
     def within(self, others: Sequence["Workload"]) -> "Workload":
         """With no more prompts than the largest of `others` has, and none longer."""
@@ -85,3 +111,7 @@ WORKLOADS = {
         Workload("cpu_batch32", 32, 128, 128, temperature=0.0),
     )
 }
+OFFLINE_WORKLOADS = WORKLOADS | {
+    "sessions": Workload("sessions", 24, (500, 2500), 120, prefix_len=6000, num_turns=5)
+}
+"""With those that need the ids of a reply, which a server does not give."""
