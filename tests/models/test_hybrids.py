@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from ferrule import LLM, SamplingParams
 from ferrule.backend import AllGather, Backend, Placement
+from ferrule.cli import main
 from ferrule.conformance.driver import complete, new_engine
 from ferrule.models.config import ModelConfig
 from ferrule.models.zoo import find_family
@@ -50,10 +51,13 @@ def saved(tmp_path_factory):
     return cache(lambda name: save_tiny(tmp_path_factory.mktemp(name), name))
 
 
-def family_of(name, **changes):
+def fields_of(name):
     model_type, fields = TINY_HYBRIDS[name]
-    fields = {"model_type": model_type, **TINY, "num_key_value_heads": 2, **fields, **changes}
-    return find_family(ModelConfig("tiny", fields))
+    return {"model_type": model_type, **TINY, "num_key_value_heads": 2, **fields}
+
+
+def family_of(name, **changes):
+    return find_family(ModelConfig("tiny", fields_of(name) | changes))
 
 
 @pytest.mark.parametrize("name", TINY_HYBRIDS)
@@ -306,6 +310,14 @@ def test_the_memory_plan_counts_the_states(saved):
         info, held = worker.info, sum(tensor.nbytes for tensor in worker._runner._caches)
     assert (plan.num_blocks, plan.num_state_slots) == (info.num_blocks, info.num_state_slots)
     assert plan.cache_bytes + plan.recurrent_bytes == held
+
+
+@pytest.mark.parametrize("name", all_but("nemotron_h"))
+@pytest.mark.parametrize("command", ["plan", "explain"])
+def test_a_config_alone_can_be_planned_and_explained(tmp_path, capsys, command, name):
+    (tmp_path / "config.json").write_text(json.dumps(fields_of(name)))
+    assert main([command, str(tmp_path), "--device=cpu", "--device-memory=8GiB"]) == 0
+    assert "states" in capsys.readouterr().out.lower()
 
 
 def test_each_rank_keeps_the_states_of_its_own_heads():

@@ -134,10 +134,10 @@ def _fuse_attention(fusion: Fusion, attend: Node) -> None:
 
 def _fuse_experts(fusion: Fusion, experts: Node) -> None:
     (x, scores), op, spec = experts.inputs, experts.op, experts.op.spec
-    nodes, router = [experts], _native.Router(spec.num_active, _native.Routing.given)
+    nodes, router = [experts], partial(_native.Router, spec.num_active, _native.Routing.given)
     if (route := fusion.before(scores, Route)) and route.op.spec.num_active == spec.num_active:
         nodes, (scores,) = [route, experts], route.inputs
-        router = _router(route.op)
+        router = partial(_router, route.op)  # a plan has no bias to read
 
     def emit(b: Builder, node: Node) -> None:
         b.program.experts(
@@ -149,7 +149,7 @@ def _fuse_experts(fusion: Fusion, experts: Node) -> None:
             inner=b.scratch(spec.num_active * spec.inner_size),
             partial_sums=b.scratch(spec.num_active * spec.hidden_size),
             activation=_native.Activation[spec.activation],
-            router=router,
+            router=router(),
         )
 
     _fuse(fusion, "experts", emit, nodes, x, scores)
