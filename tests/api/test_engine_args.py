@@ -48,7 +48,7 @@ def test_the_flags_on_mistrals_model_cards_are_taken():
         "--cudagraph-capture-sizes 1 2 4 --seed 0",
         "--api-server-count 4",
         "--structured-outputs-config.backend xgrammar",
-        "-ep",
+        "--enable-eplb",
         "--disable-access-log-for-endpoints /health,/metrics",
     ],
 )
@@ -58,13 +58,10 @@ def test_a_flag_that_only_tunes_vllm_gets_one_line_and_changes_nothing(flags):
     assert (engine, server) == (AsyncEngineArgs("some/model"), ServerArgs())
 
 
-def test_expert_parallelism_is_not_claimed():
-    assert "has no expert parallelism" in launch("--enable-expert-parallel")[2][0]
-
-
 @pytest.mark.parametrize(
     ("flags", "meant"),
     [
+        ("-ep", {"enable_expert_parallel": True}),
         ("--language-model-only", {"limit_mm_per_prompt": {"image": 0}}),
         ("--limit-mm-per-prompt.image.count 2", {"limit_mm_per_prompt": {"image": 2}}),
         ("--limit-mm-per-prompt.video 0", {"limit_mm_per_prompt": {"video": 0}}),

@@ -38,6 +38,7 @@ class CpuBackend(Backend):
     weight_formats = frozenset({"dense", *_native.BlockFormat.__members__})
     features = Backend.features | {
         "deterministic",
+        "expert_parallel",
         "images",
         "parallel",
         "lora",

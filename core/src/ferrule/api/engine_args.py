@@ -215,6 +215,9 @@ class EngineArgs:
     max_cpu_loras: int | None = option(None, _size, "most adapters kept in the host's memory")
 
     tensor_parallel_size: int = option(1, _size, "devices that share each layer")
+    enable_expert_parallel: bool = option(
+        False, checks.flag, "give those devices whole experts, and not a slice of each"
+    )
     pipeline_parallel_size: int = option(1, _size, "stages that the layers are divided among")
     data_parallel_size: int = option(1, _size, "replicas of the model behind one engine")
     distributed_executor_backend: str | None = option(
@@ -380,6 +383,7 @@ def worker_config(args: EngineArgs) -> WorkerConfig:
             backend_options=args.backend_options or {},
             quantization=args.quantization if args.quantization in _ROUNDINGS else None,
             fp8_cache=args.kv_cache_dtype != "auto",
+            expert_parallel=args.enable_expert_parallel,
             num_adapter_slots=args.max_loras if args.enable_lora else 0,
             max_adapter_rank=args.max_lora_rank,
         ),

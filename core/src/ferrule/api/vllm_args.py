@@ -32,9 +32,8 @@ NOT_NEEDED: dict[str, Check] = {
         lora_split_k_reduction specialize_active_lora""",
     ),
     **not_needed(
-        "Ferrule has no expert parallelism. tensor_parallel_size splits every expert across its "
-        "ranks, with the same answers, and each replica of data_parallel_size holds all experts",
-        """enable_expert_parallel enable_ep_weight_filter enable_eplb eplb_config all2all_backend
+        "experts stay where they were loaded, and each replica holds them all",
+        """enable_ep_weight_filter enable_eplb eplb_config all2all_backend
         expert_placement_strategy all2all_timeout_seconds""",
     ),
     **not_needed(

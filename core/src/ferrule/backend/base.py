@@ -24,7 +24,7 @@ class Backend:
         weight_formats: Of "dense", "fp8" and `BLOCK_FORMATS`. The core dequantises the blocks of
             any other.
         features: Of "sliding_window", "soft_cap", "deterministic", "fp8_cache", "images",
-            "parallel", "lora", "host_cache" and "recurrent".
+            "parallel", "expert_parallel", "lora", "host_cache" and "recurrent".
         block_sizes: The first is the default.
         option_names: The keys that `Options.backend_options` may have.
         max_num_batched_tokens, max_num_seqs: Defaults for the engine arguments of these names.

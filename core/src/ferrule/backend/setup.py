@@ -54,6 +54,8 @@ class Options:
         quantization: The format that the layers' dense weights are rounded to: "fp8", "q8_0" or
             "q4_0".
         fp8_cache: Keys and values are stored as e4m3, with a scale for each token and head.
+        expert_parallel: Each tensor rank holds whole experts, so a token may have a share in none
+            of a rank's. A backend with the feature of that name spends no work on shares of zero.
         backend_options: Plain data for the chosen backend, which lists the names and checks the
             values.
         placement: It is the default unless the backend has the feature "parallel".
@@ -66,6 +68,7 @@ class Options:
     memory_utilization: float = 0.92
     quantization: str | None = None
     fp8_cache: bool = False
+    expert_parallel: bool = False
     backend_options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     placement: Placement = field(default_factory=Placement)
     num_adapter_slots: int = 0

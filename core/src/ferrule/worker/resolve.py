@@ -1,6 +1,7 @@
 """Settling what the user left open, and refusing what the backend has not declared."""
 
 import difflib
+import logging
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from ferrule.models.partition import Partition
 
 from .protocol import WorkerConfig
 from .units import dtype_name
+
+logger = logging.getLogger(__name__)
 
 # Scoring a prompt takes a row of logits for each token, so a step has room for at least this
 # many however few sequences may run.
@@ -43,6 +46,13 @@ def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend)
         options = replace(options, quantization="fp8")
     if not family.can_be_captured:
         options = replace(options, enforce_eager=True)
+    if options.expert_parallel and "expert_parallel" not in backend.features:
+        logger.warning(
+            "enable_expert_parallel has no effect on %s: each rank holds a slice of every expert "
+            "instead, which gives the same answers",
+            device,
+        )
+        options = replace(options, expert_parallel=False)
     cache_groups = Partition(family.outline, options.placement).caches.groups
     needs = {
         "images": family.takes_images,

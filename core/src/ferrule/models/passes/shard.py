@@ -73,7 +73,9 @@ class _Sharder:
                 node.op = replace(node.op, matrix=node.op.matrix.rows(own), first_id=own.start)
                 self._sum(node)
             elif node.is_a(UnloadedExperts):
-                self._experts(node)
+                can_be_whole = node.op.spec.num_experts >= self._place.tensor_size
+                is_whole = can_be_whole and self._weights.setup.options.expert_parallel
+                (self._whole_experts if is_whole else self._sliced_experts)(node)
             elif node.is_a(Attend):
                 self._gathered_heads(node)
 
@@ -111,7 +113,19 @@ class _Sharder:
         is_direct = self._editor.producer(inner) in sources  # then the factors of a low rank
         return are_matmuls and not is_direct and inner.width >= self._place.tensor_size
 
-    def _experts(self, node: Node) -> None:
+    def _whole_experts(self, node: Node) -> None:
+        """Every rank routes every token, and keeps the shares of its own experts."""
+        op, (x, shares) = node.op, node.inputs
+        own = self._partition.share(op.spec.num_experts)
+        node.op = UnloadedExperts(
+            replace(op.spec, num_experts=len(own), num_active=min(op.spec.num_active, len(own))),
+            op.ups[2 * own.start : 2 * own.stop],
+            op.downs[own.start : own.stop],
+        )
+        self._editor.rewire(node, inputs=[x, self._split(shares, own)])
+        self._sum(node)
+
+    def _sliced_experts(self, node: Node) -> None:
         op = node.op
         own = self._own_inner(op.downs[0])
         held = _whole_units(own, max(map(self._weights.block_width, op.downs)))
