@@ -40,6 +40,8 @@ LATENT = {
     "moe_intermediate_size": 32,
     "first_k_dense_replace": 1,
 }
+GLM = {key: value for key, value in LATENT.items() if not key.endswith(("_rank", "_head_dim"))}
+GLM |= {"head_dim": 32, "use_qk_norm": True, "attention_bias": True, "routed_scaling_factor": 2.5}
 OUTSIDE = {
     "granite": {"attention_multiplier": 0.3, "logits_scaling": 2.0, "tie_word_embeddings": True},
     "starcoder2": {"sliding_window": 20},
@@ -47,6 +49,7 @@ OUTSIDE = {
     "stablelm": {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}},
     "gpt_bigcode": {"num_key_value_heads": 1},
     "deepseek_v3": LATENT,
+    "glm4_moe": GLM,
     # Interleaved rotary, after norms with a gain for each head.
     "cohere": {"use_qk_norm": True},
     # Fused and interleaved q, k and v; partial rotary after norms; a squared ReLU.

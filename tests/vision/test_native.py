@@ -98,6 +98,16 @@ def test_with_other_features(saved, theirs, name, options):
 
 
 @pytest.mark.slow
+def test_an_exported_step_reads_the_angles_that_were_written(saved, theirs):
+    pytest.importorskip("ferrule_onnx")
+    text, image = spelt("qwen3_vl", "a@b"), picture(40, 24)
+    sizes = {"max_model_len": 32, "max_num_batched_tokens": 16, "max_num_seqs": 1}
+    with start(saved("qwen3_vl"), device="onnx", **sizes) as llm:
+        (output,) = run(llm, prompt(text, image))
+    assert_matches(output, theirs("qwen3_vl"), text, [image])
+
+
+@pytest.mark.slow
 def test_drafts_are_checked_at_their_rotary_positions(saved, theirs):
     drafts = {"model": str(saved("qwen3_vl")), "num_speculative_tokens": 3}
     with start(saved("qwen3_vl"), speculative_config=drafts) as llm:
