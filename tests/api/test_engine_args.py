@@ -4,11 +4,11 @@ import argparse
 import json
 import shlex
 import warnings
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
 
 import pytest
 
-from ferrule import AsyncEngineArgs, EngineArgs
+from ferrule import LLM, AsyncEngineArgs, EngineArgs
 from ferrule.api.vllm_args import LISTS, NOT_NEEDED, OTHER_NAMES, SWITCHES, UNSUPPORTED
 from ferrule.cli import make_parser
 from ferrule.cli.serve import checked_args
@@ -206,3 +206,13 @@ def test_a_script_gets_the_flags_beside_its_own(kind):
     assert AsyncEngineArgs.from_cli_args(args) == meant
     keywords = {k: v for k, v in vars(args).items() if k not in ("num_prompts", "mode")}
     assert AsyncEngineArgs(**keywords) == meant
+
+
+def test_scripts_pass_their_arguments_on_as_vllms_examples_do(monkeypatch):
+    monkeypatch.setattr("ferrule.api.llm.LLMEngine", lambda args: args)
+    args = EngineArgs("my/model", max_model_len=99)
+    args.seed = 7
+    for llm in (LLM(**vars(args)), LLM(**asdict(args)), LLM.from_engine_args(args)):
+        assert llm.llm_engine == args
+    with pytest.raises(AttributeError, match="did you mean 'max_model_len'"):
+        args.max_model_length = 5

@@ -124,7 +124,7 @@ def _media_limits(name: str, value: Any) -> dict[str, Any]:
 
 
 @_with_vllms_others
-@dataclass(slots=True)
+@dataclass
 class EngineArgs:
     """None leaves a choice to the model or the backend."""
 
@@ -314,6 +314,12 @@ class EngineArgs:
                 self.hf_overrides = {name: value, **(self.hf_overrides or {})}
                 setattr(self, name, None)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Slots would refuse as much, but then scripts could not pass on `**vars(args)`."""
+        if name not in (known := self.__dataclass_fields__):
+            raise AttributeError(f"EngineArgs has no {name!r}{checks.did_you_mean(name, known)}")
+        super().__setattr__(name, value)
+
     @classmethod
     def add_cli_args(cls, parser: _Parser) -> _Parser:
         """Give a script's parser a flag for each argument, with its default."""
@@ -329,7 +335,7 @@ class EngineArgs:
 
 
 @_with_vllms_others
-@dataclass(slots=True, kw_only=True)
+@dataclass(kw_only=True)
 class AsyncEngineArgs(EngineArgs):
     enable_log_requests: bool = option(False, checks.flag, "log each prompt and its parameters")
     max_log_len: int | None = option(None, integer(0), "most characters or ids of a logged prompt")
@@ -338,7 +344,7 @@ class AsyncEngineArgs(EngineArgs):
         if self.profiler_config:
             warn("profiler_config has no effect: only LLM and LLMEngine have start_profile")
             self.profiler_config = None
-        EngineArgs.__post_init__(self)
+        super().__post_init__()
 
 
 def has_draft_model(args: EngineArgs) -> bool:

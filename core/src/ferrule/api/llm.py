@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -43,6 +43,10 @@ class LLM(PoolingMethods):
         self.llm_engine = LLMEngine(EngineArgs(checks.path("model", model), **engine_args))
         self._request_ids = map(str, itertools.count())
         self._turn = ForkSafe()
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**{field.name: getattr(engine_args, field.name) for field in fields(EngineArgs)})
 
     def generate(
         self,

@@ -52,6 +52,7 @@ class Transfers:
     def host_pages(self, block_bytes: Sequence[int], num_pages: int) -> HostPages:
         """Asked for only with the feature "host_cache", and before the cache is sized.
 
-        The default needs each cache to fill its own storage, block after block.
+        The default needs each cache to fill its own storage, block after block. A model with
+        recurrent layers asks again, for its states.
         """
         return HostPages(self.setup, block_bytes, num_pages)
