@@ -16,6 +16,7 @@ from triton.runtime import JITFunction
 
 from ferrule.backend import Graphs, Memory, Options
 from ferrule.weights.source import ModelSource
+from ferrule.worker.pooling import PoolingWorker
 from ferrule.worker.protocol import WorkerConfig
 from ferrule.worker.worker import Worker
 from ferrule_cuda._gpu.chip import Chip
@@ -98,7 +99,7 @@ def declared(arch):
         return _Recorded(Options())
 
 
-def record(arch, model, dtype, *, block_size=16, num_blocks=2**20, **options):
+def record(arch, model, dtype, *, block_size=16, num_blocks=2**20, pooling=None, **options):
     """One launch of each variant that warm-up makes, on tensors with no data."""
     with TemporaryDirectory() as folder, _on_a_card(arch) as recorder:
         Path(folder, "config.json").write_text(json.dumps(model | {"num_hidden_layers": 2}))
@@ -111,8 +112,9 @@ def record(arch, model, dtype, *, block_size=16, num_blocks=2**20, **options):
             max_model_len=2048,
             block_size=block_size,
             num_blocks=num_blocks,
+            pooling=pooling,
         )
-        Worker(config).close()
+        (PoolingWorker if pooling else Worker)(config).close()
     return _launches(recorder)
 
 

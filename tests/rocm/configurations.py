@@ -13,6 +13,7 @@ import torch
 
 from ferrule.backend import Rotary, RotarySpec
 from ferrule.cli.bench.shapes import SHAPES
+from ferrule.models.pooling.recipe import PoolingChoices
 from ferrule_rocm._gpu import kernels
 from ferrule_rocm._gpu.kernels.norm import add_partials
 from ferrule_rocm._gpu.kernels.rotary import rotate
@@ -31,6 +32,12 @@ NEEDS_FORMAT = {"_quantize": "fp8", "_multiply_blocks": "q8_0", "_dequantize": "
 EXPERTS = SHAPES["qwen3-30b-a3b"]
 CAPPED = SHAPES["llama-3.1-8b"] | {"model_type": "gemma2", "rope_parameters": None}
 """A window and a soft cap, with which attention needs the most registers."""
+MEAN = PoolingChoices("embed", {"pooling_type": "MEAN"})
+HYBRID = SHAPES["llama-3.1-8b"] | {
+    "model_type": "qwen3_5_text",
+    "full_attention_interval": 2,
+    "rope_parameters": None,
+}
 
 
 @cache
@@ -40,6 +47,8 @@ def launches_of_every_kind(arch):
         for head_dim in (16, 32, 64, 128, 256):
             launches += record(arch, CAPPED | {"head_dim": head_dim}, dtype)
         launches += record(arch, EXPERTS, dtype)
+        launches += record(arch, HYBRID, dtype)
+        launches += record(arch, SHAPES["llama-3.1-8b"], dtype, pooling=MEAN)
         launches += record(arch, CAPPED, dtype, deterministic=True)
         if "lora" in backend.features:
             for rank in (8, 64, 256):

@@ -25,6 +25,7 @@ _RDNA_TILES = {
 }
 _RDNA_QUERY_CHANNELS = 128  # a Radeon's registers hold no longer query beside a tile of keys
 _RDNA_MATMUL = {"num_warps": 8, "num_stages": 1}  # spreads the shared tile over more registers
+_RDNA_RAGGED = _RDNA_MATMUL | {"BLOCK_N": 16}
 
 
 def is_cdna(arch: str) -> bool:
@@ -54,7 +55,7 @@ class AmdLauncher(Launcher):
     def __init__(self, chip: Chip, arch: str) -> None:
         super().__init__(chip)
         self._options |= compiler_options(arch)
-        self._matmul = {} if is_cdna(arch) else _RDNA_MATMUL
+        self._matmul, self._ragged = ({}, {}) if is_cdna(arch) else (_RDNA_MATMUL, _RDNA_RAGGED)
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
         constants.pop("maxnreg", None)  # NVIDIA's
@@ -62,6 +63,8 @@ class AmdLauncher(Launcher):
             constants["num_stages"] = 2  # LDS holds no more
         if kernel.__name__.startswith("_multiply"):
             constants |= self._matmul
+        elif kernel.__name__ == "_attend_ragged":
+            constants |= self._ragged
         super().__call__(kernel, grid, *args, **constants)
 
 

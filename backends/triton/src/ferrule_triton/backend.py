@@ -17,10 +17,10 @@ from .sampler import FusedSampler
 class TritonBackend(Backend):
     """The parts that are kernels. A vendor's subclass adds graphs, memory and transfers."""
 
-    features = Backend.features | parallel.FEATURES | {"deterministic", "lora", "recurrent"}
+    features = Backend.features | parallel.FEATURES
+    features |= {"deterministic", "lora", "pooling", "recurrent"}
     option_names = parallel.OPTION_NAMES
     selects_rows_early = True
-    features |= {"pooling"}
 
     def __init__(self, options: Options, chip: Chip) -> None:
         super().__init__(options)
