@@ -4,21 +4,24 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from zipfile import ZipFile
 
 import onnx
 import pytest
+import torch
 
 import ferrule_onnx
 from ferrule import LLM
+from ferrule.backend import Sampler
 from ferrule.cli import main
 from ferrule.conformance.engine_checks import compare
 from ferrule.conformance.reference import ReferenceModel
 from ferrule.conformance.scenarios import batched, cached
 from ferrule.conformance.tiny_models import QWEN2
 from ferrule.worker.discovery import discover
-from tests.support.logprobs import small_worker
+from tests.support.logprobs import greedy_completions, small_worker
 
 SIZES = {"max_model_len": 256, "max_num_seqs": 8, "max_num_batched_tokens": 16, "max_logprobs": -1}
 
@@ -46,6 +49,20 @@ def test_it_matches_float64_and_compiles_nothing(folder, programs):
             compare(completion, reference.logprobs(completion.input_ids).numpy(), 1e-4, "float64")
         assert [bucket.num_tokens for bucket in worker.info.buckets.shapes] == [1, 16]
         assert worker._runner.graphs.num_compilations() == 0
+
+
+def test_one_row_is_sampled_on_one_thread(folder, programs, monkeypatch, request):
+    def sample(self, logits, sampling, real=Sampler.sample):
+        seen.add((len(logits), torch.get_num_threads()))
+        return real(self, logits, sampling)
+
+    monkeypatch.setattr(Sampler, "sample", sample)
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    with small_worker(folder, "onnx", compiled_programs=str(programs), **SIZES) as worker:
+        seen = set()
+        torch.set_num_threads(2)
+        greedy_completions(worker, [[1, 2, 3]], 2)
+    assert (seen, torch.get_num_threads()) == ({(16, 2), (1, 1)}, 2)
 
 
 def test_no_program_holds_a_weight_or_copies_the_cache(programs):

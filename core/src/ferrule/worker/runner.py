@@ -1,7 +1,8 @@
 """Running one step: pad it to its bucket, upload it in one piece, and launch its program."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -121,7 +122,8 @@ class Runner:
     def execute(self, step: Step) -> Wait:
         outputs, stages = self._launch(step)
         if self.graphs.samples_on_host:
-            return self._sample_from(outputs["logits"], step)
+            with _threads_for(num_rows=step.layout.bucket.num_seqs):
+                return self._sample_from(outputs["logits"], step)
         return _download(self._transfers, [outputs[name] for name in Samples._fields], stages)
 
     @torch.no_grad()
@@ -336,6 +338,17 @@ class Runner:
             targets=none,
             state_slots=own_state_slots(layout, SPARE_SLOT),
         )
+
+
+@contextmanager
+def _threads_for(num_rows: int) -> Iterator[None]:
+    """One row is not worth waking PyTorch's threads, which then spin on a runtime's cores."""
+    num_threads = torch.get_num_threads()
+    torch.set_num_threads(1 if num_rows == 1 else num_threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(num_threads)
 
 
 def _download(transfers: Transfers, samples: Sequence[Tensor], stages: SamplingStages) -> Wait:
