@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ferrule.backend.buffers import HOST
+
 from . import calls
 from .code import ModelCode, PreTrained
 from .refusal import Unfit
@@ -81,6 +83,6 @@ class _Listing(TorchDispatchMode):
         if op is aten.nonzero.default:
             return args[0].new_empty((0, args[0].ndim), dtype=torch.int64)
         result = op(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
-        if op is aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
+        if op is aten._to_copy.default and kwargs.get("device") == HOST:
             return torch.zeros((), dtype=result.dtype).expand(result.shape)
         return result
