@@ -23,7 +23,8 @@ def answer(model, prompts, params, **arguments):
 @pytest.mark.parametrize(
     ("model", "sizes"),
     [
-        pytest.param(SMOL, [2, 4], id="smol"),
+        pytest.param(SMOL, [2], id="smol"),
+        pytest.param(SMOL, [4], id="smol-4", marks=pytest.mark.slow),
         pytest.param("EleutherAI/pythia-160m", [5], id="pythia", marks=pytest.mark.slow),
     ],
 )
