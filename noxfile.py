@@ -124,7 +124,7 @@ def templates(session: nox.Session) -> None:
 
 @nox.session(venv_backend="venv", reuse_venv=True)
 def converter(session: nox.Session) -> None:
-    """Hybrids in the GGUF files that llama.cpp's own converter makes of them."""
+    """Today's models, in the GGUF files that llama.cpp's own converter makes of them."""
     session.env["FERRULE_TEST_CONVERTER"] = llama_cpp_sources(session)
     tool(session, "pytest", "tests/gguf/test_converter.py", *session.posargs)
 

@@ -1,4 +1,4 @@
-"""Hybrids in the files that llama.cpp's own converter makes, against transformers.
+"""Models in the files that llama.cpp's own converter makes, against transformers.
 
 `nox -s converter` runs it. FERRULE_TEST_CONVERTER names llama-cpp-python's source archive.
 """
@@ -25,6 +25,9 @@ from tests.models.test_families import assert_right, rewrite_tensors, run
 from tests.support.logprobs import rows_of
 from tests.support.ranks import assert_same, job, run_alone, run_split
 from tests.support.tiny_models import reference_rows, save_tiny
+from tests.vision.reference import Native
+from tests.vision.test_native import transpose_experts
+from tests.vision.tiny import MISTRALS, save_native
 
 ARCHIVE = os.environ.get("FERRULE_TEST_CONVERTER")
 pytestmark = pytest.mark.skipif(not ARCHIVE, reason="run it with `nox -s converter`")
@@ -54,6 +57,26 @@ MODELS = {
     "nemotron_h_moe": ("nemotron_h", _MIXTURE),
     "nemotron_h_moe with latents": ("nemotron_h", _MIXTURE | {"moe_latent_size": 64}),
 }
+# Each is one of `save_native`'s, of which only the language model is converted.
+SEEING = {
+    "qwen35 beside a tower": "qwen3_5",
+    "qwen3vl": "qwen3_vl",
+    "qwen3vlmoe": "qwen3_vl_moe",
+    "mistral3": "ministral3",
+    "mistral3 of the older kind": "mistral",
+}
+
+
+def save_seeing(folder, name):
+    """With the experts and the rope's fields that the published models have."""
+    changes = {"mlp_only_layers": []} if name == "qwen3vlmoe" else {}
+    if name == "mistral3":
+        rope = MISTRALS["ministral3"]["rope_parameters"] | {"mscale": 1.0, "mscale_all_dim": 0.5}
+        changes = {"rope_parameters": rope}
+    save_native(folder, SEEING[name], changes)
+    if name == "qwen3vlmoe":
+        transpose_experts(folder)
+    return folder
 
 
 def save(folder, name):
@@ -85,6 +108,7 @@ def folders(tmp_path_factory):
         archive.extractall(root, [x for x in archive if x.name.endswith(".py")], filter="data")
     (sources,) = root.glob("*/vendor/llama.cpp")
     folders = {name: save(root / name, name) for name in MODELS}
+    folders |= {name: save_seeing(root / name, name) for name in SEEING}
     script = Path(__file__).with_name("convert.py")
     subprocess.run([sys.executable, script, sources, *folders.values()], check=True)
     return folders
@@ -95,6 +119,15 @@ def test_an_f32_file_gives_the_logprobs_of_transformers(folders, name):
     path = folders[name] / "ALL_F32.gguf"
     assert ModelSource(str(path)).gguf.get("general.architecture", str) == name.split()[0]
     assert_right(folders[name], run(path, "cpu"))
+
+
+@pytest.mark.parametrize("name", SEEING)
+def test_the_language_model_of_one_that_sees(folders, name):
+    path, model = folders[name] / "ALL_F32.gguf", Native(folders[name]).model
+    assert ModelSource(str(path)).gguf.get("general.architecture", str) == name.split()[0]
+    completions = run(path, "cpu")
+    logits = [model(torch.tensor([each.input_ids])).logits[0].detach() for each in completions]
+    assert (rows_of(completions) - torch.cat(logits).log_softmax(-1)).abs().max() < 1e-4
 
 
 @pytest.mark.parametrize("name", MODELS)

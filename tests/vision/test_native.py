@@ -1,6 +1,7 @@
 """The towers that take an image at its own resolution, and M-RoPE, against transformers."""
 
 import json
+import re
 import shutil
 from contextlib import ExitStack
 from functools import cache
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 
 from ferrule import SamplingParams
 from ferrule.backend import Memory
+from ferrule.cli import main
 from ferrule.models.config import ModelChoices, ModelConfig
 from ferrule.models.zoo import find_family
 from ferrule.worker.images import _tiles
@@ -30,6 +32,12 @@ ONE_OF_EACH_TOWER = ["qwen3_5", "ministral3"]
 def all_but(*quick):
     names = (*QWENS, *MISTRALS)
     return [pytest.param(x, marks=[] if x in quick else pytest.mark.slow) for x in names]
+
+
+def transpose_experts(folder):
+    rewrite_tensors(
+        folder, lambda all: {k: x.mT.contiguous() if x.ndim == 3 else x for k, x in all.items()}
+    )
 
 
 def spelt(name, text):
@@ -73,7 +81,7 @@ def test_mrope_under_a_gpus_graphs(saved, theirs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3_vl", "ministral3"])
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_vl", "ministral3"])
 def test_on_tritons_kernels(saved, theirs, name):
     from tests.triton.stand_ins import installed
 
@@ -108,6 +116,22 @@ def test_an_exported_step_reads_the_angles_that_were_written(saved, theirs):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_vl", "ministral3"])
+def test_verify_shows_it_an_image(saved, theirs, monkeypatch, capsys, name, dtype):
+    def inputs(self, prompt, template):
+        """In place of the processor, which needs torchvision."""
+        text = spelt(name, f"<s>user:@{prompt.text}<end_of_utterance>assistant:")
+        return theirs(name).inputs(text, [prompt.image], add_special_tokens=False)
+
+    monkeypatch.setattr("ferrule.cli.verify.reference.Reference.inputs", inputs)
+    sizes = ["--max-tokens=3", "--max-num-batched-tokens=64", "--num-gpu-blocks-override=64"]
+    status = main(["verify", str(saved(name)), "--device=cpu", f"--dtype={dtype}", *sizes])
+    assert re.search(r"^6 +image .*, same", report := capsys.readouterr().out, re.M), report
+    assert status == 0, report
+
+
+@pytest.mark.slow
 def test_drafts_are_checked_at_their_rotary_positions(saved, theirs):
     drafts = {"model": str(saved("qwen3_vl")), "num_speculative_tokens": 3}
     with start(saved("qwen3_vl"), speculative_config=drafts) as llm:
@@ -120,9 +144,7 @@ def test_drafts_are_checked_at_their_rotary_positions(saved, theirs):
 def test_the_other_layout_of_a_checkpoint(saved, theirs, tmp_path, name):
     """Mistral's names as transformers has them today, and Qwen's experts as they are published."""
     folder = save_native(tmp_path, name, save_original_format=False)
-    rewrite_tensors(
-        folder, lambda all: {k: x.mT.contiguous() if x.ndim == 3 else x for k, x in all.items()}
-    )
+    transpose_experts(folder)
     assert any(key.startswith("model.vis") for key in load_file(folder / "model.safetensors"))
     with start(folder) as llm:
         assert_all_match(llm, theirs(name), name)
@@ -225,6 +247,13 @@ def test_the_language_model_alone(saved, theirs, tmp_path, name, options):
         with pytest.raises(ValueError, match="without language_model_only"):
             llm.chat(ask(A))
     assert_matches(output, theirs(name), "Only text" * 4, [])
+
+
+def test_a_checkpoint_without_its_tower_names_the_way_out(saved, tmp_path):
+    folder = shutil.copytree(saved("qwen3_5"), tmp_path / "model")
+    rewrite_tensors(folder, lambda all: {key: x for key, x in all.items() if "visual" not in key})
+    with pytest.raises(ValueError, match=r"visual.* is missing.*language_model_only"):
+        start(folder)
 
 
 def test_mistral3_around_another_text_model_is_left_to_transformers(saved):

@@ -164,21 +164,24 @@ def save_phi3v(folder, *, vision_config=SMALL_CLIP, **fields):
     return folder
 
 
-def save_native(folder, name, **options):
+def save_native(folder, name, text_changes=(), **options):
     """One of `QWENS`, or Mistral 3 around one of `MISTRALS`. A token is 8 pixels a side."""
     from transformers import AutoConfig, AutoModelForImageTextToText
 
     if name in QWENS:
         marks, placeholder = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>"], QWEN_IMAGE
         taps = {"deepstack_visual_indexes": [0, 1]} if "vl" in name else {}
-        parts = {"text_config": QWENS[name], "vision_config": _QWEN_TOWER | taps}
+        parts = {
+            "text_config": QWENS[name] | dict(text_changes),
+            "vision_config": _QWEN_TOWER | taps,
+        }
         config = AutoConfig.for_model(name, **copy.deepcopy(parts), image_token_id=260)
         processor = {"size": {"shortest_edge": 256, "longest_edge": 4096}, "merge_size": 2}
     else:
         marks, placeholder = ["[IMG]", "[IMG_BREAK]", "[IMG_END]"], "[IMG]"
         config = AutoConfig.for_model(
             "mistral3",
-            text_config={"model_type": name, **copy.deepcopy(MISTRALS[name])},
+            text_config={"model_type": name, **copy.deepcopy(MISTRALS[name] | dict(text_changes))},
             vision_config={"model_type": "pixtral", **SMALL_CLIP, "hidden_size": 48}
             | {"patch_size": 4, "hidden_act": "silu"},
             image_token_index=260,

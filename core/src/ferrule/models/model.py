@@ -79,7 +79,7 @@ def load_model(
     encoder = None
     if partition.placement.stage == 0:  # the others would leave the encoder's tensors
         if family.takes_images:
-            encoder = family.build_image_encoder(TowerLoader(checkpoint, _tower_weights(weights)))
+            encoder = _load_encoder(family, checkpoint, weights)
         checkpoint.check_all_taken(but=family.leftovers + f"|{FP8_LEFTOVERS}" * family.is_fp8)
 
     editor = Editor(recording.graph())
@@ -99,6 +99,13 @@ def load_model(
     return Model(
         graph, encoder, caches, vocabulary, rope_switch, adapters, graph.key, shapes, mrope
     )
+
+
+def _load_encoder(family: Family, checkpoint: Checkpoint, weights: WeightLoader) -> ImageEncoder:
+    try:
+        return family.build_image_encoder(TowerLoader(checkpoint, _tower_weights(weights)))
+    except ValueError as error:  # fine-tunes often leave the tower out
+        raise ValueError(f"{error}. With language_model_only it would take only text") from error
 
 
 def _tower_weights(weights: WeightLoader) -> WeightLoader:

@@ -80,7 +80,7 @@ class Tiler(ABC):
         if token_id is None:
             raise ValueError(
                 f"the tokenizer of {self.config.name!r} lacks {token}, which its images need; "
-                "use the tokenizer that was published with the model"
+                "use the tokenizer that was published with the model, or pass language_model_only"
             )
         return token_id
 

@@ -219,6 +219,7 @@ def _split(
 
 _LLAMA = Architecture("llama", _NORMS | _ATTENTION | _MLP, interleaves_rotary=True)
 _GEMMA = _SANDWICH_NORMS | _ATTENTION | _MLP
+_QWEN3 = _NORMS | _ATTENTION | _QK_NORMS
 _QWEN_NEXT = _GATED_DELTA | _ATTENTION | _QK_NORMS | _MLP | _QWEN_EXPERTS | _QWEN_SHARED_EXPERT
 _QWEN3_5 = Architecture("qwen3_5_text", _QWEN_NEXT, norms_include_one=True, tiles_value_heads=True)
 _LFM2_NORM = {"token_embd_norm": "model.embedding_norm"}
@@ -233,14 +234,15 @@ _ARCHITECTURES = {
     "lfm2": Architecture("lfm2", _LFM2, _LFM2_NORM),
     "lfm2moe": Architecture("lfm2_moe", _LFM2, _LFM2_NORM),
     "llama": _LLAMA,
+    "mistral3": replace(_LLAMA, model_type="mistral"),
     **dict.fromkeys(
         ("nemotron_h", "nemotron_h_moe"),
         Architecture("nemotron_h", _NEMOTRON, _NEMOTRON_ENDS, interleaves_rotary=True),
     ),
     "phi3": Architecture("phi3", _NORMS | _FUSED),
     "qwen2": Architecture("qwen2", _NORMS | _ATTENTION | _MLP),
-    "qwen3": Architecture("qwen3", _NORMS | _ATTENTION | _QK_NORMS | _MLP),
-    "qwen3moe": Architecture("qwen3_moe", _NORMS | _ATTENTION | _QK_NORMS | _QWEN_EXPERTS),
+    **dict.fromkeys(("qwen3", "qwen3vl"), Architecture("qwen3", _QWEN3 | _MLP)),
+    **dict.fromkeys(("qwen3moe", "qwen3vlmoe"), Architecture("qwen3_moe", _QWEN3 | _QWEN_EXPERTS)),
     "qwen3next": Architecture("qwen3_next", _QWEN_NEXT, norms_include_one=True),
     "qwen35": _QWEN3_5,
     "qwen35moe": replace(_QWEN3_5, model_type="qwen3_5_moe_text"),
