@@ -86,7 +86,7 @@ def test_a_retired_argument_warns_once_at_the_callers_line(make_tiny):
 @pytest.mark.parametrize(
     ("name", "neutral", "other"),
     [
-        ("enable_sleep_mode", False, True),
+        ("checkpoint_prepare_on_startup", False, True),
         ("enable_prompt_embeds", False, True),
     ],
 )

@@ -50,7 +50,8 @@ class CpuBackend(Backend):
     max_num_batched_tokens = 4096
     max_num_seqs = 256
     selects_rows_early = True
-    features |= {"pooling"}
+    rebuilds_cheaply = True
+    features |= {"pooling", "weight_updates", "processed_logprobs"}
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)

@@ -17,7 +17,7 @@ class StaticBackend(Backend):
     """It has no eager mode, so `enforce_eager` changes nothing."""
 
     device = torch.device("cpu")
-    features = Backend.features | {"parallel", "lora"}
+    features = Backend.features | {"parallel", "lora", "weight_updates", "processed_logprobs"}
     max_num_batched_tokens = 128
     max_num_seqs = 32
     overlap = 1

@@ -1,12 +1,23 @@
 from itertools import pairwise
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ferrule.backend import Attention, Backend, Batch, Graph, Linear, Options, Sampler, Setup
+from ferrule.backend import (
+    Attention,
+    Backend,
+    Batch,
+    Buffers,
+    Graph,
+    Linear,
+    Options,
+    Sampler,
+    Setup,
+)
 
 from . import parallel
 from .attention import PagedAttention
+from .buffers import KernelBuffers
 from .chip import Chip, Launcher
 from .packing import CODINGS
 from .parts import KernelLinear
@@ -19,6 +30,7 @@ class TritonBackend(Backend):
 
     features = Backend.features | parallel.FEATURES
     features |= {"deterministic", "lora", "pooling", "recurrent"}
+    features |= {"weight_updates", "processed_logprobs"}
     option_names = parallel.OPTION_NAMES
     selects_rows_early = True
 
@@ -33,14 +45,21 @@ class TritonBackend(Backend):
 
     def lower(self, module: nn.Module, setup: Setup) -> nn.Module:
         if isinstance(module, Graph):
+            is_rounded = setup.options.quantization in CODINGS
+            blocks = [x for x in module.weights.values() if is_rounded and x.dtype == torch.uint8]
             graph = select_kernels(module, setup, self.launch)
             if setup.options.deterministic:
                 graph.check_deterministic()
-            return KernelGraph(graph.nodes, **graph.signature)
+            lowered = KernelGraph(graph.nodes, **graph.signature)
+            lowered.blocks = blocks
+            return lowered
         has_blocks = isinstance(module, Linear) and module.weight.format in CODINGS
         if has_blocks and not COVERAGE.refusal(module):
             return KernelLinear(module, setup, self.launch)
         return module
+
+    def buffers(self) -> Buffers:
+        return KernelBuffers(self.device)
 
     def attention(self, setup: Setup) -> Attention:
         return PagedAttention(setup, self.launch)
@@ -50,6 +69,9 @@ class TritonBackend(Backend):
 
 
 class KernelGraph(Graph):
+    blocks: list[Tensor]
+    """The buffers of the weights that were rounded at load: empty now, but updates name them."""
+
     def profile(self, batch: Batch) -> list[float]:
         """By events between the nodes, so no kernel starts before the last has ended."""
         events: list[torch.Event] = []

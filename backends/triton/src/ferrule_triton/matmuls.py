@@ -5,7 +5,6 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -25,8 +24,10 @@ from .packing import CODINGS, PackedWeight, repack
 
 logger = logging.getLogger("ferrule.gpu")
 
-_repacked: WeakKeyDictionary[Weight, PackedWeight] = WeakKeyDictionary()
-_interleaved = WeakTensorKeyDictionary()
+repacked = WeakTensorKeyDictionary()
+"""For each buffer of blocks, the `PackedWeight` that has taken its place."""
+interleaved = WeakTensorKeyDictionary()
+"""For each buffer whose gates lie beside their values, the number of matrices in it."""
 
 
 class Matmul(ABC):
@@ -95,10 +96,11 @@ def make_matmul(
 
 def packed_weight(weight: Weight) -> PackedWeight:
     """A tied weight is repacked once. Its blocks are freed, or a model would be held twice."""
-    if weight not in _repacked:
-        _repacked[weight] = repack(weight)
+    if weight.data not in repacked:
+        repacked[weight.data] = repack(weight)
         weight.data.set_(weight.data.new_empty(0).untyped_storage())
-    return _repacked[weight]
+    packed: PackedWeight = repacked[weight.data]
+    return packed
 
 
 def readable(weight: Weight) -> ScaledTensor | PackedWeight:
@@ -112,8 +114,8 @@ def readable(weight: Weight) -> ScaledTensor | PackedWeight:
 def interleave_gates(weight: Weight, bias: Tensor | None = None, num_matrices: int = 1) -> None:
     """Put each gate's row beside its value's: in place, and once however many layers share it."""
     for tensor in (weight.data, weight.scales, bias):
-        if tensor is not None and tensor not in _interleaved:
-            _interleaved[tensor] = True
+        if tensor is not None and tensor not in interleaved:
+            interleaved[tensor] = num_matrices
             rows = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
             halves = rows.unflatten(0, (num_matrices, 2, -1)).unbind(1)
             rows.copy_(torch.stack(halves, dim=2).flatten(0, 2))

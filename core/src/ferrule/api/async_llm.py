@@ -34,6 +34,7 @@ from .outputs import RequestOutput
 from .pooling_outputs import PoolingOutput, PoolingRequestOutput
 from .pooling_params import PoolingParams
 from .sampling_params import SamplingParams
+from .training import AsyncTrainingMethods
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ class _Call:
     is_aborted: bool = False
 
 
-class AsyncLLMEngine(LoadedModel):
+class AsyncLLMEngine(LoadedModel, AsyncTrainingMethods):
     """The model runs in a process of its own. Creating this waits until the model is ready."""
 
     def __init__(self, engine_args: EngineArgs) -> None:
@@ -191,7 +192,7 @@ class AsyncLLMEngine(LoadedModel):
     async def add_lora(self, lora_request: LoRARequest) -> bool:
         """Read and check an adapter now, and not with its first request. Raises `ValueError`."""
         await asyncio.wrap_future(
-            self._adapter_thread.submit(self._inputs.adapters.load, lora_request)
+            self._adapter_thread.submit(self._inputs.adapters.add, lora_request)
         )
         return True
 

@@ -60,6 +60,10 @@ def _token(name: str, value: Any) -> str | bool:
     return value
 
 
+def _may_be_empty(name: str, value: Any) -> str:
+    return checks.text(name, value, may_be_empty=True)
+
+
 def _names(name: str, value: Any) -> str | list[str]:
     return checks.text(name, value) if isinstance(value, str) else checks.texts(name, value)
 
@@ -270,8 +274,17 @@ class EngineArgs:
         "fcfs", choice("fcfs", "priority"), "fcfs goes by arrival, priority by a request's priority"
     )
     max_logprobs: int = option(20, integer(-1), "most logprobs for a token; -1 is no limit")
+    logprobs_mode: str = option(
+        "raw_logprobs",
+        choice("raw_logprobs", "processed_logprobs"),
+        "raw_logprobs, or processed_logprobs for those after penalties, temperature and filters",
+    )
     disable_log_stats: bool = option(False, checks.flag, "keep no timings of requests")
     use_tqdm_on_load: bool = option(True, checks.flag, "show progress while loading")
+    enable_sleep_mode: bool = option(False, checks.flag, "refuse a backend that cannot sleep")
+    worker_extension_cls: str = option(
+        "", _may_be_empty, "a class whose methods collective_rpc can call, as module.Class"
+    )
     profiler_config: dict[str, Any] | None = option(None, _profiler_config, "")
 
     # vLLM's, with nothing to decide here. They have no help, and so are hidden from `--help`.
@@ -392,6 +405,7 @@ def worker_config(args: EngineArgs) -> WorkerConfig:
             expert_parallel=args.enable_expert_parallel,
             num_adapter_slots=args.max_loras if args.enable_lora else 0,
             max_adapter_rank=args.max_lora_rank,
+            processed_logprobs=args.logprobs_mode == "processed_logprobs",
         ),
         dtype=args.dtype,
         pooling=pooling if args.runner == "pooling" else None,
@@ -413,4 +427,6 @@ def worker_config(args: EngineArgs) -> WorkerConfig:
         model_impl="ferrule" if args.model_impl == "vllm" else args.model_impl,
         disable_sliding_window=args.disable_sliding_window,
         language_model_only=(args.limit_mm_per_prompt or {}).get("image") == 0,
+        must_sleep=args.enable_sleep_mode,
+        extension=args.worker_extension_cls or None,
     )

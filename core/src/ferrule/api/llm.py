@@ -14,6 +14,7 @@ from ferrule.frontend.chat_messages import add_messages
 from ferrule.frontend.checked_params import CheckedParams
 from ferrule.frontend.inputs import Submission
 from ferrule.frontend.model_config import ModelConfig
+from ferrule.scheduling.control import Status
 from ferrule.text import checks
 from ferrule.text.chat import Message
 from ferrule.text.checks import InputError
@@ -27,11 +28,12 @@ from .lora import LoRARequest
 from .metrics import Metric
 from .outputs import RequestOutput
 from .sampling_params import RequestOutputKind, SamplingParams
+from .training import TrainingMethods
 
 _Result = TypeVar("_Result")
 
 
-class LLM(PoolingMethods):
+class LLM(PoolingMethods, TrainingMethods):
     """A model, loaded and ready. The keywords are those of `EngineArgs`.
 
     `close`, the end of a `with` block, or dropping the last reference gives its memory back.
@@ -214,6 +216,18 @@ class LLM(PoolingMethods):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @property
+    def _status(self) -> Status:
+        return self.llm_engine._status
+
+    @property
+    def _has_worker_processes(self) -> bool:
+        return self.llm_engine._has_worker_processes
+
+    def _steer(self, action: str, /, **arguments: Any) -> Any:
+        with self._turn:
+            return self.llm_engine._steer(action, **arguments)
 
     def _advance_beams(self, searches: list[tuple[Submission, Beams]]) -> bool:
         """Give each open beam one token. Whether any was open."""

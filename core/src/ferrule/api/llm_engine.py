@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
+from ferrule.cluster.startup import has_worker_processes
 from ferrule.frontend import startup
 from ferrule.frontend.assembly import OutputAssembler
 from ferrule.frontend.checked_params import CheckedParams
@@ -15,6 +16,7 @@ from ferrule.frontend.loaded_model import LoadedModel
 from ferrule.frontend.pooling.offline import run_parts
 from ferrule.frontend.pooling.parts import Finished, Part
 from ferrule.frontend.profiling import Profiler
+from ferrule.scheduling.control import Control, Status
 from ferrule.scheduling.interface import AnyEngine
 from ferrule.scheduling.pooling import AnyPoolingEngine
 from ferrule.text import checks
@@ -26,9 +28,10 @@ from .lora import LoRARequest
 from .metrics import Metric, RequestMetrics, engine_metrics
 from .outputs import RequestOutput
 from .sampling_params import SamplingParams
+from .training import TrainingMethods
 
 
-class LLMEngine(LoadedModel):
+class LLMEngine(LoadedModel, TrainingMethods):
     """Add requests, then call `step` until none is unfinished. For one thread at a time."""
 
     def __init__(self, engine_args: EngineArgs) -> None:
@@ -40,7 +43,7 @@ class LLMEngine(LoadedModel):
         self._busy_pid: int | None = None
         self._release = weakref.finalize(self, core.close)
         self._release.atexit = False  # the system takes the memory back sooner
-        self._info = core.info
+        self._args, self._info, self._control = args, core.info, Control(weakref.proxy(core))
         self._labels = {"model_name": model_name(args), "engine": "0"}
         self._metrics = None if args.disable_log_stats else RequestMetrics()
         self._outputs = OutputAssembler(self._inputs.tokenizer, self._metrics)
@@ -75,16 +78,17 @@ class LLMEngine(LoadedModel):
         return request_id
 
     def step(self) -> list[RequestOutput]:
-        """The outputs that one step gives. If it raises, all requests are dropped."""
+        """The outputs that one step gives. If the step fails, all requests are dropped."""
         core = self._core
         with self._all_or_nothing():
-            updates = core.step()
-            if not updates:
-                return []
-            outputs, stopped = self._outputs.process(updates)
-            for request_id, index in stopped:
-                core.abort(request_id, index)
-            return outputs
+            if updates := core.step():
+                outputs, stopped = self._outputs.process(updates)
+                for request_id, index in stopped:
+                    core.abort(request_id, index)
+                return outputs
+        if self._outputs:
+            self._status.check()
+        return []
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """They give no further output. Unknown ids are ignored."""
@@ -121,7 +125,7 @@ class LLMEngine(LoadedModel):
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
         """Read and check an adapter now, and not with its first request. Raises `ValueError`."""
-        self._inputs.adapters.load(lora_request)
+        self._inputs.adapters.add(lora_request)
         return True
 
     def remove_lora(self, lora_id: int) -> bool:
@@ -158,6 +162,21 @@ class LLMEngine(LoadedModel):
             raise RuntimeError("this engine is closed; create a new one")
         return self._open_core
 
+    @property
+    def _status(self) -> Status:
+        return self._control.status
+
+    @property
+    def _has_worker_processes(self) -> bool:
+        return has_worker_processes(self._args)
+
+    def _steer(self, action: str, /, **arguments: Any) -> Any:
+        self._core  # noqa: B018 - it raises once the engine is closed
+        try:
+            return getattr(self._control, action)(**arguments)
+        finally:
+            self._outputs.set_weight_version(self._status.weight_version)
+
     def _prepare(
         self,
         request_id: str,
@@ -166,6 +185,7 @@ class LLMEngine(LoadedModel):
         **options: Any,
     ) -> Submission:
         """All that can refuse a request, so that a batch is checked before any of it is queued."""
+        self._status.check()
         submission = self._inputs.prepare(request_id, prompt, params, **options)
         if request_id in self._outputs:
             raise InputError(f"request id {request_id!r} is in use; pass a new one", "request_id")

@@ -12,6 +12,8 @@ class LoRARequest:
     """The folder that PEFT saved, or its name on the hub."""
     base_model_name: str | None = None
     """Only for a server's list of models."""
+    load_inplace: bool = False
+    """Has `add_lora` read it anew. A folder that was saved again is read again in any case."""
 
     @property
     def name(self) -> str:

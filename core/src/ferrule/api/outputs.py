@@ -8,7 +8,7 @@ from .lora import LoRARequest
 @dataclass(slots=True)
 class Logprob:
     logprob: float
-    """From the raw logits: before bias, penalties, temperature, top-k and top-p."""
+    """Before bias, penalties, temperature, top-k and top-p, unless `logprobs_mode` says after."""
     rank: int | None = None
     """1 for the likeliest token."""
     decoded_token: str | None = None
@@ -90,3 +90,7 @@ class RequestOutput:
     lora_request: LoRARequest | None = None
     num_cached_tokens: int = 0
     """Prompt tokens that came from the prefix cache."""
+    weight_version: int = 0
+    """Of the weights that made its latest tokens. It counts the calls of `update_weights`."""
+    first_weight_version: int = 0
+    """Of those that made its first token. It is lower if an update came in between."""

@@ -127,7 +127,6 @@ UNSUPPORTED: dict[str, Check] = {
     **refused("a list of devices (set the vendor's variable for that)", "device_ids"),
     **refused("a limit on queued tokens (see --max-queued-bytes)", "max_num_queued_tokens"),
     **refused("custom logits processors", "logits_processors masked_token_ids", []),
-    **refused("logprobs from other than the raw logits", "logprobs_mode", "raw_logprobs"),
     **refused(
         "another way to sample",
         "use_fp64_gumbel enable_trace_replay watermark_config diffusion_config",
@@ -140,8 +139,8 @@ UNSUPPORTED: dict[str, Check] = {
         *(False, "none"),
     ),
     **refused(
-        "sleep mode, or weights from another process",
-        "enable_sleep_mode checkpoint_prepare_on_startup weight_transfer_config model_share_config",
+        "vLLM's own transfer of weights (call update_weights)",
+        "checkpoint_prepare_on_startup weight_transfer_config model_share_config",
         False,
     ),
     **refused("prompts given as embeddings", "enable_prompt_embeds enable_mm_embeds", False),
@@ -168,7 +167,7 @@ UNSUPPORTED: dict[str, Check] = {
     ),
     **refused(
         "plugins written for vLLM",
-        """worker_cls worker_extension_cls scheduler_cls model_class_overrides io_processor_plugin
+        """worker_cls scheduler_cls model_class_overrides io_processor_plugin
         reasoning_parser_plugin additional_config""",
         *("", "auto", {}),
     ),

@@ -24,7 +24,8 @@ class Backend:
         weight_formats: Of "dense", "fp8" and `BLOCK_FORMATS`. The core dequantises the blocks of
             any other.
         features: Of "sliding_window", "soft_cap", "deterministic", "fp8_cache", "images",
-            "parallel", "expert_parallel", "lora", "host_cache" and "recurrent".
+            "parallel", "expert_parallel", "lora", "host_cache", "recurrent", "weight_updates" and
+            "processed_logprobs".
         block_sizes: The first is the default.
         option_names: The keys that `Options.backend_options` may have.
         max_num_batched_tokens, max_num_seqs: Defaults for the engine arguments of these names.
@@ -34,6 +35,9 @@ class Backend:
         selects_rows_early: Drop the tokens whose logits are not wanted inside the last layer, as
             soon as its keys and values are stored. That saves work, but makes the last layer's
             region unlike the others.
+        rebuilds_cheaply: Nothing is compiled, so the model and the parts can be made again at will.
+            The engine can then sleep, and an update lowers the model anew. The core keeps those
+            weights in buffers from `Buffers.zeros`, whose contents `lower` must leave as they are.
     """
 
     device: torch.device
@@ -49,6 +53,7 @@ class Backend:
     overlap: int = 0
     loads_on_host: bool = False
     selects_rows_early: bool = False
+    rebuilds_cheaply: bool = False
 
     def __init__(self, options: Options) -> None:
         self.options = options

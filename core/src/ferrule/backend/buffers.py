@@ -1,6 +1,7 @@
 """The device's memory: all that the core keeps there, and every write to it between steps."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ class Buffers:
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
     def put(self, name: str, tensor: Tensor) -> Tensor:
-        """The buffer for a weight, which never changes and has the same `name` at every start.
+        """The buffer for a weight, which no step changes. It has the same `name` at every start.
 
         Weights come one at a time: on the host with `Backend.loads_on_host`, else on the device.
         """
@@ -39,6 +40,16 @@ class Buffers:
         index = torch.from_numpy(rows).to(self.device)
         table = buffer if buffer.ndim == 2 else buffer.flatten(0, -2)
         table.index_put_((index,), values.to(self.device))
+
+    def rewrite(self, runs: Iterable[tuple[Tensor, int, Tensor]]) -> None:
+        """Give weights new values, with the feature "weight_updates". Programs must see them.
+
+        Each run is a buffer that `put` gave, an index on its first axis, and the values from there
+        on, laid out as `put` got them. They may be on any device, and floats in any dtype. If
+        `lower` has repacked a buffer, the backend keeps that tensor alive and repacks here too.
+        """
+        for buffer, start, values in runs:
+            buffer[start : start + len(values)].copy_(values)
 
 
 class Handles(Buffers, ABC):

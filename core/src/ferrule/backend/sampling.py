@@ -176,7 +176,7 @@ class Sampler:
     def sample(self, logits: Tensor, sampling: Sampling) -> Samples:
         """Apply the rule, and record each token (0 for `NO_TOKEN`) in its row's state."""
         raw = logits.float()
-        scores = self._adjust(raw, sampling)
+        scores = self.adjust(raw, sampling)
         # Comparisons, since not every device's maximum can come out as NaN or as -inf.
         is_sound = (scores < math.inf).all(dim=1) & (scores > -math.inf).any(dim=1)
         if SamplingStages.NOISE in sampling.stages:
@@ -200,10 +200,8 @@ class Sampler:
             reported, logprobs.gather(1, index)[:, 0], ranks, top_ids.int(), top_logprobs
         )
 
-    def _write_row(self, table: Tensor, row: int, values: NDArray[np.generic]) -> None:
-        self.setup.buffers.write(table, np.array([row], np.int32), torch.from_numpy(values[None]))
-
-    def _adjust(self, x: Tensor, sampling: Sampling) -> Tensor:
+    def adjust(self, x: Tensor, sampling: Sampling) -> Tensor:
+        """Stages 2 and 3. With the feature "processed_logprobs", the core calls it too."""
         if SamplingStages.BIAS in sampling.stages:
             bias = self.bias.index_select(0, sampling.rows)
             x = torch.where(sampling.has_bias[:, None] != 0, x + bias, x)
@@ -216,9 +214,20 @@ class Sampler:
             x = x - sampling.presence_penalty[:, None] * counts.clamp(max=1)
         return x
 
+    def _write_row(self, table: Tensor, row: int, values: NDArray[np.generic]) -> None:
+        self.setup.buffers.write(table, np.array([row], np.int32), torch.from_numpy(values[None]))
+
 
 def _perturb(logits: Tensor, sampling: Sampling) -> Tensor:
     """Stages 4 to 6, short of the argmax. Greedy rows come back as they are."""
+    x, stays = filter_logits(logits, sampling)
+    noisy = x + gumbel_noise(sampling.key0, sampling.key1, x.shape[1])
+    is_greedy = sampling.temperature[:, None] == 0
+    return torch.where(is_greedy, logits, torch.where(stays, noisy, -math.inf))
+
+
+def filter_logits(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """Stages 4 and 5: the logits over the temperature, with the best at 0, and which stay."""
     temperature = sampling.temperature[:, None]
     is_greedy = temperature == 0
     depth = logits.amax(dim=1, keepdim=True) - logits
@@ -234,9 +243,7 @@ def _perturb(logits: Tensor, sampling: Sampling) -> Tensor:
         enough = top_p * mass.sum(1, True)
         limit = _deepest(lambda d: torch.where(depth < d, mass, 0.0).sum(1, True) < enough, top_p)
         stays &= (depth <= limit) | (top_p == 1)
-
-    noisy = x + gumbel_noise(sampling.key0, sampling.key1, x.shape[1])
-    return torch.where(is_greedy, logits, torch.where(stays, noisy, -math.inf))
+    return x, stays
 
 
 def _deepest(holds: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:

@@ -61,6 +61,7 @@ class Options:
         placement: It is the default unless the backend has the feature "parallel".
         num_adapter_slots: `max_loras`, or 0 with LoRA off, as it is unless the backend has the
             feature "lora".
+        processed_logprobs: The core reports the logprobs that tokens were sampled with.
     """
 
     enforce_eager: bool = False
@@ -73,6 +74,7 @@ class Options:
     placement: Placement = field(default_factory=Placement)
     num_adapter_slots: int = 0
     max_adapter_rank: int = 16
+    processed_logprobs: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import msgspec
 
+from ferrule.scheduling.control import Status
 from ferrule.scheduling.pooling import Pooled
 from ferrule.scheduling.request import Request, Stats, Update
 from ferrule.weights.adapter import Piece
@@ -58,6 +59,13 @@ class ResetPrefixCache(_Message):
     pass
 
 
+class Steer(_Message):
+    """A call of a method of `Control`."""
+
+    action: str
+    arguments: dict[str, Any]
+
+
 class Ready(_Message):
     info: WorkerInfo
 
@@ -105,5 +113,11 @@ class Failure(_Message):
         return error
 
 
-Command = Start | Add | AddTexts | AddPiece | DropAdapter | Abort | ResetPrefixCache
-Event = Ready | Report | PoolingReport | PrefixCacheReset | Failure
+class Steered(_Message):
+    status: Status
+    value: Any
+    failure: Failure | None = None
+
+
+Command = Start | Add | AddTexts | AddPiece | DropAdapter | Abort | ResetPrefixCache | Steer
+Event = Ready | Report | PoolingReport | PrefixCacheReset | Steered | Failure

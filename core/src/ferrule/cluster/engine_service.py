@@ -3,6 +3,7 @@
 import time
 
 from ferrule.ipc.channel import Channel
+from ferrule.scheduling.control import Control
 from ferrule.scheduling.interface import AnyEngine
 
 from .engine_link import RequestReceiver
@@ -12,9 +13,12 @@ from .engine_messages import (
     AddPiece,
     Command,
     DropAdapter,
+    Failure,
     PrefixCacheReset,
     Report,
     ResetPrefixCache,
+    Steer,
+    Steered,
 )
 
 # Steps that give no update still change the statistics, which are never older than this.
@@ -28,13 +32,17 @@ _READING_SECONDS = 0.01
 def serve(engine: AnyEngine, channel: Channel[Command]) -> None:
     """Runs until the other end hangs up, which raises `EOFError`."""
     reported, reported_at = engine.stats(), 0.0
-    receiver = RequestReceiver()
+    receiver, control, is_held = RequestReceiver(), Control(engine), False
     while True:
-        if not engine.has_unfinished:
+        if is_held or not engine.has_unfinished:
             channel.poll(IDLE_SECONDS)
         commands = receive(channel)
         for command in commands:
-            _obey(engine, command, channel, receiver)
+            if isinstance(command, Steer):
+                _steer(control, command, channel)
+                is_held = control.is_holding
+            else:
+                _obey(engine, command, channel, receiver)
         updates, now = engine.step(), time.monotonic()
         is_stale = now > reported_at + STATS_SECONDS and engine.stats() != reported
         if updates or commands or is_stale:
@@ -49,6 +57,14 @@ def receive(channel: Channel[Command]) -> list[Command]:
     ):
         commands += channel.receive()
     return commands
+
+
+def _steer(control: Control, command: Steer, channel: Channel[Command]) -> None:
+    try:
+        value = getattr(control, command.action)(**command.arguments)
+        channel.send(Steered(control.status, value))
+    except Exception as error:
+        channel.send(Steered(control.status, None, Failure.of(error)))
 
 
 def _obey(

@@ -3,9 +3,9 @@
 import itertools
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from ferrule.ipc.channel import Channel, encode
 from ferrule.scheduling.engine import Engine
@@ -17,10 +17,12 @@ from .supervisor import Supervisor
 from .worker_group import WorkerGroup
 from .worker_messages import (
     Answer,
+    Call,
     Collect,
     Defer,
     Execute,
     Result,
+    Return,
     Sample,
     answering_rank,
     num_steps_ahead,
@@ -39,7 +41,7 @@ class RankExecutor:
         self._timeout, self._pid = timeout, os.getpid()
         for member in group.members:
             member.steps.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
-        self._channels = [Channel[Result](member.steps, Answer) for member in group.members]
+        self._channels = [Channel[Answer](member.steps, Answer) for member in group.members]
         place = group.members[0].config.options.placement
         self._answers = self._channels[answering_rank(place.tensor_size, place.num_stages)]
         self._serials = itertools.count(1)  # an interrupt may skip one
@@ -65,6 +67,20 @@ class RankExecutor:
 
         return sample
 
+    def call(
+        self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any], timeout: float | None
+    ) -> list[Any]:
+        self.check()
+        serial = next(self._serials)
+        self._ranks.send(encode(Call(serial, method, list(args), dict(kwargs))))
+        returns = [
+            cast(Return, self._receive(channel, serial, timeout or self._timeout))
+            for channel in self._channels
+        ]
+        if failure := next((each.failure for each in returns if each.failure), None):
+            raise failure.as_error()
+        return [each.value for each in returns]
+
     def num_late_compilations(self) -> int:
         return self._num_late_compilations
 
@@ -87,18 +103,21 @@ class RankExecutor:
         return serial
 
     def _wait(self, serial: int) -> StepResult:
-        """Steps are waited for in order, so an earlier answer is one that an interrupt left."""
         self.check()
         if serial + self._num_ahead > self._last_sent:
             self._ranks.send(encode(Collect(serial)))
-        while (answer := self._receive()).serial != serial:
-            pass
+        answer = self._receive(self._answers, serial, self._timeout)
+        assert isinstance(answer, Result)
         self._num_late_compilations = answer.num_late_compilations
         return answer.result
 
-    def _receive(self) -> Result:
+    def _receive(self, channel: Channel[Answer], serial: int, timeout: float) -> Answer:
+        """Answers are waited for in order, so an earlier one is one that an interrupt left."""
         try:
-            return self._answers.receive_one(self._timeout) or self._supervisor.time_out()
+            while True:
+                answer = channel.receive_one(timeout) or self._supervisor.time_out()
+                if answer.serial == serial:
+                    return answer
         except EOFError:
             self._supervisor.raise_verdict()
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pkgutil
 from typing import TYPE_CHECKING
 
 from ferrule.backend.host import num_host_cores
@@ -25,4 +26,16 @@ def import_worker(config: WorkerConfig) -> "type[Worker]":
     finally:
         if was_collecting:
             gc.enable()
-    return Worker
+    return _extended(Worker, config.extension) if config.extension else Worker
+
+
+def _extended(worker: "type[Worker]", name: str) -> "type[Worker]":
+    try:
+        extension = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"worker_extension_cls={name!r} cannot be imported: {error}") from error
+    if not isinstance(extension, type):
+        raise ValueError(f"worker_extension_cls={name!r} is no class; name one, as module.Class")
+    if taken := [x for x in dir(extension) if not x.startswith("__") and hasattr(worker, x)]:
+        raise ValueError(f"{name}.{taken[0]} would hide the worker's own; give it another name")
+    return type(worker.__name__, (worker, extension), {})

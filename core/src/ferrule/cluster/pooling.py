@@ -16,6 +16,8 @@ _NOT_FOR_POOLING = {
     "kv_offloading_size": (None, 0),
     "kv_cache_dtype": ("auto",),
     "disable_sliding_window": (False,),
+    "enable_sleep_mode": (False,),
+    "worker_extension_cls": ("",),
 }
 
 

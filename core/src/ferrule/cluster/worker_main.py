@@ -14,7 +14,7 @@ from typing import Any, NoReturn, cast
 from ferrule.ipc.channel import Channel
 from ferrule.ipc.processes import keep_from_forks
 from ferrule.worker.phases import Phase, enter, phase
-from ferrule.worker.protocol import DeferringExecutor, Executor
+from ferrule.worker.protocol import ControlledExecutor, DeferringExecutor, Executor
 from ferrule.worker.texts import PoolingExecutor
 
 from .engine_messages import Failure, Ready
@@ -23,6 +23,7 @@ from .pooling import load_pooling_worker
 from .stalls import StallWatch
 from .worker_messages import (
     PULSE_SECONDS,
+    Call,
     Collect,
     Defer,
     Execute,
@@ -33,6 +34,7 @@ from .worker_messages import (
     PoolResult,
     Pulse,
     Result,
+    Return,
     Sample,
     answering_rank,
     num_steps_ahead,
@@ -79,12 +81,22 @@ def _serve(worker: Executor, steps: Channel[Order], answers: bool) -> NoReturn:
                 sample = cast(DeferringExecutor, worker).defer(order.step)
             elif isinstance(order, Sample):
                 running.append((order.serial, sample(order.biases)))
+            elif isinstance(order, Call):
+                _answer(cast(ControlledExecutor, worker), order, steps)
             due = order.serial - (0 if isinstance(order, Collect) else num_ahead)
             while running and running[0][0] <= due:
                 serial, wait = running.popleft()
                 result = wait()
                 if answers:
                     steps.send(answer(serial, result, worker.num_late_compilations()))
+
+
+def _answer(worker: ControlledExecutor, call: Call, steps: Channel[Order]) -> None:
+    try:
+        (value,) = worker.call(call.method, call.args, call.kwargs, None)
+        steps.send(Return(call.serial, value))
+    except Exception as error:
+        steps.send(Return(call.serial, None, Failure.of(error)))
 
 
 def _keep(lifeline: Channel[Load], parent_pid: int) -> NoReturn:

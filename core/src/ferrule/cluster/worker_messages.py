@@ -4,6 +4,8 @@ One carries steps and results. The other is the lifeline, which a thread at each
 whatever the step loop is doing.
 """
 
+from typing import Any
+
 import msgspec
 
 from ferrule.worker.phases import Phase
@@ -59,6 +61,21 @@ class PoolResult(Result):
     result: Floats  # type: ignore[assignment]
 
 
+class Call(_Message):
+    """Of a worker's method. Every rank answers."""
+
+    serial: int
+    method: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+
+class Return(_Message):
+    serial: int
+    value: Any
+    failure: Failure | None = None
+
+
 class Load(_Message):
     config: WorkerConfig
     log_level: int
@@ -76,8 +93,8 @@ class Log(_Message):
     text: str
 
 
-Order = Execute | Defer | Sample | Pool | Collect
-Answer = Result | PoolResult
+Order = Execute | Defer | Sample | Pool | Collect | Call
+Answer = Result | PoolResult | Return
 News = Ready | Pulse | Log | Failure
 
 

@@ -47,6 +47,18 @@ class Adapters:
                 self._keep(key, adapter)
         return adapter
 
+    def add(self, request: LoRARequest) -> None:
+        """With `load_inplace`, what its id stood for goes, once the new one has been read."""
+        key = self._key(request)
+        if not checks.flag("load_inplace", request.load_inplace):
+            self.load(request)
+            return
+        with self._reading:
+            adapter = self._read(request.lora_name, key)
+            self.remove(request.lora_int_id)
+            with self._lock:
+                self._keep(key, adapter)
+
     def pin(self, request: LoRARequest) -> None:
         """Never use other weights than its files hold now."""
         key = self._key(request)

@@ -46,6 +46,7 @@ class OutputAssembler:
         self.num_finished_samples = 0
         self.num_tokens = 0
         """Both count up from the start, for progress bars."""
+        self._weight_version = 0
 
     def __len__(self) -> int:
         return len(self._requests)
@@ -61,7 +62,16 @@ class OutputAssembler:
         request = self._requests[key] = OpenRequest(
             key, submission, self._tokenizer, self._metrics, arrival_time or time.time()
         )
+        request.first_weight_version = request.weight_version = self._weight_version
         return request
+
+    def set_weight_version(self, version: int) -> None:
+        """For all updates that come after this."""
+        self._weight_version = version
+        for request in self._requests.values():
+            request.weight_version = version
+            if not request.stats.first_token_ts:
+                request.first_weight_version = version
 
     def process(self, updates: Iterable[Update]) -> Assembled:
         """At most one output for each request."""
@@ -149,6 +159,7 @@ class OpenRequest:
         self.is_streamed = params.output_kind is not RequestOutputKind.FINAL_ONLY
         self.num_unfinished = params.n
         self.num_cached_tokens = 0
+        self.first_weight_version = self.weight_version = 0
         self.has_failed = False
         self.stats = RequestStateStats(arrival_time=arrival_time, queued_ts=time.monotonic())
         self.news: dict[int, Sample] = {}
@@ -208,6 +219,8 @@ class OpenRequest:
             self.stats if self._metrics else None,
             lora_request=self.submission.lora_request,
             num_cached_tokens=self.num_cached_tokens,
+            weight_version=self.weight_version,
+            first_weight_version=self.first_weight_version,
         )
 
     def take_samples(self) -> list[CompletionOutput]:

@@ -5,9 +5,9 @@ import itertools
 import logging
 import os
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,8 +22,11 @@ from ferrule.cluster.engine_messages import (
     PrefixCacheReset,
     Report,
     ResetPrefixCache,
+    Steer,
+    Steered,
 )
 from ferrule.cluster.engine_process import EngineProcess
+from ferrule.scheduling.control import Status
 from ferrule.scheduling.request import Stats
 from ferrule.worker.texts import Floats, Texts
 
@@ -35,6 +38,7 @@ from .samples import Sample
 logger = logging.getLogger(__name__)
 
 _CHECK_THREADS = 32  # they only wait for another process, and a caller has one at a time
+_DRAIN_POLL_SECONDS = 0.005
 
 
 class Dispatcher:
@@ -51,6 +55,10 @@ class Dispatcher:
         self._serials = itertools.count()
         self._streams: dict[OpenRequest, OutputStream] = {}
         self._resets: deque[asyncio.Future[bool]] = deque()
+        self._steerings: deque[asyncio.Future[Any]] = deque()
+        self._held_back: list[OpenRequest] = []
+        self._num_drains = 0
+        self.status = Status()
         self._jobs: dict[str, asyncio.Future[Floats]] = {}
         self._stats = Stats()
         self._failure: str | None = None
@@ -99,6 +107,8 @@ class Dispatcher:
     def submit(self, submissions: Sequence[Submission], arrival_time: float) -> OutputStream:
         """The caller must `abort` the stream if it leaves before the end."""
         loop = self.attach()
+        if not (self.status.is_paused or self.status.asleep or self._steerings):  # or it may wait
+            self.status.check()
         # The engine never sees an id twice, so what it says of an aborted request reaches no other.
         requests = [
             self._assembler.add(each, arrival_time, f"{each.request.request_id}#{serial}")
@@ -106,10 +116,38 @@ class Dispatcher:
         ]
         stream = OutputStream(requests, loop)
         self._streams.update(dict.fromkeys(requests, stream))
-        keyed = [replace(each.submission.request, request_id=each.key) for each in requests]
-        for command in self._sender.commands(keyed):
-            self._channel.send(command)
+        if self._num_drains:
+            self._held_back += requests
+        else:
+            self._send(requests)
         return stream
+
+    def streams(self) -> set[OutputStream]:
+        return set(self._streams.values())
+
+    @asynccontextmanager
+    async def drained(self) -> AsyncIterator[None]:
+        """Waits for the requests in flight to end. New ones are held back until the block's end."""
+        in_flight = self._streams.keys() - self._held_back
+        self._num_drains += 1
+        try:
+            while not self._streams.keys().isdisjoint(in_flight):
+                if self.status.is_paused or self.status.asleep or not self.status.has_weights:
+                    break  # they could not
+                await asyncio.sleep(_DRAIN_POLL_SECONDS)
+            yield
+        finally:
+            self._num_drains -= 1
+            if not self._num_drains:
+                held_back, self._held_back = self._held_back, []
+                self._send([request for request in held_back if request in self._streams])
+
+    async def steer(self, action: str, /, **arguments: Any) -> Any:
+        """What that method of the engine's `Control` returns. Cancelling this does not stop it."""
+        answer = self.attach().create_future()
+        self._channel.send(Steer(action, arguments))
+        self._steerings.append(answer)
+        return await answer
 
     def abort(self, stream: OutputStream) -> None:
         """Each unfinished request gets a last output, and the engine frees its blocks."""
@@ -145,6 +183,11 @@ class Dispatcher:
             self._release()
         self._process.stop()
 
+    def _send(self, requests: list[OpenRequest]) -> None:
+        keyed = [replace(each.submission.request, request_id=each.key) for each in requests]
+        for command in self._sender.commands(keyed):
+            self._channel.send(command)
+
     def _read(self) -> None:
         try:
             for event in self._channel.receive():
@@ -173,6 +216,15 @@ class Dispatcher:
             case PrefixCacheReset(is_done):
                 if not (answer := self._resets.popleft()).done():
                     answer.set_result(is_done)
+            case Steered(status, value, failure):
+                self.status = status
+                self._assembler.set_weight_version(status.weight_version)
+                if (steering := self._steerings.popleft()).done():
+                    return
+                if failure:
+                    steering.set_exception(failure.as_error())
+                else:
+                    steering.set_result(value)
             case Failure(type_names, message, traceback):
                 logger.error("%s", traceback.rstrip())
                 self._fail(f"the engine failed ({type_names[0]}: {message})")
@@ -210,7 +262,7 @@ class Dispatcher:
         for stream in set(self._streams.values()):
             with suppress(RuntimeError):  # its loop is closed
                 stream.fail(self._failure)
-        answers: list[asyncio.Future[Any]] = [*self._resets, *self._jobs.values()]
+        answers: list[asyncio.Future[Any]] = [*self._resets, *self._steerings, *self._jobs.values()]
         self._jobs.clear()
         for answer in answers:
             if not answer.done():

@@ -1,6 +1,6 @@
 """A model's slots for LoRA adapters, and where in them each checkpoint matrix's change goes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -38,13 +38,21 @@ class AdapterSlots:
         """`nodes` are those of the whole model."""
         self._setup = setup
         self._ops: list[Adapt] = []
+        self._again: Iterator[Adapt] | None = None
         self._places: dict[str, list[_Place]] = {}  # several, for a fused matrix
         self.targets = {each.name: each.shape for node in nodes for each in _origins(node.op)}
+
+    def rewound(self) -> "AdapterSlots":
+        """For loading the same model again: `adapt` now gives the ops that it gave before."""
+        self._again = iter(self._ops)
+        return self
 
     def adapt(self, op: object) -> Adapt | None:
         """The op to follow an unloaded one, if adapters may change that."""
         if not (origins := _origins(op)):
             return None
+        if self._again:
+            return next(self._again)
         options, widths = self._setup.options, tuple(len(origin.rows) for origin in origins)
         is_embedding = isinstance(op, UnloadedEmbedding)
         spec = AdaptSpec(

@@ -1,6 +1,6 @@
 """From a family and its checkpoint to the graph that one rank runs."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from ferrule.backend import (
 from ferrule.backend.buffers import HOST
 from ferrule.backend.graph.editor import Editor
 from ferrule.backend.graph.lowering import lower_graph
-from ferrule.weights.checkpoint import Checkpoint
+from ferrule.weights.checkpoint import Checkpoint, stamp_of
 
 from .adapters import AdapterSlots
 from .family import Family, ImageEncoder
@@ -34,7 +34,7 @@ from .recording import Recording
 from .rotary import MRope, MRopeTable
 from .unloaded import UnloadedRotary
 from .vision.loader import TowerLoader
-from .weight_loader import WeightLoader
+from .weight_loader import Place, WeightLoader
 
 
 class Model(NamedTuple):
@@ -46,6 +46,7 @@ class Model(NamedTuple):
         vocabulary: The ids whose logits the graph gives.
         rope_switch: The length past which a sequence takes other angles, if one can get there.
         key: The graph's, from before it was lowered.
+        places, stamp: Where its weights went, and which files they came from, for updates.
     """
 
     graph: Graph
@@ -57,6 +58,8 @@ class Model(NamedTuple):
     key: Hashable
     state_shapes: Sequence[tuple[int, ...]] = ()
     mrope: MRopeTable | None = None
+    places: Sequence[Place] = ()
+    stamp: Hashable = None
 
     def lowered(self, backend: Backend, setup: Setup) -> "Model":
         """It takes this one apart."""
@@ -70,12 +73,15 @@ def load_model(
     setup: Setup,
     collectives: Collectives | None = None,
     show_progress: bool = False,
+    *,
+    loader: Callable[..., WeightLoader] = WeightLoader,
+    adapters: AdapterSlots | None = None,
 ) -> Model:
     """Record the whole model, rewrite it for this rank, and only then read weights."""
     family.check_setup(setup)
     recording = family.record(checkpoint, setup.dtype)
     partition = Partition(recording, setup.options.placement)
-    weights = WeightLoader(backend, setup, partition, collectives)
+    weights = loader(backend, setup, partition, collectives)
     encoder = None
     if partition.placement.stage == 0:  # the others would leave the encoder's tensors
         if family.takes_images:
@@ -85,7 +91,8 @@ def load_model(
     editor = Editor(recording.graph())
     recording.nodes.clear()  # a file's pages go back only when no view of them is left
     editor.drop_unread()
-    adapters = AdapterSlots(setup, editor.nodes) if setup.options.num_adapter_slots else None
+    if setup.options.num_adapter_slots:
+        adapters = adapters or AdapterSlots(setup, editor.nodes)
     rope_switch = use_rope_switch(editor, weights.num_positions)
     mrope = _use_mrope(editor, weights, family.mrope) if family.mrope else None
     shard(editor, weights)
@@ -96,8 +103,9 @@ def load_model(
     select_rows(editor, early=backend.selects_rows_early)
     graph, caches, vocabulary = editor.graph(), partition.caches.tensors, partition.vocabulary
     shapes = [editor.readers(states)[0].op.spec.state_shape for states in partition.states]
+    origin = weights.places, stamp_of(checkpoint)
     return Model(
-        graph, encoder, caches, vocabulary, rope_switch, adapters, graph.key, shapes, mrope
+        graph, encoder, caches, vocabulary, rope_switch, adapters, graph.key, shapes, mrope, *origin
     )
 
 

@@ -4,7 +4,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import singledispatchmethod
 from itertools import count, groupby
-from weakref import WeakValueDictionary
+from typing import NamedTuple
+from weakref import WeakValueDictionary, ref
 
 import numpy as np
 import torch
@@ -52,11 +53,25 @@ def staging_device(backend: Backend, setup: Setup) -> torch.device:
     return HOST if backend.loads_on_host else torch_device(setup.buffers)
 
 
+def stack_key(matrices: Sequence[Matrix], format: str) -> Hashable:
+    """Equal for stacks that can share a buffer."""
+    return format, *(matrix.origin.key for matrix in matrices)
+
+
+class Place(NamedTuple):
+    """A buffer of weights. Those of ops that share it have the very same reference."""
+
+    buffer: "ref[Tensor]"
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
 class WeightLoader:
     """It hands `Buffers.put` one tensor at a time, and a matrix that ops share only once.
 
     Attributes:
         buffers: What it has put, by name, for as long as an op holds it.
+        places: The checkpoint's buffers, each time that an op got one.
     """
 
     def __init__(
@@ -65,6 +80,7 @@ class WeightLoader:
         self.setup, self.partition, self.collectives = setup, partition, collectives
         self.num_positions = setup.limits.max_seq_blocks * setup.block_size
         self.buffers: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
+        self.places: list[Place] = []
         self._backend = backend
         staging = replace(setup, buffers=Buffers(staging_device(backend, setup)))
         self.convert = Converter(staging, backend.weight_formats)
@@ -152,7 +168,8 @@ class WeightLoader:
 
     def tensor(self, name: str, *parts: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A copy of `parts`, joined along the first axis, by default in the model's dtype."""
-        return self.put(name, self.convert.tensor(*parts, dtype=dtype))
+        self._note(buffer := self.put(name, self.convert.tensor(*parts, dtype=dtype)))
+        return buffer
 
     def put(self, name: str, tensor: Tensor) -> Tensor:
         name = self._unused(name)
@@ -165,6 +182,9 @@ class WeightLoader:
     def block_width(self, matrix: Matrix) -> int:
         """The columns of a layer's matrix that cannot be parted, as stored or as loaded."""
         return max(map(block_width, (matrix.format, self.convert.layer_format(matrix))))
+
+    def _note(self, *buffers: Tensor | None) -> None:
+        self.places += (Place(ref(x), x.shape, x.dtype) for x in buffers if x is not None)
 
     def _unused(self, name: str) -> str:
         names = (f"{name}.{index}" if index else name for index in count())
@@ -195,10 +215,11 @@ class WeightLoader:
         return Linear(spec, self._weight(name, matrices, format), bias)
 
     def _weight(self, name: str, matrices: Sequence[Matrix], format: str) -> Weight:
-        key = format, *(matrix.origin.key for matrix in matrices)
+        key = stack_key(matrices, format)
         if (weight := self._weights.get(key)) is None:
             made = self.convert.stack(matrices, format)
             scales = None if made.scales is None else self.put(f"{name}.weight_scale", made.scales)
             weight = Weight(self.put(f"{name}.weight", made.data), format, scales)
             self._weights[key] = weight
+        self._note(weight.data, weight.scales)
         return weight

@@ -36,7 +36,9 @@ class Engine:
         chunked_prefill: bool = True,
     ) -> None:
         self.info = executor.info
-        self._executor = executor
+        self.executor = executor
+        self.is_held = False
+        """Requests may come and go, but no step runs."""
         self._random = random.Random(seed)
         self._arrivals = itertools.count()
         self._stats = Stats()
@@ -85,7 +87,7 @@ class Engine:
     def step(self) -> list[Update]:
         """If this raises, an interrupt included, it drops all requests and can be used again."""
         try:
-            return self._step()
+            return [] if self.is_held else self._step()
         except BaseException:
             self.clear()
             raise
@@ -95,6 +97,21 @@ class Engine:
         self._scheduler = self._new_scheduler()
         self._matchers.close()
         self._drain()
+        if self._speculation:
+            self._speculation.proposer.forget()
+
+    def preempt_all(self) -> None:
+        """Leave the device idle. A token in flight is dropped, and will be sampled again."""
+        self._scheduler.preempt_all()
+        while self._in_flight:
+            self._confirm()
+
+    def restart(self) -> None:
+        """Forget all that was computed. Requests keep their tokens, and are computed again."""
+        self.preempt_all()
+        scheduler = self._new_scheduler()
+        scheduler.take_over(self._scheduler)
+        self._scheduler = scheduler
         if self._speculation:
             self._speculation.proposer.forget()
 
@@ -119,13 +136,13 @@ class Engine:
             num_waiting=len(scheduler.requests) - num_running,
             num_used_blocks=self.info.num_blocks - scheduler.blocks.num_free,
             num_used_host_pages=len(scheduler.blocks.host or ()),
-            num_late_compilations=self._executor.num_late_compilations(),
+            num_late_compilations=self.executor.num_late_compilations(),
         )
 
     def close(self) -> None:
         self._matchers.close()
         self._drain()
-        self._executor.close()
+        self.executor.close()
         if self._speculation:
             self._speculation.proposer.close()
 
@@ -144,7 +161,7 @@ class Engine:
             step, pending = work
             if pending.deferred_rows:
                 return self._defer_sampling(step, pending)
-            self._in_flight.append((pending, self._executor.execute(step)))
+            self._in_flight.append((pending, self.executor.execute(step)))
         if not self._in_flight:
             if self._scheduler.compiling:
                 self._matchers.poll(_GRAMMAR_POLL_SECONDS)
@@ -155,7 +172,7 @@ class Engine:
 
     def _defer_sampling(self, step: Step, pending: PendingStep) -> list[Update]:
         """The model runs while the host waits for the last tokens and works out their masks."""
-        sample = cast(DeferringExecutor, self._executor).defer(step)
+        sample = cast(DeferringExecutor, self.executor).defer(step)
         updates, batch = self._confirm() if self._in_flight else [], self._scheduler.batch
         due = [row for row in pending.deferred_rows if row in batch.sequences]
         self._in_flight.append((pending, sample(update_logit_masks(batch, due, self._matchers))))

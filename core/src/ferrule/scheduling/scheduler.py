@@ -83,6 +83,21 @@ class Scheduler:
             del self.requests[state.request.request_id]
             self._unpin(state)
 
+    def preempt_all(self) -> None:
+        for sequence in list(self.batch.sequences.values()):
+            self._requeue(sequence)
+
+    def take_over(self, old: "Scheduler") -> None:
+        """Queue the requests of one that runs none. Nothing that it has cached comes along."""
+        self.requests.update(old.requests)
+        self.compiling = old.compiling
+        for state in self.requests.values():
+            for sequence in state.sequences.values():
+                if not sequence.index and not sequence.num_reported:
+                    state.prompt_logprobs.clear()
+                if sequence not in self.compiling:
+                    self._waiting.push(sequence)
+
     def schedule(self) -> tuple[Step, PendingStep] | None:
         """The next step, or None if nothing can run until a result or a grammar comes back."""
         if self.speculator and self.speculator.must_wait():

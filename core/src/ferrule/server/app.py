@@ -30,14 +30,18 @@ from .responses.handlers import find_response
 from .routes import HANDLERS
 from .service import Service
 from .store import key_of
+from .training import ROUTES as TRAINING_ROUTES
+from .training import training_routes
 
 _UNSUPPORTED_ROUTES = {
     "compaction by the server": ("/v1/responses/compact",),
     "message batches; see `ferrule run-batch`": ("/v1/messages/batches",),
     "audio": ("/v1/audio/transcriptions", "/v1/audio/translations"),
-    "adding or removing LoRA adapters while it serves": (
-        "/v1/load_lora_adapter",
-        "/v1/unload_lora_adapter",
+    "vLLM's transfer of weights over NCCL; see /update_weights_from_disk": (
+        "/init_weight_transfer_engine",
+        "/start_weight_update",
+        "/update_weights",
+        "/finish_weight_update",
     ),
 }
 
@@ -94,6 +98,8 @@ def make_app(
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(registry), headers={"content-type": content_type})
 
+    if service.args.enable_training_routes:
+        app.router.routes += training_routes(service)
     if not service.args.disable_fastapi_docs:
         app.router.routes += page_routes(app.routes)
 
@@ -108,6 +114,8 @@ def make_app(
         for feature, paths in _UNSUPPORTED_ROUTES.items():
             if path in paths:
                 reason = f"Ferrule does not support {feature}"
+        if path in TRAINING_ROUTES and not service.args.enable_training_routes:
+            reason = "this route needs a server with --enable-training-routes"
         message = f"{request.method} {checks.show(path)}: {reason}"
         return refuse(request.scope, ApiError(error.status_code, message), error.headers)
 

@@ -75,6 +75,9 @@ class ServerArgs:
     lora_modules: list[str] | None = option(
         None, checks.texts, "LoRA adapters that a request may name as its model, each as name=path"
     )
+    enable_training_routes: bool = option(
+        False, checks.flag, "let clients change weights and adapters, pause and sleep; needs a key"
+    )
     chat_template_content_format: str = option(
         "auto", choice(*CONTENT_FORMATS), "how the template reads content: auto, string or openai"
     )
@@ -122,6 +125,10 @@ class ServerArgs:
 
     def __post_init__(self) -> None:
         check_options(self)
+        if self.enable_training_routes and not self.api_key:
+            raise InputError(
+                "--enable-training-routes lets clients change the model; pass --api-key"
+            )
         wants_tls = self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs
         if wants_tls and not self.ssl_certfile:
             raise InputError("TLS needs the server's certificate; pass --ssl-certfile")

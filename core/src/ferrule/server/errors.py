@@ -5,6 +5,7 @@ from http import HTTPStatus
 from typing import Any, Self
 
 from ferrule.frontend.output_stream import EngineDeadError
+from ferrule.scheduling.control import EngineNotReadyError
 from ferrule.text.checks import ContextLengthError
 
 logger = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ class ApiError(Exception):
             if isinstance(error, ContextLengthError):
                 refusal.overflow = error.num_tokens, error.max_len
             return refusal
-        if isinstance(error, EngineDeadError):
+        if isinstance(error, EngineDeadError | EngineNotReadyError):
             return cls(503, str(error))
         logger.error("A request failed", exc_info=error)
         return cls(500, f"a bug in Ferrule ({type(error).__name__}); see the server's log")

@@ -82,7 +82,8 @@ class Service:
             "max_model_len": self.engine.max_model_len,
         }
         cards = {name: {"id": name} | card for name in self.model_names}
-        for name, adapter in self.intake.adapters.items():
+        for name in cards.keys() & self.intake.adapters:
+            adapter = self.intake.adapters[name]
             parent = adapter.base_model_name or self.model_names[0]
             cards[name] |= {"root": adapter.path, "parent": parent}
         return [cards[name] for name in self.model_names]

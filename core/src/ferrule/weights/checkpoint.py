@@ -5,7 +5,7 @@ import math
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import cache, partial
 from pathlib import Path
 from typing import Protocol, runtime_checkable
@@ -50,13 +50,24 @@ def open_checkpoint(source: ModelSource, load_format: str, device: torch.device)
         from .gguf.checkpoint import GGUFCheckpoint
 
         return GGUFCheckpoint(source.gguf, has_data=device.type != "meta")
+    paths = source.weight_files(load_format)
+    stamp = tuple((each.st_ino, each.st_size, each.st_mtime_ns) for each in map(Path.stat, paths))
+    return NamedTensors(source.name, map_files(paths), stamp)
+
+
+def stamp_of(checkpoint: Checkpoint) -> Hashable:
+    """What changes when a checkpoint of plain weights is saved again."""
+    return checkpoint.stamp if isinstance(checkpoint, NamedTensors) else None
+
+
+def map_files(paths: Iterable[Path]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
-    for path in source.weight_files(load_format):
+    for path in paths:
         shard = _map_file(path)
         if repeated := shard.keys() & tensors.keys():
             raise ValueError(f"tensor {min(repeated)} is in {path} and in another shard too")
         tensors |= shard
-    return NamedTensors(source.name, tensors)
+    return tensors
 
 
 def open_folder(source: ModelSource, folder: str) -> Checkpoint:
@@ -71,8 +82,8 @@ def open_folder(source: ModelSource, folder: str) -> Checkpoint:
 class NamedTensors:
     """A checkpoint that lets go of each tensor as it is taken."""
 
-    def __init__(self, model_name: str, tensors: dict[str, Tensor]) -> None:
-        self.model_name, self._tensors = model_name, tensors
+    def __init__(self, model_name: str, tensors: dict[str, Tensor], stamp: Hashable = None) -> None:
+        self.model_name, self._tensors, self.stamp = model_name, tensors, stamp
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._tensors)

@@ -47,7 +47,7 @@ class Converter:
         start = 0
         for matrix in matrices:
             weight, rows = (
-                self._convert(matrix.weight, format),
+                self.convert(matrix.weight, format),
                 slice(start, start + matrix.num_rows),
             )
             copy_rows(data[rows], weight.data)
@@ -74,7 +74,8 @@ class Converter:
             return matrix.format
         return "dense" if matrix.width % block_width(wanted) else wanted
 
-    def _convert(self, weight: Weight, format: str) -> Weight:
+    def convert(self, weight: Weight, format: str) -> Weight:
+        """A dense one keeps its dtype."""
         if weight.format == format:
             return weight
         if format in BLOCK_FORMATS:

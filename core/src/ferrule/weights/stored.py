@@ -63,6 +63,10 @@ class Matrix:
         return self._bias if self._bias is None or self._rows is None else self._bias[self._rows]
 
     @property
+    def has_data(self) -> bool:
+        return not self._weight.data.is_meta
+
+    @property
     def has_bias(self) -> bool:
         return self._bias is not None
 

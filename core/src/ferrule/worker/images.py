@@ -42,6 +42,9 @@ class Images:
         cache_bytes = _CACHED_ROWS * self._embeddings.shape[1] * self._setup.dtype.itemsize
         return self._encoder.peak_bytes + cache_bytes
 
+    def forget(self) -> None:
+        self._encoded.clear()
+
     def fill(self, spans: Sequence[ImageSpan]) -> None:
         """An image that cannot be encoded gets NaN, which ends its own sequences and no other."""
         new = {image.digest: image for image, _, _ in spans if image.digest not in self._encoded}

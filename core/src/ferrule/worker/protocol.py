@@ -1,6 +1,6 @@
 """All that passes between the engine and a worker: plain data, with no torch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -50,6 +50,10 @@ class WorkerConfig:
     model_impl: str = "auto"
     disable_sliding_window: bool = False
     language_model_only: bool = False
+    must_sleep: bool = False
+    """Refuses, at the start, a backend that cannot."""
+    extension: str | None = None
+    """The name of a class whose methods the worker gains."""
     rendezvous: str | None = None
     """Where the ranks meet, as torch.distributed's `init_method`, if there are several."""
 
@@ -252,6 +256,17 @@ class Executor(Protocol):
     def num_late_compilations(self) -> int: ...
 
     def close(self) -> None: ...
+
+
+class ControlledExecutor(Executor, Protocol):
+    def call(
+        self,
+        method: str | Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        timeout: float | None,
+    ) -> list[Any]:
+        """Each rank's result of a worker's method. An error is raised once all have ended."""
 
 
 DeferredSampling = Callable[[list[Bias]], Callable[[], StepResult]]

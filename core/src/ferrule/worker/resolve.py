@@ -61,6 +61,7 @@ def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend)
         "fp8_cache": config.options.fp8_cache,
         "lora": bool(options.num_adapter_slots),
         "host_cache": bool(config.host_cache_bytes),
+        "processed_logprobs": options.processed_logprobs,
         "recurrent": bool(family.outline.states),
         "sliding_window": any(spec.window for spec in cache_groups),
         "soft_cap": any(spec.soft_cap for spec in cache_groups),

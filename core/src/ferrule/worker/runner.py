@@ -35,7 +35,7 @@ from .images import ImageAngles, Images
 from .inputs import InputLayout, StepInputs, layout_of, unpack
 from .protocol import Bias, DeferredSampling, LogprobArrays, Step, StepResult
 from .sampling_rows import ALL_STAGES, SamplingRows, as_sampling
-from .split_sampler import LOCAL_STAGES, SplitSampler
+from .split_sampler import LOCAL_STAGES, Sample, SplitSampler
 from .windows import repeat_first_seen
 
 Wait = Callable[[], StepResult]
@@ -58,9 +58,7 @@ class Runner:
             self._sampler, self._sampler_transfers = backend.sampler(on_host), Transfers(on_host)
         else:
             self._sampler = backend.sampler(setup)
-        self._sample = self._sampler.sample
-        if collectives and self._place.tensor_size > 1:
-            self._sample = SplitSampler(self._sampler, collectives, model.vocabulary).sample
+        self._sample = self._over_ranks(self._sampler.sample)
         self._sampling_rows = SamplingRows(self._sampler)
 
         # Images' rows or what the stage before hands over, and what this stage hands on.
@@ -190,6 +188,11 @@ class Runner:
         if self._place.tensor_size > 1 and LOCAL_STAGES not in light:
             return sorted([LOCAL_STAGES, *light], key=len)
         return light
+
+    def _over_ranks(self, sample: Sample) -> Sample:
+        if not self._collectives or self._place.tensor_size == 1:
+            return sample
+        return SplitSampler(self._sampler, self._collectives, self.model.vocabulary, sample).sample
 
     def _launch(self, step: Step) -> tuple[dict[str, Tensor], SamplingStages]:
         if self.host_copier:

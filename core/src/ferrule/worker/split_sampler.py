@@ -1,6 +1,7 @@
 """Sampling from logits of which each rank has a run."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -21,10 +22,21 @@ LOCAL_STAGES = SamplingStages.NOISE
 """A token's noise depends on its id alone, so the best of the ranks' samples is the sample."""
 
 
+Sample = Callable[[Tensor, Sampling], Samples]
+
+
 class SplitSampler:
     """Every rank comes to the same samples, and records them in its own `sampler`."""
 
-    def __init__(self, sampler: Sampler, collectives: Collectives, vocabulary: range) -> None:
+    def __init__(
+        self,
+        sampler: Sampler,
+        collectives: Collectives,
+        vocabulary: range,
+        sample: Sample | None = None,
+    ) -> None:
+        """`sample` takes whole rows, in place of the sampler's own."""
+        self._sample_whole = sample or sampler.sample
         self._sampler, self._collectives, self._first_id = sampler, collectives, vocabulary.start
         size, count = sampler.setup.vocab_size, sampler.setup.options.placement.tensor_size
         self._widths = [len(share(size, rank, count)) for rank in range(count)]
@@ -34,7 +46,7 @@ class SplitSampler:
             return self._draw(logits.float(), sampling)
         runs = self._collectives.all_gather(F.pad(logits, (0, self._widths[0] - logits.shape[1])))
         whole = torch.cat([run[:, :w] for run, w in zip(runs, self._widths, strict=True)], dim=1)
-        return self._sampler.sample(whole, sampling)
+        return self._sample_whole(whole, sampling)
 
     def _draw(self, x: Tensor, sampling: Sampling) -> Samples:
         gather = self._collectives.all_gather

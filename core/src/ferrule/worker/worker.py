@@ -5,9 +5,11 @@ import logging
 import os
 import traceback
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 
@@ -20,23 +22,27 @@ from ferrule.backend import (
     Setup,
     num_host_cores,
 )
+from ferrule.backend.buffers import torch_device
 from ferrule.models.config import ModelConfig
 from ferrule.models.family import Family
 from ferrule.models.model import Model, load_model
 from ferrule.models.weight_loader import staging_device
 from ferrule.models.zoo import find_family
-from ferrule.weights.checkpoint import open_checkpoint
+from ferrule.weights.checkpoint import map_files, open_checkpoint
+from ferrule.weights.update import Tensors, by_name, read_folder
 
 from .cache_check import check_fp8_cache
 from .discovery import create_backend
 from .host_cache import HostSize, size_host_cache
 from .phases import Phase, enter, joining
+from .processed_logprobs import ProcessedLogprobsRunner
 from .program_file import ProgramFile
 from .protocol import DeferredSampling, Step, StepResult, WorkerConfig, WorkerInfo
 from .ranks import Ranks
 from .resolve import model_choices, resolve
 from .runner import Runner
 from .units import dtype_name, format_bytes
+from .updates import WeightUpdater, Writes
 from .warm_up import compile_buckets, planned_buckets, size_cache
 
 logger = logging.getLogger(__name__)
@@ -46,6 +52,8 @@ os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 class Worker:
+    """A worker extension may use `rank`, `device` and `load_weights`."""
+
     unused_share: float
     """Of the memory that `gpu_memory_utilization` allows, what `max_cache_tokens` left alone."""
 
@@ -56,9 +64,16 @@ class Worker:
         self._memory: Memory | None = None
         if "images" not in self._backend.features:
             config = replace(config, language_model_only=True)
+        self._model: Model | None = None
+        self._updater: WeightUpdater | None = None
+        self._staged: Writes | None = None
+        self._has_changed = False
+        self._config, self.rank = config, config.options.placement.rank
         try:
+            if config.must_sleep:
+                _check_can_sleep(self._backend, device)
             model = ModelConfig.load(config.source, config.hf_overrides, model_choices(config))
-            self.info = self._start(config, find_family(model), device)
+            self.info = self._start(config, model, device)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # their locals hold the weights
             self.close()
@@ -80,19 +95,127 @@ class Worker:
         return self._runner.defer(step)
 
     def num_late_compilations(self) -> int:
-        assert self._runner
+        if not self._runner:  # it sleeps
+            return 0
         return self._runner.graphs.num_compilations() - self._num_compilations
 
     def close(self) -> None:
-        if self._runner and self._runner.host_copier:
-            self._runner.host_copier.finish()  # before the cache's memory is given to others
-        self._runner = self._memory = None
+        self._drop_runner()
+        self._memory = self._model = self._updater = self._staged = None
         gc.collect()  # programs refer back to their runner
         self._backend.close()
 
     @torch.no_grad()
-    def _start(self, config: WorkerConfig, family: Family, device: str) -> WorkerInfo:
-        backend = self._backend
+    def call(
+        self,
+        method: str | Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        timeout: float | None,
+    ) -> list[Any]:
+        if not isinstance(method, str):
+            return [method(self, *args, **kwargs)]
+        if not callable(bound := getattr(self, method, None)):
+            raise ValueError(
+                f"the worker has no method {method!r}; give it one with worker_extension_cls"
+            )
+        return [bound(*args, **kwargs)]
+
+    @property
+    def device(self) -> torch.device:
+        return torch_device(self._setup.buffers)
+
+    @property
+    def model_runner(self) -> SimpleNamespace:
+        """vLLM's way to `load_weights`, which trainers' extensions take."""
+        return SimpleNamespace(model=SimpleNamespace(load_weights=self.load_weights))
+
+    def load_weights(self, weights: Tensors | str) -> None:
+        """Update this rank, from whole tensors or a folder. Every rank must get the same."""
+        self.stage_weights(weights)
+        self.commit_weights()
+
+    def reload_weights(self, weights_path: str | None = None) -> None:
+        """By default, from the model's own files as they are now."""
+        source, load_format = self._config.source, self._config.load_format
+        self.load_weights(weights_path or map_files(source.weight_files(load_format)))
+
+    def stage_weights(self, weights: Tensors | str, load_format: str = "auto") -> None:
+        """Check an update, and change nothing."""
+        self._staged, updater = None, self._checked_updater()
+        tensors = (
+            read_folder(weights, load_format) if isinstance(weights, str) else by_name(weights)
+        )
+        self._staged = updater.plan(self._backend, tensors)
+
+    def commit_weights(self) -> None:
+        writes, self._staged, self._has_changed = self._staged, None, True
+        assert writes is not None
+        if self._backend.rebuilds_cheaply:
+            self._drop_runner()
+            self._model = None
+        elif self._runner and self._runner.images:
+            self._runner.images.forget()
+        self._checked_updater().write(self._backend, writes)
+
+    def discard_weights(self) -> None:
+        self._checked_updater().discard(self._backend)
+
+    def weights_condition(self) -> tuple[bool, bool]:
+        """Whether they were written since `acknowledge_change`, and whether all are there."""
+        assert self._updater
+        return self._has_changed, not self._updater.lost
+
+    def acknowledge_change(self) -> None:
+        self._has_changed = False
+
+    def check_sleep(self, level: int) -> None:
+        _check_can_sleep(self._backend, self.info.device)
+        if level == 2:  # the weights must be able to come back
+            self._checked_updater().all_runs(self._backend)
+
+    def sleep(self, level: int) -> None:
+        self._drop_runner()
+        if level == 2:
+            self.discard_weights()
+            self._model = self._memory = None
+            self._backend.close()
+            _, self._backend = create_backend(self.info.device, self._config.options)
+        gc.collect()
+
+    def get_ready(self) -> None:
+        """Make again what sleep or an update has dropped."""
+        if self._runner:
+            return
+        info = self.info
+        self._model = self._model or self._checked_updater().rebuild(self._backend)
+        runner = self._new_runner(self._model)
+        if self._config.host_cache_bytes:
+            runner.allocate_host_pages(HostSize(info.num_host_pages, info.num_host_snapshots))
+        runner.allocate_cache(info.num_blocks, info.num_state_slots)
+        self._runner = runner
+
+    def _checked_updater(self) -> WeightUpdater:
+        if "weight_updates" not in self._backend.features:
+            raise ValueError(
+                f"the {self.info.device} backend does not support weight updates; start a new "
+                "engine, or use another device"
+            )
+        assert self._updater
+        return self._updater
+
+    def _new_runner(self, model: Model) -> Runner:
+        kind = ProcessedLogprobsRunner if self._setup.options.processed_logprobs else Runner
+        return kind(self._backend, self._setup, model, self._collectives)
+
+    def _drop_runner(self) -> None:
+        if self._runner and self._runner.host_copier:
+            self._runner.host_copier.finish()  # before the cache's memory is given to others
+        self._runner = None
+
+    @torch.no_grad()
+    def _start(self, config: WorkerConfig, model_config: ModelConfig, device: str) -> WorkerInfo:
+        backend, family = self._backend, find_family(model_config)
         setup, max_model_len, max_num_seqs = resolved = resolve(config, family, device, backend)
         programs = None
         if config.compiled_programs:
@@ -106,8 +229,10 @@ class Worker:
             ranks = Ranks(place, config.rendezvous)
             collectives = backend.collectives(setup) if place.world_size > 1 else None
         share_bytes = backend.memory(setup).free_bytes() if config.max_cache_tokens else 0
-        model = load_lowered(config, family, backend, setup, collectives)
-        runner = self._runner = Runner(backend, setup, model, collectives)
+        model = self._model = load_lowered(config, family, backend, setup, collectives)
+        self._setup, self._collectives = setup, collectives
+        self._updater = WeightUpdater(config, model_config, model, setup, collectives)
+        runner = self._runner = self._new_runner(model)
         enter(Phase.WARMING_UP)
 
         # First, as it waits for the slowest rank's load, and a device's collective would give up.
@@ -191,6 +316,14 @@ def load_lowered(
         counts = ", ".join(f"{count} {kind}" for kind, count in left.most_common())
         logger.info("These ops fall back to their references (see `ferrule explain`): %s", counts)
     return model
+
+
+def _check_can_sleep(backend: Backend, device: str) -> None:
+    if not backend.rebuilds_cheaply:
+        raise ValueError(
+            f"the {device} backend does not support sleep mode; leave the trainer room with "
+            "gpu_memory_utilization, as update_weights needs no sleep"
+        )
 
 
 def _allocate_host_pages(

@@ -31,6 +31,7 @@ _MAY_CHANGE = frozenset(
         *("num_gpu_blocks_override", "block_size", "max_num_seqs", "max_num_batched_tokens"),
         *("enable_prefix_caching", "enable_chunked_prefill", "scheduling_policy"),
         *("kv_offloading_size", "compiled_programs", "enable_expert_parallel"),
+        "enable_sleep_mode",
         *("speculative_config", "tensor_parallel_size", "pipeline_parallel_size"),
         *("data_parallel_size", "distributed_executor_backend", "distributed_timeout_seconds"),
         *("disable_custom_all_reduce", "max_loras", "max_cpu_loras", "max_queued_requests"),

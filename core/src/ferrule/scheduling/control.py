@@ -1,0 +1,134 @@
+"""What a trainer does to an engine between steps: pause it, change its weights, put it to sleep."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+from ferrule.worker.protocol import ControlledExecutor
+
+from .engine import Engine
+from .interface import AnyEngine
+
+SLEEP_TAGS = ("weights", "kv_cache")
+
+
+class EngineNotReadyError(RuntimeError):
+    """The engine lives, but sleeps or lacks some of its weights."""
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    weight_version: int = 0
+    is_paused: bool = False
+    asleep: frozenset[str] = frozenset()
+    """Those of `SLEEP_TAGS` that have not been woken."""
+    has_weights: bool = True
+
+    def check(self) -> None:
+        """Raise if no step can run, for another reason than a pause."""
+        if self.asleep:
+            raise EngineNotReadyError("the engine is asleep; call wake_up()")
+        if not self.has_weights:
+            raise EngineNotReadyError(
+                "the engine lacks some of its weights, after sleep(level=2) or an update that was "
+                "cut off; give it them with update_weights"
+            )
+
+
+class Control:
+    """Each method first has the engine stand still. Unfinished requests wait, and are never lost.
+
+    What a call did to the weights is learnt from the ranks afterwards, however it ended. So a
+    worker extension's updates count too.
+    """
+
+    def __init__(self, engine: AnyEngine) -> None:
+        self.status = Status()
+        self._any_engine = engine
+        self._is_changed = False  # since the last whole version
+
+    @property
+    def is_holding(self) -> bool:
+        """Whether `step` would do nothing."""
+        return isinstance(self._any_engine, Engine) and self._any_engine.is_held
+
+    def update_weights(self, weights: object, load_format: str = "auto") -> int:
+        """No rank writes before all have checked. Returns the new version."""
+        self._call("stage_weights", weights, load_format)
+        self.collective_rpc("commit_weights")
+        return self.status.weight_version
+
+    def collective_rpc(
+        self,
+        method: str | Callable[..., Any],
+        timeout: float | None = None,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Any]:
+        executor = self._stand_still()
+        self._engine.is_held, self.status = True, replace(self.status, has_weights=False)
+        try:
+            return executor.call(method, args, kwargs or {}, timeout)
+        finally:
+            self._settle()
+
+    def pause(self, clear_cache: bool) -> None:
+        self._engine.is_held, self.status = True, replace(self.status, is_paused=True)
+        if clear_cache:
+            self._engine.restart()
+
+    def resume(self) -> None:
+        self.status = replace(self.status, is_paused=False)
+        self._settle()
+
+    def sleep(self, level: int) -> None:
+        self._call("check_sleep", level)
+        self._engine.restart()
+        self.status = replace(self.status, asleep=frozenset(SLEEP_TAGS))
+        self.collective_rpc("sleep", args=[level])
+
+    def wake_up(self, tags: Sequence[str]) -> None:
+        self.status = replace(self.status, asleep=self.status.asleep.difference(tags))
+        self._settle()
+
+    @property
+    def _engine(self) -> Engine:
+        if self._any_engine.info.pooling:
+            raise ValueError(
+                "a pooling model has no weight updates, pausing, sleep or collective_rpc; start "
+                "a new engine"
+            )
+        if not isinstance(self._any_engine, Engine):
+            raise ValueError(
+                "weight updates, pausing, sleep and collective_rpc need data_parallel_size=1; "
+                "start an engine for each replica"
+            )
+        return self._any_engine
+
+    def _stand_still(self) -> ControlledExecutor:
+        self._engine.preempt_all()
+        return cast(ControlledExecutor, self._engine.executor)
+
+    def _call(self, method: str, *args: Any) -> list[Any]:
+        return self._stand_still().call(method, args, {}, None)
+
+    def _settle(self) -> None:
+        """If this is cut off, the engine stays held."""
+        engine = self._engine
+        engine.is_held, self.status = True, replace(self.status, has_weights=False)
+        changes, wholes = zip(*self._call("weights_condition"), strict=True)
+        if any(changes):
+            self._is_changed = True
+            engine.restart()
+            if all(wholes) and not all(changes):  # the ranks no longer hold one model
+                self._call("discard_weights")
+                wholes = (False,)
+            self._call("acknowledge_change")
+        if not all(wholes):
+            return
+        may_run = not (self.status.is_paused or self.status.asleep)
+        if may_run:
+            self._call("get_ready")
+        version, self._is_changed = self.status.weight_version + self._is_changed, False
+        self.status = replace(self.status, weight_version=version, has_weights=True)
+        engine.is_held = not may_run

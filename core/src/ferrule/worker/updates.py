@@ -1,0 +1,168 @@
+"""Replacing one rank's weights."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import cast
+
+from torch import Tensor
+
+from ferrule.backend import BLOCK_FORMATS, Backend, Buffers, Collectives, Rotary, Setup
+from ferrule.backend.buffers import HOST, NO_DATA, Handles
+from ferrule.models.config import ModelConfig
+from ferrule.models.family import Family
+from ferrule.models.model import Model, load_model
+from ferrule.models.rewriting import BufferLoader, Run, Source, WritePlanner
+from ferrule.models.unloaded import Angles
+from ferrule.models.weight_loader import staging_device
+from ferrule.models.zoo import find_family
+from ferrule.weights.checkpoint import Checkpoint, open_checkpoint, stamp_of
+from ferrule.weights.convert import Converter
+from ferrule.weights.stored import Matrix
+from ferrule.weights.update import WeightUpdate
+
+from .protocol import WorkerConfig
+
+Writes = dict[Run, Source]
+
+
+class WeightUpdater:
+    """It holds nothing and does nothing until the first update.
+
+    It writes to the model's own buffers. With `Backend.rebuilds_cheaply` it writes to a plain copy
+    of them instead, from which `rebuild` makes the model again.
+
+    Attributes:
+        lost: The runs that hold no valid weights: they were discarded, or a write was cut off.
+    """
+
+    def __init__(
+        self,
+        config: WorkerConfig,
+        model_config: ModelConfig,
+        model: Model,
+        setup: Setup,
+        collectives: Collectives | None,
+    ) -> None:
+        self._config, self._model_config = config, model_config
+        self._setup, self._collectives = setup, collectives
+        self._places, self._stamp, self._adapters = model.places, model.stamp, model.adapters
+        self._structure = _structure(model)
+        self._copies: dict[int, Tensor] = {}
+        self._is_as_loaded = True
+        self._planned_rotaries: dict[Angles, Rotary] = {}
+        self._all_runs: frozenset[Run] = frozenset()
+        self.lost: set[Run] = set()
+
+    def plan(self, backend: Backend, tensors: Mapping[str, Tensor]) -> Writes:
+        """What to write for these tensors. It raises `ValueError` if any does not fit."""
+        sources = self._sources(backend, WeightUpdate(tensors))
+        writes = {run: source for run, source in sources.items() if source.values is not None}
+        if backend.rebuilds_cheaply and self._is_as_loaded and len(writes) < len(sources):
+            return self._sources(backend, self._reopen()) | writes
+        return writes
+
+    def write(self, backend: Backend, writes: Writes) -> None:
+        self.lost |= writes.keys()
+        self._is_as_loaded = False
+        self._setup.buffers.rewrite(self._rows(backend, writes))
+        self.lost -= writes.keys()
+
+    def all_runs(self, backend: Backend) -> frozenset[Run]:
+        """It raises if the model cannot be updated."""
+        self._all_runs = self._all_runs or frozenset(self._sources(backend, WeightUpdate({})))
+        return self._all_runs
+
+    def discard(self, backend: Backend) -> None:
+        """Count all weights as lost, and free the copy."""
+        self.lost = set(self.all_runs(backend))
+        self._is_as_loaded = False
+        self._copies.clear()
+
+    def rebuild(self, backend: Backend) -> Model:
+        """The lowered model, on the copy's weights."""
+        loader = partial(BufferLoader, self._copies, self._places, {})
+        model = load_model(
+            self._family,
+            WeightUpdate({}),
+            backend,
+            self._setup,
+            self._collectives,
+            loader=loader,
+            adapters=self._adapters and self._adapters.rewound(),
+        )
+        return model.lowered(backend, self._setup)
+
+    @cached_property
+    def _family(self) -> Family:
+        family, source = find_family(self._model_config), self._config.source
+        if source.gguf or family.is_fp8:
+            raise ValueError(
+                f"the weights of {source.name!r} cannot be updated, as its checkpoint is "
+                "quantised; start from the unquantised one, with quantization= if you like"
+            )
+        if family.takes_images and isinstance(self._setup.buffers, Handles):
+            raise ValueError("this backend cannot update an image encoder; use another device")
+        return family
+
+    def _sources(self, backend: Backend, checkpoint: Checkpoint) -> Writes:
+        def check() -> None:
+            if isinstance(checkpoint, WeightUpdate) and not checkpoint.was_read:
+                raise ValueError(
+                    f"the weights of {self._config.source.name!r} cannot be updated, as "
+                    "transformers reads them itself; start a new engine"
+                )
+
+        sources: Writes = {}
+        loader = partial(WritePlanner, sources, check, self._places, self._planned_rotaries)
+        setup = replace(self._setup, buffers=Buffers(NO_DATA))
+        model = load_model(
+            self._family, checkpoint, backend, setup, self._collectives, loader=loader
+        )
+        if _structure(model) != self._structure:
+            raise ValueError(
+                "no weight was changed: these names make another graph than the loaded model's; "
+                "name the tensors as its checkpoint does"
+            )
+        return sources
+
+    def _reopen(self) -> Checkpoint:
+        source, load_format = self._config.source, self._config.load_format
+        checkpoint = open_checkpoint(source, load_format, HOST)
+        if stamp_of(checkpoint) != self._stamp:
+            raise ValueError(
+                f"no weight was changed: the first update takes what it leaves out from "
+                f"{source.name!r}, whose files have changed since the start; pass all weights"
+            )
+        return checkpoint
+
+    def _rows(self, backend: Backend, writes: Writes) -> Iterator[tuple[Tensor, int, Tensor]]:
+        """One matrix is converted at a time, and on the device where a fresh engine would do it."""
+        staging = replace(self._setup, buffers=Buffers(staging_device(backend, self._setup)))
+        converter = Converter(staging, backend.weight_formats)
+        for (place, start), (_, values, format, scales) in writes.items():
+            if isinstance(values, Matrix):
+                weight = values.weight
+                if format in BLOCK_FORMATS:
+                    weight = replace(weight, data=weight.data.to(HOST))
+                weight = converter.convert(weight, format)
+                if scales is not None and weight.scales is not None:
+                    yield self._buffer(backend, scales), start, weight.scales
+                values = weight.data
+            assert values is not None
+            yield self._buffer(backend, place), start, values
+
+    def _buffer(self, backend: Backend, place: int) -> Tensor:
+        own, shape, dtype = self._places[place]
+        if backend.rebuilds_cheaply:
+            if place not in self._copies:
+                self._copies[place] = self._setup.buffers.zeros(shape, dtype)
+            return self._copies[place]
+        if (buffer := own()) is None:
+            raise RuntimeError(f"{type(backend).__name__} has let go of a weight's buffer")
+        return buffer
+
+
+def _structure(model: Model) -> object:
+    """The graph's key, without the names."""
+    return cast(tuple[object, ...], model.key)[0]
