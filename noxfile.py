@@ -173,6 +173,14 @@ def retrieval(session: nox.Session) -> None:
 
 
 @nox.session(venv_backend="venv", reuse_venv=True)
+def trl(session: nox.Session) -> None:
+    """examples/grpo.py learns with TRL's trainer, and logprobs match a trainer's."""
+    link(session, SEES_FERRULE)
+    session.install("trl>=1.20")
+    session.run("python", "-m", "pytest", "-v", "tests/training/test_trl.py", *session.posargs)
+
+
+@nox.session(venv_backend="venv", reuse_venv=True)
 def page(session: nox.Session) -> None:
     """The pages at / and /docs, in Chromium."""
     require(session, "chromium", "chromium")

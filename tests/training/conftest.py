@@ -12,3 +12,8 @@ def old(tmp_path_factory):
 @pytest.fixture(scope="session")
 def new(old, tmp_path_factory):
     return old.trained(tmp_path_factory.mktemp("new") / "model")
+
+
+@pytest.fixture(scope="session")
+def expected(old, new):
+    return {policy: policy.answers(device="cpu") for policy in (old, new)}

@@ -24,6 +24,7 @@ SMALL = {
 # The first fills blocks and takes a snapshot, which the cache would offer again after an update.
 PROMPTS = [{"prompt_token_ids": ids} for ids in (list(range(5, 50)), [7, 200, 31])]
 EVERY_LOGPROB = SamplingParams(temperature=0, max_tokens=3, logprobs=-1, ignore_eos=True)
+EXTENSION = f"{__name__}.Extension"
 
 
 @dataclass(frozen=True)

@@ -2,23 +2,25 @@
 
 import gc
 import os
+from dataclasses import replace
 
 import psutil
 import pytest
 import torch
+from safetensors.torch import save_file
 
-from ferrule import SamplingParams
+from ferrule import EngineNotReadyError, SamplingParams
 from ferrule.backend import Buffers
-from ferrule.scheduling.control import EngineNotReadyError
 from ferrule_static.backend import StaticBackend
+from tests.lora.adapters import save_adapter
 from tests.support.tiny_models import TINY_HYBRIDS, TINY_MODELS, save_random_model, save_tiny
-from tests.training.policies import PROMPTS, Extension, Policy, answers, rows
+from tests.training.policies import EVERY_LOGPROB, EXTENSION, PROMPTS, Policy, answers, rows
+from tests.vision.tiny import ask, data_url, image_part, picture, save_idefics3
 
 slow = pytest.mark.slow
 QUICK = ("gpt2", "qwen3_moe", "qwen3_5")
 NORM, QUERY = "model.norm.weight", "model.layers.1.self_attn.q_proj.weight"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-EXTENSION = f"{Extension.__module__}.Extension"
 
 
 def assert_updates_as_a_fresh_engine(old, tmp_path, some, **options):
@@ -72,15 +74,46 @@ def test_a_model_that_only_transformers_has(tmp_path):
     assert_updates_as_a_fresh_engine(old, tmp_path, "norm", device="cpu")
 
 
+@slow
+@pytest.mark.parametrize("device", ["cpu", "static"])
+def test_an_adapter_goes_on_over_new_weights(tmp_path, device):
+    """GPT-2 as it was published, whose file spells every name otherwise than a trainer does."""
+    saved = Policy(save_tiny(tmp_path / "old", "gpt2"))
+    bare = {name.removeprefix("transformer."): x.clone() for name, x in saved.tensors.items()}
+    save_file(bare, saved.folder / "model.safetensors", {"format": "pt"})
+    old = Policy(saved.folder)
+    new, options = old.trained(tmp_path / "new"), {"device": device, "enable_lora": True}
+    adapter = save_adapter(tmp_path / "adapter", old.folder)
+    with old.start(**options) as llm, new.start(**options) as fresh:
+        answers(llm, lora_request=adapter)
+        llm.update_weights(new.parameters())
+        assert answers(llm, lora_request=adapter) == answers(fresh, lora_request=adapter)
+        assert answers(llm, lora_request=adapter) != answers(llm)
+
+        other = save_adapter(tmp_path / "other", old.folder, seed=2)
+        llm.llm_engine.add_lora(other := replace(other, lora_int_id=1, load_inplace=True))
+        assert list(llm.llm_engine._inputs.adapters._recent) == [(1, other.path)]
+
+
+@slow
+def test_an_image_encoder(tmp_path):
+    def look(llm):
+        return rows(llm.chat(ask(image_part(data_url(picture(50, 40)))), EVERY_LOGPROB, False))
+
+    (tmp_path / "old").mkdir()
+    old = Policy(save_idefics3(tmp_path / "old"))
+    new = old.trained(tmp_path / "new", "vision_model")
+    options = {"device": "cpu", "skip_tokenizer_init": False, "max_model_len": 256}
+    with old.start(**options) as llm, new.start(**options) as fresh:
+        before = look(llm)
+        llm.update_weights(new.parameters())
+        assert look(llm) == look(fresh) != before
+
+
 @pytest.fixture(scope="module")
 def llm(old):
     with old.start(device="cpu", worker_extension_cls=EXTENSION) as llm:
         yield llm
-
-
-@pytest.fixture(scope="module")
-def expected(old, new):
-    return {policy: policy.answers(device="cpu") for policy in (old, new)}
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from .api.pooling_outputs import ScoringOutput as ScoringOutput
 from .api.pooling_outputs import ScoringRequestOutput as ScoringRequestOutput
 from .api.pooling_params import PoolingParams as PoolingParams
 from .api.sampling_params import SamplingParams as SamplingParams
+from .scheduling.control import EngineNotReadyError as EngineNotReadyError
 from .text.prompts import PromptType as PromptType
 from .text.prompts import TextPrompt as TextPrompt
 from .text.prompts import TokensPrompt as TokensPrompt
