@@ -3,6 +3,8 @@
 import gc
 import os
 from dataclasses import replace
+from functools import partial
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -252,6 +254,21 @@ def test_a_backend_that_has_not_declared_it(old, monkeypatch):
         with pytest.raises(ValueError, match="the static backend does not support sleep"):
             llm.sleep()
         assert len(answers(llm, PROMPTS[1:])) == 3
+
+
+@slow
+def test_weights_that_the_loader_cannot_place(tmp_path, monkeypatch):
+    """Here transformers runs the model's own code, and would read the old files again."""
+    from ferrule.models.hf import recorded, trace
+
+    monkeypatch.setattr(recorded, "trace_model", Mock(side_effect=trace.Untraceable("no trace")))
+    old = Policy(save_tiny(tmp_path, "llama"))
+    with old.start(device="cpu", model_impl="transformers") as llm:
+        before = answers(llm)
+        for change in (partial(llm.update_weights, old.tensors), partial(llm.sleep, 2)):
+            with pytest.raises(ValueError, match="transformers reads them itself"):
+                change()
+        assert answers(llm) == before
 
 
 def test_sleep_keeps_the_weights(restored, old, expected):

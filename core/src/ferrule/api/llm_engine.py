@@ -174,6 +174,9 @@ class LLMEngine(LoadedModel, TrainingMethods):
         self._core  # noqa: B018 - it raises once the engine is closed
         try:
             return getattr(self._control, action)(**arguments)
+        except KeyboardInterrupt:  # as in a step
+            self._drop_requests()
+            raise
         finally:
             self._outputs.set_weight_version(self._status.weight_version)
 

@@ -138,7 +138,7 @@ class Dispatcher:
             yield
         finally:
             self._num_drains -= 1
-            if not self._num_drains:
+            if self._held_back and not self._num_drains:
                 held_back, self._held_back = self._held_back, []
                 self._send([request for request in held_back if request in self._streams])
 

@@ -56,7 +56,8 @@ def sample_processed(sampler: Sampler, logits: Tensor, sampling: Sampling) -> Sa
         scores, stays = filter_logits(scores, sampling)
         stays |= sampling.temperature[:, None] == 0
         # At the very edge of top_p or min_p, a kernel's rounding may have kept one token more.
-        scores = torch.where(stays.scatter(1, index, True), scores, -math.inf)
+        ids = torch.arange(scores.shape[1], dtype=torch.int32, device=scores.device)
+        scores = torch.where(stays | (ids == token_ids[:, None]), scores, -math.inf)
     logprobs = scores.log_softmax(dim=1)
     ranks = (scores > scores.gather(1, index)).sum(dim=1, dtype=torch.int32) + 1
     top_logprobs, top_ids = logprobs.topk(sampler.setup.max_logprobs, dim=1)

@@ -22,6 +22,7 @@ from ferrule.weights.stored import Matrix
 from ferrule.weights.update import WeightUpdate
 
 from .protocol import WorkerConfig
+from .resolve import model_choices
 
 Writes = dict[Run, Source]
 
@@ -44,7 +45,8 @@ class WeightUpdater:
         setup: Setup,
         collectives: Collectives | None,
     ) -> None:
-        self._config, self._model_config = config, model_config
+        self._config, self._model_config = config, model_config.replace()
+        self._model_config.choices = model_choices(config)
         self._setup, self._collectives = setup, collectives
         self._places, self._stamp, self._adapters = model.places, model.stamp, model.adapters
         self._structure = _structure(model)

@@ -68,7 +68,8 @@ class Worker:
         self._updater: WeightUpdater | None = None
         self._staged: Writes | None = None
         self._has_changed = False
-        self._config, self.rank = config, config.options.placement.rank
+        self._config = replace(config, source=replace(config.source))  # without the files it parses
+        self.rank = config.options.placement.rank
         try:
             if config.must_sleep:
                 _check_can_sleep(self._backend, device)
@@ -231,7 +232,7 @@ class Worker:
         share_bytes = backend.memory(setup).free_bytes() if config.max_cache_tokens else 0
         model = self._model = load_lowered(config, family, backend, setup, collectives)
         self._setup, self._collectives = setup, collectives
-        self._updater = WeightUpdater(config, model_config, model, setup, collectives)
+        self._updater = WeightUpdater(self._config, model_config, model, setup, collectives)
         runner = self._runner = self._new_runner(model)
         enter(Phase.WARMING_UP)
 
