@@ -36,11 +36,11 @@ class Policy:
         """As the file names them."""
         return load_file(self.folder / "model.safetensors")
 
-    def parameters(self):
+    def parameters(self, kind="AutoModelForCausalLM"):
         """As a trainer has them: under transformers' names of today, with experts stacked."""
-        from transformers import AutoModelForCausalLM
+        import transformers
 
-        return dict(AutoModelForCausalLM.from_pretrained(self.folder).named_parameters())
+        return dict(getattr(transformers, kind).from_pretrained(self.folder).named_parameters())
 
     def trained(self, folder, only=""):
         """Another, in which the tensors whose names hold `only` have moved."""

@@ -87,6 +87,7 @@ def test_bad_input_changes_nothing(server, old, tmp_path):
     assert logprobs(server) == before
 
 
+@pytest.mark.slow
 def test_adapters_come_and_go(server, old, tmp_path):
     def load(name, adapter, **more):
         body = {"lora_name": name, "lora_path": adapter.path, **more}

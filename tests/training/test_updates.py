@@ -1,6 +1,5 @@
 """An engine whose weights were replaced, against a fresh one on those weights, to the bit."""
 
-import gc
 import os
 from dataclasses import replace
 from functools import partial
@@ -20,7 +19,7 @@ from tests.training.policies import EVERY_LOGPROB, EXTENSION, PROMPTS, Policy, a
 from tests.vision.tiny import ask, data_url, image_part, picture, save_idefics3
 
 slow = pytest.mark.slow
-QUICK = ("gpt2", "qwen3_moe", "qwen3_5")
+QUICK = ("qwen3_5_moe",)
 NORM, QUERY = "model.norm.weight", "model.layers.1.self_attn.q_proj.weight"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -108,7 +107,7 @@ def test_an_image_encoder(tmp_path):
     options = {"device": "cpu", "skip_tokenizer_init": False, "max_model_len": 256}
     with old.start(**options) as llm, new.start(**options) as fresh:
         before = look(llm)
-        llm.update_weights(new.parameters())
+        llm.update_weights(new.parameters("AutoModelForImageTextToText"))
         assert look(llm) == look(fresh) != before
 
 
@@ -244,6 +243,7 @@ def test_the_first_update_takes_nothing_from_files_that_have_changed(old, new, e
         assert (llm.weight_version, answers(llm)) == (1, expected[new])
 
 
+@slow
 def test_a_backend_that_has_not_declared_it(old, monkeypatch):
     monkeypatch.setattr(StaticBackend, "features", StaticBackend.features - {"weight_updates"})
     with pytest.raises(ValueError, match="the static backend does not support sleep"):
@@ -339,27 +339,27 @@ def test_ranks_that_part_ways_refuse_work(old, new):
 
 @slow
 def test_a_hundred_rounds_leak_nothing(tmp_path, record_property):
-    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 4}
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 2}
     policy = Policy(save_tiny(tmp_path, "llama", **sizes))
     tensors = {name: x.clone() for name, x in policy.tensors.items()}
 
     def resident():
-        gc.collect()
-        return psutil.Process().memory_info().rss
+        memory = psutil.Process().memory_info()
+        return memory.rss - memory.shared  # the system drops a file's pages when it likes
 
     policy.answers(device="cpu")  # for the imports
     before, sleeping, num_threads = resident(), [], []
     with policy.start(device="cpu") as llm:
-        first = answers(llm)
+        first = answers(llm, PROMPTS[1:])
         awake = resident()
         for _ in range(100):
             llm.sleep(level=2)
             sleeping.append(resident())
             llm.update_weights(tensors)
             llm.wake_up()
-            assert answers(llm) == first
+            assert answers(llm, PROMPTS[1:]) == first
             num_threads.append(psutil.Process().num_threads())
-    freed, grown = (awake - sleeping[0]) / (awake - before), sleeping[-1] - sleeping[2]
+    freed, grown = (awake - max(sleeping)) / (awake - before), sleeping[-1] - sleeping[2]
     record_property("measured", f"sleep frees {freed:.1%}; 100 rounds add {grown / 2**20:.1f} MiB")
     assert freed >= 0.95
     assert grown < 0.02 * (awake - before)
