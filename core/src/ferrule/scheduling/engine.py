@@ -36,7 +36,7 @@ class Engine:
         chunked_prefill: bool = True,
     ) -> None:
         self.info = executor.info
-        self.executor = executor
+        self._executor = executor
         self.is_held = False
         """Requests may come and go, but no step runs."""
         self._random = random.Random(seed)
@@ -47,6 +47,10 @@ class Engine:
         self._speculation: Speculation | None = None
         self._scheduler = self._new_scheduler()
         self._in_flight: deque[tuple[PendingStep, Callable[[], StepResult]]] = deque()
+
+    @property
+    def executor(self) -> Executor:
+        return self._executor
 
     @property
     def has_unfinished(self) -> bool:
@@ -136,13 +140,13 @@ class Engine:
             num_waiting=len(scheduler.requests) - num_running,
             num_used_blocks=self.info.num_blocks - scheduler.blocks.num_free,
             num_used_host_pages=len(scheduler.blocks.host or ()),
-            num_late_compilations=self.executor.num_late_compilations(),
+            num_late_compilations=self._executor.num_late_compilations(),
         )
 
     def close(self) -> None:
         self._matchers.close()
         self._drain()
-        self.executor.close()
+        self._executor.close()
         if self._speculation:
             self._speculation.proposer.close()
 
@@ -161,7 +165,7 @@ class Engine:
             step, pending = work
             if pending.deferred_rows:
                 return self._defer_sampling(step, pending)
-            self._in_flight.append((pending, self.executor.execute(step)))
+            self._in_flight.append((pending, self._executor.execute(step)))
         if not self._in_flight:
             if self._scheduler.compiling:
                 self._matchers.poll(_GRAMMAR_POLL_SECONDS)
@@ -172,7 +176,7 @@ class Engine:
 
     def _defer_sampling(self, step: Step, pending: PendingStep) -> list[Update]:
         """The model runs while the host waits for the last tokens and works out their masks."""
-        sample = cast(DeferringExecutor, self.executor).defer(step)
+        sample = cast(DeferringExecutor, self._executor).defer(step)
         updates, batch = self._confirm() if self._in_flight else [], self._scheduler.batch
         due = [row for row in pending.deferred_rows if row in batch.sequences]
         self._in_flight.append((pending, sample(update_logit_masks(batch, due, self._matchers))))
