@@ -99,7 +99,7 @@ class ProgramFile:
             fields = json.loads(self._read(_MANIFEST))
             self._compare(fields["settings"], settings)  # first, as later versions may differ
             self.manifest = Manifest(**fields)
-        except (KeyError, TypeError, json.JSONDecodeError) as error:
+        except (AttributeError, KeyError, TypeError, json.JSONDecodeError) as error:
             raise self._refusal("is not a file of programs") from error
         if any((given := cache_arguments(config)).values()):
             self._compare(self.manifest.cache_arguments, given)
@@ -123,9 +123,9 @@ class ProgramFile:
 
     def _compare(self, theirs: dict[str, Any], ours: dict[str, Any]) -> None:
         for name, value in ours.items():
-            if theirs[name] != value:
+            if theirs.get(name) != value:
                 raise self._refusal(
-                    f"was compiled with {name}={theirs[name]!r}, and this engine has {value!r}"
+                    f"was compiled with {name}={theirs.get(name)!r}, and this engine has {value!r}"
                 )
 
     def _refusal(self, fault: str) -> UnusablePrograms:
