@@ -21,6 +21,7 @@ from ferrule.conformance.reference import ReferenceModel
 from ferrule.conformance.scenarios import batched, cached
 from ferrule.conformance.tiny_models import QWEN2
 from ferrule.worker.discovery import discover
+from ferrule_onnx import runtime
 from tests.support.logprobs import greedy_completions, small_worker
 
 SIZES = {"max_model_len": 256, "max_num_seqs": 8, "max_num_batched_tokens": 16, "max_logprobs": -1}
@@ -75,6 +76,23 @@ def test_no_program_holds_a_weight_or_copies_the_cache(programs):
         assert {n.output[0] for n in graph.node if n.op_type == "ScatterND"} == in_place
         readers = [n.op_type for n in graph.node if {"cache_0", *in_place} & {*n.input}]
         assert Counter(readers) == {"ScatterND": 2, "Shape": 2, "PagedAttention": 2}
+
+
+@pytest.mark.slow
+def test_the_runtime_leaves_weights_where_a_gemm_does_not_repack_them(
+    folder, programs, tmp_path, monkeypatch
+):
+    def options(real=runtime.ort.SessionOptions):
+        made = real()
+        made.optimized_model_filepath = str(tmp_path / f"{len(list(tmp_path.iterdir()))}.onnx")
+        return made
+
+    monkeypatch.setattr(runtime.ort, "SessionOptions", options)
+    with small_worker(folder, "onnx", compiled_programs=str(programs), **SIZES):
+        graph = onnx.load(tmp_path / "0.onnx").graph  # of the larger bucket
+    firsts = [node.input[0] for node in graph.node if node.op_type.endswith("Gemm")]
+    assert len(firsts) == 2 * 4 + 1
+    assert all(name.endswith("_weight") for name in firsts)
 
 
 def test_a_missing_provider_is_refused_and_not_replaced(folder):

@@ -17,17 +17,15 @@ logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # each export would ask
 
 
 def to_onnx(step: StepFunction) -> bytes:
-    signature = step.signature
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of torch's own code
-        program = torch.onnx.export(
+        program: Any = torch.onnx.export(
             step.export(),
             opset_version=23,
             custom_translation_table={torch.ops.aten.linear.default: _linear},
             optimize=False,  # the runtime does that, in a small part of the time
             verbose=False,
         )
-    assert program
-    graph: Any = program.model.graph
+    graph, signature = program.model.graph, step.signature
     for node in graph:  # those around each scatter move no axis, but copy the whole cache
         if (axes := node.attributes.get_ints("perm")) and list(axes) == sorted(axes):
             node.outputs[0].replace_all_uses_with(node.inputs[0], replace_graph_outputs=True)

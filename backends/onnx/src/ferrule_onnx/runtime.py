@@ -16,6 +16,8 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read as the library
 import onnxruntime as ort
 
 _MEMORIES = {"CUDAExecutionProvider": "cuda"}  # any other provider reads the host's
+# The fusion would swap a Gemm's operands back, so that each run repacked the weights.
+_AS_WRITTEN = {"enable_fallback": False, "disabled_optimizers": ["GemmTransposeFusion"]}
 
 
 class Runtime(Handles):
@@ -59,7 +61,7 @@ class Runtime(Handles):
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.enable_cpu_mem_arena = False
         providers = [(self._provider, self._provider_options)]
-        session = ort.InferenceSession(model, options, providers, enable_fallback=False)
+        session = ort.InferenceSession(model, options, providers, **_AS_WRITTEN)
         if self._provider not in session.get_providers():
             raise RuntimeError(f"{self._provider} did not start; ONNX Runtime has logged why")
 
