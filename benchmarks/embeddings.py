@@ -1,6 +1,6 @@
 """Texts a second, and one text's latency, beside sentence-transformers and ONNX Runtime.
 
-    python benchmarks/embeddings.py --texts 100000 --tokens 50 512
+    python benchmarks/embeddings.py --tokens 50 512 --texts 100000 10000
     python benchmarks/embeddings.py --model cross-encoder/ms-marco-MiniLM-L6-v2 --rerank
     python benchmarks/embeddings.py --contenders ferrule ferrule-http --url http://127.0.0.1:8000
 
@@ -13,6 +13,7 @@ CPU. The last column is the least cosine with the first contender's results.
 import argparse
 import base64
 import http.client
+import itertools
 import json
 import multiprocessing
 import os
@@ -31,7 +32,6 @@ import numpy as np
 
 WORDS = "the of and to in is was for on as with by at from that his it an are which time".split()  # noqa: SIM905
 QUERY = "what is the time"
-BATCH_SIZES = (8, 32, 128, 512)
 
 
 def make_texts(count, num_tokens):
@@ -103,7 +103,7 @@ def sentence_transformers(args, stack):
             return model.predict([(QUERY, text) for text in texts], batch_size=size)[:, None]
         return model.encode(texts, batch_size=size)
 
-    return [partial(run, size) for size in BATCH_SIZES]
+    return [partial(run, size) for size in args.batch_sizes]
 
 
 def onnx_runtime(args, stack):
@@ -137,7 +137,7 @@ def onnx_runtime(args, stack):
         batches = (order[start : start + size] for start in range(0, len(texts), size))
         return np.concatenate([step([texts[i] for i in each]) for each in batches])[order.argsort()]
 
-    return [partial(run, size) for size in BATCH_SIZES]
+    return [partial(run, size) for size in args.batch_sizes]
 
 
 CONTENDERS = {
@@ -160,11 +160,11 @@ def measure(name, args):
     results = []
     with ExitStack() as stack:
         runs = CONTENDERS[name](args, stack)
-        for num_tokens in args.tokens:
-            texts = make_texts(args.texts, num_tokens)
-            sample = runs[0](texts[:32]).astype(np.float32)
-            best = min(runs, key=lambda run: seconds(run, texts[:1024]))  # a warm-up too
-            latency = statistics.median(seconds(best, [text]) for text in texts[:101])
+        for num_tokens, count in zip(args.tokens, itertools.cycle(args.texts)):
+            texts = make_texts(count, num_tokens)
+            sample, trial = runs[0](texts[:16]).astype(np.float32), texts[: -(-count // 4)][:2048]
+            best = min(runs, key=lambda run: seconds(run, trial))  # a warm-up too
+            latency = statistics.median(seconds(best, [text]) for text in texts[:21])
             results.append((len(texts) / seconds(best, texts), 1e3 * latency, sample))
     return results
 
@@ -181,9 +181,10 @@ def main():
     add("--rerank", action="store_true", help="score each text against a query")
     add("--device", default="cpu")
     add("--dtype", default="float32")
-    add("--texts", type=int, default=2000)
+    add("--texts", type=int, nargs="+", default=[1000, 80], help="how many, for each length")
     add("--tokens", type=int, nargs="+", default=[50, 512], help="the longest text's")
     add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS)[:3])
+    add("--batch-sizes", type=int, nargs="+", default=[8, 32, 128, 512], help="the rivals'")
     add("--onnx", help="such as Xenova/all-MiniLM-L6-v2")
     add("--url", help="of a running server with the same model")
     add("--clients", type=int, default=8, help="requests at once, over HTTP")
