@@ -18,6 +18,7 @@ from ferrule import LLM, EngineArgs, PoolingParams
 from ferrule.cli import main
 from ferrule.frontend.startup import pin_revisions
 from ferrule.models.config import ModelChoices, ModelConfig
+from ferrule.models.pooling.detect import is_pooling_model
 from ferrule.models.pooling.reading import read_recipe
 from ferrule.models.pooling.recipe import PoolingChoices
 from ferrule.text.batches import Tokenization, tokenize
@@ -137,6 +138,19 @@ def test_the_runner_is_detected(tmp_path, config, has_modules, options, runner):
     if has_modules:
         tiny.write_modules(tmp_path)
     assert pin_revisions(EngineArgs(str(tmp_path), **options)).runner == runner
+
+
+def test_no_generator_of_transformers_is_taken_for_a_pooling_model(tmp_path):
+    from transformers.models.auto import modeling_auto as auto
+
+    generators = (
+        *auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items(),
+        *auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.items(),
+    )
+    source = ModelSource(str(tmp_path))
+    for model_type, name in generators:
+        config = {"model_type": model_type, "architectures": [name], "is_decoder": True}
+        assert not is_pooling_model(source, config), config
 
 
 @pytest.mark.parametrize(
