@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from ferrule.frontend.dispatcher import Dispatcher
 from ferrule.scheduling.control import SLEEP_TAGS, Status
 from ferrule.text import checks
 
 if TYPE_CHECKING:
+    from ferrule.frontend.dispatcher import Dispatcher
     from ferrule.weights.update import Tensors
 
     Weights = Tensors | str | os.PathLike[str]
@@ -77,7 +77,7 @@ class TrainingMethods:
 class AsyncTrainingMethods:
     """Of `AsyncLLMEngine`. Where nothing is said, a method is as that of `LLM`."""
 
-    _dispatcher: Dispatcher
+    _dispatcher: "Dispatcher"
 
     async def update_weights(self, weights: "Weights") -> int:
         """Requests in flight go on with the new weights, from a cache that is computed again."""
