@@ -249,6 +249,14 @@ def test_the_language_model_alone(saved, theirs, tmp_path, name, options):
     assert_matches(output, theirs(name), "Only text" * 4, [])
 
 
+def test_the_memory_that_images_take_is_shown(saved, capsys):
+    words = ["plan", str(saved("qwen3_5")), "--device=cpu", "--device-memory=8GiB"]
+    assert main([*words, "--dtype=float32", "--max-num-batched-tokens=32"]) == 0
+    size = re.search(r"Encoding images +(.*)", capsys.readouterr().out)[1]
+    with pytest.raises(ValueError, match=f"language_model_only saves {size}"):
+        start(saved("qwen3_5"), num_gpu_blocks_override=None, gpu_memory_utilization=1e-6)
+
+
 def test_a_checkpoint_without_its_tower_names_the_way_out(saved, tmp_path):
     folder = shutil.copytree(saved("qwen3_5"), tmp_path / "model")
     rewrite_tensors(folder, lambda all: {key: x for key, x in all.items() if "visual" not in key})

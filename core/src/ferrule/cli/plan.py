@@ -84,6 +84,8 @@ def _memory(plan: MemoryPlan, memory_bytes: int) -> str:
         "  Kept by the backend": plan.reserve_bytes,
         "  KV cache": plan.cache_bytes,
     }
+    if plan.image_bytes:
+        rows["  Encoding images"] = plan.image_bytes
     if plan.num_state_slots:
         rows[f"  Recurrent states ({plan.num_state_slots:,} slots)"] = plan.recurrent_bytes
     return format_table(("Memory", ""), [(k, format_bytes(v)) for k, v in rows.items()], str.rjust)

@@ -41,6 +41,8 @@ class MemoryPlan:
     state_bytes: int
     """What the sampler and the other parts keep between steps."""
     peak_bytes: int
+    image_bytes: int
+    """What encoding the largest image takes, and the encoded images that are kept."""
     reserve_bytes: int
     block_bytes: int
     num_blocks: int
@@ -61,7 +63,7 @@ class MemoryPlan:
     @property
     def other_bytes(self) -> int:
         kept_bytes = self.weight_bytes + self.state_bytes + self.recurrent_bytes
-        return kept_bytes + self.peak_bytes + self.reserve_bytes
+        return kept_bytes + self.peak_bytes + self.image_bytes + self.reserve_bytes
 
 
 def memory_plan(config: WorkerConfig, model: ModelConfig, memory_bytes: int) -> MemoryPlan:
@@ -127,6 +129,7 @@ def _plan_rank(config: WorkerConfig, planner: Planner, memory_bytes: int) -> Mem
         weight_bytes=weight_bytes,
         state_bytes=state.live_bytes,
         peak_bytes=peak_bytes,
+        image_bytes=runner.images.peak_bytes() if runner.images else 0,
         reserve_bytes=reserve_bytes,
         block_bytes=runner.bytes_per_block,
         num_blocks=num_blocks,

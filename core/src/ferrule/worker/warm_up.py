@@ -65,6 +65,8 @@ def size_cache(runner: Runner, memory: Memory, buckets: Buckets, config: WorkerC
             f"{format_bytes(peak)} and the backend keeps {format_bytes(reserve)}; raise "
             "gpu_memory_utilization, or lower max_num_batched_tokens or max_num_seqs"
         )
+        if runner.images:
+            way_out += f"; language_model_only saves {format_bytes(runner.images.peak_bytes())}"
     num_slots = _count_state_slots(runner, cache_bytes)
     state_bytes = (num_slots + 1) * runner.bytes_per_state_slot  # one of each is the spare
     if cache_bytes < (least := state_bytes + 2 * block_bytes):
