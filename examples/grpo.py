@@ -59,7 +59,7 @@ with llm, tempfile.TemporaryDirectory() as folder:
     config = GRPOConfig(
         folder,
         model_init_kwargs={"dtype": "float32"},
-        use_cpu=llm.device == "cpu",
+        use_cpu=llm.llm_engine.device == "cpu",
         bf16=False,
         gradient_checkpointing=False,
         learning_rate=2e-5,
