@@ -74,6 +74,15 @@ def test_token_ids_are_refused_only_where_langchain_sends_them(server, saved):
     )
 
 
+@pytest.mark.slow
+def test_a_flag_lets_token_ids_in(saved):
+    ids = tiny.tokenizer().encode(TEXTS[0])
+    with serve(saved[0], "--dtype=float32", "--allow-embedding-token-ids") as server:
+        for given in (ids, [ids]):
+            (entry,) = server.post("/v1/embeddings", {"input": given}).json()["data"]
+            np.testing.assert_allclose(entry["embedding"], unit(saved[1][0]), atol=1e-5)
+
+
 @pytest.mark.parametrize("path", ["/v1/rerank", "/v2/rerank", "/rerank"])
 def test_an_embedder_reranks_by_cosine(server, saved, path):
     cosines = unit(saved[1]) @ unit(saved[1][2])
