@@ -40,7 +40,7 @@ class Policy:
         """As a trainer has them: under transformers' names of today, with experts stacked."""
         import transformers
 
-        return dict(getattr(transformers, kind).from_pretrained(self.folder).named_parameters())
+        return getattr(transformers, kind).from_pretrained(self.folder).state_dict()
 
     def trained(self, folder, only=""):
         """Another, in which the tensors whose names hold `only` have moved."""

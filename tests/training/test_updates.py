@@ -43,7 +43,9 @@ def assert_updates_as_a_fresh_engine(old, tmp_path, some, **options):
 )
 def test_each_family(tmp_path, name):
     old = Policy(save_tiny(tmp_path / "old", name))
-    assert_updates_as_a_fresh_engine(old, tmp_path, ".1.", device="cpu")
+    assert_updates_as_a_fresh_engine(
+        old, tmp_path, "h.1." if name == "gpt2" else "layers.1.", device="cpu"
+    )
 
 
 @pytest.mark.parametrize(
