@@ -81,7 +81,8 @@ class RaggedAttend(nn.Module):
         scores = torch.einsum("qhgd,khd->hgqk", grouped, key) * spec.scale
         if self.bias is not None:
             radius = self.bias.shape[1] // 2  # only tokens of two sequences are further apart
-            scores += self.bias[:, distance.clamp(-radius, radius) + radius].view_as(scores)
+            columns = distance.flatten().clamp(-radius, radius) + radius
+            scores += self.bias.index_select(1, columns).view_as(scores)
         if cap := spec.soft_cap:
             scores = cap * torch.tanh(scores / cap)
         is_hidden = distance.abs() >= (spec.window or len(key))
