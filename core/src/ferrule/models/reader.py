@@ -10,6 +10,7 @@ from torch import Tensor
 from ferrule.backend import Weight
 from ferrule.weights.checkpoint import Checkpoint, NamedTensors, Reordering
 from ferrule.weights.stored import Matrix
+from ferrule.weights.update import WeightUpdate
 
 
 class Reader:
@@ -34,8 +35,15 @@ class Reader:
         return self.prefix + name in self.checkpoint
 
     def find(self, starts: Sequence[str], end: str) -> str:
-        """Which of `starts` makes a tensor's name with `end`. The first, if none does."""
-        return next((start for start in starts if start + end in self), starts[0])
+        """Which of `starts` makes a tensor's name with `end`. The first, if none does.
+
+        An update may leave that tensor out, and then the longest start of its others decides.
+        """
+        found = [start for start in starts if start + end in self]
+        if not found and isinstance(update := self.checkpoint, WeightUpdate):
+            found = [start for start in starts if update.has_any(self.prefix + start)]
+            found.sort(key=len, reverse=True)
+        return (found or starts)[0]
 
     def stored(self, name: str, *shape: int) -> Tensor:
         """The tensor as it is stored, which may be a view of a file."""

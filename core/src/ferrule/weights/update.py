@@ -26,6 +26,9 @@ class WeightUpdate(NamedTensors):
         super().__init__("the update", dict(tensors))
         self.was_read = False
 
+    def has_any(self, prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in self)
+
     def take(self, name: str, *shape: int) -> Tensor:
         """Vectors come on the host, as from a file: a device's `exp` may round otherwise."""
         self.was_read = True
