@@ -1,11 +1,13 @@
 """The same across a process, with requests that come and go meanwhile."""
 
 import asyncio
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from ferrule import AsyncEngineArgs, AsyncLLMEngine, EngineNotReadyError, SamplingParams
+from ferrule.frontend import dispatcher
 from tests.training.policies import EVERY_LOGPROB, EXTENSION, PROMPTS, SMALL, rows
 
 MANY = SamplingParams(max_tokens=120, n=32, ignore_eos=True)
@@ -84,6 +86,25 @@ def test_requests_wait_for_a_sleeper_and_not_for_lost_weights(engine, new, expec
         assert await waiting == expected[new]
 
     asyncio.run(run())
+
+
+@pytest.mark.parametrize(
+    ("halt", "way_out"), [("sleep", "wake_up"), ("pause_generation", "resume_generation")]
+)
+def test_requests_do_not_wait_in_silence(engine, monkeypatch, halt, way_out):
+    async def run():
+        warned = asyncio.Event()
+        warning.side_effect = lambda *_: warned.set()
+        waiting = asyncio.create_task(answers(engine))
+        await asyncio.wait_for(warned.wait(), 30)
+        await getattr(engine, way_out)()
+        assert len(await waiting) == 6
+
+    monkeypatch.setattr(dispatcher, "_REMINDER_SECONDS", 0.01)
+    monkeypatch.setattr(dispatcher.logger, "warning", warning := Mock())
+    asyncio.run(getattr(engine, halt)())
+    asyncio.run(run())
+    assert f"call {way_out}()" in warning.call_args.args[1]
 
 
 @pytest.mark.slow

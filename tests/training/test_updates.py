@@ -16,7 +16,7 @@ from ferrule_static.backend import StaticBackend
 from tests.lora.adapters import save_adapter
 from tests.support.tiny_models import TINY_HYBRIDS, TINY_MODELS, save_random_model, save_tiny
 from tests.training.policies import EVERY_LOGPROB, EXTENSION, PROMPTS, Policy, answers, rows
-from tests.vision.tiny import ask, data_url, image_part, picture, save_idefics3
+from tests.vision.tiny import ask, data_url, image_part, picture, save_idefics3, save_native
 
 slow = pytest.mark.slow
 QUICK = ("qwen3_5_moe",)
@@ -111,6 +111,19 @@ def test_an_image_encoder(tmp_path):
         before = look(llm)
         llm.update_weights(new.parameters("AutoModelForImageTextToText"))
         assert look(llm) == look(fresh) != before
+
+
+@slow
+@pytest.mark.parametrize("name", ["ministral3", "qwen3_5"])
+def test_some_tensors_of_a_model_behind_a_tower(tmp_path, name):
+    """Their names have several spellings, and the embedding is not there to tell which."""
+    old = Policy(save_native(tmp_path / "old", name))
+    new = old.trained(tmp_path / "new", "v_proj")
+    tensors = new.parameters("AutoModelForImageTextToText")
+    with old.start(device="cpu") as llm:
+        before = answers(llm)
+        llm.update_weights({k: x for k, x in tensors.items() if "v_proj" in k})
+        assert answers(llm) == new.answers(device="cpu") != before
 
 
 @pytest.fixture(scope="module")
@@ -281,6 +294,12 @@ def test_sleep_keeps_the_weights(restored, old, expected):
         answers(restored)
     restored.wake_up(["kv_cache"])
     assert not restored.is_sleeping()
+    assert answers(restored) == expected[old]
+
+
+def test_a_worker_that_sleeps_by_itself_leaves_no_cached_prefix(restored, old, expected):
+    answers(restored)
+    restored.collective_rpc("sleep", args=[1])
     assert answers(restored) == expected[old]
 
 

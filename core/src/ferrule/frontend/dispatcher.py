@@ -39,6 +39,7 @@ logger = logging.getLogger(__name__)
 
 _CHECK_THREADS = 32  # they only wait for another process, and a caller has one at a time
 _DRAIN_POLL_SECONDS = 0.005
+_REMINDER_SECONDS = 10
 
 
 class Dispatcher:
@@ -59,6 +60,7 @@ class Dispatcher:
         self._held_back: list[OpenRequest] = []
         self._num_drains = 0
         self.status = Status()
+        self._reminder: asyncio.TimerHandle | None = None
         self._jobs: dict[str, asyncio.Future[Floats]] = {}
         self._stats = Stats()
         self._failure: str | None = None
@@ -102,6 +104,7 @@ class Dispatcher:
             self._detach()
             loop.add_reader(self._channel.fileno(), self._read)
             self._loop = loop
+            self._set_reminder()
         return loop
 
     def submit(self, submissions: Sequence[Submission], arrival_time: float) -> OutputStream:
@@ -132,7 +135,7 @@ class Dispatcher:
         self._num_drains += 1
         try:
             while not self._streams.keys().isdisjoint(in_flight):
-                if self.status.is_paused or self.status.asleep or not self.status.has_weights:
+                if self.status.hindrance:
                     break  # they could not
                 await asyncio.sleep(_DRAIN_POLL_SECONDS)
             yield
@@ -218,6 +221,7 @@ class Dispatcher:
                     answer.set_result(is_done)
             case Steered(status, value, failure):
                 self.status = status
+                self._set_reminder()
                 self._assembler.set_weight_version(status.weight_version)
                 if (steering := self._steerings.popleft()).done():
                     return
@@ -228,6 +232,18 @@ class Dispatcher:
             case Failure(type_names, message, traceback):
                 logger.error("%s", traceback.rstrip())
                 self._fail(f"the engine failed ({type_names[0]}: {message})")
+
+    def _set_reminder(self) -> None:
+        """A trainer that forgets to wake the engine must not wait in silence."""
+        if self._reminder:
+            self._reminder.cancel()
+        if self._loop and self.status.hindrance:
+            self._reminder = self._loop.call_later(_REMINDER_SECONDS, self._remind)
+
+    def _remind(self) -> None:
+        if self._streams:
+            logger.warning("Requests are waiting, as %s", self.status.hindrance)
+        self._set_reminder()
 
     def _notify(self, due: Iterable[OpenRequest]) -> None:
         streams = self._streams

@@ -24,15 +24,22 @@ class Status:
     """Those of `SLEEP_TAGS` that have not been woken."""
     has_weights: bool = True
 
-    def check(self) -> None:
-        """Raise if no step can run, for another reason than a pause."""
+    @property
+    def hindrance(self) -> str | None:
+        """Why no step can run, and the way out."""
         if self.asleep:
-            raise EngineNotReadyError("the engine is asleep; call wake_up()")
+            return "the engine is asleep; call wake_up()"
         if not self.has_weights:
-            raise EngineNotReadyError(
+            return (
                 "the engine lacks some of its weights, after sleep(level=2) or an update that was "
                 "cut off; give it them with update_weights"
             )
+        return "the engine is paused; call resume_generation()" if self.is_paused else None
+
+    def check(self) -> None:
+        """Raise if no step can run, for another reason than a pause."""
+        if self.asleep or not self.has_weights:
+            raise EngineNotReadyError(self.hindrance)
 
 
 class Control:
@@ -127,7 +134,8 @@ class Control:
         if not all(wholes):
             return
         may_run = not (self.status.is_paused or self.status.asleep)
-        if may_run:
+        if may_run and not all(self._call("has_runner")):
+            engine.restart()  # the cache went with the runner, whoever dropped that
             self._call("get_ready")
         version, self._is_changed = self.status.weight_version + self._is_changed, False
         self.status = replace(self.status, weight_version=version, has_weights=True)

@@ -184,6 +184,9 @@ class Worker:
             _, self._backend = create_backend(self.info.device, self._config.options)
         gc.collect()
 
+    def has_runner(self) -> bool:
+        return self._runner is not None
+
     def get_ready(self) -> None:
         """Make again what sleep or an update has dropped."""
         if self._runner:
