@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from ferrule import EngineNotReadyError, SamplingParams
+from ferrule import LLM, EngineNotReadyError, SamplingParams
 from ferrule.backend import Buffers
 from ferrule_static.backend import StaticBackend
 from tests.lora.adapters import save_adapter
@@ -59,6 +59,9 @@ def test_each_family(tmp_path, name):
         pytest.param("qwen2", {"tensor_parallel_size": 2, "quantization": "q8_0"}, marks=slow),
         pytest.param("qwen3", {"pipeline_parallel_size": 2}, marks=slow),
         pytest.param("qwen3_moe", {"tensor_parallel_size": 2}, marks=slow),
+        pytest.param(
+            "qwen3_moe", {"tensor_parallel_size": 2, "enable_expert_parallel": True}, marks=slow
+        ),
         pytest.param("qwen3_5", {"tensor_parallel_size": 2}, marks=slow),
         pytest.param("qwen2", {"model_impl": "transformers"}, marks=slow),
         pytest.param("qwen3_moe", {"model_impl": "transformers"}, marks=slow),
@@ -99,13 +102,15 @@ def test_an_adapter_goes_on_over_new_weights(tmp_path, device):
 
 
 @slow
-def test_an_image_encoder(tmp_path):
+@pytest.mark.parametrize("name", ["idefics3", "qwen3_5", "ministral3"])
+def test_an_image_encoder(tmp_path, name):
     def look(llm):
         return rows(llm.chat(ask(image_part(data_url(picture(50, 40)))), EVERY_LOGPROB, False))
 
     (tmp_path / "old").mkdir()
-    old = Policy(save_idefics3(tmp_path / "old"))
-    new = old.trained(tmp_path / "new", "vision_model")
+    save = save_idefics3 if name == "idefics3" else partial(save_native, name=name)
+    old = Policy(save(tmp_path / "old"))
+    new = old.trained(tmp_path / "new", "vis")
     options = {"device": "cpu", "skip_tokenizer_init": False, "max_model_len": 256}
     with old.start(**options) as llm, new.start(**options) as fresh:
         before = look(llm)
@@ -284,6 +289,15 @@ def test_weights_that_the_loader_cannot_place(tmp_path, monkeypatch):
             with pytest.raises(ValueError, match="transformers reads them itself"):
                 change()
         assert answers(llm) == before
+
+
+@slow
+def test_a_pooling_model_is_refused(old):
+    with (
+        LLM(old.folder, runner="pooling", device="cpu", skip_tokenizer_init=True) as llm,
+        pytest.raises(ValueError, match="a pooling model has no weight updates"),
+    ):
+        llm.update_weights(old.tensors)
 
 
 def test_sleep_keeps_the_weights(restored, old, expected):
