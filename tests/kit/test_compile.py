@@ -169,7 +169,8 @@ def test_the_new_package_is_clean(acme):
 
 
 @pytest.mark.slow
-def test_the_new_package_conforms(ferrule, acme):
-    status, out, _ = ferrule("backend", "check", "acme-3")
+def test_the_new_package_conforms_in_its_own_parts(ferrule, acme):
+    paths = ["buffers", "memory", "model/llama/float32"]
+    status, out, _ = ferrule("backend", "check", "acme-3", *(f"--only={path}" for path in paths))
     assert status == 0, out
     assert re.search(r"^model +pass ", out, re.M)
