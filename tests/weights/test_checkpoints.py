@@ -1,7 +1,9 @@
 """Every layout of weight files loads the same model, and every broken one says what is wrong."""
 
+import io
 import json
 import os
+import pickle
 
 import pytest
 import torch
@@ -19,7 +21,21 @@ FORMATS = {
         lambda tensors, path: torch.save(tensors, path, _use_new_zipfile_serialization=False),
     ),
 }
-every_format = pytest.mark.parametrize("kind", FORMATS)
+
+
+def reads_old_files():
+    """The newest torch reads them only by running their code."""
+    FORMATS["old-bin"][1]({}, file := io.BytesIO())
+    try:
+        return torch.load(io.BytesIO(file.getvalue()), weights_only=True) == {}
+    except pickle.UnpicklingError:
+        return False
+
+
+READS_OLD_FILES = reads_old_files()
+every_format = pytest.mark.parametrize(
+    "kind", [x for x in FORMATS if x != "old-bin" or READS_OLD_FILES]
+)
 
 
 def rewrite(folder, tensors=WEIGHTS, kind="safetensors", num_shards=1):
@@ -90,6 +106,13 @@ class MakesAFolder:
 
     def __reduce__(self):
         return os.mkdir, (str(self.path),)
+
+
+@pytest.mark.skipif(READS_OLD_FILES, reason="this torch reads them")
+def test_an_old_file_that_torch_refuses_has_a_way_out(folder, load):
+    rewrite(folder, WEIGHTS, "old-bin")
+    with pytest.raises(ValueError, match=r"before PyTorch 1\.6.*convert it to safetensors"):
+        load(folder)
 
 
 @pytest.mark.parametrize("kind", ["bin", "old-bin"])

@@ -143,9 +143,13 @@ def _map_file(path: Path) -> dict[str, Tensor]:
             raise TypeError("it holds more than named tensors")
         return dict(contents)
     except Exception as error:  # a damaged pickle can raise anything
+        legacy = (
+            f". If it was saved before PyTorch 1.6, torch {torch.__version__} cannot read it "
+            "safely: convert it to safetensors with an older torch"
+        ) * ("zipfile format" in str(error))
         raise ValueError(
             f"cannot read {path} ({path.stat().st_size:,} bytes): it is cut off, damaged or not "
-            f"plain weights ({type(error).__name__}); download it again"
+            f"plain weights ({type(error).__name__}); download it again{legacy}"
         ) from error
 
 
