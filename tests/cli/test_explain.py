@@ -66,9 +66,10 @@ def test_a_70b_is_a_page_and_needs_only_its_config(explain, tmp_path):
 @pytest.mark.parametrize("device", sorted(entry_points(group="ferrule.backends").names))
 def test_every_backend_explains_with_no_chip(explain, device):
     out = explain("--shape=llama-3.2-1b", f"--device={device}", SHORT)
-    assert f"on {device} in bfloat16" in out
+    dtype, itemsize = ("float32", 4) if device == "onnx" else ("bfloat16", 2)
+    assert f"on {device} in {dtype}" in out
     assert "no planner" not in out
-    assert row(out, "Weights") == [format_bytes(2 * 1_235_814_400)]
+    assert row(out, "Weights") == [format_bytes(itemsize * 1_235_814_400)]
     assert len(titles(out)) <= 5
 
 

@@ -53,7 +53,8 @@ def test_every_backend_plans_with_no_chip_and_no_weights(ferrule, tmp_path, devi
     model = config_only(tmp_path, SHAPES["llama-3.1-8b"])
     status, out, error = ferrule("plan", model, "--device", device, "--device-memory=96GiB", *SMALL)
     assert status == 0, error
-    assert re.search(r"Weights +15\.0 GiB", out)  # 8.03e9 parameters of 2 bytes
+    gib = "29.9" if device == "onnx" else "15.0"  # 8.03e9 parameters, of 4 bytes or of 2
+    assert re.search(rf"Weights +{gib} GiB", out)
     assert re.search(r"^(1|eager) .*B +\w+\[\d+", out, re.M)
     assert "It fits" in out
 

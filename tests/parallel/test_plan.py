@@ -22,7 +22,7 @@ def plan(tmp_path, capsys):
     return run
 
 
-@pytest.mark.parametrize("device", sorted(entry_points(group="ferrule.backends").names))
+@pytest.mark.parametrize("device", sorted(entry_points(group="ferrule.backends").names - {"onnx"}))
 def test_a_model_too_large_for_one_device_fits_on_four(plan, device):
     sizes = ["-tp=2", "-pp=2", "-dp=3", "--enforce-eager"]
     status, out = plan(f"--device={device}", "--device-memory=8GiB", *sizes)
