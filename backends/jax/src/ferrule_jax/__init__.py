@@ -1,0 +1,1 @@
+"""Ferrule on JAX."""
