@@ -69,7 +69,7 @@ def test_a_program_is_lowered_for_a_tpu_too(programs):
         (code,) = (archive.read(name) for name in archive.namelist() if name != "manifest.json")
     exported = jax.export.deserialize(bytearray(code))
     assert exported.platforms == ("cpu", "tpu")
-    products = [line for line in exported.mlir_module().splitlines() if "dot_general" in line]
+    products = [line for line in exported.mlir_module().splitlines() if ".dot_general " in line]
     assert {"precision = [HIGHEST, HIGHEST]" in line for line in products} == {True}
 
 

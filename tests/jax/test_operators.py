@@ -14,7 +14,7 @@ X = torch.randn(3, 4, 5, generator=torch.Generator().manual_seed(0))
 
 def translated(function):
     def run(packed):
-        results = function(packed.view(torch.float32).view(X.shape))
+        results = function(packed.view(torch.float32).view(3, 4, 5))
         return {f"y{index}": y for index, y in enumerate(results)}
 
     step = StepFunction(function=run, upload_size=X.numel(), weights={}, state={}, describe=str)
@@ -47,7 +47,7 @@ def movement(x):
 
 
 def decomposed(x):
-    return [1 - x, x.masked_fill(x > 0, 2), F.leaky_relu(x), F.rms_norm(x, [5]), x.mT @ x]
+    return [1 - x, x.masked_fill(x > 0, 2), F.mish(x), F.rms_norm(x, [5]), x.mT @ x]
 
 
 @pytest.mark.parametrize("function", [arithmetic, movement, decomposed])

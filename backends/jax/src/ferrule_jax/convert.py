@@ -64,7 +64,7 @@ class _Translator(Interpreter):
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         name, expected = str(node.target), node.meta.get("val")
         if name in RESHAPES:
-            return args[0].reshape(expected.shape)
+            return args[0].reshape(node.meta["val"].shape)
         result = RULES[name](*args, **kwargs)
         if isinstance(expected, tuple | list):
             return [_conform(node, *pair) for pair in zip(result, expected, strict=True)]

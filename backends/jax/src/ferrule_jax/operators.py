@@ -51,7 +51,7 @@ def _split(x: Array, size: int, dim: int = 0) -> list[Array]:
 
 def _pad(x: Array, widths: Sequence[int], value: float = 0) -> Array:
     """`widths` has a pair for each of the last axes, the very last first."""
-    edges = [(*widths[i : i + 2], 0) for i in range(0, len(widths), 2)]
+    edges = [(widths[i], widths[i + 1], 0) for i in range(0, len(widths), 2)]
     edges += [(0, 0, 0)] * (x.ndim - len(edges))
     return lax.pad(x, jnp.asarray(value, x.dtype), edges[::-1])
 
