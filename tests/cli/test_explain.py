@@ -68,7 +68,7 @@ def test_every_backend_explains_with_no_chip(explain, device):
     out = explain("--shape=llama-3.2-1b", f"--device={device}", SHORT)
     dtype, itemsize = ("float32", 4) if device == "onnx" else ("bfloat16", 2)
     assert f"on {device} in {dtype}" in out
-    assert "no planner" not in out
+    assert ("no planner" in out) == (device == "onnx")  # whose runtime chooses the kernels
     assert row(out, "Weights") == [format_bytes(itemsize * 1_235_814_400)]
     assert len(titles(out)) <= 5
 
