@@ -168,7 +168,6 @@ def expert_cases(device):
     launch = Launcher(CHIP) if device == "cuda" else lambda *args, **constants: None
     for kind, num_columns, depth in (("up", 2 * inner, hidden), ("down", hidden, inner)):
         weights = ScaledTensor(random(device, count * num_columns, depth) * depth**-0.5)
-        activation = EXPERTS.activation if kind == "up" else None
         for num_tokens, heights in {
             1: [16],
             32: [16],
@@ -176,7 +175,7 @@ def expert_cases(device):
             1024: [64, 128],
             16384: [128],
         }.items():
-            x = random(device, num_tokens * (1 if activation else EXPERTS.num_active), depth)
+            x = random(device, *[EXPERTS.num_active] * (kind == "down"), num_tokens, depth)
             scores = random(device, 8 if num_tokens == 1 else 2, 1, num_tokens, count)
             picks = [
                 route(launch, each, ROUTE, EXPERTS.num_active, x.dtype, None) for each in scores
@@ -187,12 +186,12 @@ def expert_cases(device):
                 for t in matmul_tiles(2 * rows if rows == 128 else rows)
                 if t.rows == rows
             ):
-                calls = [partial(grouped, tile, x, weights, routes, activation) for routes in picks]
+                calls = [partial(grouped, tile, x, weights, routes) for routes in picks]
                 yield (kind, num_tokens, *tile), calls
 
 
-def grouped(tile, x, weights, routes, activation, launch):
-    multiply_grouped(launch, tile, x, weights, routes, activation)
+def grouped(tile, x, weights, routes, launch):
+    multiply_grouped(launch, tile, x, weights, None, routes, EXPERTS)
 
 
 def attention_cases(device):

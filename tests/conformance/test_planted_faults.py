@@ -20,6 +20,7 @@ from ferrule.backend import (
     CausalConv,
     Elementwise,
     Embedding,
+    ExpertMLP,
     GatedDelta,
     Linear,
     Mul,
@@ -392,6 +393,10 @@ def zeroes_the_routers_bias(graph, node):
         node.op.bias = torch.zeros_like(node.op.bias)
 
 
+def drops(kind, tensor):
+    return rewrites(lambda graph, node: node.is_a(kind) and setattr(node.op, tensor, None))
+
+
 def misreads_rows(self, module, setup):
     for name, weight in list(vars(module).items()):
         if isinstance(weight, Weight) and weight.format != "dense":
@@ -421,6 +426,12 @@ LOWERINGS = {
     "experts/sparse-mixer": forgets(Route, routing="normalised"),
     "experts/sigmoid-with-a-bias": zeroes_the_routers_bias,
     "experts/sigmoid-in-groups": forgets(Route, num_groups=1, num_active_groups=1),
+    "experts/scaled-shares": drops(Route, "scales"),
+    "experts/biases": drops(ExpertMLP, "down_bias"),
+    "experts/limit": forgets(ExpertMLP, limit=None),
+    "experts/alpha": forgets(ExpertMLP, alpha=1.0),
+    "experts/up-offset": forgets(ExpertMLP, up_offset=0.0),
+    "experts/scaled-inputs": forgets(ExpertMLP, scales_input=False),
     "experts/beside-an-mlp": adds_to_the_last_norms_input,
     "experts/beside-a-gated-mlp": forgets(Activation, activation="silu"),
     **{f"{part}/{name}": misreads_rows for part in ("format", "experts") for name in FORMATS},

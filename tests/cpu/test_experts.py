@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -49,6 +50,29 @@ def test_routing_with_a_bias_and_in_groups(make_backend, routing, has_bias, num_
     noise = torch.randn(50, 12, generator=torch.Generator().manual_seed(0))
     route = fb.Route(spec, 0.2 * noise[0] if has_bias else None)
     assert_matches_the_references(make_backend(), lambda x: x.apply(route), noise)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"limit": 0.5, "alpha": 1.702, "up_offset": 1.0},
+        {"limit": 0.5, "activation": "gelu"},
+        {"scales_input": True},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("is_routed_apart", [False, True])
+def test_experts_with_biases_and_every_option(isa, make_backend, fields, is_routed_apart):
+    """The first expert's scale is zero, so routed apart it is not picked, and has no bias."""
+    (router, route, mlps), x = parts.experts(43, 21, "sigmoid"), torch.randn(300, 43)
+    route.spec, route.scales = replace(route.spec, has_scales=True), torch.arange(5) / 2
+    mlps.spec = replace(mlps.spec, has_bias=True, **fields)
+    mlps.up_bias, mlps.down_bias, x[7, 0] = torch.randn(5 * 42), torch.randn(5 * 43), torch.nan
+
+    def forward(x):
+        return x.apply(mlps, parts.through(x, router, route) * (1 + is_routed_apart))
+
+    assert_matches_the_references(make_backend(), forward, x)
 
 
 @pytest.mark.parametrize("name", blocks.FACTORS)

@@ -49,7 +49,6 @@ OUTSIDE = {
     "stablelm": {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}},
     "gpt_bigcode": {"num_key_value_heads": 1},
     "deepseek_v3": LATENT,
-    "glm4_moe": GLM,
     # Interleaved rotary, after norms with a gain for each head.
     "cohere": {"use_qk_norm": True},
     # Fused and interleaved q, k and v; partial rotary after norms; a squared ReLU.
@@ -79,6 +78,7 @@ WHOLE = "minimax_m3_vl_text"
 INSIDE = {
     "gemma2": {"sliding_window": 20, "head_dim": 32, "attn_logit_softcapping": 2.0},
     "gpt2": {},
+    "glm4_moe": GLM,
 }
 
 

@@ -83,6 +83,21 @@ TINY_MODELS = {
             "norm_topk_prob": True,
         },
     ),
+    "glm4_moe": (
+        "glm4_moe",
+        {
+            "head_dim": 32,
+            "attention_bias": True,
+            "use_qk_norm": True,
+            "n_routed_experts": 8,
+            "num_experts_per_tok": 3,
+            "n_group": 4,
+            "topk_group": 2,
+            "n_shared_experts": 2,
+            "moe_intermediate_size": 32,
+            "routed_scaling_factor": 1.5,
+        },
+    ),
     "phimoe": (
         "phimoe",
         {

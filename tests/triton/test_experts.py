@@ -27,6 +27,9 @@ from tests.triton.matrices import copied, random_weight
 SMALL = ExpertMLPSpec(num_experts=3, num_active=2, hidden_size=72, inner_size=40, activation="silu")
 QWEN3 = replace(SMALL, num_experts=128, num_active=8, hidden_size=2048, inner_size=768)
 PHI = replace(QWEN3, num_experts=16, num_active=2, inner_size=1600)
+CLAMPED = {"has_bias": True, "limit": 1.5, "alpha": 1.702, "up_offset": 1.0}
+GPT_OSS = replace(SMALL, num_experts=32, num_active=4, hidden_size=2880, inner_size=2880, **CLAMPED)
+LLAMA4 = replace(PHI, num_active=1, scales_input=True)
 
 
 def shares_of(routes):
@@ -66,6 +69,15 @@ def test_routing_with_a_bias_and_in_groups(backend, routing, has_bias, num_group
     torch.testing.assert_close(shares.cpu(), Route(spec, bias)(scores))
 
 
+def test_each_expert_scales_its_share(backend):
+    spec = RouteSpec(num_active=3, routing="normalised", has_scales=True)
+    noise = torch.randn(6, 12, generator=torch.Generator().manual_seed(0))
+    on_device = noise.to(backend.device)
+    op = Route(spec, scales=on_device[0])
+    shares = share_out(backend.launch, on_device[None], op, torch.float32)
+    torch.testing.assert_close(shares.cpu(), Route(spec, scales=noise[0])(noise))
+
+
 def test_given_shares_are_kept_whatever_their_sign_and_number(backend):
     shares = torch.tensor([[0, 1 / 3, 0, -2.5, 0], [0, 0, 0, 0, 1e-9], [0] * 5])
     routes = route(backend.launch, shares[None].to(backend.device), None, 2, torch.float16, None)
@@ -90,15 +102,20 @@ def pair(backend, setup, spec, formats):
         random_weight(format, count * num_rows, width, setup.dtype, generator)
         for format, (num_rows, width) in zip(formats, shapes, strict=True)
     ]
-    routing = "sparse_mixer" if spec is PHI else "normalised"
+    biases = [
+        torch.randn(count * num_rows, generator=generator).to(device, setup.dtype)
+        for num_rows, _ in shapes * spec.has_bias
+    ]
+    routing = "sigmoid" if spec.scales_input else "sparse_mixer" if spec is PHI else "normalised"
     picks = Route(RouteSpec(num_active=spec.num_active, routing=routing, jitter=0.01))
     router = Linear(
         LinearSpec(in_features=spec.hidden_size, out_features=count),
         Weight(torch.eye(count, spec.hidden_size, dtype=setup.dtype, device=device)),
     )
-    exact = ExpertMLP(spec, *(Weight(w.dequantized(torch.float32).to(device)) for w in weights))
+    dense = [Weight(w.dequantized(torch.float32).to(device)) for w in weights]
+    exact = ExpertMLP(spec, *dense, *(bias.to(torch.float32, copy=True) for bias in biases))
     kernels = Experts(
-        ExpertMLP(spec, *(copied(weight, device) for weight in weights)),
+        ExpertMLP(spec, *(copied(weight, device) for weight in weights), *biases),
         make_matmul(router, setup, backend.launch, may_split=True),
         picks,
         setup,
@@ -154,12 +171,31 @@ def test_each_format(backend, formats, sizes, count):
     assert_close(grouped(x), portable(x.float()))
 
 
+@pytest.mark.parametrize(
+    ("fields", "format"),
+    [(CLAMPED, "dense"), (CLAMPED, "q8_0"), ({"scales_input": True, "has_bias": True}, "dense")],
+    ids=["clamped", "clamped-q8_0", "scaled-inputs"],
+)
+def test_each_option(backend, fields, format):
+    setup = part_setup(backend, dtype="float16")
+    spec = replace(SMALL, hidden_size=96, inner_size=32, **fields)
+    grouped, portable = pair(backend, setup, spec, [format] * 2)
+    x = tokens(setup, spec, 3)
+    assert_close(grouped(x), portable(x.float()))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize(
     ("spec", "formats"),
-    [(QWEN3, ["dense"] * 2), (QWEN3, ["q4_k", "q6_k"]), (PHI, ["dense"] * 2), (PHI, ["fp8"] * 2)],
-    ids=["qwen3", "qwen3-q4_k_m", "phi", "phi-fp8"],
+    [
+        pytest.param(QWEN3, ["dense"] * 2, id="qwen3"),
+        pytest.param(QWEN3, ["q4_k", "q6_k"], id="qwen3-q4_k_m"),
+        pytest.param(PHI, ["dense"] * 2, id="phi"),
+        pytest.param(PHI, ["fp8"] * 2, id="phi-fp8"),
+        pytest.param(replace(GPT_OSS, num_experts=8), ["dense"] * 2, id="gpt-oss"),
+        pytest.param(LLAMA4, ["dense"] * 2, id="llama4"),
+    ],
 )
 def test_real_sizes_in_every_tile(target, backend, spec, formats, deterministic):
     if target.device != "cuda":

@@ -95,7 +95,7 @@ void route_by_probability(const Router& router, float* scores, Index num_experts
 }
 
 // One token's picks, the best first. It strikes each out of the scores.
-void route(const Router& router, float* scores, Index num_experts, Pick* picks) {
+void pick(const Router& router, float* scores, Index num_experts, Pick* picks) {
   Routing routing = router.routing;
   if (routing == Routing::given) return list_shares(router.num_active, scores, num_experts, picks);
   if (routing == Routing::sigmoid || routing == Routing::normalised_sigmoid ||
@@ -119,11 +119,21 @@ void route(const Router& router, float* scores, Index num_experts, Pick* picks) 
   }
 }
 
+void route(const Router& router, float* scores, Index num_experts, Pick* picks) {
+  pick(router, scores, num_experts, picks);
+  if (router.scales.empty()) return;
+  for (Index i = 0; i < router.num_active; ++i) picks[i].share *= router.scales[picks[i].expert];
+}
+
+void require_none_or(Index size, const char* name, const std::vector<float>& values) {
+  if (!values.empty()) require_size(name, values.size(), size);
+}
+
 void require_experts(const Router& router, Index num_experts) {
   require(0 < router.num_active && router.num_active <= num_experts, "a token cannot go to ",
           router.num_active, " of ", num_experts, " experts");
-  require(router.bias.empty() || Index(router.bias.size()) == num_experts, "a router's bias has ",
-          router.bias.size(), " values for ", num_experts, " experts");
+  require_none_or(num_experts, "the size of a router's bias", router.bias);
+  require_none_or(num_experts, "the number of a router's scales", router.scales);
   require(0 < router.num_active_groups && router.num_active_groups <= router.num_groups &&
               num_experts % router.num_groups == 0,
           "a token cannot go to ", router.num_active_groups, " of ", router.num_groups,
@@ -189,9 +199,19 @@ struct ExpertsOp : Op {
     std::vector<Group> groups = sort(picks);
     std::vector<const float*> inputs(num_picks);
     for (Index i = 0; i < num_picks; ++i) inputs[picks[i].row] = source.row(i / count);
-    multiply(frame, mixture.ups, mixture.activation, groups, inputs, inner);
+    if (mixture.scales_input) {  // the partial sums' room is free until the second matmul
+      each_row(frame, num_picks, [&](Index i) {
+        Pick& pick = picks[i];
+        float* scaled = partial_sums.row(pick.row);
+        frame.machine.kernels.scale_and_add(inputs[pick.row], pick.share, nullptr, source.width,
+                                            scaled);
+        inputs[pick.row] = scaled;
+        pick.share = pick.share != 0;
+      });
+    }
+    multiply(frame, mixture.ups, mixture.up_bias, groups, inputs, inner);
     for (Index row = 0; row < num_picks; ++row) inputs[row] = inner.row(row);
-    multiply(frame, mixture.downs, Activation::none, groups, inputs, partial_sums);
+    multiply(frame, mixture.downs, mixture.down_bias, groups, inputs, partial_sums);
 
     // A token's partial sums are added in the order of its picks, whatever else is in the step.
     each_row(frame, target.num_rows, [&](Index token) {
@@ -223,23 +243,26 @@ struct ExpertsOp : Op {
   }
 
   // A task is one panel of one group. Groups go in waves of as many as the scratch memory holds.
-  void multiply(const Frame& frame, const std::vector<Matrix>& weights, Activation activation,
-                const std::vector<Group>& groups, const std::vector<const float*>& inputs,
-                View<float> output) const {
+  void multiply(const Frame& frame, const std::vector<Matrix>& weights,
+                const std::vector<float>& biases, const std::vector<Group>& groups,
+                const std::vector<const float*>& inputs, View<float> output) const {
     Machine& machine = frame.machine;
+    bool is_gated = weights[0].panels.is_gated;
+    Index bias_size = biases.size() / num_experts();
     Index num_panels = weights[0].panels.num_panels, depth = weights[0].panels.in_features;
     Index thread_rows = std::min(kMaxBandRows, ceil_div(output.num_rows, machine.team.size()));
     char* operands = machine.scratch(operand_bytes(thread_rows, depth)).data;
     auto matmul_of = [&](const Group& group, const float* input) {
       return Matmul{weights[group.expert].panels,
                     {},
-                    activation,
-                    nullptr,
+                    is_gated ? mixture.activation : Activation::none,
+                    bias_size ? &biases[group.expert * bias_size] : nullptr,
                     input,
                     nullptr,
                     output.data,
                     output.width,
-                    machine.quantizes_inputs};
+                    machine.quantizes_inputs,
+                    is_gated && mixture.gating ? &*mixture.gating : nullptr};
     };
 
     for (auto wave = groups.begin(); wave != groups.end();) {
@@ -287,6 +310,8 @@ std::unique_ptr<Op> experts_op(Mixture mixture, MixtureBuffers buffers) {
             "expert ", expert, " is not a gated MLP from ", first.in_features, " through ",
             first.width, " and back");
   }
+  require_none_or(num_experts * 2 * first.width, "the size of the first bias", mixture.up_bias);
+  require_none_or(num_experts * first.in_features, "the size of the second", mixture.down_bias);
   return std::make_unique<ExpertsOp>(std::move(mixture), buffers);
 }
 

@@ -166,12 +166,15 @@ void bind_weights(nb::module_& m) {
       .def(
           "__init__",
           [](Router* self, Index num_active, Routing routing, float jitter, const Floats& bias,
-             Index num_groups, Index num_active_groups) {
-            new (self)
-                Router{num_active, routing, jitter, copy(bias), num_groups, num_active_groups};
+             Index num_groups, Index num_active_groups, const Floats& scales) {
+            new (self) Router{num_active, routing,           jitter,      copy(bias),
+                              num_groups, num_active_groups, copy(scales)};
           },
           "num_active"_a, "routing"_a, "jitter"_a = 0, optional("bias"), "num_groups"_a = 1,
-          "num_active_groups"_a = 1);
+          "num_active_groups"_a = 1, optional("scales"));
+
+  nb::class_<Gating>(m, "Gating")
+      .def(nb::init<float, float, float>(), "limit"_a, "alpha"_a, "up_offset"_a);
 
   nb::enum_<Function>(m, "Function")
       .value("scale", Function::scale)
@@ -359,12 +362,15 @@ void bind_program(nb::module_& m) {
           "experts",
           [](Program& p, std::vector<Matrix> ups, std::vector<Matrix> downs, Index source,
              Index target, Index scores, Index inner, Index partial_sums, Activation activation,
-             Router router) {
-            p.add(experts_op({ups, downs, activation, router},
+             Router router, const Floats& up_bias, const Floats& down_bias,
+             std::optional<Gating> gating, bool scales_input) {
+            p.add(experts_op({ups, downs, activation, router, copy(up_bias), copy(down_bias),
+                              gating, scales_input},
                              {source, target, scores, inner, partial_sums}));
           },
           "ups"_a, "downs"_a, "source"_a, "target"_a, "scores"_a, "inner"_a, "partial_sums"_a,
-          "activation"_a, "router"_a)
+          "activation"_a, "router"_a, optional("up_bias"), optional("down_bias"),
+          "gating"_a = nb::none(), "scales_input"_a = false)
       .def(
           "run",
           [](const Program& p, const nb::list& external, Index num_tokens, const Ints& token_ids,

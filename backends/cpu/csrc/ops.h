@@ -66,12 +66,16 @@ struct Router {
   float jitter = 0;
   std::vector<float> bias;  // may be empty
   Index num_groups = 1, num_active_groups = 1;
+  std::vector<float> scales = {};  // may be empty
 };
 
 struct Mixture {
   std::vector<Matrix> ups, downs;  // one of each for an expert, the first gated
   Activation activation;
   Router router;
+  std::vector<float> up_bias = {}, down_bias = {};  // each expert's in turn, or empty
+  std::optional<Gating> gating = {};
+  bool scales_input = false;
 };
 
 struct MixtureBuffers {

@@ -47,6 +47,11 @@ struct Norm {
   bool is_centred;
 };
 
+// What else a gated matmul does, as the core's `ExpertMLPSpec` defines it.
+struct Gating {
+  float limit, alpha, up_offset;
+};
+
 // output = residual + activation(norm(input) @ weight.T + bias)
 struct Matmul {
   Panels weight;
@@ -58,6 +63,8 @@ struct Matmul {
   float* output;          // [num_rows, width]
   Index stride;           // between rows of `residual`, and of `output`
   bool quantizes_input;   // to 8 bits, if the weight is in blocks
+
+  const Gating* gating = nullptr;
 };
 
 // Up to kMaxBandRows rows of a matmul's input, in the form that the weight's kernel reads.

@@ -18,6 +18,13 @@ inline void prepare(const Matmul& p, const Band& band, Index r) {
   }
 }
 
+INLINE Vec gated(Activation activation, Gating gating, Vec gate, Vec value) {
+  Vec limit = splat(gating.limit);
+  gate = gate > limit ? limit : gate;
+  value = value > limit ? limit : value < -limit ? -limit : value;
+  return activate(activation, gating.alpha * gate) / gating.alpha * (value + gating.up_offset);
+}
+
 // The arguments are copies, so that the compiler knows that the stores leave them alone.
 inline void finish_panel(const Matmul p, const Band band, Index panel, const float* totals) {
   Index width = p.weight.width, span = results_per_panel(p.weight);
@@ -28,8 +35,13 @@ inline void finish_panel(const Matmul p, const Band band, Index panel, const flo
     for (Index r = 0; r < band.num_rows; ++r) {
       const float* total = totals + r * kPanelWidth + lane;
       Index at = (band.first_row + r) * p.stride + column;
-      Vec y = activate(p.activation, load(total) + bias);
-      if (p.weight.is_gated) y *= load(total + span) + value_bias;
+      Vec y = load(total) + bias;
+      if (p.gating) {
+        y = gated(p.activation, *p.gating, y, load(total + span) + value_bias);
+      } else {
+        y = activate(p.activation, y);
+        if (p.weight.is_gated) y *= load(total + span) + value_bias;
+      }
       if (p.residual) y += load(p.residual + at, count);
       store(p.output + at, y, count);
     }

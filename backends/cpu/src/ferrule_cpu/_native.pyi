@@ -76,7 +76,11 @@ class Router:
         bias: _Floats | None = None,
         num_groups: int = 1,
         num_active_groups: int = 1,
+        scales: _Floats | None = None,
     ) -> None: ...
+
+class Gating:
+    def __init__(self, limit: float, alpha: float, up_offset: float) -> None: ...
 
 class Function(enum.Enum):
     scale = 0
@@ -221,6 +225,10 @@ class Program:
         partial_sums: int,
         activation: Activation,
         router: Router,
+        up_bias: _Floats | None = None,
+        down_bias: _Floats | None = None,
+        gating: Gating | None = None,
+        scales_input: bool = False,
     ) -> None: ...
     def run(
         self,

@@ -67,7 +67,7 @@ class Packer:
 
 
 def pack_norm(norm: Any) -> _native.Norm:
-    bias = None if norm.bias is None else floats(norm.bias)
+    bias = floats_or_none(norm.bias)
     return _native.Norm(floats(norm.weight), bias, norm.spec.eps, norm.spec.kind == "layer")
 
 
@@ -84,6 +84,10 @@ def joined_bias(parts: list[Any]) -> NDArray[np.float32] | None:
 
 def floats(tensor: Tensor) -> NDArray[np.float32]:
     return tensor.float().contiguous().numpy()
+
+
+def floats_or_none(tensor: Tensor | None) -> NDArray[np.float32] | None:
+    return None if tensor is None else floats(tensor)
 
 
 def _weights(*modules: Any) -> set[Weight]:

@@ -1,5 +1,6 @@
 """Which ops the native kernels take, alone or together."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
@@ -39,7 +40,7 @@ from ferrule.backend import (
 from . import _native, pooling
 from .attention import add_attention
 from .builder import Builder, Kernel
-from .packer import floats, joined_bias, pack_norm
+from .packer import floats, floats_or_none, joined_bias, pack_norm
 
 _ACTIVATIONS = _native.Activation.__members__.keys() - {"none"}
 _ROUTINGS = _native.Routing.__members__.keys() - {"given"}
@@ -55,14 +56,17 @@ HANDLED = Coverage(
         Elementwise: Fields("constant", "gives_float32", function=_native.Function.__members__),
         Embedding: Fields("vocab_size", "hidden_size", "scale", "first_id"),
         ExpertMLP: Fields(
-            "num_experts", "num_active", "hidden_size", "inner_size", activation=_ACTIVATIONS
+            *("num_experts", "num_active", "hidden_size", "inner_size"),
+            *("limit", "alpha", "up_offset", "has_bias", "scales_input"),
+            activation=_ACTIVATIONS,
         ),
         JoinedLinear: Fields("in_features", "out_features"),
         Linear: Fields("in_features", "out_features", "input_padding"),
         Norm: Fields("size", "eps", kind=("rms", "layer")),
         Rotary: Fields("head_dim", "dim"),
         Route: Fields(
-            "num_active", "jitter", "has_bias", "num_groups", "num_active_groups", routing=_ROUTINGS
+            *("num_active", "jitter", "has_bias", "num_groups", "num_active_groups", "has_scales"),
+            routing=_ROUTINGS,
         ),
         Split: Fields("columns"),
         **dict.fromkeys(
@@ -138,6 +142,7 @@ def _fuse_experts(fusion: Fusion, experts: Node) -> None:
     if (route := fusion.before(scores, Route)) and route.op.spec.num_active == spec.num_active:
         nodes, (scores,) = [route, experts], route.inputs
         router = partial(_router, route.op)  # a plan has no bias to read
+    gating = math.inf if spec.limit is None else spec.limit, spec.alpha, spec.up_offset
 
     def emit(b: Builder, node: Node) -> None:
         b.program.experts(
@@ -150,6 +155,10 @@ def _fuse_experts(fusion: Fusion, experts: Node) -> None:
             partial_sums=b.scratch(spec.num_active * spec.hidden_size),
             activation=_native.Activation[spec.activation],
             router=router(),
+            up_bias=floats_or_none(op.up_bias),
+            down_bias=floats_or_none(op.down_bias),
+            gating=None if gating == (math.inf, 1, 0) else _native.Gating(*gating),
+            scales_input=spec.scales_input,
         )
 
     _fuse(fusion, "experts", emit, nodes, x, scores)
@@ -205,7 +214,7 @@ def _embed(op: Embedding, by_position: bool, b: Builder, node: Node) -> None:
 
 
 def _convolve(op: CausalConv, index: int, b: Builder, node: Node) -> None:
-    source, bias = b.source(node.inputs[0]), None if op.bias is None else floats(op.bias)
+    source, bias = b.source(node.inputs[0]), floats_or_none(op.bias)
     activation = _native.Activation[op.spec.activation or "none"]
     b.program.convolve(source, b.target(node.output), index, floats(op.weight), bias, activation)
 
@@ -274,10 +283,10 @@ def _route(op: Route, b: Builder, node: Node) -> None:
 
 
 def _router(op: Route) -> _native.Router:
-    spec, bias = op.spec, None if op.bias is None else floats(op.bias)
+    spec, bias, scales = op.spec, floats_or_none(op.bias), floats_or_none(op.scales)
     groups = spec.num_groups, spec.num_active_groups
     return _native.Router(
-        spec.num_active, _native.Routing[spec.routing], spec.jitter, bias, *groups
+        spec.num_active, _native.Routing[spec.routing], spec.jitter, bias, *groups, scales
     )
 
 

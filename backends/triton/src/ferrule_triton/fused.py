@@ -159,7 +159,8 @@ class Experts(Prefetcher):
         self.first, self._spec, self._route = router, op.spec, route
         self._setup, self._launch = setup, launch
         self._has_logit_rows, self._leaves_partials = has_logit_rows, leaves_partials
-        interleave_gates(op.up, num_matrices=op.spec.num_experts)
+        interleave_gates(op.up, op.up_bias, op.spec.num_experts)
+        self._up_bias, self._down_bias = op.up_bias, op.down_bias
         self._up, self._down = readable(op.up), readable(op.down)
         self._formats = op.up.format, op.down.format
         if setup.dtype == torch.float32 and "fp8" in self._formats:
@@ -182,9 +183,9 @@ class Experts(Prefetcher):
             )
             for format in self._formats
         )
-        inner = multiply_grouped(launch, up, x, self._up, routes, spec.activation)
+        inner = multiply_grouped(launch, up, x, self._up, self._up_bias, routes, spec)
         partials = multiply_grouped(
-            launch, down, inner, self._down, routes, upcoming=upcoming(self.then)
+            launch, down, inner, self._down, self._down_bias, routes, spec, upcoming(self.then)
         )
         return partials if self._leaves_partials else add_partials(launch, partials, x.dtype)
 

@@ -64,14 +64,17 @@ COVERAGE = Coverage(
         Elementwise: Fields("constant", "gives_float32", function=FUNCTIONS),
         Embedding: Fields("vocab_size", "hidden_size", "scale", "first_id"),
         ExpertMLP: Fields(
-            "num_experts", "num_active", "hidden_size", "inner_size", activation=ACTIVATIONS
+            *("num_experts", "num_active", "hidden_size", "inner_size"),
+            *("limit", "alpha", "up_offset", "has_bias", "scales_input"),
+            activation=ACTIVATIONS,
         ),
         JoinedLinear: Fields("in_features", "out_features"),
         Linear: Fields("in_features", "out_features", "input_padding"),
         Norm: Fields("size", "eps", kind=("rms", "layer")),
         Rotary: Fields("head_dim", "dim"),
         Route: Fields(
-            "num_active", "jitter", "has_bias", "num_groups", "num_active_groups", routing=ROUTINGS
+            *("num_active", "jitter", "has_bias", "num_groups", "num_active_groups", "has_scales"),
+            routing=ROUTINGS,
         ),
         Split: Fields("columns"),
         **dict.fromkeys(

@@ -34,6 +34,8 @@ class SeededCheckpoint(ShapesOnly):
     def take(self, name: str, *shape: int) -> Tensor:
         if name.endswith("router_bias"):  # the last expert is always picked
             return torch.eye(*shape)[-1]
+        if name.endswith("router_scales"):
+            return exact(_SCORES)
         noise = torch.randn(shape, generator=seeded(name))
         values = 1 + 0.5 * noise if name.endswith(".weight") else 0.25 * noise
         values[_SCORED] = float(name.endswith(".weight"))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from ferrule.backend import AttentionSpec, CacheSpec, ExpertMLPSpec, NormSpec, RouteSpec
 from ferrule.backend.ops.pointwise import ActivationName
@@ -22,6 +22,15 @@ _ROUTERS = {
     "sparse_mixer": RouteSpec(num_active=2, routing="sparse_mixer", jitter=0.2),
     "biased": RouteSpec(num_active=2, routing="normalised_sigmoid", has_bias=True),
     "grouped": RouteSpec(num_active=2, routing="sigmoid", num_groups=2),
+    "scaled": RouteSpec(num_active=2, routing="normalised", has_scales=True),
+}
+_EXPERTS: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "biased": {"has_bias": True},
+    "clamped": {"limit": 1.0},
+    "sharpened": {"alpha": 3.0},
+    "offset": {"up_offset": 1.0},
+    "scaling inputs": {"scales_input": True},
 }
 
 
@@ -51,16 +60,26 @@ def norm(load: Loader, name: str, x: Traced, size: int = 0, *, centred: bool = F
 
 def route(load: Loader, scores: Traced, routing: str) -> Traced:
     spec = _ROUTERS[routing]
-    return load.route(scores, spec, "router_bias" if spec.has_bias else None)
+    bias = "router_bias" if spec.has_bias else None
+    return load.route(scores, spec, bias, "router_scales" if spec.has_scales else None)
 
 
-def experts(load: Loader, x: Traced, shares: Traced, activation: ActivationName = "silu") -> Traced:
-    sizes = {"num_experts": NUM_EXPERTS, "hidden_size": WIDTH, "inner_size": WIDTH}
+def experts(
+    load: Loader,
+    x: Traced,
+    shares: Traced,
+    activation: ActivationName = "silu",
+    kind: str = "plain",
+) -> Traced:
+    sizes: Any = {"num_experts": NUM_EXPERTS, "hidden_size": WIDTH, "inner_size": WIDTH}
+    spec = ExpertMLPSpec(num_active=2, activation=activation, **sizes | _EXPERTS[kind])
     matrices = [
-        tuple(load.matrix(f"{index}.{part}", WIDTH, WIDTH) for part in ("gate", "up", "out"))
+        tuple(
+            load.matrix(f"{index}.{part}", WIDTH, WIDTH, bias=spec.has_bias)
+            for part in ("gate", "up", "out")
+        )
         for index in range(NUM_EXPERTS)
     ]
-    spec = ExpertMLPSpec(num_active=2, activation=activation, **sizes)
     return load.experts(x, shares, spec, matrices)  # type: ignore[arg-type]
 
 
@@ -99,6 +118,7 @@ class Decoder:
     activation: ActivationName = "silu"
     is_gated: bool = True
     routing: str | None = None
+    experts: str = "plain"
     mlp: Literal["beside", "gated"] | None = None
     shares_mlp: bool = False
     is_tied: bool = False
@@ -166,7 +186,8 @@ class Decoder:
         if not self.routing:
             return self._mlp(load, x)
         scores = load.linear(x, "router", NUM_EXPERTS, role="exact")
-        mixed = experts(load.at("experts"), x, route(load, scores, self.routing), self.activation)
+        shares = route(load, scores, self.routing)
+        mixed = experts(load.at("experts"), x, shares, self.activation, self.experts)
         if self.mlp == "gated":
             gate = load.linear(x, "mlp_gate", 1, role="exact").activate("sigmoid")
             return mixed + gate * self._mlp(load, x)

@@ -181,8 +181,10 @@ class Loader(Reader):
         tensors = self._decay(spec) | {"skip": self.stored("D", spec.num_heads)}
         return self._scan(UnloadedRecurrent(SSMScan, spec, tensors), xbc, dt)
 
-    def route(self, scores: Traced, spec: RouteSpec, bias: str | None = None) -> Traced:
-        """Each expert's share of each token. `bias` names the tensor that `Route.bias` is."""
+    def route(
+        self, scores: Traced, spec: RouteSpec, bias: str | None = None, scales: str | None = None
+    ) -> Traced:
+        """Each expert's share of each token. `bias` and `scales` name the tensors of `Route`."""
         size, rest = divmod(scores.width, spec.num_groups)
         if (
             rest
@@ -190,10 +192,11 @@ class Loader(Reader):
             or size * spec.num_active_groups < spec.num_active
         ):
             raise error_at_line(f"{scores.width} experts cannot be routed with {spec}")
-        if bias is None:
+        if not (name := bias or scales):
             return scores.apply(Route(spec))
-        op = UnloadedRoute(replace(spec, has_bias=True), self.stored(bias, scores.width))
-        return scores.apply(op, name=self.prefix + bias)
+        tensors = (self.stored(each, scores.width) if each else None for each in (bias, scales))
+        op = UnloadedRoute(replace(spec, has_bias=bool(bias), has_scales=bool(scales)), *tensors)
+        return scores.apply(op, name=self.prefix + name)
 
     def experts(
         self,
@@ -203,11 +206,14 @@ class Loader(Reader):
         matrices: Sequence[tuple[Matrix, Matrix, Matrix]],
         name: str = "experts",
     ) -> Traced:
-        """Each of `matrices` is an expert's gate, up and down, with no bias."""
+        """Each of `matrices` is an expert's gate, up and down. All have a bias, or none has."""
         if (given := [x.width, shares.width]) != (widths := [spec.hidden_size, spec.num_experts]):
             raise error_at_line(f"experts with {spec} take widths of {widths}, not {given}")
         ups = [matrix for gate, up, _ in matrices for matrix in (gate, up)]
-        op = UnloadedExperts(spec, ups, [down for _, _, down in matrices])
+        downs = [down for _, _, down in matrices]
+        if len(has_biases := {matrix.has_bias for matrix in (*ups, *downs)}) > 1:
+            raise error_at_line("either all of the experts' matrices have a bias, or none has")
+        op = UnloadedExperts(replace(spec, has_bias=any(has_biases)), ups, downs)
         return x.apply(op, shares, name=self.prefix + name)
 
     def _decay(self, spec: ScanSpec) -> dict[str, Tensor]:

@@ -87,7 +87,8 @@ class UnloadedRotary:
 @dataclass(frozen=True, eq=False)
 class UnloadedRoute:
     spec: RouteSpec
-    bias: Tensor
+    bias: Tensor | None
+    scales: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)

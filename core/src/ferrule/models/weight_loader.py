@@ -148,7 +148,11 @@ class WeightLoader:
 
     @load.register
     def _(self, op: UnloadedRoute, name: str) -> Route:
-        return Route(op.spec, self.tensor(name, op.bias, dtype=torch.float32))
+        bias, scales = (
+            None if tensor is None else self.tensor(name, tensor, dtype=torch.float32)
+            for tensor in (op.bias, op.scales)
+        )
+        return Route(op.spec, bias, scales)
 
     @load.register
     def _(self, op: UnloadedExperts, name: str) -> ExpertMLP:
@@ -156,7 +160,9 @@ class WeightLoader:
             format, *others = set(map(self.convert.layer_format, matrices))
             return self._weight(f"{name}.{part}", matrices, "dense" if others else format)
 
-        return ExpertMLP(op.spec, stack("up", op.ups), stack("down", op.downs))
+        weights = stack("up", op.ups), stack("down", op.downs)
+        biases = self._bias(f"{name}.up", op.ups), self._bias(f"{name}.down", op.downs)
+        return ExpertMLP(op.spec, *weights, *biases)
 
     @load.register
     def _(self, op: UnloadedRecurrent, name: str) -> nn.Module:
@@ -210,9 +216,12 @@ class WeightLoader:
             out_features=sum(matrix.num_rows for matrix in matrices),
             input_padding=padding,
         )
-        biases = [matrix.bias for matrix in matrices if matrix.bias is not None]
-        bias = self.tensor(f"{name}.bias", *biases) if biases else None
+        bias = self._bias(name, matrices)
         return Linear(spec, self._weight(name, matrices, format), bias)
+
+    def _bias(self, name: str, matrices: Sequence[Matrix]) -> Tensor | None:
+        biases = [matrix.bias for matrix in matrices if matrix.bias is not None]
+        return self.tensor(f"{name}.bias", *biases) if biases else None
 
     def _weight(self, name: str, matrices: Sequence[Matrix], format: str) -> Weight:
         key = stack_key(matrices, format)

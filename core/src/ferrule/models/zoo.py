@@ -16,6 +16,7 @@ FAMILIES = {
     "gemma2": "gemma:Gemma",
     "gemma3": "gemma:Gemma",
     "gemma3_text": "gemma:Gemma",
+    "glm4_moe": "glm:GLM4MoE",
     "gpt2": "gpt2:GPT2",
     "gpt_neox": "gpt_neox:GPTNeoX",
     "granitemoehybrid": "granite:GraniteHybrid",

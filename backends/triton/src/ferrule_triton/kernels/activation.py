@@ -60,6 +60,22 @@ def activate_tile(x, ACTIVATION: tl.constexpr, GATED: tl.constexpr):
 
 
 @triton.jit
+def gate_tile(
+    x, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr, UP_OFFSET: tl.constexpr
+):
+    """As `ExpertMLPSpec` defines it. NaN passes the limit."""
+    gate, up = x.reshape(x.shape[0], x.shape[1] // 2, 2).split()
+    if LIMIT is not None:
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+    if ALPHA == 1:
+        gate = activated(gate, ACTIVATION)
+    else:
+        gate = activated(ALPHA * gate, ACTIVATION) * (1 / ALPHA)
+    return gate * up if UP_OFFSET == 0 else gate * (up + UP_OFFSET)
+
+
+@triton.jit
 def activated(x, ACTIVATION: tl.constexpr):
     if ACTIVATION == "silu":
         x = x * tl.sigmoid(x)

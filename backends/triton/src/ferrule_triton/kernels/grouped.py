@@ -7,9 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ferrule.backend import ExpertMLPSpec
+
 from ..chip import Launcher, cdiv, power_of_two
 from ..packing import PackedWeight
-from .activation import activate_tile
+from .activation import gate_tile
 from .blocks import register_budget, sum_spans
 from .chain import prefetch, start_next, wait_for_inputs
 from .fp8 import ScaledTensor
@@ -22,15 +24,17 @@ def multiply_grouped(
     tile: MatmulTile,
     x: Tensor,
     weights: ScaledTensor | PackedWeight,
+    bias: Tensor | None,
     routes: Routes,
-    activation: str | None = None,
+    spec: ExpertMLPSpec,
     upcoming: tuple[Tensor, int] | None = None,
 ) -> Tensor:
     """[num_active, num_tokens, width]: a row for each pair, and anything for padding.
 
-    With `activation` it is the gated first matmul, and `x` has a row for each token. Else it is
-    the second: `x` has a row for each pair, and the results are scaled by the pairs' shares.
+    If `x` is [num_tokens, hidden_size] it is the gated first matmul. If `x` is that one's result
+    it is the second, whose rows then only need to be summed.
     """
+    activation = spec.activation if x.ndim == 2 else None
     (num_experts, num_tokens), num_pairs = routes.pairs.shape, routes.shares.numel()
     tensors: tuple[Tensor | None, ...]
     if isinstance(weights, PackedWeight):
@@ -51,6 +55,7 @@ def multiply_grouped(
         (row_tiles * cdiv(num_columns, tile.columns),),
         x,
         *tensors,
+        bias,
         *routes,
         out,
         next_weight,
@@ -63,6 +68,10 @@ def multiply_grouped(
         RAGGED=is_ragged,
         FORMAT=format,
         ACTIVATION=activation,
+        LIMIT=spec.limit,
+        ALPHA=spec.alpha,
+        UP_OFFSET=spec.up_offset,
+        SCALES_INPUT=spec.scales_input,
         BLOCK_E=power_of_two(num_experts),
         BLOCK_M=tile.rows,
         BLOCK_N=tile.columns,
@@ -80,6 +89,7 @@ def _multiply_grouped(
     values,
     high,
     scales,
+    bias,
     counts,
     pairs,
     shares,
@@ -94,6 +104,10 @@ def _multiply_grouped(
     RAGGED: tl.constexpr,
     FORMAT: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
+    SCALES_INPUT: tl.constexpr,
     BLOCK_E: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -133,8 +147,15 @@ def _multiply_grouped(
                 x_rows, is_row, packed, columns, DEPTH, 0, 1, RAGGED, FORMAT, CHAINED
             )
 
+        if IS_FIRST and SCALES_INPUT:
+            result *= tl.load(shares + rows, is_row, 0.0)
+        if bias is not None:
+            is_column = columns < (expert + 1) * NUM_COLUMNS
+            result += tl.load(bias + columns, is_column, 0.0).to(tl.float32)[None, :]
         if IS_FIRST:
-            result = activate_tile(result, ACTIVATION, True)
+            result = gate_tile(result, ACTIVATION, LIMIT, ALPHA, UP_OFFSET)
+        elif SCALES_INPUT:
+            result = tl.where(tl.load(shares + rows, is_row, 0.0) == 0, 0.0, result)
         else:
             result *= tl.load(shares + rows, is_row, 0.0)
         outputs = column_tile * (BLOCK_N // SHRINK) + tl.arange(0, BLOCK_N // SHRINK)[None, :]

@@ -81,6 +81,7 @@ def _launch_pick(
         (num_tokens,),
         partials,
         op.bias if op else None,
+        op.scales if op else None,
         *tensors,
         DTYPE=getattr(tl, str(dtype if spec else torch.float32).removeprefix("torch.")),
         ROUTING=spec.routing if spec else "given",
@@ -99,6 +100,7 @@ def _launch_pick(
 def _pick(
     partials,
     bias,
+    scales,
     slots,
     picks,
     shares,
@@ -153,6 +155,8 @@ def _pick(
     if ROUTING == "normalised" or ROUTING == "normalised_sigmoid":
         total = tl.sum(tl.where(is_picked, weights, 0.0))
         weights /= tl.where(total < 1e-20, 1e-20, total)
+    if scales is not None:
+        weights *= tl.load(scales + experts, is_picked, 0.0)
     if slots is not None:
         experts = tl.where(tl.load(slots + token) == 0, -1, experts)
     if picks is None:

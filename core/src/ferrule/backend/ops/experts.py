@@ -24,6 +24,7 @@ class RouteSpec(Spec):
         has_bias: Experts rank by their probability plus `Route.bias`, which no share includes.
         num_active_groups: Only experts of so many of the `num_groups` equal runs may be picked. A
             group ranks by the sum of its best two probabilities, with their bias.
+        has_scales: Last of all, each expert's share is multiplied by its entry in `Route.scales`.
     """
 
     num_active: int
@@ -32,18 +33,21 @@ class RouteSpec(Spec):
     has_bias: bool = False
     num_groups: int = 1
     num_active_groups: int = 1
+    has_scales: bool = False
 
 
 class Route(nn.Module):
     """From a router's scores to each expert's share, in float32 and zero for those not picked.
 
     Attributes:
-        bias: [num_experts] float32
+        bias, scales: [num_experts] float32
     """
 
-    def __init__(self, spec: RouteSpec, bias: Tensor | None = None) -> None:
+    def __init__(
+        self, spec: RouteSpec, bias: Tensor | None = None, scales: Tensor | None = None
+    ) -> None:
         super().__init__()
-        self.spec, self.bias = spec, bias
+        self.spec, self.bias, self.scales = spec, bias, scales
 
     def forward(self, scores: Tensor) -> Tensor:
         spec, scores = self.spec, scores.float()
@@ -58,9 +62,9 @@ class Route(nn.Module):
             is_picked = _is_best(rest)
             shares = torch.where(is_picked, probabilities, shares)
             rest = torch.where(is_picked, -math.inf, rest)
-        return (
-            shares / shares.sum(dim=1, keepdim=True).clamp(min=1e-20) if is_normalised else shares
-        )
+        if is_normalised:
+            shares = shares / shares.sum(dim=1, keepdim=True).clamp(min=1e-20)
+        return shares if self.scales is None else shares * self.scales
 
     def _keys(self, scores: Tensor, probabilities: Tensor) -> Tensor:
         """What the experts rank by."""
@@ -93,10 +97,13 @@ def _is_best(keys: Tensor) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertMLPSpec(Spec):
-    """The experts' sizes.
+    """The experts' sizes. Inside one is `activation(alpha * gate) / alpha * (up + up_offset)`.
 
     Attributes:
         num_active: The most experts that have a share of one token.
+        limit: Before that, `gate` is clamped to at most this, and `up` to within plus or minus it.
+        has_bias: Either matmul may have one.
+        scales_input: A share multiplies the expert's input, and not its output.
     """
 
     num_experts: int
@@ -104,6 +111,11 @@ class ExpertMLPSpec(Spec):
     hidden_size: int
     inner_size: int
     activation: ActivationName
+    limit: float | None = None
+    alpha: float = 1.0
+    up_offset: float = 0.0
+    has_bias: bool = False
+    scales_input: bool = False
 
 
 class ExpertMLP(nn.Module):
@@ -114,16 +126,39 @@ class ExpertMLP(nn.Module):
     Attributes:
         up: [num_experts * 2 * inner_size, hidden_size]: each expert's gate, then its up.
         down: [num_experts * hidden_size, inner_size]
+        up_bias, down_bias: One value for each row of the matrix.
     """
 
-    def __init__(self, spec: ExpertMLPSpec, up: Weight, down: Weight) -> None:
+    def __init__(
+        self,
+        spec: ExpertMLPSpec,
+        up: Weight,
+        down: Weight,
+        up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+    ) -> None:
         super().__init__()
         self.spec, self.up, self.down = spec, up, down
+        self.up_bias, self.down_bias = up_bias, down_bias
 
     def forward(self, x: Tensor, shares: Tensor) -> Tensor:
-        spec, shares = self.spec, shares[..., None]
-        both = F.linear(x, self.up.dequantized(x.dtype)).unflatten(1, (spec.num_experts, 2, -1))
-        inner = ACTIVATIONS[spec.activation](both[:, :, 0]) * both[:, :, 1]
-        inner = torch.where(shares == 0, 0, inner * shares).to(x.dtype)
-        down = self.down.dequantized(x.dtype).unflatten(0, (spec.num_experts, -1))
-        return torch.bmm(inner.transpose(0, 1), down.mT).sum(dim=0)
+        count = self.spec.num_experts
+        both = F.linear(x, self.up.dequantized(x.dtype)).unflatten(1, (count, 2, -1))
+        if self.spec.scales_input:
+            both, shares = both * shares[..., None, None], (shares != 0).float()
+        if self.up_bias is not None:
+            both = both + self.up_bias.view(count, 2, -1)
+        inner = self._gated(both[:, :, 0], both[:, :, 1])
+        inner = torch.where(shares[..., None] == 0, 0, inner * shares[..., None]).to(x.dtype)
+        down = self.down.dequantized(x.dtype).unflatten(0, (count, -1))
+        y = torch.bmm(inner.transpose(0, 1), down.mT).sum(dim=0)
+        if self.down_bias is None:
+            return y
+        return y + F.linear(shares.to(x.dtype), self.down_bias.view(count, -1).T)
+
+    def _gated(self, gate: Tensor, up: Tensor) -> Tensor:
+        spec, activation = self.spec, ACTIVATIONS[self.spec.activation]
+        if spec.limit is not None:
+            gate, up = gate.clamp(max=spec.limit), up.clamp(-spec.limit, spec.limit)
+        gate = activation(gate) if spec.alpha == 1 else activation(spec.alpha * gate) / spec.alpha
+        return gate * (up + spec.up_offset if spec.up_offset else up)

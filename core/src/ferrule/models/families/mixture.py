@@ -1,5 +1,6 @@
 """What the mixtures of experts share: their config's fields, and two layouts of their tensors."""
 
+from dataclasses import replace
 from typing import Literal
 
 from ferrule.backend import ExpertMLPSpec, RouteSpec
@@ -9,6 +10,7 @@ from ..loader import Loader
 from ..traced import Traced
 from .llama import Llama
 
+_COUNTS = ("n_routed_experts", "num_local_experts")
 _PARTS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 
 
@@ -23,7 +25,7 @@ class Mixture:
         jitter: float = 0.0,
     ) -> None:
         config = family.config
-        key = "num_local_experts" if "num_local_experts" in config.fields else "num_experts"
+        key = next((key for key in _COUNTS if key in config.fields), "num_experts")
         num_experts, num_active = config.size(key), config.size("num_experts_per_tok")
         if num_active > num_experts:
             raise config.error(f"num_experts_per_tok={num_active}, more than {key}={num_experts}")
@@ -47,6 +49,26 @@ class Mixture:
         return load.route(scores, self._route, bias)
 
 
+class DeepSeekMixture(Mixture):
+    """Sigmoid routing in groups, with a bias that balances the load, beside shared experts."""
+
+    def __init__(self, family: Llama) -> None:
+        config = family.config
+        size, normalises = config.size("moe_intermediate_size"), config.flag("norm_topk_prob", True)
+        super().__init__(family, size, "normalised_sigmoid" if normalises else "sigmoid")
+        num_groups, num_active_groups = config.size("n_group", 1), config.size("topk_group", 1)
+        self._route = replace(
+            self._route, num_groups=num_groups, num_active_groups=num_active_groups
+        )
+        self._family, self._shared_size = family, size * config.size("n_shared_experts", 1)
+        self._scale = config.number("routed_scaling_factor", 1.0)
+
+    def with_shared(self, load: Loader, x: Traced) -> Traced:
+        """The routed experts come last, where their scale costs a GPU no kernel of its own."""
+        shared = self._family.gated_mlp(load.at("shared_experts"), x, self._shared_size)
+        return shared + self(load, x, bias="gate.e_score_correction_bias") * self._scale
+
+
 def take_experts(load: Loader, spec: ExpertMLPSpec) -> list[tuple[Matrix, Matrix, Matrix]]:
     """Each one's gate, up and down: stacked in two tensors, or one by one under either naming."""
     count, inner, hidden = spec.num_experts, spec.inner_size, spec.hidden_size
@@ -55,9 +77,9 @@ def take_experts(load: Loader, spec: ExpertMLPSpec) -> list[tuple[Matrix, Matrix
     gate, up, down = next((parts for parts in _PARTS if f"0.{parts[0]}.weight" in load), _PARTS[0])
     return [
         (
-            load.matrix(f"{index}.{gate}", inner, hidden),
-            load.matrix(f"{index}.{up}", inner, hidden),
-            load.matrix(f"{index}.{down}", hidden, inner),
+            load.matrix(f"{index}.{gate}", inner, hidden, bias=spec.has_bias),
+            load.matrix(f"{index}.{up}", inner, hidden, bias=spec.has_bias),
+            load.matrix(f"{index}.{down}", hidden, inner, bias=spec.has_bias),
         )
         for index in range(count)
     ]

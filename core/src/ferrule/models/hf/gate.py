@@ -82,8 +82,8 @@ def _sketched(op: Any, name: str, sketch: Sketch, num_positions: int) -> Any:
             return Norm(op.spec, op.weight + op.offset, op.bias)
         case UnloadedRotary(angles):
             return Rotary(angles.spec, angles.cos_sin(num_positions))
-        case UnloadedRoute(spec, bias):
-            return Route(spec, bias)
+        case UnloadedRoute(spec, bias, scales):
+            return Route(spec, bias, scales)
         case Deferred(make):
             return make(SimpleNamespace(put=lambda _, x: x, tensor=lambda _, x, dtype: x))
     return op

@@ -71,8 +71,13 @@ def recognize_experts(module: nn.Module) -> ExpertMLPSpec | None:
     given, (gate, up) = module._apply_gate(x.clone()), x.chunk(2, dim=1)  # type: ignore[operator]
     for name, known in ACTIVATIONS.items():
         if agree(given, known(gate) * up):
-            sizes = {"hidden_size": hidden_size, "inner_size": inner_size}
-            return ExpertMLPSpec(num_experts=num_experts, num_active=0, activation=name, **sizes)
+            return ExpertMLPSpec(
+                num_experts=num_experts,
+                num_active=0,
+                hidden_size=hidden_size,
+                inner_size=inner_size,
+                activation=name,
+            )
     return None
 
 

@@ -92,10 +92,8 @@ class _Sharder:
             self._gathered_rows(node)
             return
         held = _whole_units(own, self._weights.block_width(matrix))
-        part = matrix.columns(held)
-        part = part.with_bias(None) if self._place.tensor_rank else part  # the sum has it once
         padding = own.start - held.start, held.stop - own.stop
-        node.op = replace(node.op, matrices=[part], input_padding=padding)
+        node.op = replace(node.op, matrices=[self._term(matrix, held)], input_padding=padding)
         self._editor.rewire(node, inputs=[self._narrow(x, own)])
         self._sum(node)
 
@@ -134,7 +132,7 @@ class _Sharder:
         node.op = UnloadedExperts(
             replace(op.spec, inner_size=len(held)),
             [part for part in ups if part.num_rows],
-            [down.columns(held) for down in op.downs],
+            [self._term(down, held) for down in op.downs],
         )
         self._sum(node)
 
@@ -243,6 +241,11 @@ class _Sharder:
 
     def _own_inner(self, down: Matrix) -> range:
         return self._partition.share(down.width, max(self._weights.block_width(down), _ALIGNMENT))
+
+    def _term(self, matrix: Matrix, columns: range) -> Matrix:
+        """This rank's part of a row-parallel matrix. The sum must have the bias only once."""
+        part = matrix.columns(columns)
+        return part.with_bias(None) if self._place.tensor_rank else part
 
     def _sum(self, node: Node) -> None:
         spec = AllReduceSpec(num_ranks=self._place.tensor_size)
