@@ -61,6 +61,17 @@ def with_cache_spec(**fields):
     return attend
 
 
+def with_sinks(change):
+    return lambda attend, *args: attend(*args[:-1], change(args[-1], spec=args[5]))
+
+
+def reads_values_from_the_end(attend, self, query, key, value, cache, spec, batch):
+    """The scores stay right, as the queries' channels move with the keys'."""
+    shift = spec.cache.latent_dim - spec.head_dim
+    heads = query.unflatten(1, (-1, spec.head_dim)).roll(shift, 2).flatten(1)
+    return attend(self, heads, key.roll(shift, 1), value, cache, spec, batch)
+
+
 def with_sampling(**changes):
     def sample(sample, self, logits, sampling):
         fields = {name: change(getattr(sampling, name)) for name, change in changes.items()}
@@ -161,6 +172,26 @@ FAULTS = {
     "soft-cap-ignored": (
         (Attention, "attend", with_cache_spec(soft_cap=None)),
         ("attention/soft-cap", "soft cap is ignored"),
+    ),
+    "chunks-slide": (
+        (Attention, "attend", with_cache_spec(is_chunked=False)),
+        ("attention/chunks", "position 24 .* as if the chunks slide"),
+    ),
+    "sinks-ignored": (
+        (Attention, "attend_with_sinks", with_sinks(lambda sinks, spec: None)),
+        ("attention/sinks", "as if the sinks are ignored"),
+    ),
+    "sinks-scaled": (
+        (Attention, "attend_with_sinks", with_sinks(lambda sinks, spec: sinks * spec.scale)),
+        ("attention/sinks", "as if the sinks are scaled"),
+    ),
+    "latent-misplaced": (
+        (Attention, "attend", reads_values_from_the_end),
+        ("attention/latent", "(?s)position 0 .*latent_dim=64"),
+    ),
+    "latent-stored-twice": (
+        (Attention, "bytes_per_block", lambda size, *args: 2 * size(*args)),
+        ("attention/latent-cache", "takes 5120 bytes, and its latents need only 2560"),
     ),
     "wrong-group": (
         (Attention, "plan", reads_the_first_group),
@@ -520,6 +551,8 @@ def test_a_fault_in_adapted_layers_is_found(monkeypatch, fault):
     [
         ("attention/window", "the feature sliding_window"),
         ("attention/soft-cap", "the feature soft_cap"),
+        ("attention/sinks", "the feature attention_sinks"),
+        ("attention/latent", "the feature latent_attention"),
         ("attention/ragged/float16", "the dtype float16"),
         ("lower/given-embeddings", "the feature images"),
         ("lower/format/q4_k", "the weight format q4_k"),

@@ -94,6 +94,7 @@ struct AttentionOp : Op {
         layer.window,    layer.scale,        layer.soft_cap, layer.rotary.cos_sin.data,
         cache.format,    cache.block_size,   cache.data,     frame[source].data,
         output.data};
+    attention.is_chunked = layer.is_chunked, attention.sinks = or_null(layer.sinks);
 
     Index num_tokens = layout.query_starts[layout.seq_lens.size()];
     const int32_t* slots = layout.slots.row(layer.group);
@@ -162,8 +163,10 @@ struct AttentionOp : Op {
     return q.first_position + (q.first_row + row) / (layer.num_heads / layer.num_kv_heads);
   }
   Index first_span(const Queries& q) const {
-    return layer.window ? std::max<Index>(position_of(q, 0) + 1 - layer.window, 0) / kSpanTokens
-                        : 0;
+    if (!layer.window) return 0;
+    Index position = position_of(q, 0);
+    Index reach = layer.is_chunked ? position % layer.window : layer.window - 1;
+    return std::max<Index>(position - reach, 0) / kSpanTokens;
   }
   Index stop_span(const Queries& q) const {
     return position_of(q, q.num_rows - 1) / kSpanTokens + 1;
@@ -209,6 +212,8 @@ std::unique_ptr<Op> attention_op(AttentionLayer layer, Index source, Index targe
       layer.num_heads, " query heads cannot share ", layer.num_kv_heads, " KV heads");
   require(layer.head_dim > 0 && layer.window >= 0 && layer.index >= 0 && layer.group >= 0,
           "head_dim must be positive, and window, index and group not negative");
+  require(layer.window || !layer.is_chunked, "chunks need a window");
+  if (!layer.sinks.empty()) require_size("the number of sinks", layer.sinks.size(), layer.num_heads);
   Index rotary_dim = layer.rotary.cos_sin.data ? layer.rotary.cos_sin.width : 0;
   require(rotary_dim % 2 == 0 && rotary_dim <= layer.head_dim, "a rotary size of ", rotary_dim,
           " must be even and at most ", layer.head_dim);

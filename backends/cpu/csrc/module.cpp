@@ -318,7 +318,7 @@ void bind_program(nb::module_& m) {
           [](Program& p, Index source, Index target, Index num_heads, Index num_kv_heads,
              Index head_dim, Index window, float scale, float soft_cap, Index index, Index group,
              Array<2, const float> cos_sin, bool reads_rotary_rows, const NormWeights* query_norm,
-             const NormWeights* key_norm) {
+             const NormWeights* key_norm, bool is_chunked, const Floats& sinks) {
             AttentionLayer layer = {num_heads,
                                     num_kv_heads,
                                     head_dim,
@@ -329,12 +329,15 @@ void bind_program(nb::module_& m) {
                                     group,
                                     rotary_table(cos_sin, reads_rotary_rows),
                                     or_empty(query_norm),
-                                    or_empty(key_norm)};
+                                    or_empty(key_norm),
+                                    is_chunked,
+                                    copy(sinks)};
             p.add(attention_op(layer, source, target));
           },
           "source"_a, "target"_a, "num_heads"_a, "num_kv_heads"_a, "head_dim"_a, "window"_a,
           "scale"_a, "soft_cap"_a, "index"_a, "group"_a, optional("cos_sin"),
-          "reads_rotary_rows"_a = false, optional("query_norm"), optional("key_norm"))
+          "reads_rotary_rows"_a = false, optional("query_norm"), optional("key_norm"),
+          "is_chunked"_a = false, optional("sinks"))
       .def(
           "convolve",
           [](Program& p, Index source, Index target, Index index, Array<2, const float> weight,

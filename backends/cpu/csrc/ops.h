@@ -26,6 +26,8 @@ struct AttentionLayer {
   Index index, group;  // into the layout's caches and block tables
   RotaryTable rotary;
   NormWeights query_norm, key_norm;  // of each head, before it is rotated
+  bool is_chunked;                   // a window starts at a multiple of its size
+  std::vector<float> sinks;          // [num_heads], or empty
 };
 
 struct ConvolutionLayer {

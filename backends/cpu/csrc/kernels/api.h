@@ -89,6 +89,8 @@ struct Attention {
 
   const float* bias = nullptr;  // [num_heads, 2 * radius + 1], by a key's place from its query's
   Index radius = 0;
+  bool is_chunked = false;       // a window starts at a multiple of its size
+  const float* sinks = nullptr;  // [num_heads]: a score with no value
 };
 
 // Up to kMaxQueryRows queries of one sequence that read one KV head. With `g` query heads to a

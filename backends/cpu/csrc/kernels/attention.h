@@ -228,7 +228,8 @@ inline void attend(const Attention& a, const Queries& q, Index first_span, Index
     Index position = q.first_position + offset, stop = position + 1;
     if (q.num_keys) stop = a.window ? min(position + a.window, q.num_keys) : q.num_keys;
     const float* bias = a.bias ? a.bias + head * (2 * a.radius + 1) + a.radius - position : nullptr;
-    state.rows[r] = {a.window ? max(position + 1 - a.window, 0) : 0, stop, -__FLT_MAX__, 0, bias};
+    Index start = a.is_chunked ? position / a.window * a.window : max(position + 1 - a.window, 0);
+    state.rows[r] = {a.window ? start : 0, stop, -__FLT_MAX__, 0, bias};
     const float* query = head_of(a, q.first_token + offset, head);
     for (Index d = 0; d < a.head_dim; d += kLanes) {
       store(state.queries + r * state.stride + d, load(query + d, a.head_dim - d));
@@ -254,8 +255,9 @@ inline void conclude(const Attention& a, const Queries& q, float* memory, Index 
     }
     Index offset = (q.first_row + r) / group, head = q.kv_head * group + (q.first_row + r) % group;
     float* output = a.output + ((q.first_token + offset) * a.num_heads + head) * a.head_dim;
+    float kept = a.sinks ? state.rows[r].join(a.sinks[head], 1).earlier : 1;
     for (Index d = 0; d < a.head_dim; d += kLanes) {
-      store(output + d, load(sums + d) / state.rows[r].mass, a.head_dim - d);
+      store(output + d, load(sums + d) * kept / state.rows[r].mass, a.head_dim - d);
     }
   }
 }

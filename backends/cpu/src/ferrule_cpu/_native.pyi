@@ -188,6 +188,8 @@ class Program:
         reads_rotary_rows: bool = False,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        is_chunked: bool = False,
+        sinks: _Floats | None = None,
     ) -> None: ...
     def convolve(
         self,

@@ -32,6 +32,7 @@ def add_attention(
     norms: Sequence[Norm] = (),
     rotary: Rotary | None = None,
     reads_rotary_rows: bool = False,
+    sinks: Tensor | None = None,
 ) -> None:
     """It overwrites `qkv`."""
     query_norm, key_norm = map(pack_norm, norms) if norms else (None, None)
@@ -50,6 +51,8 @@ def add_attention(
         reads_rotary_rows=reads_rotary_rows,
         query_norm=query_norm,
         key_norm=key_norm,
+        is_chunked=spec.cache.is_chunked,
+        sinks=None if sinks is None else floats(sinks),
     )
 
 
@@ -57,7 +60,6 @@ class CpuAttention(Attention):
     def __init__(self, setup: Setup, machine: _native.Machine) -> None:
         super().__init__(setup)
         self._machine = machine
-        self._programs: dict[tuple[AttentionSpec, int], _native.Program] = {}
         self._tensors: Sequence[Tensor] = ()
         self._caches = _native.Caches(())
         self._states = _native.States(())
@@ -95,7 +97,7 @@ class CpuAttention(Attention):
         self._states = _native.States([states.flatten(1) for states in tensors[count:]])
         self._tensors = tensors
 
-    def attend(
+    def attend_with_sinks(
         self,
         query: Tensor,
         key: Tensor,
@@ -103,12 +105,12 @@ class CpuAttention(Attention):
         cache: Tensor,
         spec: AttentionSpec,
         batch: Batch,
+        sinks: Tensor | None,
     ) -> Tensor:
         index = next(i for i, each in enumerate(batch.caches) if each is cache)
-        if (spec, index) not in self._programs:
-            program = self._programs[spec, index] = _native.Program(self._machine, 1, 1)
-            add_attention(program, spec, index, qkv=0, target=1)
+        program = _native.Program(self._machine, 1, 1)
+        add_attention(program, spec, index, qkv=0, target=1, sinks=sinks)
         output = torch.empty(query.shape, dtype=torch.float32)
         buffers = [floats(torch.cat((query, key, value), dim=1)), output.numpy()]
-        self._programs[spec, index].run(buffers, len(query), layout=self.native_layout(batch))
+        program.run(buffers, len(query), layout=self.native_layout(batch))
         return output.to(query.dtype)

@@ -52,6 +52,7 @@ class CpuBackend(Backend):
     selects_rows_early = True
     rebuilds_cheaply = True
     features |= {"pooling", "weight_updates", "processed_logprobs"}
+    features |= {"attention_sinks", "chunked_attention"}
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)

@@ -51,7 +51,7 @@ HANDLED = Coverage(
         Adapt: Fields("in_features", "out_features", "widths", "num_slots", "rank", "first_id"),
         AllGather: Fields("widths"),
         AllReduce: Fields("num_ranks"),
-        Attend: Fields("num_heads", "scale", "cache", "group"),
+        Attend: Fields("num_heads", "scale", "cache", "group", "has_sinks"),
         CausalConv: Fields("num_channels", "kernel_size", activation={None, *_ACTIVATIONS}),
         Elementwise: Fields("constant", "gives_float32", function=_native.Function.__members__),
         Embedding: Fields("vocab_size", "hidden_size", "scale", "first_id"),
@@ -128,10 +128,9 @@ def _fuse_attention(fusion: Fusion, attend: Node) -> None:
     reads_rotary_rows = chain.rotary_rows is fusion.inputs.get("rotary_rows", False)
 
     def emit(b: Builder, node: Node) -> None:
-        qkv, target, spec = b.writable(chain.qkv), b.target(node.output), attend.op.spec
-        add_attention(
-            b.program, spec, index, qkv, target, chain.norms, chain.rotary, reads_rotary_rows
-        )
+        op, buffers = attend.op, (b.writable(chain.qkv), b.target(node.output))
+        steps = chain.norms, chain.rotary, reads_rotary_rows
+        add_attention(b.program, op.spec, index, *buffers, *steps, op.sinks)
 
     _fuse(fusion, "attention", emit, chain.nodes, chain.qkv)
 

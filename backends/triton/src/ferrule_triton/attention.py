@@ -49,7 +49,7 @@ class PagedAttention(Attention):
     def plan(self, layout: Layout) -> Plan:
         return self._planner.plan(layout)
 
-    def attend(
+    def attend_with_sinks(
         self,
         query: Tensor,
         key: Tensor,
@@ -57,12 +57,19 @@ class PagedAttention(Attention):
         cache: Tensor,
         spec: AttentionSpec,
         batch: Batch,
+        sinks: Tensor | None,
     ) -> Tensor:
-        qkv = torch.cat((query, key, value), dim=1)
-        return self.attend_fused(qkv[None], RotaryArgs(None, batch.positions), cache, spec, batch)
+        qkv, rotary = torch.cat((query, key, value), dim=1), RotaryArgs(None, batch.positions)
+        return self.attend_fused(qkv[None], rotary, cache, spec, batch, sinks)
 
     def attend_fused(
-        self, partials: Tensor, rotary: RotaryArgs, cache: Tensor, spec: AttentionSpec, batch: Batch
+        self,
+        partials: Tensor,
+        rotary: RotaryArgs,
+        cache: Tensor,
+        spec: AttentionSpec,
+        batch: Batch,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """From the partial sums of `qkv`, before its norms and rotation. Padding gets anything."""
         launch, plan, bucket = self._launch, batch.plan, batch.bucket
@@ -80,7 +87,7 @@ class PagedAttention(Attention):
         narrow, wide = self._tiles[spec.group]
         if bucket.num_seqs > tiles.CROWD:
             narrow = self._crowd_tiles[spec.group] or narrow
-        common = query, cache, outputs, spec, plan, spec.group
+        common = query, cache, outputs, spec, plan, spec.group, sinks
         if len(plan["wide"]):
             kernel = attend
             if bucket.num_tokens > tiles.CROWD and (tile := self._gluon_tiles[spec.group]):

@@ -14,7 +14,7 @@ from torch import Tensor
 from ferrule.backend import (
     Adapt,
     AllReduce,
-    AttentionSpec,
+    Attend,
     Batch,
     ExpertMLP,
     Norm,
@@ -116,7 +116,7 @@ def normalize(launch: Launcher, norm: Norm, gives_fp8: bool, x: Tensor) -> Tenso
 
 
 def attend(
-    spec: AttentionSpec,
+    op: Attend,
     norms: tuple[Norm, ...],
     rotary: Rotary | None,
     qkv: Tensor,
@@ -126,7 +126,7 @@ def attend(
 ) -> Tensor:
     assert isinstance(batch.attention, PagedAttention)
     args = RotaryArgs(rotary.cos_sin if rotary else None, rotary_rows, *norms)
-    return batch.attention.attend_fused(_stacked(qkv), args, cache, spec, batch)
+    return batch.attention.attend_fused(_stacked(qkv), args, cache, op.spec, batch, op.sinks)
 
 
 def all_reduce(launch: Launcher, op: AllReduce, dtype: torch.dtype, x: Tensor) -> Tensor:

@@ -59,7 +59,7 @@ COVERAGE = Coverage(
         Adapt: Fields("in_features", "out_features", "widths", "num_slots", "rank", "first_id"),
         AllGather: Fields("widths"),
         AllReduce: Fields("num_ranks"),
-        Attend: Fields("num_heads", "scale", "cache", "group"),
+        Attend: Fields("num_heads", "scale", "cache", "group", "has_sinks"),
         CausalConv: Fields("num_channels", "kernel_size", activation=(None, *ACTIVATIONS)),
         Elementwise: Fields("constant", "gives_float32", function=FUNCTIONS),
         Embedding: Fields("vocab_size", "hidden_size", "scale", "first_id"),
@@ -132,7 +132,7 @@ class _Rules(Fusion):
 
     def _attention(self, attend: Node) -> None:
         nodes, qkv, norms, rotary, rows = self.attention(attend, norms_across_heads=True)
-        kernel = partial(fused.attend, attend.op.spec, norms, rotary)
+        kernel = partial(fused.attend, attend.op, norms, rotary)
         inputs = qkv, rows or self.input("positions"), *attend.inputs[3:]
         self._takes_partials(self.fuse("attention", kernel, nodes, inputs), qkv)
 

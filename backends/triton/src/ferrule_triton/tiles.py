@@ -176,11 +176,16 @@ def for_attention(chip: Chip, setup: Setup, spec: CacheSpec) -> tuple[AttentionT
 
 def for_gluon(chip: Chip, setup: Setup, spec: CacheSpec) -> AttentionTile | None:
     """For wide tasks, where `attend_wide` can take them."""
-    options, is_plain = setup.options, spec.only_uses("num_kv_heads", "head_dim")
+    options, tile = setup.options, AttentionTile(128, 128, 4, 3)
+    known = ["num_kv_heads", "head_dim"]
+    # With one group, wide tasks may be shared prefixes, whose lanes lie in any chunks.
+    if spec.is_chunked and not (spec.window or 0) % tile.keys and len(setup.cache_groups) > 1:
+        known += ["window", "is_chunked"]
+    is_plain = spec.only_uses(*known)
     has_tile = setup.dtype.itemsize == 2 and spec.head_dim in range(64, 129, 16)
     if not (chip.has_gluon and is_plain and has_tile) or options.deterministic or options.fp8_cache:
         return None
-    return AttentionTile(128, 128, 4, 3)
+    return tile
 
 
 def for_crowd(chip: Chip, setup: Setup, spec: CacheSpec) -> AttentionTile | None:

@@ -34,6 +34,7 @@ from .memory import Memory as Memory
 from .ops.adapt import Adapt as Adapt
 from .ops.adapt import AdaptSpec as AdaptSpec
 from .ops.attention import Attend as Attend
+from .ops.attention import LatentAttend as LatentAttend
 from .ops.attention import Rotary as Rotary
 from .ops.attention import RotarySpec as RotarySpec
 from .ops.cacheless import Pool as Pool
@@ -91,6 +92,7 @@ from .shapes import Shape as Shape
 from .shapes import StepLimits as StepLimits
 from .specs import AttentionSpec as AttentionSpec
 from .specs import CacheSpec as CacheSpec
+from .specs import LatentAttentionSpec as LatentAttentionSpec
 from .specs import Spec as Spec
 from .step import Program as Program
 from .step import StepFunction as StepFunction

@@ -23,13 +23,13 @@ class Attention:
 
     def bytes_per_block(self, spec: CacheSpec) -> int:
         """What one block of one layer costs."""
-        width = 2 * spec.num_kv_heads * spec.head_dim
-        return self.setup.block_size * width * self.setup.dtype.itemsize
+        return self.setup.block_size * spec.token_width * self.setup.dtype.itemsize
 
     def allocate(self, spec: CacheSpec, num_blocks: int) -> Tensor:
         """One layer's cache, zero-filled. `num_blocks` counts the spare block."""
-        shape = (num_blocks * self.setup.block_size, 2, spec.num_kv_heads, spec.head_dim)
-        return self.setup.buffers.zeros(shape, self.setup.dtype)
+        token = (1 if spec.latent_dim else 2, spec.num_kv_heads, spec.head_dim)
+        num_slots = num_blocks * self.setup.block_size
+        return self.setup.buffers.zeros((num_slots, *token), self.setup.dtype)
 
     def plan(self, layout: Layout) -> Plan:
         """What `attend` needs to know about a step. It runs on the host, once for all layers.
@@ -68,14 +68,29 @@ class Attention:
         """Store keys and values in `cache`, and attend causally.
 
         `query` and the result are [num_tokens, num_heads * head_dim], and `key` and `value`
-        [num_tokens, num_kv_heads * head_dim]. The three need not be contiguous.
+        [num_tokens, num_kv_heads * head_dim]. The three need not be contiguous. With a
+        `latent_dim`, that is the size of a head of `value` and of the result.
 
         If any query is longer than one token, a sequence may read blocks that another fills in
         this same step: store first. Slots past the end of a context may hold anything, NaN too.
         """
-        plan = batch.plan
-        query, key, value = (x.unflatten(1, (-1, spec.cache.head_dim)) for x in (query, key, value))
-        cache.index_put_((plan["slots"][spec.group],), torch.stack((key, value), dim=1))
+        return self.attend_with_sinks(query, key, value, cache, spec, batch, None)
+
+    def attend_with_sinks(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Tensor,
+        spec: AttentionSpec,
+        batch: Batch,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        """As `attend`, with `Attend.sinks`. It is for the feature "attention_sinks"."""
+        plan, heads = batch.plan, (-1, spec.head_dim)
+        query = query.unflatten(1, heads)
+        stored = [x.unflatten(1, heads) for x in ([key] if spec.cache.latent_dim else [key, value])]
+        cache.index_put_((plan["slots"][spec.group],), torch.stack(stored, dim=1))
 
         blocks = cache.unflatten(0, (-1, self.setup.block_size))
         tile_tokens, tile_blocks = plan["tile_tokens"], plan["tile_blocks"][spec.group]
@@ -86,6 +101,7 @@ class Attention:
                 _take(query, tokens),
                 _take(batch.positions, tokens),
                 _take(blocks, block_ids).flatten(1, 2),
+                sinks,
             )
             for tokens, block_ids in zip(
                 tile_tokens.split(at_once), tile_blocks.split(at_once), strict=True
@@ -102,19 +118,27 @@ def _attend_tiles(
     spec: AttentionSpec,
     query: Tensor,  # [num_tiles, tile_len, num_heads, head_dim]
     positions: Tensor,  # [num_tiles, tile_len]
-    context: Tensor,  # [num_tiles, context_len, 2, num_kv_heads, head_dim]
+    context: Tensor,  # [num_tiles, context_len, 1 or 2, num_kv_heads, head_dim]
+    sinks: Tensor | None,
 ) -> Tensor:
     key_positions = torch.arange(context.shape[1], dtype=torch.int32, device=context.device)
     distance = positions[:, :, None] - key_positions
     is_visible = distance >= 0
-    if spec.cache.window is not None:
-        is_visible &= distance < spec.cache.window
+    if window := spec.cache.window:
+        reach = positions[:, :, None] % window + 1 if spec.cache.is_chunked else window
+        is_visible &= distance < reach
     is_read = is_visible.any(dim=1)[:, :, None, None, None]
-    key, value = torch.where(is_read, context, 0).float().unbind(2)
+    key, *values = torch.where(is_read, context, 0).float().unbind(2)
+    value = values[0] if values else key[..., : spec.cache.latent_dim]
 
     grouped = query.float().unflatten(2, (spec.cache.num_kv_heads, -1))
     scores = torch.einsum("tqhgd,tkhd->thgqk", grouped, key) * spec.scale
     if cap := spec.cache.soft_cap:
         scores = cap * torch.tanh(scores / cap)
-    weights = torch.where(is_visible[:, None, None], scores, -math.inf).softmax(dim=-1)
+    scores = torch.where(is_visible[:, None, None], scores, -math.inf)
+    if sinks is None:
+        weights = scores.softmax(dim=-1)
+    else:
+        sinks = sinks.view(spec.cache.num_kv_heads, -1, 1, 1).expand(*scores.shape[:-1], 1)
+        weights = torch.cat((scores, sinks), dim=-1).softmax(dim=-1)[..., :-1]
     return torch.einsum("thgqk,tkhd->tqhgd", weights, value).flatten(2).to(query.dtype)

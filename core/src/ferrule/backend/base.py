@@ -24,8 +24,9 @@ class Backend:
         weight_formats: Of "dense", "fp8" and `BLOCK_FORMATS`. The core dequantises the blocks of
             any other.
         features: Of "sliding_window", "soft_cap", "deterministic", "fp8_cache", "images",
-            "parallel", "expert_parallel", "lora", "host_cache", "recurrent", "weight_updates" and
-            "processed_logprobs".
+            "parallel", "expert_parallel", "lora", "host_cache", "recurrent", "weight_updates",
+            "processed_logprobs", "attention_sinks", "chunked_attention" and "latent_attention".
+            The default `Attention` can do the last three.
         block_sizes: The first is the default.
         option_names: The keys that `Options.backend_options` may have.
         max_num_batched_tokens, max_num_seqs: Defaults for the engine arguments of these names.

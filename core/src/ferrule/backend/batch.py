@@ -21,6 +21,17 @@ class _Attention(Protocol):
         batch: "Batch",
     ) -> Tensor: ...
 
+    def attend_with_sinks(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Tensor,
+        spec: AttentionSpec,
+        batch: "Batch",
+        sinks: Tensor,
+    ) -> Tensor: ...
+
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ferrule.backend import AttentionSpec, CacheSpec
+from ferrule.backend import AttentionSpec, Backend, CacheSpec, LatentAttentionSpec
 
 from .attention_rig import AttentionRig, HeadsContext
 from .check import DTYPES, Check, make_check, require
@@ -21,6 +21,15 @@ def _spec(num_heads: int, num_kv_heads: int, head_dim: int) -> AttentionSpec:
 _PLAIN = _spec(4, 2, 64)
 _WINDOWED = replace(_PLAIN, cache=replace(_PLAIN.cache, window=21))
 _CAPPED = replace(_PLAIN, cache=replace(_PLAIN.cache, soft_cap=2.5))
+_CHUNKED = replace(_PLAIN, cache=replace(_PLAIN.cache, window=24, is_chunked=True))
+_WITH_SINKS = replace(_PLAIN, has_sinks=True)
+_LATENT = LatentAttentionSpec(
+    num_heads=5,
+    scale=0.25,
+    cache=CacheSpec(num_kv_heads=1, head_dim=80, latent_dim=64),
+    key_dim=48,
+    value_dim=40,
+)
 
 
 def _rig(target: Target, dtype: str, num_blocks: int = 256) -> AttentionRig:
@@ -98,12 +107,17 @@ def _shared_blocks(target: Target, dtype: str) -> None:
 def _unread_slots(target: Target, dtype: str) -> None:
     """Slots past the end of a context may hold NaN: mask their values as well as their scores."""
     rig = _rig(target, dtype, num_blocks=96)
-    junk = [rig.context(4 * rig.block_size) for _ in range(24)]
+    _fill_with_nan(rig, num_contexts=24)
+    _mix_steps(rig)
+
+
+def _fill_with_nan(rig: AttentionRig, num_contexts: int) -> None:
+    """Four blocks for each context, which are then free again."""
+    junk = [rig.context(4 * rig.block_size) for _ in range(num_contexts)]
     for context in junk:
         context.qkv[0].fill_(math.nan)
     rig.step([(context, len(context)) for context in junk], verify=False)
     rig.free_all()
-    _mix_steps(rig)
 
 
 def _padding(target: Target, dtype: str) -> None:
@@ -122,9 +136,30 @@ def _padding(target: Target, dtype: str) -> None:
 
 def _layers(target: Target, specs: list[AttentionSpec], rotary_dim: int) -> None:
     """Every field of a layer's spec is honoured, and each layer reads its own group's blocks."""
-    features = ["sliding_window"] * any(spec.cache.window for spec in specs)
-    features += ["soft_cap"] * any(spec.cache.soft_cap for spec in specs)
+    features = [feature for spec in specs for feature in spec.features]
     _mix_steps(AttentionRig(open_backend(target, *features), specs, rotary_dim=rotary_dim))
+
+
+def _long_and_unfused(target: Target, spec: AttentionSpec) -> None:
+    """The `Attention` part has the option by itself too, also where it cuts a context in parts."""
+    rig = AttentionRig(open_backend(target, *spec.features), [spec], is_lowered=False)
+    long, short = rig.context(564), rig.context(5)
+    rig.step([(long, 540)], verify=False)
+    rig.step([(long, 22), (short, 4)])
+    _decode(rig, [long, short], 1)
+    _decode(rig, [long], 1)
+
+
+def _latent_cache(target: Target) -> None:
+    """A latent cache holds each token once, and NaN past a context's end is masked in it too."""
+    backend = open_backend(target, "latent_attention")
+    rig = AttentionRig(backend, [_LATENT], rotary_dim=_LATENT.rotary_dim, num_blocks=12)
+    least = rig.block_size * _LATENT.head_dim * rig.setup.dtype.itemsize
+    size = rig.attention.bytes_per_block(_LATENT.cache)
+    require(size < 1.75 * least, f"a block takes {size} bytes, and its latents need only {least}")
+    _check_bytes(backend, _LATENT.cache, None)
+    _fill_with_nan(rig, num_contexts=3)
+    _prefill_then_decode(rig, [1, 19, 7])
 
 
 def _unfused(target: Target) -> None:
@@ -145,13 +180,17 @@ def _bytes_per_block(target: Target, dtype: str) -> None:
     """The core sizes the cache by `bytes_per_block`, and expects `allocate` to zero it."""
     backend = open_backend(target, dtype=dtype)
     for spec in (_PLAIN.cache, CacheSpec(num_kv_heads=3, head_dim=80)):
-        setup = part_setup(backend, dtype=dtype, cache_groups=(spec,))
-        attention = backend.attention(setup)
-        small, large = attention.allocate(spec, 8), attention.allocate(spec, 24)
-        taken, reported = (large.nbytes - small.nbytes) // 16, attention.bytes_per_block(spec)
-        require(taken == reported, f"bytes_per_block says {reported}, but a block takes {taken}")
-        (contents,) = Programs(backend, setup).reader(cache=large)()
-        require(not contents.any(), "allocate returned a cache that is not zero-filled")
+        _check_bytes(backend, spec, dtype)
+
+
+def _check_bytes(backend: Backend, spec: CacheSpec, dtype: str | None) -> None:
+    setup = part_setup(backend, dtype=dtype, cache_groups=(spec,))
+    attention = backend.attention(setup)
+    small, large = attention.allocate(spec, 8), attention.allocate(spec, 24)
+    taken, reported = (large.nbytes - small.nbytes) // 16, attention.bytes_per_block(spec)
+    require(taken == reported, f"bytes_per_block says {reported}, but a block takes {taken}")
+    (contents,) = Programs(backend, setup).reader(cache=large)()
+    require(not contents.any(), "allocate returned a cache that is not zero-filled")
 
 
 _IN_EACH_DTYPE = {
@@ -171,7 +210,11 @@ _LAYERS = {
     "window": ([_WINDOWED], 64),
     "soft-cap": ([_CAPPED], 64),
     "two-groups": ([_PLAIN, _WINDOWED, _PLAIN], 64),
+    "chunks": ([_CHUNKED], 64),
+    "sinks": ([_WITH_SINKS, replace(_WINDOWED, has_sinks=True)], 64),
+    "latent": ([_LATENT], _LATENT.rotary_dim),
 }
+_LONG = {"chunks": _CHUNKED, "sinks": _WITH_SINKS, "latent": _LATENT}
 
 
 def checks() -> Iterator[Check]:
@@ -180,5 +223,8 @@ def checks() -> Iterator[Check]:
             yield make_check(f"attention/{name}/{dtype}", f"attention-{dtype}", body, dtype)
     for name, layers in _LAYERS.items():
         yield make_check(f"attention/{name}", f"attention-{name}", _layers, *layers)
+    for name, spec in _LONG.items():
+        yield make_check(f"attention/{name}-unfused", f"attention-{name}", _long_and_unfused, spec)
+    yield make_check("attention/latent-cache", "attention-latent", _latent_cache)
     yield make_check("attention/unfused", "attention-unfused", _unfused)
     yield make_check("attention/block-sizes", "attention-block-sizes", _block_sizes)

@@ -1,8 +1,9 @@
-"""Runs a graph of `Split`, `Rotary` and `Attend`, and holds every output to dense attention."""
+"""Runs a graph of `Split`, `Rotary` and attention, and holds every output to dense attention."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,11 +14,14 @@ from ferrule.backend import (
     AttentionSpec,
     Backend,
     Graph,
+    LatentAttend,
+    LatentAttentionSpec,
     Layout,
     Rotary,
     RotarySpec,
     Setup,
     Value,
+    Weight,
 )
 from ferrule.models.recording import Recording
 from ferrule.models.traced import Traced
@@ -87,7 +91,7 @@ class AttentionRig(GraphRig[HeadsContext]):
         padding = rows.new_full((layout.bucket.num_tokens - len(rows), rows.shape[1]), self.padding)
         self.num_padded_steps += len(padding) > 0
         output = self._output(layout, torch.cat((rows, padding)))[: len(rows)]
-        layers = output.split([_widths(spec)[0] for spec in self._specs], dim=1)
+        layers = output.split([spec.num_heads * spec.output_dim for spec in self._specs], dim=1)
         for layer, heads in enumerate(layers if verify else ()):
             for (context, _), got in zip(chunks, heads.split([n for _, n in chunks]), strict=True):
                 self._verify(layer, context, got, layout)
@@ -95,30 +99,19 @@ class AttentionRig(GraphRig[HeadsContext]):
     def _verify(self, layer: int, context: HeadsContext, got: Tensor, layout: Layout) -> None:
         spec, start = self._specs[layer], context.num_computed
         qkv = context.qkv[layer][: start + len(got)].double().split(_widths(spec), dim=1)
-        query, key, value, got = (x.unflatten(1, (-1, spec.cache.head_dim)) for x in (*qkv, got))
-        if self._rotary_dim:
-            angles = rotary_angles(len(key), self._rotary_dim, _THETA)
-            query, key = rotate(query, angles), rotate(key, angles)
-        tolerance = _TOLERANCES[self.setup.dtype]
+        query, key, value = self._heads(spec, *qkv)
+        got, tolerance = got.unflatten(1, (spec.num_heads, -1)), _TOLERANCES[self.setup.dtype]
+        options = {name: getattr(spec.cache, name) for name in ("window", "soft_cap", "is_chunked")}
+        options |= {"scale": spec.scale, "sinks": _sinks(spec).double() if spec.has_sinks else None}
 
-        def errors(window: int | None, soft_cap: float | None) -> Tensor:
-            expected = dense_attention(
-                query[start:], key, value, scale=spec.scale, window=window, soft_cap=soft_cap
-            )
+        def errors(**changes: Any) -> Tensor:
+            expected = dense_attention(query[start:], key, value, **options | changes)
             return (got - expected).abs().nan_to_num(math.inf).amax(dim=2)
 
-        window, soft_cap = spec.cache.window, spec.cache.soft_cap
-        error = errors(window, soft_cap)
-        if error.max() <= tolerance:
+        if (error := errors()).max() <= tolerance:
             return
-        suspects: dict[str, tuple[int | None, float | None]] = {}
-        if window:
-            suspects["the window is ignored"] = (None, soft_cap)
-            suspects["the window is one token too long"] = (window + 1, soft_cap)
-            suspects["the window is one token too short"] = (window - 1, soft_cap)
-        if soft_cap:
-            suspects["the soft cap is ignored"] = (window, None)
-        verdicts = [text for text, args in suspects.items() if errors(*args).max() <= tolerance]
+        suspects = _suspects(spec).items()
+        verdicts = [text for text, changes in suspects if errors(**changes).max() <= tolerance]
         token, head = (error > tolerance).nonzero()[0].tolist()
         block, offset = divmod(start + token, self.block_size)
         symptom = "NaN" if got[token, head].isnan().any() else f"off by {error[token, head]:.2g}"
@@ -132,8 +125,59 @@ class AttentionRig(GraphRig[HeadsContext]):
             f"{layout.seq_lens.tolist()}, block size {self.block_size}\nbucket: {layout.bucket}"
         )
 
+    def _heads(self, spec: AttentionSpec, *inputs: Tensor) -> list[Tensor]:
+        """Queries, keys and values. Those of latent attention are made in full."""
+
+        def rotated(x: Tensor, head_dim: int) -> Tensor:
+            heads, dim = x.unflatten(1, (-1, head_dim)), self._rotary_dim
+            return rotate(heads, rotary_angles(len(x), dim, _THETA)) if dim else heads
+
+        if not isinstance(spec, LatentAttentionSpec):
+            *turning, value = inputs
+            value = value.unflatten(1, (-1, spec.head_dim))
+            return [*(rotated(x, spec.head_dim) for x in turning), value]
+        query, rotary_query, latent, rotary_key = inputs
+        ups = (up.to(self.setup.dtype).double() for up in _ups(spec))
+        key, value = (torch.einsum("tl,hdl->thd", latent, up) for up in ups)
+        query = query.unflatten(1, (spec.num_heads, -1))
+        rotary_key = rotated(rotary_key, spec.rotary_dim).expand(-1, spec.num_heads, -1)
+        query = torch.cat((query, rotated(rotary_query, spec.rotary_dim)), dim=2)
+        return [query, torch.cat((key, rotary_key), dim=2), value]
+
+
+def _suspects(spec: AttentionSpec) -> dict[str, dict[str, Any]]:
+    """Usual mistakes, and the arguments with which dense attention would make them too."""
+    suspects: dict[str, dict[str, Any]] = {}
+    if window := spec.cache.window:
+        suspects["the window is ignored"] = {"window": None}
+        suspects["the window is one token too long"] = {"window": window + 1}
+        suspects["the window is one token too short"] = {"window": window - 1}
+    if spec.cache.is_chunked:
+        suspects["the chunks slide like a window"] = {"is_chunked": False}
+    if spec.cache.soft_cap:
+        suspects["the soft cap is ignored"] = {"soft_cap": None}
+    if spec.has_sinks:
+        suspects["the sinks are ignored"] = {"sinks": None}
+        suspects["the sinks are scaled like scores"] = {"sinks": _sinks(spec).double() * spec.scale}
+    return suspects
+
+
+def _sinks(spec: AttentionSpec) -> Tensor:
+    """From one that takes most of a long context's weight, to one that hardly counts."""
+    return torch.linspace(7, -1, spec.num_heads)
+
+
+def _ups(spec: LatentAttentionSpec) -> list[Tensor]:
+    """What makes keys, and values, of unit size: [num_heads, key_dim or value_dim, latent_dim]."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(spec.num_heads, dim, spec.latent_dim) for dim in (spec.key_dim, spec.value_dim)]
+    return [torch.randn(shape, generator=generator) / spec.latent_dim**0.5 for shape in shapes]
+
 
 def _widths(spec: AttentionSpec) -> list[int]:
+    if isinstance(spec, LatentAttentionSpec):
+        queries = [spec.num_heads * dim for dim in (spec.key_dim, spec.rotary_dim)]
+        return [*queries, spec.latent_dim, spec.rotary_dim]
     counts = spec.num_heads, spec.cache.num_kv_heads, spec.cache.num_kv_heads
     return [count * spec.cache.head_dim for count in counts]
 
@@ -143,20 +187,33 @@ def _graph(specs: Sequence[AttentionSpec], rotary_dim: int, setup: Setup) -> Gra
     recording, widths = Recording("attention"), [sum(_widths(spec)) for spec in specs]
     rows = Traced(recording, recording.input("embeddings", sum(widths)))
     weights, caches, outputs = {}, {}, []
+
+    def put(name: str, tensor: Tensor) -> Tensor:
+        weights[name] = setup.buffers.put(name, tensor)
+        return weights[name]
+
     if rotary_dim:
         angles = rotary_angles(setup.limits.max_seq_blocks * setup.block_size, rotary_dim, _THETA)
-        table = torch.cat((angles.cos(), angles.sin()), dim=1)
-        weights["cos_sin"] = setup.buffers.put("cos_sin", table)
+        table = put("cos_sin", torch.cat((angles.cos(), angles.sin()), dim=1))
     for layer, qkv in enumerate(rows.split(*widths) if len(specs) > 1 else [rows]):
         recording.layer, spec = layer, specs[layer]
-        query, key, value = qkv.split(*_widths(spec))
+        op: Attend | LatentAttend
+        if isinstance(spec, LatentAttentionSpec):
+            keys, values = (up.to(setup.dtype) for up in _ups(spec))
+            key_up = Weight(put(f"key_up.{layer}", keys.mT.flatten(0, 1).contiguous()))
+            op = LatentAttend(spec, key_up, Weight(put(f"value_up.{layer}", values.flatten(0, 1))))
+            turning, head_dim = (1, 3), spec.rotary_dim
+        else:
+            op = Attend(spec, put(f"sinks.{layer}", _sinks(spec)) if spec.has_sinks else None)
+            turning, head_dim = (0, 1), spec.head_dim
+        inputs = qkv.split(*_widths(spec))
         if rotary_dim:
-            op = Rotary(
-                RotarySpec(head_dim=spec.cache.head_dim, dim=rotary_dim), weights["cos_sin"]
-            )
-            query, key = (heads.apply(op, recording.input("positions")) for heads in (query, key))
+            rotary = Rotary(RotarySpec(head_dim=head_dim, dim=rotary_dim), table)
+            for index in turning:
+                inputs[index] = inputs[index].apply(rotary, recording.input("positions"))
         cache = caches[f"cache.{layer}"] = Value()
-        outputs.append(query.apply(Attend(spec), key, value, cache, recording.input("batch")))
+        others = *inputs[1:], cache, recording.input("batch")
+        outputs.append(inputs[0].apply(op, *others, width=spec.num_heads * spec.output_dim))
     recording.layer = None
     hidden = outputs[0].concat(*outputs[1:]) if len(specs) > 1 else outputs[0]
     return Graph(

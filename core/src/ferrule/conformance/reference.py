@@ -36,6 +36,8 @@ def dense_attention(
     scale: float,
     window: int | None = None,
     soft_cap: float | None = None,
+    is_chunked: bool = False,
+    sinks: Tensor | None = None,  # [num_heads]
 ) -> Tensor:
     repeats = query.shape[1] // key.shape[1]
     key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
@@ -45,7 +47,13 @@ def dense_attention(
     positions = torch.arange(len(key))
     distance = positions[-len(query) :, None] - positions
     is_hidden = (distance < 0) | (distance >= (window or len(key)))
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(is_hidden, -math.inf).softmax(-1), value)
+    if window and is_chunked:
+        is_hidden |= positions[-len(query) :, None] // window != positions // window
+    scores = scores.masked_fill(is_hidden, -math.inf)
+    log_mass = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        log_mass = log_mass.logaddexp(sinks[:, None, None])
+    return torch.einsum("hqk,khd->qhd", (scores - log_mass).exp(), value)
 
 
 class ReferenceModel:

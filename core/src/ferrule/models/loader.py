@@ -13,6 +13,7 @@ from ferrule.backend import (
     CausalConvSpec,
     ExpertMLPSpec,
     GatedDelta,
+    LatentAttentionSpec,
     Norm,
     NormSpec,
     Overlay,
@@ -32,8 +33,10 @@ from .traced import Traced, error_at_line
 from .unloaded import (
     Angles,
     Role,
+    UnloadedAttend,
     UnloadedEmbedding,
     UnloadedExperts,
+    UnloadedLatentAttend,
     UnloadedLinear,
     UnloadedNorm,
     UnloadedRecurrent,
@@ -134,15 +137,56 @@ class Loader(Reader):
             raise error_at_line(f"{heads.width} channels are not whole heads of {head_dim}")
         return heads.apply(UnloadedRotary(angles), self.positions)
 
-    def attend(self, query: Traced, key: Traced, value: Traced, spec: AttentionSpec) -> Traced:
+    def attend(
+        self,
+        query: Traced,
+        key: Traced,
+        value: Traced,
+        spec: AttentionSpec,
+        *,
+        sinks: str | None = None,
+        cache_of: int | None = None,
+    ) -> Traced:
+        """`sinks` names the tensor that `Attend.sinks` is.
+
+        With `cache_of`, the keys and values must be those of the layer with that index, and the two
+        share a cache. Both store them, so a pipeline may part the layers.
+        """
         head_dim, num_kv_heads = spec.cache.head_dim, spec.cache.num_kv_heads
         widths = [count * head_dim for count in (spec.num_heads, num_kv_heads, num_kv_heads)]
         if (given := [x.width for x in (query, key, value)]) != widths:
             raise error_at_line(f"attention with {spec} takes widths of {widths}, not {given}")
-        spec, _, cache = self.add_cache(spec)
-        return query.apply(Attend(spec), key, value, cache, self.recording.input("batch"))
+        spec, _, cache = self.add_cache(replace(spec, has_sinks=sinks is not None), cache_of)
+        inputs = key, value, cache, self.recording.input("batch")
+        if sinks is None:
+            return query.apply(Attend(spec), *inputs)
+        op = UnloadedAttend(spec, self.stored(sinks, spec.num_heads))
+        return query.apply(op, *inputs, name=self.prefix + sinks)
 
-    def add_cache(self, spec: AttentionSpec) -> AttentionUse:
+    def attend_latent(
+        self,
+        query: Traced,
+        rotary_query: Traced,
+        latent: Traced,
+        rotary_key: Traced,
+        name: str,
+        spec: LatentAttentionSpec,
+    ) -> Traced:
+        """`LatentAttend`. The matrix `name` makes each head's key, and then its value."""
+        if not spec.only_uses("num_heads", "scale", "cache", "key_dim", "value_dim") or not (
+            spec.cache.only_uses("head_dim", "latent_dim", num_kv_heads=[1])
+        ):
+            raise error_at_line(f"latent attention has one KV head and no options, unlike {spec}")
+        inputs, count = (query, rotary_query, latent, rotary_key), spec.num_heads
+        widths = [count * spec.key_dim, count * spec.rotary_dim, spec.latent_dim, spec.rotary_dim]
+        if (given := [x.width for x in inputs]) != widths:
+            raise error_at_line(f"attention with {spec} takes widths of {widths}, not {given}")
+        up = self.matrix(name, count * (spec.key_dim + spec.value_dim), spec.latent_dim)
+        others = *inputs[1:], self.add_cache(spec).cache, self.recording.input("batch")
+        op = UnloadedLatentAttend(spec, up)
+        return query.apply(op, *others, width=count * spec.value_dim, name=up.name)
+
+    def add_cache(self, spec: AttentionSpec, cache_of: int | None = None) -> AttentionUse:
         """With `disable_sliding_window`, the context ends where a token would first leave one."""
         recording = self.recording
         if recording.layer is None:
@@ -150,7 +194,15 @@ class Loader(Reader):
         if (window := spec.cache.window) and not self._has_windows:
             recording.max_positions = min(window, recording.max_positions or window)
             spec = replace(spec, cache=replace(spec.cache, window=None))
-        recording.attention.append(AttentionUse(spec, recording.layer, Value()))
+        if not spec.cache.window:
+            spec = replace(spec, cache=replace(spec.cache, is_chunked=False))
+        cache = Value()
+        if cache_of is not None:
+            owners = [use for use in recording.attention if use.layer == cache_of]
+            if [use.spec.cache for use in owners] != [spec.cache]:
+                raise error_at_line(f"layer {cache_of} has not one cache of {spec.cache} to share")
+            cache = owners[0].cache
+        recording.attention.append(AttentionUse(spec, recording.layer, cache))
         return recording.attention[-1]
 
     def convolve(

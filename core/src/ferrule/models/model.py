@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from ferrule._progress import Progress
 from ferrule.backend import (
-    Attend,
     Backend,
     Buffers,
     CacheSpec,
@@ -147,11 +146,12 @@ def _share_caches(editor: Editor, recording: Recording, partition: Partition) ->
     state = [Value() for _ in partition.caches.tensors]
     editor.state = {f"cache.{index}": value for index, value in enumerate(state)}
     editor.state |= {f"state.{index}": states for index, states in enumerate(partition.states)}
-    for use, (index, group) in partition.caches.indices.items():
-        own = recording.attention[use].cache
+    recorded = list(recording.caches)
+    for place, (index, group) in partition.caches.indices.items():
+        own = recorded[place]
         for node in editor.readers(own):
             editor.rewire(node, inputs=[state[index] if x is own else x for x in node.inputs])
-            node.op = Attend(replace(node.op.spec, group=group))
+            node.op.spec = replace(node.op.spec, group=group)
 
 
 def load_weights(

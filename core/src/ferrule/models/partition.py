@@ -20,8 +20,9 @@ class Partition:
         self.placement = placement
         self.layers = share(model.num_layers, placement.stage, placement.num_stages)
         self.vocabulary = self.share(model.vocab_size)
-        held = [i for i, use in enumerate(model.attention) if use.layer in self.layers]
-        self.caches = CacheMap([self.attention(use.spec).cache for use in model.attention], held)
+        used = {use.cache for use in model.attention if use.layer in self.layers}
+        held = [index for index, cache in enumerate(model.caches) if cache in used]
+        self.caches = CacheMap([self.attention(each).cache for each in model.caches.values()], held)
         self.states = [use.states for use in model.states if use.layer in self.layers]
 
     def share(self, size: int, unit: int = 1) -> range:

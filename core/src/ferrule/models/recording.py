@@ -40,6 +40,11 @@ class Recording:
     def vocab_size(self) -> int:
         return self.logits.width
 
+    @property
+    def caches(self) -> dict[Value, AttentionSpec]:
+        """Each once, with the spec of a layer that uses it."""
+        return {use.cache: use.spec for use in self.attention}
+
     def input(self, name: str, width: int = 0) -> Value:
         """The field of `Batch` of that name."""
         return self.inputs.setdefault(name, Value(width))
@@ -51,6 +56,6 @@ class Recording:
         return outputs
 
     def graph(self) -> Graph:
-        state = {f"cache.{index}": use.cache for index, use in enumerate(self.attention)}
+        state = {f"cache.{index}": cache for index, cache in enumerate(self.caches)}
         state |= {f"state.{index}": use.states for index, use in enumerate(self.states)}
         return Graph(self.nodes, inputs=self.inputs, state=state, outputs={"logits": self.logits})

@@ -10,8 +10,11 @@ from typing import Any, Literal, Protocol
 from torch import Tensor, nn
 
 from ferrule.backend import (
+    Attend,
+    AttentionSpec,
     CausalConvSpec,
     ExpertMLPSpec,
+    LatentAttentionSpec,
     Norm,
     NormSpec,
     RotarySpec,
@@ -82,6 +85,25 @@ class Angles(Protocol):
 @dataclass(frozen=True, eq=False)
 class UnloadedRotary:
     angles: Angles
+
+
+@dataclass(eq=False)
+class UnloadedAttend:
+    """An `Attend` that has sinks."""
+
+    spec: AttentionSpec
+    sinks: Tensor
+
+
+@dataclass(eq=False)
+class UnloadedLatentAttend:
+    """A `LatentAttend`. The rows of `up` make each head's key, and then its value."""
+
+    spec: LatentAttentionSpec
+    up: Matrix
+
+
+ATTENTION_OPS = Attend, UnloadedAttend, UnloadedLatentAttend
 
 
 @dataclass(frozen=True, eq=False)

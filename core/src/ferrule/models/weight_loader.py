@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ferrule.backend import (
+    Attend,
     Backend,
     Buffers,
     Collectives,
@@ -19,6 +20,7 @@ from ferrule.backend import (
     EmbeddingSpec,
     ExpertMLP,
     JoinedLinear,
+    LatentAttend,
     Linear,
     LinearSpec,
     Norm,
@@ -38,8 +40,10 @@ from .unloaded import (
     Angles,
     Deferred,
     Role,
+    UnloadedAttend,
     UnloadedEmbedding,
     UnloadedExperts,
+    UnloadedLatentAttend,
     UnloadedLinear,
     UnloadedNorm,
     UnloadedRecurrent,
@@ -145,6 +149,20 @@ class WeightLoader:
             table = self.put("rotary.cos_sin", angles.cos_sin(self.num_positions))
             self._rotaries[angles] = Rotary(angles.spec, table)
         return self._rotaries[angles]
+
+    @load.register
+    def _(self, op: UnloadedAttend, name: str) -> Attend:
+        return Attend(op.spec, self.tensor(name, op.sinks, dtype=torch.float32))
+
+    @load.register
+    def _(self, op: UnloadedLatentAttend, name: str) -> LatentAttend:
+        spec, up = op.spec, op.up.weight.dequantized(self.setup.dtype)
+        keys, values = up.unflatten(0, (spec.num_heads, -1)).split(
+            [spec.key_dim, spec.value_dim], 1
+        )
+        key_up = self.tensor(f"{name}.key_up", keys.mT.flatten(0, 1).contiguous())
+        value_up = self.tensor(f"{name}.value_up", values.flatten(0, 1))
+        return LatentAttend(spec, Weight(key_up), Weight(value_up))
 
     @load.register
     def _(self, op: UnloadedRoute, name: str) -> Route:

@@ -11,6 +11,7 @@ from ferrule.backend import (
     CausalConvSpec,
     EmbeddingSpec,
     ExpertMLPSpec,
+    LatentAttentionSpec,
     LinearSpec,
     Node,
     RotarySpec,
@@ -65,18 +66,23 @@ def cost_of(work: Work, node: Node, step: StepSize, attention: Attention) -> Cos
             size = spec.rank * (len(spec.widths) * depth + spec.out_features)
             return Cost(size * attention.setup.dtype.itemsize, 0, 2 * num_rows * size)
         case AttentionSpec():
-            window, num_past = (
-                spec.cache.window or step.context_len,
-                step.context_len - step.query_len,
-            )
-            num_read = min(num_past, window - 1) * step.num_seqs
-            num_pairs = sum(min(num_past + i + 1, window) for i in range(step.query_len))
-            num_operations = 4 * step.num_seqs * num_pairs * spec.num_heads * spec.cache.head_dim
-            return Cost(0, num_read * token_bytes(spec.cache, attention), num_operations)
+            positions = range(step.context_len - step.query_len, step.context_len)
+            num_seen = [_num_seen(spec.cache, position) for position in positions]
+            width = spec.head_dim + (spec.cache.latent_dim or spec.head_dim)
+            size = step.num_seqs * sum(num_seen) * width
+            if isinstance(spec, LatentAttentionSpec):
+                size += num_rows * spec.latent_dim * (spec.key_dim + spec.value_dim)
+            read = step.num_seqs * (num_seen[0] - 1) * token_bytes(spec.cache, attention)
+            return Cost(held, read, 2 * size * spec.num_heads)
         case CausalConvSpec() | ScanSpec():  # each value of a state takes two multiply-adds
             size = math.prod(spec.state_shape)
             return Cost(held, step.num_seqs * size * 4, 4 * num_rows * size)
     return Cost(held)
+
+
+def _num_seen(spec: CacheSpec, position: int) -> int:
+    window = spec.window or position + 1
+    return position % window + 1 if spec.is_chunked else min(position + 1, window)
 
 
 def token_bytes(spec: CacheSpec, attention: Attention) -> float:

@@ -63,8 +63,7 @@ def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend)
         "host_cache": bool(config.host_cache_bytes),
         "processed_logprobs": options.processed_logprobs,
         "recurrent": bool(family.outline.states),
-        "sliding_window": any(spec.window for spec in cache_groups),
-        "soft_cap": any(spec.soft_cap for spec in cache_groups),
+        **{feature: True for use in family.outline.attention for feature in use.spec.features},
     }
     for feature, is_needed in needs.items():
         if is_needed and feature not in backend.features:

@@ -20,6 +20,7 @@ from .chain import start_next, wait_for_inputs
 from .fp8 import LARGEST, cache_scales
 
 _LOW = tl.constexpr(-1e30)  # where a running maximum starts; -inf would make NaN of an empty row
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _HEADS_PER_MERGE = 4
 _RUN = tl.constexpr(32)
 
@@ -55,6 +56,7 @@ def attend(
     spec: AttentionSpec,
     plan: Mapping[str, Tensor],
     group: int,
+    sinks: Tensor | None = None,
 ) -> None:
     _, num_kv_heads, _, block_size, head_dim = cache.shape
     row_tiles = cdiv(max_lanes * spec.num_heads // num_kv_heads, tile.rows)
@@ -73,7 +75,9 @@ def attend(
         (cap or spec.scale) * math.log2(math.e),
         spec.scale / cap if cap else None,
         cdiv(head_dim, _RUN.value) if tile.in_runs else None,
+        sinks,
         WINDOW=spec.cache.window,
+        CHUNKED=spec.cache.is_chunked,
         NUM_GROUPS=len(plan["slots"]),
         NUM_HEADS=spec.num_heads,
         NUM_KV_HEADS=num_kv_heads,
@@ -119,7 +123,9 @@ def _attend(
     scale,
     cap_scale,
     num_runs,
+    sinks,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
     NUM_GROUPS: tl.constexpr,
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
@@ -154,7 +160,10 @@ def _attend(
     stop = tl.minimum(stop, tl.max(positions) + 1)
     oldest = start
     if WINDOW is not None:  # whole tiles are skipped, so their edges do not move with the queries
-        oldest = tl.maximum(start, tl.min(positions) - WINDOW + 1)
+        if CHUNKED:
+            oldest = tl.maximum(start, tl.min(positions) // WINDOW * WINDOW)
+        else:
+            oldest = tl.maximum(start, tl.min(positions) - WINDOW + 1)
         start += (oldest - start) // BLOCK_N * BLOCK_N
     channels = tl.arange(0, BLOCK_D)[None, :]
     is_channel = channels < HEAD_DIM if HEAD_DIM < BLOCK_D else tl.full((1, BLOCK_D), 1, tl.int1)
@@ -164,6 +173,9 @@ def _attend(
     q = tl.load(query + at[:, None] + channels, is_channel, other=0.0)
     total = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     peak, mass = tl.full((BLOCK_M,), _LOW, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
+    if sinks is not None:  # of a context's parts, the first has them
+        peak = tl.where(part <= 0, tl.load(sinks + heads) * _LOG2_E, peak)
+        mass = tl.where(part <= 0, 1.0, mass)
     for MASKED in tl.static_range(0 if PEEL else 1, 2):
         end = stop
         if not MASKED:
@@ -201,7 +213,9 @@ def _attend(
                 scores = tanh(scores * cap_scale)
             if MASKED:
                 is_seen = key_positions[None, :] <= tl.minimum(positions, stop - 1)[:, None]
-                if WINDOW is not None:
+                if CHUNKED:
+                    is_seen &= key_positions[None, :] >= (positions // WINDOW * WINDOW)[:, None]
+                elif WINDOW is not None:
                     is_seen &= key_positions[None, :] > positions[:, None] - WINDOW
                 scores = tl.where(is_seen, scores, float("-inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)

@@ -18,7 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from ferrule.backend import AttentionSpec
 
 from ..chip import Launcher, cdiv, power_of_two
-from .attention import _LOW, AttentionTile, Outputs
+from .attention import _LOG2_E, _LOW, AttentionTile, Outputs
 from .chain import start_next, wait_for_inputs
 
 _ROWS = gl.constexpr(64)  # of one group of warps
@@ -32,6 +32,9 @@ class _Heads:
     num_kv: int
     sharers: int
     dim: int
+    chunk: int
+    """0 if attention is not chunked."""
+    has_sinks: bool
 
 
 def attend_wide(
@@ -45,10 +48,12 @@ def attend_wide(
     spec: AttentionSpec,
     plan: Mapping[str, Tensor],
     group: int,
+    sinks: Tensor | None = None,
 ) -> None:
-    """As `attend`, for 16 bits, with no window and no soft cap."""
+    """As `attend`, for 16 bits, with no soft cap, and no window but chunks of whole tiles."""
     _, num_kv_heads, _, block_size, head_dim = cache.shape
-    row_tiles = cdiv(max_lanes * spec.num_heads // num_kv_heads, 2 * _ROWS.value)
+    sharers, chunk = spec.num_heads // num_kv_heads, spec.cache.window or 0
+    row_tiles = cdiv(max_lanes * sharers, 2 * _ROWS.value)
     num_items = len(tasks) * row_tiles * num_kv_heads
     launch(
         _attend_wide,
@@ -63,8 +68,9 @@ def attend_wide(
         row_tiles,
         num_items,
         spec.scale * math.log2(math.e),
+        sinks,
         NUM_GROUPS=len(plan["slots"]),
-        HEADS=_Heads(spec.num_heads, num_kv_heads, spec.num_heads // num_kv_heads, head_dim),
+        HEADS=_Heads(spec.num_heads, num_kv_heads, sharers, head_dim, chunk, sinks is not None),
         BLOCK_SIZE=block_size,
         BLOCK_N=tile.keys,
         BLOCK_D=max(power_of_two(head_dim), 64),
@@ -86,6 +92,7 @@ def _attend_wide(
     row_tiles,
     num_items,
     scale,
+    sinks,
     NUM_GROUPS: gl.constexpr,
     HEADS: gl.constexpr,
     BLOCK_SIZE: gl.constexpr,
@@ -102,6 +109,8 @@ def _attend_wide(
         _ring(dtype, STAGES, BLOCK_N, BLOCK_D, 2),
     )
     work, outputs = (tasks, lanes, row_tiles, num_items), (out, parts, log_masses)
+    if HEADS.has_sinks:
+        outputs = (out, parts, log_masses, sinks)
     wait_for_inputs(CHAINED)
     gl.warp_specialize(
         [
@@ -161,6 +170,8 @@ def _open(work, item, HEADS: gl.constexpr):
     start, position = gl.load(task + 3), gl.load(lanes + 1)
     last_row = gl.minimum(first_row + 2 * _ROWS, num_rows) - 1
     stop = gl.minimum(gl.load(task + 4), position + last_row // HEADS.sharers + 1)
+    if HEADS.chunk:  # then no prefix is shared
+        start = (position + first_row // HEADS.sharers) // HEADS.chunk * HEADS.chunk
     return task, lanes, kv_head, first_row, num_rows, position, start, stop
 
 
@@ -239,6 +250,8 @@ def _compute(HALF: gl.constexpr, work, rings, outputs, scale, HEADS: gl.constexp
         if first_row < num_rows:
             seen_by_all = gl.minimum(stop, position + first_row // HEADS.sharers + 1) - start
             num_tiles, num_whole = gl.cdiv(stop - start, BLOCK_N), seen_by_all // BLOCK_N
+            if HEADS.chunk:  # the later rows may lie in the next chunk
+                num_whole = gl.where(stop - start > HEADS.chunk, 0, num_whole)
             first_row += HALF * _ROWS
             rows = first_row + gl.arange(0, _ROWS, gl.SliceLayout(1, by_key))
             last_keys = gl.minimum(position + rows // HEADS.sharers, stop - 1) - start
@@ -248,7 +261,7 @@ def _compute(HALF: gl.constexpr, work, rings, outputs, scale, HEADS: gl.constexp
             q, first_keys = _take(queries, num_queries), _take(keys, count).permute((1, 0))
             scores = hopper.warpgroup_mma(q, first_keys, nothing, use_acc=False)
             _free(keys, count)
-            scores = _masked(scores, last_keys - (num_tiles - 1) * BLOCK_N)
+            scores = _masked(scores, last_keys, (num_tiles - 1) * BLOCK_N, HEADS)
             scores, decay, peak = _softmax(scores, peak, scale)
             mass, pairs = gl.sum(scores, 1), _packed(scores, q.dtype)
             done = 1
@@ -264,7 +277,7 @@ def _compute(HALF: gl.constexpr, work, rings, outputs, scale, HEADS: gl.constexp
                     scores = hopper.warpgroup_mma_wait(1, (next_scores,))
                     _free(keys, count + 1)
                     if MASKED:
-                        scores = _masked(scores, last_keys - (num_tiles - 1 - index) * BLOCK_N)
+                        scores = _masked(scores, last_keys, (num_tiles - 1 - index) * BLOCK_N, HEADS)
                     scores, decay, peak = _softmax(scores, peak, scale)
                     mass = mass * decay + gl.sum(scores, 1)
                     _take(values, count)  # a branch, which the assembler moves no wait above
@@ -280,13 +293,25 @@ def _compute(HALF: gl.constexpr, work, rings, outputs, scale, HEADS: gl.constexp
             _free(values, count)
             num_queries, count = num_queries + 2, count + 1
 
-            total *= _by_row(1 / mass, by_channel)
+            if HEADS.has_sinks:  # of a context's parts, the first has them
+                sinks = gl.load(outputs[3] + kv_head * HEADS.sharers + rows % HEADS.sharers)
+                sinks = gl.where(gl.load(task + 5) <= 0, sinks * _LOG2_E, _LOW)
+                new_peak = gl.maximum(peak, sinks)
+                decay = gl.exp2(peak - new_peak)
+                mass, peak = mass * decay + gl.exp2(sinks - new_peak), new_peak
+                total *= _by_row(decay / mass, by_channel)
+            else:
+                total *= _by_row(1 / mass, by_channel)
             log_mass = peak + gl.log2(mass)
             _store(outputs, total, log_mass, task, lanes, kv_head, first_row, num_rows, HEADS)
 
 
 @gluon.jit
-def _masked(scores, last_keys):
+def _masked(scores, last_keys, first, HEADS: gl.constexpr):
+    """`last_keys` and the tile's `first` key count from the item's start."""
+    if HEADS.chunk:  # a tile lies in one chunk
+        last_keys = gl.where(last_keys // HEADS.chunk == first // HEADS.chunk, last_keys, -1)
+    last_keys -= first
     keys = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
     return gl.where(keys[None, :] <= last_keys[:, None], scores, float("-inf"))
 
@@ -321,7 +346,7 @@ def _by_row(column, layout: gl.constexpr):
 def _store(
     outputs, total, log_mass, task, lanes, kv_head, first_row, num_rows, HEADS: gl.constexpr
 ):
-    out, parts, log_masses = outputs
+    out, parts, log_masses = outputs[0], outputs[1], outputs[2]
     layout: gl.constexpr = total.type.layout
     part = gl.load(task + 5)
     rows = first_row + gl.arange(0, _ROWS, gl.SliceLayout(1, layout))

@@ -11,6 +11,7 @@ from ferrule.backend import (
     EmbeddingSpec,
     ExpertMLPSpec,
     Graph,
+    LatentAttentionSpec,
     LinearSpec,
     Node,
     OpaqueSpec,
@@ -104,9 +105,12 @@ def _description(work: Work) -> str:
         case ExpertMLPSpec():
             sizes = f"{spec.num_active} of {spec.num_experts}, {spec.inner_size} wide"
             words = [name, sizes, formats]
+        case LatentAttentionSpec():
+            words = [f"{spec.num_heads} heads on a latent of {spec.latent_dim}+{spec.rotary_dim}"]
         case AttentionSpec(cache=cache):
             heads = f"{spec.num_heads} heads of {cache.head_dim}, {cache.num_kv_heads} KV"
-            words = [heads + f", window {cache.window}" * bool(cache.window)]
+            reach = f", {'chunks of' if cache.is_chunked else 'window'} {cache.window}"
+            words = [heads + reach * bool(cache.window) + ", sinks" * spec.has_sinks]
         case OpaqueSpec():
             words = [spec.name]
         case _:

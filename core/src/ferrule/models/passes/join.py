@@ -7,32 +7,44 @@ from os.path import commonprefix
 from ferrule.backend import Activation, Attend, Elementwise, Mul, Node, Split, SplitSpec, Value
 from ferrule.backend.graph.editor import Editor
 
-from ..unloaded import UnloadedLinear, UnloadedNorm, UnloadedRecurrent, UnloadedRotary
+from ..unloaded import (
+    UnloadedAttend,
+    UnloadedLatentAttend,
+    UnloadedLinear,
+    UnloadedNorm,
+    UnloadedRecurrent,
+    UnloadedRotary,
+)
 
 
 def join_matmuls(editor: Editor) -> None:
     for node in list(editor.nodes):
-        if node.is_a(Attend):
+        if node.is_a(Attend, UnloadedAttend):
             join_heads(editor, node)
+        elif node.is_a(UnloadedLatentAttend):
+            query, _, latent, *_ = node.inputs
+            for value in (latent, query):
+                _join_siblings(editor, _matmul_behind(editor, value))
         elif node.is_a(Mul):
             _join_gate(editor, node)
         elif node.is_a(UnloadedRecurrent):
-            _join_mixer(editor, node)
+            _join_siblings(editor, editor.producer(node.inputs[0]))
 
 
 def join_heads(editor: Editor, attend: Node) -> None:
-    def source(value: Value) -> Node | None:
-        node = _private_producer(editor, value)
-        while node and node.is_a(UnloadedRotary, UnloadedNorm, Elementwise, Mul, Split):
-            node = _private_producer(editor, node.inputs[0])
-        return node
-
-    _join_and_split(editor, _joinable(*map(source, attend.inputs[:3])))
+    _join_and_split(editor, _joinable(*(_matmul_behind(editor, x) for x in attend.inputs[:3])))
 
 
-def _join_mixer(editor: Editor, recurrent: Node) -> None:
-    """The matmul that leads to a recurrent op, and those beside it that make its gates."""
-    if (source := editor.producer(recurrent.inputs[0])) and source.is_a(UnloadedLinear):
+def _matmul_behind(editor: Editor, value: Value) -> Node | None:
+    node = _private_producer(editor, value)
+    while node and node.is_a(UnloadedRotary, UnloadedNorm, Elementwise, Mul, Split):
+        node = _private_producer(editor, node.inputs[0])
+    return node
+
+
+def _join_siblings(editor: Editor, source: Node | None) -> None:
+    """A matmul that leads to a mixer, and all that share its input, such as those of the gates."""
+    if source and source.is_a(UnloadedLinear):
         siblings = [node for node in editor.readers(source.inputs[0]) if node.is_a(UnloadedLinear)]
         _join_and_split(editor, _joinable(*siblings))
 

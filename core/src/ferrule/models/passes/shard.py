@@ -18,7 +18,6 @@ from ferrule.backend import (
     AllGatherSpec,
     AllReduce,
     AllReduceSpec,
-    Attend,
     CausalConv,
     Elementwise,
     GatedDelta,
@@ -33,8 +32,11 @@ from ferrule.weights.stored import Matrix
 
 from ..partition import scaled, share
 from ..unloaded import (
+    ATTENTION_OPS,
+    UnloadedAttend,
     UnloadedEmbedding,
     UnloadedExperts,
+    UnloadedLatentAttend,
     UnloadedLinear,
     UnloadedNorm,
     UnloadedRecurrent,
@@ -76,13 +78,13 @@ class _Sharder:
                 can_be_whole = node.op.spec.num_experts >= self._place.tensor_size
                 is_whole = can_be_whole and self._weights.setup.options.expert_parallel
                 (self._whole_experts if is_whole else self._sliced_experts)(node)
-            elif node.is_a(Attend):
+            elif node.is_a(*ATTENTION_OPS):
                 self._gathered_heads(node)
 
     def _row_parallel(self, node: Node) -> None:
         (x,), (matrix,) = node.inputs, node.op.matrices
         sources = list(self._sources(x))
-        if attend := next((each for each in sources if each and each.is_a(Attend)), None):
+        if attend := next((each for each in sources if each and each.is_a(*ATTENTION_OPS)), None):
             own = self._own_heads(attend)
         elif delta := next(filter(None, map(self._delta_behind, sources)), None):
             own = self._own_values(delta)
@@ -139,7 +141,7 @@ class _Sharder:
     def _gathered_heads(self, node: Node) -> None:
         """A rank caches only its own heads, also where no matmul follows them."""
         spec, ranks = node.op.spec, range(self._place.tensor_size)
-        widths = (len(self._partition.heads(spec, r).query) * spec.cache.head_dim for r in ranks)
+        widths = (len(self._partition.heads(spec, r).query) * spec.output_dim for r in ranks)
         self._editor.append_to(
             node, AllGather(AllGatherSpec(widths=tuple(widths)), self._collectives)
         )
@@ -154,11 +156,8 @@ class _Sharder:
             table, (matrix,) = node.op.tied_to, node.op.matrices
             cut = {"matrices": [matrix.rows(columns)], "tied_to": table and table.rows(columns)}
             node.op = replace(node.op, **cut)
-        elif node and node.is_a(Attend) and columns == self._own_heads(node):
-            spec = node.op.spec
-            keys = scaled(self._partition.heads(spec).kv, spec.cache.head_dim)
-            self._narrow_inputs(node, dict(zip(node.inputs, (columns, keys, keys), strict=False)))
-            node.op = Attend(self._partition.attention(spec))
+        elif node and node.is_a(*ATTENTION_OPS) and columns == self._own_heads(node):
+            self._narrow_heads(node)
         elif node and self._delta_behind(node) is node and columns == self._own_values(node):
             self._narrow_delta(node)
         elif node and (unit := _unit(node)) and _whole_units(columns, unit) == columns:
@@ -168,6 +167,29 @@ class _Sharder:
         self._done.add(node)
         value.width = len(columns)
         return value
+
+    def _narrow_heads(self, node: Node) -> None:
+        op, spec = node.op, node.op.spec
+        heads, kv_heads = self._partition.heads(spec)
+        if node.is_a(UnloadedLatentAttend):
+            op.up = op.up.rows(scaled(heads, spec.key_dim + spec.value_dim))
+            columns = [scaled(heads, spec.key_dim), scaled(heads, spec.rotary_dim)]
+            self._keep_whole(node.inputs[2])
+        else:
+            columns = [scaled(each, spec.head_dim) for each in (heads, kv_heads, kv_heads)]
+        if node.is_a(UnloadedAttend):
+            op.sinks = op.sinks[heads.start : heads.stop]
+        self._narrow_inputs(node, dict(zip(node.inputs, columns, strict=False)))
+        op.spec = self._partition.attention(spec)
+
+    def _keep_whole(self, latent: Value) -> None:
+        """A latent's matmul and those beside it are small, and not worth a gather each."""
+        node = self._editor.producer(latent)
+        if node and node.is_a(UnloadedNorm):
+            node = self._editor.producer(node.inputs[0])
+        if node and node.is_a(UnloadedLinear):
+            siblings = self._editor.readers(node.inputs[0])
+            self._done.update(each for each in siblings if each.is_a(UnloadedLinear))
 
     def _narrow_delta(self, node: Node) -> None:
         """To this rank's key heads, in the convolution and the matmul before it too."""
@@ -231,7 +253,7 @@ class _Sharder:
 
     def _own_heads(self, attend: Node) -> range:
         spec = attend.op.spec
-        return scaled(self._partition.heads(spec).query, spec.cache.head_dim)
+        return scaled(self._partition.heads(spec).query, spec.output_dim)
 
     def _own_values(self, delta: Node) -> range:
         spec = delta.op.spec

@@ -55,8 +55,13 @@ class PoolingLoader(Loader):
         value: Traced,
         spec: AttentionSpec,
         bias: Tensor | None = None,
+        *,
+        sinks: str | None = None,
+        cache_of: int | None = None,
     ) -> Traced:
         """`bias` is that of `RaggedAttend`. Bidirectional attention's window reaches both ways."""
+        if sinks or (spec.cache.window and spec.cache.is_chunked):
+            raise self._cannot_pool("attention sinks" if sinks else "chunked attention")
         ragged = Ragged(
             num_heads=spec.num_heads,
             num_kv_heads=spec.cache.num_kv_heads,
@@ -69,6 +74,15 @@ class PoolingLoader(Loader):
         )
         self.recording.attention.append(AttentionUse(spec, self.index, query.value))
         return query.apply(RaggedAttend(ragged, bias), key, value, self.recording.input("batch"))
+
+    def attend_latent(self, *_: Any, **__: Any) -> Traced:
+        raise self._cannot_pool("latent attention")
+
+    def _cannot_pool(self, what: str) -> ValueError:
+        return ValueError(
+            f"{self.recording.name!r} has {what}, which a pooling model cannot have; "
+            "run it with runner='generate'"
+        )
 
     def pool(self, x: Traced, mode: Any) -> Traced:
         return x.apply(Pool(PoolSpec(mode=mode)), self.recording.input("batch"))
