@@ -10,11 +10,12 @@ from ferrule.conformance.attention_rig import AttentionRig
 from ferrule.conformance.target import part_setup
 
 
-def spec(num_heads, num_kv_heads, head_dim, **cache):
+def spec(num_heads, num_kv_heads, head_dim, has_sinks=False, **cache):
     return AttentionSpec(
         num_heads=num_heads,
         scale=2 * head_dim**-0.5,
         cache=CacheSpec(num_kv_heads=num_kv_heads, head_dim=head_dim, **cache),
+        has_sinks=has_sinks,
     )
 
 
@@ -62,9 +63,21 @@ def test_a_long_context_is_cut_into_parts(backend, window):
     assert plans[-1]["lanes"][1, 2] > 1
 
 
+@pytest.mark.parametrize("is_chunked", [False, True])
+def test_sinks_count_once_among_the_parts(backend, is_chunked):
+    """The first part has them, though it holds no key that the query sees."""
+    rig = AttentionRig(backend, [spec(2, 1, 32, True, window=70, is_chunked=is_chunked)])
+    fill_with_nan(rig)
+    plans, context = recording(rig), rig.context(282)
+    rig.step([(context, 256)], verify=False)
+    rig.step([(context, 25)])
+    rig.step([(context, 1)])
+    assert plans[-1]["lanes"][1, 2] > 1
+
+
 @pytest.mark.parametrize("window", [None, pytest.param(40, marks=pytest.mark.slow)])
 def test_a_shared_prefix_is_read_once(backend, window):
-    rig = AttentionRig(backend, [spec(3, 1, 32, window=window)])
+    rig = AttentionRig(backend, [spec(3, 1, 32, has_sinks=True, window=window)])
     fill_with_nan(rig)
     plans, first, loner = recording(rig), rig.context(17 * rig.block_size), rig.context(8)
     rig.step([(first, len(first))])
@@ -97,6 +110,7 @@ def test_blocks_that_a_window_has_left_are_never_read(backend):
         (spec(4, 4, 80), 128),
         (spec(9, 3, 64), 32),
         (spec(2, 2, 96), 64),
+        (spec(64, 8, 64, has_sinks=True), 16),
     ],
 )
 def test_large_ragged_steps(target, backend, layer, block_size, dtype):
@@ -114,6 +128,21 @@ def test_large_ragged_steps(target, backend, layer, block_size, dtype):
     rig.step([(short, 1), (middle, 120), (long, 133)])
     forks = [rig.context(400, prefix=long, num_shared_blocks=384 // block_size) for _ in range(20)]
     rig.step([(fork, 1) for fork in forks] + [(rig.context(140), 140)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("chunk", [128, 256, 100])
+def test_large_steps_across_chunks(target, backend, chunk):
+    """On Hopper, chunks of whole tiles go to the Gluon kernel."""
+    if target.device != "cuda":
+        pytest.skip("pass --device cuda")
+    layers = [spec(10, 2, 128, window=chunk, is_chunked=True), spec(1, 1, 64, has_sinks=True)]
+    layers.append(spec(1, 1, 64, True, window=chunk, is_chunked=True))
+    rig = AttentionRig(backend, layers, rotary_dim=64, dtype="bfloat16")
+    fill_with_nan(rig)
+    long, short = rig.context(800), rig.context(200)
+    for counts in ((129, 2), (250, 3), (133, 120), (256, 0), (1, 1)):
+        rig.step(list(zip((long, short), counts, strict=True)))
 
 
 @pytest.mark.gpu

@@ -277,7 +277,9 @@ def _compute(HALF: gl.constexpr, work, rings, outputs, scale, HEADS: gl.constexp
                     scores = hopper.warpgroup_mma_wait(1, (next_scores,))
                     _free(keys, count + 1)
                     if MASKED:
-                        scores = _masked(scores, last_keys, (num_tiles - 1 - index) * BLOCK_N, HEADS)
+                        scores = _masked(
+                            scores, last_keys, (num_tiles - 1 - index) * BLOCK_N, HEADS
+                        )
                     scores, decay, peak = _softmax(scores, peak, scale)
                     mass = mass * decay + gl.sum(scores, 1)
                     _take(values, count)  # a branch, which the assembler moves no wait above
