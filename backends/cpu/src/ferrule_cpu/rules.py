@@ -128,9 +128,9 @@ def _fuse_attention(fusion: Fusion, attend: Node) -> None:
     reads_rotary_rows = chain.rotary_rows is fusion.inputs.get("rotary_rows", False)
 
     def emit(b: Builder, node: Node) -> None:
-        op, buffers = attend.op, (b.writable(chain.qkv), b.target(node.output))
+        op, qkv, target = attend.op, b.writable(chain.qkv), b.target(node.output)
         steps = chain.norms, chain.rotary, reads_rotary_rows
-        add_attention(b.program, op.spec, index, *buffers, *steps, op.sinks)
+        add_attention(b.program, op.spec, index, qkv, target, *steps, op.sinks)
 
     _fuse(fusion, "attention", emit, chain.nodes, chain.qkv)
 

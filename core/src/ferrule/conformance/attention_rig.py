@@ -212,7 +212,7 @@ def _graph(specs: Sequence[AttentionSpec], rotary_dim: int, setup: Setup) -> Gra
             for index in turning:
                 inputs[index] = inputs[index].apply(rotary, recording.input("positions"))
         cache = caches[f"cache.{layer}"] = Value()
-        others = *inputs[1:], cache, recording.input("batch")
+        others: list[Traced | Value] = [*inputs[1:], cache, recording.input("batch")]
         outputs.append(inputs[0].apply(op, *others, width=spec.num_heads * spec.output_dim))
     recording.layer = None
     hidden = outputs[0].concat(*outputs[1:]) if len(specs) > 1 else outputs[0]

@@ -110,7 +110,7 @@ def _attend_wide(
     )
     work, outputs = (tasks, lanes, row_tiles, num_items), (out, parts, log_masses)
     if HEADS.has_sinks:
-        outputs = (out, parts, log_masses, sinks)
+        outputs = (out, parts, log_masses, sinks)  # type: ignore[assignment]
     wait_for_inputs(CHAINED)
     gl.warp_specialize(
         [
