@@ -22,9 +22,10 @@ from ferrule.weights.checkpoint import open_checkpoint
 from ferrule.weights.source import ModelSource
 from tests.gguf.files import Type, random_blocks
 from tests.models.test_families import assert_right, rewrite_tensors, run
+from tests.models.test_mixtures import with_glms_drafter
 from tests.support.logprobs import rows_of
 from tests.support.ranks import assert_same, job, run_alone, run_split
-from tests.support.tiny_models import reference_rows, save_tiny
+from tests.support.tiny_models import SCOUTS_ROPE, reference_rows, save_tiny
 from tests.vision.reference import Native
 from tests.vision.test_native import transpose_experts
 from tests.vision.tiny import MISTRALS, save_native
@@ -34,7 +35,8 @@ pytestmark = pytest.mark.skipif(not ARCHIVE, reason="run it with `nox -s convert
 
 _DENSE = {"num_local_experts": 0, "num_experts_per_tok": 0}
 _MIXTURE = {"hybrid_override_pattern": "ME*EM", "n_routed_experts": 8, "n_group": 2}
-# Each is one of `TINY_HYBRIDS`, less what GGUF has no way to say.
+_LLAMA4 = {"num_hidden_layers": 4, "no_rope_layer_interval": 4, "attn_scale": 0.1}
+# Each is one of `save_tiny`'s, less what GGUF has no way to say.
 MODELS = {
     "qwen35": ("qwen3_5", {"linear_num_value_heads": 6}),
     "qwen35 with a drafter": ("qwen3_5", {"mtp_num_hidden_layers": 1}),
@@ -56,7 +58,20 @@ MODELS = {
     "nemotron_h": ("nemotron_h", {"hybrid_override_pattern": "M-*-M", "layer_norm_epsilon": 0.01}),
     "nemotron_h_moe": ("nemotron_h", _MIXTURE),
     "nemotron_h_moe with latents": ("nemotron_h", _MIXTURE | {"moe_latent_size": 64}),
+    "glm4moe": ("glm4_moe", {}),
+    "glm4moe with a drafter": (
+        "glm4_moe",
+        {"num_nextn_predict_layers": 1, "use_qk_norm": False, "partial_rotary_factor": 1.0},
+    ),
+    "gpt-oss": ("gpt_oss", {"swiglu_limit": 7.0}),
+    "llama4": ("llama4", _LLAMA4 | {"rope_scaling": SCOUTS_ROPE}),
+    "llama4 as Maverick": (
+        "llama4",
+        _LLAMA4 | {"num_local_experts": 128, "intermediate_size": 32, "use_qk_norm": False},
+    ),
 }
+# Llama 4's files take these for granted, at sizes that no tiny context would reach.
+SHORT_CHUNKS = {"attention_chunk_size": 24, "floor_scale": 10}
 # Each is one of `save_native`'s, of which only the language model is converted.
 SEEING = {
     "qwen35 beside a tower": "qwen3_5",
@@ -91,7 +106,7 @@ def save(folder, name):
         fields["n_groups"] = config.n_groups
     (folder / "config.json").write_text(json.dumps(fields))
     if "drafter" in name:
-        rewrite_tensors(folder, with_a_drafter)
+        rewrite_tensors(folder, with_glms_drafter if "glm" in name else with_a_drafter)
     return folder
 
 
@@ -99,6 +114,11 @@ def with_a_drafter(tensors):
     layer = {k: x for k, x in tensors.items() if k.startswith("model.layers.1.")}
     drafter = {k.replace("model.layers.1.", "mtp.layers.0."): x for k, x in layer.items()}
     return tensors | drafter | {"mtp.fc.weight": torch.ones(128, 256)}
+
+
+def run_file(folders, name, kind):
+    overrides = SHORT_CHUNKS if name.startswith("llama4") else {}
+    return run(folders[name] / f"{kind}.gguf", "cpu", hf_overrides=overrides)
 
 
 @pytest.fixture(scope="module")
@@ -118,7 +138,7 @@ def folders(tmp_path_factory):
 def test_an_f32_file_gives_the_logprobs_of_transformers(folders, name):
     path = folders[name] / "ALL_F32.gguf"
     assert ModelSource(str(path)).gguf.get("general.architecture", str) == name.split()[0]
-    assert_right(folders[name], run(path, "cpu"))
+    assert_right(folders[name], run_file(folders, name, "ALL_F32"))
 
 
 @pytest.mark.parametrize("name", SEEING)
@@ -133,7 +153,7 @@ def test_the_language_model_of_one_that_sees(folders, name):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_q8_0_file_is_close(folders, name):
     """A wrong order of heads or blocks moves the median by about 1."""
-    completions = run(folders[name] / "MOSTLY_Q8_0.gguf", "cpu")
+    completions = run_file(folders, name, "MOSTLY_Q8_0")
     assert (rows_of(completions) - reference_rows(folders[name], completions)).abs().median() < 0.1
 
 
@@ -167,7 +187,7 @@ def test_blocks_that_span_two_heads_are_rounded_anew(folders, tmp_path, capsys):
 
 
 def test_ranks_answer_as_one_does(folders):
-    names = "qwen35", "qwen3next", "granitehybrid"
+    names = "qwen35", "qwen3next", "granitehybrid", "gpt-oss"
     jobs = {name: job(folders[name] / "ALL_F32.gguf") for name in names}
     outcomes = run_split(jobs, tensor_size=2)
     for name, config in jobs.items():

@@ -51,6 +51,8 @@ def test_every_family(tmp_path, name):
     model = save_tiny(tmp_path / "model", name)
     targets = {
         **dict.fromkeys(["mixtral", "phimoe", "qwen3_moe", "glm4_moe"], ATTENTION),
+        "gpt_oss": ATTENTION,
+        "llama4": [*ATTENTION, "gate_proj", "up_proj", "down_proj"],
         "opt-350m": ["q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2"],
     }
     adapter = save_adapter(tmp_path / "a", model, target_modules=targets.get(name, "all-linear"))

@@ -40,7 +40,7 @@ def test_a_backend_that_would_waste_work_keeps_to_slices(monkeypatch, caplog):
 @pytest.mark.slow
 @pytest.mark.parametrize("tensor_size", [2, 3])
 def test_ranks_answer_as_one_does(tmp_path, tensor_size):
-    names = "qwen3_moe", "phimoe", "qwen3_5_moe", "nemotron_h"
+    names = "qwen3_moe", "phimoe", "qwen3_5_moe", "nemotron_h", "gpt_oss", "glm4_moe", "llama4"
     jobs = {name: job(save_tiny(tmp_path / name, name), options=WHOLE) for name in names}
     outcomes = run_split(jobs, tensor_size=tensor_size)
     for name, config in jobs.items():

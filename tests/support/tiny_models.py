@@ -30,6 +30,13 @@ def longrope(kind="longrope", num_pairs=16, **more):
 _ROUTER_BIASES = ("correction_bias", "expert_bias")
 WINDOW = {"sliding_window": 20}
 SWITCH = {"original_max_position_embeddings": 48}
+SCOUTS_ROPE = {
+    "rope_type": "llama3",
+    "factor": 16.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 1.0,
+    **SWITCH,
+}
 _PHI = {"pad_token_id": None, "eos_token_id": 2, **SWITCH}
 _GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 24, **WINDOW}
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64}
@@ -96,6 +103,31 @@ TINY_MODELS = {
             "n_shared_experts": 2,
             "moe_intermediate_size": 32,
             "routed_scaling_factor": 1.5,
+        },
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        {
+            **_EXPERTS,
+            **WINDOW,
+            "head_dim": 32,
+            "swiglu_limit": 1.5,
+            "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "truncate": False, **SWITCH},
+        },
+    ),
+    "llama4": (
+        "llama4_text",
+        {
+            **_EXPERTS,
+            "num_hidden_layers": 3,
+            "head_dim": 32,
+            "intermediate_size_mlp": 96,
+            "interleave_moe_layer_step": 2,
+            "no_rope_layer_interval": 2,
+            "attention_chunk_size": 24,
+            "floor_scale": 10,
+            "attn_scale": 0.3,
+            "rope_theta": 1000.0,
         },
     ),
     "phimoe": (

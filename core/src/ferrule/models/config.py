@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Any
@@ -103,6 +103,12 @@ class ModelConfig:
         if value not in (True, False):
             raise self.error(f"{key}={value!r}, which must be true or false")
         return bool(value)
+
+    def indices(self, key: str, default: Iterable[int] = ()) -> set[int]:
+        value = self.get(key, list(default))
+        if not isinstance(value, list) or any(type(index) is not int for index in value):
+            raise self.error(f"{key}={value!r}, which must be a list of indices")
+        return set(value)
 
     def choice(self, key: str, choices: Mapping[str, Any], default: str | None = None) -> Any:
         value = self.get(key, default)

@@ -123,6 +123,10 @@ class Loader(Reader):
         shift = self.stored(f"{name}.bias", spec.size) if has_bias else None
         return UnloadedNorm(spec, gain, shift, offset=offset, name=self.prefix + name)
 
+    def plain_norm(self, x: Traced, spec: NormSpec) -> Traced:
+        """A norm that has no weights."""
+        return UnloadedNorm(spec, torch.ones(spec.size), None, offset=0.0, name="norm")(x)
+
     def norm_groups(self, x: Traced, name: str, spec: NormSpec) -> Traced:
         """Normalise each run of `spec.size` channels, with a gain for every channel of `x`."""
         gains, whole = self.stored(f"{name}.weight", x.width).split(spec.size), self.prefix + name

@@ -7,12 +7,14 @@ so short and long sequences share no cached blocks.
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from ferrule.backend import RotarySpec
+from ferrule.weights.stored import Matrix
 
 from .config import ROPE_UNSCALED, ModelConfig
 
@@ -181,6 +183,46 @@ class MRopeTable(NamedTuple):
     angles: MRope
     cos_sin: Tensor
     """The model's buffer. After the positions' rows it has a spare for each token of a step."""
+
+
+@dataclass(frozen=True, eq=False)
+class Unrotated:
+    """Angles of zero."""
+
+    spec: RotarySpec
+
+    def cos_sin(self, num_positions: int) -> Tensor:
+        return _table(num_positions, torch.zeros(self.spec.dim // 2))
+
+
+@dataclass(frozen=True, eq=False)
+class SharpenedAngles:
+    """The rotation, times a gain that grows with the logarithm of the whole periods so far.
+
+    Attributes:
+        lead: The gain steps up so many positions early.
+    """
+
+    rotary: Rotary | Unrotated
+    beta: float
+    period: int
+    lead: int = 0
+
+    @property
+    def spec(self) -> RotarySpec:
+        return self.rotary.spec
+
+    def switch_within(self, num_positions: int) -> None:
+        return None
+
+    def cos_sin(self, num_positions: int) -> Tensor:
+        periods = (torch.arange(num_positions) + self.lead) // self.period
+        return self.rotary.cos_sin(num_positions) * (1 + self.beta * periods.log1p())[:, None]
+
+
+def evens_first(matrix: Matrix, head_dim: int) -> Matrix:
+    """For a model that rotates neighbouring channels together, as `Rotary` pairs two halves."""
+    return matrix.take(torch.arange(matrix.num_rows).view(-1, head_dim // 2, 2).mT.flatten())
 
 
 def _table(num_positions: int, frequencies: Tensor) -> Tensor:

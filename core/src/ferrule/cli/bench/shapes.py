@@ -12,6 +12,7 @@ def _decoder(
 ) -> dict[str, Any]:
     classes = {"llama": "Llama", "qwen2": "Qwen2", "qwen3_moe": "Qwen3Moe", "gpt_neox": "GPTNeoX"}
     classes |= {"qwen3_5_text": "Qwen3_5", "qwen3_5_moe_text": "Qwen3_5Moe"}
+    classes |= {"gpt_oss": "GptOss"}
     return {
         "model_type": family,
         "architectures": [f"{classes[family]}ForCausalLM"],
@@ -127,8 +128,32 @@ ALL_SHAPES = SHAPES | {
         moe_intermediate_size=512,
         shared_expert_intermediate_size=512,
     ),
+    "gpt-oss-20b": _decoder(
+        "gpt_oss",
+        layers=24,
+        width=2880,
+        mlp=2880,
+        heads=64,
+        vocab=201_088,
+        head_dim=64,
+        num_key_value_heads=8,
+        num_local_experts=32,
+        num_experts_per_tok=4,
+        sliding_window=128,
+        rms_norm_eps=1e-5,
+        max_position_embeddings=131_072,
+        rope_parameters={
+            "rope_type": "yarn",
+            "rope_theta": 150_000.0,
+            "factor": 32.0,
+            "beta_fast": 32.0,
+            "beta_slow": 1.0,
+            "truncate": False,
+            "original_max_position_embeddings": 4096,
+        },
+    ),
 }
-"""With the hybrids, whose layers do not all attend."""
+"""With those whose layers do not all attend to the whole context."""
 
 
 def write_shape(name: str, folder: Path, *, is_long: bool = False) -> dict[str, Any]:

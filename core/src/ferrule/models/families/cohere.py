@@ -5,13 +5,11 @@ Only the layers with a window know positions. The others do not rotate their que
 
 from dataclasses import replace
 
-import torch
-
 from ferrule.backend import Norm, NormSpec
-from ferrule.weights.stored import Matrix
 
 from ..config import ModelConfig
 from ..loader import Loader
+from ..rotary import evens_first
 from ..traced import Traced
 from .llama import Llama
 from .windows import layer_windows
@@ -40,7 +38,7 @@ class Cohere2(Llama):
     def self_attention(self, layer: Loader, x: Traced) -> Traced:
         sizes = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
         *rotated, values = self.take_qkv(layer, "self_attn", *sizes)
-        q, k = (layer.matmul(x, self._evens_first(matrix)) for matrix in rotated)
+        q, k = (layer.matmul(x, evens_first(matrix, self.head_dim)) for matrix in rotated)
         v = layer.matmul(x, values)
         if self.windows[layer.index]:
             q, k = (layer.rotate(heads, self.rotaries[layer.index]) for heads in (q, k))
@@ -53,8 +51,3 @@ class Cohere2(Llama):
     def read_windows(self, num_layers: int) -> list[int | None]:
         period = self.config.size("sliding_window_pattern", 4)
         return layer_windows(self.config, num_layers, lambda index: (index + 1) % period != 0)
-
-    def _evens_first(self, matrix: Matrix) -> Matrix:
-        """Cohere rotates neighbouring channels together, and `rotate` pairs a head's two halves."""
-        pairs = torch.arange(matrix.num_rows).view(-1, self.head_dim // 2, 2)
-        return matrix.take(pairs.mT.flatten())

@@ -3,16 +3,9 @@
 Ministral 3 sharpens its attention as the context grows. Mistral 3 is either, behind a tower.
 """
 
-from dataclasses import dataclass
-
-import torch
-from torch import Tensor
-
-from ferrule.backend import RotarySpec
-
 from ..config import ModelConfig
 from ..loader import Loader
-from ..rotary import Rotary
+from ..rotary import Rotary, SharpenedAngles
 from ..traced import Traced
 from ..vision import pixtral
 from ..vision.loader import TowerLoader
@@ -41,7 +34,7 @@ class Mistral(Llama):
             config = config.with_defaults({"tie_word_embeddings": True}).nested("text_config")
         is_ministral = config.get("model_type") == "ministral3"
         super().__init__(config.with_defaults(_MINISTRAL) if is_ministral else config)
-        self.query_angles = _SharpenedAngles.of(self.rotaries[0]) if is_ministral else None
+        self.query_angles = _sharpened(self.rotaries[0]) if is_ministral else None
         if can_see:
             self.expect_images(pixtral.TENSORS)
 
@@ -57,29 +50,9 @@ class Mistral(Llama):
         return pixtral.Encoder(load, self.whole_config, self.norm)
 
 
-@dataclass(frozen=True, eq=False)
-class _SharpenedAngles:
-    """The rotation, times a gain that grows with the logarithm of the whole periods so far."""
-
-    rotary: Rotary
-    beta: float
-    period: int
-
-    @classmethod
-    def of(cls, rotary: Rotary) -> "_SharpenedAngles":
-        rope = rotary.parameters
-        if rotary.switch:
-            raise rope.error("rope_type='longrope', which this family lacks")
-        period = rope.size("original_max_position_embeddings")
-        return cls(rotary, rope.number("llama_4_scaling_beta"), period)
-
-    @property
-    def spec(self) -> RotarySpec:
-        return self.rotary.spec
-
-    def switch_within(self, num_positions: int) -> None:
-        return None
-
-    def cos_sin(self, num_positions: int) -> Tensor:
-        gains = 1 + self.beta * (torch.arange(num_positions) // self.period).log1p()
-        return self.rotary.cos_sin(num_positions) * gains[:, None]
+def _sharpened(rotary: Rotary) -> SharpenedAngles:
+    rope = rotary.parameters
+    if rotary.switch:
+        raise rope.error("rope_type='longrope', which this family lacks")
+    period = rope.size("original_max_position_embeddings")
+    return SharpenedAngles(rotary, rope.number("llama_4_scaling_beta"), period)

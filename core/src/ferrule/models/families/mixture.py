@@ -1,7 +1,7 @@
 """What the mixtures of experts share: their config's fields, and two layouts of their tensors."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from ferrule.backend import ExpertMLPSpec, RouteSpec
 from ferrule.weights.stored import Matrix
@@ -23,7 +23,9 @@ class Mixture:
         inner_size: int,
         routing: Literal["softmax", "normalised", "sigmoid", "normalised_sigmoid", "sparse_mixer"],
         jitter: float = 0.0,
+        **options: Any,
     ) -> None:
+        """`options` are further fields of `ExpertMLPSpec`."""
         config = family.config
         key = next((key for key in _COUNTS if key in config.fields), "num_experts")
         num_experts, num_active = config.size(key), config.size("num_experts_per_tok")
@@ -36,6 +38,7 @@ class Mixture:
             hidden_size=family.spec.hidden_size,
             inner_size=inner_size,
             activation=family.mlp.activation,
+            **options,
         )
 
     def __call__(
@@ -45,7 +48,9 @@ class Mixture:
         return load.experts(x, shares, self.experts, take_experts(load.at("experts"), self.experts))
 
     def shares(self, load: Loader, x: Traced, router: str, bias: str | None = None) -> Traced:
-        scores = load.linear(x, router, self.experts.num_experts, role="exact")
+        """Where the experts have biases, so has the router's matmul."""
+        spec = self.experts
+        scores = load.linear(x, router, spec.num_experts, bias=spec.has_bias, role="exact")
         return load.route(scores, self._route, bias)
 
 

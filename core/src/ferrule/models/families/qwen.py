@@ -58,7 +58,5 @@ class Qwen3MoE(Llama):
 
 
 def sparse_layers(config: ModelConfig, num_layers: int) -> set[int]:
-    step, dense = config.size("decoder_sparse_step", 1), config.get("mlp_only_layers", [])
-    if not isinstance(dense, list) or any(type(index) is not int for index in dense):
-        raise config.error(f"mlp_only_layers={dense!r}, which must be a list of indices")
-    return set(range(step - 1, num_layers, step)) - set(dense)
+    step, dense = config.size("decoder_sparse_step", 1), config.indices("mlp_only_layers")
+    return set(range(step - 1, num_layers, step)) - dense

@@ -109,6 +109,27 @@ _NEMOTRON = {
         for end, within in (("", ""), ("_exps", "experts.{}."), ("_shexp", "shared_experts."))
     },
 }
+_DEEPSEEK_EXPERTS = {
+    **_QWEN_EXPERTS,
+    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
+    **{f"ffn_{part}_shexp": f"mlp.shared_experts.{part}_proj" for part in _MLP_PARTS},
+}
+_SECOND_NORM = {"post_attention_norm": "post_attention_layernorm"}
+_GLM = _NORMS | _SECOND_NORM | _ATTENTION | _QK_NORMS | _MLP | _DEEPSEEK_EXPERTS
+_GPT_OSS = {
+    **(_NORMS | _SECOND_NORM | _ATTENTION | _QWEN_EXPERTS),
+    "attn_sinks.weight": "self_attn.sinks",
+    "ffn_gate_inp": "mlp.router",
+}
+_LLAMA4 = {
+    **(_NORMS | _ATTENTION),
+    "ffn_gate_inp": "feed_forward.router",
+    **{
+        f"ffn_{part}{end}": f"feed_forward.{within}{part}_proj"
+        for part in _MLP_PARTS
+        for end, within in (("", ""), ("_exps", "experts.{}."), ("_shexp", "shared_expert."))
+    },
+}
 _MAX_EXPERTS = 4096
 
 
@@ -140,7 +161,8 @@ class Architecture:
             if "{}" not in new_name:
                 renamed[new_name] = tensor
                 continue
-            if len(tensor.shape) != 3 or tensor.shape[0] > _MAX_EXPERTS:
+            num_axes = 2 if name.endswith(".bias") else 3
+            if len(tensor.shape) != num_axes or tensor.shape[0] > _MAX_EXPERTS:
                 raise file.error(f"tensor {name}, of shape {[*tensor.shape]}, is no set of experts")
             expert = replace(tensor, shape=tensor.shape[1:])
             for index in range(tensor.shape[0]):
@@ -227,6 +249,8 @@ _NEMOTRON_ENDS = {"token_embd": "model.embeddings", "output_norm": "model.norm_f
 _ARCHITECTURES = {
     "gemma2": Architecture("gemma2", _GEMMA, norms_include_one=True),
     "gemma3": Architecture("gemma3_text", _GEMMA | _QK_NORMS, norms_include_one=True),
+    "glm4moe": Architecture("glm4_moe", _GLM),
+    "gpt-oss": Architecture("gpt_oss", _GPT_OSS),
     **dict.fromkeys(
         ("granite", "granitehybrid"),
         Architecture("granitemoehybrid", _GRANITE, interleaves_rotary=True),
@@ -234,6 +258,7 @@ _ARCHITECTURES = {
     "lfm2": Architecture("lfm2", _LFM2, _LFM2_NORM),
     "lfm2moe": Architecture("lfm2_moe", _LFM2, _LFM2_NORM),
     "llama": _LLAMA,
+    "llama4": Architecture("llama4_text", _LLAMA4),
     "mistral3": replace(_LLAMA, model_type="mistral"),
     **dict.fromkeys(
         ("nemotron_h", "nemotron_h_moe"),

@@ -7,6 +7,7 @@ from gguf import GGMLQuantizationType
 
 from .architectures import ROPE_DIVISORS, ROPE_LONG, ROPE_SHORT, drafting_layers, find_architecture
 from .hybrids import HYBRID_FIELDS
+from .mixtures import MIXTURE_FIELDS
 from .reader import Array, GGUFFile
 from .settings import Fields, Settings, expert_fields
 
@@ -70,7 +71,7 @@ def model_config(file: GGUFFile) -> Fields:
         "mlp_bias": "model.layers.0.mlp.down_proj.bias" in tensors,
         "tie_word_embeddings": "lm_head.weight" not in tensors,
     }
-    if own_fields := (_OWN_FIELDS | HYBRID_FIELDS).get(architecture.model_type):
+    if own_fields := (_OWN_FIELDS | HYBRID_FIELDS | MIXTURE_FIELDS).get(architecture.model_type):
         fields |= own_fields(settings, fields)
     settings.check_all_taken()
     return fields

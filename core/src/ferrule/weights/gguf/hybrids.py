@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 
-from .settings import Fields, Settings, expert_fields
+from .settings import Fields, Settings, expert_fields, require_sigmoid_gating
 
 _ATTENDS = {"attn_output": "full_attention"}
-_SIGMOID = 2
 _GRANITE_SCALES = {
     "attention_multiplier": "attention.scale",
     "embedding_multiplier": "embedding_scale",
@@ -42,8 +41,7 @@ def _lfm2(settings: Settings, fields: Fields) -> Fields:
 
 
 def _lfm2_moe(settings: Settings, fields: Fields) -> Fields:
-    if settings.take("expert_gating_func", int) != _SIGMOID:
-        raise settings.refusal("expert_gating_func")
+    require_sigmoid_gating(settings)
     own = {
         "num_dense_layers": settings.take("leading_dense_block_count", int, 0),
         "use_expert_bias": settings.holds("exp_probs_b"),

@@ -20,6 +20,7 @@ _DESCRIPTIVE = (
 )
 # Only images need these. A tower's tensors are in another file, or else are refused.
 _OF_THE_TOWER = ("mm.", "vision.", "n_deepstack_layers", "rope.dimension_sections")
+_SIGMOID = 2
 _NEUTRAL = {
     "attention.causal": True,
     "attention.sliding_window": 0,
@@ -109,3 +110,20 @@ def expert_fields(settings: Settings, _: Fields) -> Fields:
         "moe_intermediate_size": settings.size("expert_feed_forward_length"),
         "norm_topk_prob": settings.take("expert_weights_norm", bool, True),
     }
+
+
+def deepseek_expert_fields(settings: Settings, fields: Fields) -> Fields:
+    """Those that `DeepSeekMixture` reads, and how many layers come before the first."""
+    require_sigmoid_gating(settings)
+    return expert_fields(settings, fields) | {
+        "n_shared_experts": settings.size("expert_shared_count"),
+        "n_group": settings.size("expert_group_count", 1),
+        "topk_group": settings.size("expert_group_used_count", 1),
+        "routed_scaling_factor": settings.take("expert_weights_scale", float, 1.0),
+        "first_k_dense_replace": settings.take("leading_dense_block_count", int, 0),
+    }
+
+
+def require_sigmoid_gating(settings: Settings) -> None:
+    if settings.take("expert_gating_func", int) != _SIGMOID:
+        raise settings.refusal("expert_gating_func")
