@@ -27,7 +27,7 @@ from tests.pooling import tiny
 from tests.ray.nodes import ENV, Node, free_port
 from tests.support.hub import PYTHIA_14M, model_folder
 from tests.support.server import launch, serve, wait_for
-from tests.support.tiny_models import save_quick_llama
+from tests.support.tiny_models import save_quick_llama, save_tiny
 
 pytestmark = [
     pytest.mark.slow,
@@ -100,6 +100,20 @@ def test_two_stages_of_two_ranks_on_two_nodes_give_one_devices_tokens(cluster, t
     wait_until_gone(workers)
     with LLM(tmp_path, **options) as llm:
         assert split == generate(llm, PROMPTS, params(logprobs=2))
+
+
+def test_whole_experts_on_two_nodes_give_one_devices_tokens(cluster, tmp_path):
+    options = {"device": "cpu", "dtype": "float32", "skip_tokenizer_init": True, "max_num_seqs": 4}
+    save_tiny(tmp_path, "glm4_moe")
+    whole = {"enable_expert_parallel": True, "worker_extension_cls": "tests.ray.extension.Experts"}
+    with LLM(tmp_path, **options, **whole, tensor_parallel_size=3, **RAY) as llm:
+        assert llm.collective_rpc("experts_held") == [[3, 32], [3, 32], [2, 32]]
+        split = generate(llm, PROMPTS, params())
+        workers = cluster.workers()
+        assert len({cluster.node_of(worker) for worker in workers}) == 2
+    wait_until_gone(workers)
+    with LLM(tmp_path, **options) as llm:
+        assert split == generate(llm, PROMPTS, params())
 
 
 def test_a_stage_spans_nodes_only_if_it_must(cluster, simulation, caplog):
