@@ -76,6 +76,12 @@ def gpu(session: nox.Session) -> None:
 
 
 @nox.session
+def shapes(session: nox.Session) -> None:
+    """On a real GPU: today's models at their published sizes, against transformers."""
+    tool(session, "pytest", "--measured", "tests/cuda/test_true_shapes.py", *session.posargs)
+
+
+@nox.session
 def rocm(session: nox.Session) -> None:
     """The ROCm backend's kernels, compiled for each AMD chip in every dtype and model shape."""
     tool(session, "pytest", "tests/rocm", *session.posargs)

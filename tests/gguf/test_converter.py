@@ -35,7 +35,6 @@ pytestmark = pytest.mark.skipif(not ARCHIVE, reason="run it with `nox -s convert
 
 _DENSE = {"num_local_experts": 0, "num_experts_per_tok": 0}
 _MIXTURE = {"hybrid_override_pattern": "ME*EM", "n_routed_experts": 8, "n_group": 2}
-_LLAMA4 = {"num_hidden_layers": 4, "no_rope_layer_interval": 4, "attn_scale": 0.1}
 # Each is one of `save_tiny`'s, less what GGUF has no way to say.
 MODELS = {
     "qwen35": ("qwen3_5", {"linear_num_value_heads": 6}),
@@ -64,10 +63,15 @@ MODELS = {
         {"num_nextn_predict_layers": 1, "use_qk_norm": False, "partial_rotary_factor": 1.0},
     ),
     "gpt-oss": ("gpt_oss", {"swiglu_limit": 7.0}),
-    "llama4": ("llama4", _LLAMA4 | {"rope_scaling": SCOUTS_ROPE}),
+    "llama4": ("llama4", {"attn_scale": 0.1, "rope_scaling": SCOUTS_ROPE}),
     "llama4 as Maverick": (
         "llama4",
-        _LLAMA4 | {"num_local_experts": 128, "intermediate_size": 32, "use_qk_norm": False},
+        {
+            "attn_scale": 0.1,
+            "num_local_experts": 128,
+            "intermediate_size": 32,
+            "use_qk_norm": False,
+        },
     ),
 }
 # Llama 4's files take these for granted, at sizes that no tiny context would reach.

@@ -12,7 +12,7 @@ import triton
 from triton.runtime import _async_compile
 
 from ferrule.backend import Options, cgroups
-from ferrule.cli.bench.shapes import SHAPES
+from ferrule.cli.bench.shapes import ALL_SHAPES, SHAPES
 from ferrule.conformance.target import part_setup
 from ferrule.scheduling.engine import Engine
 from ferrule.scheduling.request import Request
@@ -46,6 +46,11 @@ ZOO = {
         "phimoe": (
             "phimoe",
             {"num_local_experts": 16, "intermediate_size": 6400, "lm_head_bias": True},
+        ),
+        "gpt-oss": ("gpt_oss", ALL_SHAPES["gpt-oss-20b"]),
+        "llama4": (
+            "llama4_text",
+            {"num_local_experts": 16, "no_rope_layer_interval": 2, "head_dim": 128},
         ),
     }.items()
 }
@@ -216,6 +221,7 @@ def unpacking_cases():
         (c, "qwen3-30b-a3b", "bfloat16", f) for c in SHARED_BYTES for f in ("plain", "q8_0", "q6_k")
     ]
     cases += [(90, "qwen3-30b-a3b", "bfloat16", "fp8")]
+    cases += [(90, model, "bfloat16", "plain") for model in ("gpt-oss", "llama4")]
     yield from (pytest.param(*case, 512, marks=pytest.mark.slow) for case in cases)
     yield 90, "qwen3-30b-a3b", "bfloat16", "q4_k", 16
 
@@ -264,6 +270,8 @@ def test_experts_and_blocks_stream_through_registers(
         ("windowed-heads-of-256", "plain", {"max_num_seqs": 150}),
         ("qwen3.5-9b", "plain", {"max_num_seqs": 150}),
         pytest.param("nemotron-h-8b", "lora", {}, marks=pytest.mark.slow),
+        pytest.param("gpt-oss", "plain", {"max_num_seqs": 150}, marks=pytest.mark.slow),
+        pytest.param("llama4", "plain", {"max_num_seqs": 150}, marks=pytest.mark.slow),
         pytest.param("lfm2-1.2b", "deterministic", {}, marks=pytest.mark.slow),
     ],
 )

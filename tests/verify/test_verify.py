@@ -156,6 +156,16 @@ def test_longrope_passes_on_both_sides_of_its_switch_and_across(
     assert (status, sorted(set(re.findall(r"prompt (\d):", report)))) == (1, ["2", "3", "4"])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt_oss", "glm4_moe", "llama4"])
+def test_a_mixture_passes(verify, tmp_path, name):
+    kind, fields = TINY_MODELS[name]
+    status, report = verify(
+        save(tmp_path, kind=kind, **fields), "--dtype=float32", "--max-tokens=4"
+    )
+    assert status == 0, report
+
+
 @pytest.fixture(scope="module")
 def seeing(tmp_path_factory):
     return save_idefics3(tmp_path_factory.mktemp("seeing"))

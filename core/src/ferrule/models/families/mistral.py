@@ -41,7 +41,7 @@ class Mistral(Llama):
     def rotate(self, layer: Loader, query: Traced, key: Traced) -> tuple[Traced, Traced]:
         if not (angles := self.query_angles):
             return super().rotate(layer, query, key)
-        return layer.rotate(query, angles), layer.rotate(key, angles.rotary)
+        return layer.rotate(query, angles), layer.rotate(key, self.rotaries[0])
 
     def read_windows(self, num_layers: int) -> list[int | None]:
         return layer_windows(self.config, num_layers, lambda _: True)

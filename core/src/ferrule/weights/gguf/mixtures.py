@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from .reader import Array
 from .settings import Fields, Settings, deepseek_expert_fields, expert_fields
 
 _MAVERICKS_EXPERTS = 128
@@ -27,10 +28,11 @@ def _glm4_moe(settings: Settings, fields: Fields) -> Fields:
 
 def _llama4(settings: Settings, fields: Fields) -> Fields:
     """A file has neither the chunks nor the heads' norm, which of the two models Maverick lacks."""
-    if settings.peek("attention.sliding_window") is not None:  # nor then which layers rotate
+    if settings.peek("attention.sliding_window") is not None:  # 0 stands for no chunks
         raise settings.refusal("attention.sliding_window")
-    experts = expert_fields(settings, fields)
+    experts, key = expert_fields(settings, fields), "attention.rope_pattern"
     return experts | {
+        "no_rope_layers": settings.peek(key) and settings.take(key, Array).read(),
         "intermediate_size": experts["moe_intermediate_size"],
         "intermediate_size_mlp": fields["intermediate_size"],
         "interleave_moe_layer_step": settings.size("interleave_moe_layer_step"),
