@@ -75,7 +75,8 @@ def test_no_program_holds_a_weight_or_copies_the_cache(programs):
         in_place = {each.name for each in graph.output if each.name.startswith("cache_0@")}
         assert {n.output[0] for n in graph.node if n.op_type == "ScatterND"} == in_place
         readers = [n.op_type for n in graph.node if {"cache_0", *in_place} & {*n.input}]
-        assert Counter(readers) == {"ScatterND": 2, "Shape": 2, "PagedAttention": 2}
+        kind = {"OneToken", "PagedAttention"}.intersection(readers).pop()
+        assert Counter(readers) == {"ScatterND": 2, "Shape": 2, kind: 2}
 
 
 @pytest.mark.slow

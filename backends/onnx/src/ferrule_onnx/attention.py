@@ -1,12 +1,13 @@
 """Paged attention whose work follows the step's contexts, so that buckets need not bound them."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
+from torch.onnx.ops import symbolic
 
 from ferrule.backend import SPARE_BLOCK, Attention, AttentionSpec, Batch, Layout, Plan, padded
-
-from .operators import call
 
 _MAX_RUN_TOKENS = 2048  # of context, so that what a run gathers stays in the processor's cache
 
@@ -14,7 +15,7 @@ _MAX_RUN_TOKENS = 2048  # of context, so that what a run gathers stays in the pr
 class OnnxAttention(Attention):
     def plan(self, layout: Layout) -> Plan:
         bucket, size, lens = layout.bucket, layout.block_size, layout.seq_lens[:, None]
-        runs = _runs(layout)
+        runs, num_tokens = _runs(layout), bucket.num_tokens
         plan = {"runs": padded(np.array(runs), bucket.num_seqs, 6)}
         for group, spec in enumerate(self.setup.cache_groups):
             # A slot that no query sees may hold NaN, so one that is seen is read in its place.
@@ -23,9 +24,7 @@ class OnnxAttention(Attention):
             blocks = np.take_along_axis(layout.block_tables[group], places // size, axis=1)
             slots = blocks * size + places % size
             plan[f"reads{group}"] = padded(slots, bucket.num_seqs, bucket.max_seq_blocks * size)
-            plan[f"writes{group}"] = padded(
-                layout.slots[group], bucket.num_tokens, fill=SPARE_BLOCK
-            )
+            plan[f"writes{group}"] = padded(layout.slots[group], num_tokens, fill=SPARE_BLOCK)
         return plan | {"num_runs": np.array(len(runs), np.int32)}
 
     def attend(
@@ -43,16 +42,18 @@ class OnnxAttention(Attention):
         if query.is_meta:  # the memory profile is to count a run's keys, values, mask and scores
             width = 2 * (key.shape[1] + len(query) * spec.num_heads)
             query.new_empty(max(reads.shape[1], _MAX_RUN_TOKENS), width)
-        return call(
-            "PagedAttention",
-            *(query, cache, batch.positions, reads, plan["runs"], plan["num_runs"]),
-            heads=spec.num_heads,
-            kv_heads=spec.cache.num_kv_heads,
-            kv_shape=[-1, key.shape[1]],
-            scale=float(spec.scale),
-            cap=float(spec.cache.soft_cap or 0),
-            window=spec.cache.window or reads.shape[1],
-        )
+        name = "ferrule::OneToken" if len(query) == 1 else "ferrule::PagedAttention"
+        inputs = query, cache, batch.positions, reads, plan["runs"], plan["num_runs"]
+        attributes: Any = {
+            "heads": spec.num_heads,
+            "kv_heads": spec.cache.num_kv_heads,
+            "kv_shape": [-1, key.shape[1]],
+            "row_shape": [-1, query.shape[1]],
+            "scale": float(spec.scale),
+            "cap": float(spec.cache.soft_cap or 0),
+            "window": spec.cache.window or reads.shape[1],
+        }
+        return symbolic(name, inputs, attributes, dtype=query.dtype, shape=query.shape, version=1)
 
 
 def _runs(layout: Layout) -> list[tuple[int, ...]]:

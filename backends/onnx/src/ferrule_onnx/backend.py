@@ -5,6 +5,7 @@ from importlib.metadata import version
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.onnx.ops import rotary_embedding as rotate
 
 from ferrule.backend import (
     AheadOfTime,
@@ -20,7 +21,6 @@ from ferrule.backend import (
 
 from .attention import OnnxAttention
 from .convert import to_onnx
-from .operators import call
 from .runtime import OnnxTransfers, Runtime
 
 
@@ -83,5 +83,6 @@ class OnnxNorm(Norm):
 
 class OnnxRotary(Rotary):
     def forward(self, x: Tensor, rows: Tensor) -> Tensor:
-        heads = x.shape[1] // self.spec.head_dim
-        return call("Rotary", x, self.cos_sin, rows, heads=heads, dim=self.spec.dim)
+        cos, sin = F.embedding(rows[None], self.cos_sin).chunk(2, -1)
+        heads, dim = x.shape[1] // self.spec.head_dim, self.spec.dim
+        return rotate(x[None], cos, sin, num_heads=heads, rotary_embedding_dim=dim).squeeze(0)

@@ -17,11 +17,12 @@ logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # each export would ask
 
 
 def to_onnx(step: StepFunction) -> bytes:
+    aten = torch.ops.aten
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of torch's own code
         program: Any = torch.onnx.export(
             step.export(),
             opset_version=23,
-            custom_translation_table={torch.ops.aten.linear.default: _linear},
+            custom_translation_table={aten.linear.default: _linear, aten.split.Tensor: _split},
             optimize=False,  # the runtime does that, in a small part of the time
             verbose=False,
         )
@@ -49,6 +50,11 @@ def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
     else:
         y = op.Transpose(op.Gemm(weight, x, transB=1))
     return y if bias is None else op.Add(y, bias)
+
+
+def _split(x: Any, size: int, dim: int = 0) -> Any:
+    """The exporter's own makes a sequence, and copies each part out of it again."""
+    return [op.Slice(x, [i], [i + size], [dim]) for i in range(0, x.shape[dim], size)]
 
 
 def _write_in_place(graph: ir.Graph, value: Any, name: str) -> None:

@@ -15,6 +15,8 @@ from ferrule.backend import Handles, Program, Signature, Transfers, allocation_o
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read as the library starts
 import onnxruntime as ort
 
+_ARENA = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR
+ort.create_and_register_allocator(ort.OrtMemoryInfo("Cpu", _ARENA, 0, ort.OrtMemType.DEFAULT), None)
 _MEMORIES = {"CUDAExecutionProvider": "cuda"}  # any other provider reads the host's
 # The fusion would swap a Gemm's operands back, so that each run repacked the weights.
 _AS_WRITTEN = {"enable_fallback": False, "disabled_optimizers": ["GemmTransposeFusion"]}
@@ -57,9 +59,9 @@ class Runtime(Handles):
     def load(self, model: bytes, signature: Signature) -> Program:
         options = ort.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
-        # Sessions take turns, so an idle one must hold neither cores nor temporaries.
+        # Sessions take turns, so an idle one must hold no cores, and they share their temporaries.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        options.enable_cpu_mem_arena = False
+        options.add_session_config_entry("session.use_env_allocators", "1")
         providers = [(self._provider, self._provider_options)]
         session = ort.InferenceSession(model, options, providers, **_AS_WRITTEN)
         if self._provider not in session.get_providers():
