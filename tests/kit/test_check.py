@@ -237,6 +237,7 @@ def test_the_report_counts_what_was_not_run_and_holds_no_secret(ferrule, tmp_pat
     assert status == 1
     assert f"Of {total} checks, 2 passed, 1 failed, 1 were skipped and {total - 4} were not" in page
     for row in (
+        "Kernels are timed only when every check has run, and none has failed.",
         "| Device | fixed shapes on CPU tensors, for tests |",
         '| Backend options | {"licence": "(hidden)"} |',
         "| buffers | pass | 2 | 0 | 1 | static does not declare the dtype bfloat16 |",
@@ -245,3 +246,15 @@ def test_the_report_counts_what_was_not_run_and_holds_no_secret(ferrule, tmp_pat
     ):
         assert row in page.splitlines()
     assert "must name a file" in ferrule("backend", "check", "static", f"--report={tmp_path}")[2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "words"), [("cpu", r"matmul +mlp.down_proj .* \d+% +memory"), ("onnx", "one program")]
+)
+def test_a_whole_report_has_the_shares_of_the_limit(ferrule, tmp_path, monkeypatch, name, words):
+    monkeypatch.setattr("ferrule.conformance.CHECKS", CHECKS[:1])
+    assert ferrule("backend", "check", name, f"--report={tmp_path}/page.md")[0] == 0
+    page = (tmp_path / "page.md").read_text()
+    assert re.search(words, page)
+    assert len(re.findall(r"Its limit is [\d.]+ .?s, so it reaches \d+%", page)) == 2

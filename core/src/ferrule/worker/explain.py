@@ -21,12 +21,12 @@ _USUAL_CONTEXT_LEN = 512
 
 @dataclass(frozen=True, kw_only=True)
 class Explanation:
-    """A rank's graph. The last three fields are those of a profile.
+    """A rank's graph. The last four fields are those of a profile.
 
     Attributes:
         knows_kernels: If not, the graph is as it was before the backend lowered it.
         weight_bytes: As loaded, before the backend repacks any.
-        seconds: Of each node, in `decode` and in `prefill`.
+        seconds: In `decode` and in `prefill`: of each node, or with `is_one_program` of all.
     """
 
     device: str
@@ -39,6 +39,7 @@ class Explanation:
     seconds: dict[StepSize, list[float]] = field(default_factory=dict)
     limits: Limits | None = None
     has_random_weights: bool = False
+    is_one_program: bool = False
 
 
 def explain(
@@ -103,4 +104,5 @@ def _profiled(config: WorkerConfig, family: Family, planned: Explanation) -> Exp
             seconds=seconds,
             limits=profiler.limits(seconds),
             has_random_weights=config.load_format == "dummy",
+            is_one_program=profiler.times_programs,
         )

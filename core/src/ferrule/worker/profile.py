@@ -19,7 +19,6 @@ from ferrule.backend import (
     BLOCK_FORMATS,
     Batch,
     Graph,
-    Handles,
     Linear,
     LinearSpec,
     Node,
@@ -32,6 +31,7 @@ from ferrule.backend.graph.lowering import lower_graph
 from ferrule.backend.layout import chunk_layout, own_state_slots
 from ferrule.models.family import Family
 
+from . import program_timing
 from .costs import Cost, StepSize, cost_of
 from .discovery import create_backend
 from .planning import NoCollectives
@@ -73,8 +73,6 @@ class Profiler:
     def load(self, weight_bytes: int, largest: StepSize) -> Runner:
         config, backend = self._config, self._backend
         self._setup = setup = resolve(config, self._family, self._name, backend).setup
-        if isinstance(setup.buffers, Handles):
-            raise ValueError(f"{self._name} runs only whole programs; leave out --profile")
         self._check_room(weight_bytes)
         collectives = NoCollectives(setup)
         model = load_lowered(config, self._family, backend, setup, collectives)
@@ -83,6 +81,8 @@ class Profiler:
         state_bytes = largest.num_seqs * runner.bytes_per_state_slot
         self._check_room(num_blocks * runner.bytes_per_block + state_bytes)
         runner.allocate_cache(num_blocks, largest.num_seqs)
+        if self.times_programs:
+            return runner
         # Pages that were never written would all be one page, which a cache soon holds.
         for cache in self._batch(largest).caches:
             cache.zero_()
@@ -91,8 +91,17 @@ class Profiler:
         self._ballast = torch.ones(_SWEEP_BYTES // 4, device=setup.device)
         return runner
 
+    @property
+    def times_programs(self) -> bool:
+        """Away from the host, only a graph that says how can time its nodes one by one."""
+        return (
+            self._setup.device != HOST and type(self._runner.model.graph).profile is Graph.profile
+        )
+
     def seconds(self, size: StepSize) -> list[float]:
-        """Each node's median."""
+        """Each node's median, or with `times_programs` the whole step's."""
+        if self.times_programs:
+            return [self._program_seconds(size)]
         run = partial(self._runner.model.graph.profile, self._batch(size))
         return np.median(self._cold_runs(run), axis=0).tolist()
 
@@ -103,6 +112,9 @@ class Profiler:
             "dense",
             *(each for node in nodes for work in node.work for each in work.formats),
         }
+        if self.times_programs:
+            bandwidth, rate = program_timing.matmul_rates(self._backend, setup, _SWEEP_BYTES)
+            return Limits(bandwidth, dict.fromkeys(sorted(formats), rate))
         prefill = max(seconds, key=attrgetter("query_len"))
         x = torch.randn(prefill.query_len, _MATRIX_SIZE, dtype=setup.dtype, device=setup.device)
         num_operations = 2 * x.numel() * _MATRIX_SIZE
@@ -140,7 +152,21 @@ class Profiler:
     def _num_blocks(self, size: StepSize) -> int:
         return -(-size.context_len // self._setup.block_size)
 
+    def _program_seconds(self, size: StepSize) -> float:
+        step = self._step(size)
+        if not (bucket := self._runner.graphs.buckets().bucket(step.layout.bucket)):
+            raise ValueError(
+                f"{self._name} has no bucket for {step.layout.bucket}; "
+                "lower --batch-size or --context-len"
+            )
+        self._runner.dummy_run(bucket, compile=True)
+        step = replace(step, layout=replace(step.layout, bucket=bucket))
+        return float(np.median(program_timing.seconds(lambda: self._runner.execute(step)())))
+
     def _batch(self, size: StepSize) -> Batch:
+        return self._runner.batch_of(self._step(size))
+
+    def _step(self, size: StepSize) -> Step:
         setup, (num_seqs, query_len, context_len) = self._setup, size
         shape = len(setup.cache_groups), num_seqs, self._num_blocks(size)
         tables = 1 + np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
@@ -148,7 +174,7 @@ class Profiler:
         stops, none = np.full(num_seqs, context_len, np.int32), np.empty(0, np.int32)
         layout = chunk_layout(bucket, setup.block_size, stops - query_len, stops, tables)
         token_ids = np.random.default_rng(0).integers(setup.vocab_size, size=bucket.num_tokens)
-        step = Step(
+        return Step(
             layout=layout,
             token_ids=token_ids.astype(np.int32),
             logit_indices=layout.query_starts[1:] - 1,
@@ -158,7 +184,6 @@ class Profiler:
             sample_rows=none,
             targets=none,
         )
-        return self._runner.batch_of(step)
 
     def _matrix(self, format: str) -> Weight:
         setup, shape = self._setup, (_MATRIX_SIZE, _MATRIX_SIZE)

@@ -30,9 +30,16 @@ def report(name: str, rank: Explanation) -> str:
         return _whole(name, rank)
     parts = sections(rank.graph)
     texts = [_heading(name, rank), _graph(rank, parts), _fallbacks(rank), _reads(rank)]
-    if limits := rank.limits:
-        texts += [_device(rank, limits), *(_times(rank, parts, s, limits) for s in rank.seconds)]
-    return "\n\n".join(texts)
+    return "\n\n".join([*texts, profile(rank)] if rank.limits else texts)
+
+
+def profile(rank: Explanation) -> str:
+    """The device's rates, and each kernel's time against them."""
+    limits = rank.limits
+    assert limits
+    parts = sections(rank.graph)
+    steps = (_times(rank, parts, step, limits) for step in rank.seconds)
+    return "\n\n".join([_device(rank, limits), *steps])
 
 
 def _whole(name: str, rank: Explanation) -> str:
@@ -128,8 +135,7 @@ def _device(rank: Explanation, limits: Limits) -> str:
 
 
 def _times(rank: Explanation, parts: list[Section], step: StepSize, limits: Limits) -> str:
-    seconds = dict(zip(rank.graph.nodes, rank.seconds[step], strict=True))
-    total = sum(seconds.values())
+    total = sum(rank.seconds[step])
 
     def limit(node: Node) -> tuple[float, str]:
         times = [limits.seconds(_cost(rank, step, [(node, [w])]), w.formats) for w in node.work]
@@ -150,12 +156,16 @@ def _times(rank: Explanation, parts: list[Section], step: StepSize, limits: Limi
 
     least = sum(limit(node)[0] for node in rank.graph.nodes)
     doubt = " So the rates were measured too low: is the device busy?" * (least > total)
+    verdict = (
+        f"{_step_name(rank, step)} takes {_duration(total)}. Its limit is {_duration(least)}, "
+        f"so it reaches {least / total:.0%}.{doubt}"
+    )
+    if rank.is_one_program:
+        return f"{verdict} It is one program, with no kernels to time apart."
+    seconds = dict(zip(rank.graph.nodes, rank.seconds[step], strict=True))
     header = "Kernel", "On", "Of step", "Time", "Limit", "Reached", "Bound by"
     table = _table(header, [row for section in parts for row in rows(section)], num_left=2)
-    return (
-        f"{_step_name(rank, step)} takes {_duration(total)}. Its limit is {_duration(least)}, "
-        f"so it reaches {least / total:.0%}.{doubt}\n\n{table}"
-    )
+    return f"{verdict}\n\n{table}"
 
 
 def _cost(rank: Explanation, step: StepSize, works: Iterable[tuple[Node, Iterable[Work]]]) -> Cost:

@@ -8,7 +8,7 @@ import os
 import textwrap
 import traceback
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -87,11 +87,26 @@ def _run(args: argparse.Namespace) -> int:
     print(format_table(header, rows))
     if report:
         results = [(outcome.check.name, outcome.result) for outcome in outcomes]
-        page = markdown_report(name, backend_options, [header, *rows], results, len(CHECKS))
+        speed = _speed(name, backend_options, outcomes, len(CHECKS))
+        page = markdown_report(name, backend_options, [header, *rows], results, len(CHECKS), speed)
         report.write_text(page, "utf-8")
     if len(outcomes) < len(CHECKS):
         print(f"\n{len(CHECKS) - len(outcomes)} of {len(CHECKS)} checks were not run.")
     return int(any(outcome.result == "fail" for outcome in outcomes))
+
+
+def _speed(
+    name: str, backend_options: Mapping[str, Any], outcomes: list[_Outcome], num_checks: int
+) -> str:
+    from .speed import speed_section
+
+    if sum(outcome.result != "fail" for outcome in outcomes) < num_checks:
+        return "Kernels are timed only when every check has run, and none has failed."
+    try:
+        with _quiet_engines():
+            return speed_section(name, backend_options)
+    except ValueError as refusal:  # such as too little memory, which must not cost the report
+        return f"The kernels were not timed: {refusal}."
 
 
 def _select(everything: Sequence[Check], paths: list[str] | None) -> list[Check]:

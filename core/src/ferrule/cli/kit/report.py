@@ -16,6 +16,7 @@ def markdown_report(
     summary: Sequence[Sequence[str]],
     results: Sequence[tuple[str, str]],
     num_checks: int,
+    speed: str,
 ) -> str:
     """`summary` begins with its header. Tracebacks stay out, as they hold this machine's paths."""
     outcomes = [result for _, result in results]
@@ -35,6 +36,7 @@ def markdown_report(
         verdict,
         _table([("System", ""), *facts]),
         _table(summary),
+        doctor.scrub(speed),
         _table([("Package", "Version"), *doctor.versions()]),
         _table([("Check", "Result"), *results]),
     ]
