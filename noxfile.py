@@ -60,7 +60,7 @@ def tests(session: nox.Session) -> None:
 @nox.session
 def slow(session: nox.Session) -> None:
     """The longer sweeps that the suite leaves out."""
-    tool(session, "pytest", "-m", "slow", "--ignore=tests/onnx", *session.posargs)
+    tool(session, "pytest", "-m", "slow", "-k", "not onnx", *session.posargs)
 
 
 @nox.session
@@ -211,13 +211,13 @@ def xla(session: nox.Session) -> None:
     session.install("-e", "core", "-e", "backends/xla[runtime]", "pytest", "pytest-timeout")
     env = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1", "FERRULE_TEST_PYTHON": sys.executable}
     arguments = session.posargs or ["-m", "not slow"]
-    session.run("python", "-m", "pytest", "tests/xla", *arguments, env=env)
+    session.run("python", "-m", "pytest", "tests/xla", "tests/chips", *arguments, env=env)
 
 
 @nox.session
 def onnx(session: nox.Session) -> None:
     """The ONNX backend: conformance, SmolLM2, MiniLM, and tiny hybrids and mixtures."""
-    tool(session, "pytest", "tests/onnx", *session.posargs)
+    tool(session, "pytest", "tests/onnx", "tests/chips", "-k", "onnx", *session.posargs)
 
 
 @nox.session(venv_backend="venv", reuse_venv=True)
@@ -226,7 +226,7 @@ def jax(session: nox.Session) -> None:
     link(session, SEES_FERRULE)
     session.install("-e", "backends/jax")
     session.run("python", "-m", "mypy", "backends/jax/src")
-    session.run("python", "-m", "pytest", *(session.posargs or ["tests/jax"]))
+    session.run("python", "-m", "pytest", "tests/jax", "tests/chips", "-k", "jax", *session.posargs)
 
 
 @nox.session(venv_backend="venv", reuse_venv=True)

@@ -18,8 +18,9 @@ SPEC = AttentionSpec(num_heads=4, scale=0.2, cache=CacheSpec(num_kv_heads=2, hea
 
 
 @pytest.mark.parametrize("option", ["prompt_use_fusedsdpa", "fp32_softmax"])
-def test_the_other_kernels_conform(gaudi, option):
-    (check,) = [check for check in CHECKS if check.name == "attention/mixed-steps/bfloat16"]
+@pytest.mark.parametrize("name", ["mixed-steps/bfloat16", "sinks-unfused"])
+def test_the_other_kernels_conform(gaudi, option, name):
+    (check,) = [check for check in CHECKS if check.name == f"attention/{name}"]
     with Target("hpu", {option: False}) as target:
         check.run(target)
     gaudi.card.launch()

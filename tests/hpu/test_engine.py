@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 import torch
 
-from ferrule.backend import Options
+from ferrule.backend import ExpertMLP, ExpertMLPSpec, Options, Weight
 from ferrule.conformance.driver import complete, new_engine
 from ferrule.conformance.reference import ReferenceModel
 from ferrule.conformance.scenarios import Traffic
@@ -15,6 +15,8 @@ from ferrule.weights.source import ModelSource
 from ferrule.worker.discovery import discover
 from ferrule.worker.protocol import SamplerSettings, WorkerConfig
 from ferrule.worker.worker import Worker
+from ferrule_hpu.bridge import Bridge
+from ferrule_hpu.kernels import select_kernel
 from tests.support.logprobs import greedy_completions, random_prompts, rows_of
 from tests.support.odd_model import on_the_references, save_odd_model
 from tests.support.ranks import assert_same, exercise
@@ -121,6 +123,28 @@ def test_a_deeper_model_compiles_nothing_more(gaudi, llama):
         with start(llama, load_format="dummy", hf_overrides={"num_hidden_layers": depth}):
             counts.append(len(gaudi.card.recipes))
     assert counts[0] == counts[1]
+
+
+def test_a_hybrid_writes_its_states_in_place(gaudi, tmp_path):
+    with start(save_tiny(tmp_path, "qwen3_5_moe")) as worker:
+        shapes = {tuple(state.shape) for state in worker._runner._caches}
+    assert "hpu::mixture_of_experts.fused_weights" in gaudi.card.ops
+    assert not shapes & gaudi.card.copied
+
+
+@pytest.mark.parametrize(("activation", "kernel"), [("silu", "Fused"), ("gelu", "Tiled")])
+def test_more_experts_than_one_call_takes(gaudi, activation, kernel):
+    bridge = Bridge()
+    bridge.start()
+    spec = ExpertMLPSpec(
+        num_experts=70, num_active=3, hidden_size=8, inner_size=4, activation=activation
+    )
+    x, up, down = (torch.randn(*shape).to(gaudi.DEVICE) for shape in [(2, 8), (560, 8), (560, 4)])
+    shares = torch.zeros(2, 70).scatter(1, torch.tensor([[0, 63, 64], [5, 69, 66]]), 0.3)
+    op = ExpertMLP(spec, Weight(up), Weight(down))
+    lowered = select_kernel(op, bridge)
+    assert type(lowered).__name__ == f"{kernel}Experts"
+    torch.testing.assert_close(lowered(x, shares.to(gaudi.DEVICE)), op(x, shares))
 
 
 def test_skipping_warm_up_compiles_on_first_use(gaudi, llama, log):

@@ -5,6 +5,12 @@ import torch
 
 from ferrule_hpu.bridge import Bridge
 
+
+def experts(bridge, x, count, activation="silu"):
+    weights = [x] * count, [x[:, :2]] * count
+    return bridge.experts(x, x.long(), x, *weights, activation=activation, first=0)
+
+
 REFUSED = {
     "float64": (lambda x, _: x.double(), "uses float64"),
     "int64 arithmetic": (lambda x, _: x.long() + 1, "computes in int64"),
@@ -12,10 +18,13 @@ REFUSED = {
     "int64 equality": (lambda x, _: x.long() == 1, "computes in int64"),
     "float16 SiLU": (lambda x, _: torch.nn.functional.silu(x.half()), "no float16 kernel"),
     "a boolean mask": (lambda x, _: x[x > 0], "no static shape"),
+    "six axes": (lambda x, _: x.view(2, 2, 2, 2, 1, 1) + 1, "more than 5 axes"),
     "a bit cast": (lambda x, _: x.view(torch.int32), "as another dtype"),
     "a read in a graph": (lambda x, b: b.graphed(lambda y: y.sum().item())(x), "read a value"),
     "a mask of 2-D": (lambda x, b: b.sdpa(*[x[None, None]] * 3, x, 1.0, "None"), "is 4-D"),
     "a bfloat16 softmax": (lambda x, b: b.sdpa(*[x[None, None]] * 4, 1.0, "fast"), "is not for"),
+    "65 experts": (lambda x, b: experts(b, x, 65), "up to 64 experts"),
+    "a sigmoid in experts": (lambda x, b: experts(b, x, 1, "sigmoid"), "is unknown"),
     "half the angles": (lambda x, b: b.rotate(x[:, None], *[x[:, None, :2]] * 2), "as wide as"),
 }
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ferrule.backend import Buckets, Pool, PoolSpec, RaggedAttend, Shape
-from ferrule.conformance import CHECKS, Target, cacheless_checks
+from ferrule.conformance import CHECKS, Target
 from ferrule_static.backend import StaticBackend
 from ferrule_static.graphs import StrictGraphs
 from tests.pooling import tiny
@@ -27,7 +27,7 @@ def test_the_references_conform():
 
 def test_the_references_conform_in_padded_steps_of_static_shapes(monkeypatch):
     """As under `Handles`, but with no export."""
-    monkeypatch.setattr(cacheless_checks, "Handles", object)
+    monkeypatch.setattr(StaticBackend, "pads_pooling", True)
     shapes = [Shape(160, 8, 160, 0, 0), Shape(600, 600, 600, 0, 0)]
     monkeypatch.setattr(StrictGraphs, "buckets", lambda _: Buckets(shapes))
     test_the_references_conform()

@@ -2,13 +2,18 @@
 
 import gc
 import weakref
+from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
+from ferrule.backend import ExpertMLP, ExpertMLPSpec, Weight
+from ferrule.worker.worker import Worker
 from tests.support.odd_model import on_the_references, save_odd_model
 from tests.support.ranks import assert_same, job, run_alone
+from tests.support.tiny_models import save_tiny
 from tests.support.unusual_types import TYPES, assert_runs_the_type
 from tests.xla.steps import FEW, step_function
 
@@ -132,3 +137,49 @@ def test_any_graph_runs_with_no_late_compilation(runtime, tmp_path, monkeypatch)
 @pytest.mark.parametrize("model_type", TYPES)
 def test_transformers_own_models_run(runtime, tmp_path, model_type):
     assert_runs_the_type(tmp_path, model_type, device="xla", options=FEW)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_5"])
+def test_a_deeper_model_compiles_nothing_more(runtime, tmp_path, name):
+    counts = []
+    for depth in (4, 8):
+        fields = {"num_hidden_layers": depth}
+        if name == "qwen3_5":
+            fields["layer_types"] = ["linear_attention", "full_attention"] * (depth // 2)
+        folder = save_tiny(tmp_path / str(depth), name, **fields)
+        with closing(Worker(job(folder, device="xla", options=FEW))):
+            counts.append(runtime.metrics.metric_data("CompileTime")[0])
+    assert counts[0] == counts[1]
+
+
+def test_a_cut_program_hands_on_values_and_writes(parts):
+    tracer, total, step, upload = parts
+
+    def twice(packed):
+        first, same = tracer.cut([step(packed)["scaled"], packed])
+        (second,) = tracer.cut([step(same)["scaled"] + first])
+        return {"first": first, "second": second}
+
+    program = tracer.compile(replace(step, function=twice), upload(0, 99))
+    assert total.tolist() == [0] * 4
+    runs = [program(upload(1, 5)), program(upload(3, 1))]
+    assert [[x.tolist() for x in run.values()] for run in runs] == [
+        [[0, 10, 0, 0], [0, 30, 0, 0]],
+        [[0, 20, 0, 2], [0, 40, 0, 6]],
+    ]
+
+
+def test_the_experts_loop_runs_only_the_tiles_in_use(buffers):
+    from ferrule_xla.experts import LoopedExperts
+
+    sizes = {"num_experts": 3, "num_active": 1, "hidden_size": 4, "inner_size": 1}
+    tiles, matrices = torch.randn(4, 5, 4), torch.randn(3, 2, 4)
+    weight = Weight(buffers.put("up", matrices.flatten(0, 1)))
+    looped = LoopedExperts(ExpertMLP(ExpertMLPSpec(**sizes, activation="silu"), weight, weight))
+    x, experts, count = (
+        each.to(buffers.device)
+        for each in (tiles, torch.tensor([2, 0, 2, 1]).int(), torch.tensor(3).int())
+    )
+    got = looped.matmul(x, weight, experts, count).cpu()
+    torch.testing.assert_close(got[:3], tiles[:3] @ matrices[[2, 0, 2]].mT)
+    assert not got[3].any()

@@ -29,8 +29,9 @@ def test_a_program_can_hold_a_sum_and_a_gather(runtime, monkeypatch):
 
     @step_function
     def step(packed):
-        gathered = collectives.all_gather(collectives.all_reduce(packed.float()))
-        assert "all-reduce" in runtime.native._get_xla_tensors_hlo([gathered])
+        (summed,) = tracer.cut([collectives.all_reduce(packed.float())])
+        gathered = collectives.all_gather(summed)
+        assert runtime.native._get_xla_tensors_hlo([gathered]).count(" all-reduce(") == 1
         return {"all": gathered}
 
     for _ in range(2):

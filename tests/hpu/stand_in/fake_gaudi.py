@@ -7,6 +7,7 @@ stricter where its source leaves doubt.
 FAKE_GAUDI_FAILS lists row counts, or is "all": a graph whose products have that many fails.
 """
 
+import itertools
 import os
 import weakref
 from contextlib import contextmanager
@@ -41,7 +42,7 @@ class Card(TorchDispatchMode):
         self.recipes = set()
         self.fallbacks = {}
         self.num_captures = self.num_replays = self.most_ops = 0
-        self.ops = set()
+        self.ops, self.copied = set(), set()
         self.traces = []
         self._storages = set()
         self._pending = []
@@ -68,6 +69,10 @@ class Card(TorchDispatchMode):
         if not is_made_here and not any(_key(x) in self._storages for x in inputs):
             return result
 
+        if self._is_transfer(op, inputs, kwargs):
+            self.launch()
+            return result
+
         self._check(op, args, kwargs, inputs, outputs)
         if not op.is_view:
             for tensor in outputs:
@@ -77,6 +82,16 @@ class Card(TorchDispatchMode):
                 if not self.is_lazy and not self._is_in_graph:
                     self.launch()
         return result
+
+    def _is_transfer(self, op, inputs, kwargs):
+        """To the host, or from it into a whole tensor of the same dtype: that takes no recipe."""
+        if op is aten._to_copy.default:
+            return kwargs.get("device", DEVICE) != DEVICE and kwargs["dtype"] == inputs[0].dtype
+        if op is not aten.copy_.default:
+            return False
+        target, source = inputs
+        is_alike = (target.shape, target.dtype) == (source.shape, source.dtype)
+        return is_alike and not target._is_view() and _key(source) not in self._storages
 
     def _communicate(self, op, args, kwargs):
         """A collective ends the graph before it, and has no recipe."""
@@ -147,11 +162,17 @@ class Card(TorchDispatchMode):
         if torch.float16 in dtypes and name in _NO_FLOAT16:
             raise RuntimeError(f"{op} has no float16 kernel")
         if torch.int64 in dtypes and not op.is_view:
-            is_index = name in _TAKE_INT64_INDICES and inputs[0].dtype != torch.int64
+            takes_indices = name in _TAKE_INT64_INDICES or op.namespace == "hpu"
+            is_index = takes_indices and inputs[0].dtype != torch.int64
             if not is_index and name not in _MAKE_INT64_INDICES:
                 raise RuntimeError(f"{op} computes in int64, which the card narrows")
         if name is aten.index_reduce_ and not _is_native_reduction(*args, **kwargs):
             self.fallbacks[name.__name__] = self.fallbacks.get(name.__name__, 0) + 1
+        if not op.is_view and max(x.ndim for x in inputs + outputs) > 5:
+            raise RuntimeError(f"{op} has more than 5 axes, and would run on the host")
+        if name is aten.index_put_:  # it makes a new tensor, and copies that back
+            self.copied.add(tuple(args[0].shape))
+            self.peak_bytes = max(self.peak_bytes, self.used_bytes + args[0].nbytes)
         if name is aten.index_copy_ and args[0]._is_view():
             raise RuntimeError("a write through a view copies the whole tensor")
 
@@ -179,13 +200,13 @@ class Tape:
 
     def __init__(self):
         self._ops, self._slots, self._last_use = [], {}, {}
+        self._numbers = itertools.count()
 
     def record(self, op, args, kwargs, result):
         if op is aten.lift_fresh.default:
             raise RuntimeError("a graph would freeze the host values that a tensor is made from")
-        args, index = self._refer(args), len(self._ops)
-        made = [_Slot(16 * index + at) for at in range(len(_tensors([result])))]
-        assert len(made) <= 16
+        args = self._refer(args)
+        made = [_Slot(next(self._numbers)) for _ in _tensors([result])]
         self._ops.append((op, args, kwargs, made))
         self._slots.update(zip((x._cdata for x in _tensors([result])), made, strict=True))
 

@@ -18,7 +18,8 @@ def _norm_result(x, gamma, eps):
 
 def _define(schema, result=_like_the_first):
     def define(function):
-        name = _library.define(schema)
+        _library.define(schema)
+        name = schema.partition("(")[0]
         _library.impl(name, function, "CPU")
         _library.impl(name, result, "Meta")
         return function
@@ -68,6 +69,29 @@ def _sdpa(q, k, v, mask, scale, is_causal):
         scores = scores + torch.full(scores.shape[2:], -math.inf).triu(1)
     weights = (scores if mask is None else scores + mask).softmax(3)
     return (weights.to(q.dtype).float() @ v).to(q.dtype)
+
+
+@_define(
+    "mixture_of_experts.fused_weights(Tensor hidden_states, Tensor expert_routing_table, "
+    "Tensor router_weights, Tensor[] w12, Tensor[] w3, bool permuted_weights, str activation, "
+    "int experts_min, int experts_max) -> Tensor"
+)
+def _experts(x, table, shares, w12, w3, is_permuted, activation, first, last):
+    """A token's choices outside `first` to `last` add nothing."""
+    _require(activation in ("gelu", "relu", "silu"), f"the activation {activation} is unknown")
+    _require(len(w12) == len(w3) == last - first + 1, "the experts' range is not their count")
+    _require(len(w12) <= 64, "the kernel takes up to 64 experts")
+    _require(x.ndim == 2 and table.shape == shares.shape, "the routing is [tokens, choices]")
+    _require(table.dtype == torch.int64, "the routing table is int64")
+    _require({each.dtype for each in (shares, *w12, *w3)} == {x.dtype}, "the dtypes differ")
+    result = torch.zeros(x.shape)
+    for expert, matrices in enumerate(zip(w12, w3, strict=True), first):
+        both, down = (each.T if is_permuted else each for each in matrices)
+        rows, choices = (table == expert).nonzero(as_tuple=True)
+        gate, up = (x[rows] @ both).chunk(2, 1)
+        inner = getattr(torch.nn.functional, activation)(gate) * up
+        result[rows] += (inner @ down).float() * shares[rows, choices, None]
+    return result.to(x.dtype)
 
 
 def register_compiler():

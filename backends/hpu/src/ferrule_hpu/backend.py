@@ -1,9 +1,8 @@
 import os
 from collections.abc import Callable
+from functools import partial
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ferrule.backend import (
@@ -11,13 +10,17 @@ from ferrule.backend import (
     Backend,
     Buffers,
     Collectives,
+    Graph,
     Graphs,
     Memory,
     Options,
     Region,
     Sampler,
     Setup,
+    StaticBuffers,
     Transfers,
+    chunk_scans,
+    lower_layers,
 )
 
 from .attention import FlatAttention
@@ -31,10 +34,13 @@ from .settings import OPTION_NAMES, Settings, read_settings
 class HpuBackend(Backend):
     device = torch.device("hpu")
     dtypes = (torch.bfloat16, torch.float32)  # the bridge has no SiLU in float16
-    features = Backend.features | {"parallel"}
+    features = Backend.features | {"parallel", "lora", "pooling", "recurrent"}
+    features |= {"weight_updates", "processed_logprobs"}
+    features |= {"attention_sinks", "chunked_attention", "latent_attention"}
     block_sizes = (128,)
     option_names = OPTION_NAMES
     loads_on_host = True
+    pads_pooling = True
 
     def __init__(self, options: Options, bridge: Bridge | None = None) -> None:
         super().__init__(options)
@@ -43,6 +49,8 @@ class HpuBackend(Backend):
         self._bridge.start(options.placement.device_index)
 
     def lower(self, module: nn.Module, setup: Setup) -> nn.Module:
+        if isinstance(module, Graph):
+            return lower_layers(chunk_scans(module), partial(self.lower, setup=setup))
         if isinstance(module, Region):
             module.lower_ops(lambda op: select_kernel(op, self._bridge))
             return CompiledLayer(module, setup, self._bridge)
@@ -73,20 +81,12 @@ class HpuBackend(Backend):
         self._bridge.wait()
 
 
-class _Buffers(Buffers):
-    """Left pending, a write between steps would become part of the next step's graph."""
-
+class _Buffers(StaticBuffers):
     def __init__(self, device: torch.device, bridge: Bridge) -> None:
         super().__init__(device)
         self._bridge = bridge
 
-    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        buffer = super().zeros(shape, dtype)
-        self._bridge.mark_step()
-        return buffer
-
-    def write(self, buffer: Tensor, rows: NDArray[np.int32], values: Tensor) -> None:
-        super().write(buffer, rows, values)
+    def launch(self) -> None:
         self._bridge.mark_step()
 
 

@@ -3,7 +3,7 @@
 import logging
 import os
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -107,6 +107,23 @@ class Bridge:
         dropout, is_causal, is_tiled = 0.0, False, True
         return self._kernels.FusedSDPA.apply(
             query, key, value, bias, dropout, is_causal, scale, softmax, is_tiled
+        )
+
+    def experts(
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        shares: Tensor,
+        ups: Sequence[Tensor],
+        downs: Sequence[Tensor],
+        *,
+        activation: str,
+        first: int,
+    ) -> Tensor:
+        """What the experts from `first` on add. Each matrix is [out_features, in_features]."""
+        is_permuted, last = True, first + len(ups) - 1
+        return torch.ops.hpu.mixture_of_experts.fused_weights(
+            x, chosen, shares, ups, downs, is_permuted, activation, first, last
         )
 
 

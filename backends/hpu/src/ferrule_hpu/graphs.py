@@ -28,7 +28,7 @@ class Recipes(Graphs):
 
     def buckets(self) -> Buckets:
         setup = self.setup
-        block_bytes = max(map(Attention(setup).bytes_per_block, setup.cache_groups))
+        block_bytes = max(map(Attention(setup).bytes_per_block, setup.cache_groups), default=1)
         bucketing = Bucketing(self._settings, setup.limits, setup.block_size, block_bytes)
         return Buckets(bucketing.shapes())
 

@@ -1,5 +1,7 @@
 """The backend with no bridge under it, for `ferrule plan`: kernels that only make their results."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -43,3 +45,6 @@ class _NoBridge(Bridge):
         self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, softmax: str
     ) -> Tensor:
         return torch.empty_like(query)
+
+    def experts(self, x: Tensor, *_: Any, **__: Any) -> Tensor:
+        return torch.empty_like(x)

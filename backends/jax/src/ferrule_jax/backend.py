@@ -1,12 +1,24 @@
 """What the backend declares, and its buckets."""
 
 import os
+from functools import partial
 from importlib.metadata import version
 
 import torch
 from torch import nn
 
-from ferrule.backend import AheadOfTime, Backend, Buckets, Graph, Program, Setup, StepFunction
+from ferrule.backend import (
+    AheadOfTime,
+    Backend,
+    Buckets,
+    Graph,
+    Program,
+    Setup,
+    StepFunction,
+    TiledExperts,
+    chunk_scans,
+    lower_layers,
+)
 
 # JAX and libtpu read these as they start.
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
@@ -14,19 +26,21 @@ os.environ.setdefault("ENABLE_RUNTIME_UPTIME_TELEMETRY", "0")
 
 from .attention import JaxAttention
 from .convert import to_stablehlo
+from .experts import JaxExperts
 from .runtime import Arrays, JaxMemory, JaxTransfers, load
 
 
 class JaxBackend(Backend):
     dtypes = (torch.bfloat16, torch.float32)
     features = Backend.features | {"images", "lora", "pooling", "recurrent"}
+    features |= {"weight_updates", "processed_logprobs"}
     max_num_batched_tokens = 512
     max_num_seqs = 32
-    _has_states = False
 
     def lower(self, module: nn.Module, setup: Setup) -> nn.Module:
-        self._has_states |= isinstance(module, Graph) and "state_table" in module.inputs
-        return module
+        if isinstance(module, Graph):
+            return lower_layers(chunk_scans(module), partial(self.lower, setup=setup))
+        return JaxExperts(module) if TiledExperts.covers(module) else module
 
     def buffers(self) -> Arrays:
         return Arrays()
@@ -35,8 +49,7 @@ class JaxBackend(Backend):
         return JaxAttention(setup)
 
     def graphs(self, setup: Setup) -> AheadOfTime:
-        # The recurrent ops' references are unrolled, token by token.
-        return JaxGraphs(setup, (1, 8) if self._has_states else (16, 128, 512, 2048))
+        return JaxGraphs(setup)
 
     def memory(self, setup: Setup) -> JaxMemory:
         return JaxMemory(setup)
@@ -49,12 +62,8 @@ class JaxGraphs(AheadOfTime):
     version = f"{version('ferrule-jax')} with JAX {version('jax')}"
     can_branch = False
 
-    def __init__(self, setup: Setup, bucket_sizes: tuple[int, ...]) -> None:
-        super().__init__(setup)
-        self._bucket_sizes = bucket_sizes
-
     def buckets(self) -> Buckets:
-        return Buckets(map(self.setup.limits.shape, self._bucket_sizes))
+        return Buckets(map(self.setup.limits.shape, (16, 128, 512, 2048)))
 
     def build(self, step: StepFunction) -> bytes:
         return to_stablehlo(step)

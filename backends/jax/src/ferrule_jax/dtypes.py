@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -23,3 +24,8 @@ def to_numpy(tensor: Tensor) -> NDArray[Any]:
     if tensor.dtype == torch.bfloat16:  # which torch does not give to NumPy
         return to_numpy(tensor.view(torch.int16)).view(jnp.bfloat16)
     return tensor.numpy().astype(jax_dtype(tensor.dtype))
+
+
+def to_torch(array: jax.Array) -> Tensor:
+    raw = np.array(array).view(np.uint8)
+    return torch.from_numpy(raw).view(getattr(torch, array.dtype.name))

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from .attention import paged_attention
 from .dtypes import jax_dtype
+from .experts import grouped_matmul
 
 Rule = Callable[..., Any]
 
@@ -92,6 +93,8 @@ _ARITHMETIC: dict[str, Rule] = {
     "sub.Tensor sub.Scalar": lambda x, y, alpha=1: x - (y if alpha == 1 else alpha * y),
     "mul.Tensor mul.Scalar": jnp.multiply,
     "div.Tensor div.Scalar": jnp.divide,
+    "floor_divide floor_divide.Scalar": jnp.floor_divide,
+    "remainder.Tensor remainder.Scalar": jnp.remainder,
     "pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar": jnp.power,
     **{name: getattr(jnp, name) for name in ("abs", "cos", "exp", "log", "log1p", "maximum")},
     **{name: getattr(jnp, name) for name in ("minimum", "reciprocal", "sin", "sqrt", "square")},
@@ -106,6 +109,7 @@ _ARITHMETIC: dict[str, Rule] = {
     "softmax.int _softmax": lambda x, dim, _=None: jax.nn.softmax(x, dim),
     "log_softmax.int _log_softmax": lambda x, dim, _=None: jax.nn.log_softmax(x, dim),
     "sum sum.dim_IntList": _reduction(jnp.sum),
+    "cumsum": lambda x, dim, dtype=None: jnp.cumsum(x, dim, dtype and jax_dtype(dtype)),
     "mean mean.dim": _reduction(jnp.mean),
 }
 
@@ -129,6 +133,7 @@ _OTHERS: dict[str, Rule] = {
     "scalar_tensor": lambda value, **_: value,
     "full": lambda shape, value, **_: jnp.full(shape, value),
     "new_full": lambda x, shape, value, **_: jnp.full(shape, value),
+    "new_zeros": lambda x, shape, **_: jnp.zeros(shape),
     "full_like": lambda x, value, **_: jnp.full(x.shape, value),
     "zeros_like": lambda x, **_: jnp.zeros_like(x),
     "_to_copy clone alias detach lift_fresh_copy": lambda x, **_: x,
@@ -139,6 +144,7 @@ _OTHERS: dict[str, Rule] = {
     "flip": jnp.flip,
     "permute": jnp.transpose,
     "transpose.int": jnp.swapaxes,
+    "mT": jnp.matrix_transpose,
     "cat": jnp.concatenate,
     "stack": jnp.stack,
     "constant_pad_nd": _pad,
@@ -152,6 +158,7 @@ _OTHERS: dict[str, Rule] = {
     "embedding": lambda table, ids, *_: table[ids],
     "gather": _gather,
     "index_put": _index_put,
+    "index_copy": lambda x, dim, index, values: x.at[_along(x, dim, index)].set(values),
 }
 
 
@@ -165,4 +172,5 @@ RULES: dict[str, Rule] = {
     **{op: rule for names, rule in _OTHERS.items() for op in _overloads(names)},
     str(operator.getitem): operator.getitem,
     "ferrule_jax.paged_attention.default": paged_attention,
+    "ferrule_jax.grouped_matmul.default": grouped_matmul,
 }

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from math import prod
 from typing import Any
 
 import jax
@@ -19,14 +18,14 @@ from ferrule.backend import (
     Memory,
     Program,
     Signature,
+    StaticBuffers,
     Transfers,
     allocation_of,
     make_handle,
 )
 
-from .dtypes import jax_dtype, to_numpy
+from .dtypes import jax_dtype, to_numpy, to_torch
 
-_VALUES_PER_WRITE = 2**16
 _PROGRAM_BYTES = 2**29  # a TPU keeps the programs' code in the same memory
 
 
@@ -41,7 +40,7 @@ def _handle(array: Array) -> Tensor:
     return make_handle(Cell(array), array.shape, getattr(torch, array.dtype.name))
 
 
-class Arrays(Handles):
+class Arrays(StaticBuffers, Handles):
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         array = jnp.zeros(shape, jax_dtype(dtype))
         _row_writer(array.shape, array.dtype)  # now, so that no request waits for the compiler
@@ -50,27 +49,28 @@ class Arrays(Handles):
     def put(self, name: str, tensor: Tensor) -> Tensor:
         return make_handle(Cell(jax.device_put(to_numpy(tensor))), tensor.shape, tensor.dtype)
 
-    def write(self, buffer: Tensor, rows: NDArray[np.int32], values: Tensor) -> None:
+    def write_part(self, buffer: Tensor, rows: NDArray[np.int32], values: Tensor) -> None:
         cell = allocation_of(buffer)
-        count, write = _row_writer(cell.array.shape, cell.array.dtype)
-        table = np.broadcast_to(to_numpy(values), (len(rows), buffer.shape[-1]))
-        for start in range(0, len(rows), count):
-            part = np.arange(start, start + count).clip(max=len(rows) - 1)
-            cell.array = write(cell.array, rows[part], table[part])
+        write = _row_writer(cell.array.shape, cell.array.dtype)
+        cell.array = write(cell.array, rows, to_numpy(values))
+
+    def read(self, buffer: Tensor) -> Tensor:
+        return to_torch(allocation_of(buffer).array)
+
+    def replace(self, buffer: Tensor, contents: Tensor) -> None:
+        allocation_of(buffer).array = jax.device_put(to_numpy(contents))
 
 
 @cache
-def _row_writer(shape: tuple[int, ...], dtype: jnp.dtype[Any]) -> tuple[int, jax.stages.Compiled]:
-    """An executable that overwrites a fixed count of rows, so one serves every write."""
-    *leading, width = shape
-    count = max(min(_VALUES_PER_WRITE // max(width, 1), prod(leading)), 1)
+def _row_writer(shape: tuple[int, ...], dtype: jnp.dtype[Any]) -> jax.stages.Compiled:
+    count, width = Arrays.rows_per_write(shape), shape[-1]
 
     def write(array: Array, rows: Array, values: Array) -> Array:
         return array.reshape(-1, width).at[rows].set(values).reshape(shape)
 
     like = jax.ShapeDtypeStruct
     arguments = like(shape, dtype), like((count,), jnp.int32), like((count, width), dtype)
-    return count, jax.jit(write, donate_argnums=0).lower(*arguments).compile()
+    return jax.jit(write, donate_argnums=0).lower(*arguments).compile()
 
 
 def load(code: bytes, signature: Signature) -> Program:

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 aten = torch.ops.aten
 
 # These may take or make int64, but only as indices: they do no arithmetic on it.
-_INDEXING = {aten._to_copy, aten.argmax, aten.gather, aten.topk}
+_INDEXING = {aten._to_copy, aten.argmax, aten.gather, aten.index_copy_, aten.topk}
 _READING_BACK = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal}
 
 Trace = list[list[Any]]

@@ -5,23 +5,27 @@ from typing import Any
 
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from ferrule.backend import (
     Buffers,
     Collectives,
+    Graph,
     Graphs,
     Memory,
     Options,
     Program,
+    Region,
     Setup,
     Shape,
     StepFunction,
+    TiledExperts,
     Transfers,
 )
 
 from . import tracer
 from .buffers import XlaBuffers
+from .experts import LoopedExperts
 from .planning import PROGRAM_BYTES, PlannedBackend, PlannedGraphs
 from .ranks import XlaCollectives, bind
 from .runtime import IS_TPU, metrics, precision, torch_xla, xla_model
@@ -38,6 +42,16 @@ class XlaBackend(PlannedBackend):
         bind(options.placement)
         self.device = torch_xla.device()
         self._buffers = XlaBuffers(self.device)
+
+    def lower(self, module: nn.Module, setup: Setup) -> nn.Module:
+        if isinstance(module, Graph) and "state_table" in module.inputs:
+            _multiply_in_float32()  # a state's rounding errors would add up along its sequence
+        if isinstance(module, Region):
+            module.lower_ops(lambda op: self.lower(op, setup))
+            return CompiledLayer(module)
+        if TiledExperts.covers(module):
+            return LoopedExperts(module)
+        return super().lower(module, setup)
 
     def buffers(self) -> Buffers:
         return self._buffers
@@ -58,12 +72,32 @@ class XlaBackend(PlannedBackend):
         xla_model.wait_device_ops()
 
 
+class CompiledLayer(nn.Module):
+    """A program of its own. XLA knows an equal layer's by its hash, and compiles it only once."""
+
+    def __init__(self, region: Region) -> None:
+        super().__init__()
+        self._region = region
+
+    def forward(self, *inputs: Any) -> Any:
+        # Indices are slices of the upload, which cost less to take again than to hand over.
+        rows = {i: x for i, x in enumerate(inputs) if self._region.inputs[i].width}
+        given = dict(enumerate(inputs)) | dict(zip(rows, tracer.cut([*rows.values()]), strict=True))
+        outputs = tracer.cut(self._region.run([*given.values()]))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _multiply_in_float32() -> None:
+    """By default a TPU rounds a matmul's float32 operands to bfloat16."""
+    if IS_TPU and precision.get_mat_mul_precision() != "highest":
+        precision.set_mat_mul_precision("highest")
+
+
 class _Graphs(PlannedGraphs):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        is_rounded = IS_TPU and precision.get_mat_mul_precision() != "highest"
-        if setup.dtype == torch.float32 and is_rounded:  # a TPU multiplies in bfloat16 by default
-            precision.set_mat_mul_precision("highest")
+        if setup.dtype == torch.float32:
+            _multiply_in_float32()
 
     def compile(self, step: StepFunction, bucket: Shape, example: Tensor) -> Program:
         return tracer.compile(step, example)

@@ -4,18 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from weakref import WeakValueDictionary
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from ferrule.backend import Buffers
+from ferrule.backend import StaticBuffers
 
 from . import tracer
 from .runtime import torch_xla
 
 
-class XlaBuffers(Buffers):
+class XlaBuffers(StaticBuffers):
     """A change runs at once. Else each later read would compute it all again."""
 
     def __init__(self, device: torch.device) -> None:
@@ -26,11 +24,9 @@ class XlaBuffers(Buffers):
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         buffer = super().zeros(shape, dtype)
         self._writable[id(buffer)] = buffer
-        torch_xla.sync()
         return buffer
 
-    def write(self, buffer: Tensor, rows: NDArray[np.int32], values: Tensor) -> None:
-        super().write(buffer, rows, values)
+    def launch(self) -> None:
         torch_xla.sync()
 
     @contextmanager

@@ -1,11 +1,26 @@
 """Declarations and buckets. They need no torch_xla, and are enough for `ferrule plan`."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
-from ferrule.backend import Backend, Buckets, Graphs, Memory, Options, Setup, Shape, StepLimits
+from ferrule.backend import (
+    Backend,
+    Buckets,
+    Graph,
+    Graphs,
+    Memory,
+    Options,
+    Setup,
+    Shape,
+    StepLimits,
+    TiledExperts,
+    chunk_scans,
+    lower_layers,
+)
 
 PROGRAM_BYTES = 2**29  # a TPU keeps the programs' code in the same memory
 _PROMPT_SEQS = 32  # the sequences in a step with a prompt, and the prompt tokens that it can score
@@ -14,10 +29,13 @@ _PROMPT_SEQS = 32  # the sequences in a step with a prompt, and the prompt token
 class PlannedBackend(Backend):
     device = torch.device("meta")
     dtypes = (torch.bfloat16, torch.float32)
-    features = Backend.features | {"parallel"}
+    features = Backend.features | {"parallel", "lora", "pooling", "recurrent"}
+    features |= {"weight_updates", "processed_logprobs"}
+    features |= {"attention_sinks", "chunked_attention", "latent_attention"}
     option_names = frozenset({"decode_buckets", "token_buckets", "context_buckets"})
     max_num_batched_tokens = 512
     max_num_seqs = 64
+    pads_pooling = True
 
     def __init__(self, options: Options, memory_bytes: int = 0) -> None:
         super().__init__(options)
@@ -29,6 +47,11 @@ class PlannedBackend(Backend):
                     f"backend_options: {name} must be a list of positive integers, "
                     f"such as [8, 64], not {sizes!r}"
                 )
+
+    def lower(self, module: nn.Module, setup: Setup) -> nn.Module:
+        if isinstance(module, Graph):
+            return lower_layers(chunk_scans(module), partial(self.lower, setup=setup))
+        return TiledExperts(module) if TiledExperts.covers(module) else module
 
     def graphs(self, setup: Setup) -> Graphs:
         return PlannedGraphs(setup)
@@ -51,7 +74,7 @@ class _TpuMemory(Memory):
 
 
 def shapes(limits: StepLimits, block_size: int, options: Mapping[str, Any]) -> set[Shape]:
-    """Steps of decodes and of prompts, at each length of context. Each is a whole program."""
+    """Steps of decodes and of prompts, at each length of context."""
     decodes = options.get("decode_buckets") or _ladder(1, limits.max_num_seqs, 8)
     tokens = options.get("token_buckets") or _ladder(128, limits.max_num_tokens, 4)
     longest = limits.max_seq_blocks * block_size

@@ -18,10 +18,19 @@ if IS_TPU:  # on the processor XLA writes programs that it cannot load again
 import torch_xla  # noqa: E402
 from torch_xla import backends as precision  # noqa: E402
 from torch_xla._internal import pjrt  # noqa: E402
-from torch_xla.core import xla_model  # noqa: E402
+from torch_xla.core import xla_builder, xla_model  # noqa: E402
 from torch_xla.debug import metrics  # noqa: E402
 
 native = torch_xla._XLAC
 """What torch_xla's own `torch.compile` backend is built on. It is why the probe pins a release."""
 
-__all__ = ["IS_TPU", "metrics", "native", "pjrt", "precision", "torch_xla", "xla_model"]
+__all__ = [
+    "IS_TPU",
+    "metrics",
+    "native",
+    "pjrt",
+    "precision",
+    "torch_xla",
+    "xla_builder",
+    "xla_model",
+]

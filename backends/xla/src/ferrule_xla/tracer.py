@@ -1,4 +1,4 @@
-"""Turning a step into an XLA program, which then runs with no Python in it.
+"""Turning a step into XLA programs, which then run with no tracing.
 
 Left to itself torch_xla traces every step anew, and a failed compilation loses each tensor that
 the step wrote. Here a step is traced once, and its writes are taken back before it compiles.
@@ -6,13 +6,18 @@ the step wrote. Here a step is traced once, and its writes are taken back before
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import compress
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ferrule.backend import Program, StepFunction
 
 from .runtime import metrics, native, torch_xla
+
+_trace: ContextVar["_Trace | None"] = ContextVar("trace", default=None)
 
 
 @contextmanager
@@ -28,34 +33,101 @@ def tracing(tensors: Sequence[Tensor]) -> Iterator[None]:
 
 def compile(step: StepFunction, example: Tensor) -> Program:
     """The buffers that the step writes are donated, so that it writes them in place."""
-    arguments = [*step.buffers.values(), example]
-    with tracing(arguments):
-        argument_ids, contents = native._get_tensors_xla_device_data_node(arguments)
-        with _on_the_device():
-            outputs = {name: x.clone() for name, x in step(example).items()}  # XLA merges repeats
-        is_written = native._check_tensor_need_materialization(arguments)
-        for content, is_donated in zip(contents, is_written, strict=True):
+    buffers = [*step.buffers.values()]
+    with tracing(buffers):
+        trace = _Trace(buffers, example)
+        token = _trace.set(trace)
+        try:
+            with _on_the_device():
+                outputs = step(example)
+                results = trace.cut([*outputs.values()])
+        finally:
+            _trace.reset(token)
+        sources = dict(zip(outputs, trace.sources(results), strict=True))
+    pieces = trace.pieces
+    last_reads = {x: piece for piece in pieces for x in piece.inputs if isinstance(x, int)}
+    kept = {x for x in sources.values() if isinstance(x, int)}
+
+    def program(packed: Tensor) -> dict[str, Tensor]:
+        values = {0: packed}
+
+        def find(source: Tensor | int) -> Tensor:
+            return values[source] if isinstance(source, int) else source
+
+        for piece in pieces:
+            results = native._run_cached_graph(piece.key, [*map(find, piece.inputs)])
+            _replace(piece.written, results[len(piece.outputs) :])
+            values.update(zip(piece.outputs, results, strict=False))
+            values = {
+                i: x for i, x in values.items() if i in kept or last_reads.get(i) is not piece
+            }
+        return {name: find(source) for name, source in sources.items()}
+
+    return program
+
+
+def cut(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Inside `compile`, end a program with these results, and give what stands for them."""
+    return trace.cut(tensors) if (trace := _trace.get()) else tensors
+
+
+class _Piece(NamedTuple):
+    """One program. A number is a value of this run: 0 the upload, and else an earlier result."""
+
+    key: bytes
+    inputs: list[Tensor | int]
+    outputs: range
+    written: list[Tensor]
+
+
+class _Trace:
+    def __init__(self, buffers: list[Tensor], example: Tensor) -> None:
+        self.pieces: list[_Piece] = []
+        self._buffers, self._values = buffers, [example]
+        self._begin()
+
+    def cut(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        copies = [x.clone() for x in tensors]  # XLA merges repeats
+        is_new = native._check_tensor_need_materialization(copies)
+        is_written = native._check_tensor_need_materialization(self._buffers)
+        if not any(is_new) and not any(is_written):
+            return copies
+        outputs = [*compress(copies, is_new)]
+        for content, is_donated in zip(self._contents, is_written, strict=True):
             native._set_buffer_donation(content, is_donated)
-        live, names = dict(zip(argument_ids, arguments, strict=True)), list(outputs)
-        donated = dict(compress(live.items(), is_written))
+        donated = dict(compress(zip(self._buffer_ids, self._buffers, strict=True), is_written))
         # XLA pairs donated inputs with results of their size in order, and copies if they differ.
-        order, _ = native._get_tensors_xla_device_data_node([*outputs.values(), *donated.values()])
+        order, _ = native._get_tensors_xla_device_data_node([*outputs, *donated.values()])
         written = [donated[i] for i in sorted(donated, key=[*order, *donated].index)]
-        results = [*outputs.values(), *written]
-        input_ids, traced = native._get_tensors_xla_device_data_node(results)
+        results, first = [*outputs, *written], len(self._values)
+        inputs = self._inputs(results)
         with _donating():
             key = native._get_graph_hash(results)
             native._xla_warm_up_cache(results, [])
+        self.pieces.append(_Piece(key, inputs, range(first, first + len(outputs)), written))
 
-    # The other inputs are constants, which stay as they were traced.
-    inputs = [live.get(i, tensor) for i, tensor in zip(input_ids, traced, strict=True)]
+        _replace([*compress(self._buffers, is_written)], [*compress(self._contents, is_written)])
+        self._values += [torch.zeros(x.shape, dtype=x.dtype).to(x.device) for x in outputs]
+        self._begin()
+        stand_ins = iter(self._values[first:])
+        return [next(stand_ins) if new else x for x, new in zip(copies, is_new, strict=True)]
 
-    def program(packed: Tensor) -> dict[str, Tensor]:
-        results = native._run_cached_graph(key, [packed if x is example else x for x in inputs])
-        _replace(written, results[len(names) :])
-        return dict(zip(names, results, strict=False))
+    def sources(self, tensors: Sequence[Tensor]) -> list[Tensor | int]:
+        """Where a run finds each of what `cut` gave."""
+        return [self._inputs([x])[0] for x in tensors]
 
-    return program
+    def _inputs(self, results: Sequence[Tensor]) -> list[Tensor | int]:
+        """Those that are neither buffers nor values are constants, which stay as traced."""
+        ids, traced = native._get_tensors_xla_device_data_node(results)
+        return [self._known.get(i, tensor) for i, tensor in zip(ids, traced, strict=True)]
+
+    def _begin(self) -> None:
+        # A sum across chips waits for the one before it, which would draw that into this program.
+        native._set_all_reduce_token(str(native._xla_get_default_device()), None)
+        self._buffer_ids, self._contents = native._get_tensors_xla_device_data_node(self._buffers)
+        value_ids, _ = native._get_tensors_xla_device_data_node(self._values)
+        self._known: dict[int, Tensor | int] = {i: number for number, i in enumerate(value_ids)}
+        self._known.update(zip(self._buffer_ids, self._buffers, strict=True))
 
 
 def _replace(tensors: Sequence[Tensor], contents: Sequence[Tensor]) -> None:

@@ -16,6 +16,7 @@ from .graph.fusion import Fusion as Fusion
 from .graph.fusion import Projection as Projection
 from .graph.graph import Graph as Graph
 from .graph.graph import Region as Region
+from .graph.lowering import lower_layers as lower_layers
 from .graph.nodes import Node as Node
 from .graph.nodes import Value as Value
 from .graph.nodes import Work as Work
@@ -94,6 +95,9 @@ from .specs import AttentionSpec as AttentionSpec
 from .specs import CacheSpec as CacheSpec
 from .specs import LatentAttentionSpec as LatentAttentionSpec
 from .specs import Spec as Spec
+from .static.buffers import StaticBuffers as StaticBuffers
+from .static.experts import TiledExperts as TiledExperts
+from .static.scans import chunk_scans as chunk_scans
 from .step import Program as Program
 from .step import StepFunction as StepFunction
 from .transfers import Transfers as Transfers

@@ -10,6 +10,7 @@ from .batch import Batch
 from .layout import SPARE_BLOCK, Layout, Plan, padded
 from .setup import Setup
 from .specs import AttentionSpec, CacheSpec
+from .static.indices import take_rows
 
 _MAX_TILE_LEN = 32  # queries that share one gather of their context
 _MAX_GATHERED_TOKENS = 1 << 15  # bounds the default's temporaries
@@ -98,9 +99,9 @@ class Attention:
         tiles = [
             _attend_tiles(
                 spec,
-                _take(query, tokens),
-                _take(batch.positions, tokens),
-                _take(blocks, block_ids).flatten(1, 2),
+                take_rows(query, tokens),
+                take_rows(batch.positions, tokens),
+                take_rows(blocks, block_ids).flatten(1, 2),
                 sinks,
             )
             for tokens, block_ids in zip(
@@ -108,10 +109,6 @@ class Attention:
             )
         ]
         return torch.cat(tiles).flatten(0, 1).index_select(0, plan["token_lanes"])
-
-
-def _take(source: Tensor, indices: Tensor) -> Tensor:
-    return source.index_select(0, indices.flatten()).unflatten(0, indices.shape)
 
 
 def _attend_tiles(

@@ -33,6 +33,8 @@ class Backend:
         overlap: How many steps the host schedules ahead of the one that it waits for.
         loads_on_host: Join and cast weights in the host's memory, where the device would compile
             each copy.
+        pads_pooling: A pooling model's steps are padded to buckets and compiled, as they always are
+            with `Handles`.
         selects_rows_early: Drop the tokens whose logits are not wanted inside the last layer, as
             soon as its keys and values are stored. That saves work, but makes the last layer's
             region unlike the others.
@@ -53,6 +55,7 @@ class Backend:
     max_num_seqs: int = 256
     overlap: int = 0
     loads_on_host: bool = False
+    pads_pooling: bool = False
     selects_rows_early: bool = False
     rebuilds_cheaply: bool = False
 

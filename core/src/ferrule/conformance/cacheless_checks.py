@@ -15,7 +15,6 @@ from ferrule.backend import (
     Backend,
     Batch,
     Graph,
-    Handles,
     Node,
     Pool,
     PoolSpec,
@@ -29,7 +28,7 @@ from ferrule.backend import (
 )
 from ferrule.backend.graph.lowering import lower_graph
 from ferrule.backend.ops.cacheless import PoolMode
-from ferrule.worker.pooling_programs import PoolingPrograms
+from ferrule.worker.pooling_programs import PoolingPrograms, is_padded
 
 from .check import DTYPES, Check, make_check, require
 from .target import Target, open_backend, part_setup
@@ -149,7 +148,7 @@ def _run(
     positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lens])
     arrays = [positions, starts[:-1] + np.array(skips, np.int32), starts]
     shape = Shape(len(x), len(lens), max(lens), 0, 0)
-    if isinstance(setup.buffers, Handles):
+    if is_padded(backend, setup):
         rows = F.pad(x, (0, 0, 0, setup.limits.max_num_tokens - len(x)), value=torch.nan)
         programs = PoolingPrograms(backend, setup, graph, setup.buffers.put("embeddings", rows))
         return torch.tensor(programs.run(shape, positions, *arrays)()).double()

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ferrule._progress import Progress
-from ferrule.backend import Attention, Backend, Batch, Buckets, Handles, Setup, Shape
+from ferrule.backend import Attention, Backend, Batch, Buckets, Setup, Shape
 from ferrule.backend.graph.lowering import lower_graph
 from ferrule.backend.layout import Ints, idle_layout
 from ferrule.models.config import ModelConfig
@@ -22,7 +22,7 @@ from ferrule.models.weight_loader import staging_device
 from ferrule.weights.checkpoint import open_checkpoint
 
 from .discovery import create_backend
-from .pooling_programs import PoolingPrograms
+from .pooling_programs import PoolingPrograms, is_padded
 from .protocol import WorkerConfig, WorkerInfo
 from .resolve import model_choices, resolve
 from .texts import Floats, Texts
@@ -147,7 +147,7 @@ class PoolingWorker:
         width = model.graph.outputs["pooled"].width
         if (recipe.dimensions or 0) > width:
             raise ValueError(f"dimensions={recipe.dimensions} exceeds the {width} of {name!r}")
-        if isinstance(setup.buffers, Handles):
+        if is_padded(backend, setup):
             runner = self._runner = PoolingRunner(backend, setup, family, model)
             programs = runner.programs = PoolingPrograms(backend, setup, model.graph)
             self._graphs, shapes = programs.graphs, programs.buckets.shapes

@@ -1,4 +1,4 @@
-"""A pooling model's steps for a backend with `Handles`, which runs only compiled buckets."""
+"""A pooling model's steps for a backend that runs only compiled buckets."""
 
 from collections.abc import Callable
 
@@ -11,6 +11,7 @@ from ferrule.backend import (
     Batch,
     Buckets,
     Graph,
+    Handles,
     Program,
     Setup,
     Shape,
@@ -25,6 +26,10 @@ from .inputs import StepInputs, layout_of, unpack
 from .texts import Floats
 
 
+def is_padded(backend: Backend, setup: Setup) -> bool:
+    return backend.pads_pooling or isinstance(setup.buffers, Handles)
+
+
 class PoolingPrograms:
     """It takes `graph` apart. Its "embeddings", if it has that input, hold the largest step's."""
 
@@ -36,7 +41,8 @@ class PoolingPrograms:
         self._attention, self._embeddings = Attention(setup), embeddings
         self.graphs, self._transfers = backend.graphs(setup), backend.transfers(setup)
         most = setup.limits.max_num_tokens
-        listed = [shape for shape in self.graphs.buckets().shapes if shape.num_tokens <= most]
+        prompts = [shape for shape in self.graphs.buckets().shapes if shape.max_query_len > 1]
+        listed = [s for s in prompts if s.num_tokens <= most]
         shapes = (*listed, setup.limits.shape(most))  # a text cannot be split over steps
         self.buckets = Buckets(Shape(*shape[:3], 0, 0) for shape in shapes)
         self._programs: dict[Shape, Program] = {}

@@ -176,6 +176,8 @@ class Runner:
     @torch.no_grad()
     def dummy_admission(self) -> None:
         self._sampling_rows.dummy_writes()
+        if self.model.adapters:
+            self.model.adapters.write(0, True, [])  # it clears a slot, which no adapter has yet
 
     @torch.no_grad()
     def dummy_handover(self, bucket: Shape) -> None:

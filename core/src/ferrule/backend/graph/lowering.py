@@ -19,6 +19,14 @@ def lower_graph(graph: Graph, lower: Lower) -> Graph:
                 "Fusion.graph() gives"
             )
         return whole
+    return lower_layers(graph, lower)
+
+
+def lower_layers(graph: Graph, lower: Lower) -> Graph:
+    """Offer `lower` each layer and then each op, as the core does with a graph that is left alone.
+
+    It is for a backend that rewrites the graph first.
+    """
     return graph.with_nodes(
         node for region in graph.regions() for node in _lower_region(region, lower)
     )

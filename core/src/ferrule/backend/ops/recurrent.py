@@ -6,6 +6,7 @@ Only a backend with the feature "recurrent" meets them. Each ends its inputs wit
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,9 @@ from torch import Tensor, nn
 from ..layout import NO_STATE, SPARE_SLOT
 from ..specs import Spec
 from .pointwise import ACTIVATIONS, ActivationName
+
+Scan = Callable[..., Tensor]
+"""The part of an op that looks back: from its tokens' inputs in float32 to their outputs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +47,10 @@ class CausalConv(nn.Module):
         self.spec, self.weight, self.bias = spec, weight, bias
 
     def forward(self, x: Tensor, states: Tensor, state_table: Tensor) -> Tensor:
-        y = _scan(self._step, states, state_table, x.float())
+        return self._around(partial(_scan, self._step, states, state_table), x)
+
+    def _around(self, scan: Scan, x: Tensor) -> Tensor:
+        y = scan(x.float())
         y = y if self.bias is None else y + self.bias
         return (ACTIVATIONS[name](y) if (name := self.spec.activation) else y).to(x.dtype)
 
@@ -95,19 +102,22 @@ class GatedDelta(nn.Module):
         self, qkv: Tensor, dt: Tensor, beta: Tensor, states: Tensor, state_table: Tensor
     ) -> Tensor:
         """Queries and keys are scaled to unit length, and the move is by `sigmoid(beta)`."""
+        return self._around(partial(_scan, self._step, states, state_table), qkv, dt, beta)
+
+    def _around(self, scan: Scan, qkv: Tensor, dt: Tensor, beta: Tensor) -> Tensor:
         spec = self.spec
         query, key, value = qkv.float().split([spec.key_width, spec.key_width, spec.value_width], 1)
         query, key = (_unit_length(_for_each_head(spec, x)) for x in (query, key))
         value = value.unflatten(1, (spec.num_heads, -1))
-        decay = (self.rates * F.softplus(dt.float() + self.dt_bias)).exp()
-        inputs = query * spec.key_dim**-0.5, key, value, decay, beta.float().sigmoid()
-        return _scan(self._step, states, state_table, *inputs).flatten(1).to(qkv.dtype)
+        log_decay = self.rates * F.softplus(dt.float() + self.dt_bias)
+        inputs = query * spec.key_dim**-0.5, key, value, log_decay, beta.float().sigmoid()
+        return scan(*inputs).flatten(1).to(qkv.dtype)
 
     @staticmethod
     def _step(
-        state: Tensor, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor
+        state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor
     ) -> tuple[Tensor, Tensor]:
-        state = state * decay[:, None, None]
+        state = state * log_decay.exp()[:, None, None]
         change = beta[:, None] * (value - _answer(state, key))
         state = state + key[:, :, None] * change[:, None]
         return state, _answer(state, query)
@@ -128,19 +138,21 @@ class SSMScan(nn.Module):
 
     def forward(self, xbc: Tensor, dt: Tensor, states: Tensor, state_table: Tensor) -> Tensor:
         """`xbc` is Mamba's x, B and C side by side: the values, the keys and the queries."""
+        return self._around(partial(_scan, self._step, states, state_table), xbc, dt)
+
+    def _around(self, scan: Scan, xbc: Tensor, dt: Tensor) -> Tensor:
         spec = self.spec
         value, key, query = xbc.float().split([spec.value_width, spec.key_width, spec.key_width], 1)
         query, key = (_for_each_head(spec, x) for x in (query, key))
         value, dt = value.unflatten(1, (spec.num_heads, -1)), F.softplus(dt.float() + self.dt_bias)
-        inputs = query, key, value * dt[..., None], (self.rates * dt).exp()
-        y = _scan(self._step, states, state_table, *inputs) + self.skip[:, None] * value
+        y = scan(query, key, value * dt[..., None], self.rates * dt) + self.skip[:, None] * value
         return y.flatten(1).to(xbc.dtype)
 
     @staticmethod
     def _step(
-        state: Tensor, query: Tensor, key: Tensor, value: Tensor, decay: Tensor
+        state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor
     ) -> tuple[Tensor, Tensor]:
-        state = state * decay[:, None, None] + key[:, :, None] * value[:, None]
+        state = state * log_decay.exp()[:, None, None] + key[:, :, None] * value[:, None]
         return state, _answer(state, query)
 
 
