@@ -177,6 +177,10 @@ FAULTS = {
         (Attention, "attend", with_cache_spec(is_chunked=False)),
         ("attention/chunks", "position 24 .* as if the chunks slide"),
     ),
+    "horizons-ignored": (
+        (Attention, "attend", with_cache_spec(sees_ahead=False)),
+        ("attention/horizons", "position 10 .* as if the horizons are ignored"),
+    ),
     "sinks-ignored": (
         (Attention, "attend_with_sinks", with_sinks(lambda sinks, spec: None)),
         ("attention/sinks", "as if the sinks are ignored"),

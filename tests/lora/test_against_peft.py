@@ -157,7 +157,7 @@ def test_gemma3_saved_with_its_tower(tmp_path):
     )
     whole.save_pretrained(model := tmp_path / "model")
     adapter = save_adapter(tmp_path / "a", model, target_modules=r".*language_model.*_proj")
-    with small_llm(model) as llm:
+    with small_llm(model, language_model_only=True) as llm:
         assert_match_peft(model, generate(llm, [None, adapter]))
 
 

@@ -240,7 +240,7 @@ def test_gemma3_runs_without_its_tower(device, tmp_path, layout):
             folder, lambda held: own | {k: t for k, t in held.items() if "language" not in k}
         )
     assert any("vision_tower" in name for name in load_file(folder / "model.safetensors"))
-    assert_right(text, run(folder, device))
+    assert_right(text, run(folder, device, language_model_only=True))
 
 
 def test_divisors_can_stand_for_a_llama3_scaling(device, tmp_path):

@@ -51,6 +51,15 @@ def test_any_head_size_and_grouping(backend, layer, dtype):
     rig.step([(first, 1), (second, 2)])
 
 
+@pytest.mark.parametrize("window", [None, 21])
+def test_an_images_tokens_see_each_other_across_tiles(backend, window):
+    rig = AttentionRig(backend, [spec(2, 1, 32, window=window, sees_ahead=True)], dtype="float16")
+    fill_with_nan(rig)
+    first, second = rig.context(104), rig.context(16)
+    rig.step([(first, 103), (second, 1)])
+    rig.step([(first, 1), (second, 15)])
+
+
 @pytest.mark.parametrize("window", [pytest.param(None, marks=pytest.mark.slow), 150])
 def test_a_long_context_is_cut_into_parts(backend, window):
     rig = AttentionRig(backend, [spec(2, 1, 32, window=window, soft_cap=4.0)])

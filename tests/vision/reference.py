@@ -92,6 +92,37 @@ class Native:
         return prompt_ids, logits.log_softmax(-1)
 
 
+class Gemma3:
+    KINDS = "token_type_ids"
+
+    def __init__(self, folder):
+        import transformers
+        from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
+
+        marks = {"image": "<image_soft_token>", "boi": "<start_of_image>", "eoi": "<end_of_image>"}
+        tokenizer = transformers.LlamaTokenizer.from_pretrained(
+            folder, extra_special_tokens={f"{key}_token": mark for key, mark in marks.items()}
+        )
+        images = Gemma3ImageProcessorPil.from_pretrained(folder)
+        self.processor = transformers.Gemma3Processor(images, tokenizer, image_seq_length=36)
+        self.model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+
+    def inputs(self, text, images, **options):
+        images = [images] if images else None
+        return dict(self.processor(images, [text], return_tensors="pt", **options))
+
+    @torch.no_grad()
+    def run(self, text, images, output_ids, **options):
+        """As `Idefics3.run`."""
+        inputs = self.inputs(text, images, **options)
+        prompt_ids = inputs["input_ids"][0].tolist()
+        token_ids = torch.tensor([prompt_ids + list(output_ids)[:-1]])
+        seen = {key: x for key, x in inputs.items() if key.startswith(("pixel", "image"))}
+        seen[self.KINDS] = (token_ids == self.model.config.image_token_id).int()
+        logits = self.model(token_ids, use_cache=False, **seen).logits[0, -len(output_ids) :]
+        return prompt_ids, logits.log_softmax(-1)
+
+
 class Phi3V:
     """The published steps, one patch at a time, between transformers' CLIP and Phi-3."""
 

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from tests.support.tiny_models import TINY, TINY_HYBRIDS, longrope, randomize
+from tests.support.tiny_models import TINY, TINY_HYBRIDS, TINY_MODELS, longrope, randomize
 
 PHI_TOWER = "model.vision_embed_tokens.img_processor.vision_model."
 SMALL_CLIP = {
@@ -194,6 +194,26 @@ def save_native(folder, name, text_changes=(), **options):
     randomize(model := AutoModelForImageTextToText.from_config(config))
     model.save_pretrained(folder, **options)
     _save_json(folder / "preprocessor_config.json", patch_size=4, **processor, **_COLOURS)
+    return folder
+
+
+def save_gemma3(folder, **options):
+    """An image is 36 tokens, which is more than a window."""
+    from transformers import Gemma3Config, Gemma3ForConditionalGeneration
+
+    marks = ["<image_soft_token>", "<start_of_image>", "<end_of_image>"]
+    tokenizer = _save_tokenizer(folder, marks, _IDEFICS_TEMPLATE.replace("<image>", marks[1]))
+    tokenizer.add_tokens(["\n\n", "\n\n\n"])
+    tokenizer.save_pretrained(folder)
+    config = Gemma3Config(
+        text_config=copy.deepcopy(_TEXT | TINY_MODELS["gemma3"][1]),
+        vision_config={**SMALL_CLIP, "hidden_size": 32, "image_size": 48, "patch_size": 4},
+        mm_tokens_per_image=36,
+        image_token_index=260,
+    )
+    randomize(model := Gemma3ForConditionalGeneration(config))
+    model.save_pretrained(folder, **options)
+    _save_json(folder / "preprocessor_config.json", size={"height": 48, "width": 48}, **_COLOURS)
     return folder
 
 

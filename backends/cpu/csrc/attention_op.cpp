@@ -72,6 +72,7 @@ struct AttentionOp : Op {
     require(layer.index < layout.caches.size(), "there is no cache for layer ", layer.index);
     require(layer.group < layout.slots.num_rows, "there are no slots for group ", layer.group);
     if (rotary_dim()) check_rows(layer.rotary, frame.step);
+    require(layout.horizons.data || !layer.sees_ahead, "this attention needs horizons");
 
     const Cache& cache = layout.caches[layer.index];
     require_size("a cache's number of heads", cache.num_kv_heads, layer.num_kv_heads);
@@ -169,7 +170,8 @@ struct AttentionOp : Op {
     return std::max<Index>(position - reach, 0) / kSpanTokens;
   }
   Index stop_span(const Queries& q) const {
-    return position_of(q, q.num_rows - 1) / kSpanTokens + 1;
+    Index last = position_of(q, q.num_rows - 1);
+    return (q.horizons ? q.horizons[last - q.first_position] : last) / kSpanTokens + 1;
   }
 
   // The queries of a head group share their loads, unless that would leave threads idle.
@@ -190,6 +192,7 @@ struct AttentionOp : Op {
         for (Index row = 0; row < num_rows; row += most) {
           tasks.push_back({blocks, first_token, layout.seq_lens[s] - query_len, head, row,
                            std::min(most, num_rows - row)});
+          if (layer.sees_ahead) tasks.back().horizons = layout.horizons.data + first_token;
         }
       }
     }

@@ -193,12 +193,14 @@ void bind_layout(nb::module_& m) {
     Array<2, const int32_t> slots;
     Array<3, const int32_t> block_tables;
     std::shared_ptr<Caches> caches;
+    Ints horizons;
   };
   nb::class_<Layout>(m, "Layout")
       .def(
           "__init__",
           [](Layout* self, std::shared_ptr<Caches> caches, Ints positions, Ints query_starts,
-             Ints seq_lens, Array<2, const int32_t> slots, Array<3, const int32_t> block_tables) {
+             Ints seq_lens, Array<2, const int32_t> slots, Array<3, const int32_t> block_tables,
+             Ints horizons) {
             Layout layout = {view(positions),
                              view(query_starts),
                              view(seq_lens),
@@ -206,12 +208,13 @@ void bind_layout(nb::module_& m) {
                              view(block_tables),
                              {caches->layers.data(), Index(caches->layers.size())},
                              std::make_shared<Arrays>(Arrays{positions, query_starts, seq_lens,
-                                                             slots, block_tables, caches})};
+                                                             slots, block_tables, caches, horizons})};
+            layout.horizons = view(horizons);
             layout.survey();
             new (self) Layout(std::move(layout));
           },
           "caches"_a, exact("positions"), exact("query_starts"), exact("seq_lens"), exact("slots"),
-          exact("block_tables"))
+          exact("block_tables"), optional("horizons"))
       .def(
           "add_states",
           [](Layout& layout, std::shared_ptr<States> states, Array<2, const int32_t> table) {
@@ -318,7 +321,8 @@ void bind_program(nb::module_& m) {
           [](Program& p, Index source, Index target, Index num_heads, Index num_kv_heads,
              Index head_dim, Index window, float scale, float soft_cap, Index index, Index group,
              Array<2, const float> cos_sin, bool reads_rotary_rows, const NormWeights* query_norm,
-             const NormWeights* key_norm, bool is_chunked, const Floats& sinks) {
+             const NormWeights* key_norm, bool is_chunked, const Floats& sinks,
+             bool sees_ahead) {
             AttentionLayer layer = {num_heads,
                                     num_kv_heads,
                                     head_dim,
@@ -332,12 +336,13 @@ void bind_program(nb::module_& m) {
                                     or_empty(key_norm),
                                     is_chunked,
                                     copy(sinks)};
+            layer.sees_ahead = sees_ahead;
             p.add(attention_op(layer, source, target));
           },
           "source"_a, "target"_a, "num_heads"_a, "num_kv_heads"_a, "head_dim"_a, "window"_a,
           "scale"_a, "soft_cap"_a, "index"_a, "group"_a, optional("cos_sin"),
           "reads_rotary_rows"_a = false, optional("query_norm"), optional("key_norm"),
-          "is_chunked"_a = false, optional("sinks"))
+          "is_chunked"_a = false, optional("sinks"), "sees_ahead"_a = false)
       .def(
           "convolve",
           [](Program& p, Index source, Index target, Index index, Array<2, const float> weight,

@@ -28,6 +28,7 @@ struct AttentionLayer {
   NormWeights query_norm, key_norm;  // of each head, before it is rotated
   bool is_chunked;                   // a window starts at a multiple of its size
   std::vector<float> sinks;          // [num_heads], or empty
+  bool sees_ahead = false;           // up to the layout's horizons
 };
 
 struct ConvolutionLayer {

@@ -19,11 +19,20 @@ void Layout::survey() {
   require_size("the first of query_starts", query_starts[0], 0);
   require_size("the width of slots", slots.width, num_tokens);
   require_size("the number of block tables", block_tables.num_rows, slots.num_rows * num_seqs);
+  if (horizons.data) require_size("the length of horizons", horizons.size(), num_tokens);
   require_within("query_starts", query_starts, 0, num_tokens + 1);
   for (Index s = 0; s < num_seqs; ++s) {
     Index query_len = query_starts[s + 1] - query_starts[s];
     require(0 <= query_len && query_len <= seq_lens[s], "sequence ", s, " has ", query_len,
             " queries in a context of ", seq_lens[s]);
+    Index least = 0;
+    for (Index i = 0; horizons.data && i < query_len; ++i) {
+      Index horizon = horizons[query_starts[s] + i];
+      least = std::max(least, seq_lens[s] - query_len + i);
+      require(least <= horizon && horizon < seq_lens[s], "a horizon of sequence ", s, " is ",
+              horizon, ", and must be from ", least, " to ", seq_lens[s] - 1);
+      least = horizon;
+    }
   }
   max_position = largest("positions", positions);
   max_slot = largest("slots", slots);

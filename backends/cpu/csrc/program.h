@@ -29,6 +29,8 @@ struct Layout {
   void survey();
   Index max_position = 0, max_slot = 0, max_block = 0, max_seq_len = 0;
 
+  View<const int32_t> horizons = {};  // [num_tokens], as the core's `Batch` defines them, or null
+
   // Only with recurrent layers:
   View<const View<float>> states = {};   // each [num_slots, the size of a state]
   View<const int32_t> state_table = {};  // [num_seqs, 4], as the core's `Batch` defines it

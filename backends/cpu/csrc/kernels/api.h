@@ -100,6 +100,8 @@ struct Queries {
   Index first_token, first_position;  // of row 0
   Index kv_head, first_row, num_rows;
   Index num_keys = 0;  // if not 0, a query sees later keys too, and a window reaches both ways
+
+  const int32_t* horizons = nullptr;  // if not null, the last key that each token sees
 };
 
 // One sequence's tokens in a step, and its recurrent state before and after them.

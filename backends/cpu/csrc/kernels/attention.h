@@ -226,6 +226,7 @@ inline void attend(const Attention& a, const Queries& q, Index first_span, Index
   for (Index r = 0; r < q.num_rows; ++r) {
     Index offset = (q.first_row + r) / group, head = q.kv_head * group + (q.first_row + r) % group;
     Index position = q.first_position + offset, stop = position + 1;
+    if (q.horizons) stop = q.horizons[offset] + 1;
     if (q.num_keys) stop = a.window ? min(position + a.window, q.num_keys) : q.num_keys;
     const float* bias = a.bias ? a.bias + head * (2 * a.radius + 1) + a.radius - position : nullptr;
     Index start = a.is_chunked ? position / a.window * a.window : max(position + 1 - a.window, 0);

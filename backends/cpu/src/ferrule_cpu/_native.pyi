@@ -104,6 +104,7 @@ class Layout:
         seq_lens: _Ints,
         slots: _Ints,
         block_tables: _Ints,
+        horizons: _Ints | None = None,
     ) -> None: ...
     def add_states(self, states: States, table: _Ints) -> None: ...
 
@@ -189,6 +190,7 @@ class Program:
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
         is_chunked: bool = False,
+        sees_ahead: bool = False,
         sinks: _Floats | None = None,
     ) -> None: ...
     def convolve(

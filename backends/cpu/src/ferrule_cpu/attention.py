@@ -52,6 +52,7 @@ def add_attention(
         query_norm=query_norm,
         key_norm=key_norm,
         is_chunked=spec.cache.is_chunked,
+        sees_ahead=spec.cache.sees_ahead,
         sinks=None if sinks is None else floats(sinks),
     )
 
@@ -84,6 +85,8 @@ class CpuAttention(Attention):
         if batch.caches is not self._tensors:
             self._unwrap(batch)
         plan = {name: tensor.numpy() for name, tensor in batch.plan.items()}
+        if batch.horizons is not None:
+            plan["horizons"] = batch.horizons.numpy()
         layout = _native.Layout(self._caches, batch.positions.numpy(), **plan)
         if batch.state_table is not None:
             layout.add_states(self._states, batch.state_table.numpy())

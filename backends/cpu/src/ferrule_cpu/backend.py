@@ -40,6 +40,7 @@ class CpuBackend(Backend):
         "deterministic",
         "expert_parallel",
         "images",
+        "bidirectional_images",
         "parallel",
         "lora",
         "host_cache",

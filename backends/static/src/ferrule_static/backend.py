@@ -19,6 +19,7 @@ class StaticBackend(Backend):
     device = torch.device("cpu")
     features = Backend.features | {"parallel", "lora", "weight_updates", "processed_logprobs"}
     features |= {"attention_sinks", "chunked_attention", "latent_attention"}
+    features |= {"bidirectional_images"}
     max_num_batched_tokens = 128
     max_num_seqs = 32
     overlap = 1

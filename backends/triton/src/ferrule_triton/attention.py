@@ -87,6 +87,9 @@ class PagedAttention(Attention):
         narrow, wide = self._tiles[spec.group]
         if bucket.num_seqs > tiles.CROWD:
             narrow = self._crowd_tiles[spec.group] or narrow
+        if spec.cache.sees_ahead:
+            assert batch.horizons is not None
+            plan = {**plan, "horizons": batch.horizons}
         common = query, cache, outputs, spec, plan, spec.group, sinks
         if len(plan["wide"]):
             kernel = attend

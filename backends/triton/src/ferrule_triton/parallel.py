@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ferrule.backend import Collectives, Options, Setup
 
-FEATURES = frozenset({"images", "parallel"})
+FEATURES = frozenset({"images", "bidirectional_images", "parallel"})
 OPTION_NAMES = frozenset({"process_group"})
 
 _gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # its later name

@@ -96,11 +96,13 @@ class Attention:
         blocks = cache.unflatten(0, (-1, self.setup.block_size))
         tile_tokens, tile_blocks = plan["tile_tokens"], plan["tile_blocks"][spec.group]
         at_once = max(1, _MAX_GATHERED_TOKENS // (tile_blocks.shape[1] * self.setup.block_size))
+        horizons = batch.horizons if spec.cache.sees_ahead else None
         tiles = [
             _attend_tiles(
                 spec,
                 take_rows(query, tokens),
                 take_rows(batch.positions, tokens),
+                None if horizons is None else take_rows(horizons, tokens),
                 take_rows(blocks, block_ids).flatten(1, 2),
                 sinks,
             )
@@ -115,12 +117,13 @@ def _attend_tiles(
     spec: AttentionSpec,
     query: Tensor,  # [num_tiles, tile_len, num_heads, head_dim]
     positions: Tensor,  # [num_tiles, tile_len]
+    horizons: Tensor | None,
     context: Tensor,  # [num_tiles, context_len, 1 or 2, num_kv_heads, head_dim]
     sinks: Tensor | None,
 ) -> Tensor:
     key_positions = torch.arange(context.shape[1], dtype=torch.int32, device=context.device)
     distance = positions[:, :, None] - key_positions
-    is_visible = distance >= 0
+    is_visible = distance >= 0 if horizons is None else key_positions <= horizons[:, :, None]
     if window := spec.cache.window:
         reach = positions[:, :, None] % window + 1 if spec.cache.is_chunked else window
         is_visible &= distance < reach

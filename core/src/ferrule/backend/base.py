@@ -25,8 +25,8 @@ class Backend:
             any other.
         features: Of "sliding_window", "soft_cap", "deterministic", "fp8_cache", "images",
             "parallel", "expert_parallel", "lora", "host_cache", "recurrent", "weight_updates",
-            "processed_logprobs", "attention_sinks", "chunked_attention" and "latent_attention".
-            The default `Attention` can do the last three.
+            "processed_logprobs", "attention_sinks", "chunked_attention", "latent_attention" and
+            "bidirectional_images". The default `Attention` can do the last four.
         block_sizes: The first is the default.
         option_names: The keys that `Options.backend_options` may have.
         max_num_batched_tokens, max_num_seqs: Defaults for the engine arguments of these names.

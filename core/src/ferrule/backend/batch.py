@@ -57,6 +57,8 @@ class Batch:
         state_table: [num_seqs, 4] With recurrent ops: where each sequence's tokens start and stop,
             the slot of its state before them or `NO_STATE`, and the slot for its state after them.
             The two may be one. No sequence reads a slot that another writes, but for the spare.
+        horizons: [num_tokens] With `CacheSpec.sees_ahead`: a token's position or, in an image, that
+            of the image's last token, which is in the same step. They rise within a sequence.
     """
 
     bucket: Shape
@@ -71,3 +73,4 @@ class Batch:
     is_embedded: Tensor | None = None
     adapter_slots: Tensor | None = None
     state_table: Tensor | None = None
+    horizons: Tensor | None = None

@@ -38,6 +38,7 @@ class CacheSpec(Spec):
             `position // window`.
         latent_dim: A value is the first `latent_dim` channels of its key, so only keys are stored.
             Such a cache has one head.
+        sees_ahead: A token also sees later ones, up to its entry in `Batch.horizons`.
     """
 
     num_kv_heads: int
@@ -46,6 +47,7 @@ class CacheSpec(Spec):
     soft_cap: float | None = None
     is_chunked: bool = False
     latent_dim: int | None = None
+    sees_ahead: bool = False
 
     @property
     def token_width(self) -> int:
@@ -87,6 +89,7 @@ class AttentionSpec(Spec):
             "soft_cap": self.cache.soft_cap,
             "attention_sinks": self.has_sinks,
             "latent_attention": self.cache.latent_dim,
+            "bidirectional_images": self.cache.sees_ahead,
         }
         return [feature for feature, is_needed in needs.items() if is_needed]
 

@@ -22,6 +22,9 @@ _PLAIN = _spec(4, 2, 64)
 _WINDOWED = replace(_PLAIN, cache=replace(_PLAIN.cache, window=21))
 _CAPPED = replace(_PLAIN, cache=replace(_PLAIN.cache, soft_cap=2.5))
 _CHUNKED = replace(_PLAIN, cache=replace(_PLAIN.cache, window=24, is_chunked=True))
+_AHEAD, _WINDOWED_AHEAD = (
+    replace(spec, cache=replace(spec.cache, sees_ahead=True)) for spec in (_PLAIN, _WINDOWED)
+)
 _WITH_SINKS = replace(_PLAIN, has_sinks=True)
 _LATENT = LatentAttentionSpec(
     num_heads=5,
@@ -150,6 +153,14 @@ def _long_and_unfused(target: Target, spec: AttentionSpec) -> None:
     _decode(rig, [long], 1)
 
 
+def _horizons_past_a_tile(target: Target) -> None:
+    """A query's horizon may lie in a later tile of keys than any query of its own tile."""
+    rig = AttentionRig(open_backend(target, *_AHEAD.features), [_AHEAD], is_lowered=False)
+    context = rig.context(300)
+    rig.step([(context, 248)], verify=False)
+    rig.step([(context, 52)])
+
+
 def _latent_cache(target: Target) -> None:
     """A latent cache holds each token once, and NaN past a context's end is masked in it too."""
     backend = open_backend(target, "latent_attention")
@@ -213,6 +224,7 @@ _LAYERS = {
     "chunks": ([_CHUNKED], 64),
     "sinks": ([_WITH_SINKS, replace(_WINDOWED, has_sinks=True)], 64),
     "latent": ([_LATENT], _LATENT.rotary_dim),
+    "horizons": ([_AHEAD, _WINDOWED_AHEAD, _PLAIN], 64),
 }
 _LONG = {"chunks": _CHUNKED, "sinks": _WITH_SINKS, "latent": _LATENT}
 
@@ -225,6 +237,7 @@ def checks() -> Iterator[Check]:
         yield make_check(f"attention/{name}", f"attention-{name}", _layers, *layers)
     for name, spec in _LONG.items():
         yield make_check(f"attention/{name}-unfused", f"attention-{name}", _long_and_unfused, spec)
+    yield make_check("attention/horizons-unfused", "attention-horizons", _horizons_past_a_tile)
     yield make_check("attention/latent-cache", "attention-latent", _latent_cache)
     yield make_check("attention/unfused", "attention-unfused", _unfused)
     yield make_check("attention/block-sizes", "attention-block-sizes", _block_sizes)

@@ -90,7 +90,11 @@ class AttentionRig(GraphRig[HeadsContext]):
         )
         padding = rows.new_full((layout.bucket.num_tokens - len(rows), rows.shape[1]), self.padding)
         self.num_padded_steps += len(padding) > 0
-        output = self._output(layout, torch.cat((rows, padding)))[: len(rows)]
+        arrays = {}
+        if any(spec.cache.sees_ahead for spec in self._specs):
+            spans = (_horizons(context.num_computed, count) for context, count in chunks)
+            arrays["horizons"] = torch.cat(list(spans)).numpy()
+        output = self._output(layout, torch.cat((rows, padding)), **arrays)[: len(rows)]
         layers = output.split([spec.num_heads * spec.output_dim for spec in self._specs], dim=1)
         for layer, heads in enumerate(layers if verify else ()):
             for (context, _), got in zip(chunks, heads.split([n for _, n in chunks]), strict=True):
@@ -103,6 +107,7 @@ class AttentionRig(GraphRig[HeadsContext]):
         got, tolerance = got.unflatten(1, (spec.num_heads, -1)), _TOLERANCES[self.setup.dtype]
         options = {name: getattr(spec.cache, name) for name in ("window", "soft_cap", "is_chunked")}
         options |= {"scale": spec.scale, "sinks": _sinks(spec).double() if spec.has_sinks else None}
+        options["horizons"] = _horizons(start, len(got)) if spec.cache.sees_ahead else None
 
         def errors(**changes: Any) -> Tensor:
             expected = dense_attention(query[start:], key, value, **options | changes)
@@ -156,10 +161,19 @@ def _suspects(spec: AttentionSpec) -> dict[str, dict[str, Any]]:
         suspects["the chunks slide like a window"] = {"is_chunked": False}
     if spec.cache.soft_cap:
         suspects["the soft cap is ignored"] = {"soft_cap": None}
+    if spec.cache.sees_ahead:
+        suspects["the horizons are ignored"] = {"horizons": None}
     if spec.has_sinks:
         suspects["the sinks are ignored"] = {"sinks": None}
         suspects["the sinks are scaled like scores"] = {"sinks": _sinks(spec).double() * spec.scale}
     return suspects
+
+
+def _horizons(start: int, count: int) -> Tensor:
+    """Of a chunk. Of every 50 tokens the last 40 are an image, as far as the chunk holds it."""
+    positions = torch.arange(start, start + count)
+    ends = (positions // 50 * 50 + 49).clamp(max=start + count - 1)
+    return torch.where(positions % 50 < 10, positions, ends)
 
 
 def _sinks(spec: AttentionSpec) -> Tensor:

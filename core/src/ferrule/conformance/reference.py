@@ -38,6 +38,7 @@ def dense_attention(
     soft_cap: float | None = None,
     is_chunked: bool = False,
     sinks: Tensor | None = None,  # [num_heads]
+    horizons: Tensor | None = None,  # [num_queries]
 ) -> Tensor:
     repeats = query.shape[1] // key.shape[1]
     key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
@@ -46,7 +47,8 @@ def dense_attention(
         scores = soft_cap * torch.tanh(scores / soft_cap)
     positions = torch.arange(len(key))
     distance = positions[-len(query) :, None] - positions
-    is_hidden = (distance < 0) | (distance >= (window or len(key)))
+    is_ahead = distance < 0 if horizons is None else positions > horizons[:, None]
+    is_hidden = is_ahead | (distance >= (window or len(key)))
     if window and is_chunked:
         is_hidden |= positions[-len(query) :, None] // window != positions // window
     scores = scores.masked_fill(is_hidden, -math.inf)

@@ -8,10 +8,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import cast
 
+from ferrule.backend.shapes import Shape
 from ferrule.worker.protocol import DeferringExecutor, Executor, Step, StepResult, WorkerInfo
 
 from .bias import update_logit_masks
-from .builder import PendingStep
+from .builder import PendingStep, has_bucket
 from .grammar.matchers import Matchers
 from .request import Request, Stats, Update
 from .results import confirm
@@ -213,4 +214,23 @@ def check_fit(request: Request, info: WorkerInfo) -> int:
             "or enlarge the cache (gpu_memory_utilization, kv_cache_memory_bytes or "
             "num_gpu_blocks_override)"
         )
+    if info.keeps_images_whole and request.images:
+        _check_images_fit(request, info)
     return max_len
+
+
+def _check_images_fit(request: Request, info: WorkerInfo) -> None:
+    """Each must go through the model in one step, or it would wait for ever."""
+    size = max(int(image.positions[-1] - image.positions[0]) + 1 for image in request.images)
+    problem = f"an image has {size} tokens, which this model takes in one step, and "
+    if size > (limit := info.limits.max_num_tokens):
+        raise ValueError(f"{problem}max_num_batched_tokens is {limit}; raise it")
+    if request.prompt_logprobs is not None and size > (limit := info.limits.max_num_seqs):
+        raise ValueError(
+            f"{problem}a step scores at most {limit}; raise max_num_seqs to {size}, or leave "
+            "prompt_logprobs out"
+        )
+    num_blocks = -(-len(request.prompt_ids) // info.block_size)
+    num_logits = 1 if request.prompt_logprobs is None else size
+    if not has_bucket(info, Shape(size, num_logits, size, num_blocks, num_blocks)):
+        raise ValueError(f"{problem}no bucket of the backend holds so many; use another device")

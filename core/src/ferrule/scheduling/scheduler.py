@@ -315,12 +315,19 @@ class Scheduler:
 
     def _chunk_len(self, step: StepBuilder, sequence: Sequence, start: int, stop: int) -> int:
         """Where buckets leave a prompt little room beside decodes, the two take turns."""
-        count = step.room_for(start, stop, sequence.unscored)
+        count = self._room(step, sequence, start, stop)
         if count < stop - start and step.has_only_decodes:
-            alone = StepBuilder(self._info, self.batch).room_for(start, stop, sequence.unscored)
+            alone = self._room(StepBuilder(self._info, self.batch), sequence, start, stop)
             if 2 * count < min(alone, step.num_spare_tokens):
                 self._prompts_go_alone = True
                 return 0
+        return count
+
+    def _room(self, step: StepBuilder, sequence: Sequence, start: int, stop: int) -> int:
+        count = step.room_for(start, stop, sequence.unscored)
+        for image in sequence.request.images if self._info.keeps_images_whole else ():
+            if image.positions[0] < start + count <= image.positions[-1]:
+                return max(int(image.positions[0]) - start, 0)
         return count
 
     def _add_chunk(self, step: StepBuilder, row: int, start: int, stop: int) -> None:

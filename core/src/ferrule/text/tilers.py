@@ -10,7 +10,12 @@ from PIL import Image
 
 from ferrule.models.config import ModelConfig
 from ferrule.models.tiling import Layout, Size, Tiling
-from ferrule.models.vision.config import MAX_TILES, MAX_TILES_A_SIDE, ImageConfig
+from ferrule.models.vision.config import (
+    GEMMA4_TOKEN_COUNTS,
+    MAX_TILES,
+    MAX_TILES_A_SIDE,
+    ImageConfig,
+)
 
 from . import checks
 from .tokenizer import Tokenizer
@@ -178,6 +183,65 @@ class Phi3VTiler(Tiler):
         return Tiled(image, tiling, [self.token_id] * num_rows)
 
 
+class Gemma3Tiler(Tiler):
+    """The image is stretched to one tile, and stands in a paragraph of its own."""
+
+    _START, _ROW = "<start_of_image>", "<image_soft_token>"
+    PLACEHOLDER = re.compile(_START)
+    placeholder_starts = (_START, _ROW)
+
+    def __init__(self, config: ModelConfig, tokenizer: Tokenizer) -> None:
+        super().__init__(ImageConfig.of_gemma3(config), tokenizer)
+        self.token_id = self._special_id(self._ROW)
+        self.defaults = {"do_pan_and_scan": False}
+
+    def placeholder(self, number: int) -> str:
+        return self._START
+
+    def check_option(self, name: str, key: str, value: Any) -> None:
+        if value is not False:
+            raise checks.invalid(name, value, "False")
+
+    def _encode(self, text: str, encode: Encode, add_special_tokens: bool) -> list[int]:
+        """The blank lines join the text's own line ends into single tokens."""
+        spelt = text.replace(self._START, f"\n\n{self._START}{self._ROW}<end_of_image>\n\n")
+        return encode(spelt, add_special_tokens=add_special_tokens)
+
+    def cut(self, image: Image.Image, options: Mapping[str, Any]) -> Tiled:
+        return Tiled(image, self._whole(1, 1), [self.token_id] * self.config.rows_a_side**2)
+
+
+class Gemma4Tiler(Tiler):
+    """The image is scaled, up or down, to the most whole tokens that `max_soft_tokens` allows."""
+
+    _ROW = "<|image|>"
+    PLACEHOLDER = re.compile(re.escape(_ROW))
+    placeholder_starts = (_ROW,)
+
+    def __init__(self, config: ModelConfig, tokenizer: Tokenizer) -> None:
+        super().__init__(images := ImageConfig.of_gemma4(config), tokenizer)
+        self.token_id, self._start, self._end = map(
+            self._special_id, (self._ROW, "<|image>", "<image|>")
+        )
+        self.defaults = {"max_soft_tokens": images.get("max_soft_tokens")}
+
+    def placeholder(self, number: int) -> str:
+        return self._ROW
+
+    def check_option(self, name: str, key: str, value: Any) -> None:
+        if type(value) is not int or value not in GEMMA4_TOKEN_COUNTS:
+            raise checks.invalid(name, value, f"one of {GEMMA4_TOKEN_COUNTS}")
+
+    def cut(self, image: Image.Image, options: Mapping[str, Any]) -> Tiled:
+        most, size = options["max_soft_tokens"], self.config.tile_size
+        growth = math.sqrt(most * size**2 / (image.width * image.height))
+        across, down = (int(growth * length / size) for length in image.size)
+        if not across * down:  # a strip
+            across, down = (min(max(length // min(image.size), 1), most) for length in image.size)
+        token_ids = [self._start, *[self.token_id] * (across * down), self._end]
+        return Tiled(image, self._whole(across, down), token_ids)
+
+
 class PixtralTiler(Tiler):
     """The image shrinks if it must, and is stretched to whole tokens. A marker ends each line."""
 
@@ -252,6 +316,8 @@ class QwenTiler(Tiler):
 
 
 TILERS: dict[str, Callable[[ModelConfig, Tokenizer], Tiler]] = {
+    "gemma3": Gemma3Tiler,
+    "gemma4": Gemma4Tiler,
     "idefics3": Idefics3Tiler,
     "mistral3": PixtralTiler,
     "phi3_v": Phi3VTiler,

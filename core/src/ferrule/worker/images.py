@@ -107,6 +107,14 @@ class ImageAngles:
             self._buffers.write(self._table.cos_sin, self._first_spare + tokens, values)
 
 
+def horizons(step: Step) -> Ints:
+    """`Batch.horizons`, unpadded."""
+    positions = step.layout.positions.copy()
+    for span in step.images:
+        positions[span.tokens] = span.image.positions[-1]
+    return positions
+
+
 def _tile_all(images: Mapping[bytes, Image]) -> dict[bytes, Pixels]:
     """Tile a step's images side by side. Pillow and zlib let go of the GIL."""
     with ThreadPoolExecutor(_MAX_THREADS, "ferrule-tiling") as threads:

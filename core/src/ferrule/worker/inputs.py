@@ -27,6 +27,7 @@ class StepInputs(NamedTuple, Generic[T]):
     is_embedded: T | None
     adapter_slots: T | None
     state_table: T | None
+    horizons: T | None
     plan: Mapping[str, T]
 
     def flat(self) -> list[T]:

@@ -89,6 +89,8 @@ class WorkerInfo:
     pooling: Recipe | None = None
     """For a model that gives vectors or scores. It has no cache, and takes no `Step`."""
     takes_images: bool = False
+    keeps_images_whole: bool = False
+    """An image's tokens all see each other, so no chunk of a prompt may end among them."""
     skips_images: bool = False
     """The model could see, and runs without its image encoder."""
     num_adapter_slots: int = 0

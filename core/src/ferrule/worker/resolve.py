@@ -68,7 +68,7 @@ def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend)
     for feature, is_needed in needs.items():
         if is_needed and feature not in backend.features:
             what = "recurrent layers" if feature == "recurrent" else feature
-            way_out = "use another device" + ", or language_model_only" * (feature == "images")
+            way_out = "use another device" + ", or language_model_only" * ("images" in feature)
             raise ValueError(f"the {device} backend does not support {what}; {way_out}")
     for format in ("fp8" if family.is_fp8 else None, options.quantization):
         if format and format not in backend.weight_formats:

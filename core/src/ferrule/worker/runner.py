@@ -31,7 +31,7 @@ from ferrule.backend.step import describe_setup
 from ferrule.models.model import Model
 
 from .host_cache import HostCopier, HostSize
-from .images import ImageAngles, Images
+from .images import ImageAngles, Images, horizons
 from .inputs import InputLayout, StepInputs, layout_of, unpack
 from .protocol import Bias, DeferredSampling, LogprobArrays, Step, StepResult
 from .sampling_rows import ALL_STAGES, SamplingRows, as_sampling
@@ -71,6 +71,7 @@ class Runner:
         encoder = model.image_encoder
         self.images = Images(encoder, setup, self._rows["embeddings"]) if encoder else None
         self._image_angles = ImageAngles(model.mrope, setup) if model.mrope else None
+        self._sees_ahead = any(spec.sees_ahead for spec in setup.cache_groups)
         self._caches: list[Tensor] = []
         self.host_copier: HostCopier | None = None
         self._programs: dict[Shape, dict[SamplingStages, Program]] = {}  # fewest stages first
@@ -268,6 +269,7 @@ class Runner:
             is_embedded,
             adapter_slots,
             states,
+            padded(horizons(step), num_tokens) if self._sees_ahead else None,
             self.attention.plan(layout),
         )
         return inputs, stages
@@ -311,6 +313,7 @@ class Runner:
             is_embedded=inputs.is_embedded,
             adapter_slots=inputs.adapter_slots,
             state_table=inputs.state_table,
+            horizons=inputs.horizons,
             embeddings=None if embeddings is None else embeddings[: bucket.num_tokens],
             plan=inputs.plan,
             caches=self._caches,

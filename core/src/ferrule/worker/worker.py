@@ -285,6 +285,7 @@ class Worker:
             rope_switch=model.rope_switch,
             has_mrope=bool(family.mrope),
             takes_images=family.takes_images,
+            keeps_images_whole=any(spec.sees_ahead for spec in setup.cache_groups),
             skips_images=family.skips_images,
             num_adapter_slots=setup.options.num_adapter_slots,
             adapter_targets=model.adapters.targets if model.adapters else {},

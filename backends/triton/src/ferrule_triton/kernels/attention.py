@@ -76,6 +76,7 @@ def attend(
         spec.scale / cap if cap else None,
         cdiv(head_dim, _RUN.value) if tile.in_runs else None,
         sinks,
+        plan.get("horizons"),
         WINDOW=spec.cache.window,
         CHUNKED=spec.cache.is_chunked,
         NUM_GROUPS=len(plan["slots"]),
@@ -108,7 +109,7 @@ def merge(launch: Launcher, outputs: Outputs, lanes: Tensor, num_lanes: int) -> 
     )
 
 
-@triton.jit(do_not_specialize=["tasks", "lanes", "tables", "group", "row_tiles"])
+@triton.jit(do_not_specialize=["tasks", "lanes", "tables", "group", "row_tiles", "horizons"])
 def _attend(
     query,
     cache,
@@ -124,6 +125,7 @@ def _attend(
     cap_scale,
     num_runs,
     sinks,
+    horizons,
     WINDOW: tl.constexpr,
     CHUNKED: tl.constexpr,
     NUM_GROUPS: tl.constexpr,
@@ -157,7 +159,8 @@ def _attend(
     lane, heads = lanes + (first_lane + rows // SHARERS) * 3, kv_head * SHARERS + rows % SHARERS
     at = (tl.load(lane).to(tl.int64) * NUM_HEADS + heads) * HEAD_DIM
     positions = tl.load(lane + 1)
-    stop = tl.minimum(stop, tl.max(positions) + 1)
+    newest = positions if horizons is None else tl.load(horizons + tl.load(lane))
+    stop = tl.minimum(stop, tl.max(newest) + 1)
     oldest = start
     if WINDOW is not None:  # whole tiles are skipped, so their edges do not move with the queries
         if CHUNKED:
@@ -212,7 +215,7 @@ def _attend(
             if cap_scale is not None:
                 scores = tanh(scores * cap_scale)
             if MASKED:
-                is_seen = key_positions[None, :] <= tl.minimum(positions, stop - 1)[:, None]
+                is_seen = key_positions[None, :] <= tl.minimum(newest, stop - 1)[:, None]
                 if CHUNKED:
                     is_seen &= key_positions[None, :] >= (positions // WINDOW * WINDOW)[:, None]
                 elif WINDOW is not None:

@@ -148,8 +148,11 @@ class Reference:
             if is_amiss:
                 config.rope_parameters = rope | {"short_factor": rope["long_factor"]}
             ids = torch.tensor([token_ids[:length]])
-            if "image_grid_thw" in pixels:  # M-RoPE finds the images by these
+            # M-RoPE, and Gemma's attention within an image, find the images by these.
+            if pixels.keys() & {"image_grid_thw", "image_position_ids"}:
                 pixels["mm_token_type_ids"] = (ids == model.config.image_token_id).int()
+            elif pixels and model.config.model_type == "gemma3":
+                pixels["token_type_ids"] = (ids == model.config.image_token_id).int()
             logits = model(input_ids=ids, use_cache=False, **pixels).logits[0]
             if is_amiss:
                 config.rope_parameters = rope

@@ -1,20 +1,23 @@
 """Gemma 2 and 3: norms around attention and the MLP, and a window in most layers.
 
 Gemma 2 caps its scores and logits. Gemma 3 has norms on the heads in their place, and a rotary
-table for each type of layer. Of a checkpoint that could also see, only the text model runs.
+table for each type of layer. Its larger models see, and an image's tokens all attend to each other.
 """
 
 from dataclasses import replace
 
 import torch
 
-from ferrule.backend import Norm, NormSpec
+from ferrule.backend import AttentionSpec, Norm, NormSpec
 
 from ..config import ModelConfig
 from ..family import ACTIVATIONS
 from ..loader import Loader
 from ..rotary import Rotary
 from ..traced import Traced
+from ..vision import gemma3
+from ..vision.config import ImageConfig
+from ..vision.loader import TowerLoader
 from .llama import WRAPPED_HEAD_NAMES, WRAPPED_PREFIXES, Llama
 from .windows import FULL, SLIDING, layer_types, layer_windows
 
@@ -41,7 +44,8 @@ class Gemma(Llama):
 
     def __init__(self, config: ModelConfig) -> None:
         self.is_gemma3 = self.has_head_norms = config.get("model_type") != "gemma2"
-        if config.get("model_type") == "gemma3":
+        self.whole_config = config
+        if can_see := config.get("model_type") == "gemma3":
             config = self._text_model(config)
         if self.is_gemma3:
             config.require(attn_logit_softcapping=None)  # transformers ignores it, and others obey
@@ -56,6 +60,8 @@ class Gemma(Llama):
         self.mlp = replace(self.mlp, activation=activation)
         if self.is_gemma3:  # the published length is the scaled one already
             self.max_positions = config.size("max_position_embeddings")
+        if can_see:
+            self.expect_images(gemma3.TENSORS)
 
     def forward(self, load: Loader, token_ids: Traced) -> Traced:
         # Gemma rounds the scale to the model's dtype: in bfloat16, the root of 3584 is 59.75.
@@ -70,6 +76,13 @@ class Gemma(Llama):
 
     def build_norm(self, load: Loader, name: str, spec: NormSpec) -> Norm:
         return load.norm(name, spec, offset=1.0)
+
+    def build_image_encoder(self, load: TowerLoader) -> gemma3.Encoder:
+        return gemma3.Encoder(load, ImageConfig.of_gemma3(self.whole_config), self.spec.hidden_size)
+
+    def attention_spec(self, index: int) -> AttentionSpec:
+        spec = super().attention_spec(index)
+        return replace(spec, cache=replace(spec.cache, sees_ahead=self.takes_images))
 
     def read_windows(self, num_layers: int) -> list[int | None]:
         return layer_windows(self.config, num_layers, self._slides)
@@ -97,7 +110,7 @@ class Gemma(Llama):
 
     def _text_model(self, config: ModelConfig) -> ModelConfig:
         self.prefixes, self.head_names = WRAPPED_PREFIXES, WRAPPED_HEAD_NAMES
-        self.leftovers += r"|(model\.)?(vision_tower|multi_modal_projector)\..*"
+        self.leftovers += f"|{gemma3.UNUSED}"
         text = config.nested("text_config")
         text.require(final_logit_softcapping=None)  # which transformers ignores in this layout
         return text

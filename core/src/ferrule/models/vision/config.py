@@ -12,6 +12,9 @@ MAX_TILES_A_SIDE = 6  # Idefics3 has no tokens for more
 MAX_TILES = MAX_TILES_A_SIDE**2
 """Of one image, besides its overview."""
 
+GEMMA4_TOKEN_COUNTS = (70, 140, 280, 560, 1120)
+"""The bounds on an image's tokens that it was trained with."""
+
 _SIGLIP = {
     "hidden_size": 1152,
     "intermediate_size": 3072,
@@ -35,6 +38,19 @@ _CLIP = {
     "hd_transform_order": "glb_sub",
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
     "image_std": [0.26862954, 0.26130258, 0.27577711],
+}
+_GEMMA3 = _SIGLIP | {"hidden_size": 768, "num_attention_heads": 12, "patch_size": 16, "resample": 2}
+_GEMMA4 = {
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 12,
+    "patch_size": 16,
+    "position_embedding_size": 10_240,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 100,
+    "max_soft_tokens": 280,
 }
 _PIXTRAL = {
     "hidden_size": 1024,
@@ -108,6 +124,34 @@ class ImageConfig(ModelConfig):
             with_learnable_separator=True,
             projection_cls="mlp",
         )
+        return images
+
+    @classmethod
+    def of_gemma3(cls, config: ModelConfig) -> "ImageConfig":
+        tower, num_rows = (
+            _tower(config).with_defaults(_GEMMA3),
+            config.size("mm_tokens_per_image", 256),
+        )
+        size = tower.size("image_size")
+        merge, rest = divmod(size // tower.size("patch_size"), math.isqrt(num_rows))
+        if rest or math.isqrt(num_rows) ** 2 != num_rows:
+            raise config.error(
+                f"mm_tokens_per_image={num_rows}, which are no equal squares of patches"
+            )
+        images = cls(config, _GEMMA3, merge)
+        images.require(
+            size={"height": size, "width": size}, image_seq_length=num_rows, do_pan_and_scan=False
+        )
+        return images
+
+    @classmethod
+    def of_gemma4(cls, config: ModelConfig) -> "ImageConfig":
+        """Its tower, and not its processor, moves pixels to between -1 and 1."""
+        _processor(config).require(do_normalize=False)
+        merge = _tower(config).size("pooling_kernel_size", 3)
+        colours = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+        images = cls._in_one_piece(config, _GEMMA4, merge, do_normalize=True, **colours)
+        images.require(pooling_kernel_size=merge)
         return images
 
     @classmethod

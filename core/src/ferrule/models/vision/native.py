@@ -42,16 +42,19 @@ class NativeEncoder(nn.Module):
 class GridAttention:
     """Attention among one image's patches. Half of the angles go by height, and half by width."""
 
-    def __init__(self, patches: Tensor, by_height: Tensor, by_width: Tensor) -> None:
+    def __init__(
+        self, patches: Tensor, by_height: Tensor, by_width: Tensor, scale: float | None = None
+    ) -> None:
         """It takes the image's patches for their grid and device, and each axis's frequencies."""
         places = torch.cartesian_prod(*map(torch.arange, patches.shape[:2])).float()
         angles = torch.cat((places[:, :1] * by_height, places[:, 1:] * by_width), dim=1)
         self._head_dim = size = 2 * angles.shape[1]
         table = cos_and_sin(angles).to(patches.device)
         self._rotary = Rotary(RotarySpec(head_dim=size, dim=size), table)
+        self._scale = scale
         self._rows = torch.arange(len(table), device=patches.device)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Each is [num_patches, width]."""
         query, key = (self._rotary(x, self._rows) for x in (query, key))
-        return attend(query[None], key[None], value[None], self._head_dim)[0]
+        return attend(query[None], key[None], value[None], self._head_dim, self._scale)[0]

@@ -125,10 +125,12 @@ def head_dim(config: ImageConfig, key: str) -> int:
     return width // num_heads
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, head_dim: int) -> Tensor:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, head_dim: int, scale: float | None = None
+) -> Tensor:
     """Each is [num_tiles, num_tokens, width], and a token sees all those of its tile."""
-    heads = (x.unflatten(2, (-1, head_dim)).transpose(1, 2) for x in (query, key, value))
-    return F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+    q, k, v = (x.unflatten(2, (-1, head_dim)).transpose(1, 2) for x in (query, key, value))
+    return F.scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2).flatten(2)
 
 
 def biased_linear(load: TowerLoader, name: str, num_rows: int, width: int) -> nn.Module:
