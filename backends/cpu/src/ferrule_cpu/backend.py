@@ -52,7 +52,7 @@ class CpuBackend(Backend):
     max_num_seqs = 256
     selects_rows_early = True
     rebuilds_cheaply = True
-    features |= {"pooling", "weight_updates", "processed_logprobs"}
+    features |= {"pooling", "weight_updates", "sleep", "processed_logprobs"}
     features |= {"attention_sinks", "chunked_attention"}
 
     def __init__(self, options: Options) -> None:

@@ -17,6 +17,10 @@ class KernelBuffers(Buffers):
             _rewrite(buffer, start, values.to(self.device, buffer.dtype))
         torch.get_device_module(self.device).synchronize(self.device)
 
+    def tensors_of(self, buffer: Tensor) -> list[Tensor]:
+        packed = repacked.get(buffer)
+        return [plane for plane in packed.tensors if plane is not None] if packed else [buffer]
+
 
 def _rewrite(buffer: Tensor, start: int, values: Tensor) -> None:
     packed, count = repacked.get(buffer), len(values)

@@ -29,10 +29,13 @@ class GpuDevice(Backend):
     def collectives(self, setup: Setup) -> Collectives:
         return self._binding.collectives(setup)
 
-    def close(self) -> None:
+    def release_memory(self) -> None:
         self._runtime.synchronize(self.device)
         self._free_workspaces()
         release_spare_memory(self.device)
+
+    def close(self) -> None:
+        self.release_memory()
 
     def _free_workspaces(self) -> None:
         """Hand the allocator what the vendor's libraries keep between calls."""
@@ -47,7 +50,10 @@ class TorchCudaDevice(GpuDevice):
         super().bind(device)
         self._open.add(self)
 
-    def _free_workspaces(self) -> None:
+    def close(self) -> None:
         self._open.discard(self)
-        if not self._open:  # another engine's graphs may hold the address of a workspace
+        super().close()
+
+    def _free_workspaces(self) -> None:
+        if self._open <= {self}:  # another engine's graphs may hold the address of a workspace
             torch._C._cuda_clearCublasWorkspaces()

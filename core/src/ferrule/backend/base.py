@@ -25,8 +25,9 @@ class Backend:
             any other.
         features: Of "sliding_window", "soft_cap", "deterministic", "fp8_cache", "images",
             "parallel", "expert_parallel", "lora", "host_cache", "recurrent", "weight_updates",
-            "processed_logprobs", "attention_sinks", "chunked_attention", "latent_attention" and
-            "bidirectional_images". The default `Attention` can do the last four.
+            "sleep", "processed_logprobs", "attention_sinks", "chunked_attention",
+            "latent_attention" and "bidirectional_images". The default `Attention` can do the last
+            four.
         block_sizes: The first is the default.
         option_names: The keys that `Options.backend_options` may have.
         max_num_batched_tokens, max_num_seqs: Defaults for the engine arguments of these names.
@@ -39,8 +40,8 @@ class Backend:
             soon as its keys and values are stored. That saves work, but makes the last layer's
             region unlike the others.
         rebuilds_cheaply: Nothing is compiled, so the model and the parts can be made again at will.
-            The engine can then sleep, and an update lowers the model anew. The core keeps those
-            weights in buffers from `Buffers.zeros`, whose contents `lower` must leave as they are.
+            An update then lowers the model anew. The core keeps those weights in buffers from
+            `Buffers.zeros`, whose contents `lower` must leave as they are.
     """
 
     device: torch.device
@@ -93,6 +94,13 @@ class Backend:
     def collectives(self, setup: Setup) -> Collectives:
         """Asked for only when the model spans several ranks, and before it loads."""
         return Collectives(setup)
+
+    def release_memory(self) -> None:
+        """With the feature "sleep": let others have what the core has freed.
+
+        It has dropped every part and program, and taken the memory from under the weights. On
+        waking it makes and warms up new parts for the same lowered model, at other addresses.
+        """
 
     def close(self) -> None:
         """Give memory and threads back. The core has dropped the model and every part by now."""

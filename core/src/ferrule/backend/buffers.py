@@ -51,6 +51,10 @@ class Buffers:
         for buffer, start, values in runs:
             buffer[start : start + len(values)].copy_(values)
 
+    def tensors_of(self, buffer: Tensor) -> list[Tensor]:
+        """Those that hold the values of a buffer that `put` gave, if `lower` has repacked it."""
+        return [buffer]
+
 
 class Handles(Buffers, ABC):
     """Buffers in memory that PyTorch does not know, each made by `make_handle`.

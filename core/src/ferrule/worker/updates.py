@@ -23,6 +23,7 @@ from ferrule.weights.update import WeightUpdate
 
 from .protocol import WorkerConfig
 from .resolve import model_choices
+from .stowage import Stowage
 
 Writes = dict[Run, Source]
 
@@ -35,6 +36,7 @@ class WeightUpdater:
 
     Attributes:
         lost: The runs that hold no valid weights: they were discarded, or a write was cut off.
+        stowage: The model's own buffers, while they are away from the device.
     """
 
     def __init__(
@@ -52,6 +54,7 @@ class WeightUpdater:
         self._structure = _structure(model)
         self._copies: dict[int, Tensor] = {}
         self._is_as_loaded = True
+        self.stowage = Stowage()
         self._planned_rotaries: dict[Angles, Rotary] = {}
         self._all_runs: frozenset[Run] = frozenset()
         self.lost: set[Run] = set()
@@ -65,6 +68,7 @@ class WeightUpdater:
         return writes
 
     def write(self, backend: Backend, writes: Writes) -> None:
+        self.stowage.restore()
         self.lost |= writes.keys()
         self._is_as_loaded = False
         self._setup.buffers.rewrite(self._rows(backend, writes))
@@ -80,6 +84,14 @@ class WeightUpdater:
         self.lost = set(self.all_runs(backend))
         self._is_as_loaded = False
         self._copies.clear()
+
+    def stow(self, *, keeps_weights: bool) -> None:
+        """Free the model's own buffers. What no update would write again is always kept."""
+        unkept = set() if keeps_weights else {run.place for run in self.lost}
+        for index, place in enumerate(self._places):
+            if (buffer := place.buffer()) is not None:
+                for tensor in self._setup.buffers.tensors_of(buffer):
+                    self.stowage.put(tensor, keeps_values=index not in unkept)
 
     def rebuild(self, backend: Backend) -> Model:
         """The lowered model, on the copy's weights."""

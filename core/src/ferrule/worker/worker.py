@@ -179,10 +179,15 @@ class Worker:
         self._drop_runner()
         if level == 2:
             self.discard_weights()
+        if not self._backend.rebuilds_cheaply:
+            self._memory = None
+            self._checked_updater().stow(keeps_weights=level == 1)
+        elif level == 2:
             self._model = self._memory = None
             self._backend.close()
             _, self._backend = create_backend(self.info.device, self._config.options)
         gc.collect()
+        self._backend.release_memory()
 
     def has_runner(self) -> bool:
         return self._runner is not None
@@ -191,13 +196,29 @@ class Worker:
         """Make again what sleep or an update has dropped."""
         if self._runner:
             return
-        info = self.info
-        self._model = self._model or self._checked_updater().rebuild(self._backend)
+        try:
+            self._runner = self._ready_runner()
+        except torch.OutOfMemoryError as error:
+            traceback.clear_frames(error.__traceback__)  # their locals hold the cache
+            raise ValueError(
+                f"the engine cannot wake, as {self.info.device} has less memory free than when it "
+                "started; free the trainer's, as with torch.cuda.empty_cache(), and call wake_up()"
+            ) from error
+        self._num_compilations = self._runner.graphs.num_compilations()
+
+    def _ready_runner(self) -> Runner:
+        info, updater = self.info, self._checked_updater()
+        updater.stowage.restore()
+        self._model = self._model or updater.rebuild(self._backend)
         runner = self._new_runner(self._model)
         if self._config.host_cache_bytes:
             runner.allocate_host_pages(HostSize(info.num_host_pages, info.num_host_snapshots))
         runner.allocate_cache(info.num_blocks, info.num_state_slots)
-        self._runner = runner
+        if not self._backend.rebuilds_cheaply:
+            compile_buckets(runner, info.buckets, show_progress=False)
+            self._memory = self._backend.memory(self._setup)
+            self._memory.hold(runner.images.peak_bytes() if runner.images else 0)
+        return runner
 
     def _checked_updater(self) -> WeightUpdater:
         if "weight_updates" not in self._backend.features:
@@ -324,7 +345,7 @@ def load_lowered(
 
 
 def _check_can_sleep(backend: Backend, device: str) -> None:
-    if not backend.rebuilds_cheaply:
+    if "sleep" not in backend.features:
         raise ValueError(
             f"the {device} backend does not support sleep mode; leave the trainer room with "
             "gpu_memory_utilization, as update_weights needs no sleep"
