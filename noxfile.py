@@ -248,16 +248,25 @@ def newest(session: nox.Session) -> None:
     session.run("python", "-m", "pytest", "-m", "not slow", *arguments)
 
 
-@nox.session(venv_backend="venv", reuse_venv=True)
+@nox.session(python=PYTHON, venv_backend="micromamba|venv", reuse_venv=True)
 def dist(session: nox.Session) -> None:
     """Every package's sdist, and its wheel built from that, from the last commit into dist/."""
     session.install("build>=1.2")
+    if sys.platform == "linux" and session.venv_backend == "micromamba":
+        # The glibc that torch's wheels need. That system's C++ library is older than the compiler.
+        sysroot = f"sysroot_linux-{platform.machine().removeprefix('x86_')}=2.28"
+        session.conda_install("gxx=14", sysroot, channel="conda-forge")
+        session.env.update({"CXX": "g++", "LDFLAGS": "-static-libstdc++ -Wl,--exclude-libs,ALL"})
     shutil.rmtree("dist", ignore_errors=True)
     with TemporaryDirectory() as clone:
         session.run("git", "clone", "--quiet", ".", clone, external=True)
         backends = sorted(path.parent for path in Path(clone).glob("backends/*/pyproject.toml"))
         for package in (Path(clone, "core"), *backends):
             session.run("python", "-m", "build", "--outdir", "dist", str(package), silent=True)
+    for wheel in Path("dist").glob("*-linux_*.whl"):
+        session.install("auditwheel>=6.4", "patchelf")
+        session.run("auditwheel", "repair", "--wheel-dir=dist", str(wheel))
+        wheel.unlink()
 
 
 @nox.session(venv_backend="venv", requires=["dist"])

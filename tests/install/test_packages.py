@@ -93,6 +93,13 @@ def test_the_cpu_wheel_has_the_notices_of_what_it_links():
         assert "MIT License" in (info / "licenses/robin_map/LICENSE").read_text()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="Linux")
+def test_the_cpu_wheel_is_manylinux_and_bundles_no_library():
+    assert "-manylinux_2_" in wheel("ferrule_cpu").name
+    with zipfile.ZipFile(wheel("ferrule_cpu")) as archive:
+        assert len([name for name in archive.namelist() if ".so" in name]) == 1
+
+
 @pytest.mark.parametrize("source", [git_url, wheel])
 def test_the_cpu_backend_generates_and_serves(source):
     install(source, "cpu")

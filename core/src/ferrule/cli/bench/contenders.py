@@ -20,6 +20,7 @@ def time_ferrule(llm: LLM, workload: Workload, jobs: list[Job]) -> Timed:
             n=workload.n,
             temperature=workload.temperature,
             top_p=workload.top_p,
+            logprobs=workload.logprobs,
             max_tokens=job.max_tokens,
             ignore_eos=True,
         )

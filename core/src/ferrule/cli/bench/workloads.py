@@ -32,6 +32,7 @@ class Workload:
     n: int = 1
     temperature: float = 1.0
     top_p: float = 1.0
+    logprobs: int | None = None
     prefix_len: int = 0
     """Tokens that all prompts share, before their own."""
     num_turns: int = 1
@@ -112,6 +113,7 @@ WORKLOADS = {
     )
 }
 OFFLINE_WORKLOADS = WORKLOADS | {
-    "sessions": Workload("sessions", 24, (500, 2500), 120, prefix_len=6000, num_turns=5)
+    "sessions": Workload("sessions", 24, (500, 2500), 120, prefix_len=6000, num_turns=5),
+    "rollouts": Workload("rollouts", 48, 400, 300, n=8, logprobs=1),
 }
-"""With those that need the ids of a reply, which a server does not give."""
+"""With those that only the offline benchmark runs."""
