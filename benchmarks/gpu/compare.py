@@ -15,15 +15,16 @@ import statistics
 import time
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import limits
 from platformdirs import user_cache_path
 
 from ferrule.cli.bench.shapes import SHAPES
-from ferrule.cli.bench.workloads import WORKLOADS, Workload
+from ferrule.cli.bench.workloads import OFFLINE_WORKLOADS, Timed, Workload
 
-WORKLOADS = WORKLOADS | {"long": Workload("long", 4, (12_000, 30_000), 256, top_p=0.9)}
+WORKLOADS = OFFLINE_WORKLOADS | {"long": Workload("long", 4, (12_000, 30_000), 256, top_p=0.9)}
 LONG_RUN_SECONDS = 2
 
 
@@ -114,6 +115,7 @@ def measure(engine, folder, names, options, began):
 
     def run(workload, jobs):
         settings = {"n": workload.n, "temperature": workload.temperature, "top_p": workload.top_p}
+        settings["logprobs"] = workload.logprobs
         params = [
             library.SamplingParams(max_tokens=job.max_tokens, ignore_eos=True, **settings)
             for job in jobs
@@ -124,7 +126,7 @@ def measure(engine, folder, names, options, began):
         seconds = time.perf_counter() - began
         num_made = sum(len(sample.token_ids) for output in outputs for sample in output.outputs)
         assert num_made == workload.num_generated(jobs)
-        return seconds
+        return Timed(seconds, [list(output.outputs[0].token_ids) for output in outputs])
 
     first = Workload("first", 1, 3, 1)
     run(first, first.jobs(0))
@@ -136,7 +138,7 @@ def measure(engine, folder, names, options, began):
     for name in names:
         workload, times = WORKLOADS[name], []
         while len(times) < 3 and max(times, default=0) < LONG_RUN_SECONDS:
-            times.append(run(workload, jobs := workload.jobs(len(times))))
+            times.append(workload.run(jobs := workload.jobs(len(times)), partial(run, workload)))
         results[name] = {
             "tokens_per_second": workload.num_counted(jobs) / statistics.median(times),
             "seconds": times,
