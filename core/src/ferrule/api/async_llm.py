@@ -60,6 +60,12 @@ class AsyncLLMEngine(LoadedModel, AsyncTrainingMethods):
     """The model runs in a process of its own. Creating this waits until the model is ready."""
 
     def __init__(self, engine_args: EngineArgs) -> None:
+        if engine_args.distributed_executor_backend == "external_launcher":
+            raise InputError(
+                "'external_launcher' is for LLM and LLMEngine, which run in the caller's process; "
+                "leave distributed_executor_backend out",
+                "distributed_executor_backend",
+            )
         given = {field.name: getattr(engine_args, field.name) for field in fields(engine_args)}
         with logged(engine_args):
             check_template_file(engine_args)

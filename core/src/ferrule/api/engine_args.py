@@ -225,7 +225,9 @@ class EngineArgs:
     pipeline_parallel_size: int = option(1, _size, "stages that the layers are divided among")
     data_parallel_size: int = option(1, _size, "replicas of the model behind one engine")
     distributed_executor_backend: str | None = option(
-        None, choice("uni", "mp", "ray"), "mp for this machine, or ray for a Ray cluster"
+        None,
+        choice("uni", "mp", "ray", "external_launcher"),
+        "mp for this machine, ray for a Ray cluster, or external_launcher under torchrun",
     )
     distributed_timeout_seconds: float = option(
         300.0, number(0, 1e6, above=True), "how long a step, or a silent worker, is waited for"

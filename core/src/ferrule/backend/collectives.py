@@ -10,7 +10,7 @@ from .setup import Setup
 
 
 class Collectives:
-    """The default is torch.distributed, whose world the core has joined over gloo by now.
+    """The default is torch.distributed, whose world the core has joined by now.
 
     `all_reduce` and `all_gather` run inside programs, among the ranks of one pipeline stage.
     `send` and `receive` run between programs.
@@ -58,5 +58,10 @@ class Collectives:
         dist.recv(buffer[:num_rows], group=link, group_src=0)
 
     def _join(self, rows: Tensor) -> list[dist.ProcessGroup]:
-        """Every rank takes part in making every group."""
-        return [dist.new_group(ranks, backend=self.process_group) for ranks in rows.tolist()]
+        """Every process takes part in making every group, and the world may hold several models."""
+        size = self.setup.options.placement.world_size
+        groups = [
+            [dist.new_group(ranks, backend=self.process_group) for ranks in (first + rows).tolist()]
+            for first in range(0, dist.get_world_size(), size)
+        ]
+        return groups[dist.get_rank() // size]

@@ -10,6 +10,7 @@ from ferrule.api.engine_args import (
     model_source,
     worker_config,
 )
+from ferrule.backend import Placement
 from ferrule.scheduling.engine import Engine
 from ferrule.scheduling.interface import AnyEngine
 from ferrule.scheduling.pooling import PoolingEngine
@@ -25,6 +26,8 @@ from .worker_group import LocalWorkerGroup, ParallelSizes, WorkerGroup, placed
 def start_engine(args: EngineArgs) -> AnyEngine:
     if args.runner == "pooling":
         check_pooling_args(args)
+    if _is_launched(args):
+        return start_replica(args, 0)
     if args.distributed_executor_backend != "ray":
         _parallel_sizes(args, 0).check_fits_here()
     elif args.data_parallel_size > 1:
@@ -55,7 +58,7 @@ def start_replica(args: EngineArgs, replica: int) -> AnyEngine:
     start_target = partial(_start_target, args, replica)
     if not args.speculative_config:
         return start_target()
-    config = placed(worker_config(args), _parallel_sizes(args, replica).placement(0))
+    config = placed(worker_config(args), _own_placement(args, replica))
     return start_speculating(args.speculative_config, config, start_target)
 
 
@@ -68,8 +71,12 @@ def _start_target(args: EngineArgs, replica: int, memory_share: float = 1.0) -> 
         "prefix_caching": args.enable_prefix_caching,
         "chunked_prefill": args.enable_chunked_prefill,
     }
+    if _is_launched(args) and sizes.tensor_size > 1:
+        from .launcher import start_in_lockstep
+
+        return start_in_lockstep(args, config, **policy)
     if not has_worker_processes(args):
-        return Engine(load_worker(placed(config, sizes.placement(0))), **policy)
+        return Engine(load_worker(placed(config, _own_placement(args, replica))), **policy)
     from .executor import RankEngine, RankExecutor
 
     group = _start_group(args, config, sizes)
@@ -79,7 +86,7 @@ def _start_target(args: EngineArgs, replica: int, memory_share: float = 1.0) -> 
 def _start_pooling(args: EngineArgs, replica: int) -> PoolingEngine:
     sizes, config = _parallel_sizes(args, replica), worker_config(args)
     if not has_worker_processes(args):
-        return PoolingEngine(load_pooling_worker(placed(config, sizes.placement(0))))
+        return PoolingEngine(load_pooling_worker(placed(config, _own_placement(args, replica))))
     from .pooling_rank import PoolingRank, PoolingRankEngine
 
     group = _start_group(args, config, sizes)
@@ -112,7 +119,21 @@ def _parallel_sizes(args: EngineArgs, replica: int) -> ParallelSizes:
     )
 
 
+def _is_launched(args: EngineArgs) -> bool:
+    return args.distributed_executor_backend == "external_launcher"
+
+
+def _own_placement(args: EngineArgs, replica: int) -> Placement:
+    if not _is_launched(args):
+        return _parallel_sizes(args, replica).placement(0)
+    from .launcher import launched_placement
+
+    return launched_placement(args)
+
+
 def has_worker_processes(args: EngineArgs) -> bool:
+    if _is_launched(args):
+        return False
     backend, num_ranks = args.distributed_executor_backend, _parallel_sizes(args, 0).num_ranks
     if backend == "uni" and num_ranks > 1:
         raise InputError(

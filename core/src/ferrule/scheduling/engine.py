@@ -35,6 +35,7 @@ class Engine:
         seed: int = 0,
         prefix_caching: bool = True,
         chunked_prefill: bool = True,
+        waits_for_grammars: bool = False,
     ) -> None:
         self.info = executor.info
         self._executor = executor
@@ -44,7 +45,7 @@ class Engine:
         self._arrivals = itertools.count()
         self._stats = Stats()
         self._policy = {"prefix_caching": prefix_caching, "chunked_prefill": chunked_prefill}
-        self._matchers = Matchers()
+        self._matchers = Matchers(waits=waits_for_grammars)
         self._speculation: Speculation | None = None
         self._scheduler = self._new_scheduler()
         self._in_flight: deque[tuple[PendingStep, Callable[[], StepResult]]] = deque()

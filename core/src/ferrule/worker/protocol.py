@@ -15,6 +15,9 @@ from ferrule.models.tiling import Tiling
 from ferrule.weights.adapter import Piece
 from ferrule.weights.source import ModelSource
 
+LAUNCHED = "env://"
+"""The rendezvous of ranks that the user's own launcher has started."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerConfig:

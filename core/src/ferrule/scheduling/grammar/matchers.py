@@ -35,7 +35,9 @@ class _Compilation:
 class Matchers:
     """The process starts with the first grammar. If it dies, so do the samples that it served."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, waits: bool = False) -> None:
+        """If it `waits`, every `poll` ends all compilations, so their speed decides nothing."""
+        self._waits = waits
         self.vocabulary: list[bytes] = []
         self._process: GrammarProcess | None = None
         self._compilations: dict[int, _Compilation] = {}  # by the key of each request that has one
@@ -64,6 +66,9 @@ class Matchers:
     def poll(self, seconds: float) -> None:
         """Learn which compilations are over. One that failed will fail its first mask."""
         self._receive(seconds)
+        while self._waits and self._unfinished:
+            if not self._receive(_MAX_SECONDS) and self._process:
+                self._give_up(f"compiled nothing for {_MAX_SECONDS} s")
 
     def masks(self, samples: Sequence[tuple[int, int, list[int]]]) -> list[Mask | str]:
         """Gives each sample's mask, or why it has none.
