@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 
 from benchmarks.gpu import against
+from benchmarks.gpu.limits import Limits
+from ferrule.cli.bench.shapes import write_shape
+from ferrule.cli.bench.workloads import WORKLOADS
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
@@ -57,6 +60,13 @@ def test_the_gpu_benchmarks_find_what_they_import_and_patch():
     )
     words = [sys.executable, "-c", f"from unittest import mock\n{program}"]
     subprocess.run(words, cwd=BENCHMARKS / "gpu", check=True)
+
+
+@pytest.mark.parametrize(("shape", "most"), [("qwen3.5-9b", 198), ("qwen3-30b-a3b", 516)])
+def test_one_streams_limit_is_a_little_under_that_of_the_active_weights(tmp_path, shape, most):
+    pytest.importorskip("triton")
+    limit = Limits(**write_shape(shape, tmp_path)).tokens_per_second(WORKLOADS["single"])
+    assert 0.98 * most < limit < most
 
 
 def test_a_figure_that_falls_short_is_measured_again_in_the_other_order(tmp_path, monkeypatch):

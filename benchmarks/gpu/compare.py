@@ -18,10 +18,9 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-import limits
 from platformdirs import user_cache_path
 
-from ferrule.cli.bench.shapes import SHAPES
+from ferrule.cli.bench.shapes import ALL_SHAPES, write_shape
 from ferrule.cli.bench.workloads import OFFLINE_WORKLOADS, Timed, Workload
 
 WORKLOADS = OFFLINE_WORKLOADS | {"long": Workload("long", 4, (12_000, 30_000), 256, top_p=0.9)}
@@ -108,10 +107,10 @@ class ExpertTally:
         return statistics.mean(means) if means else None
 
 
-def measure(engine, folder, names, options, began):
+def measure(engine, names, options, began):
     library = importlib.import_module(engine)
     tally = ExpertTally() if engine == "ferrule" else None
-    llm = library.LLM(model=folder, skip_tokenizer_init=True, **{"load_format": "dummy"} | options)
+    llm = library.LLM(skip_tokenizer_init=True, **options)
 
     def run(workload, jobs):
         settings = {"n": workload.n, "temperature": workload.temperature, "top_p": workload.top_p}
@@ -156,7 +155,10 @@ def measure(engine, folder, names, options, began):
     return results
 
 
-def print_table(config, names, results):
+def print_table(options, names, results):
+    from limits import Limits  # imports torch, which an engine's start is to pay for itself
+
+    limits = Limits(**options)
     for engine, measured in results.items():
         print(f"{engine}: first token {measured['first_token_seconds']:.1f} s after start")
     columns = ["Ferrule", "Limit", "Share", "Idle"] + ["vLLM", "Ratio"] * ("vllm" in results)
@@ -164,7 +166,7 @@ def print_table(config, names, results):
     for name in names:
         ours = results["ferrule"][name]
         rate, num_read = ours["tokens_per_second"], ours["experts_read"]
-        limit = limits.tokens_per_second(config, WORKLOADS[name], num_read)
+        limit = limits.tokens_per_second(WORKLOADS[name], num_read)
         cells = [f"{rate:,.1f}", f"{limit:,.0f}", f"{rate / limit:.0%}", f"{ours['idle']:.1%}"]
         if "vllm" in results:
             theirs = results["vllm"][name]["tokens_per_second"]
@@ -175,28 +177,27 @@ def print_table(config, names, results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("shape", choices=ALL_SHAPES)
     parser.add_argument("workloads", help=f"comma-separated, from {', '.join(WORKLOADS)}")
     parser.add_argument("--options", type=json.loads, default={}, help="LLM arguments, as JSON")
     parser.add_argument("--json", type=Path, help="write every figure here, each step's too")
     args = parser.parse_args()
-    config, names = SHAPES[args.shape], args.workloads.split(",")
+    names = args.workloads.split(",")
     if unknown := set(names) - WORKLOADS.keys():
         parser.error(f"no workload is called {unknown.pop()!r}; choose from {', '.join(WORKLOADS)}")
-    max_len = min(config["max_position_embeddings"], 32_768 if "long" in names else 8192)
-    options, results = {"max_model_len": max_len} | args.options, {}
     folder = user_cache_path("ferrule") / "shapes" / args.shape  # vLLM keys its caches by it
     folder.mkdir(parents=True, exist_ok=True)
-    Path(folder, "config.json").write_text(json.dumps(config))
+    is_long = bool({"long", "sessions"} & set(names))
+    options, results = write_shape(args.shape, folder, is_long=is_long) | args.options, {}
     for engine in filter(importlib.util.find_spec, ("ferrule", "vllm")):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            job = process.submit(measure, engine, str(folder), names, options, time.time())
+            job = process.submit(measure, engine, names, options, time.time())
             results[engine] = job.result()
             if args.json:  # after each engine, so that a peer's failure loses nothing
                 report = {"shape": args.shape, "options": options} | results
                 args.json.write_text(json.dumps(report) + "\n")
     print(args.shape, json.dumps(args.options))
-    print_table(config, names, results)
+    print_table(options, names, results)
 
 
 if __name__ == "__main__":

@@ -106,11 +106,10 @@ def main():
         context = multiprocessing.get_context("spawn")
         with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, context) as process:
             options = write_shape(args.shape, Path(folder))
-            model = options.pop("model")
             if mix != "bf16":
-                model, options["load_format"] = f"{folder}/random.gguf", "auto"
-                write_file(SHAPES[args.shape], mix, model)
-            job = process.submit(measure, "ferrule", model, names, options, time.time())
+                options |= {"model": f"{folder}/random.gguf", "load_format": "auto"}
+                write_file(SHAPES[args.shape], mix, options["model"])
+            job = process.submit(measure, "ferrule", names, options, time.time())
             results[mix] = job.result()
         for name in names:
             rate, plain = (results[each][name]["tokens_per_second"] for each in (mix, "bf16"))

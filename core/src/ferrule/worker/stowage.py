@@ -29,10 +29,11 @@ class Stowage:
         """Values that were not kept are zeros. If memory runs out, a later call goes on."""
         for storage, (num_bytes, copies) in list(self._away.items()):
             storage.resize_(num_bytes)
-            if not copies:
-                storage.fill_(0)
-            for chunk, copy in zip(_chunks(storage), copies, strict=False):
-                chunk.copy_(copy, non_blocking=True)
+            for index, chunk in enumerate(_chunks(storage)):
+                if copies:
+                    chunk.copy_(copies[index], non_blocking=True)
+                else:
+                    chunk.zero_()
             del self._away[storage]
 
 
