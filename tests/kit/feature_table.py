@@ -19,6 +19,7 @@ ROWS = {
     "Chunked attention": {"chunked_attention"},
     "Latent attention (MLA)": {"latent_attention"},
     "[Weight updates](training.md)": {"weight_updates"},
+    "[Sleep](training.md#pause-and-sleep)": {"sleep"},
     "[Several ranks](parallel.md)": {"parallel"},
     "`deterministic`": {"deterministic"},
     "`kv_offloading_size`": {"host_cache"},
