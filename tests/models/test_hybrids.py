@@ -320,21 +320,33 @@ def test_a_config_alone_can_be_planned_and_explained(tmp_path, capsys, command, 
     assert "states" in capsys.readouterr().out.lower()
 
 
-def test_each_rank_keeps_the_states_of_its_own_heads():
-    """So a layer of the delta rule needs one sum, and no gather."""
-    placement = Placement(tensor_rank=1, tensor_size=2)
+@pytest.mark.parametrize(
+    ("name", "num_ranks", "shapes", "num_gathers"),
+    [
+        ("qwen3_5", 2, [(3, 2 * 16 + 2 * 24), (2, 16, 24)], 0),
+        ("qwen3_5", 4, [(3, 2 * 16 + 24), (1, 16, 24)], 0),
+        ("nemotron_h", 2, [(3, 2 * 32 + 2 * 16), (2, 16, 32)], 0),
+        ("nemotron_h", 4, [(3, 32 + 2 * 16), (1, 16, 32)], 2),
+        ("granite4", 2, [(3, 4 * 32 + 2 * 16), (4, 16, 32)], 2),
+    ],
+)
+def test_each_rank_keeps_the_states_of_its_own_heads(name, num_ranks, shapes, num_gathers):
+    """So a layer needs one sum, and no gather, unless its norm spans the heads of several ranks."""
+    placement = Placement(tensor_rank=1, tensor_size=num_ranks)
     config = job("tiny", options={"placement": placement})
-    with closing(Planner(config, family_of("qwen3_5"), 2**30)) as planner:
+    with closing(Planner(config, family_of(name), 2**30)) as planner:
         model = planner.load()
-    assert model.state_shapes == [(3, 2 * 16 + 2 * 24), (2, 16, 24)] * 2
-    assert not any(node.is_a(AllGather) for node in model.graph.nodes)
+    assert model.state_shapes == shapes * 2
+    assert sum(node.is_a(AllGather) for node in model.graph.nodes) == 2 * num_gathers
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("tensor_size", "num_stages"), [(2, 1), (3, 1), (1, 3), (2, 2)])
-def test_ranks_answer_as_one_does(saved, tensor_size, num_stages):
+@pytest.mark.parametrize(("tensor_size", "num_stages"), [(2, 1), (3, 1), (4, 1), (1, 3), (2, 2)])
+def test_ranks_answer_as_one_does(saved, tmp_path, tensor_size, num_stages):
     """With three stages, some have no attention and some no state."""
     jobs = {name: job(saved(name)) for name in TINY_HYBRIDS}
+    groups = {"n_groups": 4, "mamba_num_heads": 8, "use_bias": True}
+    jobs["several groups"] = job(save_tiny(tmp_path, "nemotron_h", **groups))
     jobs["sized by memory"] = job(saved("qwen3_5"), num_blocks=None, kv_cache_bytes=2**20)
     outcomes = run_split(jobs, tensor_size=tensor_size, num_stages=num_stages)
     for name, config in jobs.items():

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from ferrule.backend import AttentionSpec, Placement
+from ferrule.backend import AttentionSpec, Placement, ScanSpec
 
 from .caches import CacheMap
 from .recording import Recording
@@ -32,11 +32,11 @@ class Partition:
             unit = 1
         return scaled(share(size // unit, rank, num_ranks), unit)
 
-    def heads(self, spec: AttentionSpec, rank: int | None = None) -> Heads:
+    def heads(self, spec: AttentionSpec | ScanSpec, rank: int | None = None) -> Heads:
         """A rank has whole groups of heads or a part of one, so its groups are of one size."""
         rank = self.placement.tensor_rank if rank is None else rank
         num_ranks = self.placement.tensor_size
-        num_groups = spec.cache.num_kv_heads
+        num_groups = spec.num_key_heads if isinstance(spec, ScanSpec) else spec.cache.num_kv_heads
         group_size = spec.num_heads // num_groups
         if num_ranks <= num_groups:
             groups = share(num_groups, rank, num_ranks)

@@ -43,7 +43,8 @@ class Mamba2:
     def __call__(self, load: Loader, x: Traced) -> Traced:
         scan = self.scan
         sizes = scan.value_width, scan.value_width + 2 * scan.key_width, scan.num_heads
-        gate, xbc, dt = load.linear(x, "in_proj", sum(sizes), bias=self.bias).split(*sizes)
+        fused = load.matrix("in_proj", sum(sizes), x.width, bias=self.bias)
+        gate, xbc, dt = (load.matmul(x, part) for part in fused.split(*sizes))
         xbc = load.convolve(
             xbc, "conv1d", self.kernel_size, bias=self.conv_bias, activation=self.activation
         )

@@ -1,7 +1,7 @@
 """Tensor parallelism, found from the flow of data, so that no family takes part.
 
 A matmul whose input comes, channel by channel, from other matmuls or from the heads of attention or
-of the delta rule is row-parallel, and those are column-parallel. So a usual layer needs one sum
+of a scan is row-parallel, and those are column-parallel. So a usual layer needs one sum
 across the ranks for its heads, and one for its MLP. Any other matmul's shares are gathered, and
 every rank computes all else whole.
 """
@@ -19,6 +19,7 @@ from ferrule.backend import (
     AllReduce,
     AllReduceSpec,
     CausalConv,
+    Concat,
     Elementwise,
     GatedDelta,
     Mul,
@@ -80,14 +81,16 @@ class _Sharder:
                 (self._whole_experts if is_whole else self._sliced_experts)(node)
             elif node.is_a(*ATTENTION_OPS):
                 self._gathered_heads(node)
+            elif self._can_share_out(node):
+                self._gathered_scan(node)
 
     def _row_parallel(self, node: Node) -> None:
         (x,), (matrix,) = node.inputs, node.op.matrices
         sources = list(self._sources(x))
         if attend := next((each for each in sources if each and each.is_a(*ATTENTION_OPS)), None):
             own = self._own_heads(attend)
-        elif delta := next(filter(None, map(self._delta_behind, sources)), None):
-            own = self._own_values(delta)
+        elif scan := next(filter(None, map(self._scan_behind, sources)), None):
+            own = self._own_values(scan)
         elif self._is_an_mlp(x, sources):
             own = self._own_inner(matrix)
         else:
@@ -147,6 +150,15 @@ class _Sharder:
         )
         self._narrow(node.output, self._own_heads(node))
 
+    def _gathered_scan(self, scan: Node) -> None:
+        """Before a norm across the ranks' heads, but after any gate, which is then gathered too."""
+        last, ranks = scan, range(self._place.tensor_size)
+        while (reader := self._editor.sole_reader(last.output)) and _unit(reader) == 1:
+            last = reader
+        widths = tuple(len(self._own_values(scan, rank)) for rank in ranks)
+        self._editor.append_to(last, AllGather(AllGatherSpec(widths=widths), self._collectives))
+        self._narrow(last.output, self._own_values(scan))
+
     def _narrow(self, value: Value, columns: range) -> Value:
         """Only those columns of `value`, of which the rest are then not computed, if possible."""
         if len(columns) == value.width:
@@ -158,9 +170,11 @@ class _Sharder:
             node.op = replace(node.op, **cut)
         elif node and node.is_a(*ATTENTION_OPS) and columns == self._own_heads(node):
             self._narrow_heads(node)
-        elif node and self._delta_behind(node) is node and columns == self._own_values(node):
-            self._narrow_delta(node)
-        elif node and (unit := _unit(node)) and _whole_units(columns, unit) == columns:
+        elif node and self._can_share_out(node) and columns == self._own_values(node):
+            self._narrow_scan(node)
+        elif node and (groups := self._normed_groups(node)) and _is_whole(columns, groups[1]):
+            self._narrow_groups(node, columns)
+        elif node and _is_whole(columns, node):
             self._narrow_inputs(node, {x: columns for x in node.inputs if x.width == value.width})
         else:
             return self._split(value, columns)
@@ -191,34 +205,74 @@ class _Sharder:
             siblings = self._editor.readers(node.inputs[0])
             self._done.update(each for each in siblings if each.is_a(UnloadedLinear))
 
-    def _narrow_delta(self, node: Node) -> None:
-        """To this rank's key heads, in the convolution and the matmul before it too."""
-        (qkv, *gates, _, _), spec = node.inputs, node.op.spec
-        convolution, projection = self._convolved(qkv)
-        key_heads, values = self._partition.share(spec.num_key_heads), self._own_values(node)
-        heads = scaled(key_heads, spec.num_heads // spec.num_key_heads)
+    def _narrow_scan(self, node: Node) -> None:
+        """To this rank's heads, in the convolution and the matmul before it too."""
+        (x, *gates, _, _), spec = node.inputs, node.op.spec
+        convolution, projection = self._convolved(x)
+        heads, key_heads = self._partition.heads(spec)
         keys = torch.tensor(scaled(key_heads, spec.key_dim))
-        channels = torch.cat(
-            (keys, keys + spec.key_width, torch.tensor(values) + 2 * spec.key_width)
+        keys, values = (
+            torch.cat((keys, keys + spec.key_width)),
+            torch.tensor(self._own_values(node)),
         )
+        if node.op.kind is GatedDelta:
+            channels = torch.cat((keys, values + 2 * spec.key_width))
+        else:
+            channels = torch.cat((values, keys + spec.value_width))
 
         projection.op = replace(projection.op, matrices=[projection.op.matrices[0].take(channels)])
         convolution.op = convolution.op.cut(channels, num_channels=len(channels))
         node.op = node.op.cut(
             torch.tensor(heads), num_heads=len(heads), num_key_heads=len(key_heads)
         )
-        projection.output.width = qkv.width = len(channels)
+        projection.output.width = x.width = len(channels)
         self._done.add(projection)
         self._narrow_inputs(node, dict.fromkeys(gates, heads))
 
-    def _delta_behind(self, node: Node | None) -> Node | None:
-        """The delta rule that `node` is or normalises, if its heads can be shared out."""
-        if node and node.is_a(UnloadedNorm):
-            node = self._private_producer(node.inputs[0])
-        if not node or not node.is_a(UnloadedRecurrent) or node.op.kind is not GatedDelta:
+    def _narrow_groups(self, concat: Node, columns: range) -> None:
+        """Of `Loader.norm_groups`, only the groups that make up these columns."""
+        split, *norms = self._normed_groups(concat)
+        size = norms[0].output.width
+        own = norms[columns.start // size : columns.stop // size]
+        self._editor.rewire(concat, inputs=[norm.output for norm in own])
+        self._editor.replace([norm for norm in norms if norm not in own], [], at=concat)
+        split.op = Split(SplitSpec(columns=split.op.spec.columns[: len(own)]))
+        self._editor.rewire(split, outputs=[norm.inputs[0] for norm in own])
+        self._narrow_inputs(split, {split.inputs[0]: columns})
+
+    def _normed_groups(self, concat: Node) -> list[Node]:
+        """The `Split` and the norms, if this is the end of `Loader.norm_groups`."""
+        makers = map(self._private_producer, concat.inputs) if concat.is_a(Concat) else ()
+        norms = [node for node in makers if node and node.is_a(UnloadedNorm)]
+        if not norms or len(norms) < len(concat.inputs):
+            return []
+        parts = tuple(norm.inputs[0] for norm in norms)
+        split, size = self._editor.producer(parts[0]), parts[0].width
+        runs = tuple((start, start + size) for start in range(0, concat.output.width, size))
+        if not split or not split.is_a(Split) or split.op.spec.columns != runs:
+            return []
+        is_private = split.outputs == parts and all(map(self._editor.sole_reader, parts))
+        return [split, *norms] if is_private else []
+
+    def _scan_behind(self, node: Node | None) -> Node | None:
+        """The scan that `node` is or normalises, if each rank can do both for heads of its own."""
+        if not node or self._can_share_out(node):
+            return node
+        first, *norms = self._normed_groups(node) or [node, node]
+        if not norms[0].is_a(UnloadedNorm):
             return None
-        has_enough = node.op.spec.num_key_heads >= self._place.tensor_size
-        return node if has_enough and self._convolved(node.inputs[0]) else None
+        sources = filter(None, self._sources(first.inputs[0]))
+        if not (scan := next(filter(self._can_share_out, sources), None)):
+            return None
+        size, ranks = norms[0].op.spec.size, range(self._place.tensor_size)
+        return None if any(len(self._own_values(scan, r)) % size for r in ranks) else scan
+
+    def _can_share_out(self, node: Node) -> bool:
+        """Whether it is a scan with a head for every rank."""
+        if not node.is_a(UnloadedRecurrent) or node.op.kind is CausalConv:
+            return False
+        has_enough = all(self._own_values(node, rank) for rank in range(self._place.tensor_size))
+        return has_enough and bool(self._convolved(node.inputs[0]))
 
     def _convolved(self, value: Value) -> tuple[Node, ...]:
         """The convolution and the matmul that make `value` for one reader, or nothing."""
@@ -255,11 +309,9 @@ class _Sharder:
         spec = attend.op.spec
         return scaled(self._partition.heads(spec).query, spec.output_dim)
 
-    def _own_values(self, delta: Node) -> range:
-        spec = delta.op.spec
-        return scaled(
-            self._partition.share(spec.num_key_heads), spec.value_width // spec.num_key_heads
-        )
+    def _own_values(self, scan: Node, rank: int | None = None) -> range:
+        spec = scan.op.spec
+        return scaled(self._partition.heads(spec, rank).query, spec.value_dim)
 
     def _own_inner(self, down: Matrix) -> range:
         return self._partition.share(down.width, max(self._weights.block_width(down), _ALIGNMENT))
@@ -287,6 +339,11 @@ def _unit(node: Node) -> int | None:
     if node.is_a(Activation):
         return None if node.op.spec.gated else 1
     return 1 if node.is_a(Add, Elementwise, Mul) else None
+
+
+def _is_whole(columns: range, node: Node) -> bool:
+    """Whether the op can make these columns from the same ones of its inputs."""
+    return (unit := _unit(node)) is not None and _whole_units(columns, unit) == columns
 
 
 def _whole_units(run: range, unit: int) -> range:
