@@ -1,17 +1,19 @@
-"""What speculative decoding gains on a copy-and-edit task, and loses on free prose.
+"""What speculative decoding gains on editing a source file, and loses on free prose.
 
 Each task runs in turn without drafts and with them, and must give the same text both ways on the
 CPU. With --verify it times instead a step that checks five tokens against a step of one.
 Usage: python benchmarks/speculation.py [--model NAME] [--verify [--shape NAME]] [engine flags]
 """
 
+import importlib
+import inspect
 import statistics
 import sys
 import tempfile
 import time
 from argparse import Namespace
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,33 +40,36 @@ NGRAM = {
     "prompt_lookup_min": 2,
     "prompt_lookup_max": 5,
 }
-CODE = """\
-def summarize_orders(orders, tax_rate):
-    totals = {}
-    for order in orders:
-        if order["status"] == "cancelled":
-            continue
-        price = order["quantity"] * order["unit_price"]
-        if order["quantity"] >= 10:
-            price = price * 0.9
-        customer = order["customer"].strip().lower()
-        totals[customer] = totals.get(customer, 0) + price
-    report = []
-    for customer, total in sorted(totals.items()):
-        tax = round(total * tax_rate, 2)
-        report.append({"customer": customer, "net": total, "tax": tax})
-    return report
-"""
-TASKS = {
-    "copy and edit": (
-        f"Add type hints to this function:\n\n```python\n{CODE}```",
-        SamplingParams(temperature=0, max_tokens=200),
-    ),
-    "free prose": (
-        "Write a long story about a lighthouse keeper who finds a letter in a bottle.",
-        SamplingParams(temperature=0.8, seed=0, max_tokens=200, ignore_eos=True),
-    ),
-}
+METHODS = {"ngram": NGRAM, "suffix": {"method": "suffix"}}
+# A module of Python's library, a class in it of 60 to 200 lines, and a name to change.
+SOURCES = [
+    ("sched", "scheduler", "_queue"),
+    ("string", "Formatter", "format_spec"),
+    ("netrc", "netrc", "lexer"),
+]
+
+
+class Task(NamedTuple):
+    messages: list[dict[str, str]]
+    params: SamplingParams
+
+
+def edit(repeat: int) -> Task:
+    """The reply is begun for the model, or a small one would describe the code instead."""
+    module, name, old = SOURCES[repeat % len(SOURCES)]
+    code = inspect.getsource(getattr(importlib.import_module(module), name))
+    asked = f"```python\n{code}```\nWrite this code out again, with `{old}` renamed to `renamed`."
+    begun = f"```python\n{code.splitlines()[0]}"
+    messages = [{"role": "user", "content": asked}, {"role": "assistant", "content": begun}]
+    return Task(messages, SamplingParams(temperature=0, max_tokens=len(code) // 3, stop="```"))
+
+
+def prose(repeat: int) -> Task:
+    asked = "Write a long story about a lighthouse keeper who finds a letter in a bottle."
+    params = SamplingParams(temperature=0.8, seed=repeat, max_tokens=200, ignore_eos=True)
+    return Task([{"role": "user", "content": asked}], params)
+
+
 COUNTERS = (
     "ferrule:steps",
     "vllm:spec_decode_num_draft_tokens",
@@ -81,7 +86,7 @@ class Run(NamedTuple):
     num_accepted: int
 
 
-def run(llm: LLM, prompt: str, params: SamplingParams) -> Run:
+def run(llm: LLM, messages: list[dict[str, str]], params: SamplingParams) -> Run:
     """The time includes the prompt's."""
 
     def counts() -> Any:
@@ -90,41 +95,39 @@ def run(llm: LLM, prompt: str, params: SamplingParams) -> Run:
 
     llm.reset_prefix_cache()
     before, began = counts(), time.perf_counter()
-    (output,) = llm.chat([{"role": "user", "content": prompt}], params, use_tqdm=False)
+    is_begun = messages[-1]["role"] == "assistant"
+    how = {"continue_final_message": is_begun, "add_generation_prompt": not is_begun}
+    (output,) = llm.chat(messages, params, use_tqdm=False, **how)
     seconds, (sample,) = time.perf_counter() - began, output.outputs
     return Run(list(sample.token_ids), sample.text, seconds, *(counts() - before).tolist())
 
 
 def compare(options: dict[str, Any], args: Namespace) -> None:
-    config = options.pop("speculative_config", NGRAM)
-    options = {"model": DEFAULT_MODEL, "max_model_len": 2048, "max_num_seqs": 8} | options
-    options.setdefault("num_gpu_blocks_override", 256)  # two engines share the device
+    given = options.pop("speculative_config", None)
+    configs = {"plain": None} | ({given["method"]: given} if given else METHODS)
+    options = {"model": DEFAULT_MODEL, "max_model_len": 4096, "max_num_seqs": 8} | options
+    options.setdefault("num_gpu_blocks_override", 512)  # the engines share the device
     rows = []
-    with LLM(**options) as plain, LLM(**options, speculative_config=config) as drafting:
-        for llm in (plain, drafting):
-            run(llm, CODE, SamplingParams(max_tokens=4))
-        for name, task in TASKS.items():
-            pairs = [(run(plain, *task), run(drafting, *task)) for _ in range(args.repeats)]
-            off, on = pairs[-1]
+    with ExitStack() as stack:
+        llms = [stack.enter_context(LLM(**options, speculative_config=c)) for c in configs.values()]
+        for llm in llms:
+            run(llm, prose(0).messages, SamplingParams(max_tokens=4))
+        for task in (edit, prose):
+            turns = [[run(llm, *task(repeat)) for llm in llms] for repeat in range(args.repeats)]
             if args.show:
-                print(f"--- {name}\n{on.text}\n")
-            rates = [
-                statistics.median(len(each.token_ids) / each.seconds for each in runs)
-                for runs in zip(*pairs, strict=True)
-            ]
-            is_same = all(first.token_ids == second.token_ids for first, second in pairs)
-            rows.append(
-                [
-                    name,
-                    *(f"{rate:.1f}" for rate in rates),
-                    f"{rates[1] / rates[0]:.2f}",
-                    f"{off.num_steps} to {on.num_steps}",
-                    f"{on.num_accepted} of {on.num_drafted}",
-                    "yes" if is_same else "NO",
-                ]
-            )
-    header = ["Task", "Plain, tokens/s", "With drafts", "Ratio", "Steps", "Accepted", "Same text"]
+                print(*(f"--- {task.__name__}\n{runs[0].text}" for runs in turns), sep="\n")
+            plain, *_ = all_runs = list(zip(*turns, strict=True))
+            for method, runs in zip(configs, all_runs, strict=True):
+                counts = [sum(getattr(each, name) for each in runs) for name in Run._fields[3:]]
+                is_same = [each.token_ids for each in runs] == [each.token_ids for each in plain]
+                figures = f"{rate(runs):.1f}", f"{rate(runs) / rate(plain):.2f}", *map(str, counts)
+                rows.append([task.__name__, method, *figures, "yes" if is_same else "NO"])
+    header = ["Task", "Method", "Tokens/s", "Ratio", "Steps", "Drafted", "Accepted", "Same text"]
     print(format_table(header, rows, str.rjust))
+
+
+def rate(runs: Sequence[Run]) -> float:
+    return sum(len(each.token_ids) for each in runs) / sum(each.seconds for each in runs)
 
 
 class Recorder:

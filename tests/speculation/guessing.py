@@ -27,6 +27,9 @@ class Oracle:
             guesses[at, : len(own)] = own
         return guesses
 
+    def remember(self, batch, row):
+        pass
+
     def forget(self):
         pass
 

@@ -7,6 +7,14 @@ from ferrule import EngineArgs
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
 DRAFT = {"method": "draft_model", "model": "small", "num_speculative_tokens": 3}
+SUFFIX = {
+    "method": "suffix",
+    "num_speculative_tokens": 24,
+    "suffix_decoding_max_tree_depth": 24,
+    "suffix_decoding_max_spec_factor": 1.0,
+    "suffix_decoding_max_cached_requests": 10_000,
+    "suffix_decoding_share_replies": False,
+}
 
 
 def lookup(shortest, longest):
@@ -17,6 +25,7 @@ def lookup(shortest, longest):
     ("given", "meant"),
     [
         ({}, None),
+        ({"method": "suffix"}, SUFFIX),
         (NGRAM, lookup(5, 5)),
         (NGRAM | {"prompt_lookup_max": 3, "model": None}, lookup(3, 3)),
         (NGRAM | {"prompt_lookup_min": 7}, lookup(7, 7)),
@@ -34,7 +43,7 @@ def test_what_is_left_out_is_filled_in_as_vllm_does(given, meant):
     ("given", "words"),
     [
         ("ngram", "a dict"),
-        (DRAFT | {"method": "egale"}, "'ngram', 'draft_model', not 'egale'"),
+        (DRAFT | {"method": "egale"}, "'ngram', 'draft_model', 'suffix', not 'egale'"),
         (DRAFT | {"rejection_sample_method": "fly"}, "drafts that change answers"),
         ({"method": "mtp", "rejection_sample_method": "synthetic"}, "drafts that change answers"),
         ({"num_speculative_tokens": 3}, "method"),
@@ -47,6 +56,9 @@ def test_what_is_left_out_is_filled_in_as_vllm_does(given, meant):
         (lookup(0, 2), "prompt_lookup_min.* at least 1"),
         (NGRAM | {"model": "small"}, "'model'.* no use with 'ngram'"),
         (DRAFT | {"prompt_lookup_max": 2}, "no use with 'draft_model'"),
+        (SUFFIX | {"suffix_decoding_max_tree_depth": 0}, "depth.* at least 1"),
+        (SUFFIX | {"suffix_decoding_share_replies": "no"}, "share_replies"),
+        (SUFFIX | {"method": "ngram"}, "no use with 'ngram'"),
         (DRAFT | {"model": None}, "the draft model"),
         (DRAFT | {"model": 7}, "a string"),
     ],

@@ -7,15 +7,23 @@ from ferrule.text import checks
 from .options import not_needed, only_neutral, warn
 
 _LOOKUP_KEYS = ("prompt_lookup_min", "prompt_lookup_max")
-_KEYS = ("method", "model", "num_speculative_tokens", *_LOOKUP_KEYS)
+_SUFFIX_DEFAULTS = {
+    "suffix_decoding_max_tree_depth": 24,
+    "suffix_decoding_max_spec_factor": 1.0,
+    "suffix_decoding_max_cached_requests": 10_000,
+    "suffix_decoding_share_replies": False,
+}
+_OWN_KEYS = {"ngram": _LOOKUP_KEYS, "draft_model": ("model",), "suffix": (*_SUFFIX_DEFAULTS,)}
+_COMMON_KEYS = ("method", "num_speculative_tokens")
+_KEYS = (*_COMMON_KEYS, *(key for keys in _OWN_KEYS.values() for key in keys))
 _NGRAM_MODELS = ("ngram", "[ngram]")  # how vLLM also lets the method be named
 # Drafters that Ferrule lacks, beside those named "..._mtp". No drafter changes an answer.
-_OTHER_METHODS = ("mtp", "eagle", "eagle3", "dflash", "dfly", "dspark", "suffix")
+_OTHER_METHODS = ("mtp", "eagle", "eagle3", "dflash", "dfly", "dspark")
 _TUNING = not_needed(
     "Ferrule runs a draft model in its own way, which changes no answer",
     """draft_tensor_parallel_size enforce_eager attention_backend moe_backend quantization
     kv_cache_dtype max_model_len draft_sample_method use_local_argmax_reduction""",
-)
+) | not_needed("Ferrule measures what is accepted", "suffix_decoding_min_token_prob")
 _DEFAULT_LOOKUP, _MAX_LOOKUP, _MAX_TOKENS = 5, 64, 64
 
 
@@ -34,7 +42,7 @@ def check_speculative_config(name: str, value: Any) -> dict[str, Any] | None:
     if (named := given.get("method")) in _OTHER_METHODS or str(named).endswith("_mtp"):
         warn(
             f"{name} has no effect: Ferrule has no {named!r} drafter, so it generates with no "
-            "drafts. The answers are the same. Its methods are 'ngram' and 'draft_model'"
+            "drafts. The answers are the same. Its methods are 'ngram', 'suffix' and 'draft_model'"
         )
         return None
     if named == "ngram_gpu":
@@ -44,23 +52,28 @@ def check_speculative_config(name: str, value: Any) -> dict[str, Any] | None:
     model = checks.path(f"{name}['model']", given["model"]) if "model" in given else None
     if model in _NGRAM_MODELS:
         model, given = None, {"method": "ngram"} | given
+        del given["model"]
     named = given.get("method", "draft_model" if model else None)
-    method = checks.choice(f"{name}['method']", named, ("ngram", "draft_model"))
+    method = checks.choice(f"{name}['method']", named, tuple(_OWN_KEYS))
     for key in given:
         if key not in _KEYS:
             hint = checks.did_you_mean(key, _KEYS) or f"; the keys are {', '.join(_KEYS)}"
             raise checks.InputError(f"{name} does not take the key {checks.show(key)}{hint}", name)
+        if key not in (*_COMMON_KEYS, *_OWN_KEYS[method]):
+            raise checks.InputError(
+                f"{name}[{key!r}] has no use with {method!r}; leave it out", name
+            )
 
     key = "num_speculative_tokens"
+    if method == "suffix":
+        given = _suffix_settings(name, given)
+        given.setdefault(key, given["suffix_decoding_max_tree_depth"])
     count = checks.integer(f"{name}[{key!r}]", given.get(key), 1, _MAX_TOKENS)
     config = {"method": method, key: count}
     if method == "ngram":
-        if model:
-            raise _misplaced(name, "model", method)
         return config | _lookup_sizes(name, given)
-    for key in _LOOKUP_KEYS:
-        if key in given:
-            raise _misplaced(name, key, method)
+    if method == "suffix":
+        return given | config
     if not model:
         raise checks.invalid(f"{name}['model']", given.get("model"), "the draft model")
     return config | {"model": model}
@@ -80,5 +93,13 @@ def _lookup_sizes(name: str, given: dict[str, Any]) -> dict[str, int]:
     return {"prompt_lookup_min": shortest, "prompt_lookup_max": longest}
 
 
-def _misplaced(name: str, key: str, method: str) -> checks.InputError:
-    return checks.InputError(f"{name}[{key!r}] has no use with {method!r}; leave it out", name)
+def _suffix_settings(name: str, given: dict[str, Any]) -> dict[str, Any]:
+    settings = _SUFFIX_DEFAULTS | given
+    depth, factor, cached, shared = ((f"{name}[{k!r}]", settings[k]) for k in _SUFFIX_DEFAULTS)
+    checked = (
+        checks.integer(*depth, 1, _MAX_LOOKUP),
+        checks.number(*factor, 0, _MAX_TOKENS),
+        checks.integer(*cached, 0),
+        checks.flag(*shared),
+    )
+    return settings | dict(zip(_SUFFIX_DEFAULTS, checked, strict=True))

@@ -10,9 +10,10 @@ from ferrule.scheduling.engine import Engine
 from ferrule.scheduling.speculation.draft_model import DraftModel
 from ferrule.scheduling.speculation.ngram import NgramLookup
 from ferrule.scheduling.speculation.speculator import Speculation
+from ferrule.scheduling.speculation.suffix import SuffixLookup
 from ferrule.text.checks import InputError
 from ferrule.weights.source import ModelSource
-from ferrule.worker.protocol import WorkerConfig
+from ferrule.worker.protocol import WorkerConfig, WorkerInfo
 
 from .loading import load_worker
 
@@ -28,11 +29,10 @@ def start_speculating(
     A draft model loads first, as the target's cache takes all that it leaves.
     """
     max_tokens = config["num_speculative_tokens"]
-    if config["method"] == "ngram":
+    if "model" not in config:
         with ExitStack() as undo:
             undo.callback((engine := start_target(1.0)).close)
-            lengths = config["prompt_lookup_min"], config["prompt_lookup_max"]
-            engine.speculate(Speculation(NgramLookup(engine.info, *lengths), max_tokens))
+            engine.speculate(Speculation(_lookup(config, engine.info), max_tokens))
             undo.pop_all()
         return engine
     draft_config = _draft_config(config["model"], target)
@@ -52,6 +52,18 @@ def start_speculating(
         engine.speculate(Speculation(DraftModel(draft), max_tokens))
         undo.pop_all()
     return engine
+
+
+def _lookup(config: Mapping[str, Any], info: WorkerInfo) -> NgramLookup:
+    if config["method"] == "ngram":
+        return NgramLookup(info, config["prompt_lookup_min"], config["prompt_lookup_max"])
+    return SuffixLookup(
+        info,
+        depth=config["suffix_decoding_max_tree_depth"],
+        factor=config["suffix_decoding_max_spec_factor"],
+        keeps_replies=config["suffix_decoding_max_cached_requests"] > 0,
+        is_shared=config["suffix_decoding_share_replies"],
+    )
 
 
 def _check_tokenizers(draft: ModelSource, target: ModelSource) -> None:

@@ -71,6 +71,8 @@ class Scheduler:
         """End one sample, running or waiting. What is in flight for it will be ignored."""
         state = sequence.request_state
         if sequence.row is not None:
+            if self.speculator and not has_failed:
+                self.speculator.note_end(sequence.row)
             self._vacate(sequence.row, has_failed=has_failed)
         else:
             for place in (self._waiting, self.compiling, self._uncompiled, self._adapters):

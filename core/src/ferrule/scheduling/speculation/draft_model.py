@@ -39,6 +39,9 @@ class DraftModel:
                 num_guessed[at] += count
         return guesses
 
+    def remember(self, batch: RunningBatch, row: int) -> None:
+        pass
+
     def forget(self) -> None:
         self._engine.clear()
 

@@ -10,7 +10,6 @@ from ..sequences import RunningBatch
 from .proposer import NO_GUESS
 
 _MAX_TABLE_BITS = 24
-_COMPARED_TOKENS = 16  # how far back rival matches are compared, if the n-grams are shorter
 _BULK_TOKENS = 256  # a row with more to index goes alone, which bounds the temporaries
 
 
@@ -23,7 +22,10 @@ class NgramLookup:
 
     is_cheap = True
 
-    def __init__(self, info: WorkerInfo, shortest: int, longest: int) -> None:
+    def __init__(
+        self, info: WorkerInfo, shortest: int, longest: int, num_compared: int = 16
+    ) -> None:
+        """Rival matches are compared for `num_compared` tokens back, if n-grams are shorter."""
         self._shortest, self._longest = shortest, longest
         num_tokens = min(info.num_blocks * info.block_size, info.max_num_seqs * info.max_model_len)
         num_bits = min((4 * num_tokens * (longest - shortest + 1)).bit_length(), _MAX_TABLE_BITS)
@@ -31,27 +33,36 @@ class NgramLookup:
         rng = np.random.default_rng(0)
         self._factors = rng.integers(2**64, size=longest, dtype=np.uint64)
         self._salts = rng.integers(2**64, size=(info.max_num_seqs, 1), dtype=np.uint64)
-        self._steps_back = np.arange(1, max(longest, _COMPARED_TOKENS) + 1)
+        self._steps_back = np.arange(1, max(longest, num_compared) + 1)
         self._generations = np.full(info.max_num_seqs, -1)
         self._num_indexed = np.zeros(info.max_num_seqs, np.intp)  # n-grams that end before this
         self._distances = np.ones(info.max_num_seqs, np.intp)  # back to each row's last match
 
     def propose(self, batch: RunningBatch, rows: NDArray[np.intp], lengths: Ints) -> Ints:
-        self._index(batch, rows)
-        ends = batch.num_tokens[rows]
-        distances, sizes = self._best_matches(batch, rows, ends)
-        is_found = sizes >= self._shortest
-        self._distances[rows[is_found]] = distances[is_found]
-        # A copy that reaches the end of the text goes on to copy itself.
-        offsets = np.arange(lengths.max()) % distances[:, None]
-        guesses = batch.token_ids[rows[:, None], (ends - distances)[:, None] + offsets]
-        return np.where(is_found[:, None], guesses, NO_GUESS)
+        return self._copies(batch, rows, lengths.max())[0]
+
+    def remember(self, batch: RunningBatch, row: int) -> None:
+        pass
 
     def forget(self) -> None:
         self._generations[:] = -1
 
     def close(self) -> None:
         pass
+
+    def _copies(
+        self, batch: RunningBatch, rows: NDArray[np.intp], count: int
+    ) -> tuple[Ints, NDArray[np.intp]]:
+        """So many guesses for each row, and the size of the match that they follow."""
+        self._index(batch, rows)
+        ends = batch.num_tokens[rows]
+        distances, sizes = self._best_matches(batch, rows, ends)
+        is_found = sizes >= self._shortest
+        self._distances[rows[is_found]] = distances[is_found]
+        # A copy that reaches the end of the text goes on to copy itself.
+        offsets = np.arange(count) % distances[:, None]
+        guesses = batch.token_ids[rows[:, None], (ends - distances)[:, None] + offsets]
+        return np.where(is_found[:, None], guesses, NO_GUESS), sizes
 
     def _best_matches(
         self, batch: RunningBatch, rows: NDArray[np.intp], ends: Ints

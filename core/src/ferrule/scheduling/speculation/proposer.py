@@ -22,6 +22,9 @@ class Proposer(Protocol):
         Guesses beyond a row's length are ignored.
         """
 
+    def remember(self, batch: RunningBatch, row: int) -> None:
+        """The sequence in that row is about to end."""
+
     def forget(self) -> None:
         """Drop all that it knows of rows and texts."""
 

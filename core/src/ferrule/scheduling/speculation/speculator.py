@@ -86,6 +86,9 @@ class Speculator:
         if num_accepted:
             self._num_vain_tries = self._rest = 0
 
+    def note_end(self, row: int) -> None:
+        self._proposer.remember(self._batch, row)
+
     def note_failure(self, row: int) -> None:
         self._acceptance.bar(row)
 
