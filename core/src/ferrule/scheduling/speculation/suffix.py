@@ -94,7 +94,7 @@ class Replies:
         best = np.arange(len(places)), sizes.argmax(1)
         return self._read(scopes[:, None], places[best][:, None] + np.arange(count)), sizes[best]
 
-    def _read(self, scopes: Scopes, places: NDArray[np.intp]) -> Ints:
+    def _read(self, scopes: Scopes, places: NDArray[np.integer]) -> Ints:
         """Along the last axis, `NO_GUESS` from the first place that is not the scope's own."""
         places = places % _KEPT_TOKENS
         is_own = (self._scopes[places] == scopes) & (scopes != _NOBODY)
