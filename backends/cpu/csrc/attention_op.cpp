@@ -66,9 +66,10 @@ struct AttentionOp : Op {
     require(frame.step.layout, "attention needs a layout");
     const Layout& layout = *frame.step.layout;
     Index num_tokens = layout.positions.size(), q_size = layer.num_heads * layer.head_dim;
-    require_shape("qkv", frame[source], num_tokens,
-                  q_size + 2 * layer.num_kv_heads * layer.head_dim);
-    require_shape("attention's output", frame[target], num_tokens, q_size);
+    Index kv_size = (layer.latent_dim ? 1 : 2) * layer.num_kv_heads * layer.head_dim;
+    require_shape("qkv", frame[source], num_tokens, q_size + kv_size);
+    require_shape("attention's output", frame[target], num_tokens,
+                  layer.latent_dim ? layer.num_heads * layer.latent_dim : q_size);
     require(layer.index < layout.caches.size(), "there is no cache for layer ", layer.index);
     require(layer.group < layout.slots.num_rows, "there are no slots for group ", layer.group);
     if (rotary_dim()) check_rows(layer.rotary, frame.step);
@@ -77,6 +78,7 @@ struct AttentionOp : Op {
     const Cache& cache = layout.caches[layer.index];
     require_size("a cache's number of heads", cache.num_kv_heads, layer.num_kv_heads);
     require_size("a cache's head size", cache.head_dim, layer.head_dim);
+    require(cache.is_latent == (layer.latent_dim > 0), "only latent attention takes a latent cache");
     Index max_block = std::max(layout.max_block, layout.max_slot / cache.block_size);
     require(max_block < cache.num_blocks, "block ", max_block, " is past the cache's ",
             cache.num_blocks, " blocks");
@@ -96,6 +98,7 @@ struct AttentionOp : Op {
         cache.format,    cache.block_size,   cache.data,     frame[source].data,
         output.data};
     attention.is_chunked = layer.is_chunked, attention.sinks = or_null(layer.sinks);
+    attention.latent_dim = layer.latent_dim, attention.block_gap = cache.block_gap;
 
     Index num_tokens = layout.query_starts[layout.seq_lens.size()];
     const int32_t* slots = layout.slots.row(layer.group);
@@ -103,7 +106,10 @@ struct AttentionOp : Op {
     each_row(frame, num_tokens, [&](Index token) {
       float* queries = frame[source].row(token);
       normalize(machine, layer.query_norm, queries, layer.num_heads);
-      normalize(machine, layer.key_norm, queries + output.width, layer.num_kv_heads);
+      float* keys = queries + layer.num_heads * layer.head_dim;
+      normalize(machine, layer.key_norm, keys, layer.num_kv_heads);
+      normalize(machine, layer.value_norm, keys + layer.num_kv_heads * layer.head_dim,
+                layer.num_kv_heads);
       machine.kernels.rotate_and_store(attention, token, rows[token], slots[token]);
     });
 
@@ -200,7 +206,76 @@ struct AttentionOp : Op {
   }
 };
 
+// A task is one head of one band of rows.
+struct HeadsMatmulOp : Op {
+  std::vector<Matrix> matrices;
+  Index source;
+  std::optional<Index> tails;
+  Index target, num_heads, depth, width;
+
+  HeadsMatmulOp(std::vector<Matrix> all, Index source, std::optional<Index> tails, Index target)
+      : matrices(std::move(all)), source(source), tails(tails), target(target) {
+    require(!matrices.empty(), "a matmul needs a weight");
+    num_heads = matrices.size();
+    depth = matrices[0].panels.in_features, width = matrices[0].panels.width;
+    for (const Matrix& each : matrices) {
+      require(each.panels.in_features == depth && each.panels.width == width,
+              "the heads' matrices must be of one shape");
+    }
+  }
+
+  Index scratch_bytes() const override { return operand_bytes(kMaxBandRows, depth); }
+  Index tail_dim(const Frame& frame) const { return tails ? frame[*tails].width / num_heads : 0; }
+
+  void check(const Frame& frame) const override {
+    Index num_rows = frame[target].num_rows, needed = num_heads * (width + tail_dim(frame));
+    require(source != target && tails != target, "a matmul cannot overwrite its input");
+    require_shape("the heads", frame[source], num_rows, num_heads * depth);
+    if (tails) require_shape("the tails", frame[*tails], num_rows, num_heads * tail_dim(frame));
+    require(needed <= frame[target].width, "the heads' results need ", needed, " columns");
+  }
+
+  void run(const Frame& frame) const override {
+    Machine& machine = frame.machine;
+    View<float> from = frame[source], to = frame[target];
+    Index num_bands = ceil_div(to.num_rows, kMaxBandRows), tail = tail_dim(frame);
+    Scratch scratch = machine.scratch(operand_bytes(std::min(to.num_rows, kMaxBandRows), depth));
+    machine.team.run(num_heads * num_bands, [&](Index task, Index thread) {
+      Index head = task / num_bands, first = task % num_bands * kMaxBandRows;
+      Band band = {0, std::min(kMaxBandRows, to.num_rows - first), scratch.of<void>(thread)};
+      Matmul matmul = {};
+      matmul.weight = matrices[head].panels, matmul.stride = to.width;
+      matmul.output = to.row(first) + head * (width + tail);
+      for (Index r = 0; r < band.num_rows; ++r) {
+        matmul.input = from.row(first + r) + (head - r) * depth;  // `prepare` adds `r` rows
+        machine.kernels.prepare(matmul, band, r);
+        if (!tails) continue;
+        std::copy_n(frame[*tails].row(first + r) + head * tail, tail,
+                    matmul.output + r * to.width + width);
+      }
+      for (Index panel = 0; panel < matmul.weight.num_panels; ++panel) {
+        machine.kernels.multiply(matmul, band, panel);
+      }
+    });
+  }
+};
+
+void check_latent(const AttentionLayer& layer) {
+  require(layer.num_kv_heads == 1 && !layer.window && layer.value_norm.gain.empty(),
+          "latent attention has one KV head, and no window or norm of values");
+  Index least = round_up(layer.latent_dim, 16);  // values are read in whole vectors
+  require(0 < least && least <= layer.head_dim && layer.head_dim <= kMaxLatentKey, "a latent of ",
+          layer.latent_dim, " channels with its rotary key has ", layer.head_dim,
+          ", and the CPU's kernel takes from ", least, " to ", kMaxLatentKey,
+          "; use another device");
+}
+
 }  // namespace
+
+std::unique_ptr<Op> heads_matmul_op(std::vector<Matrix> matrices, Index source,
+                                    std::optional<Index> tails, Index target) {
+  return std::make_unique<HeadsMatmulOp>(std::move(matrices), source, tails, target);
+}
 
 std::unique_ptr<Op> rotary_op(RotaryTable table, Index head_dim, Index target) {
   Index dim = table.cos_sin.width;
@@ -216,11 +291,12 @@ std::unique_ptr<Op> attention_op(AttentionLayer layer, Index source, Index targe
   require(layer.head_dim > 0 && layer.window >= 0 && layer.index >= 0 && layer.group >= 0,
           "head_dim must be positive, and window, index and group not negative");
   require(layer.window || !layer.is_chunked, "chunks need a window");
+  if (layer.latent_dim) check_latent(layer);
   if (!layer.sinks.empty()) require_size("the number of sinks", layer.sinks.size(), layer.num_heads);
   Index rotary_dim = layer.rotary.cos_sin.data ? layer.rotary.cos_sin.width : 0;
   require(rotary_dim % 2 == 0 && rotary_dim <= layer.head_dim, "a rotary size of ", rotary_dim,
           " must be even and at most ", layer.head_dim);
-  for (const NormWeights* norm : {&layer.query_norm, &layer.key_norm}) {
+  for (const NormWeights* norm : {&layer.query_norm, &layer.key_norm, &layer.value_norm}) {
     if (!norm->gain.empty()) require_size("a head norm's size", norm->gain.size(), layer.head_dim);
   }
   return std::make_unique<AttentionOp>(std::move(layer), source, target);

@@ -54,20 +54,29 @@ PlainMatrix plain_matrix(const A& array) {
 
 // Every layer's cache, unwrapped once for all steps.
 struct Caches {
-  std::vector<Array<5>> arrays;
+  using Strided = nb::ndarray<nb::ndim<5>, nb::device::cpu>;  // there may be gaps between blocks
+  std::vector<Strided> arrays;
   std::vector<Cache> layers;
 
   explicit Caches(const nb::sequence& tensors) {
     for (nb::handle tensor : tensors) {
-      Array<5> array;
+      Strided array;
       if (!nb::try_cast(tensor, array, false)) {
-        throw nb::type_error("a cache must be a contiguous CPU tensor with five axes");
+        throw nb::type_error("a cache must be a CPU tensor with five axes");
       }
       auto size = [&](size_t axis) { return Index(array.shape(axis)); };
-      require(size(1) > 0 && size(3) == 2 && size(4) % kPageTokens == 0,
-              "a cache must be [blocks, pages, heads, 2, ", kPageTokens, " * head_dim]");
+      require(size(1) > 0 && (size(3) == 1 || size(3) == 2) && size(4) % kPageTokens == 0,
+              "a cache must be [blocks, pages, heads, 1 or 2, ", kPageTokens, " * head_dim]");
+      Index block = 1;
+      for (size_t axis = 4; axis > 0; block *= size(axis--)) {
+        if (size(axis) > 1 && array.stride(axis) != block) {
+          throw nb::type_error("a cache's blocks must each be contiguous");
+        }
+      }
+      Index gap = size(0) > 1 ? array.stride(0) - block : 0;
+      require(gap >= 0, "a cache's blocks cannot overlap");
       layers.push_back({array.data(), format_of(array.dtype()), size(0), size(1) * kPageTokens,
-                        size(2), size(4) / kPageTokens});
+                        size(2), size(4) / kPageTokens, size(3) == 1, gap});
       arrays.push_back(array);
     }
   }
@@ -322,7 +331,7 @@ void bind_program(nb::module_& m) {
              Index head_dim, Index window, float scale, float soft_cap, Index index, Index group,
              Array<2, const float> cos_sin, bool reads_rotary_rows, const NormWeights* query_norm,
              const NormWeights* key_norm, bool is_chunked, const Floats& sinks,
-             bool sees_ahead) {
+             const NormWeights* value_norm, Index latent_dim, bool sees_ahead) {
             AttentionLayer layer = {num_heads,
                                     num_kv_heads,
                                     head_dim,
@@ -335,14 +344,24 @@ void bind_program(nb::module_& m) {
                                     or_empty(query_norm),
                                     or_empty(key_norm),
                                     is_chunked,
-                                    copy(sinks)};
+                                    copy(sinks),
+                                    or_empty(value_norm),
+                                    latent_dim};
             layer.sees_ahead = sees_ahead;
             p.add(attention_op(layer, source, target));
           },
           "source"_a, "target"_a, "num_heads"_a, "num_kv_heads"_a, "head_dim"_a, "window"_a,
           "scale"_a, "soft_cap"_a, "index"_a, "group"_a, optional("cos_sin"),
           "reads_rotary_rows"_a = false, optional("query_norm"), optional("key_norm"),
-          "is_chunked"_a = false, optional("sinks"), "sees_ahead"_a = false)
+          "is_chunked"_a = false, optional("sinks"), optional("value_norm"), "latent_dim"_a = 0,
+          "sees_ahead"_a = false)
+      .def(
+          "multiply_heads",
+          [](Program& p, std::vector<Matrix> matrices, Index source, Index target,
+             std::optional<Index> tails) { p.add(heads_matmul_op(matrices, source, tails, target)); },
+          "matrices"_a, "source"_a, "target"_a, optional("tails"))
+      .def("gain", [](Program& p, const Floats& factors, Index source,
+                      Index target) { p.add(gain_op(copy(factors), source, target)); })
       .def(
           "convolve",
           [](Program& p, Index source, Index target, Index index, Array<2, const float> weight,

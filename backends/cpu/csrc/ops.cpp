@@ -123,6 +123,30 @@ struct MultiplyOp : Op {
   }
 };
 
+struct GainOp : Op {
+  std::vector<float> factors;
+  Index source, target;
+
+  GainOp(std::vector<float> factors, Index source, Index target)
+      : factors(std::move(factors)), source(source), target(target) {}
+
+  void check(const Frame& frame) const override {
+    View<float> to = frame[target];
+    require_shape("what is multiplied", frame[source], to.num_rows, to.width);
+    if (factors.size() != 1) require_size("the number of factors", factors.size(), to.width);
+  }
+
+  void run(const Frame& frame) const override {
+    const Kernels& kernels = frame.machine.kernels;
+    View<float> x = frame[source], to = frame[target];
+    each_row(frame, to.num_rows, [&](Index row) {
+      if (factors.size() == 1)
+        return kernels.scale_and_add(x.row(row), factors[0], nullptr, to.width, to.row(row));
+      kernels.gate(Activation::none, x.row(row), factors.data(), to.width, to.row(row));
+    });
+  }
+};
+
 struct MapOp : Op {
   static constexpr Index kTaskSize = 8192;  // one row of logits is work for many threads
 
@@ -274,6 +298,10 @@ std::unique_ptr<Op> add_op(Index source, Index residual, Index target) {
 
 std::unique_ptr<Op> multiply_op(Index source, Index factors, Index target) {
   return std::make_unique<MultiplyOp>(source, factors, target);
+}
+
+std::unique_ptr<Op> gain_op(std::vector<float> factors, Index source, Index target) {
+  return std::make_unique<GainOp>(std::move(factors), source, target);
 }
 
 std::unique_ptr<Op> map_op(Function function, float constant, Index source, Index target) {

@@ -28,6 +28,8 @@ struct AttentionLayer {
   NormWeights query_norm, key_norm;  // of each head, before it is rotated
   bool is_chunked;                   // a window starts at a multiple of its size
   std::vector<float> sinks;          // [num_heads], or empty
+  NormWeights value_norm;
+  Index latent_dim;  // if not 0, the values are this start of the keys, and not in the source
   bool sees_ahead = false;           // up to the layout's horizons
 };
 
@@ -119,6 +121,9 @@ std::unique_ptr<Op> add_op(Index source, Index residual, Index target);
 // target = source * factors, which are as wide or one column wide
 std::unique_ptr<Op> multiply_op(Index source, Index factors, Index target);
 
+// target = source * factors, of which there is one for each column, or one for all
+std::unique_ptr<Op> gain_op(std::vector<float> factors, Index source, Index target);
+
 // target = function(source, constant)
 std::unique_ptr<Op> map_op(Function function, float constant, Index source, Index target);
 
@@ -155,6 +160,11 @@ std::unique_ptr<Op> rotary_op(RotaryTable table, Index head_dim, Index target);
 
 // Rotates the queries and keys of `source` in place, stores keys and values, and attends.
 std::unique_ptr<Op> attention_op(AttentionLayer layer, Index source, Index target);
+
+// Each head of target = that of source @ its own matrix.T, and then that of `tails`. Target may
+// have more columns, which are left alone.
+std::unique_ptr<Op> heads_matmul_op(std::vector<Matrix> matrices, Index source,
+                                    std::optional<Index> tails, Index target);
 
 // target = activation(each channel of source, convolved along its sequence)
 std::unique_ptr<Op> convolution_op(ConvolutionLayer layer, Index source, Index target);

@@ -13,6 +13,8 @@ struct Cache {
   void* data;
   Format format;
   Index num_blocks, block_size, num_kv_heads, head_dim;
+  bool is_latent = false;
+  Index block_gap = 0;  // numbers between one block and the next
 };
 
 // Where a step's tokens lie. Sequences of no tokens, and tokens of no sequence, are padding.

@@ -21,6 +21,7 @@ constexpr Index kMaxBandRows = 128;  // rows that share one pass over the weight
 constexpr Index kPageTokens = 16;    // tokens whose keys and values lie together
 constexpr Index kSpanTokens = 256;   // tokens under one softmax, before it joins the others
 constexpr Index kMaxQueryRows = 48;  // queries that share one pass over a context
+constexpr Index kMaxLatentKey = 768;  // channels, for which attention has room on the stack
 
 // A matrix as [num_panels, in_features, kPanelWidth], padded with zeros. In bfloat16, pairs of
 // inputs lie together: [num_panels, in_features / 2, kPanelWidth, 2]. A gated panel has 16 gates
@@ -74,7 +75,8 @@ struct Band {
 };
 
 // The cache is [num_pages, num_kv_heads, 2, kPageTokens * head_dim]. A head's values come first,
-// as [kPageTokens, head_dim], and then its keys, as [head_dim, kPageTokens].
+// as [kPageTokens, head_dim], and then its keys, as [head_dim, kPageTokens]. A latent cache has
+// only keys, laid out like values.
 struct Attention {
   Index num_heads, num_kv_heads, head_dim, rotary_dim;
   Index window;  // 0 is off
@@ -91,6 +93,8 @@ struct Attention {
   Index radius = 0;
   bool is_chunked = false;       // a window starts at a multiple of its size
   const float* sinks = nullptr;  // [num_heads]: a score with no value
+  Index latent_dim = 0;          // if not 0, the values are this start of the keys, and not in `qkv`
+  Index block_gap = 0;           // numbers between one block of the cache and the next
 };
 
 // Up to kMaxQueryRows queries of one sequence that read one KV head. With `g` query heads to a

@@ -12,14 +12,18 @@ namespace ferrule::FERRULE_ISA {
 
 constexpr Index kScoreStride = kSpanTokens + 4 * kLanes;  // a tile may overrun its last token
 
+INLINE Index num_stored(const Attention& a) { return a.latent_dim ? 1 : 2; }
+INLINE Index value_dim(const Attention& a) { return a.latent_dim ? a.latent_dim : a.head_dim; }
+
 template <class T>
-INLINE T* page_of(const Attention& a, Index slot, Index kv_head) {
-  Index head = slot / kPageTokens * a.num_kv_heads + kv_head;
-  return static_cast<T*>(a.cache) + head * 2 * kPageTokens * a.head_dim;
+INLINE T* page_of(const Attention& a, Index block, Index offset, Index kv_head) {
+  Index head = (block * a.block_size + offset) / kPageTokens * a.num_kv_heads + kv_head;
+  Index start = head * num_stored(a) * kPageTokens * a.head_dim;
+  return static_cast<T*>(a.cache) + start + block * a.block_gap;
 }
 
 INLINE float* head_of(const Attention& a, Index token, Index head) {
-  return a.qkv + (token * (a.num_heads + 2 * a.num_kv_heads) + head) * a.head_dim;
+  return a.qkv + (token * (a.num_heads + num_stored(a) * a.num_kv_heads) + head) * a.head_dim;
 }
 
 inline void rotate(float* head, const float* cos_sin, Index half) {
@@ -40,13 +44,14 @@ inline void rotate_and_store(const Attention& a, Index token, Index position, In
     using T = decltype(type);
     for (Index head = 0; head < a.num_kv_heads; ++head) {
       const float* key = head_of(a, token, a.num_heads + head);
-      const float* value = key + a.num_kv_heads * a.head_dim;
-      T* page = page_of<T>(a, slot, head);
+      const float* value = a.latent_dim ? key : key + a.num_kv_heads * a.head_dim;
+      T* page = page_of<T>(a, slot / a.block_size, slot % a.block_size, head);
       T* values = page + slot % kPageTokens * a.head_dim;
-      T* keys = page + kPageTokens * a.head_dim + slot % kPageTokens;
+      T* keys = page + kPageTokens * a.head_dim * (num_stored(a) - 1) + slot % kPageTokens;
       for (Index d = 0; d < a.head_dim; d += kLanes) {
         Index count = min(kLanes, a.head_dim - d);
         store(values + d, load(value + d, count), count);
+        if (a.latent_dim) continue;
         T lanes[kLanes];
         store(lanes, load(key + d, count));
         for (Index i = 0; i < count; ++i) keys[(d + i) * kPageTokens] = lanes[i];
@@ -100,11 +105,11 @@ struct Span {
 };
 
 // scores[r][t] = queries[r] . keys[t], for whole vectors of tokens: `soften` masks the excess.
-template <class T, int Rows>
+template <class T, int Rows, bool InCache = true>
 void score(const Span<T>& span, const float* queries, Index stride, float* scores) {
   constexpr int kVecs = tile_vecs(Rows);
   constexpr Index kPagesAhead = (kVecs * kLanes + kPageTokens - 1) / kPageTokens;
-  Index head_dim = span.head_dim, half_page = kPageTokens * head_dim;
+  Index head_dim = span.head_dim, half_page = InCache ? kPageTokens * head_dim : 0;
   for (Index t = span.start / kPageTokens * kPageTokens; t < span.stop; t += kVecs * kLanes) {
     const T *keys[kVecs], *next_keys[kVecs];
     UNROLLED
@@ -116,7 +121,8 @@ void score(const Span<T>& span, const float* queries, Index stride, float* score
     Tile<Rows, kVecs> tile;
     for (Index d = 0; d < head_dim; ++d) {
       tile.add(queries + d, stride, [&](int v) {
-        if (Rows < kTileRows && v * kLanes % kPageTokens == 0) {  // few rows wait on memory
+        // Few rows wait on memory.
+        if (InCache && Rows < kTileRows && v * kLanes % kPageTokens == 0) {
           __builtin_prefetch(keys[v] + d * kPageTokens - half_page, 0, 2);
           __builtin_prefetch(next_keys[v] + d * kPageTokens, 0, 2);
         }
@@ -176,21 +182,87 @@ void mix(const Span<T>& span, const float* weights, const Factors* factors, Inde
       [&](int r, int v) { factors[r].join(sums + r * stride + d + v * kLanes, tile.sums[r][v]); });
 }
 
+// From a tile's scores of one span to its sums.
 template <class T, int Rows>
-void attend_span(const Attention& a, const Span<T>& span, Softmax* rows, const float* queries,
-                 float* sums, Index stride) {
-  alignas(64) float scores[Rows * kScoreStride];
+void take_in(const Attention& a, const Span<T>& span, Softmax* rows, float* scores, float* sums,
+             Index stride) {
   Factors factors[Rows];
-  score<T, Rows>(span, queries, stride, scores);
   for (int r = 0; r < Rows; ++r) {
     factors[r] = soften(a, rows[r], span.origin, span.start, span.stop, scores + r * kScoreStride);
   }
   constexpr int kVecs = tile_vecs(Rows);
-  Index d = 0;
-  for (; d + kVecs * kLanes <= a.head_dim; d += kVecs * kLanes) {
+  Index d = 0, width = value_dim(a);
+  for (; d + kVecs * kLanes <= width; d += kVecs * kLanes) {
     mix<T, Rows, kVecs>(span, scores, factors, d, sums, stride);
   }
-  for (; d < a.head_dim; d += kLanes) mix<T, Rows, 1>(span, scores, factors, d, sums, stride);
+  for (; d < width; d += kLanes) mix<T, Rows, 1>(span, scores, factors, d, sums, stride);
+}
+
+// Calls `body` with the first row, the `Count` and the view of each tile that sees some of `whole`.
+template <class T, class Body>
+INLINE void each_tile(const Span<T>& whole, const Softmax* rows, Index num_rows, Body body) {
+  for (Index r = 0; r < num_rows; r += kTileRows) {
+    with_tile_rows(num_rows - r, [&](auto count) {
+      Span<T> span = whole;
+      span.start = max(rows[r].start - whole.origin, whole.start);
+      span.stop = min(rows[r + count.value - 1].stop - whole.origin, whole.stop);
+      if (span.start < span.stop) body(r, count, span);
+    });
+  }
+}
+
+template <class T>
+void attend_span(const Attention& a, const Span<T>& whole, const State& state, Index num_rows) {
+  alignas(64) float scores[kTileRows * kScoreStride];
+  each_tile(whole, state.rows, num_rows, [&](Index r, auto count, const Span<T>& span) {
+    Index at = r * state.stride;
+    score<T, count.value>(span, state.queries + at, state.stride, scores);
+    take_in<T, count.value>(a, span, state.rows + r, scores, state.sums + at, state.stride);
+  });
+}
+
+// From a page of latents to [head_dim rounded up, kPageTokens], as `score` reads keys.
+template <class T>
+void transpose_page(const T* page, const T* next_page, Index head_dim, float* keys) {
+  for (Index d = 0; d < head_dim; d += kLanes) {
+    for (Index at = 0; at < kLanes * kPageTokens; at += 64 / sizeof(T)) {
+      __builtin_prefetch(next_page + d * kPageTokens + at, 0, 2);
+    }
+    for (Index t = 0; t < kPageTokens; t += kLanes) {
+      Vec rows[kLanes];
+      UNROLLED
+      for (int i = 0; i < kLanes; ++i) rows[i] = load(page + (t + i) * head_dim + d, head_dim - d);
+      transpose(rows);
+      UNROLLED
+      for (int i = 0; i < kLanes; ++i) store(keys + (d + i) * kPageTokens + t, rows[i]);
+    }
+  }
+}
+
+// Every head reads the same latents, so a few pages at a time are transposed once for all rows.
+template <class T>
+NOINLINE void attend_latent_span(const Attention& a, const Span<T>& whole, const State& state,
+                                 Index num_rows) {
+  constexpr Index kRunPages = 4, kRunTokens = kRunPages * kPageTokens;
+  alignas(64) float scores[kMaxQueryRows * kScoreStride], keys[kRunTokens * kMaxLatentKey];
+  for (Index t = 0; t < whole.stop; t += kRunTokens) {
+    const float* pages[2 * kRunPages];
+    Span<float> run = {pages, whole.origin + t, 0, min(whole.stop - t, kRunTokens), a.head_dim};
+    for (Index i = 0; i < 2 * kRunPages; ++i) {
+      float* target = keys + min(i, (run.stop - 1) / kPageTokens) * kPageTokens * state.stride;
+      const T* const* source = whole.pages + t / kPageTokens + i;
+      if (i * kPageTokens < run.stop) transpose_page(source[0], source[1], a.head_dim, target);
+      pages[i] = target;
+    }
+    each_tile(run, state.rows, num_rows, [&](Index r, auto count, const Span<float>& span) {
+      score<float, count.value, false>(span, state.queries + r * state.stride, state.stride,
+                                       scores + r * kScoreStride + t);
+    });
+  }
+  each_tile(whole, state.rows, num_rows, [&](Index r, auto count, const Span<T>& span) {
+    take_in<T, count.value>(a, span, state.rows + r, scores + r * kScoreStride,
+                            state.sums + r * state.stride, state.stride);
+  });
 }
 
 template <class T>
@@ -204,18 +276,10 @@ void attend_context(const Attention& a, const Queries& q, Index first_span, Inde
     const T* pages[kNumPages];
     for (Index i = 0; i < kNumPages; ++i) {
       uint32_t position = min(max(origin + i * kPageTokens, start), stop - 1), size = a.block_size;
-      pages[i] =
-          page_of<T>(a, q.blocks[position / size] * a.block_size + position % size, q.kv_head);
+      pages[i] = page_of<T>(a, q.blocks[position / size], position % size, q.kv_head);
     }
-    for (Index r = 0; r < q.num_rows; r += kTileRows) {
-      with_tile_rows(q.num_rows - r, [&](auto count) {
-        Span<T> span = {pages, origin, max(rows[r].start - origin, 0),
-                        min(rows[r + count.value - 1].stop - origin, kSpanTokens), a.head_dim};
-        if (span.start >= span.stop) return;
-        attend_span<T, count.value>(a, span, rows + r, state.queries + r * state.stride,
-                                    state.sums + r * state.stride, state.stride);
-      });
-    }
+    Span<T> span = {pages, origin, 0, min(stop - origin, kSpanTokens), a.head_dim};
+    (a.latent_dim ? attend_latent_span<T> : attend_span<T>)(a, span, state, q.num_rows);
   }
 }
 
@@ -243,22 +307,22 @@ inline void attend(const Attention& a, const Queries& q, Index first_span, Index
 
 inline void conclude(const Attention& a, const Queries& q, float* memory, Index num_states,
                      Index state_size) {
-  Index group = a.num_heads / a.num_kv_heads;
+  Index group = a.num_heads / a.num_kv_heads, width = value_dim(a);
   State state(a, q, memory);
   for (Index r = 0; r < q.num_rows; ++r) {
     float* sums = state.sums + r * state.stride;
     for (Index i = 1; i < num_states; ++i) {
       State next(a, q, memory + i * state_size);
       Factors factors = state.rows[r].join(next.rows[r].best, next.rows[r].mass);
-      for (Index d = 0; d < a.head_dim; d += kLanes) {
+      for (Index d = 0; d < width; d += kLanes) {
         factors.join(sums + d, load(next.sums + r * state.stride + d));
       }
     }
     Index offset = (q.first_row + r) / group, head = q.kv_head * group + (q.first_row + r) % group;
-    float* output = a.output + ((q.first_token + offset) * a.num_heads + head) * a.head_dim;
+    float* output = a.output + ((q.first_token + offset) * a.num_heads + head) * width;
     float kept = a.sinks ? state.rows[r].join(a.sinks[head], 1).earlier : 1;
-    for (Index d = 0; d < a.head_dim; d += kLanes) {
-      store(output + d, load(sums + d) * kept / state.rows[r].mass, a.head_dim - d);
+    for (Index d = 0; d < width; d += kLanes) {
+      store(output + d, load(sums + d) * kept / state.rows[r].mass, width - d);
     }
   }
 }

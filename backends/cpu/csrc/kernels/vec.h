@@ -187,6 +187,34 @@ INLINE void store(T* target, Vec x, Index count) {
   for (Index i = 0; i < count; ++i) target[i] = lanes[i];
 }
 
+// The lanes of one half of `a` and of `b`, in turns.
+template <int First, int... Lanes>
+INLINE Vec zip(Vec a, Vec b) {
+  if constexpr (sizeof...(Lanes) < kLanes) {
+    return zip<First + 1, Lanes..., First, First + kLanes>(a, b);
+  } else {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, Lanes...);
+#else
+    return __builtin_shuffle(a, b, Ints{Lanes...});
+#endif
+  }
+}
+
+INLINE void transpose(Vec (&rows)[kLanes]) {
+  UNROLLED
+  for (int done = 1; done < kLanes; done *= 2) {
+    Vec zipped[kLanes];
+    UNROLLED
+    for (int i = 0; i < kLanes / 2; ++i) {
+      zipped[2 * i] = zip<0>(rows[i], rows[i + kLanes / 2]);
+      zipped[2 * i + 1] = zip<kLanes / 2>(rows[i], rows[i + kLanes / 2]);
+    }
+    UNROLLED
+    for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
+  }
+}
+
 // Combines every fourth lane.
 template <class V, class Combine>
 INLINE auto fold(V x, Combine combine) {

@@ -192,7 +192,13 @@ class Program:
         is_chunked: bool = False,
         sees_ahead: bool = False,
         sinks: _Floats | None = None,
+        value_norm: Norm | None = None,
+        latent_dim: int = 0,
     ) -> None: ...
+    def multiply_heads(
+        self, matrices: Sequence[Matrix], source: int, target: int, tails: int | None = None
+    ) -> None: ...
+    def gain(self, factors: _Floats, source: int, target: int, /) -> None: ...
     def convolve(
         self,
         source: int,

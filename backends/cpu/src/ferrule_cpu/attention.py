@@ -10,15 +10,18 @@ from ferrule.backend import (
     AttentionSpec,
     Batch,
     CacheSpec,
+    LatentAttend,
     Layout,
     Norm,
     Plan,
     Rotary,
     Setup,
+    Value,
     padded,
 )
 
 from . import _native
+from .builder import Builder
 from .memory import lazy_zeros
 from .packer import floats, pack_norm
 
@@ -35,7 +38,7 @@ def add_attention(
     sinks: Tensor | None = None,
 ) -> None:
     """It overwrites `qkv`."""
-    query_norm, key_norm = map(pack_norm, norms) if norms else (None, None)
+    query_norm, key_norm, value_norm, *_ = *map(pack_norm, norms), None, None, None
     program.attend(
         qkv,
         target,
@@ -51,13 +54,32 @@ def add_attention(
         reads_rotary_rows=reads_rotary_rows,
         query_norm=query_norm,
         key_norm=key_norm,
+        value_norm=value_norm,
+        latent_dim=spec.cache.latent_dim or 0,
         is_chunked=spec.cache.is_chunked,
         sees_ahead=spec.cache.sees_ahead,
         sinks=None if sinks is None else floats(sinks),
     )
 
 
+def add_latent_attention(
+    b: Builder, op: LatentAttend, cache_index: int, inputs: Sequence[Value], output: Value
+) -> None:
+    spec, program = op.spec, b.program
+    query, rotary_query, latent, rotary_key = map(b.source, inputs)
+    key_up, value_up = (b.packer.take(op, x, count=spec.num_heads) for x in ("key_up", "value_up"))
+    key_start = spec.num_heads * spec.head_dim
+    heads, mixed = b.scratch(key_start + spec.head_dim), b.scratch(spec.num_heads * spec.latent_dim)
+    program.multiply_heads(key_up, query, heads, tails=rotary_query)
+    program.copy(latent, 0, spec.latent_dim, heads, key_start)
+    program.copy(rotary_key, 0, spec.rotary_dim, heads, key_start + spec.latent_dim)
+    add_attention(program, spec, cache_index, heads, mixed)
+    program.multiply_heads(value_up, mixed, b.target(output))
+
+
 class CpuAttention(Attention):
+    overlays_caches = True
+
     def __init__(self, setup: Setup, machine: _native.Machine) -> None:
         super().__init__(setup)
         self._machine = machine
@@ -66,9 +88,19 @@ class CpuAttention(Attention):
         self._states = _native.States(())
 
     def allocate(self, spec: CacheSpec, num_blocks: int) -> Tensor:
-        page = _native.PAGE_TOKENS
-        block = (self.setup.block_size // page, spec.num_kv_heads, 2, page * spec.head_dim)
-        return lazy_zeros((num_blocks, *block), self.setup.dtype, huge_pages=True)
+        return self.allocate_in_pages([(spec, 0)], self.bytes_per_block(spec), num_blocks)[0]
+
+    def allocate_in_pages(
+        self, places: Sequence[tuple[CacheSpec, int]], page_bytes: int, num_blocks: int
+    ) -> list[Tensor]:
+        pages = lazy_zeros((num_blocks, page_bytes), torch.uint8, huge_pages=True)
+        size, num_tokens = self.setup.block_size, _native.PAGE_TOKENS
+        return [
+            pages.narrow(1, start, self.bytes_per_block(spec))
+            .view(self.setup.dtype)
+            .unflatten(1, (size // num_tokens, spec.num_kv_heads, -1, num_tokens * spec.head_dim))
+            for spec, start in places
+        ]
 
     def plan(self, layout: Layout) -> Plan:
         bucket, num_groups, starts = layout.bucket, len(layout.slots), layout.query_starts
@@ -113,7 +145,9 @@ class CpuAttention(Attention):
         index = next(i for i, each in enumerate(batch.caches) if each is cache)
         program = _native.Program(self._machine, 1, 1)
         add_attention(program, spec, index, qkv=0, target=1, sinks=sinks)
-        output = torch.empty(query.shape, dtype=torch.float32)
-        buffers = [floats(torch.cat((query, key, value), dim=1)), output.numpy()]
+        parts = (query, key) if spec.cache.latent_dim else (query, key, value)
+        width = spec.num_heads * (spec.cache.latent_dim or spec.head_dim)
+        output = torch.empty((len(query), width), dtype=torch.float32)
+        buffers = [floats(torch.cat(parts, dim=1)), output.numpy()]
         program.run(buffers, len(query), layout=self.native_layout(batch))
         return output.to(query.dtype)

@@ -53,7 +53,7 @@ class CpuBackend(Backend):
     selects_rows_early = True
     rebuilds_cheaply = True
     features |= {"pooling", "weight_updates", "sleep", "processed_logprobs"}
-    features |= {"attention_sinks", "chunked_attention"}
+    features |= {"attention_sinks", "chunked_attention", "latent_attention"}
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)

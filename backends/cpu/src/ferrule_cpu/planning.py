@@ -18,6 +18,7 @@ from ferrule.backend import (
     SSMScan,
 )
 
+from .attention import CpuAttention
 from .backend import CpuBackend
 from .rules import select_kernels
 
@@ -30,7 +31,9 @@ class PlannedBackend(CpuBackend):
         return _PlannedGraph(module) if isinstance(module, Graph) else module
 
     def attention(self, setup: Setup) -> Attention:
-        return Attention(setup)
+        attention = Attention(setup)
+        attention.overlays_caches = CpuAttention.overlays_caches
+        return attention
 
     def sampler(self, setup: Setup) -> Sampler:
         return Sampler(setup)

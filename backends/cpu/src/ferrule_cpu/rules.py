@@ -22,9 +22,11 @@ from ferrule.backend import (
     ExpertMLP,
     Fields,
     Fusion,
+    Gain,
     GatedDelta,
     Graph,
     JoinedLinear,
+    LatentAttend,
     Linear,
     Mul,
     Node,
@@ -38,7 +40,7 @@ from ferrule.backend import (
 )
 
 from . import _native, pooling
-from .attention import add_attention
+from .attention import add_attention, add_latent_attention
 from .builder import Builder, Kernel
 from .packer import floats, floats_or_none, joined_bias, pack_norm
 
@@ -61,6 +63,7 @@ HANDLED = Coverage(
             activation=_ACTIVATIONS,
         ),
         JoinedLinear: Fields("in_features", "out_features"),
+        LatentAttend: Fields("num_heads", "scale", "cache", "group", "key_dim", "value_dim"),
         Linear: Fields("in_features", "out_features", "input_padding"),
         Norm: Fields("size", "eps", kind=("rms", "layer")),
         Rotary: Fields("head_dim", "dim"),
@@ -72,7 +75,7 @@ HANDLED = Coverage(
         **dict.fromkeys(
             (GatedDelta, SSMScan), Fields("num_heads", "num_key_heads", "key_dim", "value_dim")
         ),
-        **dict.fromkeys((Add, Concat, Mul, Overlay, SelectRows), Fields()),
+        **dict.fromkeys((Add, Concat, Gain, Mul, Overlay, SelectRows), Fields()),
         **pooling.FIELDS,
     }
 )
@@ -84,6 +87,9 @@ def select_kernels(graph: Graph) -> Graph:
     pooling.fuse_pooling(fusion)
     for node in fusion.open(Attend):
         _fuse_attention(fusion, node)
+    for node in fusion.open(LatentAttend):
+        index = list(fusion.state.values()).index(node.inputs[4])
+        _fuse(fusion, "latent_attention", partial(_attend_latent, node.op, index), [node])
     for node in fusion.open(ExpertMLP):
         _fuse_experts(fusion, node)
     for node in fusion.open(Linear, JoinedLinear):
@@ -123,7 +129,7 @@ def _fuse(
 
 
 def _fuse_attention(fusion: Fusion, attend: Node) -> None:
-    chain: AttentionChain = fusion.attention(attend)
+    chain: AttentionChain = fusion.attention(attend, value_norm=True)
     index = list(fusion.state.values()).index(attend.inputs[3])
     reads_rotary_rows = chain.rotary_rows is fusion.inputs.get("rotary_rows", False)
 
@@ -212,6 +218,10 @@ def _embed(op: Embedding, by_position: bool, b: Builder, node: Node) -> None:
     b.program.embed(table, b.target(node.output), by_position, spec.scale, spec.first_id)
 
 
+def _attend_latent(op: LatentAttend, index: int, b: Builder, node: Node) -> None:
+    add_latent_attention(b, op, index, node.inputs, node.output)
+
+
 def _convolve(op: CausalConv, index: int, b: Builder, node: Node) -> None:
     source, bias = b.source(node.inputs[0]), floats_or_none(op.bias)
     activation = _native.Activation[op.spec.activation or "none"]
@@ -259,6 +269,10 @@ def _add(op: Add, b: Builder, node: Node) -> None:
 def _multiply(op: Mul, b: Builder, node: Node) -> None:
     factors, (source, target) = b.source(node.inputs[1]), _in_place(b, node)
     b.program.multiply(source, factors, target)
+
+
+def _gain(op: Gain, b: Builder, node: Node) -> None:
+    b.program.gain(floats(op.weight), *_in_place(b, node))
 
 
 def _activate(op: Activation, b: Builder, node: Node) -> None:
@@ -314,6 +328,7 @@ _ALONE: dict[Any, tuple[str, Callable[[Any, Builder, Node], None]]] = {
     Add: ("add", _add),
     Concat: ("copy", _concat),
     Elementwise: ("map", _map),
+    Gain: ("gain", _gain),
     Mul: ("multiply", _multiply),
     Norm: ("norm", _normalize),
     Overlay: ("overlay", _overlay),

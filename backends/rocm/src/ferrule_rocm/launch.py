@@ -42,7 +42,7 @@ def attention_tiles(
     arch: str, setup: Setup, spec: CacheSpec
 ) -> tuple[AttentionTile, AttentionTile]:
     table = _CDNA_TILES if is_cdna(arch) else _RDNA_TILES
-    narrow, wide, float32 = table[max(power_of_two(spec.head_dim), 64)]
+    narrow, wide, float32 = table[max(power_of_two(spec.latent_dim or spec.head_dim), 64)]
     if setup.dtype.itemsize > 2:
         narrow = wide = float32
     elif setup.options.deterministic:  # a token must meet the same code as a decode and in a prompt
@@ -69,6 +69,8 @@ class AmdLauncher(Launcher):
 
 
 class AmdAttention(PagedAttention):
+    max_head_dim = max(_CDNA_TILES)
+
     def __init__(self, setup: Setup, launch: Launcher, arch: str) -> None:
         super().__init__(setup, launch)
         self._tiles = [attention_tiles(arch, setup, spec) for spec in setup.cache_groups]

@@ -1,5 +1,7 @@
 """Paged attention on the Triton kernels."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -9,21 +11,25 @@ from . import tiles
 from .chip import Launcher
 from .kernels.attention import Outputs, attend, merge
 from .kernels.fp8 import FP8
+from .kernels.latent import store_latent
 from .kernels.rotary import RotaryArgs, rotate_and_store
 from .plan import WIDE_LANES, Planner
 
-_MAX_HEAD_DIM = 256
-
 
 class PagedAttention(Attention):
+    overlays_caches = True
+    max_head_dim = 512
+
     def __init__(self, setup: Setup, launch: Launcher) -> None:
         super().__init__(setup)
         for spec in setup.cache_groups:
-            if spec.head_dim > _MAX_HEAD_DIM:
+            if (size := spec.latent_dim or spec.head_dim) > self.max_head_dim:
                 raise ValueError(
-                    f"the model's heads have {spec.head_dim} channels, and the GPU kernels take up "
-                    f"to {_MAX_HEAD_DIM}; use another device"
+                    f"the model's heads have {size} channels, and this GPU's kernels take up "
+                    f"to {self.max_head_dim}; use another device"
                 )
+            if spec.latent_dim and setup.options.fp8_cache:
+                raise ValueError("a latent cache cannot be in FP8; use kv_cache_dtype='auto'")
         self._launch = launch
         self._planner = Planner(spare_tasks=tiles.spare_attention_tasks(launch.chip, setup))
         self._tiles = [tiles.for_attention(launch.chip, setup, spec) for spec in setup.cache_groups]
@@ -34,17 +40,29 @@ class PagedAttention(Attention):
 
     def bytes_per_block(self, spec: CacheSpec) -> int:
         head_bytes = spec.head_dim * self._cache_dtype.itemsize + self._scale_bytes
-        return self.setup.block_size * 2 * spec.num_kv_heads * head_bytes
+        return self.setup.block_size * spec.token_width // spec.head_dim * head_bytes
 
     def allocate(self, spec: CacheSpec, num_blocks: int) -> Tensor:
         """[num_blocks, num_kv_heads, 2, block_size, head_dim], as one program reads a KV head.
 
-        In FP8, a gap after each page of keys or values holds its tokens' scales.
+        In FP8, a gap after each page of keys or values holds its tokens' scales. A latent cache
+        has 1 in place of the 2.
         """
-        size = self.setup.block_size
-        shape = (num_blocks, spec.num_kv_heads, 2, size * (spec.head_dim + self._scale_bytes))
-        pages = self.setup.buffers.zeros(shape, self._cache_dtype)
-        return pages[..., : size * spec.head_dim].unflatten(3, (size, spec.head_dim))
+        return self.allocate_in_pages([(spec, 0)], self.bytes_per_block(spec), num_blocks)[0]
+
+    def allocate_in_pages(
+        self, places: Sequence[tuple[CacheSpec, int]], page_bytes: int, num_blocks: int
+    ) -> list[Tensor]:
+        size, itemsize = self.setup.block_size, self._cache_dtype.itemsize
+        pages = self.setup.buffers.zeros((num_blocks, page_bytes // itemsize), self._cache_dtype)
+
+        def view(spec: CacheSpec, start: int) -> Tensor:
+            count, half = 1 if spec.latent_dim else 2, size * (spec.head_dim + self._scale_bytes)
+            shape = (num_blocks, spec.num_kv_heads, count, size, spec.head_dim)
+            strides = (pages.shape[1], count * half, half, spec.head_dim, 1)
+            return pages.as_strided(shape, strides, start // itemsize)
+
+        return [view(spec, start) for spec, start in places]
 
     def plan(self, layout: Layout) -> Plan:
         return self._planner.plan(layout)
@@ -59,6 +77,10 @@ class PagedAttention(Attention):
         batch: Batch,
         sinks: Tensor | None,
     ) -> Tensor:
+        if size := spec.cache.latent_dim:
+            slots, key = batch.plan["slots"][spec.group], key.contiguous()
+            store_latent(self._launch, key[:, :size], key[:, size:], slots, cache)
+            return self.attend_stored(query.contiguous(), cache, spec, batch, sinks)
         qkv, rotary = torch.cat((query, key, value), dim=1), RotaryArgs(None, batch.positions)
         return self.attend_fused(qkv[None], rotary, cache, spec, batch, sinks)
 
@@ -72,28 +94,46 @@ class PagedAttention(Attention):
         sinks: Tensor | None = None,
     ) -> Tensor:
         """From the partial sums of `qkv`, before its norms and rotation. Padding gets anything."""
-        launch, plan, bucket = self._launch, batch.plan, batch.bucket
-        slots = plan["slots"][spec.group]
+        slots = batch.plan["slots"][spec.group]
         query = rotate_and_store(
-            launch, partials, spec.num_heads, rotary, slots, cache, self.setup.dtype
+            self._launch, partials, spec.num_heads, rotary, slots, cache, self.setup.dtype
         )
+        return self.attend_stored(query, cache, spec, batch, sinks)
 
+    def attend_stored(
+        self,
+        query: Tensor,
+        cache: Tensor,
+        spec: AttentionSpec,
+        batch: Batch,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """`query` is contiguous, and this step's keys and values are in the cache."""
+        launch, plan, bucket = self._launch, batch.plan, batch.bucket
+        value_dim = spec.cache.latent_dim or spec.head_dim
         heads = (self._planner.max_parts(bucket), spec.num_heads)
         outputs = Outputs(
-            torch.empty_like(query),
-            query.new_empty((*heads, spec.cache.head_dim), dtype=torch.float32),
+            query.new_empty((len(query), spec.num_heads * value_dim)),
+            query.new_empty((*heads, value_dim), dtype=torch.float32),
             query.new_empty(heads, dtype=torch.float32),
         )
         narrow, wide = self._tiles[spec.group]
         if bucket.num_seqs > tiles.CROWD:
             narrow = self._crowd_tiles[spec.group] or narrow
+        if spec.cache.latent_dim:  # all of a decode's heads read the one latent
+            narrow = narrow if spec.num_heads <= narrow.rows else wide
         if spec.cache.sees_ahead:
             assert batch.horizons is not None
             plan = {**plan, "horizons": batch.horizons}
         common = query, cache, outputs, spec, plan, spec.group, sinks
         if len(plan["wide"]):
             kernel = attend
-            if bucket.num_tokens > tiles.CROWD and (tile := self._gluon_tiles[spec.group]):
+            tile = self._gluon_tiles[spec.group]
+            if (
+                tile
+                and bucket.num_tokens > tiles.CROWD
+                and cache.stride(0) == cache.shape[1:].numel()
+            ):
                 from .kernels.wide_attention import attend_wide
 
                 kernel, wide = attend_wide, tile

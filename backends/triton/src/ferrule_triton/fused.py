@@ -17,6 +17,7 @@ from ferrule.backend import (
     Attend,
     Batch,
     ExpertMLP,
+    LatentAttend,
     Norm,
     Rotary,
     Route,
@@ -29,6 +30,7 @@ from .chip import Launcher
 from .kernels.adapters import expand
 from .kernels.fp8 import ScaledTensor
 from .kernels.grouped import multiply_grouped
+from .kernels.latent import multiply_heads, store_latent
 from .kernels.norm import add_and_normalise, add_partials
 from .kernels.pointwise import pointwise
 from .kernels.rotary import RotaryArgs
@@ -127,6 +129,49 @@ def attend(
     assert isinstance(batch.attention, PagedAttention)
     args = RotaryArgs(rotary.cos_sin if rotary else None, rotary_rows, *norms)
     return batch.attention.attend_fused(_stacked(qkv), args, cache, op.spec, batch, op.sinks)
+
+
+def attend_latent(
+    launch: Launcher,
+    op: LatentAttend,
+    norm: Norm | None,
+    rotary: Rotary | None,
+    query: Tensor,
+    rotary_query: Tensor,
+    latent: Tensor,
+    rotary_key: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    rotary_rows: Tensor | None = None,
+) -> Tensor:
+    """From before the latent's `norm`, and before the rotation."""
+    spec, attention = op.spec, batch.attention
+    assert isinstance(attention, PagedAttention)
+    deterministic = attention.setup.options.deterministic
+    tile = tiles.for_heads(launch.chip, query.dtype, len(query), deterministic=deterministic)
+    absorbed = query.new_empty(len(query), spec.num_heads, spec.head_dim)
+    multiply_heads(launch, tile, query, op.key_up.data, absorbed)
+    store_latent(
+        launch,
+        latent,
+        rotary_key,
+        batch.plan["slots"][spec.group],
+        cache,
+        norm=norm,
+        cos_sin=rotary.cos_sin if rotary else None,
+        rotary_rows=rotary_rows,
+        rotary_query=rotary_query,
+        query=absorbed,
+    )
+    mixed = attention.attend_stored(absorbed.flatten(1), cache, spec, batch)
+    del absorbed
+    out = mixed.new_empty(len(mixed), spec.num_heads, spec.value_dim)
+    multiply_heads(launch, tile, mixed, op.value_up.data, out)
+    return out.flatten(1)
+
+
+def gain(launch: Launcher, weight: Tensor, x: Tensor) -> Tensor:
+    return pointwise(launch, "scale", x, weight.as_strided((len(x), len(weight)), (0, 1)))
 
 
 def all_reduce(launch: Launcher, op: AllReduce, dtype: torch.dtype, x: Tensor) -> Tensor:

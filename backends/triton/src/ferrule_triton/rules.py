@@ -23,9 +23,11 @@ from ferrule.backend import (
     ExpertMLP,
     Fields,
     Fusion,
+    Gain,
     GatedDelta,
     Graph,
     JoinedLinear,
+    LatentAttend,
     Linear,
     Mul,
     Node,
@@ -69,6 +71,7 @@ COVERAGE = Coverage(
             activation=ACTIVATIONS,
         ),
         JoinedLinear: Fields("in_features", "out_features"),
+        LatentAttend: Fields("num_heads", "scale", "cache", "group", "key_dim", "value_dim"),
         Linear: Fields("in_features", "out_features", "input_padding"),
         Norm: Fields("size", "eps", kind=("rms", "layer")),
         Rotary: Fields("head_dim", "dim"),
@@ -80,11 +83,11 @@ COVERAGE = Coverage(
         **dict.fromkeys(
             (GatedDelta, SSMScan), Fields("num_heads", "num_key_heads", "key_dim", "value_dim")
         ),
-        **dict.fromkeys((Add, Concat, Mul, Overlay, SelectRows), Fields()),
+        **dict.fromkeys((Add, Concat, Gain, Mul, Overlay, SelectRows), Fields()),
         **pooling.FIELDS,
     }
 )
-_STRIDED_KERNELS = ("pointwise", "rotary", "convolve", "scan")
+_STRIDED_KERNELS = ("pointwise", "rotary", "convolve", "scan", "latent_attention")
 
 
 def select_kernels(graph: Graph, setup: Setup, launch: Launcher) -> Graph:
@@ -102,6 +105,8 @@ class _Rules(Fusion):
         pooling.fuse_pooling(self, self._setup, self._launch)
         for node in self.open(Attend):
             self._attention(node)
+        for node in self.open(LatentAttend):
+            self._latent_attention(node)
         for node in reversed(list(self.open(Add))):  # so that a sum can take in the one before it
             if not node.kernel:
                 self._add_norm(node)
@@ -116,6 +121,7 @@ class _Rules(Fusion):
             ((CausalConv,), self._convolution),
             ((GatedDelta, SSMScan), self._scan),
             ((Mul,), self._mul),
+            ((Gain,), self._gain),
             ((Activation, Elementwise), self._pointwise),
             ((AllGather, Concat, Overlay, SelectRows), self._copy),
             ((Split,), self._split),
@@ -131,10 +137,29 @@ class _Rules(Fusion):
         return self.graph()
 
     def _attention(self, attend: Node) -> None:
-        nodes, qkv, norms, rotary, rows = self.attention(attend, norms_across_heads=True)
+        chain = self.attention(attend, norms_across_heads=True, value_norm=True)
+        nodes, qkv, norms, rotary, rows = chain
         kernel = partial(fused.attend, attend.op, norms, rotary)
         inputs = qkv, rows or self.input("positions"), *attend.inputs[3:]
         self._takes_partials(self.fuse("attention", kernel, nodes, inputs), qkv)
+
+    def _latent_attention(self, attend: Node) -> None:
+        """With the latent's RMS norm, and the rotation if queries and keys have the same."""
+        query, rotary_query, latent, rotary_key, *others = attend.inputs
+        nodes, rotary = [attend], None
+        norm = self._over_whole_rows(self.before(latent, Norm))
+        if norm and norm.op.spec.kind == "rms" and norm.op.bias is None:
+            nodes, (latent,) = [norm, *nodes], norm.inputs
+        else:
+            norm = None
+        first, second = (self.before(x, Rotary) for x in (rotary_query, rotary_key))
+        if first and second and (first.op, first.inputs[1]) == (second.op, second.inputs[1]):
+            nodes, rotary = [first, second, *nodes], first.op
+            (rotary_query, rows), (rotary_key, _) = first.inputs, second.inputs
+            others.append(rows)
+        kernel = partial(fused.attend_latent, self._launch, attend.op, norm and norm.op, rotary)
+        inputs = query, rotary_query, latent, rotary_key, *others
+        self.fuse("latent_attention", kernel, nodes, inputs)
 
     def _add_norm(self, add: Node) -> None:
         adds, (residual, *others, branch) = self._addends(add)
@@ -266,6 +291,9 @@ class _Rules(Fusion):
                 return
         self.fuse("pointwise", partial(pointwise, self._launch, "scale"), [node])
 
+    def _gain(self, node: Node) -> None:
+        self.fuse("pointwise", partial(fused.gain, self._launch, node.op.weight), [node])
+
     def _pointwise(self, node: Node) -> None:
         spec, launch = node.op.spec, self._launch
         if node.is_a(Elementwise):
@@ -301,7 +329,7 @@ class _Rules(Fusion):
     def _plan_prefetches(self) -> None:
         then, has_attention = None, False
         for node in reversed(self.nodes):
-            has_attention |= node.kernel == "attention"
+            has_attention |= node.kernel in ("attention", "latent_attention")
             if isinstance(kernel := node.op, fused.Prefetcher):
                 kernel.then, kernel.is_before_attention = then, has_attention
                 if kernel.first:

@@ -160,8 +160,11 @@ def for_adapters(
 
 def for_attention(chip: Chip, setup: Setup, spec: CacheSpec) -> tuple[AttentionTile, AttentionTile]:
     """For narrow tasks, and for wide ones."""
-    key_bytes = power_of_two(spec.head_dim) * setup.dtype.itemsize
-    if setup.dtype.itemsize > 2:  # no matrix unit does IEEE float32
+    size = power_of_two(spec.latent_dim or spec.head_dim)
+    key_bytes = size * setup.dtype.itemsize
+    if size > 256:
+        narrow, wide = _for_wide_heads(chip, setup, spec)
+    elif setup.dtype.itemsize > 2:  # no matrix unit does IEEE float32
         narrow = wide = AttentionTile(16, 32 if key_bytes <= 512 else 16, 4, 2)
     elif chip.is_hopper and key_bytes <= 256:
         narrow = AttentionTile(16, 64 if key_bytes > 128 else 128, 4, 2)
@@ -172,6 +175,33 @@ def for_attention(chip: Chip, setup: Setup, spec: CacheSpec) -> tuple[AttentionT
     if setup.options.deterministic:  # a token must meet the same code as a decode and in a prompt
         narrow = wide = wide._replace(peel=False)
     return narrow, wide
+
+
+def _for_wide_heads(
+    chip: Chip, setup: Setup, spec: CacheSpec
+) -> tuple[AttentionTile, AttentionTile]:
+    """The largest that fit shared memory and spill next to nothing. They have not been timed."""
+    if setup.dtype.itemsize > 2:
+        return (AttentionTile(16, 16, 8, 1, in_runs=True),) * 2
+    if not chip.is_hopper:
+        return AttentionTile(16, 32, 8, 2), AttentionTile(32, 16, 8, 2)
+    if spec.latent_dim:
+        return AttentionTile(32, 64, 8, 3), AttentionTile(64, 32, 8, 3)
+    return AttentionTile(16, 32, 8, 3), AttentionTile(64, 32, 8, 2)
+
+
+@cache
+def for_heads(chip: Chip, dtype: torch.dtype, num_rows: int, *, deterministic: bool) -> MatmulTile:
+    """For a small matmul of each head."""
+    if dtype.itemsize > 2:
+        return MatmulTile(16, 32, 32, num_stages=2)
+    if deterministic or not chip.is_hopper:
+        return MatmulTile(32, 64, 64, num_stages=2)
+    if num_rows <= ROW_TILES[0]:
+        return MatmulTile(16, 32, 64, num_stages=5)
+    if num_rows <= ROW_TILES[-1]:
+        return MatmulTile(64, 64, 64, num_stages=4)
+    return MatmulTile(128, 128, 64, num_stages=3, num_warps=8)
 
 
 def for_gluon(chip: Chip, setup: Setup, spec: CacheSpec) -> AttentionTile | None:
@@ -199,4 +229,6 @@ def for_crowd(chip: Chip, setup: Setup, spec: CacheSpec) -> AttentionTile | None
 def spare_attention_tasks(chip: Chip, setup: Setup) -> int:
     if setup.options.deterministic:
         return 0
+    if any(spec.latent_dim for spec in setup.cache_groups):  # a task is one program, a core's fill
+        return chip.num_cores
     return cdiv(2 * chip.num_cores, max(min(s.num_kv_heads for s in setup.cache_groups), 4))

@@ -68,6 +68,7 @@ from .ops.pointwise import Activation as Activation
 from .ops.pointwise import Add as Add
 from .ops.pointwise import Elementwise as Elementwise
 from .ops.pointwise import ElementwiseSpec as ElementwiseSpec
+from .ops.pointwise import Gain as Gain
 from .ops.pointwise import MLPSpec as MLPSpec
 from .ops.pointwise import Mul as Mul
 from .ops.recurrent import CausalConv as CausalConv

@@ -1,6 +1,7 @@
 """Paged attention: the interface, and a default whose shapes depend on the bucket alone."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -17,7 +18,14 @@ _MAX_GATHERED_TOKENS = 1 << 15  # bounds the default's temporaries
 
 
 class Attention:
-    """Owns the KV layout and the kernels. The core deals only in block numbers."""
+    """Owns the KV layout and the kernels. The core deals only in block numbers.
+
+    Attributes:
+        overlays_caches: It has `allocate_in_pages`. Otherwise, where layers' heads differ in shape,
+            a block takes room in the caches of every shape.
+    """
+
+    overlays_caches: bool = False
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -31,6 +39,16 @@ class Attention:
         token = (1 if spec.latent_dim else 2, spec.num_kv_heads, spec.head_dim)
         num_slots = num_blocks * self.setup.block_size
         return self.setup.buffers.zeros((num_slots, *token), self.setup.dtype)
+
+    def allocate_in_pages(
+        self, places: Sequence[tuple[CacheSpec, int]], page_bytes: int, num_blocks: int
+    ) -> list[Tensor]:
+        """Caches that are views of one zero-filled storage, [num_blocks, page_bytes].
+
+        Each of `places` is a spec and the offset of its block in a page. Those of different shapes
+        overlap, as no two of them use a block at once. The default, for plans, overlays nothing.
+        """
+        return [self.allocate(spec, num_blocks) for spec, _ in places]
 
     def plan(self, layout: Layout) -> Plan:
         """What `attend` needs to know about a step. It runs on the host, once for all layers.

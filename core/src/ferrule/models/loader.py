@@ -36,6 +36,7 @@ from .unloaded import (
     UnloadedAttend,
     UnloadedEmbedding,
     UnloadedExperts,
+    UnloadedGain,
     UnloadedLatentAttend,
     UnloadedLinear,
     UnloadedNorm,
@@ -135,6 +136,12 @@ class Loader(Reader):
             for gain, group in zip(gains, x.split(*map(len, gains)), strict=True)
         )
         return first.concat(*others) if others else first
+
+    def gain(self, x: Traced, name: str, size: int) -> Traced:
+        """`x` times the tensor `name`, whose `size` is that of a row, or 1."""
+        if size not in (1, x.width):
+            raise error_at_line(f"{size} factors do not match {x.width} channels")
+        return x.apply(UnloadedGain(self.stored(name, size)), name=self.prefix + name)
 
     def rotate(self, heads: Traced, angles: Angles) -> Traced:
         if heads.width % (head_dim := angles.spec.head_dim):

@@ -22,7 +22,11 @@ class Partition:
         self.vocabulary = self.share(model.vocab_size)
         used = {use.cache for use in model.attention if use.layer in self.layers}
         held = [index for index, cache in enumerate(model.caches) if cache in used]
-        self.caches = CacheMap([self.attention(each).cache for each in model.caches.values()], held)
+        own, firsts = (
+            [self.attention(spec, rank).cache for spec in model.caches.values()]
+            for rank in (placement.tensor_rank, 0)
+        )
+        self.caches = CacheMap(own, held, firsts)
         self.states = [use.states for use in model.states if use.layer in self.layers]
 
     def share(self, size: int, unit: int = 1) -> range:
@@ -46,8 +50,8 @@ class Partition:
         own, first = share(group_size, peers.index(rank), len(peers)), group * group_size
         return Heads(range(first + own.start, first + own.stop), range(group, group + 1))
 
-    def attention(self, spec: AttentionSpec) -> AttentionSpec:
-        query, kv = self.heads(spec)
+    def attention(self, spec: AttentionSpec, rank: int | None = None) -> AttentionSpec:
+        query, kv = self.heads(spec, rank)
         return replace(spec, num_heads=len(query), cache=replace(spec.cache, num_kv_heads=len(kv)))
 
 

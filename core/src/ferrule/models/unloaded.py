@@ -71,6 +71,11 @@ class UnloadedNorm(Norm):
         return x.apply(self, name=self.name)
 
 
+@dataclass(frozen=True, eq=False)
+class UnloadedGain:
+    weight: Tensor
+
+
 class Angles(Protocol):
     """What `Rotary` works out from a config."""
 

@@ -19,6 +19,7 @@ from ferrule.backend import (
     Embedding,
     EmbeddingSpec,
     ExpertMLP,
+    Gain,
     JoinedLinear,
     LatentAttend,
     Linear,
@@ -43,6 +44,7 @@ from .unloaded import (
     UnloadedAttend,
     UnloadedEmbedding,
     UnloadedExperts,
+    UnloadedGain,
     UnloadedLatentAttend,
     UnloadedLinear,
     UnloadedNorm,
@@ -142,6 +144,10 @@ class WeightLoader:
         return Norm(
             op.spec, gain, None if op.bias is None else self.tensor(f"{name}.bias", op.bias)
         )
+
+    @load.register
+    def _(self, op: UnloadedGain, name: str) -> Gain:
+        return Gain(self.tensor(name, op.weight, dtype=torch.float32))
 
     @load.register
     def _(self, op: UnloadedRotary, name: str) -> Rotary:

@@ -60,7 +60,7 @@ class HostCopier:
             self._tiers[False] = pages, slice(len(block_bytes))
         if slot_bytes:
             pages = transfers.host_pages(slot_bytes, size.num_snapshots)
-            self._tiers[True] = pages, slice(len(block_bytes), None)
+            self._tiers[True] = pages, slice(-len(slot_bytes), None)
         self._copying: set[HostPages] = set()
 
     def begin_step(self, step: Step, caches: Sequence[Tensor]) -> None:

@@ -119,7 +119,7 @@ def _create(record: BackendRecord, options: Options, memory_bytes: int) -> Backe
 class _SizedAttention(Attention):
     def __init__(self, real: Attention) -> None:
         super().__init__(real.setup)
-        self._real = real
+        self._real, self.overlays_caches = real, real.overlays_caches
 
     def bytes_per_block(self, spec: CacheSpec) -> int:
         return self._real.bytes_per_block(spec)

@@ -33,6 +33,7 @@ from ferrule.models.model import Model
 from .host_cache import HostCopier, HostSize
 from .images import ImageAngles, Images, horizons
 from .inputs import InputLayout, StepInputs, layout_of, unpack
+from .pages import Pages
 from .protocol import Bias, DeferredSampling, LogprobArrays, Step, StepResult
 from .sampling_rows import ALL_STAGES, SamplingRows, as_sampling
 from .split_sampler import LOCAL_STAGES, Sample, SplitSampler
@@ -47,6 +48,7 @@ class Runner:
     ) -> None:
         self.setup, self.model, self._backend_class = setup, model, type(backend)
         self.attention = backend.attention(setup)
+        self._pages = Pages(self.attention, model.caches)
         self.graphs = backend.graphs(setup)
         self.compile: Callable[[StepFunction, Shape, Tensor], Program] = self.graphs.compile
         self._transfers = self._sampler_transfers = backend.transfers(setup)
@@ -85,8 +87,8 @@ class Runner:
 
     @property
     def block_bytes(self) -> list[int]:
-        """The bytes of one block in each cache."""
-        return list(map(self.attention.bytes_per_block, self.model.caches))
+        """The bytes of one block in each storage of the caches."""
+        return self._pages.block_bytes
 
     @property
     def bytes_per_state_slot(self) -> int:
@@ -111,7 +113,7 @@ class Runner:
     def allocate_cache(self, num_blocks: int, num_state_slots: int = 0) -> None:
         assert not self._programs, "programs hold the addresses of the cache"
         size = num_blocks * len(self.setup.cache_groups) + 1
-        self._caches = [self.attention.allocate(spec, size) for spec in self.model.caches]
+        self._caches = self._pages.allocate(size)
         self._caches += [
             self.setup.buffers.zeros((num_state_slots + 1, *shape), torch.float32)
             for shape in self.model.state_shapes

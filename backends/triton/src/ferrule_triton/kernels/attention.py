@@ -58,7 +58,8 @@ def attend(
     group: int,
     sinks: Tensor | None = None,
 ) -> None:
-    _, num_kv_heads, _, block_size, head_dim = cache.shape
+    _, num_kv_heads, _, block_size, key_dim = cache.shape
+    head_dim = spec.cache.latent_dim or key_dim
     row_tiles = cdiv(max_lanes * spec.num_heads // num_kv_heads, tile.rows)
     cap = spec.cache.soft_cap
     launch(
@@ -84,10 +85,13 @@ def attend(
         NUM_KV_HEADS=num_kv_heads,
         HEAD_DIM=head_dim,
         BLOCK_SIZE=block_size,
+        KEY_DIM=key_dim,
         PAGE=cache.stride(2),
+        BLOCK_STRIDE=cache.stride(0),
         BLOCK_M=tile.rows,
         BLOCK_N=tile.keys,
         BLOCK_D=max(power_of_two(head_dim), 16),
+        BLOCK_R=max(power_of_two(key_dim - head_dim), 16) if spec.cache.latent_dim else 0,
         PEEL=tile.peel and spec.cache.window is None,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
@@ -96,15 +100,16 @@ def attend(
 
 def merge(launch: Launcher, outputs: Outputs, lanes: Tensor, num_lanes: int) -> None:
     _, num_heads, head_dim = outputs.parts.shape
+    heads = _HEADS_PER_MERGE if head_dim <= 256 else 1
     launch(
         _merge,
-        (num_lanes, cdiv(num_heads, _HEADS_PER_MERGE)),
+        (num_lanes, cdiv(num_heads, heads)),
         *outputs,
         lanes,
         NUM_HEADS=num_heads,
         HEAD_DIM=head_dim,
         BLOCK_P=8,
-        BLOCK_H=_HEADS_PER_MERGE,
+        BLOCK_H=heads,
         BLOCK_D=power_of_two(head_dim),
     )
 
@@ -133,15 +138,19 @@ def _attend(
     NUM_KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    KEY_DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    BLOCK_R: tl.constexpr,
     PEEL: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
+    """With `BLOCK_R`, a key is a latent, which is its value too, and then a rotary part."""
     SHARERS: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
-    SCALED: tl.constexpr = PAGE > BLOCK_SIZE * HEAD_DIM
+    SCALED: tl.constexpr = PAGE > BLOCK_SIZE * KEY_DIM
     start_next(CHAINED)
     kv_head, index = tl.program_id(0) % NUM_KV_HEADS, tl.program_id(0) // NUM_KV_HEADS
     task, first_row = tasks + index // row_tiles * 6, index % row_tiles * BLOCK_M
@@ -157,7 +166,9 @@ def _attend(
     is_row = rows < num_rows
     rows = tl.minimum(rows, num_rows - 1)
     lane, heads = lanes + (first_lane + rows // SHARERS) * 3, kv_head * SHARERS + rows % SHARERS
-    at = (tl.load(lane).to(tl.int64) * NUM_HEADS + heads) * HEAD_DIM
+    place = tl.load(lane).to(tl.int64) * NUM_HEADS + heads
+    at = place * HEAD_DIM
+    query_at = place * KEY_DIM if BLOCK_R else at
     positions = tl.load(lane + 1)
     newest = positions if horizons is None else tl.load(horizons + tl.load(lane))
     stop = tl.minimum(stop, tl.max(newest) + 1)
@@ -173,7 +184,10 @@ def _attend(
     keys = cache + kv_head * 2 * PAGE + channels
     wait_for_inputs(CHAINED)
 
-    q = tl.load(query + at[:, None] + channels, is_channel, other=0.0)
+    q = tl.load(query + query_at[:, None] + channels, is_channel, other=0.0)
+    if BLOCK_R:
+        rest = HEAD_DIM + tl.arange(0, BLOCK_R)[None, :]
+        rotary_q = tl.load(query + query_at[:, None] + rest, rest < KEY_DIM, other=0.0)
     total = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     peak, mass = tl.full((BLOCK_M,), _LOW, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
     if sinks is not None:  # of a context's parts, the first has them
@@ -194,10 +208,14 @@ def _attend(
                     is_key &= key_positions >= oldest
             # A task starts at a block's edge.
             offsets = tl.arange(0, BLOCK_N) if BLOCK_N >= BLOCK_SIZE else key_positions
-            pages = blocks.to(tl.int64) * (NUM_KV_HEADS * 2 * PAGE)
-            slots = pages + offsets % BLOCK_SIZE * HEAD_DIM
+            pages = blocks.to(tl.int64) * BLOCK_STRIDE
+            slots = pages + offsets % BLOCK_SIZE * KEY_DIM
             k = tl.load(keys + slots[:, None], is_key[:, None] & is_channel, other=0.0)
-            v = tl.load(keys + PAGE + slots[:, None], is_key[:, None] & is_channel, other=0.0)
+            if BLOCK_R:
+                v, is_rest = k, is_key[:, None] & (rest < KEY_DIM)
+                rotary_k = tl.load(cache + slots[:, None] + rest, is_rest, other=0.0)
+            else:
+                v = tl.load(keys + PAGE + slots[:, None], is_key[:, None] & is_channel, other=0.0)
             if SCALED:
                 own = cache + kv_head * 2 * PAGE + pages
                 scales = cache_scales(own, offsets % BLOCK_SIZE, BLOCK_SIZE * HEAD_DIM)
@@ -209,7 +227,9 @@ def _attend(
                 scores = tl.dot(q, k.to(q.dtype).T, input_precision="ieee")
             else:
                 key_rows = cache + kv_head * 2 * PAGE + slots
-                scores = _sum_runs(query + at, key_rows, is_key, num_runs, HEAD_DIM)
+                scores = _sum_runs(query + query_at, key_rows, is_key, num_runs, HEAD_DIM)
+            if BLOCK_R:
+                scores = tl.dot(rotary_q, rotary_k.T, scores, input_precision="ieee")
             if SCALED:
                 scores *= key_scales[None, :]
             if cap_scale is not None:

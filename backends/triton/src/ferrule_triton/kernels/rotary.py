@@ -25,6 +25,8 @@ class RotaryArgs(NamedTuple):
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     """Both or neither: of each head, or of all queries and of all keys."""
+    value_norm: Norm | None = None
+    """Only with norms of each head, and like them but for its gain."""
 
 
 def rotate_and_store(
@@ -55,6 +57,7 @@ def rotate_and_store(
         num_tokens,
         *norm_arguments(rotary.query_norm),
         *norm_arguments(rotary.key_norm)[:2],
+        rotary.value_norm.weight if rotary.value_norm else None,
         CENTRED=is_centred(rotary.query_norm),
         BLOCK_QUERIES=power_of_two(num_heads * head_dim) if is_across_heads else None,
         BLOCK_KEYS=power_of_two(num_kv_heads * head_dim) if is_across_heads else None,
@@ -65,6 +68,7 @@ def rotate_and_store(
         HALF=half,
         BLOCK_SIZE=block_size,
         PAGE=cache.stride(2),
+        BLOCK_GAP=cache.stride(0) - 2 * num_kv_heads * cache.stride(2),
         BLOCK_HEADS=heads,
         BLOCK_DIM=power_of_two(head_dim),
         BLOCK_HALF=power_of_two(half),
@@ -132,6 +136,7 @@ def _rotate_and_store(
     eps,
     key_gain,
     key_shift,
+    value_gain,
     CENTRED: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
@@ -142,6 +147,7 @@ def _rotate_and_store(
     HALF: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     PAGE: tl.constexpr,
+    BLOCK_GAP: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
@@ -160,6 +166,8 @@ def _rotate_and_store(
     is_value = heads >= NUM_HEADS + NUM_KV_HEADS
     kv_head = heads - tl.where(is_value, NUM_HEADS + NUM_KV_HEADS, NUM_HEADS)
     page = cache + ((slot // BLOCK_SIZE * NUM_KV_HEADS + kv_head) * 2 + is_value) * PAGE
+    if BLOCK_GAP:
+        page += slot // BLOCK_SIZE * BLOCK_GAP
     target = (
         heads < NUM_HEADS,
         query + (token * NUM_HEADS + heads) * HEAD_DIM,
@@ -198,9 +206,12 @@ def _rotate_and_store(
         a = sum_partials(source + pairs, is_pair, partial_size, NUM_PARTIALS)
         b = sum_partials(source + HALF + pairs, is_pair, partial_size, NUM_PARTIALS)
         if query_gain is not None:
-            a = _normalise(a, pairs, HALF, norm, query_gain, query_shift, key_gain, key_shift)
+            a = _normalise(
+                a, pairs, HALF, norm, query_gain, query_shift, key_gain, key_shift, value_gain
+            )
+            later = HALF + pairs
             b = _normalise(
-                b, HALF + pairs, 2 * HALF, norm, query_gain, query_shift, key_gain, key_shift
+                b, later, 2 * HALF, norm, query_gain, query_shift, key_gain, key_shift, value_gain
             )
         a, b = tl.where(is_value, a, a * cos - b * sin), tl.where(is_value, b, b * cos + a * sin)
         peak = _peak(b, is_pair, _peak(a, is_pair, peak))
@@ -209,7 +220,9 @@ def _rotate_and_store(
         is_rest = (heads < ALL_HEADS) & (rest < HEAD_DIM)
         x = sum_partials(source + rest, is_rest, partial_size, NUM_PARTIALS)
         if query_gain is not None:
-            x = _normalise(x, rest, HEAD_DIM, norm, query_gain, query_shift, key_gain, key_shift)
+            x = _normalise(
+                x, rest, HEAD_DIM, norm, query_gain, query_shift, key_gain, key_shift, value_gain
+            )
         peak = _peak(x, is_rest, peak)
 
     gain = LARGEST / peak if SCALED else None
@@ -257,11 +270,13 @@ def _moments(
 
 
 @triton.jit
-def _normalise(x, channels, end, norm, query_gain, query_shift, key_gain, key_shift):
+def _normalise(x, channels, end, norm, query_gain, query_shift, key_gain, key_shift, value_gain):
     is_query, is_value, mean, scale, starts = norm
     y = (x - mean) * scale * _either(is_query, query_gain, key_gain, starts, channels, end)
     if query_shift is not None:
         y += _either(is_query, query_shift, key_shift, starts, channels, end)
+    if value_gain is not None:
+        x = (x - mean) * scale * tl.load(value_gain + channels, channels < end, 0.0).to(tl.float32)
     return tl.where(is_value, x, y)
 
 

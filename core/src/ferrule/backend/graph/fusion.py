@@ -46,7 +46,8 @@ class AttentionChain(NamedTuple):
     Attributes:
         qkv: The queries, keys and values side by side. No other node reads it.
         rotary_rows: The second input of `rotary`.
-        norms: The queries' and the keys', whose specs differ at most in size; or none.
+        norms: The queries' and the keys', whose specs differ at most in size; or none. If asked
+            for, the values' may follow.
     """
 
     nodes: list[Node]
@@ -131,10 +132,13 @@ class Fusion(Editor):
         linear = self.before(adapt.inputs[0] if adapt else value, Linear, JoinedLinear)
         return Projection(linear, adapt, None) if linear else None
 
-    def attention(self, attend: Node, *, norms_across_heads: bool = False) -> AttentionChain:
+    def attention(
+        self, attend: Node, *, norms_across_heads: bool = False, value_norm: bool = False
+    ) -> AttentionChain:
         """Where queries, keys and values do not lie side by side, this adds a `Concat`.
 
-        It takes norms of each head and, if asked, norms of all queries and of all keys.
+        It takes norms of each head and, if asked, norms of all queries and of all keys, or a
+        `value_norm` that is like those of the other heads and has no bias.
         """
         query, key, value, *_ = attend.inputs
         rotaries = self._twins(query, key, Rotary, lambda op: (op.spec, id(op.cos_sin)))
@@ -147,6 +151,10 @@ class Fusion(Editor):
             norms = []
         if norms:
             query, key = (node.inputs[0] for node in norms)
+        if value_norm and norms and not is_across and (third := self.before(value, Norm)):
+            biases = third.op.bias, norms[0].op.bias
+            if third.op.spec == norms[0].op.spec and all(bias is None for bias in biases):
+                norms, (value,) = [*norms, third], third.inputs
 
         nodes, parts = [*norms, *rotaries, attend], (query, key, value)
         if split := self._whole_split(parts):

@@ -95,3 +95,16 @@ class Mul(nn.Module):
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         return x * y
+
+
+class Gain(nn.Module):
+    """`x` times a learnt `weight`, which is float32: a factor for each channel, or one for all."""
+
+    spec = Spec()
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.weight = weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x * self.weight).to(x.dtype)
