@@ -57,6 +57,15 @@ MODELS = {
     "nemotron_h": ("nemotron_h", {"hybrid_override_pattern": "M-*-M", "layer_norm_epsilon": 0.01}),
     "nemotron_h_moe": ("nemotron_h", _MIXTURE),
     "nemotron_h_moe with latents": ("nemotron_h", _MIXTURE | {"moe_latent_size": 64}),
+    "deepseek2": ("deepseek_v3", {"scoring_func": "sigmoid"}),
+    "deepseek2 with whole queries": ("deepseek_v3", {"q_lora_rank": None, "norm_topk_prob": False}),
+    "deepseek2 as GLM": ("glm4_moe_lite", {"first_k_dense_replace": 1}),
+    "deepseek2 as GLM with a drafter": (
+        "glm4_moe_lite",
+        {"first_k_dense_replace": 1, "num_nextn_predict_layers": 1},
+    ),
+    "gemma4": ("gemma4", {}),
+    "gemma4 with experts": ("gemma4_moe", {}),
     "glm4moe": ("glm4_moe", {}),
     "glm4moe with a drafter": (
         "glm4_moe",
@@ -109,8 +118,11 @@ def save(folder, name):
         fields = {k: v for k, v in fields.items() if "expert" not in k and "group" not in k}
         fields["n_groups"] = config.n_groups
     (folder / "config.json").write_text(json.dumps(fields))
+    if name.startswith("gemma"):  # the converter counts the tokens
+        words = {"model": {"vocab": list(range(config.vocab_size))}, "added_tokens": []}
+        (folder / "tokenizer.json").write_text(json.dumps(words))
     if "drafter" in name:
-        rewrite_tensors(folder, with_glms_drafter if "glm" in name else with_a_drafter)
+        rewrite_tensors(folder, with_glms_drafter if "glm" in name.lower() else with_a_drafter)
     return folder
 
 
@@ -191,7 +203,7 @@ def test_blocks_that_span_two_heads_are_rounded_anew(folders, tmp_path, capsys):
 
 
 def test_ranks_answer_as_one_does(folders):
-    names = "qwen35", "qwen3next", "granitehybrid", "gpt-oss"
+    names = "qwen35", "qwen3next", "granitehybrid", "gpt-oss", "deepseek2", "gemma4"
     jobs = {name: job(folders[name] / "ALL_F32.gguf") for name in names}
     outcomes = run_split(jobs, tensor_size=2)
     for name, config in jobs.items():

@@ -13,7 +13,7 @@ import transformers
 
 import ferrule.models
 from ferrule.models.config import ModelChoices, ModelConfig
-from ferrule.models.unloaded import UnloadedEmbedding, UnloadedLinear, UnloadedRotary
+from ferrule.models.unloaded import UnloadedEmbedding, UnloadedGain, UnloadedLinear, UnloadedRotary
 from ferrule.models.zoo import FAMILIES, find_family
 from ferrule.weights.source import ModelSource
 from tests.support.logprobs import greedy_completions, random_prompts, rows_of, small_worker
@@ -44,7 +44,7 @@ def summary(family):
             return bool(op.alias), [(m.num_rows, m.width, m.has_bias) for m in op.matrices]
         if isinstance(op, UnloadedEmbedding):
             return op.matrix.num_rows, op.scale
-        return op.spec
+        return op.weight.shape if isinstance(op, UnloadedGain) else op.spec
 
     nodes = family.outline.nodes
     numbers = {value: index for index, node in enumerate(nodes) for value in node.outputs}

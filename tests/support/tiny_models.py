@@ -27,7 +27,7 @@ def longrope(kind="longrope", num_pairs=16, **more):
     }
 
 
-_ROUTER_BIASES = ("correction_bias", "expert_bias")
+_LEARNT_BUFFERS = ("correction_bias", "expert_bias", "layer_scalar")
 WINDOW = {"sliding_window": 20}
 SWITCH = {"original_max_position_embeddings": 48}
 SCOUTS_ROPE = {
@@ -40,6 +40,18 @@ SCOUTS_ROPE = {
 _PHI = {"pad_token_id": None, "eos_token_id": 2, **SWITCH}
 _GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 24, **WINDOW}
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 64,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 24,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+}
+_GEMMA4 = {"head_dim": 32, "global_head_dim": 64, "final_logit_softcapping": 4.0, **WINDOW}
+_SLIDING, _FULL = "sliding_attention", "full_attention"
 
 # For each name, a `model_type` and the fields beside `TINY`, spelt as the published models do.
 # A context of 64 tokens passes every window and rope switch.
@@ -60,6 +72,52 @@ TINY_MODELS = {
             "rope_scaling": {"rope_type": "linear", "factor": 8.0},
         },
     ),
+    "gemma4": (
+        "gemma4_text",
+        {
+            **_GEMMA4,
+            "num_hidden_layers": 4,
+            "layer_types": [_SLIDING, _FULL] * 2,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 32,
+            "vocab_size_per_layer_input": TINY["vocab_size"],
+        },
+    ),
+    "gemma4_moe": (
+        "gemma4_text",
+        {
+            **_GEMMA4,
+            "num_hidden_layers": 3,
+            "layer_types": [_SLIDING, _FULL, _FULL],
+            "num_key_value_heads": 4,
+            "num_global_key_value_heads": 1,
+            "attention_k_eq_v": True,
+            "hidden_size_per_layer_input": 0,
+            "enable_moe_block": True,
+            "num_experts": 4,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 32,
+        },
+    ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        {
+            **_LATENT,
+            "q_lora_rank": 96,
+            "first_k_dense_replace": 1,
+            "n_group": 4,
+            "topk_group": 2,
+            "rope_scaling": {
+                "type": "yarn",
+                "factor": 4.0,
+                "mscale": 1.0,
+                "mscale_all_dim": 1.0,
+                **SWITCH,
+            },
+        },
+    ),
+    "glm4_moe_lite": ("glm4_moe_lite", {**_LATENT, "q_lora_rank": 32, "rope_theta": 1000.0}),
     "cohere2": (
         "cohere2",
         {**WINDOW, "sliding_window_pattern": 2, "logit_scale": 0.75, "eos_token_id": 2},
@@ -294,7 +352,7 @@ def save_random_model(
 
 def randomize(model):
     generator = torch.Generator(model.device).manual_seed(0)
-    biases = [each for each in model.named_buffers() if each[0].endswith(_ROUTER_BIASES)]
+    biases = [each for each in model.named_buffers() if each[0].endswith(_LEARNT_BUFFERS)]
     adds_one_to_gains = model.config.model_type.startswith(("qwen3_5", "qwen3_next"))
     for name, parameter in (*model.named_parameters(), *biases):
         noise = torch.randn(parameter.shape, generator=generator, device=model.device)
@@ -309,6 +367,10 @@ def randomize(model):
             parameter.data.copy_(0.4 * noise / parameter.shape[1] ** 0.5)
         elif adds_one_to_gains and re.search(r"(?<!linear_attn\.)(?<!merger\.)norm\.weight", name):
             parameter.data.copy_(0.25 * noise)
+        elif name.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
+            parameter.data.copy_(0.25 * noise + 1)
+        elif model.config.model_type == "gemma4_text" and name.endswith("q_norm.weight"):
+            parameter.data.copy_((0.25 * noise + 1) / len(noise) ** 0.5)  # it has no other scale
         elif parameter.ndim <= 1:
             parameter.data.copy_(0.25 * noise + name.endswith("weight"))
         else:

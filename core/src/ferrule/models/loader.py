@@ -124,6 +124,10 @@ class Loader(Reader):
         shift = self.stored(f"{name}.bias", spec.size) if has_bias else None
         return UnloadedNorm(spec, gain, shift, offset=offset, name=self.prefix + name)
 
+    def norm_of(self, name: str, spec: NormSpec, gain: Tensor) -> Norm:
+        """A norm to call, whose `gain` the family has made of stored tensors."""
+        return UnloadedNorm(spec, gain, None, offset=0.0, name=self.prefix + name)
+
     def plain_norm(self, x: Traced, spec: NormSpec) -> Traced:
         """A norm that has no weights."""
         return UnloadedNorm(spec, torch.ones(spec.size), None, offset=0.0, name="norm")(x)

@@ -153,6 +153,28 @@ class Rotary:
         self.max_positions = max(self.max_positions, int(original * factor))
 
 
+class ProportionalRotary(Rotary):
+    """A whole head's pairs and frequencies, of which only the fastest share rotates.
+
+    Attributes:
+        order: A head's channels, as they must lie for the op, which rotates the first.
+    """
+
+    order: Tensor
+
+    @classmethod
+    def from_config(cls, config: ModelConfig, head_dim: int) -> "ProportionalRotary":
+        plain = config.get("rope_parameters") | {"rope_type": "default"}
+        rotary = super().from_config(config.replace(rope_parameters=plain), head_dim)
+        assert isinstance(rotary, cls)
+        rope, dim = rotary.parameters, rotary.spec.dim
+        frequencies = 1 / rope.number("rope_theta") ** (torch.arange(0, dim, 2).float() / head_dim)
+        rotary._frequencies = frequencies / rope.number("factor", 1)
+        turning, still = torch.arange(head_dim).view(2, -1).tensor_split([dim // 2], 1)
+        rotary.order = torch.cat((turning.flatten(), still.flatten()))
+        return rotary
+
+
 class MRope(Rotary):
     """The frequencies take turns to follow time, height and width. In text, all three are one."""
 

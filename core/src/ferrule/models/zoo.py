@@ -13,10 +13,14 @@ if TYPE_CHECKING:
 
 FAMILIES = {
     "cohere2": "cohere:Cohere2",
+    "deepseek_v3": "deepseek:DeepSeek",
     "gemma2": "gemma:Gemma",
     "gemma3": "gemma:Gemma",
     "gemma3_text": "gemma:Gemma",
+    "gemma4": "gemma4:Gemma4",
+    "gemma4_text": "gemma4:Gemma4",
     "glm4_moe": "glm:GLM4MoE",
+    "glm4_moe_lite": "deepseek:DeepSeek",
     "gpt2": "gpt2:GPT2",
     "gpt_neox": "gpt_neox:GPTNeoX",
     "gpt_oss": "gpt_oss:GptOss",

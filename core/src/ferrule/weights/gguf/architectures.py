@@ -130,6 +130,30 @@ _LLAMA4 = {
         for end, within in (("", ""), ("_exps", "experts.{}."), ("_shexp", "shared_expert."))
     },
 }
+_DEEPSEEK = {
+    **(_NORMS | _ATTENTION | _MLP | _DEEPSEEK_EXPERTS),
+    **{f"attn_{x}": f"self_attn.{x}_proj" for x in ("q_a", "q_b", "kv_b", "k_b", "v_b")},
+    **{f"attn_{x}_norm": f"self_attn.{x}_layernorm" for x in ("q_a", "kv_a")},
+    "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+}
+_GEMMA4 = {
+    **(_SANDWICH_NORMS | _ATTENTION | _QK_NORMS | _MLP),
+    **{f"ffn_{part}_exps": f"experts.{{}}.{part}_proj" for part in (*_MLP_PARTS, "gate_up")},
+    **{f"post_ffw_norm_{n}": f"post_feedforward_layernorm_{n}" for n in (1, 2)},
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "ffn_gate_inp": "router.proj",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+    "layer_output_scale.weight": "layer_scalar",
+}
+_GEMMA4_INPUTS = {
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
+}
 _MAX_EXPERTS = 4096
 
 
@@ -166,8 +190,12 @@ class Architecture:
                 raise file.error(f"tensor {name}, of shape {[*tensor.shape]}, is no set of experts")
             expert = replace(tensor, shape=tensor.shape[1:])
             for index in range(tensor.shape[0]):
-                offset = tensor.offset + index * expert.num_bytes
-                renamed[new_name.format(index)] = replace(expert, offset=offset)
+                own_name = new_name.format(index)
+                own = replace(expert, offset=tensor.offset + index * expert.num_bytes)
+                if "gate_up" in own_name:
+                    renamed |= _split(file, own_name, own, "gate_up", {"gate": 1, "up": 1})
+                else:
+                    renamed[own_name] = own
         return renamed
 
     def _unfused(self, file: GGUFFile) -> dict[str, TensorInfo]:
@@ -247,8 +275,10 @@ _QWEN3_5 = Architecture("qwen3_5_text", _QWEN_NEXT, norms_include_one=True, tile
 _LFM2_NORM = {"token_embd_norm": "model.embedding_norm"}
 _NEMOTRON_ENDS = {"token_embd": "model.embeddings", "output_norm": "model.norm_f"}
 _ARCHITECTURES = {
+    "deepseek2": Architecture("deepseek_v3", _DEEPSEEK),
     "gemma2": Architecture("gemma2", _GEMMA, norms_include_one=True),
     "gemma3": Architecture("gemma3_text", _GEMMA | _QK_NORMS, norms_include_one=True),
+    "gemma4": Architecture("gemma4_text", _GEMMA4, _GEMMA4_INPUTS),
     "glm4moe": Architecture("glm4_moe", _GLM),
     "gpt-oss": Architecture("gpt_oss", _GPT_OSS),
     **dict.fromkeys(

@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 
 import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
@@ -64,6 +65,8 @@ class GGUFCheckpoint:
         return weight if order is None else Weight(weight.data[order], weight.format)
 
     def take_stored(self, name: str, num_rows: int, width: int) -> tuple[Weight, Tensor | None]:
+        if name.endswith(".kv_b_proj.weight"):
+            return self._take_latent_up(name, num_rows, width), None
         weight = self._take_rows(name, (num_rows, width))
         if self._is_tiled and name.endswith(".linear_attn.out_proj.weight"):
             weight = _with_runs_of_columns(weight, width, self._value_heads())
@@ -73,6 +76,23 @@ class GGUFCheckpoint:
         if unknown := sorted(name for name in self._tensors if not re.fullmatch(but, name)):
             names = ", ".join(unknown[:3]) + ", ..." * (len(unknown) > 3)
             raise self._file.error(f"the model has no use for {len(unknown)} tensors ({names})")
+
+    def _take_latent_up(self, name: str, num_rows: int, width: int) -> Weight:
+        """All but the oldest files hold it in two parts, with each head's keys transposed."""
+        key_name, value_name = (name.replace("kv_b", part) for part in ("k_b", "v_b"))
+        if name in self:
+            for part in (key_name, value_name):
+                self._tensors.pop(part, None)
+            return self._take_rows(name, (num_rows, width))
+        count, value_dim = self._config["num_attention_heads"], self._config["v_head_dim"]
+
+        def heads(part: str, *shape: int) -> Tensor:
+            stored = self._take_rows(part, (count, *shape))
+            rows = replace(stored, data=stored.data.view(count * shape[0], -1))
+            return rows.dequantized(torch.float32).view(count, *shape)
+
+        keys = heads(key_name, width, num_rows // count - value_dim)
+        return Weight(torch.cat((keys.mT, heads(value_name, value_dim, width)), 1).flatten(0, 1))
 
     def _order(self, name: str, num_rows: int) -> Tensor | None:
         """Where each row is stored, if not in its own place."""

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from gguf import GGMLQuantizationType
 
 from .architectures import ROPE_DIVISORS, ROPE_LONG, ROPE_SHORT, drafting_layers, find_architecture
+from .deepseek import deepseek_fields
+from .gemma4 import gemma4_fields
 from .hybrids import HYBRID_FIELDS
 from .mixtures import MIXTURE_FIELDS
 from .reader import Array, GGUFFile
@@ -46,13 +48,16 @@ def model_config(file: GGUFFile) -> Fields:
 
     is_hybrid = architecture.model_type in HYBRID_FIELDS
     size = settings.layers_size if is_hybrid else settings.size
+    if architecture.model_type == "gemma4_text":
+        size = settings.first_size
     eps_key = "attention.layer_norm_rms_epsilon"
     if architecture.model_type == "nemotron_h" and settings.peek("attention.layer_norm_epsilon"):
         settings.ignore(eps_key)
         eps_key = "attention.layer_norm_epsilon"
     hidden_size, num_heads = map(settings.size, ("embedding_length", "attention.head_count"))
     head_dim = settings.size("attention.key_length", hidden_size // num_heads)
-    if settings.size("attention.value_length", head_dim) != head_dim:
+    is_latent = settings.holds("attn_kv_a_mqa")
+    if settings.size("attention.value_length", head_dim) != head_dim and not is_latent:
         raise settings.refusal("attention.value_length")
     fields = {
         "model_type": architecture.model_type,
@@ -205,8 +210,10 @@ def _gemma3(settings: Settings, fields: Fields) -> Fields:
 
 
 _OWN_FIELDS: dict[str, Callable[[Settings, Fields], Fields]] = {
+    "deepseek_v3": deepseek_fields,
     "gemma2": _gemma2,
     "gemma3_text": _gemma3,
+    "gemma4_text": gemma4_fields,
     "llama": _llama,
     "mistral": _mistral,
     "mixtral": _mixtral,

@@ -67,6 +67,19 @@ class Settings:
             raise self.refusal(key)
         return size
 
+    def sizes(self, key: str, default: int | None = None) -> list[int]:
+        """One for each layer, whether or not the file lists them."""
+        count = self.size("block_count")
+        if not isinstance(self.peek(key), Array):
+            return [self.size(key, default)] * count
+        sizes = list(self.take(key, Array).read())
+        if len(sizes) != count or any(type(size) is not int or size < 1 for size in sizes):
+            raise self.refusal(key)
+        return sizes
+
+    def first_size(self, key: str, default: int | None = None) -> int:
+        return self.sizes(key, default)[0]
+
     def ignore(self, *keys: str) -> None:
         self._left.difference_update(keys)
 
@@ -125,5 +138,7 @@ def deepseek_expert_fields(settings: Settings, fields: Fields) -> Fields:
 
 
 def require_sigmoid_gating(settings: Settings) -> None:
-    if settings.take("expert_gating_func", int) != _SIGMOID:
+    """A file that does not say, as GLM-4.7-Flash's, shows it by its routers' biases."""
+    usual = _SIGMOID if settings.holds("exp_probs_b") else _NEUTRAL["expert_gating_func"]
+    if settings.take("expert_gating_func", int, usual) != _SIGMOID:
         raise settings.refusal("expert_gating_func")
