@@ -21,6 +21,7 @@ from ferrule.backend import (
     Elementwise,
     Embedding,
     ExpertMLP,
+    Gain,
     GatedDelta,
     Linear,
     Mul,
@@ -34,6 +35,7 @@ from ferrule.backend import (
     Weight,
 )
 from ferrule.conformance import CHECKS, Target, Unsupported
+from ferrule_cpu.attention import CpuAttention
 from ferrule_cpu.backend import CpuBackend
 from ferrule_static.backend import StaticBackend
 from ferrule_static.graphs import StrictGraphs
@@ -534,6 +536,31 @@ def test_a_backend_that_takes_what_it_cannot_know_is_found(monkeypatch, name):
     monkeypatch.setattr(StaticBackend, "lower", lower)
     with Target("static") as target, pytest.raises(AssertionError, match="cannot know"):
         BY_NAME[name].run(target)
+
+
+@pytest.mark.parametrize(
+    ("name", "lower"),
+    [("gain", skips(Gain)), ("gain-of-a-row", skips(Gain)), ("value-norm", skips(Norm, "vn"))],
+)
+def test_a_lone_op_that_is_skipped_is_found(monkeypatch, name, lower):
+    monkeypatch.setattr(StaticBackend, "lower", lower)
+    with Target("static") as target, pytest.raises(AssertionError, match="is off by"):
+        BY_NAME[f"lower/op/{name}"].run(target)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda real, self, places, *sizes: real(self, [(s, 0) for s, _ in places], *sizes), "off"),
+        (lambda real, self, places, *sizes: [real(self, [x], *sizes)[0] for x in places], "3 stor"),
+    ],
+    ids=["ignores the offsets", "overlays nothing"],
+)
+def test_a_fault_in_overlaid_caches_is_found(monkeypatch, fault, message):
+    real = CpuAttention.allocate_in_pages
+    monkeypatch.setattr(CpuAttention, "allocate_in_pages", lambda *args: fault(real, *args))
+    with Target("cpu") as target, pytest.raises(AssertionError, match=message):
+        BY_NAME["attention/mixed-heads"].run(target)
 
 
 @pytest.mark.parametrize("fault", ["copies the slots", "takes slot 0 for none"])

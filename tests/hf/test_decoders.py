@@ -48,7 +48,6 @@ OUTSIDE = {
     "olmo3": {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]},
     "stablelm": {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}},
     "gpt_bigcode": {"num_key_value_heads": 1},
-    "deepseek_v3": LATENT,
     # Interleaved rotary, after norms with a gain for each head.
     "cohere": {"use_qk_norm": True},
     # Fused and interleaved q, k and v; partial rotary after norms; a squared ReLU.
@@ -79,6 +78,7 @@ INSIDE = {
     "gemma2": {"sliding_window": 20, "head_dim": 32, "attn_logit_softcapping": 2.0},
     "gpt2": {},
     "glm4_moe": GLM,
+    "deepseek_v3": LATENT,
 }
 
 
@@ -108,8 +108,9 @@ def plain_rows(folder, completions, dtype=torch.float32):
     return transformers_rows(folder, completions, dtype, attn_implementation="eager")
 
 
-def family_of(model_type, **fields):
-    return find_family(ModelConfig("mine", {"model_type": model_type, **TINY, **TOKENS, **fields}))
+def family_of(model_type, model_impl="auto", **fields):
+    fields = {"model_type": model_type, **TINY, **TOKENS, **fields}
+    return find_family(ModelConfig("mine", fields, ModelChoices(model_impl=model_impl)))
 
 
 def work_of(worker):
@@ -242,7 +243,7 @@ def test_scale_window_and_cap_are_each_layers_own():
 
 
 def test_a_model_that_waits_for_values_is_not_captured():
-    assert family_of("deepseek_v3", **LATENT).can_be_captured
+    assert family_of("deepseek_v3", "transformers", **LATENT).can_be_captured
     assert not family_of(WHOLE, num_key_value_heads=2, **OUTSIDE[WHOLE]).can_be_captured
 
 

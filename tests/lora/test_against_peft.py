@@ -52,6 +52,10 @@ def test_every_family(tmp_path, name):
     targets = {
         **dict.fromkeys(["mixtral", "phimoe", "qwen3_moe", "glm4_moe"], ATTENTION),
         "gpt_oss": ATTENTION,
+        **dict.fromkeys(
+            ["deepseek_v3", "glm4_moe_lite"], r".*\.(q_._proj|kv_a_proj_with_mqa|o_proj)"
+        ),
+        "gemma4_moe": r".*\.(self_attn|mlp)\.\w+_proj",
         "llama4": [*ATTENTION, "gate_proj", "up_proj", "down_proj"],
         "opt-350m": ["q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2"],
     }

@@ -136,3 +136,15 @@ def test_layers_share_caches_without_sharing_blocks(pattern, num_layers, num_gro
     assert (len(caches.groups), len(caches.tensors)) == (num_groups, num_tensors)
     assert len(set(caches.indices.values())) == num_layers
     assert [caches.groups[index.group] for index in caches.indices.values()] == layers
+
+
+def test_groups_of_unlike_heads_are_of_about_equal_bytes():
+    """Gemma 4 26B: five layers that see all, with half the bytes of the 25 that slide."""
+    sliding, full = (
+        CacheSpec(num_kv_heads=8, head_dim=256, window=1024),
+        CacheSpec(num_kv_heads=2, head_dim=512),
+    )
+    caches = CacheMap([*[sliding] * 5, full] * 5, range(30))
+    assert caches.groups == (*[sliding] * 9, full)
+    assert (caches.tensors.count(sliding), caches.tensors.count(full)) == (3, 5)
+    assert len(set(caches.indices.values())) == 30

@@ -116,6 +116,7 @@ def on_the_references(folder, run=run_alone):
     def create(_, options):
         backend = Backend(options)
         backend.device = torch.device("cpu")
+        backend.features |= {"latent_attention"}
         return "plain", backend
 
     with mock.patch.object(worker, "create_backend", create):

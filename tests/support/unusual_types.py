@@ -1,6 +1,6 @@
 """Models outside the zoo, which reach a backend through transformers' own code."""
 
-from tests.hf.test_decoders import OUTSIDE, TOKENS
+from tests.hf.test_decoders import INSIDE, OUTSIDE, TOKENS
 from tests.support.odd_model import on_the_references
 from tests.support.ranks import assert_same, job, run_alone
 from tests.support.tiny_models import save_random_model
@@ -10,5 +10,6 @@ TYPES = ["deepseek_v3", "cohere", "apertus"]
 
 
 def assert_runs_the_type(folder, model_type, **settings):
-    save_random_model(folder, model_type, **TOKENS, **OUTSIDE[model_type])
-    assert_same([run_alone(job(folder, **settings))], on_the_references(folder))
+    save_random_model(folder, model_type, **TOKENS, **(OUTSIDE | INSIDE)[model_type])
+    outcome = run_alone(job(folder, model_impl="transformers", **settings))
+    assert_same([outcome], on_the_references(folder))

@@ -38,6 +38,14 @@ def test_a_lowered_model(target, launch):
     "name",
     [
         "attention/block-edges/float16",
+        "attention/latent-cache",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in (
+                *("attention/mixed-heads", "attention/latent", "attention/latent-unfused"),
+                *("attention/chunks", "attention/sinks", "lower/op/value-norm", "lower/op/gain"),
+            )
+        ),
         pytest.param("attention/block-sizes", marks=pytest.mark.slow),
         "sampler/stale-state",
         "sampler/targets",

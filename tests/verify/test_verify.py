@@ -157,7 +157,7 @@ def test_longrope_passes_on_both_sides_of_its_switch_and_across(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gpt_oss", "glm4_moe", "llama4"])
+@pytest.mark.parametrize("name", ["gpt_oss", "glm4_moe", "llama4", "deepseek_v3", "gemma4_moe"])
 def test_a_mixture_passes(verify, tmp_path, name):
     kind, fields = TINY_MODELS[name]
     status, report = verify(

@@ -173,6 +173,21 @@ def _latent_cache(target: Target) -> None:
     _prefill_then_decode(rig, [1, 19, 7])
 
 
+def _mixed_heads(target: Target) -> None:
+    """Layers' heads may differ in shape. With `Attention.overlays_caches` their caches are views of
+    one storage, whose blocks lie a page apart and go from one shape to another."""
+    wide = _spec(2, 1, 96)
+    specs = [_PLAIN, wide, wide]
+    rig = AttentionRig(
+        open_backend(target), specs, rotary_dim=32, num_blocks=24, shares_blocks=True
+    )
+    if rig.attention.overlays_caches:
+        storages = {cache.untyped_storage().data_ptr() for cache in rig.caches}
+        require(len(storages) == 1, f"allocate_in_pages made {len(storages)} storages, not one")
+    _fill_with_nan(rig, num_contexts=3)
+    _prefill_then_decode(rig, [1, 2 * rig.block_size + 3, 7])
+
+
 def _unfused(target: Target) -> None:
     """`Attention.attend` is right by itself. It runs wherever `lower` leaves an `Attend` alone."""
     rig = AttentionRig(open_backend(target), [_PLAIN, _PLAIN], is_lowered=False)
@@ -239,5 +254,6 @@ def checks() -> Iterator[Check]:
         yield make_check(f"attention/{name}-unfused", f"attention-{name}", _long_and_unfused, spec)
     yield make_check("attention/horizons-unfused", "attention-horizons", _horizons_past_a_tile)
     yield make_check("attention/latent-cache", "attention-latent", _latent_cache)
+    yield make_check("attention/mixed-heads", "attention-mixed-heads", _mixed_heads)
     yield make_check("attention/unfused", "attention-unfused", _unfused)
     yield make_check("attention/block-sizes", "attention-block-sizes", _block_sizes)

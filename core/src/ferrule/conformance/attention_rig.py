@@ -57,7 +57,7 @@ class AttentionRig(GraphRig[HeadsContext]):
         dtype: str | None = None,
         block_size: int | None = None,
         num_blocks: int = 256,
-        is_lowered: bool = True,
+        **options: Any,
     ) -> None:
         caches = [spec.cache for spec in specs]
         groups = tuple(dict.fromkeys(caches))
@@ -65,9 +65,7 @@ class AttentionRig(GraphRig[HeadsContext]):
         self._specs = [replace(spec, group=groups.index(spec.cache)) for spec in specs]
         self._rotary_dim, self.padding, self.num_padded_steps = rotary_dim, 1.0, 0
         graph = _graph(self._specs, rotary_dim, setup)
-        super().__init__(
-            backend, setup, graph, caches, num_blocks=num_blocks, is_lowered=is_lowered
-        )
+        super().__init__(backend, setup, graph, caches, num_blocks=num_blocks, **options)
 
     def context(
         self, num_tokens: int, *, prefix: HeadsContext | None = None, num_shared_blocks: int = 0

@@ -31,6 +31,7 @@ from ferrule.backend.layout import (
     state_table,
 )
 from ferrule.worker.inputs import StepInputs
+from ferrule.worker.pages import Pages
 
 from .check import require
 from .programs import Programs, padding_inputs
@@ -69,7 +70,9 @@ class GraphRig(ABC, Generic[C]):
         num_blocks: int,
         is_lowered: bool = True,
         states: Sequence[Tensor] = (),
+        shares_blocks: bool = False,
     ) -> None:
+        """With `shares_blocks` the groups have one pool, as in the engine."""
         self.setup, self.block_size = setup, setup.block_size
         self.max_len = setup.limits.max_seq_blocks * setup.block_size
         self._description = repr((graph.key, is_lowered))
@@ -78,7 +81,11 @@ class GraphRig(ABC, Generic[C]):
         self._graph = lower_graph(graph, lower) if is_lowered else graph
         self.attention = backend.attention(setup)
         self._programs = Programs(backend, setup)
-        self.caches = [self.attention.allocate(spec, num_blocks + 1) for spec in caches]
+        self._shares_blocks = shares_blocks
+        if shares_blocks:
+            self.caches = Pages(self.attention, caches).allocate(num_blocks + 1)
+        else:
+            self.caches = [self.attention.allocate(spec, num_blocks + 1) for spec in caches]
         self.caches += states
         self._state = dict(zip(graph.state, self.caches, strict=True))
         if rows := graph.inputs.get("embeddings"):
@@ -92,6 +99,8 @@ class GraphRig(ABC, Generic[C]):
         """Each group hands its blocks out in an order of its own."""
         ids = np.arange(1, self._num_blocks + 1, dtype=np.int32)
         self._free = np.stack([self._random.permutation(ids) for _ in self.setup.cache_groups])
+        if self._shares_blocks:
+            self._free = self._free[0].reshape(len(self._free), -1)
 
     def step(self, chunks: Sequence[Chunk[C]], *, verify: bool = True) -> None:
         """Advance each context. Like the scheduler, it splits a step that has no bucket."""

@@ -79,6 +79,20 @@ def _usual_attention(load: Loader, x: Traced, y: Traced) -> Traced:
     return load.attend(load.rotate(q, _ROTARY), load.rotate(k, _ROTARY), v, ATTENTION)
 
 
+def _normed_values(load: Loader, x: Traced, y: Traced) -> Traced:
+    q, k, v = _linear(load, x, "q"), *(_linear(load, x, name, KV_WIDTH) for name in "kv")
+    q, k, v = (
+        norm(load, f"{name}n", z, CACHE.head_dim) for name, z in zip("qkv", (q, k, v), strict=True)
+    )
+    return load.attend(*(load.rotate(z, _PARTIAL_ROTARY) for z in (q, k)), v, ATTENTION)
+
+
+def _shared_cache(load: Loader, x: Traced, y: Traced) -> Traced:
+    key, value = y.split(KV_WIDTH, KV_WIDTH)
+    first = load.attend(x * 0.5, key, value, ATTENTION)
+    return load.attend(first, key, value, ATTENTION, cache_of=load.index)
+
+
 def _activate(name: Any, load: Loader, x: Traced, y: Traced) -> Traced:
     return x.activate(name)
 
@@ -114,6 +128,13 @@ _PIECES = [
     *[OPS[name] for name in ("linear", "rms-norm", "add") for _ in range(7)],
     *[_mlp, _usual_attention, OPS["linear-bias"], OPS["layer-norm"]] * 2,
 ]
+# These come only alone.
+OPS |= {
+    "gain": lambda load, x, y: load.gain(x, "gain.weight", WIDTH),
+    "gain-of-a-row": lambda load, x, y: load.gain(x, "row_gain", 1),
+    "value-norm": _normed_values,
+    "shared-cache": _shared_cache,
+}
 
 
 def _embed(load: Loader, token_ids: Traced, name: str) -> Traced:

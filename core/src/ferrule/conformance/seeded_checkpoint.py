@@ -36,6 +36,8 @@ class SeededCheckpoint(ShapesOnly):
             return torch.eye(*shape)[-1]
         if name.endswith("router_scales"):
             return exact(_SCORES)
+        if name.endswith("row_gain"):
+            return torch.full(shape, 0.625)
         noise = torch.randn(shape, generator=seeded(name))
         values = 1 + 0.5 * noise if name.endswith(".weight") else 0.25 * noise
         values[_SCORED] = float(name.endswith(".weight"))

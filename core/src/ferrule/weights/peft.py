@@ -35,6 +35,7 @@ _WRAPPERS = re.compile(r"^((model|backbone|transformer|language_model|text_model
 _HEAD, _EMBEDDING = "lm_head", re.compile(r".*\b(embed_tokens|embed_in|embeddings|wte)")
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 _KINDS = {
+    "kv_b_proj": "the matrix that latent attention absorbs",
     r"(\.bias|_bias)$": "a bias",
     r"lora_magnitude": "DoRA's magnitudes",
     r"vision|connector|projector": "the image encoder",

@@ -69,6 +69,7 @@ def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend)
         if is_needed and feature not in backend.features:
             what = "recurrent layers" if feature == "recurrent" else feature
             way_out = "use another device" + ", or language_model_only" * ("images" in feature)
+            way_out += ", or model_impl='transformers'" * (feature == "latent_attention")
             raise ValueError(f"the {device} backend does not support {what}; {way_out}")
     for format in ("fp8" if family.is_fp8 else None, options.quantization):
         if format and format not in backend.weight_formats:

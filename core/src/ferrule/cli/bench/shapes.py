@@ -12,7 +12,7 @@ def _decoder(
 ) -> dict[str, Any]:
     classes = {"llama": "Llama", "qwen2": "Qwen2", "qwen3_moe": "Qwen3Moe", "gpt_neox": "GPTNeoX"}
     classes |= {"qwen3_5_text": "Qwen3_5", "qwen3_5_moe_text": "Qwen3_5Moe"}
-    classes |= {"gpt_oss": "GptOss"}
+    classes |= {"gpt_oss": "GptOss", "gemma4_text": "Gemma4", "glm4_moe_lite": "Glm4MoeLite"}
     return {
         "model_type": family,
         "architectures": [f"{classes[family]}ForCausalLM"],
@@ -128,6 +128,50 @@ ALL_SHAPES = SHAPES | {
         moe_intermediate_size=512,
         shared_expert_intermediate_size=512,
     ),
+    "gemma-4-26b-a4b": _decoder(
+        "gemma4_text",
+        layers=30,
+        width=2816,
+        mlp=2112,
+        heads=16,
+        vocab=262_144,
+        head_dim=256,
+        num_key_value_heads=8,
+        global_head_dim=512,
+        num_global_key_value_heads=2,
+        attention_k_eq_v=True,
+        layer_types=(["sliding_attention"] * 5 + ["full_attention"]) * 5,
+        sliding_window=1024,
+        hidden_size_per_layer_input=0,
+        enable_moe_block=True,
+        num_experts=128,
+        top_k_experts=8,
+        moe_intermediate_size=704,
+        final_logit_softcapping=30.0,
+        tie_word_embeddings=True,
+        max_position_embeddings=262_144,
+    ),
+    "glm-4.7-flash": _decoder(
+        "glm4_moe_lite",
+        layers=47,
+        width=2048,
+        mlp=10_240,
+        heads=20,
+        vocab=154_880,
+        num_key_value_heads=20,
+        q_lora_rank=768,
+        kv_lora_rank=512,
+        qk_nope_head_dim=192,
+        qk_rope_head_dim=64,
+        v_head_dim=256,
+        n_routed_experts=64,
+        num_experts_per_tok=4,
+        moe_intermediate_size=1536,
+        routed_scaling_factor=1.8,
+        rms_norm_eps=1e-5,
+        rope_theta=1_000_000.0,
+        max_position_embeddings=202_752,
+    ),
     "gpt-oss-20b": _decoder(
         "gpt_oss",
         layers=24,
@@ -153,7 +197,7 @@ ALL_SHAPES = SHAPES | {
         },
     ),
 }
-"""With those whose layers do not all attend to the whole context."""
+"""With those whose layers do not all keep keys and values of the whole context."""
 
 
 def write_shape(name: str, folder: Path, *, is_long: bool = False) -> dict[str, Any]:

@@ -77,6 +77,8 @@ class Gemma4(Llama):
             )
         sharers = "|".join(map(str, range(self.first_sharer, num_layers)))
         self.leftovers += rf"|.*\.layers\.({sharers})\.self_attn\.[kv]_(proj|norm)\..*"
+        if len(set(zip(self.kinds, self.heads, strict=True))) > len({*self.kinds}):
+            raise config.error("a per_layer_config in which layers of one type differ")
         self.sharers_mlp_size = self.mlp_size * (1 + config.flag("use_double_wide_mlp", False))
         self.experts = self._read_experts() if config.flag("enable_moe_block", False) else None
 
