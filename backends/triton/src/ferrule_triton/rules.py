@@ -146,18 +146,16 @@ class _Rules(Fusion):
     def _latent_attention(self, attend: Node) -> None:
         """With the latent's RMS norm, and the rotation if queries and keys have the same."""
         query, rotary_query, latent, rotary_key, *others = attend.inputs
-        nodes, rotary = [attend], None
-        norm = self._over_whole_rows(self.before(latent, Norm))
-        if norm and norm.op.spec.kind == "rms" and norm.op.bias is None:
-            nodes, (latent,) = [norm, *nodes], norm.inputs
-        else:
-            norm = None
+        nodes, norm, rotary = [attend], None, None
+        node = self._over_whole_rows(self.before(latent, Norm))
+        if node and node.op.spec.kind == "rms" and node.op.bias is None:
+            nodes, norm, (latent,) = [node, *nodes], node.op, node.inputs
         first, second = (self.before(x, Rotary) for x in (rotary_query, rotary_key))
         if first and second and (first.op, first.inputs[1]) == (second.op, second.inputs[1]):
             nodes, rotary = [first, second, *nodes], first.op
             (rotary_query, rows), (rotary_key, _) = first.inputs, second.inputs
             others.append(rows)
-        kernel = partial(fused.attend_latent, self._launch, attend.op, norm and norm.op, rotary)
+        kernel = partial(fused.attend_latent, self._launch, attend.op, norm, rotary)
         inputs = query, rotary_query, latent, rotary_key, *others
         self.fuse("latent_attention", kernel, nodes, inputs)
 

@@ -84,7 +84,9 @@ def _normed_values(load: Loader, x: Traced, y: Traced) -> Traced:
     q, k, v = (
         norm(load, f"{name}n", z, CACHE.head_dim) for name, z in zip("qkv", (q, k, v), strict=True)
     )
-    return load.attend(*(load.rotate(z, _PARTIAL_ROTARY) for z in (q, k)), v, ATTENTION)
+    return load.attend(
+        load.rotate(q, _PARTIAL_ROTARY), load.rotate(k, _PARTIAL_ROTARY), v, ATTENTION
+    )
 
 
 def _shared_cache(load: Loader, x: Traced, y: Traced) -> Traced:
