@@ -5,11 +5,13 @@ from contextlib import closing
 import pytest
 
 from ferrule import LLM, SamplingParams
-from ferrule.backend import ExpertMLP, Placement
+from ferrule.backend import AllReduce, ExpertMLP, Placement
+from ferrule.models.config import ModelConfig
+from ferrule.models.zoo import find_family
 from ferrule.worker.planning import Planner
 from tests.models.test_hybrids import family_of
 from tests.support.ranks import assert_same, job, run_alone, run_split
-from tests.support.tiny_models import save_tiny
+from tests.support.tiny_models import TINY, TINY_HYBRIDS, TINY_MODELS, save_tiny
 
 WHOLE = {"expert_parallel": True}
 
@@ -27,6 +29,19 @@ def sizes_held(rank, num_ranks):
 def test_ranks_share_out_the_experts_unless_there_are_too_few():
     assert [sizes_held(rank, 3) for rank in range(3)] == [(2, 2, 64), (1, 1, 64), (1, 1, 64)]
     assert sizes_held(0, 8) == (4, 2, 8)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "glm4_moe"])
+def test_shared_and_routed_experts_cross_the_ranks_together(name):
+    """Qwen gates its shared expert, and GLM scales its routed ones."""
+    model_type, fields = (TINY_MODELS | TINY_HYBRIDS)[name]
+    family = find_family(
+        ModelConfig("tiny", {"model_type": model_type, **TINY, "num_key_value_heads": 2, **fields})
+    )
+    config = job("tiny", options={"placement": Placement(tensor_size=2)})
+    with closing(Planner(config, family, 2**30)) as planner:
+        nodes = planner.load().graph.nodes
+    assert sum(node.is_a(AllReduce) and node.layer == 1 for node in nodes) == 2
 
 
 def test_a_backend_that_would_waste_work_keeps_to_slices(monkeypatch, caplog):

@@ -44,6 +44,7 @@ from ..unloaded import (
     UnloadedRotary,
 )
 from ..weight_loader import WeightLoader
+from .sums import merge_sums
 
 _ALIGNMENT = 16  # of a shard's width, for the kernels' sake
 
@@ -51,6 +52,7 @@ _ALIGNMENT = 16  # of a shard's width, for the kernels' sake
 def shard(editor: Editor, weights: WeightLoader) -> None:
     if weights.partition.placement.tensor_size > 1:
         _Sharder(editor, weights).run()
+        merge_sums(editor)
 
 
 class _Sharder:
