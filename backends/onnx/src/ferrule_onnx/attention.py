@@ -43,17 +43,21 @@ class OnnxAttention(Attention):
             width = 2 * (key.shape[1] + len(query) * spec.num_heads)
             query.new_empty(max(reads.shape[1], _MAX_RUN_TOKENS), width)
         name = "ferrule::OneToken" if len(query) == 1 else "ferrule::PagedAttention"
-        inputs = query, cache, batch.positions, reads, plan["runs"], plan["num_runs"]
+        # The heads that share keys count as tokens, so that each key is read once.
+        kv_heads, size = spec.cache.num_kv_heads, query.shape[1] // key.shape[1]
+        rows = query.view(len(query), kv_heads, size, -1).transpose(1, 2).reshape(-1, key.shape[1])
+        positions = batch.positions[:, None].expand(-1, size).flatten()
+        inputs = rows, cache, positions, reads, plan["runs"], plan["num_runs"]
         attributes: Any = {
-            "heads": spec.num_heads,
-            "kv_heads": spec.cache.num_kv_heads,
-            "kv_shape": [-1, key.shape[1]],
-            "row_shape": [-1, query.shape[1]],
+            "heads": kv_heads,
+            "group": size,
+            "row_shape": [-1, key.shape[1]],
             "scale": float(spec.scale),
             "cap": float(spec.cache.soft_cap or 0),
             "window": spec.cache.window or reads.shape[1],
         }
-        return symbolic(name, inputs, attributes, dtype=query.dtype, shape=query.shape, version=1)
+        rows = symbolic(name, inputs, attributes, dtype=rows.dtype, shape=rows.shape, version=1)
+        return rows.view(len(query), size, kv_heads, -1).transpose(1, 2).flatten(1)
 
 
 def _runs(layout: Layout) -> list[tuple[int, ...]]:

@@ -28,7 +28,7 @@ class OnnxBackend(Backend):
     dtypes = (torch.float32,)
     features = Backend.features | {"images", "lora", "pooling", "recurrent"}
     option_names = frozenset({"provider", "provider_options"})
-    max_num_batched_tokens = 128
+    max_num_batched_tokens = 512
     max_num_seqs = 32
     selects_rows_early = True
     _has_states = False

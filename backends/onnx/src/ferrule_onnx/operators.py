@@ -4,7 +4,7 @@ from onnx.parser import parse_function
 
 _HEADER = '<domain: "ferrule", opset_import: ["": 23]>'
 
-_ATTENTION_HEAD = """<heads, kv_heads, kv_shape, row_shape, scale, cap, window>
+_ATTENTION_HEAD = """<heads, group, row_shape, scale, cap, window>
 (query, cache, positions, slots, runs, num_runs) => (result) {
     zero = Constant <value_ints = [0]> ()
     one = Constant <value_ints = [1]> ()
@@ -13,14 +13,16 @@ _ATTENTION_HEAD = """<heads, kv_heads, kv_shape, row_shape, scale, cap, window>
     unit = Constant <value = int32 {1}> ()
     reach = Constant <value_int: int = @window> ()
     window = Cast <to = 6> (reach)
-    kv_shape = Constant <value_ints: ints = @kv_shape> ()
+    group = Constant <value_int: int = @group> ()
+    rows_per_token = Cast <to = 6> (group)
     row_shape = Constant <value_ints: ints = @row_shape> ()
-    rows = Reshape (cache, kv_shape)"""
+    rows = Reshape (cache, row_shape)"""
 
 # Run `i` is two corners of a rectangle in `slots`, and the bounds of its sequences' tokens.
 _RUN = """bounds = Gather (runs, i)
     corner, far_corner, tokens = Split <num_outputs = 3> (bounds)
-    first, stop = Split <num_outputs = 2> (tokens)
+    query_rows = Mul (tokens, rows_per_token)
+    first, stop = Split <num_outputs = 2> (query_rows)
     own_slots = Slice (slots, corner, far_corner)
     key_rows = Add (own_slots, own_slots)
     value_rows = Add (key_rows, unit)
@@ -39,7 +41,7 @@ _RUN = """bounds = Gather (runs, i)
     is_past = GreaterOrEqual (distance, origin)
     is_near = Less (distance, window)
     mask = And (is_past, is_near)
-    heads = Attention <q_num_heads: int = @heads, kv_num_heads: int = @kv_heads,
+    heads = Attention <q_num_heads: int = @heads, kv_num_heads: int = @heads,
         scale: float = @scale, softcap: float = @cap> (q, k, v, mask)"""
 
 _PAGED_ATTENTION = f"""PagedAttention {_ATTENTION_HEAD}
