@@ -369,7 +369,7 @@ def randomize(model):
             parameter.data.copy_(0.25 * noise)
         elif name.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
             parameter.data.copy_(0.25 * noise + 1)
-        elif model.config.model_type == "gemma4_text" and name.endswith("q_norm.weight"):
+        elif model.config.model_type.startswith("gemma4") and name.endswith("q_norm.weight"):
             parameter.data.copy_((0.25 * noise + 1) / len(noise) ** 0.5)  # it has no other scale
         elif parameter.ndim <= 1:
             parameter.data.copy_(0.25 * noise + name.endswith("weight"))

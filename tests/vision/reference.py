@@ -123,6 +123,29 @@ class Gemma3:
         return prompt_ids, logits.log_softmax(-1)
 
 
+class Gemma4(Gemma3):
+    KINDS = "mm_token_type_ids"
+
+    def __init__(self, folder):
+        import transformers
+        from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
+
+        self.tokenizer = transformers.LlamaTokenizer.from_pretrained(folder)
+        self.images = Gemma4ImageProcessorPil.from_pretrained(folder)
+        self.model = transformers.AutoModelForImageTextToText.from_pretrained(
+            folder, experts_implementation="eager"
+        )
+
+    def inputs(self, text, images, add_special_tokens=True, **options):
+        """The whole processor needs torchvision, so the placeholders are expanded here."""
+        inputs = dict(self.images(images, return_tensors="pt", **options)) if images else {}
+        text, *others = text.split("<|image|>")
+        for count, after in zip(inputs.pop("num_soft_tokens_per_image", ()), others, strict=True):
+            text += f"<|image>{'<|image|>' * int(count)}<image|>{after}"
+        token_ids = self.tokenizer(text, add_special_tokens=add_special_tokens).input_ids
+        return inputs | {"input_ids": torch.tensor([token_ids])}
+
+
 class Phi3V:
     """The published steps, one patch at a time, between transformers' CLIP and Phi-3."""
 

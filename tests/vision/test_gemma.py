@@ -4,41 +4,50 @@ import re
 from contextlib import ExitStack
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 
 from ferrule import SamplingParams
 from ferrule.backend import Memory
 from ferrule.cli import main
+from ferrule.worker.images import _tiles
 from tests.models.test_families import rewrite_tensors
 from tests.support.logprobs import small_worker
 from tests.vision import reference, test_models
 from tests.vision.reference import assert_matches
 from tests.vision.test_models import GREEDY, A, B, metric, prompt, run, tokens
-from tests.vision.tiny import ask, save_gemma3
+from tests.vision.tiny import ask, picture, save_gemma3, save_gemma4
 
 pytestmark = [pytest.mark.xdist_group("gemma"), pytest.mark.devices("cpu")]
 
-NAMES = ["gemma3"]
+NAMES = ["gemma3", "gemma4", "gemma4_moe"]
 
 
 def start(folder, **options):
     """A step has room for one image, and a little more."""
-    return test_models.start(folder, **{"max_num_batched_tokens": 48} | options)
+    size = 80 if "gemma4" in folder.name else 48
+    return test_models.start(folder, **{"max_num_batched_tokens": size} | options)
 
 
 def spelt(name, text):
-    return text.replace("@", "<start_of_image>")
+    return text.replace("@", "<start_of_image>" if name == "gemma3" else "<|image|>")
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    return cache(lambda name: save_gemma3(tmp_path_factory.mktemp(name)))
+    def save(name):
+        folder = tmp_path_factory.mktemp(name)
+        return save_gemma3(folder) if name == "gemma3" else save_gemma4(folder, name)
+
+    return cache(save)
 
 
 @pytest.fixture(scope="module")
 def theirs(saved):
-    return cache(lambda name: reference.Gemma3(saved(name)))
+    return cache(
+        lambda name: (reference.Gemma3 if name == "gemma3" else reference.Gemma4)(saved(name))
+    )
 
 
 @pytest.fixture(scope="module")
@@ -151,9 +160,33 @@ def test_a_prompt_is_scored_with_its_images_whole(saved, theirs):
     torch.testing.assert_close(torch.tensor(ours), expected, atol=5e-4, rtol=0)
 
 
-def test_pan_and_scan_is_refused(ours):
-    with pytest.raises(ValueError, match="do_pan_and_scan"):
-        run(ours("gemma3"), prompt(spelt("gemma3", "@"), A, do_pan_and_scan=True))
+@pytest.mark.parametrize(
+    ("name", "options", "error"),
+    [
+        ("gemma3", {"do_pan_and_scan": True}, "do_pan_and_scan"),
+        ("gemma4", {"max_soft_tokens": 100}, r"one of \(70, 140"),
+    ],
+)
+def test_bad_options_are_refused(ours, name, options, error):
+    with pytest.raises(ValueError, match=error):
+        run(ours(name), prompt(spelt(name, "@"), A, **options))
+
+
+def test_the_small_gemma4_takes_an_image_in_chunks(ours, theirs):
+    (output,) = run(ours("gemma4"), prompt("<|image|>", A, max_soft_tokens=140))
+    assert output.prompt_token_ids.count(260) > 80
+    assert_matches(output, theirs("gemma4"), "<|image|>", [A], max_soft_tokens=140)
+
+
+def test_gemma4_resizes_any_size_as_transformers_does(ours, theirs):
+    reader, expected = ours("gemma4").llm_engine._inputs.images, theirs("gemma4")
+    sizes = np.random.default_rng(0).integers(2, 200, (30, 2)).tolist()
+    for size in (*sizes, (60, 42), (900, 4), (5, 360), (284, 4)):
+        inputs = expected.inputs("<|image|>", [image := picture(*size)], add_special_tokens=False)
+        token_ids, (waiting,) = reader.insert(np.array([260], np.int32), [image], None, None)
+        assert token_ids.tolist() == inputs["input_ids"][0].tolist()
+        across, down = (inputs["image_position_ids"][0].amax(0) + 1).tolist()
+        assert _tiles(waiting).shape == (2 * down, 2 * across, 3)
 
 
 @pytest.mark.slow
@@ -168,7 +201,7 @@ def test_the_other_layouts_of_gemma3(theirs, tmp_path, layout):
         assert_all_match(llm, theirs("gemma3"), "gemma3")
 
 
-@pytest.mark.parametrize(("name", "side"), [("gemma3", 48)])
+@pytest.mark.parametrize(("name", "side"), [("gemma3", 48), ("gemma4", 96)])
 def test_the_profiler_counts_the_encoder(saved, name, side):
     with small_worker(saved(name), "cpu") as worker, torch.no_grad():
         encoder, pixels = worker._runner.images._encoder, torch.zeros(side, side, 3).byte()

@@ -217,6 +217,32 @@ def save_gemma3(folder, **options):
     return folder
 
 
+def save_gemma4(folder, name):
+    """An image is up to 70 tokens. The towers differ as those of the small and large models do."""
+    from transformers import Gemma4Config, Gemma4ForConditionalGeneration
+
+    marks, is_small = ["<|image|>", "<|image>", "<image|>"], name == "gemma4"
+    _save_tokenizer(folder, marks, _IDEFICS_TEMPLATE.replace("<image>", marks[0]))
+    own = {"vocab_size_per_layer_input": 320, "pad_token_id": 7}
+    own |= {} if is_small else {"use_bidirectional_attention": "vision"}
+    tower = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 24}
+    tower |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 256}
+    tower |= {"use_clipped_linears": is_small, "standardize": not is_small, "patch_size": 2}
+    text = copy.deepcopy(_TEXT | TINY_MODELS[name][1] | own)
+    config = Gemma4Config(text_config=text, vision_config=tower, image_token_id=260)
+    randomize(model := Gemma4ForConditionalGeneration(config))
+    bounds = {"input_min": -1.5, "input_max": 2.0, "output_min": -2.5, "output_max": 1.0}
+    for key, buffer in model.model.vision_tower.named_buffers():
+        if key.startswith("std_"):
+            buffer.copy_(torch.linspace(-2, 3, len(buffer)))
+        elif bound := bounds.get(key.rpartition(".")[2]):
+            buffer.fill_(bound)
+    model.model.vision_tower.patch_embedder.position_embedding_table.data *= 8
+    model.save_pretrained(folder)
+    _save_json(folder / "preprocessor_config.json", patch_size=2, max_soft_tokens=70)
+    return folder
+
+
 def phi3v_parts(config):
     """transformers' Phi-3 and CLIP, and what joins them."""
     from transformers import CLIPVisionConfig, CLIPVisionModel, Phi3Config, Phi3ForCausalLM

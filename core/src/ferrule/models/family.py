@@ -62,6 +62,8 @@ class Family(ABC):
     takes_images = False
     """Then `forward` calls `Loader.overlay_images`, and `build_image_encoder` is defined."""
     skips_images = False
+    image_token_id: int | None = None
+    """What `forward` gets in place of the ids of an image's tokens, if it reads those too."""
     mrope: MRope | None = None
     """The angles of all its layers, if an image's tokens have positions in three dimensions."""
     can_be_captured = True

@@ -59,6 +59,7 @@ class Model(NamedTuple):
     mrope: MRopeTable | None = None
     places: Sequence[Place] = ()
     stamp: Hashable = None
+    image_token_id: int | None = None
 
     def lowered(self, backend: Backend, setup: Setup) -> "Model":
         """It takes this one apart."""
@@ -102,9 +103,9 @@ def load_model(
     select_rows(editor, early=backend.selects_rows_early)
     graph, caches, vocabulary = editor.graph(), partition.caches.tensors, partition.vocabulary
     shapes = [editor.readers(states)[0].op.spec.state_shape for states in partition.states]
-    origin = weights.places, stamp_of(checkpoint)
+    rest = weights.places, stamp_of(checkpoint), family.image_token_id
     return Model(
-        graph, encoder, caches, vocabulary, rope_switch, adapters, graph.key, shapes, mrope, *origin
+        graph, encoder, caches, vocabulary, rope_switch, adapters, graph.key, shapes, mrope, *rest
     )
 
 

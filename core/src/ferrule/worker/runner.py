@@ -254,6 +254,8 @@ class Runner:
             is_embedded = np.zeros(num_tokens, np.int32)
             for span in step.images:
                 is_embedded[span.tokens] = 1
+            if step.images and (stand_in := self.model.image_token_id) is not None:
+                token_ids = np.where(is_embedded[: len(token_ids)], stand_in, token_ids)
         if "adapter_slots" in wanted:
             slots = token_ids[:0] if step.adapter_slots is None else step.adapter_slots
             adapter_slots = padded(slots, num_tokens, fill=-1)

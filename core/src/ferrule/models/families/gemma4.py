@@ -1,7 +1,8 @@
-"""Gemma 4's text model. Layers that see the whole context have wider heads than those that slide.
+"""Gemma 4. Layers that see the whole context have wider heads than those that slide.
 
 The small models give each layer an input of its own, and their last layers use earlier ones' keys
-and values. The mixture has experts beside each MLP.
+and values. The mixture has experts beside each MLP. In the large models, an image's tokens all
+attend to each other in the layers that slide. None hears audio here.
 """
 
 from dataclasses import replace
@@ -16,6 +17,9 @@ from ..config import ModelConfig
 from ..loader import Loader
 from ..rotary import ProportionalRotary, Rotary
 from ..traced import Traced
+from ..vision import gemma4
+from ..vision.config import ImageConfig
+from ..vision.loader import TowerLoader
 from .llama import WRAPPED_HEAD_NAMES, WRAPPED_PREFIXES, Llama
 from .mixture import take_experts
 from .windows import FULL, SLIDING, layer_types, window
@@ -50,12 +54,14 @@ class Gemma4(Llama):
     fits_float16, has_partial_rotary = False, True
 
     def __init__(self, config: ModelConfig) -> None:
+        self.whole_config = config
         if config.get("model_type") == "gemma4":
             self.prefixes, self.head_names = WRAPPED_PREFIXES, WRAPPED_HEAD_NAMES
-            self.leftovers += r"|model\.((vision|audio)_tower|embed_(vision|audio))\..*"
+            self.leftovers += r"|model\.(audio_tower|embed_audio)\..*"
             config = config.nested("text_config")
         config = config.with_defaults(self.defaults)
-        config.require(use_bidirectional_attention="vision")  # which only an image's tokens heed
+        config.require(use_bidirectional_attention="vision")
+        self.sees_ahead = "use_bidirectional_attention" in config.fields
         num_layers = config.size("num_hidden_layers")
         self.kinds = [*layer_types(config, num_layers, lambda i: (i + 1) % 6 != 0)[:-1], FULL]
         self.keys_are_values = config.flag("attention_k_eq_v", False)
@@ -81,12 +87,19 @@ class Gemma4(Llama):
             raise config.error("a per_layer_config in which layers of one type differ")
         self.sharers_mlp_size = self.mlp_size * (1 + config.flag("use_double_wide_mlp", False))
         self.experts = self._read_experts() if config.flag("enable_moe_block", False) else None
+        if self.whole_config.get("vision_config") is not None:
+            self.expect_images(gemma4.TENSORS)
+        if self.takes_images and self.input_size:
+            self.image_token_id = int(config.number("pad_token_id", 0))
+            if self.image_token_id >= self.spec.vocab_size:
+                raise config.error(f"pad_token_id={self.image_token_id}, past its vocabulary")
 
     def forward(self, load: Loader, token_ids: Traced) -> Traced:
         prefix, spec = load.find(self.prefixes, "embed_tokens.weight"), self.spec
         model = load.at(prefix.removesuffix(".")) if prefix else load
         table = model.matrix("embed_tokens", spec.vocab_size, spec.hidden_size)
         x = model.embed(token_ids, table, _root(spec.hidden_size, load.dtype))
+        x = load.overlay_images(x) if self.takes_images else x
         inputs = self.layer_inputs(model, token_ids, x) if self.input_size else []
         shared: dict[str, _Keys] = {}
         for layer in model.layers("layers", self.num_layers):
@@ -168,7 +181,12 @@ class Gemma4(Llama):
 
     def attention_spec(self, index: int) -> AttentionSpec:
         spec, (count, size) = super().attention_spec(index), self.heads[index]
-        return replace(spec, cache=replace(spec.cache, num_kv_heads=count, head_dim=size))
+        sees_ahead = self.takes_images and self.sees_ahead and self.kinds[index] == SLIDING
+        cache = replace(spec.cache, num_kv_heads=count, head_dim=size, sees_ahead=sees_ahead)
+        return replace(spec, cache=cache)
+
+    def build_image_encoder(self, load: TowerLoader) -> gemma4.Encoder:
+        return gemma4.Encoder(load, ImageConfig.of_gemma4(self.whole_config), self.spec.hidden_size)
 
     def read_windows(self, num_layers: int) -> list[int | None]:
         return [window(self.config) if kind == SLIDING else None for kind in self.kinds]
