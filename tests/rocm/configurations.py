@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from ferrule.backend import Rotary, RotarySpec
-from ferrule.cli.bench.shapes import SHAPES
+from ferrule.cli.bench.shapes import ALL_SHAPES, SHAPES
 from ferrule.models.pooling.recipe import PoolingChoices
 from ferrule_rocm._gpu import kernels
 from ferrule_rocm._gpu.kernels.norm import add_partials
@@ -38,16 +38,18 @@ HYBRID = SHAPES["llama-3.1-8b"] | {
     "full_attention_interval": 2,
     "rope_parameters": None,
 }
+LATENT = ALL_SHAPES["glm-4.7-flash"] | {"mlp_layer_types": ["dense"] * 2}
 
 
 @cache
 def launches_of_every_kind(arch):
     backend, launches = declared(arch), []
     for dtype in ("bfloat16", "float32"):
-        for head_dim in (16, 32, 64, 128, 256):
+        for head_dim in (16, 32, 64, 128, 256, 512):
             launches += record(arch, CAPPED | {"head_dim": head_dim}, dtype)
         launches += record(arch, EXPERTS, dtype)
         launches += record(arch, HYBRID, dtype)
+        launches += record(arch, LATENT, dtype)
         launches += record(arch, SHAPES["llama-3.1-8b"], dtype, pooling=MEAN)
         launches += record(arch, CAPPED, dtype, deterministic=True)
         if "lora" in backend.features:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from ferrule.backend import SPARE_BLOCK, AttentionSpec, CacheSpec, StepLimits
+from ferrule.backend import SPARE_BLOCK, AttentionSpec, CacheSpec, LatentAttentionSpec, StepLimits
 from ferrule.conformance.attention_rig import AttentionRig
 from ferrule.conformance.target import part_setup
 
@@ -137,6 +137,32 @@ def test_large_ragged_steps(target, backend, layer, block_size, dtype):
     rig.step([(short, 1), (middle, 120), (long, 133)])
     forks = [rig.context(400, prefix=long, num_shared_blocks=384 // block_size) for _ in range(20)]
     rig.step([(fork, 1) for fork in forks] + [(rig.context(140), 140)])
+
+
+def latent(num_heads, key_dim, value_dim):
+    cache = CacheSpec(num_kv_heads=1, head_dim=576, latent_dim=512)
+    sizes = {"num_heads": num_heads, "key_dim": key_dim, "value_dim": value_dim}
+    return LatentAttentionSpec(scale=(key_dim + 64) ** -0.5, cache=cache, **sizes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "layer",
+    [latent(20, 192, 256), latent(128, 128, 128), spec(16, 2, 512), spec(8, 1, 512)],
+    ids=["glm", "deepseek", "gemma-26b", "gemma-e2b"],
+)
+def test_heads_of_512(target, backend, layer, dtype):
+    """Prompts, cut contexts and a shared prefix."""
+    if target.device != "cuda":
+        pytest.skip("pass --device cuda")
+    rig = AttentionRig(backend, [layer], rotary_dim=64, dtype=dtype)
+    fill_with_nan(rig)
+    long, short = rig.context(400), rig.context(12)
+    for counts in ((129, 2), (250, 3), (9, 1), (1, 1), (1, 0)):
+        rig.step(list(zip((long, short), counts, strict=True)))
+    forks = [rig.context(146, prefix=long, num_shared_blocks=9) for _ in range(17)]
+    rig.step([(fork, 1) for fork in forks])
 
 
 @pytest.mark.gpu

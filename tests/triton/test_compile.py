@@ -83,6 +83,16 @@ HYBRIDS = {
     },
 }
 
+# Heads of 512, as latents and as they are.
+WIDE = {
+    name: ALL_SHAPES[name] | {"layer_types": None} for name in ("glm-4.7-flash", "gemma-4-26b-a4b")
+}
+WIDE["deepseek-v3"] = WIDE["glm-4.7-flash"] | {
+    "num_attention_heads": 128,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+}
+
 MODES = {
     "plain": Options(),
     "deterministic": Options(deterministic=True),
@@ -113,7 +123,7 @@ def start(tmp_path, recording):
     def start(capability, model, dtype="auto", mode="plain", **limits):
         recorder = recording(capability)
         (tmp_path / "config.json").write_text(
-            json.dumps((MODELS | ZOO | HYBRIDS)[model] | {"num_hidden_layers": 2})
+            json.dumps((MODELS | ZOO | HYBRIDS | WIDE)[model] | {"num_hidden_layers": 2})
         )
         with installed("Recorded") as device:
             config = WorkerConfig(
@@ -194,6 +204,24 @@ def test_a_recurrent_state_stays_in_registers(start, tmp_path, capability, model
         assert " STACK:0 " in usage
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("model", WIDE)
+@pytest.mark.parametrize(
+    ("capability", "dtype", "mode"),
+    [
+        (90, "bfloat16", "plain"),
+        (90, "bfloat16", "deterministic"),
+        (90, "float32", "plain"),
+        (80, "bfloat16", "plain"),
+    ],
+)
+def test_wide_heads_fit(start, capability, model, dtype, mode):
+    _, recorder = start(capability, model, dtype, mode)
+    own = "_multiply_heads", "_store_latent", "_rotate_and_store", "_add_and_normalise"
+    recorder.keep("_attend", "_merge", *own)
+    assert_compile(recorder, capability)
+
+
 def assert_compile(recorder, capability):
     for kernel in recorder.build():
         assert kernel.asm["cubin"]
@@ -269,6 +297,8 @@ def test_experts_and_blocks_stream_through_registers(
         ("pythia-2.8b", "deterministic", {"max_num_seqs": 3, "max_num_batched_tokens": 100}),
         ("windowed-heads-of-256", "plain", {"max_num_seqs": 150}),
         ("qwen3.5-9b", "plain", {"max_num_seqs": 150}),
+        pytest.param("glm-4.7-flash", "plain", {"max_num_seqs": 600}, marks=pytest.mark.slow),
+        pytest.param("gemma-4-26b-a4b", "fp8", {"max_num_seqs": 150}, marks=pytest.mark.slow),
         pytest.param("nemotron-h-8b", "lora", {}, marks=pytest.mark.slow),
         pytest.param("gpt-oss", "plain", {"max_num_seqs": 150}, marks=pytest.mark.slow),
         pytest.param("llama4", "plain", {"max_num_seqs": 150}, marks=pytest.mark.slow),

@@ -10,13 +10,14 @@ import pytest
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ferrule.backend import Options
-from ferrule.cli.bench.shapes import SHAPES
+from ferrule.cli.bench.shapes import ALL_SHAPES
 from ferrule.weights.source import ModelSource
 from ferrule.worker.protocol import WorkerConfig
 from ferrule.worker.worker import Worker
 from ferrule_cuda._gpu.chip import Chip, Launcher
 from tests.triton.stand_ins import Recorded, installed
 
+CUT = {"num_hidden_layers": 3, "layer_types": None}
 # A layer's first norm is in the last kernel of the layer before it.
 LAYERS = {
     ("llama-3.1-8b", None, 1): """
@@ -50,6 +51,35 @@ LAYERS = {
         Linear Route ExpertMLP: multiply pick group multiply_grouped multiply_grouped
         Add Norm: add_and_normalise
     """,
+    # The latent's norm and both rotations ride in the cache write.
+    ("glm-4.7-flash", None, 1): """
+        Linear: multiply
+        Split:
+        Norm: add_and_normalise
+        Linear: multiply
+        Split:
+        Rotary Rotary Norm LatentAttend: multiply_heads store_latent attend merge multiply_heads
+        Linear Add Norm: multiply add_and_normalise
+        Linear Activation: multiply
+        Linear: multiply
+        Linear Route ExpertMLP: multiply pick group multiply_grouped multiply_grouped
+        Elementwise Add Add Norm: add_and_normalise
+    """,
+    ("gemma-4-26b-a4b", None, 1): """
+        Linear: multiply
+        Split Norm Norm Norm Rotary Rotary Attend: rotate_and_store attend merge
+        Linear: multiply
+        Norm Add Norm: add_and_normalise
+        Linear Activation: multiply
+        Linear: multiply
+        Norm: add_and_normalise
+        Norm: add_and_normalise
+        Linear: multiply
+        Norm: add_and_normalise
+        Route ExpertMLP: pick group multiply_grouped multiply_grouped
+        Norm Add: add_and_normalise
+        Norm Add Gain Norm: add_and_normalise
+    """,
 }
 
 
@@ -74,7 +104,7 @@ class Log(Launcher, TorchDispatchMode):
             self.launches = []
             with self:
                 outputs = op(*inputs)
-            self.lines.append(f"{' '.join(w.kind for w in node.work)}: {' '.join(self.launches)}")
+            self.lines.append(" ".join((" ".join(w.kind for w in node.work) + ":", *self.launches)))
             return outputs
 
         node.op = logged
@@ -83,7 +113,7 @@ class Log(Launcher, TorchDispatchMode):
 @pytest.mark.parametrize(("shape", "quantization", "num_tokens"), LAYERS)
 def test_a_layers_launches(tmp_path, monkeypatch, shape, quantization, num_tokens):
     monkeypatch.setattr(Recorded, "recorder", log := Log(), raising=False)
-    (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape] | {"num_hidden_layers": 3}))
+    (tmp_path / "config.json").write_text(json.dumps(ALL_SHAPES[shape] | CUT))
     with installed("Recorded") as device:
         config = WorkerConfig(
             source=ModelSource(str(tmp_path)),
@@ -95,8 +125,8 @@ def test_a_layers_launches(tmp_path, monkeypatch, shape, quantization, num_token
         )
         runner = Worker(config)._runner
     nodes = runner.model.graph.nodes
-    _, second, third = (i - 1 for i, node in enumerate(nodes) if node.kernel == "attention")
-    for node in nodes[second:third]:
-        log.follow(node)
+    for node in nodes:
+        if node.layer == 1:
+            log.follow(node)
     runner.dummy_run(runner.setup.limits.shape(num_tokens))
     assert log.lines == dedent(LAYERS[shape, quantization, num_tokens]).strip().splitlines()

@@ -17,13 +17,16 @@ _CDNA_TILES = {
     64: ((16, 64, 4, 2), (128, 64, 4, 2), (16, 32, 4, 1)),
     128: ((16, 64, 4, 2), (128, 32, 4, 2), (16, 16, 4, 1)),
     256: ((16, 32, 4, 1), (64, 32, 4, 1), (16, 16, 4, 1)),
+    512: ((16, 16, 8, 1), (32, 16, 8, 1), (16, 16, 8, 1)),
 }
 _RDNA_TILES = {
     64: ((16, 32, 4, 1), (64, 32, 4, 1), (16, 16, 8, 1)),
     128: ((16, 16, 4, 1), (64, 16, 8, 1), (16, 16, 16, 1)),
     256: ((16, 32, 8, 1), (32, 32, 8, 1), (16, 16, 8, 1)),
+    512: ((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 16, 1)),
 }
 _RDNA_QUERY_CHANNELS = 128  # a Radeon's registers hold no longer query beside a tile of keys
+_CDNA_QUERY_BYTES = 1024
 _RDNA_MATMUL = {"num_warps": 8, "num_stages": 1}  # spreads the shared tile over more registers
 _RDNA_RAGGED = _RDNA_MATMUL | {"BLOCK_N": 16}
 
@@ -42,12 +45,14 @@ def attention_tiles(
     arch: str, setup: Setup, spec: CacheSpec
 ) -> tuple[AttentionTile, AttentionTile]:
     table = _CDNA_TILES if is_cdna(arch) else _RDNA_TILES
-    narrow, wide, float32 = table[max(power_of_two(spec.latent_dim or spec.head_dim), 64)]
+    size = max(power_of_two(spec.latent_dim or spec.head_dim), 64)
+    narrow, wide, float32 = table[size]
     if setup.dtype.itemsize > 2:
         narrow = wide = float32
     elif setup.options.deterministic:  # a token must meet the same code as a decode and in a prompt
         wide = narrow
-    in_runs = not is_cdna(arch) and spec.head_dim > _RDNA_QUERY_CHANNELS
+    is_long = size * setup.dtype.itemsize > _CDNA_QUERY_BYTES
+    in_runs = is_long if is_cdna(arch) else size > _RDNA_QUERY_CHANNELS
     return AttentionTile(*narrow, in_runs=in_runs), AttentionTile(*wide, in_runs=in_runs)
 
 
@@ -69,8 +74,6 @@ class AmdLauncher(Launcher):
 
 
 class AmdAttention(PagedAttention):
-    max_head_dim = max(_CDNA_TILES)
-
     def __init__(self, setup: Setup, launch: Launcher, arch: str) -> None:
         super().__init__(setup, launch)
         self._tiles = [attention_tiles(arch, setup, spec) for spec in setup.cache_groups]

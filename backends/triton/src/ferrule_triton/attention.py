@@ -15,18 +15,19 @@ from .kernels.latent import store_latent
 from .kernels.rotary import RotaryArgs, rotate_and_store
 from .plan import WIDE_LANES, Planner
 
+_MAX_HEAD_DIM = 512
+
 
 class PagedAttention(Attention):
     overlays_caches = True
-    max_head_dim = 512
 
     def __init__(self, setup: Setup, launch: Launcher) -> None:
         super().__init__(setup)
         for spec in setup.cache_groups:
-            if (size := spec.latent_dim or spec.head_dim) > self.max_head_dim:
+            if (size := spec.latent_dim or spec.head_dim) > _MAX_HEAD_DIM:
                 raise ValueError(
-                    f"the model's heads have {size} channels, and this GPU's kernels take up "
-                    f"to {self.max_head_dim}; use another device"
+                    f"the model's heads have {size} channels, and the GPU kernels take up "
+                    f"to {_MAX_HEAD_DIM}; use another device"
                 )
             if spec.latent_dim and setup.options.fp8_cache:
                 raise ValueError("a latent cache cannot be in FP8; use kv_cache_dtype='auto'")

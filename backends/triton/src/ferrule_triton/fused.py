@@ -71,6 +71,7 @@ class AddNorm(Prefetcher):
         branch_norm: Applied to the branch, before `scale` and the gates.
         extras: What the inputs after the stream and the branch are: the LoRA "slots" of `first`,
             "gates" with a factor for each row of the branch, or an "other" branch.
+        gain: One factor for all of the sum.
         norm_is_of_residual: `norm` takes the stream as it was before the sum.
         copies_residual: A later node reads the stream as it was.
     """
@@ -80,6 +81,7 @@ class AddNorm(Prefetcher):
     branch_norm: Norm | None
     scale: float | None
     extras: tuple[str, ...]
+    gain: Tensor | None
     norm: Norm | None
     norm_is_of_residual: bool
     gives_fp8: bool
@@ -95,7 +97,7 @@ class AddNorm(Prefetcher):
             partials = self.first.under(given.get("slots")).onto(stream, x, self.then)
         else:
             partials = _stacked(x)
-        if partials is None and others is None and not self.norm:
+        if partials is None and others is None and self.gain is None and not self.norm:
             return stream
         normed = add_and_normalise(
             self.launch,
@@ -106,6 +108,7 @@ class AddNorm(Prefetcher):
             scale=self.scale,
             gates=given.get("gates"),
             others=others,
+            stream_gain=self.gain,
             add_last=self.norm_is_of_residual,
             fp8=self.gives_fp8,
         )
@@ -113,7 +116,8 @@ class AddNorm(Prefetcher):
 
 
 def normalize(launch: Launcher, norm: Norm, gives_fp8: bool, x: Tensor) -> Tensor | ScaledTensor:
-    normed = add_and_normalise(launch, x.view(-1, norm.spec.size), None, norm, fp8=gives_fp8)
+    rows = x if x.shape[1] == norm.spec.size else x.view(-1, norm.spec.size)
+    normed = add_and_normalise(launch, rows, None, norm, fp8=gives_fp8)
     return normed if gives_fp8 else normed.values.view(x.shape)
 
 

@@ -4,7 +4,7 @@ and two kernels that add and normalise."""
 from collections.abc import Iterable
 from functools import partial
 from itertools import repeat
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -32,6 +32,7 @@ from ferrule.backend import (
     Mul,
     Node,
     Norm,
+    NormSpec,
     Overlay,
     Projection,
     Rotary,
@@ -161,7 +162,8 @@ class _Rules(Fusion):
 
     def _add_norm(self, add: Node) -> None:
         adds, (residual, *others, branch) = self._addends(add)
-        norm = self._norm_after(add, residual)
+        gain = self._gain_after(add)
+        norm = self._norm_after(gain or add, residual)
         is_of_residual = norm is not None and norm.inputs[0] is residual
         gating, scaling, branch_norm = steps = self._last_steps(branch)
         taken = [node for node in reversed(steps) if node]
@@ -178,6 +180,7 @@ class _Rules(Fusion):
             branch_norm=branch_norm.op if branch_norm else None,
             scale=scaling.op.spec.constant if scaling else None,
             extras=tuple(extras),
+            gain=gain.op.weight if gain else None,
             norm=norm.op if norm else None,
             norm_is_of_residual=is_of_residual,
             gives_fp8=norm is not None and self._only_fp8_reads(norm.output),
@@ -185,9 +188,9 @@ class _Rules(Fusion):
         node = self.fuse(
             "matmul+" * bool(matmul) + "add" + "+norm" * bool(norm),
             kernel,
-            [*(matmul.nodes if matmul else taken), *adds, *([norm] if norm else [])],
+            [*(matmul.nodes if matmul else taken), *adds, *filter(None, (gain, norm))],
             [residual, branch, *extras.values()],
-            add.outputs + (norm.outputs if norm else ()),
+            (gain or add).outputs + (norm.outputs if norm else ()),
         )
         self._takes_partials(node, *others, *([] if matmul else [branch]))
 
@@ -202,6 +205,11 @@ class _Rules(Fusion):
             if inner and not self._norm_after(inner, min(inner.inputs, key=place)):
                 return [inner, add], sorted((*inner.inputs, other), key=place)
         return [add], sorted(add.inputs, key=place)
+
+    def _gain_after(self, add: Node) -> Node | None:
+        gain = self.following(add, Gain)
+        is_alone = gain and gain is self.sole_reader(add.output)
+        return gain if gain and is_alone and len(gain.op.weight) == 1 else None
 
     def _norm_after(self, add: Node, residual: Value) -> Node | None:
         norm = self._over_whole_rows(self.following(add, Norm))
@@ -310,6 +318,8 @@ class _Rules(Fusion):
         """A part stays a view if its readers take one, and nothing else could overwrite it."""
 
         def takes_views(reader: Node) -> bool:
+            if reader.kernel == "norm":
+                return cast(NormSpec, reader.work[0].spec).size == reader.output.width
             return reader.kernel in _STRIDED_KERNELS or reader.is_a(Concat)
 
         is_private = self.sole_reader(node.inputs[0]) is not None

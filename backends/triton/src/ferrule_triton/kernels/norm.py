@@ -23,12 +23,15 @@ def add_and_normalise(
     scale: float | None = None,
     gates: Tensor | None = None,
     others: Tensor | None = None,
+    stream_gain: Tensor | None = None,
     add_last: bool = False,
     fp8: bool = False,
 ) -> ScaledTensor:
     """Adds `branch_norm(partials) * scale * gates` and `others` to `stream`, and normalises it.
 
     The sum is in place. `others` are partial sums too, and `gates` has one value a row.
+    `stream_gain` is one factor for all of the sum. If nothing changes `stream`, it may be some
+    columns of a wider tensor.
     With `add_last`, the norm is of the stream before that. With no norm, the result is `stream`.
     """
     num_rows, size = stream.shape
@@ -51,7 +54,9 @@ def add_and_normalise(
         scale,
         gates,
         others,
+        stream_gain,
         SIZE=size,
+        GAP=stream.stride(0) - size,
         NUM_PARTIALS=num_partials,
         NUM_OTHERS=0 if others is None else len(others),
         CENTRED=is_centred(norm),
@@ -97,7 +102,9 @@ def _add_and_normalise(
     scale,
     gates,
     others,
+    stream_gain,
     SIZE: tl.constexpr,
+    GAP: tl.constexpr,
     NUM_PARTIALS: tl.constexpr,
     NUM_OTHERS: tl.constexpr,
     CENTRED: tl.constexpr,
@@ -115,6 +122,8 @@ def _add_and_normalise(
         shift = tl.load(bias + columns, mask).to(tl.float32)
     wait_for_inputs(CHAINED)
 
+    if GAP:
+        stream += tl.program_id(0).to(tl.int64) * GAP
     x = tl.load(stream + at, mask, other=0.0).to(tl.float32)
     total = x
     if NUM_OTHERS:
@@ -131,7 +140,9 @@ def _add_and_normalise(
         if gates is not None:
             branch *= tl.load(gates + tl.program_id(0)).to(tl.float32)
         total += branch
-    if NUM_PARTIALS or NUM_OTHERS:
+    if stream_gain is not None:
+        total *= tl.load(stream_gain)
+    if NUM_PARTIALS or NUM_OTHERS or stream_gain is not None:
         tl.store(stream + at, total, mask)
         if not ADD_LAST:
             x = total
