@@ -71,7 +71,7 @@ MODELS = {
         "glm4_moe",
         {"num_nextn_predict_layers": 1, "use_qk_norm": False, "partial_rotary_factor": 1.0},
     ),
-    "gpt-oss": ("gpt_oss", {"swiglu_limit": 7.0}),
+    "gpt-oss": ("gpt_oss", {}),
     "llama4": ("llama4", {"attn_scale": 0.1, "rope_scaling": SCOUTS_ROPE}),
     "llama4 as Maverick": (
         "llama4",

@@ -7,8 +7,8 @@ import pytest
 from ferrule.cli import main
 from tests.models.test_families import assert_right, rewrite_tensors, run
 from tests.models.test_zoo import tiny_fields
-from tests.support.logprobs import small_worker
-from tests.support.tiny_models import SCOUTS_ROPE, save_tiny
+from tests.support.logprobs import rows_of, small_worker
+from tests.support.tiny_models import SCOUTS_ROPE, reference_rows, save_tiny
 
 pytestmark = pytest.mark.devices("cpu")
 
@@ -43,6 +43,15 @@ def test_no_op_is_left_to_its_reference(device, tmp_path, name):
     (tmp_path / "config.json").write_text(json.dumps(tiny_fields(name)))
     with small_worker(tmp_path, device, load_format="dummy", enforce_eager=True) as worker:
         assert all(node.kernel for node in worker._runner.model.graph.nodes)
+
+
+@pytest.mark.parametrize("fields", [{"swiglu_limit": 100.0}, {"swiglu_alpha": 1.0}], ids=str)
+def test_gpt_oss_follows_the_fields_of_its_activation(tmp_path, fields):
+    """The tiny model's values are large enough for its usual limit to show."""
+    folder = save_tiny(tmp_path, "gpt_oss", **fields)
+    assert_right(folder, completions := run(folder, "cpu"))
+    (folder / "config.json").write_text(json.dumps(tiny_fields("gpt_oss")))
+    assert (rows_of(completions) - reference_rows(folder, completions)).abs().max() > 0.1
 
 
 def test_glm_leaves_its_drafter_unread(tmp_path):

@@ -169,7 +169,6 @@ TINY_MODELS = {
             **_EXPERTS,
             **WINDOW,
             "head_dim": 32,
-            "swiglu_limit": 1.5,
             "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "truncate": False, **SWITCH},
         },
     ),
@@ -371,6 +370,9 @@ def randomize(model):
             parameter.data.copy_(0.25 * noise + 1)
         elif model.config.model_type.startswith("gemma4") and name.endswith("q_norm.weight"):
             parameter.data.copy_((0.25 * noise + 1) / len(noise) ** 0.5)  # it has no other scale
+        elif model.config.model_type == "gpt_oss" and parameter.ndim == 3:
+            gain = 4 if "gate_up" in name else 0.15  # enough for many values to meet the limit
+            parameter.data.copy_(gain * noise / parameter.shape[1] ** 0.5)
         elif parameter.ndim <= 1:
             parameter.data.copy_(0.25 * noise + name.endswith("weight"))
         else:
