@@ -208,7 +208,8 @@ def xla(session: nox.Session) -> None:
     """The XLA backend on the processor, in an environment with the older torch that it needs."""
     if session.venv_backend == "micromamba":  # a quarter of the size: PyPI's torch brings CUDA
         session.conda_install("pytorch-cpu=2.9.1", channel="conda-forge")
-    session.install("-e", "core", "-e", "backends/xla[runtime]", "pytest", "pytest-timeout")
+    packages = ("core", "backends/xla[runtime]", "backends/static")
+    session.install(*(f"--editable={package}" for package in packages), "pytest", "pytest-timeout")
     env = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1", "FERRULE_TEST_PYTHON": sys.executable}
     arguments = session.posargs or ["-m", "not slow"]
     session.run("python", "-m", "pytest", "tests/xla", "tests/chips", *arguments, env=env)

@@ -97,9 +97,9 @@ def _building_each_key_once(module, name):
     module = importlib.import_module(module)
     build = getattr(module, name)
 
-    def once(step):
+    def once(step, *args):
         if step.key not in _built:
-            _built[step.key] = build(step)
+            _built[step.key] = build(step, *args)
         return _built[step.key]
 
     return mock.patch.object(module, name, once)

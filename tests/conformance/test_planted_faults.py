@@ -35,8 +35,6 @@ from ferrule.backend import (
     Weight,
 )
 from ferrule.conformance import CHECKS, Target, Unsupported
-from ferrule_cpu.attention import CpuAttention
-from ferrule_cpu.backend import CpuBackend
 from ferrule_static.backend import StaticBackend
 from ferrule_static.graphs import StrictGraphs
 
@@ -354,7 +352,7 @@ def test_a_fault_in_a_recurrent_kernel_is_found(monkeypatch, fault):
             module.forward = partial(forward, kind.forward, module)
         return module
 
-    monkeypatch.setattr(CpuBackend, "lower", lower)
+    monkeypatch.setattr("ferrule_cpu.backend.CpuBackend.lower", lower)
     with Target("cpu") as target, pytest.raises(AssertionError, match=message):
         BY_NAME[f"recurrent/{layer}/bfloat16"].run(target)
 
@@ -557,6 +555,8 @@ def test_a_lone_op_that_is_skipped_is_found(monkeypatch, name, lower):
     ids=["ignores the offsets", "overlays nothing"],
 )
 def test_a_fault_in_overlaid_caches_is_found(monkeypatch, fault, message):
+    from ferrule_cpu.attention import CpuAttention  # tests/chips imports this file without it
+
     real = CpuAttention.allocate_in_pages
     monkeypatch.setattr(CpuAttention, "allocate_in_pages", lambda *args: fault(real, *args))
     with Target("cpu") as target, pytest.raises(AssertionError, match=message):

@@ -1,6 +1,7 @@
 """Paged attention whose work follows the step's contexts, so that buckets need not bound them."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,38 +10,60 @@ import torch
 from jax import Array, lax
 from torch import Tensor
 
-from ferrule.backend import SPARE_BLOCK, Attention, AttentionSpec, Batch, Layout, Plan, padded
+from ferrule.backend import (
+    SPARE_BLOCK,
+    Attention,
+    AttentionSpec,
+    Batch,
+    CacheSpec,
+    Layout,
+    Plan,
+    padded,
+)
+
+from .pallas import pallas_attention
+from .softmax import Rule, Sums, Tile, by_token, sinks_by_row
 
 _TILE_LEN = 32  # queries of one sequence that read their context together
-_CHUNK_LEN = 128  # keys read at once: no fewer than a tile, so each query sees one of the first
+_CHUNK_LEN = 128  # keys that are read at once
 
 torch.library.define(
     "ferrule_jax::paged_attention",
-    "(Tensor query, Tensor cache, Tensor positions, Tensor block_table, Tensor tiles,"
-    " Tensor num_tiles, *, int block_size, float scale, float? cap, int window) -> Tensor",
+    "(Tensor query, Tensor cache, Tensor? sinks, Tensor positions, Tensor block_table,"
+    " Tensor tile_seqs, Tensor tile_tokens, Tensor num_tiles, *, bool in_pallas, int block_size,"
+    " int head_dim, int value_dim, int num_parts, int num_kv_heads, float scale, float? cap,"
+    " int? window, bool is_chunked) -> Tensor",
 )
-torch.library.register_fake(
-    "ferrule_jax::paged_attention", lambda query, *_, **__: query.new_empty(query.shape)
-)
+
+
+@torch.library.register_fake("ferrule_jax::paged_attention")
+def _result(query: Tensor, *_: Any, head_dim: int, value_dim: int, **__: Any) -> Tensor:
+    return query.new_empty(len(query), query.shape[1] // head_dim * value_dim)
+
+
+def paged_attention(*arrays: Any, in_pallas: bool, **fields: Any) -> Array:
+    return (pallas_attention if in_pallas else _plain_attention)(*arrays, rule=Rule(**fields))
 
 
 class JaxAttention(Attention):
     def plan(self, layout: Layout) -> Plan:
-        bucket, starts, num_groups = layout.bucket, layout.query_starts.tolist(), len(layout.slots)
-        tiles = [
-            (seq, first, starts[seq + 1] - 1)
-            for seq in range(len(starts) - 1)
-            for first in range(starts[seq], starts[seq + 1], _TILE_LEN)
-        ]
+        bucket, starts, num_groups = layout.bucket, layout.query_starts, len(layout.slots)
+        tile_len = min(bucket.max_query_len, _TILE_LEN)
+        max_tiles = bucket.num_seqs + (bucket.num_tokens - bucket.num_seqs) // tile_len
+        seqs = np.arange(len(starts) - 1).repeat(layout.query_lens)
+        firsts = np.flatnonzero((np.arange(len(seqs)) - starts[seqs]) % tile_len == 0)
+        lasts = starts[seqs[firsts] + 1] - 1
+        tokens = np.minimum(firsts[:, None] + np.arange(tile_len), lasts[:, None])
         tables = padded(layout.block_tables, num_groups, bucket.num_seqs, bucket.max_seq_blocks)
         return {
             "slots": padded(layout.slots, num_groups, bucket.num_tokens, fill=SPARE_BLOCK),
             "block_tables": tables,
-            "tiles": padded(np.array(tiles), bucket.num_seqs + bucket.num_tokens // _TILE_LEN, 3),
-            "num_tiles": np.array(len(tiles), np.int32),
+            "tile_seqs": padded(seqs[firsts], max_tiles),
+            "tile_tokens": padded(tokens, max_tiles, tile_len),
+            "num_tiles": np.array(len(firsts), np.int32),
         }
 
-    def attend(
+    def attend_with_sinks(
         self,
         query: Tensor,
         key: Tensor,
@@ -48,64 +71,77 @@ class JaxAttention(Attention):
         cache: Tensor,
         spec: AttentionSpec,
         batch: Batch,
+        sinks: Tensor | None,
     ) -> Tensor:
-        plan, table = batch.plan, batch.plan["block_tables"][spec.group]
-        stored = torch.cat((key, value), dim=1).view(-1, *cache.shape[1:])
-        cache.index_put_((plan["slots"][spec.group],), stored)
+        plan, parts = batch.plan, [key] if spec.cache.latent_dim else [key, value]
+        heads = torch.cat(parts, dim=1).unflatten(1, (-1, spec.head_dim))
+        self._store(cache, plan["slots"][spec.group], heads)
         return torch.ops.ferrule_jax.paged_attention(
-            *(query, cache, batch.positions, table, plan["tiles"], plan["num_tiles"]),
+            *(query, cache, sinks, batch.positions, plan["block_tables"][spec.group]),
+            *(plan["tile_seqs"], plan["tile_tokens"], plan["num_tiles"]),
+            in_pallas=isinstance(self, PallasAttention),
             block_size=self.setup.block_size,
+            head_dim=spec.head_dim,
+            value_dim=spec.cache.latent_dim or spec.head_dim,
+            num_parts=len(parts),
+            num_kv_heads=spec.cache.num_kv_heads,
             scale=spec.scale,
             cap=spec.cache.soft_cap,
-            window=spec.cache.window or table.shape[1] * self.setup.block_size,
+            window=spec.cache.window,
+            is_chunked=spec.cache.is_chunked,
         )
 
+    def _store(self, cache: Tensor, slots: Tensor, heads: Tensor) -> None:
+        cache.index_put_((slots,), heads.view(-1, *cache.shape[1:]))
 
-@partial(jax.jit, static_argnames=("block_size", "scale", "cap", "window"))
-def paged_attention(
+
+class PallasAttention(JaxAttention):
+    """A block holds each head's tokens together, as the matrices that the kernel multiplies."""
+
+    def allocate(self, spec: CacheSpec, num_blocks: int) -> Tensor:
+        num_rows = num_blocks * self.setup.block_size * spec.token_width // spec.head_dim
+        return self.setup.buffers.zeros((num_rows, spec.head_dim), self.setup.dtype)
+
+    def _store(self, cache: Tensor, slots: Tensor, heads: Tensor) -> None:
+        size, count = self.setup.block_size, heads.shape[1]
+        firsts = slots // size * size * count + slots % size
+        rows = firsts[:, None] + size * torch.arange(count, dtype=torch.int32, device=slots.device)
+        cache.index_put_((rows.flatten(),), heads.flatten(0, 1))
+
+
+@partial(jax.jit, static_argnames="rule")
+def _plain_attention(
     query: Array,  # [num_tokens, num_heads * head_dim]
-    cache: Array,  # [num_slots, 2, num_kv_heads, head_dim]
+    cache: Array,  # [num_slots, 1 or 2, num_kv_heads, head_dim]
+    sinks: Array | None,
     positions: Array,
     block_table: Array,
-    tiles: Array,  # [max_tiles, 3]: its sequence, its first token, and that sequence's last
+    tile_seqs: Array,
+    tile_tokens: Array,  # [max_tiles, tile_len] A short tile repeats its last token.
     num_tiles: Array,
-    *,
-    block_size: int,
-    scale: float,
-    cap: float | None,
-    window: int,
+    rule: Rule,
 ) -> Array:
-    """For each real tile, an online softmax over the chunks of context that it sees."""
-    tile_len, (num_kv_heads, head_dim) = min(len(query), _TILE_LEN), cache.shape[2:]
-    einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
+    tile_len, num_heads, size = (
+        tile_tokens.shape[1],
+        query.shape[1] // rule.head_dim,
+        rule.block_size,
+    )
+    empty = Sums.of(sinks_by_row(sinks, num_heads, tile_len, rule), rule)
 
-    def attend_tile(tile: Array, result: Array) -> Array:
-        seq, first, last = tiles[tile]
-        tokens = jnp.minimum(first + jnp.arange(tile_len), last)
-        queries, own = (
-            query[tokens].reshape(tile_len, num_kv_heads, -1, head_dim),
-            positions[tokens],
-        )
-        oldest, newest = jnp.maximum(own[0] - window + 1, 0), own[-1]
+    def attend_tile(index: Array, result: Array) -> Array:
+        tokens, blocks = tile_tokens[index], block_table[tile_seqs[index]]
+        tile = Tile.of(query[tokens], positions[tokens], rule)
+        oldest, newest = tile.oldest[0, 0], tile.newest[-1, 0]
 
-        def add_chunk(chunk: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
-            old_peak, total, values = sums
-            places = oldest + chunk * _CHUNK_LEN + jnp.arange(_CHUNK_LEN)
-            reads = jnp.minimum(places, newest)  # a slot that no query sees may hold NaN
-            context = cache[block_table[seq, reads // block_size] * block_size + reads % block_size]
-            scores = einsum("qhgd,khd->qhgk", queries, context[:, 0]) * scale
-            if cap:
-                scores = cap * jnp.tanh(scores / cap)
-            distance = (own[:, None] - places)[:, None, None]
-            scores = jnp.where((distance >= 0) & (distance < window), scores, -jnp.inf)
-            peak = jnp.maximum(old_peak, scores.max(-1, keepdims=True))
-            weights, decay = jnp.exp(scores - peak), jnp.exp(old_peak - peak)
-            total = total * decay + weights.sum(-1, keepdims=True)
-            return peak, total, values * decay + einsum("qhgk,khd->qhgd", weights, context[:, 1])
+        def add_chunk(chunk: Array, sums: Sums) -> Sums:
+            first = oldest + chunk * _CHUNK_LEN
+            reads = jnp.minimum(first + jnp.arange(_CHUNK_LEN), newest)  # later ones may be NaN
+            context = cache[blocks[reads // size] * size + reads % size].transpose(1, 2, 0, 3)
+            return sums.add(tile, context[0], context[-1], first, rule)
 
-        values = jnp.zeros(queries.shape, jnp.float32)
-        sums: tuple[Array, ...] = (values[..., :1] - jnp.inf, values[..., :1], values)
-        _, total, values = lax.fori_loop(0, (newest - oldest) // _CHUNK_LEN + 1, add_chunk, sums)
-        return result.at[tokens].set((values / total).reshape(tile_len, -1).astype(query.dtype))
+        sums = lax.fori_loop(0, (newest - oldest) // _CHUNK_LEN + 1, add_chunk, empty)
+        rows = (sums.values / sums.total).astype(query.dtype)
+        return result.at[tokens].set(by_token(rows, tile_len))
 
-    return lax.fori_loop(0, num_tiles, attend_tile, jnp.zeros_like(query))
+    zeros = jnp.zeros((len(query), num_heads * rule.value_dim), query.dtype)
+    return lax.fori_loop(0, num_tiles, attend_tile, zeros)

@@ -1,15 +1,13 @@
-"""What the backend declares, and its buckets."""
+"""The backend's parts, and its buckets."""
 
 import os
 from functools import partial
 from importlib.metadata import version
 
-import torch
 from torch import nn
 
 from ferrule.backend import (
     AheadOfTime,
-    Backend,
     Buckets,
     Graph,
     Program,
@@ -24,19 +22,14 @@ from ferrule.backend import (
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 os.environ.setdefault("ENABLE_RUNTIME_UPTIME_TELEMETRY", "0")
 
-from .attention import JaxAttention
+from .attention import JaxAttention, PallasAttention
 from .convert import to_stablehlo
+from .declarations import PLATFORMS, Declarations
 from .experts import JaxExperts
 from .runtime import Arrays, JaxMemory, JaxTransfers, load
 
 
-class JaxBackend(Backend):
-    dtypes = (torch.bfloat16, torch.float32)
-    features = Backend.features | {"images", "lora", "pooling", "recurrent"}
-    features |= {"weight_updates", "processed_logprobs"}
-    max_num_batched_tokens = 512
-    max_num_seqs = 32
-
+class JaxBackend(Declarations):
     def lower(self, module: nn.Module, setup: Setup) -> nn.Module:
         if isinstance(module, Graph):
             return lower_layers(chunk_scans(module), partial(self.lower, setup=setup))
@@ -46,7 +39,7 @@ class JaxBackend(Backend):
         return Arrays()
 
     def attention(self, setup: Setup) -> JaxAttention:
-        return JaxAttention(setup)
+        return (PallasAttention if self.pallas else JaxAttention)(setup)
 
     def graphs(self, setup: Setup) -> AheadOfTime:
         return JaxGraphs(setup)
@@ -66,7 +59,8 @@ class JaxGraphs(AheadOfTime):
         return Buckets(map(self.setup.limits.shape, (16, 128, 512, 2048)))
 
     def build(self, step: StepFunction) -> bytes:
-        return to_stablehlo(step)
+        only = self.setup.options.backend_options.get("pallas")  # a kernel is for one platform
+        return to_stablehlo(step, (only,) if only else PLATFORMS)
 
     def load(self, code: bytes, step: StepFunction) -> Program:
         return load(code, step.signature)

@@ -1,6 +1,7 @@
-"""From a step's export to StableHLO, for both of the platforms. It needs no chip."""
+"""From a step's export to StableHLO, for the platforms named. It needs no chip."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from .dtypes import abstract, jax_dtype, to_numpy
 from .operators import RESHAPES, RULES
 
 
-def to_stablehlo(step: StepFunction) -> bytes:
+def to_stablehlo(step: StepFunction, platforms: Sequence[str] = ("cpu",)) -> bytes:
     program = _with_known_operators(step.export())
     specs = program.graph_signature.input_specs
     constants = [to_numpy(program.constants[spec.target]) for spec in specs if spec.target]
@@ -28,7 +29,7 @@ def to_stablehlo(step: StepFunction) -> bytes:
     packed = jax.ShapeDtypeStruct((step.upload_size,), jnp.int32)
     buffers = map(abstract, step.signature.inputs.values())
     with jax.default_matmul_precision("highest"):  # or a TPU would round float32 to bfloat16
-        exported = jax.export.export(jax.jit(function), platforms=("cpu", "tpu"))(packed, *buffers)
+        exported = jax.export.export(jax.jit(function), platforms=platforms)(packed, *buffers)
     return bytes(exported.serialize())
 
 

@@ -1,0 +1,28 @@
+"""What the backend declares. It needs no JAX."""
+
+import torch
+
+from ferrule.backend import Backend, Options
+
+PLATFORMS = "cpu", "tpu"
+
+
+class Declarations(Backend):
+    dtypes = (torch.bfloat16, torch.float32)
+    features = Backend.features | {"images", "lora", "pooling", "recurrent"}
+    features |= {"weight_updates", "processed_logprobs"}
+    features |= {"attention_sinks", "chunked_attention", "latent_attention"}
+    option_names = frozenset({"pallas"})
+    max_num_batched_tokens = 512
+    max_num_seqs = 32
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self.pallas = options.backend_options.get("pallas")
+        if self.pallas not in (None, *PLATFORMS):
+            raise ValueError(
+                "backend_options: pallas must be the platform to build the kernel for, 'tpu' or "
+                f"'cpu', not {self.pallas!r}"
+            )
+        if self.pallas:  # the kernel takes a block at a time, in whole tiles of the chip's
+            self.block_sizes = (128, 256)
