@@ -30,14 +30,14 @@ _SHOWN = re.compile(
     r"|VLLM_(PROMPT|DECODE)_(BS|QUERY|SEQ|CTX|BLOCK)_BUCKET_(MIN|STEP|MAX)"
     r"|VLLM_(BUCKETING_STRATEGY|GRAPH_RESERVED_MEM|GRAPH_PROMPT_RATIO|SKIP_WARMUP)"
     r"|VLLM_(EXPONENTIAL_BUCKETING|PROMPT_USE_FUSEDSDPA|FP32_SOFTMAX)|TPU_ACCELERATOR_TYPE"
-    r"|OMP_NUM_THREADS|HF_HUB_OFFLINE"
+    r"|JAX_PLATFORMS|OMP_NUM_THREADS|HF_HUB_OFFLINE"
 )
 # Of these, only that they are set.
 _NOTED = ("HF_TOKEN", "HF_HOME", "HF_ENDPOINT", "HTTPS_PROXY", "https_proxy", "LD_PRELOAD")
 
 # They come with a vendor's build of PyTorch, so no package requires them.
 _VENDOR_PACKAGES = re.compile(
-    r"(pytorch-)?triton(-\w+)?|habana-torch-plugin|libtpu|onnxruntime(-\w+)?"
+    r"(pytorch-)?triton(-\w+)?|habana-torch-plugin|jaxlib|libtpu|onnxruntime(-\w+)?"
 )
 
 _SECRET_NAME = re.compile("TOKEN|KEY|SECRET|PASS|CREDENTIAL|AUTH", re.IGNORECASE)

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 HOW_TO_INSTALL = (
     "install one from Ferrule's repository: `pip install ./backends/cpu` for any processor, "
-    "`./backends/cuda` for an NVIDIA GPU, or `./backends/NAME` for hpu, rocm, xla, xpu or onnx"
+    "`./backends/cuda` for an NVIDIA GPU, or `./backends/NAME` for hpu, rocm, xla, xpu, onnx or jax"
 )
 
 
