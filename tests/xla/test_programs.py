@@ -183,3 +183,12 @@ def test_the_experts_loop_runs_only_the_tiles_in_use(buffers):
     got = looped.matmul(x, weight, experts, count).cpu()
     torch.testing.assert_close(got[:3], tiles[:3] @ matrices[[2, 0, 2]].mT)
     assert not got[3].any()
+
+
+def test_programs_that_differ_only_in_their_wiring_are_not_shared(buffers, parts):
+    tracer, _, _, upload = parts
+    x, y = (buffers.put("", torch.tensor([value])) for value in (2.0, 5.0))
+    for other, expected in ((y, 7), (x, 4)):
+        step = step_function(lambda _, other=other: {"sum": x + other, "product": x * y})
+        program = tracer.compile(replace(step, weights={"x": x, "y": y}), upload(0, 0))
+        assert [each.item() for each in program(upload(0, 0)).values()] == [expected, 10]

@@ -4,18 +4,20 @@ Left to itself torch_xla traces every step anew, and a failed compilation loses 
 the step wrote. Here a step is traced once, and its writes are taken back before it compiles.
 """
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from itertools import compress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ferrule.backend import Program, StepFunction
 
-from .runtime import metrics, native, torch_xla
+from .runtime import metrics, native, torch_xla, xla_builder
 
 _trace: ContextVar["_Trace | None"] = ContextVar("trace", default=None)
 
@@ -56,7 +58,7 @@ def compile(step: StepFunction, example: Tensor) -> Program:
 
         for piece in pieces:
             results = native._run_cached_graph(piece.key, [*map(find, piece.inputs)])
-            _replace(piece.written, results[len(piece.outputs) :])
+            _replace(piece.written, results[len(piece.outputs) : -1])
             values.update(zip(piece.outputs, results, strict=False))
             values = {
                 i: x for i, x in values.items() if i in kept or last_reads.get(i) is not piece
@@ -100,6 +102,7 @@ class _Trace:
         order, _ = native._get_tensors_xla_device_data_node([*outputs, *donated.values()])
         written = [donated[i] for i in sorted(donated, key=[*order, *donated].index)]
         results, first = [*outputs, *written], len(self._values)
+        results.append(_seal(results))
         inputs = self._inputs(results)
         with _donating():
             key = native._get_graph_hash(results)
@@ -128,6 +131,22 @@ class _Trace:
         value_ids, _ = native._get_tensors_xla_device_data_node(self._values)
         self._known: dict[int, Tensor | int] = {i: number for number, i in enumerate(value_ids)}
         self._known.update(zip(self._buffer_ids, self._buffers, strict=True))
+
+
+def _seal(results: Sequence[Tensor]) -> Tensor:
+    """One more result, whose hash follows the wiring of the others.
+
+    torch_xla's own takes inputs of one shape for alike, and may run `x + y` in place of `x + x`.
+    """
+    wiring = hashlib.sha256(native._get_xla_tensors_text(results).encode()).hexdigest()
+    zero = torch.zeros((), dtype=torch.float32, device=results[0].device)
+    return native._xla_user_computation(f"xla::{wiring}", [zero], _identity())[0]
+
+
+@cache
+def _identity() -> Any:
+    scalar = xla_builder.mkshape(xla_builder.Type.F32, ())
+    return xla_builder.create_computation("identity", lambda x: x, [scalar])
 
 
 def _replace(tensors: Sequence[Tensor], contents: Sequence[Tensor]) -> None:
