@@ -22,6 +22,11 @@ PARAMS = [
     SamplingParams(seed=7, top_p=0.9, frequency_penalty=0.4, max_tokens=24, logprobs=0),
 ]
 
+OPTIONS = {
+    "gpt_oss": "attention_sinks",
+    "llama4": "chunked_attention",
+    "deepseek_v3": "latent_attention",
+}
 
 beside_the_cpu = pytest.mark.skipif(
     "cpu" not in {each.name for each in discover()}, reason="needs the CPU backend"
@@ -88,11 +93,12 @@ def test_a_tiny_encoder_matches_transformers(chip, tmp_path):
     "name",
     [
         *(pytest.param(name, marks=pytest.mark.quick("xla")) for name in ("mixtral", "qwen3_5")),
-        *("gemma2", "granite4"),
+        *("gemma2", "granite4", "gemma4_moe", *OPTIONS),
     ],
 )
 def test_a_tiny_model_matches_transformers(chip, tmp_path, name):
     """The first prompt is longer than a chunk of a scan."""
+    needs(chip, OPTIONS.get(name, "sliding_window"))
     folder, prompts = save_tiny(tmp_path, name), random_prompts(VOCAB_SIZE, 70, 21, 3)
     with small_worker(folder, chip.device) as worker, chip.compiling_nothing():
         completions = greedy_completions(worker, prompts, 8)

@@ -44,7 +44,7 @@ def step(dtype):
     tokens = np.array([range(8), [8] * 8, [0] * 8], np.int32)
     positions = np.array([*range(300, 308), 4, *[0] * 7], np.int32)
     table, seqs = np.array([[3, 1, 4], [2, 0, 0]], np.int32), np.array([0, 1, 0], np.int32)
-    return query, cache, None, positions, table, seqs, tokens, np.int32(2)
+    return query, cache, None, positions, positions, table, seqs, tokens, np.int32(2)
 
 
 RULE = Rule(128, 128, 128, 2, 2, scale=0.1, cap=None, window=None, is_chunked=False)

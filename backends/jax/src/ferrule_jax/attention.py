@@ -29,10 +29,10 @@ _CHUNK_LEN = 128  # keys that are read at once
 
 torch.library.define(
     "ferrule_jax::paged_attention",
-    "(Tensor query, Tensor cache, Tensor? sinks, Tensor positions, Tensor block_table,"
-    " Tensor tile_seqs, Tensor tile_tokens, Tensor num_tiles, *, bool in_pallas, int block_size,"
-    " int head_dim, int value_dim, int num_parts, int num_kv_heads, float scale, float? cap,"
-    " int? window, bool is_chunked) -> Tensor",
+    "(Tensor query, Tensor cache, Tensor? sinks, Tensor positions, Tensor horizons,"
+    " Tensor block_table, Tensor tile_seqs, Tensor tile_tokens, Tensor num_tiles, *,"
+    " bool in_pallas, int block_size, int head_dim, int value_dim, int num_parts,"
+    " int num_kv_heads, float scale, float? cap, int? window, bool is_chunked) -> Tensor",
 )
 
 
@@ -76,8 +76,9 @@ class JaxAttention(Attention):
         plan, parts = batch.plan, [key] if spec.cache.latent_dim else [key, value]
         heads = torch.cat(parts, dim=1).unflatten(1, (-1, spec.head_dim))
         self._store(cache, plan["slots"][spec.group], heads)
+        horizons = batch.horizons if spec.cache.sees_ahead else batch.positions
         return torch.ops.ferrule_jax.paged_attention(
-            *(query, cache, sinks, batch.positions, plan["block_tables"][spec.group]),
+            *(query, cache, sinks, batch.positions, horizons, plan["block_tables"][spec.group]),
             *(plan["tile_seqs"], plan["tile_tokens"], plan["num_tiles"]),
             in_pallas=isinstance(self, PallasAttention),
             block_size=self.setup.block_size,
@@ -115,6 +116,7 @@ def _plain_attention(
     cache: Array,  # [num_slots, 1 or 2, num_kv_heads, head_dim]
     sinks: Array | None,
     positions: Array,
+    horizons: Array,
     block_table: Array,
     tile_seqs: Array,
     tile_tokens: Array,  # [max_tiles, tile_len] A short tile repeats its last token.
@@ -130,7 +132,7 @@ def _plain_attention(
 
     def attend_tile(index: Array, result: Array) -> Array:
         tokens, blocks = tile_tokens[index], block_table[tile_seqs[index]]
-        tile = Tile.of(query[tokens], positions[tokens], rule)
+        tile = Tile.of(query[tokens], positions[tokens], horizons[tokens], rule)
         oldest, newest = tile.oldest[0, 0], tile.newest[-1, 0]
 
         def add_chunk(chunk: Array, sums: Sums) -> Sums:

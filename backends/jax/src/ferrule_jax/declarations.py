@@ -10,7 +10,7 @@ PLATFORMS = "cpu", "tpu"
 class Declarations(Backend):
     dtypes = (torch.bfloat16, torch.float32)
     features = Backend.features | {"images", "lora", "pooling", "recurrent"}
-    features |= {"weight_updates", "processed_logprobs"}
+    features |= {"weight_updates", "processed_logprobs", "bidirectional_images"}
     features |= {"attention_sinks", "chunked_attention", "latent_attention"}
     option_names = frozenset({"pallas"})
     max_num_batched_tokens = 512

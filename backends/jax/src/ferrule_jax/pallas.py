@@ -18,6 +18,7 @@ def pallas_attention(
     cache: Array,  # [num_blocks * (1 or 2) * num_kv_heads * block_size, head_dim]
     sinks: Array | None,
     positions: Array,
+    horizons: Array,
     block_table: Array,
     tile_seqs: Array,
     tile_tokens: Array,
@@ -25,7 +26,9 @@ def pallas_attention(
     rule: Rule,
 ) -> Array:
     (max_tiles, tile_len), num_heads = tile_tokens.shape, query.shape[1] // rule.head_dim
-    tiles = jax.vmap(partial(Tile.of, rule=rule))(query[tile_tokens], positions[tile_tokens])
+    tiles = jax.vmap(partial(Tile.of, rule=rule))(
+        *(x[tile_tokens] for x in (query, positions, horizons))
+    )
     is_used = jnp.arange(max_tiles) < num_tiles
     stops = jnp.where(is_used, tiles.newest[:, -1, 0] + 1, 0)
     scalars = block_table.ravel(), tile_seqs * block_table.shape[1], tiles.oldest[:, 0, 0], stops

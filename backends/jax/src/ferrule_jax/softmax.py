@@ -35,12 +35,12 @@ class Tile(NamedTuple):
     newest: Array
 
     @classmethod
-    def of(cls, query: Array, positions: Array, rule: Rule) -> "Tile":
+    def of(cls, query: Array, positions: Array, horizons: Array, rule: Rule) -> "Tile":
         heads = query.reshape(len(query), rule.num_kv_heads, -1, rule.head_dim).swapaxes(0, 1)
-        newest = positions.repeat(heads.shape[2])[:, None]
-        oldest = jnp.zeros_like(newest)
+        own, newest = (x.repeat(heads.shape[2])[:, None] for x in (positions, horizons))
+        oldest = jnp.zeros_like(own)
         if window := rule.window:
-            oldest = newest - newest % window if rule.is_chunked else (newest - window + 1).clip(0)
+            oldest = own - own % window if rule.is_chunked else (own - window + 1).clip(0)
         return cls(heads.reshape(rule.num_kv_heads, -1, rule.head_dim), oldest, newest)
 
 
