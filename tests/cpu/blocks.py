@@ -1,9 +1,10 @@
-"""Random weights in GGUF's block formats, and what the `gguf` package makes of them."""
+"""Random quantised weights, and their values: by the `gguf` package, if it knows the format."""
 
 import gguf
 import torch
 
 from ferrule import backend as fb
+from ferrule.conformance.seeded_checkpoint import random_blocks
 
 # Where a block's float16 factors lie, and about the largest weight that a factor of 1 gives.
 FACTORS = {
@@ -13,11 +14,21 @@ FACTORS = {
     "q4_k": ([0, 2], 945),
     "q5_k": ([0, 2], 1953),
     "q6_k": ([208], 4096),
+    "q2_k": ([80, 82], 45),
+    "q3_k": ([108], 128),
+    "iq4_nl": ([0], 128),
 }
 
 
 def weight(name, in_features, out_features, *, fill=None):
     """All bytes but the factors' are random, or `fill`."""
+    if name not in FACTORS:
+        data = random_blocks(out_features, in_features, name, 0.3 / in_features**0.5, None)
+        if fill is not None:
+            block = fb.WEIGHT_FORMATS[name]
+            num_code_bytes = block.num_values // (1 if "8" in name.partition("_")[0] else 2)
+            data.view(-1, block.num_bytes)[:, -num_code_bytes:] = fill
+        return fb.Weight(data, name)
     num_values, num_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name.upper()]]
     shape = (out_features, in_features // num_values)
     data = torch.randint(256, (*shape, num_bytes), dtype=torch.uint8)
@@ -31,6 +42,8 @@ def weight(name, in_features, out_features, *, fill=None):
 
 
 def values(weight):
+    if weight.format.upper() not in gguf.GGMLQuantizationType.__members__:
+        return weight.dequantized(torch.float32)
     kind = gguf.GGMLQuantizationType[weight.format.upper()]
     return torch.from_numpy(gguf.quants.dequantize(weight.data.numpy(), kind))
 

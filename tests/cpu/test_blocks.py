@@ -1,4 +1,4 @@
-"""Weights in GGUF's block formats, against the `gguf` package."""
+"""Quantised weights, against the `gguf` package or the formats' own decoders."""
 
 import gguf
 import pytest
@@ -9,18 +9,20 @@ from ferrule import backend as fb
 from ferrule_cpu.backend import CpuBackend
 from ferrule_cpu.programs import NativeLayer
 from tests.cpu import blocks, parts
+from tests.support.formats import FORMATS
 
 SETUP = parts.make_setup()
 
 
-@pytest.fixture(params=blocks.FACTORS)
+@pytest.fixture(params=FORMATS)
 def name(request):
     return request.param
 
 
 def widths(name):
     """One block, and several slices of 256: the last of them short, if the format allows."""
-    return (256, 768) if name.endswith("_k") else (32, 608)
+    size = fb.WEIGHT_FORMATS[name].num_values
+    return size, 608 if size == 32 else 512 + size
 
 
 def in_float64(linear, x):
@@ -29,8 +31,7 @@ def in_float64(linear, x):
 
 
 def test_every_format_of_the_core_is_native():
-    assert CpuBackend.weight_formats == {"dense", *fb.BLOCK_FORMATS}
-    assert set(blocks.FACTORS) == set(fb.BLOCK_FORMATS)
+    assert CpuBackend.weight_formats == {"dense", *fb.WEIGHT_FORMATS}
 
 
 @pytest.mark.parametrize("quantize", [True, False])
@@ -48,7 +49,8 @@ def test_matmuls_match_float64_and_ignore_the_batch(isa, make_backend, name, qua
 
 
 @pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
-def test_the_largest_sums_do_not_overflow(backend, name, fill):
+@pytest.mark.parametrize("name", [each for each in FORMATS if "fp8" not in each.values[0]])
+def test_the_largest_integer_sums_do_not_overflow(backend, name, fill):
     linear = blocks.linear(name, 256, 32, bias=False, fill=fill)
     signs = torch.tensor([[1, 1, 1, 1], [-1, -1, -1, -1], [1, 1, -1, -1], [-1, 1, 1, 1]])
     x = signs.repeat(1, 64) * (127 / 128)

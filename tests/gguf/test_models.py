@@ -29,6 +29,8 @@ from tests.gguf.files import (
 from tests.support.hub import SMOL, model_folder
 from tests.support.logprobs import greedy_completions, random_prompts, rows_of, small_worker
 from tests.support.tiny_models import reference_rows, save_tiny
+from tests.weights.loading import EXACT, loaded, values_of
+from tests.weights.loading import scores as weight_scores
 
 SMALL = {"device": "cpu", "num_gpu_blocks_override": 16, "use_tqdm_on_load": False}
 LLAMA3 = {
@@ -119,12 +121,12 @@ def test_a_fused_file_gives_the_logprobs_of_the_plain_one(tmp_path, name):
     assert torch.equal(*rows)
 
 
-def test_experts_of_mixed_types_are_dequantised_with_a_warning(tmp_path, caplog):
+def test_experts_of_mixed_types_take_8_bits_with_a_warning(tmp_path, caplog):
     metadata, tensors = converted(save_tiny(tmp_path / "model", "qwen3_moe", mlp_only_layers=[]))
     gates = {name: each for name, each in tensors.items() if "ffn_gate_exps" in name}
     stored = stored_as(tensors, Type.Q8_0) | stored_as(gates, Type.Q4_0)
     with small_worker(write(tmp_path / "a.gguf", metadata, stored), "cpu"):
-        assert "no kernels for experts of mixed types" in caplog.text
+        assert "q4_0 became q8_0" in caplog.text
 
 
 @pytest.mark.parametrize("kind", [*DENSE_TYPES, *BLOCK_TYPES], ids=lambda kind: kind.name)
@@ -142,11 +144,8 @@ def test_queries_of_every_type_come_in_transformers_order(tmp_path, kind):
     np.testing.assert_array_equal(weight.dequantized(torch.float32), expected)
 
 
-@pytest.mark.parametrize(
-    ("device", "kinds"),
-    [("static", "Q4_K Q6_K Q8_0 Q5_0"), ("cpu", "IQ4_XS Q2_K Q5_1 F16 Q3_K")],
-)
-def test_types_that_a_backend_lacks_are_dequantised(tmp_path, caplog, device, kinds):
+def save_with_its_values(folder, kinds):
+    """A file whose matrices take turns among these types, and one of the same weights in F32."""
     metadata, dense = tiny_llama(256)
     kinds, stored = [Type[name] for name in kinds.split()], dict(dense)
     for seed, name in enumerate(name for name in dense if dense[name].ndim > 1):
@@ -155,11 +154,33 @@ def test_types_that_a_backend_lacks_are_dequantised(tmp_path, caplog, device, ki
         data = gguf.quantize(dense[name], kind) if is_dense else random_blocks(kind, *shape, seed)
         stored[name], dense[name] = (data, kind), gguf.dequantize(data, kind)
     metadata["llama.context_length"] = 256
-    paths = [write(tmp_path / f"{i}.gguf", metadata, t) for i, t in enumerate((stored, dense))]
+    return [write(folder / f"{i}.gguf", metadata, t) for i, t in enumerate((stored, dense))]
+
+
+def test_types_that_a_backend_lacks_are_dequantised(tmp_path, caplog):
+    paths = save_with_its_values(tmp_path, "Q4_K Q6_K Q8_0 Q5_0 IQ2_S")
     with caplog.at_level(logging.WARNING, "ferrule"):
-        actual, expected = (completions_of(p, device, random_prompts(64, 20)) for p in paths)
+        actual, expected = (completions_of(p, "static", random_prompts(64, 20)) for p in paths)
     assert torch.equal(rows_of(actual), rows_of(expected))
     assert caplog.text.count("MiB more") == 1
+
+
+@pytest.mark.parametrize(
+    "kinds", ["IQ4_XS Q2_K F16 Q3_K IQ2_XS MXFP4 IQ4_NL", "IQ1_M IQ3_S TQ1_0 IQ3_XXS NVFP4"]
+)
+def test_rarer_types_stay_small_and_exact(tmp_path, caplog, kinds):
+    stored, dense = save_with_its_values(tmp_path, kinds)
+    actual, expected = (weight_scores(path, options=EXACT) for path in (stored, dense))
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
+    assert "became table_iq" in caplog.text
+    assert "q8_0" not in caplog.text
+    assert "dequantised" not in caplog.text
+
+
+def test_types_with_a_free_minimum_take_8_bits(tmp_path, caplog):
+    stored, dense = (values_of(loaded(x)) for x in save_with_its_values(tmp_path, "Q4_1 Q5_1"))
+    assert (stored - dense).norm() < 0.005 * dense.norm()
+    assert "q4_1 became q8_0, q5_1 became q8_0" in caplog.text
 
 
 @pytest.mark.parametrize("kind", [Type.Q8_0, Type.Q4_0], ids=lambda kind: kind.name)

@@ -265,7 +265,7 @@ def test_a_model_that_waits_for_values_is_not_captured():
             {"floor_scale": 64, "no_rope_layers": [1, 0], "num_key_value_heads": 2},
             "counts the tokens",
         ),
-        ("granite", {"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ("granite", {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ("blip", {}, "text alone"),
         (
             "granite",

@@ -21,7 +21,7 @@ _LITERAL = r"Literal\[(.*?)\]"
 # A family is handed these objects, and what only the core does with them may change.
 _CORES_OWN = re.compile(
     r"ferrule\.models\.("
-    r"(Family|Llama)\W+(build_image_encoder|can_be_|check_setup|is_fp8|outline|record)"
+    r"(Family|Llama)\W+(build_image_encoder|can_be_|check_setup|outline|record|scheme)"
     r"|Loader\W+(__init__|add_cache|checkpoint|recording)"
     r"|Matrix\W+(is |bias|columns|format|origin|weight|with_bias|zeros)"
     r"|ModelConfig\W+(__init__|choices|load|nulls|with_defaults)"

@@ -9,7 +9,7 @@ from tests.support.ranks import assert_same, job, run_alone, run_split
 from tests.support.tiny_models import TINY_MODELS, save_tiny
 
 EXACT = {"backend_options": {"quantize_activations": False}}
-QUANTISED = ["q8_0 at load", "q8_0 file", "k-quant file", "dequantised file"]
+QUANTISED = ["q8_0 at load", "q8_0 file", "k-quant file", "requantised file"]
 NAMES = [*TINY_MODELS, *QUANTISED, "static"]
 
 
@@ -23,7 +23,7 @@ def jobs(tmp_path_factory):
     narrow = save_tiny(root / "narrow", "llama", hidden_size=64, intermediate_size=64)
     jobs["q8_0 at load"] = job(narrow, options={"quantization": "q8_0", **EXACT})
     metadata, tensors = files.converted(narrow)
-    for name, kind in (("q8_0 file", Type.Q8_0), ("dequantised file", Type.Q4_1)):
+    for name, kind in (("q8_0 file", Type.Q8_0), ("requantised file", Type.Q4_1)):
         path = files.write(root / f"{kind.name}.gguf", metadata, files.stored_as(tensors, kind))
         jobs[name] = job(path, options=EXACT)
 

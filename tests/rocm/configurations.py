@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from ferrule.backend import Rotary, RotarySpec
+from ferrule.backend import BLOCK_FORMATS, Rotary, RotarySpec
 from ferrule.cli.bench.shapes import ALL_SHAPES, SHAPES
 from ferrule.models.pooling.recipe import PoolingChoices
 from ferrule_rocm._gpu import kernels
@@ -55,7 +55,7 @@ def launches_of_every_kind(arch):
         if "lora" in backend.features:
             for rank in (8, 64, 256):
                 launches += record(arch, CAPPED, dtype, num_adapter_slots=2, max_adapter_rank=rank)
-        for format in sorted(backend.weight_formats - {"dense"}):
+        for format in sorted(backend.weight_formats & {"fp8", *BLOCK_FORMATS}):
             launches += record(arch, EXPERTS, dtype, quantization=format)
     for block_size in backend.block_sizes[1:]:
         launches += record(arch, CAPPED, "bfloat16", block_size=block_size)

@@ -2,8 +2,9 @@
 
 import torch
 
-from ferrule.backend import BLOCK_FORMATS, Weight
+from ferrule.backend import BLOCK_FORMATS, WEIGHT_FORMATS, Weight
 from ferrule.backend.formats import fp8
+from ferrule.conformance.seeded_checkpoint import random_blocks
 
 # Where a block has its float16 factors, and the spread of what they multiply.
 _FACTORS = {
@@ -18,6 +19,8 @@ _FACTORS = {
 
 def random_weight(format, num_rows, width, dtype, generator):
     """A block is random bytes, but for factors of a sane size and either sign."""
+    if format in WEIGHT_FORMATS.keys() - BLOCK_FORMATS.keys():
+        return Weight(random_blocks(num_rows, width, format, width**-0.5, generator), format)
     if format not in BLOCK_FORMATS:
         data = torch.randn(num_rows, width, generator=generator) * width**-0.5
         if format == "dense":

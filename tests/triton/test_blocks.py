@@ -1,16 +1,19 @@
-"""Matmuls that read GGUF's block formats, against the `gguf` package's dequantisation."""
+"""Matmuls that read quantised weights, against the formats' own decoders."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from ferrule.backend import JoinedLinear, Linear, LinearSpec, MLPSpec, Options
+from ferrule.backend import WEIGHT_FORMATS, JoinedLinear, Linear, LinearSpec, MLPSpec, Options
 from ferrule.conformance.target import part_setup
 from ferrule_cuda._gpu import packing, tiles
 from ferrule_cuda._gpu.kernels.blocks import dequantize
+from ferrule_cuda._gpu.kernels.unpack import look_up_code
 from ferrule_cuda._gpu.matmuls import make_matmul
+from tests.support.formats import FORMATS
 from tests.triton.matrices import copied, random_weight
 
 GATED = MLPSpec(activation="silu", gated=True)
@@ -19,6 +22,10 @@ GATED = MLPSpec(activation="silu", gated=True)
 @pytest.fixture
 def generator():
     return torch.Generator().manual_seed(0)
+
+
+def ragged_width(format):
+    return 256 + WEIGHT_FORMATS[format].num_values
 
 
 def linear(parts, width, device, bias=None):
@@ -48,7 +55,7 @@ def assert_close_to_matmul(got, x, parts, bias=None, activation=None):
 @pytest.mark.parametrize("format", packing.CODINGS)
 def test_repacking_loses_no_bit(backend, generator, monkeypatch, format):
     monkeypatch.setattr(packing, "_WEIGHTS_AT_ONCE", 5000)
-    width = 512 if format.endswith("k") else 288
+    width = ragged_width(format)
     weight = random_weight(format, 37, width, None, generator)
     packed, expected = (
         packing.repack(copied(weight, backend.device)),
@@ -67,12 +74,12 @@ def test_packed_weights_are_about_as_large_as_blocks(generator, format):
     weight = copied(random_weight(format, 1, 4096, None, generator), "meta")
     weight = replace(weight, data=weight.data.expand(14336, -1))
     size = sum(each.nbytes for each in packing.repack(weight).tensors if each is not None)
-    assert size <= 1.07 * weight.data.nbytes
+    assert size <= (1.17 if format in ("q2_k", "q3_k") else 1.07) * weight.data.nbytes
 
 
-@pytest.mark.parametrize("format", packing.CODINGS)
+@pytest.mark.parametrize("format", FORMATS)
 def test_a_matmul_with_a_bias(backend, generator, dtype, format):
-    setup, width = part_setup(backend, dtype=dtype), 512 if format.endswith("k") else 288
+    setup, width = part_setup(backend, dtype=dtype), ragged_width(format)
     weight = random_weight(format, 13, width, None, generator)
     x, bias = (torch.randn(s, generator=generator).to(setup.dtype) for s in ((3, width), (13,)))
     x = x.to(backend.device)
@@ -95,19 +102,53 @@ def test_a_matmul_with_a_bias(backend, generator, dtype, format):
     ],
     ids=str,
 )
-def test_joined_gated_and_dequantised_matmuls(
-    backend, generator, caplog, formats, activation, num_rows
-):
+def test_joined_gated_and_unlike_matmuls(backend, generator, formats, activation, num_rows):
     setup, width = part_setup(backend, dtype="float16"), 256 if activation else 1024
     parts = [random_weight(format, 24, width, setup.dtype, generator) for format in formats]
     x = torch.randn(num_rows, width, generator=generator).to(backend.device, setup.dtype)
     bias = torch.randn(24 * len(parts), generator=generator).half()
     module, split = linear(parts, width, backend.device, bias), not activation
     partials = make_matmul(module, setup, backend.launch, activation=activation, may_split=split)(x)
-    is_split = split and num_rows in ((2,) if backend.launch.chip.has_gluon else (1, 2))
+    is_split = split and "dense" not in formats
+    is_split &= num_rows in ((2,) if backend.launch.chip.has_gluon else (1, 2))
     assert len(partials) == 1 + is_split
     assert_close_to_matmul(partials.sum(0), x, parts, bias, activation)
-    assert ("dequantised" in caplog.text) == (formats[-1] in ("dense", "q5_k"))
+
+
+def test_columns_in_another_order(backend, generator):
+    setup, order = part_setup(backend, dtype="float16"), torch.randperm(128, generator=generator)
+    weight = random_weight("int4_g32", 16, 128, None, generator)
+    spec = LinearSpec(in_features=128, out_features=16, has_order=True)
+    module = Linear(spec, copied(weight, backend.device), None, order.int().to(backend.device))
+    x = torch.randn(2, 128, generator=generator).to(backend.device, setup.dtype)
+    assert_close_to_matmul(make_matmul(module, setup, backend.launch)(x)[0], x[:, order], [weight])
+
+
+def run_ptx(code, word):
+    """The few instructions that `look_up_code` has, as NVIDIA's PTX manual defines them."""
+    registers = {"$1": word}
+    for line in code.strip("{ }").split(";")[1:-1]:
+        name, target, *operands = line.replace(",", "").split()[:5]
+        a, b, *c = (
+            registers[x] if x in registers else int(x, 16 if "x" in x else 10) for x in operands
+        )
+        if name == "prmt.b32":
+            assert not c[0] & 0x8888  # which would spread a sign
+            sources = (a | b << 32).to_bytes(8, "little")
+            result = sum(sources[c[0] >> 4 * i & 7] << 8 * i for i in range(4))
+        else:
+            result = {"shr.b32": a >> b % 32, "and.b32": a & b, "lop3.b32": a & b | sum(c)}[name]
+        registers[target] = result
+    return registers["$0"]
+
+
+@pytest.mark.parametrize("format", [name for name, x in packing.CODINGS.items() if x.table])
+def test_the_ptx_for_a_table(format):
+    """The interpreter takes another way."""
+    for word, half in itertools.product((0x76543210, 0xFEDCBA98, 0x1F8E07A5), (0, 1)):
+        indices = [word >> 16 * half + 4 * i & 15 for i in range(4)]
+        expected = bytes(WEIGHT_FORMATS[format].table[index] + 128 for index in indices)
+        assert run_ptx(look_up_code(format, half), word).to_bytes(4, "little") == expected
 
 
 @pytest.mark.gpu

@@ -31,9 +31,9 @@ class Portable(Backend):
     weight_formats = frozenset({"dense", "fp8"})
 
 
-def scheme(strategy="channel", inputs=FLOAT8, **others):
+def scheme(strategy="channel", inputs=FLOAT8):
     group = {"weights": FLOAT8 | {"strategy": strategy}, "input_activations": inputs}
-    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}, **others}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
 
 
 def save(model, folder, strategy, *, dense="nothing", changes=None):
@@ -101,7 +101,8 @@ def matrices(folder, quantization=None):
     family = find_family(ModelConfig.load(source, {}))
     backend = Portable(config.options)
     setup = resolve(config, family, "portable", backend).setup
-    graph = load_model(family, open_checkpoint(source, "auto", setup.device), backend, setup).graph
+    checkpoint = open_checkpoint(source, "auto", setup.device, family.scheme)
+    graph = load_model(family, checkpoint, backend, setup).graph
     weights = [node.op.weight for node in graph.nodes if node.is_a(Linear)]
     dequantised = [
         w.data if w.scales is None else w.data.float() * w.scales[:, None] for w in weights
@@ -141,23 +142,6 @@ def test_queries_keys_and_values_may_differ_in_format(tmp_path, start):
     assert 0.001 < np.std(rows - expected) / np.std(expected) < 0.1
 
 
-@pytest.mark.parametrize(
-    ("given", "reason"),
-    [
-        (scheme("block"), "strategy='block'"),
-        (scheme(inputs=None), "input_activations that are not 8-bit floats"),
-        (scheme(transform_config={"config_groups": {}}), "a transform_config"),
-        (scheme(sparsity_config={"format": "sparse-24-bitmask"}), "compressed sparsity"),
-        ({"quant_method": "compressed-tensors"}, "no config_groups"),
-        ("fp8", "quant_method=None"),
-    ],
-)
-def test_other_schemes_are_refused_by_name(tmp_path, start, given, reason):
-    QWEN2.save(tmp_path)
-    with pytest.raises(ValueError, match=reason):
-        start(hf_overrides={"quantization_config": given})
-
-
 def test_scales_of_the_wrong_size_are_refused(tmp_path, start):
     save(
         QWEN2,
@@ -165,7 +149,7 @@ def test_scales_of_the_wrong_size_are_refused(tmp_path, start):
         "channel",
         changes={"model.layers.0.mlp.up_proj.weight_scale": torch.ones(7)},
     )
-    with pytest.raises(ValueError, match=r"up_proj\.weight_scale must hold 1 or 256 scales"):
+    with pytest.raises(ValueError, match=r"up_proj\.weight_scale has shape \[7\], not \[256, 1\]"):
         start()
 
 
@@ -176,4 +160,4 @@ def test_a_backend_without_fp8_refuses_before_reading_weights(tmp_path, option):
     with pytest.raises(ValueError, match=r"(?i)static backend does not support fp8"):
         LLM(str(tmp_path), device="static", skip_tokenizer_init=True, **{option: "fp8"})
     with pytest.raises(ValueError, match=f"{option}.*fp8"):
-        EngineArgs(**{option: "awq"})
+        EngineArgs(**{option: "int2"})

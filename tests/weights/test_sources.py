@@ -58,10 +58,10 @@ def test_an_unsupported_family_is_told_why(folder, load):
         load(folder)
 
 
-def test_a_quantised_model_is_refused_before_its_weights_are_read(folder, load):
-    edit_config(folder, quantization_config={"quant_method": "gptq", "bits": 4})
+def test_an_unknown_scheme_is_refused_before_its_weights_are_read(folder, load):
+    edit_config(folder, quantization_config={"quant_method": "hqq"})
     (folder / "model.safetensors").unlink()
-    with pytest.raises(ValueError, match="only unquantised checkpoints"):
+    with pytest.raises(ValueError, match="quant_method='hqq'"):
         load(folder)
 
 

@@ -135,7 +135,34 @@ struct MatmulOp : Op {
   }
 };
 
+struct ReorderOp : Op {
+  Index source, target;
+  std::vector<int32_t> order;
+
+  void check(const Frame& frame) const override {
+    require(source != target, "columns cannot be reordered in place");
+    require_size("the number of columns to reorder", frame[source].width, order.size());
+    require_shape("reordered rows", frame[target], frame[source].num_rows, order.size());
+  }
+
+  void run(const Frame& frame) const override {
+    View<float> from = frame[source], to = frame[target];
+    each_row(frame, to.num_rows, [&](Index row) {
+      for (Index i = 0; i < to.width; ++i) to.row(row)[i] = from.row(row)[order[i]];
+    });
+  }
+};
+
 }  // namespace
+
+std::unique_ptr<Op> reorder_op(Index source, std::vector<int32_t> order, Index target) {
+  for (Index column : order) {
+    require(0 <= column && column < Index(order.size()), "there is no column ", column);
+  }
+  auto op = std::make_unique<ReorderOp>();
+  op->source = source, op->target = target, op->order = std::move(order);
+  return op;
+}
 
 std::unique_ptr<Op> matmul_op(std::vector<Matrix> parts, std::vector<float> bias, NormWeights norm,
                               Activation activation, Index source, std::optional<Index> residual,

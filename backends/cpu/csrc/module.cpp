@@ -129,23 +129,36 @@ void bind_weights(nb::module_& m) {
       .value("q5_0", Format::q5_0)
       .value("q4_k", Format::q4_k)
       .value("q5_k", Format::q5_k)
-      .value("q6_k", Format::q6_k);
+      .value("q6_k", Format::q6_k)
+      .value("q2_k", Format::q2_k)
+      .value("q3_k", Format::q3_k)
+      .value("iq4_nl", Format::iq4_nl)
+      .value("mxfp4", Format::mxfp4)
+      .value("int4_g128", Format::int4_g128)
+      .value("int4_g32", Format::int4_g32)
+      .value("int8_g128", Format::int8_g128)
+      .value("int8_g32", Format::int8_g32)
+      .value("fp8_g128", Format::fp8_g128)
+      .value("fp8_g32", Format::fp8_g32)
+      .value("fp4_g16", Format::fp4_g16)
+      .value("table", Format::table);
 
   nb::class_<Matrix>(m, "Matrix")
       .def(
           "__init__",
           [](Matrix* self, Machine& machine, const Array<2, nb::ro>& data, bool gated,
-             std::optional<Format> blocks, bool consume) {
+             std::optional<Format> blocks, bool consume, const std::vector<int8_t>& table) {
             if (blocks && data.dtype() != nb::dtype<uint8_t>()) {
               throw nb::type_error("weights in blocks must be uint8");
             }
             Format format = blocks ? *blocks : format_of(data.dtype());
             Index row_bytes = data.shape(1) * data.itemsize();
             nb::gil_scoped_release released;
-            new (self)
-                Matrix(machine, data.data(), format, data.shape(0), row_bytes, gated, consume);
+            new (self) Matrix(machine, data.data(), format, data.shape(0), row_bytes, gated,
+                              consume, table);
           },
-          "machine"_a, exact("data"), "gated"_a, optional("blocks"), "consume"_a = false);
+          "machine"_a, exact("data"), "gated"_a, optional("blocks"), "consume"_a = false,
+          "table"_a = std::vector<int8_t>());
 
   nb::class_<NormWeights>(m, "Norm").def(
       "__init__",
@@ -267,6 +280,10 @@ void bind_program(nb::module_& m) {
            [](Program& p, Index source, Index target) { p.add(overlay_op(source, target)); })
       .def("pad", [](Program& p, Index source, Index before,
                      Index target) { p.add(pad_op(source, before, target)); })
+      .def("reorder",
+           [](Program& p, Index source, const Ints& order, Index target) {
+             p.add(reorder_op(source, {order.data(), order.data() + order.size()}, target));
+           })
       .def("add", [](Program& p, Index source, Index residual,
                      Index target) { p.add(add_op(source, residual, target)); })
       .def("multiply", [](Program& p, Index source, Index factors,

@@ -115,6 +115,9 @@ std::unique_ptr<Op> overlay_op(Index source, Index target);
 // target = source, with `before` zeros on its left and the rest on its right
 std::unique_ptr<Op> pad_op(Index source, Index before, Index target);
 
+// target[:, i] = source[:, order[i]]
+std::unique_ptr<Op> reorder_op(Index source, std::vector<int32_t> order, Index target);
+
 // target = residual + source
 std::unique_ptr<Op> add_op(Index source, Index residual, Index target);
 

@@ -12,7 +12,13 @@ namespace ferrule {
 
 using Index = std::ptrdiff_t;
 
-enum class Format { float32, float16, bfloat16, q8_0, q4_0, q5_0, q4_k, q5_k, q6_k };
+// clang-format off
+enum class Format {
+  float32, float16, bfloat16,
+  q8_0, q4_0, q5_0, q4_k, q5_k, q6_k, q2_k, q3_k, iq4_nl, mxfp4,
+  int4_g128, int4_g32, int8_g128, int8_g32, fp8_g128, fp8_g32, fp4_g16, table,
+};
+// clang-format on
 enum class Activation { none, silu, gelu, gelu_tanh, relu, sigmoid };
 
 constexpr Index kPanelWidth = 32;    // outputs whose weights lie together
@@ -32,6 +38,7 @@ struct Panels {
   bool is_gated;
   Index in_features, width;  // `width` counts results, so a gate and its value count once
   Index num_panels, panel_bytes;
+  int8_t table[16];  // what each digit stands for, in a format whose digits are indices
 };
 
 // [num_rows, width] finite values, in one of the floating-point formats.

@@ -11,10 +11,8 @@ inline void prepare(const Matmul& p, const Band& band, Index r) {
   Format format = p.weight.format;
   if (!has_blocks(format)) {
     with_type(format, [&](auto type) { prepare_dense<Dot<decltype(type)>>(p, band, r); });
-  } else if (p.quantizes_input) {
-    with_blocks(format, [&](auto blocks) { prepare_blocks<decltype(blocks)>(p, band, r); });
   } else {
-    prepare_dense<Dot<float>>(p, band, r);
+    with_blocks(format, [&](auto blocks) { prepare_quantized<decltype(blocks)>(p, band, r); });
   }
 }
 
@@ -53,10 +51,8 @@ inline void multiply(const Matmul& p, const Band& band, Index panel) {
   Format format = p.weight.format;
   if (!has_blocks(format)) {
     with_type(format, [&](auto t) { multiply_dense<Dot<decltype(t)>>(p, band, panel, totals); });
-  } else if (p.quantizes_input) {
-    with_blocks(format, [&](auto b) { multiply_blocks<decltype(b)>(p, band, panel, totals); });
   } else {
-    with_blocks(format, [&](auto b) { multiply_dequantized<decltype(b)>(p, band, panel, totals); });
+    with_blocks(format, [&](auto b) { multiply_quantized<decltype(b)>(p, band, panel, totals); });
   }
   finish_panel(p, band, panel, totals);
 }

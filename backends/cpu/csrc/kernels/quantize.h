@@ -6,18 +6,18 @@
 
 namespace ferrule::FERRULE_ISA {
 
-template <class B>
+template <class A>
 struct InputGroup {
-  using Dot = IntegerDot<B::coding.bits>;
+  using Dot = IntegerDot<A::digits.table_bits ? A::digits.table_bits : A::digits.bits>;
 
   uint32_t words[Dot::kParts][kGroupSteps];
   float scale;
-  float negated_sum;   // of the rounded inputs, for an affine format's minimums
+  float negated_sums[A::kIsAffine ? A::kGroupScales : 1];  // of the rounded inputs, for minimums
   uint32_t starts[2];  // of the integer sums under each of the weights' scales
 
   // An input that is not finite makes the scale so too, and with it every output of its row.
   INLINE void quantize(const float* x) {
-    constexpr int kVecs = kGroupDepth / kLanes, kScaleVecs = kVecs / B::kGroupScales;
+    constexpr int kVecs = kGroupDepth / kLanes, kScaleVecs = kVecs / A::kGroupScales;
     auto larger = [](auto a, auto b) INLINED { return a > b ? a : b; };
     Ints sizes = Ints(abs(load(x)));
     UNROLLED
@@ -28,9 +28,8 @@ struct InputGroup {
 
     constexpr float kRounder = 0x1.8p23f;  // leaves the nearest integer in the low bits
     alignas(64) uint32_t levels[kGroupDepth];
-    uint32_t sum = 0;
     UNROLLED
-    for (int i = 0; i < B::kGroupScales; ++i) {
+    for (int i = 0; i < A::kGroupScales; ++i) {
       Bits sums = {};
       UNROLLED
       for (int v = i * kScaleVecs; v < (i + 1) * kScaleVecs; ++v) {
@@ -39,10 +38,11 @@ struct InputGroup {
         sums += level;
       }
       auto quad = fold(sums, [](auto a, auto b) INLINED { return a + b; });
-      starts[i] = Dot::start(B::coding.zero, quad[0] + quad[1], quad[2] + quad[3]);
-      sum += quad[0] + quad[1] + quad[2] + quad[3];
+      starts[i] = Dot::start(A::digits.zero, quad[0] + quad[1], quad[2] + quad[3]);
+      if constexpr (A::kIsAffine) {
+        negated_sums[i] = float(int32_t(quad[0] + quad[1] + quad[2] + quad[3])) * -scale;
+      }
     }
-    if (B::kIsAffine) negated_sum = float(int32_t(sum)) * -scale;
 
     auto* bytes = reinterpret_cast<uint8_t*>(words[0]);
     for (Index i = 0; i < kGroupDepth; ++i) bytes[i] = uint8_t(levels[i]);

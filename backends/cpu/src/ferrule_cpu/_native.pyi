@@ -29,6 +29,18 @@ class BlockFormat(enum.Enum):
     q4_k = 6
     q5_k = 7
     q6_k = 8
+    q2_k = 9
+    q3_k = 10
+    iq4_nl = 11
+    mxfp4 = 12
+    int4_g128 = 13
+    int4_g32 = 14
+    int8_g128 = 15
+    int8_g32 = 16
+    fp8_g128 = 17
+    fp8_g32 = 18
+    fp4_g16 = 19
+    table = 20
 
 class Matrix:
     def __init__(
@@ -38,6 +50,7 @@ class Matrix:
         gated: bool,
         blocks: BlockFormat | None = None,
         consume: bool = False,
+        table: Sequence[int] = (),
     ) -> None: ...
 
 class Norm:
@@ -123,6 +136,7 @@ class Program:
         first_id: int | None = None,
     ) -> None: ...
     def overlay(self, source: int, target: int, /) -> None: ...
+    def reorder(self, source: int, order: Tensor, target: int, /) -> None: ...
     def pad(self, source: int, before: int, target: int, /) -> None: ...
     def add(self, source: int, residual: int, target: int, /) -> None: ...
     def multiply(self, source: int, factors: int, target: int, /) -> None: ...

@@ -22,7 +22,7 @@ from ferrule.backend import (
 from . import _native, host
 from .attention import CpuAttention
 from .memory import CpuMemory, LazyBuffers
-from .packer import Packer
+from .packer import NATIVE_FORMATS, Packer
 from .programs import NativeGraph, NativeLayer
 from .rules import HANDLED, select_kernels
 from .sampler import CpuSampler
@@ -35,7 +35,7 @@ class CpuCollectives(Collectives):
 
 class CpuBackend(Backend):
     device = torch.device("cpu")
-    weight_formats = frozenset({"dense", *_native.BlockFormat.__members__})
+    weight_formats = frozenset({"dense", *NATIVE_FORMATS})
     features = Backend.features | {
         "deterministic",
         "expert_parallel",

@@ -9,12 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ferrule.backend import Weight
+from ferrule.backend import WEIGHT_FORMATS, Weight
 
 from . import _native
 
 _TRIM_BYTES = 64 << 20
 _LARGE_BYTES = 64 << 20
+
+NATIVE_FORMATS = {
+    name: _native.BlockFormat[kernel]
+    for name in WEIGHT_FORMATS
+    if (kernel := "table" if name.startswith("table_") else name) in _native.BlockFormat.__members__
+}
 
 
 class Packer:
@@ -57,9 +63,10 @@ class Packer:
     def _pack(self, weight: Weight, gated: bool, count: int) -> list[_native.Matrix]:
         packed = self._matrices.setdefault(weight, {})
         if (gated, count) not in packed:
-            blocks = None if weight.format == "dense" else _native.BlockFormat[weight.format]
+            blocks, consume = NATIVE_FORMATS.get(weight.format), weight in self._disposable
+            table = () if weight.format == "dense" else WEIGHT_FORMATS[weight.format].table
             packed[gated, count] = [
-                _native.Matrix(self.machine, data, gated, blocks, weight in self._disposable)
+                _native.Matrix(self.machine, data, gated, blocks, consume, table)
                 for data in weight.data.unflatten(0, (count, -1))
             ]
             self._untrimmed_bytes += weight.data.nbytes

@@ -64,7 +64,7 @@ HANDLED = Coverage(
         ),
         JoinedLinear: Fields("in_features", "out_features"),
         LatentAttend: Fields("num_heads", "scale", "cache", "group", "key_dim", "value_dim"),
-        Linear: Fields("in_features", "out_features", "input_padding"),
+        Linear: Fields("in_features", "out_features", "input_padding", "has_order"),
         Norm: Fields("size", "eps", kind=("rms", "layer")),
         Rotary: Fields("head_dim", "dim"),
         Route: Fields(
@@ -174,7 +174,7 @@ def _fuse_matmul(fusion: Fusion, linear: Node) -> None:
     _, adapt, activation = projection = fusion.projection(linear)
     op, (x,), padding = linear.op, linear.inputs, linear.op.spec.input_padding
     parts = list(op.parts) if linear.is_a(JoinedLinear) else [op]
-    norm = None if any(padding) else fusion.before(x, Norm)
+    norm = None if any(padding) or op.spec.has_order else fusion.before(x, Norm)
     if norm and norm.op.spec.size == x.width:
         (x,) = norm.inputs
     else:
@@ -189,6 +189,8 @@ def _fuse_matmul(fusion: Fusion, linear: Node) -> None:
         source = unpadded = b.source(x)
         if any(padding):
             b.program.pad(unpadded, padding[0], source := b.scratch(x.width + sum(padding)))
+        if op.spec.has_order:
+            b.program.reorder(unpadded, op.order, source := b.scratch(x.width))
         is_gated = bool(activation and activation.op.spec.gated)
         summand = b.source(residual) if residual else None
         b.program.matmul(

@@ -27,7 +27,7 @@ def step_limits(memory_bytes: int) -> tuple[int, int]:
 
 
 def planned(options: Options, memory_bytes: int) -> PlannedBackend:
-    """A large GPU is taken for a Hopper, the only kind that has FP8 and matmuls of ours."""
+    """A large GPU is taken for a Hopper, the only kind that has 16-bit matmuls of ours."""
     is_hopper = memory_bytes >= _LARGE_GPU_BYTES
     return PlannedBackend(options, step_limits(memory_bytes), is_hopper=is_hopper)
 
@@ -42,6 +42,7 @@ class CudaBackend(TorchCudaDevice, TritonBackend):
         chip = Chip(
             num_cores=gpu.multi_processor_count,
             is_hopper=gpu.major == 9,
+            has_fp8=(gpu.major, gpu.minor) >= (8, 9),
             has_gluon=gpu.major == 9 and triton.__version__.startswith(GLUON_RELEASES),
         )
         if chip.is_hopper and not chip.has_gluon:

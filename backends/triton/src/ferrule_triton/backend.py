@@ -40,13 +40,14 @@ class TritonBackend(Backend):
         self.launch = Launcher(chip)
         if chip.reads_blocks:
             self.weight_formats |= frozenset(CODINGS)
-        if chip.is_hopper:
+        if chip.has_fp8:
             self.weight_formats |= {"fp8"}
+        if chip.is_hopper:
             self.features |= {"fp8_cache"}
 
     def lower(self, module: nn.Module, setup: Setup) -> nn.Module:
         if isinstance(module, Graph):
-            is_rounded = setup.options.quantization in CODINGS
+            is_rounded = setup.options.quantization is not None
             blocks = [x for x in module.weights.values() if is_rounded and x.dtype == torch.uint8]
             graph = select_kernels(module, setup, self.launch)
             if setup.options.deterministic:

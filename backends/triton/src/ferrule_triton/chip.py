@@ -18,7 +18,12 @@ class Chip:
     has_gluon: bool = False
     """A Hopper, with the release of Triton that the Gluon kernels have run with."""
     reads_blocks: bool = True
-    """Whether the kernels for GGUF's block formats are known to compile well for it."""
+    """Whether the kernels for the quantised formats are known to compile well for it."""
+    has_fp8: bool = False
+    """Its matrix unit multiplies e4m3, as a Hopper's does. On others, only weights are in FP8."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "has_fp8", self.has_fp8 or self.is_hopper)
 
 
 class Launcher:

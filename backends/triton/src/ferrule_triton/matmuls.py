@@ -1,7 +1,6 @@
 """Linear layers, on our kernels or the vendor's as the number of rows decides."""
 
 import copy
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -21,8 +20,6 @@ from .kernels.blocks import dequantize, multiply_blocks
 from .kernels.fp8 import ScaledTensor, quantize
 from .kernels.matmul import MatmulTile, multiply
 from .packing import CODINGS, PackedWeight, repack
-
-logger = logging.getLogger("ferrule.gpu")
 
 repacked = WeakTensorKeyDictionary()
 """For each buffer of blocks, the `PackedWeight` that has taken its place."""
@@ -83,12 +80,12 @@ def make_matmul(
         return _AdaptedMatmul(adapt, base, linear.spec, setup, launch, activation, may_split)
     parts: list[Any] = list(linear.parts) if isinstance(linear, JoinedLinear) else [linear]
     is_gated = activation is not None and activation.gated
+    common = linear.spec, setup, launch, activation, may_split
     if len(parts) > 1 and (is_gated or any(p.weight.format not in CODINGS for p in parts)):
-        parts = [_dequantized(linear.spec, parts, setup, launch)]
+        return _SeparateMatmuls([make_matmul(part, setup, launch) for part in parts], *common)
     first = parts[0]
     if is_gated:
         interleave_gates(first.weight, first.bias)
-    common = linear.spec, setup, launch, activation, may_split
     if first.weight.format in CODINGS:
         return _BlockMatmul(parts, *common)
     return _PlainMatmul(first, *common)
@@ -173,9 +170,12 @@ class _BlockMatmul(Matmul):
         super().__init__(*common)
         self._parts = [(packed_weight(part.weight), part.bias) for part in parts]
         self.first_read = self._parts[0][0].low.view(torch.uint8)
+        self._order = parts[0].order
 
     def __call__(self, x: Tensor | ScaledTensor, then: Matmul | None = None) -> Tensor:
         x = self._padded(x if isinstance(x, Tensor) else x.values)
+        if self._order is not None:
+            x = x.index_select(1, self._order)
         launch, activation = self._launch, self._activation
         if not (tile := self.tile(len(x))):
             results = [F.linear(x, dequantize(launch, w, x.dtype), bias) for w, bias in self._parts]
@@ -201,6 +201,24 @@ class _BlockMatmul(Matmul):
             may_split=self._may_split,
             deterministic=self._setup.options.deterministic,
         )
+
+
+class _SeparateMatmuls(Matmul):
+    """Parts that no one kernel takes. Their results are copied side by side."""
+
+    def __init__(self, parts: Sequence[Matmul], *common: Any) -> None:
+        super().__init__(*common)
+        self._parts, self.first_read = parts, parts[0].first_read
+
+    def __call__(self, x: Tensor | ScaledTensor, then: Matmul | None = None) -> Tensor:
+        pairs = zip(self._parts, (*self._parts[1:], then), strict=True)
+        y = torch.cat([part(x, following)[0] for part, following in pairs], dim=1)
+        if self._activation and self._activation.gated:
+            y = torch.stack(y.chunk(2, dim=1), dim=2).flatten(1)
+        return self._activated(y)
+
+    def tile(self, num_rows: int) -> None:
+        return None
 
 
 class _AdaptedMatmul(Matmul):
@@ -243,25 +261,3 @@ class _AdaptedMatmul(Matmul):
         )
         shrink(launch, first, x, slots, self._down, low, is_beside=bool(self.tile(len(x))))
         return expand(launch, second, low, slots, self._up, sizes.widths, y, self._activation)
-
-
-def _dequantized(
-    spec: LinearSpec, parts: Sequence[Linear], setup: Setup, launch: Launcher
-) -> Linear:
-    weights = [part.weight for part in parts]
-    before = sum(weight.data.nbytes for weight in weights)
-    dense = torch.cat(
-        [
-            dequantize(launch, packed_weight(w), setup.dtype)
-            if w.format in CODINGS
-            else w.dequantized(setup.dtype)
-            for w in weights
-        ]
-    )
-    logger.warning(
-        "No kernel joins %s in one matmul, so it was dequantised, which takes %.1f MiB more",
-        " and ".join(weight.format for weight in weights),
-        (dense.nbytes - before) / 2**20,
-    )
-    biases = [part.bias for part in parts if part.bias is not None]
-    return Linear(spec, Weight(dense), torch.cat(biases) if biases else None)

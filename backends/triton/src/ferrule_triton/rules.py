@@ -73,7 +73,7 @@ COVERAGE = Coverage(
         ),
         JoinedLinear: Fields("in_features", "out_features"),
         LatentAttend: Fields("num_heads", "scale", "cache", "group", "key_dim", "value_dim"),
-        Linear: Fields("in_features", "out_features", "input_padding"),
+        Linear: Fields("in_features", "out_features", "input_padding", "has_order"),
         Norm: Fields("size", "eps", kind=("rms", "layer")),
         Rotary: Fields("head_dim", "dim"),
         Route: Fields(

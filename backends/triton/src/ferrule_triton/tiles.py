@@ -41,6 +41,9 @@ def for_matmul(
     has_activation: bool = False,
 ) -> MatmulTile | None:
     """`dtype` is the weights'. None leaves the matmul to the vendor's library."""
+    if not chip.is_hopper and dtype.itemsize == 1:
+        is_few = num_rows <= 32 or deterministic
+        return MatmulTile(32, 64, 256, 3) if is_few else MatmulTile(64, 128, 128, 3)
     if not chip.is_hopper or dtype.itemsize > 2:
         return MatmulTile(32, 64, 32, num_stages=2, programs_per_core=2) if deterministic else None
     num_rows = max(power_of_two(num_rows), ROW_TILES[0])
@@ -91,7 +94,7 @@ def for_blocks(
     if num_rows == 1 and chip.has_gluon and dtype.itemsize == 2 and not deterministic:
         if num_columns < 64 * chip.num_cores:
             return MatmulTile(1, 16, SPAN, num_stages=1, num_warps=8)
-        is_light = CODINGS[format].low_bits + CODINGS[format].high_bits == 4
+        is_light = CODINGS[format].low_bits + CODINGS[format].high_bits <= 4
         return MatmulTile(1, 16 if is_light else 32, SPAN, num_stages=1)
     is_many = num_rows > (ROW_TILES[-1] if chip.is_hopper else 64)
     if is_many and num_columns <= _MAX_DEQUANTIZED_COLUMNS and not deterministic:

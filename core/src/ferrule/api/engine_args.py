@@ -23,6 +23,11 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _Parser = TypeVar("_Parser", bound=argparse.ArgumentParser)
 _DTYPES = ("auto", "bfloat16", "float16", "float32", "half", "float")
 _ROUNDINGS = ("fp8", "q8_0", "q4_0")
+# What vLLM may be told of a checkpoint, which says so itself.
+_DETECTED = (
+    *("awq", "awq_marlin", "compressed-tensors", "gguf", "gptq", "gptq_marlin"),
+    *("modelopt", "modelopt_fp4", "moe_wna16", "mxfp4"),
+)
 _size = integer(1, 2**31 - 1)
 # vLLM's other loaders of the same files.
 _LOADERS = {"hf": "auto"} | dict.fromkeys(
@@ -146,7 +151,7 @@ class EngineArgs:
     dtype: str = option("auto", _dtype, "auto, bfloat16, float16 or float32")
     quantization: str | None = option(
         None,
-        choice(*_ROUNDINGS, "compressed-tensors", "gguf"),
+        choice(*_ROUNDINGS, *_DETECTED),
         "fp8, q8_0 or q4_0 rounds the weights as they load",
     )
     kv_cache_dtype: str = option("auto", _cache_dtype, "auto for the model's dtype, or fp8")

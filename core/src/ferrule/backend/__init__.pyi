@@ -8,6 +8,8 @@ from .buffers import make_handle as make_handle
 from .collectives import Collectives as Collectives
 from .export import Signature as Signature
 from .formats.blocks import BLOCK_FORMATS as BLOCK_FORMATS
+from .formats.blocks import WEIGHT_FORMATS as WEIGHT_FORMATS
+from .formats.blocks import WeightFormat as WeightFormat
 from .formats.weight import Weight as Weight
 from .graph.coverage import Coverage as Coverage
 from .graph.coverage import Fields as Fields

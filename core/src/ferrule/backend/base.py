@@ -21,8 +21,8 @@ class Backend:
     Attributes:
         device: Where PyTorch keeps the chip's tensors. A backend with `Handles` has none.
         dtypes: The first is what `dtype="auto"` makes of a float32 checkpoint.
-        weight_formats: Of "dense", "fp8" and `BLOCK_FORMATS`. The core dequantises the blocks of
-            any other.
+        weight_formats: Of "dense", "fp8" and `WEIGHT_FORMATS`. The core rounds any other to "q8_0"
+            if that is listed, and else dequantises it.
         features: Of "sliding_window", "soft_cap", "deterministic", "fp8_cache", "images",
             "parallel", "expert_parallel", "lora", "host_cache", "recurrent", "weight_updates",
             "sleep", "processed_logprobs", "attention_sinks", "chunked_attention",

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from ferrule.backend import (
-    BLOCK_FORMATS,
+    WEIGHT_FORMATS,
     Activation,
     Add,
     Attend,
@@ -37,10 +37,10 @@ from .small_families import Decoder
 from .target import Target, Unsupported, open_backend
 
 # A row's error, as a share of its logits. Kernels for a format may round inputs to 8 bits.
-_TOLERANCES = {"dense": 0.04, "fp8": 0.2, **dict.fromkeys(BLOCK_FORMATS, 0.06)}
+_TOLERANCES = {"dense": 0.04, "fp8": 0.2, **dict.fromkeys(WEIGHT_FORMATS, 0.06)}
 _FLOAT32_TOLERANCE = 1e-3
 _SCALE_TOLERANCE = 0.02
-_FORMATS = ("fp8", *BLOCK_FORMATS)
+_FORMATS = ("fp8", *WEIGHT_FORMATS)
 _NUM_RANDOM_GRAPHS = 12
 _DECODERS = {
     "plain": Decoder(),

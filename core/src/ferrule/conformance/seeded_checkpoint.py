@@ -7,16 +7,22 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from ferrule.backend import BLOCK_FORMATS, Weight
+from ferrule.backend import BLOCK_FORMATS, WEIGHT_FORMATS, Weight
 from ferrule.backend.formats import fp8
-from ferrule.backend.formats.blocks import dequantize
+from ferrule.backend.formats.blocks import dequantize, quantize
 from ferrule.weights.checkpoint import ShapesOnly
 
 _SCORES = torch.tensor([2.0, 1.5, 1.0, 0.2])
 _SCORED = slice(len(_SCORES))
 _EXACT = ("scored_embedding", "router", "mlp_gate")
-# Where a block keeps its float16 units, and the ratio that centres its values on zero.
-_UNITS = {"q4_k": {0: 1.0, 2: 7.5}, "q5_k": {0: 1.0, 2: 15.5}, "q6_k": {208: 1.0}}
+# Where a block keeps its units, if not first, and the ratio that centres its values on zero.
+_UNITS = {
+    "q2_k": {80: 1.0, 82: 1.5},
+    "q3_k": {108: 1.0},
+    "q4_k": {0: 1.0, 2: 7.5},
+    "q5_k": {0: 1.0, 2: 15.5},
+    "q6_k": {208: 1.0},
+}
 
 
 class SeededCheckpoint(ShapesOnly):
@@ -68,8 +74,8 @@ def _matrix(name: str, num_rows: int, width: int, format: str) -> Weight:
         return Weight(torch.eye(num_rows, width))
     generator, is_output = seeded(name), name.endswith(".out")
     spread = 1.0 if "embedding" in name else (1 + is_output) / width**0.5
-    if format in BLOCK_FORMATS:
-        values = _blocks(num_rows, width, format, spread, generator)
+    if format in WEIGHT_FORMATS:
+        values = random_blocks(num_rows, width, format, spread, generator)
     else:
         values = exact(spread * torch.randn(num_rows, width, generator=generator))
     if is_output:
@@ -82,18 +88,26 @@ def _matrix(name: str, num_rows: int, width: int, format: str) -> Weight:
     return Weight(values, format)
 
 
-def _blocks(
+def random_blocks(
     num_rows: int, width: int, format: str, spread: float, generator: torch.Generator
 ) -> Tensor:
-    """Random bytes, but for the units, which give the values that spread."""
-    num_values, num_bytes = BLOCK_FORMATS[format]
-    shape = (num_rows * width // num_values, num_bytes)
+    """Random bytes, but for the units, which give the values that spread.
+
+    A format whose scales are not all float16 units is rounded from random values, if it can be.
+    """
+    block = WEIGHT_FORMATS[format]
+    if block.encode and format not in BLOCK_FORMATS:
+        sizes = 0.5 + torch.rand(num_rows, width // 16, 1, generator=generator)
+        values = spread * sizes * torch.randn(num_rows, width // 16, 16, generator=generator)
+        return quantize(values.flatten(1), format)
+    shape = (num_rows * width // block.num_values, block.num_bytes)
+    dtype = torch.float32 if format.startswith("table_") else torch.float16
     blocks = torch.randint(256, shape, dtype=torch.uint8, generator=generator)
     sizes = 0.5 + torch.rand(len(blocks), 1, generator=generator)
 
     def with_unit(unit: float) -> Tensor:
         for at, ratio in _UNITS.get(format, {0: 1.0}).items():
-            blocks[:, at : at + 2] = (unit * ratio * sizes).half().view(torch.uint8)
+            blocks[:, at : at + dtype.itemsize] = (unit * ratio * sizes).to(dtype).view(torch.uint8)
         return blocks.view(num_rows, -1)
 
     return with_unit(spread / float(dequantize(with_unit(1)[:8], format, torch.float32).std()))

@@ -11,10 +11,10 @@ from torch import Tensor
 from ferrule.backend import Elementwise, Setup
 from ferrule.backend.ops.pointwise import ActivationName
 from ferrule.weights.checkpoint import Checkpoint, ShapesOnly
+from ferrule.weights.quantized.methods import find_scheme
 
 from .config import ModelConfig
 from .loader import Loader
-from .quantization import is_fp8_checkpoint
 from .recording import Recording
 from .rotary import MRope
 from .traced import Traced
@@ -78,7 +78,8 @@ class Family(ABC):
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config.with_defaults(self.defaults)
-        self.is_fp8 = is_fp8_checkpoint(config)
+        given = config.get("quantization_config")
+        self.scheme = find_scheme(config.name, given, config.choices.source)
 
     @abstractmethod
     def forward(self, load: Loader, token_ids: Traced) -> Traced:

@@ -19,7 +19,7 @@ from ferrule.backend import (
 from ferrule.backend.buffers import HOST
 from ferrule.backend.graph.editor import Editor
 from ferrule.backend.graph.lowering import lower_graph
-from ferrule.weights.checkpoint import Checkpoint, stamp_of
+from ferrule.weights.checkpoint import Checkpoint, ShapesOnly, stamp_of
 
 from .adapters import AdapterSlots
 from .family import Family, ImageEncoder
@@ -28,7 +28,6 @@ from .passes.join import join_matmuls
 from .passes.select import select_rows
 from .passes.shard import shard
 from .passes.stage import keep_stage
-from .quantization import FP8_LEFTOVERS
 from .recording import Recording
 from .rotary import MRope, MRopeTable
 from .unloaded import UnloadedRotary
@@ -76,17 +75,23 @@ def load_model(
     *,
     loader: Callable[..., WeightLoader] = WeightLoader,
     adapters: AdapterSlots | None = None,
+    free_bytes: Callable[[], int] | None = None,
 ) -> Model:
-    """Record the whole model, rewrite it for this rank, and only then read weights."""
+    """Record the whole model, rewrite it for this rank, and only then read weights.
+
+    `free_bytes` is asked only if quantised weights must grow.
+    """
     family.check_setup(setup)
     recording = family.record(checkpoint, setup.dtype)
     partition = Partition(recording, setup.options.placement)
     weights = loader(backend, setup, partition, collectives)
+    if isinstance(checkpoint, ShapesOnly):
+        weights.convert.imitated = family.scheme
     encoder = None
     if partition.placement.stage == 0:  # the others would leave the encoder's tensors
         if family.takes_images:
             encoder = _load_encoder(family, checkpoint, weights)
-        checkpoint.check_all_taken(but=family.leftovers + f"|{FP8_LEFTOVERS}" * family.is_fp8)
+        checkpoint.check_all_taken(but=family.leftovers)
 
     editor = Editor(recording.graph())
     recording.nodes.clear()  # a file's pages go back only when no view of them is left
@@ -99,6 +104,8 @@ def load_model(
     editor = Editor(keep_stage(editor.graph(), partition))
     join_matmuls(editor)
     _share_caches(editor, recording, partition)
+    if free_bytes:
+        weights.check_room(family.config.name, (node.op for node in editor.nodes), free_bytes)
     load_weights(editor, weights, adapters, show_progress)
     select_rows(editor, early=backend.selects_rows_early)
     graph, caches, vocabulary = editor.graph(), partition.caches.tensors, partition.vocabulary

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ferrule.backend import Weight
 from ferrule.weights.checkpoint import Checkpoint, NamedTensors, Reordering
-from ferrule.weights.stored import Matrix
+from ferrule.weights.quantized.checkpoint import QuantizedTensors
+from ferrule.weights.stored import Matrix, Stored
 from ferrule.weights.update import WeightUpdate
 
 
@@ -71,7 +72,12 @@ class Reader:
         self, name: str, count: int, num_rows: int, width: int, *, transposed: bool = False
     ) -> list[Matrix]:
         """Those that are stacked in the one tensor `name`."""
-        shape = (width, num_rows) if transposed else (num_rows, width)
-        stack = self.stored(name, count, *shape)
-        stack = stack.mT if transposed else stack
-        return [Matrix(f"{self.prefix}{name}[{i}]", width, Weight(x)) for i, x in enumerate(stack)]
+        files, whole = self.checkpoint, self.prefix + name
+        stack: list[Stored]
+        if isinstance(files, QuantizedTensors) and files.is_quantized(whole):
+            stack = files.take_stack(whole, count, num_rows, width, transposed=transposed)
+        elif transposed:
+            stack = list(map(Weight, self.stored(name, count, width, num_rows).mT))
+        else:
+            stack = list(map(Weight, self.stored(name, count, num_rows, width)))
+        return [Matrix(f"{whole}[{index}]", width, each) for index, each in enumerate(stack)]

@@ -12,7 +12,7 @@ def validate_family(family: Family) -> None:
 
 
 def _problem(family: Family) -> str | None:
-    if not hasattr(family, "is_fp8"):
+    if not hasattr(family, "scheme"):
         return "must call super().__init__(config)"
     for name in ("spec", "max_positions"):
         if not hasattr(family, name):

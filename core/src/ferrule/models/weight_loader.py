@@ -1,6 +1,6 @@
 """Making ops of a checkpoint's tensors, in the device's buffers and in formats that it has."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import singledispatchmethod
 from itertools import count, groupby
@@ -32,7 +32,7 @@ from ferrule.backend import (
 )
 from ferrule.backend.buffers import HOST, torch_device
 from ferrule.backend.graph.lowering import lower_op
-from ferrule.weights.convert import Converter
+from ferrule.weights.convert import Converter, Stack
 from ferrule.weights.stored import Matrix, block_width
 
 from .partition import Partition
@@ -128,8 +128,8 @@ class WeightLoader:
     @load.register
     def _(self, op: UnloadedLinear, name: str) -> nn.Module:
         matrices = [self._untied(op)] if op.tied_to else op.matrices
-        runs = groupby(matrices, lambda matrix: self._format(matrix, op.role))
-        first, *others = (self._linear(name, list(run), f, op.input_padding) for f, run in runs)
+        runs = self._runs(matrices, op.role)
+        first, *others = (self._linear(name, *run, op.input_padding) for run in runs)
         if not others:
             return first
         size = sum(matrix.num_rows for matrix in matrices)
@@ -162,7 +162,7 @@ class WeightLoader:
 
     @load.register
     def _(self, op: UnloadedLatentAttend, name: str) -> LatentAttend:
-        spec, up = op.spec, op.up.weight.dequantized(self.setup.dtype)
+        spec, up = op.spec, op.up.stored.dequantized(self.setup.dtype)
         keys, values = up.unflatten(0, (spec.num_heads, -1)).split(
             [spec.key_dim, spec.value_dim], 1
         )
@@ -181,8 +181,7 @@ class WeightLoader:
     @load.register
     def _(self, op: UnloadedExperts, name: str) -> ExpertMLP:
         def stack(part: str, matrices: Sequence[Matrix]) -> Weight:
-            format, *others = set(map(self.convert.layer_format, matrices))
-            return self._weight(f"{name}.{part}", matrices, "dense" if others else format)
+            return self._weight(f"{name}.{part}", matrices, self.convert.experts_format(matrices))
 
         weights = stack("up", op.ups), stack("down", op.downs)
         biases = self._bias(f"{name}.up", op.ups), self._bias(f"{name}.down", op.downs)
@@ -211,7 +210,37 @@ class WeightLoader:
 
     def block_width(self, matrix: Matrix) -> int:
         """The columns of a layer's matrix that cannot be parted, as stored or as loaded."""
-        return max(map(block_width, (matrix.format, self.convert.layer_format(matrix))))
+        stored = 1 if matrix.encoding else block_width(matrix.format)
+        return max(stored, block_width(self.convert.layer_format(matrix)))
+
+    def has_order(self, matrix: Matrix) -> bool:
+        """Whether a layer's matmul with it would take its columns in another order."""
+        format = self.convert.layer_format(matrix, may_reorder=True)
+        return self.convert.order(matrix, format) is not None
+
+    def check_room(self, name: str, ops: Iterable[object], free_bytes: Callable[[], int]) -> None:
+        """Raise if the ops' matrices will outgrow the device, for want of a kernel."""
+        stacks = {stack_key(*stack): stack for op in ops for stack in self._stacks_of(op)}
+        total, added = self.convert.sizes(stacks.values())
+        if added > 0 and total > (free := free_bytes()):
+            raise ValueError(
+                f"the weights of {name!r} would take {total / 2**20:,.1f} MiB, and "
+                f"{max(free, 0) / 2**20:,.1f} MiB are free. They grow by {added / 2**20:,.1f} MiB "
+                "as they load, since the backend has no kernel for how they are stored; use a "
+                "copy in another format, a higher gpu_memory_utilization, or more ranks"
+            )
+
+    def _stacks_of(self, op: object) -> Iterator[Stack]:
+        if isinstance(op, UnloadedEmbedding):
+            yield [op.matrix], self._format(op.matrix, op.role)
+        elif isinstance(op, UnloadedLinear):
+            yield from self._runs([op.tied_to] if op.tied_to else op.matrices, op.role)
+        elif isinstance(op, UnloadedExperts):
+            yield from ((x, self.convert.experts_format(x)) for x in (op.ups, op.downs))
+
+    def _runs(self, matrices: Sequence[Matrix], role: Role) -> Iterator[Stack]:
+        runs = groupby(matrices, lambda matrix: self._format(matrix, role, may_reorder=True))
+        return ((list(run), format) for format, run in runs)
 
     def _note(self, *buffers: Tensor | None) -> None:
         self.places += (Place(ref(x), x.shape, x.dtype) for x in buffers if x is not None)
@@ -220,28 +249,33 @@ class WeightLoader:
         names = (f"{name}.{index}" if index else name for index in count())
         return next(each for each in names if each not in self.buffers)
 
-    def _format(self, matrix: Matrix, role: Role) -> str:
+    def _format(self, matrix: Matrix, role: Role, *, may_reorder: bool = False) -> str:
         if role == "exact":
             return "dense"
-        is_layer = role == "layer"
-        return (self.convert.layer_format if is_layer else self.convert.vocabulary_format)(matrix)
+        choose = self.convert.layer_format if role == "layer" else self.convert.vocabulary_format
+        return choose(matrix, may_reorder=may_reorder)
 
     def _untied(self, op: UnloadedLinear) -> Matrix:
         assert op.tied_to
         (head,), table = op.matrices, op.tied_to
-        is_equal = head.format == table.format and torch.equal(head.weight.data, table.weight.data)
+        is_alike = head.format == table.format and not (head.encoding or table.encoding)
+        is_equal = is_alike and torch.equal(head.weight.data, table.weight.data)
         return table.with_bias(head.bias) if is_equal else head
 
     def _linear(
-        self, name: str, matrices: list[Matrix], format: str, padding: tuple[int, int]
+        self, name: str, matrices: Sequence[Matrix], format: str, padding: tuple[int, int]
     ) -> Linear:
+        order = self.convert.order(matrices[0], format)
         spec = LinearSpec(
             in_features=matrices[0].width - sum(padding),
             out_features=sum(matrix.num_rows for matrix in matrices),
             input_padding=padding,
+            has_order=order is not None,
         )
         bias = self._bias(name, matrices)
-        return Linear(spec, self._weight(name, matrices, format), bias)
+        if order is not None:
+            order = self.tensor(f"{name}.order", order, dtype=torch.int32)
+        return Linear(spec, self._weight(name, matrices, format), bias, order)
 
     def _bias(self, name: str, matrices: Sequence[Matrix]) -> Tensor | None:
         biases = [matrix.bias for matrix in matrices if matrix.bias is not None]

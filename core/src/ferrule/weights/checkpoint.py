@@ -6,6 +6,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Hashable, Iterable, Iterator
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Protocol, runtime_checkable
@@ -17,9 +18,12 @@ from torch import Tensor
 from ferrule.backend import Weight
 
 from .mapping import MappedFile
+from .quantized.scheme import Scheme
 from .source import ModelSource
+from .stored import Stored
 
 _DENSE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_MAX_HEADER_BYTES = 100_000_000  # the library's own limit
 
 
 class Checkpoint(Protocol):
@@ -28,7 +32,7 @@ class Checkpoint(Protocol):
     def take(self, name: str, *shape: int) -> Tensor:
         """The tensor, which may be a view of a file: copy it to keep it."""
 
-    def take_matrix(self, name: str, num_rows: int, width: int) -> Weight:
+    def take_matrix(self, name: str, num_rows: int, width: int) -> Stored:
         """Like `take`, but in whatever format and dtype it is stored."""
 
     def check_all_taken(self, but: str) -> None:
@@ -43,7 +47,9 @@ class Reordering(Protocol):
         """The matrix unread, and where each row is in it, if they are out of order."""
 
 
-def open_checkpoint(source: ModelSource, load_format: str, device: torch.device) -> Checkpoint:
+def open_checkpoint(
+    source: ModelSource, load_format: str, device: torch.device, scheme: Scheme | None = None
+) -> Checkpoint:
     if load_format == "dummy":
         return _RandomCheckpoint(device)
     if source.gguf and load_format in ("auto", "gguf"):
@@ -52,6 +58,10 @@ def open_checkpoint(source: ModelSource, load_format: str, device: torch.device)
         return GGUFCheckpoint(source.gguf, has_data=device.type != "meta")
     paths = source.weight_files(load_format)
     stamp = tuple((each.st_ino, each.st_size, each.st_mtime_ns) for each in map(Path.stat, paths))
+    if scheme:
+        from .quantized.checkpoint import QuantizedTensors
+
+        return QuantizedTensors(source.name, map_files(paths), stamp, scheme)
     return NamedTensors(source.name, map_files(paths), stamp)
 
 
@@ -98,27 +108,16 @@ class NamedTensors:
         tensor = self._tensors.pop(name, None)
         if tensor is None:
             problem = "is missing"
-        elif tensor.shape != shape:
-            problem = f"has shape {list(tensor.shape)}, not {list(shape)}"
         elif tensor.dtype not in _DENSE_DTYPES:
             problem = f"has type {tensor.dtype}, and only unquantised weights are supported there"
+        elif tensor.shape != shape:
+            problem = f"has shape {list(tensor.shape)}, not {list(shape)}"
         else:
             return tensor
         raise self._mismatch(f"tensor {name} {problem}")
 
-    def take_matrix(self, name: str, num_rows: int, width: int) -> Weight:
-        scale_name = f"{name}_scale"
-        is_scaled = name in self and scale_name in self
-        if not is_scaled or self._tensors[name].dtype != torch.float8_e4m3fn:
-            return Weight(self.take(name, num_rows, width))
-        data, scales = self._tensors.pop(name), self._tensors.pop(scale_name)
-        if data.shape != (num_rows, width):
-            raise self._mismatch(
-                f"tensor {name} has shape {[*data.shape]}, not {[num_rows, width]}"
-            )
-        if scales.numel() not in (1, num_rows):
-            raise self._mismatch(f"tensor {scale_name} must hold 1 or {num_rows} scales")
-        return Weight(data, "fp8", scales.float().flatten().expand(num_rows))
+    def take_matrix(self, name: str, num_rows: int, width: int) -> Stored:
+        return Weight(self.take(name, num_rows, width))
 
     def check_all_taken(self, but: str) -> None:
         if unknown := sorted(name for name in self._tensors if not re.fullmatch(but, name)):
@@ -147,20 +146,37 @@ def _map_file(path: Path) -> dict[str, Tensor]:
             f". If it was saved before PyTorch 1.6, torch {torch.__version__} cannot read it "
             "safely: convert it to safetensors with an older torch"
         ) * ("zipfile format" in str(error))
+        problem = f"cut off, damaged or not plain weights ({type(error).__name__})"
+        if name := _first_cut_off(path):
+            problem = f"cut off in tensor {name}"
         raise ValueError(
-            f"cannot read {path} ({path.stat().st_size:,} bytes): it is cut off, damaged or not "
-            f"plain weights ({type(error).__name__}); download it again{legacy}"
+            f"cannot read {path} ({path.stat().st_size:,} bytes): it is {problem}; "
+            f"download it again{legacy}"
         ) from error
+
+
+def _first_cut_off(path: Path) -> str | None:
+    """Of the tensors in a safetensors file whose header is sound."""
+    with suppress(Exception):
+        ends = {name: span.stop for name, span in _spans(path).items()}
+        return min((x for x in ends if ends[x] > path.stat().st_size), key=ends.__getitem__)
+    return None
+
+
+def _spans(path: Path) -> dict[str, range]:
+    """Where each tensor's bytes are in a safetensors file."""
+    with path.open("rb") as file:
+        size = min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES)
+        header, start = json.loads(file.read(size)), file.tell()
+    header.pop("__metadata__", None)
+    return {name: range(*(start + at for at in x["data_offsets"])) for name, x in header.items()}
 
 
 def _map_safetensors(path: Path) -> dict[str, Tensor]:
     """The library checks the file. Its views would hold every page until the last was dropped."""
-    tensors, pages = load_file(path), MappedFile(path)
-    with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        data_start = file.tell()
+    tensors, pages, spans = load_file(path), MappedFile(path), _spans(path)
     for name, tensor in tensors.items():
-        offset = data_start + header[name]["data_offsets"][0]
+        offset = spans[name].start
         if tensor.nbytes and offset % tensor.itemsize == 0:
             tensors[name] = pages.view(offset, tensor.nbytes).view(tensor.dtype).view(tensor.shape)
     return tensors

@@ -2,91 +2,147 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from ferrule.backend import BLOCK_FORMATS, Setup, Weight
-from ferrule.backend.formats import fp8
-from ferrule.backend.formats.blocks import quantize
+from ferrule.backend import BLOCK_FORMATS, WEIGHT_FORMATS, Setup, Weight
+from ferrule.backend.formats.blocks import chunks
+from ferrule.backend.formats.weight import empty_weight, rounded_weight
 
-from .mapping import copy_rows
-from .stored import Matrix, block_width
+from .mapping import copy_rows, release_pages
+from .quantized.matrix import BY_ROW
+from .quantized.scheme import Scheme
+from .stored import Matrix, Stored, block_width
+from .transcode import HOLDERS, transcode
 
 logger = logging.getLogger(__name__)
 
+Stack = tuple[Sequence[Matrix], str]
+"""Matrices that become one weight, and its format."""
+
 
 class Converter:
+    """A quantised matrix takes a format that holds it exactly, or else "q8_0", or else "dense".
+
+    Attributes:
+        imitated: Unquantised layers are rounded as this scheme would have them.
+    """
+
+    imitated: Scheme | None = None
+
     def __init__(self, setup: Setup, formats: Collection[str]) -> None:
         self._setup, self._formats = setup, formats
-        self._added_bytes: Counter[str] = Counter()
+        self._added_bytes: Counter[tuple[str, str]] = Counter()
 
-    def layer_format(self, matrix: Matrix) -> str:
-        return self._format(matrix, self._setup.options.quantization or "dense")
+    def layer_format(self, matrix: Matrix, *, may_reorder: bool = False) -> str:
+        """With `may_reorder`, its op can take columns in the `order` of their groups."""
+        wanted = self._setup.options.quantization
+        exact, columns = _exact_formats(matrix, may_reorder), range(matrix.width)
+        roundings = BY_ROW.formats(columns) if wanted == "fp8" else [wanted] if wanted else []
+        if matrix.format != "dense":
+            return self._first(matrix, *exact, *roundings, "q8_0")
+        if coding := self.imitated and self.imitated.expected_coding(matrix.name):
+            return self._first(matrix, *coding.formats(columns), *roundings, "q8_0")
+        return self._first(matrix, *roundings)
 
-    def vocabulary_format(self, matrix: Matrix) -> str:
+    def vocabulary_format(self, matrix: Matrix, *, may_reorder: bool = False) -> str:
         """The embedding and the head lose the most to rounding, so they keep 8 bits or more."""
-        is_wanted = self._setup.options.quantization in BLOCK_FORMATS
-        format = self._format(matrix, "q8_0" if is_wanted and "q8_0" in self._formats else "dense")
-        return "dense" if format == "fp8" else format
+        exact = [name for name in _exact_formats(matrix, may_reorder) if name != "fp8"]
+        is_rounded = matrix.format != "dense" or self._setup.options.quantization in BLOCK_FORMATS
+        return self._first(matrix, *exact, *["q8_0"] * is_rounded)
+
+    def experts_format(self, matrices: Sequence[Matrix]) -> str:
+        first, *others = formats = set(map(self.layer_format, matrices))
+        if not others:
+            return first
+        return "dense" if "dense" in formats else self._first(matrices[0], "q8_0")
+
+    def order(self, matrix: Matrix, format: str) -> Tensor | None:
+        """The columns of `stack`'s result, if they are not in their own order."""
+        encoding = matrix.encoding
+        return encoding.order if encoding and format in encoding.formats else None
 
     def stack(self, matrices: Sequence[Matrix], format: str) -> Weight:
-        sizes, width = [matrix.num_rows for matrix in matrices], matrices[0].width
-        if format in BLOCK_FORMATS:
-            row_len, dtype = (
-                width // block_width(format) * BLOCK_FORMATS[format].num_bytes,
-                torch.uint8,
-            )
-        else:
-            row_len, dtype = width, fp8.DTYPE if format == "fp8" else self._setup.dtype
-        data = torch.empty((sum(sizes), row_len), dtype=dtype, device=self._setup.device)
-        scales = data.new_empty(len(data), dtype=torch.float32) if format == "fp8" else None
-        if data.is_meta:
-            return Weight(data, format, scales)
-        start = 0
-        for matrix in matrices:
-            weight, rows = (
-                self.convert(matrix.weight, format),
-                slice(start, start + matrix.num_rows),
-            )
-            copy_rows(data[rows], weight.data)
-            if scales is not None and weight.scales is not None:
-                scales[rows].copy_(weight.scales)
-            start = rows.stop
-        return Weight(data, format, scales)
+        setup, width = self._setup, matrices[0].width
+        num_rows = sum(matrix.num_rows for matrix in matrices)
+        whole, start = empty_weight(format, num_rows, width, setup.dtype, setup.device), 0
+        for matrix in () if whole.data.is_meta else matrices:
+            is_copied = matrix.format == format and not matrix.encoding
+            runs = chunks(matrix.num_rows, width, setup.device)
+            for rows in [slice(0, matrix.num_rows)] if is_copied else runs:
+                part = self.convert(matrix.rows(range(rows.start, rows.stop)).stored, format)
+                stop = start + len(part.data)
+                copy_rows(whole.data[start:stop], part.data)
+                if whole.scales is not None and part.scales is not None:
+                    whole.scales[start:stop].copy_(part.scales)
+                start = stop
+            for tensor in matrix.tensors:
+                release_pages(tensor)
+            if added := self._growth(matrix, format):
+                self._added_bytes[matrix.format, format] += added
+        return whole
+
+    def convert(self, stored: Stored, format: str) -> Weight:
+        """A dense one keeps its dtype."""
+        device = self._setup.device
+        dtype = torch.float32 if format in WEIGHT_FORMATS else self._setup.dtype
+        if not isinstance(stored, Weight):
+            if format in stored.formats:
+                return stored.read(format, device)
+            return rounded_weight(stored.dequantized(dtype, device), format)
+        if stored.format == format:
+            return stored
+        if stored.format in HOLDERS:
+            stored = transcode(Weight(stored.data.to(device), stored.format))
+            return self.convert(stored, format)
+        dense = stored.dequantized(dtype)
+        return rounded_weight(dense.to(device) if format == "fp8" else dense, format)
 
     def tensor(self, *parts: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A copy on the device, joined along the first axis."""
         return torch.cat(parts).to(self._setup.device, dtype or self._setup.dtype)
 
+    def sizes(self, stacks: Iterable[Stack]) -> tuple[int, int]:
+        """The bytes that these will take, and how many of those are for want of a kernel."""
+        pairs = [(matrix, format) for matrices, format in stacks for matrix in matrices]
+        return sum(self._nbytes(*x) for x in pairs), sum(self._growth(*x) for x in pairs)
+
     def report(self) -> None:
         if self._added_bytes:
+            changes = (
+                f"{old} was dequantised" if new == "dense" else f"{old} became {new}"
+                for old, new in sorted(self._added_bytes)
+            )
             logger.warning(
-                "The backend has no kernels for %s, so those weights were dequantised, "
+                "Some weights are in a format or a layout that the backend has no kernel for: %s, "
                 "which takes %.1f MiB more",
-                ", ".join(sorted(self._added_bytes)),
+                ", ".join(changes),
                 self._added_bytes.total() / 2**20,
             )
 
-    def _format(self, matrix: Matrix, wanted: str) -> str:
-        if matrix.format != "dense" and matrix.format in self._formats:
-            return matrix.format
-        return "dense" if matrix.width % block_width(wanted) else wanted
+    def _first(self, matrix: Matrix, *formats: str) -> str:
+        usable = (x for x in formats if x in self._formats and matrix.width % block_width(x) == 0)
+        return next(usable, "dense")
 
-    def convert(self, weight: Weight, format: str) -> Weight:
-        """A dense one keeps its dtype."""
-        if weight.format == format:
-            return weight
-        if format in BLOCK_FORMATS:
-            exact = weight.data if weight.format == "dense" else weight.dequantized(torch.float32)
-            return Weight(quantize(exact, format), format)
-        dense = weight.dequantized(self._setup.dtype)
-        if weight.format not in self._formats:
-            self._added_bytes[weight.format] += dense.nbytes - weight.data.nbytes
-        elif weight.format in BLOCK_FORMATS:
-            self._added_bytes["experts of mixed types"] += dense.nbytes - weight.data.nbytes
-        if format == "dense":
-            return Weight(dense)
-        values, scales = fp8.quantize_rows(dense.to(self._setup.device))
-        return Weight(values, format, scales)
+    def _nbytes(self, matrix: Matrix, format: str) -> int:
+        if format in WEIGHT_FORMATS:
+            return matrix.num_rows * WEIGHT_FORMATS[format].row_bytes(matrix.width)
+        return (
+            matrix.num_rows * matrix.width * (1 if format == "fp8" else self._setup.dtype.itemsize)
+        )
+
+    def _growth(self, matrix: Matrix, format: str) -> int:
+        own = matrix.encoding.formats if matrix.encoding else [matrix.format]
+        if matrix.format == "dense" or format in own:
+            return 0
+        return self._nbytes(matrix, format) - matrix.nbytes
+
+
+def _exact_formats(matrix: Matrix, may_reorder: bool) -> Sequence[str]:
+    if encoding := matrix.encoding:
+        return encoding.formats if may_reorder or encoding.groups is None else ()
+    if matrix.format in HOLDERS:
+        return [HOLDERS[matrix.format].format]
+    return [] if matrix.format == "dense" else [matrix.format]

@@ -34,15 +34,21 @@ class MappedFile:
 
 def copy_rows(target: Tensor, source: Tensor) -> None:
     """`target.copy_(source)`. If that is a view of a file, its pages go back as they are copied."""
-    storage = source.untyped_storage()
-    if (pages := _mappings.get(storage.data_ptr())) is None or not source.numel():
+    if source.untyped_storage().data_ptr() not in _mappings or not source.numel():
         target.copy_(source)
         return
-    offset = storage.data_ptr() - np.frombuffer(pages, np.uint8).ctypes.data
     # A transposed view has a little of every row on each page, so it goes in one piece.
     step = max(_SLAB_BYTES // source[0].nbytes, 1) if source.stride(-1) == 1 else len(source)
     for rows, stored in zip(target.split(step), source.split(step), strict=True):
         rows.copy_(stored)
+        release_pages(source)
+
+
+def release_pages(tensor: Tensor) -> None:
+    """If it is a view of a file, give back the pages of the whole tensor that it is cut from."""
+    storage = tensor.untyped_storage()
+    if (pages := _mappings.get(storage.data_ptr())) is not None:
+        offset = storage.data_ptr() - np.frombuffer(pages, np.uint8).ctypes.data
         _release(pages, offset, storage.nbytes())
 
 

@@ -8,7 +8,10 @@ from numpy.typing import NDArray
 from .source import ModelSource
 
 # What a repacked or quantised copy adds to a model's name.
-_FORMAT_WORDS = re.compile(r"meta|hf|unsloth|bnb|gguf|dynamic|\d+bit|b?fp?\d+|i?q\d|[ksml]|xl|[01]")
+_FORMAT_WORDS = re.compile(
+    r"meta|hf|unsloth|bnb|gguf|dynamic|\d+bit|b?fp?\d+|i?q\d|[ksml]|xl|[01]"
+    r"|awq|gptq|quantized|int[48]|w[48]a(8|16)|(mx|nv)fp4"
+)
 _QUANTISED_ERROR = 0.2  # of a row's norm; 4-bit formats lose about 0.1
 
 
@@ -28,8 +31,11 @@ def holds_matrix(model: ModelSource, names: list[str], saved: NDArray[np.float32
     import torch  # few adapters save base weights, so a front end seldom pays for these imports
 
     from .checkpoint import open_checkpoint
+    from .quantized.methods import find_scheme
 
-    checkpoint = open_checkpoint(model, "auto", torch.get_default_device())
+    given = (model.json("config.json") or {}).get("quantization_config")
+    scheme = find_scheme(model.name, given, model)
+    checkpoint = open_checkpoint(model, "auto", torch.get_default_device(), scheme)
     name = next(name for name in names if f"{name}.weight" in checkpoint)
     weight = checkpoint.take_matrix(f"{name}.weight", *saved.shape)
     own, theirs = weight.dequantized(torch.float32), torch.from_numpy(saved)

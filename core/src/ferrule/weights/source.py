@@ -102,6 +102,10 @@ class ModelSource:
         self._store.fetch([filename])
         return path if (path := self._store.folder / filename).is_file() else None
 
+    def has_locally(self, filename: str) -> bool:
+        """It asks no hub. A repository's small files all come with its config.json."""
+        return not self.gguf and (self._store.folder / filename).is_file()
+
     def json(self, filename: str) -> dict[str, Any] | None:
         """A JSON file's object, or None. A GGUF file answers with what its metadata amounts to."""
         if self.gguf:

@@ -9,12 +9,16 @@ import torch
 from torch import Tensor
 
 from ferrule.backend import Weight
-from ferrule.backend.formats.blocks import block_format
+from ferrule.backend.formats.blocks import weight_format
+
+from .quantized.matrix import QuantizedMatrix
+
+Stored = Weight | QuantizedMatrix
 
 
 def block_width(format: str) -> int:
     """The columns that share a scale, and so cannot be parted."""
-    return 1 if format in ("dense", "fp8") else block_format(format).num_values
+    return 1 if format in ("dense", "fp8") else weight_format(format).num_values
 
 
 class Origin(NamedTuple):
@@ -38,7 +42,7 @@ class Matrix:
 
     name: str
     width: int
-    _weight: Weight
+    _weight: Stored
     _bias: Tensor | None = None
     _rows: Tensor | None = None  # which, if not all in their order
     _origin: Origin | None = None  # of `_weight`, if that is not the whole
@@ -53,10 +57,28 @@ class Matrix:
         return self._num_held if self._rows is None else len(self._rows)
 
     @property
-    def weight(self) -> Weight:
+    def stored(self) -> Stored:
         if self._rows is not None:
-            return self._select(self._rows).weight
+            return self._select(self._rows).stored
         return self._weight if self._order is None else _rows_of(self._weight, self._order)
+
+    @property
+    def weight(self) -> Weight:
+        """Of a matrix that is stored as one."""
+        weight = self.stored
+        assert isinstance(weight, Weight)
+        return weight
+
+    @property
+    def encoding(self) -> QuantizedMatrix | None:
+        """If a scheme spreads it over several tensors: those, with perhaps more of their rows."""
+        return self._weight if isinstance(self._weight, QuantizedMatrix) else None
+
+    @property
+    def order_key(self) -> Hashable:
+        """Equal for matrices whose columns have their groups in one order. None is the usual."""
+        order = self.encoding.order if self.encoding else None
+        return None if order is None else (self.format, order.numpy().tobytes())
 
     @property
     def bias(self) -> Tensor | None:
@@ -64,7 +86,20 @@ class Matrix:
 
     @property
     def has_data(self) -> bool:
-        return not self._weight.data.is_meta
+        return not (isinstance(self._weight, Weight) and self._weight.data.is_meta)
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """The largest that it lies in."""
+        if isinstance(weight := self._weight, Weight):
+            return (weight.data,)
+        return weight.codes.data, weight.scales.data
+
+    @property
+    def nbytes(self) -> int:
+        """As stored."""
+        weight = self._weight
+        return weight.nbytes * self.num_rows // len(_rows(weight))
 
     @property
     def has_bias(self) -> bool:
@@ -104,25 +139,33 @@ class Matrix:
 
     def columns(self, columns: range) -> "Matrix":
         """They must be whole blocks."""
-        data = self._weight.data
-        start, stop = (data.shape[1] * end // self.width for end in (columns.start, columns.stop))
-        weight = replace(self._weight, data=data[:, start:stop])
+        if isinstance(weight := self._weight, Weight):
+            ends = (weight.data.shape[1] * i // self.width for i in (columns.start, columns.stop))
+            weight = replace(weight, data=weight.data[:, slice(*ends)])
+        else:
+            weight = weight.with_columns(columns)
         origin = replace(self, _rows=None).origin
         origin = origin._replace(columns=origin.columns[columns.start : columns.stop])
         return replace(self, width=len(columns), _weight=weight, _origin=origin)
 
     def zeros(self, num_rows: int) -> "Matrix":
-        """Rows of zeros in the same format. In each, zero bytes stand for zeros."""
-        data, scales, bias = (
-            None if each is None else each.new_zeros((num_rows, *each.shape[1:]))
-            for each in (self._weight.data, self._weight.scales, self._bias)
+        """Rows of zeros in the same format."""
+
+        def like(x: Tensor) -> Tensor:
+            return x.new_zeros((num_rows, *x.shape[1:]))
+
+        if isinstance(weight := self._weight, Weight):
+            scales = None if weight.scales is None else like(weight.scales)
+            weight = Weight(like(weight.data), self.format, scales)
+        else:
+            weight = weight.zero_rows(num_rows)
+        return Matrix(
+            self.name, self.width, weight, None if self._bias is None else like(self._bias)
         )
-        assert data is not None
-        return Matrix(self.name, self.width, Weight(data, self.format, scales), bias)
 
     @property
     def _num_held(self) -> int:
-        return len(self._weight.data if self._order is None else self._order)
+        return len(_rows(self._weight) if self._order is None else self._order)
 
     def _select(self, rows: slice | Tensor) -> "Matrix":
         bias = None if self._bias is None else self._bias[rows]
@@ -131,6 +174,12 @@ class Matrix:
         return Matrix(self.name, self.width, _rows_of(self._weight, rows), bias)
 
 
-def _rows_of(weight: Weight, rows: slice | Tensor) -> Weight:
+def _rows(weight: Stored) -> Tensor:
+    return weight.data if isinstance(weight, Weight) else weight.rows
+
+
+def _rows_of(weight: Stored, rows: slice | Tensor) -> Stored:
+    if isinstance(weight, QuantizedMatrix):
+        return weight.with_rows(rows)
     scales = None if weight.scales is None else weight.scales[rows]
     return Weight(weight.data[rows], weight.format, scales)

@@ -6,7 +6,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ferrule.backend import Weight
 from ferrule.backend.buffers import HOST, NO_DATA
 
 from .checkpoint import NamedTensors, map_files
@@ -36,9 +35,6 @@ class WeightUpdate(NamedTensors):
             return torch.empty(shape, device=NO_DATA)
         tensor = super().take(name, *shape)
         return tensor.to(HOST) if tensor.ndim == 1 else tensor
-
-    def take_matrix(self, name: str, num_rows: int, width: int) -> Weight:
-        return Weight(self.take(name, num_rows, width))
 
     def _mismatch(self, problem: str) -> ValueError:
         return ValueError(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ferrule.backend import BLOCK_FORMATS, Buckets, Memory, Placement, Setup, Shape
+from ferrule.backend import Buckets, Memory, Placement, Setup, Shape
 from ferrule.backend.buffers import NO_DATA
 from ferrule.backend.memory import Tally
 from ferrule.models.config import ModelConfig
@@ -94,7 +94,7 @@ def _fullest(family: Family, sizes: Placement) -> list[Placement]:
 @torch.no_grad()
 def _plan_rank(config: WorkerConfig, planner: Planner, memory_bytes: int) -> MemoryPlan:
     setup = planner.setup
-    may_be_repacked = planner.gguf or setup.options.quantization in BLOCK_FORMATS
+    may_be_repacked = planner.gguf or planner.scheme or setup.options.quantization
     with Tally(NO_DATA) as weights:
         model = planner.load()
         if may_be_repacked:

@@ -48,7 +48,7 @@ class Planner(Backend):
     def __init__(self, config: WorkerConfig, family: Family, memory_bytes: int) -> None:
         super().__init__(config.options)
         record, source = find_record(config.device), family.config.choices.source
-        self.name, self._family = record.name, family
+        self.name, self._family, self.scheme = record.name, family, family.scheme
         self.gguf = source if source and source.gguf else None
         self._backend = backend = _create(record, config.options, memory_bytes)
         self._computer = backend if record.planner else Backend(config.options)

@@ -141,7 +141,7 @@ class PoolingWorker:
         logger.info("Loading %r on %s in %s, for the task %r", name, device, dtype, recipe.task)
 
         staging = staging_device(backend, setup)
-        checkpoint = open_checkpoint(config.source, config.load_format, staging)
+        checkpoint = open_checkpoint(config.source, config.load_format, staging, family.scheme)
         model = load_pooling_model(family, checkpoint, backend, setup, config.show_progress)
         del checkpoint  # unmap the files before the backend packs its copy
         width = model.graph.outputs["pooled"].width

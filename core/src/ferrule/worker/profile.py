@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ferrule.backend import (
-    BLOCK_FORMATS,
+    WEIGHT_FORMATS,
     Batch,
     Graph,
     Linear,
@@ -26,7 +26,7 @@ from ferrule.backend import (
     Weight,
 )
 from ferrule.backend.buffers import HOST
-from ferrule.backend.formats import fp8
+from ferrule.backend.formats.weight import empty_weight, rounded_weight
 from ferrule.backend.graph.lowering import lower_graph
 from ferrule.backend.layout import chunk_layout, own_state_slots
 from ferrule.models.family import Family
@@ -187,15 +187,13 @@ class Profiler:
 
     def _matrix(self, format: str) -> Weight:
         setup, shape = self._setup, (_MATRIX_SIZE, _MATRIX_SIZE)
-        if format in BLOCK_FORMATS:
-            num_values, num_bytes = BLOCK_FORMATS[format]
-            shape = _MATRIX_SIZE, _MATRIX_SIZE // num_values * num_bytes
-            return Weight(torch.full(shape, 0x21, dtype=torch.uint8, device=setup.device), format)
-        data = torch.randn(shape, dtype=setup.dtype, device=setup.device)
-        if format == "dense":
-            return Weight(data)
-        values, scales = fp8.quantize_rows(data)
-        return Weight(values, format, scales)
+        if format not in WEIGHT_FORMATS:
+            return rounded_weight(
+                torch.randn(shape, dtype=setup.dtype, device=setup.device), format
+            )
+        weight = empty_weight(format, *shape, setup.dtype, setup.device)
+        weight.data.fill_(0x21)
+        return weight
 
     def _matmul(self, weight: Weight) -> Callable[[StepSize, Tensor], float]:
         """What times the backend's kernel for that weight, on a step's rows."""

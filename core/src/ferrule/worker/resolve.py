@@ -42,8 +42,6 @@ def model_choices(config: WorkerConfig) -> ModelChoices:
 def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend) -> Resolved:
     check_option_names(config.options, device, backend)
     options = config.options
-    if family.is_fp8 and config.load_format == "dummy":
-        options = replace(options, quantization="fp8")
     if not family.can_be_captured:
         options = replace(options, enforce_eager=True)
     if options.expert_parallel and "expert_parallel" not in backend.features:
@@ -71,12 +69,12 @@ def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend)
             way_out = "use another device" + ", or language_model_only" * ("images" in feature)
             way_out += ", or model_impl='transformers'" * (feature == "latent_attention")
             raise ValueError(f"the {device} backend does not support {what}; {way_out}")
-    for format in ("fp8" if family.is_fp8 else None, options.quantization):
-        if format and format not in backend.weight_formats:
-            raise ValueError(
-                f"the {device} backend does not support {format.upper()} weights on this hardware; "
-                "use another device, or an unquantised checkpoint with no quantization"
-            )
+    format = options.quantization
+    if format and not backend.weight_formats & {format, f"{format}_g32"}:
+        raise ValueError(
+            f"the {device} backend does not support {format.upper()} weights on this hardware; "
+            "use another device, or leave quantization out"
+        )
 
     dtype = _dtype(config, family, backend)
     if dtype not in backend.dtypes:

@@ -7,7 +7,7 @@ from typing import cast
 
 from torch import Tensor
 
-from ferrule.backend import BLOCK_FORMATS, Backend, Buffers, Collectives, Rotary, Setup
+from ferrule.backend import WEIGHT_FORMATS, Backend, Buffers, Collectives, Rotary, Setup
 from ferrule.backend.buffers import HOST, NO_DATA, Handles
 from ferrule.models.config import ModelConfig
 from ferrule.models.family import Family
@@ -110,7 +110,7 @@ class WeightUpdater:
     @cached_property
     def _family(self) -> Family:
         family, source = find_family(self._model_config), self._config.source
-        if source.gguf or family.is_fp8:
+        if source.gguf or family.scheme:
             raise ValueError(
                 f"the weights of {source.name!r} cannot be updated, as its checkpoint is "
                 "quantised; start from the unquantised one, with quantization= if you like"
@@ -157,7 +157,7 @@ class WeightUpdater:
         for (place, start), (_, values, format, scales) in writes.items():
             if isinstance(values, Matrix):
                 weight = values.weight
-                if format in BLOCK_FORMATS:
+                if format in WEIGHT_FORMATS:
                     weight = replace(weight, data=weight.data.to(HOST))
                 weight = converter.convert(weight, format)
                 if scales is not None and weight.scales is not None:

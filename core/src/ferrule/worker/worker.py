@@ -334,8 +334,16 @@ def load_lowered(
     collectives: Collectives | None,
 ) -> Model:
     device = staging_device(backend, setup)
-    checkpoint = open_checkpoint(config.source, config.load_format, device)
-    model = load_model(family, checkpoint, backend, setup, collectives, config.show_progress)
+    checkpoint = open_checkpoint(config.source, config.load_format, device, family.scheme)
+    model = load_model(
+        family,
+        checkpoint,
+        backend,
+        setup,
+        collectives,
+        config.show_progress,
+        free_bytes=lambda: backend.memory(setup).free_bytes(),
+    )
     del checkpoint  # unmap the files before the backend packs its copy
     model = model.lowered(backend, setup)
     if left := Counter(w.kind for node in model.graph.nodes if not node.kernel for w in node.work):

@@ -18,7 +18,7 @@ from ..packing import PackedWeight
 from .activation import activate_tile
 from .chain import prefetch_pages, start_next, wait_for_inputs
 from .matmul import MatmulTile
-from .unpack import SPAN, coding
+from .unpack import SPAN, coding, groups_per_word, has_table, look_up_code, small_float
 
 
 def multiply_row(
@@ -94,7 +94,10 @@ def _multiply_row(
         spans = gl.minimum(first + _along(0, WARPS, LEFT), last_span)
         rows = (spans * height + first_column + _along(1, BLOCK_N, LEFT)).to(gl.int64)
         sums = _sum_groups(a, low, high, rows, groups, nothing, FORMAT)
-        total += sums * gains - mma_v2(ones, a, nothing) * shifts
+        if coding(FORMAT, "exponent_bits"):
+            total += sums * gains
+        else:
+            total += sums * gains - mma_v2(ones, a, nothing) * shifts
 
     ROW: gl.constexpr = gl.BlockedLayout([1, 2], [1, 32], [1, WARPS], [1, 0])
     result = gl.convert_layout(gl.sum(gl.sum(total, 2), 0), gl.SliceLayout(0, ROW))[None, :]
@@ -122,45 +125,118 @@ def _along(AXIS: gl.constexpr, SIZE: gl.constexpr, LAYOUT: gl.constexpr):
 
 @gluon.jit
 def _sum_groups(a, low, high, rows, groups, nothing, FORMAT: gl.constexpr):
-    """Each nibble is masked into a power of two, whose mantissa counts in ones or in sixteens."""
+    """[num_warps, num_rows, num_groups]: each group's values times its own column of `a`."""
     GROUP: gl.constexpr = coding(FORMAT, "group")
     LOW_BITS: gl.constexpr = coding(FORMAT, "low_bits")
     HIGH_BITS: gl.constexpr = coding(FORMAT, "high_bits")
     LAYOUT: gl.constexpr = rows.type.layout
     columns, sums = _along(2, GROUP, LAYOUT), nothing
+    high_words = None
     if HIGH_BITS:
         high_words = gl.load(high + rows * GROUP + columns).to(gl.int32)
     for INDEX in gl.static_range(SPAN // GROUP):
         if INDEX * LOW_BITS % 32 == 0:
             words = gl.load(low + rows * (8 * LOW_BITS) + INDEX * LOW_BITS // 32 * GROUP + columns)
-        products = nothing
-        for NIBBLE in gl.static_range(LOW_BITS // 4):
-            values = gl.full(words.shape, _unit(a.dtype) * 16**NIBBLE, a.dtype, LAYOUT)
-            values = _insert(values, words, INDEX * LOW_BITS % 32 + 4 * NIBBLE, 4, 0)
-            if HIGH_BITS:
-                values = _insert(values, high_words, INDEX * HIGH_BITS, HIGH_BITS, 4)
-            products = mma_v2(values, a, products)
+        if coding(FORMAT, "exponent_bits"):
+            products = mma_v2(_floats(words, INDEX * LOW_BITS % 32, a.dtype, FORMAT), a, nothing)
+        elif has_table(FORMAT):
+            entries = _look_up(words, INDEX // 4 % 2, FORMAT)
+            products = _sum_integers(a, entries, INDEX % 4 * 8, 8, None, 0, 0, nothing)
+        else:
+            products = _sum_integers(
+                a, words, INDEX * LOW_BITS % 32, LOW_BITS, high_words, INDEX, HIGH_BITS, nothing
+            )
         sums = gl.where(groups == INDEX, products, sums)
     return sums
+
+
+@gluon.jit
+def _sum_integers(
+    a,
+    words,
+    START: gl.constexpr,
+    SIZE: gl.constexpr,
+    high_words,
+    INDEX: gl.constexpr,
+    HIGH_BITS: gl.constexpr,
+    products,
+):
+    """Each nibble is masked into a power of two, whose mantissa counts in ones or in sixteens."""
+    for NIBBLE in gl.static_range((SIZE + 3) // 4):
+        values = gl.full(words.shape, _unit(a.dtype) * 16**NIBBLE, a.dtype, words.type.layout)
+        values = _insert(values, words, START + 4 * NIBBLE, 4 if SIZE > 4 else SIZE, 0)
+        if HIGH_BITS:
+            values = _insert(values, high_words, INDEX * HIGH_BITS, HIGH_BITS, SIZE)
+        products = mma_v2(values, a, products)
+    return products
+
+
+@gluon.jit
+def _floats(words, START: gl.constexpr, DTYPE: gl.constexpr, FORMAT: gl.constexpr):
+    """As `small_float`, in 16 bits."""
+    SIZE: gl.constexpr = coding(FORMAT, "low_bits")
+    PLACE: gl.constexpr = _placing(DTYPE, SIZE, coding(FORMAT, "exponent_bits"))
+    GAIN: gl.constexpr = _rebiasing(DTYPE, coding(FORMAT, "exponent_bits"))
+    values = gl.full(words.shape, 0, DTYPE, words.type.layout)
+    values = _insert(values, words, START, SIZE - 1, PLACE)
+    values = _insert(values, words, START + SIZE - 1, 1, 15)
+    return values * gl.full(words.shape, GAIN, DTYPE, words.type.layout)
+
+
+@gluon.jit
+def _look_up(words, HALF: gl.constexpr, FORMAT: gl.constexpr):
+    CODE: gl.constexpr = look_up_code(FORMAT, HALF)
+    return gl.inline_asm_elementwise(CODE, "=r,r", [words], gl.int32, True, pack=1)
 
 
 @gluon.jit
 def _load_scales(scales, spans, rows, height, groups, DTYPE: gl.constexpr, FORMAT: gl.constexpr):
     """A weight is `value * gain - shift`, for the values of `_sum_groups`."""
     ZERO: gl.constexpr = coding(FORMAT, "zero")
-    HAS_FACTORS: gl.constexpr = coding(FORMAT, "has_factors")
-    BASE: gl.constexpr = _unit(DTYPE) * (17 if coding(FORMAT, "low_bits") == 8 else 1) + ZERO
-    scales += (spans * (3 if HAS_FACTORS else 2) * height + rows) * 2
+    SCALING: gl.constexpr = coding(FORMAT, "scaling")
+    HAS_BYTES: gl.constexpr = coding(FORMAT, "low_bits") == 8 or has_table(FORMAT)
+    BASE: gl.constexpr = _unit(DTYPE) * (17 if HAS_BYTES else 1) + ZERO
+    scales += (spans * coding(FORMAT, "num_pairs") * height + rows) * 2
     halves, mins = scales.to(gl.pointer_type(gl.float16)), 0.0
-    if HAS_FACTORS:
-        at = scales.to(gl.pointer_type(gl.uint8)) + groups // 8 * 8 * height + groups % 8
-        factors = halves + 8 * height
-        gains = (gl.load(at).to(gl.float32) - (128 if ZERO else 0)) * gl.load(factors)
-        if not ZERO:
-            mins = gl.load(at + 8 * height).to(gl.float32) * gl.load(factors + 1)
-    else:
+    own_byte = scales.to(gl.pointer_type(gl.uint8)) + groups // 8 * 8 * height + groups % 8
+    if SCALING == "halves":
         gains = gl.load(halves + groups // 4 * 4 * height + groups % 4).to(gl.float32)
+    elif SCALING == "factors":
+        factors = halves + 8 * height
+        factors = factors.to(gl.pointer_type(gl.float32)) if has_table(FORMAT) else factors
+        gains = (gl.load(own_byte).to(gl.float32) - (128 if ZERO else 0)) * gl.load(factors)
+        if not ZERO:
+            mins = gl.load(own_byte + 8 * height).to(gl.float32) * gl.load(factors + 1)
+    elif SCALING == "nibbles":
+        factors, steps = halves + 8 * height, gl.load(own_byte).to(gl.int32)
+        gains = (steps & 15).to(gl.float32) * gl.load(factors)
+        mins = (steps >> 4).to(gl.float32) * gl.load(factors + 1)
+    elif SCALING == "words":
+        index = groups // groups_per_word(FORMAT)
+        words = gl.load(scales + index // 2 * 2 * height + index % 2)
+        if coding(FORMAT, "exponent_bits"):
+            gains = words.to(gl.float32, bitcast=True)
+        else:
+            gains = (words & -256).to(gl.float32, bitcast=True)
+            mins = (words & 255).to(gl.float32) * gains
+    elif SCALING == "exponents":
+        gains = (gl.load(own_byte).to(gl.int32) << 23).to(gl.float32, bitcast=True)
+    else:
+        pairs = scales + groups // 4 * 2 * height
+        steps = small_float(gl.load(pairs + 1) >> groups % 4 * 8, 0, 8, 4)
+        gains = steps * gl.load(pairs).to(gl.float32, bitcast=True)
     return gains, gains * BASE + mins
+
+
+@gluon.constexpr_function
+def _placing(dtype, size, exponent_bits):
+    """The bit of `dtype` at which a smaller float's mantissa starts."""
+    return dtype.fp_mantissa_width - (size - 1 - exponent_bits)
+
+
+@gluon.constexpr_function
+def _rebiasing(dtype, exponent_bits):
+    return 2.0 ** (dtype.exponent_bias + 1 - 2 ** (exponent_bits - 1))
 
 
 @gluon.constexpr_function

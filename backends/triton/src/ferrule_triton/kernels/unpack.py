@@ -1,7 +1,8 @@
 """Reading `PackedWeight`, one group of columns with its scale at a time.
 
 Converting an integer to a float is slower than the memory. So a field is masked into the mantissa
-of a power of two, which is taken off again by the FMA that scales it.
+of a power of two, which is taken off again by the FMA that scales it. A small float's bits are
+moved into a float32's places, where they are a fixed share of it, subnormals included.
 
 Triton unpacks in the matrix unit's own layout only if all that it starts from are loads and
 constants. A `tl.arange` or an argument among the operands sends every weight through shared memory.
@@ -20,6 +21,39 @@ def coding(format, field):
     return getattr(packing.CODINGS[format], field)
 
 
+@triton.constexpr_function
+def has_table(format):
+    return bool(packing.CODINGS[format].table)
+
+
+@triton.constexpr_function
+def groups_per_word(format):
+    return packing.SPAN // packing.CODINGS[format].group // (2 * packing.CODINGS[format].num_pairs)
+
+
+@triton.constexpr_function
+def _table_word(format, index):
+    """Four entries of the table, each plus 128."""
+    entries = packing.CODINGS[format].table[4 * index : 4 * index + 4]
+    return int.from_bytes(bytes(entry + 128 for entry in entries), "little", signed=True)
+
+
+@triton.constexpr_function
+def look_up_code(format, half):
+    """PTX that turns the four nibbles of half a word into their bytes of the table.
+
+    `prmt` picks among eight bytes. So each half of the table gives four, and a third chooses.
+    """
+    a, b, c, d = (hex(_table_word(format, index) % 2**32) for index in range(4))
+    return (
+        f"{{ .reg .b32 picks, lower, upper; shr.b32 picks, $1, {16 * half};"
+        " and.b32 lower, picks, 0x7777;"
+        f" prmt.b32 upper, {c}, {d}, lower; prmt.b32 lower, {a}, {b}, lower;"
+        " shr.b32 picks, picks, 1; lop3.b32 picks, picks, 0x4444, 0x3210, (0xF0 & 0xCC) | 0xAA;"
+        " prmt.b32 $0, lower, upper, picks; }"
+    )
+
+
 @triton.jit
 def load_group(
     weights,
@@ -32,39 +66,109 @@ def load_group(
 ):
     """[len(rows), group] float32. The groups of a span share their loads.
 
-    Unless `EXACT`, a weight of a K format may be off by 2**-12 of its scale.
+    Unless `EXACT`, a weight that is no float may be off by 2**-12 of its scale.
     """
     low, high, scales, height = weights
     GROUP: tl.constexpr = coding(FORMAT, "group")
     LOW_BITS: tl.constexpr = coding(FORMAT, "low_bits")
     HIGH_BITS: tl.constexpr = coding(FORMAT, "high_bits")
-    ZERO: tl.constexpr = coding(FORMAT, "zero")
-    HAS_FACTORS: tl.constexpr = coding(FORMAT, "has_factors")
+    EXPONENT_BITS: tl.constexpr = coding(FORMAT, "exponent_bits")
     FIELDS: tl.constexpr = 32 // LOW_BITS
+    START: tl.constexpr = INDEX % FIELDS * LOW_BITS
     # A field starts at bit 11 or above, which leaves bits to round in. Neighbours share a shift.
-    SHARERS: tl.constexpr = 1 + (12 - LOW_BITS - HIGH_BITS) // LOW_BITS
+    SHARERS: tl.constexpr = 1 if has_table(FORMAT) else 1 + (12 - LOW_BITS - HIGH_BITS) // LOW_BITS
     PLACE: tl.constexpr = 11 + INDEX % FIELDS % SHARERS * LOW_BITS
-    scales += (span * (3 if HAS_FACTORS else 2) * height + rows[:, None]) * 2 + tl.arange(0, 2)
+    scales += (span * coding(FORMAT, "num_pairs") * height + rows[:, None]) * 2 + tl.arange(0, 2)
     rows, columns = (span * height + rows[:, None]).to(tl.int64), tl.arange(0, GROUP)[None, :]
 
     words = tl.load(low + rows * (8 * LOW_BITS) + INDEX // FIELDS * GROUP + columns)
-    bits = _insert(_power(PLACE), words, INDEX % FIELDS * LOW_BITS, LOW_BITS, PLACE, PTX)
-    if HIGH_BITS:
-        words = tl.load(high + rows * GROUP + columns).to(tl.int32)
-        bits = _insert(bits, words, INDEX * HIGH_BITS, HIGH_BITS, PLACE + LOW_BITS, PTX)
-    values = bits.to(tl.float32, bitcast=True)
-    BASE: tl.constexpr = 2.0 ** (23 - PLACE) + ZERO
+    if EXPONENT_BITS:
+        gains, _ = _load_scales(scales, height, INDEX, FORMAT, PTX)
+        result = small_float(words, START, LOW_BITS, EXPONENT_BITS) * gains
+    else:
+        if has_table(FORMAT):
+            bits = _insert_entry(_power(PLACE), words, START, PLACE, FORMAT, PTX)
+        else:
+            bits = _insert(_power(PLACE), words, START, LOW_BITS, PLACE, PTX)
+        if HIGH_BITS:
+            words = tl.load(high + rows * GROUP + columns).to(tl.int32)
+            bits = _insert(bits, words, INDEX * HIGH_BITS, HIGH_BITS, PLACE + LOW_BITS, PTX)
+        values = bits.to(tl.float32, bitcast=True)
+        gains, mins = _load_scales(scales, height, INDEX, FORMAT, PTX)
+        if coding(FORMAT, "scaling") == "words":
+            zeros = _word(scales, INDEX // groups_per_word(FORMAT), height)
+            bases = _insert(_power(PLACE), zeros, 0, LOW_BITS, PLACE, PTX)
+            bases = bases.to(tl.float32, bitcast=True)
+            result = (values - bases) * gains if EXACT else values * gains - bases * gains
+        else:
+            BASE: tl.constexpr = 2.0 ** (23 - PLACE) + coding(FORMAT, "zero")
+            if EXACT:
+                result = (values - BASE) * gains - mins
+            else:
+                result = values * gains + (gains * -BASE - mins)
+    return result
 
+
+@triton.jit
+def _load_scales(scales, height, INDEX: tl.constexpr, FORMAT: tl.constexpr, PTX: tl.constexpr):
+    """The gains and the mins of one group."""
+    SCALING: tl.constexpr = coding(FORMAT, "scaling")
+    ZERO: tl.constexpr = coding(FORMAT, "zero")
     mins = 0.0
-    if HAS_FACTORS:
+    if SCALING == "halves":
+        gains = _half(_word(scales, INDEX // 2, height) >> INDEX % 2 * 16)
+    elif SCALING == "factors":
         factors, words = _word(scales, 4, height), _word(scales, INDEX // 4, height)
-        gains = _scaled_byte(words, INDEX % 4, _half(factors), 128 if ZERO else 0, PTX)
+        if has_table(FORMAT):  # a float32 leaves the FMA no bits to spare
+            steps = _scaled_field(words, INDEX % 4 * 8, 8, 1.0, 128, PTX)
+            gains = steps * factors.to(tl.float32, bitcast=True)
+        else:
+            gains = _scaled_field(words, INDEX % 4 * 8, 8, _half(factors), 128 if ZERO else 0, PTX)
         if not ZERO:
             words = _word(scales, 2 + INDEX // 4, height)
-            mins = _scaled_byte(words, INDEX % 4, _half(factors >> 16), 0, PTX)
+            mins = _scaled_field(words, INDEX % 4 * 8, 8, _half(factors >> 16), 0, PTX)
+    elif SCALING == "nibbles":
+        factors, words = _word(scales, 4, height), _word(scales, INDEX // 4, height)
+        gains = _scaled_field(words, INDEX % 4 * 8, 4, _half(factors), 0, PTX)
+        mins = _scaled_field(words, INDEX % 4 * 8 + 4, 4, _half(factors >> 16), 0, PTX)
+    elif SCALING == "words":
+        words = _word(scales, INDEX // groups_per_word(FORMAT), height)
+        words = words if coding(FORMAT, "exponent_bits") else words & -256
+        gains = words.to(tl.float32, bitcast=True)
+    elif SCALING == "exponents":
+        words = _word(scales, INDEX // 4, height) >> INDEX % 4 * 8
+        gains = ((words & 255) << 23).to(tl.float32, bitcast=True)
     else:
-        gains = _half(_word(scales, INDEX // 2, height) >> INDEX % 2 * 16)
-    return (values - BASE) * gains - mins if EXACT else values * gains + (gains * -BASE - mins)
+        factors = _word(scales, INDEX // 4 * 2, height).to(tl.float32, bitcast=True)
+        gains = (
+            small_float(_word(scales, INDEX // 4 * 2 + 1, height), INDEX % 4 * 8, 8, 4) * factors
+        )
+    return gains, mins
+
+
+@triton.jit
+def small_float(words, START: tl.constexpr, SIZE: tl.constexpr, EXPONENT_BITS: tl.constexpr):
+    """The e4m3 or e2m1 that starts at the bit `START` of `words`."""
+    MASK: tl.constexpr = -(1 << 31) | (1 << SIZE - 1) - 1 << 24 + EXPONENT_BITS - SIZE
+    bits = (words << (32 - SIZE - START) >> (8 - EXPONENT_BITS)) & MASK
+    return bits.to(tl.float32, bitcast=True) * 2.0 ** (128 - 2 ** (EXPONENT_BITS - 1))
+
+
+@triton.jit
+def _insert_entry(
+    bits, words, START: tl.constexpr, PLACE: tl.constexpr, FORMAT: tl.constexpr, PTX: tl.constexpr
+):
+    """As `_insert`, for the byte of the format's table that the nibble picks."""
+    if PTX:
+        CODE: tl.constexpr = look_up_code(FORMAT, START // 16)
+        entries = tl.inline_asm_elementwise(CODE, "=r,r", [words], tl.int32, is_pure=True, pack=1)
+    else:
+        indices = words >> START
+        is_odd = (indices & 4) != 0
+        lower = tl.where(is_odd, _table_word(FORMAT, 1), _table_word(FORMAT, 0))
+        upper = tl.where(is_odd, _table_word(FORMAT, 3), _table_word(FORMAT, 2))
+        entries = tl.where((indices & 8) != 0, upper, lower) >> (indices & 3) * 8
+    return _insert(bits, entries, START % 16 * 2 if PTX else 0, 8, PLACE, PTX)
 
 
 @triton.jit
@@ -106,6 +210,8 @@ def _half(bits):
 
 
 @triton.jit
-def _scaled_byte(words, INDEX: tl.constexpr, factor, ZERO: tl.constexpr, PTX: tl.constexpr):
-    bits = _insert(_power(15), words, INDEX * 8, 8, 15, PTX)
+def _scaled_field(
+    words, START: tl.constexpr, SIZE: tl.constexpr, factor, ZERO: tl.constexpr, PTX: tl.constexpr
+):
+    bits = _insert(_power(15), words, START, SIZE, 15, PTX)
     return bits.to(tl.float32, bitcast=True) * factor + factor * -(256.0 + ZERO)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .blocks import dequantize
+from . import fp8
+from .blocks import WEIGHT_FORMATS, dequantize, quantize
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,8 +15,8 @@ class Weight:
 
     Attributes:
         data: In the "dense" format, [out_features, in_features], contiguous, in the model's dtype.
-            In "fp8", the same in float8_e4m3fn. In one of `BLOCK_FORMATS`, [out_features,
-            row_bytes] uint8, laid out as in a GGUF file.
+            In "fp8", the same in float8_e4m3fn. In one of `WEIGHT_FORMATS`, [out_features,
+            row_bytes] uint8: each row's blocks.
         scales: In "fp8", [out_features] float32, to multiply the rows by.
     """
 
@@ -34,3 +35,24 @@ class Weight:
         if self.scales is not None:
             return (self.data.float() * self.scales[:, None]).to(dtype)
         return dequantize(self.data, self.format, dtype)
+
+
+def empty_weight(
+    format: str, num_rows: int, width: int, dtype: torch.dtype, device: torch.device
+) -> Weight:
+    """`dtype` is a dense one's."""
+    if format in WEIGHT_FORMATS:
+        width, dtype = WEIGHT_FORMATS[format].row_bytes(width), torch.uint8
+    data = torch.empty(
+        (num_rows, width), dtype=fp8.DTYPE if format == "fp8" else dtype, device=device
+    )
+    scales = data.new_empty(num_rows, dtype=torch.float32) if format == "fp8" else None
+    return Weight(data, format, scales)
+
+
+def rounded_weight(x: Tensor, format: str) -> Weight:
+    """The nearest to `x`, on its device. A dense one keeps its dtype."""
+    if format == "fp8":
+        values, scales = fp8.quantize_rows(x)
+        return Weight(values, format, scales)
+    return Weight(x if format == "dense" else quantize(x, format), format)

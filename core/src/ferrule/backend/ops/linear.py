@@ -55,21 +55,35 @@ class LinearSpec(Spec):
 
     Attributes:
         input_padding: The zeros before and after the input, for a shard of whole blocks.
+        has_order: The weight's columns are sorted by their groups, as after GPTQ's `desc_act`.
     """
 
     in_features: int
     out_features: int
     input_padding: tuple[int, int] = (0, 0)
+    has_order: bool = False
 
 
 class Linear(nn.Module):
-    """`x @ weight.T + bias`. An image encoder's `x` has more than two axes."""
+    """`x @ weight.T + bias`. An image encoder's `x` has more than two axes.
 
-    def __init__(self, spec: LinearSpec, weight: Weight, bias: Tensor | None = None) -> None:
+    Attributes:
+        order: With `spec.has_order`, [in_features] int32: the input that each column multiplies.
+    """
+
+    def __init__(
+        self,
+        spec: LinearSpec,
+        weight: Weight,
+        bias: Tensor | None = None,
+        order: Tensor | None = None,
+    ) -> None:
         super().__init__()
-        self.spec, self.weight, self.bias = spec, weight, bias
+        self.spec, self.weight, self.bias, self.order = spec, weight, bias, order
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.order is not None:
+            x = x.index_select(-1, self.order)
         if any(self.spec.input_padding):
             x = F.pad(x, self.spec.input_padding)
         if self.weight.format == "fp8":

@@ -9,13 +9,12 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from ferrule.backend import Weight
 from ferrule.weights.checkpoint import Checkpoint, NamedTensors
+from ferrule.weights.stored import Stored
 
-from ..quantization import FP8_LEFTOVERS
 from .code import ModelCode, PreTrained, mismatch
 
-_SPARE = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$", r"\.weight_scale$", f"{FP8_LEFTOVERS}$")
+_SPARE = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
 # How experts that were saved one by one are stacked, and the parts that each stack then has.
 _STACKS = {
     ("gate_up_proj", "MergeModulelist(0) Concatenate(1)"): ("gate_proj", "up_proj"),
@@ -47,7 +46,7 @@ class WeightNames:
         unknown, converted = [], set()
         for key in checkpoint:
             name, pattern = self._rename(key)
-            if name not in self._first_names or (pattern and key.endswith("_scale")):
+            if name not in self._first_names:
                 unknown += [] if any(self._spare.search(x) for x in (name, key)) else [key]
             elif own := self._expert(name, pattern, key) if pattern else name:
                 keys[own] = key
@@ -89,7 +88,7 @@ class _Renamed:
     def take(self, name: str, *shape: int) -> Tensor:
         return self._checkpoint.take(self._keys.get(name, name), *shape)
 
-    def take_matrix(self, name: str, num_rows: int, width: int) -> Weight:
+    def take_matrix(self, name: str, num_rows: int, width: int) -> Stored:
         return self._checkpoint.take_matrix(self._keys.get(name, name), num_rows, width)
 
     def check_all_taken(self, but: str) -> None:

@@ -81,7 +81,14 @@ def _joinable(*nodes: Node | None) -> list[Node]:
 
     def kind(part: Node) -> object:
         (matrix, *_), role = part.op.matrices, part.op.role
-        return part.inputs, part.layer, role, matrix.has_bias, matrix.format == "fp8"
+        return (
+            part.inputs,
+            part.layer,
+            role,
+            matrix.has_bias,
+            matrix.format == "fp8",
+            matrix.order_key,
+        )
 
     return parts if len(set(parts)) == len(nodes) and len(set(map(kind, parts))) == 1 else []
 

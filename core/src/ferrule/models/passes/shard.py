@@ -89,6 +89,9 @@ class _Sharder:
     def _row_parallel(self, node: Node) -> None:
         (x,), (matrix,) = node.inputs, node.op.matrices
         sources = list(self._sources(x))
+        if self._weights.has_order(matrix):  # a run of its columns has a part of every group
+            self._gathered_rows(node)
+            return
         if attend := next((each for each in sources if each and each.is_a(*ATTENTION_OPS)), None):
             own = self._own_heads(attend)
         elif scan := next(filter(None, map(self._scan_behind, sources)), None):

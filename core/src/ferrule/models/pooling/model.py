@@ -12,7 +12,6 @@ from ..model import load_weights, use_rope_switch
 from ..partition import Partition
 from ..passes.join import join_heads, join_matmuls
 from ..passes.select import select_rows
-from ..quantization import FP8_LEFTOVERS
 from ..weight_loader import WeightLoader
 from .family import Pooled
 
@@ -29,7 +28,7 @@ def load_pooling_model(
 ) -> PoolingModel:
     family.body.check_setup(setup)
     recording = family.record(checkpoint, setup.dtype)
-    checkpoint.check_all_taken(but=family.leftovers + f"|{FP8_LEFTOVERS}" * family.is_fp8)
+    checkpoint.check_all_taken(but=family.leftovers)
     weights = WeightLoader(backend, setup, Partition(recording, setup.options.placement), None)
     outputs = {"logits": recording.logits}
     editor = Editor(Graph(recording.nodes, inputs=recording.inputs, state={}, outputs=outputs))

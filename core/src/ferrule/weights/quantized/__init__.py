@@ -1,0 +1,1 @@
+"""Quantised safetensors checkpoints: a reader for each scheme."""
