@@ -135,6 +135,17 @@ def converter(session: nox.Session) -> None:
     tool(session, "pytest", "tests/gguf/test_converter.py", *session.posargs)
 
 
+@nox.session(venv_backend="venv", reuse_venv=True)
+def makers(session: nox.Session) -> None:
+    """Quantised checkpoints that the formats' own libraries write."""
+    from importlib.metadata import version
+
+    link(session, SEES_FERRULE)
+    session.install(f"torch=={version('torch')}", "llmcompressor", "gptqmodel", "nvidia-modelopt")
+    session.install("--no-deps", "autoawq")
+    session.run("python", "-m", "pytest", "-v", "tests/makers", *session.posargs)
+
+
 @nox.session
 def soak(session: nox.Session) -> None:
     """10,000 mixed requests with bad input, and long sessions with a killed worker."""

@@ -24,7 +24,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.devices("cuda")]
 VOCAB_SIZE = 4099
 LENGTHS = (1300, 200, 13)  # the first passes every window and chunk
 _HEADS = {"num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 131_072}
-MODELS = {name: fields for name, fields in ALL_SHAPES.items() if name not in SHAPES} | {
+MODELS = {
+    name: fields
+    for name, fields in ALL_SHAPES.items()
+    if name not in SHAPES and "quantization_config" not in fields
+} | {
     "glm-4.5-air": _HEADS
     | {
         "model_type": "glm4_moe",

@@ -4,7 +4,7 @@ import pkgutil
 import re
 from pathlib import Path
 
-from ferrule.backend import BLOCK_FORMATS, Options
+from ferrule.backend import WEIGHT_FORMATS, Options
 from ferrule.worker.discovery import find_record
 
 PAGE = Path(__file__).parents[2] / "docs" / "backends.md"
@@ -23,9 +23,9 @@ ROWS = {
     "[Several ranks](parallel.md)": {"parallel"},
     "`deterministic`": {"deterministic"},
     "`kv_offloading_size`": {"host_cache"},
-    "FP8 weights": {"fp8"},
+    "FP8 matmuls": {"fp8"},
     "FP8 cache": {"fp8_cache"},
-    "[GGUF](gguf.md) stays quantised": set(BLOCK_FORMATS),
+    "[Quantised weights](quantization.md) stay small": set(WEIGHT_FORMATS),
     "16-bit dtypes": {"torch.bfloat16", "torch.float16"},
 }
 _LARGEST_CHIP_BYTES = 2**40

@@ -1,4 +1,4 @@
-"""Checkpoints that each format's own library wrote, against what it makes of them: `nox -s makers`."""
+"""Checkpoints that the formats' own libraries wrote: `nox -s makers`."""
 
 import math
 import os
@@ -52,7 +52,10 @@ TINY = {
 CASES = [(library, name) for library, names in TINY.items() for name in names]
 # SmolLM2 is 576 wide, so most writers need groups of 64.
 SMOL_CASES = [
-    *(("llmcompressor", x) for x in ("W4A16_ASYM-g64", "W8A8", "FP8_DYNAMIC", "NVFP4A16", "MXFP4A16")),
+    *(
+        ("llmcompressor", x)
+        for x in ("W4A16_ASYM-g64", "W8A8", "FP8_DYNAMIC", "NVFP4A16", "MXFP4A16")
+    ),
     ("autoawq", "g64"),
 ]
 

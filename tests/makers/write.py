@@ -30,7 +30,10 @@ def copy_with(dense, folder, tensors, **fields):
 
 def save_meant(dense, folder, weights, model=None):
     """A tensor that is not among `weights` is as the checkpoint has it."""
-    stored, names = load_file(folder / "stored/model.safetensors"), load_file(dense / "model.safetensors")
+    stored, names = (
+        load_file(folder / "stored/model.safetensors"),
+        load_file(dense / "model.safetensors"),
+    )
     copy_with(dense, folder / "meant", {name: (stored | weights)[name] for name in names})
     if model:
         torch.save(model(input_ids=PROMPT).logits[0].float(), folder / "logits.pt")
@@ -102,12 +105,17 @@ def autoawq(dense, folder, name):
     for module, weight in layers_of(tensors).items():
         low, high = weight.half().unflatten(1, (-1, size)).aminmax(dim=2)
         scales = (high - low) / 15
-        zeros, linear = (-low / scales).round().clamp(0, 15), torch.nn.Linear(*weight.shape[::-1], False)
+        zeros, linear = (
+            (-low / scales).round().clamp(0, 15),
+            torch.nn.Linear(*weight.shape[::-1], False),
+        )
         ends = (((end - zeros) * scales).repeat_interleave(size, 1) for end in (0, 15))
         linear.weight.data = tensors.pop(f"{module}.weight").half().clamp(*ends)
         layer = WQLinear_GEMM.from_linear(linear, 4, size, False, scales.T, zeros.T)
         tensors |= {f"{module}.{part}": x for part, x in layer.state_dict().items()}
-        weights[f"{module}.weight"] = dequantize_gemm(layer.qweight, layer.qzeros, layer.scales, 4, size).T
+        weights[f"{module}.weight"] = dequantize_gemm(
+            layer.qweight, layer.qzeros, layer.scales, 4, size
+        ).T
     config = {"quant_method": "awq", "bits": 4, "group_size": size, "version": "gemm"}
     copy_with(dense, folder / "stored", tensors, quantization_config=config)
     save_meant(dense, folder, weights)

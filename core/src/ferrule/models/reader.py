@@ -8,7 +8,8 @@ from typing import Self
 from torch import Tensor
 
 from ferrule.backend import Weight
-from ferrule.weights.checkpoint import Checkpoint, NamedTensors, Reordering
+from ferrule.weights.checkpoint import Checkpoint, Reordering
+from ferrule.weights.named import NamedTensors
 from ferrule.weights.quantized.checkpoint import QuantizedTensors
 from ferrule.weights.stored import Matrix, Stored
 from ferrule.weights.update import WeightUpdate
@@ -55,6 +56,7 @@ class Reader:
     ) -> Matrix:
         """`name.weight` and `name.bias`. A `transposed` one is stored as [width, num_rows]."""
         whole, order = self.prefix + name, None
+        weight: Stored
         if transposed:
             weight = Weight(self.stored(f"{name}.weight", width, num_rows).T)
         else:

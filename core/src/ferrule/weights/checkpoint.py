@@ -2,10 +2,9 @@
 
 import json
 import math
-import re
 import zipfile
 import zlib
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -18,11 +17,12 @@ from torch import Tensor
 from ferrule.backend import Weight
 
 from .mapping import MappedFile
+from .named import NamedTensors
+from .quantized.checkpoint import QuantizedTensors
 from .quantized.scheme import Scheme
 from .source import ModelSource
 from .stored import Stored
 
-_DENSE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _MAX_HEADER_BYTES = 100_000_000  # the library's own limit
 
 
@@ -59,8 +59,6 @@ def open_checkpoint(
     paths = source.weight_files(load_format)
     stamp = tuple((each.st_ino, each.st_size, each.st_mtime_ns) for each in map(Path.stat, paths))
     if scheme:
-        from .quantized.checkpoint import QuantizedTensors
-
         return QuantizedTensors(source.name, map_files(paths), stamp, scheme)
     return NamedTensors(source.name, map_files(paths), stamp)
 
@@ -87,48 +85,6 @@ def open_folder(source: ModelSource, folder: str) -> Checkpoint:
             tensors = _map_file(path)
             return NamedTensors(source.name, {f"{folder}.{key}": x for key, x in tensors.items()})
     raise FileNotFoundError(f"model {source.name!r} has no {folder}/model.safetensors; download it")
-
-
-class NamedTensors:
-    """A checkpoint that lets go of each tensor as it is taken."""
-
-    def __init__(self, model_name: str, tensors: dict[str, Tensor], stamp: Hashable = None) -> None:
-        self.model_name, self._tensors, self.stamp = model_name, tensors, stamp
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors
-
-    def shape(self, name: str) -> tuple[int, ...] | None:
-        return tuple(self._tensors[name].shape) if name in self else None
-
-    def take(self, name: str, *shape: int) -> Tensor:
-        tensor = self._tensors.pop(name, None)
-        if tensor is None:
-            problem = "is missing"
-        elif tensor.dtype not in _DENSE_DTYPES:
-            problem = f"has type {tensor.dtype}, and only unquantised weights are supported there"
-        elif tensor.shape != shape:
-            problem = f"has shape {list(tensor.shape)}, not {list(shape)}"
-        else:
-            return tensor
-        raise self._mismatch(f"tensor {name} {problem}")
-
-    def take_matrix(self, name: str, num_rows: int, width: int) -> Stored:
-        return Weight(self.take(name, num_rows, width))
-
-    def check_all_taken(self, but: str) -> None:
-        if unknown := sorted(name for name in self._tensors if not re.fullmatch(but, name)):
-            names = ", ".join(unknown[:3]) + ", ..." * (len(unknown) > 3)
-            raise self._mismatch(f"the model has no use for {len(unknown)} tensors ({names})")
-
-    def _mismatch(self, problem: str) -> ValueError:
-        return ValueError(
-            f"cannot load {self.model_name!r}: {problem}; "
-            "check that its config.json and its weights belong together"
-        )
 
 
 def _map_file(path: Path) -> dict[str, Tensor]:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ferrule.backend.buffers import HOST, NO_DATA
 
-from .checkpoint import NamedTensors, map_files
+from .checkpoint import map_files
+from .named import NamedTensors
 from .source import ModelSource
 
 Tensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]

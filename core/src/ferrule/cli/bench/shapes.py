@@ -198,6 +198,22 @@ ALL_SHAPES = SHAPES | {
     ),
 }
 """With those whose layers do not all keep keys and values of the whole context."""
+_QUANTISED = {
+    ("llama-3.1-8b", "gptq"): {"bits": 4, "group_size": 128, "desc_act": False, "sym": True},
+    ("llama-3.1-8b", "fp8"): {"activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+    ("gpt-oss-20b", "mxfp4"): {
+        "modules_to_not_convert": [
+            "model.layers.*.self_attn",
+            "model.layers.*.mlp.router",
+            "lm_head",
+        ]
+    },
+}
+ALL_SHAPES |= {
+    f"{name}-{method}": ALL_SHAPES[name]
+    | {"quantization_config": {"quant_method": method} | fields}
+    for (name, method), fields in _QUANTISED.items()
+}
 
 
 def write_shape(name: str, folder: Path, *, is_long: bool = False) -> dict[str, Any]:

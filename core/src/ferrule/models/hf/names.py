@@ -9,7 +9,8 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from ferrule.weights.checkpoint import Checkpoint, NamedTensors
+from ferrule.weights.checkpoint import Checkpoint
+from ferrule.weights.named import NamedTensors
 from ferrule.weights.stored import Stored
 
 from .code import ModelCode, PreTrained, mismatch

@@ -96,7 +96,7 @@ class Pooled(Family):
         config.require(final_logit_softcapping=None)
         head = _head(load, load.endings[-1])
         true, *false = (
-            head.rows(range(i, i + 1)).weight.dequantized(torch.float32) for i in token_ids
+            head.rows(range(i, i + 1)).stored.dequantized(torch.float32) for i in token_ids
         )
         return Matrix("score", head.width, Weight(true - false[0] if false else true))
 

@@ -4,12 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable
 
-import torch
 from torch import Tensor
 
-from ..checkpoint import NamedTensors
+from ..named import DENSE_DTYPES, NamedTensors
 from ..stored import Stored
-from .scheme import FLOATS, Layer, Scheme, Unreadable
+from .scheme import Layer, Scheme, Unreadable
 
 # Inputs and the cache are scaled by each token's own range, or not rounded at all.
 _CALIBRATION = re.compile(r".*[._](input|output|[qkv]|kv|prob)_(global_)?(scale|zero_point)")
@@ -30,7 +29,7 @@ class QuantizedTensors(NamedTensors):
                 names[found[0]][found[1]] = name
         for weight, parts in names.items():
             codes = next((kept[parts[part]] for part in _CODES if part in parts), None)
-            if codes is not None and codes.dtype not in (*FLOATS, torch.float64):
+            if codes is not None and codes.dtype not in DENSE_DTYPES:
                 self._layers[weight] = {part: kept.pop(name) for part, name in parts.items()}
                 kept[weight] = codes
         # Early GPTQ gave a bias of zeros to layers that have none.
