@@ -78,7 +78,8 @@ struct AttentionOp : Op {
     const Cache& cache = layout.caches[layer.index];
     require_size("a cache's number of heads", cache.num_kv_heads, layer.num_kv_heads);
     require_size("a cache's head size", cache.head_dim, layer.head_dim);
-    require(cache.is_latent == (layer.latent_dim > 0), "only latent attention takes a latent cache");
+    require(cache.is_latent == (layer.latent_dim > 0),
+            "only latent attention takes a latent cache");
     Index max_block = std::max(layout.max_block, layout.max_slot / cache.block_size);
     require(max_block < cache.num_blocks, "block ", max_block, " is past the cache's ",
             cache.num_blocks, " blocks");
@@ -264,10 +265,11 @@ void check_latent(const AttentionLayer& layer) {
   require(layer.num_kv_heads == 1 && !layer.window && layer.value_norm.gain.empty(),
           "latent attention has one KV head, and no window or norm of values");
   Index least = round_up(layer.latent_dim, 16);  // values are read in whole vectors
-  require(0 < least && least <= layer.head_dim && layer.head_dim <= kMaxLatentKey, "a latent of ",
+  bool is_short = layer.head_dim < least;
+  require(least > 0 && !is_short && layer.head_dim <= kMaxLatentKey, "a latent of ",
           layer.latent_dim, " channels with its rotary key has ", layer.head_dim,
-          ", and the CPU's kernel takes from ", least, " to ", kMaxLatentKey,
-          "; use another device");
+          ", and the CPU's kernel ", is_short ? "needs at least " : "takes at most ",
+          is_short ? least : kMaxLatentKey, "; pass model_impl='transformers'");
 }
 
 }  // namespace
@@ -292,7 +294,8 @@ std::unique_ptr<Op> attention_op(AttentionLayer layer, Index source, Index targe
           "head_dim must be positive, and window, index and group not negative");
   require(layer.window || !layer.is_chunked, "chunks need a window");
   if (layer.latent_dim) check_latent(layer);
-  if (!layer.sinks.empty()) require_size("the number of sinks", layer.sinks.size(), layer.num_heads);
+  if (!layer.sinks.empty())
+    require_size("the number of sinks", layer.sinks.size(), layer.num_heads);
   Index rotary_dim = layer.rotary.cos_sin.data ? layer.rotary.cos_sin.width : 0;
   require(rotary_dim % 2 == 0 && rotary_dim <= layer.head_dim, "a rotary size of ", rotary_dim,
           " must be even and at most ", layer.head_dim);

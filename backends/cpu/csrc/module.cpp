@@ -223,14 +223,15 @@ void bind_layout(nb::module_& m) {
           [](Layout* self, std::shared_ptr<Caches> caches, Ints positions, Ints query_starts,
              Ints seq_lens, Array<2, const int32_t> slots, Array<3, const int32_t> block_tables,
              Ints horizons) {
-            Layout layout = {view(positions),
-                             view(query_starts),
-                             view(seq_lens),
-                             view(slots),
-                             view(block_tables),
-                             {caches->layers.data(), Index(caches->layers.size())},
-                             std::make_shared<Arrays>(Arrays{positions, query_starts, seq_lens,
-                                                             slots, block_tables, caches, horizons})};
+            Layout layout = {
+                view(positions),
+                view(query_starts),
+                view(seq_lens),
+                view(slots),
+                view(block_tables),
+                {caches->layers.data(), Index(caches->layers.size())},
+                std::make_shared<Arrays>(Arrays{positions, query_starts, seq_lens, slots,
+                                                block_tables, caches, horizons})};
             layout.horizons = view(horizons);
             layout.survey();
             new (self) Layout(std::move(layout));
@@ -375,7 +376,9 @@ void bind_program(nb::module_& m) {
       .def(
           "multiply_heads",
           [](Program& p, std::vector<Matrix> matrices, Index source, Index target,
-             std::optional<Index> tails) { p.add(heads_matmul_op(matrices, source, tails, target)); },
+             std::optional<Index> tails) {
+            p.add(heads_matmul_op(matrices, source, tails, target));
+          },
           "matrices"_a, "source"_a, "target"_a, optional("tails"))
       .def("gain", [](Program& p, const Floats& factors, Index source,
                       Index target) { p.add(gain_op(copy(factors), source, target)); })

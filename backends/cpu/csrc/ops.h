@@ -30,7 +30,7 @@ struct AttentionLayer {
   std::vector<float> sinks;          // [num_heads], or empty
   NormWeights value_norm;
   Index latent_dim;  // if not 0, the values are this start of the keys, and not in the source
-  bool sees_ahead = false;           // up to the layout's horizons
+  bool sees_ahead = false;  // up to the layout's horizons
 };
 
 struct ConvolutionLayer {

@@ -21,12 +21,12 @@ enum class Format {
 // clang-format on
 enum class Activation { none, silu, gelu, gelu_tanh, relu, sigmoid };
 
-constexpr Index kPanelWidth = 32;    // outputs whose weights lie together
-constexpr Index kSliceDepth = 256;   // inputs summed in one run, before the run joins the total
-constexpr Index kMaxBandRows = 128;  // rows that share one pass over the weights
-constexpr Index kPageTokens = 16;    // tokens whose keys and values lie together
-constexpr Index kSpanTokens = 256;   // tokens under one softmax, before it joins the others
-constexpr Index kMaxQueryRows = 48;  // queries that share one pass over a context
+constexpr Index kPanelWidth = 32;     // outputs whose weights lie together
+constexpr Index kSliceDepth = 256;    // inputs summed in one run, before the run joins the total
+constexpr Index kMaxBandRows = 128;   // rows that share one pass over the weights
+constexpr Index kPageTokens = 16;     // tokens whose keys and values lie together
+constexpr Index kSpanTokens = 256;    // tokens under one softmax, before it joins the others
+constexpr Index kMaxQueryRows = 48;   // queries that share one pass over a context
 constexpr Index kMaxLatentKey = 768;  // channels, for which attention has room on the stack
 
 // A matrix as [num_panels, in_features, kPanelWidth], padded with zeros. In bfloat16, pairs of
@@ -100,8 +100,8 @@ struct Attention {
   Index radius = 0;
   bool is_chunked = false;       // a window starts at a multiple of its size
   const float* sinks = nullptr;  // [num_heads]: a score with no value
-  Index latent_dim = 0;          // if not 0, the values are this start of the keys, and not in `qkv`
-  Index block_gap = 0;           // numbers between one block of the cache and the next
+  Index latent_dim = 0;  // if not 0, the values are this start of the keys, and not in `qkv`
+  Index block_gap = 0;   // numbers between one block of the cache and the next
 };
 
 // Up to kMaxQueryRows queries of one sequence that read one KV head. With `g` query heads to a
