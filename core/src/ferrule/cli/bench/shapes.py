@@ -198,7 +198,7 @@ ALL_SHAPES = SHAPES | {
     ),
 }
 """With those whose layers do not all keep keys and values of the whole context."""
-_QUANTISED = {
+_QUANTISED: dict[tuple[str, str], dict[str, Any]] = {
     ("llama-3.1-8b", "gptq"): {"bits": 4, "group_size": 128, "desc_act": False, "sym": True},
     ("llama-3.1-8b", "fp8"): {"activation_scheme": "dynamic", "weight_block_size": [128, 128]},
     ("gpt-oss-20b", "mxfp4"): {
