@@ -252,6 +252,7 @@ def unpacking_cases():
     cases += [(90, model, "bfloat16", "plain") for model in ("gpt-oss", "llama4")]
     yield from (pytest.param(*case, 512, marks=pytest.mark.slow) for case in cases)
     yield 90, "qwen3-30b-a3b", "bfloat16", "q4_k", 16
+    yield pytest.param(90, "llama-3.2-1b", "float16", "q8_0", 16, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

@@ -163,10 +163,12 @@ def _sum_integers(
 ):
     """Each nibble is masked into a power of two, whose mantissa counts in ones or in sixteens."""
     for NIBBLE in gl.static_range((SIZE + 3) // 4):
-        values = gl.full(words.shape, _unit(a.dtype) * 16**NIBBLE, a.dtype, words.type.layout)
-        values = _insert(values, words, START + 4 * NIBBLE, 4 if SIZE > 4 else SIZE, 0)
+        units = gl.full(words.shape, _unit(a.dtype) * 16**NIBBLE, a.dtype, words.type.layout)
+        values = _insert(units, words, START + 4 * NIBBLE, 4 if SIZE > 4 else SIZE, 0)
         if HIGH_BITS:
             values = _insert(values, high_words, INDEX * HIGH_BITS, HIGH_BITS, SIZE)
+        if not _offset(a.dtype):
+            values -= units
         products = mma_v2(values, a, products)
     return products
 
@@ -195,7 +197,7 @@ def _load_scales(scales, spans, rows, height, groups, DTYPE: gl.constexpr, FORMA
     ZERO: gl.constexpr = coding(FORMAT, "zero")
     SCALING: gl.constexpr = coding(FORMAT, "scaling")
     HAS_BYTES: gl.constexpr = coding(FORMAT, "low_bits") == 8 or has_table(FORMAT)
-    BASE: gl.constexpr = _unit(DTYPE) * (17 if HAS_BYTES else 1) + ZERO
+    BASE: gl.constexpr = _offset(DTYPE) * (17 if HAS_BYTES else 1) + ZERO
     scales += (spans * coding(FORMAT, "num_pairs") * height + rows) * 2
     halves, mins = scales.to(gl.pointer_type(gl.float16)), 0.0
     own_byte = scales.to(gl.pointer_type(gl.uint8)) + groups // 8 * 8 * height + groups % 8
@@ -242,6 +244,15 @@ def _rebiasing(dtype, exponent_bits):
 @gluon.constexpr_function
 def _unit(dtype):
     return 2.0**dtype.fp_mantissa_width
+
+
+@gluon.constexpr_function
+def _offset(dtype):
+    """The part of the unit that is left in each value, to be taken from the sum.
+
+    The matrix unit truncates its sums. With float16's unit in them, that costs a whole bit.
+    """
+    return 0.0 if dtype.is_fp16() else 2.0**dtype.fp_mantissa_width
 
 
 @gluon.jit
