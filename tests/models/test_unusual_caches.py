@@ -183,7 +183,7 @@ def test_gemma4_as_it_is_published_runs_without_its_towers(saved, tmp_path):
     save_tiny(tmp_path, "gemma4")
     fields = tiny_fields("gemma4") | {"use_bidirectional_attention": "vision"}
     (tmp_path / "config.json").write_text(
-        json.dumps({"model_type": "gemma4", "text_config": fields})
+        json.dumps({"model_type": "gemma4", "text_config": fields, "vision_config": {}})
     )
 
     def wrapped(tensors):

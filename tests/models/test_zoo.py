@@ -79,12 +79,14 @@ def test_a_field_that_is_left_out_has_transformers_default(model_type):
     ids=str,
 )
 def test_an_override_of_gemma3_keeps_all_else(tmp_path, overrides, is_respelt, nested):
+    def whole(text):
+        return text if nested == "neither" else {"model_type": "gemma3", "text_config": text}
+
     saved = tiny_fields("gemma3")
-    expected = summary(find_family(ModelConfig("tiny", saved | overrides)))
+    expected = summary(find_family(ModelConfig("tiny", whole(saved | overrides))))
     if is_respelt:
         saved = transformers.AutoConfig.for_model(**json.loads(json.dumps(saved))).to_dict()
-    if nested != "neither":
-        saved = {"model_type": "gemma3", "text_config": saved}
+    saved = whole(saved)
     if nested == "both":
         overrides = {"text_config": overrides}
     (tmp_path / "config.json").write_text(json.dumps(saved))

@@ -73,7 +73,7 @@ class SlowMatchers:
     def compile(self, *_, **__):
         pass
 
-    poll = release = close = compile
+    __init__ = poll = release = close = compile
 
     def is_compiling(self, key):
         return True

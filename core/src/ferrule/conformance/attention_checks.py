@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from ferrule.backend import AttentionSpec, Backend, CacheSpec, LatentAttentionSpec
 
@@ -241,7 +242,12 @@ _LAYERS = {
     "latent": ([_LATENT], _LATENT.rotary_dim),
     "horizons": ([_AHEAD, _WINDOWED_AHEAD, _PLAIN], 64),
 }
-_LONG = {"chunks": _CHUNKED, "sinks": _WITH_SINKS, "latent": _LATENT}
+_FURTHER: dict[str, list[tuple[Any, ...]]] = {
+    "chunks": [("unfused", _long_and_unfused, _CHUNKED)],
+    "sinks": [("unfused", _long_and_unfused, _WITH_SINKS)],
+    "latent": [("unfused", _long_and_unfused, _LATENT), ("cache", _latent_cache)],
+    "horizons": [("unfused", _horizons_past_a_tile)],
+}
 
 
 def checks() -> Iterator[Check]:
@@ -249,11 +255,10 @@ def checks() -> Iterator[Check]:
         for name, body in _IN_EACH_DTYPE.items():
             yield make_check(f"attention/{name}/{dtype}", f"attention-{dtype}", body, dtype)
     for name, layers in _LAYERS.items():
-        yield make_check(f"attention/{name}", f"attention-{name}", _layers, *layers)
-    for name, spec in _LONG.items():
-        yield make_check(f"attention/{name}-unfused", f"attention-{name}", _long_and_unfused, spec)
-    yield make_check("attention/horizons-unfused", "attention-horizons", _horizons_past_a_tile)
-    yield make_check("attention/latent-cache", "attention-latent", _latent_cache)
+        group = f"attention-{name}"
+        yield make_check(f"attention/{name}", group, _layers, *layers)
+        for suffix, *call in _FURTHER.get(name, ()):
+            yield make_check(f"attention/{name}-{suffix}", group, *call)
     yield make_check("attention/mixed-heads", "attention-mixed-heads", _mixed_heads)
     yield make_check("attention/unfused", "attention-unfused", _unfused)
     yield make_check("attention/block-sizes", "attention-block-sizes", _block_sizes)
