@@ -151,7 +151,8 @@ def test_without_the_faults_each_capability_passes_or_says_why_not(check):
         "deterministic": ["skip", "0", "0", "27"],
     }
     assert "toy does not declare the feature deterministic" in out
-    assert f"{len(CHECKS) - 38} of {len(CHECKS)} checks were not run" in out
+    assert "toy does not declare the dtype bfloat16, float16" in out
+    assert f"7 passed, 0 failed, 31 were skipped and {len(CHECKS) - 38} were not run" in out
 
 
 @pytest.mark.parametrize("retains_logits", [False, True])

@@ -40,7 +40,7 @@ def test_the_tutorial_ends_in_a_working_wheel(outside):
 @pytest.mark.slow
 def test_the_tutorials_backend_passes_the_whole_suite(outside):
     list(follow(outside))
-    assert "not run" not in outside.run("ferrule backend check acme")
+    assert " 0 were not run" in outside.run("ferrule backend check acme")
 
 
 @pytest.mark.slow

@@ -25,7 +25,7 @@ class Backend:
             if that is listed, and else dequantises it.
         features: Of "sliding_window", "soft_cap", "deterministic", "fp8_cache", "images",
             "parallel", "expert_parallel", "lora", "host_cache", "recurrent", "weight_updates",
-            "sleep", "processed_logprobs", "attention_sinks", "chunked_attention",
+            "sleep", "pooling", "processed_logprobs", "attention_sinks", "chunked_attention",
             "latent_attention" and "bidirectional_images". The default `Attention` can do the last
             four.
         block_sizes: The first is the default.

@@ -102,7 +102,7 @@ def _compare(
     errors = (got - expected).norm(dim=1) / expected.norm(dim=1)
     require(
         errors.max() <= tolerance,
-        f"row {errors.argmax()} of the lowered graph's logits is off by {errors.max():.1%} of the "
+        f"row {errors.argmax()} of the lowered graph's logits is off by {errors.max():.3%} of the "
         f"references' (tolerance {tolerance:.1%}), {model}",
     )
     scale = (got * expected).sum() / expected.square().sum()  # rounding's errors cancel in it

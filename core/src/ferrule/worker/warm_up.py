@@ -106,8 +106,8 @@ def compile_buckets(runner: Runner, buckets: Buckets, *, show_progress: bool) ->
             ready = Buckets([*ready.shapes, *_compile(runner, [longest])])
     if not ready.shapes and not ready.eager:
         raise RuntimeError(
-            "no bucket compiled (the log has each cause); lower max_model_len, "
-            "max_num_batched_tokens or max_num_seqs"
+            "no bucket compiled (the log has each cause, and at DEBUG its traceback); if they "
+            "were too large, lower max_model_len, max_num_batched_tokens or max_num_seqs"
         )
     if not ready.eager and all(shape.max_query_len == 1 for shape in ready.shapes):
         logger.warning(

@@ -22,7 +22,7 @@ from ferrule.worker.discovery import usable_record
 
 from ..flags import output_file
 from ..table import format_table
-from .report import markdown_report
+from .report import markdown_report, verdict
 
 if TYPE_CHECKING:
     from ferrule.conformance import Check, Target
@@ -90,8 +90,7 @@ def _run(args: argparse.Namespace) -> int:
         speed = _speed(name, backend_options, outcomes, len(CHECKS))
         page = markdown_report(name, backend_options, [header, *rows], results, len(CHECKS), speed)
         report.write_text(page, "utf-8")
-    if len(outcomes) < len(CHECKS):
-        print(f"\n{len(CHECKS) - len(outcomes)} of {len(CHECKS)} checks were not run.")
+    print(f"\n{verdict([outcome.result for outcome in outcomes], len(CHECKS))}")
     return int(any(outcome.result == "fail" for outcome in outcomes))
 
 
@@ -152,7 +151,11 @@ def _print_failures(failures: list[_Outcome], verbose: bool) -> None:
 def _summary(capability: str, outcomes: list[_Outcome]) -> list[str]:
     counts = Counter[str](outcome.result for outcome in outcomes)
     result = next(each for each in ("fail", "pass", "skip") if counts[each])
-    reasons = dict.fromkeys(outcome.message for outcome in outcomes if outcome.result == "skip")
+    endings: dict[str, list[str]] = {}  # reasons that differ in their last word are given once
+    for reason in dict.fromkeys(each.message for each in outcomes if each.result == "skip"):
+        start, _, last = reason.rpartition(" ")
+        endings.setdefault(start, []).append(last)
+    reasons = (f"{start} {', '.join(lasts)}" for start, lasts in endings.items())
     numbers = (str(counts[each]) for each in ("pass", "fail", "skip"))
     return [capability, result, *numbers, "; ".join(reasons)]
 

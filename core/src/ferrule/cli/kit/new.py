@@ -20,6 +20,8 @@ _FILES = {
     "backend.py": "src/$module/backend.py",
     "test_backend.py": "tests/test_backend.py",
 }
+# The stand-in for a compiler copies the whole cache in each step.
+_SMALL_CACHE = " --max-model-len 256 --kv-cache-memory-bytes 50M"
 
 
 def add_commands(commands: Any) -> None:
@@ -46,6 +48,7 @@ def _run(args: argparse.Namespace) -> int:
         "Class": f"{name.title().replace('-', '')}Backend",
         "api_version": API_VERSION,
         "version": __version__,
+        "flags": f"--device {name}" + _SMALL_CACHE * args.compiled,
     }
     for source, target in _FILES.items():
         if args.compiled and source == "backend.py":
@@ -57,7 +60,7 @@ def _run(args: argparse.Namespace) -> int:
     print(
         f"Wrote {folder}. Next:\n\n"
         f"    python -m pip install --editable {shlex.quote(str(folder.resolve()))}\n"
-        f'    ferrule generate --device {name} "Why is the sky blue?"\n'
+        f'    ferrule generate {words["flags"]} "Why is the sky blue?"\n'
         f"    ferrule backend check {name}"
     )
     return 0

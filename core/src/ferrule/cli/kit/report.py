@@ -10,6 +10,14 @@ from ferrule.worker.discovery import discover
 from .. import doctor
 
 
+def verdict(results: Sequence[str], num_checks: int) -> str:
+    passed, failed, skipped = map(results.count, ("pass", "fail", "skip"))
+    return (
+        f"Of {num_checks} checks, {passed} passed, {failed} failed, {skipped} were skipped and "
+        f"{num_checks - len(results)} were not run."
+    )
+
+
 def markdown_report(
     name: str,
     backend_options: Mapping[str, Any],
@@ -19,12 +27,6 @@ def markdown_report(
     speed: str,
 ) -> str:
     """`summary` begins with its header. Tracebacks stay out, as they hold this machine's paths."""
-    outcomes = [result for _, result in results]
-    passed, failed, skipped = map(outcomes.count, ("pass", "fail", "skip"))
-    verdict = (
-        f"Of {num_checks} checks, {passed} passed, {failed} failed, {skipped} were skipped and "
-        f"{num_checks - len(results)} were not run."
-    )
     facts = [
         ("Date", datetime.now(UTC).date().isoformat()),
         ("Device", next(each.reason for each in discover() if each.name == name)),
@@ -33,7 +35,7 @@ def markdown_report(
     ]
     sections = [
         f"# Ferrule conformance: {name}",
-        verdict,
+        verdict([result for _, result in results], num_checks),
         _table([("System", ""), *facts]),
         _table(summary),
         doctor.scrub(speed),
