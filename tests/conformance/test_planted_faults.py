@@ -491,9 +491,9 @@ def test_a_field_that_lower_ignores_is_found(monkeypatch, name):
     [
         (
             lambda logits: logits * (torch.arange(len(logits), dtype=torch.int32) != 2)[:, None],
-            "row 2 .* 100.0%",
+            "row 2 .* 100.000%",
         ),
-        (lambda logits: logits * 1.07, r"off by [678]\.\d%"),
+        (lambda logits: logits * 1.07, r"off by [678]\.\d+%"),
         (lambda logits: logits * 0.975, r"0\.97\d times"),
     ],
 )
