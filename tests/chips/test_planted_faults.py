@@ -141,6 +141,7 @@ def test_a_fault_in_a_scan_is_found(chip, monkeypatch, fault):
             return faulty(sound, self._op, *own, batch.state_table)
 
         monkeypatch.setattr(kernel, "forward", forward)
+    message = re.sub(r"token \([\d|]+\)", r"token \\d+", message)  # where this chip's steps end
     assert_found(chip, f"recurrent/{layer}/bfloat16", message)
 
 

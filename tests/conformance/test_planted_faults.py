@@ -409,10 +409,15 @@ def adds_to_the_last_norms_input(graph, node):
         node.inputs = norms[-1].inputs[0], node.inputs[1]
 
 
+class NormOfEachHead(Norm):
+    def forward(self, x):
+        return Norm(replace(self.spec, size=64), self.weight[:64])(x)
+
+
 @rewrites
 def normalises_each_head(graph, node):
     if node.is_a(Norm) and node.name.endswith((".q", ".k")):
-        node.op = Norm(replace(node.op.spec, size=64), node.op.weight[:64])
+        node.op = NormOfEachHead(node.op.spec, node.op.weight)
 
 
 @rewrites
@@ -420,12 +425,6 @@ def packs_a_weight_for_each_use(graph, node):
     if node.is_a(Linear) and "mlp.out" in node.name:
         node.op.weight.data.mul_(2)
         node.op = lambda x, linear=node.op: linear(x / 2)
-
-
-@rewrites
-def zeroes_the_routers_bias(graph, node):
-    if node.is_a(Route):
-        node.op.bias = torch.zeros_like(node.op.bias)
 
 
 def drops(kind, tensor):
@@ -459,7 +458,7 @@ LOWERINGS = {
     "experts/softmax": forgets(Route, routing="normalised"),
     "experts/normalised": forgets(Route, routing="softmax"),
     "experts/sparse-mixer": forgets(Route, routing="normalised"),
-    "experts/sigmoid-with-a-bias": zeroes_the_routers_bias,
+    "experts/sigmoid-with-a-bias": drops(Route, "bias"),
     "experts/sigmoid-in-groups": forgets(Route, num_groups=1, num_active_groups=1),
     "experts/scaled-shares": drops(Route, "scales"),
     "experts/biases": drops(ExpertMLP, "down_bias"),
