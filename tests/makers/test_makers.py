@@ -62,6 +62,7 @@ SMOL_CASES = [
 
 def write(library, dense, folder, *names):
     env = os.environ | {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", "TORCHDYNAMO_DISABLE": "1"}
+    env["GPTQMODEL_CPU_WORKERS"] = "2"  # its own default is too few for it on two cores
     command = [sys.executable, "-m", "tests.makers.write", library, dense, folder, *names]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]

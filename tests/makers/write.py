@@ -86,7 +86,8 @@ def gptqmodel(dense, folder, name):
     model.quantize(samples, backend=BACKEND.TORCH)
     model.save(str(folder / "stored"))
 
-    model = GPTQModel.load(str(folder / "stored"), backend=BACKEND.TORCH, device="cpu").model
+    how = {"backend": BACKEND.TORCH, "device": "cpu", "dtype": torch.float16}  # as its scales are
+    model = GPTQModel.load(str(folder / "stored"), **how).model
     weights = {
         f"{name}.weight": module.dequantize_weight().T
         for name, module in model.named_modules()
