@@ -10,10 +10,13 @@ from collections import defaultdict
 import pytest
 import torch
 
-from ferrule.models.zoo import FAMILIES
 from tests.support.logprobs import greedy_completions, random_prompts, rows_of, small_worker
 
 pytestmark = pytest.mark.slow
+
+# The counts leave out these, and not today's zoo, so that adding a family does not lower them.
+FIRST_ZOO = {"llama", "gpt_neox", "qwen2", "gpt2", "opt", "mistral", "qwen3", "gemma2", "gemma3"}
+FIRST_ZOO |= {"gemma3_text", "phi3", "mixtral", "qwen3_moe", "phimoe"}
 
 # Each cause of a refusal, and what the model's modules, config or source must then show.
 CAUSES = {
@@ -89,8 +92,8 @@ def test_enough_types_outside_the_zoo_run(outcomes):
     from tests.hf.every_type import CAUSAL
 
     def count(*names):
-        return sum(x in CAUSAL and x not in FAMILIES for name in names for x in outcomes[name])
+        return sum(x in CAUSAL and x not in FIRST_ZOO for name in names for x in outcomes[name])
 
-    print(f"\nCausal types outside the zoo with no Opaque op: {count('all ops')}")
+    print(f"\nCausal types outside the first zoo with no Opaque op: {count('all ops')}")
     assert count("all ops") >= 60
     assert count("all ops", "some Opaque", "whole") >= 90

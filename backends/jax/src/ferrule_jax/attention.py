@@ -36,9 +36,11 @@ torch.library.define(
 )
 
 
-@torch.library.register_fake("ferrule_jax::paged_attention")
 def _result(query: Tensor, *_: Any, head_dim: int, value_dim: int, **__: Any) -> Tensor:
     return query.new_empty(len(query), query.shape[1] // head_dim * value_dim)
+
+
+torch.library.register_fake("ferrule_jax::paged_attention", _result)
 
 
 def paged_attention(*arrays: Any, in_pallas: bool, **fields: Any) -> Array:

@@ -42,7 +42,7 @@ def pallas_attention(
     grid = pltpu.PrefetchScalarGridSpec(
         num_scalar_prefetch=len(scalars),
         grid=(max_tiles,),
-        in_specs=[Tile(*map(one_tile, tiles)), pl.BlockSpec(), pl.BlockSpec(memory_space=pl.ANY)],
+        in_specs=[jax.tree.map(one_tile, tiles), pl.BlockSpec(), pl.BlockSpec(memory_space=pl.ANY)],
         out_specs=one_tile(rows),
         scratch_shapes=[pltpu.VMEM((2, *page), cache.dtype), pltpu.SemaphoreType.DMA((2,))],
     )
