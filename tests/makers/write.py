@@ -7,6 +7,7 @@ the library runs the checkpoint here, `NAME/logits.pt` has its logits for `PROMP
 """
 
 import json
+import os
 import shutil
 import sys
 import types
@@ -159,6 +160,7 @@ def modelopt(dense, folder, name):
 
 if __name__ == "__main__":
     library, dense, folder, *names = sys.argv[1:]
+    os.chdir(folder)  # GPTQModel writes logs where it runs
     for name in names:
         with torch.no_grad():
             globals()[library](Path(dense), Path(folder, name), name)

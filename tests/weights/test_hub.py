@@ -3,6 +3,7 @@
 import json
 import shutil
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -66,6 +67,18 @@ def test_a_file_that_fails_is_not_taken_as_absent(hub, name, status):
     with pytest.raises(FileNotFoundError, match=f"{name} is not cached .* status {status};"):
         versions()
     hub.fail(None)
+    assert versions() == (1, 1, 1)
+
+
+def test_a_file_that_fails_holds_up_no_other(hub, folder, monkeypatch):
+    import huggingface_hub
+
+    one_by_one = partial(huggingface_hub.snapshot_download, max_workers=1)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", one_by_one)
+    for name in ("a.txt", "b.txt", "c.txt"):
+        (folder / name).write_text(name)
+    hub.push(NAME, folder)
+    hub.fail(403, ".txt")
     assert versions() == (1, 1, 1)
 
 

@@ -176,8 +176,10 @@ class Snapshot:
             )
         except Exception as error:
             failure = error
-        if missing := self._missing(needed):  # it also returns calmly if it cannot list the files
-            raise self._failure(missing[0], failure or self._outage) from failure
+        for name in self._missing(needed):  # it also returns calmly if it cannot list the files
+            if not failure or filenames == [name]:
+                raise self._failure(name, failure or self._outage) from failure
+            self._download([name], needed=[name])  # another file's failure may have cancelled it
 
     def _small_files(self) -> list[str]:
         return [n for n in self.names() if _SMALL.fullmatch(n) and not _WEIGHTS.fullmatch(n)]
