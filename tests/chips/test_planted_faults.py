@@ -17,7 +17,7 @@ from ferrule.worker.discovery import create_backend
 from ferrule.worker.units import dtype_name
 from ferrule_static.backend import StaticBackend
 from ferrule_static.graphs import StrictGraphs
-from tests.conformance.test_planted_faults import BY_NAME, FAULTS, LOWERINGS, RECURRENT_FAULTS
+from tests.conformance.faults import BY_NAME, FAULTS, LOWERINGS, RECURRENT_FAULTS
 
 pytestmark = pytest.mark.usefixtures("unshared_builds")
 
@@ -141,7 +141,8 @@ def test_a_fault_in_a_scan_is_found(chip, monkeypatch, fault):
             return faulty(sound, self._op, *own, batch.state_table)
 
         monkeypatch.setattr(kernel, "forward", forward)
-    message = re.sub(r"token \([\d|]+\)", r"token \\d+", message)  # where this chip's steps end
+    if (chip.device, fault) == ("onnx", "state-forgotten"):  # its steps are shorter
+        message = "token 4 of a prompt in chunks"
     assert_found(chip, f"recurrent/{layer}/bfloat16", message)
 
 
