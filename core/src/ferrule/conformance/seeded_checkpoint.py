@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ferrule.backend import BLOCK_FORMATS, WEIGHT_FORMATS, Weight
-from ferrule.backend.formats import fp8
 from ferrule.backend.formats.blocks import dequantize, quantize
+from ferrule.backend.formats.weight import rounded_weight
 from ferrule.weights.checkpoint import ShapesOnly
 
 _SCORES = torch.tensor([2.0, 1.5, 1.0, 0.2])
@@ -82,10 +82,7 @@ def _matrix(name: str, num_rows: int, width: int, format: str) -> Weight:
         values[_SCORED] = 0
     if name.endswith("scored_embedding"):
         values[:, _SCORED] = exact(_SCORES[values[:, _SCORED].argsort(dim=1)])
-    if format == "fp8":
-        data, scales = fp8.quantize_rows(values)
-        return Weight(data, format, scales)
-    return Weight(values, format)
+    return rounded_weight(values, format) if format == "fp8" else Weight(values, format)
 
 
 def random_blocks(

@@ -69,7 +69,7 @@ class CompressedTensors(Scheme):
 
 def _read_integers(layer: Layer, coding: Coding) -> QuantizedMatrix:
     """They are signed as int8, and packed ones have half their range added."""
-    bits, covers = (4 if coding.kind == "int4" else 8), coding.covers
+    bits, covers = coding.num_bits, coding.covers
     middle, is_packed = 2 ** (bits - 1), "weight_packed" in layer.parts
     layer.check_divides("weight_scale", covers[1])
     if is_packed:

@@ -48,7 +48,7 @@ class GPTQ(Scheme):
 
     def read(self, layer: Layer) -> QuantizedMatrix:
         coding = self.coding(layer.name)
-        bits, group = (4 if coding.kind == "int4" else 8), coding.covers[1]
+        bits, group = coding.num_bits, coding.covers[1]
         num_rows, num_groups = layer.grid(coding.covers)
         if "g_idx" not in layer.parts:
             layer.check_divides("scales", group)

@@ -37,6 +37,10 @@ class Coding(NamedTuple):
     is_ordered: bool = False
     rounds_inputs: bool = False
 
+    @property
+    def num_bits(self) -> int:
+        return 8 if self.kind in ("int8", "fp8") else 4
+
     def formats(self, columns: range) -> tuple[str, ...]:
         """Those that hold these columns exactly, the best first."""
         names = {"mxfp4": ["mxfp4"], "nvfp4": ["fp4_g16"]}.get(self.kind)
@@ -194,7 +198,7 @@ class QuantizedMatrix:
             blocks = grouped.fp4_blocks(codes, by_block(self.scales, 16), by_block(self.factors))
         else:
             scales, zeros = by_block(self.scales), by_block(self.zeros)
-            blocks = grouped.integer_blocks(4 if kind == "int4" else 8, codes, scales, zeros)
+            blocks = grouped.integer_blocks(self.coding.num_bits, codes, scales, zeros)
         return Weight(blocks.view(len(self.rows), -1), format)
 
     def dequantized(self, dtype: torch.dtype, device: torch.device | None = None) -> Tensor:
