@@ -8,11 +8,13 @@
 //   driver ISA experts FORMAT EXPERTS HIDDEN_SIZE INNER_SIZE ROWS   reads the router, each expert's
 //                                                                  up and down, and the input
 //
-// Arrays come from standard input, and the float32 result goes to standard output.
+// Arrays come from standard input, and the float32 result goes to standard output. A format's
+// table, if it has one, comes before the weight.
 #include <cstdio>
 #include <numeric>
 
 #include "isa.h"
+#include "kernels/blocks.h"
 #include "ops.h"
 
 using namespace ferrule;
@@ -111,8 +113,10 @@ int main(int argc, char** argv) {
   }
 
   Index out_features = number(4), row_bytes = number(5);
+  bool has_table = has_blocks(format) && digits_for(coding_of(format).sums).table_bits;
+  std::vector<int8_t> table = read_array<int8_t>(has_table ? sizeof Panels::table : 0);
   Matrix weight(*machine, read_array<char>(out_features * row_bytes).data(), format, out_features,
-                row_bytes, false);
+                row_bytes, false, false, table);
   Index in_features = weight.panels.in_features;
   if (operation == "embed") {
     std::vector<int32_t> token_ids = count_to(out_features);

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from ferrule_cpu import _native
+from ferrule.backend import WEIGHT_FORMATS
+from ferrule_cpu.packer import NATIVE_FORMATS
 from tests.cpu import blocks
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
@@ -58,9 +59,13 @@ def native(request, driver):
     return run
 
 
-def matmul(native, code, data, x, quantize=True):
+def table_of(name):
+    return [torch.tensor(WEIGHT_FORMATS[name].table, dtype=torch.int8)]
+
+
+def matmul(native, code, data, x, quantize=True, table=()):
     sizes = len(data), data[0].nbytes, len(x)
-    return native("matmul", code, *sizes, int(quantize), arrays=[data, x]).view(len(x), -1)
+    return native("matmul", code, *sizes, int(quantize), arrays=[*table, data, x]).view(len(x), -1)
 
 
 def test_dot_products_are_chosen_only_where_the_cpu_has_them(driver):
@@ -69,23 +74,22 @@ def test_dot_products_are_chosen_only_where_the_cpu_has_them(driver):
 
 
 @pytest.mark.parametrize("quantize", [True, False])
-@pytest.mark.parametrize("name", blocks.FACTORS)
+@pytest.mark.parametrize("name", NATIVE_FORMATS)
 def test_block_matmuls(native, name, quantize):
-    width, code = 768 if name.endswith("_k") else 608, _native.BlockFormat[name].value
+    width, code = 608 if WEIGHT_FORMATS[name].num_values == 32 else 768, NATIVE_FORMATS[name].value
     weight, x = blocks.weight(name, width, 70), blocks.whole_inputs(39, width)
-    together = matmul(native, code, weight.data, x, quantize)
+    together = matmul(native, code, weight.data, x, quantize, table_of(name))
     assert_close(together, (x.double() @ blocks.values(weight).double().T).float())
     for num_rows in range(1, 10):
-        alone = matmul(native, code, weight.data, x[:num_rows], quantize)
+        alone = matmul(native, code, weight.data, x[:num_rows], quantize, table_of(name))
         assert torch.equal(alone, together[:num_rows])
 
 
-@pytest.mark.parametrize("name", blocks.FACTORS)
+@pytest.mark.parametrize("name", NATIVE_FORMATS)
 def test_block_embeddings(native, name):
     table = blocks.weight(name, 512, 37)
-    actual = native(
-        "embed", _native.BlockFormat[name].value, *table.data.shape, arrays=[table.data]
-    )
+    arrays = [*table_of(name), table.data]
+    actual = native("embed", NATIVE_FORMATS[name].value, *table.data.shape, arrays=arrays)
     assert torch.equal(actual, blocks.values(table).flatten())
 
 
