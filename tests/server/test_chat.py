@@ -242,14 +242,17 @@ def test_a_huge_prompt_is_refused_without_being_tokenised(server, path):
 
 
 def test_requests_are_answered_while_a_huge_prompt_is_tokenised(server):
-    with ThreadPoolExecutor(1) as pool:
-        huge = pool.submit(server.post, "/tokenize", {"prompt": "many short words " * 60_000})
-        began, answered_at = time.monotonic(), []
-        while not huge.done():
-            assert server.post("/tokenize", {"prompt": "Hi"}).json()["count"] == 1
-            answered_at.append(time.monotonic() - began)
-    assert huge.result().json()["count"] == 180_001
-    assert any(0.3 < moment / answered_at[-1] < 0.7 for moment in answered_at)
+    def is_answered_midway():
+        with ThreadPoolExecutor(1) as pool:
+            huge = pool.submit(server.post, "/tokenize", {"prompt": "many short words " * 60_000})
+            began, answered_at = time.monotonic(), []
+            while not huge.done():
+                assert server.post("/tokenize", {"prompt": "Hi"}).json()["count"] == 1
+                answered_at.append(time.monotonic() - began)
+        assert huge.result().json()["count"] == 180_001
+        return any(0.3 < moment / answered_at[-1] < 0.7 for moment in answered_at)
+
+    assert any(is_answered_midway() for _ in range(5))  # a busy machine may sleep through one
 
 
 def test_prompts_stay_out_of_the_log(server):

@@ -28,6 +28,7 @@ pytestmark = pytest.mark.xdist_group("structured_offline")
 
 EOS = 2
 PAIR = record(a=INTEGER | {"minimum": 0, "maximum": 9}, b={"type": "boolean"})
+LONG = {"regex": "([ab]c){18}"}
 SPACE = r"( |\n[ \t]{0,32})?"
 PATTERNS = [
     ({"regex": r"\d{3}/[ab]+é"}, r"[0-9]{3}/[ab]+é"),
@@ -86,10 +87,14 @@ def texts(llm, constraint, **options):
 
 def mixed_batch(llm):
     listed = [params(constraint, n=2, max_tokens=40) for constraint, _ in PATTERNS]
-    listed.append(params({"regex": "([ab]c){18}"}, n=4, max_tokens=40))
+    listed.append(params(LONG, n=4, max_tokens=40))
     listed.insert(3, params(None, max_tokens=40))
     outputs = llm.generate(["Hi"] * len(listed), listed, use_tqdm=False)
     return [[sample.token_ids for sample in output.outputs] for output in outputs]
+
+
+def num_preemptions(llm):
+    return next(each.value for each in llm.get_metrics() if each.name == "vllm:num_preemptions")
 
 
 @pytest.mark.parametrize(("constraint", "pattern"), PATTERNS)
@@ -157,8 +162,11 @@ def test_neighbours_and_preemption_change_nothing(llm, folder):
     assert expected[3] == [samples(llm, None, max_tokens=40)[0].token_ids]
     with load(folder, block_size=16, num_gpu_blocks_override=5, max_model_len=64) as cramped:
         assert mixed_batch(cramped) == expected
-        counts = {metric.name: metric.value for metric in cramped.get_metrics()}
-    assert counts["vllm:num_preemptions"] > 0
+        # Who met whom there depends on which grammar compiled first. These four always meet.
+        before = num_preemptions(cramped)
+        alone = samples(cramped, LONG, n=4, max_tokens=40)
+        assert [sample.token_ids for sample in alone] == expected[-1]
+        assert num_preemptions(cramped) > before
 
 
 def test_masks_that_come_after_the_model_has_run_change_nothing(llm, folder, monkeypatch):
