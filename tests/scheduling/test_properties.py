@@ -66,7 +66,7 @@ def random_request(rng, request_id, stems):
         prompt_ids=np.array(prompt_ids, np.int32),
         num_system_tokens=min(len(prompt_ids) - 1, 8),
         images=sometimes(images, ()),
-        settings=SamplerSettings(presence_penalty=float(request_id == "5")),
+        settings=SamplerSettings(presence_penalty=float(request_id in "358")),
         n=rng.choice([1, 1, 2, 7]),
         seed=rng.randrange(3),
         max_tokens=rng.choice([1, 3, 12, None]),
@@ -270,6 +270,7 @@ def run_scenario(seed, *, speculates=False, offloads=False, is_hybrid=False):
             )[:-1]
             assert [entry.rank for entry in entries] == request.prompt_ids[1:].tolist()
     assert engine.stats().num_used_blocks == 0
+    assert engine._scheduler.batch.num_lendable == engine.info.limits.max_num_seqs
     return engine.stats()
 
 

@@ -40,3 +40,18 @@ class Oracle:
 def make_drafts_free(monkeypatch):
     """Every step seems to take as long as any other."""
     monkeypatch.setattr(speculator, "perf_counter", itertools.count().__next__)
+
+
+def knowing(outputs, vocab_size):
+    """An oracle for the requests that gave `outputs`, sent again. Every fifth guess is wrong."""
+    wrong = itertools.cycle([0, 0, 0, 0, 1])
+
+    def answer(sequence):
+        output = outputs[sequence.request_state.arrival % len(outputs)]
+        return output.outputs[sequence.index].token_ids
+
+    return Oracle(answer, lambda guesses: [(t + next(wrong)) % vocab_size for t in guesses])
+
+
+def what_was_said(outputs):
+    return [(output.prompt_logprobs, output.outputs) for output in outputs]

@@ -24,8 +24,8 @@ class Device(Simulator):
         self.num_overlapped = 0
         self._seconds = seconds
 
-    def execute(self, step):
-        result = super().execute(step)
+    def _release(self, step, *args):
+        result = super()._release(step, *args)
         self.num_overlapped += self._busy_until > self.now
         end = self._busy_until = max(self.now, self._busy_until) + self._seconds(
             len(step.token_ids)
@@ -139,10 +139,11 @@ def test_drafts_go_to_the_sequences_that_accept_them(run):
     [{"settings": SamplerSettings(repetition_penalty=1.1)}, {"bad_words": ((1, 2),)}],
     ids=["penalty", "bad words"],
 )
-def test_a_draw_that_depends_on_the_last_gets_no_draft(run, fields):
-    proposer = Oracle(answer)
-    run(proposer, requests=[request(max_tokens=30, **fields)])
-    assert proposer.num_calls == 0
+@pytest.mark.parametrize("worker", [{"overlap": 0}, {"defers_sampling": True}, {}], ids=str)
+def test_so_do_those_for_a_draw_that_depends_on_the_last(run, fields, worker):
+    _, stats = run(Oracle(answer), requests=[request(**fields)], **worker)
+    assert stats.num_steps < LENGTH / 4.5
+    assert stats.num_accepted_tokens == stats.num_draft_tokens
 
 
 def test_drafts_are_cut_to_the_buckets(run):

@@ -75,7 +75,8 @@ def expected_tokens(request, index, max_len, rope_switch=None):
             if output[len(output) - len(lead) :] == lead:
                 allowed.discard(last)
         digest = state(request, [*request.prompt_ids, *output], rope_switch)[-1]
-        output.append(_draw(digest, request.seed + index, allowed))
+        history = _history(request.settings, request.prompt_ids, output)
+        output.append(_draw(digest, request.seed + index + (history or 0), allowed))
         if output[-1] in request.stop_token_ids:
             break
     return output
@@ -83,6 +84,13 @@ def expected_tokens(request, index, max_len, rope_switch=None):
 
 def _extend(digest, token_id):
     return (digest * 1_000_003 + int(token_id) + 1) % 16_777_213  # exact in float32
+
+
+def _history(settings, prompt_ids, output_ids):
+    """With penalties, a number that a draw depends on, and that each output token adds to."""
+    if settings.has_penalties:
+        return int(sum(set(prompt_ids)) + sum(output_ids) + len(output_ids))
+    return None
 
 
 def _draw(digest, seed, allowed):
@@ -99,7 +107,7 @@ class Simulator:
         self._host = np.full((info.num_host_pages, info.block_size), -1)
         self._states = np.full(info.num_state_slots + 1, -1)
         self._host_states = np.full(info.num_host_snapshots, -1)
-        self._seeds, self._allowed, self._last, self._settings = {}, {}, {}, {}
+        self._seeds, self._allowed, self._last, self._histories = {}, {}, {}, {}
 
     def num_late_compilations(self):
         return 0
@@ -118,7 +126,7 @@ class Simulator:
         self._copy(step)
         for admission in step.admissions:
             self._seeds[admission.row] = admission.seed
-            self._settings[admission.row] = admission.settings
+            self._histories[admission.row] = _history(admission.settings, *admission[-2:])
             self._allowed[admission.row] = set(range(VOCAB_SIZE))
             self._last.pop(admission.row, None)
         return partial(self._release, step, np.array(self._forward(step))[step.logit_indices])
@@ -130,11 +138,13 @@ class Simulator:
             self._allowed[row] = set(np.unpackbits(mask, bitorder="little").nonzero()[0].tolist())
         token_ids = []
         for row, digest in zip(step.sample_rows.tolist(), states.tolist(), strict=False):
-            token_ids.append(_draw(digest, self._seeds[row], self._allowed[row]))
+            history = self._histories[row]
+            token_ids.append(_draw(digest, self._seeds[row] + (history or 0), self._allowed[row]))
             self._last[row] = max(token_ids[-1], 0)
-        for row in np.flatnonzero(np.bincount(step.sample_rows) > 1).tolist():
-            assert not self._settings[row].has_penalties
-            del self._last[row]  # a device writes these draws in any order
+            if history is not None:
+                self._histories[row] += self._last[row] + 1
+        assert len(set(step.sample_rows.tolist())) == len(step.sample_rows)
+        assert step.sample_rows.max(initial=0) < self.info.limits.max_num_seqs
         token_ids = np.array([*token_ids, *step.targets], np.int32)
         logprobs = states.astype(np.float32)
         arrays = LogprobArrays(logprobs, token_ids, token_ids[:, None], logprobs[:, None])

@@ -70,6 +70,10 @@ class StepBuilder:
         self._drafts = dict(zip(rows[has_draft].tolist(), lengths[has_draft].tolist(), strict=True))
         self._chunks = {row: length + 1 for row, length in self._drafts.items()}
         self.decodes, self.shape = rows[~has_draft], shape
+        for row, length in self._drafts.items():
+            self._batch.lend(row, length)
+            for count, borrowed in enumerate(self._batch.loans[row], 1):
+                self.admissions.append(self._batch.admission(row, borrowed, count))
 
     def room_for(self, start: int, stop: int, unscored: range) -> int:
         """How many of a sequence's positions from `start` to `stop` fit."""
@@ -135,12 +139,14 @@ class StepBuilder:
 
         due = sample_rows[seq_lens[is_sampled] >= batch.mask_due_at[sample_rows]].tolist()
         num_sampled, computed = len(sample_rows), seq_lens
+        batch.num_pending[rows if self._drafts else sample_rows] += 1
         if self._drafts:  # every token samples
-            logit_rows = sample_rows = token_rows
+            due += (row for row in self._drafts if batch.sequences[row].request.is_biased)
+            drafted = [(row, *batch.loans[row]) for row in self._drafts]
+            logit_rows, sample_rows = token_rows, np.concatenate((self.decodes, *drafted))
             logit_indices = np.arange(len(token_rows), dtype=np.int32)
             num_logprobs = batch.num_logprobs[token_rows]
             computed = np.where(is_sampled, seq_lens, seq_lens - query_lens)
-        batch.num_pending[sample_rows] += 1  # once for a row that is listed several times
         is_deferred = self._info.defers_sampling and any(
             batch.sequences[row].request_state.depends_on_last_token for row in due
         )

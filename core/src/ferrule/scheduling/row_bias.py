@@ -9,25 +9,24 @@ from .automaton import START
 from .grammar.matchers import Mask
 from .token_rules import TokenRules
 
+_UNSENT: Mask = np.empty(0, np.uint8)
+
 
 class RowBias:
-    """How far a running sequence is into a bad word, and its last mask."""
+    """How far a running sequence is into a bad word, and the tokens that are `allowed` next."""
 
     def __init__(self, rules: TokenRules) -> None:
         self._rules = rules
         self._state, self._num_seen = START, 0
-        self._last = b""
+        self.allowed = _UNSENT
 
-    def next(
-        self,
-        row: int,
-        output_ids: Ints,
-        mask: Mask | None,
-        forced_id: int | None,
-        *,
-        may_stop: bool,
-    ) -> Bias | None:
-        """None if the row's bias can stay. A forced token waits while a rule forbids it."""
+    def advance(
+        self, output_ids: Ints, mask: Mask | str | None, forced_id: int | None, *, may_stop: bool
+    ) -> bool:
+        """Whether the bias has changed. A grammar's error, in place of its mask, allows nothing.
+
+        A forced token waits while a rule forbids it.
+        """
         rules = self._rules
         allowed = rules.allowed if may_stop else rules.allowed & ~rules.stops
         if words := rules.bad_words:
@@ -35,12 +34,21 @@ class RowBias:
             self._num_seen = len(output_ids)
             if endings := words.completing(self._state):
                 allowed = allowed & ~rules.mask_of(np.concatenate(endings))
-        if mask is not None:
+        if isinstance(mask, str):
+            allowed = np.zeros_like(allowed)
+        elif mask is not None:
             allowed = self._constrained(allowed, mask)
-        if forced_id is not None and allowed[forced_id // 8] >> forced_id % 8 & 1:
+        if forced_id is not None and allows(allowed, forced_id):
             allowed = rules.mask_of(np.array([forced_id], np.int32))
-        last, self._last = self._last, allowed.tobytes()
-        return None if self._last == last else Bias(row, allowed, *rules.bias)
+        last, self.allowed = self.allowed, allowed
+        return last.tobytes() != allowed.tobytes()
+
+    def for_row(self, row: int) -> Bias:
+        return Bias(row, self.allowed, *self._rules.bias)
+
+    def resend(self) -> None:
+        """The next counts as changed."""
+        self.allowed = _UNSENT
 
     def _constrained(self, allowed: Mask, mask: Mask) -> Mask:
         """Stop tokens wait until the text is complete, and no ban holds them if it cannot go on."""
@@ -51,3 +59,7 @@ class RowBias:
         if not going_on.any():
             return stops if is_complete else stops & fits
         return going_on | allowed & stops if is_complete else going_on
+
+
+def allows(mask: Mask, token_id: int) -> bool:
+    return bool(mask[token_id // 8] >> token_id % 8 & 1)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.backend.layout import Ints
-from ferrule.worker.protocol import Admission, Step, WorkerInfo
+from ferrule.worker.protocol import Step, WorkerInfo
 
 from .adapter_slots import AdapterSlots
 from .builder import PendingStep, StepBuilder
@@ -60,6 +60,7 @@ class Scheduler:
         self._pins: dict[RequestState, Prefix] = {}
         num_slots = info.num_adapter_slots
         self._adapters = AdapterSlots(num_slots, self.requests) if num_slots else None
+        self._stale_histories: set[int] = set()  # rows
         self._prompts_go_alone = False
         self._may_overtake = True
 
@@ -125,6 +126,8 @@ class Scheduler:
             return None
         if self.speculator:
             self.speculator.extend(step)
+            step.admissions += map(self.batch.readmission, self._stale_histories)
+            self._stale_histories.clear()
         if self._adapters:
             step.adapter_writes = self._adapters.take_writes()
         self._stats.num_steps += 1
@@ -137,6 +140,9 @@ class Scheduler:
         batch.num_tokens[row] += num_kept
         batch.num_computed[row] += num_kept
         batch.num_pending[row] = 0
+        batch.end_loan(row)
+        if num_kept != 1 and batch.sequences[row].request.settings.has_penalties:
+            self._stale_histories.add(row)
         self.blocks.shrink(row, -(-int(batch.num_tokens[row]) // self._info.block_size))
 
     def _requeue_compiled(self) -> None:
@@ -262,9 +268,7 @@ class Scheduler:
         if self.states:
             self.states.assign(row, sequence.prefix_hashes(prefix.shape[1]), snapshots, num_tokens)
         sequence.num_published_blocks = prefix.shape[1]
-        prompt_ids, output_ids = state.request.prompt_ids, sequence.token_ids[state.prompt_len :]
-        settings = state.request.settings
-        step.admissions.append(Admission(row, settings, sequence.seed, prompt_ids, output_ids))
+        step.admissions.append(self.batch.admission(row, row))
         if not state.scheduled_at:
             state.scheduled_at, state.num_cached_tokens = time.monotonic(), start
             self._stats.num_prompt_tokens += state.prompt_len
@@ -405,6 +409,7 @@ class Scheduler:
             self._leave_states(row, has_failed)
         if self._adapters:
             self._adapters.leave(int(self.batch.adapter_slots[row]))
+        self._stale_histories.discard(row)
         self.blocks.free(row)
         self.batch.remove(row)
 

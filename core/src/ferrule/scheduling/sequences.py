@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ferrule.backend.layout import Ints
-from ferrule.worker.protocol import WorkerInfo
+from ferrule.worker.protocol import Admission, WorkerInfo
 
 from .cache.block_manager import BlockHashes
 from .request import Request, TokenLogprobs
@@ -15,6 +15,7 @@ from .token_rules import TokenRules, indices
 
 NEVER = np.iinfo(np.int32).max
 NO_SLOT = -1
+_NO_TOKENS = np.empty(0, np.int32)
 
 
 @dataclass(eq=False, slots=True)
@@ -34,6 +35,7 @@ class RequestState:
     num_cached_tokens: int = 0
     scheduled_at: float = 0.0
     has_begun_compiling: bool = False
+    _distinct_prompt_ids: Ints | None = None
 
     @property
     def masks_each_token(self) -> bool:
@@ -48,6 +50,12 @@ class RequestState:
     @property
     def prompt_len(self) -> int:
         return len(self.request.prompt_ids)
+
+    @property
+    def distinct_prompt_ids(self) -> Ints:
+        if self._distinct_prompt_ids is None:
+            self._distinct_prompt_ids = np.unique(self.request.prompt_ids)
+        return self._distinct_prompt_ids
 
 
 @dataclass(eq=False, slots=True)
@@ -98,6 +106,10 @@ class RunningBatch:
 
     The scheduler runs ahead of the device. `num_computed` and `num_pending` count what was
     scheduled, and `num_tokens` what has come back.
+
+    Attributes:
+        loans: For a row with a draft, a free row of the sampler for each guess. The token after a
+            guess is sampled there, with the bias and the history that it would have in turn.
     """
 
     def __init__(self, info: WorkerInfo) -> None:
@@ -105,6 +117,8 @@ class RunningBatch:
         self.vocab_size = info.vocab_size
         self.sequences: dict[int, Sequence] = {}
         self._free = list(reversed(range(size)))
+        self._only_lent = list(range(size, info.limits.max_num_seqs))
+        self.loans: dict[int, list[int]] = {}
         self.token_ids = np.zeros((size, info.max_model_len), np.int32)
         self.num_tokens = np.zeros(size, np.int32)
         self.num_pending = np.zeros(size, np.int32)
@@ -124,6 +138,10 @@ class RunningBatch:
     @property
     def has_room(self) -> bool:
         return bool(self._free)
+
+    @property
+    def num_lendable(self) -> int:
+        return len(self._free) + len(self._only_lent)
 
     def add(self, sequence: Sequence, num_computed: int) -> int:
         row = sequence.row = self._free.pop()
@@ -154,7 +172,36 @@ class RunningBatch:
         self.max_len[row] = 0
         self.generations[row] += 1
         self._count_stops(sequence.request.stop_token_ids, -1)
+        self.end_loan(row)
         self._free.append(row)
+
+    def lend(self, row: int, num_guesses: int) -> None:
+        self.loans[row] = [(self._only_lent or self._free).pop() for _ in range(num_guesses)]
+
+    def end_loan(self, row: int) -> None:
+        for borrowed in reversed(self.loans.pop(row, ())):
+            (self._free if borrowed < len(self.max_len) else self._only_lent).append(borrowed)
+
+    def guesses(self, row: int) -> list[int]:
+        """Those of its draft, which follow its tokens."""
+        return self.token_ids[row, self.num_tokens[row] :][: len(self.loans.get(row, ()))].tolist()
+
+    def admission(self, row: int, sampler_row: int, num_guesses: int = 0) -> Admission:
+        """What has `sampler_row` go on from a row's tokens and its first guesses, with no bias."""
+        sequence = self.sequences[row]
+        state, settings = sequence.request_state, sequence.request.settings
+        prompt_ids = output_ids = _NO_TOKENS
+        if settings.has_penalties:
+            prompt_ids, stop = state.distinct_prompt_ids, self.num_tokens[row] + num_guesses
+            output_ids = self.token_ids[row, state.prompt_len : stop].copy()
+        return Admission(sampler_row, settings, sequence.seed, prompt_ids, output_ids)
+
+    def readmission(self, row: int) -> Admission:
+        """For a row whose history lacks the tokens that its borrowed rows have sampled."""
+        if bias := self.sequences[row].bias:
+            bias.resend()
+            self.mask_due_at[row] = 0
+        return self.admission(row, row)
 
     def tokens(self, row: int) -> Ints:
         return self.token_ids[row, : self.num_tokens[row]]

@@ -130,7 +130,7 @@ class SamplerSettings:
 
 
 class Admission(NamedTuple):
-    """A sequence takes a row, for the first time or after preemption."""
+    """A sequence takes a row, or borrows one for a guess. The tokens matter only to penalties."""
 
     row: int
     settings: SamplerSettings
@@ -210,7 +210,7 @@ class Step:
     num_logprobs: Ints
     """[num_logits] -1 for none."""
     sample_rows: Ints
-    """[num_sampled] A row that samples several times has no penalties, and is not `~row` next."""
+    """[num_sampled] Distinct."""
     targets: Ints
     """[num_logits - num_sampled] The prompt token that follows each scored one."""
     admissions: list[Admission] = field(default_factory=list)

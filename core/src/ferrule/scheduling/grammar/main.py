@@ -25,7 +25,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 from ferrule.ipc.channel import Channel
 
 from .grammar import SPECIAL, Grammar
-from .messages import Advance, Command, Compile, Compiled, Load, Masks, Release, Sample
+from .messages import Advance, Command, Compile, Compiled, Load, LookAhead, Masks, Release, Sample
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # or errors would quote the output
 # llguidance's own guess takes `?start:` for GBNF, and a GBNF rule named `start` for Lark.
@@ -68,6 +68,8 @@ class _Matchers:
                 self._threads.submit(self._compile, key, grammar, self._grammars[key])
             case Advance(samples):
                 self._channel.send(self._advance(samples))
+            case LookAhead(samples):
+                self._channel.send(self._look_ahead(samples))
             case Release(key, None):
                 del self._grammars[key]
             case Release(key, tuple(sample)):
@@ -90,18 +92,36 @@ class _Matchers:
         self._channel.send(Compiled(key, compiled.error, time.thread_time() - began))
 
     def _advance(self, samples: list[tuple[int, Sample, list[int]]]) -> Masks:
-        live, errors = [], {}
-        for place, (key, sample, token_ids) in enumerate(samples):
-            compiled = self._grammars[key]
-            if compiled.start is None:
-                errors[place] = compiled.error
-                continue
-            if sample not in compiled.samples:
-                compiled.samples[sample] = compiled.start.deep_copy()
-            if token_ids:
-                compiled.samples[sample].consume_tokens(token_ids)
-            live.append((compiled.samples[sample], place))
-        bits = llguidance.numpy.allocate_token_bitmask(len(samples), self._tokenizer.vocab_size)
+        matchers = [self._matcher(key, sample) for key, sample, _ in samples]
+        for matcher, (*_, token_ids) in zip(matchers, samples, strict=True):
+            if token_ids and not isinstance(matcher, str):
+                matcher.consume_tokens(token_ids)
+        return self._masks(matchers)
+
+    def _look_ahead(self, samples: list[tuple[int, Sample, list[int]]]) -> Masks:
+        """On copies, since no rollback undoes the error of a guess that does not fit."""
+        matchers = []
+        for key, sample, guesses in samples:
+            matcher = self._matcher(key, sample)
+            for guess in guesses:
+                if not isinstance(matcher, str):
+                    (matcher := matcher.deep_copy()).consume_token(guess)
+                matchers.append(matcher)
+        return self._masks(matchers)
+
+    def _matcher(self, key: int, sample: Sample) -> LLMatcher | str:
+        """The sample's, or why its grammar has none."""
+        compiled = self._grammars[key]
+        if compiled.start is None:
+            return compiled.error
+        if sample not in compiled.samples:
+            compiled.samples[sample] = compiled.start.deep_copy()
+        return compiled.samples[sample]
+
+    def _masks(self, matchers: list[LLMatcher | str]) -> Masks:
+        live = [(each, place) for place, each in enumerate(matchers) if not isinstance(each, str)]
+        errors = {place: each for place, each in enumerate(matchers) if isinstance(each, str)}
+        bits = llguidance.numpy.allocate_token_bitmask(len(matchers), self._tokenizer.vocab_size)
         if live:
             llguidance.numpy.fill_next_token_bitmask_par(self._executor, live, bits)
         errors |= {place: matcher.get_error() for matcher, place in live if matcher.is_error()}

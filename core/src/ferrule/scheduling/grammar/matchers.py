@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from .grammar import Grammar
 
 if TYPE_CHECKING:
-    from .messages import Masks, Sample
+    from .messages import Masks
     from .process import GrammarProcess, News
 
 logger = logging.getLogger(__name__)
@@ -75,18 +75,11 @@ class Matchers:
 
         A sample is its request's key, its index, and the tokens sampled since its last mask.
         """
-        masks: list[Mask | str] = ["llguidance's process was lost"] * len(samples)
-        places = {
-            place: (self._compilations[key].key, (key, index), token_ids)
-            for place, (key, index, token_ids) in enumerate(samples)
-            if key in self._compilations
-        }
-        if not places or not (reply := self._ask(list(places.values()))):
-            return masks
-        rows = np.frombuffer(reply.bits, np.uint8).reshape(len(places), -1)
-        for at, place in enumerate(places):
-            masks[place] = reply.errors[at].partition("\n")[0] if at in reply.errors else rows[at]
-        return masks
+        return [mask for (mask,) in self._ask(samples, are_guesses=False)]
+
+    def masks_ahead(self, samples: Sequence[tuple[int, int, list[int]]]) -> list[list[Mask | str]]:
+        """As `masks`, but the tokens are guesses: each gets the mask that would follow it."""
+        return self._ask(samples, are_guesses=True)
 
     def release(self, key: int, index: int, *, is_last: bool) -> None:
         """Forget a sample. A compilation goes with the last sample of its last request."""
@@ -110,9 +103,32 @@ class Matchers:
         for held in (self._compilations, self._shared, self._unfinished):
             held.clear()
 
-    def _ask(self, samples: list[tuple[int, Sample, list[int]]]) -> Masks | None:
-        assert self._process
-        self._process.advance(samples)
+    def _ask(
+        self, samples: Sequence[tuple[int, int, list[int]]], *, are_guesses: bool
+    ) -> list[list[Mask | str]]:
+        masks: list[list[Mask | str]] = [
+            ["llguidance's process was lost"] * (len(token_ids) if are_guesses else 1)
+            for *_, token_ids in samples
+        ]
+        places = {
+            place: (self._compilations[key].key, (key, index), token_ids)
+            for place, (key, index, token_ids) in enumerate(samples)
+            if key in self._compilations
+        }
+        if not places or not (process := self._process):
+            return masks
+        (process.look_ahead if are_guesses else process.advance)(list(places.values()))
+        if reply := self._await_masks():
+            wanted = [(masks[place], at) for place in places for at in range(len(masks[place]))]
+            rows, errors = (
+                np.frombuffer(reply.bits, np.uint8).reshape(len(wanted), -1),
+                reply.errors,
+            )
+            for row, (own, at) in enumerate(wanted):
+                own[at] = errors[row].partition("\n")[0] if row in errors else rows[row]
+        return masks
+
+    def _await_masks(self) -> Masks | None:
         while news := self._receive(_MAX_SECONDS):
             if news.masks:
                 return news.masks

@@ -26,6 +26,11 @@ class Advance(_Message):
     """A grammar's key, a sample, and the tokens that it has sampled since its last mask."""
 
 
+class LookAhead(_Message):
+    samples: list[tuple[int, Sample, list[int]]]
+    """As in `Advance`, but with guesses: each gets the mask to follow it, and none stays."""
+
+
 class Release(_Message):
     key: int
     sample: Sample | None
@@ -41,10 +46,10 @@ class Compiled(_Message):
 
 class Masks(_Message):
     bits: bytes
-    """A row for each sample: a bit for each id, lowest first, then one for "it may end here"."""
+    """A row for each mask: a bit for each id, lowest first, then one for "it may end here"."""
     errors: dict[int, str]
-    """By place in the list, for the samples that cannot go on."""
+    """By row, where a text cannot go on."""
 
 
-Command = Load | Compile | Advance | Release
+Command = Load | Compile | Advance | LookAhead | Release
 Event = Compiled | Masks

@@ -14,7 +14,7 @@ from ferrule.ipc.channel import Channel
 from ferrule.ipc.processes import Process, start_module
 
 from .grammar import Grammar
-from .messages import Advance, Compile, Compiled, Event, Load, Masks, Release, Sample
+from .messages import Advance, Compile, Compiled, Event, Load, LookAhead, Masks, Release, Sample
 
 _MAIN_MODULE = "ferrule.scheduling.grammar.main"
 # Masks are computed in Rust's threads, which get more stack than the compilation had.
@@ -60,6 +60,9 @@ class GrammarProcess:
 
     def advance(self, samples: list[tuple[int, Sample, list[int]]]) -> None:
         self._channel.send(Advance(samples))
+
+    def look_ahead(self, samples: list[tuple[int, Sample, list[int]]]) -> None:
+        self._channel.send(LookAhead(samples))
 
     def release(self, key: int, sample: Sample | None = None) -> None:
         self._channel.send(Release(key, sample))

@@ -25,8 +25,7 @@ class Acceptance:
         for row in rows[self._generations[rows] != batch.generations[rows]].tolist():
             self._generations[row] = batch.generations[row]
             self._hits[row] = self._trials[row] = self._tried_at[row] = 0
-            # Each token adds to the history that the next is penalised by.
-            self._is_barred[row] = batch.sequences[row].request.settings.has_penalties
+            self._is_barred[row] = False
         weights = _FADING ** (batch.num_tokens[rows] - self._tried_at[rows])
         chances = (self._hits[rows] * weights + _HOPE) / (self._trials[rows] * weights + 1)
         return np.where(self._is_barred[rows], 0, chances)

@@ -122,10 +122,9 @@ class Speculator:
         builder.add_drafts(lengths, shape)
 
     def _prospects(self, rows: NDArray[np.intp]) -> tuple[NDArray[np.float64], Ints]:
-        """Each row's acceptance, and its longest draft: to its end, or a change in its bias."""
+        """Each row's acceptance, and its longest draft."""
         batch, chances = self._batch, self._acceptance.chances(rows)
-        stops = np.minimum(batch.max_len[rows], batch.mask_due_at[rows])
-        room = stops - batch.num_tokens[rows] - batch.num_pending[rows] - 1
+        room = batch.max_len[rows] - batch.num_tokens[rows] - batch.num_pending[rows] - 1
         return chances, np.maximum(np.minimum(room, self._max_tokens), 0) * (chances > 0)
 
     def _choose(self, rows: NDArray[np.intp], chances: NDArray[np.float64], limits: Ints) -> Ints:
@@ -151,7 +150,8 @@ class Speculator:
         shape, num_blocks = self._sizes(rows, lengths)
         num_new = np.maximum(num_blocks - self._blocks.num_blocks[rows], 0).sum()
         num_spare = max(self._blocks.num_free - (len(self._batch.sequences) - 1), 0)
-        return bool(num_new <= num_spare) and has_bucket(self._info, shape)
+        has_room = num_new <= num_spare and lengths.sum() <= self._batch.num_lendable
+        return bool(has_room) and has_bucket(self._info, shape)
 
     def _sizes(self, rows: NDArray[np.intp], lengths: Ints) -> tuple[Shape, Ints]:
         """The step's shape, in which each token has a row of logits, and each row's blocks."""
