@@ -85,6 +85,13 @@ class Extension:
     def describe(self, *args, **kwargs):
         return [self.rank, list(args), kwargs]
 
+    def place(self):
+        return [self.replica, self.rank]
+
+    def load_in_replica(self, path, replica):
+        if self.replica == replica:
+            self.load_weights(load_file(path))
+
     def load_file(self, path, ranks=(0, 1)):
         if self.rank in ranks:
             self.model_runner.model.load_weights(weights=list(load_file(path).items()))

@@ -127,14 +127,3 @@ def test_a_trainer_broadcasts_to_two_ranks(old, new, tmp_path, monkeypatch):
 
     with start(old, tensor_parallel_size=2) as engine:
         assert asyncio.run(run(engine)) == (1, new.answers(device="cpu", tensor_parallel_size=2))
-
-
-@pytest.mark.slow
-def test_replicas_are_refused(old):
-    async def run(engine):
-        with pytest.raises(ValueError, match="need data_parallel_size=1"):
-            await engine.update_weights(old.folder)
-        assert len(await answers(engine)) == 6
-
-    with start(old, data_parallel_size=2) as engine:
-        asyncio.run(run(engine))

@@ -168,7 +168,7 @@ class LLMEngine(LoadedModel, TrainingMethods):
 
     @property
     def _has_worker_processes(self) -> bool:
-        return has_worker_processes(self._args)
+        return self._args.data_parallel_size > 1 or has_worker_processes(self._args)
 
     def _steer(self, action: str, /, **arguments: Any) -> Any:
         self._core  # noqa: B018 - it raises once the engine is closed

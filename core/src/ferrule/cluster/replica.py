@@ -3,14 +3,14 @@
 import logging
 import select
 from collections.abc import Iterable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from ferrule.ipc.channel import Channel
 from ferrule.scheduling.request import Request, Stats, Update
 from ferrule.worker.protocol import WorkerInfo
 
 from .engine_link import RequestSender
-from .engine_messages import Event, Failure, Report
+from .engine_messages import Event, Failure, Report, Steer, Steered
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +41,9 @@ class Replica:
         """For how many seconds it has been waited for since its last word."""
         self.fault = ""
         """Why it is dead, if it is."""
+        self.num_unanswered = 0
+        self.answer: Steered | None = None
+        """The latest. Any before it was to a question that an interrupt left."""
         self._sender = RequestSender()
         self._unsent: list[Request] = []
 
@@ -55,6 +58,10 @@ class Replica:
             for command in self._sender.commands(requests, vocabulary):
                 self.channel.send(command)
 
+    def ask(self, order: str, args: Sequence[Any]) -> None:
+        self.channel.send(Steer("obey", {"order": order, "args": args}))
+        self.num_unanswered += 1
+
     def read(self) -> list[Update]:
         try:
             events = self.channel.receive()
@@ -68,6 +75,9 @@ class Replica:
                 case Report():
                     updates += event.updates
                     self.stats = event.stats
+                case Steered():
+                    self.answer = event
+                    self.num_unanswered -= 1
                 case Failure(type_names, message, traceback):
                     logger.error("%s", traceback.rstrip())
                     self.fault = f"replica {self.index} failed ({type_names[0]}: {message})"

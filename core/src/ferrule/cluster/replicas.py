@@ -6,13 +6,16 @@ import math
 import os
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
+from ferrule.ipc.channel import encode
+from ferrule.scheduling.control import Method
 from ferrule.scheduling.engine import check_fit
 from ferrule.scheduling.request import Request, Stats, Update
 
-from .engine_messages import Abort, ResetPrefixCache
+from .engine_messages import Abort, ResetPrefixCache, Steered
 from .interrupts import whole
 from .replica import HasDescriptor, Replica, ReplicaProcess, readable, wait_for_all
 from .router import Booking, Router
@@ -69,10 +72,12 @@ class Replicas:
         self._vocabulary: list[bytes] | None = None
         self._alarms: list[HasDescriptor] = []
         self._end = ""
+        self._is_held, self._weight_version = False, 0
+        self._backlog: list[Update] = []  # what came while they were being steered
 
     @property
     def has_unfinished(self) -> bool:
-        return bool(self._requests)
+        return bool(self._requests or self._backlog)
 
     def wake_for(self, source: HasDescriptor) -> None:
         """`step` returns as soon as this can be read, so that a new request waits for no step."""
@@ -97,6 +102,8 @@ class Replicas:
             self._keys[request.request_id] = keyed.request_id
 
     def abort(self, request_id: str, index: int | None = None) -> None:
+        if self._backlog and index is None:  # the id may soon be another request's
+            self._backlog = [each for each in self._backlog if each.request_id != request_id]
         if (key := self._keys.get(request_id)) is None:
             return
         routed = self._requests[key]
@@ -115,12 +122,29 @@ class Replicas:
         with whole(self._stop):
             for replica in self._alive.values():
                 replica.flush(self._vocabulary)
-        updates = self._listen(_POLL_SECONDS if self._requests else 0)
+        updates, self._backlog = self._backlog, []
+        updates += self._listen(_POLL_SECONDS if self._requests and not updates else 0)
         self._check_alive()
         return updates
 
+    def hold(self, is_held: bool, weight_version: int) -> None:
+        self._is_held, self._weight_version = is_held, weight_version
+        self._ask("hold", is_held, weight_version)
+
+    def restart(self) -> None:
+        self._router.forget_prefixes()
+        self._ask("restart")
+
+    def call(
+        self, method: Method, args: Sequence[Any], kwargs: Mapping[str, Any], timeout: float | None
+    ) -> list[Any]:
+        """The results of the living replicas' ranks, replica by replica."""
+        results = self._ask("call", method, args, dict(kwargs), timeout, timeout=timeout)
+        return list(itertools.chain(*results))
+
     def clear(self) -> None:
         if os.getpid() == self._pid:
+            self._backlog.clear()
             for request_id in list(self._keys):
                 self.abort(request_id)
             self.reset_prefix_cache()
@@ -163,19 +187,37 @@ class Replicas:
         self._alive[booking.replica].add(request)
         return booking
 
-    def _listen(self, seconds: float) -> list[Update]:
-        began = time.monotonic()
-        ready = readable([*(each.channel for each in self._alive.values()), *self._alarms], seconds)
+    def _ask(self, order: str, *args: Any, timeout: float | None = None) -> list[Any]:
+        """Each replica's answer. An error is raised once all have answered or died."""
+        self._check_alive()
+        encode(args)  # what cannot be sent must raise before any replica has it
+        with whole(self._stop):
+            for replica in self._alive.values():
+                replica.ask(order, args)
+        while any(replica.num_unanswered for replica in self._alive.values()):
+            self._backlog += self._listen(_POLL_SECONDS, timeout, heeds_alarms=False)
+        self._check_alive()
+        answers = [cast(Steered, replica.answer) for replica in self._alive.values()]
+        if failure := next((each.failure for each in answers if each.failure), None):
+            raise failure.as_error()
+        return [each.value for each in answers]
+
+    def _listen(
+        self, seconds: float, timeout: float | None = None, *, heeds_alarms: bool = True
+    ) -> list[Update]:
+        began, timeout = time.monotonic(), timeout or self._timeout
+        alarms = self._alarms if heeds_alarms else []
+        ready = readable([*(each.channel for each in self._alive.values()), *alarms], seconds)
         waited = min(time.monotonic() - began, seconds)  # more, if we were suspended too
         updates: list[Update] = []
         with whole(self._stop):
             for replica in self._alive.values():
                 if replica.channel.fileno() in ready:
                     updates += filter(None, map(self._take, replica.read()))
-                elif replica.num_requests:
+                elif replica.num_unanswered or (replica.num_requests and not self._is_held):
                     replica.silence += waited
-                if replica.silence > self._timeout + _GRACE_SECONDS:
-                    limit = f"distributed_timeout_seconds={self._timeout:g}"
+                if replica.silence > timeout + _GRACE_SECONDS:
+                    limit = f"distributed_timeout_seconds={timeout:g}"
                     replica.fault = f"replica {replica.index} stopped responding for {limit}"
             if dead := [index for index, replica in self._alive.items() if replica.fault]:
                 updates += self._bury(dead)
@@ -190,7 +232,7 @@ class Replicas:
             self._router.release_prompt(routed.booking)
         if update.finish_reason:
             self._finish(routed, update.index)
-        return update._replace(request_id=routed.request_id)
+        return update._replace(request_id=routed.request_id, weight_version=self._weight_version)
 
     def _bury(self, dead: list[int]) -> list[Update]:
         """Their requests begin again elsewhere, unless a caller has seen a part of the answer."""

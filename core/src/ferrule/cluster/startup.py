@@ -65,7 +65,8 @@ def start_replica(args: EngineArgs, replica: int) -> AnyEngine:
 def _start_target(args: EngineArgs, replica: int, memory_share: float = 1.0) -> Engine:
     sizes, config = _parallel_sizes(args, replica), worker_config(args)
     utilization = memory_share * config.options.memory_utilization
-    config = replace(config, options=replace(config.options, memory_utilization=utilization))
+    options = replace(config.options, memory_utilization=utilization)
+    config = replace(config, options=options, replica=replica)
     policy: dict[str, Any] = {
         "seed": args.seed,
         "prefix_caching": args.enable_prefix_caching,

@@ -196,7 +196,10 @@ class OpenRequest:
         self.news[sample.index] = sample
         if update.prompt_logprobs is not None:
             self._scores = update.prompt_logprobs
+        if update.weight_version is not None:
+            self.weight_version = update.weight_version
         if not stats.first_token_ts:
+            self.first_weight_version = self.weight_version
             self.num_cached_tokens = update.num_cached_tokens
             stats.scheduled_ts, stats.first_token_ts = update.scheduled_at, now
             stats.first_token_latency = time.time() - stats.arrival_time

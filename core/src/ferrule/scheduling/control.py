@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 from ferrule.worker.protocol import ControlledExecutor
 
@@ -10,6 +10,9 @@ from .engine import Engine
 from .interface import AnyEngine
 
 SLEEP_TAGS = ("weights", "kv_cache")
+_NO_TIMEOUT = 1e6
+
+Method = str | Callable[..., Any]
 
 
 class EngineNotReadyError(RuntimeError):
@@ -42,6 +45,37 @@ class Status:
             raise EngineNotReadyError(self.hindrance)
 
 
+class Steerable(Protocol):
+    """One engine, or replicas that act as one."""
+
+    def hold(self, is_held: bool, weight_version: int) -> None:
+        """While it is held no step runs. Later ones are of that version."""
+
+    def restart(self) -> None: ...
+
+    def call(
+        self, method: Method, args: Sequence[Any], kwargs: Mapping[str, Any], timeout: float | None
+    ) -> list[Any]:
+        """Leave the devices idle, and give each worker's result."""
+
+
+class _OneEngine:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def hold(self, is_held: bool, weight_version: int) -> None:
+        self._engine.is_held = is_held
+
+    def restart(self) -> None:
+        self._engine.restart()
+
+    def call(
+        self, method: Method, args: Sequence[Any], kwargs: Mapping[str, Any], timeout: float | None
+    ) -> list[Any]:
+        self._engine.preempt_all()
+        return cast(ControlledExecutor, self._engine.executor).call(method, args, kwargs, timeout)
+
+
 class Control:
     """Each method first has the engine stand still. Unfinished requests wait, and are never lost.
 
@@ -56,7 +90,7 @@ class Control:
 
     @property
     def is_holding(self) -> bool:
-        """Whether `step` would do nothing."""
+        """Whether `step` would do nothing, and not even wait."""
         return isinstance(self._any_engine, Engine) and self._any_engine.is_held
 
     def update_weights(self, weights: object, load_format: str = "auto") -> int:
@@ -67,20 +101,30 @@ class Control:
 
     def collective_rpc(
         self,
-        method: str | Callable[..., Any],
+        method: Method,
         timeout: float | None = None,
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[Any]:
-        executor = self._stand_still()
-        self._engine.is_held, self.status = True, replace(self.status, has_weights=False)
+        self._hold(has_weights=False)
         try:
-            return executor.call(method, args, kwargs or {}, timeout)
+            return self._engine.call(method, args, kwargs or {}, timeout)
         finally:
             self._settle()
 
+    def transfer(self, method: str, args: Sequence[Any]) -> None:
+        """A part of a trainer's broadcast update. If it fails on one rank, all give the update up.
+
+        The workers time their own waits, however long the whole takes.
+        """
+        try:
+            self.collective_rpc(method, _NO_TIMEOUT, args)
+        except Exception:
+            self.collective_rpc("abandon_transfer")
+            raise
+
     def pause(self, clear_cache: bool) -> None:
-        self._engine.is_held, self.status = True, replace(self.status, is_paused=True)
+        self._hold(is_paused=True)
         if clear_cache:
             self._engine.restart()
 
@@ -98,31 +142,30 @@ class Control:
         self.status = replace(self.status, asleep=self.status.asleep.difference(tags))
         self._settle()
 
+    def obey(self, order: str, args: Sequence[Any]) -> Any:
+        """In a replica: a method of `Steerable`, for the `Control` in front of all replicas."""
+        return getattr(self._engine, order)(*args)
+
     @property
-    def _engine(self) -> Engine:
-        if self._any_engine.info.pooling:
+    def _engine(self) -> Steerable:
+        if (engine := self._any_engine).info.pooling:
             raise ValueError(
                 "a pooling model has no weight updates, pausing, sleep or collective_rpc; start "
                 "a new engine"
             )
-        if not isinstance(self._any_engine, Engine):
-            raise ValueError(
-                "weight updates, pausing, sleep and collective_rpc need data_parallel_size=1; "
-                "start an engine for each replica"
-            )
-        return self._any_engine
+        return _OneEngine(engine) if isinstance(engine, Engine) else cast(Steerable, engine)
 
-    def _stand_still(self) -> ControlledExecutor:
-        self._engine.preempt_all()
-        return cast(ControlledExecutor, self._engine.executor)
+    def _hold(self, **changes: Any) -> None:
+        engine, self.status = self._engine, replace(self.status, **changes)
+        engine.hold(True, self.status.weight_version)
 
     def _call(self, method: str, *args: Any) -> list[Any]:
-        return self._stand_still().call(method, args, {}, None)
+        return self._engine.call(method, args, {}, None)
 
     def _settle(self) -> None:
         """If this is cut off, the engine stays held."""
         engine = self._engine
-        engine.is_held, self.status = True, replace(self.status, has_weights=False)
+        self._hold(has_weights=False)
         changes, wholes = zip(*self._call("weights_condition"), strict=True)
         if any(changes):
             self._is_changed = True
@@ -139,4 +182,4 @@ class Control:
             self._call("get_ready")
         version, self._is_changed = self.status.weight_version + self._is_changed, False
         self.status = replace(self.status, weight_version=version, has_weights=True)
-        engine.is_held = not may_run
+        engine.hold(not may_run, version)

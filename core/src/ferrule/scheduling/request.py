@@ -93,6 +93,8 @@ class Update(NamedTuple):
     """When the request first ran, by `time.monotonic`."""
     error: str | None = None
     """What went wrong, if "error" has another cause than the logits."""
+    weight_version: int | None = None
+    """Only from replicas, whose news may come after that of an update."""
 
 
 @dataclass(slots=True)

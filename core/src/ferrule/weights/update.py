@@ -35,7 +35,7 @@ class WeightUpdate(NamedTensors):
         if name not in self:
             return torch.empty(shape, device=NO_DATA)
         tensor = super().take(name, *shape)
-        return tensor.to(HOST) if tensor.ndim == 1 else tensor
+        return tensor.to(HOST) if tensor.ndim == 1 and not tensor.is_meta else tensor
 
     def _mismatch(self, problem: str) -> ValueError:
         return ValueError(

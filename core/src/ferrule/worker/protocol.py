@@ -57,6 +57,8 @@ class WorkerConfig:
     """Refuses, at the start, a backend that cannot."""
     extension: str | None = None
     """The name of a class whose methods the worker gains."""
+    replica: int = 0
+    """Which of the engine's replicas the worker belongs to."""
     rendezvous: str | None = None
     """Where the ranks meet, as torch.distributed's `init_method`, if there are several."""
 

@@ -36,6 +36,7 @@ class WeightUpdater:
 
     Attributes:
         lost: The runs that hold no valid weights: they were discarded, or a write was cut off.
+        provisional: Those written by an update of several calls that has not ended, or None.
         stowage: The model's own buffers, while they are away from the device.
     """
 
@@ -58,6 +59,11 @@ class WeightUpdater:
         self._planned_rotaries: dict[Angles, Rotary] = {}
         self._all_runs: frozenset[Run] = frozenset()
         self.lost: set[Run] = set()
+        self.provisional: set[Run] | None = None
+
+    def check(self, backend: Backend, tensors: Mapping[str, Tensor]) -> None:
+        """As `plan`, for names and shapes alone."""
+        self._sources(backend, WeightUpdate(tensors))
 
     def plan(self, backend: Backend, tensors: Mapping[str, Tensor]) -> Writes:
         """What to write for these tensors. It raises `ValueError` if any does not fit."""
@@ -72,7 +78,14 @@ class WeightUpdater:
         self.lost |= writes.keys()
         self._is_as_loaded = False
         self._setup.buffers.rewrite(self._rows(backend, writes))
+        if self.provisional is not None:
+            self.provisional |= writes.keys()
         self.lost -= writes.keys()
+
+    def abandon(self) -> None:
+        """What an unended update has written must come again."""
+        self.lost |= self.provisional or set()
+        self.provisional = None
 
     def all_runs(self, backend: Backend) -> frozenset[Run]:
         """It raises if the model cannot be updated."""

@@ -41,6 +41,8 @@ from .protocol import DeferredSampling, Step, StepResult, WorkerConfig, WorkerIn
 from .ranks import Ranks
 from .resolve import model_choices, resolve
 from .runner import Runner
+from .transfer.messages import Manifest, Meeting
+from .transfer.receiver import Receiver
 from .units import dtype_name, format_bytes
 from .updates import WeightUpdater, Writes
 from .warm_up import compile_buckets, planned_buckets, size_cache
@@ -52,7 +54,7 @@ os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 class Worker:
-    """A worker extension may use `rank`, `device` and `load_weights`."""
+    """A worker extension may use `rank`, `replica`, `device` and `load_weights`."""
 
     unused_share: float
     """Of the memory that `gpu_memory_utilization` allows, what `max_cache_tokens` left alone."""
@@ -67,9 +69,10 @@ class Worker:
         self._model: Model | None = None
         self._updater: WeightUpdater | None = None
         self._staged: Writes | None = None
+        self._receiver: Receiver | None = None
         self._has_changed = False
         self._config = replace(config, source=replace(config.source))  # without the files it parses
-        self.rank = config.options.placement.rank
+        self.rank, self.replica = config.options.placement.rank, config.replica
         try:
             if config.must_sleep:
                 _check_can_sleep(self._backend, device)
@@ -102,6 +105,7 @@ class Worker:
 
     def close(self) -> None:
         self._drop_runner()
+        self._leave_trainer()
         self._memory = self._model = self._updater = self._staged = None
         gc.collect()  # programs refer back to their runner
         self._backend.close()
@@ -150,14 +154,41 @@ class Worker:
         self._staged = updater.plan(self._backend, tensors)
 
     def commit_weights(self) -> None:
-        writes, self._staged, self._has_changed = self._staged, None, True
+        writes, self._staged = self._staged, None
         assert writes is not None
-        if self._backend.rebuilds_cheaply:
-            self._drop_runner()
-            self._model = None
-        elif self._runner and self._runner.images:
+        self.abandon_transfer()
+        self._write(writes)
+
+    def join_trainer(self, *fields: Any) -> None:
+        """They are those of a `Meeting`."""
+        self._checked_updater().all_runs(self._backend)
+        self.abandon_transfer()
+        self._leave_trainer()
+        rank = self.replica * self._setup.options.placement.world_size + self.rank
+        self._receiver = Receiver(Meeting(*fields), rank, self.device)
+
+    def start_transfer(self) -> None:
+        self.abandon_transfer()
+        self._checked_updater().provisional = set()
+
+    def receive_transfer(self, *fields: Any) -> None:
+        """They are those of a `Manifest`."""
+        assert self._receiver
+        self._receiver.receive(
+            Manifest(*fields),
+            lambda tensors: self._updater_in_transfer().check(self._backend, tensors),
+            lambda tensors: self._write(self._updater_in_transfer().plan(self._backend, tensors)),
+        )
+
+    def finish_transfer(self) -> None:
+        self._updater_in_transfer().provisional = None
+
+    def abandon_transfer(self) -> None:
+        self._checked_updater().abandon()
+
+    def forget_images(self) -> None:
+        if self._runner and self._runner.images:
             self._runner.images.forget()
-        self._checked_updater().write(self._backend, writes)
 
     def discard_weights(self) -> None:
         self._checked_updater().discard(self._backend)
@@ -165,7 +196,7 @@ class Worker:
     def weights_condition(self) -> tuple[bool, bool]:
         """Whether they were written since `acknowledge_change`, and whether all are there."""
         assert self._updater
-        return self._has_changed, not self._updater.lost
+        return self._has_changed, not (self._updater.lost or self._updater.provisional)
 
     def acknowledge_change(self) -> None:
         self._has_changed = False
@@ -228,6 +259,24 @@ class Worker:
             )
         assert self._updater
         return self._updater
+
+    def _updater_in_transfer(self) -> WeightUpdater:
+        if (updater := self._checked_updater()).provisional is None:
+            raise ValueError("no update has begun, or it has failed; call /start_weight_update")
+        return updater
+
+    def _write(self, writes: Writes) -> None:
+        self._has_changed = True
+        if self._backend.rebuilds_cheaply:
+            self._drop_runner()
+            self._model = None
+        self.forget_images()
+        self._checked_updater().write(self._backend, writes)
+
+    def _leave_trainer(self) -> None:
+        receiver, self._receiver = self._receiver, None
+        if receiver:
+            receiver.close()
 
     def _new_runner(self, model: Model) -> Runner:
         kind = ProcessedLogprobsRunner if self._setup.options.processed_logprobs else Runner

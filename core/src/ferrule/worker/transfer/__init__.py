@@ -1,0 +1,1 @@
+"""Weights that a trainer's process broadcasts to the workers, by vLLM's protocol."""
