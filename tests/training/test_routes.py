@@ -1,5 +1,7 @@
 """The routes that change a server's engine."""
 
+from base64 import b64encode
+
 import pytest
 import torch
 
@@ -9,13 +11,14 @@ from tests.lora.adapters import save_adapter
 from tests.support.server import serve
 from tests.training.policies import PROMPTS
 
-KEY = "a-key"
+KEY, HUB_TOKEN = "a-key", "hf_secret"
 SIZES = ["--skip-tokenizer-init", "--dtype=float32", "--max-model-len=128"]
 
 
 @pytest.fixture(scope="module")
 def server(old):
     flags = ["--enable-training-routes", f"--api-key={KEY}", "--enable-lora"]
+    flags.append(f"--hf-token={HUB_TOKEN}")
     with serve(old.folder, *SIZES, *flags, key=KEY) as server:
         yield server
 
@@ -38,6 +41,10 @@ def best(answers):
 def test_they_need_a_key():
     with pytest.raises(ValueError, match="pass --api-key"):
         ServerArgs(enable_training_routes=True)
+    with pytest.raises(ValueError, match="needs --enable-training-routes"):
+        ServerArgs(weight_transfer_config={"backend": "gloo"}, api_key=[KEY])
+    with pytest.raises(ValueError, match="needs 'packing'"):
+        ServerArgs(weight_transfer_config={"backend": "nccl"})
 
 
 @pytest.mark.slow
@@ -53,6 +60,23 @@ def test_none_answers_without_the_key(server):
         assert server.request(method, path, headers={"authorization": None}).status == 401
 
 
+def test_a_key_may_be_the_password_in_a_url(server):
+    for credentials, status in [(f"any:{KEY}", 200), (f"{KEY}:", 401), (KEY, 401)]:
+        header = {"authorization": f"Basic {b64encode(credentials.encode()).decode()}"}
+        assert server.get("/is_paused", header).status == status
+
+
+def test_server_info_has_what_trl_reads_and_no_secret(server, old):
+    reply = server.get("/server_info?config_format=json")
+    config = reply.json()["vllm_config"]
+    wanted = {"dtype": "torch.float32", "quantization": None, "logprobs_mode": "raw_logprobs"}
+    assert (wanted | {"return_sampling_mask": False}).items() <= config["model_config"].items()
+    assert config["lora_config"] == {"max_loras": 1, "max_lora_rank": 16}
+    assert config["parallel_config"]["data_parallel_size"] == 1
+    assert config["weight_transfer_config"] is None
+    assert not [x for x in (KEY, HUB_TOKEN, old.folder.name) if x in reply.text]
+
+
 def test_a_round_of_training(server, old, new, expected):
     assert logprobs(server) == best(expected[old])
     assert server.post("/sleep?level=2", None).json() == {"is_sleeping": True}
@@ -64,7 +88,8 @@ def test_a_round_of_training(server, old, new, expected):
     assert reply.json() == {"success": True, "weight_version": 1}
     assert server.post("/resume", None).status == 200
     assert logprobs(server) == best(expected[new])
-    assert server.post("/reset_prefix_cache", None).json() == {"success": True}
+    for cache in ("prefix", "encoder"):
+        assert server.post(f"/reset_{cache}_cache", None).json() == {"success": True}
     assert server.get("/get_world_size").json() == {"world_size": 1}
     assert "/wake_up" in server.get("/openapi.json").json()["paths"]
 
@@ -85,6 +110,8 @@ def test_bad_input_changes_nothing(server, old, tmp_path):
         reply = server.post(path, body)
         assert (reply.status, problem in reply.text) == (400, True), reply.text
     assert logprobs(server) == before
+    reply = server.post("/start_weight_update", {})
+    assert (reply.status, "--weight-transfer-config" in reply.text) == (404, True)
 
 
 @pytest.mark.slow

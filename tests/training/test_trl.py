@@ -2,14 +2,18 @@
 
 import runpy
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from statistics import mean
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from ferrule import LLM, SamplingParams
 from tests.support.hub import SMOL, model_folder
+from tests.support.server import serve
+from tests.training.trainer import LOOPBACK, buffers, gloo_group, open_store
 
 pytestmark = pytest.mark.slow
 
@@ -22,6 +26,57 @@ def test_the_examples_reward_rises(monkeypatch, record_property):
     record_property("measured", f"GRPO's mean reward by step: {rewards}")
     assert names["llm"].weight_version == len(rewards)
     assert mean(rewards[-3:]) > mean(rewards[:3]) + 0.1
+
+
+def test_trls_client(monkeypatch):
+    """Only what it imports from vLLM is replaced: a sender over gloo stands in for NCCL's."""
+    module = pytest.importorskip("trl.generation.vllm_client")
+    from transformers import AutoModelForCausalLM
+
+    def send(iterator, group, src, post_iter_func):
+        for buffer in buffers(dict(iterator), "split", 2**30):
+            group.broadcast(buffer, src).wait()
+
+    store = open_store(2)
+    for name, value in {
+        "is_vllm_available": lambda: True,
+        "_HAS_STATEFUL_TRAINER_ENGINE": True,
+        "_HAS_GENERATE_LOGPROBS": True,
+        "get_ip": lambda: LOOPBACK,
+        "open_trainer_endpoint": lambda info: gloo_group(store, 0, info["world_size"]),
+        "packed_nccl_broadcast_producer": send,
+        "atexit": SimpleNamespace(register=nullcontext),
+    }.items():
+        monkeypatch.setattr(module, name, value, raising=False)
+    folder, prompt = model_folder(SMOL), [6403, 1980, 253, 655]
+    flags = ["--enable-training-routes", "--api-key=key", "--weight-transfer-config.backend=gloo"]
+    flags += ["--logprobs-mode=processed_logprobs", "--dtype=float32", "--max-model-len=128"]
+    with serve(folder, *flags) as server, torch.no_grad():
+        url = f"http://trl:key@{LOOPBACK}:{server.port}"
+        client = module.VLLMClient(url, group_port=store.port)
+        client.init_communicator("cuda")  # it refuses any other name, and uses no device
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        for parameter in model.parameters():
+            parameter.mul_(0.97)
+        client.update_model_params(model)
+        client.reset_prefix_cache()
+        client.reset_encoder_cache()
+
+        options = {"n": 2, "temperature": 0.7, "max_tokens": 6}
+        for rollouts in (
+            client.generate([prompt], **options),
+            client.generate([prompt], features=[None], **options),
+            client.chat([[{"role": "user", "content": "Hello"}]], **options),
+        ):
+            (ids,) = rollouts["prompt_ids"]
+            for new, ours in zip(rollouts["completion_ids"], rollouts["logprobs"], strict=True):
+                logits = model(torch.tensor([ids + new])).logits[0, len(ids) - 1 : -1]
+                theirs = (logits / 0.7).log_softmax(1)[range(len(new)), new]
+                assert [x for (x,) in ours] == pytest.approx(theirs.tolist(), abs=1e-3)
+        (scores,) = client.get_sequence_logprobs([prompt], [3], top_logprobs=2)["actual_logprobs"]
+        theirs = model(torch.tensor([prompt])).logits[0, 2].log_softmax(0)[prompt[3]]
+        assert scores == [[pytest.approx(theirs.item(), abs=1e-3)]]
+        client.session.close()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -48,6 +48,19 @@ def test_an_answer_about_an_image_is_the_references(server, phi3v_folder, host):
             assert server.post("/tokenize", given).json()["tokens"] == prompt_ids
 
 
+def test_a_rendered_image_goes_with_other_token_ids(server):
+    """As TRL does it: the features of a chat that is thrown away, and its own prompt."""
+    options = {"mm_processor_kwargs": {"num_crops": 2}, "return_token_ids": True}
+    chat = server.post(CHAT, body("What?", PICTURE, **options)).json()
+    rendered = server.post(f"{CHAT}/render", body(PICTURE, **options)).json()
+    (place,) = rendered["features"]["mm_placeholders"]["image"]
+    assert len(set(rendered["token_ids"][place["offset"] :][: place["length"]])) == 1
+    reply = server.post(
+        "/inference/v1/generate", rendered | {"token_ids": chat["prompt_token_ids"]}
+    )
+    assert reply.json()["choices"][0]["token_ids"] == chat["choices"][0]["token_ids"]
+
+
 def test_bad_images_are_the_clients_fault(server, host, tmp_path):
     PICTURE.save(path := tmp_path / "a.png")
     with Host("127.0.0.2") as unlisted:

@@ -16,7 +16,7 @@ from ferrule.worker.protocol import WorkerConfig
 from .flags import add_hidden_flags, add_option_flags, given_options
 from .options import check_options, choice, integer, number, option, vllm_keywords, warn
 from .speculation import check_speculative_config
-from .vllm_args import ALIASES, NOT_NEEDED, OTHER_NAMES, UNSUPPORTED
+from .vllm_args import ALIASES, NOT_NEEDED, OF_THE_SERVER, OTHER_NAMES, UNSUPPORTED
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -40,7 +40,9 @@ PROFILER_SWITCHES = {
     "torch_profiler_record_shapes": "record_shapes",
 }
 """Keys of `profiler_config`, and the argument of `torch.profiler.profile` that each is."""
-_with_vllms_others = vllm_keywords(unsupported=NOT_NEEDED | UNSUPPORTED, aliases=ALIASES)
+_with_vllms_others = vllm_keywords(
+    unsupported=NOT_NEEDED | UNSUPPORTED | OF_THE_SERVER, aliases=ALIASES
+)
 
 
 def _model_len(name: str, value: Any) -> int:
@@ -395,6 +397,10 @@ def model_names(args: EngineArgs) -> list[str]:
 
 def model_name(args: EngineArgs) -> str:
     return model_names(args)[0]
+
+
+def num_workers(args: EngineArgs) -> int:
+    return args.tensor_parallel_size * args.pipeline_parallel_size * args.data_parallel_size
 
 
 def worker_config(args: EngineArgs) -> WorkerConfig:

@@ -140,7 +140,7 @@ UNSUPPORTED: dict[str, Check] = {
     ),
     **refused(
         "vLLM's own transfer of weights (call update_weights)",
-        "checkpoint_prepare_on_startup weight_transfer_config model_share_config",
+        "checkpoint_prepare_on_startup model_share_config",
         False,
     ),
     **refused("prompts given as embeddings", "enable_prompt_embeds enable_mm_embeds", False),
@@ -222,6 +222,7 @@ ALIASES: dict[str, Alias] = {
     "structured_outputs_config": _structured_outputs_config,
 }
 
+OF_THE_SERVER = refused("broadcast weights outside `ferrule serve`", "weight_transfer_config")
 OTHER_NAMES = (*NOT_NEEDED, *UNSUPPORTED, *ALIASES)
 
 # As flags they take one word, but for these, and for the switches named `enable_` or `disable_`.

@@ -17,6 +17,7 @@ _OTHERS = {
         "h11_max_incomplete_event_size h11_max_header_count max_tokenize_tokens",
     ),
     **not_needed("a request may always set mm_processor_kwargs", "trust_request_mm_kwargs"),
+    **not_needed("the routes for token ids are always on", "enable_scale_out"),
     **not_needed("no page fetches anything from elsewhere", "enable_offline_docs"),
     **not_needed(
         "it only tunes a feature that Ferrule does not have",
@@ -37,7 +38,7 @@ _OTHERS = {
     ),
     **refused(
         "more of vLLM's routes and fields",
-        """enable_tokenizer_info_endpoint enable_scale_out enable_prompt_token_ids
+        """enable_tokenizer_info_endpoint enable_prompt_token_ids
         enable_per_request_metrics mm_tensor_refs_config fingerprint_mode""",
         *(False, "none"),
     ),

@@ -37,12 +37,6 @@ _UNSUPPORTED_ROUTES = {
     "compaction by the server": ("/v1/responses/compact",),
     "message batches; see `ferrule run-batch`": ("/v1/messages/batches",),
     "audio": ("/v1/audio/transcriptions", "/v1/audio/translations"),
-    "vLLM's transfer of weights over NCCL; see /update_weights_from_disk": (
-        "/init_weight_transfer_engine",
-        "/start_weight_update",
-        "/update_weights",
-        "/finish_weight_update",
-    ),
 }
 
 

@@ -38,6 +38,23 @@ def _root_path(name: str, value: Any) -> str:
     return path and f"/{path}"
 
 
+def _weight_transfer(name: str, value: Any) -> dict[str, Any]:
+    known = {
+        "backend": ("nccl", choice("nccl", "gloo")),
+        "packing": ("split", choice("split", "whole")),
+        "timeout": (60.0, number(0, 86_400, above=True)),
+    }
+    given = checks.mapping(name, value)
+    for key in given:
+        checks.choice(f"a key of {name}", key, known)
+    if given.get("backend") != "gloo" and "packing" not in given:  # the wrong one garbles weights
+        raise InputError(
+            f"{name} needs 'packing', as NCCL's senders differ and do not say how: 'split' if the "
+            "trainer has vLLM 0.35 or later, or else 'whole'"
+        )
+    return {key: check(f"{name}[{key!r}]", given.get(key, x)) for key, (x, check) in known.items()}
+
+
 @dataclass(kw_only=True, slots=True)
 class ServerArgs:
     host: str = option("127.0.0.1", checks.text, "the address to listen on; 0.0.0.0 is all")
@@ -77,6 +94,11 @@ class ServerArgs:
     )
     enable_training_routes: bool = option(
         False, checks.flag, "let clients change weights and adapters, pause and sleep; needs a key"
+    )
+    weight_transfer_config: dict[str, Any] | None = option(
+        None,
+        _weight_transfer,
+        'take a trainer\'s broadcasts, as {"backend": "nccl", "packing": "split"}',
     )
     chat_template_content_format: str = option(
         "auto", choice(*CONTENT_FORMATS), "how the template reads content: auto, string or openai"
@@ -129,6 +151,8 @@ class ServerArgs:
             raise InputError(
                 "--enable-training-routes lets clients change the model; pass --api-key"
             )
+        if self.weight_transfer_config and not self.enable_training_routes:
+            raise InputError("--weight-transfer-config needs --enable-training-routes; pass both")
         wants_tls = self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs
         if wants_tls and not self.ssl_certfile:
             raise InputError("TLS needs the server's certificate; pass --ssl-certfile")

@@ -9,6 +9,7 @@ import msgspec
 from ferrule.api.outputs import CompletionOutput
 from ferrule.frontend.assembly import OpenRequest
 from ferrule.frontend.events import EventReader, Usage
+from ferrule.text.messages import has_images
 
 from .bodies import JsonSize
 from .budget import Account
@@ -16,7 +17,7 @@ from .errors import ApiError
 from .intake import Intake
 from .pooling.reply import PoolingReply
 from .prepared import PreparedRequest
-from .protocol import Body
+from .protocol import Body, ChatBody
 from .store import ResponseStore
 
 Json = dict[str, Any]
@@ -54,6 +55,10 @@ class Handler(ABC, Generic[_Body]):
         self.context, self.body = context, body
         self.request: Body = body
         """The neutral request, which is charged for and decides which threads prepare it."""
+
+    @property
+    def has_images(self) -> bool:
+        return isinstance(self.request, ChatBody) and has_images(self.request.messages)
 
     @abstractmethod
     def prepare(self) -> "Reply | PoolingReply | Json":

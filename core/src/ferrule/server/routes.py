@@ -4,6 +4,7 @@ from typing import Any
 
 from .completions.chat import ChatCompletions
 from .completions.text import Completions
+from .completions.token_ids import Generate, Render
 from .completions.tokens import Detokenize, Tokenize
 from .errors import ApiError
 from .messages import reply as messages
@@ -16,6 +17,8 @@ from .responses.handlers import InputTokens, Responses
 HANDLERS: dict[str, type[Handler[Any]]] = {
     "/v1/chat/completions": ChatCompletions,
     "/v1/completions": Completions,
+    "/v1/chat/completions/render": Render,
+    "/inference/v1/generate": Generate,
     "/v1/responses": Responses,
     "/v1/responses/input_tokens": InputTokens,
     "/v1/messages": Messages,

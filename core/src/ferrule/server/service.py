@@ -16,7 +16,6 @@ from ferrule.api.engine_args import model_names
 from ferrule.frontend.output_stream import OutputStream
 from ferrule.text import checks
 from ferrule.text.checks import InputError
-from ferrule.text.messages import has_images
 from ferrule.text.work import metered
 from ferrule.utils import random_uuid
 
@@ -28,7 +27,7 @@ from .constraints import may_be_constrained
 from .errors import ApiError
 from .intake import MAX_LARGE_AT_ONCE, Intake
 from .pooling.reply import PoolingReply
-from .protocol import Body, ChatBody, read_body
+from .protocol import Body, read_body
 from .replies import Context, Handler, Json, Reply
 from .reply_checks import ReplyChecks
 from .routes import HANDLERS
@@ -188,7 +187,7 @@ class Service:
 
     def _threads_to_prepare(self, handler: Handler[Any]) -> ThreadPoolExecutor:
         request, adapter = handler.request, self.intake.adapters.get(handler.context.model)
-        if isinstance(request, ChatBody) and has_images(request.messages):
+        if handler.has_images:
             return self.engine._image_threads
         if handler.GENERATES and adapter and not self.intake.inputs.adapters.is_loaded(adapter):
             return self.engine._adapter_thread

@@ -5,25 +5,28 @@ import itertools
 from collections.abc import Awaitable, Callable
 from functools import partial, update_wrapper
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ferrule.api.engine_args import model_names
+from ferrule.api.engine_args import model_names, num_workers
 from ferrule.api.lora import LoRARequest
 from ferrule.text import checks
 from ferrule.text.checks import InputError
 
-from .bodies import parse_json
+from . import costs
+from .args import ServerArgs
+from .bodies import check_size, decode_json, measure_json
+from .budget import Account
 from .errors import ApiError
+from .http.endpoint import read_bytes
 from .http.refusals import json_response
 from .replies import Json
 from .service import Service
-
-_MAX_BODY_BYTES, _MAX_DEPTH = 2**16, 4
+from .weight_transfer import InitInfo, UpdateInfo, WeightTransfer
 
 
 class _Arguments(msgspec.Struct, forbid_unknown_fields=True):
@@ -32,6 +35,23 @@ class _Arguments(msgspec.Struct, forbid_unknown_fields=True):
 
 class _Folder(_Arguments):
     model_path: str
+
+
+class _Init(_Arguments):
+    init_info: InitInfo
+
+
+class _Update(_Arguments):
+    update_info: UpdateInfo
+
+
+class _Finish(_Arguments):
+    weight_version: str | None = None
+    """A trainer's name for it. Outputs have the engine's count."""
+
+
+class _Format(_Arguments):
+    config_format: Literal["json", "text"] = "json"
 
 
 class _Pause(_Arguments):
@@ -67,6 +87,7 @@ class _Actions:
         self._adapters = service.intake.adapters
         self._adapter_ids = itertools.count(len(self._adapters) + 1)
         self._adapter_turn = asyncio.Lock()
+        self._transfer = WeightTransfer(self._engine, service.args.weight_transfer_config)
 
     async def update_weights(self, given: _Folder) -> Json:
         """Replace some or all weights by those in the server's folder `model_path`."""
@@ -76,6 +97,26 @@ class _Actions:
             load_format="safetensors",
         )
         return {"success": True, "weight_version": version}
+
+    async def join_trainer(self, given: _Init) -> Json:
+        """Have the workers join the group that a trainer opens, as `init_info` says."""
+        await self._transfer.join(given.init_info)
+        return {"success": True}
+
+    async def start_transfer(self, _: _Arguments) -> Json:
+        """Begin an update. From its first tensor to its end, the engine runs no step."""
+        await self._transfer.start()
+        return {"success": True}
+
+    async def receive_transfer(self, given: _Update) -> Json:
+        """Take the tensors that `update_info` lists, which the trainer broadcasts meanwhile."""
+        await self._transfer.receive(given.update_info)
+        return {"success": True}
+
+    async def finish_transfer(self, _: _Finish) -> Json:
+        """End an update, which makes a new version."""
+        await self._transfer.finish()
+        return {"success": True, "weight_version": self._engine.weight_version}
 
     async def weight_version(self, _: _Arguments) -> Json:
         """Count the updates so far."""
@@ -113,11 +154,36 @@ class _Actions:
         """Forget all cached prefixes, unless a request is unfinished."""
         return {"success": await self._engine.reset_prefix_cache()}
 
+    async def reset_encoder_cache(self, _: _Arguments) -> Json:
+        """Forget all encoded images, as an update does by itself."""
+        await self._engine.collective_rpc("forget_images")
+        return {"success": True}
+
     async def world_size(self, _: _Arguments) -> Json:
         """Count the engine's workers."""
-        args = self._engine._args
-        ranks = args.tensor_parallel_size * args.pipeline_parallel_size
-        return {"world_size": ranks * args.data_parallel_size}
+        return {"world_size": num_workers(self._engine._args)}
+
+    async def server_info(self, _: _Format) -> Json:
+        """Give the settings that trainers ask for, in vLLM's layout, and no path or key."""
+        args, info = self._engine._args, self._engine._info
+
+        def pick(*names: str) -> Json:
+            return {name: getattr(args, name) for name in names}
+
+        model = pick("quantization", "logprobs_mode", "max_logprobs") | {
+            "dtype": f"torch.{info.dtype}",
+            "max_model_len": info.max_model_len,
+            "return_sampling_mask": False,
+        }
+        sizes = (f"{kind}_parallel_size" for kind in ("tensor", "pipeline", "data"))
+        return {
+            "vllm_config": {
+                "model_config": model,
+                "parallel_config": pick(*sizes),
+                "lora_config": pick("max_loras", "max_lora_rank") if args.enable_lora else None,
+                "weight_transfer_config": self._service.args.weight_transfer_config,
+            }
+        }
 
     async def load_adapter(self, given: _Load) -> Json:
         """Serve the adapter in the server's folder `lora_path` as the model `lora_name`."""
@@ -151,6 +217,10 @@ class _Actions:
 
 ROUTES: dict[str, tuple[str, Callable[[_Actions, Any], Awaitable[Json]], type[_Arguments]]] = {
     "/update_weights_from_disk": ("POST", _Actions.update_weights, _Folder),
+    "/init_weight_transfer_engine": ("POST", _Actions.join_trainer, _Init),
+    "/start_weight_update": ("POST", _Actions.start_transfer, _Arguments),
+    "/update_weights": ("POST", _Actions.receive_transfer, _Update),
+    "/finish_weight_update": ("POST", _Actions.finish_transfer, _Finish),
     "/weight_version": ("GET", _Actions.weight_version, _Arguments),
     "/pause": ("POST", _Actions.pause, _Pause),
     "/resume": ("POST", _Actions.resume, _Arguments),
@@ -159,6 +229,8 @@ ROUTES: dict[str, tuple[str, Callable[[_Actions, Any], Awaitable[Json]], type[_A
     "/wake_up": ("POST", _Actions.wake_up, _Wake),
     "/is_sleeping": ("GET", _Actions.is_sleeping, _Arguments),
     "/reset_prefix_cache": ("POST", _Actions.reset_prefix_cache, _Arguments),
+    "/reset_encoder_cache": ("POST", _Actions.reset_encoder_cache, _Arguments),
+    "/server_info": ("GET", _Actions.server_info, _Format),
     "/get_world_size": ("GET", _Actions.world_size, _Arguments),
     "/v1/load_lora_adapter": ("POST", _Actions.load_adapter, _Load),
     "/v1/unload_lora_adapter": ("POST", _Actions.unload_adapter, _Unload),
@@ -170,7 +242,7 @@ def training_routes(service: Service) -> list[Route]:
     return [
         Route(
             path,
-            update_wrapper(partial(_answer, partial(action, actions), kind), action),
+            update_wrapper(partial(_answer, service, partial(action, actions), kind), action),
             methods=[method],
         )
         for path, (method, action, kind) in ROUTES.items()
@@ -178,22 +250,28 @@ def training_routes(service: Service) -> list[Route]:
 
 
 async def _answer(
-    action: Callable[[_Given], Awaitable[Json]], kind: type[_Given], request: Request
+    service: Service,
+    action: Callable[[_Given], Awaitable[Json]],
+    kind: type[_Given],
+    request: Request,
 ) -> Response:
     try:
-        return json_response(await action(await _read(request, kind)))
-    except OSError as error:  # a folder that lacks its files
+        with Account(service.budget) as account:
+            return json_response(await action(await _read(service.args, account, request, kind)))
+    except OSError as error:  # a folder that lacks its files, or a trainer that has gone
         raise ApiError(400, str(error)) from error
     except Exception as error:
         raise ApiError.of(error) from error
 
 
-async def _read(request: Request, kind: type[_Given]) -> _Given:
-    data = b""
-    async for chunk in request.stream():
-        if len(data := data + chunk) > _MAX_BODY_BYTES:
-            raise ApiError(413, f"the body has more than the {_MAX_BODY_BYTES} bytes allowed here")
-    if not isinstance(body := parse_json(data or b"{}", _MAX_DEPTH), dict):
+async def _read(args: ServerArgs, account: Account, request: Request, kind: type[_Given]) -> _Given:
+    """Without a body it costs nothing, so that a full queue cannot keep an engine paused."""
+    body = {}
+    if data := await read_bytes(request.scope, request.receive, account, args.max_body_bytes):
+        check_size(size := measure_json(data), args.max_json_depth, args.max_json_values)
+        costs.charge_json(account, size)
+        body = decode_json(data)
+    if not isinstance(body, dict):
         raise ApiError.malformed("the body must be a JSON object")
     query = request.query_params
     fields = {key: query.getlist(key) if key == "tags" else query[key] for key in query}

@@ -49,6 +49,7 @@ class Choice:
 class ChoicesReply(Reply):
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
+    ID_FIELD: ClassVar[str] = "id"
 
     def __init__(
         self, context: Context, prepared: PreparedRequest, body: Generation, reply_id: str
@@ -56,7 +57,7 @@ class ChoicesReply(Reply):
         super().__init__(prepared, reply_id)
         args, tokenizer = context.intake.args, context.intake.tokenizer
         options = body.stream_options or StreamOptions()
-        self._head = {"id": self.id, "created": int(time.time()), "model": context.model}
+        self._head = {self.ID_FIELD: self.id, "created": int(time.time()), "model": context.model}
         self._chunk_head = self._head | {"object": self.CHUNK_OBJECT}
         self._frame_start = b'data: %b,"choices":[' % encode(self._chunk_head)[:-1]
         is_forced = args.enable_force_include_usage
@@ -73,6 +74,7 @@ class ChoicesReply(Reply):
         self._logprobs = LogprobWriter(
             tokenizer, as_ids=args.return_tokens_as_token_ids if as_ids is None else as_ids
         )
+        self._has_versions = args.enable_training_routes
         self._n = body.n or 1
         self._choices: dict[int, Choice] = {}
 
@@ -82,7 +84,8 @@ class ChoicesReply(Reply):
             if sample.error:
                 raise sample_failure(sample)
             choice = self._begin(position, sample)
-            choices.append(self._whole_choice(choice, sample, choice.reader.read(sample)))
+            fields = self._whole_choice(choice, sample, choice.reader.read(sample))
+            choices.append(fields | self._trainers_fields(choice, sample))
         return self._head | {"object": self.OBJECT, "choices": choices, "usage": self._usage()}
 
     def frames(self, samples: Samples) -> bytes:
@@ -133,10 +136,12 @@ class ChoicesReply(Reply):
     ) -> bytes:
         if sample.error:
             raise sample_failure(sample)
+        fields = self._chunk_choice(choice, sample, events)
+        if sample.finish_reason:
+            fields |= self._trainers_fields(choice, sample)
         if not choice.is_new:
-            return self._frame(choice, self._chunk_choice(choice, sample, events))
-        first = self._first_frame(choice)
-        frames = first + self._frame(choice, self._chunk_choice(choice, sample, events))
+            return self._frame(choice, fields)
+        frames = self._first_frame(choice) + self._frame(choice, fields)
         choice.is_new = False
         if not (self._returns_ids or self._always_has_usage or sample.logprobs is not None):
             blank = CompletionOutput(sample.index, _TEXT, [], None, None)
@@ -151,6 +156,14 @@ class ChoicesReply(Reply):
         so_far = choice.reader.usage
         usage = _usage(so_far.num_prompt_tokens, so_far.num_output_tokens)
         return b'%b%b],"usage":%b}\n\n' % (self._frame_start, encode(fields), encode(usage))
+
+    def _trainers_fields(self, choice: Choice, sample: CompletionOutput) -> Json:
+        """Of a sample that has ended."""
+        fields: Json = {}
+        if self._has_versions:
+            fields["weight_version"] = choice.request.weight_version
+            fields["first_weight_version"] = choice.request.first_weight_version
+        return fields
 
     def _prompt_fields(self, request: OpenRequest) -> Json:
         fields: Json = {}

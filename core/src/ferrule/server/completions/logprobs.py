@@ -1,6 +1,6 @@
-"""Logprobs in the three forms that replies have them."""
+"""Logprobs in the forms that replies have them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ferrule.api.outputs import Logprob, PromptLogprobs
@@ -34,12 +34,7 @@ class LogprobWriter:
     def for_chat(
         self, token_ids: Sequence[int], positions: Sequence[Position], num_top: int
     ) -> dict[str, Any]:
-        content = []
-        for token_id, position in zip(token_ids, positions, strict=True):
-            likeliest = _likeliest_first(position)[: None if num_top == -1 else num_top]
-            top = [self._entry(*each) for each in likeliest]
-            content.append(self._entry(token_id, position[token_id]) | {"top_logprobs": top})
-        return {"content": content}
+        return {"content": _entries(self._entry, token_ids, positions, num_top)}
 
     def _num_characters(self, token_id: int) -> int:
         """A character that spans several tokens counts for the one with its first byte."""
@@ -63,6 +58,15 @@ class LogprobWriter:
         return self._tokenizer.token_text(token_id)
 
 
+def for_token_ids(
+    token_ids: Sequence[int], positions: Sequence[Position], num_top: int
+) -> dict[str, Any]:
+    def entry(token_id: int, logprob: Logprob) -> dict[str, Any]:
+        return {"token_id": token_id, "logprob": _floored(logprob), "rank": logprob.rank}
+
+    return {"content": _entries(entry, token_ids, positions, num_top)}
+
+
 def for_prompt(positions: PromptLogprobs | None) -> list[dict[str, Any] | None] | None:
     """vLLM's own field, `prompt_logprobs`."""
     if positions is None:
@@ -76,6 +80,20 @@ def for_prompt(positions: PromptLogprobs | None) -> list[dict[str, Any] | None] 
         else None
         for position in positions
     ]
+
+
+def _entries(
+    entry: Callable[[int, Logprob], dict[str, Any]],
+    token_ids: Sequence[int],
+    positions: Sequence[Position],
+    num_top: int,
+) -> list[dict[str, Any]]:
+    entries = []
+    for token_id, position in zip(token_ids, positions, strict=True):
+        likeliest = _likeliest_first(position)[: None if num_top == -1 else num_top]
+        top = [entry(*each) for each in likeliest]
+        entries.append(entry(token_id, position[token_id]) | {"top_logprobs": top})
+    return entries
 
 
 def _likeliest_first(position: Position) -> list[tuple[int, Logprob]]:

@@ -50,7 +50,7 @@ class Endpoint:
         self, account: Account, exchange: "_Exchange", scope: Scope, receive: Receive
     ) -> Response | None:
         service, on_submit = self._service, exchange.span.watch if exchange.span else None
-        data = await _read_body(scope, receive, account, service.args.max_body_bytes)
+        data = await read_bytes(scope, receive, account, service.args.max_body_bytes)
         answer = service.answer(
             self._path, data, exchange.request_id, exchange, account=account, on_submit=on_submit
         )
@@ -117,7 +117,7 @@ class _Exchange:
             self.span.fail(error)
 
 
-async def _read_body(scope: Scope, receive: Receive, account: Account, limit: int) -> bytes:
+async def read_bytes(scope: Scope, receive: Receive, account: Account, limit: int) -> bytes:
     declared = int(Headers(scope=scope).get("content-length", 0))
     parts, size = [], 0
     while max(declared, size) <= limit:

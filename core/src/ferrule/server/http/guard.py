@@ -1,8 +1,10 @@
 """API keys. The guard stands before the router, so a new route needs a key without asking."""
 
+import base64
 import hashlib
 import hmac
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
@@ -29,10 +31,18 @@ class KeyGuard:
         """The time that this takes tells nothing about any key, not even its length."""
         headers = dict(scope["headers"])
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        keys = (token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
+        keys = (_key_in(scheme.lower(), token), headers.get(b"x-api-key", b""))
         given = [_digest(key.strip()) for key in keys]
         num_matches = sum(hmac.compare_digest(a, b) for a in given for b in self._digests)
         return num_matches > 0 or scope["path"] in self._open_paths
+
+
+def _key_in(scheme: bytes, token: bytes) -> bytes:
+    """A client with no setting for a key, such as TRL's, can have it in its URL, as a password."""
+    if scheme == b"basic":
+        with suppress(ValueError):
+            return base64.b64decode(token.strip(), validate=True).partition(b":")[2]
+    return token if scheme == b"bearer" else b""
 
 
 def _digest(key: bytes) -> bytes:
