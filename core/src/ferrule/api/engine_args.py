@@ -288,6 +288,9 @@ class EngineArgs:
         choice("raw_logprobs", "processed_logprobs"),
         "raw_logprobs, or processed_logprobs for those after penalties, temperature and filters",
     )
+    enable_return_routed_experts: bool = option(
+        False, checks.flag, "give each sample the experts that its tokens went to"
+    )
     disable_log_stats: bool = option(False, checks.flag, "keep no timings of requests")
     use_tqdm_on_load: bool = option(True, checks.flag, "show progress while loading")
     enable_sleep_mode: bool = option(False, checks.flag, "refuse a backend that cannot sleep")
@@ -324,6 +327,9 @@ class EngineArgs:
                 "kv_offloading_size keeps cached prefixes, so it needs enable_prefix_caching=True",
                 "kv_offloading_size",
             )
+        if self.enable_return_routed_experts and self.pipeline_parallel_size > 1:
+            limit = "1 with enable_return_routed_experts; use tensor_parallel_size"
+            raise checks.invalid("pipeline_parallel_size", self.pipeline_parallel_size, limit)
         if has_draft_model(self) and self.distributed_executor_backend == "ray":
             raise checks.InputError(
                 "a draft model runs in the engine's own process, which has no device with "
@@ -419,6 +425,7 @@ def worker_config(args: EngineArgs) -> WorkerConfig:
             num_adapter_slots=args.max_loras if args.enable_lora else 0,
             max_adapter_rank=args.max_lora_rank,
             processed_logprobs=args.logprobs_mode == "processed_logprobs",
+            routed_experts=args.enable_return_routed_experts,
         ),
         dtype=args.dtype,
         pooling=pooling if args.runner == "pooling" else None,

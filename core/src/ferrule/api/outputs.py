@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
 from .lora import LoRARequest
 
 
@@ -56,6 +59,11 @@ class CompletionOutput:
     """What went wrong, if `finish_reason` is "error"."""
     message: ChatMessage | None = None
     """Only from `LLM.chat`."""
+    routed_experts: NDArray[np.unsignedinteger] | None = field(default=None, compare=False)
+    """[num_tokens, num_layers, num_active] With `enable_return_routed_experts`, once it has ended.
+
+    The tokens are the prompt's and its own, but for the last, which never went through the model.
+    """
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -108,6 +108,9 @@ class SamplingParams:
     thinking_token_budget: int | None = option(
         None, integer(-1), "tokens after which the model's thinking is ended; -1 is no limit"
     )
+    routed_experts_prompt_start: int = option(
+        0, integer(0, 2**31 - 1), "prompt tokens to leave out of routed_experts"
+    )
 
     def __post_init__(self) -> None:
         check_options(self, keep_none=("max_tokens",))

@@ -134,7 +134,7 @@ UNSUPPORTED: dict[str, Check] = {
     ),
     **refused(
         "extras in a reply",
-        """enable_return_routed_experts return_sampling_mask aux_output_config
+        """return_sampling_mask aux_output_config
         per_request_spec_decode_metrics""",
         *(False, "none"),
     ),

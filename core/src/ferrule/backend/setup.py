@@ -62,6 +62,7 @@ class Options:
         num_adapter_slots: `max_loras`, or 0 with LoRA off, as it is unless the backend has the
             feature "lora".
         processed_logprobs: The core reports the logprobs that tokens were sampled with.
+        routed_experts: The graph also gives each router's shares, and programs the chosen experts.
     """
 
     enforce_eager: bool = False
@@ -75,6 +76,7 @@ class Options:
     num_adapter_slots: int = 0
     max_adapter_rank: int = 16
     processed_logprobs: bool = False
+    routed_experts: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

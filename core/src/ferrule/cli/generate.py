@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 _NOT_FOR_TERMINALS = (
     *("n", "seed", "logprobs", "prompt_logprobs"),  # `--seed` is the engine's
-    *("detokenize", "output_kind", "structured_outputs"),
+    *("detokenize", "output_kind", "structured_outputs", "routed_experts_prompt_start"),
 )
 
 

@@ -105,7 +105,11 @@ def _draft_config(model: str, target: WorkerConfig) -> WorkerConfig:
         source=source,
         device=target.device,
         options=replace(
-            target.options, placement=placement, quantization=None, num_adapter_slots=0
+            target.options,
+            placement=placement,
+            quantization=None,
+            num_adapter_slots=0,
+            routed_experts=False,
         ),
         dtype=target.dtype,
         language_model_only=True,

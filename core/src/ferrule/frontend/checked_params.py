@@ -87,6 +87,7 @@ class ParamsChecker:
             "bad_words": self._compile_bad_words(params.bad_words) if params.bad_words else (),
             "logprobs": self._num_logprobs("logprobs", params.logprobs),
             "prompt_logprobs": self._num_logprobs("prompt_logprobs", params.prompt_logprobs),
+            "routed_experts_start": params.routed_experts_prompt_start,
             "stream": bool(params.stop) or params.output_kind is not RequestOutputKind.FINAL_ONLY,
         }
         self._check_a_token_is_left(params, fields)

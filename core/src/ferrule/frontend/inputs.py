@@ -191,6 +191,10 @@ class InputProcessor:
         options = self._tokenization(tokenization_kwargs)
         options["max_len"] = self.max_prompt_len(options.get("truncate_prompt_tokens"))
         encoded = self.encode(prompt, **options)
+        start, limit = checked.params.routed_experts_prompt_start, len(encoded.token_ids)
+        if start > limit:
+            limit_text = f"at most the prompt's {limit} tokens"
+            raise checks.invalid("routed_experts_prompt_start", start, limit_text)
         request = Request(
             request_id=checks.text("request_id", request_id),
             prompt_ids=encoded.token_ids,

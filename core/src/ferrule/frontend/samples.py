@@ -1,9 +1,12 @@
 """One sample's output, as its tokens arrive."""
 
+import numpy as np
+
 from ferrule.api.outputs import CompletionOutput, Logprob, SampleLogprobs
 from ferrule.scheduling.request import TokenLogprobs, Update
 from ferrule.text.detokenizer import Detokenizer, TextStream
 from ferrule.text.stops import AnswerStopFilter, StopFilter
+from ferrule.worker.protocol import ExpertIds
 
 from .inputs import Submission
 
@@ -41,6 +44,7 @@ class Sample:
         self._stop_reason: int | str | None = None
         self._cumulative_logprob = 0.0
         self._checked_ids: list[int] = []
+        self._expert_ids: list[ExpertIds] = []
         # What has not been taken yet:
         self._pieces: list[str] = []
         self._token_ids: list[int] = []
@@ -49,6 +53,8 @@ class Sample:
     def add(self, update: Update) -> None:
         """One that stops and has a check stays unfinished, until `settle`."""
         token_ids, reason = update.token_ids, update.finish_reason
+        if update.routed_experts is not None:
+            self._expert_ids.append(update.routed_experts)
         if self._is_plain and not reason:  # most of a stream
             self._token_ids += token_ids
             self.num_tokens += len(token_ids)
@@ -122,7 +128,16 @@ class Sample:
             self.finish_reason,
             self._stop_reason,
             error=self.error,
+            routed_experts=self._routed_experts() if self._expert_ids else None,
         )
+
+    def _routed_experts(self) -> ExpertIds | None:
+        """The engine may have gone on past a stop string."""
+        if not self.finish_reason:
+            return None
+        request = self._submission.request
+        count = len(request.prompt_ids) + self.num_tokens - 1 - request.routed_experts_start
+        return np.concatenate(self._expert_ids)[:count]
 
     def _stop(self, token_id: int, fault: str | None = None) -> None:
         self.error = fault

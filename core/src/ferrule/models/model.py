@@ -25,6 +25,7 @@ from .adapters import AdapterSlots
 from .family import Family, ImageEncoder
 from .partition import Partition
 from .passes.join import join_matmuls
+from .passes.routing import Routing, expose_shares
 from .passes.select import select_rows
 from .passes.shard import shard
 from .passes.stage import keep_stage
@@ -59,6 +60,7 @@ class Model(NamedTuple):
     places: Sequence[Place] = ()
     stamp: Hashable = None
     image_token_id: int | None = None
+    routing: Routing | None = None
 
     def lowered(self, backend: Backend, setup: Setup) -> "Model":
         """It takes this one apart."""
@@ -107,10 +109,11 @@ def load_model(
     if free_bytes:
         weights.check_room(family.config.name, (node.op for node in editor.nodes), free_bytes)
     load_weights(editor, weights, adapters, show_progress)
-    select_rows(editor, early=backend.selects_rows_early)
+    routing = expose_shares(editor, family.config.name) if setup.options.routed_experts else None
+    select_rows(editor, early=backend.selects_rows_early and not routing)
     graph, caches, vocabulary = editor.graph(), partition.caches.tensors, partition.vocabulary
     shapes = [editor.readers(states)[0].op.spec.state_shape for states in partition.states]
-    rest = weights.places, stamp_of(checkpoint), family.image_token_id
+    rest = weights.places, stamp_of(checkpoint), family.image_token_id, routing
     return Model(
         graph, encoder, caches, vocabulary, rope_switch, adapters, graph.key, shapes, mrope, *rest
     )

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from ferrule.backend.layout import Ints
 from ferrule.weights.adapter import Adapter
-from ferrule.worker.protocol import Image, SamplerSettings
+from ferrule.worker.protocol import ExpertIds, Image, SamplerSettings
 
 from .bad_words import BadWords
 from .grammar.grammar import Grammar
@@ -47,6 +47,8 @@ class Request:
     """
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    routed_experts_start: int = 0
+    """The first position whose experts are reported, if the engine reports any."""
     priority: int = 0
     """Lower goes first."""
     cache_salt: str | None = None
@@ -95,6 +97,8 @@ class Update(NamedTuple):
     """What went wrong, if "error" has another cause than the logits."""
     weight_version: int | None = None
     """Only from replicas, whose news may come after that of an update."""
+    routed_experts: ExpertIds | None = None
+    """Of the tokens that led to these: at first the prompt too, and never the last one."""
 
 
 @dataclass(slots=True)

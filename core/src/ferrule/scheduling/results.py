@@ -13,6 +13,8 @@ from .sequences import RunningBatch
 def confirm(
     scheduler: Scheduler, stats: Stats, pending: PendingStep, result: StepResult
 ) -> list[Update]:
+    if result.routed_experts and (cache := scheduler.blocks.routed_experts):
+        cache.write(result.routed_experts)
     if pending.draft_lens:
         updates = _confirm_drafts(scheduler, stats, pending, result)
     else:
@@ -125,6 +127,11 @@ def _report(
     token_ids = batch.tokens(row)[state.prompt_len + sequence.num_reported :].tolist()
     is_first = not sequence.index and not sequence.num_reported
     has_scores = is_first and request.prompt_logprobs is not None and not sequence.unscored
+    expert_ids = None
+    if (cache := scheduler.blocks.routed_experts) and token_ids:
+        stop = int(batch.num_tokens[row]) - 1
+        start = stop - len(token_ids) if sequence.num_reported else request.routed_experts_start
+        expert_ids = cache.read(scheduler.blocks.tables[:, row], start, stop)
     sequence.num_reported += len(token_ids)
     if reason:
         scheduler.finish(sequence, has_failed=reason == "error")
@@ -140,6 +147,7 @@ def _report(
         state.num_cached_tokens,
         state.scheduled_at,
         sequence.grammar_error,
+        routed_experts=expert_ids,
     )
 
 

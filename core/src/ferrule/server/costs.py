@@ -49,6 +49,7 @@ _PROMPT, _PROMPT_TOKEN, _PROMPT_CHAR = 8192, 16, 2
 _IMAGE_BYTE = 3
 # What goes out:
 _CHOICE, _TOKEN, _CHAR, _LOGPROB = 2048, 64, 8, 512
+_ROUTED_BYTE = 4  # in pieces, joined, and in base64
 _USUAL_CHARS_PER_TOKEN = 4
 # Few samples run to `max_tokens`. One that passes this is charged as it goes.
 _USUAL_OUTPUT_TOKENS = 256
@@ -213,6 +214,18 @@ def charge_prompt_in_reply(
         item = Item(f"{copies}{k + 1} logprobs for each prompt token", "prompt_logprobs")
         nbytes = num_tokens * _token_bytes(k) + count_chars(request.prompt_ids, tokenizer) * _CHAR
         account.hold(item, num_copies * nbytes)
+
+
+def charge_routed_experts(
+    account: Account, submission: Submission, max_len: int, token_bytes: int
+) -> None:
+    """Each sample keeps all of them until it ends, even in a stream."""
+    if token_bytes:
+        request = submission.request
+        most = min(len(request.prompt_ids) + (request.max_tokens or max_len), max_len)
+        item = Item(f"the routed experts of {request.n} times {most} tokens", "max_tokens")
+        num_tokens = request.n * max(most - request.routed_experts_start, 0)
+        account.hold(item, num_tokens * token_bytes * _ROUTED_BYTE)
 
 
 def count_chars(token_ids: Ints, tokenizer: Tokenizer | None) -> int:

@@ -57,6 +57,9 @@ class Intake:
         """Of a prompt with its reply. The cache may hold less than the context."""
         self._max_num_seqs = engine.max_num_seqs
         self._large_turns = threading.Semaphore(MAX_LARGE_AT_ONCE)
+        layout = engine._info.route_layout
+        self.routed_bytes = layout.zeros(1).nbytes if layout else 0
+        """Of one token's routed experts."""
         self.vocab_size = engine._info.vocab_size
         self.inputs.default_params()  # a bad generation config is no client's fault
         self.adapters = served_adapters(engine._args, args)

@@ -38,7 +38,6 @@ _UNSUPPORTED = {
     "watermarking": only_neutral("watermarks", False),
     "return_prompt_text": only_neutral("the prompt's text in a reply", False),
     "return_weight_versions": only_neutral("versions of weights", False),
-    "routed_experts_prompt_start": only_neutral("the routed experts in a reply", 0),
 }
 # They ask nothing of the answer.
 _NO_EFFECT = {

@@ -68,6 +68,7 @@ def prepare_prompts(
         costs.charge_prompt_in_reply(
             account, submission, intake.tokenizer, with_ids=with_ids, num_copies=num_copies
         )
+        costs.charge_routed_experts(account, submission, intake.max_len, intake.routed_bytes)
     meter = costs.OutputMeter(account, submissions, intake.max_model_len, is_streamed)
     return PreparedRequest(submissions, meter, is_streamed)
 

@@ -54,6 +54,7 @@ class Sampling(Body, kw_only=True):
     spaces_between_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
     thinking_token_budget: int | None = None
+    routed_experts_prompt_start: int | None = None
 
 
 class Extensions(Sampling, kw_only=True):

@@ -31,7 +31,7 @@ def check_fp8_cache(name: str, rounded: Runner, exact: Runner) -> None:
     gaps = []
     for step in _sampling_steps(exact, num_blocks):
         size = len(step.token_ids)
-        sampled, logprobs = exact.execute(step)()
+        sampled, logprobs, _ = exact.execute(step)()
         targets = sampled[:size].clip(0)
         scored = rounded.execute(replace(step, sample_rows=targets[:0], targets=targets))().logprobs
         assert logprobs

@@ -18,6 +18,9 @@ from ferrule.weights.source import ModelSource
 LAUNCHED = "env://"
 """The rendezvous of ranks that the user's own launcher has started."""
 
+ExpertIds = NDArray[np.uint8]
+"""[num_tokens, num_layers, num_active], or in uint16 for more than 256 experts."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerConfig:
@@ -66,6 +69,18 @@ class WorkerConfig:
         return replace(self, options=replace(self.options, placement=placement))
 
 
+class RouteLayout(NamedTuple):
+    """How routed experts are reported. `group` is a cache group that keeps every token."""
+
+    num_layers: int
+    num_active: int
+    dtype: str
+    group: int
+
+    def zeros(self, *leading: int) -> ExpertIds:
+        return np.zeros((*leading, self.num_layers, self.num_active), self.dtype)
+
+
 @dataclass(frozen=True, kw_only=True)
 class WorkerInfo:
     """What a started worker can do."""
@@ -109,6 +124,8 @@ class WorkerInfo:
     """With recurrent layers, at least 2. Each holds all their states. They are numbered from 1."""
     num_host_snapshots: int = 0
     """Pages of another size, each for one slot of states."""
+    route_layout: RouteLayout | None = None
+    """With `enable_return_routed_experts`."""
 
     @property
     def num_groups(self) -> int:
@@ -243,12 +260,21 @@ class LogprobArrays(NamedTuple):
     top_logprobs: NDArray[np.float32]
 
 
+class RoutedExperts(NamedTuple):
+    """Those of a step's tokens, with their cache slots and the step's copies of blocks."""
+
+    ids: ExpertIds
+    slots: Ints
+    copies: list[PageCopies]
+
+
 class StepResult(NamedTuple):
     """`Samples` on the host, padding included. Valid until the next step is executed."""
 
     token_ids: Ints
     """Negative where the logits were not numbers."""
     logprobs: LogprobArrays | None
+    routed_experts: RoutedExperts | None = None
 
 
 class Executor(Protocol):

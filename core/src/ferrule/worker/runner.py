@@ -328,7 +328,15 @@ class Runner:
         self, bucket: Shape, layout: InputLayout, stages: SamplingStages, packed: Tensor
     ) -> dict[str, Tensor]:
         inputs = unpack(layout, packed)
-        outputs = self.model.graph(self._batch(bucket, inputs))
+        return self._results(bucket, inputs, stages, self.model.graph(self._batch(bucket, inputs)))
+
+    def _results(
+        self,
+        bucket: Shape,
+        inputs: StepInputs[Tensor],
+        stages: SamplingStages,
+        outputs: dict[str, Tensor],
+    ) -> dict[str, Tensor]:
         if self.graphs.samples_on_host:
             return {"logits": outputs["logits"].float()}
         sampling = as_sampling(inputs.sampling, stages, self._transfers)

@@ -40,6 +40,7 @@ from .program_file import ProgramFile
 from .protocol import DeferredSampling, Step, StepResult, WorkerConfig, WorkerInfo
 from .ranks import Ranks
 from .resolve import model_choices, resolve
+from .routed_experts import RoutedExpertsAndLogprobsRunner, RoutedExpertsRunner, route_layout
 from .runner import Runner
 from .transfer.messages import Manifest, Meeting
 from .transfer.receiver import Receiver
@@ -48,6 +49,14 @@ from .updates import WeightUpdater, Writes
 from .warm_up import compile_buckets, planned_buckets, size_cache
 
 logger = logging.getLogger(__name__)
+
+# By whether logprobs are processed, and whether routed experts are returned.
+_RUNNERS: dict[tuple[bool, bool], type[Runner]] = {
+    (False, False): Runner,
+    (True, False): ProcessedLogprobsRunner,
+    (False, True): RoutedExpertsRunner,
+    (True, True): RoutedExpertsAndLogprobsRunner,
+}
 
 # Loading a model starts PyTorch's OpenMP threads, which a forked child would wait for in vain.
 os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
@@ -279,7 +288,7 @@ class Worker:
             receiver.close()
 
     def _new_runner(self, model: Model) -> Runner:
-        kind = ProcessedLogprobsRunner if self._setup.options.processed_logprobs else Runner
+        kind = _RUNNERS[self._setup.options.processed_logprobs, model.routing is not None]
         return kind(self._backend, self._setup, model, self._collectives)
 
     def _drop_runner(self) -> None:
@@ -362,6 +371,7 @@ class Worker:
             num_host_pages=host.num_pages,
             num_state_slots=num_slots,
             num_host_snapshots=host.num_snapshots,
+            route_layout=route_layout(model, setup),
             defers_sampling=runner.graphs.retains_logits
             and backend.overlap == place.num_stages == 1,
         )

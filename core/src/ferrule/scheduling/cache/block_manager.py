@@ -12,6 +12,7 @@ from ferrule.worker.protocol import Image, PageCopies, WorkerInfo
 
 from .block_pool import ON_HOST, BlockPool
 from .host_tier import HostTier
+from .routed_experts import RoutedExpertsCache
 
 Prefix = Ints
 """[num_groups, num_blocks] Whole blocks that a sequence can begin with.
@@ -60,6 +61,7 @@ class BlockManager:
         size, self._block_size = info.num_blocks * info.num_groups, info.block_size
         self.host = HostTier(info.num_host_pages, size) if info.num_host_pages else None
         self.pool = BlockPool(size, self.host)
+        self.routed_experts = info.route_layout and RoutedExpertsCache(info, info.route_layout)
         step_blocks = -(-info.limits.max_num_tokens // info.block_size) * info.num_groups
         self._num_saved_ahead = min(step_blocks, info.num_host_pages // 4)
         shape = (info.num_groups, info.max_num_seqs, info.limits.max_seq_blocks)

@@ -1,10 +1,14 @@
 """What completions and chat share. A whole reply's choice is a stream's only chunk."""
 
+import base64
+import io
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
+
+import numpy as np
 
 from ferrule.api.outputs import CompletionOutput
 from ferrule.frontend.assembly import OpenRequest
@@ -163,6 +167,9 @@ class ChoicesReply(Reply):
         if self._has_versions:
             fields["weight_version"] = choice.request.weight_version
             fields["first_weight_version"] = choice.request.first_weight_version
+        if sample.routed_experts is not None:
+            np.save(file := io.BytesIO(), sample.routed_experts, allow_pickle=False)
+            fields["routed_experts"] = base64.b64encode(file.getbuffer()).decode()
         return fields
 
     def _prompt_fields(self, request: OpenRequest) -> Json:
