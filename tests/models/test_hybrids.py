@@ -242,10 +242,6 @@ def test_a_config_that_would_be_misread_is_refused(name, fields, message):
     [
         ({"device": "static"}, "static backend does not support recurrent layers"),
         ({"kv_offloading_size": 1e-5}, "one block with its snapshot takes .* raise it"),
-        (
-            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
-            "recurrent layers.* leave out speculative_config",
-        ),
         ({"hf_overrides": {"full_attention_interval": 9}}, "has no attention layer"),
         ({"kv_cache_memory_bytes": 50_000}, "needs at least .* raise kv_cache_memory_bytes"),
     ],

@@ -112,7 +112,7 @@ class BlockAudit:
         self.num_filled = np.zeros(len(self.pool.ref_counts), int)
         self.pool.allocate = self._blanking(self.pool.allocate, self.num_filled)
         self.pool.restore = self._filling(self.pool.restore)
-        self._settle_draft, self.scheduler.settle_draft = self.scheduler.settle_draft, self.rewind
+        self._settle_draft, self.scheduler._settle_draft = self.scheduler._settle_draft, self.rewind
         self._requeue, self.scheduler._requeue = self.scheduler._requeue, self.check_preemption
         simulator.before_step = self.check_writes
 
@@ -183,7 +183,7 @@ class BlockAudit:
         self.check_pages(states.host)
         rows = list(self.scheduler.batch.sequences)
         held = [slot for row in rows for slot in {states._own[row], states._next_reads[row]}]
-        held += [slot for _, slot in states._latest.values()]
+        held += [slot for _, slot in states._latest.values()] + [*states._trials.values()]
         counts = np.bincount(np.array(held, int), minlength=self.info.num_state_slots + 1)
         assert (states.pool.ref_counts == counts).all()
         assert states.pool.num_free == np.count_nonzero(counts[1:] == 0)
@@ -199,7 +199,7 @@ def run_scenario(seed, *, speculates=False, offloads=False, is_hybrid=False):
         info = replace(info, num_host_pages=rng.choice([1, 6, 30, 200, 200]))
         info = replace(info, num_blocks=min(info.num_blocks, 32 // info.block_size))
     if is_hybrid:
-        info = replace(info, num_state_slots=rng.choice([2, 4, 12, 60, 60]))
+        info = replace(info, num_state_slots=rng.choice([2, 4, 12, 60, 60]), can_replay=speculates)
         info = replace(info, num_blocks=rng.choice([24, 40, 400, 400]) // info.block_size)
     if is_hybrid and offloads:
         info = replace(info, num_state_slots=rng.choice([2, 3, 6, 12]))
@@ -325,3 +325,17 @@ def test_drafts_change_none_of_that(first, monkeypatch):
     total = Stats.total([run_scenario(seed, speculates=True) for seed in seeds])
     assert total.num_preemptions > 50
     assert 1000 < total.num_accepted_tokens < total.num_draft_tokens - 1000
+
+
+@pytest.mark.parametrize("first", [0, pytest.param(1000, marks=pytest.mark.slow)])
+def test_nor_do_drafts_with_recurrent_states(first, monkeypatch):
+    make_drafts_free(monkeypatch)
+    monkeypatch.setattr("ferrule.scheduling.cache.state_slots._MIN_SAVED_TOKENS", 2)
+    monkeypatch.setattr("ferrule.scheduling.scheduler._REWRITTEN_TOKENS", 1)
+    seeds = range(first, first + (500 if first else 30))
+    runs = [run_scenario(s, speculates=True, is_hybrid=True, offloads=s % 3 == 0) for s in seeds]
+    total = Stats.total(runs)
+    assert total.num_preemptions > 3
+    assert total.num_cached_tokens > 100
+    assert total.num_restored_snapshots > 0
+    assert 300 < total.num_accepted_tokens < total.num_draft_tokens - 300

@@ -7,6 +7,8 @@ import numpy as np
 from ferrule.scheduling.speculation import speculator
 from ferrule.scheduling.speculation.proposer import NO_GUESS
 
+NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1}
+
 
 class Oracle:
     """It guesses what `answer(sequence)` says the output will be, as `garble` leaves that."""
@@ -40,6 +42,10 @@ class Oracle:
 def make_drafts_free(monkeypatch):
     """Every step seems to take as long as any other."""
     monkeypatch.setattr(speculator, "perf_counter", itertools.count().__next__)
+
+
+def silent():
+    return Oracle(lambda _: [], lambda _: [])
 
 
 def knowing(outputs, vocab_size):

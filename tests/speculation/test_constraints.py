@@ -15,7 +15,7 @@ from ferrule.text.replies.model_format import ModelFormat
 from ferrule.text.replies.thinking import Thinking
 from ferrule.text.schemas.masks import for_mask
 from tests.lora.adapters import save_adapter
-from tests.speculation.guessing import Oracle, knowing, make_drafts_free, what_was_said
+from tests.speculation.guessing import Oracle, knowing, make_drafts_free, silent, what_was_said
 from tests.structured.schemas import record
 from tests.support.text import sentencepiece_tokenizer
 from tests.support.tiny_models import save_tiny
@@ -74,7 +74,7 @@ def load(folder, **options):
 def check_drafts_change_nothing(llm, listed, **more):
     """Returns the counts of the run with drafts, and what was generated."""
     engine, prompts = llm.llm_engine._core, [PROMPT] * len(listed)
-    engine.speculate(Speculation(Oracle(lambda _: [], lambda _: []), 4))
+    engine.speculate(Speculation(silent(), 4))
     engine._arrivals, before = itertools.count(), engine.stats()
     expected = llm.generate(prompts, listed, use_tqdm=False, **more)
     assert engine.stats().num_drafts == before.num_drafts

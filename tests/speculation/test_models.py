@@ -14,11 +14,10 @@ from ferrule import LLM, AsyncEngineArgs, AsyncLLMEngine, SamplingParams
 from ferrule.conformance.tiny_models import LLAMA, QWEN2
 from ferrule.scheduling.speculation.speculator import Speculation
 from ferrule.worker.worker import Worker
-from tests.speculation.guessing import Oracle, make_drafts_free
+from tests.speculation.guessing import NGRAM, Oracle, make_drafts_free
 from tests.support.hub import SMOL, model_folder
 
 OPTIONS = {"dtype": "float32", "max_model_len": 128, "max_num_seqs": 4, "skip_tokenizer_init": True}
-NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1}
 PROMPTS = np.random.default_rng(0).integers(250, size=(8, 20)).tolist()
 FEW = {"allowed_token_ids": [3, 4, 5]}  # so that n-grams recur
 PARAMS = [

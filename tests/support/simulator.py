@@ -101,7 +101,7 @@ class Simulator:
     def __init__(self, info):
         self.info = info
         self.steps = []
-        self._deferred = None
+        self._deferred, self._kept = None, {}
         self.before_step = lambda step: None
         self._cache = np.full((info.num_groups * info.num_blocks + 1) * info.block_size, -1)
         self._host = np.full((info.num_host_pages, info.block_size), -1)
@@ -116,7 +116,22 @@ class Simulator:
         pass
 
     def execute(self, step):
+        if step.graph == "replay":
+            return self._replay(step)
         return self.defer(step)(step.biases)
+
+    def _replay(self, step):
+        assert self.info.can_replay
+        assert self._deferred is None
+        self._copy(step)
+        assert step.layout.bucket.num_tokens >= len(step.source_rows)
+        chunks = np.split(step.source_rows, step.layout.query_starts[1:-1])
+        for seq, ((read, write), rows) in enumerate(zip(step.state_slots, chunks, strict=True)):
+            assert write not in np.delete(step.state_slots, seq, axis=0)
+            digest = self._states[read]
+            for row in rows.tolist():
+                digest = _extend(digest, self._kept[row])
+            self._states[write] = digest
 
     def defer(self, step):
         self._deferred = step  # Ctrl-C may leave the one before it unsampled
@@ -175,6 +190,8 @@ class Simulator:
         for image, first_row, tokens in step.images:
             for row, token in enumerate(tokens, first_row):
                 token_ids[token] = _pixel(image, row)
+        for row, token in zip(step.sample_rows.tolist(), step.logit_indices, strict=False):
+            self._kept[row] = token_ids[token]
         for seq, seq_len in enumerate(layout.seq_lens):
             start, stop = layout.query_starts[seq : seq + 2]
             past, at = seq_len - (stop - start), np.arange(seq_len)

@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Self, TypeVar
 
 from ferrule.backend.setup import Options
+from ferrule.models.config import Drafting
 from ferrule.models.pooling.detect import is_pooling_model
 from ferrule.models.pooling.recipe import TASKS, PoolingChoices
 from ferrule.text import checks
@@ -447,6 +448,7 @@ def worker_config(args: EngineArgs) -> WorkerConfig:
         model_impl="ferrule" if args.model_impl == "vllm" else args.model_impl,
         disable_sliding_window=args.disable_sliding_window,
         language_model_only=(args.limit_mm_per_prompt or {}).get("image") == 0,
+        drafting=Drafting() if args.speculative_config else None,
         must_sleep=args.enable_sleep_mode,
         extension=args.worker_extension_cls or None,
     )

@@ -170,8 +170,7 @@ class GraphRig(ABC, Generic[C]):
         return torch.from_numpy(output)
 
     def _forward(self, bucket: Shape, inputs: StepInputs[Tensor]) -> dict[str, Tensor]:
-        fields, embeddings = inputs._asdict(), self._state.get("embeddings")
-        del fields["sampling"]
+        fields, embeddings = inputs.batch_fields(), self._state.get("embeddings")
         batch = Batch(
             bucket=bucket,
             embeddings=None if embeddings is None else embeddings[: bucket.num_tokens],

@@ -24,6 +24,11 @@ _ROPE_FLAT = {
 
 
 @dataclass(frozen=True, kw_only=True)
+class Drafting:
+    """The engine will verify drafts."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelChoices:
     """The engine arguments that decide how a model is built."""
 
@@ -34,6 +39,7 @@ class ModelChoices:
     disable_sliding_window: bool = False
     language_model_only: bool = False
     load_format: str = "auto"
+    drafting: Drafting | None = None
 
 
 class ModelConfig:

@@ -1,8 +1,9 @@
 """From a family and its checkpoint to the graph that one rank runs."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, cast
 
 from ferrule._progress import Progress
 from ferrule.backend import (
@@ -25,6 +26,7 @@ from .adapters import AdapterSlots
 from .family import Family, ImageEncoder
 from .partition import Partition
 from .passes.join import join_matmuls
+from .passes.replay import keep_mixer_inputs
 from .passes.routing import Routing, expose_shares
 from .passes.select import select_rows
 from .passes.shard import shard
@@ -46,6 +48,7 @@ class Model(NamedTuple):
         rope_switch: The length past which a sequence takes other angles, if one can get there.
         key: The graph's, from before it was lowered.
         places, stamp: Where its weights went, and which files they came from, for updates.
+        side_graphs: For drafting, by name. They share the first one's weights and state.
     """
 
     graph: Graph
@@ -61,10 +64,13 @@ class Model(NamedTuple):
     stamp: Hashable = None
     image_token_id: int | None = None
     routing: Routing | None = None
+    side_graphs: Mapping[str, Graph] = {}
 
     def lowered(self, backend: Backend, setup: Setup) -> "Model":
         """It takes this one apart."""
-        return self._replace(graph=lower_graph(self.graph, lambda part: backend.lower(part, setup)))
+        lower = partial(lower_graph, lower=lambda part: backend.lower(part, setup))
+        side_graphs = {name: lower(graph) for name, graph in self.side_graphs.items()}
+        return self._replace(graph=lower(self.graph), side_graphs=side_graphs)
 
 
 def load_model(
@@ -111,11 +117,26 @@ def load_model(
     load_weights(editor, weights, adapters, show_progress)
     routing = expose_shares(editor, family.config.name) if setup.options.routed_experts else None
     select_rows(editor, early=backend.selects_rows_early and not routing)
-    graph, caches, vocabulary = editor.graph(), partition.caches.tensors, partition.vocabulary
     shapes = [editor.readers(states)[0].op.spec.state_shape for states in partition.states]
-    rest = weights.places, stamp_of(checkpoint), family.image_token_id, routing
+    side_graphs = {}
+    if family.config.choices.drafting and (replay := keep_mixer_inputs(editor)):
+        side_graphs["replay"] = replay
+    graph = editor.graph()
     return Model(
-        graph, encoder, caches, vocabulary, rope_switch, adapters, graph.key, shapes, mrope, *rest
+        graph=graph,
+        image_encoder=encoder,
+        caches=partition.caches.tensors,
+        vocabulary=partition.vocabulary,
+        rope_switch=rope_switch,
+        adapters=adapters,
+        key=(*cast(tuple[Hashable, ...], graph.key), *(x.key for x in side_graphs.values())),
+        state_shapes=shapes,
+        mrope=mrope,
+        places=weights.places,
+        stamp=stamp_of(checkpoint),
+        image_token_id=family.image_token_id,
+        routing=routing,
+        side_graphs=side_graphs,
     )
 
 

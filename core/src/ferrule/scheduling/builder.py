@@ -28,6 +28,7 @@ class PendingStep(NamedTuple):
     draft_lens: list[int]
     deferred_rows: list[int]
     """With any, the step comes without biases. These rows' are due once all before it are back."""
+    bucket: Shape
 
 
 class StepBuilder:
@@ -153,7 +154,7 @@ class StepBuilder:
         before, beside = ([], []) if cache.host is None else cache.take_copies(layout)
         state_slots = None
         if states:
-            state_slots = states.advance(rows, seq_lens)
+            state_slots = self._state_slots(states, rows, seq_lens)
             if states.host is not None:
                 states_before, states_beside = states.take_copies(state_slots)
                 before, beside = before + states_before, beside + states_beside
@@ -179,8 +180,15 @@ class StepBuilder:
         batch.num_computed[rows] = computed
         generations, draft_lens = batch.generations[logit_rows], list(self._drafts.values())
         return step, PendingStep(
-            logit_rows, generations, num_sampled, draft_lens, due * is_deferred
+            logit_rows, generations, num_sampled, draft_lens, due * is_deferred, bucket
         )
+
+    def _state_slots(self, states: StateSlots, rows: NDArray[np.intp], seq_lens: Ints) -> Ints:
+        if not self._drafts:
+            return states.advance(rows, seq_lens)
+        count = len(self.decodes)
+        trials = states.begin_trials(rows[count:])  # first, or one might evict what a decode reads
+        return np.concatenate((states.advance(rows[:count], seq_lens[:count]), trials))
 
     def _rotary_rows(
         self, rows: NDArray[np.intp], token_rows: NDArray[np.intp], layout: Layout

@@ -60,10 +60,9 @@ class Engine:
 
     def speculate(self, speculation: Speculation) -> None:
         """It drops all requests. The proposer will be closed with the engine."""
-        if self.info.num_state_slots:
+        if self.info.num_state_slots and not self.info.can_replay:
             raise ValueError(
-                "the model has recurrent layers, whose states cannot take back a rejected draft; "
-                "leave out speculative_config"
+                "recurrent layers take drafts only in a worker started with `drafting`"
             )
         self._speculation = speculation
         self._stats.num_accepted_by_position = (0,) * speculation.max_tokens
@@ -186,7 +185,10 @@ class Engine:
 
     def _confirm(self) -> list[Update]:
         pending, wait = self._in_flight.popleft()
-        return confirm(self._scheduler, self._stats, pending, wait())
+        updates = confirm(self._scheduler, self._stats, pending, wait())
+        while self._scheduler.replays:
+            self._executor.execute(self._scheduler.replays.pop(0))
+        return updates
 
     def _drain(self) -> None:
         while self._in_flight:

@@ -52,35 +52,32 @@ def confirm(
 def _confirm_drafts(
     scheduler: Scheduler, stats: Stats, pending: PendingStep, result: StepResult
 ) -> list[Update]:
-    batch, speculator, updates, stop = (
-        scheduler.batch,
-        scheduler.speculator,
-        [],
-        pending.num_sampled,
-    )
+    batch, speculator, stop = scheduler.batch, scheduler.speculator, pending.num_sampled
     assert speculator
+    kept: dict[int, range] = {}  # by row: where its new tokens are in the result
     for length in pending.draft_lens:
         start, stop = stop, stop + length + 1
         row, sampled = int(pending.rows[start]), result.token_ids[start:stop].tolist()
         if batch.generations[row] != pending.generations[start]:
             continue
         if min(sampled) < 0:  # a wrong guess may have spoilt its chunk, so plain steps must decide
-            scheduler.settle_draft(row, 0)
+            kept[row] = range(0)
             speculator.note_failure(row)
             continue
-        request = batch.sequences[row].request
-        places = batch.token_ids[row, batch.num_tokens[row] :]
-        num_accepted = _num_accepted(places[:length].tolist(), sampled, request.stop_token_ids)
-        num_kept = num_accepted + 1
-        places[num_accepted] = sampled[num_accepted]
-        scheduler.settle_draft(row, num_kept)
+        stop_token_ids = batch.sequences[row].request.stop_token_ids
+        num_accepted = _num_accepted(batch.guesses(row), sampled, stop_token_ids)
+        batch.token_ids[row, batch.num_tokens[row] + num_accepted] = sampled[num_accepted]
+        kept[row] = range(start, start + num_accepted + 1)
         speculator.note_draft(row, length, num_accepted)
         stats.count_draft(length, num_accepted)
+    scheduler.settle_drafts({row: len(indices) for row, indices in kept.items()}, pending.bucket)
 
-        reason = _finish_reason(batch, row, sampled[num_accepted])
-        if reason or batch.num_tokens[row] >= batch.report_at[row]:
-            k, kept = request.logprobs, range(start, start + num_kept)
-            logprobs = [] if k is None else [_logprobs(result, index, k) for index in kept]
+    updates = []
+    for row, indices in kept.items():
+        reason = _finish_reason(batch, row, int(batch.tokens(row)[-1])) if indices else None
+        if reason or (indices and batch.num_tokens[row] >= batch.report_at[row]):
+            k = batch.sequences[row].request.logprobs
+            logprobs = [] if k is None else [_logprobs(result, index, k) for index in indices]
             updates.append(_report(scheduler, row, logprobs, reason))
     return updates
 

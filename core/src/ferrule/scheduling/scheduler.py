@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.backend.layout import Ints
+from ferrule.backend.shapes import Shape
 from ferrule.worker.protocol import Step, WorkerInfo
 
 from .adapter_slots import AdapterSlots
@@ -22,6 +23,7 @@ from .cache.state_slots import Snapshots, StateSlots
 from .grammar.matchers import Matchers
 from .request import Stats
 from .sequences import RequestState, RunningBatch, Sequence
+from .speculation.replay import replay_steps
 from .speculation.speculator import Speculation, Speculator
 from .waiting import WaitingQueue
 
@@ -49,7 +51,11 @@ class Scheduler:
         self.states: StateSlots | None = None
         if info.num_state_slots:
             self.states = StateSlots(info, follows_output=prefix_caching)
-        self.speculator = speculation and Speculator(speculation, info, self.batch, self.blocks)
+        self.speculator = speculation and Speculator(
+            speculation, info, self.batch, self.blocks, self.states
+        )
+        self.replays: list[Step] = []
+        """They must run before the next step is scheduled."""
         self._info, self._stats, self._matchers = info, stats, matchers
         self._prefix_caching, self._chunked_prefill = prefix_caching, chunked_prefill
         self._waiting = WaitingQueue()
@@ -134,8 +140,15 @@ class Scheduler:
         self._stats.num_computed_tokens += step.shape.num_tokens
         return step.commit(self.blocks, self.states, self._matchers)
 
-    def settle_draft(self, row: int, num_kept: int) -> None:
-        """So many tokens have come of a draft. The blocks of its other tokens go back."""
+    def settle_drafts(self, kept: dict[int, int], bucket: Shape) -> None:
+        """So many tokens have come of the drafts of a step in `bucket`, by row."""
+        if self.states:
+            self.replays += replay_steps(self._info, self.batch, self.states, bucket, kept)
+        for row, num_kept in kept.items():
+            self._settle_draft(row, num_kept)
+
+    def _settle_draft(self, row: int, num_kept: int) -> None:
+        """The blocks of its other tokens go back."""
         batch = self.batch
         batch.num_tokens[row] += num_kept
         batch.num_computed[row] += num_kept

@@ -55,7 +55,8 @@ def compile_to_file(config: WorkerConfig, model: ModelConfig, path: Path) -> tup
         )
         runner.allocate_cache(num_blocks, manifest.num_state_slots)
         buckets = Buckets([*buckets.shapes, *missing_longest(buckets, setup.limits)])
-        steps = [step for bucket in buckets.shapes for step in runner.step_functions(bucket)]
+        listed = (step for bucket in buckets.shapes for step in runner.step_functions(bucket))
+        steps = list({step.key: step for step in listed}.values())  # buckets may share a replay
         shown = Progress(steps, "Compiling", unit="program", disable=not config.show_progress)
         write_programs(path, manifest, ((step.key, compiler.build(step)) for step in shown))
         return manifest, len(steps)

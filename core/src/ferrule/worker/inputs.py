@@ -17,6 +17,7 @@ class StepInputs(NamedTuple, Generic[T]):
 
     Attributes:
         sampling: [num_fields, num_seqs] The fields of `Sampling`.
+        kept_rows, source_rows: Those of `Step`, padded with the sampler's spare row.
     """
 
     token_ids: T
@@ -28,7 +29,13 @@ class StepInputs(NamedTuple, Generic[T]):
     adapter_slots: T | None
     state_table: T | None
     horizons: T | None
+    kept_rows: T | None
+    source_rows: T | None
     plan: Mapping[str, T]
+
+    def batch_fields(self) -> dict[str, Any]:
+        others = "sampling", "kept_rows", "source_rows"
+        return {name: each for name, each in self._asdict().items() if name not in others}
 
     def flat(self) -> list[T]:
         """In the order of the upload."""

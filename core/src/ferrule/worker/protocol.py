@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.backend.layout import Ints, Layout
 from ferrule.backend.setup import Options, Placement
-from ferrule.backend.shapes import Buckets, StepLimits
+from ferrule.backend.shapes import Buckets, Shape, StepLimits
+from ferrule.models.config import Drafting
 from ferrule.models.pooling.recipe import PoolingChoices, Recipe
 from ferrule.models.tiling import Tiling
 from ferrule.weights.adapter import Piece
@@ -20,6 +21,9 @@ LAUNCHED = "env://"
 
 ExpertIds = NDArray[np.uint8]
 """[num_tokens, num_layers, num_active], or in uint16 for more than 256 experts."""
+
+GraphName = Literal["model", "replay"]
+"""What a step runs: the model, or its recurrent ops alone on inputs that the device has kept."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +60,7 @@ class WorkerConfig:
     model_impl: str = "auto"
     disable_sliding_window: bool = False
     language_model_only: bool = False
+    drafting: Drafting | None = None
     must_sleep: bool = False
     """Refuses, at the start, a backend that cannot."""
     extension: str | None = None
@@ -126,6 +131,8 @@ class WorkerInfo:
     """Pages of another size, each for one slot of states."""
     route_layout: RouteLayout | None = None
     """With `enable_return_routed_experts`."""
+    can_replay: bool = False
+    """Whether it takes steps of the graph "replay"."""
 
     @property
     def num_groups(self) -> int:
@@ -221,6 +228,7 @@ class PageCopies(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
+    graph: GraphName = "model"
     layout: Layout
     token_ids: Ints
     """[num_tokens] `~row` stands for that row's last token, which only the device knows yet."""
@@ -244,6 +252,10 @@ class Step:
     """[num_tokens] -1 for the base model, and None if all are."""
     state_slots: Ints | None = None
     """[num_seqs, 2] With recurrent layers: the slots that each sequence reads and writes."""
+    kept_rows: Ints | None = None
+    """[num_sampled] Where the device keeps each sampled token's activations: its `sample_rows`."""
+    source_rows: Ints | None = None
+    """[num_tokens] For any graph but the model: where each token's input was kept."""
     adapter_writes: list[AdapterWrite] = field(default_factory=list)
     copies_before: list[PageCopies] = field(default_factory=list)
     copies_beside: list[PageCopies] = field(default_factory=list)
@@ -251,6 +263,12 @@ class Step:
 
     The next step waits for them.
     """
+
+
+def replay_bucket(bucket: Shape, limits: StepLimits, block_size: int) -> Shape:
+    """For the replay of drafts that were verified in `bucket`. It has no context to read."""
+    size = min(bucket.num_tokens, bucket.num_seqs)
+    return limits.shape(size, max_seq_blocks=-(-size // block_size))
 
 
 class LogprobArrays(NamedTuple):
@@ -284,7 +302,10 @@ class Executor(Protocol):
     def info(self) -> WorkerInfo: ...
 
     def execute(self, step: Step) -> Callable[[], StepResult]:
-        """Start a step, and return what waits for its result. Steps run in order."""
+        """Start a step, and return what waits for its result. Steps run in order.
+
+        Results are waited for in order too. Nobody need wait for a replay.
+        """
 
     def num_late_compilations(self) -> int: ...
 

@@ -36,6 +36,7 @@ def model_choices(config: WorkerConfig) -> ModelChoices:
         disable_sliding_window=config.disable_sliding_window,
         language_model_only=config.language_model_only,
         load_format=config.load_format,
+        drafting=config.drafting,
     )
 
 

@@ -13,7 +13,7 @@ from ferrule.models.model import Model
 
 from .inputs import StepInputs
 from .processed_logprobs import ProcessedLogprobsRunner
-from .protocol import DeferredSampling, RoutedExperts, RouteLayout, Step, StepResult
+from .protocol import DeferredSampling, PageCopies, RoutedExperts, RouteLayout, Step, StepResult
 from .runner import Runner, Wait
 
 _OUTPUT = "routed_experts"
@@ -46,9 +46,13 @@ class RoutedExpertsRunner(Runner):
         self._routing, self._route_layout = model.routing, layout
         self._routed_layers = [i for i, name in enumerate(model.routing.outputs) if name]
         self._route_transfers = backend.transfers(setup)
+        self._copies: list[PageCopies] = []  # since the model's last step
         self._last_download: Callable[[], list[NDArray[Any]]]
 
     def execute(self, step: Step) -> Wait:
+        if step.graph != "model":
+            self._note_copies(step)
+            return super().execute(step)
         return self._with_routes(super().execute(step), step)
 
     def defer(self, step: Step) -> DeferredSampling:
@@ -71,10 +75,14 @@ class RoutedExpertsRunner(Runner):
         ids = shares.float().abs().topk(self._routing.num_active).indices.int()
         return super()._results(bucket, inputs, stages, outputs) | {_OUTPUT: ids}
 
+    def _note_copies(self, step: Step) -> None:
+        self._copies += (x for x in (*step.copies_before, *step.copies_beside) if not x.of_states)
+
     def _with_routes(self, wait: Wait, step: Step) -> Wait:
         download, layout = self._last_download, self._route_layout
         slots = step.layout.slots[layout.group]
-        copies = [each for each in (*step.copies_before, *step.copies_beside) if not each.of_states]
+        self._note_copies(step)
+        copies, self._copies = self._copies, []
 
         def result() -> StepResult:
             ids = layout.zeros(len(slots))

@@ -30,16 +30,20 @@ from ferrule.backend.layout import SPARE_SLOT, Ints, idle_layout, own_state_slot
 from ferrule.backend.step import describe_setup
 from ferrule.models.model import Model
 
+from .drafting import SideGraphs, SideTransfers
 from .host_cache import HostCopier, HostSize
 from .images import ImageAngles, Images, horizons
 from .inputs import InputLayout, StepInputs, layout_of, unpack
 from .pages import Pages
-from .protocol import Bias, DeferredSampling, LogprobArrays, Step, StepResult
+from .protocol import Bias, DeferredSampling, GraphName, LogprobArrays, Step, StepResult
 from .sampling_rows import ALL_STAGES, SamplingRows, as_sampling
 from .split_sampler import LOCAL_STAGES, Sample, SplitSampler
 from .windows import repeat_first_seen
 
 Wait = Callable[[], StepResult]
+
+_NONE = np.empty(0, np.int32)
+_NO_STAGES = SamplingStages(0)
 
 
 class Runner:
@@ -76,7 +80,10 @@ class Runner:
         self._sees_ahead = any(spec.sees_ahead for spec in setup.cache_groups)
         self._caches: list[Tensor] = []
         self.host_copier: HostCopier | None = None
-        self._programs: dict[Shape, dict[SamplingStages, Program]] = {}  # fewest stages first
+        self._side_graphs = SideGraphs(setup, model) if model.side_graphs else None
+        self._side_transfers = SideTransfers(partial(backend.transfers, setup))
+        # Each program's variants, fewest stages first.
+        self._programs: dict[tuple[GraphName, Shape], dict[SamplingStages, Program]] = {}
         self.postponed: set[Shape] = set()
         """Buckets to compile on first use."""
 
@@ -121,6 +128,9 @@ class Runner:
 
     @torch.no_grad()
     def execute(self, step: Step) -> Wait:
+        if step.graph == "replay":
+            self._replay(step)
+            return lambda: StepResult(_NONE, None)
         outputs, stages = self._launch(step)
         if self.graphs.samples_on_host:
             with _threads_for(num_rows=step.layout.bucket.num_seqs):
@@ -130,8 +140,7 @@ class Runner:
     @torch.no_grad()
     def defer(self, step: Step) -> DeferredSampling:
         """The program samples for nobody, and the sampler runs again once the biases are known."""
-        none = np.empty(0, np.int32)
-        outputs, _ = self._launch(replace(step, sample_rows=none, targets=none, num_logprobs=none))
+        outputs, _ = self._launch(_unsampled(step))
 
         @torch.no_grad()
         def sample(biases: list[Bias]) -> Wait:
@@ -143,31 +152,20 @@ class Runner:
     @torch.no_grad()
     def dummy_run(self, bucket: Shape, *, compile: bool = False) -> None:
         """Run a step of this size, with every sampling stage, that touches no sequence's state."""
-        inputs, _ = self._pack(self._idle_step(bucket))
-
-        def run(stages: SamplingStages) -> Program:
-            program = self._eager(bucket, inputs, stages)
-            packed = self._transfers.upload(inputs.flat())
-            if compile:
-                step = self._compilable(program, bucket, inputs, stages)
-                program = self.compile(step, bucket, packed)
-            outputs = program(packed)
-            names = ["logits"] if self.graphs.samples_on_host else Samples._fields
-            if compile or not isinstance(self.setup.buffers, Handles):  # or they are only shapes
-                self._transfers.download([outputs[name] for name in names])()
-            return program
-
-        whole = run(ALL_STAGES)
-        if compile:
-            light = {stages: run(stages) for stages in self._light_sampling(bucket)}
-            self._programs[bucket] = light | {ALL_STAGES: whole}
+        for step, variants in self._dummy_steps(bucket):
+            key = step.graph, step.layout.bucket
+            if not compile:
+                self._dummy_launch(step, variants[0], compile=False)
+            elif step.graph == "model" or key not in self._programs:
+                whole, *light = ((x, self._dummy_launch(step, x, compile=True)) for x in variants)
+                self._programs[key] = dict([*light, whole])
 
     def step_functions(self, bucket: Shape) -> list[StepFunction]:
         """What `dummy_run` would compile."""
-        inputs, _ = self._pack(self._idle_step(bucket))
         return [
-            self._compilable(self._eager(bucket, inputs, stages), bucket, inputs, stages)
-            for stages in (ALL_STAGES, *self._light_sampling(bucket))
+            self._compilable(step, self._pack(step)[0], stages)
+            for step, variants in self._dummy_steps(bucket)
+            for stages in variants
         ]
 
     def batch_of(self, step: Step) -> Batch:
@@ -188,6 +186,26 @@ class Runner:
         self._receive(bucket)
         self._send(bucket)
 
+    def _dummy_steps(self, bucket: Shape) -> Iterator[tuple[Step, list[SamplingStages]]]:
+        """One for each graph that the bucket needs, with its variants, the fullest first."""
+        yield self._idle_step("model", bucket), [ALL_STAGES, *self._light_sampling(bucket)]
+        for graph, shape in self._side_graphs.following(bucket) if self._side_graphs else ():
+            yield self._idle_step(graph, shape), [_NO_STAGES]
+
+    def _dummy_launch(self, step: Step, stages: SamplingStages, *, compile: bool) -> Program:
+        inputs, _ = self._pack(step)
+        program, packed = self._eager(step, inputs, stages), self._transfers.upload(inputs.flat())
+        if compile:
+            function = self._compilable(step, inputs, stages)
+            program = self.compile(function, step.layout.bucket, packed)
+        outputs = program(packed)
+        names = ["logits"] if self.graphs.samples_on_host else Samples._fields
+        if compile or not isinstance(self.setup.buffers, Handles):  # or they are only shapes
+            self._transfers.download(
+                [outputs[x] for x in (names if step.graph == "model" else outputs)]
+            )()
+        return program
+
     def _light_sampling(self, bucket: Shape) -> list[SamplingStages]:
         light = [] if self.graphs.samples_on_host else self.graphs.light_sampling(bucket)
         if self._place.tensor_size > 1 and LOCAL_STAGES not in light:
@@ -200,6 +218,7 @@ class Runner:
         return SplitSampler(self._sampler, self._collectives, self.model.vocabulary, sample).sample
 
     def _launch(self, step: Step) -> tuple[dict[str, Tensor], SamplingStages]:
+        self._side_transfers.rewind()
         if self.host_copier:
             self.host_copier.begin_step(step, self._caches)
         for admission in step.admissions:
@@ -213,7 +232,7 @@ class Runner:
             self.dummy_run(bucket, compile=True)
             self.postponed.remove(bucket)
         inputs, stages = self._pack(step)
-        program = self._compiled(bucket, stages) or self._eager(bucket, inputs, stages)
+        program = self._program(step, inputs, stages)
         if self.images:
             self.images.fill(step.images)
         if self._image_angles and step.images:
@@ -222,6 +241,13 @@ class Runner:
         outputs = program(self._transfers.upload(inputs.flat()))
         self._send(bucket)
         return outputs, stages
+
+    def _replay(self, step: Step) -> None:
+        if self.host_copier:
+            self.host_copier.begin_step(step, self._caches)
+        if "replay" in self.model.side_graphs:  # a stage of a pipeline may have no recurrent layer
+            inputs, stages = self._pack(step)
+            self._program(step, inputs, stages)(self._side_transfers.take().upload(inputs.flat()))
 
     def _sample_from(self, logits: Tensor, step: Step) -> Wait:
         if self.graphs.samples_on_host:
@@ -264,6 +290,13 @@ class Runner:
             states = state_table(layout, step.state_slots)
         if any(spec.window for spec in groups):
             layout = repeat_first_seen(layout, groups)
+        kept_rows = source_rows = None
+        if self._side_graphs:
+            spare_row = self.setup.limits.max_num_seqs
+            rows = step.sample_rows if step.kept_rows is None else step.kept_rows
+            kept_rows = padded(rows, layout.bucket.num_seqs, fill=spare_row)
+            if step.source_rows is not None:
+                source_rows = padded(step.source_rows, num_tokens, fill=spare_row)
         inputs = StepInputs(
             padded(token_ids, num_tokens),
             padded(layout.positions, num_tokens),
@@ -274,30 +307,34 @@ class Runner:
             adapter_slots,
             states,
             padded(horizons(step), num_tokens) if self._sees_ahead else None,
+            kept_rows,
+            source_rows,
             self.attention.plan(layout),
         )
         return inputs, stages
 
-    def _compiled(self, bucket: Shape, stages: SamplingStages) -> Program | None:
-        for offered, program in self._programs.get(bucket, {}).items():
+    def _program(self, step: Step, inputs: StepInputs[Ints], stages: SamplingStages) -> Program:
+        for offered, program in self._programs.get((step.graph, step.layout.bucket), {}).items():
             if stages in offered:
                 return program
-        return None
+        return self._eager(step, inputs, stages)
 
-    def _eager(self, bucket: Shape, inputs: StepInputs[Ints], stages: SamplingStages) -> Program:
-        return partial(self._run, bucket, layout_of(inputs), stages)
+    def _eager(self, step: Step, inputs: StepInputs[Ints], stages: SamplingStages) -> Program:
+        return partial(self._run, step.graph, step.layout.bucket, layout_of(inputs), stages)
 
     def _compilable(
-        self, program: Program, bucket: Shape, inputs: StepInputs[Ints], stages: SamplingStages
+        self, step: Step, inputs: StepInputs[Ints], stages: SamplingStages
     ) -> StepFunction:
-        graph = self.model.graph
+        graph, bucket = self.model.graph, step.layout.bucket
         state = dict(zip(graph.state, self._caches, strict=True)) | self._rows
+        if self._side_graphs:
+            state |= self._side_graphs.state
         if not self.graphs.samples_on_host:
             state |= {f"sampler.{name}": buffer for name, buffer in self._sampler.state.items()}
         ending = stages, self.graphs.samples_on_host, self.graphs.retains_logits
-        facts = self._backend_class, self.model.key, bucket, layout_of(inputs), ending
+        facts = self._backend_class, self.model.key, step.graph, bucket, layout_of(inputs), ending
         return StepFunction(
-            function=program,
+            function=self._eager(step, inputs, stages),
             upload_size=sum(array.size for array in inputs.flat()),
             weights=graph.weights,
             state=state,
@@ -325,10 +362,22 @@ class Runner:
         )
 
     def _run(
-        self, bucket: Shape, layout: InputLayout, stages: SamplingStages, packed: Tensor
+        self,
+        graph: GraphName,
+        bucket: Shape,
+        layout: InputLayout,
+        stages: SamplingStages,
+        packed: Tensor,
     ) -> dict[str, Tensor]:
         inputs = unpack(layout, packed)
-        return self._results(bucket, inputs, stages, self.model.graph(self._batch(bucket, inputs)))
+        batch = self._batch(bucket, inputs)
+        if self._side_graphs and graph != "model":
+            self._side_graphs.run(graph, batch, inputs)
+            return {"token_ids": inputs.logit_indices + 1}  # nobody reads them
+        outputs = self.model.graph(batch)
+        if self._side_graphs:
+            self._side_graphs.keep(outputs, bucket, inputs)
+        return self._results(bucket, inputs, stages, outputs)
 
     def _results(
         self,
@@ -346,17 +395,18 @@ class Runner:
         samples = self._sample(outputs["logits"], sampling)._asdict()
         return samples | outputs if self.graphs.retains_logits else samples
 
-    def _idle_step(self, bucket: Shape) -> Step:
+    def _idle_step(self, graph: GraphName, bucket: Shape) -> Step:
         layout = idle_layout(bucket, self.setup.block_size, len(self.setup.cache_groups))
-        none = np.empty(0, np.int32)
         return Step(
+            graph=graph,
             layout=layout,
             token_ids=np.zeros_like(layout.positions),
-            logit_indices=none,
-            num_logprobs=none,
-            sample_rows=none,
-            targets=none,
+            logit_indices=_NONE,
+            num_logprobs=_NONE,
+            sample_rows=_NONE,
+            targets=_NONE,
             state_slots=own_state_slots(layout, SPARE_SLOT),
+            source_rows=None if graph == "model" else _NONE,
         )
 
 
@@ -369,6 +419,11 @@ def _threads_for(num_rows: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(num_threads)
+
+
+def _unsampled(step: Step) -> Step:
+    kept_rows = step.sample_rows if step.kept_rows is None else step.kept_rows
+    return replace(step, sample_rows=_NONE, targets=_NONE, num_logprobs=_NONE, kept_rows=kept_rows)
 
 
 def _download(transfers: Transfers, samples: Sequence[Tensor], stages: SamplingStages) -> Wait:

@@ -372,6 +372,7 @@ class Worker:
             num_state_slots=num_slots,
             num_host_snapshots=host.num_snapshots,
             route_layout=route_layout(model, setup),
+            can_replay=bool(num_slots and config.drafting),
             defers_sampling=runner.graphs.retains_logits
             and backend.overlap == place.num_stages == 1,
         )

@@ -45,6 +45,7 @@ class StateSlots:
         self._plans: dict[int, Snapshots] = {}  # by row
         self._planned: set[bytes] = set()
         self._latest: dict[int, tuple[int, int]] = {}  # by row: a number of tokens, and a slot
+        self._trials: dict[int, int] = {}  # by row: the slot for the state after its whole draft
 
     @property
     def has_room(self) -> bool:
@@ -97,6 +98,25 @@ class StateSlots:
         """Where the row's next chunk must end at the latest."""
         return next(iter(self._plans[row]), num_tokens)
 
+    def begin_trials(self, rows: NDArray[np.intp]) -> Ints:
+        """As `advance`, for rows with drafts. Each writes a free slot, and its state stays."""
+        writes = self.pool.allocate(len(rows))
+        self._trials.update(zip(rows.tolist(), writes, strict=True))
+        return np.stack((self._next_reads[rows], writes), axis=1, dtype=np.int32)
+
+    def adopt_trial(self, row: int) -> None:
+        self._release(*{self._own[row], self._next_reads[row]} - {NO_STATE})
+        self._own[row] = self._next_reads[row] = self._trials.pop(row)
+
+    def discard_trial(self, row: int) -> None:
+        if slot := self._trials.pop(row, None):
+            self._release(slot)
+
+    def last_snapshot_within(self, row: int, start: int, stop: int) -> int:
+        """Where the last is due as a row's output grows from `start` to `stop`, or else `start`."""
+        boundary = stop // self._block_size * self._block_size
+        return max(boundary, start) if boundary >= self._due_from[row] else start
+
     def advance(self, rows: NDArray[np.intp], seq_lens: Ints) -> Ints:
         """[num_seqs, 2] The slot that each row reads in a step, and the one that it writes."""
         reads, writes = self._next_reads[rows], self._own[rows]
@@ -138,6 +158,7 @@ class StateSlots:
         self._planned.difference_update(self._plans.pop(row).values())
         self._release(*{self._own[row], self._next_reads[row]} - {NO_STATE})
         self._drop_latest(row)
+        self.discard_trial(row)
 
     def _snapshot_slot(self, row: int, num_tokens: int) -> int | None:
         """A slot for the row's state, if one is free. The row holds it until it has read it."""

@@ -31,7 +31,8 @@ class Acceptance:
         return np.where(self._is_barred[rows], 0, chances)
 
     def add(self, row: int, num_hits: int, num_trials: int) -> None:
-        now = self._batch.num_tokens[row]
+        """Before the row has got the draft's tokens."""
+        now = self._batch.num_tokens[row] + num_hits + 1
         weight = _FADING ** int(now - self._tried_at[row])
         self._hits[row] = self._hits[row] * weight + num_hits
         self._trials[row] = self._trials[row] * weight + num_trials

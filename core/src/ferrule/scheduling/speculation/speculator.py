@@ -13,6 +13,7 @@ from ferrule.worker.protocol import WorkerInfo
 
 from ..builder import StepBuilder, has_bucket, most_that_fit
 from ..cache.block_manager import BlockManager
+from ..cache.state_slots import StateSlots
 from ..sequences import RunningBatch
 from .acceptance import Acceptance
 from .costs import StepCosts
@@ -40,10 +41,15 @@ class Speculator:
     """Only steps of decodes get drafts. While it rests, steps are scheduled as without it."""
 
     def __init__(
-        self, speculation: Speculation, info: WorkerInfo, batch: RunningBatch, blocks: BlockManager
+        self,
+        speculation: Speculation,
+        info: WorkerInfo,
+        batch: RunningBatch,
+        blocks: BlockManager,
+        states: StateSlots | None,
     ) -> None:
         self._proposer, self._max_tokens = speculation
-        self._info, self._batch, self._blocks = info, batch, blocks
+        self._info, self._batch, self._blocks, self._states = info, batch, blocks, states
         self._acceptance, self._costs = Acceptance(batch), StepCosts()
         self._flights: deque[_Flight] = deque()
         self._landed_at = 0.0
@@ -147,6 +153,8 @@ class Speculator:
 
     def _fit(self, rows: NDArray[np.intp], lengths: Ints) -> bool:
         """Every other row keeps a free block, which is all that it can need until these return."""
+        if self._states and np.count_nonzero(lengths) > self._states.pool.num_free:
+            return False
         shape, num_blocks = self._sizes(rows, lengths)
         num_new = np.maximum(num_blocks - self._blocks.num_blocks[rows], 0).sum()
         num_spare = max(self._blocks.num_free - (len(self._batch.sequences) - 1), 0)
