@@ -23,6 +23,8 @@ def test_a_program_can_hold_a_sum_and_a_gather(runtime, monkeypatch):
 
     monkeypatch.setenv("XLA_ALWAYS_ALLREDUCE", "1")
     monkeypatch.setattr(torch.distributed, "new_group", lambda *_, **__: None)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 1)
     device = runtime.torch_xla.device()
     options = Options(placement=Placement(tensor_rank=1, tensor_size=2))
     collectives = XlaCollectives(SimpleNamespace(options=options))
