@@ -1,5 +1,6 @@
 """The backends on others' compilers. Each test runs on those that this environment has."""
 
+import gc
 import importlib
 import os
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import pytest
+import torch
 
 _PACKAGES = {
     "onnx": "ferrule_onnx",
@@ -20,10 +22,11 @@ _PACKAGES = {
 
 
 class Chip(NamedTuple):
-    """`count` is of compilations, by the compiler's own books where it keeps any."""
+    """`count` is of compilations, and `held` of bytes: by its own books, where it keeps any."""
 
     device: str
     count: Callable[[], int]
+    held: Callable[[], int] | None = None
 
     @contextmanager
     def compiling_nothing(self):
@@ -41,7 +44,7 @@ def _onnx(folder):
         _building_each_key_once("ferrule_onnx.backend", "to_onnx"),
         mock.patch.object(ort, "InferenceSession", _counted(ort.InferenceSession)) as sessions,
     ):
-        yield lambda: sessions.count
+        yield Chip("onnx", lambda: sessions.count)
 
 
 @contextmanager
@@ -58,7 +61,11 @@ def _jax(folder):
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     with _building_each_key_once("ferrule_jax.backend", "to_stablehlo"):
-        yield lambda: sum(event.endswith("backend_compile_duration") for event in events)
+        yield Chip(
+            "jax",
+            lambda: sum(event.endswith("backend_compile_duration") for event in events),
+            lambda: sum(array.nbytes for array in jax.live_arrays()),
+        )
     jax.monitoring.unregister_event_duration_listener(listen)
     jax.config.update("jax_compilation_cache_dir", None)
     reset_cache()
@@ -69,7 +76,10 @@ def _xla(folder):
     with mock.patch.dict(os.environ, PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1"):
         from ferrule_xla.runtime import metrics
 
-        yield lambda: metrics.metric_data("CompileTime")[0]
+        def held():
+            return sum(x.nbytes for x in gc.get_objects() if type(x) is torch.Tensor and x.is_xla)
+
+        yield Chip("xla", lambda: metrics.metric_data("CompileTime")[0], held)
 
 
 @contextmanager
@@ -77,7 +87,11 @@ def _hpu(folder, mode):
     from tests.hpu.conftest import installed
 
     with installed(mode, folder) as gaudi:
-        yield lambda: len(gaudi.card.recipes) + len(gaudi.card.traces)
+        yield Chip(
+            "hpu",
+            lambda: len(gaudi.card.recipes) + len(gaudi.card.traces),
+            lambda: gaudi.card.used_bytes if gaudi.card else 0,
+        )
 
 
 def _counted(function):
@@ -118,8 +132,8 @@ def unshared_builds():
 def chip(request, tmp_path_factory):
     device, *mode = request.param.split("-")
     start = {"onnx": _onnx, "jax": _jax, "xla": _xla, "hpu": _hpu}[device]
-    with start(tmp_path_factory.mktemp("caches"), *mode) as count:
-        yield Chip(device, count)
+    with start(tmp_path_factory.mktemp("caches"), *mode) as chip:
+        yield chip
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -135,6 +135,19 @@ def tiny_llama(width=32, vocab_size=64):
     return {f"llama.{key}": value for key, value in settings.items()}, tensors
 
 
+def save_with_its_values(folder, kinds):
+    """A file whose matrices take turns among these types, and one of the same weights in F32."""
+    metadata, dense = tiny_llama(256)
+    kinds, stored = [Type[name] for name in kinds.split()], dict(dense)
+    for seed, name in enumerate(name for name in dense if dense[name].ndim > 1):
+        kind, shape = kinds[seed % len(kinds)], dense[name].shape
+        is_dense = kind in DENSE_TYPES
+        data = gguf.quantize(dense[name], kind) if is_dense else random_blocks(kind, *shape, seed)
+        stored[name], dense[name] = (data, kind), gguf.dequantize(data, kind)
+    metadata["llama.context_length"] = 256
+    return [write(folder / f"{i}.gguf", metadata, t) for i, t in enumerate((stored, dense))]
+
+
 def byte_level_vocabulary(tokenizer, pre):
     """The metadata for a byte-level tokenizer of transformers."""
     saved = json.loads(tokenizer.backend_tokenizer.to_str())

@@ -21,6 +21,7 @@ from tests.gguf.files import (
     converted,
     fused,
     random_blocks,
+    save_with_its_values,
     stored_as,
     tiny_llama,
     tiny_vocabulary,
@@ -142,19 +143,6 @@ def test_queries_of_every_type_come_in_transformers_order(tmp_path, kind):
     heads = gguf.dequantize(data, kind).reshape(8, 32, 256)
     expected = np.concatenate([heads[:, 0::2], heads[:, 1::2]], axis=1).reshape(256, 256)
     np.testing.assert_array_equal(weight.dequantized(torch.float32), expected)
-
-
-def save_with_its_values(folder, kinds):
-    """A file whose matrices take turns among these types, and one of the same weights in F32."""
-    metadata, dense = tiny_llama(256)
-    kinds, stored = [Type[name] for name in kinds.split()], dict(dense)
-    for seed, name in enumerate(name for name in dense if dense[name].ndim > 1):
-        kind, shape = kinds[seed % len(kinds)], dense[name].shape
-        is_dense = kind in DENSE_TYPES
-        data = gguf.quantize(dense[name], kind) if is_dense else random_blocks(kind, *shape, seed)
-        stored[name], dense[name] = (data, kind), gguf.dequantize(data, kind)
-    metadata["llama.context_length"] = 256
-    return [write(folder / f"{i}.gguf", metadata, t) for i, t in enumerate((stored, dense))]
 
 
 def test_types_that_a_backend_lacks_are_dequantised(tmp_path, caplog):

@@ -19,7 +19,9 @@ from ferrule.conformance.reference import ReferenceModel
 from ferrule.conformance.scenarios import batched, cached
 from ferrule.conformance.tiny_models import QWEN2
 from ferrule.worker.discovery import find_record
+from ferrule_jax.backend import JaxBackend
 from ferrule_jax.runtime import JaxMemory
+from tests.kit import feature_table
 from tests.support.logprobs import small_worker
 
 SIZES = {"max_model_len": 256, "max_num_seqs": 8, "max_num_batched_tokens": 16, "max_logprobs": -1}
@@ -97,6 +99,10 @@ def test_metadata_queries_and_telemetry_are_off_before_jax_loads():
     )
     variables = {name: value for name, value in os.environ.items() if name not in names}
     assert subprocess.check_output([sys.executable, "-c", program], env=variables) == b"1 0\n"
+
+
+def test_the_table_of_features_reads_all_that_it_declares():
+    assert feature_table.declared("jax") == feature_table.words_of(JaxBackend(Options()))
 
 
 def test_it_imports_nothing_private():

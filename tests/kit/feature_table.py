@@ -2,14 +2,17 @@
 
 import pkgutil
 import re
+import runpy
+from contextlib import closing
 from pathlib import Path
 
 from ferrule.backend import WEIGHT_FORMATS, Options
 from ferrule.worker.discovery import find_record
 
-PAGE = Path(__file__).parents[2] / "docs" / "backends.md"
+ROOT = Path(__file__).parents[2]
+PAGE = ROOT / "docs" / "backends.md"
 TABLE = re.compile(r"^\| Feature \|.*\n(?:\|.*\n)+", re.M)
-BACKENDS = ("cpu", "cuda", "rocm", "xpu", "hpu", "xla", "onnx")
+BACKENDS = ("cpu", "cuda", "rocm", "xpu", "hpu", "xla", "jax", "onnx")
 ROWS = {
     "[LoRA](lora.md)": {"lora"},
     "[Images](images.md)": {"images"},
@@ -31,15 +34,21 @@ ROWS = {
 _LARGEST_CHIP_BYTES = 2**40
 
 
+def words_of(backend):
+    with closing(backend):
+        return {*backend.features, *backend.weight_formats, *map(str, backend.dtypes)}
+
+
 def declared(name):
     """By its planner, which stands for the backend where its chip or library is missing."""
+    if name == "jax":  # `./run` does not install it, and this file of it needs no JAX
+        path = ROOT / "backends/jax/src/ferrule_jax/declarations.py"
+        return words_of(runpy.run_path(path)["Declarations"](Options()))
     record = find_record(name)
     if record.planner:
-        backend = pkgutil.resolve_name(record.planner)(Options(), _LARGEST_CHIP_BYTES)
+        words = words_of(pkgutil.resolve_name(record.planner)(Options(), _LARGEST_CHIP_BYTES))
     else:
-        backend = pkgutil.resolve_name(record.factory)(Options())
-    words = {*backend.features, *backend.weight_formats, *map(str, backend.dtypes)}
-    backend.close()
+        words = words_of(pkgutil.resolve_name(record.factory)(Options()))
     if name == "cuda":  # its class declares more than the planner that the GPUs share
         words |= pkgutil.resolve_name(record.factory).features
     return words

@@ -111,3 +111,13 @@ def test_the_buckets_reach_every_limit():
 def test_bad_sizes_are_refused_by_name(sizes):
     with pytest.raises(ValueError, match="token_buckets must be a list of positive integers"):
         planning.PlannedBackend(Options(backend_options={"token_buckets": sizes}))
+
+
+def test_dequantize_is_a_flag():
+    def formats(value):
+        options = Options(backend_options={"dequantize": value})
+        return planning.PlannedBackend(options).weight_formats
+
+    assert {"dense"} == formats(True) < formats(False)
+    with pytest.raises(ValueError, match="dequantize must be true or false, not 'no'"):
+        formats("no")

@@ -27,6 +27,9 @@ _DYNAMIC = {aten.nonzero, aten.masked_select, aten._unique2, aten.bincount, aten
 _TAKE_INT64_INDICES = {aten.gather, aten.index_copy_, aten.index_put_, aten.index_select}
 _MAKE_INT64_INDICES = {aten.argmax, aten.topk, aten._to_copy}
 _NO_FLOAT16 = {aten.silu, aten.log1p, aten.index_put_, aten.stack}
+_NO_BYTES = {aten.add, aten.sub, aten.ge, aten.where, aten.stack, aten.split_with_sizes}
+_BITWISE = {aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor, aten.bitwise_left_shift}
+_BITWISE |= {aten.bitwise_right_shift, aten.__lshift__, aten.__rshift__}
 _PRODUCTS = {aten.mm, aten.addmm}
 
 card = None
@@ -161,6 +164,12 @@ class Card(TorchDispatchMode):
             raise RuntimeError(f"{op} uses float64, which the card narrows")
         if torch.float16 in dtypes and name in _NO_FLOAT16:
             raise RuntimeError(f"{op} has no float16 kernel")
+        if torch.float8_e4m3fn in dtypes:
+            raise RuntimeError(f"{op} uses torch's e4m3, and a Gaudi 2's ends at 240")
+        if dtypes & {torch.uint8, torch.int8} and name in _NO_BYTES:
+            raise RuntimeError(f"{op} has no kernel for bytes")
+        if torch.int16 in dtypes and name in _BITWISE:
+            raise RuntimeError(f"{op} has no int16 kernel")
         if torch.int64 in dtypes and not op.is_view:
             takes_indices = name in _TAKE_INT64_INDICES or op.namespace == "hpu"
             is_index = takes_indices and inputs[0].dtype != torch.int64

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from ferrule.backend import (
+    WEIGHT_FORMATS,
     Attention,
     Backend,
     Buffers,
     Collectives,
     Graph,
     Graphs,
+    Linear,
     Memory,
     Options,
     Region,
@@ -27,13 +29,14 @@ from .attention import FlatAttention
 from .bridge import Bridge
 from .graphs import Recipes
 from .kernels import select_kernel
-from .regions import CompiledLayer, CompiledSampler
+from .regions import CompiledHead, CompiledLayer, CompiledSampler
 from .settings import OPTION_NAMES, Settings, read_settings
 
 
 class HpuBackend(Backend):
     device = torch.device("hpu")
     dtypes = (torch.bfloat16, torch.float32)  # the bridge has no SiLU in float16
+    weight_formats = Backend.weight_formats | {*WEIGHT_FORMATS}
     features = Backend.features | {"parallel", "lora", "pooling", "recurrent"}
     features |= {"weight_updates", "processed_logprobs"}
     features |= {"attention_sinks", "chunked_attention", "latent_attention"}
@@ -45,6 +48,8 @@ class HpuBackend(Backend):
     def __init__(self, options: Options, bridge: Bridge | None = None) -> None:
         super().__init__(options)
         self._settings = read_settings(options.backend_options, os.environ)
+        if self._settings.dequantize:
+            self.weight_formats = Backend.weight_formats
         self._bridge = bridge or Bridge()
         self._bridge.start(options.placement.device_index)
 
@@ -54,6 +59,8 @@ class HpuBackend(Backend):
         if isinstance(module, Region):
             module.lower_ops(lambda op: select_kernel(op, self._bridge))
             return CompiledLayer(module, setup, self._bridge)
+        if type(module) is Linear and module.weight.format in WEIGHT_FORMATS:
+            return CompiledHead(module, setup, self._bridge)
         return select_kernel(module, self._bridge)
 
     def buffers(self) -> Buffers:

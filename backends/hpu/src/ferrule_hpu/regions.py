@@ -1,4 +1,4 @@
-"""The pieces that a step is cut into: a layer, and the sampler.
+"""The pieces that a step is cut into: a layer, a quantised head, and the sampler.
 
 The graph compiler's time and memory grow with a graph, and it can fail on a whole model. Layers
 are alike, so one recipe serves them all, and the sampler's serves every bucket of its batch size.
@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ferrule.backend import Region, Sampler, Samples, Sampling, Setup
+from ferrule.backend import Linear, Region, Sampler, Samples, Sampling, Setup
 
 from .bridge import Bridge
 
@@ -21,6 +21,17 @@ class CompiledLayer(nn.Module):
 
     def forward(self, *inputs: Any) -> Any:
         return self._run(self._region, *inputs)
+
+
+class CompiledHead(nn.Module):
+    """For a quantised one, whose decoding would otherwise run one unfused op at a time."""
+
+    def __init__(self, head: Linear, setup: Setup, bridge: Bridge) -> None:
+        super().__init__()
+        self._head, self._run = head, _one_graph(Linear.forward, setup, bridge)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._run(self._head, x)
 
 
 class CompiledSampler(Sampler):

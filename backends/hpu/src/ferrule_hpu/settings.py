@@ -39,7 +39,7 @@ _RETIRED = {
     "VLLM_FUSED_BLOCK_SOFTMAX*": "the softmax of decodes is in plain ops",
     "VLLM_FUSEDSDPA_SLIDE_THLD": "a window is always part of the mask",
     "VLLM_ROW_PARALLEL_*": "a sum across cards is never cut into chunks",
-    "QUANT_CONFIG": "this backend has no FP8",
+    "QUANT_CONFIG": "matmuls are never in FP8; for FP8 weights, use quantization='fp8'",
     "VLLM_*_BUCKET_*": f"only {', '.join(DIMENSIONS).upper()} have a MIN, STEP and MAX",
 }
 
@@ -62,6 +62,7 @@ class Settings:
     skip_warmup: bool = False
     prompt_use_fusedsdpa: bool = True
     fp32_softmax: bool = True
+    dequantize: bool = False
 
 
 class _Kind(NamedTuple):
@@ -86,6 +87,7 @@ _KINDS = {
     "skip_warmup": _FLAG,
     "prompt_use_fusedsdpa": _FLAG,
     "fp32_softmax": _FLAG,
+    "dequantize": _FLAG,
 }
 OPTION_NAMES = frozenset(_KINDS)
 

@@ -7,9 +7,11 @@ from importlib.metadata import version
 from torch import nn
 
 from ferrule.backend import (
+    WEIGHT_FORMATS,
     AheadOfTime,
     Buckets,
     Graph,
+    Linear,
     Program,
     Setup,
     StepFunction,
@@ -27,12 +29,15 @@ from .convert import to_stablehlo
 from .declarations import PLATFORMS, Declarations
 from .experts import JaxExperts
 from .runtime import Arrays, JaxMemory, JaxTransfers, load
+from .weights import PackedWeight
 
 
 class JaxBackend(Declarations):
     def lower(self, module: nn.Module, setup: Setup) -> nn.Module:
         if isinstance(module, Graph):
             return lower_layers(chunk_scans(module), partial(self.lower, setup=setup))
+        if type(module) is Linear and module.weight.format in WEIGHT_FORMATS:
+            module.weight = PackedWeight(module.weight.data, module.weight.format)
         return JaxExperts(module) if TiledExperts.covers(module) else module
 
     def buffers(self) -> Arrays:

@@ -1,5 +1,7 @@
 """Experts in a loop, which runs only the tiles in use and copies no weights."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import torch
@@ -8,9 +10,11 @@ from torch import Tensor
 
 from ferrule.backend import TiledExperts, Weight
 
+from .weights import decode
+
 torch.library.define(
     "ferrule_jax::grouped_matmul",
-    "(Tensor tiles, Tensor matrices, Tensor experts, Tensor count) -> Tensor",
+    "(Tensor tiles, Tensor matrices, Tensor experts, Tensor count, str format) -> Tensor",
 )
 torch.library.register_fake(
     "ferrule_jax::grouped_matmul",
@@ -21,13 +25,17 @@ torch.library.register_fake(
 class JaxExperts(TiledExperts):
     def matmul(self, tiles: Tensor, weight: Weight, experts: Tensor, count: Tensor) -> Tensor:
         matrices = weight.data.unflatten(0, (self.op.spec.num_experts, -1))
-        return torch.ops.ferrule_jax.grouped_matmul(tiles, matrices, experts, count)
+        return torch.ops.ferrule_jax.grouped_matmul(tiles, matrices, experts, count, weight.format)
 
 
-@jax.jit
-def grouped_matmul(tiles: Array, matrices: Array, experts: Array, count: Array) -> Array:
+@partial(jax.jit, static_argnames="format")
+def grouped_matmul(
+    tiles: Array, matrices: Array, experts: Array, count: Array, format: str
+) -> Array:
+    dtype = getattr(torch, tiles.dtype.name)
+
     def multiply(tile: Array, results: Array) -> Array:
-        x, matrix = tiles[tile], matrices[experts[tile]]
+        x, matrix = tiles[tile], decode(matrices[experts[tile]], format, dtype)
         y = jnp.einsum("ti,oi->to", x, matrix, preferred_element_type=jnp.float32)
         return results.at[tile].set(y.astype(results.dtype))
 

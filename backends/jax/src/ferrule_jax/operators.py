@@ -8,9 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .attention import paged_attention
 from .dtypes import jax_dtype
-from .experts import grouped_matmul
 
 Rule = Callable[..., Any]
 
@@ -121,6 +119,7 @@ _OTHERS: dict[str, Rule] = {
     "bitwise_and.Tensor bitwise_and.Scalar __and__.Tensor __and__.Scalar": jnp.bitwise_and,
     "bitwise_or.Tensor bitwise_or.Scalar __or__.Tensor __or__.Scalar": jnp.bitwise_or,
     "bitwise_xor.Tensor bitwise_xor.Scalar __xor__.Tensor __xor__.Scalar": jnp.bitwise_xor,
+    "bitwise_left_shift.Tensor __lshift__.Scalar": jnp.left_shift,
     "bitwise_right_shift.Tensor __rshift__.Scalar": jnp.right_shift,
     **{name: getattr(jnp, name) for name in ("bitwise_not", "logical_and", "logical_not")},
     "where.self where.ScalarSelf where.ScalarOther where.Scalar": jnp.where,
@@ -174,6 +173,4 @@ RULES: dict[str, Rule] = {
     **{op: _widened(rule) for names, rule in _ARITHMETIC.items() for op in _overloads(names)},
     **{op: rule for names, rule in _OTHERS.items() for op in _overloads(names)},
     str(operator.getitem): operator.getitem,
-    "ferrule_jax.paged_attention.default": paged_attention,
-    "ferrule_jax.grouped_matmul.default": grouped_matmul,
 }

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ferrule.backend import (
+    WEIGHT_FORMATS,
     Backend,
     Buckets,
     Graph,
@@ -24,22 +25,26 @@ from ferrule.backend import (
 
 PROGRAM_BYTES = 2**29  # a TPU keeps the programs' code in the same memory
 _PROMPT_SEQS = 32  # the sequences in a step with a prompt, and the prompt tokens that it can score
+_BUCKET_OPTIONS = frozenset({"decode_buckets", "token_buckets", "context_buckets"})
 
 
 class PlannedBackend(Backend):
     device = torch.device("meta")
     dtypes = (torch.bfloat16, torch.float32)
+    weight_formats = Backend.weight_formats | {*WEIGHT_FORMATS}
     features = Backend.features | {"parallel", "lora", "pooling", "recurrent"}
     features |= {"weight_updates", "processed_logprobs"}
     features |= {"attention_sinks", "chunked_attention", "latent_attention"}
-    option_names = frozenset({"decode_buckets", "token_buckets", "context_buckets"})
+    option_names = _BUCKET_OPTIONS | {"dequantize"}
     max_num_batched_tokens = 512
     max_num_seqs = 64
     pads_pooling = True
 
     def __init__(self, options: Options, memory_bytes: int = 0) -> None:
         super().__init__(options)
-        for name in self.option_names & options.backend_options.keys():
+        if options.flag("dequantize"):
+            self.weight_formats = Backend.weight_formats
+        for name in _BUCKET_OPTIONS & options.backend_options.keys():
             sizes = options.backend_options[name]
             is_list = isinstance(sizes, list | tuple) and len(sizes) > 0
             if not is_list or not all(type(size) is int and size > 0 for size in sizes):

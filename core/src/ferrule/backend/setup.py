@@ -78,6 +78,12 @@ class Options:
     processed_logprobs: bool = False
     routed_experts: bool = False
 
+    def flag(self, name: str, default: bool = False) -> bool:
+        """That one of `backend_options`, which must be true or false."""
+        if not isinstance(value := self.backend_options.get(name, default), bool):
+            raise ValueError(f"backend_options: {name} must be true or false, not {value!r}")
+        return value
+
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:

@@ -10,8 +10,8 @@ from torch import Tensor
 from ferrule.backend import WEIGHT_FORMATS, Weight
 from ferrule.backend.formats.bits import from_bytes, pack, to_bytes, unpack
 from ferrule.backend.formats.blocks import weight_format
-from ferrule.backend.formats.ggml import half
 from ferrule.backend.formats.grouped import fp4_blocks, table_blocks
+from ferrule.backend.formats.numbers import half
 
 
 class Holder(NamedTuple):

@@ -30,11 +30,5 @@ def to_bytes(numbers: Tensor) -> Tensor:
     return from_bytes(numbers, torch.uint8)
 
 
-def look_up(table: tuple[int, ...], codes: Tensor) -> Tensor:
-    """In float32."""
-    values = torch.tensor(table, dtype=torch.float32, device=codes.device)
-    return values.index_select(0, codes.flatten().int()).view(codes.shape)
-
-
 def inverse(scales: Tensor) -> Tensor:
     return torch.where(scales == 0, 0, scales.reciprocal())

@@ -24,7 +24,8 @@ class WeightFormat:
     Attributes:
         decode: From [num_blocks, num_bytes] uint8 to the blocks' values in float32, in their order.
             For those in `WEIGHT_FORMATS` it is a pure function of static shapes, which a compiler
-            can trace. A kernel may round its other operand to 8 bits.
+            can trace. Those also take the bytes widened to int32, and then use only arithmetic in
+            int32 and float32. A kernel may round its other operand to 8 bits.
         encode: From [num_blocks, num_values] float32 to the nearest blocks, if Ferrule can.
         table: If its codes are not integers or e4m3, the integers that they are in proportion to.
     """
@@ -37,6 +38,9 @@ class WeightFormat:
 
     def row_bytes(self, width: int) -> int:
         return width // self.num_values * self.num_bytes
+
+    def width(self, row_bytes: int) -> int:
+        return row_bytes // self.num_bytes * self.num_values
 
 
 def _integers(num_bits: int, group: int) -> WeightFormat:
@@ -107,7 +111,7 @@ def weight_format(name: str) -> WeightFormat:
 def dequantize(data: Tensor, name: str, dtype: torch.dtype) -> Tensor:
     """[num_rows, row_bytes] uint8 to [num_rows, width], on the same device."""
     format = weight_format(name)
-    width = data.shape[1] // format.num_bytes * format.num_values
+    width = format.width(data.shape[1])
     result = data.new_empty((len(data), width), dtype=dtype)
     for rows in chunks(len(data), width, data.device):
         result[rows] = format.decode(data[rows].reshape(-1, format.num_bytes)).view(-1, width)

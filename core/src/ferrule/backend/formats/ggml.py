@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from .bits import from_bytes, inverse, look_up, pack, to_bytes, unpack
+from .bits import inverse, pack, to_bytes, unpack
+from .numbers import half, int8, look_up
 
 IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
@@ -25,7 +26,7 @@ def encode_q4_0(x: Tensor) -> Tensor:
 
 def decode_q8_0(blocks: Tensor) -> Tensor:
     scale, codes = blocks.split([2, 32], 1)
-    return codes.view(torch.int8).float().mul_(half(scale))
+    return int8(codes).mul_(half(scale))
 
 
 def decode_q4_0(blocks: Tensor) -> Tensor:
@@ -71,7 +72,7 @@ def decode_q5_k(blocks: Tensor) -> Tensor:
 def decode_q6_k(blocks: Tensor) -> Tensor:
     low, high, steps, scale = blocks.split([128, 64, 16, 2], 1)
     codes = unpack(low, 4, 64) | unpack(high, 2, 32) << 4
-    scales = half(scale) * steps.view(torch.int8)
+    scales = half(scale) * int8(steps)
     return codes.view(-1, 16, 16).float().sub_(32).mul_(scales[..., None])
 
 
@@ -82,10 +83,6 @@ def decode_with_gguf(name: str, blocks: Tensor) -> Tensor:
     row = blocks.reshape(1, -1).numpy(force=True)
     values = gguf.quants.dequantize(row, gguf.GGMLQuantizationType[name.upper()])
     return torch.from_numpy(values).to(blocks.device)
-
-
-def half(pairs: Tensor) -> Tensor:
-    return from_bytes(pairs, torch.float16).float()
 
 
 def _scale_and_shift(head: Tensor, codes: Tensor) -> Tensor:

@@ -5,10 +5,12 @@ layout says otherwise, codes of 4 bits lie in order, the first in a byte's low h
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from . import fp8
-from .bits import from_bytes, inverse, look_up, pack, to_bytes, unpack
+from .bits import inverse, pack, to_bytes, unpack
+from .numbers import e4m3, halved_e8m0, int8, look_up, single
 
 FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 """Twice the value of each e2m1 code."""
@@ -24,7 +26,7 @@ def integer_blocks(num_bits: int, codes: Tensor, scales: Tensor, zeros: Tensor) 
 
 
 def decode_integers(num_bits: int, blocks: Tensor) -> Tensor:
-    scales = (from_bytes(blocks[:, :4], torch.int32) & -256).view(torch.float32)
+    scales = single(F.pad(blocks[:, 1:4], (1, 0)))
     return unpack(blocks[:, 4:], num_bits).float().sub_(blocks[:, :1]).mul_(scales)
 
 
@@ -42,7 +44,7 @@ def fp8_blocks(codes: Tensor, scales: Tensor) -> Tensor:
 
 
 def decode_fp8(blocks: Tensor) -> Tensor:
-    return e4m3(blocks[:, 4:]).mul_(from_bytes(blocks[:, :4], torch.float32))
+    return e4m3(blocks[:, 4:]).mul_(single(blocks[:, :4]))
 
 
 def encode_fp8(x: Tensor) -> Tensor:
@@ -71,7 +73,7 @@ def fp4_blocks(codes: Tensor, scales: Tensor, factors: Tensor) -> Tensor:
 
 def decode_fp4(blocks: Tensor) -> Tensor:
     factors, scales, codes = blocks.split([4, 4, 32], 1)
-    return _scale_runs(FP4, codes, e4m3(scales) * from_bytes(factors, torch.float32) / 2)
+    return _scale_runs(FP4, codes, e4m3(scales) * single(factors) / 2)
 
 
 def encode_fp4(x: Tensor) -> Tensor:
@@ -88,23 +90,11 @@ def table_blocks(packed: Tensor, steps: Tensor, factors: Tensor) -> Tensor:
 
 def decode_table(table: tuple[int, ...], blocks: Tensor) -> Tensor:
     factors, steps, codes = blocks.split([4, 16, 128], 1)
-    return _scale_runs(table, codes, steps.view(torch.int8) * from_bytes(factors, torch.float32))
-
-
-def e4m3(codes: Tensor) -> Tensor:
-    """By way of float16's bits, so that a device needs no FP8 type."""
-    halves = codes.view(torch.int8).short() << 7 & ~0x4000
-    return halves.view(torch.float16).float().mul_(256)
-
-
-def halved_e8m0(codes: Tensor) -> Tensor:
-    """Half of each, to go with `FP4`. The two least are subnormal."""
-    codes = codes.int()
-    return torch.where(codes < 2, codes + 1 << 21, codes - 1 << 23).view(torch.float32)
+    return _scale_runs(table, codes, int8(steps) * single(factors))
 
 
 def _scale_runs(table: tuple[int, ...], packed: Tensor, scales: Tensor) -> Tensor:
-    return look_up(table, unpack(packed, 4)).unflatten(1, (-1, 16)).mul_(scales[..., None])
+    return look_up(table, unpack(packed, 4).unflatten(1, (-1, 16))).mul_(scales[..., None])
 
 
 def _nearest_e2m1(x: Tensor) -> Tensor:

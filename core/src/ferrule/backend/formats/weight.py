@@ -1,12 +1,15 @@
 """A matrix in any format."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from . import fp8
 from .blocks import WEIGHT_FORMATS, dequantize, quantize
+
+DECODED_AT_ONCE = 2**25
+"""Values. Where a compiler fuses nothing, each takes several words of memory on its way."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,12 +32,33 @@ class Weight:
         return self.data.nbytes + (0 if self.scales is None else self.scales.nbytes)
 
     def dequantized(self, dtype: torch.dtype) -> Tensor:
-        """The dense matrix that it stands for."""
+        """The dense matrix that it stands for. Inside a step, use `decoded`."""
         if self.format == "dense":
             return self.data.to(dtype)
         if self.scales is not None:
             return (self.data.float() * self.scales[:, None]).to(dtype)
         return dequantize(self.data, self.format, dtype)
+
+    def decoded(self, dtype: torch.dtype) -> Tensor:
+        """The same, by operators that any chip has, for its compiler to fuse."""
+        if self.format not in WEIGHT_FORMATS:
+            return self.dequantized(dtype)
+        format = WEIGHT_FORMATS[self.format]
+        parts = [
+            format.decode(run.data.int().reshape(-1, format.num_bytes))
+            .to(dtype)
+            .reshape(len(run.data), -1)
+            for run in self.runs()
+        ]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+    def runs(self) -> list["Weight"]:
+        """Its rows, in runs that are small enough to be decoded at once."""
+        if self.format not in WEIGHT_FORMATS:
+            return [self]
+        step = max(DECODED_AT_ONCE // WEIGHT_FORMATS[self.format].width(self.data.shape[1]), 1)
+        starts = range(0, len(self.data), step)
+        return [replace(self, data=self.data[start : start + step]) for start in starts]
 
 
 def empty_weight(

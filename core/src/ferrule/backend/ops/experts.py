@@ -143,14 +143,14 @@ class ExpertMLP(nn.Module):
 
     def forward(self, x: Tensor, shares: Tensor) -> Tensor:
         count = self.spec.num_experts
-        both = F.linear(x, self.up.dequantized(x.dtype)).unflatten(1, (count, 2, -1))
+        both = F.linear(x, self.up.decoded(x.dtype)).unflatten(1, (count, 2, -1))
         if self.spec.scales_input:
             both, shares = both * shares[..., None, None], (shares != 0).float()
         if self.up_bias is not None:
             both = both + self.up_bias.view(count, 2, -1)
         inner = self._gated(both[:, :, 0], both[:, :, 1])
         inner = torch.where(shares[..., None] == 0, 0, inner * shares[..., None]).to(x.dtype)
-        down = self.down.dequantized(x.dtype).unflatten(0, (count, -1))
+        down = self.down.decoded(x.dtype).unflatten(0, (count, -1))
         y = torch.bmm(inner.transpose(0, 1), down.mT).sum(dim=0)
         if self.down_bias is None:
             return y

@@ -45,7 +45,7 @@ class Embedding(nn.Module):
 
     def _rows(self, rows: Tensor) -> Tensor:
         stored = Weight(self.weight.data.index_select(0, rows), self.weight.format)
-        x = stored.dequantized(self.dtype)
+        x = stored.decoded(self.dtype)
         return x if self.spec.scale == 1 else x * self.spec.scale
 
 
@@ -89,7 +89,10 @@ class Linear(nn.Module):
         if self.weight.format == "fp8":
             assert self.weight.scales is not None
             return fp8.linear(x, self.weight.data, self.weight.scales, self.bias)
-        return F.linear(x, self.weight.dequantized(x.dtype), self.bias)
+        if len(runs := self.weight.runs()) == 1:
+            return F.linear(x, self.weight.decoded(x.dtype), self.bias)
+        y = torch.cat([F.linear(x, run.decoded(x.dtype)) for run in runs], dim=-1)
+        return y if self.bias is None else y + self.bias
 
 
 class JoinedLinear(nn.Module):

@@ -5,7 +5,7 @@ from typing import TypeGuard
 import torch
 from torch import Tensor, nn
 
-from ..formats.weight import Weight
+from ..formats.weight import DECODED_AT_ONCE, Weight
 from ..ops.experts import ExpertMLP
 from ..ops.pointwise import ACTIVATIONS
 from .indices import numbers, take_rows
@@ -37,13 +37,14 @@ class TiledExperts(nn.Module):
         `experts` is [num_tiles] int32. Only the first `count` tiles, an int32 scalar, are read.
         """
         num_rows = len(weight.data) // self.op.spec.num_experts
-        at_once = max(_MAX_GATHERED_VALUES // (num_rows * tiles.shape[2]), 1)
+        most = _MAX_GATHERED_VALUES if weight.format == "dense" else DECODED_AT_ONCE
+        at_once = max(most // (num_rows * tiles.shape[2]), 1)
         results = []
         for start in range(0, len(tiles), at_once):
             own = Weight(
                 self._of_experts(weight.data, experts[start : start + at_once]), weight.format
             )
-            matrices = own.dequantized(tiles.dtype).unflatten(0, (-1, num_rows))
+            matrices = own.decoded(tiles.dtype).unflatten(0, (-1, num_rows))
             results.append(tiles[start : start + at_once] @ matrices.mT)
         return torch.cat(results)
 
@@ -51,8 +52,9 @@ class TiledExperts(nn.Module):
         op, spec = self.op, self.op.spec
         num_active = min(spec.num_active, spec.num_experts)
         gathers = type(self).matmul is TiledExperts.matmul
-        if gathers and len(x) <= _FREE_ROWS and len(x) * num_active >= spec.num_experts:
-            return op(x, shares)  # most experts are chosen, and it reads each once with no copy
+        most_are_chosen = len(x) <= _FREE_ROWS and len(x) * num_active >= spec.num_experts
+        if gathers and most_are_chosen and op.up.format == op.down.format == "dense":
+            return op(x, shares)  # it reads each once, with no copy
 
         chosen = shares.abs().topk(num_active).indices
         picked = shares.gather(1, chosen)[..., None]

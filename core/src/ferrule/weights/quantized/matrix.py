@@ -14,7 +14,8 @@ from torch import Tensor
 
 from ferrule.backend import WEIGHT_FORMATS, Weight
 from ferrule.backend.formats import fp8, grouped
-from ferrule.backend.formats.bits import look_up, unpack
+from ferrule.backend.formats.bits import unpack
+from ferrule.backend.formats.numbers import e4m3, halved_e8m0, look_up
 
 ALL = 2**40
 """The rows or columns that an entry covers, if it covers all. Every size of block divides it."""
@@ -215,11 +216,11 @@ class QuantizedMatrix:
         codes, scales = self.codes.read(self.rows, self.columns, device), by_column(self.scales)
         match self.coding.kind:
             case "fp8":
-                values = grouped.e4m3(codes) * scales.float()
+                values = e4m3(codes) * scales.float()
             case "mxfp4":
-                values = look_up(grouped.FP4, codes) * grouped.halved_e8m0(scales)
+                values = look_up(grouped.FP4, codes) * halved_e8m0(scales)
             case "nvfp4":
-                scales = grouped.e4m3(scales) * by_column(self.factors)
+                scales = e4m3(scales) * by_column(self.factors)
                 values = look_up(grouped.FP4, codes) * (scales / 2)
             case _:
                 values = (codes.float() - by_column(self.zeros)) * scales.float()
