@@ -17,6 +17,7 @@ from ferrule.worker.protocol import SamplerSettings, WorkerConfig
 from ferrule.worker.worker import Worker
 from ferrule_hpu.bridge import Bridge
 from ferrule_hpu.kernels import select_kernel
+from tests.gguf.files import save_with_its_values
 from tests.support.logprobs import greedy_completions, random_prompts, rows_of
 from tests.support.odd_model import on_the_references, save_odd_model
 from tests.support.ranks import assert_same, exercise
@@ -115,6 +116,15 @@ def test_any_graph_runs_with_no_break_and_no_late_compilation(gaudi, tmp_path, m
         assert_same([exercise(worker)], expected)
     # In each of two buckets: three unlike layers, and the sampler.
     assert len(gaudi.card.traces) == (0 if gaudi.card.is_lazy else 8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gaudi", ["eager"], indirect=True)
+def test_decoding_breaks_no_graph(gaudi, tmp_path):
+    stored, _ = save_with_its_values(tmp_path, "Q4_K")
+    with start(stored):
+        # In each of two buckets: all layers, the head and the sampler.
+        assert (len(gaudi.card.traces), gaudi.card.fallbacks) == (6, {})
 
 
 def test_a_deeper_model_compiles_nothing_more(gaudi, llama):

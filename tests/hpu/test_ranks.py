@@ -12,6 +12,8 @@ from ferrule_hpu.settings import read_settings
 from tests.support.ranks import assert_same, job, run_alone, run_split
 from tests.support.tiny_models import save_tiny
 from tests.support.unusual_types import TYPES, assert_runs_the_type
+from tests.weights.loading import EXACT
+from tests.weights.writers import FORMATS, save_quantized
 
 # Two buckets: decodes of 4, and prompts of 32.
 FEW = {"decode_bs_bucket_min": 4, "decode_bs_bucket_max": 4, "prompt_query_bucket_max": 32}
@@ -31,6 +33,21 @@ def test_two_cards_answer_as_the_processor_does(gaudi, llama, num_stages):
     env = {"FAKE_GAUDI_CARDS": "4"}
     outcomes = run_split({"llama": config}, tensor_size=2, num_stages=num_stages, env=env)
     assert_same(outcomes["llama"], run_alone(job(llama)))
+
+
+@pytest.mark.slow
+def test_two_cards_share_packed_weights(gaudi, tmp_path):
+    """A card's heads are half of a group."""
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 256, "intermediate_size": 128}
+    dense = save_tiny(tmp_path / "dense", "qwen3_moe", **sizes, head_dim=32)
+    names, options = ("awq", "gptq-desc-act", "fp8-by-block"), {"backend_options": FEW}
+    jobs = {
+        name: job(stored, device="hpu", options=options, num_blocks=8)
+        for name in names
+        for stored, _ in [save_quantized(dense, tmp_path / name, FORMATS[name])]
+    }
+    for name, outcomes in run_split(jobs, tensor_size=2, env={"FAKE_GAUDI_CARDS": "2"}).items():
+        assert_same(outcomes, run_alone(job(jobs[name].source.name, options=EXACT)))
 
 
 @pytest.mark.parametrize("name", ["gemma3", "phimoe", "opt-350m"])
