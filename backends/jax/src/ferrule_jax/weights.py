@@ -12,12 +12,13 @@ from ferrule.backend import WEIGHT_FORMATS, Weight
 
 from .translator import translate
 
-torch.library.define("ferrule_jax::decode", "(Tensor data, str format, ScalarType dtype) -> Tensor")
 
-
-@torch.library.register_fake("ferrule_jax::decode")
-def _(data: Tensor, format: str, dtype: torch.dtype) -> Tensor:
+def _decoded_like(data: Tensor, format: str, dtype: torch.dtype) -> Tensor:
     return data.new_empty(len(data), WEIGHT_FORMATS[format].width(data.shape[1]), dtype=dtype)
+
+
+torch.library.define("ferrule_jax::decode", "(Tensor data, str format, ScalarType dtype) -> Tensor")
+torch.library.register_fake("ferrule_jax::decode", _decoded_like)
 
 
 class PackedWeight(Weight):
