@@ -205,7 +205,6 @@ def with_tensor(name, tensor):
         ({"use_next_years": True, "peft_version": "1.0.0"}, "use_next_years"),
         (with_tensor("base_model.model.lm_head.weight", torch.ones(259, 128)), "trained in full"),
         (with_tensor(f"{EMBEDDING}.base_layer.weight", torch.ones(260, 128)), "is [260, 128]"),
-        ({"target_parameters": ["mlp.experts.down_proj"]}, "target_parameters"),
         ({"r": 4}, "config and weights belong together"),
         ({"r": 0}, "a rank of 0"),
         ({"lora_alpha": "16"}, "'16' in lora_alpha"),

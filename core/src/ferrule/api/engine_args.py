@@ -222,6 +222,9 @@ class EngineArgs:
     max_image_pixels: int = option(2**26, _size, "most pixels in an image")
 
     enable_lora: bool = option(False, checks.flag, "let requests name LoRA adapters")
+    enable_expert_lora: bool = option(
+        False, checks.flag, "let adapters change experts and routers too, which slows all requests"
+    )
     max_loras: int = option(1, _size, "most adapters on the device, and so in one step")
     max_lora_rank: int = option(16, _size, "highest rank of an adapter")
     max_cpu_loras: int | None = option(None, _size, "most adapters kept in the host's memory")
@@ -320,6 +323,8 @@ class EngineArgs:
                 "convert and pooler_config are for runner='pooling'; leave them or runner out",
                 "runner",
             )
+        if self.enable_expert_lora and not self.enable_lora:
+            raise checks.InputError("enable_expert_lora needs enable_lora=True", "enable_lora")
         if self.max_cpu_loras and self.max_cpu_loras < self.max_loras:
             limit = f"at least max_loras, which is {self.max_loras}"
             raise checks.invalid("max_cpu_loras", self.max_cpu_loras, limit)
@@ -425,6 +430,7 @@ def worker_config(args: EngineArgs) -> WorkerConfig:
             expert_parallel=args.enable_expert_parallel,
             num_adapter_slots=args.max_loras if args.enable_lora else 0,
             max_adapter_rank=args.max_lora_rank,
+            adapts_experts=args.enable_expert_lora,
             processed_logprobs=args.logprobs_mode == "processed_logprobs",
             routed_experts=args.enable_return_routed_experts,
         ),

@@ -61,6 +61,7 @@ class Options:
         placement: It is the default unless the backend has the feature "parallel".
         num_adapter_slots: `max_loras`, or 0 with LoRA off, as it is unless the backend has the
             feature "lora".
+        adapts_experts: With LoRA, routers have slots too, and experts run a reference with slots.
         processed_logprobs: The core reports the logprobs that tokens were sampled with.
         routed_experts: The graph also gives each router's shares, and programs the chosen experts.
     """
@@ -75,6 +76,7 @@ class Options:
     placement: Placement = field(default_factory=Placement)
     num_adapter_slots: int = 0
     max_adapter_rank: int = 16
+    adapts_experts: bool = False
     processed_logprobs: bool = False
     routed_experts: bool = False
 

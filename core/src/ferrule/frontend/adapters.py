@@ -116,7 +116,9 @@ class Adapters:
         try:
             if stamp != self._pinned.get(key, stamp):
                 raise ValueError("its files have changed since the start; start again")
-            adapter = read_adapter(source, targets, args.max_lora_rank, info.dtype, base)
+            adapter = read_adapter(
+                source, targets, args.max_lora_rank, info.dtype, base, info.expert_targets
+            )
             if stamp != stamp_of(path):
                 raise ValueError("it was being saved while it was read; try again")
         except (ValueError, OSError) as error:

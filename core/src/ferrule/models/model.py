@@ -23,6 +23,7 @@ from ferrule.backend.graph.lowering import lower_graph
 from ferrule.weights.checkpoint import Checkpoint, ShapesOnly, stamp_of
 
 from .adapters import AdapterSlots
+from .expert_adapters import AdaptedExpertMLP
 from .family import Family, ImageEncoder
 from .partition import Partition
 from .passes.join import join_matmuls
@@ -191,10 +192,16 @@ def load_weights(
 ) -> None:
     editor.weights = weights.buffers
     for node in Progress(list(editor.nodes), "Loading ops", unit="op", disable=not show_progress):
-        if adapters and (adapt := adapters.adapt(node.op)):
+        if adapters and (adapt := adapters.adapt(node)):
             editor.append_to(node, adapt, node.inputs[0], editor.input("adapter_slots"))
             weights.name(f"{node.name}.lora_down", adapt.down)
             weights.name(f"{node.name}.lora_up", adapt.up)
+        slots = adapters.adapt_experts(node) if adapters else None
         node.op = weights.load(node.op, node.name)
+        if slots:
+            node.op = AdaptedExpertMLP(node.op, slots)
+            editor.rewire(node, inputs=(*node.inputs, editor.input("adapter_slots")))
+            for name, buffer in slots._asdict().items():
+                weights.name(f"{node.name}.lora_{name}", buffer)
         node.work = (Work.of(node.op, node.name),)
     weights.convert.report()

@@ -124,11 +124,15 @@ class UnloadedExperts:
 
     Attributes:
         ups: For each expert in turn, the pieces of its gate and then of its up.
+        first_expert, own_inner: What a rank has of the whole, where that is not all. The rest of
+            its `inner_size` is padding.
     """
 
     spec: ExpertMLPSpec
     ups: Sequence[Matrix]
     downs: Sequence[Matrix]
+    first_expert: int = 0
+    own_inner: range | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,21 +3,20 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from reprlib import repr as brief
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from .adapter import Adapter, Factors, Piece
+from .adapter import Adapter, ExpertSizes, Factors, Floats, Piece, SavedFactors, SavedTensor
 from .peft_base import holds_matrix, names_one_model
 from .peft_config import PeftConfig
+from .peft_experts import layer_of, stack_layer
 from .source import ModelSource
 
 logger = logging.getLogger(__name__)
@@ -33,6 +32,7 @@ _BASE_WEIGHT = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.base_layer)?\.weig
 # A module's name in transformers and in its checkpoint may differ by these.
 _WRAPPERS = re.compile(r"^((model|backbone|transformer|language_model|text_model|decoder)\.)+")
 _HEAD, _EMBEDDING = "lm_head", re.compile(r".*\b(embed_tokens|embed_in|embeddings|wte)")
+_ROUTER = re.compile(r".*\blayers\.(\d+)\.(?:\w+\.)?(?:gate|router)(?:\.layer|\.proj)?")
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 _KINDS = {
     "kv_b_proj": "the matrix that latent attention absorbs",
@@ -40,54 +40,41 @@ _KINDS = {
     r"lora_magnitude": "DoRA's magnitudes",
     r"vision|connector|projector": "the image encoder",
     r"embed_positions|\bwpe\b": "the position embedding",
-    r"\b(experts|router|gate)\b": "the experts or their router",
     r"norm|\bln_": "a norm",
 }
 
-Floats = NDArray[np.float32]
 Shapes = Mapping[str, tuple[int, int]]
 Stamp = tuple[tuple[int, ...], ...]
 
 
-class _Stored(NamedTuple):
-    shape: tuple[int, ...]
-    read: Callable[[], Floats]
-
-
 def read_adapter(
-    source: ModelSource, targets: Shapes, max_rank: int, dtype: str, base: ModelSource | None = None
+    source: ModelSource,
+    targets: Shapes,
+    max_rank: int,
+    dtype: str,
+    base: ModelSource | None = None,
+    experts: Mapping[int, ExpertSizes] = {},
 ) -> Adapter:
     """Read, check and scale an adapter. Raises `ValueError` or `OSError`.
 
     `targets` has the shape of each matrix that may change, an embedding's transposed. `base` is
-    the model, unless its weights are random.
+    the model, unless its weights are random. `experts` are those that may change, by layer.
     """
-    config, own_names = PeftConfig.load(source), {_bare(target): target for target in targets}
-    saved = _open_weights(source)
+    config, saved = PeftConfig.load(source), _open_weights(source)
     tensors = {_OF_TRAINING.sub("", name): tensor for name, tensor in saved.items()}
     if len(tensors) < len(saved):
         raise ValueError("it has a tensor under two names; save it again with PEFT")
     for name in [name for name in tensors if not _FACTOR.fullmatch(name)]:
         _check_base_weight(name, tensors.pop(name), targets, base)
-    found: dict[str, tuple[str, _Stored, _Stored]] = {}
-    for module, factors in _by_module(tensors).items():
-        if (target := own_names.get(_bare(module))) is None:
-            raise _out_of_reach(module)
-        if len(factors) < 2:
-            raise ValueError(f"it has only lora_{min(factors)} of {module}; save it again")
-        down, up = factors["A"], factors["B"]
-        if target in found:
-            raise ValueError(f"it changes {target} twice; save it again with PEFT")
-        _check_shapes(module, down, up, targets[target], config.rank(module))
-        found[target] = module, down, up
-    if (rank := max(down.shape[0] for _, down, _ in found.values())) > max_rank:
+    found = _by_target(_by_module(tensors), targets, experts, config)
+    if (rank := max(each.rank for each in found.values())) > max_rank:
         raise ValueError(f"its rank is {rank} and max_lora_rank is {max_rank}; raise max_lora_rank")
 
     digest, size = sha256(), 0
     pieces: list[Piece] = []
-    for target, (module, down, up) in sorted(found.items()):
+    for target, (module, down, up, scale) in sorted(found.items()):
         narrow = partial(_narrow, dtype=dtype, module=module)
-        each = Factors(target, down.shape[0], narrow(down, 1), narrow(up, config.scale(module)))
+        each = Factors(target, down.shape[-2], narrow(down, 1), narrow(up, scale))
         for part in (f"{target} {each.rank};".encode(), each.down, each.up):
             digest.update(part)
         size += len(each.down) + len(each.up)
@@ -118,11 +105,39 @@ def stamp_of(folder: str) -> Stamp:
 
 
 def _bare(module: str) -> str:
+    if router := _ROUTER.fullmatch(module):
+        return f"router.{router[1]}"
     return _HEAD if module == "embed_out" else _WRAPPERS.sub("", module)
 
 
-def _by_module(tensors: dict[str, _Stored]) -> dict[str, dict[str, _Stored]]:
-    modules: dict[str, dict[str, _Stored]] = {}
+def _by_target(
+    modules: dict[str, dict[str, SavedTensor]],
+    targets: Shapes,
+    experts: Mapping[int, ExpertSizes],
+    config: PeftConfig,
+) -> dict[str, SavedFactors]:
+    own_names = {_bare(target): target for target in targets}
+    found: dict[str, SavedFactors] = {}
+    by_layer: dict[int, dict[str, tuple[SavedTensor, SavedTensor]]] = {}
+    for module, factors in modules.items():
+        target, layer = own_names.get(_bare(module)), layer_of(module)
+        if target is None and layer not in experts:
+            raise _out_of_reach(module, has_experts=bool(experts))
+        if len(factors) < 2:
+            raise ValueError(f"it has only lora_{min(factors)} of {module}; save it again")
+        if target in found:
+            raise ValueError(f"it changes {target} twice; save it again with PEFT")
+        if target:
+            found[target] = config.factors(module, factors["A"], factors["B"], targets[target])
+        elif layer is not None:
+            by_layer.setdefault(layer, {})[module] = factors["A"], factors["B"]
+    for layer, pairs in by_layer.items():
+        found |= stack_layer(layer, pairs, experts[layer], config)
+    return found
+
+
+def _by_module(tensors: dict[str, SavedTensor]) -> dict[str, dict[str, SavedTensor]]:
+    modules: dict[str, dict[str, SavedTensor]] = {}
     for name, tensor in tensors.items():
         match = _FACTOR.fullmatch(name)
         assert match
@@ -133,7 +148,7 @@ def _by_module(tensors: dict[str, _Stored]) -> dict[str, dict[str, _Stored]]:
 
 
 def _check_base_weight(
-    name: str, saved: _Stored, targets: Shapes, base: ModelSource | None
+    name: str, saved: SavedTensor, targets: Shapes, base: ModelSource | None
 ) -> None:
     """PEFT saves the whole embedding and head beside their factors, in case they were resized."""
     module = _bare(match[1]) if (match := _BASE_WEIGHT.fullmatch(name)) else ""
@@ -155,10 +170,15 @@ def _check_base_weight(
     )
 
 
-def _out_of_reach(name: str) -> ValueError:
+def _out_of_reach(name: str, *, has_experts: bool = True) -> ValueError:
+    if not has_experts and (layer_of(name) is not None or _ROUTER.fullmatch(name)):
+        return ValueError(
+            f"it changes experts or their router ({name!r:.200}), which needs a mixture with "
+            "enable_expert_lora=True (--enable-expert-lora)"
+        )
     if kind := next((kind for words, kind in _KINDS.items() if re.search(words, name)), None):
         return ValueError(
-            f"it changes {kind} ({name!r:.200}), and only attention, dense MLPs, the embedding "
+            f"it changes {kind} ({name!r:.200}), and only attention, MLPs, the embedding "
             "and the head can be adapted; merge it into the model with PEFT's merge_and_unload"
         )
     return ValueError(
@@ -167,18 +187,7 @@ def _out_of_reach(name: str) -> ValueError:
     )
 
 
-def _check_shapes(module: str, down: _Stored, up: _Stored, own: tuple[int, int], rank: int) -> None:
-    if (down.shape, up.shape) == ((rank, own[1]), (own[0], rank)):
-        return
-    is_rank_wrong = (up.shape[:1], down.shape[1:]) == (own[:1], own[1:])
-    raise ValueError(
-        f"its factors of {module} are {list(up.shape)} and {list(down.shape)}, where this model "
-        f"and a rank of {rank} need {[own[0], rank]} and {[rank, own[1]]}; check that "
-        + ("its config and weights belong together" if is_rank_wrong else "it is for this model")
-    )
-
-
-def _narrow(stored: _Stored, scale: float, dtype: str, module: str) -> bytearray:
+def _narrow(stored: SavedTensor, scale: float, dtype: str, module: str) -> bytearray:
     """Other requests multiply a slot by zero, so one infinity would spoil their logits too."""
     import ml_dtypes
 
@@ -192,7 +201,7 @@ def _narrow(stored: _Stored, scale: float, dtype: str, module: str) -> bytearray
     return bytearray(values.astype(dtype).tobytes())
 
 
-def _open_weights(source: ModelSource) -> dict[str, _Stored]:
+def _open_weights(source: ModelSource) -> dict[str, SavedTensor]:
     if (path := next(filter(None, map(source.file, _WEIGHT_FILES)), None)) is None:
         raise ValueError(f"it has no {' or '.join(_WEIGHT_FILES)}; download it")
     try:
@@ -204,7 +213,7 @@ def _open_weights(source: ModelSource) -> dict[str, _Stored]:
         ) from error
 
 
-def _open_safetensors(path: Path) -> dict[str, _Stored]:
+def _open_safetensors(path: Path) -> dict[str, SavedTensor]:
     # It gives NumPy, and so safetensors, bfloat16. Its import is too slow for every start.
     import ml_dtypes  # noqa: F401
 
@@ -216,19 +225,19 @@ def _open_safetensors(path: Path) -> dict[str, _Stored]:
         except SafetensorError as error:
             raise ValueError(f"its {path.name} was cut off while it was read; try again") from error
 
-    def stored(name: str) -> _Stored:
+    def stored(name: str) -> SavedTensor:
         if (kind := (header := file.get_slice(name)).get_dtype()) not in _FLOAT_TYPES:
             raise TypeError(f"{name} is {kind}")
-        return _Stored(tuple(header.get_shape()), partial(read, name))
+        return SavedTensor(tuple(header.get_shape()), partial(read, name))
 
     return {name: stored(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
 
 
-def _open_pickle(path: Path) -> dict[str, _Stored]:
+def _open_pickle(path: Path) -> dict[str, SavedTensor]:
     import torch
 
     tensors = torch.load(path, lambda storage, _: storage, weights_only=True)
     return {
-        str(name): _Stored(tuple(tensor.shape), tensor.detach().float().numpy)
+        str(name): SavedTensor(tuple(tensor.shape), tensor.detach().float().numpy)
         for name, tensor in tensors.items()
     }

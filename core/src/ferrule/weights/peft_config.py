@@ -7,12 +7,13 @@ from pathlib import Path
 from reprlib import repr as brief
 from typing import Any, Self
 
+from .adapter import SavedFactors, SavedTensor
 from .source import ModelSource
 
 _KNOWN_RELEASE = (0, 22)
 # The fields of that release of PEFT that change the result in a way that the tensors do not show.
 _VARIANTS = {
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "target_parameters"),
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias"),
     *("alora_invocation_tokens", "layer_replication", "trainable_token_indices"),
     *("arrow_config", "astra_config", "kasa_config", "monteclora_config", "velora_config"),
 }
@@ -45,6 +46,10 @@ class PeftConfig:
                     "merge it into the model with PEFT's merge_and_unload"
                 )
         self.base_model = str(fields.get("base_model_name_or_path") or "")
+        parameters = fields.get("target_parameters")
+        self._parameters = (
+            tuple(f".{x}" for x in parameters) if isinstance(parameters, list) else ()
+        )
         self._is_stabilised = bool(fields.get("use_rslora"))
         self._ranks = _by_module(fields, "r", "rank_pattern")
         self._alphas = _by_module(fields, "lora_alpha", "alpha_pattern")
@@ -62,14 +67,32 @@ class PeftConfig:
             raise ValueError(lacking if path.is_dir() else _NOT_FOUND)
         return cls(fields)
 
-    def rank(self, module: str) -> int:
+    def factors(
+        self, module: str, down: SavedTensor, up: SavedTensor, own: tuple[int, int], count: int = 1
+    ) -> SavedFactors:
+        """With their scale, if they fit `count` matrices of the shape `own`."""
+        key = f"{module}.weight" if f".{module}.weight".endswith(self._parameters) else module
+        rank = count * self._rank(key)
+        if (down.shape, up.shape) == ((rank, own[1]), (own[0], rank)):
+            return SavedFactors(module, down, up, self._scale(key))
+        is_rank_wrong = (up.shape[:1], down.shape[1:]) == (own[:1], own[1:])
+        cause = (
+            "its config and weights belong together" if is_rank_wrong else "it is for this model"
+        )
+        raise ValueError(
+            f"its factors of {module} are {list(up.shape)} and {list(down.shape)}, where this "
+            f"model and a rank of {rank // count} need {[own[0], rank]} and {[rank, own[1]]}; "
+            f"check that {cause}"
+        )
+
+    def _rank(self, module: str) -> int:
         rank = _look_up(self._ranks, module)
         if not isinstance(rank, int) or rank < 1:
             raise ValueError(f"its config gives {module} a rank of {rank}; mend it")
         return rank
 
-    def scale(self, module: str) -> float:
-        rank = self.rank(module)
+    def _scale(self, module: str) -> float:
+        rank = self._rank(module)
         return _look_up(self._alphas, module) / (math.sqrt(rank) if self._is_stabilised else rank)
 
 

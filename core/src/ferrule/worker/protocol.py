@@ -13,7 +13,7 @@ from ferrule.backend.shapes import Buckets, Shape, StepLimits
 from ferrule.models.config import Drafting
 from ferrule.models.pooling.recipe import PoolingChoices, Recipe
 from ferrule.models.tiling import Tiling
-from ferrule.weights.adapter import Piece
+from ferrule.weights.adapter import ExpertSizes, Piece
 from ferrule.weights.source import ModelSource
 
 LAUNCHED = "env://"
@@ -121,6 +121,8 @@ class WorkerInfo:
     num_adapter_slots: int = 0
     adapter_targets: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     """The shape of each of the checkpoint's matrices that a LoRA adapter may change."""
+    expert_targets: Mapping[int, ExpertSizes] = field(default_factory=dict)
+    """By layer, the experts that it may change."""
     num_host_pages: int = 0
     """Each holds one block of one group in host memory."""
     defers_sampling: bool = False

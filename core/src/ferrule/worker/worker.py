@@ -85,6 +85,11 @@ class Worker:
         try:
             if config.must_sleep:
                 _check_can_sleep(self._backend, device)
+            if config.options.adapts_experts and config.source.gguf:
+                raise ValueError(
+                    "GGUF does not say how transformers lays experts out; leave out "
+                    "enable_expert_lora, or use the model's safetensors"
+                )
             model = ModelConfig.load(config.source, config.hf_overrides, model_choices(config))
             self.info = self._start(config, model, device)
         except BaseException as error:
@@ -368,6 +373,7 @@ class Worker:
             skips_images=family.skips_images,
             num_adapter_slots=setup.options.num_adapter_slots,
             adapter_targets=model.adapters.targets if model.adapters else {},
+            expert_targets=model.adapters.expert_targets if model.adapters else {},
             num_host_pages=host.num_pages,
             num_state_slots=num_slots,
             num_host_snapshots=host.num_snapshots,

@@ -142,19 +142,29 @@ class ExpertMLP(nn.Module):
         self.up_bias, self.down_bias = up_bias, down_bias
 
     def forward(self, x: Tensor, shares: Tensor) -> Tensor:
-        count = self.spec.num_experts
-        both = F.linear(x, self.up.decoded(x.dtype)).unflatten(1, (count, 2, -1))
+        return self._down(*self._inner(self._up(x), shares, x.dtype))
+
+    def _up(self, x: Tensor) -> Tensor:
+        """[num_rows, num_experts, 2, inner_size]"""
+        both = F.linear(x, self.up.decoded(x.dtype))
+        return both.unflatten(1, (self.spec.num_experts, 2, -1))
+
+    def _inner(self, both: Tensor, shares: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """[num_rows, num_experts, inner_size], times the shares that come with it."""
         if self.spec.scales_input:
             both, shares = both * shares[..., None, None], (shares != 0).float()
         if self.up_bias is not None:
-            both = both + self.up_bias.view(count, 2, -1)
+            both = both + self.up_bias.view(self.spec.num_experts, 2, -1)
         inner = self._gated(both[:, :, 0], both[:, :, 1])
-        inner = torch.where(shares[..., None] == 0, 0, inner * shares[..., None]).to(x.dtype)
-        down = self.down.decoded(x.dtype).unflatten(0, (count, -1))
+        return torch.where(shares[..., None] == 0, 0, inner * shares[..., None]).to(dtype), shares
+
+    def _down(self, inner: Tensor, shares: Tensor) -> Tensor:
+        count = self.spec.num_experts
+        down = self.down.decoded(inner.dtype).unflatten(0, (count, -1))
         y = torch.bmm(inner.transpose(0, 1), down.mT).sum(dim=0)
         if self.down_bias is None:
             return y
-        return y + F.linear(shares.to(x.dtype), self.down_bias.view(count, -1).T)
+        return y + F.linear(shares.to(inner.dtype), self.down_bias.view(count, -1).T)
 
     def _gated(self, gate: Tensor, up: Tensor) -> Tensor:
         spec, activation = self.spec, ACTIVATIONS[self.spec.activation]

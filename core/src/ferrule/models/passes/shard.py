@@ -129,6 +129,7 @@ class _Sharder:
             replace(op.spec, num_experts=len(own), num_active=min(op.spec.num_active, len(own))),
             op.ups[2 * own.start : 2 * own.stop],
             op.downs[own.start : own.stop],
+            first_expert=own.start,
         )
         self._editor.rewire(node, inputs=[x, self._split(shares, own)])
         self._sum(node)
@@ -143,6 +144,7 @@ class _Sharder:
             replace(op.spec, inner_size=len(held)),
             [part for part in ups if part.num_rows],
             [self._term(down, held) for down in op.downs],
+            own_inner=own,
         )
         self._sum(node)
 
