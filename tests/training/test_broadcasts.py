@@ -224,17 +224,17 @@ class StandInNccl:
 @pytest.mark.parametrize("fate", ["dies", "falls silent"])
 def test_nccl_against_a_stand_in(monkeypatch, fate):
     tensors = {"a.0.b": torch.arange(9.0), "c": torch.ones(3, dtype=torch.bfloat16)}
-    library, stream = StandInNccl(buffers(tensors, "split", 32)), SimpleNamespace(native_handle=5)
+    library, stream = StandInNccl(buffers(tensors, "split", 32)), SimpleNamespace(cuda_stream=5)
     stream.query = lambda: True
     monkeypatch.setattr(nccl, "library", lambda: library)
-    monkeypatch.setattr(torch, "Stream", lambda _: stream)
+    monkeypatch.setattr(torch.cpu, "Stream", lambda _: stream)
     monkeypatch.setattr(torch.accelerator, "synchronize", lambda _: None)
     monkeypatch.setattr(torch.accelerator, "device_index", nullcontext)
     store, unique_id = open_store(4), bytes(range(100, 228))
     store.set("broadcast_from/0/0", pickle.dumps(SendersId.from_buffer_copy(unique_id)))
 
     rank = receiver.Receiver(
-        Meeting("nccl", LOOPBACK, store.port, 1, 4, 120), 2, torch.device("cpu")
+        Meeting("nccl", LOOPBACK, store.port, 1, 4, 120), 2, torch.device("cpu", 0)
     )
     manifest, loaded = Manifest(*listing(tensors).values(), 0, "split", 32), {}
     rank.receive(manifest, lambda _: None, loaded.update)

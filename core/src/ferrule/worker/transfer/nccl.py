@@ -6,7 +6,6 @@ import time
 from contextlib import suppress
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache, partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,7 +42,7 @@ class NcclGroup:
         self._call(
             "ncclCommInitRank", byref(self._communicator), meeting.world_size, unique_id, rank
         )
-        self._stream: Any = torch.Stream(device)
+        self._stream = torch.get_device_module(device).Stream(device)
         try:  # the sender greets with a sum
             self._run(
                 "ncclAllReduce", torch.zeros(1, dtype=torch.float32, device=device), _FLOAT32, _SUM
@@ -64,7 +63,7 @@ class NcclGroup:
         """A collective in place. NCCL would wait for a dead trainer, but its store does not."""
         torch.accelerator.synchronize(self.device)  # other streams may have had this memory
         address, deadline = tensor.data_ptr(), time.monotonic() + self._timeout
-        arguments = tensor.numel(), dtype, argument, self._communicator, self._stream.native_handle
+        arguments = tensor.numel(), dtype, argument, self._communicator, self._stream.cuda_stream
         within(self._timeout, partial(self._call, name, address, address, *arguments))
         while not self._stream.query():
             self._store.check([_ID_KEY])

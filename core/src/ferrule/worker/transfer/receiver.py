@@ -27,6 +27,8 @@ class Receiver:
         self._meeting, rank = meeting, meeting.rank_offset + rank
         join: Callable[[], Group] = partial(GlooGroup, meeting, rank)
         if meeting.backend == "nccl":
+            if device == HOST:
+                raise ValueError("NCCL needs workers on GPUs; use the backend 'gloo'")
             nccl.library()
             join = partial(nccl.NcclGroup, meeting, rank, device)
         try:
