@@ -36,7 +36,7 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
             "ferrule-http",
             marks=pytest.mark.slow,
         ),
-        pytest.param("weight_update.py --repeats 1", "later", marks=pytest.mark.slow),
+        pytest.param("weight_update.py --repeats 1", "wake", marks=pytest.mark.slow),
         pytest.param("dispatch.py 1", "1", marks=pytest.mark.slow),
     ],
 )

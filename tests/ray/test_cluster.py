@@ -28,6 +28,8 @@ from tests.ray.nodes import ENV, Node, free_port
 from tests.support.hub import PYTHIA_14M, model_folder
 from tests.support.server import launch, serve, wait_for
 from tests.support.tiny_models import save_quick_llama, save_tiny
+from tests.training.policies import PROMPTS as PROMPTS_OF_IDS
+from tests.training.policies import Policy, answers
 
 pytestmark = [
     pytest.mark.slow,
@@ -234,6 +236,22 @@ def test_a_node_lost_in_mid_stream_is_named(cluster, simulation, record_property
         assert f"rank {rank} (process" in ending
         assert "lost with its Ray node" in ending
     replace_second_node(cluster)
+
+
+def test_updates_and_sleep_reach_every_replica_and_rank(cluster, tmp_path):
+    old = Policy(save_quick_llama(tmp_path / "old"))
+    new = old.trained(tmp_path / "new")
+    options = {"device": "cpu", "tensor_parallel_size": 2}
+    with old.start(data_parallel_size=2, **options, **RAY) as llm:
+        before = answers(llm)
+        llm.sleep(level=2)
+        assert llm.update_weights(new.tensors) == 1
+        llm.wake_up()
+        after = [answers(llm, [PROMPTS_OF_IDS[0] | {"cache_salt": salt}]) for salt in "ab"]
+        workers = cluster.workers()
+    with new.start(**options) as llm:
+        assert after == [answers(llm, PROMPTS_OF_IDS[:1])] * 2 != [before[:3]] * 2
+    wait_until_gone(workers)
 
 
 def test_replicas_of_a_pooling_model_are_placed_by_ray(cluster, simulation, tmp_path):

@@ -127,7 +127,9 @@ def test_they_go_to_the_host_and_back(mixture):
         assert llm.llm_engine._core.stats().num_restored_tokens
 
 
-def test_with_drafts_and_new_weights(mixture, tmp_path):
+@pytest.mark.parametrize("name", ["qwen3_moe", pytest.param("qwen3_5_moe", marks=slow)])
+def test_with_drafts_and_new_weights(tmp_path, name):
+    mixture = Policy(save_tiny(tmp_path / "old", name))
     drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
     prompt = {"prompt_token_ids": [7, 8, 9] * 9}
     params = SamplingParams(max_tokens=60, allowed_token_ids=[7, 8, 9], seed=0)
