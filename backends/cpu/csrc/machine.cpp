@@ -54,11 +54,11 @@ std::shared_ptr<char> map_zeros(Index num_bytes, [[maybe_unused]] bool huge_page
 #endif
   void* mapping = mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, -1, 0);
   if (mapping == MAP_FAILED) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-  madvise(mapping, size, huge_pages ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
-#endif
   char* start =
       static_cast<char*>(mapping) + -reinterpret_cast<uintptr_t>(mapping) % kHugePageBytes;
+#ifdef MADV_HUGEPAGE  // not for the room to spare, or the last bytes would take a whole huge page
+  madvise(start, num_bytes, huge_pages ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+#endif
   return {start, [=](char*) { munmap(mapping, size); }};
 }
 
