@@ -1,6 +1,6 @@
 """What serving costs: `ferrule bench serve` over `ferrule bench`, on one shape and workload.
 
-    python benchmarks/serving.py llama-3.1-8b [--endpoints ROUTE ...] [--out FOLDER] [ENGINE FLAGS]
+    python -m benchmarks.serving llama-3.1-8b [--endpoints ROUTE ...] [--out FOLDER] [ENGINE FLAGS]
 
 The server runs first, on loopback, and has ended before the offline engine starts. It gets a
 tokenizer of made-up words, so that it pays for text as a real one does; the offline run makes none.
@@ -8,69 +8,30 @@ Each protocol is timed in turn, with the same tokens.
 """
 
 import argparse
-import itertools
 import json
-import socket
-import string
-import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing, contextmanager, suppress
-from http.client import HTTPConnection, HTTPException
+from contextlib import suppress
 from pathlib import Path
 from signal import SIGTERM, signal
 
 import psutil
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from benchmarks.made_up import write_tokenizer
+from benchmarks.processes import StageError, free_port, running, wait_until_healthy
 from ferrule.cli.bench.shapes import SHAPES, write_shape
 
-EXIT_SECONDS = 10
 LOG_TAIL_CHARS = 2500
 ROUTES = ["/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"]
-
-
-class StageError(Exception):
-    pass
 
 
 def say(message):
     print(f"[{time.time() - psutil.Process().create_time():5.1f} s] {message}", flush=True)
 
 
-def write_tokenizer(folder, vocab_size):
-    """Byte-level like Llama 3's, with a piece for every id. A word is tokenised whole."""
-    words = ("Ġ" + "".join(word) for word in itertools.product(string.ascii_lowercase, repeat=4))
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    pieces = [*itertools.islice(words, vocab_size - len(alphabet)), *alphabet]
-    vocabulary = {piece: index for index, piece in enumerate(pieces)}
-    tokenizer = Tokenizer(models.BPE(vocabulary, [], ignore_merges=True))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
-    tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
-    (folder / "chat_template.jinja").write_text(
-        "{% for m in messages %}{{ m.content }}{% endfor %}"
-    )
-
-
-@contextmanager
 def ferrule(log, *words, stdout=None):
-    """A running command. Neither it nor its children outlive the block."""
-    command = [sys.executable, "-m", "ferrule", *map(str, words)]
-    print("$", *command, file=log, flush=True)
-    child = psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=stdout or log, stderr=log)
-    try:
-        yield child
-    finally:
-        if child.poll() is None:
-            family = [child, *child.children(recursive=True)]
-            child.terminate()
-            for process in psutil.wait_procs(family, EXIT_SECONDS)[1]:
-                say(f"process {process.pid} was still there {EXIT_SECONDS} s after SIGTERM")
-                with suppress(psutil.Error):
-                    process.kill()
-            psutil.wait_procs(family, EXIT_SECONDS)
+    return running(log, sys.executable, "-m", "ferrule", *words, stdout=stdout)
 
 
 def bench(args, log, report_path, *words):
@@ -87,25 +48,10 @@ def bench(args, log, report_path, *words):
     return json.loads(report_path.read_text())
 
 
-def wait_until_healthy(server, port, timeout):
-    deadline = time.monotonic() + timeout
-    while server.poll() is None:
-        connection = HTTPConnection("127.0.0.1", port, timeout=1)
-        with suppress(OSError, HTTPException), closing(connection):
-            connection.request("GET", "/health")
-            if connection.getresponse().status == 200:
-                return
-        if time.monotonic() > deadline:
-            raise StageError(f"the server was not ready in {timeout:g} s")
-        time.sleep(0.1)
-    raise StageError(f"the server ended with status {server.returncode} while it started")
-
-
 def served(args, engine_flags, log, folder):
     options = write_shape(args.shape, folder)
     write_tokenizer(folder, SHAPES[args.shape]["vocab_size"])
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     words = ["serve", options.pop("model"), *(f"--{k}={v}" for k, v in options.items())]
     words += ["--served-model-name", args.shape, "--host", "127.0.0.1", "--port", port]
     with ferrule(log, *words, *engine_flags) as server:

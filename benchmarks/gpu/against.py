@@ -46,8 +46,8 @@ PARTS = {
 def measure(checkout, shape, figures, options):
     """Each figure, in seconds or tokens a second, and the benchmark's whole report."""
 
-    def run(script, *words):
-        command = [checkout / ".venv/bin/python", f"benchmarks/{script}", shape, *words]
+    def run(program, *words):
+        command = [checkout / ".venv/bin/python", program, shape, *words]
         limit = ["timeout", str(TIMEOUT_SECONDS)]  # it also ends the children, which hold the GPU
         subprocess.run([*limit, *command], cwd=checkout, check=True, stdout=sys.stderr)
 
@@ -57,11 +57,12 @@ def measure(checkout, shape, figures, options):
             flags = [
                 f"--{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in options.items()
             ]
-            run("serving.py", "--repeats=2", "--offline=1", "--out", folder, *flags)
+            run("-mbenchmarks.serving", "--repeats=2", "--offline=1", "--out", folder, *flags)
             report, *_ = json.loads(path.read_text()).values()  # that of /v1/completions
             return {SERVED: report["results"][0]["tokens_per_second"]}, report
         names = "cpu_prefill" if figures == [START_UP] else ",".join(figures)  # the shortest
-        run("gpu/compare.py", names, "--json", path, "--options", json.dumps(options))
+        flags = "--json", path, "--options", json.dumps(options)
+        run("benchmarks/gpu/compare.py", names, *flags)
         report = json.loads(path.read_text())["ferrule"]
     if figures == [START_UP]:
         return {START_UP: report["first_token_seconds"]}, report

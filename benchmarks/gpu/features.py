@@ -1,58 +1,23 @@
 """What LoRA and structured output cost on `batch32`, against the same engine with neither.
 
-    python benchmarks/gpu/features.py llama-3.1-8b TOKENIZER_FOLDER
+    python -m benchmarks.gpu.features llama-3.1-8b TOKENIZER_FOLDER
 
 Weights are random. The vocabulary decides what a mask costs, so give the shape's own tokenizer.
 """
 
 import argparse
-import json
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
-import torch
-from safetensors.torch import save_file
-
+from benchmarks.made_up import NUM_ADAPTERS, RANK, SCHEMA, write_adapters
 from ferrule import LLM, SamplingParams
 from ferrule.cli.bench.shapes import SHAPES, write_shape
 from ferrule.cli.bench.workloads import WORKLOADS
 from ferrule.lora.request import LoRARequest
 
 WORKLOAD = WORKLOADS["batch32"]
-NUM_ADAPTERS, RANK = 8, 16
-FIELDS = {
-    "name": {"type": "string", "maxLength": 30},
-    "age": {"type": "integer", "minimum": 0, "maximum": 120},
-    "role": {"enum": ["author", "editor", "reader"]},
-    "code": {"type": "string", "pattern": "^[A-Z]{3}-[0-9]{4}$"},
-    "active": {"type": "boolean"},
-    "note": {"type": "string", "maxLength": 200},
-}
-RECORD = {"properties": FIELDS, "required": list(FIELDS), "additionalProperties": False}
-SCHEMA = {"type": "array", "items": {"type": "object"} | RECORD, "minItems": 50}  # never ends early
-
-
-def write_adapter(config, folder):
-    """A change to every projection of every layer."""
-    width, inner = config["hidden_size"], config["intermediate_size"]
-    kv_width = width // config["num_attention_heads"] * config["num_key_value_heads"]
-    sizes = {f"self_attn.{name}_proj": (width, width) for name in "qo"}
-    sizes |= {f"self_attn.{name}_proj": (kv_width, width) for name in "kv"}
-    sizes |= {f"mlp.{name}_proj": (inner, width) for name in ("gate", "up")}
-    sizes["mlp.down_proj"], tensors = (width, inner), {}
-    for layer in range(config["num_hidden_layers"]):
-        for name, (height, depth) in sizes.items():
-            prefix = f"base_model.model.model.layers.{layer}.{name}"
-            tensors[f"{prefix}.lora_A.weight"] = (torch.randn(RANK, depth) / depth**0.5).bfloat16()
-            tensors[f"{prefix}.lora_B.weight"] = (torch.randn(height, RANK) / 50).bfloat16()
-    folder.mkdir()
-    save_file(tensors, folder / "adapter_model.safetensors")
-    targets = [name.partition(".")[2] for name in sizes]
-    settings = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK, "target_modules": targets}
-    (folder / "adapter_config.json").write_text(json.dumps(settings))
-    return str(folder)
 
 
 def tokens_per_second(llm, adapters=None, **settings):
@@ -86,10 +51,8 @@ def main():
         with LLM(**options) as llm:
             report("plain", plain := tokens_per_second(llm, ignore_eos=True))
             report("JSON schema", tokens_per_second(llm, structured_outputs={"json": SCHEMA}))
-        adapters = [
-            LoRARequest(str(n), n + 1, write_adapter(SHAPES[args.shape], Path(folder, str(n))))
-            for n in range(NUM_ADAPTERS)
-        ]
+        paths = write_adapters(Path(folder))
+        adapters = [LoRARequest(path.name, n + 1, str(path)) for n, path in enumerate(paths)]
         with LLM(**options, enable_lora=True, max_loras=NUM_ADAPTERS, max_lora_rank=RANK) as llm:
             in_turn = [adapters[index % NUM_ADAPTERS] for index in range(WORKLOAD.num_prompts)]
             rate = tokens_per_second(llm, in_turn, ignore_eos=True)

@@ -31,10 +31,14 @@ MEMORY_BYTES = 80 * 2**30
 
 class Limits:
     def __init__(self, **options):
-        """`options` are those of `LLM`."""
-        config = worker_config(EngineArgs(**options | {"device": "cuda"}))
+        """`options` are those of `LLM`. If they name another device, its speeds are measured."""
+        config = worker_config(EngineArgs(**{"device": "cuda"} | options))
         model = ModelConfig.load(config.source, config.hf_overrides, model_choices(config))
-        (rank,) = explain(config, model, MEMORY_BYTES, 1, None, profiles=False)
+        (rank,) = explain(config, model, MEMORY_BYTES, 1, None, profiles=config.device != "cuda")
+        self._bandwidth, self._flops = BYTES_PER_SECOND, FLOPS
+        if rank.limits:
+            self._bandwidth = rank.limits.bytes_per_second
+            self._flops = max(rank.limits.operations_per_second.values())
         self._attention, alike = rank.attention, {}
         for node in rank.graph.nodes:
             for work in node.work:
@@ -59,7 +63,7 @@ class Limits:
 
     def _prompt(self, num_new, length):
         costs = (n * self._cost(*op, 1, num_new, length).num_operations for *op, n in self._works)
-        return sum(costs) / FLOPS
+        return sum(costs) / self._flops
 
     def _decodes(self, prompts, outputs, n, shared, experts_read):
         steps = np.arange(1, outputs.max())[:, None]
@@ -76,7 +80,8 @@ class Limits:
                 weights += count * read
                 states += count * cost.cache_bytes
                 operations += count * cost.num_operations
-            return max(weights / BYTES_PER_SECOND, operations / FLOPS) + states / BYTES_PER_SECOND
+            multiplying = max(weights / self._bandwidth, operations / self._flops)
+            return multiplying + states / self._bandwidth
 
         seconds = sum(map(layers, (n * is_running.sum(1)).tolist()))
         for work, node, count in self._works:
@@ -88,7 +93,7 @@ class Limits:
                 own = np.minimum(seen, size * steps)
                 prompt = np.minimum(seen - own, size * (prompts - shared))
                 read = (n * own + prompt).sum(1) + (seen - own - prompt).max(1)
-                times = np.maximum(read / BYTES_PER_SECOND, n * operations.sum(1) / FLOPS)
+                times = np.maximum(read / self._bandwidth, n * operations.sum(1) / self._flops)
                 seconds += count * times.sum()
         return seconds
 

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.serving import ROUTES, write_tokenizer
+from benchmarks.made_up import write_tokenizer
+from benchmarks.serving import ROUTES
 from ferrule.cli import main
 from ferrule.cli.bench.workloads import TOKEN_IDS, WORKLOADS
 from tests.support.server import serve, wait_for

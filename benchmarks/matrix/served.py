@@ -1,0 +1,61 @@
+"""Timing a server of OpenAI's completions, with streaming clients."""
+
+import json
+import sys
+import time
+from contextlib import contextmanager
+from dataclasses import replace
+
+import uvloop
+
+from benchmarks.processes import StageError, free_port, running, wait_until_healthy
+from ferrule.cli.bench.serving_report import summarise
+from ferrule.cli.bench.traffic import Traffic
+from ferrule.cli.bench.workloads import Workload
+from ferrule.cli.endpoint import Endpoint
+
+from .cells import SAMPLING
+
+_TIMEOUT_SECONDS = 600
+_MAIN_MODULES = {"ferrule": "ferrule", "vllm": "vllm.entrypoints.cli.main"}
+
+
+def library(name, model, **options):
+    """`ferrule serve` or `vllm serve`."""
+    options = model.options | options
+    words = [sys.executable, "-m", _MAIN_MODULES[name], "serve", options.pop("model")]
+    for key, value in options.items():
+        words.append(f"--{key}={value if isinstance(value, str) else json.dumps(value)}")
+    return server(words, model, lambda settings: settings)
+
+
+@contextmanager
+def server(words, model, translate):
+    """Gives a function from a cell to its figures. `translate` gets a request's settings."""
+    port = free_port()
+    with running(sys.stderr, *words, "--host", "127.0.0.1", "--port", port) as process:
+        wait_until_healthy(process, port, _TIMEOUT_SECONDS)
+        url = f"http://127.0.0.1:{port}"
+        yield lambda cell: uvloop.run(
+            _time(url, cell, model.request_rate(cell), translate(SAMPLING.get(cell.feature, {})))
+        )
+
+
+async def _time(url, cell, request_rate, settings):
+    endpoint, workload = Endpoint(url, None, _TIMEOUT_SECONDS), cell.workload
+    if cell.feature == "grammar":
+        settings = settings | {"ignore_eos": None}
+    traffic = Traffic(endpoint, (await endpoint.model_card())["id"], extra_body=settings)
+    warm_up = Workload("warm-up", workload.num_prompts, 16, 4)
+    await traffic.run(warm_up, warm_up.jobs(0))
+    traffic = replace(traffic, request_rate=request_rate)
+    result = summarise(workload, [await traffic.run(workload, workload.jobs(time.time_ns()))])
+    if result["failed"] or result["wrong_length"]:
+        raise StageError(next(iter(result["errors"]), "replies had the wrong length"))
+    if cell.load > 1:
+        return {"tokens/s": result["tokens_per_second"]}
+    latencies = result["latency_seconds"]  # both servers keep up, so their rates say nothing
+    return {
+        "first token, ms": 1000 * latencies["first_token"]["p50"],
+        "p99 gap, ms": 1000 * latencies["gap"]["p99"],
+    }
