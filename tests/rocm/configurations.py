@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from ferrule.backend import BLOCK_FORMATS, Rotary, RotarySpec
+from ferrule.backend import BLOCK_FORMATS, WEIGHT_FORMATS, Rotary, RotarySpec
 from ferrule.cli.bench.shapes import ALL_SHAPES, SHAPES
 from ferrule.models.pooling.recipe import PoolingChoices
 from ferrule_rocm._gpu import kernels
@@ -101,5 +101,13 @@ def suite(arch):
         @pytest.mark.slow
         def test_every_variant(self, launches):
             assert_fit(arch, launches)
+
+        @pytest.mark.slow
+        @pytest.mark.parametrize("format", sorted(WEIGHT_FORMATS.keys() - set(BLOCK_FORMATS)))
+        def test_the_formats_of_checkpoints(self, format):
+            if format not in declared(arch).weight_formats:
+                pytest.skip(f"{arch} has no {format} weights")
+            launches = record(arch, EXPERTS, "bfloat16", quantization=format)
+            assert_fit(arch, covering([each for each in launches if each.constants.get("FORMAT")]))
 
     return Suite

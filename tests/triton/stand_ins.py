@@ -128,6 +128,11 @@ class Recorder(Launcher):
         """Only the launches of these kernels."""
         self.launches = {k: v for k, v in self.launches.items() if k[0].__name__ in names}
 
+    def keep_one_of_each(self):
+        """Each kernel's launch with the most rows in a tile."""
+        tallest = sorted(self.launches.items(), key=lambda each: each[1][1].get("BLOCK_M", 0))
+        self.launches = dict({key[0]: (key, call) for key, call in tallest}.values())
+
     def build(self):
         for (kernel, *_), (args, constants) in self.launches.items():
             yield kernel.run(*args, grid=None, warmup=True, **constants)

@@ -29,6 +29,8 @@ from tests.triton.stand_ins import Driver, Recorded, Recorder, installed
 
 # For sm_80 the bound is that of sm_86 and sm_89, which get the same tiles.
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+# Ada and the two kinds of Blackwell have sm_80's tiles too, and multiply FP8.
+LATER = {89: 99 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 MODELS = SHAPES | {
     "windowed-heads-of-256": SHAPES["qwen2-7b"]
     | {"head_dim": 256, "use_sliding_window": True, "max_window_layers": 1, "vocab_size": 50_277}
@@ -103,6 +105,7 @@ MODES = {
 QUANTISED = {format: Options(quantization=format) for format in CODINGS} | {
     "deterministic q4_k": Options(quantization="q4_k", deterministic=True)
 }
+FP8_WEIGHTS = {"fp8 weights": Options(quantization="fp8")}  # only a Hopper has the FP8 cache
 
 
 @pytest.fixture
@@ -111,7 +114,9 @@ def recording(monkeypatch):
         monkeypatch.setattr(triton.runtime.driver, "_active", Driver(capability))
         is_hopper = capability == 90
         has_gluon = is_hopper and triton.__version__.startswith(GLUON_RELEASES)
-        recorder = Recorder(Chip(num_cores=132, is_hopper=is_hopper, has_gluon=has_gluon))
+        has_fp8 = capability >= 89
+        chip = Chip(num_cores=132, is_hopper=is_hopper, has_gluon=has_gluon, has_fp8=has_fp8)
+        recorder = Recorder(chip)
         monkeypatch.setattr(Recorded, "recorder", recorder, raising=False)
         return recorder
 
@@ -129,7 +134,7 @@ def start(tmp_path, recording):
             config = WorkerConfig(
                 source=ModelSource(str(tmp_path)),
                 device=device,
-                options=(MODES | QUANTISED)[mode],
+                options=(MODES | QUANTISED | FP8_WEIGHTS)[mode],
                 dtype=dtype,
                 load_format="dummy",
                 max_model_len=2048,
@@ -225,9 +230,24 @@ def test_wide_heads_fit(start, capability, model, dtype, mode):
 def assert_compile(recorder, capability):
     for kernel in recorder.build():
         assert kernel.asm["cubin"]
-        assert kernel.metadata.shared <= SHARED_BYTES[capability], kernel.name
+        assert kernel.metadata.shared <= (SHARED_BYTES | LATER)[capability], kernel.name
         assert "tf32" not in kernel.asm["ptx"], kernel.name
         assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == (capability == 90), kernel.name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", LATER)
+@pytest.mark.parametrize(
+    ("model", "format"),
+    [("llama-3.2-1b", "plain"), *(("qwen3-30b-a3b", x) for x in ("fp8 weights", *CODINGS))],
+)
+def test_ada_and_blackwell_have_every_format(start, capability, model, format):
+    _, recorder = start(capability, model, "bfloat16", format)
+    if format in CODINGS:
+        recorder.keep("_multiply_blocks", "_multiply_grouped", "_dequantize")
+        recorder.keep_one_of_each()
+        assert len(recorder.launches) == 3
+    assert_compile(recorder, capability)
 
 
 def test_a_tile_is_freed_only_once_all_its_warps_have_read_it(start):
