@@ -116,7 +116,9 @@ def test_logits_are_the_librarys(written, record_property, library, name):
 
 
 def perplexity(folder):
-    llm = LLM(str(folder), device="cpu", max_model_len=1024, kv_cache_memory_bytes=2**27)
+    """With the published tokenizer: transformers saves one that splits digits otherwise."""
+    sizes = {"max_model_len": 1024, "kv_cache_memory_bytes": 2**27}
+    llm = LLM(str(folder), tokenizer=str(model_folder(SMOL)), device="cpu", **sizes)
     chunks = np.reshape(llm.get_tokenizer().encode(TEXT.read_text())[:2048], (4, 512)).tolist()
     params = SamplingParams(max_tokens=1, prompt_logprobs=0)
     outputs = llm.generate([{"prompt_token_ids": ids} for ids in chunks], params, use_tqdm=False)
