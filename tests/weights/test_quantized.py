@@ -274,11 +274,15 @@ print(status("VmHWM") - before)
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-@pytest.mark.parametrize("name", ["gptq", "awq", "fp8-by-block", "modelopt-nvfp4"])
-def test_loading_takes_little_more_than_the_file(saved, tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "num_layers"),
+    [("gptq", 48), ("awq", 48), ("fp8-by-block", 48), ("modelopt-nvfp4", 192)],
+)
+def test_loading_takes_little_more_than_the_file(saved, tmp_path, name, num_layers):
+    """NVFP4 grows by a ninth, so what any load takes besides fits only with a larger file."""
     wide = replace(DENSE, hidden_size=1024, mlp_size=4096, windows=(None,))
     (small, _), (one_layer, _) = saved(name), saved(name, wide)
-    tensors, num_layers = load_file(one_layer / "model.safetensors"), 48
+    tensors = load_file(one_layer / "model.safetensors")
     layers = {
         key.replace(".0.", f".{index}."): tensor.clone()
         for key, tensor in tensors.items()

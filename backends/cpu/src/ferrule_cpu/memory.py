@@ -10,6 +10,8 @@ from ferrule.backend import Buffers, Memory, Setup
 
 from . import _native
 
+_TRIM_BYTES = 32 << 20
+
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, *, huge_pages: bool) -> Tensor:
     """Huge pages suit a tensor that fills from its start. In any other, a write costs 2 MiB."""
@@ -17,7 +19,28 @@ def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, *, huge_pages: bool) 
     return torch.from_numpy(mapping).view(dtype).view(shape)
 
 
+class HeapTrimmer:
+    """Has the allocator give back what loading has freed: it keeps the holes between weights."""
+
+    def __init__(self) -> None:
+        self._untrimmed_bytes = 0
+
+    def count(self, num_bytes: int) -> None:
+        self._untrimmed_bytes += num_bytes
+        if self._untrimmed_bytes > _TRIM_BYTES:
+            _native.trim_heap()
+            self._untrimmed_bytes = 0
+
+
 class LazyBuffers(Buffers):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._trimmer = HeapTrimmer()
+
+    def put(self, name: str, tensor: Tensor) -> Tensor:
+        self._trimmer.count(tensor.nbytes)
+        return super().put(name, tensor)
+
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return lazy_zeros(shape, dtype, huge_pages=False)
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from ferrule.backend import WEIGHT_FORMATS, Weight
 
 from . import _native
+from .memory import HeapTrimmer
 
-_TRIM_BYTES = 64 << 20
 _LARGE_BYTES = 64 << 20
 
 NATIVE_FORMATS = {
@@ -31,7 +31,7 @@ class Packer:
         self._matrices: WeakKeyDictionary[Weight, dict[tuple[bool, int], list[_native.Matrix]]]
         self._matrices = WeakKeyDictionary()
         self._taken: WeakKeyDictionary[Any, dict[str, list[_native.Matrix]]] = WeakKeyDictionary()
-        self._untrimmed_bytes = 0
+        self._trimmer = HeapTrimmer()
         self._disposable: WeakSet[Weight] = WeakSet()
 
     def own(self, ops: Iterable[nn.Module]) -> None:
@@ -51,13 +51,12 @@ class Packer:
         self, module: Any, name: str = "weight", *, gated: bool = False, count: int = 1
     ) -> list[_native.Matrix]:
         """The `count` matrices that are stacked in the module's weight of that name."""
-        if self._untrimmed_bytes > _TRIM_BYTES:  # or the allocator keeps the dropped originals
-            _native.trim_heap()
-            self._untrimmed_bytes = 0
         taken = self._taken.setdefault(module, {})  # for a module that several layers share
         if name not in taken:
+            num_bytes = getattr(module, name).nbytes
             taken[name] = self._pack(getattr(module, name), gated, count)
             delattr(module, name)
+            self._trimmer.count(num_bytes)
         return taken[name]
 
     def _pack(self, weight: Weight, gated: bool, count: int) -> list[_native.Matrix]:
@@ -69,7 +68,6 @@ class Packer:
                 _native.Matrix(self.machine, data, gated, blocks, consume, table)
                 for data in weight.data.unflatten(0, (count, -1))
             ]
-            self._untrimmed_bytes += weight.data.nbytes
         return packed[gated, count]
 
 

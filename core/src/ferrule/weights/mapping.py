@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 _SLAB_BYTES = 32 << 20
+_FAULT_BYTES = 2 << 20  # reading a byte may map so many around it, of tensors that have gone
 
 _mappings: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
 """For the address of each view, the mapping that it lies in."""
@@ -54,5 +55,6 @@ def release_pages(tensor: Tensor) -> None:
 
 def _release(pages: mmap.mmap, offset: int, num_bytes: int) -> None:
     """Whoever reads them again gets them from the file."""
-    start = offset - offset % mmap.PAGESIZE
-    pages.madvise(mmap.MADV_DONTNEED, start, offset + num_bytes - start)
+    start = offset - offset % _FAULT_BYTES
+    length = -(-(offset + num_bytes - start) // _FAULT_BYTES) * _FAULT_BYTES
+    pages.madvise(mmap.MADV_DONTNEED, start, length)
