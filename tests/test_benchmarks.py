@@ -1,6 +1,7 @@
 """The benchmarks that need no model still run. They stand on private modules, which change."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -59,7 +60,8 @@ def test_the_gpu_benchmarks_find_what_they_import_and_patch():
         "    launch.assert_called()"
     )
     words = [sys.executable, "-c", f"from unittest import mock\n{program}"]
-    subprocess.run(words, cwd=BENCHMARKS / "gpu", check=True)
+    env = os.environ | {"PYTHONPATH": str(BENCHMARKS / "gpu")}
+    subprocess.run(words, cwd=BENCHMARKS.parent, env=env, check=True)
 
 
 @pytest.mark.parametrize(("shape", "most"), [("qwen3.5-9b", 198), ("qwen3-30b-a3b", 516)])
