@@ -12,7 +12,7 @@ from zipfile import ZipFile
 import pytest
 
 import ferrule as package
-from ferrule import LLM
+from ferrule import LLM, SamplingParams
 from ferrule.cli import main
 from ferrule.conformance.engine_checks import compare
 from ferrule.conformance.reference import ReferenceModel
@@ -21,6 +21,8 @@ from ferrule.conformance.tiny_models import LLAMA
 from ferrule.worker import discovery
 from tests.support.logprobs import small_worker
 from tests.support.tiny_models import save_tiny
+from tests.training.policies import Policy, rows
+from tests.training.test_routed_experts import assert_as_transformers
 
 MODEL = replace(LLAMA, windows=(None,))
 SIZES = {"max_model_len": 256, "max_num_seqs": 1, "max_num_batched_tokens": 1, "max_logprobs": -1}
@@ -159,6 +161,22 @@ def test_states_and_a_sampler_on_the_chip(acme, tmp_path, monkeypatch, name):
             tokens.append([each.output_ids for each in alone(worker)])
             assert worker._runner.graphs.num_compilations() == (not settings)
     assert tokens[0] == tokens[1]
+
+
+def test_processed_logprobs_and_routed_experts_are_in_the_programs(acme, tmp_path, monkeypatch):
+    features = acme.Backend.features | {"processed_logprobs"}
+    monkeypatch.setattr(acme.Acme3Backend, "features", features)
+    monkeypatch.setattr(acme.ChipGraphs, "samples_on_host", False)
+    policy = Policy(save_tiny(tmp_path / "model", "qwen3_moe", num_hidden_layers=1))
+    settings = SIZES | {"logprobs_mode": "processed_logprobs", "num_gpu_blocks_override": 20}
+    flags = "--logprobs-mode=processed_logprobs", "--enable-return-routed-experts", BLOCKS, *FLAGS
+    path = compile_without_a_chip(acme, policy.folder, tmp_path / "programs.zip", *flags)
+    settings |= {"device": "acme-3", "compiled_programs": path}
+    with policy.start(**settings, enable_return_routed_experts=True) as llm:
+        params = SamplingParams(top_k=1, max_tokens=3, logprobs=0, ignore_eos=True)
+        outputs = llm.generate([[7, 200, 31]], params, use_tqdm=False)
+    assert [[*row.values()] for row in rows(outputs)] == [[0]] * 3  # nothing else could be sampled
+    assert_as_transformers(policy, outputs)
 
 
 @pytest.mark.slow

@@ -19,9 +19,8 @@ from .discovery import find_record
 from .program_file import Manifest, cache_arguments, compiler_of, settings_of, write_programs
 from .protocol import WorkerConfig
 from .resolve import resolve
-from .runner import Runner
 from .warm_up import missing_longest, planned_buckets, size_cache
-from .worker import load_lowered
+from .worker import load_lowered, new_runner
 
 
 @torch.no_grad()
@@ -37,7 +36,7 @@ def compile_to_file(config: WorkerConfig, model: ModelConfig, path: Path) -> tup
                 "the KV cache's size is part of each program, and there is no chip to ask; pass "
                 "--kv-cache-memory-bytes or --num-gpu-blocks-override (see `ferrule plan`)"
             )
-        runner = Runner(backend, setup, load_lowered(config, family, backend, setup, None))
+        runner = new_runner(backend, setup, load_lowered(config, family, backend, setup, None))
         if any(w.kind == Opaque.__name__ for node in runner.model.graph.nodes for w in node.work):
             raise ValueError(
                 f"{model.name!r} runs code of transformers, which no key can describe "

@@ -293,8 +293,7 @@ class Worker:
             receiver.close()
 
     def _new_runner(self, model: Model) -> Runner:
-        kind = _RUNNERS[self._setup.options.processed_logprobs, model.routing is not None]
-        return kind(self._backend, self._setup, model, self._collectives)
+        return new_runner(self._backend, self._setup, model, self._collectives)
 
     def _drop_runner(self) -> None:
         if self._runner and self._runner.host_copier:
@@ -390,6 +389,13 @@ def limit_threads(num_workers: int) -> None:
     is_chosen = os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS")
     if not is_chosen and torch.get_num_threads() > share:
         torch.set_num_threads(share)
+
+
+def new_runner(
+    backend: Backend, setup: Setup, model: Model, collectives: Collectives | None = None
+) -> Runner:
+    kind = _RUNNERS[setup.options.processed_logprobs, model.routing is not None]
+    return kind(backend, setup, model, collectives)
 
 
 def load_lowered(
