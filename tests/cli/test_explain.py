@@ -209,7 +209,7 @@ def test_times_meet_their_limits_and_the_caches_are_swept_first(explain, tmp_pat
         (["--shape=qwen2-7b", "--context-len=-1"], "--context-len"),
         (["--shape=qwen2-7b", "--batch-size=9", "--max-num-seqs=8"], "9 exceeds max_num_seqs=8"),
         (["--shape=qwen2-7b", "--context-len=2K"], "2048 exceeds max_model_len=1024"),
-        (["--shape=qwen2-7b", "--quantization=fp8", "--device=hpu"], "does not support FP8"),
+        (["--shape=qwen2-7b", "--quantization=fp8", "--device=onnx"], "does not support FP8"),
         (["--shape=llama-3.2-1b", "--device=hpu", "--profile"], "device='hpu' cannot be used"),
         (["--shape=llama-3.2-1b", "--gpu-memory-utilization=0.001", "--profile"], "a few layers"),
     ],
