@@ -131,6 +131,7 @@ def test_the_engine_argument_reaches_the_worker(acme, folder, programs):
     [
         (["--device=acme-3"], "pass --kv-cache-memory-bytes or --num-gpu-blocks-override"),
         (["--device=cpu", BLOCKS], "the cpu backend does not keep its programs in files"),
+        (["--device=xla", BLOCKS], "cannot compile for xla here: "),
         (["--device=acme-3", BLOCKS, "-oabsent/x.zip"], "in a folder that exists"),
         (["--device=acme-3", BLOCKS], "the compiler broke"),
     ],
@@ -142,6 +143,7 @@ def test_a_failure_leaves_the_old_file(
         raise RuntimeError("the compiler broke")
 
     monkeypatch.setattr(acme.ChipGraphs, "build", build)
+    monkeypatch.setitem(sys.modules, "torch_xla", None)
     (path := tmp_path / "old.zip").write_text("old")
     status, _, error = ferrule("compile", folder, f"-o{path}", *flags)
     assert (status, [each.read_text() for each in tmp_path.iterdir()]) == (1, ["old"])

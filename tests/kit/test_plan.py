@@ -6,14 +6,20 @@ from importlib.metadata import entry_points
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ferrule.api.engine_args import EngineArgs, worker_config
 from ferrule.backend import Attention, Backend, Buckets, Graphs, Memory
+from ferrule.backend.buffers import NO_DATA
+from ferrule.backend.formats.weight import empty_weight
+from ferrule.backend.memory import Tally
 from ferrule.cli.bench.shapes import SHAPES
 from ferrule.conformance.tiny_models import LLAMA
+from ferrule.worker.memory_plan import _QuickTally
 from ferrule.worker.worker import Worker
 from tests.support.hub import SMOL, model_folder
 from tests.support.tiny_models import save_quick_llama
+from tests.vision.tiny import save_idefics3
 
 GIB = 2**30
 SMALL = ["--max-model-len=256", "--max-num-batched-tokens=64", "--max-num-seqs=4"]
@@ -205,3 +211,35 @@ def test_on_cuda_the_plan_is_within_five_percent(ferrule, tmp_path, record_prope
         f"real {real:,}, off by {planned / real - 1:+.2%}",
     )
     assert planned == pytest.approx(real, rel=0.05)
+
+
+def test_a_backend_without_images_is_planned_for_the_language_model(ferrule, tmp_path):
+    """That is what a start on it serves."""
+    words = save_idefics3(tmp_path), "--device=xla", "--device-memory=16GiB", *SMALL
+    for command in ("plan", "explain"):
+        status, out, error = ferrule(command, *words)
+        assert status == 0, error
+        assert out == ferrule(command, *words, "--language-model-only")[1]
+
+
+def test_shapes_that_repeat_are_worked_out_once_and_counted_alike():
+    class Counter(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            self.count += op is torch.ops.aten.where.self
+            return op(*args, **kwargs or {})
+
+    def decode(tally):
+        with Counter() as counter, tally:
+            for dtype in (torch.float32, torch.bfloat16):
+                for num_rows in (8, 24):
+                    empty_weight("fp8_g32", num_rows, 64, dtype, NO_DATA).decoded(dtype)
+        return counter.count, (tally.peak_bytes, tally.largest().shape, tally.largest().dtype)
+
+    results = {}
+    counts, tallies = zip(
+        *map(decode, (Tally(NO_DATA), _QuickTally(results), _QuickTally(results))), strict=True
+    )
+    assert counts[0] > counts[1] > counts[2] == 0
+    assert len(set(tallies)) == 1

@@ -78,6 +78,10 @@ class ModelConfig:
             self.name, dict.fromkeys(self.nulls) | self.fields | fields, self.choices
         )
 
+    def without_images(self) -> "ModelConfig":
+        choices = replace(self.choices, language_model_only=True)
+        return ModelConfig(self.name, dict.fromkeys(self.nulls) | self.fields, choices)
+
     def with_defaults(self, defaults: Mapping[str, Any]) -> "ModelConfig":
         given = self.fields.keys() | self.nulls
         return self.replace(**{key: defaults[key] for key in defaults.keys() - given})

@@ -10,12 +10,22 @@ import torch
 from torch import Tensor
 
 from ferrule._progress import Progress
-from ferrule.backend import Buckets, Handles, Memory, Opaque, make_handle
+from ferrule.backend import (
+    Backend,
+    BackendRecord,
+    Buckets,
+    Handles,
+    Memory,
+    Opaque,
+    Options,
+    Unavailable,
+    make_handle,
+)
 from ferrule.backend.layout import Ints
 from ferrule.models.config import ModelConfig
-from ferrule.models.zoo import find_family
 
 from .discovery import find_record
+from .planning import planned_family
 from .program_file import Manifest, cache_arguments, compiler_of, settings_of, write_programs
 from .protocol import WorkerConfig
 from .resolve import resolve
@@ -26,8 +36,9 @@ from .worker import load_lowered, new_runner
 @torch.no_grad()
 def compile_to_file(config: WorkerConfig, model: ModelConfig, path: Path) -> tuple[Manifest, int]:
     """What was written, and the number of programs."""
-    record, family = find_record(config.device), find_family(model)
-    with closing(pkgutil.resolve_name(record.factory)(config.options)) as backend:
+    record = find_record(config.device)
+    with closing(_create(record, config.options)) as backend:
+        family = planned_family(config, model, sys.maxsize)
         resolved = resolve(config, family, record.name, backend)
         setup = replace(resolved.setup, buffers=_NoData())
         compiler = compiler_of(backend, record.name, setup)
@@ -59,6 +70,16 @@ def compile_to_file(config: WorkerConfig, model: ModelConfig, path: Path) -> tup
         shown = Progress(steps, "Compiling", unit="program", disable=not config.show_progress)
         write_programs(path, manifest, ((step.key, compiler.build(step)) for step in shown))
         return manifest, len(steps)
+
+
+def _create(record: BackendRecord, options: Options) -> Backend:
+    try:
+        return pkgutil.resolve_name(record.factory)(options)
+    except (ImportError, Unavailable) as error:
+        raise RuntimeError(
+            f"cannot compile for {record.name} here: {error}; name a device that builds its "
+            "programs with no chip, such as onnx or jax, and install its runtime"
+        ) from error
 
 
 class _NoData(Handles):

@@ -9,10 +9,9 @@ import torch
 from ferrule.backend import Attention, Graph
 from ferrule.models.config import ModelConfig
 from ferrule.models.family import Family
-from ferrule.models.zoo import find_family
 
 from .costs import StepSize
-from .planning import Planner
+from .planning import Planner, planned_family
 from .profile import Limits, Profiler
 from .protocol import WorkerConfig
 
@@ -52,7 +51,7 @@ def explain(
     profiles: bool,
 ) -> Iterator[Explanation]:
     """One for the first rank of each stage, given the sizes in `config`'s placement."""
-    family, sizes = find_family(model), config.options.placement
+    family, sizes = planned_family(config, model, memory_bytes), config.options.placement
     for stage in range(sizes.num_stages):
         placed = config.placed(replace(sizes, stage=stage))
         planned = _planned(placed, family, memory_bytes, num_seqs, context_len)

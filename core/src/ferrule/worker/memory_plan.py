@@ -1,26 +1,29 @@
 """What start-up would arrive at, found by going through it on tensors that have no data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ferrule._progress import Progress
 from ferrule.backend import Buckets, Memory, Placement, Setup, Shape
 from ferrule.backend.buffers import NO_DATA
 from ferrule.backend.memory import Tally
 from ferrule.models.config import ModelConfig
 from ferrule.models.family import Family
 from ferrule.models.partition import Partition
-from ferrule.models.zoo import find_family
 
 from .abridge import without_repeated_layers
-from .planning import Planner
+from .planning import Planner, planned_family
 from .protocol import WorkerConfig
 from .runner import Runner
 from .warm_up import planned_buckets, size_cache
+
+_Results = dict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype]]
 
 
 class StepCost(NamedTuple):
@@ -68,7 +71,7 @@ class MemoryPlan:
 
 def memory_plan(config: WorkerConfig, model: ModelConfig, memory_bytes: int) -> MemoryPlan:
     """Of the rank that has the least room, among those of the sizes in `config`'s placement."""
-    family, plans = find_family(model), []
+    family, plans = planned_family(config, model, memory_bytes), []
     if not family.can_be_captured:
         raise ValueError(
             f"the steps of {model.name!r} depend on its weights' values, so they cannot be "
@@ -107,7 +110,7 @@ def _plan_rank(config: WorkerConfig, planner: Planner, memory_bytes: int) -> Mem
         runner = Runner(planner, setup, short, planner.collectives(setup))
 
     buckets = planned_buckets(runner)
-    steps = _costs(runner, buckets)
+    steps = _costs(runner, buckets, hidden=not config.show_progress)
     peak_bytes = max(step.peak_bytes for step in steps)
     free = int(memory_bytes * setup.options.memory_utilization) - weight_bytes - state.live_bytes
     reserve_bytes = planner.memory(setup).planned_reserve_bytes(max(free, 0), peak_bytes)
@@ -139,14 +142,16 @@ def _plan_rank(config: WorkerConfig, planner: Planner, memory_bytes: int) -> Mem
     )
 
 
-def _costs(runner: Runner, buckets: Buckets) -> list[StepCost]:
+def _costs(runner: Runner, buckets: Buckets, *, hidden: bool) -> list[StepCost]:
     def cost(shape: Shape, *, is_compiled: bool) -> StepCost:
-        with Tally(NO_DATA) as step:
+        with _QuickTally(results) as step:
             runner.dummy_run(shape)
         return StepCost(shape, is_compiled, step.peak_bytes, step.largest())
 
     runner.allocate_cache(0)
-    steps = [cost(shape, is_compiled=True) for shape in buckets.shapes]
+    results: _Results = {}
+    shown = Progress(buckets.shapes, "Planning", unit="bucket", leave=False, disable=hidden)
+    steps = [cost(shape, is_compiled=True) for shape in shown]
     limits = runner.setup.limits
     longest, largest = limits.shape(1), limits.shape(limits.max_num_tokens)
     if buckets.bucket(longest) is None:  # warm-up would add it
@@ -154,6 +159,35 @@ def _costs(runner: Runner, buckets: Buckets) -> list[StepCost]:
     if buckets.eager and largest not in buckets.shapes:
         steps.append(cost(largest, is_compiled=False))
     return steps
+
+
+class _QuickTally(Tally):
+    """With no data, torch works out a pointwise result in Python, which is slow.
+
+    Decoding quantised weights repeats the same few thousands of times, so `results` keeps them.
+    """
+
+    def __init__(self, results: _Results) -> None:
+        super().__init__(NO_DATA)
+        self._results = results
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.pointwise in op.tags and not op._schema.is_mutable and not kwargs:
+            op = partial(self._recall, op)
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+    def _recall(self, op: Any, *args: Any) -> Any:
+        key = op, *map(_facts, args)
+        if known := self._results.get(key):
+            shape, strides, dtype = known
+            return torch.empty_strided(shape, strides, dtype=dtype, device=NO_DATA)
+        if isinstance(result := op(*args), Tensor) and result.device == NO_DATA:
+            self._results[key] = result.shape, result.stride(), result.dtype
+        return result
+
+
+def _facts(x: Any) -> Hashable:
+    return (x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else repr(x)
 
 
 class _Known(Memory):

@@ -2,6 +2,7 @@
 
 import pkgutil
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -26,8 +27,10 @@ from ferrule.backend import (
 )
 from ferrule.backend.buffers import NO_DATA
 from ferrule.backend.layout import Ints
+from ferrule.models.config import ModelConfig
 from ferrule.models.family import Family
 from ferrule.models.model import Model, load_model
+from ferrule.models.zoo import find_family
 from ferrule.weights.checkpoint import ShapesOnly, open_checkpoint
 
 from .discovery import find_record
@@ -104,6 +107,14 @@ class NoCollectives(Collectives):
 
     def all_gather(self, x: Tensor) -> Tensor:
         return torch.stack([x] * self.setup.options.placement.tensor_size)
+
+
+def planned_family(config: WorkerConfig, model: ModelConfig, memory_bytes: int) -> Family:
+    """As a worker would take it: a backend without images runs the language model alone."""
+    if not (family := find_family(model)).takes_images:
+        return family
+    with closing(_create(find_record(config.device), config.options, memory_bytes)) as backend:
+        return family if "images" in backend.features else find_family(model.without_images())
 
 
 def _create(record: BackendRecord, options: Options, memory_bytes: int) -> Backend:
