@@ -106,6 +106,17 @@ def test_a_tiny_model_matches_transformers(chip, tmp_path, name):
     assert_right(folder, completions)
 
 
+@pytest.mark.quick("onnx", "jax")
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_moe"])
+def test_the_memory_profile_drops_no_bucket(chip, tmp_path, monkeypatch, caplog, name):
+    """It sizes the cache by default, and the other tests here give a size."""
+    monkeypatch.setattr("ferrule.worker.worker.compile_buckets", lambda _, buckets, **__: buckets)
+    sizes = {"num_blocks": None, "max_model_len": 32, "max_num_batched_tokens": 8}
+    with small_worker(save_tiny(tmp_path, name), chip.device, **sizes) as worker:
+        assert "dropped" not in caplog.text
+        assert any(shape.max_query_len > 1 for shape in worker.info.buckets.shapes)
+
+
 @pytest.mark.quick("xla")
 def test_an_update_gives_a_fresh_engines_answers_and_compiles_nothing(chip, tmp_path):
     needs(chip, "weight_updates")

@@ -42,6 +42,7 @@ class OnnxAttention(Attention):
         if query.is_meta:  # the memory profile is to count a run's keys, values, mask and scores
             width = 2 * (key.shape[1] + len(query) * spec.num_heads)
             query.new_empty(max(reads.shape[1], _MAX_RUN_TOKENS), width)
+            return torch.empty_like(query)  # `symbolic` would answer on the host
         name = "ferrule::OneToken" if len(query) == 1 else "ferrule::PagedAttention"
         # The heads that share keys count as tokens, so that each key is read once.
         kv_heads, size = spec.cache.num_kv_heads, query.shape[1] // key.shape[1]

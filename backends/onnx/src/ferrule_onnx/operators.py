@@ -3,7 +3,6 @@
 from onnx.parser import parse_function
 
 _HEADER = '<domain: "ferrule", opset_import: ["": 23]>'
-
 _ATTENTION_HEAD = """<heads, group, row_shape, scale, cap, window>
 (query, cache, positions, slots, runs, num_runs) => (result) {
     zero = Constant <value_ints = [0]> ()

@@ -139,21 +139,26 @@ def _masks(target: Target, launch: Launch) -> None:
         compare(completion, reference.logprobs(completion.input_ids).numpy(), limit, "float64")
 
 
+def _require_every_bucket(target: Target) -> None:
+    dropped = [warning for warning in warm_up_warnings(target) if "dropped" in warning]
+    require(not dropped, "\n".join(dropped[:3]))
+
+
 def _warm_up(target: Target, launch: Launch) -> None:
     """Every listed bucket compiles, and with `eager_warm_up` they leave nothing to compile."""
     worker = running_worker(target, launch)
-    dropped = [warning for warning in warm_up_warnings(target) if "dropped" in warning]
-    require(not dropped, "\n".join(dropped[:3]))
+    _require_every_bucket(target)
     batched(worker)  # the rest of the group counts too, if it ran first
     num_late = worker.num_late_compilations()
     require(not num_late, f"num_compilations() grew by {num_late} after warm-up")
 
 
 def _restart(target: Target) -> None:
-    """An engine sized by the `Memory` part starts, closes, and starts again just as it was."""
+    """An engine sized by the `Memory` part keeps every bucket, and starts again as it was."""
     launch, runs = Launch(LLAMA, profiles_memory=True), []
     for _ in range(2):
         _matches_reference(target, launch, alone)
+        _require_every_bucket(target)
         runs.append(running_worker(target, launch).info.num_blocks)
         target.close()
     first, second = runs

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 # Scoring a prompt takes a row of logits for each token, so a step has room for at least this
 # many however few sequences may run.
 _MIN_LOGIT_ROWS = 32
+_FEATURE_NAMES = {"recurrent": "recurrent layers", "parallel": "parallel ranks or replicas"}
 
 
 class Resolved(NamedTuple):
@@ -66,7 +67,7 @@ def resolve(config: WorkerConfig, family: Family, device: str, backend: Backend)
     }
     for feature, is_needed in needs.items():
         if is_needed and feature not in backend.features:
-            what = "recurrent layers" if feature == "recurrent" else feature
+            what = _FEATURE_NAMES.get(feature, feature)
             way_out = "use another device" + ", or language_model_only" * ("images" in feature)
             way_out += ", or model_impl='transformers'" * (feature == "latent_attention")
             raise ValueError(f"the {device} backend does not support {what}; {way_out}")
