@@ -27,6 +27,7 @@ from .runtime import OnnxTransfers, Runtime
 class OnnxBackend(Backend):
     dtypes = (torch.float32,)
     features = Backend.features | {"images", "lora", "pooling", "recurrent"}
+    features |= {"weight_updates", "processed_logprobs"}
     option_names = frozenset({"provider", "provider_options"})
     max_num_batched_tokens = 512
     max_num_seqs = 32

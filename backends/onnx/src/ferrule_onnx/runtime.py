@@ -25,9 +25,7 @@ _AS_WRITTEN = {"enable_fallback": False, "disabled_optimizers": ["GemmTransposeF
 class Runtime(Handles):
     """Each buffer is an `OrtValue`, which the sessions of all buckets are bound to."""
 
-    def __init__(
-        self, provider: str = "CPUExecutionProvider", provider_options: Any = None
-    ) -> None:
+    def __init__(self, provider: str = "CPUExecutionProvider", provider_options: Any = ()) -> None:
         super().__init__()
         self._provider, self._provider_options = provider, provider_options or {}
 

@@ -76,6 +76,16 @@ class Handles(Buffers, ABC):
     @abstractmethod
     def write(self, buffer: Tensor, rows: Ints, values: Tensor) -> None: ...
 
+    def rewrite(self, runs: Iterable[tuple[Tensor, int, Tensor]]) -> None:
+        """Through `write`, with a second handle that shapes the allocation as [first axis, rest].
+
+        Override it if `write` goes by the allocation's own shape, or `put` lays weights out anew.
+        """
+        for buffer, start, values in runs:
+            table = values.to(HOST, buffer.dtype).reshape(len(values), -1)
+            flat = make_handle(allocation_of(buffer), (len(buffer), table.shape[1]), buffer.dtype)
+            self.write(flat, np.arange(start, start + len(table), dtype=np.int32), table)
+
 
 def torch_device(buffers: Buffers) -> torch.device:
     """Where PyTorch can compute between steps."""

@@ -129,7 +129,10 @@ class WeightUpdater:
                 "quantised; start from the unquantised one, with quantization= if you like"
             )
         if family.takes_images and isinstance(self._setup.buffers, Handles):
-            raise ValueError("this backend cannot update an image encoder; use another device")
+            raise ValueError(
+                "this backend cannot update a model with an image encoder; pass "
+                "language_model_only=True, or use another device"
+            )
         return family
 
     def _sources(self, backend: Backend, checkpoint: Checkpoint) -> Writes:
