@@ -7,7 +7,7 @@ from ..loader import Loader
 from ..traced import Traced
 from .hybrid import LINEAR, Mamba2, check_step_limits, mixer_types
 from .llama import Llama
-from .mixture import Mixture, take_stacked
+from .mixture import STACKS, Mixture, take_stacked
 
 
 class GraniteHybrid(Llama):
@@ -69,7 +69,7 @@ class GraniteHybrid(Llama):
         if not self.mixture:
             return shared
         load, spec = layer.at("block_sparse_moe"), self.mixture.experts
-        if "router.weight" in load:
+        if "router.weight" in load or any(f"experts.{name}" in load for name in STACKS):
             return shared + self.mixture(load, x, "router")
         matrices = take_stacked(load, spec, "input_linear.weight", "output_linear.weight")
         shares = self.mixture.shares(load, x, "router.layer")

@@ -51,6 +51,7 @@ class Llama4(Llama):
         step = config.size("interleave_moe_layer_step", 1)
         self.sparse_layers = config.indices("moe_layers", range(step - 1, self.num_layers, step))
         self.mixture = Mixture(self, self.mlp_size, "sigmoid", scales_input=True)
+        self.mixture.is_transposed = True
         self.dense_size = config.size("intermediate_size_mlp", 16_384)
 
     def read_windows(self, num_layers: int) -> list[int | None]:

@@ -40,4 +40,5 @@ class Mixtral(Llama):
 
     def feed_forward(self, layer: Loader, x: Traced) -> Traced:
         name, router = layer.find(_ROUTERS, ".weight").split(".")
+        name = layer.find([name, "mlp"], ".experts.gate_up_proj")  # an update may lack the router
         return self.mixture(layer.at(name), x, router)

@@ -11,11 +11,15 @@ from ..traced import Traced
 from .llama import Llama
 
 _COUNTS = ("n_routed_experts", "num_local_experts")
-_PARTS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+_PARTS, _NUMBERED_PARTS = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
+STACKS = ("gate_up_proj", "down_proj")
 
 
 class Mixture:
     """A router that picks a few gated MLPs for each token."""
+
+    is_transposed = False
+    """Whether transformers holds the stacks of experts as [experts, width, rows]."""
 
     def __init__(
         self,
@@ -45,7 +49,8 @@ class Mixture:
         self, load: Loader, x: Traced, router: str = "gate", bias: str | None = None
     ) -> Traced:
         shares = self.shares(load, x, router, bias)
-        return load.experts(x, shares, self.experts, take_experts(load.at("experts"), self.experts))
+        matrices = take_experts(load.at("experts"), self.experts, transposed=self.is_transposed)
+        return load.experts(x, shares, self.experts, matrices)
 
     def shares(self, load: Loader, x: Traced, router: str, bias: str | None = None) -> Traced:
         """Where the experts have biases, so has the router's matmul."""
@@ -74,12 +79,18 @@ class DeepSeekMixture(Mixture):
         return shared + self(load, x, bias="gate.e_score_correction_bias") * self._scale
 
 
-def take_experts(load: Loader, spec: ExpertMLPSpec) -> list[tuple[Matrix, Matrix, Matrix]]:
-    """Each one's gate, up and down: stacked in two tensors, or one by one under either naming."""
+def take_experts(
+    load: Loader, spec: ExpertMLPSpec, *, transposed: bool = False
+) -> list[tuple[Matrix, Matrix, Matrix]]:
+    """Each one's gate, up and down: stacked in two tensors, or one by one under either naming.
+
+    An update may hold any one of the tensors, so each of them tells the layout.
+    """
     count, inner, hidden = spec.num_experts, spec.inner_size, spec.hidden_size
-    if "gate_up_proj" in load:
-        return take_stacked(load, spec, "gate_up_proj", "down_proj")
-    gate, up, down = next((parts for parts in _PARTS if f"0.{parts[0]}.weight" in load), _PARTS[0])
+    if any(name in load for name in STACKS):
+        return take_stacked(load, spec, *STACKS, transposed=transposed)
+    numbered = (f"{index}.{part}.weight" for index in range(count) for part in _NUMBERED_PARTS)
+    gate, up, down = _NUMBERED_PARTS if any(name in load for name in numbered) else _PARTS
     return [
         (
             load.matrix(f"{index}.{gate}", inner, hidden, bias=spec.has_bias),
@@ -91,11 +102,13 @@ def take_experts(load: Loader, spec: ExpertMLPSpec) -> list[tuple[Matrix, Matrix
 
 
 def take_stacked(
-    load: Loader, spec: ExpertMLPSpec, gate_up: str, down: str
+    load: Loader, spec: ExpertMLPSpec, gate_up: str, down: str, *, transposed: bool = False
 ) -> list[tuple[Matrix, Matrix, Matrix]]:
+    """The shapes say which way round they lie. For a square one alone, `transposed` does."""
     count, inner, hidden = spec.num_experts, spec.inner_size, spec.hidden_size
     shapes = {gate_up: (2 * inner, hidden), down: (hidden, inner)}  # one at most is square
-    transposed = any(load.is_transposed(name, *shape) for name, shape in shapes.items())
+    if any(name in load and num_rows != width for name, (num_rows, width) in shapes.items()):
+        transposed = any(load.is_transposed(name, *shape) for name, shape in shapes.items())
     fused, downs = (
         load.matrices(name, count, *shape, transposed=transposed) for name, shape in shapes.items()
     )
