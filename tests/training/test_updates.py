@@ -74,6 +74,29 @@ def test_one_part_of_a_joined_matmul(tmp_path, name, options):
     assert_updates_as_a_fresh_engine(old, tmp_path, "v_proj", **options)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "mixtral",
+        *(pytest.param(x, marks=slow) for x in ("phimoe", "granite4", "llama4")),
+    ],
+)
+def test_a_mixture_takes_one_tensor_at_a_time(tmp_path, name):
+    """Each `gate_up_proj` is square, so its shape does not show that Llama 4's is transposed."""
+    old = Policy(save_tiny(tmp_path / "old", name, hidden_size=128, intermediate_size=64))
+    new = old.trained(tmp_path / "new", "layers.1.")
+    with old.start(device="cpu") as llm:
+        before = answers(llm)
+        for tensors, expected in (
+            (new.parameters(), new.answers(device="cpu")),
+            (old.tensors, before),
+        ):
+            for key in reversed(tensors):
+                if "layers.1." in key:
+                    llm.update_weights({key: tensors[key]})
+            assert answers(llm) == expected
+
+
 @slow
 def test_a_model_that_only_transformers_has(tmp_path):
     old = Policy(save_random_model(tmp_path / "old", "olmo2", eos_token_id=2))
@@ -176,6 +199,22 @@ def test_what_is_no_update(llm, old, tmp_path):
             llm.update_weights(weights)
 
 
+def test_a_generator_that_takes_its_tensors_back(restored, old, new, expected):
+    def reusing():
+        buffer = torch.empty(max(x.numel() for x in new.tensors.values()))
+        for name, x in new.tensors.items():
+            yield name, buffer[: x.numel()].view(x.shape).copy_(x)
+
+    def freeing():
+        yield NORM, (gathered := new.tensors[NORM].clone())
+        gathered.untyped_storage().resize_(0)  # as FSDP reshards
+
+    for pairs, problem in (reusing(), "has the memory of"), (freeing(), "was freed"):
+        with pytest.raises(ValueError, match=problem):
+            restored.update_weights(pairs)
+    assert answers(restored) == expected[old]
+
+
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
 def test_an_update_that_is_cut_off(restored, new, expected, monkeypatch, error):
     def write_one(self, runs, rewrite=Buffers.rewrite):
@@ -238,7 +277,7 @@ def test_a_tied_head(tmp_path):
             llm.update_weights({EMBEDDING: table, HEAD: 2 * table})
         with pytest.raises(ValueError, match="pass them together"):
             llm.update_weights({HEAD: table})
-        llm.update_weights(dict.fromkeys((EMBEDDING, HEAD), 2 * table))
+        llm.update_weights(iter(dict.fromkeys((EMBEDDING, HEAD), 2 * table).items()))
         doubled = tied.changed(tmp_path / "doubled", {EMBEDDING: 2 * table})
         assert answers(llm) == doubled.answers(device="cpu")
     with tied.changed(tmp_path / "apart", {HEAD: 2 * table}).start(device="cpu") as llm:

@@ -1,6 +1,7 @@
 """New values for some or all of a model's tensors."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from .named import NamedTensors
 from .source import ModelSource
 
 Tensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+IN_A_LAYER = re.compile(r"\.\d+\.")
 
 
 class WeightUpdate(NamedTensors):
@@ -65,6 +67,8 @@ def by_name(weights: Tensors) -> dict[str, Tensor]:
                 )
     if not tensors:
         raise ValueError("weights is empty; pass at least one (name, tensor) pair")
+    if isinstance(weights, Iterator):
+        _check_outlived(tensors)
     return tensors
 
 
@@ -76,6 +80,29 @@ def read_folder(folder: str, load_format: str) -> dict[str, Tensor]:
     if load_format == "safetensors" and any(path.suffix != ".safetensors" for path in paths):
         raise ValueError(f"the index in {folder!r:.300} names other files than safetensors")
     return by_name(map_files(paths))
+
+
+def _check_outlived(tensors: Mapping[str, Tensor]) -> None:
+    """A generator that gathers shards may free each tensor, or reuse it, once it has yielded it.
+
+    A tied head and its embedding are the only ones that share memory by right.
+    """
+    firsts: dict[tuple[torch.device, int], str] = {}
+    for name, tensor in tensors.items():
+        if not tensor.numel():
+            continue
+        if not tensor.untyped_storage().nbytes():
+            problem = f"the memory of {name} was freed"
+        elif (first := firsts.setdefault((tensor.device, tensor.data_ptr()), name)) != name and (
+            IN_A_LAYER.search(f"{first} {name}") or tensors[first].shape != tensor.shape
+        ):
+            problem = f"{name} has the memory of {first}"
+        else:
+            continue
+        raise ValueError(
+            f"no weight was changed: {problem}, and weights are read only after the last pair; "
+            "yield clones, or make a call for each batch of tensors"
+        )
 
 
 def _is_plain(tensor: Tensor) -> bool:

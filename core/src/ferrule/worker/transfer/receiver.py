@@ -1,6 +1,5 @@
 """One rank's end of a trainer's broadcasts."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ferrule.backend.buffers import HOST, NO_DATA
+from ferrule.weights.update import IN_A_LAYER
 
 from . import nccl
 from .groups import GlooGroup, Group, within
@@ -18,7 +18,6 @@ Load = Callable[[Mapping[str, Tensor]], None]
 
 # A write has a fixed cost, so tensors wait for others. The device must have room for them.
 _BATCH_BYTES = 2**30
-_IN_A_LAYER = re.compile(r"\.\d+\.")
 
 
 class Receiver:
@@ -96,7 +95,7 @@ def _load_in_batches(
 
     What is in no layer waits for the last batch, since a tied head must come with its embedding.
     """
-    layers = {name: form for name, form in forms.items() if _IN_A_LAYER.search(name)}
+    layers = {name: form for name, form in forms.items() if IN_A_LAYER.search(name)}
     zeros = {
         name: torch.zeros((), dtype=form.dtype, device=HOST).expand(form.shape)
         for name, form in forms.items()
