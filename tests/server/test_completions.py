@@ -244,7 +244,8 @@ def test_metrics_count_what_was_served(server, stream):
     server.post("/v1/completions", body)
     assert {name: value - before[name] for name, value in read().items()} == growth
     assert server.metric("vllm:request_success_total", finished_reason="length") >= 2
-    assert server.metric("vllm:cache_config_info", block_size="16", num_gpu_blocks="12") == 1
+    sizes = {"block_size": "16", "num_gpu_blocks": "12", "kv_cache_size_tokens": "192"}
+    assert server.metric("vllm:cache_config_info", **sizes) == 1
 
 
 def test_the_front_end_listens_on_loopback_and_holds_no_torch(server):

@@ -82,6 +82,26 @@ def test_senders_of_other_releases(server, old, new, expected):
     assert logprobs(server) == best(expected[old])
 
 
+def test_a_round_as_trls_async_trainers_make_it(server, new, expected):
+    trainer = Trainer(server, 5000)
+    assert server.post("/start_weight_update", {"is_checkpoint_format": False}).status == 400
+    assert server.request("POST", "/pause?mode=keep&clear_cache=false").status == 200
+    assert server.post("/start_weight_update", {"is_checkpoint_format": True}).status == 200
+    assert trainer.send(new.tensors).status == 200
+    for path in ("/finish_weight_update", "/resume"):
+        assert server.request("POST", path).status == 200
+    assert logprobs(server) == best(expected[new])
+
+
+def test_a_broadcast_that_is_shorter_than_announced(server, old, new, expected):
+    """Gloo takes it without a word, and leaves the rest of the buffer as it was."""
+    trainer, norm = Trainer(server), new.tensors[NORM]
+    server.post("/start_weight_update", {})
+    reply = trainer.send({NORM: norm.bfloat16()}, listing({NORM: norm}))
+    assert (reply.status, "fewer than the" in reply.text) == (400, True)
+    assert logprobs(server) == best(expected[old])
+
+
 def test_a_refused_update_writes_nothing_and_its_trainer_hears_of_it(server, old, new, expected):
     trainer = Trainer(server)
     assert "/start_weight_update" in trainer.send(new.tensors).text

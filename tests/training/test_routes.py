@@ -66,6 +66,17 @@ def test_a_key_may_be_the_password_in_a_url(server):
         assert server.get("/is_paused", header).status == status
 
 
+def test_a_password_is_of_no_use_to_a_foreign_page_and_stays_out_of_the_log(server):
+    """A browser keeps and sends a password only if it is challenged for one."""
+    refusal = server.get("/is_paused", {"authorization": None})
+    assert refusal.headers["www-authenticate"] == "Bearer"
+    token = b64encode(f"any:{KEY}".encode()).decode()
+    headers = {"authorization": f"Basic {token}", "origin": "https://page.example"}
+    for path, (method, _, _) in ROUTES.items():
+        assert server.request(method, path, headers=headers).status == 403
+    assert not any(secret in server.log() for secret in (KEY, token))
+
+
 def test_server_info_has_what_trl_reads_and_no_secret(server, old):
     reply = server.get("/server_info?config_format=json")
     config = reply.json()["vllm_config"]

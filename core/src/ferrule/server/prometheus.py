@@ -41,6 +41,7 @@ class _EngineCollector(Collector):
             "engine": 0,
             "block_size": info.block_size,
             "num_gpu_blocks": info.num_blocks,
+            "kv_cache_size_tokens": info.num_blocks * info.block_size,
             "enable_prefix_caching": args.enable_prefix_caching,
             "gpu_memory_utilization": args.gpu_memory_utilization,
         }

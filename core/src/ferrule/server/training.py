@@ -41,6 +41,10 @@ class _Init(_Arguments):
     init_info: InitInfo
 
 
+class _Start(_Arguments):
+    is_checkpoint_format: bool = True
+
+
 class _Update(_Arguments):
     update_info: UpdateInfo
 
@@ -103,8 +107,10 @@ class _Actions:
         await self._transfer.join(given.init_info)
         return {"success": True}
 
-    async def start_transfer(self, _: _Arguments) -> Json:
+    async def start_transfer(self, given: _Start) -> Json:
         """Begin an update. From its first tensor to its end, the engine runs no step."""
+        if not given.is_checkpoint_format:
+            raise checks.invalid("is_checkpoint_format", False, "true: send transformers' tensors")
         await self._transfer.start()
         return {"success": True}
 
@@ -218,7 +224,7 @@ class _Actions:
 ROUTES: dict[str, tuple[str, Callable[[_Actions, Any], Awaitable[Json]], type[_Arguments]]] = {
     "/update_weights_from_disk": ("POST", _Actions.update_weights, _Folder),
     "/init_weight_transfer_engine": ("POST", _Actions.join_trainer, _Init),
-    "/start_weight_update": ("POST", _Actions.start_transfer, _Arguments),
+    "/start_weight_update": ("POST", _Actions.start_transfer, _Start),
     "/update_weights": ("POST", _Actions.receive_transfer, _Update),
     "/finish_weight_update": ("POST", _Actions.finish_transfer, _Finish),
     "/weight_version": ("GET", _Actions.weight_version, _Arguments),

@@ -16,6 +16,7 @@ from ferrule.backend.buffers import HOST
 from .messages import Meeting
 
 _Result = TypeVar("_Result")
+_MARK = torch.tensor(list(b"\xffnever\x00received\xff"), dtype=torch.uint8, device=HOST)
 
 
 class Group(Protocol):
@@ -40,7 +41,15 @@ class GlooGroup:
         self._group = gloo(connect(meeting), rank, meeting.world_size, options)
 
     def receive(self, buffer: Tensor, source: int) -> None:
+        """Gloo accepts a broadcast that is too short, which only a mark left at the end shows."""
+        end = buffer[-len(_MARK) :]
+        end.copy_(_MARK[: len(end)])
         self._group.broadcast(buffer, source).wait()
+        if torch.equal(end, _MARK):
+            raise ConnectionError(
+                f"it sent fewer than the {len(buffer)} bytes that dtype_names, shapes and the "
+                "packing come to"
+            )
 
     def close(self) -> None:
         del self._group
