@@ -165,6 +165,35 @@ def test_rarer_types_stay_small_and_exact(tmp_path, caplog, kinds):
     assert "dequantised" not in caplog.text
 
 
+def test_nvfp4_has_a_factor_for_each_matrix_and_expert(tmp_path):
+    metadata, dense = converted(save_tiny(tmp_path / "model", "mixtral"))
+    stored, random = dict(dense), np.random.default_rng(0)
+    for seed, name in enumerate(x for x in dense if "blk" in x and dense[x].ndim > 1):
+        (*experts, _, width), module = dense[name].shape, name.removesuffix(".weight")
+        data = random_blocks(Type.NVFP4, dense[name].size // width, width, seed)
+        data = data.reshape(*dense[name].shape[:-1], -1)
+        factors = random.uniform(0.5, 2, experts or 1).astype(np.float32)
+        stored |= {name: (data, Type.NVFP4), f"{module}.scale": factors}
+        stored[f"{module}.input_scale"] = 3 * factors
+        dense[name] = gguf.dequantize(data, Type.NVFP4) * factors.reshape(*experts, 1, 1)
+    paths = (write(tmp_path / f"{i}.gguf", metadata, x) for i, x in enumerate((stored, dense)))
+    torch.testing.assert_close(*(values_of(loaded(x)) for x in paths), rtol=1e-6, atol=0)
+
+    stored["blk.0.attn_q.weight"] = dense["blk.0.attn_q.weight"]
+    with pytest.raises(ValueError, match=r"no use for tensor 'blk\.0\.attn_q\.scale'"):
+        loaded(write(tmp_path / "a.gguf", metadata, stored))
+
+
+def test_experts_whose_gates_and_ups_are_fused(tmp_path):
+    metadata, plain = converted(save_tiny(tmp_path / "model", "qwen3_moe", mlp_only_layers=[]))
+    joined = dict(plain)
+    for name in (name for name in plain if "gate_exps" in name):
+        parts = joined.pop(name), joined.pop(name.replace("gate", "up"))
+        joined[name.replace("gate", "gate_up")] = np.concatenate(parts, 1)
+    paths = (write(tmp_path / f"{i}.gguf", metadata, x) for i, x in enumerate((joined, plain)))
+    assert torch.equal(*(values_of(loaded(path)) for path in paths))
+
+
 def test_types_with_a_free_minimum_take_8_bits(tmp_path, caplog):
     stored, dense = (values_of(loaded(x)) for x in save_with_its_values(tmp_path, "Q4_1 Q5_1"))
     assert (stored - dense).norm() < 0.005 * dense.norm()

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -95,7 +96,7 @@ class Converter:
         if stored.format == format:
             return stored
         if stored.format in HOLDERS:
-            stored = transcode(Weight(stored.data.to(device), stored.format))
+            stored = transcode(replace(stored, data=stored.data.to(device)))
             return self.convert(stored, format)
         dense = stored.dequantized(dtype)
         return rounded_weight(dense.to(device) if format == "fp8" else dense, format)

@@ -23,7 +23,11 @@ class Holder(NamedTuple):
 def transcode(weight: Weight) -> Weight:
     format, function = HOLDERS[weight.format]
     blocks = weight.data.reshape(-1, weight_format(weight.format).num_bytes)
-    return Weight(function(blocks).view(len(weight.data), -1), format)
+    held = function(blocks)
+    if weight.scales is not None:  # only NVFP4's, whose holder starts each block with a factor
+        factors = weight.scales.to(held.device).repeat_interleave(len(held) // len(weight.data))
+        held[:, :4] = to_bytes(factors[:, None])
+    return Weight(held.view(len(weight.data), -1), format)
 
 
 # Most IQ types give each 4 or 8 values an index into a grid of sizes, and a bit for each sign.

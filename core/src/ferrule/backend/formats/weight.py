@@ -20,7 +20,8 @@ class Weight:
         data: In the "dense" format, [out_features, in_features], contiguous, in the model's dtype.
             In "fp8", the same in float8_e4m3fn. In one of `WEIGHT_FORMATS`, [out_features,
             row_bytes] uint8: each row's blocks.
-        scales: In "fp8", [out_features] float32, to multiply the rows by.
+        scales: In "fp8", [out_features] float32, to multiply the rows by. A GGUF file's "nvfp4"
+            has them too, until it is loaded.
     """
 
     data: Tensor
@@ -35,9 +36,11 @@ class Weight:
         """The dense matrix that it stands for. Inside a step, use `decoded`."""
         if self.format == "dense":
             return self.data.to(dtype)
-        if self.scales is not None:
-            return (self.data.float() * self.scales[:, None]).to(dtype)
-        return dequantize(self.data, self.format, dtype)
+        if self.scales is None:
+            return dequantize(self.data, self.format, dtype)
+        is_fp8 = self.format == "fp8"
+        values = self.data.float() if is_fp8 else dequantize(self.data, self.format, torch.float32)
+        return (values * self.scales[:, None]).to(dtype)
 
     def decoded(self, dtype: torch.dtype) -> Tensor:
         """The same, by operators that any chip has, for its compiler to fuse."""

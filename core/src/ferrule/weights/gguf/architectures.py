@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+from gguf import GGMLQuantizationType
+
 from .reader import GGUFFile, TensorInfo
 
 ROPE_DIVISORS = "rope_freqs.weight"
@@ -29,6 +31,7 @@ _ATTENTION = {
     "attn_output": "self_attn.o_proj",
 }
 _MLP_PARTS = ("gate", "up", "down")
+_EXPERT_PARTS = (*_MLP_PARTS, "gate_up")
 _NUMBERED = dict(zip(_MLP_PARTS, ("w1", "w3", "w2"), strict=True))
 _MLP = {f"ffn_{part}": f"mlp.{part}_proj" for part in _MLP_PARTS}
 _MIXTRAL_EXPERTS = {
@@ -39,7 +42,7 @@ _MIXTRAL_EXPERTS = {
 }
 _QWEN_EXPERTS = {
     "ffn_gate_inp": "mlp.gate",
-    **{f"ffn_{part}_exps": f"mlp.experts.{{}}.{part}_proj" for part in _MLP_PARTS},
+    **{f"ffn_{part}_exps": f"mlp.experts.{{}}.{part}_proj" for part in _EXPERT_PARTS},
 }
 _FUSED = {
     "attn_qkv": "self_attn.qkv_proj",
@@ -138,7 +141,7 @@ _DEEPSEEK = {
 }
 _GEMMA4 = {
     **(_SANDWICH_NORMS | _ATTENTION | _QK_NORMS | _MLP),
-    **{f"ffn_{part}_exps": f"experts.{{}}.{part}_proj" for part in (*_MLP_PARTS, "gate_up")},
+    **{f"ffn_{part}_exps": f"experts.{{}}.{part}_proj" for part in _EXPERT_PARTS},
     **{f"post_ffw_norm_{n}": f"post_feedforward_layernorm_{n}" for n in (1, 2)},
     "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
     "ffn_gate_inp": "router.proj",
@@ -155,6 +158,7 @@ _GEMMA4_INPUTS = {
     "per_layer_proj_norm": "model.per_layer_projection_norm",
 }
 _MAX_EXPERTS = 4096
+_EXPERT_AXES = {"weight": 3, "bias": 2, "scale": 1}
 
 
 @dataclass(frozen=True)
@@ -175,18 +179,24 @@ class Architecture:
     """The delta rule's key heads take turns among the value heads, and do not each have a run."""
 
     def tensors(self, file: GGUFFile) -> dict[str, TensorInfo]:
-        """By transformers' names. The rotary factors are left out: they belong to the config."""
-        renamed = {}
-        for name, tensor in self._unfused(file).items():
-            if name in (ROPE_DIVISORS, ROPE_LONG, ROPE_SHORT):
+        """By transformers' names. The rotary factors are left out: they belong to the config.
+
+        So are the calibrated scales of inputs, which are not rounded to 4 bits here.
+        """
+        renamed, tensors = {}, self._unfused(file)
+        for name, tensor in tensors.items():
+            module, _, suffix = name.rpartition(".")
+            if name in (ROPE_DIVISORS, ROPE_LONG, ROPE_SHORT) or suffix == "input_scale":
                 continue
-            if (new_name := self._rename(name)) is None:
+            weight = tensors.get(f"{module}.weight")
+            is_nvfp4 = weight is not None and weight.type == GGMLQuantizationType.NVFP4
+            new_name = self._rename(name, has_scale=is_nvfp4 and "gate_up" not in module)
+            if new_name is None:
                 raise file.error(f"a {self.model_type} model has no use for tensor {name!r:.80}")
             if "{}" not in new_name:
                 renamed[new_name] = tensor
                 continue
-            num_axes = 2 if name.endswith(".bias") else 3
-            if len(tensor.shape) != num_axes or tensor.shape[0] > _MAX_EXPERTS:
+            if len(tensor.shape) != _EXPERT_AXES.get(suffix) or tensor.shape[0] > _MAX_EXPERTS:
                 raise file.error(f"tensor {name}, of shape {[*tensor.shape]}, is no set of experts")
             expert = replace(tensor, shape=tensor.shape[1:])
             for index in range(tensor.shape[0]):
@@ -210,14 +220,15 @@ class Architecture:
                 tensors |= parts
         return tensors
 
-    def _rename(self, name: str) -> str | None:
+    def _rename(self, name: str, *, has_scale: bool) -> str | None:
         prefix, names = "", {**_OUTSIDE_LAYERS, **self.outside_layers}
         if parts := re.fullmatch(r"blk\.([0-9]+)\.(.*)", name):
             prefix, name, names = f"model.layers.{parts[1]}.", parts[2], dict(self.layer)
+        if name in names:
+            return prefix + names[name]
         module, _, suffix = name.rpartition(".")
-        if suffix in ("weight", "bias") and module in names:
-            return f"{prefix}{names[module]}.{suffix}"
-        return prefix + names[name] if name in names else None
+        is_known = module in names and suffix in ("weight", "bias", *["scale"] * has_scale)
+        return f"{prefix}{names[module]}.{suffix}" if is_known else None
 
 
 def drafting_layers(file: GGUFFile) -> range:

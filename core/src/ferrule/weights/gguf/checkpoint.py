@@ -62,7 +62,7 @@ class GGUFCheckpoint:
 
     def take_matrix(self, name: str, num_rows: int, width: int) -> Weight:
         weight, order = self.take_stored(name, num_rows, width)
-        return weight if order is None else Weight(weight.data[order], weight.format)
+        return weight if order is None else replace(weight, data=weight.data[order])
 
     def take_stored(self, name: str, num_rows: int, width: int) -> tuple[Weight, Tensor | None]:
         if name.endswith(".kv_b_proj.weight"):
@@ -88,8 +88,7 @@ class GGUFCheckpoint:
 
         def heads(part: str, *shape: int) -> Tensor:
             stored = self._take_rows(part, (count, *shape))
-            rows = replace(stored, data=stored.data.view(count * shape[0], -1))
-            return rows.dequantized(torch.float32).view(count, *shape)
+            return stored.dequantized(torch.float32).view(count, *shape)
 
         keys = heads(key_name, width, num_rows // count - value_dim)
         return Weight(torch.cat((keys.mT, heads(value_name, value_dim, width)), 1).flatten(0, 1))
@@ -137,7 +136,10 @@ class GGUFCheckpoint:
         rows = data.view(shape[0] if len(shape) > 1 else 1, -1)
         if tensor.type in _DENSE:
             return Weight(rows.view(_DENSE[tensor.type]))
-        return Weight(rows, tensor.type.name.lower())
+        factor, scales = f"{name.removesuffix('.weight')}.scale", None
+        if tensor.type == GGMLQuantizationType.NVFP4 and factor in self:  # of the whole matrix
+            scales = self.take(factor, 1).float().expand(len(rows))
+        return Weight(rows, tensor.type.name.lower(), scales)
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
@@ -151,7 +153,7 @@ def _with_runs_of_columns(weight: Weight, width: int, order: Tensor) -> Weight:
         return rows.unflatten(1, (len(order), -1))[:, order].flatten(1)
 
     if width // len(order) % block_width(weight.format) == 0:
-        return Weight(reordered(weight.data), weight.format)
+        return replace(weight, data=reordered(weight.data))
     if weight.data.is_meta:
         return Weight(quantize(weight.data.new_empty(len(weight.data), width), "q8_0"), "q8_0")
     return Weight(quantize(reordered(weight.dequantized(torch.float32)), "q8_0"), "q8_0")
