@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -15,10 +16,11 @@ from safetensors.torch import load_file, save_file
 from ferrule.backend import BLOCK_FORMATS, WEIGHT_FORMATS, Backend, Memory
 from ferrule.conformance.seeded_checkpoint import random_blocks
 from ferrule.conformance.tiny_models import GPT_NEOX, QWEN2
+from ferrule.weights.quantized.methods import find_scheme
 from tests.support.ranks import assert_same, job, run_alone, run_split
-from tests.support.tiny_models import save_tiny
+from tests.support.tiny_models import save_random_model, save_tiny
 from tests.weights.loading import EXACT, WeightOnly, formats_of, loaded, scores, values_of
-from tests.weights.writers import FORMATS, compressed, save_quantized
+from tests.weights.writers import FORMATS, compressed, nvfp4, save_quantized
 
 DENSE = replace(QWEN2, hidden_size=128, mlp_size=384, num_heads=4, num_kv_heads=2)
 UP = "model.layers.0.mlp.up_proj"
@@ -161,6 +163,89 @@ def test_modelopts_own_file_stands_for_a_quantization_config(edited, saved):
         loaded(folder)
     (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
     assert torch.equal(values_of(loaded(folder)), values_of(loaded(meant)))
+
+
+@pytest.mark.parametrize("name", ["llama4", "gpt_oss"])
+def test_modelopts_stacked_experts(tmp_path, name):
+    """They are transposed, with their columns still packed, and all have one factor."""
+    meant = save_tiny(tmp_path / "meant", name, intermediate_size=64)
+    dense, config = load_file(meant / "model.safetensors"), FORMATS["modelopt-nvfp4"].config
+    tensors = dict(dense)
+    for key in [key for key, x in dense.items() if x.ndim == 3]:
+        parts, values = nvfp4(config, key, dense[key].mT.flatten(0, 1))
+        tensors[key], tensors[f"{key}_weight_scale"], dense[key] = (
+            x.unflatten(0, (len(dense[key]), -1)).mT.contiguous()
+            for x in (parts["weight"], parts["weight_scale"], values)
+        )
+        tensors[f"{key}_weight_scale_2"] = parts["weight_scale_2"]
+        tensors[f"{key}_input_scale"] = torch.tensor(3.0)
+    stored = shutil.copytree(meant, tmp_path / "stored")
+    save_file(dense, meant / "model.safetensors")
+    save_file(tensors, stored / "model.safetensors")
+    (stored / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    np.testing.assert_allclose(*(scores(x, options=EXACT) for x in (stored, meant)), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "added", "fields"),
+    [
+        ("fp8-by-tensor", f"{UP}.activation_scale", {"activation_scheme": "static"}),  # Mistral's
+        ("modelopt-fp8", "model.layers.0.self_attn.k_proj.k_bias", {}),
+        ("awq", None, {"zero_point": False}),
+        ("gptq", None, {"checkpoint_format": "gptq_v2"}),
+        ("gptq-v2-symmetric", None, {"checkpoint_format": "gptq"}),
+        ("w8a16", None, compressed("int", 8, "channel", symmetric=True)),
+    ],
+)
+def test_what_writers_add_or_misstate_changes_no_weight(edited, saved, name, added, fields):
+    folder = edited(name, {added: lambda _: torch.tensor(3.0)} if added else {}, **fields)
+    assert torch.equal(values_of(loaded(folder)), values_of(loaded(saved(name)[1])))
+
+
+@pytest.mark.parametrize("name", ["gptq-asymmetric", "awq", "w8a8"])
+def test_settings_where_older_writers_kept_them(edited, saved, name):
+    folder = edited(name)
+    config = json.loads((folder / "config.json").read_text())
+    settings = config.pop("quantization_config")
+    if name == "w8a8":
+        config["compression_config"] = settings
+    elif name == "awq":
+        old = {"zero_point": True, "q_group_size": 128, "w_bit": 4, "version": "GEMM"}
+        (folder / "quant_config.json").write_text(json.dumps(old))
+    else:
+        del settings["quant_method"]
+        (folder / "quantize_config.json").write_text(json.dumps(settings))
+        (folder / "model.safetensors").rename(folder / "gptq_model-4bit-64g.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    assert torch.equal(values_of(loaded(folder)), values_of(loaded(saved(name)[1])))
+
+
+@pytest.mark.parametrize("ours", ["model.", "model.language_model.", "language_model.model."])
+def test_a_config_may_spell_a_wrappers_modules_otherwise(ours):
+    theirs = "model.language_model.layers"
+    group = compressed("int", 4, "group", group_size=128)["config_groups"]["group_0"]
+    groups = {"group_0": group | {"targets": [rf"re:{theirs}\.1\."]}}
+    listed = {f"{theirs}.1.mlp": {"quant_algo": "NVFP4"}}
+    for settings in (
+        FORMATS["awq"].config | {"modules_to_not_convert": ["model.layers.0."]},
+        FORMATS["gptq"].config | {"dynamic": {rf"-:{theirs}\.0\.": {}}},
+        FORMATS["modelopt-nvfp4"].config | {"ignore": [f"{theirs}.0.mlp*"]},
+        {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": listed},
+        {"quant_method": "compressed-tensors", "config_groups": groups},
+    ):
+        scheme = find_scheme("mine", {"text_config": {"quantization_config": settings}}, None)
+        assert scheme.expected_coding(f"{ours}layers.0.mlp.up_proj") is None
+        assert scheme.expected_coding(f"{ours}layers.1.mlp.up_proj").num_bits == 4
+
+
+def test_a_model_outside_the_zoo_with_gptqs_biases_of_zeros(tmp_path):
+    dense = save_random_model(tmp_path / "dense", "granite", intermediate_size=128)
+    stored, meant = save_quantized(dense, tmp_path, FORMATS["gptq"])
+    path = stored / "model.safetensors"
+    tensors = {key: x.clone() for key, x in load_file(path).items()}
+    save_file(tensors | {f"{UP}.bias": torch.zeros(128)}, path)
+    assert formats_of(graph := loaded(stored)) == {"int4_g128"}
+    assert torch.equal(values_of(graph), values_of(loaded(meant)))
 
 
 def test_only_a_bias_of_zeros_may_be_left_over(edited):

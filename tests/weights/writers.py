@@ -156,6 +156,7 @@ FORMATS = {
     "gptq": _gptq("int4_g128"),
     "gptq-asymmetric": _gptq("int4_g32", sym=False, group_size=64),
     "gptq-v2-8-bits": _gptq("int8_g128", bits=8, sym=False, checkpoint_format="gptq_v2"),
+    "gptq-v2-symmetric": _gptq("int4_g128", checkpoint_format="gptq_v2"),
     "gptq-by-row": _gptq("int4_g128", group_size=-1),
     "gptq-desc-act": _gptq("int4_g32", desc_act=True, group_size=32, sym=False),
     "gptq-dynamic": _gptq(

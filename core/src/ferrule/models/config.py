@@ -12,7 +12,10 @@ from ferrule.weights.source import ModelSource
 logger = logging.getLogger(__name__)
 
 _PARTS = ("text_config", "vision_config")
-_SHARED = ("dtype", "torch_dtype", "quantization_config", "tie_word_embeddings")
+_SHARED = (
+    *("dtype", "torch_dtype", "tie_word_embeddings"),
+    *("quantization_config", "compression_config"),
+)
 
 ROPE_UNSCALED = ("rope_theta", "partial_rotary_factor")
 _ROPE_NESTED = ("rope_parameters", "rope_scaling")

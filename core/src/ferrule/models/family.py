@@ -78,8 +78,7 @@ class Family(ABC):
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config.with_defaults(self.defaults)
-        given = config.get("quantization_config")
-        self.scheme = find_scheme(config.name, given, config.choices.source)
+        self.scheme = find_scheme(config.name, config.fields, config.choices.source)
 
     @abstractmethod
     def forward(self, load: Loader, token_ids: Traced) -> Traced:

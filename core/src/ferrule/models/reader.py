@@ -68,7 +68,9 @@ class Reader:
         """Whether the tensor's shape shows that its matrices are stored as [width, num_rows]."""
         files = self.checkpoint
         shape = files.shape(self.prefix + name) if isinstance(files, NamedTensors) else None
-        return shape is not None and shape[-2:] == (width, num_rows) != (num_rows, width)
+        if shape is None or shape[-2:-1] == (num_rows,):
+            return False
+        return shape[-2:] in ((width, num_rows), (width // 2, num_rows))  # FP4 packs two columns
 
     def matrices(
         self, name: str, count: int, num_rows: int, width: int, *, transposed: bool = False

@@ -28,6 +28,10 @@ class NamedTensors:
     def shape(self, name: str) -> tuple[int, ...] | None:
         return tuple(self._tensors[name].shape) if name in self else None
 
+    def is_idle(self, name: str) -> bool:
+        """Whether any model may leave it unread."""
+        return False
+
     def take(self, name: str, *shape: int) -> Tensor:
         tensor = self._tensors.pop(name, None)
         if tensor is None:
@@ -44,7 +48,7 @@ class NamedTensors:
         return Weight(self.take(name, num_rows, width))
 
     def check_all_taken(self, but: str) -> None:
-        if unknown := sorted(name for name in self._tensors if not re.fullmatch(but, name)):
+        if unknown := sorted(x for x in self if not (self.is_idle(x) or re.fullmatch(but, x))):
             names = ", ".join(unknown[:3]) + ", ..." * (len(unknown) > 3)
             raise self._mismatch(f"the model has no use for {len(unknown)} tensors ({names})")
 

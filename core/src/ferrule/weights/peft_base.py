@@ -33,8 +33,7 @@ def holds_matrix(model: ModelSource, names: list[str], saved: NDArray[np.float32
     from .checkpoint import open_checkpoint
     from .quantized.methods import find_scheme
 
-    given = (model.json("config.json") or {}).get("quantization_config")
-    scheme = find_scheme(model.name, given, model)
+    scheme = find_scheme(model.name, model.json("config.json") or {}, model)
     checkpoint = open_checkpoint(model, "auto", torch.get_default_device(), scheme)
     name = next(name for name in names if f"{name}.weight" in checkpoint)
     weight = checkpoint.take_matrix(f"{name}.weight", *saved.shape)

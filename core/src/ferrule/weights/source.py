@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -139,6 +140,11 @@ class ModelSource:
                 return [path]
             if (index := self.json(f"{filename}.index.json")) is not None:
                 return self._shards(f"{filename}.index.json", index)
+        if load_format != "pt" and self.has_locally("quantize_config.json"):
+            # AutoGPTQ names the file for its settings, and TheBloke's first ones for the model.
+            found = [x for x in self._store.names() if re.fullmatch(r"[^/]*\.safetensors", x)]
+            if len(found) == 1:
+                return self._fetched(found)
         wanted = " or ".join(_WEIGHT_FILES[load_format])
         self._refuse_other_formats(wanted)
         raise FileNotFoundError(

@@ -9,6 +9,7 @@ from ferrule.api.llm import LLM
 from ferrule.api.outputs import RequestOutput
 from ferrule.api.sampling_params import SamplingParams
 from ferrule.frontend.inputs import InputProcessor
+from ferrule.weights.quantized.methods import find_settings
 
 from .prompts import BUILT_IN, Prompt, built_in_image
 
@@ -114,4 +115,4 @@ def _is_quantised(args: EngineArgs) -> bool:
     if source.gguf:
         types = {each.type.name for each in source.gguf.tensors.values()}
         return not types <= {"F32", "F16", "BF16"}
-    return bool((source.json("config.json") or {}).get("quantization_config"))
+    return bool(find_settings(source.json("config.json") or {}, source))

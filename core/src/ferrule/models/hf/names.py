@@ -11,9 +11,11 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from ferrule.weights.checkpoint import Checkpoint
 from ferrule.weights.named import NamedTensors
+from ferrule.weights.quantized.checkpoint import QuantizedTensors
 from ferrule.weights.stored import Stored
 
 from .code import ModelCode, PreTrained, mismatch
+from .refusal import Unfit
 
 _SPARE = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
 # How experts that were saved one by one are stacked, and the parts that each stack then has.
@@ -48,14 +50,20 @@ class WeightNames:
         for key in checkpoint:
             name, pattern = self._rename(key)
             if name not in self._first_names:
-                unknown += [] if any(self._spare.search(x) for x in (name, key)) else [key]
+                is_spare = checkpoint.is_idle(key) or any(map(self._spare.search, (name, key)))
+                unknown += [] if is_spare else [key]
             elif own := self._expert(name, pattern, key) if pattern else name:
                 keys[own] = key
             else:
                 converted.add(name.rpartition(".")[0])
         if unknown:
             raise mismatch("holds, to no purpose,", unknown)
-        if any(name.startswith(module) for module in converted for name in needed):
+        if modules := [x for x in converted if any(name.startswith(x) for name in needed)]:
+            if isinstance(checkpoint, QuantizedTensors):
+                raise Unfit(
+                    f"transformers rearranges the weights of {min(modules)} as it loads them, "
+                    "which quantised ones do not allow; use an unquantised copy"
+                )
             return NamedTensors(checkpoint.model_name, self._code.pretrained(dtype).state_dict())
         for name, first in self._first_names.items():
             if first not in keys and name in keys:

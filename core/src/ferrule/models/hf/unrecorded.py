@@ -9,6 +9,7 @@ import torch
 from ferrule.backend import AttentionSpec, Buffers, Handles, Opaque, OpaqueSpec, Setup
 from ferrule.backend.buffers import HOST
 from ferrule.weights.checkpoint import Checkpoint, ShapesOnly
+from ferrule.weights.quantized.methods import find_settings
 
 from ..config import ModelConfig
 from ..loader import Loader
@@ -30,7 +31,7 @@ logger = logging.getLogger(__name__)
 class Unrecorded:
     def __init__(self, config: ModelConfig, code: ModelCode, survey: Survey, reason: str) -> None:
         self._config, self._code, self._survey, self._reason = config, code, survey, reason
-        if config.get("quantization_config"):
+        if find_settings(config.fields, config.choices.source):
             raise self._unfit("its checkpoint must not be quantised")
         self.habits = find_habits(code)
 

@@ -11,7 +11,10 @@ from ..stored import Stored
 from .scheme import Layer, Scheme, Unreadable
 
 # Inputs and the cache are scaled by each token's own range, or not rounded at all.
-_CALIBRATION = re.compile(r".*[._](input|output|[qkv]|kv|prob)_(global_)?(scale|zero_point)")
+_CALIBRATION = re.compile(
+    r".*[._](activation|input|output|[qkv]|kv|prob)_(global_)?(scale|zero_point)"
+    r"|.*\.[kv]_proj\.[kv]_bias"
+)
 _CODES = ("qweight", "weight_packed", "weight_blocks", "weight")
 
 
@@ -34,10 +37,13 @@ class QuantizedTensors(NamedTensors):
                 kept[weight] = codes
         # Early GPTQ gave a bias of zeros to layers that have none.
         biases = (name.removesuffix("weight") + "bias" for name in self._layers)
-        self._idle = [name for name in biases if name in kept and not kept[name].any()]
+        self._idle = {name for name in biases if name in kept and not kept[name].any()}
 
     def is_quantized(self, name: str) -> bool:
         return name in self._layers
+
+    def is_idle(self, name: str) -> bool:
+        return name in self._idle
 
     def take(self, name: str, *shape: int) -> Tensor:
         if self.is_quantized(name):
@@ -53,8 +59,9 @@ class QuantizedTensors(NamedTensors):
     def take_stack(
         self, name: str, count: int, num_rows: int, width: int, *, transposed: bool
     ) -> list[Stored]:
-        """Quantised matrices whose tensors all have a first axis of `count`."""
+        """Quantised matrices whose tensors have a first axis of `count`, or are one number."""
         parts = self._take_parts(name)
+        parts |= {part: x.flatten().expand(count) for part, x in parts.items() if x.numel() == 1}
         for part, x in parts.items():
             if x.shape[:1] != (count,):
                 whole = name + part.removeprefix("weight")
@@ -63,11 +70,6 @@ class QuantizedTensors(NamedTensors):
             parts = {part: x.mT if x.ndim == 3 else x for part, x in parts.items()}
         each = ({part: x[index] for part, x in parts.items()} for index in range(count))
         return [self._read(Layer(name, (num_rows, width), own, is_stacked=True)) for own in each]
-
-    def check_all_taken(self, but: str) -> None:
-        for name in self._idle:
-            self._tensors.pop(name, None)
-        super().check_all_taken(but)
 
     def _take_parts(self, name: str) -> dict[str, Tensor]:
         del self._tensors[name]
@@ -81,12 +83,12 @@ class QuantizedTensors(NamedTensors):
 
 
 def _weight_and_part(name: str, parts: tuple[str, ...]) -> tuple[str, str] | None:
-    """`x.weight_scale` is a part of `x.weight`, and so is `x_scale` of a stack of experts `x`."""
+    """`x.weight_scale` is a part of `x.weight`, as `x_scale` or `x_weight_scale` is of a stack."""
     module, _, last = name.rpartition(".")
     if last in parts:
         return f"{module}.weight", last
     for part in sorted(parts, key=len, reverse=True):
-        ending = part.removeprefix("weight")
-        if ending != part and last.endswith(f"_proj{ending}"):
-            return name.removesuffix(ending), part
+        for ending in f"_{part}", part.removeprefix("weight"):
+            if part.startswith("weight") and last.endswith(f"_proj{ending}"):
+                return name.removesuffix(ending), part
     return None

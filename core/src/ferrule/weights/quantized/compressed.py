@@ -10,7 +10,17 @@ import torch
 from .floats import MXFP4, NVFP4, read_fp4, read_fp8
 from .gptq import column_groups
 from .matrix import ALL, Coding, Field, Kind, QuantizedMatrix, constant
-from .scheme import Layer, Scheme, Unreadable, block_size, group_size, patterns, section, setting
+from .scheme import (
+    Layer,
+    Scheme,
+    Unreadable,
+    block_size,
+    group_size,
+    patterns,
+    section,
+    setting,
+    spellings,
+)
 
 
 class CompressedTensors(Scheme):
@@ -56,15 +66,14 @@ class CompressedTensors(Scheme):
 
     def _targeted(self, name: str) -> Coding | None:
         """A target is a module's name, a regular expression, or last of all a class."""
-        for matches in (
-            lambda target: target == name,
-            lambda target: target.startswith("re:") and re.match(target[3:], name),
-            lambda target: target == "Linear",
-        ):
+        for each in spellings(name):
             for targets, coding in self._groups:
-                if any(map(matches, targets or ["Linear"])):
+                if each in targets:
                     return coding
-        return None
+            for targets, coding in self._groups:
+                if any(x.startswith("re:") and re.match(x[3:], each) for x in targets):
+                    return coding
+        return next((x for targets, x in self._groups if "Linear" in targets or not targets), None)
 
 
 def _read_integers(layer: Layer, coding: Coding) -> QuantizedMatrix:
@@ -79,9 +88,10 @@ def _read_integers(layer: Layer, coding: Coding) -> QuantizedMatrix:
         data = layer.tensor("weight", [torch.int8], layer.num_rows, layer.width)
         codes = Field(data, offset=middle)
 
-    if not coding.has_zeros:
+    stored_zeros = layer.parts.get("weight_zero_point")
+    if stored_zeros is None and not coding.has_zeros:
         zeros = constant(middle, torch.uint8)
-    elif is_packed and covers[0] == 1:
+    elif stored_zeros is not None and stored_zeros.dtype == torch.int32:
         shape = -(-layer.num_rows * bits // 32), layer.grid(covers)[1]
         data = layer.tensor("weight_zero_point", [torch.int32], *shape)
         zeros = Field(data, covers, bits, packs_rows=True)

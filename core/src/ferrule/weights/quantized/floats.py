@@ -8,7 +8,7 @@ import torch
 from ferrule.backend.formats import fp8
 
 from .matrix import ALL, BY_ROW, Coding, Field, QuantizedMatrix
-from .scheme import Layer, Scheme, block_size, patterns, section, setting
+from .scheme import Layer, Scheme, block_size, patterns, section, setting, spellings
 
 MXFP4, NVFP4 = Coding("mxfp4", (1, 32)), Coding("nvfp4", (1, 16))
 _BYTES = (torch.uint8,)
@@ -86,9 +86,12 @@ class ModelOpt(Scheme):
 
     def _listed(self, name: str) -> Coding | None:
         """Experts may be listed by the module that holds them all."""
-        while name and name not in self._layers:
-            name = name.rpartition(".")[0]
-        return self._layers.get(name)
+        for each in spellings(name):
+            while each and each not in self._layers:
+                each = each.rpartition(".")[0]
+            if each:
+                return self._layers[each]
+        return None
 
     def _named(self, config: Mapping[str, Any]) -> Coding:
         return self._CODINGS[setting(config, "quant_algo", self._CODINGS)]

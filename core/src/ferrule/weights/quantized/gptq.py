@@ -16,6 +16,7 @@ from .scheme import (
     regular_expression,
     section,
     setting,
+    spellings,
 )
 
 _WORDS = (torch.int32,)
@@ -27,6 +28,7 @@ class GPTQ(Scheme):
     def __init__(self, config: Mapping[str, Any]) -> None:
         key = "checkpoint_format" if "checkpoint_format" in config else "format"
         self._zeros_lack_one = setting(config, key, ("gptq", "gptq_v2"), "gptq") == "gptq"
+        self._is_symmetric = bool(config.get("sym"))
         setting(config, "is_marlin_format", [False], False)
         self._default, dynamic = _coding(config, (4, 8)), section(config, "dynamic")
         self._overrides = [
@@ -55,8 +57,11 @@ class GPTQ(Scheme):
         codes = layer.tensor("qweight", _WORDS, -(-layer.width * bits // 32), num_rows)
         scales = layer.tensor("scales", FLOATS, num_groups, num_rows)
         zeros = layer.tensor("qzeros", _WORDS, num_groups, -(-num_rows * bits // 32))
-        if self._zeros_lack_one:  # taken from whole words, so a zero of 0 borrows from the next
-            zeros = zeros + (2**32 - 1) // (2**bits - 1)
+        ones = (2**32 - 1) // (2**bits - 1)
+        # The one was taken from whole words, so a zero of 0 borrows from the next.
+        zeros, otherwise = (zeros + ones, zeros) if self._zeros_lack_one else (zeros, zeros + ones)
+        if self._is_symmetric and (otherwise == ones * 2 ** (bits - 1) - 2**32).all():
+            zeros = otherwise  # a mislabelled format, which runs wherever kernels assume the middle
         return layer.matrix(
             coding,
             Field(codes.T, num_bits=bits),
@@ -66,17 +71,19 @@ class GPTQ(Scheme):
         )
 
     def _overridden(self, name: str) -> Coding | None:
-        return next((new for key, new in self._overrides if key.match(name)), self._default)
+        found = (new for x in spellings(name) for key, new in self._overrides if key.match(x))
+        return next(found, self._default)
 
 
 class AWQ(Scheme):
+    """A symmetric one, whose `zero_point` is false, stores its zeros all the same."""
+
     parts = ("qweight", "qzeros", "scales")
     _LANES = (0, 4, 1, 5, 2, 6, 3, 7)  # a word holds the even rows, and then the odd
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         layout = config.get("version") or config.get("format") or "gemm"
         setting({"version": str(layout).lower()}, "version", ["gemm"])
-        setting(config, "zero_point", [True], True)
         self._coding = _coding(config, [4])
         self.ignored = patterns(config, "modules_to_not_convert")
 

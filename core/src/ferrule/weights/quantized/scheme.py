@@ -13,6 +13,12 @@ from .matrix import ALL, Coding, Field, QuantizedMatrix
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
+_WRAPPING = re.compile(r"^((model|language_model|backbone)\.)*")
+_WRAPPINGS = (
+    *("model.", "model.language_model.", "language_model.model."),
+    *("language_model.", "backbone.", ""),
+)
+
 
 class Unreadable(Exception):
     """What is wrong with a config or a layer, as a phrase for the caller's error."""
@@ -91,14 +97,26 @@ class Scheme(ABC):
 
     def expected_coding(self, name: str) -> Coding | None:
         """By the config alone, for a plan or for random weights."""
-        return None if any(x.match(name) for x in self._ignored) else self.coding(name)
+        is_ignored = any(x.match(each) for each in spellings(name) for x in self._ignored)
+        return None if is_ignored else self.coding(name)
 
     @cached_property
     def _ignored(self) -> list[re.Pattern[str]]:
         """Writers give a regular expression, or a run of a name's parts, perhaps with wildcards."""
-        runs = [re.escape(x).replace(r"\*", ".*") for x in self.ignored if not x.startswith("re:")]
+        names = [x.strip(".") for x in self.ignored if not x.startswith("re:")]
+        runs = [re.escape(x).replace(r"\*", ".*") for x in names]
         texts = [x.removeprefix("re:") for x in self.ignored if x.startswith("re:")]
         return [re.compile(x) for x in (*texts, rf"(.*\.)?({'|'.join(runs)})(\.|$)")]
+
+
+def spellings(name: str) -> list[str]:
+    """A module's name, and then those that a config may have for it.
+
+    A writer lists modules as they were in memory, and a wrapper's text model is saved under other
+    names too. A plan has no tensors to tell it which.
+    """
+    inner = _WRAPPING.sub("", name)
+    return [name, *(start + inner for start in _WRAPPINGS)]
 
 
 def setting(
