@@ -248,6 +248,18 @@ def test_a_model_outside_the_zoo_with_gptqs_biases_of_zeros(tmp_path):
     assert torch.equal(values_of(graph), values_of(loaded(meant)))
 
 
+def test_a_wrapper_loads_in_the_zoo_and_is_never_dequantised_by_transformers(tmp_path):
+    from tests.vision.test_native import transpose_experts
+    from tests.vision.tiny import save_native
+
+    save_native(dense := tmp_path / "dense", "qwen3_vl_moe", {})
+    transpose_experts(dense)
+    stored, meant = save_quantized(dense, tmp_path, FORMATS["fp8-by-tensor"])
+    np.testing.assert_allclose(*(scores(x, options=EXACT) for x in (stored, meant)), atol=1e-4)
+    with pytest.raises(ValueError, match=r"rearranges the weights of .*experts"):
+        scores(stored, model_impl="transformers")
+
+
 def test_only_a_bias_of_zeros_may_be_left_over(edited):
     assert formats_of(loaded(edited("gptq", {f"{UP}.bias": lambda _: torch.zeros(384)})))
     with pytest.raises(ValueError, match=f"no use for 1 tensors .{UP}.bias"):
