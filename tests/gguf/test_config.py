@@ -164,6 +164,24 @@ def test_a_vocabulary_alone_is_no_model(config_of):
         config_of(tiny_vocabulary(), {})
 
 
+@pytest.mark.parametrize(
+    ("stops", "others"),
+    [
+        ("<|return|> <|endoftext|> <|call|>", "<|end|> <|start|>"),
+        ("<eos> <turn|> <|tool_response>", "<|turn> <tool_call|> </s>"),
+        ("<|eot|> <|end_of_text|> <|eom|>", "<|header_end|>"),
+        ("<|endoftext|> <|end|>", "<|user|>"),
+    ],
+    ids=["gpt-oss", "Gemma 4", "Llama 4", "Phi-3"],
+)
+def test_a_file_that_names_one_stop_token_has_all_of_the_published_models(tmp_path, stops, others):
+    stops = stops.split()
+    tokens = [*stops, *others.split()]
+    metadata = {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.eos_token_id": 0}
+    path = write(tmp_path / "a.gguf", METADATA | metadata, TENSORS)
+    assert [tokens[i] for i in ModelDefaults.load(EngineArgs(path)).eos_token_ids] == stops
+
+
 def test_stop_tokens_and_sampling_defaults(tmp_path):
     metadata = tiny_vocabulary() | {
         "tokenizer.ggml.eot_token_id": 9,

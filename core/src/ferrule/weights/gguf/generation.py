@@ -17,9 +17,12 @@ _STOP_KEYS = [f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom"
 # Most files give one of a model's several stop tokens, and count on the others' names.
 _STOP_NAMES = {
     *(b"<|end_of_text|>", b"<|eot_id|>", b"<|eom_id|>"),  # Llama 3
+    *(b"<|eot|>", b"<|eom|>"),  # Llama 4
     *(b"<|endoftext|>", b"<|im_end|>", b"<|end|>"),  # Qwen, Phi
-    *(b"<eos>", b"<end_of_turn>"),  # Gemma
+    *(b"<eos>", b"<end_of_turn>", b"<turn|>", b"<|tool_response>"),  # Gemma
 }
+# In gpt-oss `<|end|>` ends only a message, such as the reasoning, and the reply goes on.
+_HARMONY_STOPS = {b"<|return|>", b"<|call|>"}
 
 
 def generation_config(file: GGUFFile) -> dict[str, Any]:
@@ -32,5 +35,7 @@ def stop_token_ids(file: GGUFFile, tokens: list[bytes]) -> list[int]:
     given = [file.get(key, int) for key in _STOP_KEYS if key in file.metadata]
     if outside := [each for each in given if tokens and not 0 <= each < len(tokens)]:
         raise file.error(f"its stop token {outside[0]} is not among its {len(tokens)} tokens")
-    named = [token_id for token_id, token in enumerate(tokens) if token in _STOP_NAMES]
+    is_harmony = _HARMONY_STOPS.issubset(tokens)
+    names = _STOP_NAMES - {b"<|end|>"} | _HARMONY_STOPS if is_harmony else _STOP_NAMES
+    named = [token_id for token_id, token in enumerate(tokens) if token in names]
     return list(dict.fromkeys(given + named))
