@@ -6,7 +6,8 @@ import weakref
 import pytest
 from safetensors.torch import load_file, save_file
 
-from ferrule import LLM, SamplingParams
+from ferrule import LLM, EngineArgs, SamplingParams
+from ferrule.frontend.model_defaults import ModelDefaults
 from ferrule.sampling_params import StructuredOutputsParams
 from ferrule.text.detokenizer import TextStream
 from ferrule.v1.metrics.reader import Histogram
@@ -35,6 +36,23 @@ def test_the_generation_config_gives_defaults_and_every_eos(make_tiny):
     plain = make_tiny(config, generation_config="vllm")
     assert plain.get_default_sampling_params() == SamplingParams()
     assert plain.generate([5], forced(7))[0].outputs[0].finish_reason == "stop"
+
+
+def test_suppressed_tokens_come_only_to_a_request_that_names_them(make_tiny):
+    def first(llm, **options):
+        params = SamplingParams(temperature=0, max_tokens=1, **options)
+        return llm.generate([5], params)[0].outputs[0].token_ids[0]
+
+    best = first(make_tiny({}))
+    llm = make_tiny(config := {"suppress_tokens": [best, 9999]})
+    assert first(llm) == first(llm, logit_bias={best + 1: -1}) != best
+    assert first(llm, logit_bias={best: 0}) == first(llm, allowed_token_ids=[best]) == best
+    assert first(make_tiny(config, override_generation_config={"suppress_tokens": []})) == best
+
+
+def test_a_wrapper_with_no_generation_config_has_its_text_models_eos(tmp_path):
+    (tmp_path / "config.json").write_text('{"text_config": {"eos_token_id": 7}}')
+    assert ModelDefaults.load(EngineArgs(str(tmp_path))).eos_token_ids == (7,)
 
 
 def test_the_generation_config_gives_penalties_and_keeps_special_tokens(make_tiny):

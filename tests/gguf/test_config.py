@@ -186,13 +186,14 @@ def test_stop_tokens_and_sampling_defaults(tmp_path):
     metadata = tiny_vocabulary() | {
         "tokenizer.ggml.eot_token_id": 9,
         "tokenizer.ggml.eom_token_id": 8,
+        "tokenizer.ggml.suppress_tokens": [11, 12],
         "general.sampling.temp": 0.6,
         "general.sampling.top_k": 20,
     }
     path = write(tmp_path / "a.gguf", METADATA | metadata, TENSORS)
     im_end = metadata["tokenizer.ggml.tokens"].index("<|im_end|>")
     assert ModelDefaults.load(EngineArgs(path)) == ModelDefaults(
-        {"temperature": 0.6, "top_k": 20}, (2, 9, 8, im_end)
+        {"temperature": 0.6, "top_k": 20}, (2, 9, 8, im_end), (11, 12)
     )
     write(path, METADATA | metadata | {"tokenizer.ggml.eot_token_id": 64}, TENSORS)
     with pytest.raises(ValueError, match="stop token 64 is not among its 64 tokens"):

@@ -48,6 +48,7 @@ class ParamsChecker:
         *,
         vocab_size: int,
         eos_token_ids: Sequence[int],
+        suppressed_ids: Sequence[int],
         max_logprobs: int,
     ) -> None:
         self._tokenizer, self._grammars = tokenizer, grammars
@@ -55,6 +56,7 @@ class ParamsChecker:
         eos_ids = (tokenizer.eos_token_id if tokenizer else None, *eos_token_ids)
         self._eos_ids = [i for i in eos_ids if i is not None and 0 <= i < vocab_size]
         self.eos_ids = frozenset(self._eos_ids)
+        self._suppressed_ids = {i for i in suppressed_ids if 0 <= i < vocab_size}
         # Those of open requests, as callers often send one list with each.
         self._bad_words = weakref.WeakValueDictionary[tuple[str, ...], BadWords]()
         self._stops = weakref.WeakValueDictionary[tuple[str, ...], StopStrings]()
@@ -75,6 +77,7 @@ class ParamsChecker:
             stop_ids |= self._token_ids("stop_token_ids", params.stop_token_ids)
         self._token_ids("logit_bias", list(params.logit_bias or ()))
         allowed_ids = self._token_ids("allowed_token_ids", params.allowed_token_ids)
+        suppressed = dict.fromkeys(self._suppressed_ids - allowed_ids, -math.inf)
         fields = {
             "settings": _sampler_settings(params),
             "n": params.n,
@@ -82,7 +85,7 @@ class ParamsChecker:
             "max_tokens": params.max_tokens,
             "min_tokens": params.min_tokens,
             "stop_token_ids": stop_ids,
-            "logit_bias": params.logit_bias or {},
+            "logit_bias": suppressed | (params.logit_bias or {}),
             "allowed_token_ids": allowed_ids or None,
             "bad_words": self._compile_bad_words(params.bad_words) if params.bad_words else (),
             "logprobs": self._num_logprobs("logprobs", params.logprobs),

@@ -111,6 +111,7 @@ class InputProcessor:
             self.grammars,
             vocab_size=info.vocab_size,
             eos_token_ids=defaults.eos_token_ids,
+            suppressed_ids=defaults.suppressed_ids,
             max_logprobs=args.max_logprobs,
         )
         self.check_params, self.eos_token_ids = checker.check, checker.eos_ids

@@ -1,5 +1,6 @@
 """What a model's generation_config.json says: how to sample by default, and where a text ends."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +27,8 @@ class ModelDefaults:
     sampling: dict[str, Any] = field(default_factory=dict)
     """Arguments of `SamplingParams`; only those that the model sets."""
     eos_token_ids: tuple[int, ...] = ()
+    suppressed_ids: tuple[int, ...] = ()
+    """Sampled only by a request that names them."""
 
     @classmethod
     def load(cls, args: EngineArgs) -> "ModelDefaults":
@@ -43,7 +46,7 @@ class ModelDefaults:
             )
 
         overrides = args.override_generation_config or {}
-        known = [*_PARAMETERS, "eos_token_id"]
+        known = [*_PARAMETERS, "eos_token_id", "suppress_tokens"]
         for key in overrides:
             checks.choice("a key of override_generation_config", key, known)
         chosen = ({} if args.generation_config == "vllm" else generation) | overrides
@@ -51,7 +54,13 @@ class ModelDefaults:
             ours: chosen[key] for key, ours in _PARAMETERS.items() if chosen.get(key) is not None
         }
 
-        candidates = (each.get("eos_token_id") for each in (overrides, generation, config))
-        eos: Any = next((each for each in candidates if each is not None), [])
-        eos_ids = eos if isinstance(eos, list) else [eos]
-        return cls(sampling, tuple(checks.integer("the model's eos_token_id", i) for i in eos_ids))
+        text = config.get("text_config")
+        sources = overrides, generation, config, text if isinstance(text, dict) else {}
+        return cls(sampling, _ids("eos_token_id", *sources), _ids("suppress_tokens", *sources))
+
+
+def _ids(key: str, *sources: Mapping[str, Any]) -> tuple[int, ...]:
+    """From the first source that has the key."""
+    given: Any = next((each[key] for each in sources if each.get(key) is not None), [])
+    ids = given if isinstance(given, list) else [given]
+    return tuple(checks.integer(f"the model's {key}", each) for each in ids)

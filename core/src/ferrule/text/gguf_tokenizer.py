@@ -23,7 +23,6 @@ _UNSUPPORTED = (
     "normalizer.strip_accents",
     "precompiled_charsmap",
     "remove_extra_whitespaces",
-    "suppress_tokens",
 )
 _SPACE = "▁"
 _TURN_MARKER = "<start_of_turn>"  # which Google's own files of Gemma 3 list as plain text

@@ -56,11 +56,13 @@ def ask_ferrule(args: EngineArgs, prompts: list[Prompt], max_tokens: int) -> Ans
         if inputs._info.skips_images:
             notes.append("No image was compared: only the language model ran.")
         prompts = prompts or [each for each in BUILT_IN if can_chat or not each.is_chat]
-        count = min(_NUM_LOGPROBS, inputs._info.vocab_size)
+        count = min(_NUM_LOGPROBS, vocab_size := inputs._info.vocab_size)
+        unsuppressed = {i: 0.0 for i in inputs.defaults.suppressed_ids if 0 <= i < vocab_size}
         params = SamplingParams(
             temperature=0,
             max_tokens=max_tokens,
             ignore_eos=True,
+            logit_bias=unsuppressed or None,  # transformers' best token is that of its logits
             logprobs=count,
             prompt_logprobs=count,
         )

@@ -12,7 +12,7 @@ _ONLY_THEIRS = {
     **dict.fromkeys(("num_beams", "typical_p"), 1),
     **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens"), 0),
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff"), 0),
-    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids"), None),
+    **dict.fromkeys(("begin_suppress_tokens", "bad_words_ids"), None),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "sequence_bias"), None),
     **dict.fromkeys(("stop_strings", "penalty_alpha"), None),
 }

@@ -13,6 +13,7 @@ _SAMPLING = {
     "general.sampling.min_p": "min_p",
     "general.sampling.penalty_repeat": "repetition_penalty",
 }
+_SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 _STOP_KEYS = [f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom")]
 # Most files give one of a model's several stop tokens, and count on the others' names.
 _STOP_NAMES = {
@@ -28,6 +29,8 @@ _HARMONY_STOPS = {b"<|return|>", b"<|call|>"}
 def generation_config(file: GGUFFile) -> dict[str, Any]:
     sampling = {ours: file.metadata[key] for key, ours in _SAMPLING.items() if key in file.metadata}
     tokens = file.array(TOKENS, bytes) if TOKENS in file.metadata else []
+    if _SUPPRESSED in file.metadata:
+        sampling["suppress_tokens"] = file.array(_SUPPRESSED, int)
     return sampling | {"eos_token_id": stop_token_ids(file, tokens)}
 
 
