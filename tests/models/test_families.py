@@ -65,7 +65,7 @@ def rewrite_tensors(folder, change):
 
 def test_the_table_has_every_text_family():
     with_towers = {"gemma3", "gemma4", "idefics3", "mistral3", "phi3_v", "qwen3_5", "qwen3_5_moe"}
-    with_towers |= {"llama4", "qwen3_vl", "qwen3_vl_moe"}
+    with_towers |= {"llama4", "qwen3_vl", "qwen3_vl_moe", "gemma4_unified", "gemma4_unified_text"}
     assert {
         kind for kind, _ in (TINY_MODELS | TINY_HYBRIDS).values()
     } == FAMILIES.keys() - with_towers - {"ministral3"}  # tests/vision has these

@@ -146,6 +146,22 @@ class Gemma4(Gemma3):
         return inputs | {"input_ids": torch.tensor([token_ids])}
 
 
+class Gemma4Unified(Gemma4):
+    """Its own processor needs torchvision. It joins the other's patches, three by three."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.images.patch_size, self.images.pooling_kernel_size = 3 * self.images.patch_size, 1
+        self.model.register_forward_pre_hook(self._mask_as_generate_does, with_kwargs=True)
+
+    def _mask_as_generate_does(self, model, args, options):
+        rows = model.get_input_embeddings()(*args)
+        masks = model.create_masks_for_generate(
+            model.config, rows, None, None, None, options[self.KINDS]
+        )
+        return args, options | {"attention_mask": masks}
+
+
 class Phi3V:
     """The published steps, one patch at a time, between transformers' CLIP and Phi-3."""
 

@@ -12,16 +12,18 @@ from ferrule import SamplingParams
 from ferrule.backend import Memory
 from ferrule.cli import main
 from ferrule.worker.images import _tiles
+from tests.models import test_families
 from tests.models.test_families import rewrite_tensors
 from tests.support.logprobs import small_worker
+from tests.support.tiny_models import WINDOW, save_random_model
 from tests.vision import reference, test_models
 from tests.vision.reference import assert_matches
 from tests.vision.test_models import GREEDY, A, B, metric, prompt, run, tokens
-from tests.vision.tiny import ask, picture, save_gemma3, save_gemma4
+from tests.vision.tiny import ask, picture, save_gemma3, save_gemma4, save_gemma4_unified
 
 pytestmark = [pytest.mark.xdist_group("gemma"), pytest.mark.devices("cpu")]
 
-NAMES = ["gemma3", "gemma4", "gemma4_moe"]
+NAMES = ["gemma3", "gemma4", "gemma4_moe", "gemma4_unified"]
 
 
 def start(folder, **options):
@@ -38,6 +40,8 @@ def spelt(name, text):
 def saved(tmp_path_factory):
     def save(name):
         folder = tmp_path_factory.mktemp(name)
+        if name == "gemma4_unified":
+            return save_gemma4_unified(folder)
         return save_gemma3(folder) if name == "gemma3" else save_gemma4(folder, name)
 
     return cache(save)
@@ -45,9 +49,8 @@ def saved(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def theirs(saved):
-    return cache(
-        lambda name: (reference.Gemma3 if name == "gemma3" else reference.Gemma4)(saved(name))
-    )
+    kinds = {"gemma3": reference.Gemma3, "gemma4_unified": reference.Gemma4Unified}
+    return cache(lambda name: kinds.get(name, reference.Gemma4)(saved(name)))
 
 
 @pytest.fixture(scope="module")
@@ -201,7 +204,18 @@ def test_the_other_layouts_of_gemma3(theirs, tmp_path, layout):
         assert_all_match(llm, theirs("gemma3"), "gemma3")
 
 
-@pytest.mark.parametrize(("name", "side"), [("gemma3", 48), ("gemma4", 96)])
+def test_the_12b_as_transformers_holds_it_and_its_text_model_alone(theirs, tmp_path):
+    (folder := tmp_path / "gemma4").mkdir()
+    with start(save_gemma4_unified(folder, save_original_format=False)) as llm:
+        assert_all_match(llm, theirs("gemma4_unified"), "gemma4_unified")
+    sizes = {"head_dim": 32, "global_head_dim": 64, **WINDOW}
+    text = save_random_model(tmp_path / "text", "gemma4_unified_text", **sizes)
+    test_families.assert_right(text, test_families.run(text, "cpu"))
+
+
+@pytest.mark.parametrize(
+    ("name", "side"), [("gemma3", 48), ("gemma4", 96), ("gemma4_unified", 198)]
+)
 def test_the_profiler_counts_the_encoder(saved, name, side):
     with small_worker(saved(name), "cpu") as worker, torch.no_grad():
         encoder, pixels = worker._runner.images._encoder, torch.zeros(side, side, 3).byte()

@@ -4,6 +4,7 @@ import base64
 import copy
 import io
 import json
+import re
 
 import numpy as np
 import torch
@@ -239,6 +240,21 @@ def save_gemma4(folder, name):
             buffer.fill_(bound)
     model.model.vision_tower.patch_embedder.position_embedding_table.data *= 8
     model.save_pretrained(folder)
+    _save_json(folder / "preprocessor_config.json", patch_size=2, max_soft_tokens=70)
+    return folder
+
+
+def save_gemma4_unified(folder, **saving):
+    from transformers import Gemma4UnifiedConfig, Gemma4UnifiedForConditionalGeneration
+
+    marks = ["<|image|>", "<|image>", "<image|>"]
+    _save_tokenizer(folder, marks, _IDEFICS_TEMPLATE.replace("<image>", marks[0]))
+    text = copy.deepcopy(_TEXT | TINY_MODELS["gemma4_moe"][1])
+    text = {k: v for k, v in text.items() if not re.search("moe|experts|per_layer", k)}
+    tower = {"patch_size": 2, "mm_embed_dim": 48, "output_proj_dims": 48, "mm_posemb_size": 80}
+    config = Gemma4UnifiedConfig(text_config=text, vision_config=tower, image_token_id=260)
+    randomize(model := Gemma4UnifiedForConditionalGeneration(config))
+    model.save_pretrained(folder, **saving)
     _save_json(folder / "preprocessor_config.json", patch_size=2, max_soft_tokens=70)
     return folder
 

@@ -19,6 +19,8 @@ FAMILIES = {
     "gemma3_text": "gemma:Gemma",
     "gemma4": "gemma4:Gemma4",
     "gemma4_text": "gemma4:Gemma4",
+    "gemma4_unified": "gemma4:Gemma4",
+    "gemma4_unified_text": "gemma4:Gemma4",
     "glm4_moe": "glm:GLM4MoE",
     "glm4_moe_lite": "deepseek:DeepSeek",
     "gpt2": "gpt2:GPT2",

@@ -317,7 +317,7 @@ class QwenTiler(Tiler):
 
 TILERS: dict[str, Callable[[ModelConfig, Tokenizer], Tiler]] = {
     "gemma3": Gemma3Tiler,
-    "gemma4": Gemma4Tiler,
+    **dict.fromkeys(("gemma4", "gemma4_unified"), Gemma4Tiler),
     "idefics3": Idefics3Tiler,
     "mistral3": PixtralTiler,
     "phi3_v": Phi3VTiler,

@@ -153,6 +153,12 @@ class Reference:
                 pixels["mm_token_type_ids"] = (ids == model.config.image_token_id).int()
             elif pixels and model.config.model_type == "gemma3":
                 pixels["token_type_ids"] = (ids == model.config.image_token_id).int()
+            if pixels and model.config.model_type == "gemma4_unified":
+                # Its `forward` lets an image see ahead in all layers, and its `generate` does not.
+                rows, kinds = model.get_input_embeddings()(ids), pixels["mm_token_type_ids"]
+                pixels["attention_mask"] = model.create_masks_for_generate(
+                    model.config, rows, None, None, None, kinds
+                )
             logits = model(input_ids=ids, use_cache=False, **pixels).logits[0]
             if is_amiss:
                 config.rope_parameters = rope

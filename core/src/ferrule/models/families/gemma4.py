@@ -14,10 +14,11 @@ from ferrule.backend import AttentionSpec, ExpertMLPSpec, Norm, RouteSpec
 from ferrule.weights.stored import Matrix
 
 from ..config import ModelConfig
+from ..family import ImageEncoder
 from ..loader import Loader
 from ..rotary import ProportionalRotary, Rotary
 from ..traced import Traced
-from ..vision import gemma4
+from ..vision import gemma4, gemma4_unified
 from ..vision.config import ImageConfig
 from ..vision.loader import TowerLoader
 from .llama import WRAPPED_HEAD_NAMES, WRAPPED_PREFIXES, Llama
@@ -27,6 +28,12 @@ from .windows import FULL, SLIDING, layer_types, window
 _ROPE = {
     SLIDING: {"rope_type": "default", "rope_theta": 10_000.0},
     FULL: {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
+}
+_UNIFIED = {
+    "max_position_embeddings": 262_144,
+    "sliding_window": 1024,
+    "use_bidirectional_attention": "vision",
+    "hidden_size_per_layer_input": 0,
 }
 _HEADS = ("num_key_value_heads", "head_dim")
 
@@ -54,12 +61,14 @@ class Gemma4(Llama):
     fits_float16, has_partial_rotary = False, True
 
     def __init__(self, config: ModelConfig) -> None:
-        self.whole_config = config
-        if config.get("model_type") == "gemma4":
+        self.whole_config, model_type = config, config.get("model_type")
+        if model_type in ("gemma4", "gemma4_unified"):
             self.prefixes, self.head_names = WRAPPED_PREFIXES, WRAPPED_HEAD_NAMES
             self.leftovers += r"|model\.(audio_tower|embed_audio)\..*"
             config = config.nested("text_config")
-        config = config.with_defaults(self.defaults)
+        is_unified = model_type.startswith("gemma4_unified")
+        self.vision = gemma4_unified if is_unified else gemma4
+        config = config.with_defaults(self.defaults | (_UNIFIED if is_unified else {}))
         config.require(use_bidirectional_attention="vision")
         self.sees_ahead = "use_bidirectional_attention" in config.fields
         num_layers = config.size("num_hidden_layers")
@@ -88,7 +97,7 @@ class Gemma4(Llama):
         self.sharers_mlp_size = self.mlp_size * (1 + config.flag("use_double_wide_mlp", False))
         self.experts = self._read_experts() if config.flag("enable_moe_block", False) else None
         if self.whole_config.get("vision_config") is not None:
-            self.expect_images(gemma4.TENSORS)
+            self.expect_images(self.vision.TENSORS)
         if self.takes_images and self.input_size:
             self.image_token_id = int(config.number("pad_token_id", 0))
             if self.image_token_id >= self.spec.vocab_size:
@@ -185,8 +194,9 @@ class Gemma4(Llama):
         cache = replace(spec.cache, num_kv_heads=count, head_dim=size, sees_ahead=sees_ahead)
         return replace(spec, cache=cache)
 
-    def build_image_encoder(self, load: TowerLoader) -> gemma4.Encoder:
-        return gemma4.Encoder(load, ImageConfig.of_gemma4(self.whole_config), self.spec.hidden_size)
+    def build_image_encoder(self, load: TowerLoader) -> ImageEncoder:
+        images = ImageConfig.of_gemma4(self.whole_config)
+        return self.vision.Encoder(load, images, self.spec.hidden_size)
 
     def read_windows(self, num_layers: int) -> list[int | None]:
         return [window(self.config) if kind == SLIDING else None for kind in self.kinds]
