@@ -32,6 +32,22 @@ def test_the_dtype_is_that_of_the_matrices(config_of, kind, dtype):
     assert config_of({}, stored_as(TENSORS, kind))["dtype"] == dtype
 
 
+@pytest.mark.parametrize(
+    ("given", "groups"),
+    [({}, (8, 4)), ({"expert_count": 384}, (1, 1)), ({"expert_group_count": 1}, (1, 1))],
+)
+def test_deepseek_v3_gets_the_groups_that_older_files_leave_out(config_of, given, groups):
+    settings = {key.removeprefix("llama."): x for key, x in METADATA.items() if "llama." in key}
+    settings |= {"embedding_length": 7168, "expert_count": 256, "expert_used_count": 8}
+    settings |= dict.fromkeys(("expert_shared_count", "expert_gating_func"), 2)
+    settings |= dict.fromkeys(("attention.key_length", "attention.value_length"), 192)
+    settings |= dict.fromkeys(("rope.dimension_count", "attention.kv_lora_rank"), 64)
+    settings |= {"expert_feed_forward_length": 2048} | given
+    metadata = {f"deepseek2.{key}": value for key, value in settings.items()}
+    config = config_of(metadata | {"general.architecture": "deepseek2"})
+    assert (config["n_group"], config["topk_group"]) == groups
+
+
 def test_metadata_that_changes_nothing_is_accepted(config_of):
     harmless = {
         "general.quantized_by": "someone",
@@ -88,7 +104,7 @@ def test_a_tensor_is_never_skipped(config_of, metadata, name, message):
 
 
 @pytest.mark.parametrize(
-    ("num_rows", "message"), [(96, r"both .*attn_qkv.* and .*attn_k"), (64, "64 rows .* 3 equal")]
+    ("num_rows", "message"), [(96, r"both .*attn_qkv.* and .*attn_k"), (32, "32 rows .* not fit")]
 )
 def test_a_fused_tensor_that_does_not_fit(config_of, num_rows, message):
     with pytest.raises(ValueError, match=message):

@@ -83,6 +83,8 @@ MODELS = {
         },
     ),
 }
+_FUSED = "qwen35moe", "qwen3next", "gemma4", "gemma4 with experts", "nemotron_h_moe", "lfm2"
+MODELS |= {f"{name} fused": MODELS[name] for name in _FUSED}
 # Llama 4's files take these for granted, at sizes that no tiny context would reach.
 SHORT_CHUNKS = {"attention_chunk_size": 24, "floor_scale": 10}
 # Each is one of `save_native`'s, of which only the language model is converted.

@@ -1,7 +1,7 @@
 """The architectures that can be read, and what transformers calls their tensors."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from gguf import GGMLQuantizationType
@@ -177,6 +177,8 @@ class Architecture:
     """A norm's weight is its whole gain, where transformers saves the gain less one."""
     tiles_value_heads: bool = False
     """The delta rule's key heads take turns among the value heads, and do not each have a run."""
+    gates_attention: bool = False
+    """Q has a gate's rows too."""
 
     def tensors(self, file: GGUFFile) -> dict[str, TensorInfo]:
         """By transformers' names. The rotary factors are left out: they belong to the config.
@@ -212,13 +214,30 @@ class Architecture:
         """The model's tensors, with those that the converter joined cut apart."""
         drafting = [f"blk.{index}." for index in drafting_layers(file)]
         tensors = {k: x for k, x in file.tensors.items() if not k.startswith(tuple(drafting))}
-        for module, shares in _JOINED.items():
-            for name in [k for k in tensors if f".{module}." in k and module not in self.layer]:
-                parts = _split(file, name, tensors.pop(name), module, shares(file))
+        for name, tensor in list(tensors.items()):
+            if joined := self._joined(file, name):
+                del tensors[name]
+                parts = _split(file, name, tensor, *joined)
                 if repeated := parts.keys() & tensors.keys():
                     raise file.error(f"it holds both {name!r:.80} and {min(repeated)!r:.80}")
                 tensors |= parts
         return tensors
+
+    def _joined(self, file: GGUFFile, name: str) -> tuple[str, dict[str, int]] | None:
+        """The tensor's module, and its parts in order with the proportions of their rows."""
+        if not (found := re.fullmatch(r"(blk\.[0-9]+)\.(\w+)\.\w+", name)):
+            return None
+        block, module = found.groups()
+        output = file.tensors.get(f"{block}.attn_output.weight")
+        if module == "attn_qkv" and output and "attn_q" in self.layer:
+            query = output.shape[-1] * (1 + self.gates_attention)
+            key = (file.tensors[name].shape[0] - query) // 2
+            return module, {"attn_q": query, "attn_k": key, "attn_v": key}
+        if module == "attn_qkv_gate":
+            keys = _setting(file, "ssm.group_count") * _setting(file, "ssm.state_size")
+            values = _setting(file, "ssm.inner_size")
+            return module, {"attn_qkv": 2 * keys + values, "attn_gate": values}
+        return (module, {"ssm_beta": 1, "ssm_alpha": 1}) if module == "ssm_beta_alpha" else None
 
     def _rename(self, name: str, *, has_scale: bool) -> str | None:
         prefix, names = "", {**_OUTSIDE_LAYERS, **self.outside_layers}
@@ -244,32 +263,12 @@ def _setting(file: GGUFFile, key: str, default: int | None = None) -> int:
     return file.get(f"{file.get('general.architecture', str)}.{key}", int, default)
 
 
-def _qkv_shares(file: GGUFFile) -> dict[str, int]:
-    num_heads = _setting(file, "attention.head_count")
-    num_kv_heads = _setting(file, "attention.head_count_kv", num_heads)
-    return {"attn_q": num_heads, "attn_k": num_kv_heads, "attn_v": num_kv_heads}
-
-
-def _delta_shares(file: GGUFFile) -> dict[str, int]:
-    keys = _setting(file, "ssm.group_count") * _setting(file, "ssm.state_size")
-    values = _setting(file, "ssm.inner_size")
-    return {"attn_qkv": 2 * keys + values, "attn_gate": values}
-
-
-# For each joined module, its parts in order, and the proportions of their rows.
-_JOINED: dict[str, Callable[[GGUFFile], dict[str, int]]] = {
-    "attn_qkv": _qkv_shares,
-    "attn_qkv_gate": _delta_shares,
-    "ssm_beta_alpha": lambda _: {"ssm_beta": 1, "ssm_alpha": 1},
-}
-
-
 def _split(
     file: GGUFFile, name: str, fused: TensorInfo, joined: str, counts: dict[str, int]
 ) -> dict[str, TensorInfo]:
     (num_rows, *rest), total = fused.shape, sum(counts.values())
     if min(counts.values()) < 1 or num_rows % total:
-        raise file.error(f"the {num_rows} rows of tensor {name!r:.80} are not {total} equal heads")
+        raise file.error(f"the {num_rows} rows of tensor {name!r:.80} do not fit its parts")
     parts, offset = {}, fused.offset
     for module, count in counts.items():
         part = replace(fused, offset=offset, shape=(num_rows // total * count, *rest))
@@ -282,7 +281,8 @@ _LLAMA = Architecture("llama", _NORMS | _ATTENTION | _MLP, interleaves_rotary=Tr
 _GEMMA = _SANDWICH_NORMS | _ATTENTION | _MLP
 _QWEN3 = _NORMS | _ATTENTION | _QK_NORMS
 _QWEN_NEXT = _GATED_DELTA | _ATTENTION | _QK_NORMS | _MLP | _QWEN_EXPERTS | _QWEN_SHARED_EXPERT
-_QWEN3_5 = Architecture("qwen3_5_text", _QWEN_NEXT, norms_include_one=True, tiles_value_heads=True)
+_QWEN3_NEXT = Architecture("qwen3_next", _QWEN_NEXT, norms_include_one=True, gates_attention=True)
+_QWEN3_5 = replace(_QWEN3_NEXT, model_type="qwen3_5_text", tiles_value_heads=True)
 _LFM2_NORM = {"token_embd_norm": "model.embedding_norm"}
 _NEMOTRON_ENDS = {"token_embd": "model.embeddings", "output_norm": "model.norm_f"}
 _ARCHITECTURES = {
@@ -309,7 +309,7 @@ _ARCHITECTURES = {
     "qwen2": Architecture("qwen2", _NORMS | _ATTENTION | _MLP),
     **dict.fromkeys(("qwen3", "qwen3vl"), Architecture("qwen3", _QWEN3 | _MLP)),
     **dict.fromkeys(("qwen3moe", "qwen3vlmoe"), Architecture("qwen3_moe", _QWEN3 | _QWEN_EXPERTS)),
-    "qwen3next": Architecture("qwen3_next", _QWEN_NEXT, norms_include_one=True),
+    "qwen3next": _QWEN3_NEXT,
     "qwen35": _QWEN3_5,
     "qwen35moe": replace(_QWEN3_5, model_type="qwen3_5_moe_text"),
 }

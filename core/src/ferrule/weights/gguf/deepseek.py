@@ -3,6 +3,7 @@
 from .settings import Fields, Settings, deepseek_expert_fields
 
 _LOG_MULTIPLIER_UNIT = 0.1  # a file has `mscale_all_dim` times this
+_V3_SIZES, _V3_GROUPS = (7168, 256), {"n_group": 8, "topk_group": 4}
 
 
 def deepseek_fields(settings: Settings, fields: Fields) -> Fields:
@@ -15,7 +16,11 @@ def deepseek_fields(settings: Settings, fields: Fields) -> Fields:
     rope = fields["rope_parameters"] | {"partial_rotary_factor": 1.0}
     if multiplier := settings.take("rope.scaling.yarn_log_multiplier", float, 0.0):
         rope |= dict.fromkeys(("mscale", "mscale_all_dim"), multiplier / _LOG_MULTIPLIER_UNIT)
-    return deepseek_expert_fields(settings, fields) | {
+    experts = deepseek_expert_fields(settings, fields)
+    is_v3 = (fields["hidden_size"], experts["num_experts"]) == _V3_SIZES
+    if is_v3 and settings.peek("expert_group_count") is None:  # older files leave the groups out
+        experts |= _V3_GROUPS
+    return experts | {
         "norm_topk_prob": settings.take("expert_weights_norm", bool, False),
         "q_lora_rank": settings.take("attention.q_lora_rank", int, 0) or None,
         "kv_lora_rank": settings.size("attention.kv_lora_rank"),

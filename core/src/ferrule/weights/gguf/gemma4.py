@@ -18,6 +18,7 @@ def gemma4_fields(settings: Settings, fields: Fields) -> Fields:
     counts = settings.sizes("attention.head_count_kv", fields["num_attention_heads"])
     num_shared = settings.take("attention.shared_kv_layers", int, 0)
     first_full = next((index for index, each in enumerate(slides) if not each), 0)
+    values = {f"blk.{first_full}.{module}.weight" for module in ("attn_v", "attn_qkv")}
     own = {
         "dtype": "bfloat16",  # as trained: its activations overflow float16
         "layer_types": ["sliding_attention" if each else "full_attention" for each in slides],
@@ -26,7 +27,7 @@ def gemma4_fields(settings: Settings, fields: Fields) -> Fields:
             str(i): {"num_key_value_heads": n, "head_dim": head_dim if each else fields["head_dim"]}
             for i, (n, each) in enumerate(zip(counts, slides, strict=True))
         },
-        "attention_k_eq_v": f"blk.{first_full}.attn_v.weight" not in settings.file.tensors,
+        "attention_k_eq_v": values.isdisjoint(settings.file.tensors),
         "num_kv_shared_layers": num_shared,
         "use_double_wide_mlp": len(set(settings.sizes("feed_forward_length"))) > 1,
         "hidden_size_per_layer_input": settings.take("embedding_length_per_layer_input", int, 0),
