@@ -237,6 +237,11 @@ def test_a_config_that_would_be_misread_is_refused(name, fields, message):
         _ = family_of(name, **fields).outline
 
 
+@pytest.mark.parametrize("infinity", [{"__float__": "Infinity"}, 1e308, 1.7976931348623157e308])
+def test_no_limit_on_the_step_is_known_in_each_spelling(infinity):
+    assert family_of("nemotron_h", time_step_limit=[0.0, infinity]).outline.states
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

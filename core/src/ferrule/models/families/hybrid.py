@@ -1,6 +1,7 @@
 """What the models with recurrent layers share: their lists of layers, and Mamba 2's mixer."""
 
 import math
+import sys
 from dataclasses import dataclass
 
 from ferrule.backend import NormSpec, ScanSpec
@@ -13,7 +14,9 @@ from .windows import FULL
 
 LINEAR = "linear_attention"
 _OLD_NAMES = {"mamba": LINEAR, "attention": FULL}
-_NO_LIMITS = ([0, math.inf], [0, {"__float__": "Infinity"}])  # the second is transformers' JSON
+# JSON has no infinity, so each writer spells it in its own way.
+_INFINITIES = math.inf, {"__float__": "Infinity"}, 1e308, sys.float_info.max
+_NO_LIMITS = [[0, infinity] for infinity in _INFINITIES]
 
 
 def mixer_types(config: ModelConfig, num_layers: int, usual: list[str], *others: str) -> list[str]:
