@@ -79,3 +79,9 @@ def test_a_config_alone_can_be_planned(tmp_path, capsys, name):
     (tmp_path / "config.json").write_text(json.dumps(tiny_fields(name)))
     assert main(["plan", str(tmp_path), "--device=cpu", "--device-memory=8GiB"]) == 0
     assert "Weights" in capsys.readouterr().out
+
+
+def test_a_plan_computes_no_angles(tmp_path, monkeypatch):
+    monkeypatch.delattr("ferrule.models.rotary._table")
+    (tmp_path / "config.json").write_text(json.dumps(tiny_fields("llama4")))
+    assert main(["plan", str(tmp_path), "--device=cpu", "--device-memory=8GiB"]) == 0

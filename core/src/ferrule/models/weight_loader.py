@@ -30,7 +30,7 @@ from ferrule.backend import (
     Setup,
     Weight,
 )
-from ferrule.backend.buffers import HOST, torch_device
+from ferrule.backend.buffers import HOST, NO_DATA, torch_device
 from ferrule.backend.graph.lowering import lower_op
 from ferrule.weights.convert import Converter, Stack
 from ferrule.weights.stored import Matrix, block_width
@@ -104,7 +104,7 @@ class WeightLoader:
         buffers, size = self.setup.buffers, self.num_positions + self.setup.limits.max_num_tokens
         table = self.name("rotary.cos_sin", buffers.zeros((size, angles.spec.dim), torch.float32))
         rows = np.arange(self.num_positions, dtype=np.int32)
-        buffers.write(table, rows, angles.cos_sin(self.num_positions))
+        buffers.write(table, rows, self._cos_sin(angles))
         self._rotaries[angles] = Rotary(angles.spec, table)
         return MRopeTable(angles, table)
 
@@ -152,7 +152,7 @@ class WeightLoader:
     @load.register
     def _(self, op: UnloadedRotary, name: str) -> Rotary:
         if (angles := op.angles) not in self._rotaries:
-            table = self.put("rotary.cos_sin", angles.cos_sin(self.num_positions))
+            table = self.put("rotary.cos_sin", self._cos_sin(angles))
             self._rotaries[angles] = Rotary(angles.spec, table)
         return self._rotaries[angles]
 
@@ -229,6 +229,13 @@ class WeightLoader:
                 "as they load, since the backend has no kernel for how they are stored; use a "
                 "copy in another format, a higher gpu_memory_utilization, or more ranks"
             )
+
+    def _cos_sin(self, angles: Angles) -> Tensor:
+        """A plan needs only the shape, and Llama 4 Scout's whole context takes gigabytes."""
+        if torch_device(self.setup.buffers) != NO_DATA:
+            return angles.cos_sin(self.num_positions)
+        num_rows = self.num_positions + (angles.switch_within(self.num_positions) or 0)
+        return torch.empty((num_rows, angles.spec.dim), dtype=torch.float32, device=NO_DATA)
 
     def _stacks_of(self, op: object) -> Iterator[Stack]:
         if isinstance(op, UnloadedEmbedding):

@@ -14,9 +14,10 @@ def repeat_first_seen(layout: Layout, groups: Sequence[CacheSpec]) -> Layout:
     A kernel that reads them and masks their scores then meets only numbers, as it always did.
     """
     past, size = layout.seq_lens - layout.query_lens, layout.block_size
-    tables, columns = layout.block_tables.copy(), np.arange(layout.block_tables.shape[2])
+    tables = layout.block_tables.copy()
     for table, spec in zip(tables, groups, strict=True):
         if spec.window:
             first = np.minimum((past + 1 - spec.window) // size, past // size - 1)
-            table[:] = np.take_along_axis(table, np.maximum(columns, first[:, None]), axis=1)
+            columns = np.maximum(np.arange(first.max(initial=0)), first[:, None])
+            table[:, : columns.shape[1]] = np.take_along_axis(table, columns, axis=1)
     return replace(layout, block_tables=tables)
