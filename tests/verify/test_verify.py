@@ -269,7 +269,7 @@ def test_one_model_is_held_at_a_time(verify, folder, monkeypatch):
     from transformers import AutoModelForCausalLM
 
     held, counts = [], []
-    load, start = AutoModelForCausalLM.from_pretrained, worker.Runner
+    load, start = AutoModelForCausalLM.from_pretrained, worker.new_runner
 
     def loading(*given, **options):
         counts.append(sum(each() is not None for each in held))
@@ -281,7 +281,7 @@ def test_one_model_is_held_at_a_time(verify, folder, monkeypatch):
         return start(backend, setup, model, *others)
 
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", loading)
-    monkeypatch.setattr(worker, "Runner", starting)
+    monkeypatch.setattr(worker, "new_runner", starting)
     assert verify(folder, "--dtype", "bfloat16", "--prompt", "Hi")[0] == 0
     assert (len(held), counts) == (3, [0, 0])
 
