@@ -146,9 +146,19 @@ def makers(session: nox.Session) -> None:
     session.run("python", "-m", "pytest", "-v", "tests/makers", *session.posargs)
 
 
+@nox.session(venv_backend="venv", reuse_venv=True)
+def speculators(session: nox.Session) -> None:
+    """EAGLE-3 heads that the speculators library saves, against its own pass."""
+    link(session, SEES_FERRULE)
+    session.install("datasets", "loguru", "pydantic-settings", "rich", "typer")
+    session.install("--no-deps", "speculators", "hs-connectors")  # it pins an older transformers
+    tests = "tests/speculation/test_speculators.py"
+    session.run("python", "-m", "pytest", "-v", tests, *session.posargs)
+
+
 @nox.session
 def soak(session: nox.Session) -> None:
-    """10,000 mixed requests with bad input, and long sessions with a killed worker."""
+    """10,000 mixed requests with bad input, as many with drafts, and a killed worker."""
     tool(session, "pytest", "-v", "tests/soak", *session.posargs)
 
 

@@ -10,6 +10,7 @@ import pytest
 from ferrule.backend import Buckets
 from ferrule.scheduling.engine import Engine
 from ferrule.scheduling.request import Request, Stats
+from ferrule.scheduling.speculation.drafter import Drafter
 from ferrule.scheduling.speculation.ngram import NgramLookup
 from ferrule.scheduling.speculation.speculator import Speculation
 from ferrule.worker.protocol import Image, SamplerSettings
@@ -192,7 +193,7 @@ class BlockAudit:
         assert states._latest.keys() <= set(rows)
 
 
-def run_scenario(seed, *, speculates=False, offloads=False, is_hybrid=False):
+def run_scenario(seed, *, speculates=False, offloads=False, is_hybrid=False, has_drafter=False):
     rng = random.Random(seed)
     info = random_info(rng)
     if offloads:
@@ -204,15 +205,21 @@ def run_scenario(seed, *, speculates=False, offloads=False, is_hybrid=False):
     if is_hybrid and offloads:
         info = replace(info, num_state_slots=rng.choice([2, 3, 6, 12]))
         info = replace(info, num_host_snapshots=rng.choice([1, 4, 16, 60]))
+    if has_drafter:
+        info = replace(info, has_drafter=True, num_stages=1)
     simulator = Simulator(with_room_for_drafts(rng, info) if speculates else info)
     engine = Engine(
         simulator, prefix_caching=rng.random() < 0.7 or offloads, chunked_prefill=rng.random() < 0.9
     )
-    if speculates:
+    if has_drafter:
+        engine.speculate(Speculation(Drafter(simulator), rng.choice([1, 3, 9])))
+    elif speculates:
         engine.speculate(random_speculation(rng, engine.info))
     audit, switch = BlockAudit(engine, simulator), engine.info.rope_switch
     stems = [[rng.randrange(VOCAB_SIZE) for _ in range(rng.randint(10, 24))] for _ in range(2)]
     arrivals = [random_request(rng, str(index), stems) for index in range(12)]
+    if has_drafter:  # the simulated one would not know what they show
+        arrivals = [replace(each, images=()) for each in arrivals]
     if is_hybrid:  # the last to arrive go on from the replies to the first
         arrivals[:6] = [next_turn(rng, each, switch) for each in arrivals[6:]]
     if offloads:  # each prompt comes again, after the others have pushed it out
@@ -338,4 +345,21 @@ def test_nor_do_drafts_with_recurrent_states(first, monkeypatch):
     assert total.num_preemptions > 3
     assert total.num_cached_tokens > 100
     assert total.num_restored_snapshots > 0
+    assert 300 < total.num_accepted_tokens < total.num_draft_tokens - 300
+
+
+@pytest.mark.parametrize("first", [0, pytest.param(1000, marks=pytest.mark.slow)])
+def test_nor_does_a_drafter_whose_cache_is_a_token_ahead(first, monkeypatch):
+    make_drafts_free(monkeypatch)
+    monkeypatch.setattr("ferrule.scheduling.cache.state_slots._MIN_SAVED_TOKENS", 2)
+    monkeypatch.setattr("ferrule.scheduling.scheduler._REWRITTEN_TOKENS", 1)
+    total = Stats.total(
+        [
+            run_scenario(s, speculates=True, has_drafter=True, is_hybrid=s % 2, offloads=s % 3 == 0)
+            for s in range(first, first + (600 if first else 30))
+        ]
+    )
+    assert total.num_preemptions > 3
+    assert total.num_cached_tokens > 100
+    assert total.num_restored_tokens > 0
     assert 300 < total.num_accepted_tokens < total.num_draft_tokens - 300

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 from ferrule.scheduling.speculation import speculator
+from ferrule.scheduling.speculation.acceptance import Acceptance
 from ferrule.scheduling.speculation.proposer import NO_GUESS
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1}
@@ -42,6 +43,13 @@ class Oracle:
 def make_drafts_free(monkeypatch):
     """Every step seems to take as long as any other."""
     monkeypatch.setattr(speculator, "perf_counter", itertools.count().__next__)
+
+
+def draft_in_full(monkeypatch):
+    """However few guesses are accepted."""
+    make_drafts_free(monkeypatch)
+    monkeypatch.setattr(speculator, "_RESTS", (0,))
+    monkeypatch.setattr(Acceptance, "add", lambda *_: None)
 
 
 def silent():

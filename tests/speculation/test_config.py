@@ -32,6 +32,9 @@ def lookup(shortest, longest):
         (lookup(2, 4), lookup(2, 4)),
         ({"model": "[ngram]", "num_speculative_tokens": 3}, lookup(5, 5)),
         ({"model": Path("small"), "num_speculative_tokens": 3}, DRAFT),
+        ({"method": "mtp"}, {"method": "mtp", "num_speculative_tokens": 3}),
+        (NGRAM | {"method": "qwen3_next_mtp"}, NGRAM | {"method": "mtp"}),
+        ({"model": "a/EAGLE3-8B"}, DRAFT | {"method": "eagle3", "model": "a/EAGLE3-8B"}),
     ],
 )
 def test_what_is_left_out_is_filled_in_as_vllm_does(given, meant):
@@ -43,7 +46,10 @@ def test_what_is_left_out_is_filled_in_as_vllm_does(given, meant):
     ("given", "words"),
     [
         ("ngram", "a dict"),
-        (DRAFT | {"method": "egale"}, "'ngram', 'draft_model', 'suffix', not 'egale'"),
+        (
+            DRAFT | {"method": "egale"},
+            "'ngram', 'draft_model', 'suffix', 'mtp', 'eagle3', not 'egale'",
+        ),
         (DRAFT | {"rejection_sample_method": "fly"}, "drafts that change answers"),
         ({"method": "mtp", "rejection_sample_method": "synthetic"}, "drafts that change answers"),
         ({"num_speculative_tokens": 3}, "method"),
@@ -60,6 +66,7 @@ def test_what_is_left_out_is_filled_in_as_vllm_does(given, meant):
         (SUFFIX | {"suffix_decoding_share_replies": "no"}, "share_replies"),
         (SUFFIX | {"method": "ngram"}, "no use with 'ngram'"),
         (DRAFT | {"model": None}, "the draft model"),
+        ({"method": "eagle3"}, "the draft model"),
         (DRAFT | {"model": 7}, "a string"),
     ],
 )
@@ -68,7 +75,7 @@ def test_a_bad_config_is_refused_by_name(given, words):
         EngineArgs(speculative_config=given)
 
 
-@pytest.mark.parametrize("method", ["mtp", "eagle3", "qwen3_next_mtp"])
+@pytest.mark.parametrize("method", ["eagle", "dflash"])
 def test_a_drafter_that_ferrule_lacks_is_left_out_and_that_is_said(method):
     with pytest.warns(FutureWarning, match=f"has no '{method}' drafter, so it generates with no d"):
         assert EngineArgs(speculative_config=DRAFT | {"method": method}).speculative_config is None
@@ -84,3 +91,8 @@ def test_a_draft_model_is_refused_under_ray():
     EngineArgs(speculative_config=NGRAM, distributed_executor_backend="ray")
     with pytest.raises(ValueError, match="use 'mp', or the method 'ngram'"):
         EngineArgs(speculative_config=DRAFT, distributed_executor_backend="ray")
+
+
+def test_a_drafter_is_refused_in_a_pipeline():
+    with pytest.raises(ValueError, match="use tensor_parallel_size, or the method 'suffix'"):
+        EngineArgs(speculative_config={"method": "mtp"}, pipeline_parallel_size=2)

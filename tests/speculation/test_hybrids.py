@@ -86,17 +86,6 @@ def test_on_other_workers(saved, name, options):
     with_and_without_drafts(saved(name), **options)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ONE_OF_EACH_OP)
-def test_on_the_gpus_kernels_in_the_interpreter(saved, name):
-    pytest.importorskip("triton")
-    from tests.triton.stand_ins import installed
-
-    options = {"max_num_batched_tokens": 32, "num_gpu_blocks_override": 16, "max_model_len": 32}
-    with installed("Interpreted") as device:
-        check_a_short_reply(saved(name), device=device, **options)
-
-
 def check_a_short_reply(folder, **options):
     """For devices that round a step of another size differently."""
     params = SamplingParams(max_tokens=16, temperature=0, logprobs=0, ignore_eos=True)

@@ -7,9 +7,10 @@ from ferrule.backend import Buckets
 from ferrule.scheduling.engine import Engine
 from ferrule.scheduling.request import Request
 from ferrule.scheduling.speculation import speculator
+from ferrule.scheduling.speculation.drafter import Drafter
 from ferrule.scheduling.speculation.speculator import Speculation
 from ferrule.worker.protocol import SamplerSettings
-from tests.speculation.guessing import Oracle
+from tests.speculation.guessing import Oracle, draft_in_full
 from tests.support.simulator import VOCAB_SIZE, Simulator, expected_tokens, make_info
 
 LENGTH = 400
@@ -152,3 +153,25 @@ def test_drafts_are_cut_to_the_buckets(run):
     device, stats = run(Oracle(answer), requests=[request(max_tokens=60)], buckets=buckets)
     assert max(len(step.token_ids) for step in device.steps) == 3
     assert stats.num_accepted_tokens > 30
+
+
+@pytest.mark.parametrize("has_penalty", [False, True])
+def test_a_drafters_guesses_are_waited_for_only_if_the_host_needs_them(monkeypatch, has_penalty):
+    draft_in_full(monkeypatch)
+    device, events = Simulator(make_info(has_drafter=True)), []
+    execute = device.execute
+
+    def noting(step):
+        events.append(step.graph)
+        wait = execute(step)
+        return lambda: (events.append("wait"), wait())[1]
+
+    device.execute, engine = noting, Engine(device)
+    engine.speculate(Speculation(Drafter(device), 2))
+    settings = SamplerSettings(presence_penalty=float(has_penalty))
+    engine.add(request(max_tokens=40, settings=settings))
+    while engine.has_unfinished:
+        engine.step()
+    between = ["wait", "wait", "model"] if has_penalty else ["model", "wait", "wait"]
+    cycle = ["draft_head", "draft_head", *between, "wait"]
+    assert events[events.index("draft_head") :][:30] == cycle * 5

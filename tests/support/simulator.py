@@ -2,7 +2,8 @@
 
 A cache slot holds a digest of all tokens up to its own, and the next token is a function of it.
 So a request gets the tokens of `expected_tokens` only if each read found the right blocks.
-A slot of recurrent state holds the digest of its sequence's last token.
+A slot of recurrent state holds the digest of its sequence's last token. A drafter's hidden state
+is a digest too, and its cache is a token ahead of the model's.
 """
 
 from functools import lru_cache, partial
@@ -101,10 +102,11 @@ class Simulator:
     def __init__(self, info):
         self.info = info
         self.steps = []
-        self._deferred, self._kept = None, {}
+        self._deferred, self._kept, self._guesses = None, {}, {}
         self.before_step = lambda step: None
         self._cache = np.full((info.num_groups * info.num_blocks + 1) * info.block_size, -1)
         self._host = np.full((info.num_host_pages, info.block_size), -1)
+        self._ahead, self._host_ahead, self._hidden = self._cache.copy(), self._host.copy(), {}
         self._states = np.full(info.num_state_slots + 1, -1)
         self._host_states = np.full(info.num_host_snapshots, -1)
         self._seeds, self._allowed, self._last, self._histories = {}, {}, {}, {}
@@ -118,7 +120,37 @@ class Simulator:
     def execute(self, step):
         if step.graph == "replay":
             return self._replay(step)
+        if step.graph == "draft_head":
+            return self._guess(step)
         return self.defer(step)(step.biases)
+
+    def _guess(self, step):
+        """It knows no bias and no history, and is wrong about one token in four besides."""
+        self._check_shape(step)
+        self._copy(step)
+        digests = [self._hidden[row] for row in step.source_rows.tolist()]
+        guesses = [
+            (_draw(digest, self._seeds[row], range(VOCAB_SIZE)) + (digest % 4 == 0)) % VOCAB_SIZE
+            for row, digest in zip(step.sample_rows.tolist(), digests, strict=True)
+        ]
+        self._guesses.update(zip(step.kept_rows.tolist(), guesses, strict=True))
+        self._last |= self._guesses
+        self._run_drafter(step, digests, step.kept_rows)
+        return lambda: StepResult(np.array(guesses, np.int32), None)
+
+    def _run_drafter(self, step, digests, kept_rows):
+        if step.next_token_ids is None:
+            return
+        layout, size, window = step.layout, self.info.block_size, self.info.windows[0]
+        next_ids = [t if t >= 0 else self._last[~t] for t in step.next_token_ids.tolist()]
+        self._ahead[layout.slots[0]] = hidden = list(map(_extend, digests, next_ids))
+        for seq, past in enumerate(layout.seq_lens - layout.query_lens):
+            at = np.arange(max(past + 1 - window, 0) if window else 0, past + 1)
+            chain = self._ahead[layout.block_tables[0, seq, at // size] * size + at % size]
+            implied_ids = (chain[1:] - chain[:-1] * 1_000_003 - 1) % 16_777_213
+            assert (implied_ids < VOCAB_SIZE).all(), "the drafter's context is not one sequence's"
+        for row, token in zip(kept_rows.tolist(), step.logit_indices, strict=False):
+            self._hidden[row] = hidden[token]
 
     def _replay(self, step):
         assert self.info.can_replay
@@ -144,9 +176,11 @@ class Simulator:
             self._histories[admission.row] = _history(admission.settings, *admission[-2:])
             self._allowed[admission.row] = set(range(VOCAB_SIZE))
             self._last.pop(admission.row, None)
-        return partial(self._release, step, np.array(self._forward(step))[step.logit_indices])
+        self._last, self._guesses = self._last | self._guesses, {}
+        return partial(self._release, step, self._forward(step))
 
-    def _release(self, step, states, biases):
+    def _release(self, step, digests, biases):
+        states = np.array(digests)[step.logit_indices]
         assert step is self._deferred, "a later step has overwritten its logits"
         self._deferred = None
         for row, mask, *_ in biases:
@@ -160,6 +194,7 @@ class Simulator:
                 self._histories[row] += self._last[row] + 1
         assert len(set(step.sample_rows.tolist())) == len(step.sample_rows)
         assert step.sample_rows.max(initial=0) < self.info.limits.max_num_seqs
+        self._run_drafter(step, digests, step.sample_rows)
         token_ids = np.array([*token_ids, *step.targets], np.int32)
         logprobs = states.astype(np.float32)
         arrays = LogprobArrays(logprobs, token_ids, token_ids[:, None], logprobs[:, None])
@@ -175,6 +210,10 @@ class Simulator:
                 device[block_ids] = host[pages]
             else:
                 host[pages] = device[block_ids]
+            if not of_states and is_load:
+                self._ahead.reshape(-1, size)[block_ids] = self._host_ahead[pages]
+            elif not of_states:
+                self._host_ahead[pages] = self._ahead.reshape(-1, size)[block_ids]
         is_read = np.arange(layout.block_tables.shape[2]) * size < layout.seq_lens[:, None]
         for is_load, block_ids, _, of_states in step.copies_beside:
             if of_states:

@@ -16,7 +16,7 @@ from ferrule.worker.protocol import WorkerConfig
 
 from .flags import add_hidden_flags, add_option_flags, given_options
 from .options import check_options, choice, integer, number, option, vllm_keywords, warn
-from .speculation import check_speculative_config
+from .speculation import DRAFTERS, check_speculative_config
 from .vllm_args import ALIASES, NOT_NEEDED, OF_THE_SERVER, OTHER_NAMES, UNSUPPORTED
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -342,6 +342,14 @@ class EngineArgs:
                 "distributed_executor_backend='ray'; use 'mp', or the method 'ngram'",
                 "speculative_config",
             )
+        method = (self.speculative_config or {}).get("method")
+        if method in DRAFTERS and self.pipeline_parallel_size > 1:
+            raise checks.InputError(
+                f"the method {method!r} reads hidden states and weights of the whole model, which "
+                "pipeline_parallel_size spreads over stages; use tensor_parallel_size, or the "
+                "method 'suffix'",
+                "speculative_config",
+            )
         for name in ("rope_scaling", "rope_theta"):
             if (value := getattr(self, name)) is not None:
                 warn(f"{name} is retired; it is taken as hf_overrides={{{name!r}: ...}}")
@@ -382,7 +390,16 @@ class AsyncEngineArgs(EngineArgs):
 
 
 def has_draft_model(args: EngineArgs) -> bool:
-    return "model" in (args.speculative_config or {})
+    return (args.speculative_config or {}).get("method") == "draft_model"
+
+
+def drafting(args: EngineArgs) -> Drafting | None:
+    if not (config := args.speculative_config):
+        return None
+    if (method := config["method"]) == "eagle3":
+        source = ModelSource(config["model"], None, args.download_dir, args.hf_token)
+        return Drafting(drafter=method, source=source)
+    return Drafting(drafter=method if method == "mtp" else None)
 
 
 def is_pooling(args: EngineArgs, source: ModelSource) -> bool:
@@ -454,7 +471,7 @@ def worker_config(args: EngineArgs) -> WorkerConfig:
         model_impl="ferrule" if args.model_impl == "vllm" else args.model_impl,
         disable_sliding_window=args.disable_sliding_window,
         language_model_only=(args.limit_mm_per_prompt or {}).get("image") == 0,
-        drafting=Drafting() if args.speculative_config else None,
+        drafting=drafting(args),
         must_sleep=args.enable_sleep_mode,
         extension=args.worker_extension_cls or None,
     )

@@ -13,18 +13,27 @@ _SUFFIX_DEFAULTS = {
     "suffix_decoding_max_cached_requests": 10_000,
     "suffix_decoding_share_replies": False,
 }
-_OWN_KEYS = {"ngram": _LOOKUP_KEYS, "draft_model": ("model",), "suffix": (*_SUFFIX_DEFAULTS,)}
+_OWN_KEYS = {
+    "ngram": _LOOKUP_KEYS,
+    "draft_model": ("model",),
+    "suffix": (*_SUFFIX_DEFAULTS,),
+    "mtp": (),
+    "eagle3": ("model",),
+}
+DRAFTERS = ("mtp", "eagle3")
+"""The methods that run in the workers."""
 _COMMON_KEYS = ("method", "num_speculative_tokens")
-_KEYS = (*_COMMON_KEYS, *(key for keys in _OWN_KEYS.values() for key in keys))
+_KEYS = (*_COMMON_KEYS, *dict.fromkeys(key for keys in _OWN_KEYS.values() for key in keys))
 _NGRAM_MODELS = ("ngram", "[ngram]")  # how vLLM also lets the method be named
-# Drafters that Ferrule lacks, beside those named "..._mtp". No drafter changes an answer.
-_OTHER_METHODS = ("mtp", "eagle", "eagle3", "dflash", "dfly", "dspark")
+_OTHER_METHODS = ("eagle", "dflash", "dfly", "dspark")  # no drafter changes an answer
 _TUNING = not_needed(
     "Ferrule runs a draft model in its own way, which changes no answer",
     """draft_tensor_parallel_size enforce_eager attention_backend moe_backend quantization
-    kv_cache_dtype max_model_len draft_sample_method use_local_argmax_reduction""",
+    kv_cache_dtype max_model_len draft_sample_method use_local_argmax_reduction
+    disable_padded_drafter_batch""",
 ) | not_needed("Ferrule measures what is accepted", "suffix_decoding_min_token_prob")
-_DEFAULT_LOOKUP, _MAX_LOOKUP, _MAX_TOKENS = 5, 64, 64
+_MTP_MODEL = not_needed("the MTP layer is read from the model's own checkpoint", "model")["model"]
+_DEFAULT_LOOKUP, _MAX_LOOKUP, _MAX_TOKENS, _DRAFTER_TOKENS = 5, 64, 64, 3
 
 
 def check_speculative_config(name: str, value: Any) -> dict[str, Any] | None:
@@ -39,21 +48,26 @@ def check_speculative_config(name: str, value: Any) -> dict[str, Any] | None:
     )
     if not given:
         return None
-    if (named := given.get("method")) in _OTHER_METHODS or str(named).endswith("_mtp"):
+    if (named := given.get("method")) in _OTHER_METHODS:
         warn(
             f"{name} has no effect: Ferrule has no {named!r} drafter, so it generates with no "
-            "drafts. The answers are the same. Its methods are 'ngram', 'suffix' and 'draft_model'"
+            "drafts. The answers are the same. Its methods are " + ", ".join(map(repr, _OWN_KEYS))
         )
         return None
     if named == "ngram_gpu":
         given["method"] = "ngram"
+    elif str(named).endswith("mtp"):  # as "qwen3_next_mtp": the model's family tells the kind
+        given["method"] = "mtp"
+        if "model" in given:
+            _MTP_MODEL(f"{name}['model']", given.pop("model"))
     for key in sorted(given.keys() & _TUNING):
         _TUNING[key](f"{name}[{key!r}]", given.pop(key))
     model = checks.path(f"{name}['model']", given["model"]) if "model" in given else None
     if model in _NGRAM_MODELS:
         model, given = None, {"method": "ngram"} | given
         del given["model"]
-    named = given.get("method", "draft_model" if model else None)
+    implied = model and ("eagle3" if "eagle3" in model.lower() else "draft_model")  # as in vLLM
+    named = given.get("method", implied)
     method = checks.choice(f"{name}['method']", named, tuple(_OWN_KEYS))
     for key in given:
         if key not in _KEYS:
@@ -68,12 +82,16 @@ def check_speculative_config(name: str, value: Any) -> dict[str, Any] | None:
     if method == "suffix":
         given = _suffix_settings(name, given)
         given.setdefault(key, given["suffix_decoding_max_tree_depth"])
+    elif method in DRAFTERS:
+        given.setdefault(key, _DRAFTER_TOKENS)
     count = checks.integer(f"{name}[{key!r}]", given.get(key), 1, _MAX_TOKENS)
     config = {"method": method, key: count}
     if method == "ngram":
         return config | _lookup_sizes(name, given)
     if method == "suffix":
         return given | config
+    if method == "mtp":
+        return config
     if not model:
         raise checks.invalid(f"{name}['model']", given.get("model"), "the draft model")
     return config | {"model": model}

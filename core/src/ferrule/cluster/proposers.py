@@ -8,6 +8,7 @@ from typing import Any
 from ferrule.backend.setup import Placement
 from ferrule.scheduling.engine import Engine
 from ferrule.scheduling.speculation.draft_model import DraftModel
+from ferrule.scheduling.speculation.drafter import Drafter
 from ferrule.scheduling.speculation.ngram import NgramLookup
 from ferrule.scheduling.speculation.speculator import Speculation
 from ferrule.scheduling.speculation.suffix import SuffixLookup
@@ -29,10 +30,13 @@ def start_speculating(
     A draft model loads first, as the target's cache takes all that it leaves.
     """
     max_tokens = config["num_speculative_tokens"]
-    if "model" not in config:
+    if config["method"] != "draft_model":
         with ExitStack() as undo:
             undo.callback((engine := start_target(1.0)).close)
-            engine.speculate(Speculation(_lookup(config, engine.info), max_tokens))
+            if engine.info.has_drafter:
+                engine.speculate(Speculation(Drafter(engine.executor), max_tokens))
+            elif config["method"] != "mtp":  # or the worker has said that the model has none
+                engine.speculate(Speculation(_lookup(config, engine.info), max_tokens))
             undo.pop_all()
         return engine
     draft_config = _draft_config(config["model"], target)
@@ -99,7 +103,14 @@ def _draft_config(model: str, target: WorkerConfig) -> WorkerConfig:
     placement = Placement(
         device_index=place.device_index, num_local_workers=place.num_local_workers
     )
-    context = (source.json("config.json") or {}).get("max_position_embeddings")
+    fields = source.json("config.json") or {}
+    if fields.keys() & {"draft_vocab_size", "speculators_model_type"}:
+        raise InputError(
+            f"{model!r} is a drafter's head and no whole model; if it is EAGLE-3's, add "
+            '"method": "eagle3"',
+            "speculative_config",
+        )
+    context = fields.get("max_position_embeddings")
     wanted = min(target.max_model_len or _CACHE_TOKENS, _CACHE_TOKENS)
     return WorkerConfig(
         source=source,

@@ -6,7 +6,6 @@ from typing import Any
 
 from ferrule.api.engine_args import (
     EngineArgs,
-    has_draft_model,
     model_source,
     worker_config,
 )
@@ -55,6 +54,8 @@ def start_engine(args: EngineArgs) -> AnyEngine:
 def start_replica(args: EngineArgs, replica: int) -> AnyEngine:
     if args.runner == "pooling":
         return _start_pooling(args, replica)
+    if args.tensor_parallel_size > 1:
+        args = _with_local_draft_model(args)
     start_target = partial(_start_target, args, replica)
     if not args.speculative_config:
         return start_target()
@@ -103,8 +104,9 @@ def _start_group(args: EngineArgs, config: WorkerConfig, sizes: ParallelSizes) -
 
 
 def _with_local_draft_model(args: EngineArgs) -> EngineArgs:
-    """Name the draft model by its path, or each replica would resolve its branch for itself."""
-    if not (args.speculative_config and has_draft_model(args)):
+    """Name the draft model by its path, or each process would resolve its branch for itself."""
+    is_here = args.distributed_executor_backend != "ray"
+    if not (args.speculative_config and "model" in args.speculative_config and is_here):
         return args
     draft = replace(model_source(args), name=args.speculative_config["model"], revision=None)
     path = draft.local("dummy" if args.load_format == "dummy" else "auto").name

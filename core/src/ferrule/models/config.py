@@ -28,7 +28,15 @@ _ROPE_FLAT = {
 
 @dataclass(frozen=True, kw_only=True)
 class Drafting:
-    """The engine will verify drafts."""
+    """The engine will verify drafts.
+
+    Attributes:
+        drafter: "mtp" or "eagle3", if the worker makes them itself.
+        source: Of an EAGLE-3 head.
+    """
+
+    drafter: str | None = None
+    source: ModelSource | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

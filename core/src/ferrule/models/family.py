@@ -14,6 +14,7 @@ from ferrule.weights.checkpoint import Checkpoint, ShapesOnly
 from ferrule.weights.quantized.methods import find_scheme
 
 from .config import ModelConfig
+from .drafter import Drafter
 from .loader import Loader
 from .recording import Recording
 from .rotary import MRope
@@ -68,6 +69,8 @@ class Family(ABC):
     """The angles of all its layers, if an image's tokens have positions in three dimensions."""
     can_be_captured = True
     """Whether a step never waits for a value on the device. If not, it runs eagerly."""
+    drafter: Drafter | None = None
+    """The one that `speculative_config` asks for."""
 
     def __init_subclass__(cls) -> None:
         if unused := vars(cls).keys() & {"build", "build_block", "build_attention", "build_mlp"}:
@@ -94,13 +97,23 @@ class Family(ABC):
     def build_image_encoder(self, load: TowerLoader) -> ImageEncoder:
         raise NotImplementedError
 
+    def build_mtp(self) -> Drafter | None:
+        """The drafter that its checkpoints hold, if any."""
+        return None
+
     def check_setup(self, setup: Setup) -> None:  # noqa: B027
         """Raise if the model cannot run so. It is called before any weight is read."""
 
     @cached_property
     def outline(self) -> Recording:
         """The recording that the config alone gives, for reading and not for rewriting."""
-        return self.record(ShapesOnly(), torch.float32)
+        return self.record_with_drafter(ShapesOnly(), torch.float32)
+
+    def record_with_drafter(self, checkpoint: Checkpoint, dtype: torch.dtype) -> Recording:
+        recording = self.record(checkpoint, dtype)
+        if self.drafter:
+            recording.drafter = self.drafter.record(recording, checkpoint, dtype)
+        return recording
 
     def record(self, checkpoint: Checkpoint, dtype: torch.dtype) -> Recording:
         recording = Recording(self.config.name)

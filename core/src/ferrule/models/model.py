@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, cast
 
+from torch import Tensor
+
 from ferrule._progress import Progress
 from ferrule.backend import (
     Backend,
@@ -32,7 +34,7 @@ from .passes.routing import Routing, expose_shares
 from .passes.select import select_rows
 from .passes.shard import shard
 from .passes.stage import keep_stage
-from .recording import Recording
+from .recording import DrafterRecording, Recording
 from .rotary import MRope, MRopeTable
 from .unloaded import UnloadedRotary
 from .vision.loader import TowerLoader
@@ -50,6 +52,7 @@ class Model(NamedTuple):
         key: The graph's, from before it was lowered.
         places, stamp: Where its weights went, and which files they came from, for updates.
         side_graphs: For drafting, by name. They share the first one's weights and state.
+        draft_token_ids: On the host: those of a drafter's logits, if it lacks some.
     """
 
     graph: Graph
@@ -66,6 +69,7 @@ class Model(NamedTuple):
     image_token_id: int | None = None
     routing: Routing | None = None
     side_graphs: Mapping[str, Graph] = {}
+    draft_token_ids: Tensor | None = None
 
     def lowered(self, backend: Backend, setup: Setup) -> "Model":
         """It takes this one apart."""
@@ -91,7 +95,7 @@ def load_model(
     `free_bytes` is asked only if quantised weights must grow.
     """
     family.check_setup(setup)
-    recording = family.record(checkpoint, setup.dtype)
+    recording = family.record_with_drafter(checkpoint, setup.dtype)
     partition = Partition(recording, setup.options.placement)
     weights = loader(backend, setup, partition, collectives)
     if isinstance(checkpoint, ShapesOnly):
@@ -108,18 +112,22 @@ def load_model(
     if setup.options.num_adapter_slots:
         adapters = adapters or AdapterSlots(setup, editor.nodes)
     rope_switch = use_rope_switch(editor, weights.num_positions)
-    mrope = _use_mrope(editor, weights, family.mrope) if family.mrope else None
+    mrope = weights.mrope_table(family.mrope) if family.mrope else None
+    _use_mrope(editor, family.mrope)
     shard(editor, weights)
     editor = Editor(keep_stage(editor.graph(), partition))
     join_matmuls(editor)
     _share_caches(editor, recording, partition)
+    drafter = recording.drafter
+    drafting = _drafter_editors(drafter, family, recording, weights) if drafter else {}
     if free_bytes:
-        weights.check_room(family.config.name, (node.op for node in editor.nodes), free_bytes)
+        ops = (node.op for each in (editor, *drafting.values()) for node in each.nodes)
+        weights.check_room(family.config.name, ops, free_bytes)
+    side_graphs = {name: _load_side(each, weights, backend) for name, each in drafting.items()}
     load_weights(editor, weights, adapters, show_progress)
     routing = expose_shares(editor, family.config.name) if setup.options.routed_experts else None
     select_rows(editor, early=backend.selects_rows_early and not routing)
     shapes = [editor.readers(states)[0].op.spec.state_shape for states in partition.states]
-    side_graphs = {}
     if family.config.choices.drafting and (replay := keep_mixer_inputs(editor)):
         side_graphs["replay"] = replay
     graph = editor.graph()
@@ -138,7 +146,29 @@ def load_model(
         image_token_id=family.image_token_id,
         routing=routing,
         side_graphs=side_graphs,
+        draft_token_ids=drafter.token_ids if drafter else None,
     )
+
+
+def _drafter_editors(
+    drafter: DrafterRecording, family: Family, recording: Recording, weights: WeightLoader
+) -> dict[str, Editor]:
+    """Its two graphs, after the passes that the model's goes through. It takes no adapters."""
+    editors = {"drafter": Editor(drafter.body), "draft_head": Editor(drafter.head)}
+    for editor in editors.values():
+        use_rope_switch(editor, weights.num_positions)
+        _use_mrope(editor, family.mrope)
+        shard(editor, weights)
+        join_matmuls(editor)
+        _share_caches(editor, recording, weights.partition)
+    return editors
+
+
+def _load_side(editor: Editor, weights: WeightLoader, backend: Backend) -> Graph:
+    _load_ops(editor, weights, None, show_progress=False)
+    (output,) = editor.outputs
+    select_rows(editor, early=backend.selects_rows_early, output=output)
+    return editor.graph()
 
 
 def _load_encoder(family: Family, checkpoint: Checkpoint, weights: WeightLoader) -> ImageEncoder:
@@ -167,11 +197,10 @@ def use_rope_switch(editor: Editor, num_positions: int) -> int | None:
     return switches.pop() if switches else None
 
 
-def _use_mrope(editor: Editor, weights: WeightLoader, angles: MRope) -> MRopeTable:
+def _use_mrope(editor: Editor, angles: MRope | None) -> None:
     for node in editor.nodes:
-        if node.is_a(UnloadedRotary):
+        if node.is_a(UnloadedRotary) and node.op.angles is angles:
             editor.rewire(node, inputs=(node.inputs[0], editor.input("rotary_rows")))
-    return weights.mrope_table(angles)
 
 
 def _share_caches(editor: Editor, recording: Recording, partition: Partition) -> None:
@@ -190,6 +219,13 @@ def _share_caches(editor: Editor, recording: Recording, partition: Partition) ->
 def load_weights(
     editor: Editor, weights: WeightLoader, adapters: AdapterSlots | None, show_progress: bool
 ) -> None:
+    _load_ops(editor, weights, adapters, show_progress)
+    weights.convert.report()
+
+
+def _load_ops(
+    editor: Editor, weights: WeightLoader, adapters: AdapterSlots | None, show_progress: bool
+) -> None:
     editor.weights = weights.buffers
     for node in Progress(list(editor.nodes), "Loading ops", unit="op", disable=not show_progress):
         if adapters and (adapt := adapters.adapt(node)):
@@ -204,4 +240,3 @@ def load_weights(
             for name, buffer in slots._asdict().items():
                 weights.name(f"{node.name}.lora_{name}", buffer)
         node.work = (Work.of(node.op, node.name),)
-    weights.convert.report()

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from torch import Tensor
+
 from ferrule.backend import AttentionSpec, Graph, Node, Value
 
 
@@ -15,6 +17,15 @@ class AttentionUse(NamedTuple):
 class StateUse(NamedTuple):
     layer: int
     states: Value
+
+
+class DrafterRecording(NamedTuple):
+    """`reads` is a value of the model's graph. `token_ids` is `Drafter.token_ids`."""
+
+    reads: Value
+    body: Graph
+    head: Graph
+    token_ids: Tensor | None
 
 
 @dataclass(eq=False)
@@ -35,6 +46,7 @@ class Recording:
     num_layers: int = 0
     layer: int | None = None
     max_positions: int | None = None
+    drafter: DrafterRecording | None = None
 
     @property
     def vocab_size(self) -> int:
@@ -55,7 +67,11 @@ class Recording:
         self.nodes.append(Node(op, tuple(inputs), tuple(outputs), name, self.layer))
         return outputs
 
-    def graph(self) -> Graph:
+    def graph(self, outputs: dict[str, Value] | None = None) -> Graph:
+        """By default it gives the logits, and what a drafter reads."""
+        if outputs is None:
+            outputs = {"logits": self.logits}
+            outputs |= {"hidden_states": self.drafter.reads} if self.drafter else {}
         state = {f"cache.{index}": cache for index, cache in enumerate(self.caches)}
         state |= {f"state.{index}": use.states for index, use in enumerate(self.states)}
-        return Graph(self.nodes, inputs=self.inputs, state=state, outputs={"logits": self.logits})
+        return Graph(self.nodes, inputs=self.inputs, state=state, outputs=outputs)

@@ -5,10 +5,13 @@ from __future__ import annotations
 import pkgutil
 from typing import TYPE_CHECKING
 
-from .config import ModelConfig
+from ferrule.weights.source import ModelSource
+
+from .config import Drafting, ModelChoices, ModelConfig
 from .plugin import installed_families
 
 if TYPE_CHECKING:
+    from .drafter import Drafter
     from .family import Family
 
 FAMILIES = {
@@ -63,7 +66,19 @@ def find_family(config: ModelConfig) -> Family:
         from .validate import validate_family  # imports torch
 
         validate_family(family)
+    family.drafter = _find_drafter(family, config.choices)
     return family
+
+
+def _find_drafter(family: Family, choices: ModelChoices) -> Drafter | None:
+    match choices.drafting:
+        case Drafting(drafter="eagle3", source=ModelSource() as source):
+            from .families.eagle3 import Eagle3
+
+            return Eagle3(source, choices.load_format)
+        case Drafting(drafter="mtp") if not (choices.source and choices.source.gguf):
+            return family.build_mtp()
+    return None
 
 
 def _locate(config: ModelConfig) -> str:

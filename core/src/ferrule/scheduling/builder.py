@@ -15,7 +15,7 @@ from .bias import update_logit_masks
 from .cache.block_manager import BlockManager
 from .cache.state_slots import StateSlots
 from .grammar.matchers import Matchers
-from .sequences import RunningBatch
+from .sequences import NO_ROW, RunningBatch
 
 
 class PendingStep(NamedTuple):
@@ -29,6 +29,8 @@ class PendingStep(NamedTuple):
     deferred_rows: list[int]
     """With any, the step comes without biases. These rows' are due once all before it are back."""
     bucket: Shape
+    collect_guesses: Callable[[], None] | None
+    """If the host has not seen the drafts yet. It must be called before the step is waited for."""
 
 
 class StepBuilder:
@@ -41,6 +43,7 @@ class StepBuilder:
         self.shape = Shape(0, 0, 0, 0, 0)
         self.admissions: list[Admission] = []
         self.adapter_writes: list[AdapterWrite] = []
+        self.collect_guesses: Callable[[], None] | None = None
 
     def __bool__(self) -> bool:
         return self.shape.num_tokens > 0
@@ -73,8 +76,6 @@ class StepBuilder:
         self.decodes, self.shape = rows[~has_draft], shape
         for row, length in self._drafts.items():
             self._batch.lend(row, length)
-            for count, borrowed in enumerate(self._batch.loans[row], 1):
-                self.admissions.append(self._batch.admission(row, borrowed, count))
 
     def room_for(self, start: int, stop: int, unscored: range) -> int:
         """How many of a sequence's positions from `start` to `stop` fit."""
@@ -143,6 +144,7 @@ class StepBuilder:
         batch.num_pending[rows if self._drafts else sample_rows] += 1
         if self._drafts:  # every token samples
             due += (row for row in self._drafts if batch.sequences[row].request.is_biased)
+            self._admit_guesses()
             drafted = [(row, *batch.loans[row]) for row in self._drafts]
             logit_rows, sample_rows = token_rows, np.concatenate((self.decodes, *drafted))
             logit_indices = np.arange(len(token_rows), dtype=np.int32)
@@ -158,6 +160,12 @@ class StepBuilder:
             if states.host is not None:
                 states_before, states_beside = states.take_copies(state_slots)
                 before, beside = before + states_before, beside + states_beside
+        next_token_ids = None
+        if self._info.has_drafter:
+            next_token_ids = batch.token_ids[token_rows, positions + 1]
+            next_token_ids[logit_indices[: len(sample_rows)]] = ~sample_rows
+            batch.drafter_rows[:] = NO_ROW
+            batch.drafter_rows[rows[is_sampled]] = rows[is_sampled]
         step = Step(
             layout=layout,
             token_ids=token_ids.astype(np.int32),
@@ -170,6 +178,7 @@ class StepBuilder:
             images=self._image_spans(rows, layout) if self._info.takes_images else [],
             adapter_slots=batch.adapter_slots[token_rows] if self._info.num_adapter_slots else None,
             state_slots=state_slots,
+            next_token_ids=next_token_ids,
             adapter_writes=self.adapter_writes,
             copies_before=before,
             copies_beside=beside,
@@ -180,8 +189,19 @@ class StepBuilder:
         batch.num_computed[rows] = computed
         generations, draft_lens = batch.generations[logit_rows], list(self._drafts.values())
         return step, PendingStep(
-            logit_rows, generations, num_sampled, draft_lens, due * is_deferred, bucket
+            logit_rows,
+            generations,
+            num_sampled,
+            draft_lens,
+            due * is_deferred,
+            bucket,
+            self.collect_guesses,
         )
+
+    def _admit_guesses(self) -> None:
+        for row in self._drafts:
+            for count, borrowed in enumerate(self._batch.loans[row], 1):
+                self.admissions.append(self._batch.admission(row, borrowed, count))
 
     def _state_slots(self, states: StateSlots, rows: NDArray[np.intp], seq_lens: Ints) -> Ints:
         if not self._drafts:

@@ -185,6 +185,8 @@ class Engine:
 
     def _confirm(self) -> list[Update]:
         pending, wait = self._in_flight.popleft()
+        if pending.collect_guesses:
+            pending.collect_guesses()
         updates = confirm(self._scheduler, self._stats, pending, wait())
         while self._scheduler.replays:
             self._executor.execute(self._scheduler.replays.pop(0))

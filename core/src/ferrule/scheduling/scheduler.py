@@ -22,7 +22,7 @@ from .cache.block_manager import BlockHashes, BlockManager, Prefix
 from .cache.state_slots import Snapshots, StateSlots
 from .grammar.matchers import Matchers
 from .request import Stats
-from .sequences import RequestState, RunningBatch, Sequence
+from .sequences import NO_ROW, RequestState, RunningBatch, Sequence
 from .speculation.replay import replay_steps
 from .speculation.speculator import Speculation, Speculator
 from .waiting import WaitingQueue
@@ -57,6 +57,7 @@ class Scheduler:
         self.replays: list[Step] = []
         """They must run before the next step is scheduled."""
         self._info, self._stats, self._matchers = info, stats, matchers
+        self._lookahead = int(info.has_drafter)
         self._prefix_caching, self._chunked_prefill = prefix_caching, chunked_prefill
         self._waiting = WaitingQueue()
         # Out of the queue until their grammars are ready, or may begin to compile:
@@ -153,6 +154,7 @@ class Scheduler:
         batch.num_tokens[row] += num_kept
         batch.num_computed[row] += num_kept
         batch.num_pending[row] = 0
+        batch.drafter_rows[row] = [NO_ROW, row, *batch.loans[row]][num_kept]
         batch.end_loan(row)
         if num_kept != 1 and batch.sequences[row].request.settings.has_penalties:
             self._stale_histories.add(row)
@@ -309,7 +311,8 @@ class Scheduler:
         hashes = sequence.prefix_hashes(self._num_shareable(len(sequence.token_ids)))
         prompt_end = (len(request.prompt_ids) - _REWRITTEN_TOKENS) // size
         if self._prefix_caching:
-            wanted = [request.num_system_tokens // size, matched.shape[1], prompt_end]
+            system_end = max(request.num_system_tokens - self._lookahead, 0) // size
+            wanted = [system_end, matched.shape[1], prompt_end]
         else:  # for the samples that follow
             wanted = [prompt_end] * (sequence.index + 1 < request.n)
         may_share = (self._prefix_caching or sequence.index) and not sequence.unscored
@@ -353,7 +356,7 @@ class Scheduler:
         sequence, token_ids = self.batch.sequences[row], self.batch.tokens(row)
         state = sequence.request_state
         step.add_chunk(row, start, stop, sequence.unscored)
-        self._publish(row, token_ids[: min(stop, len(token_ids) - 1)])
+        self._publish(row, self._computed_ids(row, min(stop, len(token_ids) - 1)))
         is_prompt_ready = stop >= state.prompt_len - 1 and self._is_like_prompt(sequence)
         if state.request.n > 1 and state not in self._pins and is_prompt_ready:
             pin = self.blocks.tables[:, row, : self._num_shareable(state.prompt_len)].copy()
@@ -383,15 +386,20 @@ class Scheduler:
 
     def _new_hashes(self, state: RequestState, is_long: bool) -> BlockHashes:
         request = state.request
-        return BlockHashes(self._info.block_size, (request.cache_root, is_long), request.images)
+        root = request.cache_root, is_long
+        return BlockHashes(self._info.block_size, root, request.images, self._lookahead)
 
     def _num_shareable(self, num_tokens: int) -> int:
         """Whole blocks before the last token, which each sequence computes for its logits."""
         return (num_tokens - 1) // self._info.block_size
 
+    def _computed_ids(self, row: int, num_computed: int) -> Ints:
+        """The known tokens that the row's first `num_computed` positions depend on."""
+        return self.batch.tokens(row)[: num_computed + self._lookahead]
+
     def _publish(self, row: int, computed_ids: Ints) -> None:
         sequence = self.batch.sequences[row]
-        start, stop = sequence.num_published_blocks, len(computed_ids) // self._info.block_size
+        start, stop = sequence.num_published_blocks, sequence.hashes.num_blocks(computed_ids)
         if self._prefix_caching and start < stop:
             self.blocks.publish(row, start, sequence.hashes.between(computed_ids, start, stop))
             sequence.num_published_blocks = stop
@@ -417,7 +425,7 @@ class Scheduler:
         if has_failed:  # 0 * NaN is NaN, so a bad token can spoil those before it in its chunk
             self.blocks.withdraw(row)
         else:
-            self._publish(row, self.batch.tokens(row)[: self.batch.num_computed[row]])
+            self._publish(row, self._computed_ids(row, self.batch.num_computed[row]))
         if self.states:
             self._leave_states(row, has_failed)
         if self._adapters:
@@ -429,10 +437,9 @@ class Scheduler:
     def _leave_states(self, row: int, has_failed: bool) -> None:
         assert self.states
         hashes = self.batch.sequences[row].hashes
-        computed_ids = self.batch.tokens(row)[: self.batch.num_computed[row]]
+        computed_ids = self._computed_ids(row, self.batch.num_computed[row])
         if has_failed:
-            num_blocks = len(computed_ids) // self._info.block_size
-            self.states.withdraw(hashes.between(computed_ids, 0, num_blocks))
+            self.states.withdraw(hashes.between(computed_ids, 0, hashes.num_blocks(computed_ids)))
         else:
             self.states.publish(row, hashes, computed_ids)
         self.states.free(row)

@@ -14,7 +14,7 @@ from .thinking_budget import ThinkingWatch
 from .token_rules import TokenRules, indices
 
 NEVER = np.iinfo(np.int32).max
-NO_SLOT = -1
+NO_SLOT = NO_ROW = -1
 _NO_TOKENS = np.empty(0, np.int32)
 
 
@@ -110,6 +110,8 @@ class RunningBatch:
     Attributes:
         loans: For a row with a draft, a free row of the sampler for each guess. The token after a
             guess is sampled there, with the bias and the history that it would have in turn.
+        drafter_rows: The row that holds the drafter's state after each sequence's last token, or
+            `NO_ROW` if the sequence did not sample in the latest step.
     """
 
     def __init__(self, info: WorkerInfo) -> None:
@@ -129,6 +131,7 @@ class RunningBatch:
         self.images_end = np.zeros(size, np.int32)  # no later token is an image's
         self.generations = np.zeros(size, np.int64)  # tells a result from an earlier tenant's
         self.num_logprobs = np.zeros(size, np.int32)
+        self.drafter_rows = np.full(size, NO_ROW, np.int32)
         self.max_pending = np.zeros(size, np.int32)  # 0 if the host must see each token first
         self.report_at = np.zeros(size, np.int32)  # the length at which an update is due
         self.mask_due_at = np.zeros(size, np.int32)  # the position at which the bias may change

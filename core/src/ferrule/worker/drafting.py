@@ -1,70 +1,117 @@
-"""What one program of a drafting worker leaves on the device for another."""
+"""The side graphs of a worker that drafts, and what programs leave on the device for them."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ferrule.backend import Batch, Setup, Shape, Transfers
+from ferrule.backend.buffers import HOST
+from ferrule.backend.layout import Ints
+from ferrule.backend.static.indices import numbers
 from ferrule.models.model import Model
 
 from .inputs import StepInputs
-from .protocol import GraphName, replay_bucket
+from .protocol import GraphName, Step, replay_bucket
+from .threads import on_one_thread
+
+_NONE = np.empty(0, np.int32)
 
 
 class KeptRows:
-    """A row of activations for each row of the sampler, in a dtype that holds them exactly."""
+    """A row of activations for each row of the sampler, and after those one for each token."""
 
-    def __init__(self, setup: Setup, width: int) -> None:
-        self.buffer = setup.buffers.zeros((setup.limits.max_num_seqs + 1, width), torch.float32)
-        self._dtype = setup.dtype
+    def __init__(self, setup: Setup, width: int, dtype: torch.dtype, num_tokens: int = 0) -> None:
+        self._first_token = setup.limits.max_num_seqs + 1
+        self.buffer = setup.buffers.zeros((self._first_token + num_tokens, width), dtype)
+        self._given_dtype = setup.dtype
 
+    def token_rows(self, num_tokens: int) -> Ints:
+        return np.arange(num_tokens, dtype=np.int32) + self._first_token
+
+    @on_one_thread()
     def put(self, rows: Tensor | None, x: Tensor) -> None:
         assert rows is not None
-        self._dtype = x.dtype  # a backend may compute in float32, whatever its weights are
+        self._given_dtype = x.dtype  # a backend may compute in float32, whatever its weights are
         self.buffer.index_copy_(0, rows.long(), x.to(self.buffer.dtype))
 
+    def put_tokens(self, x: Tensor) -> None:
+        self.put(numbers(len(x), x) + self._first_token, x)
+
+    @on_one_thread()
     def take(self, rows: Tensor | None) -> Tensor:
         assert rows is not None
-        return self.buffer.index_select(0, rows).to(self._dtype)
+        return self.buffer.index_select(0, rows).to(self._given_dtype)
 
 
 class SideGraphs:
     """Runs a model's graphs other than the first, inside the runner's programs."""
 
     def __init__(self, setup: Setup, model: Model) -> None:
-        self._setup, self._graphs = setup, model.side_graphs
-        self._kept = {
-            name: KeptRows(setup, value.width)
-            for name, value in model.graph.outputs.items()
-            if name == "mixer_inputs"
-        }
-
-    @property
-    def state(self) -> dict[str, Tensor]:
-        return {name: rows.buffer for name, rows in self._kept.items()}
+        self._setup, self._graphs, outputs = setup, model.side_graphs, model.graph.outputs
+        self.state: dict[str, Tensor] = {}
+        if kept := outputs.get("mixer_inputs"):  # exactly, as states are made of them
+            self._mixer_inputs = KeptRows(setup, kept.width, torch.float32)
+            self.state["mixer_inputs"] = self._mixer_inputs.buffer
+        if kept := outputs.get("hidden_states"):
+            self._hidden = KeptRows(setup, kept.width, setup.dtype, setup.limits.max_num_tokens)
+            self.state["hidden_states"] = self._hidden.buffer
+        if model.draft_token_ids is not None:
+            self.state["draft_columns"] = _columns(setup, model.draft_token_ids)
 
     def following(self, bucket: Shape) -> list[tuple[GraphName, Shape]]:
-        """The programs that a step of the model in this bucket may need."""
+        """The programs that a bucket needs beside the model's."""
+        programs: list[tuple[GraphName, Shape]] = []
         if "replay" in self._graphs and _may_hold_drafts(bucket):
-            return [("replay", replay_bucket(bucket, self._setup.limits, self._setup.block_size))]
-        return []
+            setup = self._setup
+            programs.append(("replay", replay_bucket(bucket, setup.limits, setup.block_size)))
+        if "drafter" in self._graphs:
+            programs += ("drafter", bucket), ("draft_head", bucket)
+        return programs
+
+    def drafter_step(self, step: Step) -> Step:
+        """What follows a step that has `next_token_ids`."""
+        assert step.next_token_ids is not None
+        sources = step.source_rows
+        return replace(
+            unsampled(step),
+            graph="drafter",
+            token_ids=step.next_token_ids,
+            source_rows=self._hidden.token_rows(len(step.token_ids))
+            if sources is None
+            else sources,
+        )
 
     def keep(self, outputs: dict[str, Tensor], bucket: Shape, inputs: StepInputs[Tensor]) -> None:
         """Take out of the model's outputs what is meant for these graphs."""
         mixer_inputs = outputs.pop("mixer_inputs", None)
         if mixer_inputs is not None and _may_hold_drafts(bucket):
-            self._kept["mixer_inputs"].put(inputs.kept_rows, mixer_inputs)
+            self._mixer_inputs.put(inputs.kept_rows, mixer_inputs)
+        if (hidden := outputs.pop("hidden_states", None)) is not None:
+            self._hidden.put_tokens(hidden)
 
-    def run(self, name: GraphName, batch: Batch, inputs: StepInputs[Tensor]) -> None:
-        embeddings = self._kept["mixer_inputs"].take(inputs.source_rows)
-        self._graphs[name](replace(batch, embeddings=embeddings))
+    def run(self, name: GraphName, batch: Batch, inputs: StepInputs[Tensor]) -> Tensor | None:
+        """Returns the draft head's logits, for the target's whole vocabulary."""
+        kept = self._mixer_inputs if name == "replay" else self._hidden
+        outputs = self._graphs[name](replace(batch, embeddings=kept.take(inputs.source_rows)))
+        if name == "drafter":
+            kept.put(inputs.kept_rows, outputs["hidden_states"])
+        logits = outputs.get("draft_logits")
+        if logits is None or (columns := self.state.get("draft_columns")) is None:
+            return logits
+        with on_one_thread():
+            return F.pad(logits, (0, 1), value=-math.inf).index_select(1, columns[0])
 
 
 class SideTransfers:
-    """A backend's `Transfers` is made for one step at a time, so each launch between two steps of
-    the model has its own.
+    """Each launch between two steps of the model gets a `Transfers` of its own.
+
+    A backend's may reuse its staging memory as soon as a few steps have been waited for, and nobody
+    waits for these.
     """
 
     def __init__(self, make: Callable[[], Transfers]) -> None:
@@ -83,3 +130,18 @@ class SideTransfers:
 
 def _may_hold_drafts(bucket: Shape) -> bool:
     return bucket.max_query_len > 1 and bucket.num_seqs > 1
+
+
+def unsampled(step: Step) -> Step:
+    """The same step, in which nobody samples."""
+    kept_rows = step.sample_rows if step.kept_rows is None else step.kept_rows
+    return replace(step, sample_rows=_NONE, targets=_NONE, num_logprobs=_NONE, kept_rows=kept_rows)
+
+
+def _columns(setup: Setup, token_ids: Tensor) -> Tensor:
+    """[1, vocab_size] Each id's place among a drafter's logits, or one past their end."""
+    columns = torch.full((1, setup.vocab_size), len(token_ids), dtype=torch.int32, device=HOST)
+    columns[0, token_ids] = torch.arange(len(token_ids), dtype=torch.int32, device=HOST)
+    buffer = setup.buffers.zeros((1, setup.vocab_size), torch.int32)
+    setup.buffers.write(buffer, np.zeros(1, np.int32), columns)
+    return buffer

@@ -22,8 +22,13 @@ LAUNCHED = "env://"
 ExpertIds = NDArray[np.uint8]
 """[num_tokens, num_layers, num_active], or in uint16 for more than 256 experts."""
 
-GraphName = Literal["model", "replay"]
-"""What a step runs: the model, or its recurrent ops alone on inputs that the device has kept."""
+GraphName = Literal["model", "replay", "drafter", "draft_head"]
+"""What a step runs.
+
+"replay" is the model's recurrent ops alone, on inputs that the device has kept. "draft_head"
+samples a guess from the drafter's kept hidden state. The worker itself runs "drafter" after either
+that or the model, on the step's `next_token_ids`.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,6 +140,8 @@ class WorkerInfo:
     """With `enable_return_routed_experts`."""
     can_replay: bool = False
     """Whether it takes steps of the graph "replay"."""
+    has_drafter: bool = False
+    """Then a position's cache also depends on the token after it."""
 
     @property
     def num_groups(self) -> int:
@@ -255,9 +262,11 @@ class Step:
     state_slots: Ints | None = None
     """[num_seqs, 2] With recurrent layers: the slots that each sequence reads and writes."""
     kept_rows: Ints | None = None
-    """[num_sampled] Where the device keeps each sampled token's activations: its `sample_rows`."""
+    """[num_sampled] Where each sample and its activations stay, if not in `sample_rows`."""
     source_rows: Ints | None = None
     """[num_tokens] For any graph but the model: where each token's input was kept."""
+    next_token_ids: Ints | None = None
+    """[num_tokens] For the drafter: the token after each, or `~row` where this step samples it."""
     adapter_writes: list[AdapterWrite] = field(default_factory=list)
     copies_before: list[PageCopies] = field(default_factory=list)
     copies_beside: list[PageCopies] = field(default_factory=list)

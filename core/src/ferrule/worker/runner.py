@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -30,14 +29,15 @@ from ferrule.backend.layout import SPARE_SLOT, Ints, idle_layout, own_state_slot
 from ferrule.backend.step import describe_setup
 from ferrule.models.model import Model
 
-from .drafting import SideGraphs, SideTransfers
+from .drafting import SideGraphs, SideTransfers, unsampled
 from .host_cache import HostCopier, HostSize
 from .images import ImageAngles, Images, horizons
 from .inputs import InputLayout, StepInputs, layout_of, unpack
 from .pages import Pages
 from .protocol import Bias, DeferredSampling, GraphName, LogprobArrays, Step, StepResult
-from .sampling_rows import ALL_STAGES, SamplingRows, as_sampling
+from .sampling_rows import ALL_STAGES, GUESS_STAGES, SamplingRows, as_sampling
 from .split_sampler import LOCAL_STAGES, Sample, SplitSampler
+from .threads import on_one_thread
 from .windows import repeat_first_seen
 
 Wait = Callable[[], StepResult]
@@ -129,23 +129,34 @@ class Runner:
     @torch.no_grad()
     def execute(self, step: Step) -> Wait:
         if step.graph == "replay":
-            self._replay(step)
+            self._begin(step)
+            if "replay" in self.model.side_graphs:  # a pipeline's stage may have no recurrent layer
+                self._launch_side(step, self._side_transfers.take())
             return lambda: StepResult(_NONE, None)
-        outputs, stages = self._launch(step)
+        if step.graph == "model":
+            transfers, (outputs, stages) = self._transfers, self._launch(step)
+        else:
+            self._begin(step)
+            outputs, stages = self._launch_side(step, transfers := self._side_transfers.take())
         if self.graphs.samples_on_host:
-            with _threads_for(num_rows=step.layout.bucket.num_seqs):
-                return self._sample_from(outputs["logits"], step)
-        return _download(self._transfers, [outputs[name] for name in Samples._fields], stages)
+            with on_one_thread(when=step.layout.bucket.num_seqs == 1):
+                wait = self._sample_from(outputs["logits"], step)
+        else:
+            wait = _download(transfers, [outputs[name] for name in Samples._fields], stages)
+        self._run_drafter(step)
+        return wait
 
     @torch.no_grad()
     def defer(self, step: Step) -> DeferredSampling:
         """The program samples for nobody, and the sampler runs again once the biases are known."""
-        outputs, _ = self._launch(_unsampled(step))
+        outputs, _ = self._launch(unsampled(step))
 
         @torch.no_grad()
         def sample(biases: list[Bias]) -> Wait:
             self._sampling_rows.set_biases(biases)
-            return self._sample_from(outputs["logits"], step)
+            wait = self._sample_from(outputs["logits"], step)
+            self._run_drafter(step)
+            return wait
 
         return sample
 
@@ -190,7 +201,10 @@ class Runner:
         """One for each graph that the bucket needs, with its variants, the fullest first."""
         yield self._idle_step("model", bucket), [ALL_STAGES, *self._light_sampling(bucket)]
         for graph, shape in self._side_graphs.following(bucket) if self._side_graphs else ():
-            yield self._idle_step(graph, shape), [_NO_STAGES]
+            yield (
+                self._idle_step(graph, shape),
+                [GUESS_STAGES if graph == "draft_head" else _NO_STAGES],
+            )
 
     def _dummy_launch(self, step: Step, stages: SamplingStages, *, compile: bool) -> Program:
         inputs, _ = self._pack(step)
@@ -201,9 +215,8 @@ class Runner:
         outputs = program(packed)
         names = ["logits"] if self.graphs.samples_on_host else Samples._fields
         if compile or not isinstance(self.setup.buffers, Handles):  # or they are only shapes
-            self._transfers.download(
-                [outputs[x] for x in (names if step.graph == "model" else outputs)]
-            )()
+            names = names if step.graph == "model" else list(outputs)[:1]
+            self._transfers.download([outputs[name] for name in names])()
         return program
 
     def _light_sampling(self, bucket: Shape) -> list[SamplingStages]:
@@ -219,8 +232,7 @@ class Runner:
 
     def _launch(self, step: Step) -> tuple[dict[str, Tensor], SamplingStages]:
         self._side_transfers.rewind()
-        if self.host_copier:
-            self.host_copier.begin_step(step, self._caches)
+        self._begin(step)
         for admission in step.admissions:
             self._sampling_rows.admit(admission)
         for write in step.adapter_writes:
@@ -228,9 +240,6 @@ class Runner:
             self.model.adapters.write(*write)
         self._sampling_rows.set_biases(step.biases)
         bucket = step.layout.bucket
-        if bucket in self.postponed:
-            self.dummy_run(bucket, compile=True)
-            self.postponed.remove(bucket)
         inputs, stages = self._pack(step)
         program = self._program(step, inputs, stages)
         if self.images:
@@ -242,12 +251,23 @@ class Runner:
         self._send(bucket)
         return outputs, stages
 
-    def _replay(self, step: Step) -> None:
+    def _launch_side(
+        self, step: Step, transfers: Transfers
+    ) -> tuple[dict[str, Tensor], SamplingStages]:
+        inputs, stages = self._pack(step)
+        return self._program(step, inputs, stages)(transfers.upload(inputs.flat())), stages
+
+    def _run_drafter(self, step: Step) -> None:
+        """After the samples' download has begun, so that the host does not wait for it."""
+        if self._side_graphs and step.next_token_ids is not None:
+            self._launch_side(self._side_graphs.drafter_step(step), self._side_transfers.take())
+
+    def _begin(self, step: Step) -> None:
         if self.host_copier:
             self.host_copier.begin_step(step, self._caches)
-        if "replay" in self.model.side_graphs:  # a stage of a pipeline may have no recurrent layer
-            inputs, stages = self._pack(step)
-            self._program(step, inputs, stages)(self._side_transfers.take().upload(inputs.flat()))
+        if (bucket := step.layout.bucket) in self.postponed:
+            self.dummy_run(bucket, compile=True)
+            self.postponed.remove(bucket)
 
     def _sample_from(self, logits: Tensor, step: Step) -> Wait:
         if self.graphs.samples_on_host:
@@ -280,7 +300,8 @@ class Runner:
             is_embedded = np.zeros(num_tokens, np.int32)
             for span in step.images:
                 is_embedded[span.tokens] = 1
-            if step.images and (stand_in := self.model.image_token_id) is not None:
+            stand_in = self.model.image_token_id
+            if step.images and stand_in is not None and step.graph == "model":
                 token_ids = np.where(is_embedded[: len(token_ids)], stand_in, token_ids)
         if "adapter_slots" in wanted:
             slots = token_ids[:0] if step.adapter_slots is None else step.adapter_slots
@@ -372,8 +393,13 @@ class Runner:
         inputs = unpack(layout, packed)
         batch = self._batch(bucket, inputs)
         if self._side_graphs and graph != "model":
-            self._side_graphs.run(graph, batch, inputs)
-            return {"token_ids": inputs.logit_indices + 1}  # nobody reads them
+            logits = self._side_graphs.run(graph, batch, inputs)
+            if logits is None:
+                return {"token_ids": inputs.logit_indices + 1}  # nobody reads them
+            if self.graphs.samples_on_host:
+                return {"logits": logits.float()}
+            sampling = as_sampling(inputs.sampling, stages, self._transfers)
+            return self._sampler.sample(logits, sampling)._asdict()
         outputs = self.model.graph(batch)
         if self._side_graphs:
             self._side_graphs.keep(outputs, bucket, inputs)
@@ -408,22 +434,6 @@ class Runner:
             state_slots=own_state_slots(layout, SPARE_SLOT),
             source_rows=None if graph == "model" else _NONE,
         )
-
-
-@contextmanager
-def _threads_for(num_rows: int) -> Iterator[None]:
-    """One row is not worth waking PyTorch's threads, which then spin on a runtime's cores."""
-    num_threads = torch.get_num_threads()
-    torch.set_num_threads(1 if num_rows == 1 else num_threads)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(num_threads)
-
-
-def _unsampled(step: Step) -> Step:
-    kept_rows = step.sample_rows if step.kept_rows is None else step.kept_rows
-    return replace(step, sample_rows=_NONE, targets=_NONE, num_logprobs=_NONE, kept_rows=kept_rows)
 
 
 def _download(transfers: Transfers, samples: Sequence[Tensor], stages: SamplingStages) -> Wait:

@@ -33,6 +33,13 @@ FLOAT_FIELDS = (
 _ROWS, _TARGETS, _KEY0, _KEY1, _NUM_LOGPROBS, _HAS_BIAS, _HAS_PENALTIES = range(7)
 
 ALL_STAGES = ~SamplingStages(0)
+GUESS_STAGES = SamplingStages.NOISE | SamplingStages.TOP_K | SamplingStages.TOP_P
+"""A row's bias and history are those of its next token, and so of no use to later guesses."""
+_UNGUESSED = [
+    index
+    for index, name in enumerate(INT_FIELDS + FLOAT_FIELDS)
+    if name.startswith("has_") or name.endswith("_penalty")
+]
 
 
 class SamplingRows:
@@ -86,6 +93,9 @@ class SamplingRows:
         fields[_NUM_LOGPROBS, :num_logits] = step.num_logprobs
 
         stages = SamplingStages(int(np.bitwise_or.reduce(self._stages[rows])))
+        if step.graph == "draft_head" and step.kept_rows is not None:
+            fields[_ROWS, :num_draws], stages = step.kept_rows, stages & GUESS_STAGES
+            fields[_UNGUESSED] = self._fields[_UNGUESSED, self._spare_row, None]
         if step.num_logprobs.max(initial=-1) >= 0:
             stages |= SamplingStages.LOGPROBS
         if SamplingStages.NOISE in stages:

@@ -69,8 +69,15 @@ class WeightUpdater:
         """What to write for these tensors. It raises `ValueError` if any does not fit."""
         sources = self._sources(backend, WeightUpdate(tensors))
         writes = {run: source for run, source in sources.items() if source.values is not None}
-        if backend.rebuilds_cheaply and self._is_as_loaded and len(writes) < len(sources):
+        left_out = sources.keys() - writes.keys()
+        lacks_copy = backend.rebuilds_cheaply and self._is_as_loaded
+        drafter = self._family.drafter
+        drafters = {x for x in left_out if drafter and sources[x].name.startswith(drafter.prefix)}
+        if lacks_copy and left_out - drafters:
             return self._sources(backend, self._reopen()) | writes
+        if wanted := drafters if lacks_copy else drafters & self.lost:  # a trainer seldom has them
+            saved = self._sources(backend, self._saved_drafter())
+            return {run: saved[run] for run in wanted} | writes
         return writes
 
     def write(self, backend: Backend, writes: Writes) -> None:
@@ -165,6 +172,19 @@ class WeightUpdater:
                 f"{source.name!r}, whose files have changed since the start; pass all weights"
             )
         return checkpoint
+
+    def _saved_drafter(self) -> Checkpoint:
+        """Its files may have changed since the start, as it has no say in any answer."""
+        drafter, load_format = self._family.drafter, self._config.load_format
+        assert drafter
+        if load_format == "dummy":
+            return self._reopen()
+        if not (tensors := drafter.saved_tensors(load_format)):
+            raise ValueError(
+                f"no weight was changed: the drafter's tensors ({drafter.prefix}*) are no longer "
+                f"in the files of {self._config.source.name!r}; pass them with the update"
+            )
+        return WeightUpdate(tensors)
 
     def _rows(self, backend: Backend, writes: Writes) -> Iterator[tuple[Tensor, int, Tensor]]:
         """One matrix is converted at a time, and on the device where a fresh engine would do it."""

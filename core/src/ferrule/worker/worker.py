@@ -311,6 +311,12 @@ class Worker:
         logger.info("Loading %r on %s in %s", config.source.name, device, dtype_name(setup.dtype))
         if family.skips_images:
             logger.info("Only the language model runs, so images will be refused")
+        if config.drafting and config.drafting.drafter and not family.drafter:
+            logger.warning(
+                "Ferrule knows no MTP layer in %r, so it makes no drafts. The answers are the "
+                "same. The method 'suffix' works with any model",
+                config.source.name,
+            )
         place = setup.options.placement
         with joining():
             ranks = Ranks(place, config.rendezvous)
@@ -378,6 +384,7 @@ class Worker:
             num_host_snapshots=host.num_snapshots,
             route_layout=route_layout(model, setup),
             can_replay=bool(num_slots and config.drafting),
+            has_drafter=bool(family.drafter),
             defers_sampling=runner.graphs.retains_logits
             and backend.overlap == place.num_stages == 1,
         )

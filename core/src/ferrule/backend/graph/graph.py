@@ -88,7 +88,8 @@ class Graph(nn.Module):
         state: What `Attend` and the recurrent ops write in place, in the order of `Batch.caches`.
         outputs: "logits", [num_seqs, this rank's share of the vocabulary] in the model's dtype or
             float32; or in an earlier stage of a pipeline "hidden", which the next one receives.
-            With `Options.routed_experts`, also each `Route`'s output.
+            With `Options.routed_experts`, also each `Route`'s output. A worker that drafts has
+            further outputs, and further graphs, which take those as their "embeddings".
         weights: The buffers that its ops hold, LoRA's slots among them.
     """
 

@@ -14,6 +14,7 @@ from ..rotary import evens_first
 from ..traced import Traced
 from .llama import Llama
 from .mixture import DeepSeekMixture
+from .mtp import MTP
 
 _LATENT_EPS = 1e-6  # whatever the other norms have
 _DEEPSEEK = {
@@ -60,7 +61,10 @@ class DeepSeek(Llama):
         self.kinds = self._mlp_kinds(is_glm)
         if "sparse" in self.kinds:
             self.mixture = DeepSeekMixture(self)
-        self.leftovers += rf"|model\.layers\.{self.num_layers}\..*"  # it predicts a further token
+        self.leftovers += rf"|model\.layers\.{self.num_layers}\..*"  # its MTP layer
+
+    def build_mtp(self) -> MTP | None:
+        return MTP.after_layers(self)
 
     def self_attention(self, layer: Loader, x: Traced) -> Traced:
         load, spec, rotary = layer.at("self_attn"), self.attention, self.rotaries[layer.index]

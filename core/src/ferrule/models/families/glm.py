@@ -5,6 +5,7 @@ from ..loader import Loader
 from ..traced import Traced
 from .llama import Llama
 from .mixture import DeepSeekMixture
+from .mtp import MTP
 
 
 class GLM4MoE(Llama):
@@ -23,7 +24,10 @@ class GLM4MoE(Llama):
         self.has_head_norms, self.out_bias = config.flag("use_qk_norm", False), False
         self.num_dense_layers = config.number("first_k_dense_replace", 1)
         self.mixture = DeepSeekMixture(self)
-        self.leftovers += rf"|model\.layers\.{self.num_layers}\..*"  # it predicts a further token
+        self.leftovers += rf"|model\.layers\.{self.num_layers}\..*"  # its MTP layer
+
+    def build_mtp(self) -> MTP | None:
+        return MTP.after_layers(self)
 
     def feed_forward(self, layer: Loader, x: Traced) -> Traced:
         if layer.index < self.num_dense_layers:

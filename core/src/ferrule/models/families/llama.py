@@ -86,7 +86,7 @@ class Llama(Family):
             q = self.build_norm(layer, "self_attn.q_norm", self.head_norm)(q)
             k = self.build_norm(layer, "self_attn.k_norm", self.head_norm)(k)
         heads = layer.attend(*self.rotate(layer, q, k), v, self.attention_spec(layer.index))
-        return layer.linear(heads, "self_attn.o_proj", x.width, bias=self.out_bias)
+        return layer.linear(heads, "self_attn.o_proj", self.spec.hidden_size, bias=self.out_bias)
 
     def rotate(self, layer: Loader, query: Traced, key: Traced) -> tuple[Traced, Traced]:
         rotary = self.rotaries[layer.index]

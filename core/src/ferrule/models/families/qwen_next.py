@@ -17,6 +17,7 @@ from ..vision.loader import TowerLoader
 from .hybrid import LINEAR, mixer_types
 from .llama import Llama
 from .mixture import Mixture
+from .mtp import MTP, QWEN
 from .qwen import sparse_layers
 from .qwen_vl import see_as_qwen
 from .windows import FULL
@@ -104,6 +105,11 @@ class QwenNext(Llama):
 
     def build_norm(self, load: Loader, name: str, spec: NormSpec) -> Norm:
         return load.norm(name, spec, offset=1.0)
+
+    def build_mtp(self) -> MTP | None:
+        attending = [index for index, kind in enumerate(self.mixers) if kind == FULL]
+        has_one = attending and self.config.number("mtp_num_hidden_layers", 1)
+        return MTP(self, "mtp", QWEN, like=attending[-1]) if has_one else None
 
     def build_image_encoder(self, load: TowerLoader) -> qwen.Encoder:
         return qwen.Encoder(load, ImageConfig.of_qwen(self.whole_config), self.spec.hidden_size)

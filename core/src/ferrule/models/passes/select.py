@@ -4,21 +4,28 @@ from ferrule.backend import Node, SelectRows, Value
 from ferrule.backend.graph.editor import Editor
 
 
-def select_rows(editor: Editor, *, early: bool) -> None:
-    """After the last layer or, if `early`, after the last op that reads a cache or a position."""
-    if "logits" not in editor.outputs or editor.outputs["logits"].rows == "logits":
+def select_rows(editor: Editor, *, early: bool, output: str = "logits") -> None:
+    """After the last layer or, if `early`, after the last op that reads a cache or a position.
+
+    Any other output keeps its row for every token.
+    """
+    if output not in editor.outputs or editor.outputs[output].rows == "logits":
         return
+    others = {value for name, value in editor.outputs.items() if name != output}
     by_row = ("adapter_slots", "embeddings")
     by_token = {value for name, value in editor.inputs.items() if name not in by_row}
 
     def needs_all_tokens(node: Node) -> bool:
-        return (node.layer is not None and not early) or not by_token.isdisjoint(node.inputs)
+        is_in_layer = node.layer is not None and not early
+        return is_in_layer or not (
+            by_token.isdisjoint(node.inputs) and others.isdisjoint(node.outputs)
+        )
 
     whole = editor.ancestors(filter(needs_all_tokens, editor.nodes))
     before = [node for node in editor.nodes if node in whole]
     after = [node for node in editor.nodes if node not in whole]
     if not after:
-        (last,) = [node for node in before if editor.outputs["logits"] in node.outputs]
+        (last,) = [node for node in before if editor.outputs[output] in node.outputs]
         editor.append_to(last, SelectRows(), editor.input("logit_indices")).output.rows = "logits"
         return
     made = {value for node in after for value in node.outputs}

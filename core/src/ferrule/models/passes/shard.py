@@ -65,14 +65,15 @@ class _Sharder:
     def run(self) -> None:
         """From the end, so that a row-parallel matmul claims its sources."""
         editor = self._editor
-        editor.outputs["logits"] = self._narrow(
-            editor.outputs["logits"], self._partition.vocabulary
-        )
+        if logits := editor.outputs.get("logits"):
+            editor.outputs["logits"] = self._narrow(logits, self._partition.vocabulary)
         for node in editor.nodes[::-1]:
             if node in self._done:
                 continue
             if node.is_a(UnloadedLinear) and node.op.role == "layer":
                 self._row_parallel(node)
+            elif editor.outputs.get("draft_logits") in node.outputs:
+                self._gathered_rows(node)
             elif node.is_a(UnloadedEmbedding) and node.op.role == "vocabulary":
                 own = self._partition.share(node.op.matrix.num_rows)
                 node.op = replace(node.op, matrix=node.op.matrix.rows(own), first_id=own.start)

@@ -29,18 +29,25 @@ _COPIED_TOKENS_PER_STEP, _COPIED_TOKENS_PER_TOKEN = 2048, 4
 class BlockHashes:
     """A chain over one sequence's whole blocks. Each hash covers all that its keys depend on."""
 
-    def __init__(self, block_size: int, root: object, images: Iterable[Image] = ()) -> None:
-        self._block_size = block_size
+    def __init__(
+        self, block_size: int, root: object, images: Iterable[Image] = (), lookahead: int = 0
+    ) -> None:
+        """A position's keys also depend on the `lookahead` tokens after it."""
+        self._block_size, self._lookahead = block_size, lookahead
         self._chain = [sha256(ascii(root).encode()).digest()]
         self._images: dict[int, bytes] = {}  # by the block that they start in
         for image in images:
             index, offset = divmod(int(image.positions[0]), block_size)
             self._images[index] = self._images.get(index, b"") + image.digest + b"%d;" % offset
 
+    def num_blocks(self, token_ids: Ints) -> int:
+        """Those whose hashes these tokens settle."""
+        return max(len(token_ids) - self._lookahead, 0) // self._block_size
+
     def between(self, token_ids: Ints, start: int, stop: int) -> list[bytes]:
         chain, size = self._chain, self._block_size
         for index in range(len(chain) - 1, stop):
-            block = token_ids[index * size : (index + 1) * size].tobytes()
+            block = token_ids[index * size : (index + 1) * size + self._lookahead].tobytes()
             chain.append(sha256(chain[-1] + block + self._images.get(index, b"")).digest())
         return chain[start + 1 : stop + 1]
 

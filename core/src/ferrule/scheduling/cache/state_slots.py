@@ -141,8 +141,7 @@ class StateSlots:
     def publish(self, row: int, hashes: BlockHashes, computed_ids: Ints) -> None:
         """Keep the snapshot of a row's output, unless that ran ahead of its last token."""
         num_tokens, slot = self._latest.get(row, (_NEVER, 0))
-        if num_tokens <= len(computed_ids):
-            count = num_tokens // self._block_size
+        if (count := num_tokens // self._block_size) <= hashes.num_blocks(computed_ids):
             self.pool.publish(_ints(slot), hashes.between(computed_ids, count - 1, count))
 
     def withdraw(self, hashes: Sequence[bytes]) -> None:

@@ -14,9 +14,10 @@ from ferrule.worker.protocol import WorkerInfo
 from ..builder import StepBuilder, has_bucket, most_that_fit
 from ..cache.block_manager import BlockManager
 from ..cache.state_slots import StateSlots
-from ..sequences import RunningBatch
+from ..sequences import NO_ROW, RunningBatch
 from .acceptance import Acceptance
 from .costs import StepCosts
+from .drafter import Drafter
 from .proposer import NO_GUESS, Proposer
 
 _MIN_GAIN = 1.05
@@ -25,7 +26,7 @@ _RESTS = (0, 0, 0, 0, 1, 1, 1, 1, 3, 3, 3, 3, 7, 7, 7, 7, 15)
 
 
 class Speculation(NamedTuple):
-    proposer: Proposer
+    proposer: Proposer | Drafter
     max_tokens: int
     """Of one draft."""
 
@@ -109,6 +110,9 @@ class Speculator:
     def _add_drafts(self, builder: StepBuilder, rows: NDArray[np.intp]) -> None:
         batch, proposer = self._batch, self._proposer
         chances, lengths = self._prospects(rows)
+        if isinstance(proposer, Drafter):
+            self._add_own_drafts(proposer, builder, rows, self._choose(rows, chances, lengths))
+            return
         if not proposer.is_cheap:
             lengths = self._choose(rows, chances, lengths)
         if not len(asked := np.flatnonzero(lengths)):
@@ -122,6 +126,23 @@ class Speculator:
         at, offsets = np.nonzero(np.arange(guesses.shape[1]) < lengths[asked, None])
         owners = rows[asked[at]]
         batch.token_ids[owners, batch.num_tokens[owners] + offsets] = guesses[at, offsets]
+        self._make_room(builder, rows, lengths)
+
+    def _add_own_drafts(
+        self, drafter: Drafter, builder: StepBuilder, rows: NDArray[np.intp], lengths: Ints
+    ) -> None:
+        """The host waits for the guesses only if it must make a bias or a history of them."""
+        if not len(drafted := rows[lengths > 0]):
+            return
+        self._make_room(builder, rows, lengths)
+        collect = drafter.launch(self._batch, self._blocks, drafted)
+        requests = (self._batch.sequences[row].request for row in drafted.tolist())
+        if any(request.is_biased or request.settings.has_penalties for request in requests):
+            collect()
+        else:
+            builder.collect_guesses = collect
+
+    def _make_room(self, builder: StepBuilder, rows: NDArray[np.intp], lengths: Ints) -> None:
         shape, num_blocks = self._sizes(rows, lengths)
         while len(short := rows[self._blocks.num_blocks[rows] < num_blocks]):
             self._blocks.grow(short)
@@ -130,6 +151,8 @@ class Speculator:
     def _prospects(self, rows: NDArray[np.intp]) -> tuple[NDArray[np.float64], Ints]:
         """Each row's acceptance, and its longest draft."""
         batch, chances = self._batch, self._acceptance.chances(rows)
+        if isinstance(self._proposer, Drafter):
+            chances = chances * (batch.drafter_rows[rows] != NO_ROW)
         room = batch.max_len[rows] - batch.num_tokens[rows] - batch.num_pending[rows] - 1
         return chances, np.maximum(np.minimum(room, self._max_tokens), 0) * (chances > 0)
 

@@ -1,0 +1,97 @@
+"""Guessing with the worker's own drafter: an MTP layer, or an EAGLE-3 head.
+
+After each step the worker runs the drafter over the same tokens, which fills its cache and leaves
+its hidden state in each row that sampled. A guess is then one small step. It is sampled with the
+noise that the target will meet, into the row that is lent for it. So the step that verifies a draft
+can take its guesses as `~row`, and follow at once.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferrule.backend.layout import SPARE_SLOT, Ints, chunk_layout, own_state_slots
+from ferrule.backend.shapes import Shape
+from ferrule.worker.protocol import Executor, Step
+
+from ..cache.block_manager import BlockManager
+from ..sequences import RunningBatch
+
+
+class Drafter:
+    def __init__(self, executor: Executor) -> None:
+        self._executor, self._info = executor, executor.info
+
+    def launch(
+        self, batch: RunningBatch, blocks: BlockManager, rows: NDArray[np.intp]
+    ) -> Callable[[], None]:
+        """Start the drafts of rows that have their loans and blocks, and return what collects them.
+
+        Until then `batch` has a placeholder for each guess.
+        """
+        lengths = np.array([len(batch.loans[row]) for row in rows.tolist()])
+        sources, launched = batch.drafter_rows[rows], []
+        for index in range(lengths.max()):
+            goes_on = lengths > index
+            rows, lengths, sources = rows[goes_on], lengths[goes_on], sources[goes_on]
+            borrowed = np.array([batch.loans[row][index] for row in rows.tolist()], np.int32)
+            places = batch.num_tokens[rows] + index
+            step = self._step(
+                batch, blocks, rows, places, sources, borrowed, lengths.max() > index + 1
+            )
+            launched.append((rows, batch.generations[rows], places, self._executor.execute(step)))
+            batch.token_ids[rows, places], sources = ~borrowed, borrowed
+
+        def collect() -> None:
+            for rows, generations, places, wait in launched:
+                guesses = wait().token_ids[: len(rows)].clip(0)  # the device takes 0 for a failure
+                is_there = batch.generations[rows] == generations
+                batch.token_ids[rows[is_there], places[is_there]] = guesses[is_there]
+
+        return collect
+
+    def remember(self, batch: RunningBatch, row: int) -> None:
+        pass
+
+    def forget(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def _step(
+        self,
+        batch: RunningBatch,
+        blocks: BlockManager,
+        rows: NDArray[np.intp],
+        places: Ints,
+        sources: Ints,
+        borrowed: Ints,
+        has_more: bool,
+    ) -> Step:
+        """The drafter caches a token one position early, beside the hidden state that led to it."""
+        info, count = self._info, len(rows)
+        num_blocks = -(-places // info.block_size)
+        shape = Shape(count, count, 1, int(num_blocks.max()), int(num_blocks.sum()))
+        bucket = info.buckets.bucket(shape)
+        assert bucket, "that of the whole draft covers it"
+        tables = blocks.tables[:, rows, : shape.max_seq_blocks]
+        layout = chunk_layout(bucket, info.block_size, places - 1, places, tables)
+        before, beside = ([], []) if blocks.host is None else blocks.take_copies(layout)
+        return Step(
+            graph="draft_head",
+            layout=layout,
+            token_ids=np.zeros(count, np.int32),
+            logit_indices=np.arange(count, dtype=np.int32),
+            num_logprobs=np.full(count, -1, np.int32),
+            sample_rows=rows.astype(np.int32),
+            targets=np.empty(0, np.int32),
+            rotary_rows=layout.positions + batch.rotary_offsets[rows],
+            state_slots=own_state_slots(layout, SPARE_SLOT),
+            kept_rows=borrowed,
+            source_rows=sources,
+            next_token_ids=~borrowed if has_more else None,
+            copies_before=before,
+            copies_beside=beside,
+        )

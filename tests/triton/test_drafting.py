@@ -1,0 +1,115 @@
+"""Drafting on the GPU's kernels, with no GPU."""
+
+# ruff: noqa: F401, F811 - fixtures of other files
+
+import json
+
+import pytest
+import torch
+
+from ferrule import LLM, SamplingParams
+from ferrule.cli.bench.shapes import ALL_SHAPES, write_shape
+from tests.speculation import drafters
+from tests.speculation.drafters import assert_drafted_as, record_drafts
+from tests.speculation.guessing import draft_in_full
+from tests.speculation.test_drafters import (
+    MTP,
+    assert_sampled_as_transformers_does,
+    check_a_drafters_reply,
+    check_a_heads_reply,
+    start,
+)
+from tests.speculation.test_hybrids import ONE_OF_EACH_OP, check_a_short_reply
+from tests.support.tiny_models import save_tiny
+from tests.training.test_on_kernels import interpreted, replayed
+from tests.triton.stand_ins import installed
+from tests.triton.test_compile import assert_compile, recording
+
+pytestmark = pytest.mark.slow
+
+FEW = {"max_model_len": 16, "max_num_batched_tokens": 3, "max_num_seqs": 1}
+
+
+@pytest.fixture(autouse=True)
+def _long_drafts(monkeypatch):
+    draft_in_full(monkeypatch)
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_OP)
+def test_a_hybrid_takes_back_the_rest_of_a_draft(tmp_path, interpreted, name):
+    options = {"max_num_batched_tokens": 32, "num_gpu_blocks_override": 16, "max_model_len": 32}
+    check_a_short_reply(save_tiny(tmp_path, name), device=interpreted, **options)
+
+
+def test_an_mtp_layer(tmp_path, interpreted, monkeypatch):
+    folder = drafters.save_with_mtp(tmp_path, "qwen3_5")
+    check_a_drafters_reply(
+        folder, MTP, drafters.MTPReference(folder), monkeypatch, device=interpreted
+    )
+
+
+def test_a_repacked_head_is_shared(tmp_path, request, monkeypatch):
+    folder, drafts = drafters.save_with_mtp(tmp_path, "qwen3_5"), record_drafts(monkeypatch)
+    params = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True)
+    exact = {"backend_options": {"quantize_activations": False}}
+    with start(folder, MTP, quantization="q8_0", **exact, **FEW) as llm:
+        llm.generate([[5, 9]], params, use_tqdm=False)
+    expected = {tuple(draft.context): draft.logits[0] for draft in drafts}
+    drafts.clear()
+    device = request.getfixturevalue("interpreted")
+    with start(folder, MTP, quantization="q8_0", device=device, dtype="float16", **FEW) as llm:
+        llm.generate([[5, 9]], params, use_tqdm=False)
+    last = drafts[-1]
+    torch.testing.assert_close(last.logits[0], expected[tuple(last.context)], atol=0.05, rtol=0)
+
+
+def test_an_eagle3_head(tmp_path, interpreted, monkeypatch):
+    check_a_heads_reply(tmp_path, monkeypatch, interpreted)
+
+
+def test_a_hybrids_side_graphs_are_captured_and_replayed(tmp_path, request, monkeypatch):
+    folder, drafts = (
+        drafters.save_with_mtp(tmp_path, "qwen3_5"),
+        record_drafts(monkeypatch, with_logits=False),
+    )
+    reference, device = drafters.MTPReference(folder), request.getfixturevalue("replayed")
+    params = SamplingParams(max_tokens=10, seed=0, temperature=2, ignore_eos=True)
+    with start(folder, MTP, device=device, **FEW) as llm:
+        (output,) = llm.generate([[5, 7]], params, use_tqdm=False)
+        stats = llm.llm_engine._core.stats()
+    assert 0 < stats.num_accepted_tokens < stats.num_draft_tokens
+    assert stats.num_late_compilations == 0
+    assert_drafted_as(reference, drafts)
+    assert_sampled_as_transformers_does(folder, output)
+
+
+@pytest.mark.parametrize(
+    ("shape", "method"),
+    [("llama-3.1-8b", "eagle3"), ("qwen3.5-9b", "mtp"), ("glm-4.7-flash", "mtp")],
+)
+def test_warm_up_meets_every_kernel_and_each_compiles(
+    tmp_path, monkeypatch, recording, shape, method
+):
+    monkeypatch.setattr("ferrule.scheduling.results._num_accepted", lambda *_: 1)  # for replays
+    recorder, config = recording(90), {"method": method}
+    if method == "eagle3":
+        (head := tmp_path / "head").mkdir()
+        fields = ALL_SHAPES[shape] | {"num_hidden_layers": 1, "draft_vocab_size": 32_000}
+        (head / "config.json").write_text(json.dumps(fields))
+        config["model"] = head
+    options = write_shape(shape, tmp_path) | {"num_gpu_blocks_override": 512, "max_num_seqs": 32}
+    options["hf_overrides"] = {"num_hidden_layers": 4, "layer_types": None}
+    with installed("Recorded") as device:
+        with LLM(**options, device=device, skip_tokenizer_init=True):
+            plain = dict(recorder.launches)
+        with LLM(
+            **options, device=device, skip_tokenizer_init=True, speculative_config=config
+        ) as llm:
+            for count in (1, 3, 7):
+                params = SamplingParams(max_tokens=41, ignore_eos=True, repetition_penalty=1.1)
+                llm.generate([[5] * 37] * count, params, use_tqdm=False)
+            stats = llm.llm_engine._core.stats()
+    assert stats.num_draft_tokens > stats.num_accepted_tokens > 50
+    assert stats.num_late_compilations == 0
+    recorder.launches = {key: x for key, x in recorder.launches.items() if key not in plain}
+    assert_compile(recorder, 90)
