@@ -1,7 +1,8 @@
 """What speculative decoding gains on editing a source file, and loses on free prose.
 
 Each task runs in turn without drafts and with them, and must give the same text both ways on the
-CPU. With --verify it times instead a step that checks five tokens against a step of one.
+CPU. With --verify it times instead the making and checking of a draft, in plain steps: by default
+of four tokens from n-grams, or else as --speculative-config says.
 Usage: python benchmarks/speculation.py [--model NAME] [--verify [--shape NAME]] [engine flags]
 """
 
@@ -17,6 +18,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 
@@ -30,6 +32,8 @@ from ferrule.cli.table import format_table
 from ferrule.cluster.loading import load_worker
 from ferrule.scheduling.engine import Engine
 from ferrule.scheduling.request import Request
+from ferrule.scheduling.speculation.acceptance import Acceptance
+from ferrule.scheduling.speculation.drafter import Drafter
 from ferrule.scheduling.speculation.ngram import NgramLookup
 from ferrule.scheduling.speculation.speculator import Speculation
 from ferrule.worker.protocol import Executor, Step, StepResult
@@ -131,41 +135,57 @@ def rate(runs: Sequence[Run]) -> float:
 
 
 class Recorder:
-    """Keeps the last step of each number of tokens."""
+    """Keeps the last step of each number of tokens, with the guesses and replays before it."""
 
     def __init__(self, worker: Executor) -> None:
         self.info, self.close = worker.info, worker.close
         self.num_late_compilations = worker.num_late_compilations
-        self.steps: dict[int, Step] = {}
-        self._worker = worker
+        self.cycles: dict[int, list[Step]] = {}
+        self._worker, self._steps = worker, list[Step]()
 
     def execute(self, step: Step) -> Callable[[], StepResult]:
-        self.steps[len(step.token_ids)] = replace(step, admissions=[], biases=[])
+        self._steps.append(replace(step, admissions=[], biases=[]))
+        if step.graph == "model":
+            self.cycles[len(step.token_ids)], self._steps = self._steps, []
         return self._worker.execute(step)
 
 
 def verify(options: dict[str, Any], args: Namespace) -> None:
-    """Each step is waited for, so the host's time to launch it counts too."""
-    with closing(worker := load_worker(worker_config(EngineArgs(**options)))):
-        engine = Engine(recorder := Recorder(worker))
-        engine.speculate(Speculation(NgramLookup(worker.info, 1, 1), 4))
+    """Each cycle is waited for, so the host's time to launch it counts too."""
+    engine_args = EngineArgs(**{"speculative_config": NGRAM} | options)
+    assert engine_args.speculative_config
+    size = engine_args.speculative_config["num_speculative_tokens"] + 1
+    with closing(worker := load_worker(worker_config(engine_args))):
+        engine, info = Engine(recorder := Recorder(worker)), worker.info
+        proposer = Drafter(recorder) if info.has_drafter else NgramLookup(info, 1, 1)
+        engine.speculate(Speculation(proposer, size - 1))
         prompt_ids = np.zeros(args.context, np.int32)
-        only_zero = frozenset([0])  # so that every guess is right
+        only_zero = frozenset([0])  # so that every n-gram's guess is right
         engine.add(Request(request_id="", prompt_ids=prompt_ids, allowed_token_ids=only_zero))
-        while engine.has_unfinished:
-            engine.step()
-        if 5 not in recorder.steps:
-            sys.exit("this backend has no bucket for five tokens that each need logits")
-        times: dict[int, list[float]] = {1: [], 5: []}
+        with mock.patch.object(Acceptance, "chances", lambda _, rows: np.ones(len(rows))):
+            while engine.has_unfinished:
+                engine.step()
+        if size not in recorder.cycles:
+            sys.exit(f"this backend has no bucket for {size} tokens that each need logits")
+        plain = [replace(recorder.cycles[1][-1], next_token_ids=None)]
+        cycles = {
+            "plain": plain,
+            "resting": recorder.cycles[1][-1:],
+            "drafting": recorder.cycles[size],
+        }
+        times: dict[str, list[float]] = {name: [] for name in cycles}
         for _ in range(20 * args.repeats):
-            for num_tokens, seconds in times.items():
+            for name, steps in cycles.items():
                 began = time.perf_counter()
-                worker.execute(recorder.steps[num_tokens])()
-                seconds.append(time.perf_counter() - began)
-    one, five = (1e3 * statistics.median(seconds) for seconds in times.values())
+                [worker.execute(step) for step in steps][-1]()
+                worker.execute(*plain)()  # which waits for the drafter's last pass too
+                times[name].append(time.perf_counter() - began)
+    twice, *others = (1e3 * statistics.median(seconds) for seconds in times.values())
+    one, resting, drafting = twice / 2, *(each - twice / 2 for each in others)
     print(
-        f"{worker.info.device}, {worker.info.dtype}, a context of {args.context}: one token "
-        f"{one:.2f} ms, five {five:.2f} ms, which is {five / one:.2f} plain steps"
+        f"{info.device}, {info.dtype}, a context of {args.context}: a plain step takes {one:.2f} "
+        f"ms. With no draft a step takes {resting / one:.2f} of those, and with a draft of "
+        f"{size - 1} {drafting / one:.2f}"
     )
 
 
@@ -173,7 +193,7 @@ def main() -> None:
     parser = Parser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--show", action="store_true", help="print the outputs")
-    parser.add_argument("--verify", action="store_true", help="time five tokens against one")
+    parser.add_argument("--verify", action="store_true", help="time a draft against a plain step")
     parser.add_argument("--shape", choices=SHAPES, help="for --verify: random weights of this size")
     parser.add_argument("--context", type=int, default=512, help="for --verify: the prompt's size")
     add_engine_flags(parser)
