@@ -9,6 +9,7 @@ from functools import partial
 from importlib import import_module
 from zipfile import ZipFile
 
+import numpy as np
 import pytest
 
 import ferrule as package
@@ -19,6 +20,7 @@ from ferrule.conformance.reference import ReferenceModel
 from ferrule.conformance.scenarios import alone
 from ferrule.conformance.tiny_models import LLAMA
 from ferrule.worker import discovery
+from tests.pooling import tiny
 from tests.support.logprobs import small_worker
 from tests.support.tiny_models import save_tiny
 from tests.training.policies import Policy, rows
@@ -179,6 +181,24 @@ def test_processed_logprobs_and_routed_experts_are_in_the_programs(acme, tmp_pat
         outputs = llm.generate([[7, 200, 31]], params, use_tqdm=False)
     assert [[*row.values()] for row in rows(outputs)] == [[0]] * 3  # nothing else could be sampled
     assert_as_transformers(policy, outputs)
+
+
+def test_a_pooling_model_starts_from_its_file_and_no_other(acme, programs, tmp_path, monkeypatch):
+    monkeypatch.setattr(acme.Acme3Backend, "features", acme.Backend.features | {"pooling"})
+    tiny.save(folder := tmp_path / "bert", "bert", num_hidden_layers=1)
+    sizes = {"max_model_len": 16, "max_num_batched_tokens": 16}
+    flags = [f"--{name.replace('_', '-')}={size}" for name, size in sizes.items()]
+    path = compile_without_a_chip(acme, folder, tmp_path / "bert.zip", "--dtype=float32", *flags)
+    monkeypatch.setattr(acme.ChipGraphs, "build", lambda *_: pytest.fail("it compiled"))
+    start, texts = partial(tiny.start, folder, device="acme-3", **sizes), ["Hi", "Hello there"]
+    with start(compiled_programs=path) as llm:
+        ours = tiny.rows(llm.embed(texts, use_tqdm=False))
+    with start(device="cpu") as llm:
+        np.testing.assert_allclose(ours, tiny.rows(llm.embed(texts, use_tqdm=False)), atol=1e-5)
+    with pytest.raises(ValueError, match="has no program for the layers"):
+        start(compiled_programs=path, pooler_config={"pooling_type": "LAST"})
+    with pytest.raises(ValueError, match="was compiled with"):
+        start(compiled_programs=programs)
 
 
 @pytest.mark.slow

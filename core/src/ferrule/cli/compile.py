@@ -22,14 +22,14 @@ def add_commands(commands: Any) -> None:
 
 def _run(args: argparse.Namespace) -> int:
     path = output_file("--output", args.output)
-    _, config, model = named_model(args, "compile")
+    _, config, model = named_model(args, "compile", may_pool=True)
 
     from ferrule.worker.ahead_of_time import compile_to_file  # imports torch
 
     manifest, count = compile_to_file(config, model, path)
+    cache = f", with {manifest.num_blocks:,} cache blocks" if manifest.num_blocks else ""
     print(
-        f"Wrote {count} programs for {manifest.model} on {manifest.settings['device']}, with "
-        f"{manifest.num_blocks:,} cache blocks. Start with the same arguments and "
-        f"--compiled-programs {shlex.quote(str(path))}"
+        f"Wrote {count} programs for {manifest.model} on {manifest.settings['device']}{cache}. "
+        f"Start with the same arguments and --compiled-programs {shlex.quote(str(path))}"
     )
     return 0

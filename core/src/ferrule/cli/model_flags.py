@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ferrule.api.engine_args import EngineArgs, has_draft_model, is_pooling, worker_config
+from ferrule.cluster.pooling import check_pooling_args
 from ferrule.text import checks
 
 from .bench.shapes import ALL_SHAPES
@@ -38,7 +39,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def named_model(
-    args: argparse.Namespace, command: str
+    args: argparse.Namespace, command: str, *, may_pool: bool = False
 ) -> tuple[EngineArgs, WorkerConfig, ModelConfig]:
     """The worker's placement has the parallel sizes."""
     options, shape = given_engine_options(args), vars(args).get("shape")
@@ -61,9 +62,12 @@ def named_model(
     else:
         model = ModelConfig.load(config.source, config.hf_overrides, model_choices(config))
         if is_pooling(engine_args, config.source):
-            raise ValueError(
-                f"{names[0]!r} is a pooling model, and {command} takes only generators"
-            )
+            if not may_pool:
+                raise ValueError(
+                    f"{names[0]!r} is a pooling model, and {command} takes only generators"
+                )
+            check_pooling_args(engine_args)
+            config = worker_config(replace(engine_args, runner="pooling"))
     sizes = Placement(
         tensor_size=engine_args.tensor_parallel_size, num_stages=engine_args.pipeline_parallel_size
     )

@@ -11,7 +11,6 @@ _NOT_FOR_POOLING = {
     "tensor_parallel_size": (1,),
     "pipeline_parallel_size": (1,),
     "speculative_config": (None,),
-    "compiled_programs": (None,),
     "enable_lora": (False,),
     "kv_offloading_size": (None, 0),
     "kv_cache_dtype": ("auto",),

@@ -5,12 +5,13 @@ import logging
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 
 from ferrule._progress import Progress
-from ferrule.backend import Attention, Backend, Batch, Buckets, Setup, Shape
+from ferrule.backend import AheadOfTime, Attention, Backend, Batch, Buckets, Setup, Shape
 from ferrule.backend.graph.lowering import lower_graph
 from ferrule.backend.layout import Ints, idle_layout
 from ferrule.models.config import ModelConfig
@@ -23,8 +24,9 @@ from ferrule.weights.checkpoint import open_checkpoint
 
 from .discovery import create_backend
 from .pooling_programs import PoolingPrograms, is_padded
+from .program_file import ProgramFile
 from .protocol import WorkerConfig, WorkerInfo
-from .resolve import model_choices, resolve
+from .resolve import Resolved, model_choices, resolve
 from .texts import Floats, Texts
 from .units import dtype_name
 from .worker import limit_threads
@@ -94,20 +96,11 @@ class PoolingRunner:
 
 class PoolingWorker:
     def __init__(self, config: WorkerConfig) -> None:
-        assert config.pooling
         limit_threads(config.options.placement.num_local_workers)
         device, self._backend = create_backend(config.device, config.options)
         self._runner: PoolingRunner | None = None
         try:
-            if "pooling" not in self._backend.features:
-                raise ValueError(
-                    f"{config.source.name!r} is a pooling model, and the {device} backend does "
-                    "not support pooling; use another device"
-                )
-            choices = replace(model_choices(config), language_model_only=True)
-            model = ModelConfig.load(config.source, config.hf_overrides, choices)
-            family = Pooled(model, read_recipe(model, config.pooling))
-            self.info = self._start(config, family, device)
+            self.info = self._start(config, device)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # their locals hold the weights
             self.close()
@@ -131,26 +124,25 @@ class PoolingWorker:
         self._backend.close()
 
     @torch.no_grad()
-    def _start(self, config: WorkerConfig, family: Pooled, device: str) -> WorkerInfo:
-        backend, recipe = self._backend, family.recipe
-        step_tokens = config.max_num_batched_tokens or backend.max_num_batched_tokens
-        config = _settled(config, family, backend, step_tokens)
-        setup, max_model_len, max_num_seqs = resolve(config, family, device, backend)
-        setup = replace(setup, cache_groups=())
+    def _start(self, config: WorkerConfig, device: str) -> WorkerInfo:
+        backend = self._backend
+        family, resolved = resolve_pooled(config, device, backend)
+        recipe, (setup, max_model_len, max_num_seqs) = family.recipe, resolved
+        file = ProgramFile(config, backend, device, resolved) if config.compiled_programs else None
         name, dtype = config.source.name, dtype_name(setup.dtype)
         logger.info("Loading %r on %s in %s, for the task %r", name, device, dtype, recipe.task)
 
-        staging = staging_device(backend, setup)
-        checkpoint = open_checkpoint(config.source, config.load_format, staging, family.scheme)
-        model = load_pooling_model(family, checkpoint, backend, setup, config.show_progress)
-        del checkpoint  # unmap the files before the backend packs its copy
+        model = load_pooled(config, family, backend, setup)
         width = model.graph.outputs["pooled"].width
         if (recipe.dimensions or 0) > width:
             raise ValueError(f"dimensions={recipe.dimensions} exceeds the {width} of {name!r}")
-        if is_padded(backend, setup):
+        if file or is_padded(backend, setup):
             runner = self._runner = PoolingRunner(backend, setup, family, model)
             programs = runner.programs = PoolingPrograms(backend, setup, model.graph)
             self._graphs, shapes = programs.graphs, programs.buckets.shapes
+            if file:
+                assert isinstance(programs.graphs, AheadOfTime)
+                programs.make_program = partial(file.load, programs.graphs)
             hidden = not config.show_progress
             for bucket in Progress(shapes, "Warming up", unit="bucket", disable=hidden):
                 programs.compile(bucket)
@@ -173,16 +165,41 @@ class PoolingWorker:
             block_size=setup.block_size,
             num_blocks=1,
             windows=(),
-            limits=replace(setup.limits, max_num_tokens=step_tokens),
+            limits=replace(setup.limits, max_num_tokens=_step_tokens(config, backend)),
             buckets=Buckets(eager=True),
             overlap=backend.overlap,
             pooling=replace(recipe, width=width),
         )
 
 
-def _settled(
-    config: WorkerConfig, family: Pooled, backend: Backend, step_tokens: int
-) -> WorkerConfig:
+def resolve_pooled(config: WorkerConfig, device: str, backend: Backend) -> tuple[Pooled, Resolved]:
+    assert config.pooling
+    if "pooling" not in backend.features:
+        raise ValueError(
+            f"{config.source.name!r} is a pooling model, and the {device} backend does not "
+            "support pooling; use another device"
+        )
+    choices = replace(model_choices(config), language_model_only=True)
+    model = ModelConfig.load(config.source, config.hf_overrides, choices)
+    family = Pooled(model, read_recipe(model, config.pooling))
+    resolved = resolve(_settled(config, family, backend), family, device, backend)
+    return family, resolved._replace(setup=replace(resolved.setup, cache_groups=()))
+
+
+def load_pooled(
+    config: WorkerConfig, family: Pooled, backend: Backend, setup: Setup
+) -> PoolingModel:
+    """The files are unmapped on return, before the backend packs its copy."""
+    staging = staging_device(backend, setup)
+    checkpoint = open_checkpoint(config.source, config.load_format, staging, family.scheme)
+    return load_pooling_model(family, checkpoint, backend, setup, config.show_progress)
+
+
+def _step_tokens(config: WorkerConfig, backend: Backend) -> int:
+    return config.max_num_batched_tokens or backend.max_num_batched_tokens
+
+
+def _settled(config: WorkerConfig, family: Pooled, backend: Backend) -> WorkerConfig:
     """With the model's own length and dtype, and room for its longest text in one step."""
     own_len = min(family.recipe.max_len or family.max_positions, family.max_positions)
     max_len, dtype, fields = config.max_model_len or own_len, config.dtype, family.config
@@ -190,6 +207,5 @@ def _settled(
     is_bfloat16 = (fields.get("dtype") or fields.get("torch_dtype")) == "bfloat16"
     if dtype == "auto" and prefers_float16 and not is_bfloat16 and torch.float16 in backend.dtypes:
         dtype = "float16"
-    return replace(
-        config, dtype=dtype, max_model_len=max_len, max_num_batched_tokens=max(step_tokens, max_len)
-    )
+    num_tokens = max(_step_tokens(config, backend), max_len)
+    return replace(config, dtype=dtype, max_model_len=max_len, max_num_batched_tokens=num_tokens)

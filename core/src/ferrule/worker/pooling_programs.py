@@ -40,6 +40,7 @@ class PoolingPrograms:
         self._graph = lower_graph(graph, lambda part: backend.lower(part, setup))
         self._attention, self._embeddings = Attention(setup), embeddings
         self.graphs, self._transfers = backend.graphs(setup), backend.transfers(setup)
+        self.make_program: Callable[[StepFunction, Shape, Tensor], Program] = self.graphs.compile
         most = setup.limits.max_num_tokens
         prompts = [shape for shape in self.graphs.buckets().shapes if shape.max_query_len > 1]
         listed = [s for s in prompts if s.num_tokens <= most]
@@ -47,19 +48,19 @@ class PoolingPrograms:
         self.buckets = Buckets(Shape(*shape[:3], 0, 0) for shape in shapes)
         self._programs: dict[Shape, Program] = {}
 
-    def compile(self, bucket: Shape) -> None:
-        zero = np.zeros(1, np.int32)
-        idle = self._padded(bucket, zero, zero, zero, np.arange(2, dtype=np.int32), zero)
-        layout = layout_of(idle)
-        step = StepFunction(
+    def step_function(self, bucket: Shape) -> StepFunction:
+        layout = layout_of(idle := self._idle(bucket))
+        return StepFunction(
             function=lambda packed: self._forward(bucket, unpack(layout, packed)),
             upload_size=sum(array.size for array in idle.flat()),
             weights=self._graph.weights,
             state={},
             describe=lambda: f"{self._description}\n{bucket}",
         )
-        example = self._transfers.upload(idle.flat())
-        self._programs[bucket] = self.graphs.compile(step, bucket, example)
+
+    def compile(self, bucket: Shape) -> None:
+        example = self._transfers.upload(self._idle(bucket).flat())
+        self._programs[bucket] = self.make_program(self.step_function(bucket), bucket, example)
 
     def run(self, shape: Shape, *arrays: Ints) -> Callable[[], Floats]:
         """`arrays` are those of `_padded`. A bucket that has not been compiled yet is now."""
@@ -71,6 +72,10 @@ class PoolingPrograms:
         wait = self._transfers.download([self._programs[bucket](packed)["pooled"]])
         is_by_token = self._graph.outputs["pooled"].rows == "tokens"
         return lambda: wait()[0][: shape.num_tokens if is_by_token else shape.num_seqs].copy()
+
+    def _idle(self, bucket: Shape) -> StepInputs[Ints]:
+        zero = np.zeros(1, np.int32)
+        return self._padded(bucket, zero, zero, zero, np.arange(2, dtype=np.int32), zero)
 
     def _padded(
         self,
