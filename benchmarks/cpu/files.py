@@ -2,7 +2,7 @@
 
     python benchmarks/cpu/files.py LLAMA_CPP_SOURCES LLAMA_CPP_BUILD FOLDER
 
-They have SmolLM2's tokenizer, and 1.3 to 1.5 billion weights.
+They have SmolLM2's tokenizer, and 1.5 to 1.6 billion weights.
 """
 
 import argparse
