@@ -74,6 +74,7 @@ def load(folder, **options):
 def check_drafts_change_nothing(llm, listed, **more):
     """Returns the counts of the run with drafts, and what was generated."""
     engine, prompts = llm.llm_engine._core, [PROMPT] * len(listed)
+    engine._matchers._waits = True  # or the counts would depend on which grammar compiled first
     engine.speculate(Speculation(silent(), 4))
     engine._arrivals, before = itertools.count(), engine.stats()
     expected = llm.generate(prompts, listed, use_tqdm=False, **more)
