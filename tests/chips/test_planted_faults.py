@@ -17,7 +17,7 @@ from ferrule.worker.discovery import create_backend
 from ferrule.worker.units import dtype_name
 from ferrule_static.backend import StaticBackend
 from ferrule_static.graphs import StrictGraphs
-from tests.conformance.faults import BY_NAME, FAULTS, LOWERINGS, RECURRENT_FAULTS
+from tests.conformance.faults import BY_NAME, FAULTS, LOWERINGS, RECURRENT_FAULTS, misreads_rows
 
 pytestmark = pytest.mark.usefixtures("unshared_builds")
 
@@ -148,5 +148,14 @@ def test_a_fault_in_a_scan_is_found(chip, monkeypatch, fault):
 
 @pytest.mark.parametrize("name", LOWERINGS)
 def test_a_field_that_lower_ignores_is_found(chip, monkeypatch, name):
-    plant_in_lower(monkeypatch, chip, LOWERINGS[name])
+    if LOWERINGS[name] is misreads_rows:  # `lower` cannot compute with a handle
+        kind = type(opened(chip).buffers())
+
+        def put(self, name, tensor, real=kind.put):
+            is_quantised = tensor.itemsize == 1 and tensor.ndim == 2
+            return real(self, name, torch.cat((tensor[1:], tensor[:1])) if is_quantised else tensor)
+
+        monkeypatch.setattr(kind, "put", put)
+    else:
+        plant_in_lower(monkeypatch, chip, LOWERINGS[name])
     assert_found(chip, f"lower/{name}", r"(?s)off by [\d.]+% .* a Llama with \{.*only_uses")
