@@ -185,3 +185,9 @@ def test_beside_the_gpus_kernels(model, adapters, interpreted):  # noqa: F811
     with small_llm(model, **ON | sizes, device=interpreted, dtype="float16") as llm:
         plain, output = generate(llm, [None, adapters[1]], prompt=[5, 9, 11], max_tokens=1)
     assert error_from_peft(model, output) < 0.1 * np.abs(rows_of(output) - rows_of(plain)).max()
+
+
+@pytest.mark.gpu
+def test_on_a_gpu(model, adapters):
+    with small_llm(model, **ON, device="cuda", gpu_memory_utilization=0.04) as llm:
+        assert_match_peft(model, generate(llm, [None, *adapters], prompt_logprobs=-1))

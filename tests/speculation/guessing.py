@@ -9,6 +9,7 @@ from ferrule.scheduling.speculation.acceptance import Acceptance
 from ferrule.scheduling.speculation.proposer import NO_GUESS
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1}
+ON_A_GPU = {"device": "cuda", "deterministic": True, "gpu_memory_utilization": 0.04}
 
 
 class Oracle:

@@ -15,7 +15,14 @@ from ferrule.text.replies.model_format import ModelFormat
 from ferrule.text.replies.thinking import Thinking
 from ferrule.text.schemas.masks import for_mask
 from tests.lora.adapters import save_adapter
-from tests.speculation.guessing import Oracle, knowing, make_drafts_free, silent, what_was_said
+from tests.speculation.guessing import (
+    ON_A_GPU,
+    Oracle,
+    knowing,
+    make_drafts_free,
+    silent,
+    what_was_said,
+)
 from tests.structured.schemas import record
 from tests.support.text import sentencepiece_tokenizer
 from tests.support.tiny_models import save_tiny
@@ -128,7 +135,7 @@ def test_masks_may_come_after_the_model_has_run(folder, monkeypatch):
     [
         pytest.param({"tensor_parallel_size": 2}, marks=pytest.mark.slow),
         pytest.param({"pipeline_parallel_size": 2}, marks=pytest.mark.slow),
-        pytest.param({"device": "cuda", "deterministic": True}, marks=pytest.mark.gpu),
+        pytest.param(ON_A_GPU, marks=pytest.mark.gpu),
     ],
     ids=str,
 )

@@ -20,7 +20,7 @@ from ferrule.worker.resolve import model_choices
 from tests.lora.adapters import save_adapter
 from tests.speculation import drafters
 from tests.speculation.drafters import assert_drafted_as, record_drafts
-from tests.speculation.guessing import draft_in_full, what_was_said
+from tests.speculation.guessing import ON_A_GPU, draft_in_full, what_was_said
 from tests.support.tiny_models import save_tiny
 
 slow = pytest.mark.slow
@@ -152,7 +152,7 @@ def test_with_penalties_biases_adapters_and_deferred_sampling(pair, tmp_path, mo
     "options",
     [
         pytest.param({"tensor_parallel_size": 2}, marks=slow),
-        pytest.param({"device": "cuda", "deterministic": True}, marks=pytest.mark.gpu),
+        pytest.param(ON_A_GPU, marks=pytest.mark.gpu),
     ],
     ids=str,
 )
@@ -204,8 +204,10 @@ def test_weights_that_go_as_they_are_packed_are_still_shared(with_mtp, monkeypat
     )
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_drafter_outlasts_updates_and_sleep_that_leave_it_out(pair, monkeypatch, device):
+@pytest.mark.parametrize(
+    "options", [{"deterministic": True}, pytest.param(ON_A_GPU, marks=pytest.mark.gpu)], ids=str
+)
+def test_a_drafter_outlasts_updates_and_sleep_that_leave_it_out(pair, monkeypatch, options):
     folder, config, _ = pair
     saved = load_file(folder / "model.safetensors")
     weights = {name: x for name, x in saved.items() if not name.startswith("mtp.")}
@@ -216,7 +218,7 @@ def test_a_drafter_outlasts_updates_and_sleep_that_leave_it_out(pair, monkeypatc
         llm.llm_engine._core.clear()
         return answers(llm), [draft.guesses for draft in drafts]
 
-    with start(folder, config, device=device, deterministic=True) as llm:
+    with start(folder, config, **options) as llm:
         expected = guesses()
         llm.update_weights(weights)
         assert guesses() == expected

@@ -7,7 +7,14 @@ import pytest
 
 from ferrule import LLM, SamplingParams
 from ferrule.scheduling.speculation.speculator import Speculation
-from tests.speculation.guessing import NGRAM, knowing, make_drafts_free, silent, what_was_said
+from tests.speculation.guessing import (
+    NGRAM,
+    ON_A_GPU,
+    knowing,
+    make_drafts_free,
+    silent,
+    what_was_said,
+)
 from tests.support.tiny_models import TINY, TINY_HYBRIDS, save_tiny
 
 ONE_OF_EACH_OP = ["qwen3_5", "granite4", "lfm2"]
@@ -77,7 +84,7 @@ def test_with_preemption_and_host_memory(saved):
     [
         pytest.param({"tensor_parallel_size": 2}, marks=pytest.mark.slow),
         pytest.param({"pipeline_parallel_size": 3}, marks=pytest.mark.slow),
-        pytest.param({"device": "cuda", "deterministic": True}, marks=pytest.mark.gpu),
+        pytest.param(ON_A_GPU, marks=pytest.mark.gpu),
     ],
     ids=str,
 )

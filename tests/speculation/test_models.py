@@ -14,7 +14,7 @@ from ferrule import LLM, AsyncEngineArgs, AsyncLLMEngine, SamplingParams
 from ferrule.conformance.tiny_models import LLAMA, QWEN2
 from ferrule.scheduling.speculation.speculator import Speculation
 from ferrule.worker.worker import Worker
-from tests.speculation.guessing import NGRAM, Oracle, make_drafts_free
+from tests.speculation.guessing import NGRAM, ON_A_GPU, Oracle, make_drafts_free
 from tests.support.hub import SMOL, model_folder
 
 OPTIONS = {"dtype": "float32", "max_model_len": 128, "max_num_seqs": 4, "skip_tokenizer_init": True}
@@ -89,7 +89,7 @@ def test_outputs_are_the_same_to_the_bit(target, method, tmp_path):
 def test_on_a_gpu_they_are_the_same_in_deterministic_mode(tmp_path, method):
     folder = saved(QWEN2, tmp_path)
     config = NGRAM if method == "ngram" else {"model": folder, "num_speculative_tokens": 4}
-    options = OPTIONS | {"device": "cuda", "deterministic": True}
+    options = OPTIONS | ON_A_GPU
     with LLM(folder, **options) as llm:
         expected = answers(llm)
     with LLM(folder, speculative_config=config, **options) as llm:

@@ -15,7 +15,7 @@ from tests.support.server import serve
 from tests.support.text import sentencepiece_tokenizer
 from tests.support.tiny_models import save_tiny
 from tests.training.policies import Policy
-from tests.training.test_on_kernels import interpreted, replayed  # noqa: F401
+from tests.training.test_on_kernels import ON_A_GPU, interpreted, replayed  # noqa: F401
 
 slow = pytest.mark.slow
 ON = {"enable_return_routed_experts": True, "device": "cpu"}
@@ -194,3 +194,9 @@ def test_on_the_gpus_path(request, mixture, stand_in):
         for logprobs in (None, 0):
             params = SamplingParams(temperature=0, max_tokens=2, logprobs=logprobs)
             assert_as_transformers(mixture, generate(llm, [5, 9, 11], params))
+
+
+@pytest.mark.gpu
+def test_under_a_gpus_graphs(mixture):
+    with mixture.start(**ON | ON_A_GPU | {"dtype": "float32"}) as llm:
+        assert_as_transformers(mixture, generate(llm))
