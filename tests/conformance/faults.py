@@ -413,6 +413,7 @@ LOWERINGS = {
     "experts/sigmoid-in-groups": forgets(Route, num_groups=1, num_active_groups=1),
     "experts/scaled-shares": drops(Route, "scales"),
     "experts/biases": drops(ExpertMLP, "down_bias"),
+    "experts/ungated": forgets(ExpertMLP, activation="relu"),
     "experts/limit": forgets(ExpertMLP, limit=None),
     "experts/alpha": forgets(ExpertMLP, alpha=1.0),
     "experts/up-offset": forgets(ExpertMLP, up_offset=0.0),

@@ -74,7 +74,7 @@ class Experts(NamedTuple):
         return x.apply(self.mlps, through(x, self.router, self.route))
 
 
-def experts(size, inner_size, routing="softmax", *, format=torch.float32):
+def experts(size, inner_size, routing="softmax", *, format=torch.float32, gated=True):
     """Three of five, the same on every call. `format` is a dtype, or the name of a block format."""
     torch.manual_seed(3)
 
@@ -82,10 +82,10 @@ def experts(size, inner_size, routing="softmax", *, format=torch.float32):
         is_dense = isinstance(format, torch.dtype)
         return linear(*sizes, format).weight if is_dense else block_weight(format, *sizes)
 
-    spec = fb.ExpertMLPSpec(
-        num_experts=5, num_active=3, hidden_size=size, inner_size=inner_size, activation="silu"
-    )
-    mlps = fb.ExpertMLP(spec, weight(size, 5 * 2 * inner_size), weight(inner_size, 5 * size))
+    sizes = {"num_experts": 5, "num_active": 3, "hidden_size": size, "inner_size": inner_size}
+    spec = fb.ExpertMLPSpec(**sizes, activation="silu" if gated else "relu2", gated=gated)
+    up = weight(size, 5 * spec.num_up_parts * inner_size)
+    mlps = fb.ExpertMLP(spec, up, weight(inner_size, 5 * size))
     route = fb.Route(fb.RouteSpec(num_active=3, routing=routing, jitter=0.3))
     return Experts(linear(size, 5), route, mlps)
 

@@ -75,9 +75,25 @@ def test_experts_with_biases_and_every_option(isa, make_backend, fields, is_rout
     assert_matches_the_references(make_backend(), forward, x)
 
 
+@pytest.mark.parametrize("scales_input", [False, True])
+def test_experts_with_no_gate(backend, scales_input):
+    experts, x = parts.experts(43, 21, gated=False), torch.randn(300, 43)
+    mlps = experts.mlps
+    mlps.spec = replace(mlps.spec, has_bias=True, scales_input=scales_input)
+    mlps.up_bias, mlps.down_bias, x[7, 0] = torch.randn(5 * 21), torch.randn(5 * 43), torch.nan
+    assert_matches_the_references(backend, experts, x)
+    assert not hasattr(mlps, "up")  # the kernel has taken it
+
+
+def test_what_acts_on_a_gate_needs_one():
+    with pytest.raises(ValueError, match=r"need a gate.* limit=7"):
+        replace(parts.experts(8, 8, gated=False).mlps.spec, limit=7)
+
+
+@pytest.mark.parametrize("gated", [True, False])
 @pytest.mark.parametrize("name", blocks.FACTORS)
-def test_experts_in_blocks_match_the_reference(isa, make_backend, name):
-    experts, x = parts.experts(256, 256, format=name), torch.randn(9, 256)
+def test_experts_in_blocks_match_the_reference(isa, make_backend, name, gated):
+    experts, x = parts.experts(256, 256, format=name, gated=gated), torch.randn(9, 256)
     assert_matches_the_references(make_backend(quantize_activations=False), experts, x)
 
 

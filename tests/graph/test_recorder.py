@@ -44,6 +44,7 @@ MISTAKES = {
     "9 channels are not whole heads of 8": lambda at, x: at.rotate(at.linear(x, "a", 9), ROTARY),
     "widths of [48, 16, 16], not [40, 40, 40]": lambda at, x: at.attend(x, x, x, ATTENTION),
     "widths of [40, 4], not [40, 40]": lambda layer, x: layer.experts(x, x, EXPERTS, []),
+    "has 3 matrices, not 2": lambda at, x: at.experts(x, x.split(4, 36)[0], EXPERTS, [(x, x)]),
     "positions can only be embedded": lambda layer, x: layer.positions * 2,
     "only token ids and positions": lambda layer, x: layer.embed(x, layer.matrix("a", 8, 9)),
 }

@@ -142,14 +142,23 @@ def test_a_hybrid_writes_its_states_in_place(gaudi, tmp_path):
     assert not shapes & gaudi.card.copied
 
 
-@pytest.mark.parametrize(("activation", "kernel"), [("silu", "Fused"), ("gelu", "Tiled")])
-def test_more_experts_than_one_call_takes(gaudi, activation, kernel):
+@pytest.mark.parametrize(
+    ("activation", "gated", "kernel"),
+    [("silu", True, "Fused"), ("gelu", True, "Tiled"), ("relu", False, "Tiled")],
+)
+def test_more_experts_than_one_call_takes(gaudi, activation, gated, kernel):
     bridge = Bridge()
     bridge.start()
     spec = ExpertMLPSpec(
-        num_experts=70, num_active=3, hidden_size=8, inner_size=4, activation=activation
+        num_experts=70,
+        num_active=3,
+        hidden_size=8,
+        inner_size=4,
+        activation=activation,
+        gated=gated,
     )
-    x, up, down = (torch.randn(*shape).to(gaudi.DEVICE) for shape in [(2, 8), (560, 8), (560, 4)])
+    shapes = (2, 8), (280 * spec.num_up_parts, 8), (560, 4)
+    x, up, down = (torch.randn(*shape).to(gaudi.DEVICE) for shape in shapes)
     shares = torch.zeros(2, 70).scatter(1, torch.tensor([[0, 63, 64], [5, 69, 66]]), 0.3)
     op = ExpertMLP(spec, Weight(up), Weight(down))
     lowered = select_kernel(op, bridge)

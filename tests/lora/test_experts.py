@@ -100,6 +100,34 @@ def test_each_family(tmp_path, name):
         assert_match_peft(model, generate(llm, [None, adapter], prompt_logprobs=-1))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        pytest.param({"tensor_parallel_size": 2}, marks=slow),
+        pytest.param({"tensor_parallel_size": 2, "enable_expert_parallel": True}, marks=slow),
+    ],
+    ids=str,
+)
+def test_experts_with_no_gate(tmp_path, options):
+    """Either parameter has the shape of the other, transposed."""
+    model, names = save_tiny(tmp_path / "model", "nemotron_h"), ["experts.down_proj", "up_proj"]
+    both, down, up = (
+        adapter_of(tmp_path / str(seed), model, seed, own, rank_pattern={"down_proj": 3})
+        for seed, own in enumerate((names, names[:1], names[1:]), 1)
+    )
+    name = "base_model.model.model.layers.3.mixer.experts.0.gate_proj.lora_{}.weight"
+    gate = changed(
+        tmp_path / "gate", up, lambda _: {name.format(k): torch.ones(8, 8) for k in "AB"}
+    )
+    with small_llm(model, **ON | options) as llm:
+        with pytest.raises(ValueError, match="experts have no gate"):
+            generate(llm, [gate])
+        with pytest.raises(ValueError, match="config and weights belong together"):
+            generate(llm, [changed(tmp_path / "odd", up, target_parameters=names)])
+        assert_match_peft(model, generate(llm, [None, both, down, up]))
+
+
 @pytest.mark.parametrize("names", [("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")])
 def test_a_module_for_each_expert(llm, model, adapters, tmp_path, names):
     """Today's transformers has no such modules, so the change is merged into the checkpoint."""

@@ -34,7 +34,7 @@ from tests.models.test_zoo import summary
 from tests.support.logprobs import greedy_completions, random_prompts, rows_of, small_worker
 from tests.support.ranks import assert_same, job, run_alone, run_split
 from tests.support.text import sentencepiece_tokenizer
-from tests.support.tiny_models import TINY, TINY_HYBRIDS, reference_rows, save_tiny
+from tests.support.tiny_models import NEMOTRON_3_NANO, TINY, TINY_HYBRIDS, reference_rows, save_tiny
 
 pytestmark = pytest.mark.devices("cpu")
 
@@ -311,6 +311,16 @@ def test_the_memory_plan_counts_the_states(saved):
         info, held = worker.info, sum(tensor.nbytes for tensor in worker._runner._caches)
     assert (plan.num_blocks, plan.num_state_slots) == (info.num_blocks, info.num_state_slots)
     assert plan.cache_bytes + plan.recurrent_bytes == held
+
+
+def test_nemotron_3_nano_holds_each_weight_once():
+    with torch.device("meta"):
+        theirs = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**NEMOTRON_3_NANO)
+        )
+    config = job("nano", dtype="bfloat16", num_blocks=None)
+    plan = memory_plan(config, ModelConfig("nano", NEMOTRON_3_NANO), 80 * 2**30)
+    assert plan.weight_bytes == pytest.approx(2 * theirs.num_parameters(), rel=1e-3)
 
 
 @pytest.mark.parametrize("name", all_but("nemotron_h"))

@@ -1,6 +1,7 @@
 """Expert parallelism: each rank holds whole experts."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
@@ -42,6 +43,17 @@ def test_shared_and_routed_experts_cross_the_ranks_together(name):
     with closing(Planner(config, family, 2**30)) as planner:
         nodes = planner.load().graph.nodes
     assert sum(node.is_a(AllReduce) and node.layer == 1 for node in nodes) == 2
+
+
+def test_experts_whose_padding_would_count_are_not_cut_inside_a_block():
+    family = family_of("nemotron_h")
+    family.experts = replace(family.experts, activation="sigmoid")
+    config = job("tiny", options={"placement": Placement(tensor_size=2), "quantization": "q8_0"})
+    with (
+        closing(Planner(config, family, 2**30)) as planner,
+        pytest.raises(ValueError, match=r"channels 0 to 16.*enable_expert_parallel"),
+    ):
+        planner.load()
 
 
 def test_a_backend_that_would_waste_work_keeps_to_slices(monkeypatch, caplog):

@@ -99,7 +99,7 @@ def test_the_delta_rule_holds_for_a_token_that_repeats():
 def experts(num_experts, num_active, **fields):
     sizes = {"num_experts": num_experts, "num_active": num_active, "hidden_size": 8}
     spec = ExpertMLPSpec(**sizes, inner_size=6, activation="gelu", **fields)
-    up, down = torch.randn(num_experts * 12, 8), torch.randn(num_experts * 8, 6)
+    up, down = torch.randn(num_experts * spec.num_up_parts * 6, 8), torch.randn(num_experts * 8, 6)
     biases = [torch.randn(len(x)) for x in (up, down) if spec.has_bias]
     return ExpertMLP(spec, Weight(up / 3), Weight(down / 3), *biases)
 
@@ -114,8 +114,13 @@ def routed(scores, num_active):
 )
 @pytest.mark.parametrize(
     "fields",
-    [{}, {"has_bias": True, "limit": 0.7, "alpha": 1.7, "up_offset": 1.0}, {"scales_input": True}],
-    ids=["plain", "clamped", "scaled"],
+    [
+        {},
+        {"has_bias": True, "limit": 0.7, "alpha": 1.7, "up_offset": 1.0},
+        {"scales_input": True},
+        {"gated": False, "has_bias": True},
+    ],
+    ids=["plain", "clamped", "scaled", "ungated"],
 )
 def test_tiles_hold_any_routing_in_one_program(num_rows, num_experts, num_active, fields):
     op, trace = experts(num_experts, num_active, **fields), None
@@ -123,6 +128,7 @@ def test_tiles_hold_any_routing_in_one_program(num_rows, num_experts, num_active
         scores = torch.randn(num_rows, num_experts) + skew * torch.arange(num_experts)
         x, shares = torch.randn(num_rows, 8), routed(scores, num_active)
         x[3:4] = shares[3:4] = torch.nan
+        assert TiledExperts.covers(op)
         with Tracer(trace) as tracer:
             got = TiledExperts(op)(x, shares)
         trace = tracer.trace

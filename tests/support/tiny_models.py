@@ -283,6 +283,23 @@ TINY_HYBRIDS = {
     ),
 }
 
+NEMOTRON_3_NANO = {
+    "model_type": "nemotron_h",
+    "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+    "vocab_size": 131_072,
+    "max_position_embeddings": 262_144,
+    "hidden_size": 2688,
+    "intermediate_size": 1856,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 2,
+    "mamba_num_heads": 64,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+    "routed_scaling_factor": 2.5,
+}
+
 
 def save_tiny(folder, name, **fields):
     """One of `TINY_MODELS` or `TINY_HYBRIDS`, with `fields` changed."""

@@ -23,6 +23,7 @@ from ferrule_cuda._gpu.chip import Chip, Launcher
 from ferrule_cuda._gpu.kernels.sampling import _resolve, resolve
 from ferrule_cuda._gpu.packing import CODINGS
 from ferrule_cuda.backend import GLUON_RELEASES
+from tests.support.tiny_models import NEMOTRON_3_NANO
 from tests.triton import small_graphs
 from tests.triton.small_graphs import CACHE, Builder
 from tests.triton.stand_ins import Driver, Recorded, Recorder, installed
@@ -85,6 +86,8 @@ HYBRIDS = {
     },
 }
 
+MIXED = {"nemotron-3-nano": NEMOTRON_3_NANO | {"hybrid_override_pattern": "M*E"}}
+
 # Heads of 512, as latents and as they are.
 WIDE = {
     name: ALL_SHAPES[name] | {"layer_types": None} for name in ("glm-4.7-flash", "gemma-4-26b-a4b")
@@ -128,7 +131,7 @@ def start(tmp_path, recording):
     def start(capability, model, dtype="auto", mode="plain", **limits):
         recorder = recording(capability)
         (tmp_path / "config.json").write_text(
-            json.dumps((MODELS | ZOO | HYBRIDS | WIDE)[model] | {"num_hidden_layers": 2})
+            json.dumps((MODELS | ZOO | HYBRIDS | MIXED | WIDE)[model] | {"num_hidden_layers": 2})
         )
         with installed("Recorded") as device:
             config = WorkerConfig(
@@ -270,6 +273,10 @@ def unpacking_cases():
     ]
     cases += [(90, "qwen3-30b-a3b", "bfloat16", "fp8")]
     cases += [(90, model, "bfloat16", "plain") for model in ("gpt-oss", "llama4")]
+    cases += [
+        (c, "nemotron-3-nano", "bfloat16", f) for c in SHARED_BYTES for f in ("plain", "q8_0")
+    ]
+    cases += [(90, "nemotron-3-nano", "bfloat16", "fp8")]
     yield from (pytest.param(*case, 512, marks=pytest.mark.slow) for case in cases)
     yield 90, "qwen3-30b-a3b", "bfloat16", "q4_k", 16
     yield pytest.param(90, "llama-3.2-1b", "float16", "q8_0", 16, marks=pytest.mark.slow)
@@ -321,6 +328,7 @@ def test_experts_and_blocks_stream_through_registers(
         pytest.param("glm-4.7-flash", "plain", {"max_num_seqs": 600}, marks=pytest.mark.slow),
         pytest.param("gemma-4-26b-a4b", "fp8", {"max_num_seqs": 150}, marks=pytest.mark.slow),
         pytest.param("nemotron-h-8b", "lora", {}, marks=pytest.mark.slow),
+        pytest.param("nemotron-3-nano", "plain", {"max_num_seqs": 150}, marks=pytest.mark.slow),
         pytest.param("gpt-oss", "plain", {"max_num_seqs": 150}, marks=pytest.mark.slow),
         pytest.param("llama4", "plain", {"max_num_seqs": 150}, marks=pytest.mark.slow),
         pytest.param("lfm2-1.2b", "deterministic", {}, marks=pytest.mark.slow),

@@ -30,6 +30,8 @@ PHI = replace(QWEN3, num_experts=16, num_active=2, inner_size=1600)
 CLAMPED = {"has_bias": True, "limit": 1.5, "alpha": 1.702, "up_offset": 1.0}
 GPT_OSS = replace(SMALL, num_experts=32, num_active=4, hidden_size=2880, inner_size=2880, **CLAMPED)
 LLAMA4 = replace(PHI, num_active=1, scales_input=True)
+UNGATED = {"gated": False, "activation": "relu2"}
+NEMOTRON = replace(PHI, num_active=6, hidden_size=2688, inner_size=1856, **UNGATED)
 
 
 def shares_of(routes):
@@ -97,7 +99,8 @@ def test_scores_that_are_not_numbers_pick_distinct_experts_and_spoil_the_result(
 def pair(backend, setup, spec, formats):
     """The kernels, and the references in float32. Scores are exact in every dtype."""
     generator, count, device = torch.Generator().manual_seed(0), spec.num_experts, backend.device
-    shapes = (2 * spec.inner_size, spec.hidden_size), (spec.hidden_size, spec.inner_size)
+    hidden, inner = spec.hidden_size, spec.inner_size
+    shapes = (spec.num_up_parts * inner, hidden), (hidden, inner)
     weights = [
         random_weight(format, count * num_rows, width, setup.dtype, generator)
         for format, (num_rows, width) in zip(formats, shapes, strict=True)
@@ -184,6 +187,20 @@ def test_each_option(backend, fields, format):
     assert_close(grouped(x), portable(x.float()))
 
 
+@pytest.mark.parametrize(
+    ("format", "fields"),
+    [("dense", {}), ("dense", {"has_bias": True}), ("fp8", {}), ("q8_0", {"has_bias": True})],
+    ids=str,
+)
+def test_experts_with_no_gate(backend, format, fields):
+    """An expert's columns end inside a tile, and not in its first."""
+    setup = part_setup(backend, dtype="float16")
+    spec = replace(SMALL, hidden_size=32, inner_size=160, **UNGATED | fields)
+    grouped, portable = pair(backend, setup, spec, [format] * 2)
+    x = tokens(setup, spec, 3)
+    assert_close(grouped(x), portable(x.float()))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize(
@@ -195,6 +212,8 @@ def test_each_option(backend, fields, format):
         pytest.param(PHI, ["fp8"] * 2, id="phi-fp8"),
         pytest.param(replace(GPT_OSS, num_experts=8), ["dense"] * 2, id="gpt-oss"),
         pytest.param(LLAMA4, ["dense"] * 2, id="llama4"),
+        pytest.param(NEMOTRON, ["dense"] * 2, id="nemotron"),
+        pytest.param(NEMOTRON, ["q5_0", "q8_0"], id="nemotron-in-blocks"),
     ],
 )
 def test_real_sizes_in_every_tile(target, backend, spec, formats, deterministic):

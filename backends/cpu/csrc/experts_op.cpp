@@ -209,9 +209,10 @@ struct ExpertsOp : Op {
         pick.share = pick.share != 0;
       });
     }
-    multiply(frame, mixture.ups, mixture.up_bias, groups, inputs, inner);
+    multiply(frame, mixture.ups, mixture.up_bias, mixture.activation, groups, inputs, inner);
     for (Index row = 0; row < num_picks; ++row) inputs[row] = inner.row(row);
-    multiply(frame, mixture.downs, mixture.down_bias, groups, inputs, partial_sums);
+    multiply(frame, mixture.downs, mixture.down_bias, Activation::none, groups, inputs,
+             partial_sums);
 
     // A token's partial sums are added in the order of its picks, whatever else is in the step.
     each_row(frame, target.num_rows, [&](Index token) {
@@ -244,8 +245,9 @@ struct ExpertsOp : Op {
 
   // A task is one panel of one group. Groups go in waves of as many as the scratch memory holds.
   void multiply(const Frame& frame, const std::vector<Matrix>& weights,
-                const std::vector<float>& biases, const std::vector<Group>& groups,
-                const std::vector<const float*>& inputs, View<float> output) const {
+                const std::vector<float>& biases, Activation activation,
+                const std::vector<Group>& groups, const std::vector<const float*>& inputs,
+                View<float> output) const {
     Machine& machine = frame.machine;
     bool is_gated = weights[0].panels.is_gated;
     Index bias_size = biases.size() / num_experts();
@@ -255,7 +257,7 @@ struct ExpertsOp : Op {
     auto matmul_of = [&](const Group& group, const float* input) {
       return Matmul{weights[group.expert].panels,
                     {},
-                    is_gated ? mixture.activation : Activation::none,
+                    activation,
                     bias_size ? &biases[group.expert * bias_size] : nullptr,
                     input,
                     nullptr,
@@ -305,12 +307,15 @@ std::unique_ptr<Op> experts_op(Mixture mixture, MixtureBuffers buffers) {
   const Panels& first = mixture.ups[0].panels;
   for (Index expert = 0; expert < num_experts; ++expert) {
     const Panels &up = mixture.ups[expert].panels, &down = mixture.downs[expert].panels;
-    require(up.is_gated && up.in_features == first.in_features && up.width == first.width &&
-                !down.is_gated && down.in_features == up.width && down.width == up.in_features,
-            "expert ", expert, " is not a gated MLP from ", first.in_features, " through ",
-            first.width, " and back");
+    require(up.is_gated == first.is_gated && up.in_features == first.in_features &&
+                up.width == first.width && !down.is_gated && down.in_features == up.width &&
+                down.width == up.in_features,
+            "expert ", expert, first.is_gated ? " is not a gated" : " is not an ungated",
+            " MLP from ", first.in_features, " through ", first.width, " and back");
   }
-  require_none_or(num_experts * 2 * first.width, "the size of the first bias", mixture.up_bias);
+  require(first.is_gated || !mixture.gating, "experts with no gate take no gating");
+  Index num_up_rows = num_experts * (first.is_gated ? 2 : 1) * first.width;
+  require_none_or(num_up_rows, "the size of the first bias", mixture.up_bias);
   require_none_or(num_experts * first.in_features, "the size of the second", mixture.down_bias);
   return std::make_unique<ExpertsOp>(std::move(mixture), buffers);
 }

@@ -174,6 +174,7 @@ void bind_weights(nb::module_& m) {
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu", Activation::relu)
+      .value("relu2", Activation::relu2)
       .value("sigmoid", Activation::sigmoid);
 
   nb::enum_<Routing>(m, "Routing")

@@ -75,7 +75,7 @@ struct Router {
 };
 
 struct Mixture {
-  std::vector<Matrix> ups, downs;  // one of each for an expert, the first gated
+  std::vector<Matrix> ups, downs;  // one of each for an expert; the first may be gated
   Activation activation;
   Router router;
   std::vector<float> up_bias = {}, down_bias = {};  // each expert's in turn, or empty

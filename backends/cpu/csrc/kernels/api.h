@@ -19,7 +19,7 @@ enum class Format {
   int4_g128, int4_g32, int8_g128, int8_g32, fp8_g128, fp8_g32, fp4_g16, table,
 };
 // clang-format on
-enum class Activation { none, silu, gelu, gelu_tanh, relu, sigmoid };
+enum class Activation { none, silu, gelu, gelu_tanh, relu, relu2, sigmoid };
 
 constexpr Index kPanelWidth = 32;     // outputs whose weights lie together
 constexpr Index kSliceDepth = 256;    // inputs summed in one run, before the run joins the total

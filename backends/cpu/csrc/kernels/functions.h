@@ -56,6 +56,8 @@ INLINE Vec activate(Activation activation, Vec x) {
       return x * sigmoid(1.595769122f * fma(0.044715f * x * x, x, x));
     case Activation::relu:
       return x < 0.f ? Vec{} : x;
+    case Activation::relu2:
+      return x < 0.f ? Vec{} : x * x;
     case Activation::sigmoid:
       return sigmoid(x);
   }

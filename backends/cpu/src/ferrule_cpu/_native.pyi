@@ -70,7 +70,8 @@ class Activation(enum.Enum):
     gelu = 2
     gelu_tanh = 3
     relu = 4
-    sigmoid = 5
+    relu2 = 5
+    sigmoid = 6
 
 class Routing(enum.Enum):
     softmax = 0

@@ -58,7 +58,7 @@ HANDLED = Coverage(
         Elementwise: Fields("constant", "gives_float32", function=_native.Function.__members__),
         Embedding: Fields("vocab_size", "hidden_size", "scale", "first_id"),
         ExpertMLP: Fields(
-            *("num_experts", "num_active", "hidden_size", "inner_size"),
+            *("num_experts", "num_active", "hidden_size", "inner_size", "gated"),
             *("limit", "alpha", "up_offset", "has_bias", "scales_input"),
             activation=_ACTIVATIONS,
         ),
@@ -151,7 +151,7 @@ def _fuse_experts(fusion: Fusion, experts: Node) -> None:
 
     def emit(b: Builder, node: Node) -> None:
         b.program.experts(
-            b.packer.take(op, "up", gated=True, count=spec.num_experts),
+            b.packer.take(op, "up", gated=spec.gated, count=spec.num_experts),
             b.packer.take(op, "down", count=spec.num_experts),
             b.source(x),
             b.target(node.output),

@@ -208,7 +208,8 @@ class Experts(Prefetcher):
         self.first, self._spec, self._route = router, op.spec, route
         self._setup, self._launch = setup, launch
         self._has_logit_rows, self._leaves_partials = has_logit_rows, leaves_partials
-        interleave_gates(op.up, op.up_bias, op.spec.num_experts)
+        if op.spec.gated:
+            interleave_gates(op.up, op.up_bias, op.spec.num_experts)
         self._up_bias, self._down_bias = op.up_bias, op.down_bias
         self._up, self._down = readable(op.up), readable(op.down)
         self._formats = op.up.format, op.down.format

@@ -67,7 +67,7 @@ COVERAGE = Coverage(
         Elementwise: Fields("constant", "gives_float32", function=FUNCTIONS),
         Embedding: Fields("vocab_size", "hidden_size", "scale", "first_id"),
         ExpertMLP: Fields(
-            *("num_experts", "num_active", "hidden_size", "inner_size"),
+            *("num_experts", "num_active", "hidden_size", "inner_size", "gated"),
             *("limit", "alpha", "up_offset", "has_bias", "scales_input"),
             activation=ACTIVATIONS,
         ),

@@ -71,6 +71,7 @@ _DECODERS = {
     "experts/alpha": Decoder(routing="normalised", experts="sharpened"),
     "experts/up-offset": Decoder(routing="normalised", experts="offset"),
     "experts/scaled-inputs": Decoder(routing="normalised", experts="scaling inputs"),
+    "experts/ungated": Decoder(routing="normalised", experts="ungated", activation="relu2"),
     "experts/beside-an-mlp": Decoder(routing="softmax", mlp="beside"),
     "experts/beside-a-gated-mlp": Decoder(routing="normalised", mlp="gated", shares_mlp=True),
     **{f"format/{name}": Decoder(formats=(name,)) for name in _FORMATS},

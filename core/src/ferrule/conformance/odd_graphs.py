@@ -106,7 +106,7 @@ OPS: dict[str, Piece] = {
     "layer-norm": lambda load, x, y: norm(load, "norm", x, centred=True),
     "head-norm": lambda load, x, y: norm(load, "norm", x, CACHE.head_dim),
     "rotary": lambda load, x, y: load.rotate(x, _PARTIAL_ROTARY),
-    **{name.replace("_", "-"): partial(_activate, name) for name in ACTIVATIONS},
+    **{name.replace("_", "-"): partial(_activate, name) for name in ACTIVATIONS if name != "relu2"},
     "gated": _gated,
     "scale": lambda load, x, y: x * -0.7,
     "shift": lambda load, x, y: x + 0.4,
@@ -132,6 +132,7 @@ _PIECES = [
 ]
 # These come only alone.
 OPS |= {
+    "relu2": partial(_activate, "relu2"),  # in a chain, its squares would outgrow 16 bits
     "gain": lambda load, x, y: load.gain(x, "gain.weight", WIDTH),
     "gain-of-a-row": lambda load, x, y: load.gain(x, "row_gain", 1),
     "value-norm": _normed_values,

@@ -27,6 +27,7 @@ _ROUTERS = {
 _EXPERTS: dict[str, dict[str, Any]] = {
     "plain": {},
     "biased": {"has_bias": True},
+    "ungated": {"gated": False, "has_bias": True},
     "clamped": {"limit": 1.0},
     "sharpened": {"alpha": 3.0},
     "offset": {"up_offset": 1.0},
@@ -73,14 +74,12 @@ def experts(
 ) -> Traced:
     sizes: Any = {"num_experts": NUM_EXPERTS, "hidden_size": WIDTH, "inner_size": WIDTH}
     spec = ExpertMLPSpec(num_active=2, activation=activation, **sizes | _EXPERTS[kind])
+    parts = ("gate", "up", "out") if spec.gated else ("up", "out")
     matrices = [
-        tuple(
-            load.matrix(f"{index}.{part}", WIDTH, WIDTH, bias=spec.has_bias)
-            for part in ("gate", "up", "out")
-        )
+        [load.matrix(f"{index}.{part}", WIDTH, WIDTH, bias=spec.has_bias) for part in parts]
         for index in range(NUM_EXPERTS)
     ]
-    return load.experts(x, shares, spec, matrices)  # type: ignore[arg-type]
+    return load.experts(x, shares, spec, matrices)
 
 
 _ROTARY = angles()

@@ -16,8 +16,8 @@ class ExpertSlots(NamedTuple):
     """Each adapter's factors, as in `Adapt`.
 
     Attributes:
-        gate_up_down: [num_slots, 2, num_experts, rank, hidden_size]
-        gate_up_up: [num_slots, 2, num_experts, inner_size, rank]
+        gate_up_down: [num_slots, num_up_parts, num_experts, rank, hidden_size]
+        gate_up_up: [num_slots, num_up_parts, num_experts, inner_size, rank]
         down_down: [num_slots, num_experts, rank, inner_size]
         down_up: [num_slots, num_experts, hidden_size, rank]
     """
@@ -31,8 +31,8 @@ class ExpertSlots(NamedTuple):
     def zeros(cls, spec: ExpertMLPSpec, rank: int, setup: Setup) -> Self:
         count, hidden, inner = spec.num_experts, spec.hidden_size, spec.inner_size
         shapes = (
-            (2, count, rank, hidden),
-            (2, count, inner, rank),
+            (spec.num_up_parts, count, rank, hidden),
+            (spec.num_up_parts, count, inner, rank),
             (count, rank, inner),
             (count, hidden, rank),
         )
@@ -52,8 +52,8 @@ class AdaptedExpertMLP(ExpertMLP):
         is_own = (row_slots[:, None] == ids)[..., None, None]
         low = torch.einsum("th,sperh->tsper", x, slots.gate_up_down)
         low = torch.where(is_own[..., None], low, 0)
-        both = self._up(x) + torch.einsum("tsper,speir->tepi", low, slots.gate_up_up)
-        inner, shares = self._inner(both, shares, x.dtype)
+        parts = self._up(x) + torch.einsum("tsper,speir->tepi", low, slots.gate_up_up)
+        inner, shares = self._inner(parts, shares, x.dtype)
         low = torch.where(is_own, torch.einsum("tei,seri->tser", inner, slots.down_down), 0)
         return self._down(inner, shares) + torch.einsum("tser,sehr->th", low, slots.down_up)
 
@@ -85,15 +85,12 @@ class ExpertsPlace(NamedTuple):
         else:
             buffers, up = slots[:2], F.pad(up[:, self.inner], (0, 0, *self.padding))
         stacks = F.pad(down, (0, 0, 0, unused)).flatten(0, 1), F.pad(up, (0, unused)).flatten(0, 1)
-        return [
-            (buffer, len(x) * (part == "up"), x) for buffer, x in zip(buffers, stacks, strict=True)
-        ]
+        index = slots.gate_up_up.shape[1] - 1 if part == "up" else 0
+        return [(buffer, index * len(x), x) for buffer, x in zip(buffers, stacks, strict=True)]
 
 
 def expert_sizes(op: UnloadedExperts) -> ExpertSizes:
     """Of all of a layer's experts, before they are sharded."""
-    spec, (gate, up) = op.spec, op.ups[:2]
-    if gate is up:
-        raise ValueError("the model's experts have no gate; leave out enable_expert_lora")
-    is_interleaved = not isinstance(gate.origin.rows, range)
-    return ExpertSizes(spec.num_experts, spec.hidden_size, spec.inner_size, is_interleaved)
+    spec, is_interleaved = op.spec, not isinstance(op.ups[0].origin.rows, range)
+    sizes = spec.num_experts, spec.hidden_size, spec.inner_size
+    return ExpertSizes(*sizes, is_gated=spec.gated, is_interleaved=is_interleaved)

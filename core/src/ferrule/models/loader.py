@@ -270,14 +270,19 @@ class Loader(Reader):
         x: Traced,
         shares: Traced,
         spec: ExpertMLPSpec,
-        matrices: Sequence[tuple[Matrix, Matrix, Matrix]],
+        matrices: Sequence[Sequence[Matrix]],
         name: str = "experts",
     ) -> Traced:
-        """Each of `matrices` is an expert's gate, up and down. All have a bias, or none has."""
+        """Each of `matrices` is an expert's gate if it is gated, its up and its down.
+
+        All have a bias, or none has.
+        """
         if (given := [x.width, shares.width]) != (widths := [spec.hidden_size, spec.num_experts]):
             raise error_at_line(f"experts with {spec} take widths of {widths}, not {given}")
-        ups = [matrix for gate, up, _ in matrices for matrix in (gate, up)]
-        downs = [down for _, _, down in matrices]
+        if counts := {len(own) for own in matrices} - {count := spec.num_up_parts + 1}:
+            raise error_at_line(f"an expert with {spec} has {count} matrices, not {min(counts)}")
+        ups = [matrix for own in matrices for matrix in own[:-1]]
+        downs = [own[-1] for own in matrices]
         if len(has_biases := {matrix.has_bias for matrix in (*ups, *downs)}) > 1:
             raise error_at_line("either all of the experts' matrices have a bias, or none has")
         op = UnloadedExperts(replace(spec, has_bias=any(has_biases)), ups, downs)

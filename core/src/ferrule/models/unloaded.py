@@ -123,7 +123,7 @@ class UnloadedExperts:
     """The matrices of an `ExpertMLP`.
 
     Attributes:
-        ups: For each expert in turn, the pieces of its gate and then of its up.
+        ups: For each expert in turn, the pieces of any gate and then of its up.
         first_expert, own_inner: What a rank has of the whole, where that is not all. The rest of
             its `inner_size` is padding.
     """

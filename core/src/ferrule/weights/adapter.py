@@ -38,6 +38,7 @@ class ExpertSizes(NamedTuple):
     num_experts: int
     hidden_size: int
     inner_size: int
+    is_gated: bool
     is_interleaved: bool
 
     def shape(self, part: str) -> tuple[int, int]:

@@ -67,11 +67,15 @@ class PeftConfig:
             raise ValueError(lacking if path.is_dir() else _NOT_FOUND)
         return cls(fields)
 
+    def targets(self, parameter: str) -> bool:
+        """Whether `target_parameters` names it."""
+        return f".{parameter}".endswith(self._parameters)
+
     def factors(
         self, module: str, down: SavedTensor, up: SavedTensor, own: tuple[int, int], count: int = 1
     ) -> SavedFactors:
         """With their scale, if they fit `count` matrices of the shape `own`."""
-        key = f"{module}.weight" if f".{module}.weight".endswith(self._parameters) else module
+        key = f"{module}.weight" if self.targets(f"{module}.weight") else module
         rank = count * self._rank(key)
         if (down.shape, up.shape) == ((rank, own[1]), (own[0], rank)):
             return SavedFactors(module, down, up, self._scale(key))

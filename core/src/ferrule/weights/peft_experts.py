@@ -48,6 +48,11 @@ def _modules(
     for module, pair in pairs.items():
         match = _match(module)
         part, index = _PARTS.get(match["part"], match["part"][:-5]), int(match["expert"])
+        if part == "gate" and not sizes.is_gated:
+            raise ValueError(
+                f"it has {module!r:.200}, and the model's experts have no gate; "
+                "check that it was trained on this base model"
+            )
         if index >= sizes.num_experts or index in by_part.setdefault(part, {}):
             raise ValueError(
                 f"it has {module!r:.200}, and the model has {sizes.num_experts} experts with one "
@@ -84,16 +89,18 @@ def _stack(
 def _parameters(
     pairs: _Pairs, sizes: ExpertSizes, config: PeftConfig
 ) -> Iterator[tuple[str, SavedFactors]]:
-    """The shapes tell gate_up_proj from down_proj, and whether A is on the side of the input.
+    """The shapes tell whether A is on the side of the input.
 
     That follows the release of PEFT and how transformers stores the family's experts.
     """
-    count, hidden, inner, is_interleaved = sizes
-    shapes = {"gate_up_proj": (2 * inner, hidden), "down_proj": (hidden, inner)}
+    count, hidden, inner, is_gated, is_interleaved = sizes
+    first = {"gate_up_proj": (2 * inner, hidden)} if is_gated else {"up_proj": (inner, hidden)}
+    shapes = first | {"down_proj": (hidden, inner)}
     found, is_transposed = {}, {False, True}
     for module, (a, b) in pairs.items():
         whole, shape = _match(module)["whole"], (*b.shape[:1], *a.shape[1:])
-        name = next((name for name, own in shapes.items() if shape in (own, own[::-1])), None)
+        names = shapes if is_gated else [_ungated_name(module, pairs, config)]
+        name = next((name for name in names if _ways(shape, shapes[name])), None)
         if (
             name is None
             or name in found
@@ -106,8 +113,9 @@ def _parameters(
         found[name] = config.factors(f"{whole}.{name}", a, b, (b.shape[0], a.shape[1]), count)
     if len(is_transposed) > 1 and not is_interleaved:  # gpt-oss's lie alike in every release
         raise ValueError(
-            f"it changes only the experts' square {min(found)}, whose factors PEFT saves either "
-            "way round; adapt both parameters, or merge it with PEFT's merge_and_unload"
+            f"it changes only the experts' square {' and '.join(found)}, whose factors PEFT saves "
+            f"either way round; {'adapt both parameters, or ' * is_gated}merge it with PEFT's "
+            "merge_and_unload"
         )
     halves = (
         (slice(0, None, 2), slice(1, None, 2))
@@ -116,6 +124,7 @@ def _parameters(
     )
     rows = {
         "gate_up_proj": {"gate": halves[0], "up": halves[1]},
+        "up_proj": {"up": slice(None)},
         "down_proj": {"down": slice(None)},
     }
     for name, saved in found.items():
@@ -125,6 +134,21 @@ def _parameters(
             down = SavedTensor((count, rank, width), partial(read, None))
             up = SavedTensor((count, height, rank), partial(read, own))
             yield part, saved._replace(down=down, up=up)
+
+
+def _ungated_name(module: str, pairs: _Pairs, config: PeftConfig) -> str:
+    """The shape of up_proj is that of down_proj transposed, so only the config tells them apart.
+
+    PEFT wraps them in that order, so of two the first is the other's `base_layer`.
+    """
+    whole = _match(module)["whole"]
+    names = [name for name in ("up_proj", "down_proj") if config.targets(f"{whole}.{name}")]
+    if len(names) != len(pairs):
+        raise ValueError(
+            f"it has factors for {len(pairs)} of the parameters of {whole}, and its "
+            f"target_parameters name {names}; check that its config and weights belong together"
+        )
+    return names[sorted(pairs, key=len, reverse=True).index(module)]
 
 
 def _ways(shape: tuple[int, ...], own: tuple[int, int]) -> set[bool]:

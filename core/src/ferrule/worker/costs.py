@@ -59,7 +59,7 @@ def cost_of(work: Work, node: Node, step: StepSize, attention: Attention) -> Cos
             return Cost()  # all layers read the same few rows
         case ExpertMLPSpec():
             share_read = 1 - (1 - spec.num_active / spec.num_experts) ** num_rows
-            size = 3 * spec.hidden_size * spec.inner_size
+            size = (spec.num_up_parts + 1) * spec.hidden_size * spec.inner_size
             return Cost(held * share_read, 0, 2 * num_rows * spec.num_active * size)
         case AdaptSpec():
             depth = spec.in_features if spec.first_id is None else 1

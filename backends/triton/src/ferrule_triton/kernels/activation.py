@@ -9,7 +9,7 @@ from ferrule.backend import MLPSpec
 from ..chip import Launcher, cdiv
 from .chain import start_next, wait_for_inputs
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "sigmoid")
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid")
 _BLOCK = 2048
 
 
@@ -85,6 +85,8 @@ def activated(x, ACTIVATION: tl.constexpr):
         x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)
+    elif ACTIVATION == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
     elif ACTIVATION == "sigmoid":
         x = tl.sigmoid(x)
     return x

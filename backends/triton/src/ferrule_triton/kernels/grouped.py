@@ -11,7 +11,7 @@ from ferrule.backend import ExpertMLPSpec
 
 from ..chip import Launcher, cdiv, power_of_two
 from ..packing import PackedWeight
-from .activation import gate_tile
+from .activation import activated, gate_tile
 from .blocks import register_budget, sum_spans
 from .chain import prefetch, start_next, wait_for_inputs
 from .fp8 import ScaledTensor
@@ -31,10 +31,11 @@ def multiply_grouped(
 ) -> Tensor:
     """[num_active, num_tokens, width]: a row for each pair, and anything for padding.
 
-    If `x` is [num_tokens, hidden_size] it is the gated first matmul. If `x` is that one's result
-    it is the second, whose rows then only need to be summed.
+    If `x` is [num_tokens, hidden_size] it is the first matmul, with the activation. If `x` is that
+    one's result it is the second, whose rows then only need to be summed.
     """
     activation = spec.activation if x.ndim == 2 else None
+    is_gated = activation is not None and spec.gated
     (num_experts, num_tokens), num_pairs = routes.pairs.shape, routes.shares.numel()
     tensors: tuple[Tensor | None, ...]
     if isinstance(weights, PackedWeight):
@@ -46,7 +47,7 @@ def multiply_grouped(
             len(weights.values) // num_experts,
         )
         format, height, is_ragged = None, 0, x.shape[-1] % tile.depth != 0
-    out = x.new_empty(*routes.shares.shape, num_columns // 2 if activation else num_columns)
+    out = x.new_empty(*routes.shares.shape, num_columns // 2 if is_gated else num_columns)
     num_used = min(num_experts, num_pairs)
     row_tiles = num_used + (num_pairs - num_used) // tile.rows * (num_tokens > tile.rows)
     next_weight, num_bytes = upcoming or (x, 0)
@@ -68,6 +69,7 @@ def multiply_grouped(
         RAGGED=is_ragged,
         FORMAT=format,
         ACTIVATION=activation,
+        GATED=is_gated,
         LIMIT=spec.limit,
         ALPHA=spec.alpha,
         UP_OFFSET=spec.up_offset,
@@ -104,6 +106,7 @@ def _multiply_grouped(
     RAGGED: tl.constexpr,
     FORMAT: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
     LIMIT: tl.constexpr,
     ALPHA: tl.constexpr,
     UP_OFFSET: tl.constexpr,
@@ -115,7 +118,7 @@ def _multiply_grouped(
     CHAINED: tl.constexpr,
 ):
     IS_FIRST: tl.constexpr = ACTIVATION is not None
-    SHRINK: tl.constexpr = 2 if IS_FIRST else 1
+    SHRINK: tl.constexpr = 2 if GATED else 1
     COLUMN_TILES: tl.constexpr = (NUM_COLUMNS + BLOCK_N - 1) // BLOCK_N
     wait_for_inputs(CHAINED)
     start_next(CHAINED)
@@ -152,8 +155,10 @@ def _multiply_grouped(
         if bias is not None:
             is_column = columns < (expert + 1) * NUM_COLUMNS
             result += tl.load(bias + columns, is_column, 0.0).to(tl.float32)[None, :]
-        if IS_FIRST:
+        if GATED:
             result = gate_tile(result, ACTIVATION, LIMIT, ALPHA, UP_OFFSET)
+        elif IS_FIRST:
+            result = activated(result, ACTIVATION)
         elif SCALES_INPUT:
             result = tl.where(tl.load(shares + rows, is_row, 0.0) == 0, 0.0, result)
         else:

@@ -101,6 +101,7 @@ class ExpertMLPSpec(Spec):
 
     Attributes:
         num_active: The most experts that have a share of one token.
+        gated: If not, inside one is `activation(up)`, with no `limit`, `alpha` or `up_offset`.
         limit: Before that, `gate` is clamped to at most this, and `up` to within plus or minus it.
         has_bias: Either matmul may have one.
         scales_input: A share multiplies the expert's input, and not its output.
@@ -111,20 +112,30 @@ class ExpertMLPSpec(Spec):
     hidden_size: int
     inner_size: int
     activation: ActivationName
+    gated: bool = True
     limit: float | None = None
     alpha: float = 1.0
     up_offset: float = 0.0
     has_bias: bool = False
     scales_input: bool = False
 
+    def __post_init__(self) -> None:
+        if not self.gated and (self.limit, self.alpha, self.up_offset) != (None, 1, 0):
+            raise ValueError(f"limit, alpha and up_offset need a gate; leave them out of {self}")
+
+    @property
+    def num_up_parts(self) -> int:
+        """An expert's matrices in the first matmul: its gate if it has one, and its up."""
+        return 2 if self.gated else 1
+
 
 class ExpertMLP(nn.Module):
-    """The sum of gated MLPs of `x`, each times its share in `shares`, [num_rows, num_experts].
+    """The sum of MLPs of `x`, each times its share in `shares`, [num_rows, num_experts].
 
     The reference runs every expert on every row, so that its shapes are static.
 
     Attributes:
-        up: [num_experts * 2 * inner_size, hidden_size]: each expert's gate, then its up.
+        up: [num_experts * num_up_parts * inner_size, hidden_size]: each one's gate, then its up.
         down: [num_experts * hidden_size, inner_size]
         up_bias, down_bias: One value for each row of the matrix.
     """
@@ -145,17 +156,17 @@ class ExpertMLP(nn.Module):
         return self._down(*self._inner(self._up(x), shares, x.dtype))
 
     def _up(self, x: Tensor) -> Tensor:
-        """[num_rows, num_experts, 2, inner_size]"""
-        both = F.linear(x, self.up.decoded(x.dtype))
-        return both.unflatten(1, (self.spec.num_experts, 2, -1))
+        """[num_rows, num_experts, num_up_parts, inner_size]"""
+        parts = F.linear(x, self.up.decoded(x.dtype))
+        return parts.unflatten(1, (self.spec.num_experts, self.spec.num_up_parts, -1))
 
-    def _inner(self, both: Tensor, shares: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def _inner(self, parts: Tensor, shares: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """[num_rows, num_experts, inner_size], times the shares that come with it."""
         if self.spec.scales_input:
-            both, shares = both * shares[..., None, None], (shares != 0).float()
+            parts, shares = parts * shares[..., None, None], (shares != 0).float()
         if self.up_bias is not None:
-            both = both + self.up_bias.view(self.spec.num_experts, 2, -1)
-        inner = self._gated(both[:, :, 0], both[:, :, 1])
+            parts = parts + self.up_bias.view(parts.shape[1:])
+        inner = self._activated(*(parts[:, :, i] for i in range(self.spec.num_up_parts)))
         return torch.where(shares[..., None] == 0, 0, inner * shares[..., None]).to(dtype), shares
 
     def _down(self, inner: Tensor, shares: Tensor) -> Tensor:
@@ -166,8 +177,11 @@ class ExpertMLP(nn.Module):
             return y
         return y + F.linear(shares.to(inner.dtype), self.down_bias.view(count, -1).T)
 
-    def _gated(self, gate: Tensor, up: Tensor) -> Tensor:
+    def _activated(self, *parts: Tensor) -> Tensor:
         spec, activation = self.spec, ACTIVATIONS[self.spec.activation]
+        if not spec.gated:
+            return activation(*parts)
+        gate, up = parts
         if spec.limit is not None:
             gate, up = gate.clamp(max=spec.limit), up.clamp(-spec.limit, spec.limit)
         gate = activation(gate) if spec.alpha == 1 else activation(spec.alpha * gate) / spec.alpha

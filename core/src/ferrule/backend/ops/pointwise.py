@@ -11,13 +11,14 @@ from torch import Tensor, nn
 
 from ..specs import Spec
 
-ActivationName = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
+ActivationName = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid"]
 
 ACTIVATIONS: dict[ActivationName, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
+    "relu2": lambda x: (y := F.relu(x)) * y,
     "sigmoid": torch.sigmoid,
 }
 

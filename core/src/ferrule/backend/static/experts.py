@@ -28,7 +28,7 @@ class TiledExperts(nn.Module):
     @staticmethod
     def covers(op: nn.Module) -> TypeGuard[ExpertMLP]:
         sizes = "num_experts", "num_active", "hidden_size", "inner_size"
-        options = "limit", "alpha", "up_offset", "has_bias", "scales_input"
+        options = "gated", "limit", "alpha", "up_offset", "has_bias", "scales_input"
         return type(op) is ExpertMLP and op.spec.only_uses(*sizes, *options, activation=ACTIVATIONS)
 
     def matmul(self, tiles: Tensor, weight: Weight, experts: Tensor, count: Tensor) -> Tensor:
@@ -68,7 +68,8 @@ class TiledExperts(nn.Module):
         if spec.scales_input:
             own = take_rows(shares.flatten(), tokens * spec.num_experts + experts[:, None])
             tiles = (tiles * own[..., None]).to(x.dtype)
-        inner = op._gated(*project(tiles, op.up, op.up_bias).chunk(2, dim=2)).to(x.dtype)
+        parts = project(tiles, op.up, op.up_bias).chunk(spec.num_up_parts, dim=2)
+        inner = op._activated(*parts).to(x.dtype)
         y = take_rows(project(inner, op.down, op.down_bias).flatten(0, 1), places).float()
         y = torch.where(picked == 0, 0, y if spec.scales_input else y * picked)
         return y.sum(dim=1).to(x.dtype)

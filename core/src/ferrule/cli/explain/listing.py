@@ -104,7 +104,7 @@ def _description(work: Work) -> str:
             words = [name, f"{spec.vocab_size}x{spec.hidden_size}", formats]
         case ExpertMLPSpec():
             sizes = f"{spec.num_active} of {spec.num_experts}, {spec.inner_size} wide"
-            words = [name, sizes, formats]
+            words = [name, sizes + ", no gate" * (not spec.gated), formats]
         case LatentAttentionSpec():
             words = [f"{spec.num_heads} heads on a latent of {spec.latent_dim}+{spec.rotary_dim}"]
         case AttentionSpec(cache=cache):

@@ -77,7 +77,8 @@ class NemotronH(Llama):
             num_active=self.route.num_active,
             hidden_size=config.size("moe_latent_size", self.spec.hidden_size),
             inner_size=config.size("moe_intermediate_size"),
-            activation="relu",
+            activation="relu2",
+            gated=False,
         )
         self.is_latent = "moe_latent_size" in config.fields
         self.routed_scale = config.number("routed_scaling_factor", 1.0)
@@ -95,10 +96,8 @@ class NemotronH(Llama):
         return load.linear(load.attend(q, k, v, self.attention_spec(load.index)), "o_proj", x.width)
 
     def dense(self, load: Loader, x: Traced, size: int | None = None) -> Traced:
-        inner = load.linear(x, "up_proj", size or self.mlp_size, bias=self.mlp_bias).activate(
-            "relu"
-        )
-        return load.linear(inner * inner, "down_proj", x.width, bias=self.mlp_bias)
+        inner = load.linear(x, "up_proj", size or self.mlp_size, bias=self.mlp_bias)
+        return load.linear(inner.activate("relu2"), "down_proj", x.width, bias=self.mlp_bias)
 
     def mixture(self, load: Loader, x: Traced) -> Traced:
         spec, bias = self.experts, self.mlp_bias
@@ -110,7 +109,6 @@ class NemotronH(Llama):
         return y + self.dense(load.at("shared_experts"), x, self.shared_size)
 
     def routed(self, load: Loader, x: Traced, shares: Traced) -> Traced:
-        """An expert is its own gate, as `relu(y) * y` is the squared ReLU."""
         spec = self.experts
 
         def take(name: str, num_rows: int, width: int) -> list[Matrix]:
@@ -121,4 +119,4 @@ class NemotronH(Llama):
 
         ups = take("up_proj", spec.inner_size, spec.hidden_size)
         downs = take("down_proj", spec.hidden_size, spec.inner_size)
-        return load.experts(x, shares, spec, list(zip(ups, ups, downs, strict=True)))
+        return load.experts(x, shares, spec, list(zip(ups, downs, strict=True)))

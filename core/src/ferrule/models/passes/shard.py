@@ -125,10 +125,10 @@ class _Sharder:
     def _whole_experts(self, node: Node) -> None:
         """Every rank routes every token, and keeps the shares of its own experts."""
         op, (x, shares) = node.op, node.inputs
-        own = self._partition.share(op.spec.num_experts)
+        own, num_parts = self._partition.share(op.spec.num_experts), op.spec.num_up_parts
         node.op = UnloadedExperts(
             replace(op.spec, num_experts=len(own), num_active=min(op.spec.num_active, len(own))),
-            op.ups[2 * own.start : 2 * own.stop],
+            op.ups[num_parts * own.start : num_parts * own.stop],
             op.downs[own.start : own.stop],
             first_expert=own.start,
         )
@@ -140,6 +140,11 @@ class _Sharder:
         own = self._own_inner(op.downs[0])
         held = _whole_units(own, max(map(self._weights.block_width, op.downs)))
         before, after = own.start - held.start, held.stop - own.stop
+        if held != own and op.spec.activation == "sigmoid":  # the padding would not stay zero
+            raise ValueError(
+                f"experts with a sigmoid cannot be cut at channels {own.start} to {own.stop}, "
+                "inside a block of their format; use enable_expert_parallel, or fewer ranks"
+            )
         ups = [part for up in op.ups for part in (up.zeros(before), up.rows(own), up.zeros(after))]
         node.op = UnloadedExperts(
             replace(op.spec, inner_size=len(held)),
