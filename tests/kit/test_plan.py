@@ -2,6 +2,7 @@
 
 import json
 import re
+import tracemalloc
 from importlib.metadata import entry_points
 
 import pytest
@@ -9,13 +10,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ferrule.api.engine_args import EngineArgs, worker_config
-from ferrule.backend import Attention, Backend, Buckets, Graphs, Memory
+from ferrule.backend import Attention, Backend, Buckets, Graphs, Memory, attention
 from ferrule.backend.buffers import NO_DATA
 from ferrule.backend.formats.weight import empty_weight
 from ferrule.backend.memory import Tally
-from ferrule.cli.bench.shapes import SHAPES
+from ferrule.cli.bench.shapes import ALL_SHAPES, SHAPES
 from ferrule.conformance.tiny_models import LLAMA
 from ferrule.worker.memory_plan import _QuickTally
+from ferrule.worker.planning import _SizedAttention
 from ferrule.worker.worker import Worker
 from tests.support.hub import SMOL, model_folder
 from tests.support.tiny_models import save_quick_llama
@@ -220,6 +222,51 @@ def test_a_backend_without_images_is_planned_for_the_language_model(ferrule, tmp
         status, out, error = ferrule(command, *words)
         assert status == 0, error
         assert out == ferrule(command, *words, "--language-model-only")[1]
+
+
+def windowed(folder):
+    """Gemma 4, with a layer of each kind."""
+    layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    return config_only(folder, ALL_SHAPES["gemma-4-26b-a4b"] | layers | {"num_experts": 8})
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_host_holds_no_block_tables(ferrule, tmp_path, device):
+    """Those of the largest step would take 128 MiB."""
+    words = "plan", windowed(tmp_path), f"--device={device}", "--device-memory=80GiB"
+    words += "--enforce-eager", "--max-num-seqs=1024"
+    assert ferrule(*words, "--max-model-len=64")[0] == 0  # so that imports do not count
+    tracemalloc.start()
+    try:
+        status, out, _ = ferrule(*words)
+        peak_bytes = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (status, "contexts of 262,144 tokens" in out) == (0, True)
+    assert peak_bytes < 16 * 2**20
+
+
+def test_the_processors_attention_copies_no_context(ferrule, tmp_path):
+    words = windowed(tmp_path), "--device=cpu", "--device-memory=8GiB", *SMALL[1:]
+    assert re.search(r"Largest step +\d+\.\d MiB", ferrule("plan", *words)[1])
+
+
+def test_most_runs_of_the_default_attention_are_skipped_for_the_same_plan(
+    ferrule, tmp_path, monkeypatch
+):
+    def plan():
+        calls.clear()
+        buckets = {"decode_buckets": [1], "token_buckets": [512], "context_buckets": [262_144]}
+        words = "--device=xla", "--device-memory=80GiB", f"--backend-options={json.dumps(buckets)}"
+        return ferrule("plan", windowed(tmp_path), *words)[1], len(calls)
+
+    calls, real = [], attention._attend_tiles
+    monkeypatch.setattr(attention, "_attend_tiles", lambda *args: calls.append(1) or real(*args))
+    quick, num_quick = plan()
+    monkeypatch.delattr(_SizedAttention, "_for_each")
+    whole, num_whole = plan()
+    assert quick == whole
+    assert num_quick == 2 * (1 + 3) < num_whole / 10
 
 
 def test_shapes_that_repeat_are_worked_out_once_and_counted_alike():

@@ -77,6 +77,18 @@ def add_latent_attention(
     program.multiply_heads(value_up, mixed, b.target(output))
 
 
+def native_plan(layout: Layout) -> Plan:
+    bucket, num_groups, starts = layout.bucket, len(layout.slots), layout.query_starts
+    return {
+        "query_starts": padded(starts, bucket.num_seqs + 1, fill=starts[-1]),
+        "seq_lens": padded(layout.seq_lens, bucket.num_seqs),
+        "slots": padded(layout.slots, num_groups, bucket.num_tokens),
+        "block_tables": padded(
+            layout.block_tables, num_groups, bucket.num_seqs, bucket.max_seq_blocks
+        ),
+    }
+
+
 class CpuAttention(Attention):
     overlays_caches = True
 
@@ -103,15 +115,7 @@ class CpuAttention(Attention):
         ]
 
     def plan(self, layout: Layout) -> Plan:
-        bucket, num_groups, starts = layout.bucket, len(layout.slots), layout.query_starts
-        return {
-            "query_starts": padded(starts, bucket.num_seqs + 1, fill=starts[-1]),
-            "seq_lens": padded(layout.seq_lens, bucket.num_seqs),
-            "slots": padded(layout.slots, num_groups, bucket.num_tokens),
-            "block_tables": padded(
-                layout.block_tables, num_groups, bucket.num_seqs, bucket.max_seq_blocks
-            ),
-        }
+        return native_plan(layout)
 
     def native_layout(self, batch: Batch) -> _native.Layout:
         if batch.caches is not self._tensors:

@@ -7,18 +7,21 @@ from torch import Tensor, nn
 
 from ferrule.backend import (
     Attention,
+    AttentionSpec,
     Batch,
     CausalConv,
     GatedDelta,
     Graph,
+    Layout,
     Node,
     Options,
+    Plan,
     Sampler,
     Setup,
     SSMScan,
 )
 
-from .attention import CpuAttention
+from .attention import CpuAttention, native_plan
 from .backend import CpuBackend
 from .rules import select_kernels
 
@@ -31,12 +34,31 @@ class PlannedBackend(CpuBackend):
         return _PlannedGraph(module) if isinstance(module, Graph) else module
 
     def attention(self, setup: Setup) -> Attention:
-        attention = Attention(setup)
-        attention.overlays_caches = CpuAttention.overlays_caches
-        return attention
+        return _PlannedAttention(setup)
 
     def sampler(self, setup: Setup) -> Sampler:
         return Sampler(setup)
+
+
+class _PlannedAttention(Attention):
+    """The kernel reads the cache in place, where the default would gather whole contexts."""
+
+    overlays_caches = CpuAttention.overlays_caches
+
+    def plan(self, layout: Layout) -> Plan:
+        return native_plan(layout)
+
+    def attend_with_sinks(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Tensor,
+        spec: AttentionSpec,
+        batch: Batch,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        return _output(spec.num_heads * (spec.cache.latent_dim or spec.head_dim), query)
 
 
 class _PlannedGraph(Graph):

@@ -82,7 +82,7 @@ class Planner:
             "narrow": padded(narrow, bucket.num_seqs + self.spare_tasks, 6),
             "wide": padded(np.concatenate([narrow[:0], *wide]), self.max_wide_tasks(bucket), 6),
             # The groups alternate, so that an entry's place does not depend on the table's size.
-            "tables": layout.block_tables.transpose(1, 2, 0).ravel(),
+            "tables": layout.block_tables.transpose(1, 2, 0).reshape(-1),
         }
 
     def _max_prefix_tasks(self, bucket: Shape) -> int:

@@ -1,7 +1,7 @@
 """Paged attention: the interface, and a default whose shapes depend on the bucket alone."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -67,7 +67,8 @@ class Attention:
         last_tokens = layout.query_starts[seqs[firsts] + 1] - 1
         tile_tokens = np.minimum(firsts[:, None] + np.arange(tile_len), last_tokens[:, None])
 
-        num_groups, tables = len(layout.slots), layout.block_tables[:, seqs[firsts]]
+        width = -(-layout.seq_lens.max(initial=0) // layout.block_size)
+        num_groups, tables = len(layout.slots), layout.block_tables[:, seqs[firsts], :width]
         return {
             "slots": padded(layout.slots, num_groups, bucket.num_tokens, fill=SPARE_BLOCK),
             "token_lanes": padded(tiles * tile_len + lanes, bucket.num_tokens),
@@ -115,8 +116,9 @@ class Attention:
         tile_tokens, tile_blocks = plan["tile_tokens"], plan["tile_blocks"][spec.group]
         at_once = max(1, _MAX_GATHERED_TOKENS // (tile_blocks.shape[1] * self.setup.block_size))
         horizons = batch.horizons if spec.cache.sees_ahead else None
-        tiles = [
-            _attend_tiles(
+
+        def attend(tokens: Tensor, block_ids: Tensor) -> Tensor:
+            return _attend_tiles(
                 spec,
                 take_rows(query, tokens),
                 take_rows(batch.positions, tokens),
@@ -124,11 +126,16 @@ class Attention:
                 take_rows(blocks, block_ids).flatten(1, 2),
                 sinks,
             )
-            for tokens, block_ids in zip(
-                tile_tokens.split(at_once), tile_blocks.split(at_once), strict=True
-            )
-        ]
+
+        runs = zip(tile_tokens.split(at_once), tile_blocks.split(at_once), strict=True)
+        tiles = self._for_each(attend, list(runs))
         return torch.cat(tiles).flatten(0, 1).index_select(0, plan["token_lanes"])
+
+    def _for_each(
+        self, attend: Callable[..., Tensor], runs: Sequence[Sequence[Tensor]]
+    ) -> list[Tensor]:
+        """All runs of tiles but the last have one shape."""
+        return [attend(*run) for run in runs]
 
 
 def _attend_tiles(

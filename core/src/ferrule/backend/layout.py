@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from .shapes import Shape
@@ -101,7 +102,9 @@ def idle_layout(bucket: Shape, block_size: int, num_groups: int) -> Layout:
     longest = min(bucket.max_query_len, max_blocks * block_size)
     extra = bucket.num_tokens - num_seqs - (longest - 1) * np.arange(num_seqs, dtype=np.int32)
     query_lens = 1 + extra.clip(0, longest - 1)
-    tables = np.full((num_groups, num_seqs, bucket.max_seq_blocks), SPARE_BLOCK, np.int32)
+    # All entries are the same one, as the tables of the longest contexts would take gigabytes.
+    spare = np.array(SPARE_BLOCK, np.int32)
+    tables = as_strided(spare, (num_groups, num_seqs, bucket.max_seq_blocks), (0, 0, 0))
     return chunk_layout(bucket, block_size, 0 * query_lens, query_lens, tables)
 
 
@@ -122,6 +125,6 @@ def padded(array: NDArray[np.integer], *shape: int, fill: int = 0) -> Ints:
     """`array` as int32, in the leading corner of an array of `shape`."""
     if array.shape == shape:
         return array.astype(np.int32, copy=False)
-    result = np.full(shape, fill, np.int32)
+    result = np.full(shape, fill, np.int32) if fill else np.zeros(shape, np.int32)  # it is lazy
     result[tuple(map(slice, array.shape))] = array
     return result

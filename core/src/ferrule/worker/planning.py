@@ -75,7 +75,8 @@ class Planner(Backend):
 
     def attention(self, setup: Setup) -> Attention:
         own = self._backend.attention(setup)
-        return own if self._computer is self._backend else _SizedAttention(own)
+        has_own_plan = self._computer is self._backend and type(own) is not Attention
+        return own if has_own_plan else _SizedAttention(own)
 
     def graphs(self, setup: Setup) -> Graphs:
         return self._backend.graphs(setup)
@@ -128,12 +129,24 @@ def _create(record: BackendRecord, options: Options, memory_bytes: int) -> Backe
 
 
 class _SizedAttention(Attention):
+    """The default attention, with the real one's cache sizes."""
+
     def __init__(self, real: Attention) -> None:
         super().__init__(real.setup)
         self._real, self.overlays_caches = real, real.overlays_caches
 
     def bytes_per_block(self, spec: CacheSpec) -> int:
         return self._real.bytes_per_block(spec)
+
+    def _for_each(
+        self, attend: Callable[..., Tensor], runs: Sequence[Sequence[Tensor]]
+    ) -> list[Tensor]:
+        """A long context has hundreds of runs, and memory peaks in one of the last two."""
+        if len(runs) <= 3:
+            return super()._for_each(attend, runs)
+        first = attend(*runs[0])
+        skipped = [torch.empty_like(first) for _ in runs[1:-2]]
+        return [first, *skipped, *super()._for_each(attend, runs[-2:])]
 
 
 class _NoTransfers(Transfers):

@@ -14,6 +14,8 @@ def repeat_first_seen(layout: Layout, groups: Sequence[CacheSpec]) -> Layout:
     A kernel that reads them and masks their scores then meets only numbers, as it always did.
     """
     past, size = layout.seq_lens - layout.query_lens, layout.block_size
+    if not past.any():
+        return layout
     tables = layout.block_tables.copy()
     for table, spec in zip(tables, groups, strict=True):
         if spec.window:
