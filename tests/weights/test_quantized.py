@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 from dataclasses import replace
 from functools import cache
 
@@ -16,7 +17,10 @@ from safetensors.torch import load_file, save_file
 from ferrule.backend import BLOCK_FORMATS, WEIGHT_FORMATS, Backend, Memory
 from ferrule.conformance.seeded_checkpoint import random_blocks
 from ferrule.conformance.tiny_models import GPT_NEOX, QWEN2
+from ferrule.models.config import ModelConfig
+from ferrule.models.zoo import find_family
 from ferrule.weights.quantized.methods import find_scheme
+from ferrule.worker.planning import Planner
 from tests.support.ranks import assert_same, job, run_alone, run_split
 from tests.support.tiny_models import save_random_model, save_tiny
 from tests.weights.loading import EXACT, WeightOnly, formats_of, loaded, scores, values_of
@@ -82,7 +86,45 @@ def test_weights_stay_packed_and_exact(saved, name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_random_weights_take_the_checkpoints_formats(saved, name):
     stored, _ = saved(name)
-    assert formats_of(loaded(stored, load_format="dummy")) == set(FORMATS[name].loads_as.split())
+    graph = loaded(stored, load_format="dummy")
+    assert formats_of(graph) == set(FORMATS[name].loads_as.split())
+    assert graph.nodes[-1].op.weight.format == "dense"
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "format"),
+    [
+        ("gptq", {"lm_head": True}, "int4_g128"),
+        ("gptq", {"lm_head": True, "dynamic": {"+:lm_head": {"bits": 8}}}, "int8_g128"),
+        ("gptq", {"lm_head": True, "dynamic": {"-:lm_head": {}}}, "dense"),
+        ("awq", {"lm_head": True}, "int4_g128"),
+        ("w4a16", {"ignore": []}, "int4_g128"),
+        ("compressed-fp8-by-row", {"ignore": []}, "fp8_g128"),
+        ("modelopt-nvfp4", {"exclude_modules": []}, "fp4_g16"),
+        ("modelopt-nvfp4", {"exclude_modules": ["lm_head"]}, "dense"),
+    ],
+    ids=str,
+)
+def test_a_plan_counts_the_head_as_it_loads(tmp_path, name, fields, format):
+    dense = save_random_model(tmp_path / "dense", "llama", intermediate_size=128, vocab_size=256)
+    written = FORMATS[name]._replace(config=FORMATS[name].config | fields)
+    stored, _ = save_quantized(dense, tmp_path, written, head=format != "dense")
+    config = job(stored)
+    model = ModelConfig.load(config.source, {})
+    with closing(Planner(config, find_family(model), 2**30)) as planner:
+        planned = planner.load().graph
+    real = loaded(stored)
+    assert real.nodes[-1].op.weight.format == format
+    for end in (0, -1):  # the embedding and the head
+        assert planned.nodes[end].work == real.nodes[end].work
+
+
+def test_a_tied_head_is_planned_with_its_dense_embedding(tmp_path):
+    dense = save_random_model(tmp_path / "dense", "llama", tie_word_embeddings=True)
+    fields = {"quantization_config": FORMATS["w4a16"].config | {"ignore": []}}
+    table, *_, head = loaded(dense, load_format="dummy", hf_overrides=fields).nodes
+    assert head.op.weight is table.op.weight
+    assert head.op.weight.format == "dense"
 
 
 @pytest.mark.parametrize(

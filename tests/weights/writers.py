@@ -136,7 +136,8 @@ def compressed(kind, bits, strategy, inputs=None, **fields):
     weights = {"type": kind, "num_bits": bits, "strategy": strategy, "symmetric": True} | fields
     inputs = inputs and {"type": inputs, "num_bits": 8}
     group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
-    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
+    groups = {"group_0": group}
+    return {"quant_method": "compressed-tensors", "config_groups": groups, "ignore": ["lm_head"]}
 
 
 def _gptq(loads_as, **fields):
@@ -185,12 +186,13 @@ FORMATS = {
 }
 
 
-def save_quantized(dense, folder, format):
+def save_quantized(dense, folder, format, *, head=False):
     """Returns the folders of the checkpoint, and of the dense one that it stands for."""
     stored, meant = {}, {}
     for key, tensor in load_file(dense / "model.safetensors").items():
         name = key.removesuffix(".weight")
         is_wanted = tensor.ndim == 2 and ".layers." in name and not name.endswith(".gate")
+        is_wanted |= head and name in ("lm_head", "embed_out")
         if is_wanted and (made := format.write(format.config, name, tensor.float())):
             stored |= {f"{name}.{part}": x.contiguous() for part, x in made[0].items()}
             meant[key] = made[1].contiguous()

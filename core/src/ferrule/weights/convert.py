@@ -50,9 +50,11 @@ class Converter:
 
     def vocabulary_format(self, matrix: Matrix, *, may_reorder: bool = False) -> str:
         """The embedding and the head lose the most to rounding, so they keep 8 bits or more."""
-        exact = [name for name in _exact_formats(matrix, may_reorder) if name != "fp8"]
+        exact = _exact_formats(matrix, may_reorder)
         is_rounded = matrix.format != "dense" or self._setup.options.quantization in BLOCK_FORMATS
-        return self._first(matrix, *exact, *["q8_0"] * is_rounded)
+        if coding := self.imitated and self.imitated.expected_vocabulary_coding(matrix.name):
+            exact, is_rounded = coding.formats(range(matrix.width)), True
+        return self._first(matrix, *(x for x in exact if x != "fp8"), *["q8_0"] * is_rounded)
 
     def experts_format(self, matrices: Sequence[Matrix]) -> str:
         first, *others = formats = set(map(self.layer_format, matrices))

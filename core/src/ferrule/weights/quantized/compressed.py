@@ -28,6 +28,7 @@ class CompressedTensors(Scheme):
         *("weight", "weight_packed", "weight_scale", "weight_zero_point"),
         *("weight_global_scale", "weight_g_idx", "weight_shape"),
     )
+    reaches_head = True
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         if config.get("transform_config"):

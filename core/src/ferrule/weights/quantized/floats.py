@@ -67,8 +67,10 @@ class ModelOpt(Scheme):
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         config = section(config, "quantization") or config
-        self.ignored = patterns(config, "ignore", "exclude_modules")
-        layers = section(config, "quantized_layers")
+        keys, layers = ("ignore", "exclude_modules"), section(config, "quantized_layers")
+        self.ignored = patterns(config, *keys)
+        # A config with no list of layers does not say, and ModelOpt's recipes spare the head.
+        self.reaches_head = bool(layers) or any(config.get(key) is not None for key in keys)
         self._layers = {name: self._named(section(layers, name)) for name in layers}
         self._default = BY_ROW if self._layers else self._named(config)
 

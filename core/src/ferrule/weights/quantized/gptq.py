@@ -41,6 +41,7 @@ class GPTQ(Scheme):
             for key in dynamic
         ]
         self.ignored = patterns(config, "modules_to_not_convert")
+        self.reaches_head = bool(config.get("lm_head"))
 
     def coding(self, name: str) -> Coding:
         return self._overridden(name) or self._default
@@ -86,6 +87,7 @@ class AWQ(Scheme):
         setting({"version": str(layout).lower()}, "version", ["gemm"])
         self._coding = _coding(config, [4])
         self.ignored = patterns(config, "modules_to_not_convert")
+        self.reaches_head = bool(config.get("lm_head"))
 
     def coding(self, name: str) -> Coding:
         return self._coding

@@ -13,6 +13,7 @@ from .matrix import ALL, Coding, Field, QuantizedMatrix
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
+_HEADS = "lm_head", "embed_out"
 _WRAPPING = re.compile(r"^((model|language_model|backbone)\.)*")
 _WRAPPINGS = (
     *("model.", "model.language_model.", "language_model.model."),
@@ -87,6 +88,8 @@ class Scheme(ABC):
     """The tensors that a layer may have."""
     ignored: Iterable[str] = ()
     """The modules that the config says were left alone."""
+    reaches_head = False
+    """Whether the head is quantised as any layer is, unless the config leaves it alone by name."""
 
     @abstractmethod
     def coding(self, name: str) -> Coding:
@@ -99,6 +102,11 @@ class Scheme(ABC):
         """By the config alone, for a plan or for random weights."""
         is_ignored = any(x.match(each) for each in spellings(name) for x in self._ignored)
         return None if is_ignored else self.coding(name)
+
+    def expected_vocabulary_coding(self, name: str) -> Coding | None:
+        """The same for the head or an embedding, which a tied head shares."""
+        is_head = name.rpartition(".")[2] in _HEADS
+        return self.expected_coding(name) if is_head and self.reaches_head else None
 
     @cached_property
     def _ignored(self) -> list[re.Pattern[str]]:
