@@ -48,6 +48,21 @@ def test_deepseek_v3_gets_the_groups_that_older_files_leave_out(config_of, given
     assert (config["n_group"], config["topk_group"]) == groups
 
 
+@pytest.mark.parametrize("listed", [[0, 0, 16], [0, 48, 16]], ids=["as converted", "in full"])
+def test_a_nemotron_with_dense_layers_beside_its_experts(config_of, listed):
+    settings = {key.removeprefix("llama."): x for key, x in METADATA.items() if "llama." in key}
+    settings |= {"block_count": 3, "feed_forward_length": listed}
+    settings |= {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 16}
+    settings |= {"expert_shared_feed_forward_length": 24}
+    metadata = {f"nemotron_h_moe.{key}": value for key, value in settings.items()}
+    heights = {"token_embd": 64, "blk.0.attn_output": 32, "blk.1.ffn_up": 48}
+    heights |= {"blk.2.ffn_gate_inp": 4, "blk.2.ffn_up_shexp": 24}
+    tensors = {f"{name}.weight": np.ones((n, 32), np.float32) for name, n in heights.items()}
+    config = config_of(metadata | {"general.architecture": "nemotron_h_moe"}, tensors)
+    assert config["layer_types"] == ["full_attention", "mlp", "moe"]
+    assert (config["intermediate_size"], config["moe_intermediate_size"]) == (48, 16)
+
+
 def test_metadata_that_changes_nothing_is_accepted(config_of):
     harmless = {
         "general.quantized_by": "someone",

@@ -56,6 +56,10 @@ MODELS = {
     ),
     "nemotron_h": ("nemotron_h", {"hybrid_override_pattern": "M-*-M", "layer_norm_epsilon": 0.01}),
     "nemotron_h_moe": ("nemotron_h", _MIXTURE),
+    "nemotron_h_moe with dense layers": (
+        "nemotron_h",
+        _MIXTURE | {"hybrid_override_pattern": "M-*EM"},
+    ),
     "nemotron_h_moe with latents": ("nemotron_h", _MIXTURE | {"moe_latent_size": 64}),
     "deepseek2": ("deepseek_v3", {"scoring_func": "sigmoid"}),
     "deepseek2 with whole queries": ("deepseek_v3", {"q_lora_rank": None, "norm_topk_prob": False}),

@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType
 from .architectures import ROPE_DIVISORS, ROPE_LONG, ROPE_SHORT, drafting_layers, find_architecture
 from .deepseek import deepseek_fields
 from .gemma4 import gemma4_fields
-from .hybrids import HYBRID_FIELDS
+from .hybrids import HYBRID_FIELDS, nemotron_mlp_size
 from .mixtures import MIXTURE_FIELDS
 from .reader import Array, GGUFFile
 from .settings import Fields, Settings, expert_fields
@@ -54,6 +54,10 @@ def model_config(file: GGUFFile) -> Fields:
     if architecture.model_type == "nemotron_h" and settings.peek("attention.layer_norm_epsilon"):
         settings.ignore(eps_key)
         eps_key = "attention.layer_norm_epsilon"
+    if architecture.model_type == "nemotron_h":
+        mlp_size = nemotron_mlp_size(settings)
+    else:
+        mlp_size = size("feed_forward_length", 1 if is_hybrid else None)
     hidden_size, num_heads = map(settings.size, ("embedding_length", "attention.head_count"))
     head_dim = settings.size("attention.key_length", hidden_size // num_heads)
     is_latent = settings.holds("attn_kv_a_mqa")
@@ -64,7 +68,7 @@ def model_config(file: GGUFFile) -> Fields:
         "dtype": _dtype(file),
         "vocab_size": embedding.shape[0],
         "hidden_size": hidden_size,
-        "intermediate_size": size("feed_forward_length", 1 if is_hybrid else None),
+        "intermediate_size": mlp_size,
         "num_hidden_layers": num_layers,
         "num_attention_heads": num_heads,
         "num_key_value_heads": size("attention.head_count_kv", num_heads),

@@ -81,6 +81,13 @@ def _granite(settings: Settings, fields: Fields) -> Fields:
     }
 
 
+def nemotron_mlp_size(settings: Settings) -> int:
+    """By the tensors: in a file that has experts too, the setting lists only their size."""
+    settings.ignore("feed_forward_length")
+    ups = (x for name, x in settings.file.tensors.items() if name.endswith(".ffn_up.weight"))
+    return next((up.shape[0] for up in ups), 1)
+
+
 def _nemotron(settings: Settings, fields: Fields) -> Fields:
     num_heads, width, num_groups, state_size, kernel_size = _mamba(settings)
     kinds = _ATTENDS | {"ssm_in": "mamba", "ffn_gate_inp": "moe"}
