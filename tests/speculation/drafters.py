@@ -124,7 +124,11 @@ class MTPReference:
 
     def forward(self, token_ids, hidden):
         positions = torch.arange(token_ids.shape[1])[None]
-        hidden = self._mtp.forward_layer(0, hidden, positions, None, input_ids=token_ids)
+        mtp, rotary = self._mtp, self._target.model.rotary_emb
+        rows = mtp.embed_tokens(token_ids)
+        (mask,) = mtp.create_masks_for_mtp_layer(0, rows, None, positions).values()
+        axes = positions.expand(3, 1, -1) if hasattr(rotary, "mrope_section") else positions
+        hidden = mtp.layers[0](rows, hidden, rotary(rows, axes), mask, positions, None)
         return hidden, self._target.lm_head(hidden[0, -1])
 
 

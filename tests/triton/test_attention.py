@@ -99,6 +99,27 @@ def test_a_shared_prefix_is_read_once(backend, window):
         assert plan["wide"][:, 1].max() >= 17
 
 
+@pytest.mark.parametrize(
+    ("layer", "dtype"),
+    [
+        (spec(3, 1, 32, has_sinks=True), "float32"),
+        pytest.param(spec(6, 1, 32, window=40), "float32", marks=pytest.mark.slow),
+        pytest.param(spec(32, 8, 128), "bfloat16", marks=pytest.mark.gpu),
+        pytest.param(spec(14, 2, 64, window=150), "float16", marks=pytest.mark.gpu),
+    ],
+)
+def test_a_few_samples_read_their_prompt_together(backend, monkeypatch, layer, dtype):
+    for module in ("plan", "attention"):
+        monkeypatch.setattr(f"ferrule_cuda._gpu.{module}.CROWD", 4)
+    rig = AttentionRig(backend, [layer], dtype=dtype)
+    fill_with_nan(rig)
+    plans, first, loner = recording(rig), rig.context(17 * rig.block_size), rig.context(8)
+    rig.step([(first, len(first))], verify=False)
+    forks = [rig.context(len(first) + 3, prefix=first, num_shared_blocks=17) for _ in range(7)]
+    rig.step([(loner, 1), *((fork, 1) for fork in forks)])
+    assert set(plans[-1]["pods"][:, 1]) - {0} == {4, 3}
+
+
 def test_blocks_that_a_window_has_left_are_never_read(backend):
     rig = AttentionRig(backend, [spec(2, 1, 32, window=19)])
     fill_with_nan(rig)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from ferrule.backend import Layout, Shape
+from ferrule.backend.layout import chunk_layout
 from ferrule_cuda._gpu.plan import Planner
 
 BLOCK_SIZE = 16
@@ -12,14 +13,17 @@ BLOCK_SIZE = 16
 def random_layout(random):
     num_seqs = random.choice([1, 3, 20, 70, 300])
     query_lens = np.where(random.random(num_seqs) < 0.03, random.integers(1, 400, num_seqs), 1)
-    families = random.integers(random.choice([1, 3, 12, 200]), size=num_seqs)
-    num_shared = random.integers(0, 70, families.max() + 1)[families]
+    families = random.integers(random.choice([1, 3, 12, 50, 200]), size=num_seqs)
+    families = np.sort(families) if random.integers(2) else families
+    num_shared = random.integers(random.choice([0, 12]), 70, families.max() + 1)[families]
     pasts = num_shared * BLOCK_SIZE + random.integers(random.choice([1, 40, 900]), size=num_seqs)
     seq_lens = (pasts + query_lens).astype(np.int32)
     width = -(-seq_lens.max() // BLOCK_SIZE)
     own = np.arange(num_seqs * width).reshape(num_seqs, width)
     shared = own.size + families[:, None] * width + np.arange(width)
     tables = 1 + np.where(np.arange(width) < num_shared[:, None], shared, own)
+    system_prompt = slice(min(random.choice([0, 3, 12]), num_shared.min()))
+    tables[:, system_prompt] = tables[0, system_prompt]
     positions = np.concatenate([np.arange(*ends) for ends in zip(pasts, seq_lens, strict=True)])
     spare = random.integers(2) * 9
     return Layout(
@@ -36,11 +40,12 @@ def random_layout(random):
 @pytest.mark.parametrize("spare_tasks", [0, 5, 130])
 def test_tasks_cover_every_context_once(spare_tasks):
     random, planner = np.random.default_rng(spare_tasks), Planner(spare_tasks=spare_tasks)
-    for _ in range(60):
+    for _ in range(100):
         layout = random_layout(random)
         plan, seqs = planner.plan(layout), np.arange(len(layout.seq_lens)).repeat(layout.query_lens)
         ranges = [[] for _ in seqs]
-        for first, num_lanes, table, start, stop, part in (*plan["wide"], *plan["narrow"]):
+        tasks = np.concatenate([plan[kind] for kind in ("wide", "pods", "narrow")])
+        for first, num_lanes, table, start, stop, part in tasks:
             for lane in range(first, first + num_lanes):
                 token, position, first_part = plan["lanes"][lane]
                 end = min(stop, position + 1)
@@ -58,3 +63,18 @@ def test_tasks_cover_every_context_once(spare_tasks):
             starts, ends, parts, counts = zip(*sorted(pieces), strict=True)
             assert (*starts, position + 1) == (0, *ends)
             assert parts == (tuple(range(counts[0])) or (-1,))
+
+
+def test_the_samples_of_a_prompt_read_it_together():
+    prompts, num_seqs, width = np.arange(30).repeat(6), 180, 12
+    own = 1 + np.arange(num_seqs * width).reshape(num_seqs, width)
+    tables = np.where(np.arange(width) < 10, own[prompts], own)[None].astype(np.int32)
+    starts = np.full(num_seqs, 11 * BLOCK_SIZE, np.int32)
+    layout = chunk_layout(
+        Shape(256, 256, 1, width, own.size), BLOCK_SIZE, starts, starts + 1, tables
+    )
+    plan = Planner(spare_tasks=5).plan(layout)
+    pods, narrow = plan["pods"][:60], plan["narrow"][:num_seqs]
+    assert pods[:, 1].tolist() == [4, 2] * 30
+    assert (pods[:, 3:5] == (0, 10 * BLOCK_SIZE)).all()
+    assert (narrow[:, 3] == 10 * BLOCK_SIZE).all()

@@ -13,7 +13,7 @@ from .kernels.attention import Outputs, attend, merge
 from .kernels.fp8 import FP8
 from .kernels.latent import store_latent
 from .kernels.rotary import RotaryArgs, rotate_and_store
-from .plan import WIDE_LANES, Planner
+from .plan import CROWD, POD_LANES, WIDE_LANES, Planner
 
 _MAX_HEAD_DIM = 512
 
@@ -119,7 +119,7 @@ class PagedAttention(Attention):
             query.new_empty(heads, dtype=torch.float32),
         )
         narrow, wide = self._tiles[spec.group]
-        if bucket.num_seqs > tiles.CROWD:
+        if bucket.num_seqs > CROWD:
             narrow = self._crowd_tiles[spec.group] or narrow
         if spec.cache.latent_dim:  # all of a decode's heads read the one latent
             narrow = narrow if spec.num_heads <= narrow.rows else wide
@@ -130,15 +130,13 @@ class PagedAttention(Attention):
         if len(plan["wide"]):
             kernel = attend
             tile = self._gluon_tiles[spec.group]
-            if (
-                tile
-                and bucket.num_tokens > tiles.CROWD
-                and cache.stride(0) == cache.shape[1:].numel()
-            ):
+            if tile and bucket.num_tokens > CROWD and cache.stride(0) == cache.shape[1:].numel():
                 from .kernels.wide_attention import attend_wide
 
                 kernel, wide = attend_wide, tile
             kernel(launch, wide, plan["wide"], min(bucket.num_tokens, WIDE_LANES), *common)
+        if len(plan["pods"]):
+            attend(launch, narrow, plan["pods"], POD_LANES, *common)
         attend(launch, narrow, plan["narrow"], 1, *common)
         if self._planner.spare_tasks:
             merge(launch, outputs, plan["lanes"], bucket.num_seqs)

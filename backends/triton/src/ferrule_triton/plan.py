@@ -6,7 +6,9 @@ table: (first lane, lanes, table, first key, end key, part). A lane whose contex
 several tasks gets a part from each, and they are merged afterwards; part -1 is the whole answer.
 
 *Narrow* tasks have one lane, and are bound by memory. *Wide* tasks have many, and are bound by
-arithmetic: a piece of a prompt, or decodes against the prefix that they share.
+arithmetic: a piece of a prompt, or decodes against the prefix that they share. *Pods* are a few
+neighbouring decodes against what only they share, such as the samples of one prompt. They fill the
+rows that a narrow task's tile leaves empty.
 """
 
 from dataclasses import dataclass
@@ -19,7 +21,9 @@ from ferrule.backend import SPARE_BLOCK, Layout, Plan, Shape, padded
 
 from .chip import cdiv
 
-WIDE_LANES = 128
+CROWD = 128
+"""With more decodes than this, attention has programs enough for each to be small."""
+WIDE_LANES, POD_LANES = 128, 4
 _WHOLE = -1
 _PART_UNIT = 128  # keys; a multiple of every block size
 
@@ -30,6 +34,7 @@ _MIN_SHARED_KEYS = 128
 _BUSY_LANES = 512
 
 Array = NDArray[Any]
+_NO_TASKS = np.empty((0, 6), np.int32)
 
 
 class _Prefix(NamedTuple):
@@ -48,7 +53,8 @@ class Planner:
         return for_prompts + self._max_prefix_tasks(bucket)
 
     def max_parts(self, bucket: Shape) -> int:
-        return bucket.num_seqs + self.spare_tasks + max(bucket.num_seqs, _BUSY_LANES)
+        shared = max(bucket.num_seqs, _BUSY_LANES) + POD_LANES * self._max_pod_tasks(bucket)
+        return bucket.num_seqs + self.spare_tasks + shared
 
     def plan(self, layout: Layout) -> Plan:
         bucket, query_lens, seq_lens = layout.bucket, layout.query_lens, layout.seq_lens
@@ -61,6 +67,7 @@ class Planner:
         chunks = np.flatnonzero(query_lens > 1)
 
         wide, num_shared_keys, num_shared_parts = self._share(prefixes, len(decodes), layout)
+        pods = self._gather_pods(decodes, num_shared_keys, num_shared_parts, layout)
         owners, ordinals, starts, stops, num_own = self._cut(num_shared_keys, seq_lens[decodes])
         num_parts = num_shared_parts + num_own
         num_parts[num_parts == 1] = 0
@@ -80,7 +87,8 @@ class Planner:
             "slots": padded(layout.slots, num_groups, bucket.num_tokens, fill=SPARE_BLOCK),
             "lanes": lanes,
             "narrow": padded(narrow, bucket.num_seqs + self.spare_tasks, 6),
-            "wide": padded(np.concatenate([narrow[:0], *wide]), self.max_wide_tasks(bucket), 6),
+            "pods": padded(pods, self._max_pod_tasks(bucket), 6),
+            "wide": padded(np.concatenate([_NO_TASKS, *wide]), self.max_wide_tasks(bucket), 6),
             # The groups alternate, so that an entry's place does not depend on the table's size.
             "tables": layout.block_tables.transpose(1, 2, 0).reshape(-1),
         }
@@ -88,6 +96,10 @@ class Planner:
     def _max_prefix_tasks(self, bucket: Shape) -> int:
         may_share = self.spare_tasks and bucket.num_seqs >= _MIN_SHARERS
         return 4 + bucket.num_seqs // 32 if may_share else 0
+
+    def _max_pod_tasks(self, bucket: Shape) -> int:
+        has_pods = self.spare_tasks and bucket.num_seqs > CROWD
+        return bucket.num_seqs // POD_LANES + self.spare_tasks if has_pods else 0
 
     def _prefixes(self, layout: Layout) -> list[_Prefix]:
         """Those that save the most reading, as far as the bucket has tasks for them."""
@@ -133,6 +145,33 @@ class Planner:
             lane = end
         return tasks, num_keys, num_parts
 
+    def _gather_pods(
+        self, decodes: Array, num_keys: Array, num_parts: Array, layout: Layout
+    ) -> Array:
+        """Their tasks. The keys and the parts that they cover are added to each decode's."""
+        room = self._max_pod_tasks(layout.bucket) - self.spare_tasks
+        if room <= 0 or len(layout.block_tables) > 1:
+            return _NO_TASKS
+        in_common = _keys_in_common(decodes, num_keys + _MIN_SHARED_KEYS, layout)
+        in_common[1:] *= (np.diff(num_keys) == 0) & (np.diff(num_parts) == 0)
+        if not in_common.any():
+            return _NO_TASKS
+        lanes = np.arange(len(decodes))
+        is_first = (lanes - np.maximum.accumulate(lanes * (in_common == 0))) % POD_LANES == 0
+        firsts = np.flatnonzero(is_first)
+        sizes = np.diff(firsts, append=len(lanes))
+        ends = np.minimum.reduceat(np.where(is_first, in_common.max(), in_common), firsts)
+        firsts, sizes, ends = (x[sizes > 1][:room] for x in (firsts, sizes, ends))
+
+        pods, ordinals, starts, stops, counts = self._cut(num_keys[firsts], ends)
+        heads = firsts[pods]
+        tables = decodes[heads] * layout.block_tables.shape[2]
+        tasks = _tasks(heads, sizes[pods], tables, starts, stops, num_parts[heads] + ordinals)
+        pods, places = _spread(sizes)
+        num_keys[firsts[pods] + places] = ends[pods]
+        num_parts[firsts[pods] + places] += counts[pods]
+        return tasks
+
     def _cut(self, starts: Array, stops: Array) -> tuple[Array, Array, Array, Array, Array]:
         """Cut ranges of keys into parts of about one length, so that few still fill the chip.
 
@@ -146,6 +185,18 @@ class Planner:
         firsts = start + ordinals * units // count * _PART_UNIT
         ends = np.minimum(start + (ordinals + 1) * units // count * _PART_UNIT, stops[owners])
         return owners, ordinals, firsts, ends, counts
+
+
+def _keys_in_common(decodes: Array, least: Array, layout: Layout) -> Array:
+    """Those in the past blocks that each decode shares with the one before, or 0 below `least`."""
+    table, size = layout.block_tables[0], layout.block_size
+    pasts = (layout.seq_lens[decodes] - 1) // size
+    probes = table[decodes, np.minimum(least // size - 1, pasts)]
+    lanes = 1 + np.flatnonzero(probes[1:] == probes[:-1])
+    num_blocks = (table[decodes[lanes]] != table[decodes[lanes - 1]]).argmax(1)
+    num_keys = np.zeros(len(decodes), np.int32)
+    num_keys[lanes] = size * np.minimum(num_blocks, np.minimum(pasts[lanes], pasts[lanes - 1]))
+    return num_keys * (num_keys >= least)
 
 
 def _prompt_tasks(chunks: Array, first_lane: int, layout: Layout) -> Array:

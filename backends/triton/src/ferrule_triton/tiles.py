@@ -18,9 +18,6 @@ from .packing import CODINGS, SPAN
 ROW_TILES = (16, 32, 64, 128, 256, 512)
 """A matmul's tile changes only where the number of rows passes 1, or one of these."""
 
-CROWD = 128
-"""With more decodes than this, attention has programs enough for each to be small."""
-
 PREFETCH_BYTES = 8 * 2**20
 
 _MIN_PARTIAL_DEPTH = 512

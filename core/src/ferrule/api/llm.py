@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from tqdm import tqdm
 
+from ferrule._garbage import few_full_collections
 from ferrule._locks import ForkSafe
 from ferrule.frontend.chat_messages import add_messages
 from ferrule.frontend.checked_params import CheckedParams
@@ -256,7 +257,7 @@ class LLM(PoolingMethods, TrainingMethods):
         bar = make_bar(total=total, desc="Generating", unit="sample") if use_tqdm else None
         outputs: dict[str, RequestOutput] = {}
         try:
-            with engine._all_or_nothing():
+            with engine._all_or_nothing(), few_full_collections():
                 for submission in submissions:
                     engine._submit(submission)
                 while engine.has_unfinished_requests():

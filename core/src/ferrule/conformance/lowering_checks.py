@@ -198,7 +198,7 @@ def random_check(seed: int) -> Check:
 
 def checks() -> Iterator[Check]:
     for name, decoder in _DECODERS.items():
-        yield make_check(f"lower/{name}", "lower", _decoder, decoder)
+        yield make_check(f"lower/{name}", f"lower/{name}", _decoder, decoder)
     for name in OPS:
         yield make_check(f"lower/op/{name}", "lower-op", _odd_graph, Alone(name))
     yield from map(random_check, range(_NUM_RANDOM_GRAPHS))

@@ -1,0 +1,21 @@
+"""Keeping Python's garbage collector out of the way, in a process that is the user's."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_RARELY = 1000  # collections of the middle generation: several million new objects
+
+
+@contextmanager
+def few_full_collections() -> Iterator[None]:
+    """A full one walks all of torch while the device waits, and piling up logprobs brings many."""
+    young, middle, old = gc.get_threshold()
+    if old >= _RARELY:
+        yield
+        return
+    gc.set_threshold(young, middle, _RARELY)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
