@@ -35,7 +35,7 @@ def test_an_embedder_alone_and_in_a_batch(tmp_path, model_type):
     hidden = [forward(model, text) for text in TEXTS]
     expected = [x[-1] if model_type == "qwen3" else x.mean(0) for x in hidden]
     with start(tmp_path, max_num_batched_tokens=64) as llm:
-        graph = llm.llm_engine._core._executor._runner.model.graph
+        graph = llm.llm_engine._core._executor._runner.programs._graph
         assert all(node.kernel for node in graph.nodes)
         together = rows(llm.embed(TEXTS))
         alone = np.concatenate([rows(llm.embed(text)) for text in TEXTS])

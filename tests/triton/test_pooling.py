@@ -14,7 +14,9 @@ from ferrule.worker.pooling import PoolingWorker
 from ferrule.worker.protocol import WorkerConfig
 from ferrule.worker.texts import Texts, starts_of
 from ferrule_cuda._gpu.chip import Chip
+from ferrule_rocm._gpu.graphs import CapturedGraphs
 from tests.pooling import tiny
+from tests.training.test_on_kernels import replayed  # noqa: F401
 from tests.triton.stand_ins import Driver, Recorded, Recorder, installed
 from tests.triton.test_compile import assert_compile
 
@@ -92,6 +94,26 @@ def test_the_defaults_at_a_published_width(target, tmp_path):
             places = np.arange(count) % len(expected)
             got = tiny.unit(tiny.rows(llm.embed([tiny.TEXTS[place] for place in places])))
             assert (got * expected[places]).sum(1).min() >= 0.999
+
+
+@pytest.mark.parametrize("can_capture", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_short_step_replays_a_graph(request, tmp_path, monkeypatch, caplog, can_capture):
+    model, text = tiny.save(tmp_path, "bert", num_hidden_layers=1), tiny.TEXTS[0]
+    expected = tiny.forward(model, text).mean(0)  # transformers cannot be imported on a fake GPU
+    device, replays, compile = request.getfixturevalue("replayed"), [], CapturedGraphs.compile
+
+    def counted(*args):
+        assert can_capture
+        program = compile(*args)
+        return lambda packed: replays.append(None) or program(packed)
+
+    monkeypatch.setattr(CapturedGraphs, "compile", counted)
+    sizes = {"max_model_len": 32, "max_num_batched_tokens": 32, "max_num_seqs": 3}
+    with tiny.start(tmp_path, device, dtype="float32", **sizes) as llm:
+        got = tiny.rows(llm.encode(text, tiny.RAW))
+    np.testing.assert_allclose(got, [expected], atol=1e-4, rtol=0)
+    assert len(replays) == can_capture
+    assert ("uncompiled" in caplog.text) != can_capture
 
 
 @pytest.mark.parametrize(

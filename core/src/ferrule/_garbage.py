@@ -9,7 +9,7 @@ _RARELY = 1000  # collections of the middle generation: several million new obje
 
 @contextmanager
 def few_full_collections() -> Iterator[None]:
-    """A full one walks all of torch while the device waits, and piling up logprobs brings many."""
+    """A full one walks all of torch while the device waits. Logprobs that pile up bring many."""
     young, middle, old = gc.get_threshold()
     if old >= _RARELY:
         yield

@@ -61,7 +61,7 @@ class ReplayedGraphs(EagerSteps, ABC):
 class CapturedGraphs(ReplayedGraphs):
     """The graphs of `torch.cuda`."""
 
-    retains_logits = True
+    retains_logits, needs_first_run = True, False
 
     def __init__(self, setup: Setup, launch: Launcher) -> None:
         super().__init__(setup, launch)

@@ -11,9 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ferrule.backend import (
-    Attention,
     Backend,
-    Batch,
     Graph,
     Node,
     Pool,
@@ -26,9 +24,8 @@ from ferrule.backend import (
     SplitSpec,
     Value,
 )
-from ferrule.backend.graph.lowering import lower_graph
 from ferrule.backend.ops.cacheless import PoolMode
-from ferrule.worker.pooling_programs import PoolingPrograms, is_padded
+from ferrule.worker.pooling_programs import PoolingPrograms
 
 from .check import DTYPES, Check, make_check, require
 from .target import Target, open_backend, part_setup
@@ -144,27 +141,12 @@ def _run(
 ) -> Tensor:
     inputs = {"embeddings": nodes[0].inputs[0], "batch": batch}
     graph = Graph(nodes, inputs=inputs, state={}, outputs={"pooled": nodes[-1].output})
-    transfers, starts = backend.transfers(setup), np.cumsum([0, *lens], dtype=np.int32)
+    starts = np.cumsum([0, *lens], dtype=np.int32)
     positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lens])
-    arrays = [positions, starts[:-1] + np.array(skips, np.int32), starts]
-    shape = Shape(len(x), len(lens), max(lens), 0, 0)
-    if is_padded(backend, setup):
-        rows = F.pad(x, (0, 0, 0, setup.limits.max_num_tokens - len(x)), value=torch.nan)
-        programs = PoolingPrograms(backend, setup, graph, setup.buffers.put("embeddings", rows))
-        return torch.tensor(programs.run(shape, positions, *arrays)()).double()
-    graph = lower_graph(graph, lambda part: backend.lower(part, setup))
-    places, firsts, query_starts = transfers.upload(arrays).split(list(map(len, arrays)))
-    step = Batch(
-        bucket=shape,
-        token_ids=places,
-        positions=places,
-        logit_indices=firsts,
-        embeddings=setup.buffers.put("embeddings", x),
-        plan={"query_starts": query_starts},
-        caches=(),
-        attention=Attention(setup),
-    )
-    return torch.tensor(transfers.download([graph(step)["pooled"].float()])()[0]).double()
+    arrays = positions, positions, starts[:-1] + np.array(skips, np.int32), starts
+    rows = F.pad(x, (0, 0, 0, setup.limits.max_num_tokens - len(x)), value=torch.nan)
+    programs = PoolingPrograms(backend, setup, graph, setup.buffers.put("embeddings", rows))
+    return torch.tensor(programs.run(Shape(len(x), len(lens), max(lens), 0, 0), *arrays)()).double()
 
 
 def _compare(got: Tensor, expected: Tensor, dtype: torch.dtype, where: str) -> None:

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import TypeVar
 
+from ferrule._garbage import few_full_collections
 from ferrule.api.engine_args import (
     EngineArgs,
     has_draft_model,
@@ -43,7 +44,8 @@ def logged(args: EngineArgs) -> Iterator[None]:
     began = time.perf_counter()
     show_logs()
     logger.info("Starting an engine for %r", args.model)
-    yield
+    with few_full_collections():
+        yield
     logger.info("The engine started in %.1f s", time.perf_counter() - began)
 
 

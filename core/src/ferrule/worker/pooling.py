@@ -1,4 +1,4 @@
-"""A pooling model on a backend, from start-up to close. Its steps run eagerly where they can."""
+"""A pooling model on a backend, from start-up to close."""
 
 import gc
 import logging
@@ -10,9 +10,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from ferrule._progress import Progress
-from ferrule.backend import AheadOfTime, Attention, Backend, Batch, Buckets, Setup, Shape
-from ferrule.backend.graph.lowering import lower_graph
+from ferrule.backend import AheadOfTime, Backend, Buckets, Setup, Shape
 from ferrule.backend.layout import Ints, idle_layout
 from ferrule.models.config import ModelConfig
 from ferrule.models.pooling.encoder import Encoder
@@ -23,7 +21,7 @@ from ferrule.models.weight_loader import staging_device
 from ferrule.weights.checkpoint import open_checkpoint
 
 from .discovery import create_backend
-from .pooling_programs import PoolingPrograms, is_padded
+from .pooling_programs import PoolingPrograms
 from .program_file import ProgramFile
 from .protocol import WorkerConfig, WorkerInfo
 from .resolve import Resolved, model_choices, resolve
@@ -36,13 +34,13 @@ logger = logging.getLogger(__name__)
 
 class PoolingRunner:
     def __init__(self, backend: Backend, setup: Setup, family: Pooled, model: PoolingModel) -> None:
-        self.setup, self.model, self._body = setup, model, family.body
+        """It takes the model's graph apart."""
+        self.setup, self._rope_switch, self._body = setup, model.rope_switch, family.body
         self._selects_last = family.selects == "last"
         # transformers' classifiers read the last token that is not padding.
         pad_id = family.config.get("pad_token_id") if family.recipe.has_classifier else None
         self._pad_id = pad_id if type(pad_id) is int else None
-        self._transfers, self._attention = backend.transfers(setup), Attention(setup)
-        self.programs: PoolingPrograms | None = None
+        self.programs = PoolingPrograms(backend, setup, model.graph)
 
     @torch.no_grad()
     def execute(self, texts: Texts) -> Callable[[], Floats]:
@@ -51,25 +49,9 @@ class PoolingRunner:
         if isinstance(self._body, Encoder):
             places = self._body.position_rows(places, texts.token_ids, texts.type_ids)
         arrays = [texts.token_ids, places, self._pooled_from(texts), starts]
-        if switch := self.model.rope_switch:
+        if switch := self._rope_switch:
             arrays.append(places + np.where(lens > switch, switch, 0).astype(np.int32).repeat(lens))
-        shape = Shape(num_tokens, len(texts), int(lens.max()), 0, 0)
-        if self.programs:
-            return self.programs.run(shape, *arrays)
-        packed = self._transfers.upload(arrays)
-        token_ids, positions, indices, query_starts, *rotary = packed.split(list(map(len, arrays)))
-        batch = Batch(
-            bucket=shape,
-            token_ids=token_ids,
-            positions=positions,
-            logit_indices=indices,
-            rotary_rows=rotary[0] if rotary else None,
-            plan={"query_starts": query_starts},
-            caches=(),
-            attention=self._attention,
-        )
-        wait = self._transfers.download([self.model.graph(batch)["pooled"].float()])
-        return lambda: wait()[0].copy()
+        return self.programs.run(Shape(num_tokens, len(texts), int(lens.max()), 0, 0), *arrays)
 
     def dummy_run(self, shape: Shape) -> None:
         limits, block_size = self.setup.limits, self.setup.block_size
@@ -116,7 +98,8 @@ class PoolingWorker:
         return self._runner.execute(texts)
 
     def num_late_compilations(self) -> int:
-        return self._graphs.num_compilations() - self._num_compilations
+        assert self._runner
+        return self._runner.programs.graphs.num_compilations() - self._num_compilations
 
     def close(self) -> None:
         self._runner = None
@@ -136,25 +119,17 @@ class PoolingWorker:
         width = model.graph.outputs["pooled"].width
         if (recipe.dimensions or 0) > width:
             raise ValueError(f"dimensions={recipe.dimensions} exceeds the {width} of {name!r}")
-        if file or is_padded(backend, setup):
-            runner = self._runner = PoolingRunner(backend, setup, family, model)
-            programs = runner.programs = PoolingPrograms(backend, setup, model.graph)
-            self._graphs, shapes = programs.graphs, programs.buckets.shapes
-            if file:
-                assert isinstance(programs.graphs, AheadOfTime)
-                programs.make_program = partial(file.load, programs.graphs)
-            hidden = not config.show_progress
-            for bucket in Progress(shapes, "Warming up", unit="bucket", disable=hidden):
-                programs.compile(bucket)
-        else:
-            graph = lower_graph(model.graph, lambda part: backend.lower(part, setup))
-            model = model._replace(graph=graph)
-            runner = self._runner = PoolingRunner(backend, setup, family, model)
-            self._graphs = backend.graphs(setup)
-            self._graphs.build_ahead(runner.dummy_run)
-            for shape in self._graphs.eager_warm_up():
+        runner = self._runner = PoolingRunner(backend, setup, family, model)
+        programs, graphs = runner.programs, runner.programs.graphs
+        if file:
+            assert isinstance(graphs, AheadOfTime)
+            programs.make_program = partial(file.load, graphs)
+        if programs.buckets.eager:
+            graphs.build_ahead(runner.dummy_run)
+            for shape in graphs.eager_warm_up():
                 runner.dummy_run(shape)
-        self._num_compilations = self._graphs.num_compilations()
+        programs.compile_all(show_progress=config.show_progress)
+        self._num_compilations = graphs.num_compilations()
         return WorkerInfo(
             device=device,
             dtype=dtype,

@@ -212,6 +212,8 @@ class Runner:
         if compile:
             function = self._compilable(step, inputs, stages)
             program = self.compile(function, step.layout.bucket, packed)
+            if not self.graphs.needs_first_run:
+                return program
         outputs = program(packed)
         names = ["logits"] if self.graphs.samples_on_host else Samples._fields
         if compile or not isinstance(self.setup.buffers, Handles):  # or they are only shapes

@@ -2,8 +2,8 @@
 
 A step of such a model has whole sequences, no padding and no cache. Its `Batch.plan` is the core's,
 and holds only "query_starts": [num_seqs + 1], where each sequence starts and the last one ends.
-With `Handles` or `Backend.pads_pooling` the step is padded to a bucket, with empty sequences, and
-its plan also holds "sequence_ids": [num_tokens], which is -1 for padding.
+A step that is compiled is padded to a bucket, with empty sequences, and its plan also holds
+"sequence_ids": [num_tokens], which is -1 for padding.
 """
 
 import math
