@@ -277,6 +277,7 @@ def unpacking_cases():
         (c, "nemotron-3-nano", "bfloat16", f) for c in SHARED_BYTES for f in ("plain", "q8_0")
     ]
     cases += [(90, "nemotron-3-nano", "bfloat16", "fp8")]
+    cases += [(90, "gpt-oss", "bfloat16", "mxfp4"), (90, "llama4", "float16", "q4_0")]
     yield from (pytest.param(*case, 512, marks=pytest.mark.slow) for case in cases)
     yield 90, "qwen3-30b-a3b", "bfloat16", "q4_k", 16
     yield pytest.param(90, "llama-3.2-1b", "float16", "q8_0", 16, marks=pytest.mark.slow)
@@ -290,7 +291,8 @@ def test_experts_and_blocks_stream_through_registers(
 ):
     limits = {} if num_rows > 16 else {"max_num_batched_tokens": 16, "max_num_seqs": 16}
     _, recorder = start(capability, model, dtype, mode, **limits)
-    recorder.keep("_multiply_blocks", "_multiply_grouped", "_multiply_row", "_dequantize")
+    for_one_row = "_multiply_row", "multiply_picked"
+    recorder.keep("_multiply_blocks", "_multiply_grouped", "_dequantize", *for_one_row)
     assert recorder.launches
     for kernel in recorder.build():
         what = f"{kernel.name} {kernel.src.constants}"
@@ -301,7 +303,7 @@ def test_experts_and_blocks_stream_through_registers(
         (cubin := tmp_path / "cubin").write_bytes(kernel.asm["cubin"])
         tool = triton.knobs.nvidia.cuobjdump.path
         assert " STACK:0 " in subprocess.check_output([tool, "-res-usage", cubin], text=True), what
-        if kernel.name == "_multiply_row":  # it goes round shared memory
+        if kernel.name in for_one_row:  # they go round shared memory
             continue
         loop = re.search(r"scf\.for .*?scf\.yield", kernel.asm["ttgir"], re.S)[0]
         assert "async_copy_global_to_local" in loop, what

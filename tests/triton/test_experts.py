@@ -30,13 +30,14 @@ PHI = replace(QWEN3, num_experts=16, num_active=2, inner_size=1600)
 CLAMPED = {"has_bias": True, "limit": 1.5, "alpha": 1.702, "up_offset": 1.0}
 GPT_OSS = replace(SMALL, num_experts=32, num_active=4, hidden_size=2880, inner_size=2880, **CLAMPED)
 LLAMA4 = replace(PHI, num_active=1, scales_input=True)
+SCALED = {"scales_input": True, "has_bias": True}
 UNGATED = {"gated": False, "activation": "relu2"}
 NEMOTRON = replace(PHI, num_active=6, hidden_size=2688, inner_size=1856, **UNGATED)
 
 
 def shares_of(routes):
     """[num_tokens, num_experts], from the lists that the matmuls read."""
-    counts, pairs, shares = (each.cpu() for each in routes)
+    counts, pairs, shares = (each.cpu() for each in routes[:3])
     table = torch.zeros(pairs.T.shape)
     for expert, count in enumerate(counts):
         own = pairs[expert, :count].long()
@@ -54,6 +55,10 @@ def test_routing_with_ties_and_padding(backend, routing):
     routes = route(launch, partials, Route(spec), 3, torch.float16, slots.to(backend.device))
     torch.testing.assert_close(shares_of(routes), expected * (slots != 0)[:, None])
     assert routes.counts.sum() == 6 * 3
+    for lone in (slice(2, 3), slice(3, 4)):
+        scores, own_slots = partials[:, lone].contiguous(), slots[lone].to(backend.device)
+        alone = route(launch, scores, Route(spec), 3, torch.float16, own_slots)
+        assert torch.equal(shares_of(alone), shares_of(routes)[lone])
     torch.testing.assert_close(
         share_out(launch, partials, Route(spec), torch.float16).cpu(), expected
     )
@@ -176,15 +181,15 @@ def test_each_format(backend, formats, sizes, count):
 
 @pytest.mark.parametrize(
     ("fields", "format"),
-    [(CLAMPED, "dense"), (CLAMPED, "q8_0"), ({"scales_input": True, "has_bias": True}, "dense")],
-    ids=["clamped", "clamped-q8_0", "scaled-inputs"],
+    [(CLAMPED, "dense"), (CLAMPED, "q8_0"), (SCALED, "dense"), (SCALED, "q4_0")],
+    ids=["clamped", "clamped-q8_0", "scaled-inputs", "scaled-inputs-q4_0"],
 )
 def test_each_option(backend, fields, format):
     setup = part_setup(backend, dtype="float16")
     spec = replace(SMALL, hidden_size=96, inner_size=32, **fields)
     grouped, portable = pair(backend, setup, spec, [format] * 2)
-    x = tokens(setup, spec, 3)
-    assert_close(grouped(x), portable(x.float()))
+    for x in (tokens(setup, spec, 3), tokens(setup, spec, 1)):
+        assert_close(grouped(x), portable(x.float()))
 
 
 @pytest.mark.parametrize(
@@ -197,8 +202,8 @@ def test_experts_with_no_gate(backend, format, fields):
     setup = part_setup(backend, dtype="float16")
     spec = replace(SMALL, hidden_size=32, inner_size=160, **UNGATED | fields)
     grouped, portable = pair(backend, setup, spec, [format] * 2)
-    x = tokens(setup, spec, 3)
-    assert_close(grouped(x), portable(x.float()))
+    for x in (tokens(setup, spec, 3), tokens(setup, spec, 1)):
+        assert_close(grouped(x), portable(x.float()))
 
 
 @pytest.mark.gpu
@@ -211,6 +216,7 @@ def test_experts_with_no_gate(backend, format, fields):
         pytest.param(PHI, ["dense"] * 2, id="phi"),
         pytest.param(PHI, ["fp8"] * 2, id="phi-fp8"),
         pytest.param(replace(GPT_OSS, num_experts=8), ["dense"] * 2, id="gpt-oss"),
+        pytest.param(replace(GPT_OSS, num_experts=8), ["mxfp4"] * 2, id="gpt-oss-mxfp4"),
         pytest.param(LLAMA4, ["dense"] * 2, id="llama4"),
         pytest.param(NEMOTRON, ["dense"] * 2, id="nemotron"),
         pytest.param(NEMOTRON, ["q5_0", "q8_0"], id="nemotron-in-blocks"),

@@ -25,6 +25,7 @@ CROWD = 128
 """With more decodes than this, attention has programs enough for each to be small."""
 WIDE_LANES, POD_LANES = 128, 4
 _WHOLE = -1
+_MIN_PART_KEYS = 128
 _PART_UNIT = 128  # keys; a multiple of every block size
 
 # Below these a wide task does not pay: the readers of a prefix meet in the L2 cache anyway.
@@ -68,7 +69,9 @@ class Planner:
 
         wide, num_shared_keys, num_shared_parts = self._share(prefixes, len(decodes), layout)
         pods = self._gather_pods(decodes, num_shared_keys, num_shared_parts, layout)
-        owners, ordinals, starts, stops, num_own = self._cut(num_shared_keys, seq_lens[decodes])
+        owners, ordinals, starts, stops, num_own = self._cut(
+            num_shared_keys, seq_lens[decodes], layout.block_size
+        )
         num_parts = num_shared_parts + num_own
         num_parts[num_parts == 1] = 0
         parts = np.where(num_parts[owners], num_shared_parts[owners] + ordinals, _WHOLE)
@@ -163,7 +166,7 @@ class Planner:
         ends = np.minimum.reduceat(np.where(is_first, in_common.max(), in_common), firsts)
         firsts, sizes, ends = (x[sizes > 1][:room] for x in (firsts, sizes, ends))
 
-        pods, ordinals, starts, stops, counts = self._cut(num_keys[firsts], ends)
+        pods, ordinals, starts, stops, counts = self._cut(num_keys[firsts], ends, layout.block_size)
         heads = firsts[pods]
         tables = decodes[heads] * layout.block_tables.shape[2]
         tasks = _tasks(heads, sizes[pods], tables, starts, stops, num_parts[heads] + ordinals)
@@ -172,18 +175,21 @@ class Planner:
         num_parts[firsts[pods] + places] += counts[pods]
         return tasks
 
-    def _cut(self, starts: Array, stops: Array) -> tuple[Array, Array, Array, Array, Array]:
+    def _cut(
+        self, starts: Array, stops: Array, block_size: int
+    ) -> tuple[Array, Array, Array, Array, Array]:
         """Cut ranges of keys into parts of about one length, so that few still fill the chip.
 
         Returns each part's range, ordinal, first key and end key, and each range's number of parts.
         """
-        num_units = cdiv(stops - starts, _PART_UNIT)
+        unit = max(_MIN_PART_KEYS, block_size)
+        num_units = cdiv(stops - starts, unit)
         total = max(int(num_units.sum()), 1)
         counts = cdiv(num_units, cdiv(total, self.spare_tasks or 1))
         owners, ordinals = _spread(counts)
         units, count, start = num_units[owners], counts[owners], starts[owners]
-        firsts = start + ordinals * units // count * _PART_UNIT
-        ends = np.minimum(start + (ordinals + 1) * units // count * _PART_UNIT, stops[owners])
+        firsts = start + ordinals * units // count * unit
+        ends = np.minimum(start + (ordinals + 1) * units // count * unit, stops[owners])
         return owners, ordinals, firsts, ends, counts
 
 

@@ -91,8 +91,7 @@ def for_blocks(
     if num_rows == 1 and chip.has_gluon and dtype.itemsize == 2 and not deterministic:
         if num_columns < 64 * chip.num_cores:
             return MatmulTile(1, 16, SPAN, num_stages=1, num_warps=8)
-        is_light = CODINGS[format].low_bits + CODINGS[format].high_bits <= 4
-        return MatmulTile(1, 16 if is_light else 32, SPAN, num_stages=1)
+        return _row_tile(format)
     is_many = num_rows > (ROW_TILES[-1] if chip.is_hopper else 64)
     if is_many and num_columns <= _MAX_DEQUANTIZED_COLUMNS and not deterministic:
         return None
@@ -118,6 +117,9 @@ def for_experts(
     deterministic: bool,
 ) -> MatmulTile:
     """It holds twice an expert's mean number of tokens, so few are read twice."""
+    is_lone = num_tokens == 1 and dtype.itemsize == 2 and not deterministic
+    if is_lone and format in CODINGS and chip.has_gluon:
+        return _row_tile(format)
     num_tokens = max(power_of_two(num_tokens), ROW_TILES[0])
     rows = power_of_two(min(2 * num_tokens * spec.num_active // spec.num_experts, num_tokens))
     rows = 128 if num_tokens > ROW_TILES[-1] else min(max(rows, 16), 128)
@@ -132,6 +134,11 @@ def for_experts(
     if rows == 128:
         return MatmulTile(128, 128 if format == "fp8" else 256, 64, num_stages=3, num_warps=8)
     return MatmulTile(rows, 128, 128, 3) if rows < 64 else MatmulTile(64, 128, 64, 4)
+
+
+def _row_tile(format: str) -> MatmulTile:
+    is_light = CODINGS[format].low_bits + CODINGS[format].high_bits <= 4
+    return MatmulTile(1, 16 if is_light else 32, SPAN, num_stages=1)
 
 
 def _block_tile(chip: Chip, dtype: torch.dtype, rows: int) -> MatmulTile:

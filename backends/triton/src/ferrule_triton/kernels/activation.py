@@ -60,7 +60,35 @@ def activate_tile(x, ACTIVATION: tl.constexpr, GATED: tl.constexpr):
 
 
 @triton.jit
-def gate_tile(
+def finish_expert(
+    x,
+    share,
+    bias,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
+    SCALES_INPUT: tl.constexpr,
+):
+    """What follows an expert's first matmul, or with no `ACTIVATION` its second."""
+    if ACTIVATION is not None and SCALES_INPUT:
+        x *= share
+    if bias is not None:
+        x += bias.to(tl.float32)
+    if GATED:
+        x = _gate_tile(x, ACTIVATION, LIMIT, ALPHA, UP_OFFSET)
+    elif ACTIVATION is not None:
+        x = activated(x, ACTIVATION)
+    elif SCALES_INPUT:
+        x = tl.where(share == 0, 0.0, x)
+    else:
+        x *= share
+    return x
+
+
+@triton.jit
+def _gate_tile(
     x, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr, UP_OFFSET: tl.constexpr
 ):
     """As `ExpertMLPSpec` defines it. NaN passes the limit."""

@@ -11,7 +11,7 @@ from ferrule.backend import ExpertMLPSpec
 
 from ..chip import Launcher, cdiv, power_of_two
 from ..packing import PackedWeight
-from .activation import activated, gate_tile
+from .activation import finish_expert
 from .blocks import register_budget, sum_spans
 from .chain import prefetch, start_next, wait_for_inputs
 from .fp8 import ScaledTensor
@@ -48,37 +48,49 @@ def multiply_grouped(
         )
         format, height, is_ragged = None, 0, x.shape[-1] % tile.depth != 0
     out = x.new_empty(*routes.shares.shape, num_columns // 2 if is_gated else num_columns)
+    next_weight, num_bytes = upcoming or (x, 0)
+    ahead = next_weight, min(num_bytes, next_weight.nbytes)
+    constants = {
+        "NUM_COLUMNS": num_columns,
+        "DEPTH": x.shape[-1],
+        "FORMAT": format,
+        "ACTIVATION": activation,
+        "GATED": is_gated,
+        "LIMIT": spec.limit,
+        "ALPHA": spec.alpha,
+        "UP_OFFSET": spec.up_offset,
+        "SCALES_INPUT": spec.scales_input,
+        "BLOCK_N": tile.columns,
+        "num_warps": tile.num_warps,
+    }
+    if tile.rows == 1:
+        from .one_row import multiply_picked  # Gluon's interface differs in other releases
+
+        grid = (num_pairs * cdiv(num_columns, tile.columns),)
+        arguments = x, *tensors, bias, routes.picks, routes.shares, out, *ahead, height
+        launch(multiply_picked, grid, *arguments, **constants)
+        return out
     num_used = min(num_experts, num_pairs)
     row_tiles = num_used + (num_pairs - num_used) // tile.rows * (num_tokens > tile.rows)
-    next_weight, num_bytes = upcoming or (x, 0)
     launch(
         _multiply_grouped,
         (row_tiles * cdiv(num_columns, tile.columns),),
         x,
         *tensors,
         bias,
-        *routes,
+        routes.counts,
+        routes.pairs,
+        routes.shares,
         out,
-        next_weight,
-        min(num_bytes, next_weight.nbytes),
+        *ahead,
         num_tokens,
         height,
+        **constants,
         NUM_EXPERTS=num_experts,
-        NUM_COLUMNS=num_columns,
-        DEPTH=x.shape[-1],
         RAGGED=is_ragged,
-        FORMAT=format,
-        ACTIVATION=activation,
-        GATED=is_gated,
-        LIMIT=spec.limit,
-        ALPHA=spec.alpha,
-        UP_OFFSET=spec.up_offset,
-        SCALES_INPUT=spec.scales_input,
         BLOCK_E=power_of_two(num_experts),
         BLOCK_M=tile.rows,
-        BLOCK_N=tile.columns,
         BLOCK_K=tile.depth,
-        num_warps=tile.num_warps,
         num_stages=tile.num_stages,
         **(register_budget(launch) if format else {}),
     )
@@ -150,19 +162,12 @@ def _multiply_grouped(
                 x_rows, is_row, packed, columns, DEPTH, 0, 1, RAGGED, FORMAT, CHAINED
             )
 
-        if IS_FIRST and SCALES_INPUT:
-            result *= tl.load(shares + rows, is_row, 0.0)
+        share, shifts = tl.load(shares + rows, is_row, 0.0), None
         if bias is not None:
-            is_column = columns < (expert + 1) * NUM_COLUMNS
-            result += tl.load(bias + columns, is_column, 0.0).to(tl.float32)[None, :]
-        if GATED:
-            result = gate_tile(result, ACTIVATION, LIMIT, ALPHA, UP_OFFSET)
-        elif IS_FIRST:
-            result = activated(result, ACTIVATION)
-        elif SCALES_INPUT:
-            result = tl.where(tl.load(shares + rows, is_row, 0.0) == 0, 0.0, result)
-        else:
-            result *= tl.load(shares + rows, is_row, 0.0)
+            shifts = tl.load(bias + columns, columns < (expert + 1) * NUM_COLUMNS, 0.0)[None, :]
+        result = finish_expert(
+            result, share, shifts, ACTIVATION, GATED, LIMIT, ALPHA, UP_OFFSET, SCALES_INPUT
+        )
         outputs = column_tile * (BLOCK_N // SHRINK) + tl.arange(0, BLOCK_N // SHRINK)[None, :]
         at = rows.to(tl.int64) * (NUM_COLUMNS // SHRINK) + outputs
         tl.store(out + at, result, is_row & (outputs < NUM_COLUMNS // SHRINK))

@@ -15,7 +15,7 @@ from ferrule.backend import MLPSpec
 
 from ..chip import Launcher, cdiv
 from ..packing import PackedWeight
-from .activation import activate_tile
+from .activation import activate_tile, finish_expert
 from .chain import prefetch_pages, start_next, wait_for_inputs
 from .matmul import MatmulTile
 from .unpack import SPAN, coding, groups_per_word, has_table, look_up_code, small_float
@@ -72,17 +72,82 @@ def _multiply_row(
     FORMAT: gl.constexpr,
     CHAINED: gl.constexpr,
 ):
+    first_column = gl.program_id(0) * BLOCK_N
+    wait_for_inputs(CHAINED)
+    start_next(CHAINED)
+    result = _sum_row(x, low, high, scales, first_column, height, depth, BLOCK_N, FORMAT)
+    ROW: gl.constexpr = result.type.layout
+    if bias is not None:
+        columns = first_column + gl.arange(0, BLOCK_N, gl.SliceLayout(0, ROW))[None, :]
+        result += gl.load(bias + columns, columns < num_columns, 0.0).to(gl.float32)
+    result = gl.convert_layout(activate_tile(result, ACTIVATION, GATED), ROW)
+    _store(out, result, gl.program_id(0), num_columns // 2 if GATED else num_columns)
+    _prefetch(upcoming, upcoming_bytes)
+
+
+@gluon.jit(do_not_specialize=["upcoming_bytes"])
+def multiply_picked(
+    x,
+    low,
+    high,
+    scales,
+    bias,
+    picks,
+    shares,
+    out,
+    upcoming,
+    upcoming_bytes,
+    height,
+    NUM_COLUMNS: gl.constexpr,
+    DEPTH: gl.constexpr,
+    FORMAT: gl.constexpr,
+    ACTIVATION: gl.constexpr,
+    GATED: gl.constexpr,
+    LIMIT: gl.constexpr,
+    ALPHA: gl.constexpr,
+    UP_OFFSET: gl.constexpr,
+    SCALES_INPUT: gl.constexpr,
+    BLOCK_N: gl.constexpr,
+    CHAINED: gl.constexpr,
+):
+    """The kernel of `multiply_grouped` for one token. If that is padding, it takes expert 0."""
+    COLUMN_TILES: gl.constexpr = (NUM_COLUMNS + BLOCK_N - 1) // BLOCK_N
+    WIDTH: gl.constexpr = NUM_COLUMNS // 2 if GATED else NUM_COLUMNS
+    rank, column_tile = gl.program_id(0) // COLUMN_TILES, gl.program_id(0) % COLUMN_TILES
+    wait_for_inputs(CHAINED)
+    start_next(CHAINED)
+    expert, share = gl.maximum(gl.load(picks + rank), 0), gl.load(shares + rank)
+    first_column = expert * NUM_COLUMNS + column_tile * BLOCK_N
+    if ACTIVATION is None:
+        x += rank * DEPTH
+    result = _sum_row(x, low, high, scales, first_column, height, DEPTH, BLOCK_N, FORMAT)
+    ROW: gl.constexpr = result.type.layout
+    shifts = None
+    if bias is not None:
+        columns = first_column + gl.arange(0, BLOCK_N, gl.SliceLayout(0, ROW))[None, :]
+        shifts = gl.load(bias + columns, columns < (expert + 1) * NUM_COLUMNS, 0.0)
+    result = finish_expert(
+        result, share, shifts, ACTIVATION, GATED, LIMIT, ALPHA, UP_OFFSET, SCALES_INPUT
+    )
+    _store(out + rank * WIDTH, gl.convert_layout(result, ROW), column_tile, WIDTH)
+    if ACTIVATION is None:
+        _prefetch(upcoming, upcoming_bytes)
+
+
+@gluon.jit
+def _sum_row(
+    x, low, high, scales, first_column, height, depth, BLOCK_N: gl.constexpr, FORMAT: gl.constexpr
+):
+    """[1, BLOCK_N]"""
     WARPS: gl.constexpr = gl.num_warps()
     GROUP: gl.constexpr = coding(FORMAT, "group")
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
     LEFT: gl.constexpr = gl.DotOperandLayout(0, SUMS, 4)
     RIGHT: gl.constexpr = gl.DotOperandLayout(1, SUMS, 4)
-    first_column, last_span = gl.program_id(0) * BLOCK_N, (depth - 1) // SPAN
+    last_span = (depth - 1) // SPAN
     groups = _along(2, SPAN // GROUP, SUMS)
     nothing = gl.zeros((WARPS, BLOCK_N, SPAN // GROUP), gl.float32, SUMS)
     ones = gl.full((WARPS, BLOCK_N, GROUP), 1, x.dtype.element_ty, LEFT)
-    wait_for_inputs(CHAINED)
-    start_next(CHAINED)
 
     total = nothing
     for first in range(0, last_span + 1, WARPS):
@@ -100,16 +165,21 @@ def _multiply_row(
             total += sums * gains - mma_v2(ones, a, nothing) * shifts
 
     ROW: gl.constexpr = gl.BlockedLayout([1, 2], [1, 32], [1, WARPS], [1, 0])
-    result = gl.convert_layout(gl.sum(gl.sum(total, 2), 0), gl.SliceLayout(0, ROW))[None, :]
-    if bias is not None:
-        columns = first_column + gl.arange(0, BLOCK_N, gl.SliceLayout(0, ROW))[None, :]
-        result += gl.load(bias + columns, columns < num_columns, 0.0).to(gl.float32)
-    result = gl.convert_layout(activate_tile(result, ACTIVATION, GATED), ROW)
-    outputs = gl.arange(0, result.shape[1], gl.SliceLayout(0, ROW))[None, :]
-    outputs += gl.program_id(0) * result.shape[1]
-    gl.store(out + outputs, result, outputs < (num_columns // 2 if GATED else num_columns))
+    return gl.convert_layout(gl.sum(gl.sum(total, 2), 0), gl.SliceLayout(0, ROW))[None, :]
+
+
+@gluon.jit
+def _store(row, result, column_tile, width):
+    outputs = gl.arange(0, result.shape[1], gl.SliceLayout(0, result.type.layout))[None, :]
+    outputs += column_tile * result.shape[1]
+    gl.store(row + outputs, result, outputs < width)
+
+
+@gluon.jit
+def _prefetch(upcoming, num_bytes):
+    WARPS: gl.constexpr = gl.num_warps()
     rounds = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
-    prefetch_pages(upcoming, upcoming_bytes, rounds)
+    prefetch_pages(upcoming, num_bytes, rounds)
 
 
 @gluon.jit

@@ -27,6 +27,8 @@ class Routes(NamedTuple):
     """[num_experts, num_tokens] Each row starts with that expert's pairs."""
     shares: Tensor
     """[num_active, num_tokens] float32"""
+    picks: Tensor
+    """[num_active, num_tokens] Each pair's expert, or -1 for padding."""
 
 
 def route(
@@ -44,25 +46,19 @@ def route(
     _, num_tokens, num_experts = partials.shape
     picks = partials.new_empty((num_active, num_tokens), dtype=torch.int32)
     shares = torch.empty_like(picks, dtype=torch.float32)
-    routes = Routes(picks.new_empty(num_experts), picks.new_empty(num_experts, num_tokens), shares)
-    _launch_pick(launch, partials, op, num_active, dtype, slots, picks, shares)
-    launch(
-        _group,
-        (num_experts,),
-        picks,
-        *routes[:2],
-        picks.numel(),
-        num_tokens,
-        BLOCK=2048,
-        num_warps=8,
-    )
-    return routes
+    lists = picks.new_empty(num_experts), picks.new_empty(num_experts, num_tokens)
+    own_lists = lists if num_tokens == 1 else (None, None)
+    _launch_pick(launch, partials, op, num_active, dtype, slots, picks, shares, *own_lists)
+    if num_tokens > 1:
+        sizes = picks.numel(), num_tokens
+        launch(_group, (num_experts,), picks, *lists, *sizes, BLOCK=2048, num_warps=8)
+    return Routes(*lists, shares, picks)
 
 
 def share_out(launch: Launcher, partials: Tensor, op: Route, dtype: torch.dtype) -> Tensor:
     """[num_tokens, num_experts] float32: the shares alone, with zeros for experts not picked."""
     shares = torch.empty_like(partials[0], dtype=torch.float32)
-    _launch_pick(launch, partials, op, op.spec.num_active, dtype, None, None, shares)
+    _launch_pick(launch, partials, op, op.spec.num_active, dtype, None, None, shares, None, None)
     return shares
 
 
@@ -104,6 +100,8 @@ def _pick(
     slots,
     picks,
     shares,
+    counts,
+    pairs,
     DTYPE: tl.constexpr,
     ROUTING: tl.constexpr,
     JITTER: tl.constexpr,
@@ -115,6 +113,7 @@ def _pick(
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
+    """A lone token is given `counts` and `pairs` too, and lists itself."""
     start_next(CHAINED)
     token, num_tokens, experts = tl.program_id(0), tl.num_programs(0), tl.arange(0, BLOCK)
     is_free = experts < NUM_EXPERTS
@@ -157,13 +156,17 @@ def _pick(
         weights /= tl.where(total < 1e-20, 1e-20, total)
     if scales is not None:
         weights *= tl.load(scales + experts, is_picked, 0.0)
+    chosen = experts
     if slots is not None:
-        experts = tl.where(tl.load(slots + token) == 0, -1, experts)
+        chosen = tl.where(tl.load(slots + token) == 0, -1, experts)
+    if counts is not None:
+        tl.store(counts + experts, (is_picked & (chosen >= 0)).to(tl.int32), experts < NUM_EXPERTS)
+        tl.store(pairs + experts, ranks, is_picked)
     if picks is None:
         row = shares + token * NUM_EXPERTS + experts
         tl.store(row, tl.where(is_picked, weights, 0.0), experts < NUM_EXPERTS)
     else:
-        tl.store(picks + ranks * num_tokens + token, experts, is_picked)
+        tl.store(picks + ranks * num_tokens + token, chosen, is_picked)
         tl.store(shares + ranks * num_tokens + token, weights, is_picked)
 
 
