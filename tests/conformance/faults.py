@@ -382,6 +382,12 @@ def drops(kind, tensor):
     return rewrites(lambda graph, node: node.is_a(kind) and setattr(node.op, tensor, None))
 
 
+@rewrites
+def gives_every_group_the_first_gains(graph, node):
+    if node.is_a(Norm) and (spec := node.op.spec).num_groups > 1:
+        node.op = Norm(replace(spec, num_groups=1), node.op.weight[: spec.size])
+
+
 def misreads_rows(self, module, setup):
     for name, weight in list(vars(module).items()):
         if isinstance(weight, Weight) and weight.format != "dense":
@@ -399,6 +405,7 @@ LOWERINGS = {
     "norms-after": adds_to_the_last_norms_input,
     "parallel": adds_to_the_last_norms_input,
     "parallel-with-one-norm": adds_to_the_last_norms_input,
+    "gated-group-norm": gives_every_group_the_first_gains,
     "scaled-branches": skips(Elementwise),
     "shared-mlp": packs_a_weight_for_each_use,
     "relu": forgets(Activation, activation="silu"),

@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.testing import assert_close
 
-from ferrule.backend import Embedding, EmbeddingSpec, Weight
+from ferrule.backend import Embedding, EmbeddingSpec, Norm, Weight
 from ferrule.backend.ops.pointwise import ACTIVATIONS
 from tests.cpu import parts
 
@@ -27,6 +29,21 @@ def test_norms(backend, kind, size):
     norm, x = parts.norm(kind, size), torch.randn(35, size) * 3 + 2
     expected = norm(x)
     assert_close(backend.lower(norm, SETUP)(x), expected)
+
+
+@pytest.mark.parametrize("kind", ["rms", "layer"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_norm_in_groups_is_a_norm_of_each(backend, kind, gated):
+    norms, x = [parts.norm(kind, 21) for _ in range(3)], torch.randn(35, 63)
+    bias = torch.cat([each.bias for each in norms]) if kind == "layer" else None
+    norm = Norm(replace(norms[0].spec, num_groups=3), torch.cat([n.weight for n in norms]), bias)
+    function = parts.Function(
+        63, lambda x: ((x + 1) * x.activate("silu") if gated else x).apply(norm)
+    )
+    inputs = ((x + 1) * torch.nn.functional.silu(x) if gated else x).chunk(3, dim=1)
+    expected = torch.cat([each(y) for each, y in zip(norms, inputs, strict=True)], dim=1)
+    assert_close(function(x), expected)
+    assert_close(function.on(backend)(x), expected)
 
 
 @pytest.mark.parametrize("gated", [False, True])

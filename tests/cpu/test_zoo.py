@@ -1,8 +1,14 @@
 """Every family is one native program, whose logits depend on nothing but the sequence."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from ferrule.conformance import Target
+from ferrule.conformance.lowering_checks import _odd_graph
+from ferrule.conformance.small_families import ATTENTION as ATTENTION_SPEC
+from ferrule.conformance.small_families import KV_WIDTH, VOCAB_SIZE, norm_groups
 from tests.support.logprobs import greedy_completions, random_prompts, rows_of, small_worker
 from tests.support.tiny_models import TINY, TINY_MODELS, save_tiny
 
@@ -52,3 +58,23 @@ def test_a_layer_is_a_few_operations_with_no_copies(tmp_path, name):
     head = ("matmul", "Norm Linear")
     assert kernels == [("embed", "Embedding"), *ATTENTION, *MLPS[name], *last_layer, head]
     assert program.num_ops == len(nodes)
+
+
+def test_mambas_gate_and_its_norms_are_one_operation(tmp_path):
+    with small_worker(save_tiny(tmp_path, "nemotron_h"), "cpu") as worker:
+        nodes = worker._runner.model.graph.nodes
+    kinds = [" ".join(work.kind for work in node.work) for node in nodes if node.layer == 0]
+    assert kinds[-3:] == ["SSMScan", "Activation Mul Norm", "Linear Add"]
+
+
+def test_attention_leaves_norms_whose_heads_have_their_own_gains():
+    def forward(load, token_ids):
+        x = load.embed(token_ids, load.matrix("embedding", VOCAB_SIZE, KV_WIDTH))
+        for layer in load.layers("layers", 1):
+            q, k, v = (layer.linear(x, name, KV_WIDTH) for name in "qkv")
+            q, k = norm_groups(layer, "q_norm", q), norm_groups(layer, "k_norm", k)
+            x = layer.attend(q, k, v, replace(ATTENTION_SPEC, num_heads=2))
+        return x
+
+    with Target("cpu") as target:
+        _odd_graph(target, forward)

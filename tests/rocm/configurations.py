@@ -18,6 +18,7 @@ from ferrule_rocm._gpu import kernels
 from ferrule_rocm._gpu.kernels.norm import add_partials
 from ferrule_rocm._gpu.kernels.rotary import rotate
 from tests.rocm.compiling import assert_fit, declared, record, record_call
+from tests.support.tiny_models import NEMOTRON_3_NANO
 
 KERNELS = sorted(
     {
@@ -38,6 +39,7 @@ HYBRID = SHAPES["llama-3.1-8b"] | {
     "full_attention_interval": 2,
     "rope_parameters": None,
 }
+UNGATED = NEMOTRON_3_NANO | {"hybrid_override_pattern": "ME*"}
 LATENT = ALL_SHAPES["glm-4.7-flash"] | {"mlp_layer_types": ["dense"] * 2}
 
 
@@ -49,6 +51,7 @@ def launches_of_every_kind(arch):
             launches += record(arch, CAPPED | {"head_dim": head_dim}, dtype)
         launches += record(arch, EXPERTS, dtype)
         launches += record(arch, HYBRID, dtype)
+        launches += record(arch, UNGATED, dtype)
         launches += record(arch, LATENT, dtype)
         launches += record(arch, SHAPES["llama-3.1-8b"], dtype, pooling=MEAN)
         launches += record(arch, CAPPED, dtype, deterministic=True)

@@ -77,11 +77,12 @@ class Builder:
         op = core.Linear(spec, weight, self.tensor(size) if self.bias else None)
         return self._adapted(x.apply(op, width=size), x, x.width, widths)
 
-    def norm(self, x, size=None):
+    def norm(self, x, size=None, num_groups=1):
         size = size or x.width
-        spec = core.NormSpec(kind="layer" if self.bias else "rms", size=size, eps=1e-3)
-        gain = 1 + self.tensor(size, dtype=torch.float32) / 4
-        return x.apply(core.Norm(spec, gain, self.tensor(size) if self.bias else None))
+        kind, count = "layer" if self.bias else "rms", num_groups * size
+        spec = core.NormSpec(kind=kind, size=size, eps=1e-3, num_groups=num_groups)
+        gain = 1 + self.tensor(count, dtype=torch.float32) / 4
+        return x.apply(core.Norm(spec, gain, self.tensor(count) if self.bias else None))
 
     def qkv(self, x):
         return self.linear(x, 96, 48, 48).split(96, 48, 48)
@@ -335,6 +336,16 @@ def a_sigmoid_gate_on_attention(m):
     query, gate, key, value = m.linear(m.norm(x), 96, 96, 48, 48).split(96, 96, 48, 48)
     heads = m.attend(m.rotate(query), m.rotate(key).clamp(-1, 1), value)
     return m.graph(x + m.linear(heads * gate.activate("sigmoid"), HIDDEN), "hidden")
+
+
+@model("embed matmul view group_norm group_norm group_norm")
+def norms_in_groups_and_after_gates(m):
+    """The second has no gate, and the third's runs share their weights."""
+    x, first, second = m.linear(m.embed(), 96, 96, 96).split(96, 96, 96)
+    x = m.norm(x * first.activate("silu"), 24, num_groups=4)
+    m.bias = True
+    x = m.norm(x, 48, num_groups=2)
+    return m.graph(m.norm(second.activate("sigmoid") * x, 12), "hidden")
 
 
 @model("embed matmul matmul matmul matmul+add+norm add add+norm matmul matmul add matmul+add copy")

@@ -172,7 +172,14 @@ def test_every_variant_compiles_and_fits(start, capability, model, dtype, mode):
         (
             90,
             "bfloat16",
-            ("_add_and_normalise", "_pick", "_pointwise", "_rotate", "_rotate_and_store"),
+            (
+                "_add_and_normalise",
+                "_normalise_groups",
+                "_pick",
+                "_pointwise",
+                "_rotate",
+                "_rotate_and_store",
+            ),
         ),
         pytest.param(90, "bfloat16", None, marks=pytest.mark.slow),
         pytest.param(90, "float32", None, marks=pytest.mark.slow),

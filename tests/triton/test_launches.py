@@ -15,8 +15,10 @@ from ferrule.weights.source import ModelSource
 from ferrule.worker.protocol import WorkerConfig
 from ferrule.worker.worker import Worker
 from ferrule_cuda._gpu.chip import Chip, Launcher
+from tests.support.tiny_models import NEMOTRON_3_NANO
 from tests.triton.stand_ins import Recorded, installed
 
+MODELS = ALL_SHAPES | {"nemotron-3-nano": NEMOTRON_3_NANO | {"hybrid_override_pattern": "*MM"}}
 CUT = {"num_hidden_layers": 3, "layer_types": None}
 # A layer's first norm is in the last kernel of the layer before it.
 LAYERS = {
@@ -80,6 +82,14 @@ LAYERS = {
         Norm Add: add_and_normalise
         Norm Add Gain Norm: add_and_normalise
     """,
+    ("nemotron-3-nano", None, 1): """
+        Linear: multiply
+        Split:
+        CausalConv: convolve
+        SSMScan: scan
+        Activation Mul Norm: normalise_groups
+        Linear Add Norm: multiply add_and_normalise
+    """,
 }
 
 
@@ -113,7 +123,7 @@ class Log(Launcher, TorchDispatchMode):
 @pytest.mark.parametrize(("shape", "quantization", "num_tokens"), LAYERS)
 def test_a_layers_launches(tmp_path, monkeypatch, shape, quantization, num_tokens):
     monkeypatch.setattr(Recorded, "recorder", log := Log(), raising=False)
-    (tmp_path / "config.json").write_text(json.dumps(ALL_SHAPES[shape] | CUT))
+    (tmp_path / "config.json").write_text(json.dumps(MODELS[shape] | CUT))
     with installed("Recorded") as device:
         config = WorkerConfig(
             source=ModelSource(str(tmp_path)),

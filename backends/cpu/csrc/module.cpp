@@ -313,8 +313,14 @@ void bind_program(nb::module_& m) {
           "source"_a, "target"_a, "num_heads"_a, "num_kv_heads"_a, "head_dim"_a, "window"_a,
           "scale"_a, "soft_cap"_a, "is_causal"_a, optional("bias"), optional("cos_sin"),
           "reads_rotary_rows"_a = false, optional("query_norm"), optional("key_norm"))
-      .def("norm", [](Program& p, NormWeights norm, Index source,
-                      Index target) { p.add(norm_op(norm, source, target)); })
+      .def(
+          "norm",
+          [](Program& p, NormWeights norm, Index source, Index target, Index num_groups,
+             std::optional<Index> gates, Activation activation) {
+            p.add(norm_op(norm, num_groups, source, gates, activation, target));
+          },
+          "norm"_a, "source"_a, "target"_a, "num_groups"_a = 1, optional("gates"),
+          "activation"_a = Activation::none)
       .def("gate", [](Program& p, Activation activation, Index source,
                       Index target) { p.add(gate_op(activation, source, target)); })
       .def(

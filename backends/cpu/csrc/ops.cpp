@@ -232,25 +232,34 @@ struct SelectOp : Op {
 
 struct NormOp : Op {
   NormWeights norm;
-  Index source, target;
-
-  NormOp(NormWeights norm, Index source, Index target)
-      : norm(std::move(norm)), source(source), target(target) {}
+  Index num_groups, source, target;
+  std::optional<Index> gates;
+  Activation activation;
 
   void check(const Frame& frame) const override {
     View<float> from = frame[source];
     Index size = norm.gain.size();
     require(size && from.width % size == 0, "a norm of ", size, " cannot take rows of ",
             from.width);
+    if (gates) require_shape("a norm's gates", frame[*gates], from.num_rows, from.width);
     require_shape("a norm's output", frame[target], from.num_rows, from.width);
   }
 
   void run(const Frame& frame) const override {
     View<float> from = frame[source], to = frame[target];
-    Index size = norm.gain.size();
+    const auto& kernels = frame.machine.kernels;
+    Index size = norm.gain.size() / num_groups;
     each_row(frame, to.size() / size, [&](Index run) {
-      frame.machine.kernels.normalize(as_norm(norm), from.data + run * size, size,
-                                      to.data + run * size);
+      const float* input = from.data + run * size;
+      float* output = to.data + run * size;
+      if (gates) {
+        kernels.gate(activation, frame[*gates].data + run * size, input, size, output);
+        input = output;
+      }
+      Norm own = as_norm(norm);
+      own.gain += run % num_groups * size;
+      if (own.bias) own.bias += run % num_groups * size;
+      kernels.normalize(own, input, size, output);
     });
   }
 };
@@ -316,8 +325,14 @@ std::unique_ptr<Op> select_op(Index source, Index target) {
   return std::make_unique<SelectOp>(source, target);
 }
 
-std::unique_ptr<Op> norm_op(NormWeights norm, Index source, Index target) {
-  return std::make_unique<NormOp>(std::move(norm), source, target);
+std::unique_ptr<Op> norm_op(NormWeights norm, Index num_groups, Index source,
+                            std::optional<Index> gates, Activation activation, Index target) {
+  require(num_groups > 0 && norm.gain.size() % num_groups == 0, "a norm of ", norm.gain.size(),
+          " cannot have ", num_groups, " groups");
+  auto op = std::make_unique<NormOp>();
+  op->norm = std::move(norm), op->num_groups = num_groups, op->activation = activation;
+  op->source = source, op->gates = gates, op->target = target;
+  return op;
 }
 
 std::unique_ptr<Op> gate_op(Activation activation, Index source, Index target) {

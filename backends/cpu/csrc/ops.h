@@ -136,8 +136,10 @@ std::unique_ptr<Op> copy_op(Index source, Index start, Index width, Index target
 // target = source[logit_indices]
 std::unique_ptr<Op> select_op(Index source, Index target);
 
-// target = norm(source), for each run of columns that is as wide as the norm
-std::unique_ptr<Op> norm_op(NormWeights norm, Index source, Index target);
+// target = norm(source * activation(gates)), for each run of columns that is as wide as the norm.
+// Its weights are those of `num_groups` norms, at which the runs take turns.
+std::unique_ptr<Op> norm_op(NormWeights norm, Index num_groups, Index source,
+                            std::optional<Index> gates, Activation activation, Index target);
 
 // target = residual + activation(norm(source) @ weight.T + bias), where the weight's rows are those
 // of its `parts`, one after another.

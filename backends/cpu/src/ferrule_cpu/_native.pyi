@@ -162,7 +162,15 @@ class Program:
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
     ) -> None: ...
-    def norm(self, norm: Norm, source: int, target: int, /) -> None: ...
+    def norm(
+        self,
+        norm: Norm,
+        source: int,
+        target: int,
+        num_groups: int = 1,
+        gates: int | None = None,
+        activation: Activation = ...,
+    ) -> None: ...
     def gate(self, activation: Activation, source: int, target: int, /) -> None: ...
     def matmul(
         self,

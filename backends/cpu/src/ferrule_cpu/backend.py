@@ -73,9 +73,9 @@ class CpuBackend(Backend):
         if type(module) not in (Linear, JoinedLinear, Norm) or HANDLED.refusal(module):
             return module
         spec: Any = module.spec
-        is_norm = isinstance(module, Norm)
-        widths = (spec.size, spec.size) if is_norm else (spec.in_features, spec.out_features)
-        return NativeLayer(module, widths, self._packer)
+        if isinstance(module, Norm):
+            return NativeLayer(module, (len(module.weight), len(module.weight)), self._packer)
+        return NativeLayer(module, (spec.in_features, spec.out_features), self._packer)
 
     def _lower_graph(self, graph: Graph, setup: Setup) -> Graph:
         kernels = select_kernels(graph)

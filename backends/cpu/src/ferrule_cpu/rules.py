@@ -65,7 +65,7 @@ HANDLED = Coverage(
         JoinedLinear: Fields("in_features", "out_features"),
         LatentAttend: Fields("num_heads", "scale", "cache", "group", "key_dim", "value_dim"),
         Linear: Fields("in_features", "out_features", "input_padding", "has_order"),
-        Norm: Fields("size", "eps", kind=("rms", "layer")),
+        Norm: Fields("size", "eps", "num_groups", kind=("rms", "layer")),
         Rotary: Fields("head_dim", "dim"),
         Route: Fields(
             *("num_active", "jitter", "has_bias", "num_groups", "num_active_groups", "has_scales"),
@@ -94,6 +94,8 @@ def select_kernels(graph: Graph) -> Graph:
         _fuse_experts(fusion, node)
     for node in fusion.open(Linear, JoinedLinear):
         _fuse_matmul(fusion, node)
+    for node in fusion.open(Norm):
+        _fuse_norm(fusion, node)
     for node in fusion.open(Embedding):
         by_position = node.inputs[0] is fusion.inputs.get("positions")
         _fuse(fusion, "embed", partial(_embed, node.op, by_position), [node])
@@ -209,6 +211,21 @@ def _fuse_matmul(fusion: Fusion, linear: Node) -> None:
     _fuse(fusion, "matmul", emit, nodes, x, *filter(None, [residual]))
 
 
+def _fuse_norm(fusion: Fusion, norm: Node) -> None:
+    """With any gate before it."""
+    op, gating = norm.op, fusion.gating_before(norm.inputs[0])
+    activation = _native.Activation[gating.activation if gating else "none"]
+
+    def emit(b: Builder, node: Node) -> None:
+        gates = b.source(node.inputs[1]) if gating else None
+        b.program.norm(pack_norm(op), *_in_place(b, node), op.spec.num_groups, gates, activation)
+
+    if gating:
+        _fuse(fusion, "norm", emit, [*gating.nodes, norm], gating.factors, gating.gates)
+    else:
+        _fuse(fusion, "norm", emit, [norm])
+
+
 def _add_adapters(op: Adapt, b: Builder, node: Node, source: int, target: int) -> None:
     spec, is_selected = op.spec, node.output.rows == "logits"
     low = b.scratch(len(spec.widths) * spec.rank)
@@ -285,10 +302,6 @@ def _map(op: Elementwise, b: Builder, node: Node) -> None:
     b.program.map(_native.Function[op.spec.function], op.spec.constant, *_in_place(b, node))
 
 
-def _normalize(op: Norm, b: Builder, node: Node) -> None:
-    b.program.norm(pack_norm(op), *_in_place(b, node))
-
-
 def _rotate(op: Rotary, reads_rotary_rows: bool, b: Builder, node: Node) -> None:
     b.program.rotate(op.cos_sin.numpy(), reads_rotary_rows, op.spec.head_dim, _updated(b, node))
 
@@ -332,7 +345,6 @@ _ALONE: dict[Any, tuple[str, Callable[[Any, Builder, Node], None]]] = {
     Elementwise: ("map", _map),
     Gain: ("gain", _gain),
     Mul: ("multiply", _multiply),
-    Norm: ("norm", _normalize),
     Overlay: ("overlay", _overlay),
     Route: ("route", _route),
     SelectRows: ("select", _select),

@@ -48,6 +48,7 @@ from . import fused, pooling
 from .chip import Launcher
 from .kernels.activation import ACTIVATIONS
 from .kernels.convolution import convolve
+from .kernels.norm import normalise_groups
 from .kernels.pointwise import FUNCTIONS, pointwise
 from .kernels.rotary import rotate
 from .kernels.routing import ROUTINGS
@@ -74,7 +75,7 @@ COVERAGE = Coverage(
         JoinedLinear: Fields("in_features", "out_features"),
         LatentAttend: Fields("num_heads", "scale", "cache", "group", "key_dim", "value_dim"),
         Linear: Fields("in_features", "out_features", "input_padding", "has_order"),
-        Norm: Fields("size", "eps", kind=("rms", "layer")),
+        Norm: Fields("size", "eps", "num_groups", kind=("rms", "layer")),
         Rotary: Fields("head_dim", "dim"),
         Route: Fields(
             *("num_active", "jitter", "has_bias", "num_groups", "num_active_groups", "has_scales"),
@@ -88,7 +89,7 @@ COVERAGE = Coverage(
         **pooling.FIELDS,
     }
 )
-_STRIDED_KERNELS = ("pointwise", "rotary", "convolve", "scan", "latent_attention")
+_STRIDED_KERNELS = ("pointwise", "group_norm", "rotary", "convolve", "scan", "latent_attention")
 
 
 def select_kernels(graph: Graph, setup: Setup, launch: Launcher) -> Graph:
@@ -257,7 +258,13 @@ class _Rules(Fusion):
 
     def _norm(self, node: Node) -> None:
         gives_fp8 = bool(self._over_whole_rows(node)) and self._only_fp8_reads(node.output)
-        self.fuse("norm", partial(fused.normalize, self._launch, node.op, gives_fp8), [node])
+        if not gives_fp8 and (gating := self.gating_before(node.inputs[0])):
+            kernel = partial(normalise_groups, self._launch, node.op, activation=gating.activation)
+            self.fuse("group_norm", kernel, [*gating.nodes, node], [gating.factors, gating.gates])
+        elif node.op.spec.num_groups > 1:
+            self.fuse("group_norm", partial(normalise_groups, self._launch, node.op), [node])
+        else:
+            self.fuse("norm", partial(fused.normalize, self._launch, node.op, gives_fp8), [node])
 
     def _matmul(self, linear: Node) -> None:
         matmul = self.projection(linear)
@@ -289,13 +296,11 @@ class _Rules(Fusion):
 
     def _mul(self, node: Node) -> None:
         """With the activation of one factor."""
-        for x, factors in (node.inputs, node.inputs[::-1]):
-            activation = self.before(x, Activation)
-            if activation and not activation.op.spec.gated and x.width == node.output.width:
-                kernel = partial(pointwise, self._launch, activation.op.spec.activation)
-                self.fuse("pointwise", kernel, [activation, node], [*activation.inputs, factors])
-                return
-        self.fuse("pointwise", partial(pointwise, self._launch, "scale"), [node])
+        if gating := self.gating(node):
+            kernel = partial(pointwise, self._launch, gating.activation)
+            self.fuse("pointwise", kernel, gating.nodes, [gating.gates, gating.factors])
+        else:
+            self.fuse("pointwise", partial(pointwise, self._launch, "scale"), [node])
 
     def _gain(self, node: Node) -> None:
         self.fuse("pointwise", partial(fused.gain, self._launch, node.op.weight), [node])

@@ -15,6 +15,7 @@ from .graph.coverage import Coverage as Coverage
 from .graph.coverage import Fields as Fields
 from .graph.fusion import AttentionChain as AttentionChain
 from .graph.fusion import Fusion as Fusion
+from .graph.fusion import Gating as Gating
 from .graph.fusion import Projection as Projection
 from .graph.graph import Graph as Graph
 from .graph.graph import Region as Region

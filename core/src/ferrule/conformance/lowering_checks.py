@@ -48,6 +48,7 @@ _DECODERS = {
     "norms-across-heads": Decoder(head_norms="across"),
     "long-rotary": Decoder(long_rotary=True),
     "output-gate": Decoder(output_gate=True),
+    "gated-group-norm": Decoder(output_gate=True, output_norm=True),
     "norms-around": Decoder(block="sandwich"),
     "norms-after": Decoder(block="post-norm"),
     "parallel": Decoder(block="parallel", layer_norms=True, biases=True, is_gated=False),

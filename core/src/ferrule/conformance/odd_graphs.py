@@ -20,6 +20,7 @@ from .small_families import (
     angles,
     experts,
     norm,
+    norm_groups,
     route,
 )
 
@@ -135,6 +136,7 @@ OPS |= {
     "relu2": partial(_activate, "relu2"),  # in a chain, its squares would outgrow 16 bits
     "gain": lambda load, x, y: load.gain(x, "gain.weight", WIDTH),
     "gain-of-a-row": lambda load, x, y: load.gain(x, "row_gain", 1),
+    "group-norm": lambda load, x, y: norm_groups(load, "norm", x),
     "value-norm": _normed_values,
     "shared-cache": _shared_cache,
 }

@@ -59,6 +59,10 @@ def norm(load: Loader, name: str, x: Traced, size: int = 0, *, centred: bool = F
     return load.norm(name, spec)(x)
 
 
+def norm_groups(load: Loader, name: str, x: Traced) -> Traced:
+    return load.norm_groups(x, name, NormSpec(kind="rms", size=CACHE.head_dim, eps=1e-5))
+
+
 def route(load: Loader, scores: Traced, routing: str) -> Traced:
     spec = _ROUTERS[routing]
     bias = "router_bias" if spec.has_bias else None
@@ -98,6 +102,7 @@ class Decoder:
 
     Attributes:
         formats: Of the stored matrices. With several, a layer's take turns.
+        output_norm: After attention and any gate, in groups, as Mamba 2 has it.
         mlp: With experts: none, one "beside" them, or one that is also "gated" by a sigmoid.
         shares_mlp: All layers use the same weights for it.
     """
@@ -114,6 +119,7 @@ class Decoder:
     head_norms: Literal["each", "across"] | None = None
     long_rotary: bool = False
     output_gate: bool = False
+    output_norm: bool = False
     activation: ActivationName = "silu"
     is_gated: bool = True
     routing: str | None = None
@@ -179,6 +185,8 @@ class Decoder:
         heads = layer.attend(q, k, v, ATTENTION)
         if self.output_gate:
             heads = heads * layer.linear(x, "output_gate", WIDTH).activate("sigmoid")
+        if self.output_norm:
+            heads = norm_groups(layer, "norm.heads", heads)
         return layer.linear(heads, "attention.out", WIDTH, bias=self.biases)
 
     def _feed_forward(self, load: Loader, x: Traced) -> Traced:

@@ -134,12 +134,8 @@ class Loader(Reader):
 
     def norm_groups(self, x: Traced, name: str, spec: NormSpec) -> Traced:
         """Normalise each run of `spec.size` channels, with a gain for every channel of `x`."""
-        gains, whole = self.stored(f"{name}.weight", x.width).split(spec.size), self.prefix + name
-        first, *others = (
-            UnloadedNorm(spec, gain, None, offset=0.0, name=whole)(group)
-            for gain, group in zip(gains, x.split(*map(len, gains)), strict=True)
-        )
-        return first.concat(*others) if others else first
+        gain = self.stored(f"{name}.weight", x.width)
+        return self.norm_of(name, replace(spec, num_groups=x.width // spec.size), gain)(x)
 
     def gain(self, x: Traced, name: str, size: int) -> Traced:
         """`x` times the tensor `name`, whose `size` is that of a row, or 1."""

@@ -66,9 +66,18 @@ class UnloadedNorm(Norm):
     def forward(self, x: Any) -> Any:
         if not isinstance(x, Traced):
             raise error_at_line(f"{self.name} takes a Traced, not {x!r}")
-        if x.width % self.spec.size:
-            raise error_at_line(f"{self.name} takes {self.spec.size} channels, not {x.width}")
+        if x.width % (size := self.spec.size):
+            raise error_at_line(f"{self.name} takes {size} channels, not {x.width}")
+        if (count := self.spec.num_groups) > 1 and not x.width == len(self.weight) == count * size:
+            raise error_at_line(f"{self.name} has groups, so it must come from `norm_groups`")
         return x.apply(self, name=self.name)
+
+    def groups(self, columns: range) -> "UnloadedNorm":
+        """For only these columns, which are whole groups."""
+        own = slice(columns.start, columns.stop)
+        spec = replace(self.spec, num_groups=len(columns) // self.spec.size)
+        bias = None if self.bias is None else self.bias[own]
+        return UnloadedNorm(spec, self.weight[own], bias, offset=self.offset, name=self.name)
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ from torch import Tensor
 from ferrule.backend import Norm
 
 from ..chip import Launcher, cdiv, power_of_two
+from .activation import activated
 from .chain import start_next, wait_for_inputs
 from .fp8 import ScaledTensor, store_row
 from .matmul import sum_partials
@@ -64,6 +65,36 @@ def add_and_normalise(
         ADD_LAST=add_last,
         BLOCK=block,
         num_warps=min(max(block // (256 if num_partials > 1 else 512), 1), 16),
+    )
+    return out
+
+
+def normalise_groups(
+    launch: Launcher,
+    norm: Norm,
+    x: Tensor,
+    gates: Tensor | None = None,
+    *,
+    activation: str | None = None,
+) -> Tensor:
+    """`norm(x * activation(gates))`. Either input may be some columns of a wider tensor."""
+    out, (num_rows, width), size = x.new_empty(x.shape), x.shape, norm.spec.size
+    launch(
+        _normalise_groups,
+        (num_rows, width // size),
+        x,
+        gates,
+        out,
+        *norm_arguments(norm),
+        SIZE=size,
+        WIDTH=width,
+        STRIDE=x.stride(0),
+        GATES_STRIDE=None if gates is None else gates.stride(0),
+        ACTIVATION=activation,
+        SHARES_WEIGHTS=norm.spec.num_groups == 1,
+        CENTRED=is_centred(norm),
+        BLOCK=power_of_two(size),
+        num_warps=min(max(power_of_two(size) // 256, 1), 16),
     )
     return out
 
@@ -151,6 +182,41 @@ def _add_and_normalise(
         if bias is not None:
             y += shift
         store_row(out + at, out_scales, y, mask)
+
+
+@triton.jit
+def _normalise_groups(
+    x,
+    gates,
+    out,
+    weight,
+    bias,
+    eps,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    GATES_STRIDE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SHARES_WEIGHTS: tl.constexpr,
+    CENTRED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    start_next(CHAINED)
+    row, channels = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    columns, mask = tl.program_id(1) * SIZE + channels, channels < SIZE
+    own = channels if SHARES_WEIGHTS else columns
+    gain = tl.load(weight + own, mask, 0.0).to(tl.float32)
+    wait_for_inputs(CHAINED)
+
+    y = tl.load(x + row * STRIDE + columns, mask, 0.0).to(tl.float32)
+    if gates is not None:
+        gate = tl.load(gates + row * GATES_STRIDE + columns, mask, 0.0).to(tl.float32)
+        y *= activated(gate, ACTIVATION)
+    y = _standardise(y, mask, eps, SIZE, CENTRED) * gain
+    if bias is not None:
+        y += tl.load(bias + own, mask, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, y, mask)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from ..ops.attention import Rotary
 from ..ops.linear import JoinedLinear, Linear
 from ..ops.movement import Concat, Split
 from ..ops.norm import Norm
-from ..ops.pointwise import Activation
+from ..ops.pointwise import Activation, ActivationName, Mul
 from .coverage import Coverage
 from .editor import Editor
 from .graph import Graph
@@ -38,6 +38,15 @@ class Projection(NamedTuple):
     @property
     def output(self) -> Value:
         return self.nodes[-1].output
+
+
+class Gating(NamedTuple):
+    """`nodes` make `activation(gates) * factors`."""
+
+    nodes: list[Node]
+    activation: ActivationName
+    gates: Value
+    factors: Value
 
 
 class AttentionChain(NamedTuple):
@@ -132,6 +141,20 @@ class Fusion(Editor):
         linear = self.before(adapt.inputs[0] if adapt else value, Linear, JoinedLinear)
         return Projection(linear, adapt, None) if linear else None
 
+    def gating(self, mul: Node) -> Gating | None:
+        """If one factor is as wide as the product, and an activation makes it for this alone."""
+        for gates, factors in (mul.inputs, mul.inputs[::-1]):
+            activation = self.before(gates, Activation)
+            if activation and not activation.op.spec.gated and gates.width == mul.output.width:
+                name = activation.op.spec.activation
+                return Gating([activation, mul], name, activation.inputs[0], factors)
+        return None
+
+    def gating_before(self, value: Value) -> Gating | None:
+        """The one that makes `value` of equally wide inputs, if only one node reads that."""
+        gating = self.gating(mul) if (mul := self.before(value, Mul)) else None
+        return gating if gating and gating.factors.width == value.width else None
+
     def attention(
         self, attend: Node, *, norms_across_heads: bool = False, value_norm: bool = False
     ) -> AttentionChain:
@@ -147,7 +170,8 @@ class Fusion(Editor):
         norms = self._twins(query, key, Norm, _all_but_size)
         sizes, head_dim = [node.op.spec.size for node in norms], attend.op.spec.head_dim
         is_across = norms_across_heads and sizes == [query.width, key.width]
-        if sizes != [head_dim, head_dim] and not is_across:
+        has_groups = any(node.op.spec.num_groups > 1 for node in norms)
+        if has_groups or (sizes != [head_dim, head_dim] and not is_across):
             norms = []
         if norms:
             query, key = (node.inputs[0] for node in norms)

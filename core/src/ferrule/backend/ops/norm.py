@@ -15,15 +15,17 @@ class NormSpec(Spec):
 
     Attributes:
         size: A row may be several runs of `size` channels, such as heads. Each is normalised alone.
+        num_groups: If more than 1, a row is so many runs, and each has weights of its own.
     """
 
     kind: Literal["rms", "layer"]
     size: int
     eps: float
+    num_groups: int = 1
 
 
 class Norm(nn.Module):
-    """`weight` is [size], in the model's dtype or, if that would lose some of it, in float32."""
+    """`weight` is [num_groups * size], in the model's dtype, or float32 if that would lose some."""
 
     def __init__(self, spec: NormSpec, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
@@ -33,7 +35,10 @@ class Norm(nn.Module):
         y = x.float().unflatten(-1, (-1, self.spec.size))
         if _IS_CENTRED[self.spec.kind]:
             y = y - y.mean(-1, keepdim=True)
-        y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + self.spec.eps) * self.weight
+        y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + self.spec.eps)
+        if self.spec.num_groups > 1:
+            y = y.flatten(-2).unsqueeze(-2)
+        y = y * self.weight
         return (y if self.bias is None else y + self.bias).flatten(-2).to(x.dtype)
 
 

@@ -19,7 +19,6 @@ from ferrule.backend import (
     AllReduce,
     AllReduceSpec,
     CausalConv,
-    Concat,
     Elementwise,
     GatedDelta,
     Mul,
@@ -185,9 +184,9 @@ class _Sharder:
             self._narrow_heads(node)
         elif node and self._can_share_out(node) and columns == self._own_values(node):
             self._narrow_scan(node)
-        elif node and (groups := self._normed_groups(node)) and _is_whole(columns, groups[1]):
-            self._narrow_groups(node, columns)
         elif node and _is_whole(columns, node):
+            if node.is_a(UnloadedNorm) and node.op.spec.num_groups > 1:
+                node.op = node.op.groups(columns)
             self._narrow_inputs(node, {x: columns for x in node.inputs if x.width == value.width})
         else:
             return self._split(value, columns)
@@ -242,42 +241,16 @@ class _Sharder:
         self._done.add(projection)
         self._narrow_inputs(node, dict.fromkeys(gates, heads))
 
-    def _narrow_groups(self, concat: Node, columns: range) -> None:
-        """Of `Loader.norm_groups`, only the groups that make up these columns."""
-        split, *norms = self._normed_groups(concat)
-        size = norms[0].output.width
-        own = norms[columns.start // size : columns.stop // size]
-        self._editor.rewire(concat, inputs=[norm.output for norm in own])
-        self._editor.replace([norm for norm in norms if norm not in own], [], at=concat)
-        split.op = Split(SplitSpec(columns=split.op.spec.columns[: len(own)]))
-        self._editor.rewire(split, outputs=[norm.inputs[0] for norm in own])
-        self._narrow_inputs(split, {split.inputs[0]: columns})
-
-    def _normed_groups(self, concat: Node) -> list[Node]:
-        """The `Split` and the norms, if this is the end of `Loader.norm_groups`."""
-        makers = map(self._private_producer, concat.inputs) if concat.is_a(Concat) else ()
-        norms = [node for node in makers if node and node.is_a(UnloadedNorm)]
-        if not norms or len(norms) < len(concat.inputs):
-            return []
-        parts = tuple(norm.inputs[0] for norm in norms)
-        split, size = self._editor.producer(parts[0]), parts[0].width
-        runs = tuple((start, start + size) for start in range(0, concat.output.width, size))
-        if not split or not split.is_a(Split) or split.op.spec.columns != runs:
-            return []
-        is_private = split.outputs == parts and all(map(self._editor.sole_reader, parts))
-        return [split, *norms] if is_private else []
-
     def _scan_behind(self, node: Node | None) -> Node | None:
         """The scan that `node` is or normalises, if each rank can do both for heads of its own."""
         if not node or self._can_share_out(node):
             return node
-        first, *norms = self._normed_groups(node) or [node, node]
-        if not norms[0].is_a(UnloadedNorm):
+        if not node.is_a(UnloadedNorm):
             return None
-        sources = filter(None, self._sources(first.inputs[0]))
+        sources = filter(None, self._sources(node.inputs[0]))
         if not (scan := next(filter(self._can_share_out, sources), None)):
             return None
-        size, ranks = norms[0].op.spec.size, range(self._place.tensor_size)
+        size, ranks = node.op.spec.size, range(self._place.tensor_size)
         return None if any(len(self._own_values(scan, r)) % size for r in ranks) else scan
 
     def _can_share_out(self, node: Node) -> bool:
