@@ -25,8 +25,8 @@ CROWD = 128
 """With more decodes than this, attention has programs enough for each to be small."""
 WIDE_LANES, POD_LANES = 128, 4
 _WHOLE = -1
-_MIN_PART_KEYS = 128
-_PART_UNIT = 128  # keys; a multiple of every block size
+_MIN_PART_KEYS = 64  # with fewer, merging the parts costs more than they save
+_PART_UNIT = 128  # keys, in a shared prefix; a multiple of every block size
 
 # Below these a wide task does not pay: the readers of a prefix meet in the L2 cache anyway.
 _MIN_SHARERS = 16

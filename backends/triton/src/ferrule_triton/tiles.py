@@ -131,6 +131,9 @@ def for_experts(
         return MatmulTile(16, 32, 32, num_stages=2)
     if not chip.is_hopper:
         return MatmulTile(min(rows, 64), 64, 64, num_stages=2)
+    if is_lone and format == "dense":  # its few experts must fill the chip
+        is_ragged = spec.hidden_size % 128 or spec.inner_size % 128
+        return MatmulTile(16, 64, 64, 6) if is_ragged else MatmulTile(16, 64, 128, 4)
     if rows == 128:
         return MatmulTile(128, 128 if format == "fp8" else 256, 64, num_stages=3, num_warps=8)
     return MatmulTile(rows, 128, 128, 3) if rows < 64 else MatmulTile(64, 128, 64, 4)
@@ -179,6 +182,8 @@ def for_attention(chip: Chip, setup: Setup, spec: CacheSpec) -> tuple[AttentionT
     else:
         keys = 64 if key_bytes <= 256 else 32
         narrow, wide = AttentionTile(16, keys, 4, 2), AttentionTile(64, keys, 4, 2, peel=True)
+        if chip.is_hopper and not (setup.options.deterministic or setup.options.fp8_cache):
+            wide = AttentionTile(128, 64, 8, 2, peel=True)
     if setup.options.deterministic:  # a token must meet the same code as a decode and in a prompt
         narrow = wide = wide._replace(peel=False)
     return narrow, wide
@@ -187,13 +192,13 @@ def for_attention(chip: Chip, setup: Setup, spec: CacheSpec) -> tuple[AttentionT
 def _for_wide_heads(
     chip: Chip, setup: Setup, spec: CacheSpec
 ) -> tuple[AttentionTile, AttentionTile]:
-    """The largest that fit shared memory and spill next to nothing. They have not been timed."""
+    """The largest that fit shared memory and spill next to nothing."""
     if setup.dtype.itemsize > 2:
         return (AttentionTile(16, 16, 8, 1, in_runs=True),) * 2
     if not chip.is_hopper:
         return AttentionTile(16, 32, 8, 2), AttentionTile(32, 16, 8, 2)
     if spec.latent_dim:
-        return AttentionTile(32, 64, 8, 3), AttentionTile(64, 32, 8, 3)
+        return AttentionTile(32, 64, 8, 3), AttentionTile(64, 64, 8, 2, peel=True)
     return AttentionTile(16, 32, 8, 3), AttentionTile(64, 32, 8, 2)
 
 
