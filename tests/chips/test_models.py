@@ -110,7 +110,7 @@ def test_a_tiny_model_matches_transformers(chip, tmp_path, name):
 @pytest.mark.parametrize("name", ["llama", "qwen3_5_moe"])
 def test_the_memory_profile_drops_no_bucket(chip, tmp_path, monkeypatch, caplog, name):
     """It sizes the cache by default, and the other tests here give a size."""
-    monkeypatch.setattr("ferrule.worker.worker.compile_buckets", lambda _, buckets, **__: buckets)
+    monkeypatch.setattr("ferrule.worker.start_up.compile_buckets", lambda _, buckets, **__: buckets)
     sizes = {"num_blocks": None, "max_model_len": 32, "max_num_batched_tokens": 8}
     with small_worker(save_tiny(tmp_path, name), chip.device, **sizes) as worker:
         assert "dropped" not in caplog.text

@@ -14,7 +14,9 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
 def test_restored_blocks_give_the_same_logprobs(tmp_path, kv_cache_dtype, monkeypatch):
-    monkeypatch.setattr("ferrule.worker.worker.check_fp8_cache", lambda *_: None)  # random weights
+    monkeypatch.setattr(
+        "ferrule.worker.start_up.check_fp8_cache", lambda *_: None
+    )  # random weights
     model = save_random_model(tmp_path, "llama")
     with LLM(model, device="cuda", kv_cache_dtype=kv_cache_dtype, **OPTIONS) as llm:
         check_round_trip(llm)

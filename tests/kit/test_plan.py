@@ -203,7 +203,7 @@ def test_on_cuda_the_plan_is_within_five_percent(ferrule, tmp_path, record_prope
     total = torch.cuda.mem_get_info()[1]
     _, out, _ = ferrule("plan", model, "--device=cuda", f"--device-memory={total}")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ferrule.worker.worker.compile_buckets", lambda _, buckets, **__: buckets)
+        patch.setattr("ferrule.worker.start_up.compile_buckets", lambda _, buckets, **__: buckets)
         worker = Worker(worker_config(EngineArgs(str(model), device="cuda", load_format="dummy")))
     worker.close()
     planned, real = (n * worker.info.block_size for n in (blocks(out), worker.info.num_blocks))

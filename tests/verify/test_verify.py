@@ -13,7 +13,7 @@ from ferrule.models import rotary
 from ferrule.models.families import llama
 from ferrule.text import tilers
 from ferrule.text.tokenizer import Tokenizer
-from ferrule.worker import worker
+from ferrule.worker import start_up
 from tests.gguf.files import byte_level_vocabulary, converted, write
 from tests.support.hub import PYTHIA_160M, SMOL, model_folder
 from tests.support.text import sentencepiece_tokenizer
@@ -269,7 +269,7 @@ def test_one_model_is_held_at_a_time(verify, folder, monkeypatch):
     from transformers import AutoModelForCausalLM
 
     held, counts = [], []
-    load, start = AutoModelForCausalLM.from_pretrained, worker.new_runner
+    load, start = AutoModelForCausalLM.from_pretrained, start_up.new_runner
 
     def loading(*given, **options):
         counts.append(sum(each() is not None for each in held))
@@ -281,7 +281,7 @@ def test_one_model_is_held_at_a_time(verify, folder, monkeypatch):
         return start(backend, setup, model, *others)
 
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", loading)
-    monkeypatch.setattr(worker, "new_runner", starting)
+    monkeypatch.setattr(start_up, "new_runner", starting)
     assert verify(folder, "--dtype", "bfloat16", "--prompt", "Hi")[0] == 0
     assert (len(held), counts) == (3, [0, 0])
 

@@ -36,8 +36,8 @@ from .pooling_programs import PoolingPrograms
 from .program_file import Manifest, cache_arguments, compiler_of, settings_of, write_programs
 from .protocol import WorkerConfig
 from .resolve import resolve
+from .start_up import load_lowered, new_runner
 from .warm_up import missing_longest, planned_buckets, size_cache
-from .worker import load_lowered, new_runner
 
 
 @torch.no_grad()

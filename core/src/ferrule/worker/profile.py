@@ -38,8 +38,9 @@ from .planning import NoCollectives
 from .protocol import Step, WorkerConfig
 from .resolve import resolve
 from .runner import Runner
+from .start_up import load_lowered
 from .units import format_bytes
-from .worker import limit_threads, load_lowered
+from .worker import limit_threads
 
 _NUM_RUNS = 3
 _SWEEP_BYTES = 2**30  # far more than a chip's caches hold

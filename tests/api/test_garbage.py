@@ -1,0 +1,17 @@
+import gc
+
+import pytest
+
+from ferrule._garbage import few_full_collections
+
+
+def test_only_full_collections_wait_and_only_meanwhile():
+    before = gc.get_threshold()
+    with pytest.raises(KeyError), few_full_collections():  # noqa: PT012
+        with few_full_collections():
+            pass
+        during = gc.get_threshold()
+        raise KeyError
+    assert during[:2] == before[:2]
+    assert during[2] > before[2]
+    assert gc.get_threshold() == before
