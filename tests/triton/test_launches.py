@@ -30,9 +30,10 @@ LAYERS = {
         Linear Add Norm: multiply add_and_normalise
     """,
     # cuBLAS takes a long prompt's matmuls, and adds to the residual stream as it goes.
+    # A step with room for many decodes attends to their pods too.
     ("llama-3.1-8b", None, 2048): """
         Linear: mm
-        Split Rotary Rotary Attend: rotate_and_store attend_wide attend merge
+        Split Rotary Rotary Attend: rotate_and_store attend_wide attend attend merge
         Linear Add Norm: addmm_ add_and_normalise
         Linear Activation: mm activate_rows
         Linear Add Norm: addmm_ add_and_normalise
@@ -50,7 +51,7 @@ LAYERS = {
         Linear: multiply
         Split Norm Norm Rotary Rotary Attend: rotate_and_store attend merge
         Linear Add Norm: multiply add_and_normalise
-        Linear Route ExpertMLP: multiply pick group multiply_grouped multiply_grouped
+        Linear Route ExpertMLP: multiply pick multiply_grouped multiply_grouped
         Add Norm: add_and_normalise
     """,
     # The latent's norm and both rotations ride in the cache write.
@@ -64,7 +65,7 @@ LAYERS = {
         Linear Add Norm: multiply add_and_normalise
         Linear Activation: multiply
         Linear: multiply
-        Linear Route ExpertMLP: multiply pick group multiply_grouped multiply_grouped
+        Linear Route ExpertMLP: multiply pick multiply_grouped multiply_grouped
         Elementwise Add Add Norm: add_and_normalise
     """,
     ("gemma-4-26b-a4b", None, 1): """
@@ -78,7 +79,7 @@ LAYERS = {
         Norm: add_and_normalise
         Linear: multiply
         Norm: add_and_normalise
-        Route ExpertMLP: pick group multiply_grouped multiply_grouped
+        Route ExpertMLP: pick multiply_grouped multiply_grouped
         Norm Add: add_and_normalise
         Norm Add Gain Norm: add_and_normalise
     """,

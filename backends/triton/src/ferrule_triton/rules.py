@@ -250,7 +250,8 @@ class _Rules(Fusion):
             has_logit_rows=x.rows == "logits",
             leaves_partials=experts.output in self._may_be_partial,
         )
-        self.fuse("experts", kernel, nodes, [self.input("batch"), x, *scores])
+        node = self.fuse("experts", kernel, nodes, [self.input("batch"), x, *scores])
+        self._takes_partials(node, *(scores if route else ()))
 
     def _route(self, node: Node) -> None:
         kernel = partial(fused.shares, self._launch, node.op, self._setup.dtype)
