@@ -38,6 +38,10 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
             marks=pytest.mark.slow,
         ),
         pytest.param("weight_update.py --repeats 1", "wake", marks=pytest.mark.slow),
+        pytest.param("speculation.py --tasks chat --repeats 1", "chat", marks=pytest.mark.slow),
+        pytest.param(
+            "speculation.py --acceptance --tasks edit --repeats 1", "edit", marks=pytest.mark.slow
+        ),
         pytest.param("dispatch.py 1", "1", marks=pytest.mark.slow),
     ],
 )

@@ -1,16 +1,25 @@
 """EAGLE-3 heads that their makers' library saved, against the logits of its training pass."""
 
+import json
+import runpy
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
+from benchmarks.speculation import CHAT_PROMPTS
+from ferrule import LLM, SamplingParams
 from tests.speculation import drafters
 from tests.speculation.drafters import VOCAB_SIZE, WIDTH, record_drafts, sampled
 from tests.speculation.guessing import draft_in_full
 from tests.speculation.test_drafters import answers, start, stats_of
+from tests.support.hub import SMOL, model_folder
 from tests.support.tiny_models import TINY, randomize, save_tiny
 
 speculators = pytest.importorskip("speculators")
 
+EXAMPLE = str(Path(__file__).parents[2] / "examples/train_eagle3.py")
 HEADS = {
     "usual": ("llama", {}, {"norm_before_residual": True}),
     "qwen3": ("qwen3", {"head_dim": 64}, {"embed_requires_grad": True, "norm_before_fc": True}),
@@ -81,3 +90,28 @@ def test_guesses_are_those_of_the_library(tmp_path, monkeypatch, name):
             logits[known_ids] = steps[index][len(draft.context) - 2]
             torch.testing.assert_close(found, logits, atol=3e-4, rtol=0)
             assert guess == sampled(draft, index, logits)
+
+
+def test_the_example_teaches_a_head_a_few_chats_by_heart(tmp_path, monkeypatch):
+    """It would guess wrong if it had been trained on other states or places than it is given."""
+    model = model_folder(SMOL)
+    flags = f"--model={model}", "--chats=2", "--epochs=40", "--draft-vocab-size=512"
+    monkeypatch.setattr(sys, "argv", [EXAMPLE, str(tmp_path), *flags])
+    with torch.compiler.set_stance("force_eager"):
+        runpy.run_path(EXAMPLE, run_name="__main__")
+
+    draft_in_full(monkeypatch)
+    chat, _ = json.loads((tmp_path / "chats-2.json").read_text())
+    config = {"method": "eagle3", "model": tmp_path}
+    with LLM(model, speculative_config=config, max_model_len=512, max_num_seqs=1) as llm:
+        asked, turn, _ = llm.get_tokenizer().decode(chat).partition("assistant\n")
+        params = SamplingParams(temperature=0.6, seed=0, max_tokens=200)
+        (output,) = llm.generate(asked + turn, params, use_tqdm=False)
+        stats = llm.llm_engine._core.stats()
+    assert [*output.prompt_token_ids, *output.outputs[0].token_ids] == chat
+    assert stats.num_accepted_tokens > 0.6 * stats.num_draft_tokens > 30
+
+
+def test_the_benchmarks_prompts_begin_as_none_of_the_examples_do():
+    first_words = {opening.split()[0] for opening in runpy.run_path(EXAMPLE)["OPENINGS"]}
+    assert not first_words & {prompt.split()[0] for prompt in CHAT_PROMPTS}
