@@ -34,23 +34,15 @@ def prefetch(pointer, num_bytes, CHAINED: tl.constexpr):
 def prefetch_pages(pointer, num_bytes, rounds):
     """Each program asks for a page in each of its `rounds`."""
     pages = tl.program_id(0) + tl.num_programs(0) * rounds
-    addresses = pointer.to(tl.int64) + pages.to(tl.int64) * PREFETCH_BYTES
-    prefetch_each(addresses, pages < num_bytes // PREFETCH_BYTES, PREFETCH_BYTES)
-
-
-@triton.jit
-def prefetch_each(addresses, is_wanted, NUM_BYTES: tl.constexpr):
-    """The addresses and the size are multiples of 16."""
-    CODE: tl.constexpr = _prefetching(NUM_BYTES)
-    arguments = addresses, is_wanted.to(tl.int32)
-    tl.inline_asm_elementwise(CODE, "=r,l,r", arguments, tl.int32, is_pure=False, pack=1)
-
-
-@triton.constexpr_function
-def _prefetching(num_bytes):
-    return (
+    is_wanted = pages < num_bytes // PREFETCH_BYTES
+    tl.inline_asm_elementwise(
         "{ .reg .pred p; setp.ne.b32 p, $2, 0;"
-        f" @p cp.async.bulk.prefetch.L2.global [$1], {num_bytes}; }} // $0"
+        " @p cp.async.bulk.prefetch.L2.global [$1], 4096; } // $0",
+        "=r,l,r",
+        [pointer.to(tl.int64) + pages.to(tl.int64) * PREFETCH_BYTES, is_wanted.to(tl.int32)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
     )
 
 

@@ -68,7 +68,7 @@ def multiply_grouped(
 
         grid = (num_pairs * cdiv(num_columns, tile.columns),)
         arguments = x, *tensors, bias, routes.picks, routes.shares, out, *ahead, height
-        launch(multiply_picked, grid, *arguments, **constants, AHEAD=tile.num_stages > 1)
+        launch(multiply_picked, grid, *arguments, **constants)
         return out
     num_used = min(num_experts, num_pairs)
     row_tiles = num_used + (num_pairs - num_used) // tile.rows * (num_tokens > tile.rows)

@@ -16,7 +16,7 @@ from ferrule.backend import MLPSpec
 from ..chip import Launcher, cdiv
 from ..packing import PackedWeight
 from .activation import activate_tile, finish_expert
-from .chain import prefetch_each, prefetch_pages, start_next, wait_for_inputs
+from .chain import prefetch_pages, start_next, wait_for_inputs
 from .matmul import MatmulTile
 from .unpack import SPAN, coding, groups_per_word, has_table, look_up_code, small_float
 
@@ -49,7 +49,6 @@ def multiply_row(
         GATED=activation is not None and activation.gated,
         BLOCK_N=tile.columns,
         FORMAT=weights.format,
-        AHEAD=tile.num_stages > 1,
         num_warps=tile.num_warps,
     )
 
@@ -71,12 +70,9 @@ def _multiply_row(
     GATED: gl.constexpr,
     BLOCK_N: gl.constexpr,
     FORMAT: gl.constexpr,
-    AHEAD: gl.constexpr,
     CHAINED: gl.constexpr,
 ):
     first_column = gl.program_id(0) * BLOCK_N
-    if AHEAD:
-        _send_for(low, high, scales, first_column, height, depth, BLOCK_N, FORMAT)
     wait_for_inputs(CHAINED)
     start_next(CHAINED)
     result = _sum_row(x, low, high, scales, first_column, height, depth, BLOCK_N, FORMAT)
@@ -112,7 +108,6 @@ def multiply_picked(
     UP_OFFSET: gl.constexpr,
     SCALES_INPUT: gl.constexpr,
     BLOCK_N: gl.constexpr,
-    AHEAD: gl.constexpr,
     CHAINED: gl.constexpr,
 ):
     """The kernel of `multiply_grouped` for one token. If that is padding, it takes expert 0."""
@@ -123,8 +118,6 @@ def multiply_picked(
     start_next(CHAINED)
     expert, share = gl.maximum(gl.load(picks + rank), 0), gl.load(shares + rank)
     first_column = expert * NUM_COLUMNS + column_tile * BLOCK_N
-    if AHEAD:
-        _send_for(low, high, scales, first_column, height, DEPTH, BLOCK_N, FORMAT)
     if ACTIVATION is None:
         x += rank * DEPTH
     result = _sum_row(x, low, high, scales, first_column, height, DEPTH, BLOCK_N, FORMAT)
@@ -139,26 +132,6 @@ def multiply_picked(
     _store(out + rank * WIDTH, gl.convert_layout(result, ROW), column_tile, WIDTH)
     if ACTIVATION is None:
         _prefetch(upcoming, upcoming_bytes)
-
-
-@gluon.jit
-def _send_for(
-    low, high, scales, first_column, height, depth, BLOCK_N: gl.constexpr, FORMAT: gl.constexpr
-):
-    """Ask L2 for a program's weights at once, or each of its rounds would wait for memory."""
-    WARPS: gl.constexpr = gl.num_warps()
-    LOW_BYTES: gl.constexpr = SPAN // 8 * coding(FORMAT, "low_bits")
-    HIGH_BYTES: gl.constexpr = SPAN // 8 * coding(FORMAT, "high_bits")
-    NUM_PAIRS: gl.constexpr = coding(FORMAT, "num_pairs")
-    threads = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
-    spans = (threads % 32 * WARPS + threads // 32).to(gl.int64)  # a warp asks for one at a time
-    rows, is_wanted = spans * height + first_column, spans * SPAN < depth
-    prefetch_each(low.to(gl.int64) + rows * LOW_BYTES, is_wanted, BLOCK_N * LOW_BYTES)
-    if HIGH_BYTES:
-        prefetch_each(high.to(gl.int64) + rows * HIGH_BYTES, is_wanted, BLOCK_N * HIGH_BYTES)
-    for PAIR in gl.static_range(NUM_PAIRS):
-        pairs = (spans * NUM_PAIRS + PAIR) * height + first_column
-        prefetch_each(scales.to(gl.int64) + pairs // 2 * 16, is_wanted, BLOCK_N * 8)
 
 
 @gluon.jit
