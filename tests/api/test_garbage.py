@@ -2,7 +2,7 @@ import gc
 
 import pytest
 
-from ferrule._garbage import few_full_collections
+from ferrule._garbage import few_full_collections, lasting_objects
 
 
 def test_only_full_collections_wait_and_only_meanwhile():
@@ -15,3 +15,11 @@ def test_only_full_collections_wait_and_only_meanwhile():
     assert during[:2] == before[:2]
     assert during[2] > before[2]
     assert gc.get_threshold() == before
+
+
+def test_an_import_leaves_frozen_objects_frozen():
+    gc.freeze()
+    with lasting_objects():
+        assert not gc.isenabled()
+    assert gc.isenabled()
+    assert gc.get_freeze_count()

@@ -19,3 +19,18 @@ def few_full_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(young, middle, old)
+
+
+@contextmanager
+def lasting_objects() -> Iterator[None]:
+    """For a large import. What it makes joins the oldest generation, with no walk over it."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():  # or the user's frozen objects would thaw
+            gc.freeze()
+            gc.unfreeze()
+        if was_collecting:
+            gc.enable()

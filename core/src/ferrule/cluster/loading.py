@@ -1,10 +1,10 @@
 """Loading a worker in this process."""
 
-import gc
 import os
 import pkgutil
 from typing import TYPE_CHECKING
 
+from ferrule._garbage import lasting_objects
 from ferrule.backend.host import num_host_cores
 from ferrule.worker.protocol import WorkerConfig
 
@@ -19,13 +19,8 @@ def load_worker(config: WorkerConfig) -> "Worker":
 def import_worker(config: WorkerConfig) -> "type[Worker]":
     if (num_workers := config.options.placement.num_local_workers) > 1:
         os.environ.setdefault("OMP_NUM_THREADS", str(max(num_host_cores() // num_workers, 1)))
-    was_collecting = gc.isenabled()
-    gc.disable()  # the import makes next to no garbage, and a sixth of its time would go to looking
-    try:
+    with lasting_objects():
         from ferrule.worker.worker import Worker  # imports torch, which reads that variable
-    finally:
-        if was_collecting:
-            gc.enable()
     return _extended(Worker, config.extension) if config.extension else Worker
 
 
