@@ -44,6 +44,15 @@ def test_an_embedder_alone_and_in_a_batch(tmp_path, model_type):
     assert np.array_equal(together, alone)
 
 
+@pytest.mark.parametrize("model_type", ["mpnet", "qwen3"])
+def test_many_texts_are_each_one_threads_work(tmp_path, monkeypatch, model_type):
+    monkeypatch.setenv("FERRULE_CPU_THREADS", "2")
+    save(tmp_path, model_type)
+    with start(tmp_path, max_num_batched_tokens=4096, max_num_seqs=64) as llm:
+        alone = np.concatenate([rows(llm.embed(text)) for text in TEXTS])
+        assert np.array_equal(rows(llm.embed(TEXTS * 8)), np.tile(alone, (8, 1)))
+
+
 def test_a_decoder_whose_config_makes_it_bidirectional(tmp_path):
     model = save(tmp_path, "gemma2", is_causal=False)  # one of its layers has a window
     with start(tmp_path) as llm:

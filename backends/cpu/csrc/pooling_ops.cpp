@@ -22,6 +22,8 @@ const Layout& whole_sequences(const Step& step) {
 
 // The paged kernels, on pages that last for one layer of one step. Each sequence starts a page.
 struct RaggedAttentionOp : Op {
+  static constexpr Index kMinSeqsPerThread = 3;
+
   RaggedLayer layer;
   Index source, target;
 
@@ -47,50 +49,94 @@ struct RaggedAttentionOp : Op {
   }
 
   void run(const Frame& frame) const override {
-    Machine& machine = frame.machine;
     const Layout& layout = *frame.step.layout;
-    Index num_threads = machine.team.size(), num_pages = 0;
+    Index fair_share = layout.positions.size() / frame.machine.team.size();
+    if (layout.max_seq_len * kMinSeqsPerThread <= fair_share) return run_apart(frame);
+    run_together(frame);
+  }
+
+  // A thread takes a whole sequence, whose pages then stay in its cache.
+  void run_apart(const Frame& frame) const {
+    const Layout& layout = *frame.step.layout;
+    std::vector<int32_t> pages = first_pages(ceil_div(layout.max_seq_len, kPageTokens));
+    Scratch scratch = frame.machine.scratch((state_size() + size_of(pages)) * sizeof(float));
+    frame.machine.team.run(layout.seq_lens.size(), [&](Index s, Index thread) {
+      float* state = scratch.of<float>(thread);
+      Attention attention = attention_of(frame, state + state_size());
+      for (Index i = 0; i < layout.seq_lens[s]; ++i) {
+        store(frame, attention, layout.query_starts[s] + i, i);
+      }
+      divide(layout, s, pages.data(), [&](Queries q) { attend(frame, attention, q, state); });
+    });
+  }
+
+  void run_together(const Frame& frame) const {
+    const Layout& layout = *frame.step.layout;
+    Team& team = frame.machine.team;
     std::vector<int32_t> slots;
+    Index num_pages = 0;
     for (Index s = 0; s < layout.seq_lens.size(); ++s) {
       for (Index i = 0; i < layout.seq_lens[s]; ++i) slots.push_back(num_pages * kPageTokens + i);
       num_pages += ceil_div(layout.seq_lens[s], kPageTokens);
     }
-    Index state_size = kMaxQueryRows * (16 + 2 * round_up(layer.head_dim, 16));
-    Index cache_size = num_pages * layer.num_kv_heads * 2 * kPageTokens * layer.head_dim;
-    Index thread_size = state_size + ceil_div(cache_size, num_threads);
-    float* states = machine.scratch(thread_size * sizeof(float)).of<float>(0);
+    std::vector<int32_t> pages = first_pages(num_pages);
+    Index thread_size = state_size() + ceil_div(size_of(pages), team.size());
+    float* states = frame.machine.scratch(thread_size * sizeof(float)).of<float>(0);
+    Attention attention = attention_of(frame, states + team.size() * state_size());
+    each_row(frame, slots.size(), [&](Index t) { store(frame, attention, t, slots[t]); });
 
-    View<const float> cos_sin = layer.rotary.cos_sin;
-    Attention attention = {layer.num_heads,
-                           layer.num_kv_heads,
-                           layer.head_dim,
-                           cos_sin.data ? cos_sin.width : 0,
-                           layer.window,
-                           layer.scale,
-                           layer.soft_cap,
-                           cos_sin.data,
-                           Format::float32,
-                           kPageTokens,
-                           states + num_threads * state_size,
-                           frame[source].data,
-                           frame[target].data,
-                           layer.bias.data,
-                           layer.bias.width / 2};
-    View<const int32_t> rows = cos_sin.data ? rotary_rows(frame.step) : layout.positions;
-    each_row(frame, slots.size(), [&](Index token) {
-      if (!layer.query_norm.gain.empty()) normalize_heads(machine, frame[source].row(token));
-      machine.kernels.rotate_and_store(attention, token, rows[token], slots[token]);
+    std::vector<Queries> tasks;
+    const int32_t* own = pages.data();
+    for (Index s = 0; s < layout.seq_lens.size(); ++s) {
+      divide(layout, s, own, [&](Queries q) { tasks.push_back(q); });
+      own += ceil_div(layout.seq_lens[s], kPageTokens);
+    }
+    team.run(tasks.size(), [&](Index task, Index thread) {
+      attend(frame, attention, tasks[task], states + thread * state_size());
     });
+  }
 
-    std::vector<int32_t> pages(num_pages);
+  Index state_size() const { return kMaxQueryRows * (16 + 2 * round_up(layer.head_dim, 16)); }
+
+  Index size_of(const std::vector<int32_t>& pages) const {
+    return pages.size() * layer.num_kv_heads * 2 * kPageTokens * layer.head_dim;
+  }
+
+  static std::vector<int32_t> first_pages(Index count) {
+    std::vector<int32_t> pages(count);
     std::iota(pages.begin(), pages.end(), 0);
-    std::vector<Queries> tasks = divide(layout, pages.data());
-    Index num_spans = ceil_div(layout.max_seq_len, kSpanTokens);
-    machine.team.run(tasks.size(), [&](Index task, Index thread) {
-      float* state = states + thread * state_size;
-      machine.kernels.attend(attention, tasks[task], 0, num_spans, state);
-      machine.kernels.conclude(attention, tasks[task], state, 1, 0);
-    });
+    return pages;
+  }
+
+  Attention attention_of(const Frame& frame, float* cache) const {
+    View<const float> cos_sin = layer.rotary.cos_sin;
+    return {layer.num_heads,
+            layer.num_kv_heads,
+            layer.head_dim,
+            cos_sin.data ? cos_sin.width : 0,
+            layer.window,
+            layer.scale,
+            layer.soft_cap,
+            cos_sin.data,
+            Format::float32,
+            kPageTokens,
+            cache,
+            frame[source].data,
+            frame[target].data,
+            layer.bias.data,
+            layer.bias.width / 2};
+  }
+
+  void store(const Frame& frame, const Attention& attention, Index token, Index slot) const {
+    if (!layer.query_norm.gain.empty()) normalize_heads(frame.machine, frame[source].row(token));
+    Index row = attention.cos_sin ? rotary_rows(frame.step)[token] : 0;
+    frame.machine.kernels.rotate_and_store(attention, token, row, slot);
+  }
+
+  static void attend(const Frame& frame, const Attention& a, const Queries& queries, float* state) {
+    Index num_spans = ceil_div(frame.step.layout->max_seq_len, kSpanTokens);
+    frame.machine.kernels.attend(a, queries, 0, num_spans, state);
+    frame.machine.kernels.conclude(a, queries, state, 1, 0);
   }
 
   void normalize_heads(Machine& machine, float* head) const {
@@ -100,19 +146,15 @@ struct RaggedAttentionOp : Op {
     }
   }
 
-  std::vector<Queries> divide(const Layout& layout, const int32_t* pages) const {
-    std::vector<Queries> tasks;
-    for (Index s = 0; s < layout.seq_lens.size(); ++s) {
-      Index length = layout.seq_lens[s], num_rows = length * (layer.num_heads / layer.num_kv_heads);
-      for (Index head = 0; head < layer.num_kv_heads; ++head) {
-        for (Index row = 0; row < num_rows; row += kMaxQueryRows) {
-          tasks.push_back({pages, layout.query_starts[s], 0, head, row,
-                           std::min(kMaxQueryRows, num_rows - row), layer.is_causal ? 0 : length});
-        }
+  template <class Take>
+  void divide(const Layout& layout, Index s, const int32_t* pages, Take take) const {
+    Index length = layout.seq_lens[s], num_rows = length * (layer.num_heads / layer.num_kv_heads);
+    for (Index head = 0; head < layer.num_kv_heads; ++head) {
+      for (Index row = 0; row < num_rows; row += kMaxQueryRows) {
+        take({pages, layout.query_starts[s], 0, head, row, std::min(kMaxQueryRows, num_rows - row),
+              layer.is_causal ? 0 : length});
       }
-      pages += ceil_div(length, kPageTokens);
     }
-    return tasks;
   }
 };
 
