@@ -1,8 +1,9 @@
 import gc
+import sys
 
 import pytest
 
-from ferrule._garbage import few_full_collections, lasting_objects
+from ferrule._garbage import few_full_collections, importing_torch
 
 
 def test_only_full_collections_wait_and_only_meanwhile():
@@ -17,9 +18,16 @@ def test_only_full_collections_wait_and_only_meanwhile():
     assert gc.get_threshold() == before
 
 
-def test_an_import_leaves_frozen_objects_frozen():
+def test_an_import_leaves_frozen_objects_frozen(monkeypatch):
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
     gc.freeze()
-    with lasting_objects():
+    with importing_torch():
         assert not gc.isenabled()
     assert gc.isenabled()
     assert gc.get_freeze_count()
+
+
+def test_garbage_that_may_hold_tensors_is_still_collected():
+    pytest.importorskip("torch")
+    with importing_torch():
+        assert gc.isenabled()

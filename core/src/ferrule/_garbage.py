@@ -1,6 +1,7 @@
 """Keeping Python's garbage collector out of the way, in a process that is the user's."""
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -22,9 +23,14 @@ def few_full_collections() -> Iterator[None]:
 
 
 @contextmanager
-def lasting_objects() -> Iterator[None]:
-    """For a large import. What it makes joins the oldest generation, with no walk over it."""
-    was_collecting = gc.isenabled()
+def importing_torch() -> Iterator[None]:
+    """What the import makes joins the oldest generation, with no walk over it.
+
+    Once torch is there, nothing is done: the user's garbage may hold tensors, and must not age.
+    """
+    if "torch" in sys.modules or not gc.isenabled():
+        yield
+        return
     gc.disable()
     try:
         yield
@@ -32,5 +38,4 @@ def lasting_objects() -> Iterator[None]:
         if not gc.get_freeze_count():  # or the user's frozen objects would thaw
             gc.freeze()
             gc.unfreeze()
-        if was_collecting:
-            gc.enable()
+        gc.enable()

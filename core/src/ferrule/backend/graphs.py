@@ -19,7 +19,7 @@ class Graphs:
     Attributes:
         skips_warm_up: Compile each bucket when a step first needs it, with one more upload and
             download.
-        needs_first_run: Warm-up runs each program once, since some compilers work only then.
+        needs_first_run: A generator's warm-up runs each program, as some compilers work only then.
         can_branch: A program can skip the sampler's stages that no row needs. If not, see
             `light_sampling`.
         retains_logits: Programs also give "logits", on which the sampler can run again, uncompiled.

@@ -4,7 +4,7 @@ import os
 import pkgutil
 from typing import TYPE_CHECKING
 
-from ferrule._garbage import lasting_objects
+from ferrule._garbage import importing_torch
 from ferrule.backend.host import num_host_cores
 from ferrule.worker.protocol import WorkerConfig
 
@@ -19,7 +19,7 @@ def load_worker(config: WorkerConfig) -> "Worker":
 def import_worker(config: WorkerConfig) -> "type[Worker]":
     if (num_workers := config.options.placement.num_local_workers) > 1:
         os.environ.setdefault("OMP_NUM_THREADS", str(max(num_host_cores() // num_workers, 1)))
-    with lasting_objects():
+    with importing_torch():
         from ferrule.worker.worker import Worker  # imports torch, which reads that variable
     return _extended(Worker, config.extension) if config.extension else Worker
 

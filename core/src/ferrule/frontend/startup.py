@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import TypeVar
 
-from ferrule._garbage import few_full_collections, lasting_objects
+from ferrule._garbage import few_full_collections, importing_torch
 from ferrule.api.engine_args import (
     EngineArgs,
     has_draft_model,
@@ -111,7 +111,7 @@ def _import_worker(device: str) -> None:
     So what transformers and the worker both need (torch, a backend's compiler) is imported before
     the second thread starts.
     """
-    with lasting_objects():
+    with importing_torch():
         pkgutil.resolve_name("ferrule.worker.worker")
     usable = (each.record for each in discover() if each.record and device in ("auto", each.name))
     if record := next(usable, None):
