@@ -29,6 +29,7 @@ from ferrule import LLM, EngineArgs, SamplingParams
 from ferrule.api.engine_args import DEFAULT_MODEL, worker_config
 from ferrule.api.flags import given_options
 from ferrule.api.metrics import Counter
+from ferrule.api.speculation import NO_DRAFTS
 from ferrule.cli.bench.shapes import SHAPES, write_shape
 from ferrule.cli.flags import Parser, add_engine_flags
 from ferrule.cli.table import format_table
@@ -151,7 +152,7 @@ def start(options: dict[str, Any], config: dict[str, Any] | None) -> LLM:
 
 
 def compare(options: dict[str, Any], args: Namespace) -> None:
-    configs, rows = {"plain": None} | methods(options), []
+    configs, rows = {"plain": NO_DRAFTS, "default": None} | methods(options), []
     with ExitStack() as stack:
         llms = [stack.enter_context(start(options, config)) for config in configs.values()]
         for llm in llms:

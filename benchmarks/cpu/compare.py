@@ -82,7 +82,8 @@ def measure(peer: LlamaCpp, args: argparse.Namespace) -> list[dict[str, Any]]:
     from ferrule.cli.bench.contenders import time_ferrule
 
     imports_bytes, results = psutil.Process().memory_info().rss, []
-    with ferrule.LLM(str(peer.model), device="cpu", skip_tokenizer_init=True) as llm:
+    options = {"skip_tokenizer_init": True, "speculative_config": {"method": "none"}}
+    with ferrule.LLM(str(peer.model), device="cpu", **options) as llm:
         time_ferrule(llm, WARM_UP, WARM_UP.jobs(0))
         for workload in map(WORKLOADS.__getitem__, args.workloads):
             flags = args.llama_flags or peer.best_flags(workload)

@@ -26,7 +26,8 @@ from .models import Model
 def starters(setup, args):
     """For each engine: a context that gives a function from a cell to its figures."""
     library = served.library if setup.is_served else offline.library
-    ours = partial(library, "ferrule", **{"device": args.device} | args.options)
+    plain = {"device": args.device, "speculative_config": {"method": "none"}}
+    ours = partial(library, "ferrule", **plain | args.options)
     if not args.llama_cpp:
         return {"ferrule": ours, "vllm": partial(library, "vllm", **args.peer_options)}
     from . import llama_cpp

@@ -25,6 +25,7 @@ def lookup(shortest, longest):
     ("given", "meant"),
     [
         ({}, None),
+        ({"method": "none", "num_speculative_tokens": 3}, {"method": "none"}),
         ({"method": "suffix"}, SUFFIX),
         (NGRAM, lookup(5, 5)),
         (NGRAM | {"prompt_lookup_max": 3, "model": None}, lookup(3, 3)),
@@ -48,7 +49,7 @@ def test_what_is_left_out_is_filled_in_as_vllm_does(given, meant):
         ("ngram", "a dict"),
         (
             DRAFT | {"method": "egale"},
-            "'ngram', 'draft_model', 'suffix', 'mtp', 'eagle3', not 'egale'",
+            "'ngram', 'draft_model', 'suffix', 'mtp', 'eagle3', 'none', not 'egale'",
         ),
         (DRAFT | {"rejection_sample_method": "fly"}, "drafts that change answers"),
         ({"method": "mtp", "rejection_sample_method": "synthetic"}, "drafts that change answers"),
@@ -78,7 +79,8 @@ def test_a_bad_config_is_refused_by_name(given, words):
 @pytest.mark.parametrize("method", ["eagle", "dflash"])
 def test_a_drafter_that_ferrule_lacks_is_left_out_and_that_is_said(method):
     with pytest.warns(FutureWarning, match=f"has no '{method}' drafter, so it generates with no d"):
-        assert EngineArgs(speculative_config=DRAFT | {"method": method}).speculative_config is None
+        args = EngineArgs(speculative_config=DRAFT | {"method": method})
+    assert args.speculative_config == {"method": "none"}
 
 
 def test_a_key_that_only_tunes_the_draft_model_is_not_needed():

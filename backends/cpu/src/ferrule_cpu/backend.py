@@ -8,6 +8,7 @@ from ferrule.backend import (
     Backend,
     Buffers,
     Collectives,
+    DraftCost,
     Graph,
     JoinedLinear,
     Linear,
@@ -50,6 +51,7 @@ class CpuBackend(Backend):
     option_names = frozenset({"quantize_activations"})
     max_num_batched_tokens = 4096
     max_num_seqs = 256
+    draft_cost = DraftCost(fixed=0.1, per_token=0.25)
     selects_rows_early = True
     rebuilds_cheaply = True
     features |= {"pooling", "weight_updates", "sleep", "processed_logprobs"}

@@ -3,7 +3,7 @@ import logging
 import torch
 import triton
 
-from ferrule.backend import Graphs, Memory, Options, Setup
+from ferrule.backend import DraftCost, Graphs, Memory, Options, Setup
 
 from ._gpu.backend import TritonBackend
 from ._gpu.chip import Chip
@@ -34,6 +34,7 @@ def planned(options: Options, memory_bytes: int) -> PlannedBackend:
 
 class CudaBackend(TorchCudaDevice, TritonBackend):
     features = TritonBackend.features | {"host_cache"}
+    draft_cost = DraftCost(fixed=1.0, per_token=0.03)
 
     def __init__(self, options: Options) -> None:
         self._binding = DeviceBinding(options, torch.cuda, "nccl", "CUDA_VISIBLE_DEVICES")

@@ -16,7 +16,7 @@ from ferrule.worker.protocol import WorkerConfig
 
 from .flags import add_hidden_flags, add_option_flags, given_options
 from .options import check_options, choice, integer, number, option, vllm_keywords, warn
-from .speculation import DRAFTERS, check_speculative_config
+from .speculation import DRAFTERS, NO_DRAFTS, check_speculative_config
 from .vllm_args import ALIASES, NOT_NEEDED, OF_THE_SERVER, OTHER_NAMES, UNSUPPORTED
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -281,7 +281,7 @@ class EngineArgs:
     speculative_config: dict[str, Any] | None = option(
         None,
         check_speculative_config,
-        'drafts, as {"method": "ngram", "num_speculative_tokens": 4}',
+        'drafts, as {"method": "suffix"}; the method "none" turns off the default ones',
     )
     scheduling_policy: str = option(
         "fcfs", choice("fcfs", "priority"), "fcfs goes by arrival, priority by a request's priority"
@@ -389,12 +389,21 @@ class AsyncEngineArgs(EngineArgs):
         super().__post_init__()
 
 
+def asked_drafts(args: EngineArgs) -> dict[str, Any] | None:
+    return None if args.speculative_config == NO_DRAFTS else args.speculative_config
+
+
+def wants_default_drafts(args: EngineArgs) -> bool:
+    """Random weights are for timing, and they repeat themselves as no trained model does."""
+    return args.speculative_config is None and args.load_format != "dummy"
+
+
 def has_draft_model(args: EngineArgs) -> bool:
     return (args.speculative_config or {}).get("method") == "draft_model"
 
 
 def drafting(args: EngineArgs) -> Drafting | None:
-    if not (config := args.speculative_config):
+    if not (config := asked_drafts(args)):
         return None
     if (method := config["method"]) == "eagle3":
         source = ModelSource(config["model"], None, args.download_dir, args.hf_token)

@@ -19,7 +19,9 @@ _OWN_KEYS = {
     "suffix": (*_SUFFIX_DEFAULTS,),
     "mtp": (),
     "eagle3": ("model",),
+    "none": (),
 }
+NO_DRAFTS = {"method": "none"}
 DRAFTERS = ("mtp", "eagle3")
 """The methods that run in the workers."""
 _COMMON_KEYS = ("method", "num_speculative_tokens")
@@ -37,7 +39,7 @@ _DEFAULT_LOOKUP, _MAX_LOOKUP, _MAX_TOKENS, _DRAFTER_TOKENS = 5, 64, 64, 3
 
 
 def check_speculative_config(name: str, value: Any) -> dict[str, Any] | None:
-    """With the method and all of its keys filled in. None stands for no drafts."""
+    """With the method and all of its keys filled in. None stands for the default drafts."""
     given = {
         str(key).replace("-", "_"): each
         for key, each in checks.mapping(name, value).items()
@@ -53,7 +55,7 @@ def check_speculative_config(name: str, value: Any) -> dict[str, Any] | None:
             f"{name} has no effect: Ferrule has no {named!r} drafter, so it generates with no "
             "drafts. The answers are the same. Its methods are " + ", ".join(map(repr, _OWN_KEYS))
         )
-        return None
+        return dict(NO_DRAFTS)
     if named == "ngram_gpu":
         given["method"] = "ngram"
     elif str(named).endswith("mtp"):  # as "qwen3_next_mtp": the model's family tells the kind
@@ -78,6 +80,8 @@ def check_speculative_config(name: str, value: Any) -> dict[str, Any] | None:
                 f"{name}[{key!r}] has no use with {method!r}; leave it out", name
             )
 
+    if method == "none":
+        return dict(NO_DRAFTS)
     key = "num_speculative_tokens"
     if method == "suffix":
         given = _suffix_settings(name, given)

@@ -93,6 +93,7 @@ from .setup import Options as Options
 from .setup import Placement as Placement
 from .setup import Setup as Setup
 from .shapes import Buckets as Buckets
+from .shapes import DraftCost as DraftCost
 from .shapes import Shape as Shape
 from .shapes import StepLimits as StepLimits
 from .specs import AttentionSpec as AttentionSpec

@@ -10,6 +10,7 @@ from .graphs import Graphs
 from .memory import Memory
 from .sampling import Sampler
 from .setup import Options, Setup
+from .shapes import DraftCost
 from .transfers import Transfers
 
 
@@ -32,6 +33,8 @@ class Backend:
         option_names: The keys that `Options.backend_options` may have.
         max_num_batched_tokens, max_num_seqs: Defaults for the engine arguments of these names.
         overlap: How many steps the host schedules ahead of the one that it waits for.
+        draft_cost: With one, a lone sequence gets drafts by default. They must then need no bucket
+            or compilation of their own.
         loads_on_host: Join and cast weights in the host's memory, where the device would compile
             each copy.
         pads_pooling: A pooling model's steps are padded to buckets and compiled, as they always are
@@ -55,6 +58,7 @@ class Backend:
     max_num_batched_tokens: int = 2048
     max_num_seqs: int = 256
     overlap: int = 0
+    draft_cost: DraftCost | None = None
     loads_on_host: bool = False
     pads_pooling: bool = False
     selects_rows_early: bool = False

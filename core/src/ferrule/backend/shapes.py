@@ -59,6 +59,18 @@ class StepLimits:
         return Shape(num_tokens, num_seqs, max_query_len, max_seq_blocks, num_seqs * max_seq_blocks)
 
 
+class DraftCost(NamedTuple):
+    """The most that a draft adds to one sequence's step, in plain steps of a dense model.
+
+    Attributes:
+        fixed: For any draft: other kernels, and a device that idles while the host waits.
+        per_token: For each of its tokens.
+    """
+
+    fixed: float
+    per_token: float
+
+
 class Buckets:
     """The shapes that a backend compiles at start-up.
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from ferrule.api.engine_args import EngineArgs
+from ferrule.api.engine_args import EngineArgs, asked_drafts
 from ferrule.backend import Placement
 from ferrule.ipc.channel import encode
 from ferrule.scheduling.engine import Engine
@@ -34,7 +34,7 @@ def launched_placement(args: EngineArgs) -> Placement:
     for name, is_refused in {
         "pipeline_parallel_size": args.pipeline_parallel_size > 1,
         "data_parallel_size": args.data_parallel_size > 1,
-        "speculative_config": size > 1 and args.speculative_config,
+        "speculative_config": size > 1 and asked_drafts(args),
     }.items():
         if is_refused:
             raise InputError(f"'external_launcher' cannot take this {name}; leave it out", name)

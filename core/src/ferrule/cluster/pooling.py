@@ -1,6 +1,7 @@
 """What a pooling model's engine cannot do, and loading its worker in this process."""
 
 from ferrule.api.engine_args import EngineArgs
+from ferrule.api.speculation import NO_DRAFTS
 from ferrule.text.checks import InputError
 from ferrule.worker.protocol import WorkerConfig
 from ferrule.worker.texts import PoolingExecutor
@@ -10,7 +11,7 @@ from .loading import import_worker
 _NOT_FOR_POOLING = {
     "tensor_parallel_size": (1,),
     "pipeline_parallel_size": (1,),
-    "speculative_config": (None,),
+    "speculative_config": (None, NO_DRAFTS),
     "enable_lora": (False,),
     "kv_offloading_size": (None, 0),
     "kv_cache_dtype": ("auto",),

@@ -6,7 +6,9 @@ from typing import Any
 
 from ferrule.api.engine_args import (
     EngineArgs,
+    asked_drafts,
     model_source,
+    wants_default_drafts,
     worker_config,
 )
 from ferrule.backend import Placement
@@ -57,10 +59,10 @@ def start_replica(args: EngineArgs, replica: int) -> AnyEngine:
     if args.tensor_parallel_size > 1:
         args = _with_local_draft_model(args)
     start_target = partial(_start_target, args, replica)
-    if not args.speculative_config:
+    if not (drafts := asked_drafts(args)):
         return start_target()
     config = placed(worker_config(args), _own_placement(args, replica))
-    return start_speculating(args.speculative_config, config, start_target)
+    return start_speculating(drafts, config, start_target)
 
 
 def _start_target(args: EngineArgs, replica: int, memory_share: float = 1.0) -> Engine:
@@ -72,6 +74,7 @@ def _start_target(args: EngineArgs, replica: int, memory_share: float = 1.0) -> 
         "seed": args.seed,
         "prefix_caching": args.enable_prefix_caching,
         "chunked_prefill": args.enable_chunked_prefill,
+        "default_drafts": wants_default_drafts(args),
     }
     if _is_launched(args) and sizes.tensor_size > 1:
         from .launcher import start_in_lockstep

@@ -18,6 +18,7 @@ from .request import Request, Stats, Update
 from .results import confirm
 from .scheduler import Scheduler
 from .sequences import RequestState
+from .speculation import thrifty
 from .speculation.speculator import Speculation
 from .token_rules import TokenRules
 
@@ -36,7 +37,9 @@ class Engine:
         prefix_caching: bool = True,
         chunked_prefill: bool = True,
         waits_for_grammars: bool = False,
+        default_drafts: bool = False,
     ) -> None:
+        """`default_drafts` are made if the worker knows their cost, until `speculate` is called."""
         self.info = executor.info
         self._executor = executor
         self.is_held = False
@@ -45,6 +48,9 @@ class Engine:
         self._arrivals = itertools.count()
         self._stats = Stats()
         self._policy = {"prefix_caching": prefix_caching, "chunked_prefill": chunked_prefill}
+        if default_drafts and self.info.draft_cost:
+            self._policy["default_drafts"] = True
+            self._stats.num_accepted_by_position = (0,) * thrifty.MAX_TOKENS
         self._matchers = Matchers(waits=waits_for_grammars)
         self._speculation: Speculation | None = None
         self._scheduler = self._new_scheduler()

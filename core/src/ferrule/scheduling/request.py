@@ -66,6 +66,11 @@ class Request:
         return {name: getattr(self, name) for name in _LISTS}
 
     @property
+    def needs_host(self) -> bool:
+        """Whether the host must see a guess, to make the bias or the history that follows it."""
+        return self.is_biased or self.settings.has_penalties
+
+    @property
     def is_biased(self) -> bool:
         bans = self.allowed_token_ids or self.bad_words or self.min_tokens or self.grammar
         return bool(self.logit_bias or bans or self.thinking_budget)

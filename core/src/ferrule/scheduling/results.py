@@ -62,7 +62,7 @@ def _confirm_drafts(
             continue
         if min(sampled) < 0:  # a wrong guess may have spoilt its chunk, so plain steps must decide
             kept[row] = range(0)
-            speculator.note_failure(row)
+            batch.bar_drafts(row)
             continue
         stop_token_ids = batch.sequences[row].request.stop_token_ids
         num_accepted = _num_accepted(batch.guesses(row), sampled, stop_token_ids)

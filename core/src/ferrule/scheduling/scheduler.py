@@ -23,8 +23,10 @@ from .cache.state_slots import Snapshots, StateSlots
 from .grammar.matchers import Matchers
 from .request import Stats
 from .sequences import NO_ROW, RequestState, RunningBatch, Sequence
+from .speculation.policy import DraftPolicy
 from .speculation.replay import replay_steps
 from .speculation.speculator import Speculation, Speculator
+from .speculation.thrifty import Thrifty
 from .waiting import WaitingQueue
 
 _MAX_COMPILING = 256  # so that a long queue holds no compiled grammars
@@ -44,6 +46,7 @@ class Scheduler:
         *,
         prefix_caching: bool,
         chunked_prefill: bool,
+        default_drafts: bool = False,
     ) -> None:
         self.requests: dict[str, RequestState] = {}
         self.batch = RunningBatch(info)
@@ -51,9 +54,11 @@ class Scheduler:
         self.states: StateSlots | None = None
         if info.num_state_slots:
             self.states = StateSlots(info, follows_output=prefix_caching)
-        self.speculator = speculation and Speculator(
-            speculation, info, self.batch, self.blocks, self.states
-        )
+        self.speculator: DraftPolicy | None = None
+        if speculation:
+            self.speculator = Speculator(speculation, info, self.batch, self.blocks, self.states)
+        elif default_drafts:
+            self.speculator = Thrifty(info, self.batch, self.blocks, self.states)
         self.replays: list[Step] = []
         """They must run before the next step is scheduled."""
         self._info, self._stats, self._matchers = info, stats, matchers

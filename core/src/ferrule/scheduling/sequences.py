@@ -76,6 +76,12 @@ class Sequence:
     grammar_error: str | None = None
     bias: RowBias | None = None
     thinking: ThinkingWatch | None = None
+    may_draft: bool = True
+    """Until a draft gives logits that are no numbers."""
+    steps_saved: float = 0.0
+    """By default drafts, less their cost."""
+    draft_due_at: int = 0
+    """The number of tokens at which to look for a default draft again."""
 
     @property
     def request(self) -> Request:
@@ -131,6 +137,7 @@ class RunningBatch:
         self.images_end = np.zeros(size, np.int32)  # no later token is an image's
         self.generations = np.zeros(size, np.int64)  # tells a result from an earlier tenant's
         self.num_logprobs = np.zeros(size, np.int32)
+        self.may_draft = np.zeros(size, bool)
         self.drafter_rows = np.full(size, NO_ROW, np.int32)
         self.max_pending = np.zeros(size, np.int32)  # 0 if the host must see each token first
         self.report_at = np.zeros(size, np.int32)  # the length at which an update is due
@@ -164,7 +171,7 @@ class RunningBatch:
             )
         must_wait = sequence.request_state.depends_on_last_token and not self._info.defers_sampling
         self.max_pending[row] = 0 if must_wait or self._info.num_stages > 1 else NEVER
-        self.report_at[row] = 0
+        self.report_at[row], self.may_draft[row] = 0, sequence.may_draft
         self.mask_due_at[row] = 0 if request.is_biased else NEVER
         self._count_stops(request.stop_token_ids, 1)
         return row
@@ -184,6 +191,9 @@ class RunningBatch:
     def end_loan(self, row: int) -> None:
         for borrowed in reversed(self.loans.pop(row, ())):
             (self._free if borrowed < len(self.max_len) else self._only_lent).append(borrowed)
+
+    def bar_drafts(self, row: int) -> None:
+        self.may_draft[row] = self.sequences[row].may_draft = False
 
     def guesses(self, row: int) -> list[int]:
         """Those of its draft, which follow its tokens."""

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ferrule.backend.layout import Ints, Layout
 from ferrule.backend.setup import Options, Placement
-from ferrule.backend.shapes import Buckets, Shape, StepLimits
+from ferrule.backend.shapes import Buckets, DraftCost, Shape, StepLimits
 from ferrule.models.config import Drafting
 from ferrule.models.pooling.recipe import PoolingChoices, Recipe
 from ferrule.models.tiling import Tiling
@@ -142,6 +142,8 @@ class WorkerInfo:
     """Whether it takes steps of the graph "replay"."""
     has_drafter: bool = False
     """Then a position's cache also depends on the token after it."""
+    draft_cost: DraftCost | None = None
+    """For this model, if it can take drafts that were not asked for."""
 
     @property
     def num_groups(self) -> int:

@@ -13,6 +13,8 @@ from ferrule.backend import (
     Backend,
     Buckets,
     Collectives,
+    DraftCost,
+    ExpertMLPSpec,
     Memory,
     Setup,
 )
@@ -37,6 +39,8 @@ from .units import dtype_name, format_bytes
 from .warm_up import compile_buckets, planned_buckets, size_cache
 
 logger = logging.getLogger(__name__)
+
+_EXPERTS_COST = 0.5  # steps, for reading the experts that only one more token goes to
 
 # By whether logprobs are processed, and whether routed experts are returned.
 _RUNNERS: dict[tuple[bool, bool], type[Runner]] = {
@@ -139,6 +143,7 @@ def start(
         route_layout=route_layout(model, setup),
         can_replay=bool(num_slots and config.drafting),
         has_drafter=bool(family.drafter),
+        draft_cost=_draft_cost(backend, model, place.num_stages),
         defers_sampling=runner.graphs.retains_logits and backend.overlap == place.num_stages == 1,
     )
     return Started(info, runner, memory, collectives, unused_share)
@@ -192,6 +197,15 @@ def _allocate_host_pages(
         kept += f" and {count:,} snapshots ({format_bytes(count * runner.bytes_per_state_slot)})"
     logger.info("Host memory keeps %s", kept)
     return size
+
+
+def _draft_cost(backend: Backend, model: Model, num_stages: int) -> DraftCost | None:
+    """Recurrent layers need a side graph for drafts, and an op's reference may cost anything."""
+    cost, nodes = backend.draft_cost, model.graph.nodes
+    if not cost or num_stages > 1 or model.state_shapes or not all(node.kernel for node in nodes):
+        return None
+    is_mixture = any(isinstance(work.spec, ExpertMLPSpec) for node in nodes for work in node.work)
+    return cost._replace(per_token=cost.per_token + _EXPERTS_COST * is_mixture)
 
 
 def _reachable_len(max_model_len: int, buckets: Buckets, block_size: int) -> int:

@@ -17,6 +17,7 @@ from ferrule import __version__
 from ferrule.api.engine_args import DEFAULT_MODEL, EngineArgs, model_source
 from ferrule.api.llm import LLM
 from ferrule.api.sampling_params import SamplingParams
+from ferrule.api.speculation import NO_DRAFTS
 from ferrule.worker.discovery import discover
 
 from ..flags import add_engine_flags, given_engine_options
@@ -50,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
     given = given_engine_options(args)
     if args.compare and model_source(EngineArgs(**given)).gguf:
         raise ValueError("--compare transformers cannot run a GGUF model; leave it out")
-    options = {"model": DEFAULT_MODEL, "skip_tokenizer_init": True}
+    options = {"model": DEFAULT_MODEL, "skip_tokenizer_init": True, "speculative_config": NO_DRAFTS}
     with tempfile.TemporaryDirectory(prefix="ferrule-shape-") as folder:
         if args.shape:
             is_long = any(workload.num_turns > 1 for workload in plan.workloads)

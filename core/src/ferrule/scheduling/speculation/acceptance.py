@@ -17,18 +17,14 @@ class Acceptance:
         self._generations = np.full(size, -1)
         self._hits, self._trials = np.zeros(size), np.zeros(size)
         self._tried_at = np.zeros(size, np.int32)
-        self._is_barred = np.zeros(size, bool)
 
     def chances(self, rows: NDArray[np.intp]) -> NDArray[np.float64]:
-        """0 for a sequence that must get no draft."""
         batch = self._batch
         for row in rows[self._generations[rows] != batch.generations[rows]].tolist():
             self._generations[row] = batch.generations[row]
             self._hits[row] = self._trials[row] = self._tried_at[row] = 0
-            self._is_barred[row] = False
         weights = _FADING ** (batch.num_tokens[rows] - self._tried_at[rows])
-        chances = (self._hits[rows] * weights + _HOPE) / (self._trials[rows] * weights + 1)
-        return np.where(self._is_barred[rows], 0, chances)
+        return (self._hits[rows] * weights + _HOPE) / (self._trials[rows] * weights + 1)
 
     def add(self, row: int, num_hits: int, num_trials: int) -> None:
         """Before the row has got the draft's tokens."""
@@ -37,6 +33,3 @@ class Acceptance:
         self._hits[row] = self._hits[row] * weight + num_hits
         self._trials[row] = self._trials[row] * weight + num_trials
         self._tried_at[row] = now
-
-    def bar(self, row: int) -> None:
-        self._is_barred[row] = True

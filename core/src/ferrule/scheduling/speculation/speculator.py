@@ -8,16 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.backend.layout import Ints
-from ferrule.backend.shapes import Shape
 from ferrule.worker.protocol import WorkerInfo
 
-from ..builder import StepBuilder, has_bucket, most_that_fit
+from ..builder import StepBuilder, most_that_fit
 from ..cache.block_manager import BlockManager
 from ..cache.state_slots import StateSlots
 from ..sequences import NO_ROW, RunningBatch
 from .acceptance import Acceptance
 from .costs import StepCosts
 from .drafter import Drafter
+from .policy import DraftPolicy
 from .proposer import NO_GUESS, Proposer
 
 _MIN_GAIN = 1.05
@@ -38,8 +38,8 @@ class _Flight(NamedTuple):
     num_draft_tokens: int
 
 
-class Speculator:
-    """Only steps of decodes get drafts. While it rests, steps are scheduled as without it."""
+class Speculator(DraftPolicy):
+    """While it rests, steps are scheduled as without it."""
 
     def __init__(
         self,
@@ -49,8 +49,8 @@ class Speculator:
         blocks: BlockManager,
         states: StateSlots | None,
     ) -> None:
+        super().__init__(info, batch, blocks, states)
         self._proposer, self._max_tokens = speculation
-        self._info, self._batch, self._blocks, self._states = info, batch, blocks, states
         self._acceptance, self._costs = Acceptance(batch), StepCosts()
         self._flights: deque[_Flight] = deque()
         self._landed_at = 0.0
@@ -71,7 +71,6 @@ class Speculator:
         return bool(self._choose(rows, *self._prospects(rows)).any())
 
     def extend(self, builder: StepBuilder) -> None:
-        """Add drafts to a step that is otherwise complete, if they pay."""
         began, rows = perf_counter(), builder.decodes
         if not builder.has_only_decodes:
             self._costs.forget_plain()  # the contexts are about to change
@@ -95,9 +94,6 @@ class Speculator:
 
     def note_end(self, row: int) -> None:
         self._proposer.remember(self._batch, row)
-
-    def note_failure(self, row: int) -> None:
-        self._acceptance.bar(row)
 
     def note_result(self) -> None:
         """A step that begins or ends a run of overlapped ones says little about their pace."""
@@ -136,21 +132,15 @@ class Speculator:
             return
         self._make_room(builder, rows, lengths)
         collect = drafter.launch(self._batch, self._blocks, drafted)
-        requests = (self._batch.sequences[row].request for row in drafted.tolist())
-        if any(request.is_biased or request.settings.has_penalties for request in requests):
+        if any(self._batch.sequences[row].request.needs_host for row in drafted.tolist()):
             collect()
         else:
             builder.collect_guesses = collect
 
-    def _make_room(self, builder: StepBuilder, rows: NDArray[np.intp], lengths: Ints) -> None:
-        shape, num_blocks = self._sizes(rows, lengths)
-        while len(short := rows[self._blocks.num_blocks[rows] < num_blocks]):
-            self._blocks.grow(short)
-        builder.add_drafts(lengths, shape)
-
     def _prospects(self, rows: NDArray[np.intp]) -> tuple[NDArray[np.float64], Ints]:
         """Each row's acceptance, and its longest draft."""
-        batch, chances = self._batch, self._acceptance.chances(rows)
+        batch = self._batch
+        chances = self._acceptance.chances(rows) * batch.may_draft[rows]
         if isinstance(self._proposer, Drafter):
             chances = chances * (batch.drafter_rows[rows] != NO_ROW)
         room = batch.max_len[rows] - batch.num_tokens[rows] - batch.num_pending[rows] - 1
@@ -173,19 +163,3 @@ class Speculator:
             return int(gains[:most].argmax()) + 1 if gains[:most].max(initial=0) > _MIN_GAIN else 0
 
         return lengths(best(most_that_fit(best(len(order)), lambda n: self._fit(rows, lengths(n)))))
-
-    def _fit(self, rows: NDArray[np.intp], lengths: Ints) -> bool:
-        """Every other row keeps a free block, which is all that it can need until these return."""
-        if self._states and np.count_nonzero(lengths) > self._states.pool.num_free:
-            return False
-        shape, num_blocks = self._sizes(rows, lengths)
-        num_new = np.maximum(num_blocks - self._blocks.num_blocks[rows], 0).sum()
-        num_spare = max(self._blocks.num_free - (len(self._batch.sequences) - 1), 0)
-        has_room = num_new <= num_spare and lengths.sum() <= self._batch.num_lendable
-        return bool(has_room) and has_bucket(self._info, shape)
-
-    def _sizes(self, rows: NDArray[np.intp], lengths: Ints) -> tuple[Shape, Ints]:
-        """The step's shape, in which each token has a row of logits, and each row's blocks."""
-        blocks = (self._batch.num_computed[rows] + lengths) // self._info.block_size + 1
-        size, longest = len(rows) + int(lengths.sum()), 1 + int(lengths.max())
-        return Shape(size, size, longest, int(blocks.max()), int(blocks.sum())), blocks
