@@ -2,21 +2,23 @@
 
 Each task runs in turn without drafts and with them, and must give the same text both ways on the
 CPU. With --acceptance it counts instead how many guesses are right when every step has a whole
-draft. With --verify it times the making and checking of a draft, in plain steps: by default of four
-tokens from n-grams, or else as --speculative-config says.
+draft.
+
+With --verify no guess is meant to be right. It times a step with a whole draft, in plain steps, and
+the engine's speed when it is left to choose, against plain speed. Without --speculative-config
+those are the default drafts.
 Usage: python benchmarks/speculation.py [--tasks NAME ...] [--acceptance | --verify] [engine flags]
 """
 
 import importlib
 import inspect
-import statistics
+import json
 import sys
 import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -26,23 +28,21 @@ from unittest import mock
 import numpy as np
 
 from ferrule import LLM, EngineArgs, SamplingParams
-from ferrule.api.engine_args import DEFAULT_MODEL, worker_config
+from ferrule.api.engine_args import DEFAULT_MODEL
 from ferrule.api.flags import given_options
 from ferrule.api.metrics import Counter
 from ferrule.api.speculation import NO_DRAFTS
-from ferrule.cli.bench.shapes import SHAPES, write_shape
+from ferrule.cli.bench.shapes import ALL_SHAPES, write_shape
 from ferrule.cli.flags import Parser, add_engine_flags
 from ferrule.cli.table import format_table
-from ferrule.cluster.loading import load_worker
+from ferrule.cluster import startup
 from ferrule.scheduling.engine import Engine
 from ferrule.scheduling.request import Request
-from ferrule.scheduling.speculation import speculator
+from ferrule.scheduling.speculation import speculator, thrifty
 from ferrule.scheduling.speculation.acceptance import Acceptance
 from ferrule.scheduling.speculation.costs import StepCosts
-from ferrule.scheduling.speculation.drafter import Drafter
 from ferrule.scheduling.speculation.ngram import NgramLookup
-from ferrule.scheduling.speculation.speculator import Speculation
-from ferrule.worker.protocol import Executor, Step, StepResult
+from ferrule.worker.protocol import SamplerSettings
 
 NGRAM = {
     "method": "ngram",
@@ -183,6 +183,7 @@ def whole_drafts() -> Iterator[None]:
         mock.patch.object(Acceptance, "chances", lambda _, rows: np.ones(len(rows))),
         mock.patch.object(StepCosts, "relative", lambda _, __, sizes: np.ones(len(sizes))),
         mock.patch.object(speculator, "_RESTS", (0,)),
+        mock.patch.object(thrifty, "_ALLOWANCE", 1e9),
     ):
         yield
 
@@ -205,59 +206,95 @@ def acceptance(options: dict[str, Any], args: Namespace) -> None:
     print(format_table(header, rows, str.rjust))
 
 
-class Recorder:
-    """Keeps the last step of each number of tokens, with the guesses and replays before it."""
+class Pace(NamedTuple):
+    step_seconds: float
+    tokens_per_second: float
+    guesses_per_step: float
+    num_accepted: int
 
-    def __init__(self, worker: Executor) -> None:
-        self.info, self.close = worker.info, worker.close
-        self.num_late_compilations = worker.num_late_compilations
-        self.cycles: dict[int, list[Step]] = {}
-        self._worker, self._steps = worker, list[Step]()
 
-    def execute(self, step: Step) -> Callable[[], StepResult]:
-        self._steps.append(replace(step, admissions=[], biases=[]))
-        if step.graph == "model":
-            self.cycles[len(step.token_ids)], self._steps = self._steps, []
-        return self._worker.execute(step)
+def pace(engine: Engine, num_streams: int, args: Namespace) -> Pace:
+    """Of greedy streams with random prompts, from when all have begun: the median of some runs."""
+    rng, runs = np.random.default_rng(0), []
+    for _ in range(args.repeats or 1):
+        for index in range(num_streams):
+            prompt_ids = rng.integers(engine.info.vocab_size, size=args.context, dtype=np.int32)
+            fields = {"settings": SamplerSettings(temperature=0), "max_tokens": args.tokens}
+            engine.add(Request(request_id=str(index), prompt_ids=prompt_ids, **fields))
+        begun = set()
+        while len(begun) < num_streams:
+            begun |= {update.request_id for update in engine.step()}
+        before, times = engine.stats(), [time.perf_counter()]
+        while engine.has_unfinished:
+            engine.step()
+            times.append(time.perf_counter())
+        num_tokens, num_guesses, num_accepted = (
+            getattr(engine.stats(), name) - getattr(before, name)
+            for name in ("num_generated_tokens", "num_draft_tokens", "num_accepted_tokens")
+        )
+        steps = np.diff(times)
+        guesses = num_guesses / len(steps) / num_streams
+        runs.append((np.median(steps), num_tokens / steps.sum(), guesses, num_accepted))
+    return Pace(*np.median(runs, axis=0))
+
+
+@contextmanager
+def wrong_copies() -> Iterator[None]:
+    """Each lookup does its work, and then claims a long match that leads to a wrong guess."""
+    search, copies = thrifty.longest_match, NgramLookup._copies
+
+    def misled_search(token_ids: Any) -> tuple[int, int]:
+        search(token_ids)
+        return len(token_ids), 64
+
+    def misled_copies(*args: Any) -> Any:
+        guesses, sizes = copies(*args)
+        return 0 * guesses, 0 * sizes + 64
+
+    with (
+        mock.patch.object(thrifty, "longest_match", misled_search),
+        mock.patch.object(NgramLookup, "_copies", misled_copies),
+        mock.patch.object(startup, "wants_default_drafts", lambda x: not x.speculative_config),
+    ):
+        yield
 
 
 def verify(options: dict[str, Any], args: Namespace) -> None:
-    """Each cycle is waited for, so the host's time to launch it counts too."""
-    engine_args = EngineArgs(**{"speculative_config": NGRAM} | options)
-    assert engine_args.speculative_config
-    size = engine_args.speculative_config["num_speculative_tokens"] + 1
-    with closing(worker := load_worker(worker_config(engine_args))):
-        engine, info = Engine(recorder := Recorder(worker)), worker.info
-        proposer = Drafter(recorder) if info.has_drafter else NgramLookup(info, 1, 1)
-        engine.speculate(Speculation(proposer, size - 1))
-        prompt_ids = np.zeros(args.context, np.int32)
-        only_zero = frozenset([0])  # so that every n-gram's guess is right
-        engine.add(Request(request_id="", prompt_ids=prompt_ids, allowed_token_ids=only_zero))
+    """The engines run one after the other, as each may need most of the device."""
+    sizes = {"max_num_seqs": max(32, 4 * max(args.streams)), "max_num_batched_tokens": 512}
+    options = sizes | options | {"max_model_len": args.context + args.tokens}
+
+    def started(**more: Any) -> Any:
+        return closing(startup.start_engine(EngineArgs(**options | more)))
+
+    with started(speculative_config=NO_DRAFTS) as engine:
+        plain = [pace(engine, count, args) for count in (1, *args.streams)][1:]
+    with wrong_copies(), started() as engine:
         with whole_drafts():
-            while engine.has_unfinished:
-                engine.step()
-        if size not in recorder.cycles:
-            sys.exit(f"this backend has no bucket for {size} tokens that each need logits")
-        plain = [replace(recorder.cycles[1][-1], next_token_ids=None)]
-        cycles = {
-            "plain": plain,
-            "resting": recorder.cycles[1][-1:],
-            "drafting": recorder.cycles[size],
-        }
-        times: dict[str, list[float]] = {name: [] for name in cycles}
-        for _ in range(20 * (args.repeats or 3)):
-            for name, steps in cycles.items():
-                began = time.perf_counter()
-                [worker.execute(step) for step in steps][-1]()
-                worker.execute(*plain)()  # which waits for the drafter's last pass too
-                times[name].append(time.perf_counter() - began)
-    twice, *others = (1e3 * statistics.median(seconds) for seconds in times.values())
-    one, resting, drafting = twice / 2, *(each - twice / 2 for each in others)
-    print(
-        f"{info.device}, {info.dtype}, a context of {args.context}: a plain step takes {one:.2f} "
-        f"ms. With no draft a step takes {resting / one:.2f} of those, and with a draft of "
-        f"{size - 1} {drafting / one:.2f}"
-    )
+            forced = [pace(engine, count, args) for count in (1, *args.streams)][1:]
+        engine.clear()  # which forgets the costs that it has measured
+        free = [pace(engine, count, args) for count in args.streams]
+    rows = [
+        [
+            str(count),
+            f"{1e3 * base.step_seconds:.2f}",
+            f"{drafting.guesses_per_step:.1f}",
+            f"{drafting.step_seconds / base.step_seconds:.2f}",
+            f"{resting.tokens_per_second / base.tokens_per_second:.3f}",
+            f"{resting.num_accepted:.0f}",
+        ]
+        for count, base, drafting, resting in zip(args.streams, plain, forced, free, strict=True)
+    ]
+    header = ["Streams", "Plain step, ms", "Guesses", "A step with them", "Left alone", "Accepted"]
+    print(format_table(header, rows, str.rjust))
+
+
+def write_random_head(shape: str, folder: Path) -> dict[str, Any]:
+    """An EAGLE-3 head of the published kind: one of the model's layers, and 32,000 tokens."""
+    folder.mkdir()
+    fields = ALL_SHAPES[shape] | {"num_hidden_layers": 1, "draft_vocab_size": 32_000}
+    (folder / "config.json").write_text(json.dumps(fields))
+    return {"speculative_config": {"method": "eagle3", "model": str(folder)}}
 
 
 def main() -> None:
@@ -268,14 +305,22 @@ def main() -> None:
     modes = parser.add_mutually_exclusive_group()
     modes.add_argument("--acceptance", action="store_true", help="count guesses, and time nothing")
     modes.add_argument("--verify", action="store_true", help="time a draft against a plain step")
-    parser.add_argument("--shape", choices=SHAPES, help="for --verify: random weights of this size")
-    parser.add_argument("--context", type=int, default=512, help="for --verify: the prompt's size")
+    add = parser.add_argument_group("for --verify").add_argument
+    add("--shape", choices=ALL_SHAPES, help="random weights of this size")
+    add("--random-head", action="store_true", help="draft with an EAGLE-3 head for the shape")
+    add("--streams", type=int, nargs="+", default=[1, 8])
+    add("--context", type=int, default=512, help="each prompt's size")
+    add("--tokens", type=int, default=256, help="each reply's size")
     add_engine_flags(parser)
     args = parser.parse_args(sys.argv[1:])
     if args.shape and not args.verify:
         parser.error("--shape needs --verify, as random weights write no text")
+    if args.random_head and not args.shape:
+        parser.error("--random-head needs --shape")
     with tempfile.TemporaryDirectory() as folder:
         shape = write_shape(args.shape, Path(folder)) if args.shape else {}
+        if args.random_head:
+            shape |= write_random_head(args.shape, Path(folder, "head"))
         measure = verify if args.verify else acceptance if args.acceptance else compare
         measure(shape | given_options(args, EngineArgs), args)
 

@@ -42,6 +42,11 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
         pytest.param(
             "speculation.py --acceptance --tasks edit --repeats 1", "edit", marks=pytest.mark.slow
         ),
+        pytest.param(
+            "speculation.py --verify --streams 2 --context 16 --tokens 16",
+            "2",
+            marks=pytest.mark.slow,
+        ),
         pytest.param("dispatch.py 1", "1", marks=pytest.mark.slow),
     ],
 )

@@ -1,7 +1,7 @@
 """Random arrivals, aborts and tiny pools against a simulated worker."""
 
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -10,11 +10,12 @@ import pytest
 from ferrule.backend import Buckets
 from ferrule.scheduling.engine import Engine
 from ferrule.scheduling.request import Request, Stats
+from ferrule.scheduling.sequences import RunningBatch
 from ferrule.scheduling.speculation.drafter import Drafter
 from ferrule.scheduling.speculation.ngram import NgramLookup
 from ferrule.scheduling.speculation.speculator import Speculation
 from ferrule.worker.protocol import Image, SamplerSettings
-from tests.speculation.guessing import Oracle, make_drafts_free
+from tests.speculation.guessing import Oracle, draft_in_full, make_drafts_free
 from tests.support.simulator import VOCAB_SIZE, Simulator, expected_tokens, make_info, state
 
 
@@ -115,13 +116,18 @@ class BlockAudit:
         self.pool.restore = self._filling(self.pool.restore)
         self._settle_draft, self.scheduler._settle_draft = self.scheduler._settle_draft, self.rewind
         self._requeue, self.scheduler._requeue = self.scheduler._requeue, self.check_preemption
-        simulator.before_step = self.check_writes
+        simulator.before_step, simulator.after_accept = self.check_writes, self.blank
 
     def rewind(self, row, num_kept):
-        """The slots of rejected tokens are blank again."""
+        is_accepted_already = self.scheduler.batch.max_lags[row] > 0
         self._settle_draft(row, num_kept)
+        if not is_accepted_already:
+            self.blank(row)
+
+    def blank(self, row, lag=0):
+        """The slots of rejected tokens are blank again."""
         blocks, size = self.scheduler.blocks, self.info.block_size
-        first, offset = divmod(self.scheduler.batch.num_computed[row], size)
+        first, offset = divmod(self.scheduler.batch.num_computed[row] - lag, size)
         for block in blocks.tables[:, row, first : blocks.num_blocks[row]].T:
             self.num_filled[block], offset = offset, 0
 
@@ -184,7 +190,8 @@ class BlockAudit:
         self.check_pages(states.host)
         rows = list(self.scheduler.batch.sequences)
         held = [slot for row in rows for slot in {states._own[row], states._next_reads[row]}]
-        held += [slot for _, slot in states._latest.values()] + [*states._trials.values()]
+        held += [slot for _, slot in (*states._latest.values(), *states._tentative.values())]
+        held += states._trials.values()
         counts = np.bincount(np.array(held, int), minlength=self.info.num_state_slots + 1)
         assert (states.pool.ref_counts == counts).all()
         assert states.pool.num_free == np.count_nonzero(counts[1:] == 0)
@@ -193,7 +200,9 @@ class BlockAudit:
         assert states._latest.keys() <= set(rows)
 
 
-def run_scenario(seed, *, speculates=False, offloads=False, is_hybrid=False, has_drafter=False):
+def run_scenario(
+    seed, *, speculates=False, offloads=False, is_hybrid=False, has_drafter=False, overlaps=False
+):
     rng = random.Random(seed)
     info = random_info(rng)
     if offloads:
@@ -207,6 +216,8 @@ def run_scenario(seed, *, speculates=False, offloads=False, is_hybrid=False, has
         info = replace(info, num_host_snapshots=rng.choice([1, 4, 16, 60]))
     if has_drafter:
         info = replace(info, has_drafter=True, num_stages=1)
+    if overlaps:
+        info = replace(info, overlaps_drafts=True, overlap=max(info.overlap, 1))
     simulator = Simulator(with_room_for_drafts(rng, info) if speculates else info)
     engine = Engine(
         simulator, prefix_caching=rng.random() < 0.7 or offloads, chunked_prefill=rng.random() < 0.9
@@ -220,6 +231,10 @@ def run_scenario(seed, *, speculates=False, offloads=False, is_hybrid=False, has
     arrivals = [random_request(rng, str(index), stems) for index in range(12)]
     if has_drafter:  # the simulated one would not know what they show
         arrivals = [replace(each, images=()) for each in arrivals]
+    if overlaps:  # a few need the host, and so interrupt the overlap
+        free = {"settings": SamplerSettings(), "min_tokens": 0, "bad_words": ()}
+        free |= {"allowed_token_ids": None, "max_tokens": None}
+        arrivals = [replace(each, **free) if rng.random() < 0.85 else each for each in arrivals]
     if is_hybrid:  # the last to arrive go on from the replies to the first
         arrivals[:6] = [next_turn(rng, each, switch) for each in arrivals[6:]]
     if offloads:  # each prompt comes again, after the others have pushed it out
@@ -359,6 +374,36 @@ def test_nor_does_a_drafter_whose_cache_is_a_token_ahead(first, monkeypatch):
             for s in range(first, first + (600 if first else 30))
         ]
     )
+    assert total.num_preemptions > 3
+    assert total.num_cached_tokens > 100
+    assert total.num_restored_tokens > 0
+    assert 300 < total.num_accepted_tokens < total.num_draft_tokens - 300
+
+
+@pytest.mark.parametrize("first", [0, pytest.param(1000, marks=pytest.mark.slow)])
+def test_nor_do_steps_that_run_ahead_of_a_draft(first, monkeypatch):
+    draft_in_full(monkeypatch)
+    monkeypatch.setattr("ferrule.scheduling.cache.state_slots._MIN_SAVED_TOKENS", 2)
+    monkeypatch.setattr("ferrule.scheduling.scheduler._REWRITTEN_TOKENS", 1)
+    met = Counter()
+
+    def count_while_ahead(name):
+        method = getattr(RunningBatch, name)
+
+        def counting(batch, row, *args):
+            met[name] += batch.max_lags[row] > 0
+            return method(batch, row, *args)
+
+        monkeypatch.setattr(RunningBatch, name, counting)
+
+    count_while_ahead("settle_draft"), count_while_ahead("remove")
+    kind = {"speculates": True, "has_drafter": True, "overlaps": True}
+    seeds = range(first, first + (600 if first else 80))
+    total = Stats.total(
+        [run_scenario(s, is_hybrid=s % 2, offloads=s % 3 == 0, **kind) for s in seeds]
+    )
+    assert met["settle_draft"] > total.num_drafts / 3
+    assert met["remove"] > 10
     assert total.num_preemptions > 3
     assert total.num_cached_tokens > 100
     assert total.num_restored_tokens > 0

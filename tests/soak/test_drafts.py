@@ -11,7 +11,7 @@ import pytest
 
 from ferrule import LLM, SamplingParams
 from tests.speculation.drafters import save_with_mtp
-from tests.speculation.guessing import draft_in_full
+from tests.speculation.guessing import count_lags, draft_in_full, overlap_on_the_cpu
 from tests.speculation.test_constraints import CASES, EOS, VOCAB_SIZE, params
 from tests.support.text import sentencepiece_tokenizer
 
@@ -60,8 +60,8 @@ def run_round(engine, kinds, answers, rng, request_ids, outcomes):
 def test_every_answer_is_the_plain_one_and_nothing_leaks(
     tmp_path, monkeypatch, record_property, method, round_size
 ):
-    monkeypatch.setattr("ferrule_cpu.backend.CpuBackend.overlap", 1)  # as on a GPU
-    monkeypatch.setattr("ferrule.backend.Graphs.retains_logits", True)
+    overlap_on_the_cpu(monkeypatch)
+    lags = count_lags(monkeypatch)
     draft_in_full(monkeypatch)
     folder = save_with_mtp(tmp_path, "qwen3_5", vocab_size=VOCAB_SIZE, eos_token_id=EOS)
     sentencepiece_tokenizer().wrapped.save_pretrained(folder)
@@ -90,10 +90,12 @@ def test_every_answer_is_the_plain_one_and_nothing_leaks(
     record_property(
         "measured",
         f"{method}: {stats.num_accepted_tokens} of {stats.num_draft_tokens} guesses accepted, "
-        f"{stats.num_preemptions} preemptions, {stats.num_cached_tokens} cached tokens",
+        f"{stats.num_preemptions} preemptions, {stats.num_cached_tokens} cached tokens, "
+        f"{lags.total()} drafts overlapped",
     )
     assert outcomes.total() == NUM_ROUNDS * round_size
     assert min(outcomes["aborted"], stats.num_preemptions) > round_size / 10
     assert min(stats.num_accepted_tokens, stats.num_cached_tokens) > round_size
     assert stats.num_restored_tokens > 0
+    assert method != "mtp" or len(lags) == 5
     assert resident[-1] - max(resident[:NUM_SETTLING_ROUNDS]) < MAX_GROWTH_BYTES

@@ -196,15 +196,15 @@ def record_drafts(monkeypatch, *, with_logits=True):
         own = [iter(each) for each in logits]
         by_row = [[next(each) for each in own[:length]] for length in lengths]
         sequences = [copy(batch.sequences[row]) for row in rows]
+        noted = list(zip(rows, sequences, by_row, lengths, batch.generations[rows], strict=True))
 
         def noting_collect():
             collect()
-            for row, sequence, row_logits in zip(rows.tolist(), sequences, by_row, strict=True):
-                if row in batch.loans:
+            for row, sequence, row_logits, length, generation in noted:
+                if batch.generations[row] == generation:
+                    guesses = batch.token_ids[row, batch.num_tokens[row] :][:length].tolist()
                     how = sequence.seed, sequence.request.settings.temperature
-                    drafts.append(
-                        Draft(batch.tokens(row).tolist(), *how, batch.guesses(row), row_logits)
-                    )
+                    drafts.append(Draft(batch.tokens(row).tolist(), *how, guesses, row_logits))
 
         return noting_collect
 

@@ -1,12 +1,17 @@
 """Proposers that know the answer, and clocks that make speculation's choices repeatable."""
 
 import itertools
+from collections import Counter
 
 import numpy as np
 
+from ferrule.backend import Graphs
+from ferrule.scheduling.sequences import RunningBatch
 from ferrule.scheduling.speculation import speculator
 from ferrule.scheduling.speculation.acceptance import Acceptance
 from ferrule.scheduling.speculation.proposer import NO_GUESS
+from ferrule_cpu.attention import CpuAttention
+from ferrule_cpu.backend import CpuBackend
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1}
 ON_A_GPU = {"device": "cuda", "deterministic": True, "gpu_memory_utilization": 0.04}
@@ -51,6 +56,32 @@ def draft_in_full(monkeypatch):
     make_drafts_free(monkeypatch)
     monkeypatch.setattr(speculator, "_RESTS", (0,))
     monkeypatch.setattr(Acceptance, "add", lambda *_: None)
+
+
+def overlap_on_the_cpu(monkeypatch):
+    """As on a GPU: the host runs a step ahead, of drafts too, and sampling can be deferred."""
+
+    def follow(_, plan, positions):
+        starts, seq_lens = plan["query_starts"], plan["seq_lens"]
+        seq_lens.copy_((positions[starts[1:] - 1] + 1) * (seq_lens > 0))
+
+    monkeypatch.setattr(CpuBackend, "overlap", 1)
+    monkeypatch.setattr(CpuBackend, "features", CpuBackend.features | {"overlapped_drafts"})
+    monkeypatch.setattr(CpuAttention, "follow", follow)
+    monkeypatch.setattr(Graphs, "retains_logits", True)
+
+
+def count_lags(monkeypatch):
+    """Returns how often each lag has come about in a draft that the host ran ahead of."""
+    lags, settle = Counter(), RunningBatch.settle_draft
+
+    def counting(batch, row, num_kept):
+        if length := int(batch.max_lags[row]):
+            lags[length + 1 - num_kept] += 1
+        settle(batch, row, num_kept)
+
+    monkeypatch.setattr(RunningBatch, "settle_draft", counting)
+    return lags
 
 
 def silent():

@@ -13,14 +13,13 @@ from safetensors.torch import load_file
 
 from ferrule import LLM, EngineArgs, SamplingParams
 from ferrule.api.engine_args import worker_config
-from ferrule.backend import Graphs
 from ferrule.models.config import ModelConfig
 from ferrule.worker.memory_plan import memory_plan
 from ferrule.worker.resolve import model_choices
 from tests.lora.adapters import save_adapter
 from tests.speculation import drafters
 from tests.speculation.drafters import assert_drafted_as, record_drafts
-from tests.speculation.guessing import ON_A_GPU, draft_in_full, what_was_said
+from tests.speculation.guessing import ON_A_GPU, draft_in_full, overlap_on_the_cpu, what_was_said
 from tests.support.tiny_models import save_tiny
 
 slow = pytest.mark.slow
@@ -135,8 +134,7 @@ def test_a_head_may_name_its_layers_and_have_an_embedding(llama, tmp_path, monke
 
 
 def test_with_penalties_biases_adapters_and_deferred_sampling(pair, tmp_path, monkeypatch):
-    monkeypatch.setattr("ferrule_cpu.backend.CpuBackend.overlap", 1)
-    monkeypatch.setattr(Graphs, "retains_logits", True)
+    overlap_on_the_cpu(monkeypatch)
     (folder, config, _), found = pair, []
     adapter = save_adapter(tmp_path / "adapter", folder, target_modules=["v_proj", "lm_head"])
     options = {"enable_lora": True, "logprobs_mode": "processed_logprobs", "dtype": "bfloat16"}

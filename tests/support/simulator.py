@@ -6,11 +6,13 @@ A slot of recurrent state holds the digest of its sequence's last token. A draft
 is a digest too, and its cache is a token ahead of the model's.
 """
 
+from dataclasses import replace
 from functools import lru_cache, partial
 
 import numpy as np
 
 from ferrule.backend import NO_STATE, SPARE_BLOCK, Buckets, StepLimits
+from ferrule.backend.layout import chunk_layout
 from ferrule.worker.protocol import LogprobArrays, StepResult, WorkerInfo
 
 VOCAB_SIZE = 12
@@ -104,6 +106,8 @@ class Simulator:
         self.steps = []
         self._deferred, self._kept, self._guesses = None, {}, {}
         self.before_step = lambda step: None
+        self.after_accept = lambda row, lag: None
+        self._verified, self._lags = {}, {}
         self._cache = np.full((info.num_groups * info.num_blocks + 1) * info.block_size, -1)
         self._host = np.full((info.num_host_pages, info.block_size), -1)
         self._ahead, self._host_ahead, self._hidden = self._cache.copy(), self._host.copy(), {}
@@ -118,15 +122,47 @@ class Simulator:
         pass
 
     def execute(self, step):
+        if step.graph == "accept":
+            return self._accept(step)
         if step.graph == "replay":
             return self._replay(step)
         if step.graph == "draft_head":
             return self._guess(step)
         return self.defer(step)(step.biases)
 
+    def _accept(self, step):
+        assert self.info.overlaps_drafts
+        kept = []
+        for rows in np.split(step.source_rows, step.layout.query_starts[1:-1]):
+            rows, count = rows.tolist(), 1
+            while count < len(rows) and self._last[rows[count - 1]] == self._verified[rows[count]]:
+                count += 1
+            kept.append(rows[:count])
+            for each in self._last, self._hidden:
+                each[rows[0]] = each[rows[count - 1]]
+            self._lags[rows[0]] = len(rows) - count
+            self.after_accept(rows[0], len(rows) - count)
+        if self.info.num_state_slots:
+            self._replay(step, kept)
+
+    def _as_it_runs(self, step):
+        """With each sequence where its last draft has really left it."""
+        if not step.lags:
+            return step
+        lags = np.array([most and self._lags[row] for row, most in zip(*step.lags, strict=True)])
+        assert (lags <= step.lags.most).all()
+        old, stops = step.layout, step.layout.seq_lens - lags
+        tables = old.block_tables
+        layout = chunk_layout(old.bucket, old.block_size, stops - old.query_lens, stops, tables)
+        rotary_rows = step.rotary_rows
+        if rotary_rows is not None:
+            rotary_rows = rotary_rows - old.positions + layout.positions
+        return replace(step, layout=layout, rotary_rows=rotary_rows)
+
     def _guess(self, step):
         """It knows no bias and no history, and is wrong about one token in four besides."""
         self._check_shape(step)
+        step = self._as_it_runs(step)
         self._copy(step)
         digests = [self._hidden[row] for row in step.source_rows.tolist()]
         guesses = [
@@ -152,31 +188,31 @@ class Simulator:
         for row, token in zip(kept_rows.tolist(), step.logit_indices, strict=False):
             self._hidden[row] = hidden[token]
 
-    def _replay(self, step):
+    def _replay(self, step, chunks=None):
         assert self.info.can_replay
         assert self._deferred is None
         self._copy(step)
         assert step.layout.bucket.num_tokens >= len(step.source_rows)
-        chunks = np.split(step.source_rows, step.layout.query_starts[1:-1])
+        chunks = chunks or np.split(step.source_rows, step.layout.query_starts[1:-1])
         for seq, ((read, write), rows) in enumerate(zip(step.state_slots, chunks, strict=True)):
             assert write not in np.delete(step.state_slots, seq, axis=0)
             digest = self._states[read]
-            for row in rows.tolist():
+            for row in rows:
                 digest = _extend(digest, self._kept[row])
             self._states[write] = digest
 
     def defer(self, step):
-        self._deferred = step  # Ctrl-C may leave the one before it unsampled
+        self._check_shape(step)
+        self._deferred = step = self._as_it_runs(step)  # Ctrl-C may leave the last unsampled
         self.before_step(step)
         self.steps.append(step)
-        self._check_shape(step)
         self._copy(step)
         for admission in step.admissions:
             self._seeds[admission.row] = admission.seed
             self._histories[admission.row] = _history(admission.settings, *admission[-2:])
             self._allowed[admission.row] = set(range(VOCAB_SIZE))
             self._last.pop(admission.row, None)
-        self._last, self._guesses = self._last | self._guesses, {}
+        self._last, self._verified, self._guesses = self._last | self._guesses, self._guesses, {}
         return partial(self._release, step, self._forward(step))
 
     def _release(self, step, digests, biases):

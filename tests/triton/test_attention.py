@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 import pytest
+import torch
 
 from ferrule.backend import SPARE_BLOCK, AttentionSpec, CacheSpec, LatentAttentionSpec, StepLimits
 from ferrule.conformance.attention_rig import AttentionRig
@@ -231,3 +232,28 @@ def test_a_cache_of_more_than_two_billion_values(target, backend):
     assert max(int(each.blocks.max()) for each in contexts) * rig.caches[0][0].numel() > 2**31
     for count in (200, 100, 1):
         rig.step([(context, count) for context in contexts])
+
+
+@pytest.mark.parametrize("lag", [1, 64])
+@pytest.mark.parametrize(
+    "layer",
+    [spec(2, 1, 32), spec(2, 1, 32, window=70), latent(20, 48, 32)],
+    ids=["full", "window", "latent"],
+)
+def test_a_plan_follows_sequences_that_fall_short_of_it(backend, layer, lag):
+    """As after a rejected draft. Parts of the longer context then hold no key at all."""
+    rig = AttentionRig(backend, [layer], dtype="float16")
+    fill_with_nan(rig)
+    context, make_plan = rig.context(131), rig.attention.plan
+    rig.step([(context, 126)], verify=False)
+
+    def planned_ahead(layout):
+        longer = replace(layout, positions=layout.positions + lag, seq_lens=layout.seq_lens + lag)
+        plan = make_plan(longer)
+        tensors = {name: torch.from_numpy(array) for name, array in plan.items()}
+        rig.attention.follow(tensors, torch.from_numpy(layout.positions))
+        return plan
+
+    rig.attention.plan = planned_ahead
+    for count in (1, 1, 3):
+        rig.step([(context, count)])

@@ -11,7 +11,7 @@ from ferrule import LLM, SamplingParams
 from ferrule.cli.bench.shapes import ALL_SHAPES, write_shape
 from tests.speculation import drafters
 from tests.speculation.drafters import assert_drafted_as, record_drafts
-from tests.speculation.guessing import draft_in_full
+from tests.speculation.guessing import count_lags, draft_in_full
 from tests.speculation.test_drafters import (
     MTP,
     assert_sampled_as_transformers_does,
@@ -42,10 +42,11 @@ def test_a_hybrid_takes_back_the_rest_of_a_draft(tmp_path, interpreted, name):
 
 
 def test_an_mtp_layer(tmp_path, interpreted, monkeypatch):
-    folder = drafters.save_with_mtp(tmp_path, "qwen3_5")
+    folder, lags = drafters.save_with_mtp(tmp_path, "qwen3_5"), count_lags(monkeypatch)
     check_a_drafters_reply(
         folder, MTP, drafters.MTPReference(folder), monkeypatch, device=interpreted
     )
+    assert len(lags) > 1
 
 
 def test_a_repacked_head_is_shared(tmp_path, request, monkeypatch):
@@ -64,7 +65,9 @@ def test_a_repacked_head_is_shared(tmp_path, request, monkeypatch):
 
 
 def test_an_eagle3_head(tmp_path, interpreted, monkeypatch):
+    lags = count_lags(monkeypatch)
     check_a_heads_reply(tmp_path, monkeypatch, interpreted)
+    assert len(lags) > 1
 
 
 def test_a_hybrids_side_graphs_are_captured_and_replayed(tmp_path, request, monkeypatch):

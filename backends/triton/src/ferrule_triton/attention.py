@@ -1,6 +1,6 @@
 """Paged attention on the Triton kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -67,6 +67,10 @@ class PagedAttention(Attention):
 
     def plan(self, layout: Layout) -> Plan:
         return self._planner.plan(layout)
+
+    def follow(self, plan: Mapping[str, Tensor], positions: Tensor) -> None:
+        """Kernels cut a task short at its lanes' positions, and a part may end up empty."""
+        plan["lanes"][:, 1] = positions.index_select(0, plan["lanes"][:, 0])
 
     def attend_with_sinks(
         self,

@@ -30,7 +30,7 @@ class TritonBackend(Backend):
 
     features = Backend.features | parallel.FEATURES
     features |= {"deterministic", "lora", "pooling", "recurrent"}
-    features |= {"weight_updates", "sleep", "processed_logprobs"}
+    features |= {"weight_updates", "sleep", "processed_logprobs", "overlapped_drafts"}
     features |= {"attention_sinks", "chunked_attention", "latent_attention"}
     option_names = parallel.OPTION_NAMES
     selects_rows_early = True

@@ -1,7 +1,7 @@
 """Paged attention: the interface, and a default whose shapes depend on the bucket alone."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -75,6 +75,13 @@ class Attention:
             "tile_tokens": padded(tile_tokens, max_tiles, tile_len),
             "tile_blocks": padded(tables, num_groups, max_tiles, bucket.max_seq_blocks),
         }
+
+    def follow(self, plan: Mapping[str, Tensor], positions: Tensor) -> None:
+        """With the feature "overlapped_drafts": mend a plan on the device, before its program runs.
+
+        Some sequences begin earlier than was planned, in the same blocks. The core has changed
+        `positions`, and the plan's "slots", which must be laid out as the default's.
+        """
 
     def attend(
         self,

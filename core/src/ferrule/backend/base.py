@@ -28,7 +28,8 @@ class Backend:
             "parallel", "expert_parallel", "lora", "host_cache", "recurrent", "weight_updates",
             "sleep", "pooling", "processed_logprobs", "attention_sinks", "chunked_attention",
             "latent_attention" and "bidirectional_images". The default `Attention` can do the last
-            four.
+            four. "overlapped_drafts" lets the core run small ops eagerly on an upload: see
+            `Attention.follow`.
         block_sizes: The first is the default.
         option_names: The keys that `Options.backend_options` may have.
         max_num_batched_tokens, max_num_seqs: Defaults for the engine arguments of these names.

@@ -99,7 +99,8 @@ class RankExecutor:
         self.check()
         serial = next(self._serials)
         self._ranks.send(encode(order(serial, step)))
-        self._last_sent = serial
+        if not isinstance(step, Step) or step.graph == "model":
+            self._last_sent = serial
         return serial
 
     def _wait(self, serial: int) -> StepResult:

@@ -75,6 +75,8 @@ def _serve(worker: Executor, steps: Channel[Order], answers: bool) -> NoReturn:
         for order in steps.receive(wait=True):
             if isinstance(order, Execute):
                 running.append((order.serial, worker.execute(order.step)))
+                if order.step.graph != "model":  # it leads up to one, so nothing more is due
+                    continue
             elif isinstance(order, Pool):
                 running.append((order.serial, cast(PoolingExecutor, worker).pool(order.texts)))
             elif isinstance(order, Defer):

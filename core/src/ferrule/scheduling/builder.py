@@ -93,7 +93,8 @@ class StepBuilder:
     ) -> tuple[Step, PendingStep]:
         """Build the step, and count its tokens as computed and its sampled tokens as pending.
 
-        A row with a draft has one token pending, and nothing more computed until that returns.
+        A row with a draft has one token pending, and nothing more computed until that returns,
+        or until the scheduler runs ahead of it.
         """
         batch, block_size, block_tables = self._batch, self._info.block_size, cache.tables
         rows, query_lens = self.decodes, np.ones(len(self.decodes), np.int32)
@@ -108,8 +109,8 @@ class StepBuilder:
         positions = (seq_lens - query_starts[1:]).repeat(query_lens)
         positions += np.arange(len(positions), dtype=np.int32)
         is_known = positions < batch.num_tokens[token_rows]
-        if self._drafts:
-            is_known[len(self.decodes) :] = True
+        if self._drafts:  # guesses follow the tokens that are pending
+            is_known |= positions >= (batch.num_tokens + batch.num_pending)[token_rows]
         token_ids = np.where(is_known, batch.token_ids[token_rows, positions], ~token_rows)
         blocks, offsets = np.divmod(positions, block_size)
         bucket = self._info.buckets.bucket(self.shape)
@@ -154,9 +155,11 @@ class StepBuilder:
             batch.sequences[row].request_state.depends_on_last_token for row in due
         )
         before, beside = ([], []) if cache.host is None else cache.take_copies(layout)
+        lags = batch.lags(rows) if self._info.overlaps_drafts else None
         state_slots = None
         if states:
-            state_slots = self._state_slots(states, rows, seq_lens)
+            known_lens = seq_lens * (lags.most == 0) if lags else seq_lens
+            state_slots = self._state_slots(states, rows, known_lens)
             if states.host is not None:
                 states_before, states_beside = states.take_copies(state_slots)
                 before, beside = before + states_before, beside + states_beside
@@ -179,6 +182,7 @@ class StepBuilder:
             adapter_slots=batch.adapter_slots[token_rows] if self._info.num_adapter_slots else None,
             state_slots=state_slots,
             next_token_ids=next_token_ids,
+            lags=lags,
             adapter_writes=self.adapter_writes,
             copies_before=before,
             copies_beside=beside,

@@ -168,7 +168,7 @@ class Engine:
         return Scheduler(self.info, self._stats, self._matchers, self._speculation, **self._policy)
 
     def _step(self) -> list[Update]:
-        while len(self._in_flight) <= self.info.overlap and (work := self._scheduler.schedule()):
+        while len(self._in_flight) <= self.info.overlap and (work := self._schedule()):
             step, pending = work
             if pending.deferred_rows:
                 return self._defer_sampling(step, pending)
@@ -180,6 +180,16 @@ class Engine:
                 raise RuntimeError("requests are waiting and none can run: a bug in Ferrule")
             return []
         return self._confirm()
+
+    def _schedule(self) -> tuple[Step, PendingStep] | None:
+        if self._in_flight and (newest := self._in_flight[-1][0]).draft_lens:
+            self._scheduler.run_ahead(newest.bucket)
+            self._follow_up()
+        return self._scheduler.schedule()
+
+    def _follow_up(self) -> None:
+        while self._scheduler.follow_ups:
+            self._executor.execute(self._scheduler.follow_ups.pop(0))
 
     def _defer_sampling(self, step: Step, pending: PendingStep) -> list[Update]:
         """The model runs while the host waits for the last tokens and works out their masks."""
@@ -194,8 +204,7 @@ class Engine:
         if pending.collect_guesses:
             pending.collect_guesses()
         updates = confirm(self._scheduler, self._stats, pending, wait())
-        while self._scheduler.replays:
-            self._executor.execute(self._scheduler.replays.pop(0))
+        self._follow_up()
         return updates
 
     def _drain(self) -> None:

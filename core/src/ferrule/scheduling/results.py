@@ -60,13 +60,13 @@ def _confirm_drafts(
         row, sampled = int(pending.rows[start]), result.token_ids[start:stop].tolist()
         if batch.generations[row] != pending.generations[start]:
             continue
-        if min(sampled) < 0:  # a wrong guess may have spoilt its chunk, so plain steps must decide
-            kept[row] = range(0)
-            batch.bar_drafts(row)
+        if min(sampled) < 0:
+            scheduler.undo_draft(row)
             continue
         stop_token_ids = batch.sequences[row].request.stop_token_ids
-        num_accepted = _num_accepted(batch.guesses(row), sampled, stop_token_ids)
-        batch.token_ids[row, batch.num_tokens[row] + num_accepted] = sampled[num_accepted]
+        ahead = batch.token_ids[row, batch.num_tokens[row] :]
+        num_accepted = _num_accepted(ahead[:length].tolist(), sampled, stop_token_ids)
+        ahead[num_accepted] = sampled[num_accepted]
         kept[row] = range(start, start + num_accepted + 1)
         speculator.note_draft(row, length, num_accepted)
         stats.count_draft(length, num_accepted)
@@ -74,8 +74,8 @@ def _confirm_drafts(
 
     updates = []
     for row, indices in kept.items():
-        reason = _finish_reason(batch, row, int(batch.tokens(row)[-1])) if indices else None
-        if reason or (indices and batch.num_tokens[row] >= batch.report_at[row]):
+        reason = _finish_reason(batch, row, int(batch.tokens(row)[-1]))
+        if reason or batch.num_tokens[row] >= batch.report_at[row]:
             k = batch.sequences[row].request.logprobs
             logprobs = [] if k is None else [_logprobs(result, index, k) for index in indices]
             updates.append(_report(scheduler, row, logprobs, reason))

@@ -22,9 +22,9 @@ from .cache.block_manager import BlockHashes, BlockManager, Prefix
 from .cache.state_slots import Snapshots, StateSlots
 from .grammar.matchers import Matchers
 from .request import Stats
-from .sequences import NO_ROW, RequestState, RunningBatch, Sequence
+from .sequences import RequestState, RunningBatch, Sequence
 from .speculation.policy import DraftPolicy
-from .speculation.replay import replay_steps
+from .speculation.replay import accept_steps, replay_steps
 from .speculation.speculator import Speculation, Speculator
 from .speculation.thrifty import Thrifty
 from .waiting import WaitingQueue
@@ -59,8 +59,8 @@ class Scheduler:
             self.speculator = Speculator(speculation, info, self.batch, self.blocks, self.states)
         elif default_drafts:
             self.speculator = Thrifty(info, self.batch, self.blocks, self.states)
-        self.replays: list[Step] = []
-        """They must run before the next step is scheduled."""
+        self.follow_ups: list[Step] = []
+        """Steps that follow a draft. They must run before the next step is scheduled."""
         self._info, self._stats, self._matchers = info, stats, matchers
         self._lookahead = int(info.has_drafter)
         self._prefix_caching, self._chunked_prefill = prefix_caching, chunked_prefill
@@ -125,7 +125,8 @@ class Scheduler:
             for sequence in self._adapters.begin_step(is_idle=not self.batch.sequences):
                 self._waiting.push(sequence)
         if self.blocks.has_windows:
-            self.blocks.drop_unseen(self.batch.num_computed // self._info.block_size)
+            fewest = self.batch.num_computed - self.batch.max_lags
+            self.blocks.drop_unseen(fewest // self._info.block_size)
         step = StepBuilder(self._info, self.batch)
         if self._prompts_go_alone:
             self._prompts_go_alone = False
@@ -146,24 +147,39 @@ class Scheduler:
         self._stats.num_computed_tokens += step.shape.num_tokens
         return step.commit(self.blocks, self.states, self._matchers)
 
+    def run_ahead(self, bucket: Shape) -> None:
+        """Let the next step follow the drafts in flight, if it may. They are in `bucket`."""
+        batch = self.batch
+        if not (self.speculator and batch.loans and self.speculator.overlaps()):
+            return
+        # Lags are of one step, and nobody should be preempted for tokens that may not come.
+        if not batch.max_lags.any() and self.blocks.num_free >= len(batch.sequences):
+            self.follow_ups += accept_steps(self._info, batch, self.states, bucket)
+            for row in list(batch.loans):
+                batch.assume_draft(row)
+
     def settle_drafts(self, kept: dict[int, int], bucket: Shape) -> None:
         """So many tokens have come of the drafts of a step in `bucket`, by row."""
-        if self.states:
-            self.replays += replay_steps(self._info, self.batch, self.states, bucket, kept)
+        if self.states and not self.batch.max_lags.any():
+            self.follow_ups += replay_steps(self._info, self.batch, self.states, bucket, kept)
         for row, num_kept in kept.items():
             self._settle_draft(row, num_kept)
+
+    def undo_draft(self, row: int) -> None:
+        """A wrong guess may have spoilt its whole chunk, so plain steps must decide."""
+        self.batch.sequences[row].may_draft = False
+        self._requeue(self.batch.sequences[row])
 
     def _settle_draft(self, row: int, num_kept: int) -> None:
         """The blocks of its other tokens go back."""
         batch = self.batch
-        batch.num_tokens[row] += num_kept
-        batch.num_computed[row] += num_kept
-        batch.num_pending[row] = 0
-        batch.drafter_rows[row] = [NO_ROW, row, *batch.loans[row]][num_kept]
-        batch.end_loan(row)
+        if self.states:
+            self.states.settle_snapshot(row, int(batch.num_tokens[row]) + num_kept - 1)
+        batch.settle_draft(row, num_kept)
         if num_kept != 1 and batch.sequences[row].request.settings.has_penalties:
             self._stale_histories.add(row)
-        self.blocks.shrink(row, -(-int(batch.num_tokens[row]) // self._info.block_size))
+        num_due = batch.num_tokens[row] + batch.num_pending[row] + len(batch.loans.get(row, ()))
+        self.blocks.shrink(row, -(-int(num_due) // self._info.block_size))
 
     def _requeue_compiled(self) -> None:
         self._matchers.poll(0)

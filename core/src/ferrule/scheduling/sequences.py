@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ferrule.backend.layout import Ints
-from ferrule.worker.protocol import Admission, WorkerInfo
+from ferrule.worker.protocol import Admission, Lags, WorkerInfo
 
 from .cache.block_manager import BlockHashes
 from .request import Request, TokenLogprobs
@@ -116,6 +117,8 @@ class RunningBatch:
     Attributes:
         loans: For a row with a draft, a free row of the sampler for each guess. The token after a
             guess is sampled there, with the bias and the history that it would have in turn.
+        max_lags: The length of a draft in flight that the row has gone on from. Until it is back,
+            all its tokens count as computed and pending.
         drafter_rows: The row that holds the drafter's state after each sequence's last token, or
             `NO_ROW` if the sequence did not sample in the latest step.
     """
@@ -137,6 +140,8 @@ class RunningBatch:
         self.images_end = np.zeros(size, np.int32)  # no later token is an image's
         self.generations = np.zeros(size, np.int64)  # tells a result from an earlier tenant's
         self.num_logprobs = np.zeros(size, np.int32)
+        self.max_lags = np.zeros(size, np.int32)
+        self.needs_host = np.zeros(size, bool)
         self.may_draft = np.zeros(size, bool)
         self.drafter_rows = np.full(size, NO_ROW, np.int32)
         self.max_pending = np.zeros(size, np.int32)  # 0 if the host must see each token first
@@ -172,6 +177,7 @@ class RunningBatch:
         must_wait = sequence.request_state.depends_on_last_token and not self._info.defers_sampling
         self.max_pending[row] = 0 if must_wait or self._info.num_stages > 1 else NEVER
         self.report_at[row], self.may_draft[row] = 0, sequence.may_draft
+        self.needs_host[row] = request.needs_host
         self.mask_due_at[row] = 0 if request.is_biased else NEVER
         self._count_stops(request.stop_token_ids, 1)
         return row
@@ -179,7 +185,7 @@ class RunningBatch:
     def remove(self, row: int) -> None:
         sequence = self.sequences.pop(row)
         sequence.row = sequence.bias = None
-        self.max_len[row] = 0
+        self.max_len[row] = self.max_lags[row] = self.needs_host[row] = 0
         self.generations[row] += 1
         self._count_stops(sequence.request.stop_token_ids, -1)
         self.end_loan(row)
@@ -192,8 +198,29 @@ class RunningBatch:
         for borrowed in reversed(self.loans.pop(row, ())):
             (self._free if borrowed < len(self.max_len) else self._only_lent).append(borrowed)
 
-    def bar_drafts(self, row: int) -> None:
-        self.may_draft[row] = self.sequences[row].may_draft = False
+    def assume_draft(self, row: int) -> None:
+        """Go on as if the row's whole draft were accepted. The device will know better."""
+        length = self.max_lags[row] = len(self.loans[row])
+        self.num_computed[row] += length + 1
+        self.num_pending[row] += length
+        self.drafter_rows[row] = row
+        self.end_loan(row)
+
+    def settle_draft(self, row: int, num_kept: int) -> None:
+        """So many tokens have come of the row's oldest draft."""
+        if length := self.max_lags[row]:
+            self.num_computed[row] -= length + 1
+            self.max_lags[row] = 0
+        else:
+            self.drafter_rows[row] = [row, *self.loans[row]][num_kept - 1]
+            self.end_loan(row)
+        self.num_pending[row] -= length + 1
+        self.num_computed[row] += num_kept
+        self.num_tokens[row] += num_kept
+
+    def lags(self, rows: NDArray[np.intp]) -> Lags | None:
+        most = self.max_lags[rows]
+        return Lags(rows.astype(np.int32), most) if most.any() else None
 
     def guesses(self, row: int) -> list[int]:
         """Those of its draft, which follow its tokens."""

@@ -22,12 +22,13 @@ LAUNCHED = "env://"
 ExpertIds = NDArray[np.uint8]
 """[num_tokens, num_layers, num_active], or in uint16 for more than 256 experts."""
 
-GraphName = Literal["model", "replay", "drafter", "draft_head"]
+GraphName = Literal["model", "replay", "drafter", "draft_head", "accept"]
 """What a step runs.
 
 "replay" is the model's recurrent ops alone, on inputs that the device has kept. "draft_head"
 samples a guess from the drafter's kept hidden state. The worker itself runs "drafter" after either
-that or the model, on the step's `next_token_ids`.
+that or the model, on the step's `next_token_ids`. "accept" counts the right guesses of the drafts
+that were verified in `source_rows`, and given `state_slots` replays that many tokens of each.
 """
 
 
@@ -142,6 +143,8 @@ class WorkerInfo:
     """Whether it takes steps of the graph "replay"."""
     has_drafter: bool = False
     """Then a position's cache also depends on the token after it."""
+    overlaps_drafts: bool = False
+    """Whether it takes steps of the graph "accept", and steps with `lags`."""
     draft_cost: DraftCost | None = None
     """For this model, if it can take drafts that were not asked for."""
 
@@ -237,6 +240,18 @@ class PageCopies(NamedTuple):
     """Then the blocks are slots of recurrent states, which have pages of their own."""
 
 
+class Lags(NamedTuple):
+    """By how many tokens a step's sequences may fall short of what the host has planned.
+
+    Attributes:
+        rows: [num_seqs] The last "accept" left each one's lag in this row, on the device.
+        most: [num_seqs] The length of that draft, or 0 if the host knows where the sequence is.
+    """
+
+    rows: Ints
+    most: Ints
+
+
 @dataclass(frozen=True, kw_only=True)
 class Step:
     graph: GraphName = "model"
@@ -269,6 +284,8 @@ class Step:
     """[num_tokens] For any graph but the model: where each token's input was kept."""
     next_token_ids: Ints | None = None
     """[num_tokens] For the drafter: the token after each, or `~row` where this step samples it."""
+    lags: Lags | None = None
+    """If the step follows drafts whose results are not back. `layout` has them accepted whole."""
     adapter_writes: list[AdapterWrite] = field(default_factory=list)
     copies_before: list[PageCopies] = field(default_factory=list)
     copies_beside: list[PageCopies] = field(default_factory=list)
@@ -317,7 +334,7 @@ class Executor(Protocol):
     def execute(self, step: Step) -> Callable[[], StepResult]:
         """Start a step, and return what waits for its result. Steps run in order.
 
-        Results are waited for in order too. Nobody need wait for a replay.
+        Results are waited for in order too. Nobody need wait for "replay" or "accept".
         """
 
     def num_late_compilations(self) -> int: ...

@@ -29,6 +29,7 @@ from ferrule.backend.layout import SPARE_SLOT, Ints, idle_layout, own_state_slot
 from ferrule.backend.step import describe_setup
 from ferrule.models.model import Model
 
+from .acceptance import Acceptor, place_cases, replay_cases
 from .drafting import SideGraphs, SideTransfers, unsampled
 from .host_cache import HostCopier, HostSize
 from .images import ImageAngles, Images, horizons
@@ -82,6 +83,11 @@ class Runner:
         self.host_copier: HostCopier | None = None
         self._side_graphs = SideGraphs(setup, model) if model.side_graphs else None
         self._side_transfers = SideTransfers(partial(backend.transfers, setup))
+        self.acceptor: Acceptor | None = None
+        # Routed experts are filed by their slots, which the host would not know.
+        can_overlap = "overlapped_drafts" in backend.features and not model.routing
+        if can_overlap and self._side_graphs and "drafter" in model.side_graphs:
+            self.acceptor = Acceptor(self._sampler, self._side_graphs.state["hidden_states"])
         # Each program's variants, fewest stages first.
         self._programs: dict[tuple[GraphName, Shape], dict[SamplingStages, Program]] = {}
         self.postponed: set[Shape] = set()
@@ -128,9 +134,13 @@ class Runner:
 
     @torch.no_grad()
     def execute(self, step: Step) -> Wait:
+        if step.graph == "accept":
+            assert self.acceptor
+            self.acceptor.accept(step, self._side_transfers.take())
+            step = replace(step, graph="replay")
         if step.graph == "replay":
             self._begin(step)
-            if "replay" in self.model.side_graphs:  # a pipeline's stage may have no recurrent layer
+            if "replay" in self.model.side_graphs:  # or the rank has no recurrent layer
                 self._launch_side(step, self._side_transfers.take())
             return lambda: StepResult(_NONE, None)
         if step.graph == "model":
@@ -138,6 +148,8 @@ class Runner:
         else:
             self._begin(step)
             outputs, stages = self._launch_side(step, transfers := self._side_transfers.take())
+            if self.acceptor and step.next_token_ids is None:  # a draft's last guess
+                self.acceptor.keep_guesses()
         if self.graphs.samples_on_host:
             with on_one_thread(when=step.layout.bucket.num_seqs == 1):
                 wait = self._sample_from(outputs["logits"], step)
@@ -249,7 +261,7 @@ class Runner:
         if self._image_angles and step.images:
             self._image_angles.write(step)
         self._receive(bucket)
-        outputs = program(self._transfers.upload(inputs.flat()))
+        outputs = program(self._upload(self._transfers, step, inputs, stages))
         self._send(bucket)
         return outputs, stages
 
@@ -257,7 +269,24 @@ class Runner:
         self, step: Step, transfers: Transfers
     ) -> tuple[dict[str, Tensor], SamplingStages]:
         inputs, stages = self._pack(step)
-        return self._program(step, inputs, stages)(transfers.upload(inputs.flat())), stages
+        program = self._program(step, inputs, stages)
+        return program(self._upload(transfers, step, inputs, stages)), stages
+
+    def _upload(
+        self, transfers: Transfers, step: Step, inputs: StepInputs[Ints], stages: SamplingStages
+    ) -> Tensor:
+        if not (step.lags and self.acceptor):
+            return transfers.upload(inputs.flat())
+        cases = list(self._sampling_rows.key_cases(step, inputs.sampling, stages))
+        if step.graph == "replay":
+            cases += replay_cases(step, inputs)
+        if attends := step.graph in ("model", "drafter"):
+            cases += place_cases(step, inputs)
+        packed = self.acceptor.upload(transfers, inputs.flat(), step, cases)
+        if attends:
+            sent = unpack(layout_of(inputs), packed)
+            self.attention.follow(sent.plan, sent.positions)
+        return packed
 
     def _run_drafter(self, step: Step) -> None:
         """After the samples' download has begun, so that the host does not wait for it."""
@@ -275,7 +304,12 @@ class Runner:
         if self.graphs.samples_on_host:
             logits = torch.from_numpy(*self._transfers.download([logits])())
         transfers, (fields, stages) = self._sampler_transfers, self._sampling_rows.gather(step)
-        sampling = as_sampling(transfers.upload([fields]).view(fields.shape), stages, transfers)
+        if step.lags and self.acceptor:
+            cases = list(self._sampling_rows.key_cases(step, fields, stages))
+            packed = self.acceptor.upload(transfers, [fields], step, cases)
+        else:
+            packed = transfers.upload([fields])
+        sampling = as_sampling(packed.view(fields.shape), stages, transfers)
         return _download(transfers, self._sample(logits, sampling), stages)
 
     def _receive(self, bucket: Shape) -> None:
@@ -312,7 +346,7 @@ class Runner:
             assert step.state_slots is not None
             states = state_table(layout, step.state_slots)
         if any(spec.window for spec in groups):
-            layout = repeat_first_seen(layout, groups)
+            layout = repeat_first_seen(layout, groups, step.lags.most if step.lags else 0)
         kept_rows = source_rows = None
         if self._side_graphs:
             spare_row = self.setup.limits.max_num_seqs

@@ -1,5 +1,6 @@
 """Each running sequence's sampler settings, kept in arrays so that a step costs one gather."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 
 import numpy as np
@@ -10,6 +11,7 @@ from ferrule.backend import Sampler, Sampling, SamplingStages, Transfers
 from ferrule.backend.layout import Ints
 from ferrule.backend.sampling import listed_bias
 
+from .acceptance import Cases, Lagging
 from .protocol import Admission, Bias, SamplerSettings, Step
 
 INT_FIELDS = (
@@ -103,6 +105,16 @@ class SamplingRows:
             keys = noise_keys(self._seeds[step.sample_rows], positions)
             fields[_KEY0 : _KEY1 + 1, :num_draws] = keys
         return fields, stages
+
+    def key_cases(self, step: Step, fields: Ints, stages: SamplingStages) -> Iterator[Cases]:
+        """Of the noise's keys in what `gather` made, for a step with lags."""
+        if SamplingStages.NOISE in stages:
+            tokens = step.logit_indices[: len(step.sample_rows)]
+            draws, seqs, lags = Lagging.among(step, tokens)
+            positions = step.layout.positions[tokens[draws], None] + 1 - lags
+            keys = noise_keys(self._seeds[step.sample_rows[draws], None], positions)
+            for field, values in enumerate(keys, _KEY0):
+                yield Cases(fields, field * fields.shape[1] + draws, seqs, values)
 
     def _write(self, row: int, settings: SamplerSettings) -> None:
         self._fields[:, row], self._stages[row] = _encode(settings, self._sampler.setup.vocab_size)

@@ -143,6 +143,7 @@ def start(
         route_layout=route_layout(model, setup),
         can_replay=bool(num_slots and config.drafting),
         has_drafter=bool(family.drafter),
+        overlaps_drafts=runner.acceptor is not None,
         draft_cost=_draft_cost(backend, model, place.num_stages),
         defers_sampling=runner.graphs.retains_logits and backend.overlap == place.num_stages == 1,
     )

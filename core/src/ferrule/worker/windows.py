@@ -6,14 +6,17 @@ from dataclasses import replace
 import numpy as np
 
 from ferrule.backend import CacheSpec, Layout
+from ferrule.backend.layout import Ints
 
 
-def repeat_first_seen(layout: Layout, groups: Sequence[CacheSpec]) -> Layout:
+def repeat_first_seen(
+    layout: Layout, groups: Sequence[CacheSpec], max_lags: Ints | int = 0
+) -> Layout:
     """The engine has freed those blocks, so each entry names a later, whole block of its sequence.
 
     A kernel that reads them and masks their scores then meets only numbers, as it always did.
     """
-    past, size = layout.seq_lens - layout.query_lens, layout.block_size
+    past, size = layout.seq_lens - layout.query_lens - max_lags, layout.block_size
     if not past.any():
         return layout
     tables = layout.block_tables.copy()

@@ -195,8 +195,9 @@ def _attend(
         mass = tl.where(part <= 0, 1.0, mass)
     for MASKED in tl.static_range(0 if PEEL else 1, 2):
         end = stop
-        if not MASKED:
-            end = start + (tl.minimum(stop, tl.min(positions) + 1) - start) // BLOCK_N * BLOCK_N
+        if not MASKED:  # a part may begin after a lane's position
+            seen_by_all = tl.maximum(tl.minimum(stop, tl.min(positions) + 1) - start, 0)
+            end = start + seen_by_all // BLOCK_N * BLOCK_N
         # Blocks are read a round ahead, or the pipeliner could not fetch their keys early.
         blocks = _blocks(table, start, stop, NUM_GROUPS, BLOCK_SIZE, BLOCK_N)
         for first in range(start, end, BLOCK_N):

@@ -45,6 +45,7 @@ class StateSlots:
         self._plans: dict[int, Snapshots] = {}  # by row
         self._planned: set[bytes] = set()
         self._latest: dict[int, tuple[int, int]] = {}  # by row: a number of tokens, and a slot
+        self._tentative: dict[int, tuple[int, int]] = {}  # likewise, within a draft in flight
         self._trials: dict[int, int] = {}  # by row: the slot for the state after its whole draft
 
     @property
@@ -112,13 +113,33 @@ class StateSlots:
         if slot := self._trials.pop(row, None):
             self._release(slot)
 
+    def try_snapshot(self, row: int, num_tokens: int) -> tuple[int, int] | None:
+        """The slots to read and to write for one within the row's draft. It takes the trial's."""
+        if self.pool.num_free < self._num_protected:
+            return None
+        self._tentative[row] = num_tokens, (slot := self._trials.pop(row))
+        return self._next_reads[row], slot
+
+    def settle_snapshot(self, row: int, num_computed: int) -> None:
+        """Keep what `try_snapshot` took, if the draft was accepted that far."""
+        if not (snapshot := self._tentative.pop(row, None)):
+            return
+        if snapshot[0] <= num_computed:
+            self._drop_latest(row)
+            self._latest[row] = snapshot
+        else:
+            self._release(snapshot[1])
+
     def last_snapshot_within(self, row: int, start: int, stop: int) -> int:
         """Where the last is due as a row's output grows from `start` to `stop`, or else `start`."""
         boundary = stop // self._block_size * self._block_size
         return max(boundary, start) if boundary >= self._due_from[row] else start
 
     def advance(self, rows: NDArray[np.intp], seq_lens: Ints) -> Ints:
-        """[num_seqs, 2] The slot that each row reads in a step, and the one that it writes."""
+        """[num_seqs, 2] The slot that each row reads in a step, and the one that it writes.
+
+        A row whose length is not known yet has 0 in `seq_lens`, and takes no snapshot.
+        """
         reads, writes = self._next_reads[rows], self._own[rows]
         snapshots_read = reads[(reads != writes) & (reads != NO_STATE)]
         is_due = (seq_lens >= self._due_from[rows]) & (seq_lens % self._block_size == 0)
@@ -156,6 +177,7 @@ class StateSlots:
     def free(self, row: int) -> None:
         self._planned.difference_update(self._plans.pop(row).values())
         self._release(*{self._own[row], self._next_reads[row]} - {NO_STATE})
+        self.settle_snapshot(row, 0)
         self._drop_latest(row)
         self.discard_trial(row)
 

@@ -28,7 +28,7 @@ class Drafter:
     ) -> Callable[[], None]:
         """Start the drafts of rows that have their loans and blocks, and return what collects them.
 
-        Until then `batch` has a placeholder for each guess.
+        Until then `batch` has a placeholder for each guess. By then all earlier steps must be back.
         """
         lengths = np.array([len(batch.loans[row]) for row in rows.tolist()])
         sources, launched = batch.drafter_rows[rows], []
@@ -36,18 +36,19 @@ class Drafter:
             goes_on = lengths > index
             rows, lengths, sources = rows[goes_on], lengths[goes_on], sources[goes_on]
             borrowed = np.array([batch.loans[row][index] for row in rows.tolist()], np.int32)
-            places = batch.num_tokens[rows] + index
+            places = batch.num_tokens[rows] + batch.num_pending[rows] + index
             step = self._step(
                 batch, blocks, rows, places, sources, borrowed, lengths.max() > index + 1
             )
-            launched.append((rows, batch.generations[rows], places, self._executor.execute(step)))
+            launched.append((rows, batch.generations[rows], self._executor.execute(step)))
             batch.token_ids[rows, places], sources = ~borrowed, borrowed
 
         def collect() -> None:
-            for rows, generations, places, wait in launched:
+            for index, (rows, generations, wait) in enumerate(launched):
                 guesses = wait().token_ids[: len(rows)].clip(0)  # the device takes 0 for a failure
                 is_there = batch.generations[rows] == generations
-                batch.token_ids[rows[is_there], places[is_there]] = guesses[is_there]
+                rows = rows[is_there]
+                batch.token_ids[rows, batch.num_tokens[rows] + index] = guesses[is_there]
 
         return collect
 
@@ -92,6 +93,7 @@ class Drafter:
             kept_rows=borrowed,
             source_rows=sources,
             next_token_ids=~borrowed if has_more else None,
+            lags=batch.lags(rows),
             copies_before=before,
             copies_beside=beside,
         )

@@ -27,6 +27,10 @@ class DraftPolicy(ABC):
     def must_wait(self) -> bool:
         """Whether a step in flight must come back before the next is scheduled."""
 
+    def overlaps(self) -> bool:
+        """Whether drafts may now follow steps in flight, and steps follow drafts in flight."""
+        return False
+
     @abstractmethod
     def extend(self, builder: StepBuilder) -> None:
         """Add drafts to a step that is otherwise complete, if they pay."""

@@ -1,14 +1,15 @@
-"""Moving the recurrent states on by the part of each draft that was accepted."""
+"""What runs after a draft: its acceptance on the device, and the replay of recurrent layers."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
 import numpy as np
 
-from ferrule.backend.layout import SPARE_BLOCK, chunk_layout
+from ferrule.backend.layout import SPARE_BLOCK, Ints, chunk_layout
 from ferrule.backend.shapes import Shape
-from ferrule.worker.protocol import Step, WorkerInfo, replay_bucket
+from ferrule.worker.protocol import Lags, PageCopies, Step, WorkerInfo, replay_bucket
 
 from ..cache.state_slots import StateSlots
 from ..sequences import RunningBatch
@@ -33,9 +34,37 @@ def replay_steps(
         states.discard_trial(row)
     chunks = [_chunks(batch, states, row, count, row in whole) for row, count in kept.items()]
     for together in zip_longest(*chunks):
-        yield _step(info, states, bucket, list(filter(None, together)))
+        rows, sources, stops = zip(*filter(None, together), strict=True)
+        slots = states.advance(np.array(rows), np.array(stops, np.int32))
+        yield _step(info, states, bucket, list(sources), slots)
     for row in whole:
         states.adopt_trial(row)
+
+
+def accept_steps(
+    info: WorkerInfo, batch: RunningBatch, states: StateSlots | None, bucket: Shape
+) -> Iterator[Step]:
+    """For the drafts of a step in `bucket` that is still in flight: the device does the counting.
+
+    A snapshot that is due within a draft is taken first, in case the draft is accepted that far.
+    """
+    rows, slots = np.array(list(batch.loans)), None
+    sources = [[row, *loan] for row, loan in batch.loans.items()]
+    if states:
+        heads, pairs = [], []
+        for row, own in zip(batch.loans, sources, strict=True):
+            start = int(batch.num_computed[row])
+            stop = states.last_snapshot_within(row, start, start + len(own))
+            if stop > start and (pair := states.try_snapshot(row, stop)):
+                heads.append(own[: stop - start])
+                pairs.append(pair)
+            states.discard_trial(row)
+        if heads:
+            yield _step(info, states, bucket, heads, np.array(pairs, np.int32))
+        slots = states.advance(rows, np.zeros(len(rows), np.int32))
+    step = _step(info, states, bucket, sources, slots)
+    lags = Lags(rows.astype(np.int32), step.layout.query_lens - 1)
+    yield replace(step, graph="accept", lags=lags)
 
 
 def _chunks(
@@ -48,13 +77,21 @@ def _chunks(
     return [_Chunk(row, sampler_rows[a - start : b - start], b) for a, b in pairwise(sorted(ends))]
 
 
-def _step(info: WorkerInfo, states: StateSlots, bucket: Shape, chunks: list[_Chunk]) -> Step:
-    rows, sources, stops = zip(*chunks, strict=True)
-    slots = states.advance(np.array(rows), np.array(stops, np.int32))
-    before, beside = ([], []) if states.host is None else states.take_copies(slots)
+def _step(
+    info: WorkerInfo,
+    states: StateSlots | None,
+    bucket: Shape,
+    sources: list[list[int]],
+    slots: Ints | None,
+) -> Step:
+    """Each sequence brings the tokens that were kept in these rows of the sampler."""
+    before: list[PageCopies] = []
+    beside: list[PageCopies] = []
+    if states and states.host is not None and slots is not None:
+        before, beside = states.take_copies(slots)
     bucket, none = replay_bucket(bucket, info.limits, info.block_size), np.empty(0, np.int32)
     counts = np.array(list(map(len, sources)), np.int32)
-    tables = np.full((info.num_groups, len(rows), bucket.max_seq_blocks), SPARE_BLOCK, np.int32)
+    tables = np.full((info.num_groups, len(counts), bucket.max_seq_blocks), SPARE_BLOCK, np.int32)
     return Step(
         graph="replay",
         layout=chunk_layout(bucket, info.block_size, 0 * counts, counts, tables),

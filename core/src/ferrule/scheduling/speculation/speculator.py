@@ -63,12 +63,16 @@ class Speculator(DraftPolicy):
         """
         if not self._flights or self._info.num_stages > 1:
             return False
-        if self._flights[-1].num_draft_tokens:
+        if self._batch.loans:
             return True
-        if self._rest or not self._costs.knows_plain(len(self._batch.sequences)):
+        if self._rest or self.overlaps() or not self._costs.knows_plain(len(self._batch.sequences)):
             return False
         rows = np.flatnonzero(self._batch.max_len)
         return bool(self._choose(rows, *self._prospects(rows)).any())
+
+    def overlaps(self) -> bool:
+        is_on_device = self._info.overlaps_drafts and isinstance(self._proposer, Drafter)
+        return is_on_device and not self._batch.needs_host.any()
 
     def extend(self, builder: StepBuilder) -> None:
         began, rows = perf_counter(), builder.decodes
@@ -83,7 +87,7 @@ class Speculator(DraftPolicy):
         elif self._costs.knows_plain(len(rows)):
             self._rest = _RESTS[min(self._num_vain_tries, len(_RESTS) - 1)]
             self._num_vain_tries += 1
-            if not self._flights or self._info.num_stages > 1:
+            if not self._flights or self._info.num_stages > 1 or self.overlaps():
                 self._add_drafts(builder, rows)
         self._flights.append(_Flight(began, len(rows), builder.shape.num_tokens - len(rows)))
 
@@ -132,7 +136,7 @@ class Speculator(DraftPolicy):
             return
         self._make_room(builder, rows, lengths)
         collect = drafter.launch(self._batch, self._blocks, drafted)
-        if any(self._batch.sequences[row].request.needs_host for row in drafted.tolist()):
+        if self._batch.needs_host[drafted].any():
             collect()
         else:
             builder.collect_guesses = collect

@@ -82,7 +82,7 @@ class Thrifty(DraftPolicy):
         """[MAX_TOKENS + 1] What a draft of each length adds to a step."""
         assert self._info.draft_cost
         fixed, per_token = self._info.draft_cost
-        per_token += _HOST_WORK * self._batch.sequences[row].request.needs_host
+        per_token += _HOST_WORK * self._batch.needs_host[row]
         costs = fixed + per_token * np.arange(MAX_TOKENS + 1)
         return costs * (1 + self._batch.num_tokens[row] / _LONG_CONTEXT)
 
