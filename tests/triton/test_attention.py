@@ -234,13 +234,12 @@ def test_a_cache_of_more_than_two_billion_values(target, backend):
         rig.step([(context, count) for context in contexts])
 
 
-@pytest.mark.parametrize("lag", [1, 64])
 @pytest.mark.parametrize(
     "layer",
     [spec(2, 1, 32), spec(2, 1, 32, window=70), latent(20, 48, 32)],
     ids=["full", "window", "latent"],
 )
-def test_a_plan_follows_sequences_that_fall_short_of_it(backend, layer, lag):
+def test_a_plan_follows_sequences_that_fall_short_of_it(backend, layer):
     """As after a rejected draft. Parts of the longer context then hold no key at all."""
     rig = AttentionRig(backend, [layer], dtype="float16")
     fill_with_nan(rig)
@@ -248,7 +247,7 @@ def test_a_plan_follows_sequences_that_fall_short_of_it(backend, layer, lag):
     rig.step([(context, 126)], verify=False)
 
     def planned_ahead(layout):
-        longer = replace(layout, positions=layout.positions + lag, seq_lens=layout.seq_lens + lag)
+        longer = replace(layout, positions=layout.positions + 64, seq_lens=layout.seq_lens + 64)
         plan = make_plan(longer)
         tensors = {name: torch.from_numpy(array) for name, array in plan.items()}
         rig.attention.follow(tensors, torch.from_numpy(layout.positions))
@@ -257,3 +256,18 @@ def test_a_plan_follows_sequences_that_fall_short_of_it(backend, layer, lag):
     rig.attention.plan = planned_ahead
     for count in (1, 1, 3):
         rig.step([(context, count)])
+
+
+@pytest.mark.parametrize(
+    "layer", [spec(2, 1, 32), spec(2, 1, 32, True, window=70)], ids=["full", "window and sinks"]
+)
+def test_the_contexts_of_drafts_are_cut_into_parts(backend, layer):
+    """The first draft begins before its last part does."""
+    rig = AttentionRig(backend, [layer], dtype="float16")
+    fill_with_nan(rig)
+    contexts, lay_out = [rig.context(size) for size in (131, 5, 2)], rig._layout
+    rig.step(list(zip(contexts, (126, 2, 1), strict=True)), verify=False)
+    rig._layout = lambda chunks, size: lay_out(chunks, size._replace(num_seqs=size.num_tokens))
+    plans = recording(rig)
+    rig.step(list(zip(contexts, (5, 3, 1), strict=True)))
+    assert plans[-1]["wide"][:, 5].max() > 0

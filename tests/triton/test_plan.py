@@ -37,22 +37,34 @@ def random_layout(random):
     )
 
 
+def random_drafts(random):
+    size = random.choice([16, 32])
+    query_lens = random.integers(1, random.choice([3, 5, size + 1]), size)
+    query_lens = query_lens[query_lens.cumsum() <= max(random.integers(size + 1), query_lens[0])]
+    starts = random.integers(random.choice([9, 300, 9000]), size=len(query_lens))
+    width = -(-(starts + query_lens).max() // BLOCK_SIZE)
+    tables = 1 + np.arange(len(starts) * width).reshape(1, -1, width)
+    arrays = (x.astype(np.int32) for x in (starts, starts + query_lens, tables))
+    return chunk_layout(Shape(size, size, size, width, tables.size), BLOCK_SIZE, *arrays)
+
+
+@pytest.mark.parametrize("make_layout", [random_layout, random_drafts])
 @pytest.mark.parametrize("spare_tasks", [0, 5, 130])
-def test_tasks_cover_every_context_once(spare_tasks):
+def test_tasks_cover_every_context_once(spare_tasks, make_layout):
     random, planner = np.random.default_rng(spare_tasks), Planner(spare_tasks=spare_tasks)
     for _ in range(100):
-        layout = random_layout(random)
+        layout = make_layout(random)
         plan, seqs = planner.plan(layout), np.arange(len(layout.seq_lens)).repeat(layout.query_lens)
         ranges = [[] for _ in seqs]
         tasks = np.concatenate([plan[kind] for kind in ("wide", "pods", "narrow")])
         for first, num_lanes, table, start, stop, part in tasks:
             for lane in range(first, first + num_lanes):
                 token, position, first_part = plan["lanes"][lane]
-                end = min(stop, position + 1)
+                end = max(min(stop, position + 1), start)
                 blocks = slice(start // BLOCK_SIZE, -(-end // BLOCK_SIZE))
                 assert position == layout.positions[token]
                 assert start % BLOCK_SIZE == 0
-                assert start < end
+                assert start < end or layout.query_lens[seqs[token]] > 1
                 assert np.array_equal(
                     plan["tables"][table:][blocks], layout.block_tables[0, seqs[token], blocks]
                 )
@@ -61,7 +73,10 @@ def test_tasks_cover_every_context_once(spare_tasks):
                 ranges[token].append((start, end, part, max(num_parts, 0)))
         for position, pieces in zip(layout.positions, ranges, strict=True):
             starts, ends, parts, counts = zip(*sorted(pieces), strict=True)
-            assert (*starts, position + 1) == (0, *ends)
+            assert (*np.minimum(starts, position + 1), position + 1) == (
+                0,
+                *np.minimum(ends, position + 1),
+            )
             assert parts == (tuple(range(counts[0])) or (-1,))
 
 
@@ -78,3 +93,10 @@ def test_the_samples_of_a_prompt_read_it_together():
     assert pods[:, 1].tolist() == [4, 2] * 30
     assert (pods[:, 3:5] == (0, 10 * BLOCK_SIZE)).all()
     assert (narrow[:, 3] == 10 * BLOCK_SIZE).all()
+
+
+def test_a_drafts_long_context_is_spread_over_the_chip():
+    starts, tables = np.array([8000], np.int32), np.arange(1, 502, dtype=np.int32)[None, None]
+    layout = chunk_layout(Shape(16, 16, 16, 501, 501), BLOCK_SIZE, starts, starts + 4, tables)
+    wide = Planner(spare_tasks=33).plan(layout)["wide"]
+    assert (wide[:, 4] - wide[:, 3]).max() <= 256

@@ -33,6 +33,8 @@ _MIN_SHARERS = 16
 _MIN_SHARED_KEYS = 128
 # A prefix with few readers is cut into parts too, until they stand for about this many lanes.
 _BUSY_LANES = 512
+# In a step of so few tokens, such as drafts, whole contexts would leave most of the chip idle.
+_FEW_TOKENS = 32
 
 Array = NDArray[Any]
 _NO_TASKS = np.empty((0, 6), np.int32)
@@ -51,7 +53,7 @@ class Planner:
     def max_wide_tasks(self, bucket: Shape) -> int:
         num_chunks = min(bucket.num_seqs, bucket.num_tokens // 2) * (bucket.max_query_len > 1)
         for_prompts = num_chunks and num_chunks + bucket.num_tokens // WIDE_LANES
-        return for_prompts + self._max_prefix_tasks(bucket)
+        return for_prompts + self._spare_chunk_tasks(bucket) + self._max_prefix_tasks(bucket)
 
     def max_parts(self, bucket: Shape) -> int:
         shared = max(bucket.num_seqs, _BUSY_LANES) + POD_LANES * self._max_pod_tasks(bucket)
@@ -80,11 +82,16 @@ class Planner:
 
         tokens = layout.query_starts[decodes]
         if len(chunks):
-            wide.append(_prompt_tasks(chunks, len(decodes), layout))
             tokens = np.concatenate((tokens, np.flatnonzero((query_lens > 1).repeat(query_lens))))
+            # Only the first `num_seqs` lanes are merged, and prefixes take the same room for parts.
+            if self._spare_chunk_tasks(bucket) and len(tokens) <= bucket.num_seqs and not prefixes:
+                tasks, lanes_parts = self._cut_chunks(chunks, len(decodes), layout)
+                wide, num_parts = [tasks], np.concatenate((num_parts, lanes_parts))
+            else:
+                wide.append(_prompt_tasks(chunks, len(decodes), layout))
         lanes = np.zeros((max(bucket.num_tokens, bucket.num_seqs) + 1, 3), np.int32)
         lanes[: len(tokens), 0], lanes[: len(tokens), 1] = tokens, layout.positions[tokens]
-        lanes[1 : len(decodes) + 1, 2] = num_parts.cumsum()
+        lanes[1 : len(num_parts) + 1, 2] = num_parts.cumsum()
 
         return {
             "slots": padded(layout.slots, num_groups, bucket.num_tokens, fill=SPARE_BLOCK),
@@ -99,6 +106,10 @@ class Planner:
     def _max_prefix_tasks(self, bucket: Shape) -> int:
         may_share = self.spare_tasks and bucket.num_seqs >= _MIN_SHARERS
         return 4 + bucket.num_seqs // 32 if may_share else 0
+
+    def _spare_chunk_tasks(self, bucket: Shape) -> int:
+        has_few = bucket.max_query_len > 1 and bucket.num_tokens <= _FEW_TOKENS
+        return min(self.spare_tasks, _BUSY_LANES // bucket.max_query_len) * has_few
 
     def _max_pod_tasks(self, bucket: Shape) -> int:
         has_pods = self.spare_tasks and bucket.num_seqs > CROWD
@@ -175,17 +186,30 @@ class Planner:
         num_parts[firsts[pods] + places] += counts[pods]
         return tasks
 
+    def _cut_chunks(self, chunks: Array, first_lane: int, layout: Layout) -> tuple[Array, Array]:
+        """The tasks of a few short chunks, and each of their lanes' number of parts."""
+        lens, seq_lens = layout.query_lens[chunks], layout.seq_lens[chunks]
+        owners, ordinals, starts, stops, counts = self._cut(
+            0 * seq_lens, seq_lens, layout.block_size, self._spare_chunk_tasks(layout.bucket)
+        )
+        counts[counts == 1] = 0
+        firsts, tables = first_lane + lens.cumsum() - lens, chunks * layout.block_tables.shape[2]
+        parts = np.where(counts[owners], ordinals, _WHOLE)
+        tasks = _tasks(firsts[owners], lens[owners], tables[owners], starts, stops, parts)
+        return tasks, counts.repeat(lens)
+
     def _cut(
-        self, starts: Array, stops: Array, block_size: int
+        self, starts: Array, stops: Array, block_size: int, num_parts: int = 0
     ) -> tuple[Array, Array, Array, Array, Array]:
         """Cut ranges of keys into parts of about one length, so that few still fill the chip.
 
+        There are about `num_parts`, by default the spare tasks, and at most one more a range.
         Returns each part's range, ordinal, first key and end key, and each range's number of parts.
         """
         unit = max(_MIN_PART_KEYS, block_size)
         num_units = cdiv(stops - starts, unit)
         total = max(int(num_units.sum()), 1)
-        counts = cdiv(num_units, cdiv(total, self.spare_tasks or 1))
+        counts = cdiv(num_units, cdiv(total, num_parts or self.spare_tasks or 1))
         owners, ordinals = _spread(counts)
         units, count, start = num_units[owners], counts[owners], starts[owners]
         firsts = start + ordinals * units // count * unit
