@@ -16,7 +16,14 @@ from ferrule.scheduling.speculation.ngram import NgramLookup
 from ferrule.scheduling.speculation.speculator import Speculation
 from ferrule.worker.protocol import Image, SamplerSettings
 from tests.speculation.guessing import Oracle, draft_in_full, make_drafts_free
-from tests.support.simulator import VOCAB_SIZE, Simulator, expected_tokens, make_info, state
+from tests.support.simulator import (
+    VOCAB_SIZE,
+    Simulator,
+    digests,
+    expected_tokens,
+    make_info,
+    state,
+)
 
 
 def random_info(rng):
@@ -110,7 +117,7 @@ class BlockAudit:
 
     def __init__(self, engine, simulator):
         self.scheduler, self.info = engine._scheduler, engine.info
-        self.pool = self.scheduler.blocks.pool
+        self.pool, self._states = self.scheduler.blocks.pool, simulator._states
         self.num_filled = np.zeros(len(self.pool.ref_counts), int)
         self.pool.allocate = self._blanking(self.pool.allocate, self.num_filled)
         self.pool.restore = self._filling(self.pool.restore)
@@ -188,7 +195,8 @@ class BlockAudit:
 
     def check_state_books(self, states):
         self.check_pages(states.host)
-        rows = list(self.scheduler.batch.sequences)
+        batch = self.scheduler.batch
+        rows = list(batch.sequences)
         held = [slot for row in rows for slot in {states._own[row], states._next_reads[row]}]
         held += [slot for _, slot in (*states._latest.values(), *states._tentative.values())]
         held += states._trials.values()
@@ -198,6 +206,10 @@ class BlockAudit:
         assert not states.pool._hashes.keys() & set(states._own[rows].tolist())
         assert states._planned == {key for row in rows for key in states._plans[row].values()}
         assert states._latest.keys() <= set(rows)
+        for row, (num_tokens, slot) in states._latest.items():
+            sequence, token_ids = batch.sequences[row], batch.tokens(row)[:num_tokens]
+            if len(token_ids) == num_tokens and not sequence.request.images:
+                assert self._states[slot] == digests(token_ids, is_long=sequence.is_long)[-1]
 
 
 def run_scenario(
@@ -261,11 +273,11 @@ def run_scenario(
             request, max_len = admitted[update.request_id]
             assert key not in ended
             if update.logprobs is not None:
-                digests = state(request, [*request.prompt_ids, *outputs[key]], switch)[-1:]
+                chain = state(request, [*request.prompt_ids, *outputs[key]], switch)[-1:]
                 for stop in range(1, len(update.token_ids)):
                     seen = [*request.prompt_ids, *outputs[key], *update.token_ids[:stop]]
-                    digests.append(state(request, seen, switch)[-1])
-                assert [entry.logprob for entry in update.logprobs] == digests
+                    chain.append(state(request, seen, switch)[-1])
+                assert [entry.logprob for entry in update.logprobs] == chain
             if update.prompt_logprobs is not None:
                 assert scores.setdefault(key, update.prompt_logprobs) is update.prompt_logprobs
             outputs[key] += update.token_ids

@@ -307,11 +307,14 @@ def test_a_head_is_no_draft_model(llama, eagle3):
 
 
 @slow
-def test_an_mtp_layer_goes_on_after_images(tmp_path):
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_an_mtp_layer_goes_on_after_images(tmp_path, monkeypatch, overlaps):
     from tests.vision.test_models import A, B, prompt
     from tests.vision.test_models import start as start_seeing
     from tests.vision.tiny import QWEN_IMAGE, save_native
 
+    if overlaps:
+        overlap_on_the_cpu(monkeypatch)
     folder, found = drafters.add_mtp(save_native(tmp_path, "qwen3_5"), is_qwen=True), []
     prompts = [prompt(f"a{QWEN_IMAGE} and {QWEN_IMAGE}", *pair) for pair in ((A, B), (B, A))]
     for config in (None, MTP):

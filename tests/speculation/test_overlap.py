@@ -19,7 +19,6 @@ from tests.speculation.guessing import (
 )
 from tests.speculation.test_drafters import (
     MTP,
-    PARAMS,
     STEM,
     _long_drafts,
     check,
@@ -138,3 +137,12 @@ def test_requests_that_need_the_host_may_join(pair, lags, options):
         found.append(outputs)
     assert found[0] == found[1]
     assert lags.total() > 5
+
+
+@pytest.mark.slow
+def test_ranks_accept_the_same_guesses(pair, monkeypatch):
+    (folder, config, reference), lags = pair, count_lags(monkeypatch)
+    options = {"worker_extension_cls": "tests.speculation.overlapping.Rank"}
+    options["tensor_parallel_size"] = 2
+    check(folder, config, reference(), monkeypatch, with_logits=False, **options)
+    assert lags.keys() == {0, 1, 2, 3}
