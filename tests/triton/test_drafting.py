@@ -1,4 +1,4 @@
-"""Drafting on the GPU's kernels, with no GPU."""
+"""Drafting on the GPU's kernels, mostly with no GPU."""
 
 # ruff: noqa: F401, F811 - fixtures of other files
 
@@ -9,11 +9,13 @@ import torch
 
 from ferrule import LLM, SamplingParams
 from ferrule.cli.bench.shapes import ALL_SHAPES, write_shape
+from ferrule_cuda.backend import CudaBackend
 from tests.speculation import drafters
 from tests.speculation.drafters import assert_drafted_as, record_drafts
 from tests.speculation.guessing import count_lags, draft_in_full
 from tests.speculation.test_drafters import (
     MTP,
+    STEM,
     assert_sampled_as_transformers_does,
     check_a_drafters_reply,
     check_a_heads_reply,
@@ -22,7 +24,7 @@ from tests.speculation.test_drafters import (
 from tests.speculation.test_hybrids import ONE_OF_EACH_OP, check_a_short_reply
 from tests.support.tiny_models import save_tiny
 from tests.training.test_on_kernels import interpreted, replayed
-from tests.triton.stand_ins import installed
+from tests.triton.stand_ins import Interpreted, installed
 from tests.triton.test_compile import assert_compile, recording
 
 pytestmark = pytest.mark.slow
@@ -47,6 +49,31 @@ def test_an_mtp_layer(tmp_path, interpreted, monkeypatch):
         folder, MTP, drafters.MTPReference(folder), monkeypatch, device=interpreted
     )
     assert len(lags) > 1
+
+
+@pytest.mark.parametrize("device", ["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_overlapped_drafts_whose_context_is_cut_into_parts(tmp_path, request, monkeypatch, device):
+    """The reply crosses the end of the first part, at 64 tokens."""
+    folder, lags = drafters.save_with_mtp(tmp_path, "qwen3_5"), count_lags(monkeypatch)
+    drafts, is_real = record_drafts(monkeypatch, with_logits=False), device == "cuda"
+    device = device if is_real else request.getfixturevalue(device)
+    params = SamplingParams(max_tokens=24, seed=0, temperature=2, ignore_eos=True)
+    with start(
+        folder, MTP, device=device, gpu_memory_utilization=0.04, num_gpu_blocks_override=8
+    ) as llm:
+        (output,) = llm.generate([STEM], params, use_tqdm=False)
+        assert llm.llm_engine._core.stats().num_late_compilations == 0
+    assert len(lags) > 1
+    assert_drafted_as(drafters.MTPReference(folder), drafts)
+    assert_sampled_as_transformers_does(folder, output)
+
+
+def test_the_default_drafts(tmp_path, interpreted, monkeypatch):
+    monkeypatch.setattr(Interpreted, "draft_cost", CudaBackend.draft_cost)
+    params = SamplingParams(max_tokens=24, ignore_eos=True, allowed_token_ids=[3])
+    with start(save_tiny(tmp_path, "llama"), device=interpreted, max_num_batched_tokens=16) as llm:
+        llm.generate([[3] * 9], params, use_tqdm=False)
+        assert llm.llm_engine._core.stats().num_accepted_tokens > 12
 
 
 def test_a_repacked_head_is_shared(tmp_path, request, monkeypatch):
