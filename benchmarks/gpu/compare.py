@@ -19,11 +19,14 @@ from functools import partial
 from pathlib import Path
 
 from platformdirs import user_cache_path
+from vllm_options import vllm_options
 
 from ferrule.cli.bench.shapes import ALL_SHAPES, write_shape
 from ferrule.cli.bench.workloads import OFFLINE_WORKLOADS, Timed, Workload
 
 WORKLOADS = OFFLINE_WORKLOADS | {"long": Workload("long", 4, (12_000, 30_000), 256, top_p=0.9)}
+WORKLOADS |= {f"rows{n}": Workload(f"rows{n}", n, 8, 128) for n in (1, 4, 16, 64, 256)}
+WORKLOADS["rows4096"] = Workload("rows4096", 1, 4096, 1)
 LONG_RUN_SECONDS = 2
 
 
@@ -191,7 +194,8 @@ def main():
     options, results = write_shape(args.shape, folder, is_long=is_long) | args.options, {}
     for engine in filter(importlib.util.find_spec, ("ferrule", "vllm")):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            job = process.submit(measure, engine, names, options, time.time())
+            own = vllm_options(args.shape, folder) if engine == "vllm" else {}
+            job = process.submit(measure, engine, names, own | options, time.time())
             results[engine] = job.result()
             if args.json:  # after each engine, so that a peer's failure loses nothing
                 report = {"shape": args.shape, "options": options} | results

@@ -108,6 +108,7 @@ def main():
             options = write_shape(args.shape, Path(folder))
             if mix != "bf16":
                 options |= {"model": f"{folder}/random.gguf", "load_format": "auto"}
+                options["speculative_config"] = {"method": "none"}
                 write_file(SHAPES[args.shape], mix, options["model"])
             job = process.submit(measure, "ferrule", names, options, time.time())
             results[mix] = job.result()

@@ -57,7 +57,7 @@ EXPERTS = core.ExpertMLPSpec(
 )
 ROUTE = core.Route(core.RouteSpec(num_active=EXPERTS.num_active, routing="normalised"))
 HEADS = [(32, 8, 128), (32, 8, 64), (32, 32, 80)]
-GLUON_TILES = [AttentionTile(128, 128, 4, num_stages) for num_stages in (2, 3)]
+GLUON_TILES = [AttentionTile(128, keys, 4, stages) for keys in (64, 128) for stages in (2, 3)]
 RAGGED = np.random.default_rng(0).integers(200, 1500, 256).tolist()
 # For each step: its contexts' lengths, each one's queries, and the length of a shared prefix.
 NARROW_STEPS = {
@@ -76,6 +76,9 @@ WIDE_STEPS = {
 
 
 def matmul_tiles(num_rows):
+    if num_rows == 1:
+        yield from (MatmulTile(1, n, 256 * w, 1, 1, w) for n in (2, 4, 8) for w in (2, 4, 8, 16))
+        return
     for rows, columns, depth, stages in itertools.product(
         [num_rows] if num_rows <= 64 else [64, 128] if num_rows == 128 else [128, 256],
         [32, 64, 128] if num_rows <= 32 else [64, 128] if num_rows <= 128 else [64, 128, 256],
@@ -94,11 +97,11 @@ def matmul_cases(device):
         weights = random(device, count, num_columns, depth) * depth**-0.5
         spec = core.NormSpec(kind="rms", size=num_columns, eps=1e-5)
         norm = core.Norm(spec, random(device, num_columns))
-        for num_rows in (16, 32, 64, 128, 256, 512, 8192):
+        for num_rows in (1, 16, 32, 64, 128, 256, 512, 8192):
             if kind == "head" and num_rows > 512:
                 continue
             x, stream = random(device, num_rows, depth), random(device, num_rows, num_columns)
-            splits = (1, 2, 4, 8) if kind == "split" and num_rows <= 256 else (1,)
+            splits = (1, 2, 4, 8) if kind == "split" and 1 < num_rows <= 256 else (1,)
             tiles = [t._replace(num_partials=n) for t in matmul_tiles(num_rows) for n in splits]
             for tile in (None, *tiles):
                 calls = [
@@ -125,27 +128,27 @@ def matmul(kind, tile, x, weight, stream, norm, launch):
 
 def block_cases(device):
     for format, (kind, num_columns, depth) in itertools.product(
-        ("q4_k", "q6_k", "q8_0"), MATRICES[:5]
+        ("int4_g128", "q4_k", "q6_k", "q8_0"), MATRICES[:5]
     ):
-        block = core.BLOCK_FORMATS[format]
+        block = core.WEIGHT_FORMATS[format]
         shape = num_columns, depth // block.num_values * block.num_bytes
         count = 1 if device == "meta" else min(max(2, 200 * 2**20 // math.prod(shape)), 16)
         data = torch.randint(32, shape, dtype=torch.uint8, device=device)  # as float16, finite
         weights = [repack(core.Weight(data, format)) for _ in range(count)]
         spec = core.NormSpec(kind="rms", size=num_columns, eps=1e-5)
         norm = core.Norm(spec, random(device, num_columns))
-        for num_rows in (1, 32, 128, 512):
+        for num_rows in (1, 16, 32, 64, 128, 256, 512):
             x, stream = random(device, num_rows, depth), random(device, num_rows, num_columns)
-            splits = (1, 2, 4, 8) if kind == "split" and num_rows <= 128 else (1,)
+            splits = (1, 2, 4, 8) if kind == "split" and num_rows <= 256 else (1,)
             tiles = [
                 MatmulTile(rows, columns, SPAN, stages, partials, warps)
-                for rows in ([max(num_rows, 16)] if num_rows < 64 else [64, 128])
+                for rows in ([num_rows] if num_rows <= 64 else [64, 128])
                 for columns, warps in ((64, 4), (128, 4), (128, 8))
-                for stages in {16: (2, 3, 4), 128: (2,)}.get(rows, (2, 3))
+                for stages in {64: (2, 3), 128: (2,)}.get(rows, (2, 3, 4))
                 for partials in splits
             ]
             if num_rows == 1:
-                tiles += [MatmulTile(1, n, SPAN, 1, 1, w) for n in (16, 32) for w in (2, 4, 8, 16)]
+                tiles = [MatmulTile(1, 16, SPAN, n, 1, w) for n in (1, 2) for w in (2, 4, 8)]
             for tile in (None, *tiles):
                 calls = [partial(block_matmul, kind, tile, x, w, stream, norm) for w in weights]
                 yield (format, kind, num_columns, depth, num_rows, *(tile or ["vendor"])), calls
@@ -169,7 +172,7 @@ def expert_cases(device):
     for kind, num_columns, depth in (("up", 2 * inner, hidden), ("down", hidden, inner)):
         weights = ScaledTensor(random(device, count * num_columns, depth) * depth**-0.5)
         for num_tokens, heights in {
-            1: [16],
+            1: [1],
             32: [16],
             256: [16, 32, 64],
             1024: [64, 128],

@@ -6,6 +6,7 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from benchmarks.gpu.limits import Limits
+from benchmarks.gpu.vllm_options import vllm_options
 from benchmarks.made_up import NUM_ADAPTERS, RANK, write_adapters, write_tokenizer
 from ferrule.cli.bench.shapes import ALL_SHAPES, write_shape
 
@@ -19,11 +20,13 @@ class Model:
 
     Attributes:
         options: Those of `LLM`, for either engine.
+        own_options: By engine, those that only it needs.
         adapters: Their folders.
     """
 
     def __init__(self, setup, cells, device):
         self._cells, self._device, self.adapters = cells, device, []
+        self.own_options = {}
         context_len = max(_LEAST_CONTEXT_LEN, *(cell.context_len for cell in cells))
         self.options = {"model": setup.model, "max_model_len": context_len}
         if config := ALL_SHAPES.get(setup.model):
@@ -31,11 +34,15 @@ class Model:
             folder.mkdir(parents=True, exist_ok=True)
             self.options = write_shape(setup.model, folder) | {"max_model_len": context_len}
             write_tokenizer(folder, config["vocab_size"])
+            self.own_options["vllm"] = vllm_options(setup.model, folder)
         elif not Path(setup.model).exists():
             self.options["load_format"] = "dummy"
         if setup.has_adapters:
             self.adapters = write_adapters(Path(self.options["model"]))
             self.options |= {"enable_lora": True, "max_loras": NUM_ADAPTERS, "max_lora_rank": RANK}
+
+    def options_for(self, engine):
+        return self.options | self.own_options.get(engine, {})
 
     @cached_property
     def limits(self):

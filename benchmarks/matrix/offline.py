@@ -50,7 +50,7 @@ def in_a_process():
 def library(name, model, **options):
     """Gives a function from a cell to its figures."""
     with in_a_process() as call:
-        call(_start, name, model.options | options, model.adapters)
+        call(_start, name, model.options_for(name) | options, model.adapters)
         yield partial(call, _time)
 
 

@@ -22,10 +22,11 @@ _MAIN_MODULES = {"ferrule": "ferrule", "vllm": "vllm.entrypoints.cli.main"}
 
 def library(name, model, **options):
     """`ferrule serve` or `vllm serve`."""
-    options = model.options | options
+    options = model.options_for(name) | options
     words = [sys.executable, "-m", _MAIN_MODULES[name], "serve", options.pop("model")]
     for key, value in options.items():
-        words.append(f"--{key}={value if isinstance(value, str) else json.dumps(value)}")
+        text = value if isinstance(value, str) else json.dumps(value)
+        words.append(f"--{key}" if value is True else f"--{key}={text}")
     return server(words, model, lambda settings: settings)
 
 
