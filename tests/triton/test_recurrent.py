@@ -1,11 +1,17 @@
 """The recurrent ops' kernels against their references, and whole hybrids against transformers."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
+import torch
 
+from ferrule.backend import NO_STATE, CausalConv, CausalConvSpec, GatedDelta, ScanSpec, SSMScan
 from ferrule.conformance import CHECKS
 from ferrule.conformance.driver import complete, new_engine
 from ferrule.conformance.scenarios import Traffic
+from ferrule_cuda._gpu.kernels.convolution import convolve
+from ferrule_cuda._gpu.kernels.scan import scan
 from tests.support.logprobs import rows_of, small_worker
 from tests.support.tiny_models import TINY_HYBRIDS, reference_rows, save_tiny
 
@@ -23,6 +29,57 @@ QUICK = ("convolution/float16", "gated-delta/float32", "ssm-scan/float16")
 def test_the_conformance_checks(target, check):
     """On a GPU, tests/conformance runs them all."""
     check.run(target)
+
+
+def long_step(device):
+    """Lengths on each side of a chunk's and a run's, and more sequences than one search takes."""
+    lengths = torch.tensor([5, 64, 1, 530, *[0] * 260, 6, 257, 65, 0])
+    stops, slots = lengths.cumsum(0), (lengths > 0).cumsum(0) * (lengths > 0)
+    reads = torch.where(lengths == 64, NO_STATE, slots)
+    table = torch.stack((stops - lengths, stops, reads, slots), dim=1).int().to(device)
+    bucket = SimpleNamespace(num_seqs=len(lengths), max_query_len=530)
+    return SimpleNamespace(bucket=bucket, state_table=table), int(stops[-1]), int(slots.max()) + 1
+
+
+def assert_as_the_reference(op, kernel, inputs, states, batch, dtype):
+    expected_states = states.clone()
+    expected = op(*(x.float() for x in inputs), expected_states, batch.state_table)
+    got = kernel(*inputs)
+    tolerance = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}[dtype]  # as in conformance
+    assert (got - expected).norm(dim=1).max() <= tolerance * expected.norm(dim=1).mean()
+    assert (states - expected_states)[1:].norm() <= tolerance * expected_states[1:].norm()
+
+
+def test_a_convolution_over_several_runs(backend, randn, dtype):
+    batch, num_tokens, num_slots = long_step(backend.device)
+    spec = CausalConvSpec(num_channels=40, kernel_size=4, activation="silu")
+    op = CausalConv(spec, randn(4, 40, dtype="float32"), randn(40, dtype="float32"))
+    states = randn(num_slots, *spec.state_shape, dtype="float32")
+
+    def kernel(x):
+        return convolve(backend.launch, op, False, x, states, batch)
+
+    assert_as_the_reference(op, kernel, [randn(num_tokens, 40, dtype=dtype)], states, batch, dtype)
+
+
+@pytest.mark.parametrize("kind", [GatedDelta, SSMScan])
+def test_a_scan_over_several_chunks(target, backend, randn, dtype, kind):
+    """Some tokens repeat one key, which is the worst case for a chunk's triangular system."""
+    batch, num_tokens, num_slots = long_step(backend.device)
+    size = 128 if target.device == "cuda" else 24
+    spec = ScanSpec(num_heads=2, num_key_heads=1, key_dim=size, value_dim=size)
+    rates = torch.tensor([-0.01, -1.0], device=backend.device)
+    others = [randn(2, dtype="float32") for _ in range(1 + (kind is SSMScan))]
+    op, x = kind(spec, rates, *others), randn(num_tokens, 4 * size, dtype=dtype)
+    if kind is GatedDelta:
+        x[100:200, size : 2 * size] = x[99, size : 2 * size]
+    gates = [randn(num_tokens, 2, dtype=dtype, scale=2) for _ in range(1 + (kind is GatedDelta))]
+    states = randn(num_slots, *spec.state_shape, dtype="float32")
+
+    def kernel(*inputs):
+        return scan(backend.launch, op, False, batch, states, *inputs)
+
+    assert_as_the_reference(op, kernel, [x, *gates], states, batch, dtype)
 
 
 @pytest.mark.slow

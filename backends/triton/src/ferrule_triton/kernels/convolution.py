@@ -1,4 +1,4 @@
-"""The causal convolution. A program takes some channels of one sequence, from start to stop."""
+"""The causal convolution. A program takes some channels of a run of one sequence's tokens."""
 
 import triton
 import triton.language as tl
@@ -9,8 +9,10 @@ from ferrule.backend import Batch, CausalConv
 from ..chip import Launcher, cdiv, power_of_two
 from .activation import activated
 from .chain import start_next, wait_for_inputs
+from .runs import find_run, sequence_at
 
 _DECODE_TILE, _PROMPT_TILE = (1, 256), (16, 64)  # tokens and channels
+_RUN = 256
 
 
 def convolve(
@@ -20,15 +22,19 @@ def convolve(
     spec, bucket, out = op.spec, batch.bucket, x.new_empty(x.shape)
     is_decode = bucket.max_query_len == 1 and not deterministic
     tokens, channels = _DECODE_TILE if is_decode else _PROMPT_TILE
+    run = max(_RUN, spec.kernel_size)  # so that only a sequence's first run reads its state
+    is_cut = bucket.max_query_len > run
     launch(
         _convolve,
-        (bucket.num_seqs, cdiv(spec.num_channels, channels)),
+        (bucket.num_seqs + is_cut * (len(x) // run), cdiv(spec.num_channels, channels)),
         x,
         op.weight,
         op.bias,
         states,
         batch.state_table,
+        is_cut * bucket.num_seqs,
         out,
+        RUN=run,
         WIDTH=spec.num_channels,
         STRIDE=x.stride(0),
         REACH=spec.kernel_size - 1,
@@ -41,21 +47,16 @@ def convolve(
     return out
 
 
-@triton.jit
-def sequence_of(table):
-    """This program's row of `Batch.state_table`."""
-    row = table + 4 * tl.program_id(0)
-    return tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
-
-
-@triton.jit(do_not_specialize=["table"])
+@triton.jit(do_not_specialize=["table", "num_searched"])
 def _convolve(
     x,
     weight,
     bias,
     states,
     table,
+    num_searched,
     out,
+    RUN: tl.constexpr,
     WIDTH: tl.constexpr,
     STRIDE: tl.constexpr,
     REACH: tl.constexpr,
@@ -65,10 +66,15 @@ def _convolve(
     BLOCK_R: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
+    """If `num_searched` is 0, each sequence is one run."""
     start_next(CHAINED)
-    start, stop, read, write = sequence_of(table)
+    seq, offset, is_left_over = tl.program_id(0), 0, False
+    if num_searched:
+        seq, offset = find_run(table, num_searched, RUN, 1)
+        seq, is_left_over = tl.minimum(seq, num_searched - 1), seq == num_searched
+    start, stop, read, write = sequence_at(table, seq)
     wait_for_inputs(CHAINED)
-    if start == stop:
+    if is_left_over | (start == stop):
         return
     channels = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
     is_channel, length = channels < WIDTH, stop - start
@@ -76,9 +82,10 @@ def _convolve(
     outputs = out + start.to(tl.int64) * WIDTH + channels
     history = states + (read.to(tl.int64) + 1) * (REACH * WIDTH) + channels  # just past its end
 
-    for first in range(0, length, BLOCK_T):
+    end = tl.minimum(offset + RUN, length)
+    for first in range(offset, end, BLOCK_T):
         tokens = first + tl.arange(0, BLOCK_T)[:, None]
-        mask, total = is_channel & (tokens < length), tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
+        mask, total = is_channel & (tokens < end), tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
         for TAP in tl.static_range(REACH + 1):
             taps = tl.load(weight + TAP * WIDTH + channels, is_channel, 0.0)
             at = tokens + (TAP - REACH)
@@ -88,7 +95,7 @@ def _convolve(
         tl.store(outputs + tokens.to(tl.int64) * WIDTH, activated(total, ACTIVATION), mask)
 
     rows = tl.arange(0, BLOCK_R)[:, None]
-    is_kept = is_channel & (rows < REACH)
+    is_kept = is_channel & (rows < REACH) & (offset == 0)
     last = _inputs_at(length - REACH + rows, is_kept, inputs, history, read, WIDTH, STRIDE)
     tl.debug_barrier()  # the state may be overwritten in place, and other threads read it
     tl.store(states + (write.to(tl.int64) * REACH + rows) * WIDTH + channels, last, is_kept)

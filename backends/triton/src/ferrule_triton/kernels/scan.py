@@ -1,9 +1,13 @@
 """The gated delta rule and Mamba 2's scan, which is the same without the delta.
 
 A program keeps some columns of one head's state in registers, from a sequence's start to its stop.
-A decode updates it directly. A prompt goes by chunks, in each of which matmuls do the work.
+A decode or a draft updates it token by token. A prompt goes by chunks, in which matmuls do the
+work. What a chunk needs that does not depend on the state is prepared first, for all at once.
 """
 
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,10 +16,10 @@ from ferrule.backend import Batch, GatedDelta, SSMScan
 
 from ..chip import Launcher, cdiv, power_of_two
 from .chain import start_next, wait_for_inputs
-from .convolution import sequence_of
+from .runs import find_run, sequence_at
 
-_CHUNK_LEVELS = tl.constexpr(4)
-_CHUNK = tl.constexpr(16)
+_SHORTEST_PROMPT = tl.constexpr(6)
+_NUM_FACTORS = tl.constexpr(4)
 _COLUMNS = 32  # of a state, for one program
 
 
@@ -36,33 +40,56 @@ def scan(
     spec, bucket, out = op.spec, batch.bucket, x.new_empty(len(x), op.spec.value_width)
     keys, values = spec.key_width, spec.value_width
     query_at, key_at, value_at = (values + keys, values, 0) if beta is None else (0, keys, 2 * keys)
+    block_k = max(power_of_two(spec.key_dim), 16)
+    of_keys: dict[str, Any] = {
+        "NUM_HEADS": spec.num_heads,
+        "GROUP_SIZE": spec.num_heads // spec.num_key_heads,
+        "KEY_DIM": spec.key_dim,
+        "QUERY_AT": query_at,
+        "KEY_AT": key_at,
+        "STRIDE": x.stride(0),
+        "BLOCK_K": block_k,
+    }
+    of_values = {"VALUE_DIM": spec.value_dim, "VALUE_AT": value_at}
+    of_gates = {"DT_STRIDE": dt.stride(0), "BETA_STRIDE": 0 if beta is None else beta.stride(0)}
+    gates, table = (dt, beta, op.rates, op.dt_bias), batch.state_table
+    ends = op.skip if beta is None else None, states, table, out
+    launch(
+        _scan,
+        (bucket.num_seqs, spec.num_heads, cdiv(spec.value_dim, _COLUMNS)),
+        *(x, *gates, *ends),
+        **of_keys | of_values | of_gates,
+        BLOCK_V=_COLUMNS,
+        TAKES_ALL=deterministic,
+        num_stages=1,
+    )
+    if bucket.max_query_len < _SHORTEST_PROMPT.value or deterministic:
+        return out
 
-    def run(*, in_chunks: bool) -> None:
-        launch(
-            _scan,
-            (bucket.num_seqs, spec.num_heads, cdiv(spec.value_dim, _COLUMNS)),
-            *(x, dt, beta, op.rates, op.dt_bias, op.skip if beta is None else None),
-            *(states, batch.state_table, out),
-            NUM_HEADS=spec.num_heads,
-            GROUP_SIZE=spec.num_heads // spec.num_key_heads,
-            KEY_DIM=spec.key_dim,
-            VALUE_DIM=spec.value_dim,
-            QUERY_AT=query_at,
-            KEY_AT=key_at,
-            VALUE_AT=value_at,
-            STRIDE=x.stride(0),
-            DT_STRIDE=dt.stride(0),
-            BETA_STRIDE=0 if beta is None else beta.stride(0),
-            BLOCK_K=max(power_of_two(spec.key_dim), 16),
-            BLOCK_V=_COLUMNS,
-            IN_CHUNKS=in_chunks,
-            TAKES_ALL=deterministic,
-            num_stages=1,
-        )
-
-    run(in_chunks=False)
-    if bucket.max_query_len > 1 and not deterministic:
-        run(in_chunks=True)
+    is_roomy = x.itemsize == 2 and block_k <= 128 and launch.chip.is_hopper
+    chunk, columns = (64, 64) if is_roomy else (16, _COLUMNS)
+    scores = x.new_empty(spec.num_heads, len(x), chunk)
+    factors = x.new_empty((spec.num_heads, len(x), _NUM_FACTORS.value), dtype=torch.float32)
+    prepared = scores, None if beta is None else torch.empty_like(scores), factors, len(x)
+    num_prompts = min(bucket.num_seqs, len(x) // _SHORTEST_PROMPT.value)
+    launch(
+        _prepare_chunks,
+        (num_prompts + len(x) // chunk, spec.num_heads),
+        *(x, *gates, table, bucket.num_seqs, *prepared),
+        **of_keys | of_gates,
+        CHUNK=chunk,
+        LEVELS=chunk.bit_length() - 1,
+        num_stages=1,
+    )
+    launch(
+        _scan_chunks,
+        (bucket.num_seqs, spec.num_heads, cdiv(spec.value_dim, columns)),
+        *(x, *prepared, *ends),
+        **of_keys | of_values,
+        BLOCK_V=columns,
+        CHUNK=chunk,
+        STAGES=2 if is_roomy else 1,
+    )
     return out
 
 
@@ -89,115 +116,237 @@ def _scan(
     BETA_STRIDE: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
-    IN_CHUNKS: tl.constexpr,
     TAKES_ALL: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
-    """It takes the prompts if `IN_CHUNKS`, and otherwise the decodes, unless it `TAKES_ALL`."""
-    BLOCK_T: tl.constexpr = _CHUNK if IN_CHUNKS else 1
-    IS_DELTA: tl.constexpr = betas is not None
+    """Token by token. It leaves the prompts, unless it `TAKES_ALL`."""
     start_next(CHAINED)
-    start, stop, read, write = sequence_of(table)
+    start, stop, read, write = sequence_at(table, tl.program_id(0))
     wait_for_inputs(CHAINED)
-    if IN_CHUNKS:
-        is_own = stop - start > 1
-    elif TAKES_ALL:
-        is_own = stop - start > 0
-    else:
-        is_own = stop - start == 1
-    if not is_own:
+    if (start == stop) | ((stop - start >= _SHORTEST_PROMPT) & (not TAKES_ALL)):
         return
 
     head, channels = tl.program_id(1), tl.arange(0, BLOCK_K)
     columns = tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
-    is_state = (channels[:, None] < KEY_DIM) & (columns < VALUE_DIM)
+    is_channel, is_column = channels < KEY_DIM, columns < VALUE_DIM
+    is_state = is_channel[:, None] & is_column
     cells = states + (head * KEY_DIM + channels[:, None]) * VALUE_DIM + columns
     SLOT_SIZE: tl.constexpr = NUM_HEADS * KEY_DIM * VALUE_DIM
     state = tl.load(cells + read.to(tl.int64) * SLOT_SIZE, is_state & (read >= 0), 0.0)
-    rate, shift = tl.load(rates + head), tl.load(dt_bias + head)
-    key_at, value_at = head // GROUP_SIZE * KEY_DIM + channels[None, :], head * VALUE_DIM + columns
+    key_at, value_at = head // GROUP_SIZE * KEY_DIM + channels, head * VALUE_DIM + columns
 
-    for first in range(start, stop, BLOCK_T):
-        tokens = (first + tl.arange(0, BLOCK_T)).to(tl.int64)
-        is_token, rows = tokens < stop, x + tokens[:, None] * STRIDE
-        is_key = is_token[:, None] & (channels[None, :] < KEY_DIM)
-        is_value = is_token[:, None] & (columns < VALUE_DIM)
-        query = tl.load(rows + QUERY_AT + key_at, is_key, 0.0).to(tl.float32)
-        key = tl.load(rows + KEY_AT + key_at, is_key, 0.0).to(tl.float32)
-        value = tl.load(rows + VALUE_AT + value_at, is_value, 0.0).to(tl.float32)
-        dt = tl.load(dts + tokens * DT_STRIDE + head, is_token, 0.0).to(tl.float32)
-        dt = tl.where(is_token, _softplus(dt + shift), 0.0)
-        if IS_DELTA:
-            query, key = _unit_length(query) * KEY_DIM**-0.5, _unit_length(key)
-            beta = tl.load(betas + tokens * BETA_STRIDE + head, is_token, 0.0)
-            gain = tl.sigmoid(beta.to(tl.float32))
-        else:
-            gain = dt
-        if IN_CHUNKS:
-            state, y = _chunk(state, query, key, value, rate * dt, gain, x, IS_DELTA)
-        else:
-            state, y = _step(state, query, key, value, rate * dt, gain, IS_DELTA)
+    for token in range(start.to(tl.int64), stop):
+        row = x + token * STRIDE
+        query = tl.load(row + QUERY_AT + key_at, is_channel, 0.0).to(tl.float32)
+        key = tl.load(row + KEY_AT + key_at, is_channel, 0.0).to(tl.float32)
+        value = tl.load(row + VALUE_AT + value_at, is_column, 0.0).to(tl.float32)
+        log_decay, gain = _gates(dts, betas, rates, dt_bias, token, head, DT_STRIDE, BETA_STRIDE)
+        state *= tl.exp(log_decay)
+        miss = value
+        if betas is not None:
+            query *= _to_unit_length(query, 0) * KEY_DIM**-0.5
+            key *= _to_unit_length(key, 0)
+            miss -= tl.sum(state * key[:, None], 0)[None, :]
+        state += key[:, None] * (gain * miss)
+        y = tl.sum(state * query[:, None], 0)[None, :]
         if skip is not None:
             y += tl.load(skip + head) * value
-        tl.store(out + tokens[:, None] * (NUM_HEADS * VALUE_DIM) + value_at, y, is_value)
+        tl.store(out + token * (NUM_HEADS * VALUE_DIM) + value_at, y, is_column)
 
     tl.debug_barrier()  # the state may be overwritten in place, and other threads read it
     tl.store(cells + write.to(tl.int64) * SLOT_SIZE, state, is_state)
 
 
-@triton.jit
-def _step(state, query, key, value, log_decay, gain, IS_DELTA: tl.constexpr):
-    """The state after one token, and its answer."""
-    keys = tl.sum(key, 0)[:, None]
-    state *= tl.exp(tl.sum(log_decay, 0))
-    if IS_DELTA:
-        value -= tl.sum(state * keys, 0)[None, :]
-    state += keys * (tl.sum(gain, 0) * value)
-    return state, tl.sum(state * tl.sum(query, 0)[:, None], 0)[None, :]
+@triton.jit(do_not_specialize=["table", "num_seqs", "num_tokens"])
+def _prepare_chunks(
+    x,
+    dts,
+    betas,
+    rates,
+    dt_bias,
+    table,
+    num_seqs,
+    scores,
+    solutions,
+    factors,
+    num_tokens,
+    NUM_HEADS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    QUERY_AT: tl.constexpr,
+    KEY_AT: tl.constexpr,
+    STRIDE: tl.constexpr,
+    DT_STRIDE: tl.constexpr,
+    BETA_STRIDE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    CHUNK: tl.constexpr,
+    LEVELS: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    """Each token adds its key times a *change* to the state. For one head of one chunk, this gives:
 
-
-@triton.jit
-def _chunk(state, query, key, value, log_decay, gain, x, IS_DELTA: tl.constexpr):
-    """The state after a chunk, and its answers. Matmuls round their inputs to the dtype of `x`.
-
-    Each token adds its key times a change to the state. Under the delta rule a change depends on
-    those before it, which makes a triangular system.
+    - `scores`: how much of each token's change is in each token's answer.
+    - `solutions`: under the delta rule a change depends on those before it, which makes a
+      triangular system. Its inverse turns what the chunk's first state misses into the changes.
+    - `factors`, for each token: of its key (with no delta, of its value) and of its query against
+      the first state, of its change in the last state, and the decay so far.
     """
-    later, earlier = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
-    so_far, whole = tl.cumsum(log_decay, 0), tl.sum(log_decay, 0)
+    start_next(CHAINED)
+    seq, offset = find_run(table, num_seqs, CHUNK, _SHORTEST_PROMPT)
+    wait_for_inputs(CHAINED)
+    if seq == num_seqs:
+        return
+
+    start, stop, _, _ = sequence_at(table, seq)
+    head, places, channels = tl.program_id(1), tl.arange(0, CHUNK), tl.arange(0, BLOCK_K)[None, :]
+    is_token = start + offset + places < stop
+    tokens = tl.minimum(start + offset + places, stop - 1).to(tl.int64)
+    heads = x + tokens[:, None] * STRIDE + head // GROUP_SIZE * KEY_DIM + channels
+    query = tl.load(heads + QUERY_AT, channels < KEY_DIM, 0.0)
+    key = tl.load(heads + KEY_AT, channels < KEY_DIM, 0.0)
+    log_decay, gain = _gates(dts, betas, rates, dt_bias, tokens, head, DT_STRIDE, BETA_STRIDE)
+    log_decay = tl.where(is_token, log_decay, 0.0)
+    so_far = tl.cumsum(log_decay, 0)
+    from_start, to_end = tl.exp(so_far), tl.exp(tl.minimum(tl.sum(log_decay, 0) - so_far, 0.0))
+    later, earlier = places[:, None], places[None, :]
     between = tl.exp(tl.where(later >= earlier, so_far[:, None] - so_far[None, :], -float("inf")))
-    from_start, to_end = tl.exp(so_far)[:, None], tl.exp(tl.minimum(whole - so_far, 0.0))[:, None]
-    if IS_DELTA:
-        overlaps = tl.where(later > earlier, gain[:, None] * between * _dot(key, key.T, x), 0.0)
-        misses = gain[:, None] * (value - from_start * _dot(key, state, x))
-        changes = tl.dot(_inverse(overlaps), misses, input_precision="ieee")
-    else:
-        changes = gain[:, None] * value
-    scores = between * _dot(query, key.T, x)
-    y = from_start * _dot(query, state, x) + _dot(scores, changes, x)
-    return tl.exp(whole) * state + _dot((to_end * changes).T, key, x).T, y
+
+    rows = head * num_tokens.to(tl.int64) + tokens
+    at, of_key, of_query = rows[:, None] * CHUNK + earlier, gain, from_start
+    query_scale = tl.full((CHUNK,), 1, tl.float32)
+    if betas is not None:
+        query_scale = _to_unit_length(query.to(tl.float32), 1) * KEY_DIM**-0.5
+        key_scale = _to_unit_length(key.to(tl.float32), 1)
+        between *= key_scale[None, :]
+        of_key, of_query = from_start * key_scale, from_start * query_scale
+        to_end *= key_scale
+    tl.store(scores + at, query_scale[:, None] * between * _dot(query, key.T), is_token[:, None])
+    factors += rows * _NUM_FACTORS
+    tl.store(factors, of_key, is_token)
+    tl.store(factors + 1, of_query, is_token)
+    tl.store(factors + 2, to_end, is_token)
+    tl.store(factors + 3, from_start, is_token)
+    if betas is not None:
+        overlaps = (gain * key_scale)[:, None] * between * _dot(key, key.T)
+        inverse = _inverse(tl.where(later > earlier, overlaps, 0.0), key.dtype, LEVELS)
+        tl.store(solutions + at, inverse * gain[None, :], is_token[:, None])
+
+
+@triton.jit(do_not_specialize=["table", "num_tokens"])
+def _scan_chunks(
+    x,
+    scores,
+    solutions,
+    factors,
+    num_tokens,
+    skip,
+    states,
+    table,
+    out,
+    NUM_HEADS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    QUERY_AT: tl.constexpr,
+    KEY_AT: tl.constexpr,
+    VALUE_AT: tl.constexpr,
+    STRIDE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    CHUNK: tl.constexpr,
+    STAGES: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    """All is transposed, so that each result is the next matmul's left side, from registers."""
+    start_next(CHAINED)
+    start, stop, read, write = sequence_at(table, tl.program_id(0))
+    wait_for_inputs(CHAINED)
+    if stop - start < _SHORTEST_PROMPT:
+        return
+
+    head, places, channels = tl.program_id(1), tl.arange(0, CHUNK), tl.arange(0, BLOCK_K)[None, :]
+    columns = tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)[:, None]
+    is_channel, is_column = channels < KEY_DIM, columns < VALUE_DIM
+    cells = states + (head * KEY_DIM + channels) * VALUE_DIM + columns
+    SLOT_SIZE: tl.constexpr = NUM_HEADS * KEY_DIM * VALUE_DIM
+    state = tl.load(
+        cells + read.to(tl.int64) * SLOT_SIZE, is_channel & is_column & (read >= 0), 0.0
+    )
+    key_at, value_at = head // GROUP_SIZE * KEY_DIM + channels, head * VALUE_DIM + columns
+    WIDTH: tl.constexpr = NUM_HEADS * VALUE_DIM
+    key_at += places[:, None] * STRIDE
+    square = places[:, None] * CHUNK + places[None, :]
+
+    for first in tl.range(start.to(tl.int64), stop, CHUNK, num_stages=STAGES):
+        count = tl.minimum(stop - first, CHUNK).to(tl.int32)
+        is_row, is_token = places[:, None] < count, places[None, :] < count
+        inputs, row = x + first * STRIDE, head * num_tokens.to(tl.int64) + first
+        query = tl.load(inputs + QUERY_AT + key_at, is_row & is_channel, 0.0)
+        key = tl.load(inputs + KEY_AT + key_at, is_row & is_channel, 0.0)
+        is_value = is_token & is_column
+        value = tl.load(inputs + VALUE_AT + (places[None, :] * STRIDE + value_at), is_value, 0.0)
+        own = factors + row * _NUM_FACTORS
+        of_key = tl.load(own + places[None, :] * _NUM_FACTORS, is_token, 0.0)
+        of_query = tl.load(own + 1 + places[None, :] * _NUM_FACTORS, is_token, 0.0)
+        to_end = tl.load(own + 2 + places[None, :] * _NUM_FACTORS, is_token, 0.0)
+        decay = tl.load(own + 3 + (count - 1) * _NUM_FACTORS)
+
+        rounded = state.to(key.dtype)
+        if solutions is None:
+            changes = of_key * value
+        else:
+            misses = value - of_key * _dot(rounded, key.T)
+            changes = _dot(misses, tl.load(solutions + row * CHUNK + square, is_row, 0.0).T)
+        y = of_query * _dot(rounded, query.T)
+        y = _dot(changes, tl.load(scores + row * CHUNK + square, is_row, 0.0).T, y)
+        if skip is not None:
+            y += tl.load(skip + head) * value
+        tl.store(out + first * WIDTH + (places[None, :] * WIDTH + value_at), y, is_value)
+        state = _dot(to_end * changes, key, decay * state)
+
+    tl.debug_barrier()  # as in `_scan`
+    tl.store(cells + write.to(tl.int64) * SLOT_SIZE, state, is_channel & is_column)
 
 
 @triton.jit
-def _inverse(lower):
-    """Of the identity plus a strictly lower triangle, from diagonal blocks that double in size."""
-    rows, columns = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
+def _gates(
+    dts, betas, rates, dt_bias, tokens, head, DT_STRIDE: tl.constexpr, BETA_STRIDE: tl.constexpr
+):
+    """The logarithm of each token's decay, and the gain of its change."""
+    dt = _softplus(
+        tl.load(dts + tokens * DT_STRIDE + head).to(tl.float32) + tl.load(dt_bias + head)
+    )
+    gain = dt
+    if betas is not None:
+        gain = tl.sigmoid(tl.load(betas + tokens * BETA_STRIDE + head).to(tl.float32))
+    return tl.load(rates + head) * dt, gain
+
+
+@triton.jit
+def _inverse(lower, DTYPE: tl.constexpr, LEVELS: tl.constexpr):
+    """Of the identity plus a strictly lower triangle, from diagonal blocks that double in size.
+
+    The entries of both lie within 1, so 16 bits may as well be float16's.
+    """
+    EXACTEST: tl.constexpr = tl.float32 if DTYPE.is_fp32() else tl.float16
+    rows, columns = tl.arange(0, 2**LEVELS)[:, None], tl.arange(0, 2**LEVELS)[None, :]
     inverse = tl.where(rows == columns, 1.0, tl.where((rows ^ columns) == 1, -lower, 0.0))
-    for level in range(1, _CHUNK_LEVELS):  # unrolled, it runs out of registers
-        corners = tl.where((rows ^ columns) >> level == 1, lower, 0.0)
-        half = tl.dot(inverse, corners, input_precision="ieee")
-        inverse -= tl.dot(half, inverse, input_precision="ieee")
+    lower = lower.to(EXACTEST)
+    for level in range(1, LEVELS):  # unrolled, it runs out of registers
+        corners = tl.where((rows ^ columns) >> level == 1, -lower, 0.0).to(EXACTEST)
+        inverse = _dot(_dot(inverse, corners), inverse.to(EXACTEST), inverse)
     return inverse
 
 
 @triton.jit
-def _dot(a, b, like):
-    return tl.dot(a.to(like.dtype.element_ty), b.to(like.dtype.element_ty), input_precision="ieee")
+def _dot(a, b, total=None):
+    """The left side is rounded to the dtype of the right."""
+    return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
 
 
 @triton.jit
-def _unit_length(x):
-    return x * tl.rsqrt(tl.sum(x * x, 1) + 1e-6)[:, None]
+def _to_unit_length(x, AXIS: tl.constexpr):
+    return tl.rsqrt(tl.sum(x * x, AXIS) + 1e-6)
 
 
 @triton.jit
