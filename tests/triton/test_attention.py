@@ -9,6 +9,7 @@ import torch
 from ferrule.backend import SPARE_BLOCK, AttentionSpec, CacheSpec, LatentAttentionSpec, StepLimits
 from ferrule.conformance.attention_rig import AttentionRig
 from ferrule.conformance.target import part_setup
+from ferrule_cuda._gpu import fused
 
 
 def spec(num_heads, num_kv_heads, head_dim, has_sinks=False, **cache):
@@ -141,6 +142,8 @@ def test_blocks_that_a_window_has_left_are_never_read(backend):
         (spec(4, 4, 80), 128),
         (spec(9, 3, 64), 32),
         (spec(2, 2, 96), 64),
+        (spec(16, 4, 256), 16),
+        (spec(3, 3, 192), 128),
         (spec(64, 8, 64, has_sinks=True), 16),
     ],
 )
@@ -161,8 +164,8 @@ def test_large_ragged_steps(target, backend, layer, block_size, dtype):
     rig.step([(fork, 1) for fork in forks] + [(rig.context(140), 140)])
 
 
-def latent(num_heads, key_dim, value_dim):
-    cache = CacheSpec(num_kv_heads=1, head_dim=576, latent_dim=512)
+def latent(num_heads, key_dim, value_dim, latent_dim=512):
+    cache = CacheSpec(num_kv_heads=1, head_dim=latent_dim + 64, latent_dim=latent_dim)
     sizes = {"num_heads": num_heads, "key_dim": key_dim, "value_dim": value_dim}
     return LatentAttentionSpec(scale=(key_dim + 64) ** -0.5, cache=cache, **sizes)
 
@@ -185,6 +188,28 @@ def test_heads_of_512(target, backend, layer, dtype):
         rig.step(list(zip((long, short), counts, strict=True)))
     forks = [rig.context(146, prefix=long, num_shared_blocks=9) for _ in range(17)]
     rig.step([(fork, 1) for fork in forks])
+
+
+@pytest.mark.parametrize(
+    ("key_dim", "value_dim", "largest_head"), [(192, 256, 256), (128, 128, 256), (128, 128, 128)]
+)
+def test_long_pieces_of_prompts_expand_their_latents(
+    target, backend, monkeypatch, key_dim, value_dim, largest_head
+):
+    """Beside a short piece, a decode, and a long piece that finds no room. Heads that are too
+    large to expand take the same tasks as they are."""
+    monkeypatch.setattr("ferrule_cuda._gpu.plan._MIN_LONG_CHUNK", 10)
+    monkeypatch.setattr("ferrule_cuda._gpu.plan._MIN_LONG_STEP", 20)
+    monkeypatch.setattr(fused, "_MAX_EXPANDED_HEAD", largest_head)
+    num_heads, latent_dim = (20, 512) if target.device == "cuda" else (2, 48)
+    layer = latent(num_heads, key_dim, value_dim, latent_dim)
+    rig = AttentionRig(backend, [layer], rotary_dim=64, dtype="float16")
+    rig.attention._planner = replace(rig.attention._planner, expanded_blocks=13)
+    fill_with_nan(rig)
+    plans, contexts = recording(rig), [rig.context(size) for size in (4, 44, 150, 32)]
+    for counts in ((3, 20, 130, 12), (1, 24, 17, 20)):
+        rig.step(list(zip(contexts, counts, strict=True)))
+    assert {162, 44} <= {each["long"][:, 1].sum() for each in plans}
 
 
 @pytest.mark.gpu

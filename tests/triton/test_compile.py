@@ -209,8 +209,8 @@ def test_the_kernels_of_every_rule_compile(recording, capability, dtype, names):
 )
 def test_a_recurrent_state_stays_in_registers(start, tmp_path, capability, model, dtype):
     _, recorder = start(capability, model, dtype)
-    recorder.keep("_convolve", "_scan")
-    assert len(recorder.launches) == (2 if "lfm2" in model else 4)  # for decodes, and for prompts
+    recorder.keep("_convolve", "_scan", "_prepare_chunks", "_scan_chunks")
+    assert len(recorder.launches) == (2 if "lfm2" in model else 5)  # for decodes, and for prompts
     assert_compile(recorder, capability)
     for kernel in recorder.build() if dtype != "float32" else ():
         (cubin := tmp_path / "cubin").write_bytes(kernel.asm["cubin"])
@@ -232,8 +232,8 @@ def test_a_recurrent_state_stays_in_registers(start, tmp_path, capability, model
 )
 def test_wide_heads_fit(start, capability, model, dtype, mode):
     _, recorder = start(capability, model, dtype, mode)
-    own = "_multiply_heads", "_store_latent", "_rotate_and_store", "_add_and_normalise"
-    recorder.keep("_attend", "_merge", *own)
+    own = "_multiply_heads", "_store_latent", "_expand_latents", "_rotate_and_store"
+    recorder.keep("_attend", "_attend_wide", "_merge", "_add_and_normalise", *own)
     assert_compile(recorder, capability)
 
 
@@ -298,8 +298,9 @@ def test_experts_and_blocks_stream_through_registers(
 ):
     limits = {} if num_rows > 16 else {"max_num_batched_tokens": 16, "max_num_seqs": 16}
     _, recorder = start(capability, model, dtype, mode, **limits)
-    for_one_row = "_multiply_row", "multiply_picked"
-    recorder.keep("_multiply_blocks", "_multiply_grouped", "_dequantize", *for_one_row)
+    by_hand = "_multiply_row", "multiply_picked", "multiply_rows", "multiply_groups"
+    by_hand += "multiply_vector", "multiply_experts"
+    recorder.keep("_multiply_blocks", "_multiply_grouped", "_dequantize", *by_hand)
     assert recorder.launches
     for kernel in recorder.build():
         what = f"{kernel.name} {kernel.src.constants}"
@@ -310,7 +311,7 @@ def test_experts_and_blocks_stream_through_registers(
         (cubin := tmp_path / "cubin").write_bytes(kernel.asm["cubin"])
         tool = triton.knobs.nvidia.cuobjdump.path
         assert " STACK:0 " in subprocess.check_output([tool, "-res-usage", cubin], text=True), what
-        if kernel.name in for_one_row:  # they go round shared memory
+        if kernel.name in by_hand:  # Triton does not arrange their loads
             continue
         loop = re.search(r"scf\.for .*?scf\.yield", kernel.asm["ttgir"], re.S)[0]
         assert "async_copy_global_to_local" in loop, what

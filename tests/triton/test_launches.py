@@ -23,11 +23,11 @@ CUT = {"num_hidden_layers": 3, "layer_types": None}
 # A layer's first norm is in the last kernel of the layer before it.
 LAYERS = {
     ("llama-3.1-8b", None, 1): """
-        Linear: multiply
+        Linear: multiply_vector
         Split Rotary Rotary Attend: rotate_and_store attend merge
-        Linear Add Norm: multiply add_and_normalise
-        Linear Activation: multiply
-        Linear Add Norm: multiply add_and_normalise
+        Linear Add Norm: multiply_vector add_and_normalise
+        Linear Activation: multiply_vector
+        Linear Add Norm: multiply_vector add_and_normalise
     """,
     # cuBLAS takes a long prompt's matmuls, and adds to the residual stream as it goes.
     # A step with room for many decodes attends to their pods too.
@@ -48,48 +48,48 @@ LAYERS = {
     """,
     # The last kernel adds up each token's experts.
     ("qwen3-30b-a3b", None, 1): """
-        Linear: multiply
+        Linear: multiply_vector
         Split Norm Norm Rotary Rotary Attend: rotate_and_store attend merge
-        Linear Add Norm: multiply add_and_normalise
-        Linear Route ExpertMLP: multiply pick multiply_grouped multiply_grouped
+        Linear Add Norm: multiply_vector add_and_normalise
+        Linear Route ExpertMLP: multiply_vector pick multiply_experts multiply_experts
         Add Norm: add_and_normalise
     """,
     # The latent's norm and both rotations ride in the cache write.
     ("glm-4.7-flash", None, 1): """
-        Linear: multiply
+        Linear: multiply_vector
         Split:
         Norm: add_and_normalise
-        Linear: multiply
+        Linear: multiply_vector
         Split:
-        Rotary Rotary Norm LatentAttend: multiply_heads store_latent attend merge multiply_heads
-        Linear Add Norm: multiply add_and_normalise
-        Linear Activation: multiply
-        Linear: multiply
-        Linear Route ExpertMLP: multiply pick multiply_grouped multiply_grouped
+        Rotary Rotary Norm LatentAttend: multiply_vector store_latent attend merge multiply_vector
+        Linear Add Norm: multiply_vector add_and_normalise
+        Linear Activation: multiply_vector
+        Linear: multiply_vector
+        Linear Route ExpertMLP: multiply_vector pick multiply_experts multiply_experts
         Elementwise Add Add Norm: add_and_normalise
     """,
     ("gemma-4-26b-a4b", None, 1): """
-        Linear: multiply
+        Linear: multiply_vector
         Split Norm Norm Norm Rotary Rotary Attend: rotate_and_store attend merge
-        Linear: multiply
+        Linear: multiply_vector
         Norm Add Norm: add_and_normalise
-        Linear Activation: multiply
-        Linear: multiply
+        Linear Activation: multiply_vector
+        Linear: multiply_vector
         Norm: add_and_normalise
         Norm: add_and_normalise
-        Linear: multiply
+        Linear: multiply_vector
         Norm: add_and_normalise
-        Route ExpertMLP: pick multiply_grouped multiply_grouped
+        Route ExpertMLP: pick multiply_experts multiply_experts
         Norm Add: add_and_normalise
         Norm Add Gain Norm: add_and_normalise
     """,
     ("nemotron-3-nano", None, 1): """
-        Linear: multiply
+        Linear: multiply_vector
         Split:
         CausalConv: convolve
         SSMScan: scan
         Activation Mul Norm: normalise_groups
-        Linear Add Norm: multiply add_and_normalise
+        Linear Add Norm: multiply_vector add_and_normalise
     """,
 }
 

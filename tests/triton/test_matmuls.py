@@ -45,6 +45,15 @@ def test_ragged_matmuls(backend, randn, dtype, depth, num_partials):
     assert_rounded(partials.sum(0), F.linear(x.double(), weight.double(), bias.double()), dtype)
 
 
+@pytest.mark.parametrize("depth", [101, 256, 712])
+def test_one_row_with_a_ragged_end(backend, randn, depth):
+    x, bias = randn(1, depth, dtype="float16"), randn(13, dtype="float16")
+    weight = randn(13, depth, dtype="float16", scale=depth**-0.5)
+    tile = MatmulTile(1, 4, 256, num_stages=1, num_warps=1)
+    (got,) = multiply(backend.launch, tile, ScaledTensor(x), ScaledTensor(weight), x.dtype, bias)
+    assert_rounded(got, F.linear(x.double(), weight.double(), bias.double()), "float16")
+
+
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations_alone_and_in_a_matmul(backend, randn, activation, gated):

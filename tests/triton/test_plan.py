@@ -49,15 +49,20 @@ def random_drafts(random):
 
 
 @pytest.mark.parametrize("make_layout", [random_layout, random_drafts])
-@pytest.mark.parametrize("spare_tasks", [0, 5, 130])
-def test_tasks_cover_every_context_once(spare_tasks, make_layout):
-    random, planner = np.random.default_rng(spare_tasks), Planner(spare_tasks=spare_tasks)
+@pytest.mark.parametrize(("spare_tasks", "expanded_blocks"), [(0, 0), (5, 0), (130, 250)])
+def test_tasks_cover_every_context_once(monkeypatch, spare_tasks, expanded_blocks, make_layout):
+    monkeypatch.setattr("ferrule_cuda._gpu.plan._MIN_LONG_CHUNK", 150)
+    random = np.random.default_rng(spare_tasks)
+    planner = Planner(spare_tasks=spare_tasks, expanded_blocks=expanded_blocks)
     for _ in range(100):
         layout = make_layout(random)
         plan, seqs = planner.plan(layout), np.arange(len(layout.seq_lens)).repeat(layout.query_lens)
         ranges = [[] for _ in seqs]
-        tasks = np.concatenate([plan[kind] for kind in ("wide", "pods", "narrow")])
-        for first, num_lanes, table, start, stop, part in tasks:
+        tasks = [
+            (plan["tables"], *task) for kind in ("wide", "pods", "narrow") for task in plan[kind]
+        ]
+        tasks += [(plan["long_table"][:, 0], *task) for task in plan["long"]]
+        for tables, first, num_lanes, table, start, stop, part in tasks:
             for lane in range(first, first + num_lanes):
                 token, position, first_part = plan["lanes"][lane]
                 end = max(min(stop, position + 1), start)
@@ -66,7 +71,7 @@ def test_tasks_cover_every_context_once(spare_tasks, make_layout):
                 assert start % BLOCK_SIZE == 0
                 assert start < end or layout.query_lens[seqs[token]] > 1
                 assert np.array_equal(
-                    plan["tables"][table:][blocks], layout.block_tables[0, seqs[token], blocks]
+                    tables[table:][blocks], layout.block_tables[0, seqs[token], blocks]
                 )
                 num_parts = plan["lanes"][lane + 1, 2] - first_part
                 assert part < 0 or first_part + part < planner.max_parts(layout.bucket)

@@ -48,8 +48,8 @@ class CudaBackend(TorchCudaDevice, TritonBackend):
         )
         if chip.is_hopper and not chip.has_gluon:
             logger.info(
-                "Triton is %s, and two kernels need 3.6 to 3.9: long prompts and one stream of a "
-                "quantised model will be slower",
+                "Triton is %s, and some kernels need 3.6 to 3.9: long prompts and quantised "
+                "models will be slower",
                 triton.__version__,
             )
         super().__init__(options, chip)

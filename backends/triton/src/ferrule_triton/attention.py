@@ -1,17 +1,27 @@
 """Paged attention on the Triton kernels."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from ferrule.backend import Attention, AttentionSpec, Batch, CacheSpec, Layout, Plan, Setup
+from ferrule.backend import (
+    Attention,
+    AttentionSpec,
+    Batch,
+    CacheSpec,
+    LatentAttend,
+    Layout,
+    Plan,
+    Setup,
+)
 
 from . import tiles
 from .chip import Launcher
-from .kernels.attention import Outputs, attend, merge
+from .kernels.attention import AttentionTile, Outputs, attend, merge
 from .kernels.fp8 import FP8
-from .kernels.latent import store_latent
+from .kernels.latent import expand_latents, store_latent
 from .kernels.rotary import RotaryArgs, rotate_and_store
 from .plan import CROWD, POD_LANES, WIDE_LANES, Planner
 
@@ -32,7 +42,10 @@ class PagedAttention(Attention):
             if spec.latent_dim and setup.options.fp8_cache:
                 raise ValueError("a latent cache cannot be in FP8; use kv_cache_dtype='auto'")
         self._launch = launch
-        self._planner = Planner(spare_tasks=tiles.spare_attention_tasks(launch.chip, setup))
+        self._planner = Planner(
+            spare_tasks=tiles.spare_attention_tasks(launch.chip, setup),
+            expanded_blocks=tiles.expanded_blocks(launch.chip, setup),
+        )
         self._tiles = [tiles.for_attention(launch.chip, setup, spec) for spec in setup.cache_groups]
         self._crowd_tiles = [tiles.for_crowd(launch.chip, setup, s) for s in setup.cache_groups]
         self._gluon_tiles = [tiles.for_gluon(launch.chip, setup, s) for s in setup.cache_groups]
@@ -112,8 +125,13 @@ class PagedAttention(Attention):
         spec: AttentionSpec,
         batch: Batch,
         sinks: Tensor | None = None,
+        *,
+        leaves_long: bool = False,
     ) -> Tensor:
-        """`query` is contiguous, and this step's keys and values are in the cache."""
+        """`query` is contiguous, and this step's keys and values are in the cache.
+
+        If it `leaves_long` tasks to `attend_expanded`, their tokens get anything.
+        """
         launch, plan, bucket = self._launch, batch.plan, batch.bucket
         value_dim = spec.cache.latent_dim or spec.head_dim
         heads = (self._planner.max_parts(bucket), spec.num_heads)
@@ -132,16 +150,41 @@ class PagedAttention(Attention):
             plan = {**plan, "horizons": batch.horizons}
         common = query, cache, outputs, spec, plan, spec.group, sinks
         if len(plan["wide"]):
-            kernel = attend
-            tile = self._gluon_tiles[spec.group]
-            if tile and bucket.num_tokens > CROWD and cache.stride(0) == cache.shape[1:].numel():
-                from .kernels.wide_attention import attend_wide
-
-                kernel, wide = attend_wide, tile
-            kernel(launch, wide, plan["wide"], min(bucket.num_tokens, WIDE_LANES), *common)
+            suits_gluon = bucket.num_tokens > CROWD and cache.stride(0) == cache.shape[1:].numel()
+            kernel = self._for_wide(wide, self._gluon_tiles[spec.group] if suits_gluon else None)
+            kernel(plan["wide"], min(bucket.num_tokens, WIDE_LANES), *common)
+        if len(plan["long"]) and not leaves_long:
+            own = {**plan, "tables": plan["long_table"]}
+            attend(launch, wide, plan["long"], WIDE_LANES, *common[:4], own, spec.group, sinks)
         if len(plan["pods"]):
             attend(launch, narrow, plan["pods"], POD_LANES, *common)
         attend(launch, narrow, plan["narrow"], 1, *common)
         if self._planner.spare_tasks:
             merge(launch, outputs, plan["lanes"], bucket.num_seqs)
         return outputs.final
+
+    def attend_expanded(
+        self, op: LatentAttend, query: Tensor, cache: Tensor, batch: Batch, out: Tensor
+    ) -> None:
+        """The long tasks, against each head's own keys and values, which is half the arithmetic.
+
+        `query` and `out` are [num_tokens, num_heads, key_dim + rotary_dim].
+        """
+        launch, plan, (_, num_heads, size) = self._launch, batch.plan, query.shape
+        heads = CacheSpec(num_kv_heads=num_heads, head_dim=size)
+        expanded = expand_latents(launch, op, cache, plan["long_table"][:, op.spec.group])
+        in_order = torch.arange(len(expanded), dtype=torch.int32, device=query.device)
+        own = {"lanes": plan["lanes"], "tables": in_order, "slots": plan["slots"][:1]}
+        spec = AttentionSpec(num_heads=num_heads, scale=op.spec.scale, cache=heads)
+        no_parts = query.new_empty(1, dtype=torch.float32)
+        _, wide = tiles.for_attention(launch.chip, self.setup, heads)
+        kernel = self._for_wide(wide, tiles.for_gluon(launch.chip, self.setup, heads))
+        outputs = Outputs(out, no_parts, no_parts)
+        kernel(plan["long"], WIDE_LANES, query, expanded, outputs, spec, own, 0)
+
+    def _for_wide(self, tile: AttentionTile, gluon_tile: AttentionTile | None) -> partial[None]:
+        if not gluon_tile:
+            return partial(attend, self._launch, tile)
+        from .kernels.wide_attention import attend_wide
+
+        return partial(attend_wide, self._launch, gluon_tile)

@@ -39,6 +39,7 @@ from .matmuls import Matmul, interleave_gates, readable, upcoming
 
 # With more rows than this, attention reads enough to push prefetched weights out of L2 again.
 _MAX_ROWS_TO_PREFETCH_PAST_ATTENTION = 4
+_MAX_EXPANDED_HEAD = 256
 
 
 class Prefetcher:
@@ -152,9 +153,12 @@ def attend_latent(
     spec, attention = op.spec, batch.attention
     assert isinstance(attention, PagedAttention)
     deterministic = attention.setup.options.deterministic
-    tile = tiles.for_heads(launch.chip, query.dtype, len(query), deterministic=deterministic)
+    key_tile, value_tile = (
+        tiles.for_heads(launch.chip, query.dtype, len(query), depth, deterministic=deterministic)
+        for depth in (op.key_up.data.shape[1], op.value_up.data.shape[1])
+    )
     absorbed = query.new_empty(len(query), spec.num_heads, spec.head_dim)
-    multiply_heads(launch, tile, query, op.key_up.data, absorbed)
+    multiply_heads(launch, key_tile, query, op.key_up.data, absorbed)
     store_latent(
         launch,
         latent,
@@ -167,11 +171,19 @@ def attend_latent(
         rotary_query=rotary_query,
         query=absorbed,
     )
-    mixed = attention.attend_stored(absorbed.flatten(1), cache, spec, batch)
+    size = spec.key_dim + spec.rotary_dim
+    expands = len(batch.plan["long"]) > 0 and spec.value_dim <= size <= _MAX_EXPANDED_HEAD
+    mixed = attention.attend_stored(absorbed.flatten(1), cache, spec, batch, leaves_long=expands)
+    if expands:
+        query = query.unflatten(1, (spec.num_heads, -1))
+        query = torch.cat((query, absorbed[:, :, spec.latent_dim :]), dim=2)
     del absorbed
-    out = mixed.new_empty(len(mixed), spec.num_heads, spec.value_dim)
-    multiply_heads(launch, tile, mixed, op.value_up.data, out)
-    return out.flatten(1)
+    out = mixed.new_empty(len(mixed), spec.num_heads, size if expands else spec.value_dim)
+    multiply_heads(launch, value_tile, mixed, op.value_up.data, out)
+    del mixed
+    if expands:
+        attention.attend_expanded(op, query, cache, batch, out)
+    return out[:, :, : spec.value_dim].flatten(1)
 
 
 def gain(launch: Launcher, weight: Tensor, x: Tensor) -> Tensor:
@@ -228,10 +240,13 @@ class Experts(Prefetcher):
                 x.dtype,
                 spec,
                 len(x),
+                depth,
                 format=format,
                 deterministic=self._setup.options.deterministic,
             )
-            for format in self._formats
+            for format, depth in zip(
+                self._formats, (spec.hidden_size, spec.inner_size), strict=True
+            )
         )
         inner = multiply_grouped(launch, up, x, self._up, self._up_bias, routes, spec)
         partials = multiply_grouped(

@@ -15,7 +15,7 @@ from ferrule.backend import Adapt, JoinedLinear, Linear, LinearSpec, MLPSpec, Se
 from . import tiles
 from .chip import Launcher
 from .kernels.activation import activate
-from .kernels.adapters import expand, shrink
+from .kernels.adapters import AdapterTile, expand, shrink
 from .kernels.blocks import dequantize, multiply_blocks
 from .kernels.fp8 import ScaledTensor, quantize
 from .kernels.matmul import MatmulTile, multiply
@@ -252,12 +252,24 @@ class _AdaptedMatmul(Matmul):
         return partials
 
     def _low(self, x: Tensor) -> Tensor:
-        return x.new_empty(len(x), len(self._sizes.widths) * self._sizes.rank)
+        """Room for `shrink`'s result, which is there already unless it runs beside the matmul."""
+        low = x.new_empty(len(x), len(self._sizes.widths) * self._sizes.rank)
+        if not self._is_beside(x):
+            shrink(
+                self._launch, self._tiles(x)[0], x, self._slots, self._down, low, is_beside=False
+            )
+        return low
 
     def _change(self, x: Tensor, low: Tensor, y: Tensor) -> Tensor:
-        launch, slots, sizes = self._launch, self._slots, self._sizes
-        first, second = tiles.for_adapters(
-            launch.chip, x.dtype, sizes, len(x), deterministic=self._setup.options.deterministic
-        )
-        shrink(launch, first, x, slots, self._down, low, is_beside=bool(self.tile(len(x))))
-        return expand(launch, second, low, slots, self._up, sizes.widths, y, self._activation)
+        launch, slots, (first, second) = self._launch, self._slots, self._tiles(x)
+        if self._is_beside(x):
+            shrink(launch, first, x, slots, self._down, low, is_beside=True)
+        return expand(launch, second, low, slots, self._up, self._sizes.widths, y, self._activation)
+
+    def _is_beside(self, x: Tensor) -> bool:
+        tile = self.tile(len(x))
+        return tile is not None and tile.rows > 1
+
+    def _tiles(self, x: Tensor) -> tuple[AdapterTile, AdapterTile]:
+        chip, deterministic = self._launch.chip, self._setup.options.deterministic
+        return tiles.for_adapters(chip, x.dtype, self._sizes, len(x), deterministic=deterministic)

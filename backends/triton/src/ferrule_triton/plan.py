@@ -8,7 +8,9 @@ several tasks gets a part from each, and they are merged afterwards; part -1 is 
 *Narrow* tasks have one lane, and are bound by memory. *Wide* tasks have many, and are bound by
 arithmetic: a piece of a prompt, or decodes against the prefix that they share. *Pods* are a few
 neighbouring decodes against what only they share, such as the samples of one prompt. They fill the
-rows that a narrow task's tile leaves empty.
+rows that a narrow task's tile leaves empty. *Long* tasks are the wide ones of a long piece of a
+prompt under latent attention, for which it pays to expand the latents into each head's keys and
+values. They have a table of their own, which lists just the blocks to expand.
 """
 
 from dataclasses import dataclass
@@ -36,6 +38,9 @@ _BUSY_LANES = 512
 # In a step of so few tokens, such as drafts, whole contexts would leave most of the chip idle.
 _FEW_TOKENS = 32
 
+# Expanding a latent costs what some 400 queries save on it. Shorter steps are captured in graphs.
+_MIN_LONG_CHUNK, _MIN_LONG_STEP = 512, 1025
+
 Array = NDArray[Any]
 _NO_TASKS = np.empty((0, 6), np.int32)
 
@@ -49,6 +54,8 @@ class _Prefix(NamedTuple):
 class Planner:
     spare_tasks: int
     """How many more narrow tasks than decodes a step may have. With 0, no context is cut."""
+    expanded_blocks: int = 0
+    """How many blocks of latents there is room to expand."""
 
     def max_wide_tasks(self, bucket: Shape) -> int:
         num_chunks = min(bucket.num_seqs, bucket.num_tokens // 2) * (bucket.max_query_len > 1)
@@ -81,6 +88,7 @@ class Planner:
         narrow = narrow[np.argsort(starts - stops, kind="stable")]  # the short ones fill the end
 
         tokens = layout.query_starts[decodes]
+        long, long_table = _NO_TASKS, np.empty((0, num_groups), np.int32)
         if len(chunks):
             tokens = np.concatenate((tokens, np.flatnonzero((query_lens > 1).repeat(query_lens))))
             # Only the first `num_seqs` lanes are merged, and prefixes take the same room for parts.
@@ -88,7 +96,10 @@ class Planner:
                 tasks, lanes_parts = self._cut_chunks(chunks, len(decodes), layout)
                 wide, num_parts = [tasks], np.concatenate((num_parts, lanes_parts))
             else:
-                wide.append(_prompt_tasks(chunks, len(decodes), layout))
+                tasks = _prompt_tasks(chunks, len(decodes), layout)
+                if self._room_to_expand(bucket):
+                    tasks, long, long_table = self._set_apart_long(tasks, layout)
+                wide.append(tasks)
         lanes = np.zeros((max(bucket.num_tokens, bucket.num_seqs) + 1, 3), np.int32)
         lanes[: len(tokens), 0], lanes[: len(tokens), 1] = tokens, layout.positions[tokens]
         lanes[1 : len(num_parts) + 1, 2] = num_parts.cumsum()
@@ -99,9 +110,34 @@ class Planner:
             "narrow": padded(narrow, bucket.num_seqs + self.spare_tasks, 6),
             "pods": padded(pods, self._max_pod_tasks(bucket), 6),
             "wide": padded(np.concatenate([_NO_TASKS, *wide]), self.max_wide_tasks(bucket), 6),
+            "long": padded(long, self._max_long_tasks(bucket), 6),
+            "long_table": padded(long_table, self._room_to_expand(bucket), num_groups),
             # The groups alternate, so that an entry's place does not depend on the table's size.
             "tables": layout.block_tables.transpose(1, 2, 0).reshape(-1),
         }
+
+    def _room_to_expand(self, bucket: Shape) -> int:
+        may_be_long = bucket.num_tokens >= _MIN_LONG_STEP and bucket.max_query_len > 1
+        return self.expanded_blocks * may_be_long
+
+    def _set_apart_long(self, tasks: Array, layout: Layout) -> tuple[Array, Array, Array]:
+        """The other tasks, the long ones, and their table. The longest pieces get room first."""
+        tables, num_blocks = layout.block_tables, cdiv(layout.seq_lens, layout.block_size)
+        starts, rows, used = np.full(len(num_blocks), -1), [tables[:, 0, :0].T], 0
+        for seq in np.argsort(-layout.query_lens, kind="stable"):
+            if layout.query_lens[seq] < _MIN_LONG_CHUNK:
+                break
+            if used + num_blocks[seq] <= self.expanded_blocks:
+                rows.append(tables[:, seq, : num_blocks[seq]].T)
+                starts[seq], used = used, used + num_blocks[seq]
+        own_starts = starts[tasks[:, 2] // tables.shape[2]]
+        long = tasks[own_starts >= 0]
+        long[:, 2] = own_starts[own_starts >= 0]
+        return tasks[own_starts < 0], long, np.concatenate(rows)
+
+    def _max_long_tasks(self, bucket: Shape) -> int:
+        most = bucket.num_tokens // _MIN_LONG_CHUNK + bucket.num_tokens // WIDE_LANES
+        return most if self._room_to_expand(bucket) else 0
 
     def _max_prefix_tasks(self, bucket: Shape) -> int:
         may_share = self.spare_tasks and bucket.num_seqs >= _MIN_SHARERS

@@ -22,6 +22,10 @@ PREFETCH_BYTES = 8 * 2**20
 
 _MIN_PARTIAL_DEPTH = 512
 _MAX_DEQUANTIZED_COLUMNS = 2**16  # a larger head would take gigabytes
+_MAX_HELD_DEPTH = 2**15  # of two rows that a program keeps in its registers
+_SHARED_BYTES = 224 * 2**10
+_DEEP_ROW = 8192
+_ROW_TILE = MatmulTile(1, 16, SPAN, num_stages=1)
 _MAX_FUSED_DEPTH = 2560  # beyond it, a pass for the activation costs less than cuBLAS gains
 
 
@@ -43,6 +47,8 @@ def for_matmul(
         return MatmulTile(32, 64, 256, 3) if is_few else MatmulTile(64, 128, 128, 3)
     if not chip.is_hopper or dtype.itemsize > 2:
         return MatmulTile(32, 64, 32, num_stages=2, programs_per_core=2) if deterministic else None
+    if num_rows == 1 and dtype.itemsize == 2 and depth <= _MAX_HELD_DEPTH and not deterministic:
+        return _vector_tile(depth)
     num_rows = max(power_of_two(num_rows), ROW_TILES[0])
     is_worth_fusing = has_activation and (num_rows <= 256 or depth <= _MAX_FUSED_DEPTH)
     if num_rows > 128 and not (deterministic or dtype.itemsize == 1 or is_worth_fusing):
@@ -89,19 +95,24 @@ def for_blocks(
 ) -> MatmulTile | None:
     """For weights in a block format. None dequantises them for the vendor's library."""
     if num_rows == 1 and chip.has_gluon and dtype.itemsize == 2 and not deterministic:
-        if num_columns < 64 * chip.num_cores:
-            return MatmulTile(1, 16, SPAN, num_stages=1, num_warps=8)
-        return _row_tile(format)
+        if num_columns >= 64 * chip.num_cores:
+            return _ROW_TILE
+        # Its few programs have more warps, which load further ahead if they have far to go.
+        is_deep = depth > _DEEP_ROW and CODINGS[format].low_bits + CODINGS[format].high_bits <= 4
+        return _ROW_TILE._replace(num_warps=8, num_stages=1 + is_deep)
     is_many = num_rows > (ROW_TILES[-1] if chip.is_hopper else 64)
     if is_many and num_columns <= _MAX_DEQUANTIZED_COLUMNS and not deterministic:
         return None
     num_rows = max(power_of_two(num_rows), ROW_TILES[0])
     tile = _block_tile(chip, dtype, 32 if deterministic else num_rows)
+    if chip.has_gluon and dtype.itemsize == 2:  # whose order of summation is the same in any tile
+        is_large = num_rows > 128 or num_columns >= 128 * chip.num_cores
+        tile = _gluon_tile(num_rows, format, is_large=is_large)
     if not may_split or deterministic or is_many:
         return tile
     # A program takes turns at unpacking and multiplying, so a core needs several to stay busy.
     count = cdiv(num_rows, tile.rows) * cdiv(num_columns, tile.columns)
-    wanted = chip.num_cores * max(64 // tile.rows, 1)
+    wanted = chip.num_cores * max(64 // tile.rows, tile.programs_per_core)
     most = min(wanted // count, depth // _MIN_PARTIAL_DEPTH, 8)
     return tile._replace(num_partials=power_of_two(most + 1) // 2 or 1)
 
@@ -112,6 +123,7 @@ def for_experts(
     dtype: torch.dtype,
     spec: ExpertMLPSpec,
     num_tokens: int,
+    depth: int,
     *,
     format: str,
     deterministic: bool,
@@ -119,29 +131,42 @@ def for_experts(
     """It holds twice an expert's mean number of tokens, so few are read twice."""
     is_lone = num_tokens == 1 and dtype.itemsize == 2 and not deterministic
     if is_lone and format in CODINGS and chip.has_gluon:
-        return _row_tile(format)
+        return _ROW_TILE
     num_tokens = max(power_of_two(num_tokens), ROW_TILES[0])
     rows = power_of_two(min(2 * num_tokens * spec.num_active // spec.num_experts, num_tokens))
     rows = 128 if num_tokens > ROW_TILES[-1] else min(max(rows, 16), 128)
     if deterministic:
         rows = 32
+    if format in CODINGS and chip.has_gluon and dtype.itemsize == 2:
+        return MatmulTile(rows, 128, SPAN, num_stages=2, num_warps=8 if rows == 128 else 4)
     if format in CODINGS:
         return _block_tile(chip, dtype, rows)
     if dtype.itemsize > 2:
         return MatmulTile(16, 32, 32, num_stages=2)
     if not chip.is_hopper:
         return MatmulTile(min(rows, 64), 64, 64, num_stages=2)
-    if is_lone and format == "dense":  # its few experts must fill the chip
-        is_ragged = spec.hidden_size % 128 or spec.inner_size % 128
-        return MatmulTile(16, 64, 64, 6) if is_ragged else MatmulTile(16, 64, 128, 4)
+    if is_lone and format == "dense" and depth <= _MAX_HELD_DEPTH:
+        return _vector_tile(depth)
     if rows == 128:
         return MatmulTile(128, 128 if format == "fp8" else 256, 64, num_stages=3, num_warps=8)
     return MatmulTile(rows, 128, 128, 3) if rows < 64 else MatmulTile(64, 128, 64, 4)
 
 
-def _row_tile(format: str) -> MatmulTile:
-    is_light = CODINGS[format].low_bits + CODINGS[format].high_bits <= 4
-    return MatmulTile(1, 16 if is_light else 32, SPAN, num_stages=1)
+def _vector_tile(depth: int) -> MatmulTile:
+    """A warp loads 256 columns at a time. A thread holds eight such loads, of two rows or more."""
+    num_warps = min(power_of_two(cdiv(depth, 2 * 256)), 16)
+    rows = max(8 // power_of_two(cdiv(depth, 256 * num_warps)), 2)
+    return MatmulTile(1, rows, 256 * num_warps, num_stages=1, num_warps=num_warps)
+
+
+def _gluon_tile(num_rows: int, format: str, *, is_large: bool) -> MatmulTile:
+    if is_large:
+        return MatmulTile(min(num_rows, 128), 128, SPAN, num_stages=2, num_warps=8)
+    # The programs that a core is meant to have fill its shared memory, or some cores get more.
+    rows, per_core = min(num_rows, 64), 4 if num_rows == 16 else 2
+    stage_bytes = rows * SPAN * 2 + 64 * SPAN * CODINGS[format].low_bits // 8
+    num_stages = min(_SHARED_BYTES // per_core // stage_bytes, 4)
+    return MatmulTile(rows, 64, SPAN, num_stages, programs_per_core=per_core)
 
 
 def _block_tile(chip: Chip, dtype: torch.dtype, rows: int) -> MatmulTile:
@@ -203,12 +228,16 @@ def _for_wide_heads(
 
 
 @cache
-def for_heads(chip: Chip, dtype: torch.dtype, num_rows: int, *, deterministic: bool) -> MatmulTile:
+def for_heads(
+    chip: Chip, dtype: torch.dtype, num_rows: int, depth: int, *, deterministic: bool
+) -> MatmulTile:
     """For a small matmul of each head."""
     if dtype.itemsize > 2:
         return MatmulTile(16, 32, 32, num_stages=2)
     if deterministic or not chip.is_hopper:
         return MatmulTile(32, 64, 64, num_stages=2)
+    if num_rows == 1:
+        return _vector_tile(depth)
     if num_rows <= ROW_TILES[0]:
         return MatmulTile(16, 32, 64, num_stages=5)
     if num_rows <= ROW_TILES[-1]:
@@ -218,13 +247,13 @@ def for_heads(chip: Chip, dtype: torch.dtype, num_rows: int, *, deterministic: b
 
 def for_gluon(chip: Chip, setup: Setup, spec: CacheSpec) -> AttentionTile | None:
     """For wide tasks, where `attend_wide` can take them."""
-    options, tile = setup.options, AttentionTile(128, 128, 4, 3)
-    known = ["num_kv_heads", "head_dim"]
+    tile = AttentionTile(128, 128, 4, 3) if spec.head_dim <= 128 else AttentionTile(128, 64, 4, 2)
+    options, known = setup.options, ["num_kv_heads", "head_dim"]
     # With one group, wide tasks may be shared prefixes, whose lanes lie in any chunks.
     if spec.is_chunked and not (spec.window or 0) % tile.keys and len(setup.cache_groups) > 1:
         known += ["window", "is_chunked"]
     is_plain = spec.only_uses(*known)
-    has_tile = setup.dtype.itemsize == 2 and spec.head_dim in range(64, 129, 16)
+    has_tile = setup.dtype.itemsize == 2 and spec.head_dim in range(64, 257, 16)
     if not (chip.has_gluon and is_plain and has_tile) or options.deterministic or options.fp8_cache:
         return None
     return tile
@@ -236,6 +265,15 @@ def for_crowd(chip: Chip, setup: Setup, spec: CacheSpec) -> AttentionTile | None
     if not is_measured or setup.options.deterministic:
         return None
     return AttentionTile(16, 32, 2 if spec.head_dim > 96 else 1, 3)
+
+
+def expanded_blocks(chip: Chip, setup: Setup) -> int:
+    """The room for a long step's latents as keys and values, which take 20 KB a token in GLM."""
+    fields = "num_kv_heads", "head_dim", "latent_dim"
+    are_latent = all(spec.latent_dim and spec.only_uses(*fields) for spec in setup.cache_groups)
+    if not (are_latent and chip.is_hopper and setup.dtype.itemsize == 2):
+        return 0
+    return 0 if setup.options.deterministic else 3 * setup.limits.max_num_tokens // setup.block_size
 
 
 def spare_attention_tasks(chip: Chip, setup: Setup) -> int:

@@ -12,7 +12,7 @@ from ..packing import PackedWeight
 from .activation import activate_tile
 from .chain import prefetch, start_next, wait_for_inputs
 from .matmul import MatmulTile
-from .unpack import SPAN, coding, load_group
+from .unpack import SPAN, coding, load_span, unpack_group
 
 _ROWS_TO_DEQUANTIZE = 32
 
@@ -31,12 +31,17 @@ def multiply_blocks(
     if tile.rows == 1:
         from .one_row import multiply_row  # Gluon's interface differs in other releases
 
-        multiply_row(launch, tile, x, weights, out, bias, activation, upcoming)
+        multiply_row(launch, tile, x, weights, out, bias, activation)
         return
     num_partials, num_rows, width = out.shape
     next_weight, num_bytes = upcoming or (weights.low.view(torch.uint8), 0)
+    kernel, options = _multiply_blocks, register_budget(launch)
+    if launch.chip.has_gluon and x.itemsize == 2:
+        from .many_rows import multiply_rows
+
+        kernel, options = multiply_rows, {"STAGES": tile.num_stages}
     launch(
-        _multiply_blocks,
+        kernel,
         (cdiv(num_rows, tile.rows) * cdiv(weights.num_rows, tile.columns) * num_partials,),
         x,
         *weights.tensors,
@@ -59,7 +64,7 @@ def multiply_blocks(
         FORMAT=weights.format,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
-        **register_budget(launch),
+        **options,
     )
 
 
@@ -171,10 +176,11 @@ def sum_spans(
     EXACT: tl.constexpr = x_rows.dtype.element_ty == tl.float32
     total = tl.zeros((columns.shape[0], x_rows.shape[0]), tl.float32)
     for span in range(first, tl.cdiv(depth, SPAN), stride):
+        stored = load_span(weights, span, columns, FORMAT)
         for INDEX in tl.static_range(SPAN // GROUP):
             ks = span * SPAN + INDEX * GROUP + tl.arange(0, GROUP)[None, :]
             a = tl.load(x_rows + ks, is_row & (ks < depth) if RAGGED else is_row, 0.0)
-            w = load_group(weights, span, columns, INDEX, FORMAT, EXACT, PTX)
+            w = unpack_group(stored, INDEX, FORMAT, EXACT, PTX)
             total = tl.dot(w.to(a.dtype), a.T, total, input_precision="ieee")
     return total.T
 
@@ -203,8 +209,8 @@ def _dequantize(
     if ids is not None:
         sources = tl.load(ids + rows, rows < num_rows, 0) - first_id
         sources = tl.where((sources >= 0) & (sources < num_held), sources, num_held)  # all zeros
-    weights, rows = (low, high, scales, height), rows[:, None]
+    stored, rows = load_span((low, high, scales, height), span, sources, FORMAT), rows[:, None]
     for INDEX in tl.static_range(SPAN // GROUP):
-        w = load_group(weights, span, sources, INDEX, FORMAT, True, CHAINED)
+        w = unpack_group(stored, INDEX, FORMAT, True, CHAINED)
         ks = span * SPAN + INDEX * GROUP + tl.arange(0, GROUP)[None, :]
         tl.store(out + rows.to(tl.int64) * width + ks, w, (rows < num_rows) & (ks < width))

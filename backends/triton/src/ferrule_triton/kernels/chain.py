@@ -1,8 +1,8 @@
 """Dependent launch: with `CHAINED`, a kernel starts while those before it still run.
 
 Until `wait_for_inputs` it may read weights and the step's upload, and write nothing. Some program
-of every kernel must wait, since the next kernel waits for this one alone. Matmuls wait before they
-start the next, so that one may read their input at once.
+of every kernel must wait, since the next kernel waits for this one alone. Matmuls of many rows,
+and the experts' first, wait before they start the next, so that one may read their input at once.
 """
 
 import triton

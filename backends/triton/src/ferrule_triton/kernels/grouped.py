@@ -3,6 +3,8 @@
 The grid has room for any routing. Each program finds its tile from the counts, or that it has none.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,8 +17,9 @@ from .activation import finish_expert
 from .blocks import register_budget, sum_spans
 from .chain import prefetch, start_next, wait_for_inputs
 from .fp8 import ScaledTensor
+from .gemv import multiply_experts
 from .matmul import MatmulTile
-from .routing import Routes
+from .routing import Routes, find_tile
 
 
 def multiply_grouped(
@@ -48,12 +51,9 @@ def multiply_grouped(
         )
         format, height, is_ragged = None, 0, x.shape[-1] % tile.depth != 0
     out = x.new_empty(*routes.shares.shape, num_columns // 2 if is_gated else num_columns)
-    next_weight, num_bytes = upcoming or (x, 0)
-    ahead = next_weight, min(num_bytes, next_weight.nbytes)
-    constants = {
+    constants: dict[str, Any] = {
         "NUM_COLUMNS": num_columns,
         "DEPTH": x.shape[-1],
-        "FORMAT": format,
         "ACTIVATION": activation,
         "GATED": is_gated,
         "LIMIT": spec.limit,
@@ -64,16 +64,28 @@ def multiply_grouped(
         "num_warps": tile.num_warps,
     }
     if tile.rows == 1:
-        from .one_row import multiply_picked  # Gluon's interface differs in other releases
-
         grid = (num_pairs * cdiv(num_columns, tile.columns),)
-        arguments = x, *tensors, bias, routes.picks, routes.shares, out, *ahead, height
-        launch(multiply_picked, grid, *arguments, **constants)
+        common = bias, routes.picks, routes.shares, out
+        if format:
+            from .one_row import multiply_picked  # Gluon's interface differs in other releases
+
+            constants |= {"FORMAT": format, "STAGES": tile.num_stages}
+            launch(multiply_picked, grid, x, *tensors, *common, height, **constants)
+        else:
+            launch(multiply_experts, grid, x, tensors[0], *common, **constants, BLOCK_K=tile.depth)
         return out
+    kernel, options = _multiply_grouped, register_budget(launch) if format else {}
+    if format and launch.chip.has_gluon and x.itemsize == 2:
+        from .many_rows import multiply_groups
+
+        kernel, options = multiply_groups, {"STAGES": tile.num_stages}
+    else:
+        options["BLOCK_K"] = tile.depth
     num_used = min(num_experts, num_pairs)
     row_tiles = num_used + (num_pairs - num_used) // tile.rows * (num_tokens > tile.rows)
+    next_weight, num_bytes = upcoming or (x, 0)
     launch(
-        _multiply_grouped,
+        kernel,
         (row_tiles * cdiv(num_columns, tile.columns),),
         x,
         *tensors,
@@ -82,17 +94,18 @@ def multiply_grouped(
         routes.pairs,
         routes.shares,
         out,
-        *ahead,
+        next_weight,
+        min(num_bytes, next_weight.nbytes),
         num_tokens,
         height,
         **constants,
+        FORMAT=format,
         NUM_EXPERTS=num_experts,
         RAGGED=is_ragged,
         BLOCK_E=power_of_two(num_experts),
         BLOCK_M=tile.rows,
-        BLOCK_K=tile.depth,
         num_stages=tile.num_stages,
-        **(register_budget(launch) if format else {}),
+        **options,
     )
     return out
 
@@ -135,17 +148,10 @@ def _multiply_grouped(
     wait_for_inputs(CHAINED)
     start_next(CHAINED)
 
-    experts = tl.arange(0, BLOCK_E)
-    sizes = tl.cdiv(tl.load(counts + experts, experts < NUM_EXPERTS, 0), BLOCK_M) * COLUMN_TILES
-    is_before = tl.cumsum(sizes) <= tl.program_id(0)
-    expert = tl.sum(is_before.to(tl.int32))
+    expert, count, row_tile, column_tile = find_tile(
+        counts, tl.arange(0, BLOCK_E), NUM_EXPERTS, BLOCK_M, COLUMN_TILES
+    )
     if expert < NUM_EXPERTS:
-        # Rows vary fastest, so programs that read the same weights run together.
-        index, count = (
-            tl.program_id(0) - tl.sum(tl.where(is_before, sizes, 0)),
-            tl.load(counts + expert),
-        )
-        row_tile, column_tile = index % tl.cdiv(count, BLOCK_M), index // tl.cdiv(count, BLOCK_M)
         places = row_tile * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
         is_row = places < count
         rows = tl.load(pairs + expert * num_tokens + places, is_row, 0)

@@ -1,15 +1,19 @@
-"""What latent attention needs around `attend`: a matmul for each head, and the cache write."""
+"""What latent attention needs around `attend`: a matmul for each head, the cache write, and
+the expansion of latents into keys and values."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ferrule.backend import Norm
+from ferrule.backend import LatentAttend, Norm
 
 from ..chip import Launcher, cdiv, power_of_two
 from .chain import start_next, wait_for_inputs
+from .gemv import multiply_vector
 from .matmul import MatmulTile
 from .norm import norm_arguments
+
+_EXPANSION = MatmulTile(128, 128, 64, num_stages=3, num_warps=8)
 
 
 def multiply_heads(
@@ -22,6 +26,19 @@ def multiply_heads(
     """Each head of `x` times its own matrix, into the start of that head of `out`."""
     num_rows, num_heads, head_stride = out.shape
     width, depth = len(weight) // num_heads, weight.shape[1]
+    if tile.rows == 1:
+        launch(
+            multiply_vector,
+            (cdiv(width, tile.columns), num_heads),
+            *(x, weight, None, out, width, depth),
+            ACTIVATION=None,
+            GATED=False,
+            BLOCK_N=tile.columns,
+            BLOCK_K=tile.depth,
+            HEAD_STRIDE=head_stride,
+            num_warps=tile.num_warps,
+        )
+        return
     launch(
         _multiply_heads,
         (cdiv(num_rows, tile.rows) * cdiv(width, tile.columns), num_heads),
@@ -89,6 +106,82 @@ def store_latent(
         BLOCK_L=power_of_two(latent_dim),
         BLOCK_R=power_of_two(rotary_dim),
     )
+
+
+def expand_latents(launch: Launcher, op: LatentAttend, cache: Tensor, blocks: Tensor) -> Tensor:
+    """A cache of each head's keys and values, with a block for each of `blocks`.
+
+    Those end at the first spare one. A value is followed by anything, up to a key's size.
+    """
+    spec, tile, block_size = op.spec, _EXPANSION, cache.shape[3]
+    size = spec.key_dim + spec.rotary_dim
+    out = cache.new_empty(len(blocks), spec.num_heads, 2, block_size, size)
+    for is_key, weight, width in ((True, op.key_up, size), (False, op.value_up, spec.value_dim)):
+        launch(
+            _expand_latents,
+            (cdiv(width, tile.columns), spec.num_heads, cdiv(len(blocks) * block_size, tile.rows)),
+            *(cache, blocks, len(blocks), weight.data, out),
+            IS_KEY=is_key,
+            NUM_GROUPS=blocks.stride(0),
+            LATENT_DIM=spec.latent_dim,
+            ROTARY_DIM=spec.rotary_dim,
+            WIDTH=spec.key_dim if is_key else spec.value_dim,
+            SIZE=size,
+            BLOCK_SIZE=block_size,
+            BLOCK_STRIDE=cache.stride(0),
+            BLOCK_M=tile.rows,
+            BLOCK_N=tile.columns,
+            BLOCK_K=tile.depth,
+            num_warps=tile.num_warps,
+            num_stages=tile.num_stages,
+        )
+    return out
+
+
+@triton.jit(do_not_specialize=["blocks", "num_blocks"])
+def _expand_latents(
+    cache,
+    blocks,
+    num_blocks,
+    weight,
+    out,
+    IS_KEY: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
+    LATENT_DIM: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    start_next(CHAINED)
+    head, first_key = tl.program_id(1), tl.program_id(2) * BLOCK_M
+    wait_for_inputs(CHAINED)
+    if tl.load(blocks + first_key // BLOCK_SIZE * NUM_GROUPS) == 0:
+        return
+    keys = first_key + tl.arange(0, BLOCK_M)[:, None]
+    entries, offsets = keys // BLOCK_SIZE, keys % BLOCK_SIZE
+    sources = tl.load(blocks + entries * NUM_GROUPS, entries < num_blocks, 0).to(tl.int64)
+    latents = cache + sources * BLOCK_STRIDE + offsets * (LATENT_DIM + ROTARY_DIM)
+    columns = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    weight += head * LATENT_DIM * WIDTH
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for first in range(0, LATENT_DIM, BLOCK_K):
+        steps = first + tl.arange(0, BLOCK_K)
+        a = tl.load(latents + steps[None, :], steps[None, :] < LATENT_DIM, 0.0)
+        at = steps[:, None] * WIDTH + columns if IS_KEY else columns * LATENT_DIM + steps[:, None]
+        w = tl.load(weight + at, (steps[:, None] < LATENT_DIM) & (columns < WIDTH), 0.0)
+        total = tl.dot(a, w, total)
+    pages = (entries.to(tl.int64) * tl.num_programs(1) + head) * 2 + (0 if IS_KEY else 1)
+    targets, is_held = out + (pages * BLOCK_SIZE + offsets) * SIZE + columns, entries < num_blocks
+    tl.store(targets, total, is_held & (columns < WIDTH))
+    if IS_KEY:
+        is_rotary = is_held & (columns >= WIDTH) & (columns < SIZE)
+        tl.store(targets, tl.load(latents + (LATENT_DIM - WIDTH) + columns, is_rotary), is_rotary)
 
 
 @triton.jit(do_not_specialize=["num_rows"])

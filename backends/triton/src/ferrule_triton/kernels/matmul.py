@@ -18,6 +18,7 @@ from ..chip import Launcher, cdiv
 from .activation import activate_tile
 from .chain import prefetch, start_next, wait_for_inputs
 from .fp8 import ScaledTensor
+from .gemv import multiply_vector
 
 
 class MatmulTile(NamedTuple):
@@ -43,7 +44,7 @@ def multiply(
     """[num_partials, num_rows, width], whose sum is the result.
 
     `upcoming` is the next matmul's weights, and how many bytes of them to send for at the end, so
-    that the memory has work while the small kernels in between run.
+    that the memory has work while the small kernels in between run. One row needs none.
     """
     x, weight = inputs.values, weights.values
     (num_rows, depth), num_columns = x.shape, len(weight)
@@ -52,6 +53,17 @@ def multiply(
         (tile.num_partials, num_rows, num_columns // 2 if is_gated else num_columns),
         dtype=dtype if tile.num_partials == 1 else torch.float32,
     )
+    constants = {
+        "ACTIVATION": activation and activation.activation,
+        "GATED": is_gated,
+        "BLOCK_N": tile.columns,
+        "BLOCK_K": tile.depth,
+        "num_warps": tile.num_warps,
+    }
+    if tile.rows == 1:
+        grid = (cdiv(num_columns, tile.columns),)
+        launch(multiply_vector, grid, x, weight, bias, out, num_columns, depth, **constants)
+        return out
     num_tiles = cdiv(num_rows, tile.rows) * cdiv(num_columns, tile.columns) * tile.num_partials
     num_rounds = cdiv(num_tiles, launch.chip.num_cores * tile.programs_per_core)
     is_bulk = launch.chip.is_hopper and x.itemsize <= 2 and depth * x.itemsize % 16 == 0
@@ -73,13 +85,9 @@ def multiply(
         num_columns,
         out.shape[2],
         depth,
-        ACTIVATION=activation and activation.activation,
-        GATED=is_gated,
+        **constants,
         BLOCK_M=tile.rows,
-        BLOCK_N=tile.columns,
-        BLOCK_K=tile.depth,
         BULK=is_bulk,
-        num_warps=tile.num_warps,
         num_stages=tile.num_stages,
     )
     return out

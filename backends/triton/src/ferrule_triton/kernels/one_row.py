@@ -5,7 +5,6 @@ of the row is folded into a column for each group. A group's bare values meet al
 sum with its own is kept, and only that sum is scaled. A program's warps take the spans in turn.
 """
 
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -16,9 +15,11 @@ from ferrule.backend import MLPSpec
 from ..chip import Launcher, cdiv
 from ..packing import PackedWeight
 from .activation import activate_tile, finish_expert
-from .chain import prefetch_pages, start_next, wait_for_inputs
+from .chain import start_next, wait_for_inputs
+from .gemv import load_pick
+from .gluon_unpack import nibbles, num_nibbles, small_floats, unit
 from .matmul import MatmulTile
-from .unpack import SPAN, coding, groups_per_word, has_table, look_up_code, small_float
+from .unpack import SPAN, coding, groups_per_word, half, has_table, small_float
 
 
 def multiply_row(
@@ -29,10 +30,8 @@ def multiply_row(
     out: Tensor,
     bias: Tensor | None = None,
     activation: MLPSpec | None = None,
-    upcoming: tuple[Tensor, int] | None = None,
 ) -> None:
     """As `multiply_blocks`, for one row of 16 bits and one partial sum."""
-    next_weight, num_bytes = upcoming or (weights.low.view(torch.uint8), 0)
     launch(
         _multiply_row,
         (cdiv(weights.num_rows, tile.columns),),
@@ -40,20 +39,19 @@ def multiply_row(
         *weights.tensors,
         bias,
         out,
-        next_weight,
-        min(num_bytes, next_weight.nbytes),
         weights.num_rows,
         weights.low.shape[1],
         weights.width,
         ACTIVATION=activation and activation.activation,
         GATED=activation is not None and activation.gated,
         BLOCK_N=tile.columns,
+        STAGES=tile.num_stages,
         FORMAT=weights.format,
         num_warps=tile.num_warps,
     )
 
 
-@gluon.jit(do_not_specialize=["upcoming_bytes", "num_columns"])
+@gluon.jit(do_not_specialize=["num_columns"])
 def _multiply_row(
     x,
     low,
@@ -61,31 +59,27 @@ def _multiply_row(
     scales,
     bias,
     out,
-    upcoming,
-    upcoming_bytes,
     num_columns,
     height,
     depth,
     ACTIVATION: gl.constexpr,
     GATED: gl.constexpr,
     BLOCK_N: gl.constexpr,
+    STAGES: gl.constexpr,
     FORMAT: gl.constexpr,
     CHAINED: gl.constexpr,
 ):
-    first_column = gl.program_id(0) * BLOCK_N
-    wait_for_inputs(CHAINED)
-    start_next(CHAINED)
-    result = _sum_row(x, low, high, scales, first_column, height, depth, BLOCK_N, FORMAT)
+    first_column, weights = gl.program_id(0) * BLOCK_N, (low, high, scales, height)
+    result = _sum_row(x, weights, first_column, depth, BLOCK_N, STAGES, FORMAT, CHAINED)
     ROW: gl.constexpr = result.type.layout
     if bias is not None:
         columns = first_column + gl.arange(0, BLOCK_N, gl.SliceLayout(0, ROW))[None, :]
         result += gl.load(bias + columns, columns < num_columns, 0.0).to(gl.float32)
     result = gl.convert_layout(activate_tile(result, ACTIVATION, GATED), ROW)
     _store(out, result, gl.program_id(0), num_columns // 2 if GATED else num_columns)
-    _prefetch(upcoming, upcoming_bytes)
 
 
-@gluon.jit(do_not_specialize=["upcoming_bytes"])
+@gluon.jit
 def multiply_picked(
     x,
     low,
@@ -95,8 +89,6 @@ def multiply_picked(
     picks,
     shares,
     out,
-    upcoming,
-    upcoming_bytes,
     height,
     NUM_COLUMNS: gl.constexpr,
     DEPTH: gl.constexpr,
@@ -108,19 +100,24 @@ def multiply_picked(
     UP_OFFSET: gl.constexpr,
     SCALES_INPUT: gl.constexpr,
     BLOCK_N: gl.constexpr,
+    STAGES: gl.constexpr,
     CHAINED: gl.constexpr,
 ):
-    """The kernel of `multiply_grouped` for one token. If that is padding, it takes expert 0."""
+    """The kernel of `multiply_grouped` for one token."""
     COLUMN_TILES: gl.constexpr = (NUM_COLUMNS + BLOCK_N - 1) // BLOCK_N
     WIDTH: gl.constexpr = NUM_COLUMNS // 2 if GATED else NUM_COLUMNS
     rank, column_tile = gl.program_id(0) // COLUMN_TILES, gl.program_id(0) % COLUMN_TILES
-    wait_for_inputs(CHAINED)
-    start_next(CHAINED)
-    expert, share = gl.maximum(gl.load(picks + rank), 0), gl.load(shares + rank)
+    IS_FIRST: gl.constexpr = ACTIVATION is not None
+    wait_for_inputs(CHAINED and IS_FIRST)
+    start_next(CHAINED and IS_FIRST)
+    expert, share = load_pick(picks, shares, rank)
     first_column = expert * NUM_COLUMNS + column_tile * BLOCK_N
-    if ACTIVATION is None:
+    if not IS_FIRST:
         x += rank * DEPTH
-    result = _sum_row(x, low, high, scales, first_column, height, DEPTH, BLOCK_N, FORMAT)
+    weights = low, high, scales, height
+    result = _sum_row(
+        x, weights, first_column, DEPTH, BLOCK_N, STAGES, FORMAT, CHAINED and not IS_FIRST
+    )
     ROW: gl.constexpr = result.type.layout
     shifts = None
     if bias is not None:
@@ -130,42 +127,87 @@ def multiply_picked(
         result, share, shifts, ACTIVATION, GATED, LIMIT, ALPHA, UP_OFFSET, SCALES_INPUT
     )
     _store(out + rank * WIDTH, gl.convert_layout(result, ROW), column_tile, WIDTH)
-    if ACTIVATION is None:
-        _prefetch(upcoming, upcoming_bytes)
 
 
 @gluon.jit
 def _sum_row(
-    x, low, high, scales, first_column, height, depth, BLOCK_N: gl.constexpr, FORMAT: gl.constexpr
+    x,
+    weights,
+    first_column,
+    depth,
+    BLOCK_N: gl.constexpr,
+    STAGES: gl.constexpr,
+    FORMAT: gl.constexpr,
+    WAITS: gl.constexpr,
 ):
-    """[1, BLOCK_N]"""
+    """[1, BLOCK_N]. A warp has registers for `STAGES` spans, and fills them while it `WAITS`."""
     WARPS: gl.constexpr = gl.num_warps()
-    GROUP: gl.constexpr = coding(FORMAT, "group")
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
-    LEFT: gl.constexpr = gl.DotOperandLayout(0, SUMS, 4)
-    RIGHT: gl.constexpr = gl.DotOperandLayout(1, SUMS, 4)
-    last_span = (depth - 1) // SPAN
-    groups = _along(2, SPAN // GROUP, SUMS)
-    nothing = gl.zeros((WARPS, BLOCK_N, SPAN // GROUP), gl.float32, SUMS)
-    ones = gl.full((WARPS, BLOCK_N, GROUP), 1, x.dtype.element_ty, LEFT)
-
-    total = nothing
-    for first in range(0, last_span + 1, WARPS):
-        starts = (first + _along(0, WARPS, RIGHT)) * SPAN + _along(2, SPAN // GROUP, RIGHT) * GROUP
-        a = gl.load(x + starts + _along(1, GROUP, RIGHT), starts < depth, 0.0)
-        spans = gl.minimum(first + _along(0, WARPS, SUMS), last_span)
-        rows = first_column + _along(1, BLOCK_N, SUMS)
-        gains, shifts = _load_scales(scales, spans, rows, height, groups, a.dtype, FORMAT)
-        spans = gl.minimum(first + _along(0, WARPS, LEFT), last_span)
-        rows = (spans * height + first_column + _along(1, BLOCK_N, LEFT)).to(gl.int64)
-        sums = _sum_groups(a, low, high, rows, groups, nothing, FORMAT)
-        if coding(FORMAT, "exponent_bits"):
-            total += sums * gains
-        else:
-            total += sums * gains - mma_v2(ones, a, nothing) * shifts
+    total = gl.zeros((WARPS, BLOCK_N, SPAN // coding(FORMAT, "group")), gl.float32, SUMS)
+    stored, rows = (), ()
+    for STAGE in gl.static_range(STAGES):
+        stored += (_load_spans(weights, first_column, STAGE * WARPS, depth, BLOCK_N, SUMS, FORMAT),)
+    wait_for_inputs(WAITS)
+    start_next(WAITS)
+    for STAGE in gl.static_range(STAGES):
+        rows += (_load_row(x, STAGE * WARPS, depth, SUMS, FORMAT),)
+    for first in range(0, gl.cdiv(depth, SPAN), STAGES * WARPS):
+        coming, coming_rows = (), ()
+        for STAGE in gl.static_range(STAGES):
+            if (first + STAGE * WARPS) * SPAN < depth:
+                total += _sum_spans(rows[STAGE], stored[STAGE], SUMS, FORMAT)
+            later = first + (STAGES + STAGE) * WARPS
+            coming += (_load_spans(weights, first_column, later, depth, BLOCK_N, SUMS, FORMAT),)
+            coming_rows += (_load_row(x, later, depth, SUMS, FORMAT),)
+            _pin()
+        stored, rows = coming, coming_rows
 
     ROW: gl.constexpr = gl.BlockedLayout([1, 2], [1, 32], [1, WARPS], [1, 0])
     return gl.convert_layout(gl.sum(gl.sum(total, 2), 0), gl.SliceLayout(0, ROW))[None, :]
+
+
+@gluon.jit
+def _load_row(x, first, depth, SUMS: gl.constexpr, FORMAT: gl.constexpr):
+    """[num_warps, group, num_groups]"""
+    RIGHT: gl.constexpr = gl.DotOperandLayout(1, SUMS, 4)
+    GROUP: gl.constexpr = coding(FORMAT, "group")
+    starts = (first + _along(0, gl.num_warps(), RIGHT)) * SPAN
+    starts += _along(2, SPAN // GROUP, RIGHT) * GROUP
+    return gl.load(x + starts + _along(1, GROUP, RIGHT), starts < depth, 0.0)
+
+
+@gluon.jit
+def _load_spans(
+    weights,
+    first_column,
+    first,
+    depth,
+    BLOCK_N: gl.constexpr,
+    SUMS: gl.constexpr,
+    FORMAT: gl.constexpr,
+):
+    """For each warp, a span's words and scales as they are stored, or zeros past the last."""
+    low, high, scales, height = weights
+    LEFT: gl.constexpr = gl.DotOperandLayout(0, SUMS, 4)
+    GROUP: gl.constexpr = coding(FORMAT, "group")
+    NUM_WORDS: gl.constexpr = 8 * coding(FORMAT, "low_bits")
+
+    spans = first + _along(0, gl.num_warps(), LEFT)
+    rows = (spans * height + first_column + _along(1, BLOCK_N, LEFT)).to(gl.int64)
+    columns, mask = _along(2, GROUP, LEFT), spans * SPAN < depth
+    low_words, high_words = (), ()
+    for FIRST in gl.static_range(0, NUM_WORDS, GROUP):
+        low_words += (gl.load(low + rows * NUM_WORDS + FIRST + columns, mask, 0),)
+    if coding(FORMAT, "high_bits"):
+        high_words += (gl.load(high + rows * GROUP + columns, mask, 0),)
+
+    spans, rows = first + _along(0, gl.num_warps(), SUMS), first_column + _along(1, BLOCK_N, SUMS)
+    scales += (spans * coding(FORMAT, "num_pairs") * height + rows) * 2
+    groups, mask = _along(2, SPAN // GROUP, SUMS), spans * SPAN < depth
+    places, fields = _find_scales(scales, height, groups, FORMAT), ()
+    for INDEX in gl.static_range(len(places)):
+        fields += (gl.load(places[INDEX], mask, 0),)
+    return low_words, high_words, fields
 
 
 @gluon.jit
@@ -176,10 +218,9 @@ def _store(row, result, column_tile, width):
 
 
 @gluon.jit
-def _prefetch(upcoming, num_bytes):
-    WARPS: gl.constexpr = gl.num_warps()
-    rounds = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
-    prefetch_pages(upcoming, num_bytes, rounds)
+def _pin():
+    """Without this the assembler puts off the loads before it, to save registers."""
+    gl.inline_asm_elementwise("bar.warp.sync -1; // $0", "=r", [], gl.int32, False, pack=1)
 
 
 @gluon.jit
@@ -194,126 +235,90 @@ def _along(AXIS: gl.constexpr, SIZE: gl.constexpr, LAYOUT: gl.constexpr):
 
 
 @gluon.jit
-def _sum_groups(a, low, high, rows, groups, nothing, FORMAT: gl.constexpr):
-    """[num_warps, num_rows, num_groups]: each group's values times its own column of `a`."""
-    GROUP: gl.constexpr = coding(FORMAT, "group")
+def _sum_spans(a, stored, SUMS: gl.constexpr, FORMAT: gl.constexpr):
+    """[num_warps, num_rows, num_groups]: each group's weights times its own column of `a`."""
+    low_words, high_words, fields = stored
+    NUM_GROUPS: gl.constexpr = a.shape[2]
     LOW_BITS: gl.constexpr = coding(FORMAT, "low_bits")
-    HIGH_BITS: gl.constexpr = coding(FORMAT, "high_bits")
-    LAYOUT: gl.constexpr = rows.type.layout
-    columns, sums = _along(2, GROUP, LAYOUT), nothing
-    high_words = None
-    if HIGH_BITS:
-        high_words = gl.load(high + rows * GROUP + columns).to(gl.int32)
-    for INDEX in gl.static_range(SPAN // GROUP):
-        if INDEX * LOW_BITS % 32 == 0:
-            words = gl.load(low + rows * (8 * LOW_BITS) + INDEX * LOW_BITS // 32 * GROUP + columns)
+    nothing = gl.zeros((a.shape[0], low_words[0].shape[1], NUM_GROUPS), gl.float32, SUMS)
+    sums, groups = nothing, _along(2, NUM_GROUPS, SUMS)
+    for INDEX in gl.static_range(NUM_GROUPS):
+        words = low_words[INDEX * LOW_BITS // 32]
         if coding(FORMAT, "exponent_bits"):
-            products = mma_v2(_floats(words, INDEX * LOW_BITS % 32, a.dtype, FORMAT), a, nothing)
-        elif has_table(FORMAT):
-            entries = _look_up(words, INDEX // 4 % 2, FORMAT)
-            products = _sum_integers(a, entries, INDEX % 4 * 8, 8, None, 0, 0, nothing)
+            values = small_floats(words, INDEX * LOW_BITS % 32, a.dtype, FORMAT)
+            products = mma_v2(values, a, nothing)
         else:
-            products = _sum_integers(
-                a, words, INDEX * LOW_BITS % 32, LOW_BITS, high_words, INDEX, HIGH_BITS, nothing
-            )
+            products = _sum_integers(a, words, high_words, INDEX, nothing, FORMAT)
         sums = gl.where(groups == INDEX, products, sums)
+    gains, shifts = _scales(fields, groups, a.dtype, FORMAT)
+    sums *= gains
+    if not coding(FORMAT, "exponent_bits"):
+        ones = gl.full(words.shape, 1, a.dtype, words.type.layout)
+        sums -= mma_v2(ones, a, nothing) * shifts
     return sums
 
 
 @gluon.jit
-def _sum_integers(
-    a,
-    words,
-    START: gl.constexpr,
-    SIZE: gl.constexpr,
-    high_words,
-    INDEX: gl.constexpr,
-    HIGH_BITS: gl.constexpr,
-    products,
-):
-    """Each nibble is masked into a power of two, whose mantissa counts in ones or in sixteens."""
-    for NIBBLE in gl.static_range((SIZE + 3) // 4):
-        units = gl.full(words.shape, _unit(a.dtype) * 16**NIBBLE, a.dtype, words.type.layout)
-        values = _insert(units, words, START + 4 * NIBBLE, 4 if SIZE > 4 else SIZE, 0)
-        if HIGH_BITS:
-            values = _insert(values, high_words, INDEX * HIGH_BITS, HIGH_BITS, SIZE)
+def _sum_integers(a, words, high_words, INDEX: gl.constexpr, products, FORMAT: gl.constexpr):
+    for NIBBLE in gl.static_range(num_nibbles(FORMAT)):
+        values = nibbles(words, high_words, INDEX, NIBBLE, a.dtype, FORMAT)
         if not _offset(a.dtype):
-            values -= units
+            values -= gl.full(words.shape, unit(a.dtype) * 16**NIBBLE, a.dtype, words.type.layout)
         products = mma_v2(values, a, products)
     return products
 
 
 @gluon.jit
-def _floats(words, START: gl.constexpr, DTYPE: gl.constexpr, FORMAT: gl.constexpr):
-    """As `small_float`, in 16 bits."""
-    SIZE: gl.constexpr = coding(FORMAT, "low_bits")
-    PLACE: gl.constexpr = _placing(DTYPE, SIZE, coding(FORMAT, "exponent_bits"))
-    GAIN: gl.constexpr = _rebiasing(DTYPE, coding(FORMAT, "exponent_bits"))
-    values = gl.full(words.shape, 0, DTYPE, words.type.layout)
-    values = _insert(values, words, START, SIZE - 1, PLACE)
-    values = _insert(values, words, START + SIZE - 1, 1, 15)
-    return values * gl.full(words.shape, GAIN, DTYPE, words.type.layout)
-
-
-@gluon.jit
-def _look_up(words, HALF: gl.constexpr, FORMAT: gl.constexpr):
-    CODE: gl.constexpr = look_up_code(FORMAT, HALF)
-    return gl.inline_asm_elementwise(CODE, "=r,r", [words], gl.int32, True, pack=1)
-
-
-@gluon.jit
-def _load_scales(scales, spans, rows, height, groups, DTYPE: gl.constexpr, FORMAT: gl.constexpr):
-    """A weight is `value * gain - shift`, for the values of `_sum_groups`."""
-    ZERO: gl.constexpr = coding(FORMAT, "zero")
+def _find_scales(scales, height, groups, FORMAT: gl.constexpr):
+    """Where the fields are from which `_scales` works out each group's."""
     SCALING: gl.constexpr = coding(FORMAT, "scaling")
-    HAS_BYTES: gl.constexpr = coding(FORMAT, "low_bits") == 8 or has_table(FORMAT)
-    BASE: gl.constexpr = _offset(DTYPE) * (17 if HAS_BYTES else 1) + ZERO
-    scales += (spans * coding(FORMAT, "num_pairs") * height + rows) * 2
-    halves, mins = scales.to(gl.pointer_type(gl.float16)), 0.0
+    halves = scales.to(gl.pointer_type(gl.float16))
     own_byte = scales.to(gl.pointer_type(gl.uint8)) + groups // 8 * 8 * height + groups % 8
     if SCALING == "halves":
-        gains = gl.load(halves + groups // 4 * 4 * height + groups % 4).to(gl.float32)
-    elif SCALING == "factors":
-        factors = halves + 8 * height
-        factors = factors.to(gl.pointer_type(gl.float32)) if has_table(FORMAT) else factors
-        gains = (gl.load(own_byte).to(gl.float32) - (128 if ZERO else 0)) * gl.load(factors)
-        if not ZERO:
-            mins = gl.load(own_byte + 8 * height).to(gl.float32) * gl.load(factors + 1)
-    elif SCALING == "nibbles":
-        factors, steps = halves + 8 * height, gl.load(own_byte).to(gl.int32)
-        gains = (steps & 15).to(gl.float32) * gl.load(factors)
-        mins = (steps >> 4).to(gl.float32) * gl.load(factors + 1)
+        return (halves + groups // 4 * 4 * height + groups % 4,)
+    elif SCALING == "factors" and not coding(FORMAT, "zero"):
+        return own_byte, scales + 4 * height, own_byte + 8 * height
+    elif SCALING == "factors" or SCALING == "nibbles":
+        return own_byte, scales + 4 * height
     elif SCALING == "words":
         index = groups // groups_per_word(FORMAT)
-        words = gl.load(scales + index // 2 * 2 * height + index % 2)
-        if coding(FORMAT, "exponent_bits"):
-            gains = words.to(gl.float32, bitcast=True)
-        else:
-            gains = (words & -256).to(gl.float32, bitcast=True)
-            mins = (words & 255).to(gl.float32) * gains
+        return (scales + index // 2 * 2 * height + index % 2,)
     elif SCALING == "exponents":
-        gains = (gl.load(own_byte).to(gl.int32) << 23).to(gl.float32, bitcast=True)
+        return (own_byte,)
     else:
         pairs = scales + groups // 4 * 2 * height
-        steps = small_float(gl.load(pairs + 1) >> groups % 4 * 8, 0, 8, 4)
-        gains = steps * gl.load(pairs).to(gl.float32, bitcast=True)
+        return pairs + 1, pairs
+
+
+@gluon.jit
+def _scales(fields, groups, DTYPE: gl.constexpr, FORMAT: gl.constexpr):
+    """A weight is `value * gain - shift`, for the values of `_sum_spans`."""
+    ZERO: gl.constexpr = coding(FORMAT, "zero")
+    SCALING: gl.constexpr = coding(FORMAT, "scaling")
+    BASE: gl.constexpr = _offset(DTYPE) * (17 if num_nibbles(FORMAT) == 2 else 1) + ZERO
+    own, mins = fields[0], 0.0
+    if SCALING == "halves":
+        gains = own.to(gl.float32)
+    elif SCALING == "factors":
+        factors = fields[1].to(gl.float32, bitcast=True) if has_table(FORMAT) else half(fields[1])
+        gains = (own.to(gl.float32) - (128 if ZERO else 0)) * factors
+        if not ZERO:
+            mins = fields[2].to(gl.float32) * half(fields[1] >> 16)
+    elif SCALING == "nibbles":
+        gains = (own.to(gl.int32) & 15).to(gl.float32) * half(fields[1])
+        mins = (own.to(gl.int32) >> 4).to(gl.float32) * half(fields[1] >> 16)
+    elif SCALING == "words":
+        if coding(FORMAT, "exponent_bits"):
+            gains = own.to(gl.float32, bitcast=True)
+        else:
+            gains = (own & -256).to(gl.float32, bitcast=True)
+            mins = (own & 255).to(gl.float32) * gains
+    elif SCALING == "exponents":
+        gains = (own.to(gl.int32) << 23).to(gl.float32, bitcast=True)
+    else:
+        steps = small_float(own >> groups % 4 * 8, 0, 8, 4)
+        gains = steps * fields[1].to(gl.float32, bitcast=True)
     return gains, gains * BASE + mins
-
-
-@gluon.constexpr_function
-def _placing(dtype, size, exponent_bits):
-    """The bit of `dtype` at which a smaller float's mantissa starts."""
-    return dtype.fp_mantissa_width - (size - 1 - exponent_bits)
-
-
-@gluon.constexpr_function
-def _rebiasing(dtype, exponent_bits):
-    return 2.0 ** (dtype.exponent_bias + 1 - 2 ** (exponent_bits - 1))
-
-
-@gluon.constexpr_function
-def _unit(dtype):
-    return 2.0**dtype.fp_mantissa_width
 
 
 @gluon.constexpr_function
@@ -323,21 +328,3 @@ def _offset(dtype):
     The matrix unit truncates its sums. With float16's unit in them, that costs a whole bit.
     """
     return 0.0 if dtype.is_fp16() else 2.0**dtype.fp_mantissa_width
-
-
-@gluon.jit
-def _insert(values, words, START: gl.constexpr, SIZE: gl.constexpr, PLACE: gl.constexpr):
-    """The field at the bit `START` of `words` goes to the bit `PLACE`, two values at a time."""
-    CODE: gl.constexpr = _insertion(START, SIZE, PLACE)
-    return gl.inline_asm_elementwise(CODE, "=r,r,r,r", [words, values], values.dtype, True, pack=2)
-
-
-@gluon.constexpr_function
-def _insertion(start, size, place):
-    halves, shift = 0x5410 if start < 16 else 0x7632, start % 16 - place
-    mask = ((1 << size) - 1 << place) * 0x10001
-    return (
-        f"{{ .reg .b32 both; prmt.b32 both, $1, $2, {halves};"
-        f" {'shr' if shift > 0 else 'shl'}.b32 both, both, {abs(shift)};"
-        f" lop3.b32 $0, both, {mask}, $3, (0xF0 & 0xCC) | 0xAA; }}"
-    )

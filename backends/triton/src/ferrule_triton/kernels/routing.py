@@ -18,6 +18,7 @@ from .matmul import sum_partials
 
 ROUTINGS = ("softmax", "normalised", "sigmoid", "normalised_sigmoid", "sparse_mixer")
 _INF = tl.constexpr(float("inf"))
+_LEAST = tl.constexpr(-(2**31) + 1)
 
 
 class Routes(NamedTuple):
@@ -92,6 +93,24 @@ def _launch_pick(
     )
 
 
+@triton.jit
+def find_tile(
+    counts, experts, NUM_EXPERTS: tl.constexpr, ROWS: tl.constexpr, COLUMN_TILES: tl.constexpr
+):
+    """This program's expert, or `NUM_EXPERTS` or more if it has none; its count; and the tile.
+
+    Rows vary fastest, so programs that read the same weights run together.
+    """
+    all_counts = tl.load(counts + experts, experts < NUM_EXPERTS, 0)
+    sizes = tl.cdiv(all_counts, ROWS) * COLUMN_TILES
+    is_before = tl.cumsum(sizes) <= tl.program_id(0)
+    expert = tl.sum(is_before.to(tl.int32))
+    index = tl.program_id(0) - tl.sum(tl.where(is_before, sizes, 0))
+    count = tl.load(counts + expert, expert < NUM_EXPERTS, 1)
+    row_tiles = tl.cdiv(count, ROWS)
+    return expert, count, index % row_tiles, index // row_tiles
+
+
 @triton.jit(do_not_specialize=["slots"])
 def _pick(
     partials,
@@ -140,10 +159,12 @@ def _pick(
     if NUM_GROUPS > 1:
         groups = experts // (NUM_EXPERTS // NUM_GROUPS)
         order = _in_best_groups(order, experts, groups, NUM_GROUPS, NUM_ACTIVE_GROUPS, BLOCK)
+    keys = _sortable(order)
     for rank in tl.static_range(NUM_ACTIVE):
-        best = tl.max(tl.where(is_free, order, -_INF))
-        is_picked = experts == tl.min(tl.where(is_free & (order == best), experts, BLOCK))
+        is_best = is_free & (keys == tl.max(tl.where(is_free, keys, _LEAST)))
+        is_picked = experts == tl.min(tl.where(is_best, experts, BLOCK))
         if ROUTING == "sparse_mixer":
+            best = tl.max(tl.where(is_free, order, -_INF))
             is_far = tl.div_rn(best - scores, tl.maximum(tl.abs(scores), best)) > 2 * JITTER
             rivals = tl.where(is_free & ~is_far, tl.exp(scores - best), 0.0)
             weights = tl.where(is_picked, 1 / tl.sum(rivals), weights)
@@ -168,6 +189,13 @@ def _pick(
     else:
         tl.store(picks + ranks * num_tokens + token, chosen, is_picked)
         tl.store(shares + ranks * num_tokens + token, weights, is_picked)
+
+
+@triton.jit
+def _sortable(x):
+    """Integers in the same order. A warp finds the largest of those in one instruction."""
+    bits = x.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
 
 
 @triton.jit

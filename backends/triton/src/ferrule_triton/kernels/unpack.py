@@ -55,21 +55,34 @@ def look_up_code(format, half):
 
 
 @triton.jit
-def load_group(
-    weights,
-    span,
-    rows,
-    INDEX: tl.constexpr,
-    FORMAT: tl.constexpr,
-    EXACT: tl.constexpr,
-    PTX: tl.constexpr,
+def load_span(weights, span, rows, FORMAT: tl.constexpr):
+    """The words of each plane, for `unpack_group`."""
+    low, high, scales, height = weights
+    GROUP: tl.constexpr = coding(FORMAT, "group")
+    NUM_WORDS: tl.constexpr = 8 * coding(FORMAT, "low_bits")
+    scales += (span * coding(FORMAT, "num_pairs") * height + rows[:, None]) * 2 + tl.arange(0, 2)
+    rows, columns = (span * height + rows[:, None]).to(tl.int64), tl.arange(0, GROUP)[None, :]
+    low_words, high_words, scale_words = (), (), ()
+    for FIRST in tl.static_range(0, NUM_WORDS, GROUP):
+        low_words += (tl.load(low + rows * NUM_WORDS + FIRST + columns),)
+    if coding(FORMAT, "high_bits"):
+        high_words += (tl.load(high + rows * GROUP + columns).to(tl.int32),)
+    # Words go in pairs: a tile with fewer words than threads is copied by only a few of them.
+    for PAIR in tl.static_range(coding(FORMAT, "num_pairs")):
+        first, second = tl.load(scales + PAIR * 2 * height).split()
+        scale_words += (first[:, None], second[:, None])
+    return low_words, high_words, scale_words
+
+
+@triton.jit
+def unpack_group(
+    stored, INDEX: tl.constexpr, FORMAT: tl.constexpr, EXACT: tl.constexpr, PTX: tl.constexpr
 ):
-    """[len(rows), group] float32. The groups of a span share their loads.
+    """[num_rows, group] float32.
 
     Unless `EXACT`, a weight that is no float may be off by 2**-12 of its scale.
     """
-    low, high, scales, height = weights
-    GROUP: tl.constexpr = coding(FORMAT, "group")
+    low_words, high_words, scale_words = stored
     LOW_BITS: tl.constexpr = coding(FORMAT, "low_bits")
     HIGH_BITS: tl.constexpr = coding(FORMAT, "high_bits")
     EXPONENT_BITS: tl.constexpr = coding(FORMAT, "exponent_bits")
@@ -78,12 +91,10 @@ def load_group(
     # A field starts at bit 11 or above, which leaves bits to round in. Neighbours share a shift.
     SHARERS: tl.constexpr = 1 if has_table(FORMAT) else 1 + (12 - LOW_BITS - HIGH_BITS) // LOW_BITS
     PLACE: tl.constexpr = 11 + INDEX % FIELDS % SHARERS * LOW_BITS
-    scales += (span * coding(FORMAT, "num_pairs") * height + rows[:, None]) * 2 + tl.arange(0, 2)
-    rows, columns = (span * height + rows[:, None]).to(tl.int64), tl.arange(0, GROUP)[None, :]
 
-    words = tl.load(low + rows * (8 * LOW_BITS) + INDEX // FIELDS * GROUP + columns)
+    words = low_words[INDEX // FIELDS]
+    gains, mins = group_scales(scale_words, INDEX, FORMAT, PTX)
     if EXPONENT_BITS:
-        gains, _ = _load_scales(scales, height, INDEX, FORMAT, PTX)
         result = small_float(words, START, LOW_BITS, EXPONENT_BITS) * gains
     else:
         if has_table(FORMAT):
@@ -91,12 +102,11 @@ def load_group(
         else:
             bits = _insert(_power(PLACE), words, START, LOW_BITS, PLACE, PTX)
         if HIGH_BITS:
-            words = tl.load(high + rows * GROUP + columns).to(tl.int32)
+            words = high_words[0]
             bits = _insert(bits, words, INDEX * HIGH_BITS, HIGH_BITS, PLACE + LOW_BITS, PTX)
         values = bits.to(tl.float32, bitcast=True)
-        gains, mins = _load_scales(scales, height, INDEX, FORMAT, PTX)
         if coding(FORMAT, "scaling") == "words":
-            zeros = _word(scales, INDEX // groups_per_word(FORMAT), height)
+            zeros = scale_words[INDEX // groups_per_word(FORMAT)]
             bases = _insert(_power(PLACE), zeros, 0, LOW_BITS, PLACE, PTX)
             bases = bases.to(tl.float32, bitcast=True)
             result = (values - bases) * gains if EXACT else values * gains - bases * gains
@@ -110,39 +120,37 @@ def load_group(
 
 
 @triton.jit
-def _load_scales(scales, height, INDEX: tl.constexpr, FORMAT: tl.constexpr, PTX: tl.constexpr):
+def group_scales(scale_words, INDEX: tl.constexpr, FORMAT: tl.constexpr, PTX: tl.constexpr):
     """The gains and the mins of one group."""
     SCALING: tl.constexpr = coding(FORMAT, "scaling")
     ZERO: tl.constexpr = coding(FORMAT, "zero")
     mins = 0.0
     if SCALING == "halves":
-        gains = _half(_word(scales, INDEX // 2, height) >> INDEX % 2 * 16)
+        gains = half(scale_words[INDEX // 2] >> INDEX % 2 * 16)
     elif SCALING == "factors":
-        factors, words = _word(scales, 4, height), _word(scales, INDEX // 4, height)
+        factors, words = scale_words[4], scale_words[INDEX // 4]
         if has_table(FORMAT):  # a float32 leaves the FMA no bits to spare
             steps = _scaled_field(words, INDEX % 4 * 8, 8, 1.0, 128, PTX)
             gains = steps * factors.to(tl.float32, bitcast=True)
         else:
-            gains = _scaled_field(words, INDEX % 4 * 8, 8, _half(factors), 128 if ZERO else 0, PTX)
+            gains = _scaled_field(words, INDEX % 4 * 8, 8, half(factors), 128 if ZERO else 0, PTX)
         if not ZERO:
-            words = _word(scales, 2 + INDEX // 4, height)
-            mins = _scaled_field(words, INDEX % 4 * 8, 8, _half(factors >> 16), 0, PTX)
+            words = scale_words[2 + INDEX // 4]
+            mins = _scaled_field(words, INDEX % 4 * 8, 8, half(factors >> 16), 0, PTX)
     elif SCALING == "nibbles":
-        factors, words = _word(scales, 4, height), _word(scales, INDEX // 4, height)
-        gains = _scaled_field(words, INDEX % 4 * 8, 4, _half(factors), 0, PTX)
-        mins = _scaled_field(words, INDEX % 4 * 8 + 4, 4, _half(factors >> 16), 0, PTX)
+        factors, words = scale_words[4], scale_words[INDEX // 4]
+        gains = _scaled_field(words, INDEX % 4 * 8, 4, half(factors), 0, PTX)
+        mins = _scaled_field(words, INDEX % 4 * 8 + 4, 4, half(factors >> 16), 0, PTX)
     elif SCALING == "words":
-        words = _word(scales, INDEX // groups_per_word(FORMAT), height)
+        words = scale_words[INDEX // groups_per_word(FORMAT)]
         words = words if coding(FORMAT, "exponent_bits") else words & -256
         gains = words.to(tl.float32, bitcast=True)
     elif SCALING == "exponents":
-        words = _word(scales, INDEX // 4, height) >> INDEX % 4 * 8
+        words = scale_words[INDEX // 4] >> INDEX % 4 * 8
         gains = ((words & 255) << 23).to(tl.float32, bitcast=True)
     else:
-        factors = _word(scales, INDEX // 4 * 2, height).to(tl.float32, bitcast=True)
-        gains = (
-            small_float(_word(scales, INDEX // 4 * 2 + 1, height), INDEX % 4 * 8, 8, 4) * factors
-        )
+        factors = scale_words[INDEX // 4 * 2].to(tl.float32, bitcast=True)
+        gains = small_float(scale_words[INDEX // 4 * 2 + 1], INDEX % 4 * 8, 8, 4) * factors
     return gains, mins
 
 
@@ -177,35 +185,31 @@ def _insert(
 ):
     """`bits`, with the field that starts at the bit `START` of `words` put at the bit `PLACE`."""
     moved = words >> (START - PLACE) if START > PLACE else words << (PLACE - START)
-    mask = tl.full(words.shape, (1 << SIZE) - 1 << PLACE, tl.int32)
+    MASK: tl.constexpr = (1 << SIZE) - 1 << PLACE
     if PTX:  # with two constants, the assembler would take two instructions
-        bits = tl.inline_asm_elementwise(
+        zeros = tl.zeros_like(moved)
+        result = tl.inline_asm_elementwise(
             "lop3.b32 $0, $1, $2, $3, (0xF0 & 0xCC) | 0xAA;",
             "=r,r,r,r",
-            [moved, mask, bits],
+            [moved, zeros | MASK, zeros | bits],
             dtype=tl.int32,
             is_pure=True,
             pack=1,
         )
     else:
-        bits |= moved & mask
-    return bits
+        result = moved & MASK | bits
+    return result
+
+
+@triton.constexpr_function
+def _power(place):
+    """The bits of `2.0 ** (23 - place)`, whose mantissa counts in ones from the bit `place`."""
+    return 150 - place << 23
 
 
 @triton.jit
-def _power(PLACE: tl.constexpr):
-    """The bits of `2.0 ** (23 - PLACE)`, whose mantissa counts in ones from the bit `PLACE`."""
-    return tl.full((1, 1), 150 - PLACE << 23, tl.int32)
-
-
-@triton.jit
-def _word(scales, INDEX: tl.constexpr, height):
-    """Words go in pairs: a tile with fewer words than threads is copied by only a few of them."""
-    return tl.load(scales + INDEX // 2 * 2 * height).split()[INDEX % 2][:, None]
-
-
-@triton.jit
-def _half(bits):
+def half(bits):
+    """The float16 in the lower 16."""
     return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
 
 

@@ -23,7 +23,7 @@ from .chain import start_next, wait_for_inputs
 
 _ROWS = gl.constexpr(64)  # of one group of warps
 # Triton 3.9 has only the first name, and 3.6 only the second.
-_async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ def _attend_wide(
     )
     work, outputs = (tasks, lanes, row_tiles, num_items), (out, parts, log_masses)
     if HEADS.has_sinks:
-        outputs = (out, parts, log_masses, sinks)  # type: ignore[assignment]
+        outputs = (out, parts, log_masses, sinks)
     wait_for_inputs(CHAINED)
     gl.warp_specialize(
         [
@@ -142,7 +142,7 @@ def _fill(ring, count, pointers, mask):
     tiles, filled, free = ring
     index, lap = count % tiles.shape[0], count // tiles.shape[0]
     mbarrier.wait(free.index(index), lap & 1 ^ 1)
-    _async_load(tiles.index(index), pointers, mask, ".cg")
+    async_load(tiles.index(index), pointers, mask, ".cg")
     async_copy.mbarrier_arrive(filled.index(index), increment_count=False)
 
 
@@ -214,9 +214,10 @@ def _copy(
             for index in range(num_tiles):
                 first = start + (num_tiles - 1 - index) * BLOCK_N
                 entries = first // BLOCK_SIZE + firsts // BLOCK_SIZE
+                within = first + firsts if BLOCK_N < BLOCK_SIZE else firsts
                 blocks = gl.load(table + entries * NUM_GROUPS, first + firsts < stop, 0)
                 pages = (blocks.to(gl.int64) * HEADS.num_kv + kv_head) * 2
-                slots = pages * BLOCK_SIZE + firsts % BLOCK_SIZE
+                slots = pages * BLOCK_SIZE + within % BLOCK_SIZE
                 slots = slots.broadcast_to(BLOCK_N // RUN, RUN).reshape(BLOCK_N)
                 slots = gl.convert_layout(slots, offsets.type.layout, assert_trivial=True)
                 at = cache + slots[:, None] * HEADS.dim + channels + within_run
