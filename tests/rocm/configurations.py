@@ -20,13 +20,15 @@ from ferrule_rocm._gpu.kernels.rotary import rotate
 from tests.rocm.compiling import assert_fit, declared, record, record_call
 from tests.support.tiny_models import NEMOTRON_3_NANO
 
+HOPPERS = {"multiply_vector", "multiply_experts", "_expand_latents"}  # and all that are in Gluon
 KERNELS = sorted(
     {
         name
         for path in Path(kernels.__file__).parent.glob("*.py")
-        if "@gluon.jit" not in path.read_text()  # those are Hopper's
-        for name in re.findall(r"\blaunch\(\s*(_\w+),", path.read_text())
+        if path.stem != "chain"
+        for name in re.findall(r"@triton\.jit.*\ndef (\w+)\([^)]*CHAINED", path.read_text())
     }
+    - HOPPERS
 )
 NEEDS_FORMAT = {"_quantize": "fp8", "_multiply_blocks": "q8_0", "_dequantize": "q8_0"}
 

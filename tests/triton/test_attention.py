@@ -9,7 +9,7 @@ import torch
 from ferrule.backend import SPARE_BLOCK, AttentionSpec, CacheSpec, LatentAttentionSpec, StepLimits
 from ferrule.conformance.attention_rig import AttentionRig
 from ferrule.conformance.target import part_setup
-from ferrule_cuda._gpu import fused
+from ferrule_cuda._gpu import tiles
 
 
 def spec(num_heads, num_kv_heads, head_dim, has_sinks=False, **cache):
@@ -191,16 +191,16 @@ def test_heads_of_512(target, backend, layer, dtype):
 
 
 @pytest.mark.parametrize(
-    ("key_dim", "value_dim", "largest_head"), [(192, 256, 256), (128, 128, 256), (128, 128, 128)]
+    ("key_dim", "value_dim", "largest_width"), [(192, 256, 8192), (128, 128, 8192), (128, 128, 128)]
 )
 def test_long_pieces_of_prompts_expand_their_latents(
-    target, backend, monkeypatch, key_dim, value_dim, largest_head
+    target, backend, monkeypatch, key_dim, value_dim, largest_width
 ):
     """Beside a short piece, a decode, and a long piece that finds no room. Heads that are too
     large to expand take the same tasks as they are."""
     monkeypatch.setattr("ferrule_cuda._gpu.plan._MIN_LONG_CHUNK", 10)
-    monkeypatch.setattr("ferrule_cuda._gpu.plan._MIN_LONG_STEP", 20)
-    monkeypatch.setattr(fused, "_MAX_EXPANDED_HEAD", largest_head)
+    monkeypatch.setattr("ferrule_cuda._gpu.plan.MAX_CAPTURED_TOKENS", 20)
+    monkeypatch.setattr(tiles, "_MAX_EXPANDED_WIDTH", largest_width)
     num_heads, latent_dim = (20, 512) if target.device == "cuda" else (2, 48)
     layer = latent(num_heads, key_dim, value_dim, latent_dim)
     rig = AttentionRig(backend, [layer], rotary_dim=64, dtype="float16")

@@ -41,7 +41,7 @@ def linear(parts, width, device, bias=None):
 
 
 def assert_close_to_matmul(got, x, parts, bias=None, activation=None):
-    """Weights and results are each rounded once to the dtype, and their errors add in squares."""
+    """Scales, weights and results are rounded to the dtype, and their errors add in squares."""
     weight = torch.cat([part.dequantized(torch.float64) for part in parts]).to(got.device)
     expected = F.linear(x.double(), weight, None if bias is None else bias.to(weight))
     if activation:

@@ -97,6 +97,7 @@ WIDE["deepseek-v3"] = WIDE["glm-4.7-flash"] | {
     "qk_nope_head_dim": 128,
     "v_head_dim": 128,
 }
+WIDE["deepseek-v3 on four ranks"] = WIDE["deepseek-v3"] | {"num_attention_heads": 32}
 
 MODES = {
     "plain": Options(),
@@ -210,7 +211,9 @@ def test_the_kernels_of_every_rule_compile(recording, capability, dtype, names):
 def test_a_recurrent_state_stays_in_registers(start, tmp_path, capability, model, dtype):
     _, recorder = start(capability, model, dtype)
     recorder.keep("_convolve", "_scan", "_prepare_chunks", "_scan_chunks")
-    assert len(recorder.launches) == (2 if "lfm2" in model else 5)  # for decodes, and for prompts
+    assert len(recorder.launches) == (
+        2 if "lfm2" in model else 3 if dtype == "float32" else 5
+    )  # for decodes, and for prompts
     assert_compile(recorder, capability)
     for kernel in recorder.build() if dtype != "float32" else ():
         (cubin := tmp_path / "cubin").write_bytes(kernel.asm["cubin"])
@@ -339,6 +342,7 @@ def test_experts_and_blocks_stream_through_registers(
         pytest.param("gemma-4-26b-a4b", "fp8", {"max_num_seqs": 150}, marks=pytest.mark.slow),
         pytest.param("nemotron-h-8b", "lora", {}, marks=pytest.mark.slow),
         pytest.param("nemotron-3-nano", "plain", {"max_num_seqs": 150}, marks=pytest.mark.slow),
+        pytest.param("deepseek-v3 on four ranks", "plain", {}, marks=pytest.mark.slow),
         pytest.param("gpt-oss", "plain", {"max_num_seqs": 150}, marks=pytest.mark.slow),
         pytest.param("llama4", "plain", {"max_num_seqs": 150}, marks=pytest.mark.slow),
         pytest.param("lfm2-1.2b", "deterministic", {}, marks=pytest.mark.slow),

@@ -15,7 +15,7 @@ from ferrule_cuda._gpu.kernels.scan import scan
 from tests.support.logprobs import rows_of, small_worker
 from tests.support.tiny_models import TINY_HYBRIDS, reference_rows, save_tiny
 
-QUICK = ("convolution/float16", "gated-delta/float32", "ssm-scan/float16")
+QUICK = ("convolution/float16", "gated-delta/float16", "ssm-scan/float16")
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,8 @@ def test_a_convolution_over_several_runs(backend, randn, dtype):
 
 @pytest.mark.parametrize("kind", [GatedDelta, SSMScan])
 def test_a_scan_over_several_chunks(target, backend, randn, dtype, kind):
-    """Some tokens repeat one key, which is the worst case for a chunk's triangular system."""
+    """Some tokens repeat one key, which is the worst case for a chunk's triangular system. One has
+    a key of zeros, whose scale times its value is more than a float16 holds."""
     batch, num_tokens, num_slots = long_step(backend.device)
     size = 128 if target.device == "cuda" else 24
     spec = ScanSpec(num_heads=2, num_key_heads=1, key_dim=size, value_dim=size)
@@ -73,6 +74,7 @@ def test_a_scan_over_several_chunks(target, backend, randn, dtype, kind):
     op, x = kind(spec, rates, *others), randn(num_tokens, 4 * size, dtype=dtype)
     if kind is GatedDelta:
         x[100:200, size : 2 * size] = x[99, size : 2 * size]
+        x[300, size : 2 * size], x[:, 2 * size :] = 0, 100 * x[:, 2 * size :]
     gates = [randn(num_tokens, 2, dtype=dtype, scale=2) for _ in range(1 + (kind is GatedDelta))]
     states = randn(num_slots, *spec.state_shape, dtype="float32")
 

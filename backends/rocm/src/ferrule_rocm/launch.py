@@ -66,7 +66,7 @@ class AmdLauncher(Launcher):
         constants.pop("maxnreg", None)  # NVIDIA's
         if constants.get("num_stages", 0) > 2:
             constants["num_stages"] = 2  # LDS holds no more
-        if kernel.__name__.startswith("_multiply"):
+        if kernel.__name__.startswith("_multiply") or kernel.__name__.endswith("_chunks"):
             constants |= self._matmul
         elif kernel.__name__ == "_attend_ragged":
             constants |= self._ragged

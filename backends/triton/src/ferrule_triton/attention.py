@@ -45,6 +45,7 @@ class PagedAttention(Attention):
         self._planner = Planner(
             spare_tasks=tiles.spare_attention_tasks(launch.chip, setup),
             expanded_blocks=tiles.expanded_blocks(launch.chip, setup),
+            has_one_group=len(setup.cache_groups) == 1,
         )
         self._tiles = [tiles.for_attention(launch.chip, setup, spec) for spec in setup.cache_groups]
         self._crowd_tiles = [tiles.for_crowd(launch.chip, setup, s) for s in setup.cache_groups]

@@ -39,7 +39,6 @@ from .matmuls import Matmul, interleave_gates, readable, upcoming
 
 # With more rows than this, attention reads enough to push prefetched weights out of L2 again.
 _MAX_ROWS_TO_PREFETCH_PAST_ATTENTION = 4
-_MAX_EXPANDED_HEAD = 256
 
 
 class Prefetcher:
@@ -172,7 +171,7 @@ def attend_latent(
         query=absorbed,
     )
     size = spec.key_dim + spec.rotary_dim
-    expands = len(batch.plan["long"]) > 0 and spec.value_dim <= size <= _MAX_EXPANDED_HEAD
+    expands = len(batch.plan["long"]) > 0 and tiles.can_expand(spec)
     mixed = attention.attend_stored(absorbed.flatten(1), cache, spec, batch, leaves_long=expands)
     if expands:
         query = query.unflatten(1, (spec.num_heads, -1))
@@ -183,7 +182,7 @@ def attend_latent(
     del mixed
     if expands:
         attention.attend_expanded(op, query, cache, batch, out)
-    return out[:, :, : spec.value_dim].flatten(1)
+    return out[:, :, : spec.value_dim].flatten(1).contiguous()
 
 
 def gain(launch: Launcher, weight: Tensor, x: Tensor) -> Tensor:

@@ -10,9 +10,9 @@ from torch import Tensor
 from ferrule.backend import Buckets, Graphs, Program, Setup, Shape, StepFunction
 
 from .chip import Launcher, cdiv, power_of_two
+from .plan import MAX_CAPTURED_TOKENS
 from .tiles import ROW_TILES
 
-_MAX_PROMPT_TOKENS = 1024  # a longer step outlasts its own launches
 _FEW_SEQS = 16
 
 
@@ -104,7 +104,7 @@ def shapes(setup: Setup) -> list[Shape]:
     decodes = [limits.shape(n, n, 1) for n in _ladder(1, limits.max_num_seqs, steps=4)]
     return decodes + [
         limits.shape(num_tokens, num_seqs)
-        for num_tokens in _ladder(16, min(_MAX_PROMPT_TOKENS, limits.max_num_tokens), steps=2)
+        for num_tokens in _ladder(16, min(MAX_CAPTURED_TOKENS, limits.max_num_tokens), steps=2)
         for num_seqs in (_FEW_SEQS, max(num_tokens // 2, ROW_TILES[-1]))
     ]
 

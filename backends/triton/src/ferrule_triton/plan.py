@@ -25,6 +25,8 @@ from .chip import cdiv
 
 CROWD = 128
 """With more decodes than this, attention has programs enough for each to be small."""
+MAX_CAPTURED_TOKENS = 1024
+"""A longer step outlasts its own launches, so it has no graph to hold its temporaries."""
 WIDE_LANES, POD_LANES = 128, 4
 _WHOLE = -1
 _MIN_PART_KEYS = 64  # with fewer, merging the parts costs more than they save
@@ -38,8 +40,7 @@ _BUSY_LANES = 512
 # In a step of so few tokens, such as drafts, whole contexts would leave most of the chip idle.
 _FEW_TOKENS = 32
 
-# Expanding a latent costs what some 400 queries save on it. Shorter steps are captured in graphs.
-_MIN_LONG_CHUNK, _MIN_LONG_STEP = 512, 1025
+_MIN_LONG_CHUNK = 512  # expanding a latent costs what some 400 queries save on it
 
 Array = NDArray[Any]
 _NO_TASKS = np.empty((0, 6), np.int32)
@@ -56,6 +57,8 @@ class Planner:
     """How many more narrow tasks than decodes a step may have. With 0, no context is cut."""
     expanded_blocks: int = 0
     """How many blocks of latents there is room to expand."""
+    has_one_group: bool = True
+    """Of caches. With several, sequences that share a prefix need not share each group's blocks."""
 
     def max_wide_tasks(self, bucket: Shape) -> int:
         num_chunks = min(bucket.num_seqs, bucket.num_tokens // 2) * (bucket.max_query_len > 1)
@@ -117,7 +120,9 @@ class Planner:
         }
 
     def _room_to_expand(self, bucket: Shape) -> int:
-        may_be_long = bucket.num_tokens >= _MIN_LONG_STEP and bucket.max_query_len > 1
+        may_be_long = (
+            bucket.num_tokens > MAX_CAPTURED_TOKENS and bucket.max_query_len >= _MIN_LONG_CHUNK
+        )
         return self.expanded_blocks * may_be_long
 
     def _set_apart_long(self, tasks: Array, layout: Layout) -> tuple[Array, Array, Array]:
@@ -140,7 +145,7 @@ class Planner:
         return most if self._room_to_expand(bucket) else 0
 
     def _max_prefix_tasks(self, bucket: Shape) -> int:
-        may_share = self.spare_tasks and bucket.num_seqs >= _MIN_SHARERS
+        may_share = self.spare_tasks and self.has_one_group and bucket.num_seqs >= _MIN_SHARERS
         return 4 + bucket.num_seqs // 32 if may_share else 0
 
     def _spare_chunk_tasks(self, bucket: Shape) -> int:
@@ -148,13 +153,13 @@ class Planner:
         return min(self.spare_tasks, _BUSY_LANES // bucket.max_query_len) * has_few
 
     def _max_pod_tasks(self, bucket: Shape) -> int:
-        has_pods = self.spare_tasks and bucket.num_seqs > CROWD
+        has_pods = self.spare_tasks and self.has_one_group and bucket.num_seqs > CROWD
         return bucket.num_seqs // POD_LANES + self.spare_tasks if has_pods else 0
 
     def _prefixes(self, layout: Layout) -> list[_Prefix]:
         """Those that save the most reading, as far as the bucket has tasks for them."""
         room = self._max_prefix_tasks(layout.bucket)
-        if not room or len(layout.block_tables) > 1:
+        if not room:
             return []
         first_blocks = np.sort(layout.block_tables[0, :, 0])
         if not (first_blocks[_MIN_SHARERS - 1 :] == first_blocks[: 1 - _MIN_SHARERS]).any():
@@ -200,7 +205,7 @@ class Planner:
     ) -> Array:
         """Their tasks. The keys and the parts that they cover are added to each decode's."""
         room = self._max_pod_tasks(layout.bucket) - self.spare_tasks
-        if room <= 0 or len(layout.block_tables) > 1:
+        if room <= 0:
             return _NO_TASKS
         in_common = _keys_in_common(decodes, num_keys + _MIN_SHARED_KEYS, layout)
         in_common[1:] *= (np.diff(num_keys) == 0) & (np.diff(num_parts) == 0)

@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from ferrule.backend import AdaptSpec, CacheSpec, ExpertMLPSpec, Setup
+from ferrule.backend import AdaptSpec, CacheSpec, ExpertMLPSpec, LatentAttentionSpec, Setup
 
 from .chip import Chip, cdiv, power_of_two
 from .kernels.adapters import AdapterTile
@@ -23,9 +23,13 @@ PREFETCH_BYTES = 8 * 2**20
 _MIN_PARTIAL_DEPTH = 512
 _MAX_DEQUANTIZED_COLUMNS = 2**16  # a larger head would take gigabytes
 _MAX_HELD_DEPTH = 2**15  # of two rows that a program keeps in its registers
+_MAX_EXPANDED_KEYS, _MAX_EXPANDED_WIDTH = 3 * 2**14, 8192  # 1.5 GiB of keys and values
 _SHARED_BYTES = 224 * 2**10
 _DEEP_ROW = 8192
 _ROW_TILE = MatmulTile(1, 16, SPAN, num_stages=1)
+_ROOMY_ROW_TILE = _ROW_TILE._replace(
+    max_registers=128
+)  # or the assembler spills to fit in 80 or 96
 _MAX_FUSED_DEPTH = 2560  # beyond it, a pass for the activation costs less than cuBLAS gains
 
 
@@ -95,19 +99,21 @@ def for_blocks(
 ) -> MatmulTile | None:
     """For weights in a block format. None dequantises them for the vendor's library."""
     if num_rows == 1 and chip.has_gluon and dtype.itemsize == 2 and not deterministic:
+        tile = _ROOMY_ROW_TILE if CODINGS[format].high_bits else _ROW_TILE
         if num_columns >= 64 * chip.num_cores:
-            return _ROW_TILE
+            return tile
         # Its few programs have more warps, which load further ahead if they have far to go.
         is_deep = depth > _DEEP_ROW and CODINGS[format].low_bits + CODINGS[format].high_bits <= 4
-        return _ROW_TILE._replace(num_warps=8, num_stages=1 + is_deep)
+        return tile._replace(num_warps=8, num_stages=1 + is_deep)
     is_many = num_rows > (ROW_TILES[-1] if chip.is_hopper else 64)
     if is_many and num_columns <= _MAX_DEQUANTIZED_COLUMNS and not deterministic:
         return None
     num_rows = max(power_of_two(num_rows), ROW_TILES[0])
-    tile = _block_tile(chip, dtype, 32 if deterministic else num_rows)
     if chip.has_gluon and dtype.itemsize == 2:  # whose order of summation is the same in any tile
         is_large = num_rows > 128 or num_columns >= 128 * chip.num_cores
         tile = _gluon_tile(num_rows, format, is_large=is_large)
+    else:
+        tile = _block_tile(chip, dtype, 32 if deterministic else num_rows)
     if not may_split or deterministic or is_many:
         return tile
     # A program takes turns at unpacking and multiplying, so a core needs several to stay busy.
@@ -131,7 +137,7 @@ def for_experts(
     """It holds twice an expert's mean number of tokens, so few are read twice."""
     is_lone = num_tokens == 1 and dtype.itemsize == 2 and not deterministic
     if is_lone and format in CODINGS and chip.has_gluon:
-        return _ROW_TILE
+        return _ROOMY_ROW_TILE if CODINGS[format].scaling == "factors" else _ROW_TILE
     num_tokens = max(power_of_two(num_tokens), ROW_TILES[0])
     rows = power_of_two(min(2 * num_tokens * spec.num_active // spec.num_experts, num_tokens))
     rows = 128 if num_tokens > ROW_TILES[-1] else min(max(rows, 16), 128)
@@ -268,12 +274,17 @@ def for_crowd(chip: Chip, setup: Setup, spec: CacheSpec) -> AttentionTile | None
 
 
 def expanded_blocks(chip: Chip, setup: Setup) -> int:
-    """The room for a long step's latents as keys and values, which take 20 KB a token in GLM."""
-    fields = "num_kv_heads", "head_dim", "latent_dim"
+    """The room for a long step's latents as keys and values."""
+    fields, limits = ("num_kv_heads", "head_dim", "latent_dim"), setup.limits
     are_latent = all(spec.latent_dim and spec.only_uses(*fields) for spec in setup.cache_groups)
-    if not (are_latent and chip.is_hopper and setup.dtype.itemsize == 2):
-        return 0
-    return 0 if setup.options.deterministic else 3 * setup.limits.max_num_tokens // setup.block_size
+    has_tiles = chip.is_hopper and setup.dtype.itemsize == 2 and not setup.options.deterministic
+    num_keys = min(3 * limits.max_num_tokens, _MAX_EXPANDED_KEYS)
+    return num_keys // setup.block_size if are_latent and has_tiles else 0
+
+
+def can_expand(spec: LatentAttentionSpec) -> bool:
+    size = spec.key_dim + spec.rotary_dim
+    return spec.value_dim <= size <= 256 and spec.num_heads * size <= _MAX_EXPANDED_WIDTH
 
 
 def spare_attention_tasks(chip: Chip, setup: Setup) -> int:

@@ -5,6 +5,9 @@ input. So the memory has work while the small kernels before it run, and a matri
 chip's registers is there by the time that they end.
 """
 
+# In a kernel, a tuple that grows can have no annotation.
+# mypy: disable-error-code="assignment, var-annotated"
+
 import triton
 import triton.language as tl
 

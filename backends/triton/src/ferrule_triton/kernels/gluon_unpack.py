@@ -39,14 +39,14 @@ def nibbles(
 
 @gluon.jit
 def small_floats(words, START: gl.constexpr, DTYPE: gl.constexpr, FORMAT: gl.constexpr):
-    """As `small_float`, in 16 bits."""
+    """As `small_float`, in 16 bits, over `float_unit`."""
     SIZE: gl.constexpr = coding(FORMAT, "low_bits")
     PLACE: gl.constexpr = _placing(DTYPE, SIZE, coding(FORMAT, "exponent_bits"))
-    GAIN: gl.constexpr = _rebiasing(DTYPE, coding(FORMAT, "exponent_bits"))
+    GAIN: gl.constexpr = _rebiasing(DTYPE, FORMAT) / float_unit(DTYPE, FORMAT)
     values = gl.full(words.shape, 0, DTYPE, words.type.layout)
     values = _insert(values, words, START, SIZE - 1, PLACE)
     values = _insert(values, words, START + SIZE - 1, 1, 15)
-    return values * gl.full(words.shape, GAIN, DTYPE, words.type.layout)
+    return values if GAIN == 1 else values * gl.full(words.shape, GAIN, DTYPE, words.type.layout)
 
 
 @gluon.jit
@@ -80,8 +80,15 @@ def _placing(dtype, size, exponent_bits):
 
 
 @gluon.constexpr_function
-def _rebiasing(dtype, exponent_bits):
-    return 2.0 ** (dtype.exponent_bias + 1 - 2 ** (exponent_bits - 1))
+def _rebiasing(dtype, format):
+    return 2.0 ** (dtype.exponent_bias + 1 - 2 ** (coding(format, "exponent_bits") - 1))
+
+
+@gluon.constexpr_function
+def float_unit(dtype, format):
+    """What is left for the scales to multiply by. FP8's are otherwise too small for a float16."""
+    is_left = dtype.is_fp16() and coding(format, "exponent_bits") == 4
+    return _rebiasing(dtype, format) if is_left else 1.0
 
 
 @gluon.constexpr_function

@@ -69,7 +69,11 @@ def multiply_grouped(
         if format:
             from .one_row import multiply_picked  # Gluon's interface differs in other releases
 
-            constants |= {"FORMAT": format, "STAGES": tile.num_stages}
+            constants |= {
+                "FORMAT": format,
+                "STAGES": tile.num_stages,
+                "maxnreg": tile.max_registers,
+            }
             launch(multiply_picked, grid, x, *tensors, *common, height, **constants)
         else:
             launch(multiply_experts, grid, x, tensors[0], *common, **constants, BLOCK_K=tile.depth)

@@ -46,9 +46,9 @@ def multiply_heads(
         weight,
         out,
         num_rows,
+        head_stride,
         STRIDE=x.stride(0),
         NUM_HEADS=num_heads,
-        HEAD_STRIDE=head_stride,
         WIDTH=width,
         DEPTH=depth,
         BLOCK_M=tile.rows,
@@ -190,9 +190,9 @@ def _multiply_heads(
     weight,
     out,
     num_rows,
+    head_stride,
     STRIDE: tl.constexpr,
     NUM_HEADS: tl.constexpr,
-    HEAD_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -215,7 +215,7 @@ def _multiply_heads(
         a = tl.load(inputs + steps, is_row & (steps < DEPTH), other=0.0)
         w = tl.load(weights + steps, is_column[:, None] & (steps < DEPTH), other=0.0)
         total = tl.dot(a, w.T, total, input_precision="ieee")
-    at = (rows[:, None] * NUM_HEADS + head) * HEAD_STRIDE + columns[None, :]
+    at = (rows[:, None] * NUM_HEADS + head) * head_stride + columns[None, :]
     tl.store(out + at, total, is_row & is_column[None, :])
 
 

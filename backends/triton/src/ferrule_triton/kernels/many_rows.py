@@ -5,6 +5,9 @@ registers, in 16 bits, while the matrix unit multiplies the group before. Triton
 multiplication before it unpacked the next, and unpack in float32, with twice the instructions.
 """
 
+# In a kernel, a tuple that grows can have no annotation.
+# mypy: disable-error-code="assignment, var-annotated"
+
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -13,10 +16,10 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from .activation import activate_tile, finish_expert
 from .chain import prefetch_pages, start_next, wait_for_inputs
-from .gluon_unpack import nibbles, num_nibbles, small_floats, unit
+from .gluon_names import async_load
+from .gluon_unpack import float_unit, nibbles, num_nibbles, small_floats, unit
 from .routing import find_tile
 from .unpack import SPAN, coding, group_scales, groups_per_word
-from .wide_attention import async_load
 
 
 @gluon.jit(do_not_specialize=["upcoming_bytes", "num_rows", "num_partials"])
@@ -277,7 +280,8 @@ def _unpack(
     words = low_words[INDEX * LOW_BITS // 32]
     gains, mins = group_scales(scale_words, INDEX, FORMAT, False)
     if coding(FORMAT, "exponent_bits"):
-        result = small_floats(words, INDEX * LOW_BITS % 32, DTYPE, FORMAT) * gains.to(DTYPE)
+        result = small_floats(words, INDEX * LOW_BITS % 32, DTYPE, FORMAT)
+        result *= (gains * float_unit(DTYPE, FORMAT)).to(DTYPE)
     else:
         # A format with mins has no zero. Counting from the middle, less of a gain's error shows.
         HAS_MINS: gl.constexpr = not coding(FORMAT, "zero") and coding(FORMAT, "scaling") != "words"

@@ -29,6 +29,7 @@ class MatmulTile(NamedTuple):
     num_partials: int = 1
     num_warps: int = 4
     programs_per_core: int = 1
+    max_registers: int | None = None
 
 
 def multiply(

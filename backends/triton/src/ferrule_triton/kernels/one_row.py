@@ -5,6 +5,9 @@ of the row is folded into a column for each group. A group's bare values meet al
 sum with its own is kept, and only that sum is scaled. A program's warps take the spans in turn.
 """
 
+# In a kernel, a tuple that grows can have no annotation.
+# mypy: disable-error-code="assignment, var-annotated"
+
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -17,7 +20,7 @@ from ..packing import PackedWeight
 from .activation import activate_tile, finish_expert
 from .chain import start_next, wait_for_inputs
 from .gemv import load_pick
-from .gluon_unpack import nibbles, num_nibbles, small_floats, unit
+from .gluon_unpack import float_unit, nibbles, num_nibbles, small_floats, unit
 from .matmul import MatmulTile
 from .unpack import SPAN, coding, groups_per_word, half, has_table, small_float
 
@@ -48,6 +51,7 @@ def multiply_row(
         STAGES=tile.num_stages,
         FORMAT=weights.format,
         num_warps=tile.num_warps,
+        maxnreg=tile.max_registers,
     )
 
 
@@ -251,7 +255,7 @@ def _sum_spans(a, stored, SUMS: gl.constexpr, FORMAT: gl.constexpr):
             products = _sum_integers(a, words, high_words, INDEX, nothing, FORMAT)
         sums = gl.where(groups == INDEX, products, sums)
     gains, shifts = _scales(fields, groups, a.dtype, FORMAT)
-    sums *= gains
+    sums *= gains * float_unit(a.dtype, FORMAT)
     if not coding(FORMAT, "exponent_bits"):
         ones = gl.full(words.shape, 1, a.dtype, words.type.layout)
         sums -= mma_v2(ones, a, nothing) * shifts

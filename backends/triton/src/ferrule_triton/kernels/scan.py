@@ -35,7 +35,8 @@ def scan(
 ) -> Tensor:
     """The inputs may be columns of wider tensors. Padding gets anything.
 
-    If `deterministic`, prompts too go token by token, so that no sum depends on a chunk's end.
+    Prompts too go token by token in float32, which no matrix unit takes, and if `deterministic`,
+    so that no sum depends on a chunk's end.
     """
     spec, bucket, out = op.spec, batch.bucket, x.new_empty(len(x), op.spec.value_width)
     keys, values = spec.key_width, spec.value_width
@@ -54,19 +55,20 @@ def scan(
     of_gates = {"DT_STRIDE": dt.stride(0), "BETA_STRIDE": 0 if beta is None else beta.stride(0)}
     gates, table = (dt, beta, op.rates, op.dt_bias), batch.state_table
     ends = op.skip if beta is None else None, states, table, out
+    by_token = deterministic or x.itemsize > 2
     launch(
         _scan,
         (bucket.num_seqs, spec.num_heads, cdiv(spec.value_dim, _COLUMNS)),
         *(x, *gates, *ends),
         **of_keys | of_values | of_gates,
         BLOCK_V=_COLUMNS,
-        TAKES_ALL=deterministic,
+        TAKES_ALL=by_token,
         num_stages=1,
     )
-    if bucket.max_query_len < _SHORTEST_PROMPT.value or deterministic:
+    if bucket.max_query_len < _SHORTEST_PROMPT.value or by_token:
         return out
 
-    is_roomy = x.itemsize == 2 and block_k <= 128 and launch.chip.is_hopper
+    is_roomy = block_k <= 128 and launch.chip.is_hopper
     chunk, columns = (64, 64) if is_roomy else (16, _COLUMNS)
     scores = x.new_empty(spec.num_heads, len(x), chunk)
     factors = x.new_empty((spec.num_heads, len(x), _NUM_FACTORS.value), dtype=torch.float32)
@@ -219,7 +221,8 @@ def _prepare_chunks(
         key_scale = _to_unit_length(key.to(tl.float32), 1)
         between *= key_scale[None, :]
         of_key, of_query = from_start * key_scale, from_start * query_scale
-        to_end *= key_scale
+        if not key.dtype.is_fp16():
+            to_end *= key_scale
     tl.store(scores + at, query_scale[:, None] * between * _dot(query, key.T), is_token[:, None])
     factors += rows * _NUM_FACTORS
     tl.store(factors, of_key, is_token)
@@ -228,7 +231,7 @@ def _prepare_chunks(
     tl.store(factors + 3, from_start, is_token)
     if betas is not None:
         overlaps = (gain * key_scale)[:, None] * between * _dot(key, key.T)
-        inverse = _inverse(tl.where(later > earlier, overlaps, 0.0), key.dtype, LEVELS)
+        inverse = _inverse(tl.where(later > earlier, overlaps, 0.0), LEVELS)
         tl.store(solutions + at, inverse * gain[None, :], is_token[:, None])
 
 
@@ -287,9 +290,6 @@ def _scan_chunks(
         value = tl.load(inputs + VALUE_AT + (places[None, :] * STRIDE + value_at), is_value, 0.0)
         own = factors + row * _NUM_FACTORS
         of_key = tl.load(own + places[None, :] * _NUM_FACTORS, is_token, 0.0)
-        of_query = tl.load(own + 1 + places[None, :] * _NUM_FACTORS, is_token, 0.0)
-        to_end = tl.load(own + 2 + places[None, :] * _NUM_FACTORS, is_token, 0.0)
-        decay = tl.load(own + 3 + (count - 1) * _NUM_FACTORS)
 
         rounded = state.to(key.dtype)
         if solutions is None:
@@ -297,11 +297,16 @@ def _scan_chunks(
         else:
             misses = value - of_key * _dot(rounded, key.T)
             changes = _dot(misses, tl.load(solutions + row * CHUNK + square, is_row, 0.0).T)
-        y = of_query * _dot(rounded, query.T)
+        y = _dot(rounded, query.T)
+        y *= tl.load(own + 1 + places[None, :] * _NUM_FACTORS, is_token, 0.0)
         y = _dot(changes, tl.load(scores + row * CHUNK + square, is_row, 0.0).T, y)
         if skip is not None:
             y += tl.load(skip + head) * value
         tl.store(out + first * WIDTH + (places[None, :] * WIDTH + value_at), y, is_value)
+        if solutions is not None and key.dtype.is_fp16():  # a key's scale could overflow a change
+            key = (key * _to_unit_length(key.to(tl.float32), 1)[:, None]).to(tl.float16)
+        to_end = tl.load(own + 2 + places[None, :] * _NUM_FACTORS, is_token, 0.0)
+        decay = tl.load(own + 3 + (count - 1) * _NUM_FACTORS)
         state = _dot(to_end * changes, key, decay * state)
 
     tl.debug_barrier()  # as in `_scan`
@@ -323,25 +328,24 @@ def _gates(
 
 
 @triton.jit
-def _inverse(lower, DTYPE: tl.constexpr, LEVELS: tl.constexpr):
+def _inverse(lower, LEVELS: tl.constexpr):
     """Of the identity plus a strictly lower triangle, from diagonal blocks that double in size.
 
-    The entries of both lie within 1, so 16 bits may as well be float16's.
+    The entries of both lie within 1, so float16 serves whatever the model's dtype.
     """
-    EXACTEST: tl.constexpr = tl.float32 if DTYPE.is_fp32() else tl.float16
     rows, columns = tl.arange(0, 2**LEVELS)[:, None], tl.arange(0, 2**LEVELS)[None, :]
     inverse = tl.where(rows == columns, 1.0, tl.where((rows ^ columns) == 1, -lower, 0.0))
-    lower = lower.to(EXACTEST)
+    lower = lower.to(tl.float16)
     for level in range(1, LEVELS):  # unrolled, it runs out of registers
-        corners = tl.where((rows ^ columns) >> level == 1, -lower, 0.0).to(EXACTEST)
-        inverse = _dot(_dot(inverse, corners), inverse.to(EXACTEST), inverse)
+        corners = tl.where((rows ^ columns) >> level == 1, -lower, 0.0).to(tl.float16)
+        inverse = _dot(_dot(inverse, corners), inverse.to(tl.float16), inverse)
     return inverse
 
 
 @triton.jit
 def _dot(a, b, total=None):
     """The left side is rounded to the dtype of the right."""
-    return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+    return tl.dot(a.to(b.dtype), b, total)
 
 
 @triton.jit

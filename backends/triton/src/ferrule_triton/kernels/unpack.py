@@ -8,6 +8,9 @@ Triton unpacks in the matrix unit's own layout only if all that it starts from a
 constants. A `tl.arange` or an argument among the operands sends every weight through shared memory.
 """
 
+# In a kernel, a tuple that grows can have no annotation.
+# mypy: disable-error-code="assignment, var-annotated"
+
 import triton
 import triton.language as tl
 

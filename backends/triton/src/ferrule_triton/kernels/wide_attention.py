@@ -20,10 +20,9 @@ from ferrule.backend import AttentionSpec
 from ..chip import Launcher, cdiv, power_of_two
 from .attention import _LOG2_E, _LOW, AttentionTile, Outputs
 from .chain import start_next, wait_for_inputs
+from .gluon_names import async_load
 
 _ROWS = gl.constexpr(64)  # of one group of warps
-# Triton 3.9 has only the first name, and 3.6 only the second.
-async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 @dataclass(frozen=True)
@@ -110,7 +109,7 @@ def _attend_wide(
     )
     work, outputs = (tasks, lanes, row_tiles, num_items), (out, parts, log_masses)
     if HEADS.has_sinks:
-        outputs = (out, parts, log_masses, sinks)
+        outputs = (out, parts, log_masses, sinks)  # type: ignore[assignment]
     wait_for_inputs(CHAINED)
     gl.warp_specialize(
         [
