@@ -108,7 +108,7 @@ def test_bfloat16_is_as_close_as_in_transformers(device, folder, record_property
         return transformers_rows(folder, completions, dtype, run_on=device, **eager)
 
     save_random_model(folder, made_on=device, saved_as=torch.bfloat16, **cut(MODELS[name]))
-    sizes = {"max_model_len": 2048, "max_num_batched_tokens": 512, "max_num_seqs": 512}
+    sizes = {"max_model_len": 2048, "max_num_batched_tokens": 1100, "max_num_seqs": 512}
     with small_worker(folder, device, dtype="bfloat16", num_blocks=256, **sizes) as worker:
         completions = greedy_completions(worker, random_prompts(VOCAB_SIZE, *LENGTHS), 16)
         assert worker.num_late_compilations() == 0

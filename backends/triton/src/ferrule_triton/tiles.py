@@ -26,10 +26,6 @@ _MAX_HELD_DEPTH = 2**15  # of two rows that a program keeps in its registers
 _MAX_EXPANDED_KEYS, _MAX_EXPANDED_WIDTH = 3 * 2**14, 8192  # 1.5 GiB of keys and values
 _SHARED_BYTES = 224 * 2**10
 _DEEP_ROW = 8192
-_ROW_TILE = MatmulTile(1, 16, SPAN, num_stages=1)
-_ROOMY_ROW_TILE = _ROW_TILE._replace(
-    max_registers=128
-)  # or the assembler spills to fit in 80 or 96
 _MAX_FUSED_DEPTH = 2560  # beyond it, a pass for the activation costs less than cuBLAS gains
 
 
@@ -99,7 +95,7 @@ def for_blocks(
 ) -> MatmulTile | None:
     """For weights in a block format. None dequantises them for the vendor's library."""
     if num_rows == 1 and chip.has_gluon and dtype.itemsize == 2 and not deterministic:
-        tile = _ROOMY_ROW_TILE if CODINGS[format].high_bits else _ROW_TILE
+        tile = _row_tile(format)
         if num_columns >= 64 * chip.num_cores:
             return tile
         # Its few programs have more warps, which load further ahead if they have far to go.
@@ -137,7 +133,7 @@ def for_experts(
     """It holds twice an expert's mean number of tokens, so few are read twice."""
     is_lone = num_tokens == 1 and dtype.itemsize == 2 and not deterministic
     if is_lone and format in CODINGS and chip.has_gluon:
-        return _ROOMY_ROW_TILE if CODINGS[format].scaling == "factors" else _ROW_TILE
+        return _row_tile(format)
     num_tokens = max(power_of_two(num_tokens), ROW_TILES[0])
     rows = power_of_two(min(2 * num_tokens * spec.num_active // spec.num_experts, num_tokens))
     rows = 128 if num_tokens > ROW_TILES[-1] else min(max(rows, 16), 128)
@@ -163,6 +159,12 @@ def _vector_tile(depth: int) -> MatmulTile:
     num_warps = min(power_of_two(cdiv(depth, 2 * 256)), 16)
     rows = max(8 // power_of_two(cdiv(depth, 256 * num_warps)), 2)
     return MatmulTile(1, rows, 256 * num_warps, num_stages=1, num_warps=num_warps)
+
+
+def _row_tile(format: str) -> MatmulTile:
+    """Given no limit, the assembler spills formats with high bits to fit them in 80 registers."""
+    limit = 128 if CODINGS[format].high_bits else None
+    return MatmulTile(1, 16, SPAN, num_stages=1, max_registers=limit)
 
 
 def _gluon_tile(num_rows: int, format: str, *, is_large: bool) -> MatmulTile:

@@ -95,7 +95,7 @@ def multiply_picked(
     out,
     height,
     NUM_COLUMNS: gl.constexpr,
-    DEPTH: gl.constexpr,
+    DEPTH,  # were it a constant, the loop would be unrolled and spill
     FORMAT: gl.constexpr,
     ACTIVATION: gl.constexpr,
     GATED: gl.constexpr,
