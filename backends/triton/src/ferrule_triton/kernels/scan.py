@@ -69,7 +69,7 @@ def scan(
         return out
 
     is_roomy = block_k <= 128 and launch.chip.is_hopper
-    chunk, columns = (64, 64) if is_roomy else (16, _COLUMNS)
+    chunk, columns = (64, 64) if is_roomy else (16, 16)
     scores = x.new_empty(spec.num_heads, len(x), chunk)
     factors = x.new_empty((spec.num_heads, len(x), _NUM_FACTORS.value), dtype=torch.float32)
     prepared = scores, None if beta is None else torch.empty_like(scores), factors, len(x)
