@@ -384,8 +384,9 @@ def drops(kind, tensor):
 
 @rewrites
 def gives_every_group_the_first_gains(graph, node):
-    if node.is_a(Norm) and (spec := node.op.spec).num_groups > 1:
-        node.op = Norm(replace(spec, num_groups=1), node.op.weight[: spec.size])
+    if node.is_a(Norm) and (spec := (op := node.op).spec).num_groups > 1:
+        # In the step, as `lower` cannot compute with a handle.
+        op.forward = lambda x: Norm(replace(spec, num_groups=1), op.weight[: spec.size])(x)
 
 
 def misreads_rows(self, module, setup):
