@@ -22,6 +22,7 @@ from typing import Any
 
 import psutil
 
+from ferrule.api.speculation import NO_DRAFTS
 from ferrule.cli.bench.workloads import WORKLOADS, Workload
 from ferrule.cli.table import format_table
 from ferrule_cpu import host
@@ -82,7 +83,7 @@ def measure(peer: LlamaCpp, args: argparse.Namespace) -> list[dict[str, Any]]:
     from ferrule.cli.bench.contenders import time_ferrule
 
     imports_bytes, results = psutil.Process().memory_info().rss, []
-    options = {"skip_tokenizer_init": True, "speculative_config": {"method": "none"}}
+    options = {"skip_tokenizer_init": True, "speculative_config": NO_DRAFTS}
     with ferrule.LLM(str(peer.model), device="cpu", **options) as llm:
         time_ferrule(llm, WARM_UP, WARM_UP.jobs(0))
         for workload in map(WORKLOADS.__getitem__, args.workloads):

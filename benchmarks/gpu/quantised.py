@@ -19,6 +19,7 @@ import numpy as np
 from compare import WORKLOADS, measure
 from gguf import GGMLQuantizationType as Type
 
+from ferrule.api.speculation import NO_DRAFTS
 from ferrule.cli.bench.shapes import SHAPES, write_shape
 
 MIXES = ("Q8_0", "Q4_K_M", "Q4_0")
@@ -108,7 +109,7 @@ def main():
             options = write_shape(args.shape, Path(folder))
             if mix != "bf16":
                 options |= {"model": f"{folder}/random.gguf", "load_format": "auto"}
-                options["speculative_config"] = {"method": "none"}
+                options["speculative_config"] = NO_DRAFTS
                 write_file(SHAPES[args.shape], mix, options["model"])
             job = process.submit(measure, "ferrule", names, options, time.time())
             results[mix] = job.result()

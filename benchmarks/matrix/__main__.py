@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from signal import SIGTERM, default_int_handler, signal
 
+from ferrule.api.speculation import NO_DRAFTS
 from ferrule.cli.bench.shapes import ALL_SHAPES
 
 from . import offline, report, served
@@ -26,7 +27,7 @@ from .models import Model
 def starters(setup, args):
     """For each engine: a context that gives a function from a cell to its figures."""
     library = served.library if setup.is_served else offline.library
-    plain = {"device": args.device, "speculative_config": {"method": "none"}}
+    plain = {"device": args.device, "speculative_config": NO_DRAFTS}
     ours = partial(library, "ferrule", **plain | args.options)
     if not args.llama_cpp:
         return {"ferrule": ours, "vllm": partial(library, "vllm", **args.peer_options)}

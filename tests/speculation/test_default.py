@@ -13,7 +13,7 @@ from ferrule.scheduling.speculation import thrifty
 from ferrule.scheduling.speculation.thrifty import longest_match
 from ferrule.worker.protocol import SamplerSettings
 from tests.speculation.guessing import what_was_said
-from tests.support.simulator import VOCAB_SIZE, Simulator, expected_tokens, make_info
+from tests.support.simulator import VOCAB_SIZE, Simulator, expected_tokens, make_info, run_and_check
 from tests.support.tiny_models import save_tiny
 
 LIKE_A_GPU, LIKE_A_CPU = DraftCost(1.0, 0.03), DraftCost(0.1, 0.25)
@@ -52,14 +52,8 @@ def request(index=0, **fields):
 
 def run(engine, *requests):
     """Returns each step's number of tokens."""
-    outputs, first = {each.request_id: [] for each in requests}, len(engine.executor.steps)
-    for each in requests:
-        engine.add(each)
-    while engine.has_unfinished:
-        for update in engine.step():
-            outputs[update.request_id] += update.token_ids
-    for each in requests:
-        assert outputs[each.request_id] == expected_tokens(each, 0, engine.check(each))
+    first = len(engine.executor.steps)
+    run_and_check(engine, requests)
     assert engine.stats().num_used_blocks == 0
     return [len(step.token_ids) for step in engine.executor.steps[first:]]
 

@@ -11,7 +11,7 @@ from ferrule.scheduling.speculation.drafter import Drafter
 from ferrule.scheduling.speculation.speculator import Speculation
 from ferrule.worker.protocol import SamplerSettings
 from tests.speculation.guessing import Oracle, draft_in_full
-from tests.support.simulator import VOCAB_SIZE, Simulator, expected_tokens, make_info
+from tests.support.simulator import VOCAB_SIZE, Simulator, expected_tokens, make_info, run_and_check
 
 LENGTH = 400
 
@@ -59,15 +59,9 @@ def run(monkeypatch):
         info = make_info(max_model_len=512, num_blocks=512, max_num_seqs=32, **fields)
         device, requests = Device(info, seconds), requests or [request()]
         monkeypatch.setattr(speculator, "perf_counter", lambda: device.now)
-        engine, outputs = Engine(device), {each.request_id: [] for each in requests}
+        engine = Engine(device)
         engine.speculate(Speculation(proposer, 4))
-        for each in requests:
-            engine.add(each)
-        while engine.has_unfinished:
-            for update in engine.step():
-                outputs[update.request_id] += update.token_ids
-        for each in requests:
-            assert outputs[each.request_id] == expected_tokens(each, 0, engine.check(each))
+        run_and_check(engine, requests)
         return device, engine.stats()
 
     return run

@@ -85,6 +85,18 @@ def expected_tokens(request, index, max_len, rope_switch=None):
     return output
 
 
+def run_and_check(engine, requests):
+    """Runs them to their ends. Each must get its `expected_tokens`."""
+    outputs = {each.request_id: [] for each in requests}
+    for each in requests:
+        engine.add(each)
+    while engine.has_unfinished:
+        for update in engine.step():
+            outputs[update.request_id] += update.token_ids
+    for each in requests:
+        assert outputs[each.request_id] == expected_tokens(each, 0, engine.check(each))
+
+
 def _extend(digest, token_id):
     return (digest * 1_000_003 + int(token_id) + 1) % 16_777_213  # exact in float32
 
