@@ -11,7 +11,7 @@ import torch
 import triton
 from triton.runtime import _async_compile
 
-from ferrule.backend import Options, cgroups
+from ferrule.backend import Memory, Options, cgroups
 from ferrule.cli.bench.shapes import ALL_SHAPES, SHAPES
 from ferrule.conformance.target import part_setup
 from ferrule.scheduling.engine import Engine
@@ -142,8 +142,7 @@ def start(tmp_path, recording):
                 dtype=dtype,
                 load_format="dummy",
                 max_model_len=2048,
-                num_blocks=4096,
-                **limits,
+                **{"num_blocks": 4096} | limits,
             )
             return Worker(config), recorder
 
@@ -366,6 +365,25 @@ def test_no_step_needs_a_variant_that_warm_up_missed(start, model, mode, limits)
             engine.step()
     assert engine.stats().num_steps > 19
     assert engine.stats().num_late_compilations == 0
+
+
+def test_warm_up_and_the_memory_profile_cover_dequantised_experts(start, monkeypatch):
+    """They have 1,024 tokens each in the largest step, and stay packed in any shorter one."""
+    peaks = []
+
+    def peak_bytes(self, run, measure=Memory.peak_bytes):
+        peaks.append(measure(self, run))
+        return peaks[-1]
+
+    monkeypatch.setattr(Memory, "peak_bytes", peak_bytes)
+    monkeypatch.setattr(Memory, "free_bytes", lambda self: 2**36)
+    for num_tokens in (16383, 16384):
+        limits = {"max_num_batched_tokens": num_tokens, "max_num_seqs": 16, "num_blocks": None}
+        worker, _ = start(90, "qwen3-30b-a3b", mode="q4_k", **limits)
+    assert peaks[1] - peaks[0] > 128 * (2 * 768) * 2048 * 2  # the gates and ups, in bfloat16
+    for num_tokens in (600, 1024, 16383, 16384):
+        worker._runner.dummy_run(worker._runner.setup.limits.shape(num_tokens))
+    assert worker.num_late_compilations() == 0
 
 
 def test_building_ahead_compiles_and_launches_nothing(start):

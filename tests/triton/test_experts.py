@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -18,7 +19,8 @@ from ferrule.backend import (
     Weight,
 )
 from ferrule.conformance.target import part_setup
-from ferrule_cuda._gpu import tiles
+from ferrule_cuda._gpu import fused, tiles
+from ferrule_cuda._gpu.chip import Chip
 from ferrule_cuda._gpu.fused import Experts
 from ferrule_cuda._gpu.kernels.routing import ROUTINGS, route, share_out
 from ferrule_cuda._gpu.matmuls import make_matmul
@@ -204,6 +206,69 @@ def test_experts_with_no_gate(backend, format, fields):
     grouped, portable = pair(backend, setup, spec, [format] * 2)
     for x in (tokens(setup, spec, 3), tokens(setup, spec, 1)):
         assert_close(grouped(x), portable(x.float()))
+
+
+def test_which_experts_are_dequantised():
+    def dequantizes(spec, count, dtype=torch.bfloat16, is_hopper=True, deterministic=False):
+        chip = Chip(num_cores=132, is_hopper=is_hopper)
+        return tiles.dequantizes_experts(chip, dtype, spec, count, deterministic=deterministic)
+
+    assert dequantizes(GPT_OSS, 8192)
+    assert not dequantizes(GPT_OSS, 8191)
+    assert dequantizes(QWEN3, 16384)
+    assert not dequantizes(QWEN3, 16383)
+    assert not dequantizes(GPT_OSS, 8192, is_hopper=False)
+    assert not dequantizes(GPT_OSS, 8192, deterministic=True)
+    wide = replace(GPT_OSS, num_experts=64)  # 1.98 GiB in bfloat16
+    assert dequantizes(wide, 2**16)
+    assert not dequantizes(wide, 2**16, torch.float32)
+    assert not dequantizes(replace(GPT_OSS, num_experts=128), 2**16)
+
+
+@pytest.fixture
+def dequantize(backend, monkeypatch):
+    if not backend.launch.chip.is_hopper:
+        pytest.skip("only a Hopper dequantises experts")
+    monkeypatch.setattr(fused, "dequantize", spy := mock.Mock(wraps=fused.dequantize))
+    return spy
+
+
+@pytest.mark.parametrize(
+    ("formats", "fields", "deterministic", "num_copies"),
+    [
+        (["mxfp4", "mxfp4"], CLAMPED, False, 2),
+        (["q8_0", "dense"], UNGATED, False, 1),
+        (["q8_0", "q4_0"], {}, True, 0),
+    ],
+    ids=["mxfp4", "mixed", "deterministic"],
+)
+def test_busy_experts(backend, monkeypatch, dequantize, formats, fields, deterministic, num_copies):
+    monkeypatch.setattr(tiles, "_BUSY_EXPERT_TOKENS", 2)
+    options = Options(deterministic=deterministic)
+    setup = replace(part_setup(backend, dtype="float16"), options=options)
+    spec = replace(SMALL, hidden_size=96, inner_size=32, **fields)
+    grouped, portable = pair(backend, setup, spec, formats)
+    x = tokens(setup, spec, 3)
+    assert_close(grouped(x), portable(x.float()))
+    assert dequantize.call_count == num_copies
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("spec", "formats"),
+    [
+        pytest.param(replace(GPT_OSS, num_experts=8), ["mxfp4"] * 2, id="gpt-oss-mxfp4"),
+        pytest.param(replace(QWEN3, num_experts=16), ["q4_k", "q6_k"], id="qwen3-q4_k_m"),
+    ],
+)
+def test_busy_experts_of_real_sizes(target, backend, dequantize, spec, formats):
+    if target.device != "cuda":
+        pytest.skip("pass --device cuda")
+    setup = part_setup(backend)
+    grouped, portable = pair(backend, setup, spec, formats)
+    x = tokens(setup, spec, 2048)
+    assert_close(grouped(x), portable(x.float()))
+    assert dequantize.call_count == 2
 
 
 @pytest.mark.gpu

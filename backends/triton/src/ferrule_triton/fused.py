@@ -28,14 +28,16 @@ from . import tiles
 from .attention import PagedAttention
 from .chip import Launcher
 from .kernels.adapters import expand
+from .kernels.blocks import dequantize
 from .kernels.fp8 import ScaledTensor
 from .kernels.grouped import multiply_grouped
 from .kernels.latent import multiply_heads, store_latent
 from .kernels.norm import add_and_normalise, add_partials
 from .kernels.pointwise import pointwise
 from .kernels.rotary import RotaryArgs
-from .kernels.routing import route, share_out
+from .kernels.routing import Routes, route, share_out
 from .matmuls import Matmul, interleave_gates, readable, upcoming
+from .packing import PackedWeight
 
 # With more rows than this, attention reads enough to push prefetched weights out of L2 again.
 _MAX_ROWS_TO_PREFETCH_PAST_ATTENTION = 4
@@ -233,25 +235,29 @@ class Experts(Prefetcher):
             slots = slots.index_select(0, batch.logit_indices)
         partial_scores = self.first(x) if self.first else _stacked(scores)
         routes = route(launch, partial_scores, self._route, spec.num_active, x.dtype, slots)
-        up, down = (
-            tiles.for_experts(
-                launch.chip,
-                x.dtype,
-                spec,
-                len(x),
-                depth,
-                format=format,
-                deterministic=self._setup.options.deterministic,
-            )
-            for format, depth in zip(
-                self._formats, (spec.hidden_size, spec.inner_size), strict=True
-            )
-        )
-        inner = multiply_grouped(launch, up, x, self._up, self._up_bias, routes, spec)
-        partials = multiply_grouped(
-            launch, down, inner, self._down, self._down_bias, routes, spec, upcoming(self.then)
+        inner = self._multiply(x, self._up, self._formats[0], self._up_bias, routes)
+        partials = self._multiply(
+            inner, self._down, self._formats[1], self._down_bias, routes, self.then
         )
         return partials if self._leaves_partials else add_partials(launch, partials, x.dtype)
+
+    def _multiply(
+        self,
+        x: Tensor,
+        weights: ScaledTensor | PackedWeight,
+        format: str,
+        bias: Tensor | None,
+        routes: Routes,
+        then: Matmul | None = None,
+    ) -> Tensor:
+        launch, spec, (num_tokens, depth) = self._launch, self._spec, x.shape[-2:]
+        step = launch.chip, x.dtype, spec, num_tokens
+        deterministic = self._setup.options.deterministic
+        is_busy = tiles.dequantizes_experts(*step, deterministic=deterministic)
+        if is_busy and isinstance(weights, PackedWeight):
+            weights, format = ScaledTensor(dequantize(launch, weights, x.dtype)), "dense"
+        tile = tiles.for_experts(*step, depth, format=format, deterministic=deterministic)
+        return multiply_grouped(launch, tile, x, weights, bias, routes, spec, upcoming(then))
 
 
 def adapt_embedding(

@@ -112,7 +112,7 @@ def shapes(setup: Setup) -> list[Shape]:
 def kernel_shapes(setup: Setup) -> list[Shape]:
     """Steps that between them use every variant. The largest leads, to shape the allocator."""
     limits = setup.limits
-    sizes = [limits.max_num_tokens, *reversed(ROW_TILES), 1]
+    sizes = [limits.max_num_tokens, ROW_TILES[-1] + 1, *reversed(ROW_TILES), 1]
     return list(dict.fromkeys(map(limits.shape, sizes)))
 
 

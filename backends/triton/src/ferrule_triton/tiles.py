@@ -22,6 +22,8 @@ PREFETCH_BYTES = 8 * 2**20
 
 _MIN_PARTIAL_DEPTH = 512
 _MAX_DEQUANTIZED_COLUMNS = 2**16  # a larger head would take gigabytes
+_MAX_DEQUANTIZED_BYTES = 2**31  # of one matmul's experts
+_BUSY_EXPERT_TOKENS = 1024
 _MAX_HELD_DEPTH = 2**15  # of two rows that a program keeps in its registers
 _MAX_EXPANDED_KEYS, _MAX_EXPANDED_WIDTH = 3 * 2**14, 8192  # 1.5 GiB of keys and values
 _SHARED_BYTES = 224 * 2**10
@@ -152,6 +154,16 @@ def for_experts(
     if rows == 128:
         return MatmulTile(128, 128 if format == "fp8" else 256, 64, num_stages=3, num_warps=8)
     return MatmulTile(rows, 128, 128, 3) if rows < 64 else MatmulTile(64, 128, 64, 4)
+
+
+def dequantizes_experts(
+    chip: Chip, dtype: torch.dtype, spec: ExpertMLPSpec, num_tokens: int, *, deterministic: bool
+) -> bool:
+    """Whether experts have so many tokens each that it pays to unpack them once, and first."""
+    size = spec.num_experts * spec.num_up_parts * spec.inner_size * spec.hidden_size
+    is_busy = num_tokens * spec.num_active >= _BUSY_EXPERT_TOKENS * spec.num_experts
+    fits = size * dtype.itemsize <= _MAX_DEQUANTIZED_BYTES
+    return chip.is_hopper and is_busy and fits and not deterministic
 
 
 def _vector_tile(depth: int) -> MatmulTile:
