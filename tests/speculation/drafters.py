@@ -117,7 +117,7 @@ class MTPReference:
             (own := folder / "renamed").mkdir(exist_ok=True)
             save_file(renamed, own / "model.safetensors", metadata={"format": "pt"})
             config.name_or_path = str(own)
-        self._mtp = MtpModel.from_pretrained(target)
+        self._mtp, self.head = MtpModel.from_pretrained(target), target.lm_head.weight.detach()
 
     def read(self, token_ids):
         return self._target.model(token_ids).last_hidden_state
@@ -129,7 +129,7 @@ class MTPReference:
         (mask,) = mtp.create_masks_for_mtp_layer(0, rows, None, positions).values()
         axes = positions.expand(3, 1, -1) if hasattr(rotary, "mrope_section") else positions
         hidden = mtp.layers[0](rows, hidden, rotary(rows, axes), mask, positions, None)
-        return hidden, self._target.lm_head(hidden[0, -1])
+        return hidden, self.head @ hidden[0, -1]
 
 
 class Eagle3Reference:
@@ -141,6 +141,7 @@ class Eagle3Reference:
 
         self._target, self._depths = load_target(target_folder), depths
         self._tensors = tensors = torch.load(folder / "pytorch_model.bin")
+        self.head = tensors["lm_head.weight"]
         self._config = config = LlamaConfig.from_pretrained(folder, attn_implementation="sdpa")
         self._layer, self._rotary = (
             llama.LlamaDecoderLayer(config, 0),
@@ -163,7 +164,7 @@ class Eagle3Reference:
         angles = self._rotary(hidden, torch.arange(token_ids.shape[1])[None])
         hidden = hidden + layer.self_attn(both, angles, None)[0]
         hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
-        own = tensors["lm_head.weight"] @ self._norm("norm", hidden[0, -1])
+        own = self.head @ self._norm("norm", hidden[0, -1])
         return hidden, torch.full((VOCAB_SIZE,), -torch.inf).masked_scatter(tensors["t2d"], own)
 
     def _norm(self, name, x):

@@ -22,6 +22,7 @@ from tests.speculation.test_drafters import (
     start,
 )
 from tests.speculation.test_hybrids import ONE_OF_EACH_OP, check_a_short_reply
+from tests.speculation.test_rounded_heads import check_a_rounded_heads_renewal
 from tests.support.tiny_models import save_tiny
 from tests.training.test_on_kernels import interpreted, replayed
 from tests.triton.stand_ins import Interpreted, installed
@@ -89,6 +90,10 @@ def test_a_repacked_head_is_shared(tmp_path, request, monkeypatch):
         llm.generate([[5, 9]], params, use_tqdm=False)
     last = drafts[-1]
     torch.testing.assert_close(last.logits[0], expected[tuple(last.context)], atol=0.05, rtol=0)
+
+
+def test_a_rounded_head_follows_sleep_and_updates(tmp_path, interpreted, monkeypatch):
+    check_a_rounded_heads_renewal(tmp_path, monkeypatch, device=interpreted, **FEW)
 
 
 def test_an_eagle3_head(tmp_path, interpreted, monkeypatch):

@@ -52,6 +52,7 @@ class CpuBackend(Backend):
     max_num_batched_tokens = 4096
     max_num_seqs = 256
     draft_cost = DraftCost(fixed=0.1, per_token=0.25)
+    draft_head_format = "q4_0"
     selects_rows_early = True
     rebuilds_cheaply = True
     features |= {"pooling", "weight_updates", "sleep", "processed_logprobs"}

@@ -40,6 +40,7 @@ class TritonBackend(Backend):
         self.launch = Launcher(chip)
         if chip.reads_blocks:
             self.weight_formats |= frozenset(CODINGS)
+            self.draft_head_format = "q4_0"
         if chip.has_fp8:
             self.weight_formats |= {"fp8"}
         if chip.is_hopper:
@@ -47,7 +48,7 @@ class TritonBackend(Backend):
 
     def lower(self, module: nn.Module, setup: Setup) -> nn.Module:
         if isinstance(module, Graph):
-            is_rounded = setup.options.quantization is not None
+            is_rounded = setup.options.quantization is not None or "draft_logits" in module.outputs
             blocks = [x for x in module.weights.values() if is_rounded and x.dtype == torch.uint8]
             graph = select_kernels(module, setup, self.launch)
             if setup.options.deterministic:

@@ -36,6 +36,8 @@ class Backend:
         overlap: How many steps the host schedules ahead of the one that it waits for.
         draft_cost: With one, a lone sequence gets drafts by default. They must then need no bucket
             or compilation of their own.
+        draft_head_format: One of `weight_formats` in which a few rows multiply much sooner than in
+            "dense". A drafter guesses with a large head rounded to it.
         loads_on_host: Join and cast weights in the host's memory, where the device would compile
             each copy.
         pads_pooling: A pooling model's steps are padded to buckets and compiled, as they always are
@@ -60,6 +62,7 @@ class Backend:
     max_num_seqs: int = 256
     overlap: int = 0
     draft_cost: DraftCost | None = None
+    draft_head_format: str | None = None
     loads_on_host: bool = False
     pads_pooling: bool = False
     selects_rows_early: bool = False

@@ -1,6 +1,7 @@
 """A small network that guesses a model's next tokens from its hidden states."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -53,7 +54,8 @@ class Target:
                 f"the drafter has {x.width} channels and no head of its own, and the head of "
                 f"{self._recording.name!r} takes {self.last_hidden.width}; choose the model's own"
             )
-        return x.apply(self._head.op, width=self.vocab_size, name=self._head.name)
+        op = replace(self._head.op, role="guess")
+        return x.apply(op, width=self.vocab_size, name=self._head.name)
 
     def _vocabulary_nodes(self, kind: type) -> list[Node]:
         nodes = [node for node in self._nodes if node.is_a(kind) and node.op.role == "vocabulary"]

@@ -25,9 +25,10 @@ from ferrule.weights.stored import Matrix
 
 from .traced import Traced, error_at_line
 
-Role = Literal["layer", "vocabulary", "exact"]
+Role = Literal["layer", "vocabulary", "guess", "exact"]
 """A layer's matrix is quantised, sharded and adapted. The embedding and the head are too, but keep
-8 bits or more. An exact one, such as a router, is small and stays whole and dense."""
+8 bits or more, unless the head only has to guess. An exact one, such as a router, is small and
+stays whole and dense."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,6 +20,8 @@ from .transcode import HOLDERS, transcode
 
 logger = logging.getLogger(__name__)
 
+_WORTH_ROUNDING = 2**25  # bytes that each guess then need not read
+
 Stack = tuple[Sequence[Matrix], str]
 """Matrices that become one weight, and its format."""
 
@@ -55,6 +57,14 @@ class Converter:
         if coding := self.imitated and self.imitated.expected_vocabulary_coding(matrix.name):
             exact, is_rounded = coding.formats(range(matrix.width)), True
         return self._first(matrix, *(x for x in exact if x != "fp8"), *["q8_0"] * is_rounded)
+
+    def guess_format(self, matrix: Matrix, cheap: str | None) -> str:
+        """For a drafter's head. Rounding can cost it a guess, so it must save many bytes."""
+        usual = self.vocabulary_format(matrix, may_reorder=True)
+        if matrix.format != "dense" or not cheap or self._first(matrix, cheap) != cheap:
+            return usual
+        saved = self._nbytes(matrix, usual) - self._nbytes(matrix, cheap)
+        return cheap if saved >= _WORTH_ROUNDING else usual
 
     def experts_format(self, matrices: Sequence[Matrix]) -> str:
         first, *others = formats = set(map(self.layer_format, matrices))
@@ -100,6 +110,8 @@ class Converter:
         if stored.format in HOLDERS:
             stored = transcode(replace(stored, data=stored.data.to(device)))
             return self.convert(stored, format)
+        if stored.format == "dense":
+            stored = Weight(stored.data.to(device))
         dense = stored.dequantized(dtype)
         return rounded_weight(dense.to(device) if format == "fp8" else dense, format)
 

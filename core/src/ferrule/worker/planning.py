@@ -57,6 +57,7 @@ class Planner(Backend):
         self._computer = backend if record.planner else Backend(config.options)
         self.knows_kernels = bool(record.planner) or type(backend).lower is Backend.lower
         self.weight_formats = backend.weight_formats
+        self.draft_head_format = backend.draft_head_format
         self.selects_rows_early = self._computer.selects_rows_early
         try:
             resolved = resolve(replace(config, load_format="dummy"), family, self.name, backend)

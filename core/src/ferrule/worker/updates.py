@@ -187,15 +187,14 @@ class WeightUpdater:
         return WeightUpdate(tensors)
 
     def _rows(self, backend: Backend, writes: Writes) -> Iterator[tuple[Tensor, int, Tensor]]:
-        """One matrix is converted at a time, and on the device where a fresh engine would do it."""
+        """They are converted on the device where a fresh engine would do it."""
         staging = replace(self._setup, buffers=Buffers(staging_device(backend, self._setup)))
         converter = Converter(staging, backend.weight_formats)
         for (place, start), (_, values, format, scales) in writes.items():
-            if isinstance(values, Matrix):
-                weight = values.weight
-                if format in WEIGHT_FORMATS:
-                    weight = replace(weight, data=weight.data.to(HOST))
-                weight = converter.convert(weight, format)
+            if isinstance(values, Matrix) and format in WEIGHT_FORMATS:
+                values = converter.stack([values], format).data  # some rows at a time
+            elif isinstance(values, Matrix):
+                weight = converter.convert(values.weight, format)
                 if scales is not None and weight.scales is not None:
                     yield self._buffer(backend, scales), start, weight.scales
                 values = weight.data

@@ -99,7 +99,7 @@ class Eagle3(Drafter):
         x = hidden if self._norms_output else self._layers.normalize(load, "norm", hidden)
         if self._vocab_size == target.vocab_size and not self._has("lm_head.weight"):
             return target.head(x)
-        return load.linear(x, "lm_head", self._vocab_size, role="vocabulary")
+        return load.linear(x, "lm_head", self._vocab_size, role="guess")
 
     def checkpoint(self, targets: Checkpoint) -> Checkpoint:
         """An update names its tensors "drafter." and so on."""
