@@ -141,14 +141,18 @@ def block_cases(device):
             x, stream = random(device, num_rows, depth), random(device, num_rows, num_columns)
             splits = (1, 2, 4, 8) if kind == "split" and num_rows <= 256 else (1,)
             tiles = [
-                MatmulTile(rows, columns, SPAN, stages, partials, warps)
+                MatmulTile(rows, columns, SPAN, stages, partials, warps, in_gluon=True)
                 for rows in ([num_rows] if num_rows <= 64 else [64, 128])
                 for columns, warps in ((64, 4), (128, 4), (128, 8))
                 for stages in {64: (2, 3), 128: (2,)}.get(rows, (2, 3, 4))
                 for partials in splits
             ]
             if num_rows == 1:
-                tiles = [MatmulTile(1, 16, SPAN, n, 1, w) for n in (1, 2) for w in (2, 4, 8)]
+                tiles = [
+                    MatmulTile(1, 16, SPAN, n, 1, w, in_gluon=True)
+                    for n in (1, 2)
+                    for w in (2, 4, 8)
+                ]
             for tile in (None, *tiles):
                 calls = [partial(block_matmul, kind, tile, x, w, stream, norm) for w in weights]
                 yield (format, kind, num_columns, depth, num_rows, *(tile or ["vendor"])), calls

@@ -96,7 +96,8 @@ def for_blocks(
     deterministic: bool,
 ) -> MatmulTile | None:
     """For weights in a block format. None dequantises them for the vendor's library."""
-    if num_rows == 1 and chip.has_gluon and dtype.itemsize == 2 and not deterministic:
+    in_gluon = _unpacks_in_gluon(chip, dtype)
+    if num_rows == 1 and in_gluon and not deterministic:
         tile = _row_tile(format)
         if num_columns >= 64 * chip.num_cores:
             return tile
@@ -107,7 +108,7 @@ def for_blocks(
     if is_many and num_columns <= _MAX_DEQUANTIZED_COLUMNS and not deterministic:
         return None
     num_rows = max(power_of_two(num_rows), ROW_TILES[0])
-    if chip.has_gluon and dtype.itemsize == 2:  # whose order of summation is the same in any tile
+    if in_gluon:  # whose order of summation is the same in any tile
         is_large = num_rows > 128 or num_columns >= 128 * chip.num_cores
         tile = _gluon_tile(num_rows, format, is_large=is_large)
     else:
@@ -134,15 +135,16 @@ def for_experts(
 ) -> MatmulTile:
     """It holds twice an expert's mean number of tokens, so few are read twice."""
     is_lone = num_tokens == 1 and dtype.itemsize == 2 and not deterministic
-    if is_lone and format in CODINGS and chip.has_gluon:
+    in_gluon = format in CODINGS and _unpacks_in_gluon(chip, dtype)
+    if is_lone and in_gluon:
         return _row_tile(format)
     num_tokens = max(power_of_two(num_tokens), ROW_TILES[0])
     rows = power_of_two(min(2 * num_tokens * spec.num_active // spec.num_experts, num_tokens))
     rows = 128 if num_tokens > ROW_TILES[-1] else min(max(rows, 16), 128)
     if deterministic:
         rows = 32
-    if format in CODINGS and chip.has_gluon and dtype.itemsize == 2:
-        return MatmulTile(rows, 128, SPAN, num_stages=2, num_warps=8 if rows == 128 else 4)
+    if in_gluon:
+        return MatmulTile(rows, 128, SPAN, 2, num_warps=8 if rows == 128 else 4, in_gluon=True)
     if format in CODINGS:
         return _block_tile(chip, dtype, rows)
     if dtype.itemsize > 2:
@@ -173,20 +175,24 @@ def _vector_tile(depth: int) -> MatmulTile:
     return MatmulTile(1, rows, 256 * num_warps, num_stages=1, num_warps=num_warps)
 
 
+def _unpacks_in_gluon(chip: Chip, dtype: torch.dtype) -> bool:
+    return chip.has_gluon and dtype.itemsize == 2
+
+
 def _row_tile(format: str) -> MatmulTile:
     """Given no limit, the assembler spills formats with high bits to fit them in 80 registers."""
     limit = 128 if CODINGS[format].high_bits else None
-    return MatmulTile(1, 16, SPAN, num_stages=1, max_registers=limit)
+    return MatmulTile(1, 16, SPAN, num_stages=1, max_registers=limit, in_gluon=True)
 
 
 def _gluon_tile(num_rows: int, format: str, *, is_large: bool) -> MatmulTile:
     if is_large:
-        return MatmulTile(min(num_rows, 128), 128, SPAN, num_stages=2, num_warps=8)
+        return MatmulTile(min(num_rows, 128), 128, SPAN, num_stages=2, num_warps=8, in_gluon=True)
     # The programs that a core is meant to have fill its shared memory, or some cores get more.
     rows, per_core = min(num_rows, 64), 4 if num_rows == 16 else 2
     stage_bytes = rows * SPAN * 2 + 64 * SPAN * CODINGS[format].low_bits // 8
     num_stages = min(_SHARED_BYTES // per_core // stage_bytes, 4)
-    return MatmulTile(rows, 64, SPAN, num_stages, programs_per_core=per_core)
+    return MatmulTile(rows, 64, SPAN, num_stages, programs_per_core=per_core, in_gluon=True)
 
 
 def _block_tile(chip: Chip, dtype: torch.dtype, rows: int) -> MatmulTile:

@@ -36,7 +36,7 @@ def multiply_blocks(
     num_partials, num_rows, width = out.shape
     next_weight, num_bytes = upcoming or (weights.low.view(torch.uint8), 0)
     kernel, options = _multiply_blocks, register_budget(launch)
-    if launch.chip.has_gluon and x.itemsize == 2:
+    if tile.in_gluon:
         from .many_rows import multiply_rows
 
         kernel, options = multiply_rows, {"STAGES": tile.num_stages}

@@ -66,7 +66,7 @@ def multiply_grouped(
     if tile.rows == 1:
         grid = (num_pairs * cdiv(num_columns, tile.columns),)
         common = bias, routes.picks, routes.shares, out
-        if format:
+        if tile.in_gluon:
             from .one_row import multiply_picked  # Gluon's interface differs in other releases
 
             constants |= {
@@ -79,7 +79,7 @@ def multiply_grouped(
             launch(multiply_experts, grid, x, tensors[0], *common, **constants, BLOCK_K=tile.depth)
         return out
     kernel, options = _multiply_grouped, register_budget(launch) if format else {}
-    if format and launch.chip.has_gluon and x.itemsize == 2:
+    if tile.in_gluon:
         from .many_rows import multiply_groups
 
         kernel, options = multiply_groups, {"STAGES": tile.num_stages}

@@ -22,6 +22,8 @@ from .gemv import multiply_vector
 
 
 class MatmulTile(NamedTuple):
+    """Its kernel follows from `in_gluon`, and from whether it has one row or several."""
+
     rows: int
     columns: int
     depth: int
@@ -30,6 +32,7 @@ class MatmulTile(NamedTuple):
     num_warps: int = 4
     programs_per_core: int = 1
     max_registers: int | None = None
+    in_gluon: bool = False
 
 
 def multiply(
