@@ -6,7 +6,9 @@ import pytest
 
 from ferrule.backend import Backend
 from ferrule.cli.bench.shapes import SHAPES
+from ferrule_rocm.launch import RDNA_SETTINGS
 from tests.rocm.compiling import WAVES, assert_fit, record
+from tests.rocm.configurations import KERNELS
 
 WINDOWED = SHAPES["qwen2-7b"] | {"use_sliding_window": True, "max_window_layers": 1}
 MODELS = SHAPES | {f"windowed-heads-of-{n}": WINDOWED | {"head_dim": n} for n in (64, 128, 192)}
@@ -14,6 +16,10 @@ MODELS = SHAPES | {f"windowed-heads-of-{n}": WINDOWED | {"head_dim": n} for n in
 
 def only(launches, *prefixes):
     return [launch for launch in launches if launch.name.startswith(prefixes)]
+
+
+def test_a_radeons_settings_are_for_kernels_that_exist():
+    assert RDNA_SETTINGS.keys() <= set(KERNELS)
 
 
 def test_a_tile_that_is_too_large_is_caught():

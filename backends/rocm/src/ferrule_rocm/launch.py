@@ -28,7 +28,15 @@ _RDNA_TILES = {
 _RDNA_QUERY_CHANNELS = 128  # a Radeon's registers hold no longer query beside a tile of keys
 _CDNA_QUERY_BYTES = 1024
 _RDNA_MATMUL = {"num_warps": 8, "num_stages": 1}  # spreads the shared tile over more registers
-_RDNA_RAGGED = _RDNA_MATMUL | {"BLOCK_N": 16}
+RDNA_SETTINGS = {
+    "_multiply": _RDNA_MATMUL,
+    "_multiply_blocks": _RDNA_MATMUL,
+    "_multiply_grouped": _RDNA_MATMUL,
+    "_multiply_heads": _RDNA_MATMUL,
+    "_prepare_chunks": _RDNA_MATMUL,
+    "_scan_chunks": _RDNA_MATMUL,
+    "_attend_ragged": _RDNA_MATMUL | {"BLOCK_N": 16},
+}
 
 
 def is_cdna(arch: str) -> bool:
@@ -60,16 +68,13 @@ class AmdLauncher(Launcher):
     def __init__(self, chip: Chip, arch: str) -> None:
         super().__init__(chip)
         self._options |= compiler_options(arch)
-        self._matmul, self._ragged = ({}, {}) if is_cdna(arch) else (_RDNA_MATMUL, _RDNA_RAGGED)
+        self._settings = {} if is_cdna(arch) else RDNA_SETTINGS
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
         constants.pop("maxnreg", None)  # NVIDIA's
         if constants.get("num_stages", 0) > 2:
             constants["num_stages"] = 2  # LDS holds no more
-        if kernel.__name__.startswith("_multiply") or kernel.__name__.endswith("_chunks"):
-            constants |= self._matmul
-        elif kernel.__name__ == "_attend_ragged":
-            constants |= self._ragged
+        constants |= self._settings.get(kernel.__name__, {})
         super().__call__(kernel, grid, *args, **constants)
 
 
