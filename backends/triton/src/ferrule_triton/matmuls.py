@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from ferrule.backend import Adapt, JoinedLinear, Linear, LinearSpec, MLPSpec, Se
 from . import tiles
 from .chip import Launcher
 from .kernels.activation import activate
-from .kernels.adapters import AdapterTile, expand, shrink
+from .kernels.adapters import expand, shrink
 from .kernels.blocks import dequantize, multiply_blocks
 from .kernels.fp8 import ScaledTensor, quantize
 from .kernels.matmul import MatmulTile, multiply
@@ -241,35 +242,30 @@ class _AdaptedMatmul(Matmul):
         return self._base.tile(num_rows)
 
     def __call__(self, x: Tensor | ScaledTensor, then: Matmul | None = None) -> Tensor:
-        x = x if isinstance(x, Tensor) else x.values
-        low, partials = self._low(x), self._base(x, then)
-        y = self._change(x, low, partials[0])
-        return y[None] if self._activation else partials
-
-    def onto(self, stream: Tensor, x: Tensor, then: Matmul | None) -> Tensor | None:
-        low, partials = self._low(x), self._base.onto(stream, x, then)
-        self._change(x, low, stream if partials is None else partials[0])
+        partials = self._adapted(x if isinstance(x, Tensor) else x.values, then)
+        assert partials is not None
         return partials
 
-    def _low(self, x: Tensor) -> Tensor:
-        """Room for `shrink`'s result, which is there already unless it runs beside the matmul."""
-        low = x.new_empty(len(x), len(self._sizes.widths) * self._sizes.rank)
-        if not self._is_beside(x):
-            shrink(
-                self._launch, self._tiles(x)[0], x, self._slots, self._down, low, is_beside=False
-            )
-        return low
+    def onto(self, stream: Tensor, x: Tensor, then: Matmul | None) -> Tensor | None:
+        return self._adapted(x, then, stream)
 
-    def _change(self, x: Tensor, low: Tensor, y: Tensor) -> Tensor:
-        launch, slots, (first, second) = self._launch, self._slots, self._tiles(x)
-        if self._is_beside(x):
-            shrink(launch, first, x, slots, self._down, low, is_beside=True)
-        return expand(launch, second, low, slots, self._up, self._sizes.widths, y, self._activation)
-
-    def _is_beside(self, x: Tensor) -> bool:
-        tile = self.tile(len(x))
-        return tile is not None and tile.rows > 1
-
-    def _tiles(self, x: Tensor) -> tuple[AdapterTile, AdapterTile]:
-        chip, deterministic = self._launch.chip, self._setup.options.deterministic
-        return tiles.for_adapters(chip, x.dtype, self._sizes, len(x), deterministic=deterministic)
+    def _adapted(
+        self, x: Tensor, then: Matmul | None, stream: Tensor | None = None
+    ) -> Tensor | None:
+        """`shrink` runs beside a tiled matmul of ours, and before any other."""
+        launch, slots, sizes, tile = self._launch, self._slots, self._sizes, self.tile(len(x))
+        is_beside = tile is not None and tile.rows > 1
+        first, second = tiles.for_adapters(
+            launch.chip, x.dtype, sizes, len(x), deterministic=self._setup.options.deterministic
+        )
+        low = x.new_empty(len(x), len(sizes.widths) * sizes.rank)
+        fill_low = partial(shrink, launch, first, x, slots, self._down, low, is_beside=is_beside)
+        if not is_beside:
+            fill_low()
+        partials = self._base(x, then) if stream is None else self._base.onto(stream, x, then)
+        if is_beside:
+            fill_low()
+        y = stream if partials is None else partials[0]
+        assert y is not None
+        y = expand(launch, second, low, slots, self._up, sizes.widths, y, self._activation)
+        return y[None] if self._activation else partials
