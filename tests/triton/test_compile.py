@@ -209,7 +209,7 @@ def test_the_kernels_of_every_rule_compile(recording, capability, dtype, names):
 )
 def test_a_recurrent_state_stays_in_registers(start, tmp_path, capability, model, dtype):
     _, recorder = start(capability, model, dtype)
-    recorder.keep("_convolve", "_scan", "_prepare_chunks", "_scan_chunks")
+    recorder.keep("_convolve", "scan_tokens", "_prepare_chunks", "_scan_chunks")
     assert len(recorder.launches) == (
         2 if "lfm2" in model else 3 if dtype == "float32" else 5
     )  # for decodes, and for prompts

@@ -87,7 +87,7 @@ LAYERS = {
         Linear: multiply_vector
         Split:
         CausalConv: convolve
-        SSMScan: scan
+        SSMScan: scan_tokens
         Activation Mul Norm: normalise_groups
         Linear Add Norm: multiply_vector add_and_normalise
     """,

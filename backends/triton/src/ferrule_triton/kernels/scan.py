@@ -17,8 +17,8 @@ from ferrule.backend import Batch, GatedDelta, SSMScan
 from ..chip import Launcher, cdiv, power_of_two
 from .chain import start_next, wait_for_inputs
 from .runs import find_run, sequence_at
+from .token_scan import SHORTEST_PROMPT, load_gates, scan_tokens, state_cells, to_unit_length
 
-_SHORTEST_PROMPT = tl.constexpr(6)
 _NUM_FACTORS = tl.constexpr(4)
 _COLUMNS = 32  # of a state, for one program
 
@@ -57,7 +57,7 @@ def scan(
     ends = op.skip if beta is None else None, states, table, out
     by_token = deterministic or x.itemsize > 2
     launch(
-        _scan,
+        scan_tokens,
         (bucket.num_seqs, spec.num_heads, cdiv(spec.value_dim, _COLUMNS)),
         *(x, *gates, *ends),
         **of_keys | of_values | of_gates,
@@ -65,7 +65,7 @@ def scan(
         TAKES_ALL=by_token,
         num_stages=1,
     )
-    if bucket.max_query_len < _SHORTEST_PROMPT.value or by_token:
+    if bucket.max_query_len < SHORTEST_PROMPT.value or by_token:
         return out
 
     is_roomy = block_k <= 128 and launch.chip.is_hopper
@@ -73,7 +73,7 @@ def scan(
     scores = x.new_empty(spec.num_heads, len(x), chunk)
     factors = x.new_empty((spec.num_heads, len(x), _NUM_FACTORS.value), dtype=torch.float32)
     prepared = scores, None if beta is None else torch.empty_like(scores), factors, len(x)
-    num_prompts = min(bucket.num_seqs, len(x) // _SHORTEST_PROMPT.value)
+    num_prompts = min(bucket.num_seqs, len(x) // SHORTEST_PROMPT.value)
     launch(
         _prepare_chunks,
         (num_prompts + len(x) // chunk, spec.num_heads),
@@ -93,70 +93,6 @@ def scan(
         STAGES=2 if is_roomy else 1,
     )
     return out
-
-
-@triton.jit(do_not_specialize=["table"])
-def _scan(
-    x,
-    dts,
-    betas,
-    rates,
-    dt_bias,
-    skip,
-    states,
-    table,
-    out,
-    NUM_HEADS: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    QUERY_AT: tl.constexpr,
-    KEY_AT: tl.constexpr,
-    VALUE_AT: tl.constexpr,
-    STRIDE: tl.constexpr,
-    DT_STRIDE: tl.constexpr,
-    BETA_STRIDE: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    BLOCK_V: tl.constexpr,
-    TAKES_ALL: tl.constexpr,
-    CHAINED: tl.constexpr,
-):
-    """Token by token. It leaves the prompts, unless it `TAKES_ALL`."""
-    start_next(CHAINED)
-    start, stop, read, write = sequence_at(table, tl.program_id(0))
-    wait_for_inputs(CHAINED)
-    if (start == stop) | ((stop - start >= _SHORTEST_PROMPT) & (not TAKES_ALL)):
-        return
-
-    head, channels = tl.program_id(1), tl.arange(0, BLOCK_K)
-    columns = tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
-    is_channel, is_column = channels < KEY_DIM, columns < VALUE_DIM
-    is_state = is_channel[:, None] & is_column
-    cells = states + (head * KEY_DIM + channels[:, None]) * VALUE_DIM + columns
-    SLOT_SIZE: tl.constexpr = NUM_HEADS * KEY_DIM * VALUE_DIM
-    state = tl.load(cells + read.to(tl.int64) * SLOT_SIZE, is_state & (read >= 0), 0.0)
-    key_at, value_at = head // GROUP_SIZE * KEY_DIM + channels, head * VALUE_DIM + columns
-
-    for token in range(start.to(tl.int64), stop):
-        row = x + token * STRIDE
-        query = tl.load(row + QUERY_AT + key_at, is_channel, 0.0).to(tl.float32)
-        key = tl.load(row + KEY_AT + key_at, is_channel, 0.0).to(tl.float32)
-        value = tl.load(row + VALUE_AT + value_at, is_column, 0.0).to(tl.float32)
-        log_decay, gain = _gates(dts, betas, rates, dt_bias, token, head, DT_STRIDE, BETA_STRIDE)
-        state *= tl.exp(log_decay)
-        miss = value
-        if betas is not None:
-            query *= _to_unit_length(query, 0) * KEY_DIM**-0.5
-            key *= _to_unit_length(key, 0)
-            miss -= tl.sum(state * key[:, None], 0)[None, :]
-        state += key[:, None] * (gain * miss)
-        y = tl.sum(state * query[:, None], 0)[None, :]
-        if skip is not None:
-            y += tl.load(skip + head) * value
-        tl.store(out + token * (NUM_HEADS * VALUE_DIM) + value_at, y, is_column)
-
-    tl.debug_barrier()  # the state may be overwritten in place, and other threads read it
-    tl.store(cells + write.to(tl.int64) * SLOT_SIZE, state, is_state)
 
 
 @triton.jit(do_not_specialize=["table", "num_seqs", "num_tokens"])
@@ -194,7 +130,7 @@ def _prepare_chunks(
       the first state, of its change in the last state, and the decay so far.
     """
     start_next(CHAINED)
-    seq, offset = find_run(table, num_seqs, CHUNK, _SHORTEST_PROMPT)
+    seq, offset = find_run(table, num_seqs, CHUNK, SHORTEST_PROMPT)
     wait_for_inputs(CHAINED)
     if seq == num_seqs:
         return
@@ -206,7 +142,7 @@ def _prepare_chunks(
     heads = x + tokens[:, None] * STRIDE + head // GROUP_SIZE * KEY_DIM + channels
     query = tl.load(heads + QUERY_AT, channels < KEY_DIM, 0.0)
     key = tl.load(heads + KEY_AT, channels < KEY_DIM, 0.0)
-    log_decay, gain = _gates(dts, betas, rates, dt_bias, tokens, head, DT_STRIDE, BETA_STRIDE)
+    log_decay, gain = load_gates(dts, betas, rates, dt_bias, tokens, head, DT_STRIDE, BETA_STRIDE)
     log_decay = tl.where(is_token, log_decay, 0.0)
     so_far = tl.cumsum(log_decay, 0)
     from_start, to_end = tl.exp(so_far), tl.exp(tl.minimum(tl.sum(log_decay, 0) - so_far, 0.0))
@@ -217,8 +153,8 @@ def _prepare_chunks(
     at, of_key, of_query = rows[:, None] * CHUNK + earlier, gain, from_start
     query_scale = tl.full((CHUNK,), 1, tl.float32)
     if betas is not None:
-        query_scale = _to_unit_length(query.to(tl.float32), 1) * KEY_DIM**-0.5
-        key_scale = _to_unit_length(key.to(tl.float32), 1)
+        query_scale = to_unit_length(query.to(tl.float32), 1) * KEY_DIM**-0.5
+        key_scale = to_unit_length(key.to(tl.float32), 1)
         between *= key_scale[None, :]
         of_key, of_query = from_start * key_scale, from_start * query_scale
         if not key.dtype.is_fp16():
@@ -264,17 +200,14 @@ def _scan_chunks(
     start_next(CHAINED)
     start, stop, read, write = sequence_at(table, tl.program_id(0))
     wait_for_inputs(CHAINED)
-    if stop - start < _SHORTEST_PROMPT:
+    if stop - start < SHORTEST_PROMPT:
         return
 
     head, places, channels = tl.program_id(1), tl.arange(0, CHUNK), tl.arange(0, BLOCK_K)[None, :]
     columns = tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)[:, None]
     is_channel, is_column = channels < KEY_DIM, columns < VALUE_DIM
-    cells = states + (head * KEY_DIM + channels) * VALUE_DIM + columns
-    SLOT_SIZE: tl.constexpr = NUM_HEADS * KEY_DIM * VALUE_DIM
-    state = tl.load(
-        cells + read.to(tl.int64) * SLOT_SIZE, is_channel & is_column & (read >= 0), 0.0
-    )
+    cells = state_cells(states, read, channels, columns, NUM_HEADS, KEY_DIM, VALUE_DIM)
+    state = tl.load(cells, is_channel & is_column & (read >= 0), 0.0)
     key_at, value_at = head // GROUP_SIZE * KEY_DIM + channels, head * VALUE_DIM + columns
     WIDTH: tl.constexpr = NUM_HEADS * VALUE_DIM
     key_at += places[:, None] * STRIDE
@@ -304,27 +237,14 @@ def _scan_chunks(
             y += tl.load(skip + head) * value
         tl.store(out + first * WIDTH + (places[None, :] * WIDTH + value_at), y, is_value)
         if solutions is not None and key.dtype.is_fp16():  # a key's scale could overflow a change
-            key = (key * _to_unit_length(key.to(tl.float32), 1)[:, None]).to(tl.float16)
+            key = (key * to_unit_length(key.to(tl.float32), 1)[:, None]).to(tl.float16)
         to_end = tl.load(own + 2 + places[None, :] * _NUM_FACTORS, is_token, 0.0)
         decay = tl.load(own + 3 + (count - 1) * _NUM_FACTORS)
         state = _dot(to_end * changes, key, decay * state)
 
-    tl.debug_barrier()  # as in `_scan`
-    tl.store(cells + write.to(tl.int64) * SLOT_SIZE, state, is_channel & is_column)
-
-
-@triton.jit
-def _gates(
-    dts, betas, rates, dt_bias, tokens, head, DT_STRIDE: tl.constexpr, BETA_STRIDE: tl.constexpr
-):
-    """The logarithm of each token's decay, and the gain of its change."""
-    dt = _softplus(
-        tl.load(dts + tokens * DT_STRIDE + head).to(tl.float32) + tl.load(dt_bias + head)
-    )
-    gain = dt
-    if betas is not None:
-        gain = tl.sigmoid(tl.load(betas + tokens * BETA_STRIDE + head).to(tl.float32))
-    return tl.load(rates + head) * dt, gain
+    tl.debug_barrier()  # as in `scan_tokens`
+    cells = state_cells(states, write, channels, columns, NUM_HEADS, KEY_DIM, VALUE_DIM)
+    tl.store(cells, state, is_channel & is_column)
 
 
 @triton.jit
@@ -346,16 +266,3 @@ def _inverse(lower, LEVELS: tl.constexpr):
 def _dot(a, b, total=None):
     """The left side is rounded to the dtype of the right."""
     return tl.dot(a.to(b.dtype), b, total)
-
-
-@triton.jit
-def _to_unit_length(x, AXIS: tl.constexpr):
-    return tl.rsqrt(tl.sum(x * x, AXIS) + 1e-6)
-
-
-@triton.jit
-def _softplus(x):
-    """The series serves where the logarithm would lose a small term beside 1."""
-    small = tl.exp(-tl.abs(x))
-    series = small * (1 + small * (-1 / 2 + small * (1 / 3 - small / 4)))
-    return tl.where(x < 0, 0.0, x) + tl.where(small < 0.03, series, tl.log(1 + small))

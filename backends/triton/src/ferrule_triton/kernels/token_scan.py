@@ -1,0 +1,117 @@
+"""The scan token by token, and the steps of it that chunks take too."""
+
+import triton
+import triton.language as tl
+
+from .chain import start_next, wait_for_inputs
+from .runs import sequence_at
+
+SHORTEST_PROMPT = tl.constexpr(6)
+
+
+@triton.jit(do_not_specialize=["table"])
+def scan_tokens(
+    x,
+    dts,
+    betas,
+    rates,
+    dt_bias,
+    skip,
+    states,
+    table,
+    out,
+    NUM_HEADS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    QUERY_AT: tl.constexpr,
+    KEY_AT: tl.constexpr,
+    VALUE_AT: tl.constexpr,
+    STRIDE: tl.constexpr,
+    DT_STRIDE: tl.constexpr,
+    BETA_STRIDE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    TAKES_ALL: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    """It leaves the prompts, unless it `TAKES_ALL`."""
+    start_next(CHAINED)
+    start, stop, read, write = sequence_at(table, tl.program_id(0))
+    wait_for_inputs(CHAINED)
+    if (start == stop) | ((stop - start >= SHORTEST_PROMPT) & (not TAKES_ALL)):
+        return
+
+    head, channels = tl.program_id(1), tl.arange(0, BLOCK_K)
+    columns = tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
+    is_channel, is_column = channels < KEY_DIM, columns < VALUE_DIM
+    is_state = is_channel[:, None] & is_column
+    cells = state_cells(states, read, channels[:, None], columns, NUM_HEADS, KEY_DIM, VALUE_DIM)
+    state = tl.load(cells, is_state & (read >= 0), 0.0)
+    key_at, value_at = head // GROUP_SIZE * KEY_DIM + channels, head * VALUE_DIM + columns
+
+    for token in range(start.to(tl.int64), stop):
+        row = x + token * STRIDE
+        query = tl.load(row + QUERY_AT + key_at, is_channel, 0.0).to(tl.float32)
+        key = tl.load(row + KEY_AT + key_at, is_channel, 0.0).to(tl.float32)
+        value = tl.load(row + VALUE_AT + value_at, is_column, 0.0).to(tl.float32)
+        log_decay, gain = load_gates(
+            dts, betas, rates, dt_bias, token, head, DT_STRIDE, BETA_STRIDE
+        )
+        state *= tl.exp(log_decay)
+        miss = value
+        if betas is not None:
+            query *= to_unit_length(query, 0) * KEY_DIM**-0.5
+            key *= to_unit_length(key, 0)
+            miss -= tl.sum(state * key[:, None], 0)[None, :]
+        state += key[:, None] * (gain * miss)
+        y = tl.sum(state * query[:, None], 0)[None, :]
+        if skip is not None:
+            y += tl.load(skip + head) * value
+        tl.store(out + token * (NUM_HEADS * VALUE_DIM) + value_at, y, is_column)
+
+    tl.debug_barrier()  # the state may be overwritten in place, and other threads read it
+    cells = state_cells(states, write, channels[:, None], columns, NUM_HEADS, KEY_DIM, VALUE_DIM)
+    tl.store(cells, state, is_state)
+
+
+@triton.jit
+def state_cells(
+    states,
+    slot,
+    channels,
+    columns,
+    NUM_HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+):
+    """Of the program's head, in that slot."""
+    cells = states + (tl.program_id(1) * KEY_DIM + channels) * VALUE_DIM + columns
+    return cells + slot.to(tl.int64) * (NUM_HEADS * KEY_DIM * VALUE_DIM)
+
+
+@triton.jit
+def load_gates(
+    dts, betas, rates, dt_bias, tokens, head, DT_STRIDE: tl.constexpr, BETA_STRIDE: tl.constexpr
+):
+    """The logarithm of each token's decay, and the gain of its change."""
+    dt = _softplus(
+        tl.load(dts + tokens * DT_STRIDE + head).to(tl.float32) + tl.load(dt_bias + head)
+    )
+    gain = dt
+    if betas is not None:
+        gain = tl.sigmoid(tl.load(betas + tokens * BETA_STRIDE + head).to(tl.float32))
+    return tl.load(rates + head) * dt, gain
+
+
+@triton.jit
+def to_unit_length(x, AXIS: tl.constexpr):
+    return tl.rsqrt(tl.sum(x * x, AXIS) + 1e-6)
+
+
+@triton.jit
+def _softplus(x):
+    """The series serves where the logarithm would lose a small term beside 1."""
+    small = tl.exp(-tl.abs(x))
+    series = small * (1 + small * (-1 / 2 + small * (1 / 3 - small / 4)))
+    return tl.where(x < 0, 0.0, x) + tl.where(small < 0.03, series, tl.log(1 + small))
