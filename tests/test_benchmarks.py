@@ -47,13 +47,15 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
             "2",
             marks=pytest.mark.slow,
         ),
+        pytest.param("host_time.py --streams 2 --step-ms 0", "schema", marks=pytest.mark.slow),
         pytest.param("dispatch.py 1", "1", marks=pytest.mark.slow),
     ],
 )
 def test_a_benchmark_prints_its_table(command, last_row):
     script, *flags = command.split()
     words = [sys.executable, BENCHMARKS / script, *flags]
-    done = subprocess.run(words, capture_output=True, text=True)
+    env = os.environ | {"PYTHONPATH": str(BENCHMARKS.parent)}
+    done = subprocess.run(words, capture_output=True, text=True, env=env)
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines()[-1].split()[0] == last_row
 
