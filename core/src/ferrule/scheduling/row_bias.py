@@ -28,7 +28,7 @@ class RowBias:
         A forced token waits while a rule forbids it.
         """
         rules = self._rules
-        allowed = rules.allowed if may_stop else rules.allowed & ~rules.stops
+        allowed = rules.allowed if may_stop else rules.allowed & rules.all_but_stops
         if words := rules.bad_words:
             self._state = words.leads.after(output_ids[self._num_seen :].tolist(), self._state)
             self._num_seen = len(output_ids)
@@ -55,8 +55,8 @@ class RowBias:
         fits, stops = mask[: len(allowed)], self._rules.stops
         end = self._rules.vocab_size
         is_complete = mask[end // 8] >> end % 8 & 1
-        going_on = allowed & fits & ~stops
-        if not going_on.any():
+        going_on = allowed & fits & self._rules.all_but_stops
+        if not np.count_nonzero(going_on):  # three times as fast as `any`
             return stops if is_complete else stops & fits
         return going_on | allowed & stops if is_complete else going_on
 

@@ -51,6 +51,10 @@ class TokenRules:
     def stops(self) -> Mask:
         return self.mask_of(indices(self._lists["stop_token_ids"]))
 
+    @cached_property
+    def all_but_stops(self) -> Mask:
+        return ~self.stops
+
     def mask_of(self, token_ids: Ints) -> Mask:
         is_listed = np.zeros(self.vocab_size, bool)
         is_listed[token_ids] = True

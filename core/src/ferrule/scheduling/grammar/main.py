@@ -1,4 +1,4 @@
-"""The process that runs llguidance: `python -m ferrule.scheduling.grammar.main SOCKET_FD`.
+"""The process that runs llguidance: `python -m ferrule.scheduling.grammar.main SOCKET_FD ROWS_FD`.
 
 It is apart because llguidance holds the GIL while it indexes a vocabulary, and because a schema
 of some tens of kilobytes can overflow its stack.
@@ -19,17 +19,38 @@ from typing import Any
 
 import llguidance
 import llguidance.numpy
+import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
+from ferrule.backend.host import num_host_cores
 from ferrule.ipc.channel import Channel
+from ferrule.ipc.shared_rows import SharedRows
 
 from .grammar import SPECIAL, Grammar
-from .messages import Advance, Command, Compile, Compiled, Load, LookAhead, Masks, Release, Sample
+from .messages import (
+    Advance,
+    Command,
+    Compile,
+    Compiled,
+    Load,
+    LookAhead,
+    Masks,
+    Release,
+    Sample,
+    mask_bytes,
+)
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # or errors would quote the output
 # llguidance's own guess takes `?start:` for GBNF, and a GBNF rule named `start` for Lark.
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
+# A slice is a set of tokens that a mask takes whole if the grammar allows all that match its regex.
+# The rest are tried byte by byte. llguidance's own go up to 10, 30 and any number of characters,
+# so that a string with room for nine more has all of the vocabulary tried.
+_SLICES = [
+    r"[ \n\r\t]+",
+    *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (5, 8, 12, 16, 32, "")),
+]
 
 
 class _Vocabulary:
@@ -54,15 +75,17 @@ class _Compiled:
 
 
 class _Matchers:
-    def __init__(self, channel: Channel[Command]) -> None:
-        self._channel = channel
+    def __init__(self, channel: Channel[Command], rows_descriptor: int) -> None:
+        self._channel, self._rows_descriptor = channel, rows_descriptor
         self._grammars: dict[int, _Compiled] = {}
         self._threads = ThreadPoolExecutor(4)
 
     def obey(self, command: Command) -> None:
         match command:
             case Load(vocabulary):
-                self._tokenizer = LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(vocabulary)))
+                wrapper = llguidance.TokenizerWrapper(_Vocabulary(vocabulary))
+                self._tokenizer = LLTokenizer(wrapper, slices=_SLICES)
+                self._rows = SharedRows(mask_bytes(len(vocabulary)), self._rows_descriptor)
             case Compile(key, grammar):
                 self._grammars[key] = _Compiled()
                 self._threads.submit(self._compile, key, grammar, self._grammars[key])
@@ -77,7 +100,9 @@ class _Matchers:
 
     @cached_property
     def _executor(self) -> LLExecutor:
-        return LLExecutor()
+        """By itself it leaves a core free, which few cannot spare while the engine waits."""
+        num_cores = num_host_cores(logical=True)
+        return LLExecutor(num_cores if num_cores <= 4 else None)
 
     def _compile(self, key: int, grammar: Grammar, compiled: _Compiled) -> None:
         if key not in self._grammars:
@@ -121,11 +146,11 @@ class _Matchers:
     def _masks(self, matchers: list[LLMatcher | str]) -> Masks:
         live = [(each, place) for place, each in enumerate(matchers) if not isinstance(each, str)]
         errors = {place: each for place, each in enumerate(matchers) if isinstance(each, str)}
-        bits = llguidance.numpy.allocate_token_bitmask(len(matchers), self._tokenizer.vocab_size)
+        bits = self._rows.first(len(matchers)).view(np.int32)
         if live:
             llguidance.numpy.fill_next_token_bitmask_par(self._executor, live, bits)
         errors |= {place: matcher.get_error() for matcher, place in live if matcher.is_error()}
-        return Masks(bits.tobytes(), errors)
+        return Masks(errors)
 
 
 def _source(grammar: Grammar) -> str:
@@ -147,7 +172,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a server that drains still needs this process
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     channel = Channel[Command](socket.socket(fileno=int(sys.argv[1])), Command)
-    matchers = _Matchers(channel)
+    matchers = _Matchers(channel, int(sys.argv[2]))
     try:
         while True:
             for command in channel.receive(wait=True):

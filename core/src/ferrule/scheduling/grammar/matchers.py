@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 _MAX_SECONDS = 60
 
 Mask = NDArray[np.uint8]
-"""A row of `Masks.bits`."""
+"""A bit for each id, lowest first. A grammar's has one more, for "it may end here"."""
 
 
 @dataclass(slots=True)
@@ -74,6 +74,7 @@ class Matchers:
         """Gives each sample's mask, or why it has none.
 
         A sample is its request's key, its index, and the tokens sampled since its last mask.
+        The next call, of this or of `masks_ahead`, overwrites the masks.
         """
         return [mask for (mask,) in self._ask(samples, are_guesses=False)]
 
@@ -120,10 +121,7 @@ class Matchers:
         (process.look_ahead if are_guesses else process.advance)(list(places.values()))
         if reply := self._await_masks():
             wanted = [(masks[place], at) for place in places for at in range(len(masks[place]))]
-            rows, errors = (
-                np.frombuffer(reply.bits, np.uint8).reshape(len(wanted), -1),
-                reply.errors,
-            )
+            rows, errors = process.masks.first(len(wanted)), reply.errors
             for row, (own, at) in enumerate(wanted):
                 own[at] = errors[row].partition("\n")[0] if row in errors else rows[row]
         return masks

@@ -45,10 +45,15 @@ class Compiled(_Message):
 
 
 class Masks(_Message):
-    bits: bytes
-    """A row for each mask: a bit for each id, lowest first, then one for "it may end here"."""
+    """They are in the shared rows, in the order asked for."""
+
     errors: dict[int, str]
     """By row, where a text cannot go on."""
+
+
+def mask_bytes(vocab_size: int) -> int:
+    """A bit for each id, lowest first, then one for "it may end here", in words of 32."""
+    return 4 * (vocab_size // 32 + 1)
 
 
 Command = Load | Compile | Advance | LookAhead | Release

@@ -12,14 +12,25 @@ import psutil
 
 from ferrule.ipc.channel import Channel
 from ferrule.ipc.processes import Process, start_module
+from ferrule.ipc.shared_rows import SharedRows
 
 from .grammar import Grammar
-from .messages import Advance, Compile, Compiled, Event, Load, LookAhead, Masks, Release, Sample
+from .messages import (
+    Advance,
+    Compile,
+    Compiled,
+    Event,
+    Load,
+    LookAhead,
+    Masks,
+    Release,
+    Sample,
+    mask_bytes,
+)
 
 _MAIN_MODULE = "ferrule.scheduling.grammar.main"
 # Masks are computed in Rust's threads, which get more stack than the compilation had.
 _STACK_BYTES = 2**25
-_SEND_BUFFER_BYTES = 2**22  # for a step's masks in one piece; the system may grant less
 
 
 class News(NamedTuple):
@@ -32,14 +43,16 @@ class GrammarProcess:
 
     def __init__(self, vocabulary: list[bytes]) -> None:
         ours, theirs = socket.socketpair()
-        theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
+        self.masks = SharedRows(mask_bytes(len(vocabulary)))
         self._channel = Channel[Event](ours, Event)
         self._parent_pid = os.getpid()
         env = {"RUST_MIN_STACK": str(_STACK_BYTES), "OPENBLAS_NUM_THREADS": "1"}
         with theirs:
-            end = theirs.fileno()
-            self._child = start_module(_MAIN_MODULE, end, descriptors=[end], env=env)
-        self.stop = weakref.finalize(self, _stop, self._child, self._channel, self._parent_pid)
+            files = theirs.fileno(), self.masks.fileno()
+            self._child = start_module(_MAIN_MODULE, *files, descriptors=files, env=env)
+        self.stop = weakref.finalize(
+            self, _stop, self._child, self._channel, self.masks, self._parent_pid
+        )
         self._channel.send(Load(vocabulary))
 
     @property
@@ -76,7 +89,8 @@ class GrammarProcess:
         return None
 
 
-def _stop(child: Process, channel: Channel[Event], parent_pid: int) -> None:
+def _stop(child: Process, channel: Channel[Event], masks: SharedRows, parent_pid: int) -> None:
+    masks.close()
     if os.getpid() == parent_pid:
         child.kill()
         channel.close()
