@@ -61,26 +61,18 @@ def activate_tile(x, ACTIVATION: tl.constexpr, GATED: tl.constexpr):
 
 @triton.jit
 def finish_expert(
-    x,
-    share,
-    bias,
-    ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr,
-    LIMIT: tl.constexpr,
-    ALPHA: tl.constexpr,
-    UP_OFFSET: tl.constexpr,
-    SCALES_INPUT: tl.constexpr,
+    x, share, bias, ACTIVATION: tl.constexpr, GATED: tl.constexpr, SPEC: tl.constexpr
 ):
-    """What follows an expert's first matmul, or with no `ACTIVATION` its second."""
-    if ACTIVATION is not None and SCALES_INPUT:
+    """What follows the first matmul of an `ExpertMLPSpec`, or with no `ACTIVATION` its second."""
+    if ACTIVATION is not None and SPEC.scales_input:
         x *= share
     if bias is not None:
         x += bias.to(tl.float32)
     if GATED:
-        x = _gate_tile(x, ACTIVATION, LIMIT, ALPHA, UP_OFFSET)
+        x = _gate_tile(x, ACTIVATION, SPEC.limit, SPEC.alpha, SPEC.up_offset)
     elif ACTIVATION is not None:
         x = activated(x, ACTIVATION)
-    elif SCALES_INPUT:
+    elif SPEC.scales_input:
         x = tl.where(share == 0, 0.0, x)
     else:
         x *= share

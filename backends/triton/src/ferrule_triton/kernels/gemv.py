@@ -54,10 +54,7 @@ def multiply_experts(
     DEPTH: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
-    LIMIT: tl.constexpr,
-    ALPHA: tl.constexpr,
-    UP_OFFSET: tl.constexpr,
-    SCALES_INPUT: tl.constexpr,
+    SPEC: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -76,9 +73,7 @@ def multiply_experts(
         x += rank * DEPTH
     result = _sum_rows(x, weight, columns, DEPTH, BLOCK_K, CHAINED and not IS_FIRST)
     shifts = None if bias is None else tl.load(bias + columns[None, :])
-    result = finish_expert(
-        result, share, shifts, ACTIVATION, GATED, LIMIT, ALPHA, UP_OFFSET, SCALES_INPUT
-    )
+    result = finish_expert(result, share, shifts, ACTIVATION, GATED, SPEC)
     _store(out + rank * WIDTH, result, column_tile, WIDTH)
 
 

@@ -56,10 +56,7 @@ def multiply_grouped(
         "DEPTH": x.shape[-1],
         "ACTIVATION": activation,
         "GATED": is_gated,
-        "LIMIT": spec.limit,
-        "ALPHA": spec.alpha,
-        "UP_OFFSET": spec.up_offset,
-        "SCALES_INPUT": spec.scales_input,
+        "SPEC": spec,
         "BLOCK_N": tile.columns,
         "num_warps": tile.num_warps,
     }
@@ -136,10 +133,7 @@ def _multiply_grouped(
     FORMAT: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
-    LIMIT: tl.constexpr,
-    ALPHA: tl.constexpr,
-    UP_OFFSET: tl.constexpr,
-    SCALES_INPUT: tl.constexpr,
+    SPEC: tl.constexpr,
     BLOCK_E: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -175,9 +169,7 @@ def _multiply_grouped(
         share, shifts = tl.load(shares + rows, is_row, 0.0), None
         if bias is not None:
             shifts = tl.load(bias + columns, columns < (expert + 1) * NUM_COLUMNS, 0.0)[None, :]
-        result = finish_expert(
-            result, share, shifts, ACTIVATION, GATED, LIMIT, ALPHA, UP_OFFSET, SCALES_INPUT
-        )
+        result = finish_expert(result, share, shifts, ACTIVATION, GATED, SPEC)
         outputs = column_tile * (BLOCK_N // SHRINK) + tl.arange(0, BLOCK_N // SHRINK)[None, :]
         at = rows.to(tl.int64) * (NUM_COLUMNS // SHRINK) + outputs
         tl.store(out + at, result, is_row & (outputs < NUM_COLUMNS // SHRINK))

@@ -99,10 +99,7 @@ def multiply_groups(
     FORMAT: gl.constexpr,
     ACTIVATION: gl.constexpr,
     GATED: gl.constexpr,
-    LIMIT: gl.constexpr,
-    ALPHA: gl.constexpr,
-    UP_OFFSET: gl.constexpr,
-    SCALES_INPUT: gl.constexpr,
+    SPEC: gl.constexpr,
     BLOCK_E: gl.constexpr,
     BLOCK_M: gl.constexpr,
     BLOCK_N: gl.constexpr,
@@ -143,9 +140,7 @@ def multiply_groups(
         if bias is not None:
             columns = first_column + _columns(BLOCK_N)
             shifts = gl.load(bias + columns, columns < (expert + 1) * NUM_COLUMNS, 0.0)
-        result = finish_expert(
-            result, share, shifts, ACTIVATION, GATED, LIMIT, ALPHA, UP_OFFSET, SCALES_INPUT
-        )
+        result = finish_expert(result, share, shifts, ACTIVATION, GATED, SPEC)
         _store(out + rows.to(gl.int64) * WIDTH, is_row, result, column_tile, WIDTH)
     if not IS_FIRST:
         _prefetch(upcoming, upcoming_bytes)

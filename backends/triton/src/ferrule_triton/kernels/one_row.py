@@ -99,10 +99,7 @@ def multiply_picked(
     FORMAT: gl.constexpr,
     ACTIVATION: gl.constexpr,
     GATED: gl.constexpr,
-    LIMIT: gl.constexpr,
-    ALPHA: gl.constexpr,
-    UP_OFFSET: gl.constexpr,
-    SCALES_INPUT: gl.constexpr,
+    SPEC: gl.constexpr,
     BLOCK_N: gl.constexpr,
     STAGES: gl.constexpr,
     CHAINED: gl.constexpr,
@@ -127,9 +124,7 @@ def multiply_picked(
     if bias is not None:
         columns = first_column + gl.arange(0, BLOCK_N, gl.SliceLayout(0, ROW))[None, :]
         shifts = gl.load(bias + columns, columns < (expert + 1) * NUM_COLUMNS, 0.0)
-    result = finish_expert(
-        result, share, shifts, ACTIVATION, GATED, LIMIT, ALPHA, UP_OFFSET, SCALES_INPUT
-    )
+    result = finish_expert(result, share, shifts, ACTIVATION, GATED, SPEC)
     _store(out + rank * WIDTH, gl.convert_layout(result, ROW), column_tile, WIDTH)
 
 
