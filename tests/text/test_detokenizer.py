@@ -1,3 +1,4 @@
+import copy
 import random
 
 import pytest
@@ -66,6 +67,22 @@ def test_streams_of_stray_bytes_join_to_the_unstreamed_text(tokenizer):
         detokenizer = Detokenizer(tokenizer, rng.choices(pool, k=3))
         output = rng.choices(pool, k=rng.randint(0, 12))
         assert "".join(pieces_of(detokenizer, output)) == detokenizer.whole(output)
+
+
+@pytest.mark.parametrize("skip", [True, False])
+def test_tokens_texts_give_the_pieces_that_decoding_does(tokenizer, skip):
+    assert tokenizer.is_piecewise
+    slow, rng = copy.copy(tokenizer), random.Random(4)
+    slow.is_piecewise = False
+    pool = tokenizer.encode("".join(FRAGMENTS), add_special_tokens=False)
+    pool += [tokenizer.eos_token_id, len(tokenizer.wrapped) + 3, *range(30, 40)]
+    for _ in range(1000):
+        prompt, output = rng.choices(pool, k=rng.randint(1, 3)), rng.choices(pool, k=16)
+        pieces, expected = (
+            pieces_of(Detokenizer(each, prompt, skip_special_tokens=skip), output)
+            for each in (tokenizer, slow)
+        )
+        assert pieces == expected
 
 
 def test_long_runs_of_stray_bytes_keep_the_work_for_a_token_bounded(tokenizer):

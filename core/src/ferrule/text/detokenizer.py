@@ -81,7 +81,7 @@ class TextStream:
         self._num_sent = 0  # characters of the pending tokens' text
         self._follows_special = False
         tokenizer = detokenizer.tokenizer
-        is_plain = tokenizer.is_byte_level and not detokenizer.joins_special_tokens
+        is_plain = tokenizer.is_piecewise and not detokenizer.joins_special_tokens
         self._text_of = tokenizer.token_text if is_plain else None
 
     def add(self, token_id: int) -> str:
@@ -90,9 +90,9 @@ class TextStream:
         is_special = token_id in detokenizer.tokenizer.special_ids
         if is_special and detokenizer.skips_special_tokens and token_id not in detokenizer.kept_ids:
             return ""
-        # Whole characters in a byte-level vocabulary read the same after any others.
         if (
             self._text_of
+            and self._context.text
             and not self._pending_ids
             and _UNFINISHED not in (piece := self._text_of(token_id))
         ):

@@ -1,5 +1,6 @@
 """A transformers tokenizer, and the few things that the engine asks of it."""
 
+import json
 from contextlib import suppress
 from typing import Any
 
@@ -28,6 +29,8 @@ class Tokenizer:
         """Caches for `ChatTemplate` and `ModelFormat`, which last as long as this tokenizer."""
         self.is_byte_level = type(getattr(self.native, "decoder", None)).__name__ == "ByteLevel"
         """Then a text is its tokens' bytes, end to end."""
+        self.is_piecewise = self.is_byte_level or _decodes_as_sentencepiece(self.native)
+        """Then a token of whole characters reads the same after any text."""
         self.anchor_ids = self.encode("a", add_special_tokens=False)
         """Some plain text, for tokens that must not be decoded as a text's first."""
         self.has_byte_fallback = wrapped.convert_tokens_to_ids("<0x80>") not in (
@@ -91,6 +94,17 @@ class Tokenizer:
         if token_id not in self._partial_tokens:
             self._partial_tokens[token_id] = _spell(self.native, token_id) or text.encode()
         return self._partial_tokens[token_id]
+
+
+def _decodes_as_sentencepiece(native: Any) -> bool:
+    """It spells each token out, joins them, and may take a space from the front."""
+    decoder: Any = getattr(native, "decoder", None)
+    if type(decoder).__name__ != "Sequence":
+        return False
+    match json.loads(decoder.__getstate__())["decoders"]:
+        case [{"type": "Replace"}, {"type": "ByteFallback"}, {"type": "Fuse"}, *rest]:
+            return rest in ([], [{"type": "Strip", "content": " ", "start": 1, "stop": 0}])
+    return False
 
 
 def _spell(native: Any, token_id: int) -> bytes | None:
