@@ -7,6 +7,7 @@ processor, in ms a step, and leave out the simulation's own. The speed is a shar
 """
 
 import argparse
+import gc
 import json
 import tempfile
 import time
@@ -124,12 +125,17 @@ def measure(llm, device, settings):
     def run():
         llm.reset_prefix_cache()
         llm.generate(prompts, params, use_tqdm=False)
-        others = sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children())
-        ours = time.process_time() - device.own_seconds
-        return np.array([device.num_steps, ours, others, device.now()])
 
-    before = run()
-    num_steps, *seconds = run() - before
+    def clocks():
+        ours, now = time.process_time() - device.own_seconds, device.now()
+        others = sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children())
+        return np.array([device.num_steps, ours, others, now])
+
+    run()
+    gc.collect()
+    before = clocks()
+    run()
+    num_steps, *seconds = clocks() - before
     return [1000 * each / num_steps for each in seconds]
 
 

@@ -3,7 +3,9 @@ import sys
 
 import pytest
 
+from ferrule import SamplingParams
 from ferrule._garbage import few_full_collections, importing_torch
+from ferrule.frontend.inputs import InputProcessor
 
 
 def test_only_full_collections_wait_and_only_meanwhile():
@@ -31,3 +33,20 @@ def test_garbage_that_may_hold_tensors_is_still_collected():
     pytest.importorskip("torch")
     with importing_torch():
         assert gc.isenabled()
+
+
+@pytest.mark.parametrize("method", ["generate", "chat"])
+def test_no_full_collection_falls_in_the_preparing_of_prompts(make_tiny, monkeypatch, method):
+    name = {"generate": "prepare", "chat": "chat"}[method]
+    work, before, during = getattr(InputProcessor, name), gc.get_threshold(), []
+
+    def watched(*args, **kwargs):
+        during.append(gc.get_threshold()[2])
+        return work(*args, **kwargs)
+
+    monkeypatch.setattr(InputProcessor, name, watched)
+    with make_tiny(chat_template="{{ messages[0].content }}") as llm:
+        prompt = "Hi" if method == "generate" else [{"role": "user", "content": "Hi"}]
+        getattr(llm, method)(prompt, SamplingParams(max_tokens=1), use_tqdm=False)
+    assert min(during) > before[2]
+    assert gc.get_threshold() == before

@@ -10,7 +10,10 @@ _RARELY = 1000  # collections of the middle generation: several million new obje
 
 @contextmanager
 def few_full_collections() -> Iterator[None]:
-    """A full one walks all of torch while the device waits. Logprobs that pile up bring many."""
+    """A full one walks all of torch while the device waits. Logprobs that pile up bring many.
+
+    One that falls due meanwhile comes afterwards, so this belongs around the whole of a call.
+    """
     young, middle, old = gc.get_threshold()
     if old >= _RARELY:
         yield

@@ -87,9 +87,10 @@ class LLM(PoolingMethods, TrainingMethods):
                 tokenization_kwargs=tokenization_kwargs,
             )
 
-        with self._turn:
+        with self._turn, few_full_collections():
             return self._run(_for_each("prompt", len(listed), prepare), use_tqdm)
 
+    @few_full_collections()
     def chat(
         self,
         messages: Sequence[Message] | Sequence[Sequence[Message]],
@@ -165,7 +166,7 @@ class LLM(PoolingMethods, TrainingMethods):
             first = BeamSearchSequence(given.request.prompt_ids.tolist(), [], adapters[index])
             return given, Beams(first, params, given.request.stop_token_ids, engine.max_model_len)
 
-        with self._turn:
+        with self._turn, few_full_collections():
             searches = _for_each("prompt", len(listed), prepare)
             for start in range(0, len(searches), at_once):
                 for _ in tqdm(range(params.max_tokens), "Beam search", disable=not use_tqdm):
@@ -257,7 +258,7 @@ class LLM(PoolingMethods, TrainingMethods):
         bar = make_bar(total=total, desc="Generating", unit="sample") if use_tqdm else None
         outputs: dict[str, RequestOutput] = {}
         try:
-            with engine._all_or_nothing(), few_full_collections():
+            with engine._all_or_nothing():
                 for submission in submissions:
                     engine._submit(submission)
                 while engine.has_unfinished_requests():
