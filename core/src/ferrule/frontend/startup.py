@@ -4,15 +4,14 @@ What talks to other processes is imported on use: an engine in one process needs
 """
 
 import logging
-import pkgutil
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
 
-from ferrule._garbage import few_full_collections, importing_torch
+from ferrule._garbage import few_full_collections
 from ferrule.api.engine_args import (
     EngineArgs,
     has_draft_model,
@@ -21,6 +20,7 @@ from ferrule.api.engine_args import (
     tokenizer_source,
 )
 from ferrule.api.logs import show_logs
+from ferrule.cluster.loading import import_backend
 from ferrule.cluster.startup import has_worker_processes, start_engine
 from ferrule.models.hf.lock import TRANSFORMERS_LOCK
 from ferrule.scheduling.interface import AnyEngine
@@ -28,7 +28,6 @@ from ferrule.text import checks
 from ferrule.text.chat import load_chat_template
 from ferrule.text.checks import InputError
 from ferrule.text.tokenizer import Tokenizer
-from ferrule.worker.discovery import discover
 
 from .inputs import InputProcessor
 from .model_defaults import ModelDefaults
@@ -85,7 +84,7 @@ def start(args: EngineArgs) -> tuple[AnyEngine, InputProcessor]:
     is_alone = args.data_parallel_size == 1
     is_here = is_alone and (not has_worker_processes(args) or has_draft_model(args))
     if is_here and not args.skip_tokenizer_init:
-        _import_worker(args.device)
+        import_backend(args.device)  # two threads that import a package can each get it half made
     with ThreadPoolExecutor(1, "ferrule-tokenizer") as pool:
         tokenizer = pool.submit(load_tokenizer, args)
         engine = start_engine(args)
@@ -103,17 +102,3 @@ def load_tokenizer(args: EngineArgs) -> Tokenizer | None:
     source = tokenizer_source(args).local()
     with TRANSFORMERS_LOCK:
         return Tokenizer.load(source, trust_remote_code=args.trust_remote_code)
-
-
-def _import_worker(device: str) -> None:
-    """Two threads that import one package can each be handed it half made.
-
-    So what transformers and the worker both need (torch, a backend's compiler) is imported before
-    the second thread starts.
-    """
-    with importing_torch():
-        pkgutil.resolve_name("ferrule.worker.worker")
-    usable = (each.record for each in discover() if each.record and device in ("auto", each.name))
-    if record := next(usable, None):
-        with suppress(Exception):  # the worker will meet the same fault, and report it
-            pkgutil.resolve_name(record.factory)
