@@ -1,4 +1,5 @@
 import logging
+import threading
 
 import torch
 import triton
@@ -32,11 +33,23 @@ def planned(options: Options, memory_bytes: int) -> PlannedBackend:
     return PlannedBackend(options, step_limits(memory_bytes), is_hopper=is_hopper)
 
 
+def start_hashing_triton() -> threading.Thread:
+    """Triton's first kernel, even a cached one, waits for a hash of its 400 MB library.
+
+    It keeps the result, and hashing lets go of the GIL, so that can be done while weights load.
+    """
+    key = getattr(triton.runtime.cache, "triton_key", None)  # it has moved before
+    thread = threading.Thread(target=key, name="ferrule-triton-key", daemon=True)
+    thread.start()
+    return thread
+
+
 class CudaBackend(TorchCudaDevice, TritonBackend):
     features = TritonBackend.features | {"host_cache"}
     draft_cost = DraftCost(fixed=1.0, per_token=0.03)
 
     def __init__(self, options: Options) -> None:
+        self._hashing = start_hashing_triton()
         self._binding = DeviceBinding(options, torch.cuda, "nccl", "CUDA_VISIBLE_DEVICES")
         device = torch.device("cuda", torch.cuda.current_device())
         gpu = torch.cuda.get_device_properties(device)
@@ -57,6 +70,7 @@ class CudaBackend(TorchCudaDevice, TritonBackend):
         self.bind(device)
 
     def graphs(self, setup: Setup) -> Graphs:
+        self._hashing.join()  # or the first kernel would begin again
         return CapturedGraphs(self._binding.settled(setup), self.launch)
 
     def memory(self, setup: Setup) -> Memory:
