@@ -102,7 +102,7 @@ import sys
 from ferrule import LLM
 assert not {"torch", "transformers", "ml_dtypes"} & set(sys.modules)
 LLM(sys.argv[1], device="cpu", load_format="dummy", skip_tokenizer_init=True).generate([5])
-assert "transformers" not in sys.modules
+assert not {"transformers", "PIL"} & set(sys.modules)
 """
     command = [sys.executable, "-c", script, write_tiny_model(tmp_path)]
     done = subprocess.run(command, capture_output=True, text=True)

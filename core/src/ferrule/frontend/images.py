@@ -1,16 +1,21 @@
 """What a model that takes images adds to the text side."""
 
 from functools import partial
+from typing import TYPE_CHECKING
 
 from ferrule.api.engine_args import EngineArgs, model_source, tokenizer_source
 from ferrule.models.config import ModelConfig
-from ferrule.text.fetch import Fetcher
-from ferrule.text.images import ImageReader
-from ferrule.text.tilers import TILERS
 from ferrule.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from ferrule.text.images import ImageReader
 
-def load_image_reader(args: EngineArgs, tokenizer: Tokenizer, max_model_len: int) -> ImageReader:
+
+def load_image_reader(args: EngineArgs, tokenizer: Tokenizer, max_model_len: int) -> "ImageReader":
+    from ferrule.text.fetch import Fetcher  # these bring Pillow, which other models do without
+    from ferrule.text.images import ImageReader
+    from ferrule.text.tilers import TILERS
+
     config = ModelConfig.load(model_source(args), args.hf_overrides or {})
     new_fetcher = partial(
         Fetcher,

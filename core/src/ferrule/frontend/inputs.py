@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ferrule.api.engine_args import EngineArgs, model_name
 from ferrule.api.lora import LoRARequest
@@ -16,7 +16,6 @@ from ferrule.scheduling.request import Request
 from ferrule.text import checks
 from ferrule.text.chat import Message, check_chat_template, load_chat_template, render_chat
 from ferrule.text.checks import InputError
-from ferrule.text.images import ImageReader
 from ferrule.text.jinja import check_syntax
 from ferrule.text.prompts import (
     Prompt,
@@ -46,6 +45,9 @@ from .pooling.calls import PoolingInputs
 from .system_prompt import count_system_tokens
 from .thinking import answer_text, thinking_budget
 from .token_cache import TokenCache
+
+if TYPE_CHECKING:
+    from ferrule.text.images import ImageReader
 
 logger = logging.getLogger(__name__)
 

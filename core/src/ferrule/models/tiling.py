@@ -1,10 +1,14 @@
 """Resizing an image and cutting it into tiles, in the front end or in a worker. No torch."""
 
-from typing import Literal, NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 Size = tuple[int, int]
 """Width and height."""
@@ -31,7 +35,7 @@ class Tiling(NamedTuple):
         pixels = np.pad(np.asarray(image), margins, constant_values=255)
         return pixels if self.layout == "padded" else pixels.swapaxes(0, 1)
 
-    def compact(self, image: Image.Image) -> tuple[NDArray[np.uint8], "Tiling | None"]:
+    def compact(self, image: Image.Image) -> tuple[NDArray[np.uint8], Tiling | None]:
         """Go as far as the step at which the image is smallest. Return it, and the steps left.
 
         A worker's time is dearer than the front end's, so it is left none unless that saves half.

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import PIL.Image
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -122,6 +121,8 @@ def _tile_all(images: Mapping[bytes, Image]) -> dict[bytes, Pixels]:
 
 
 def _tiles(image: Image) -> Pixels:
+    import PIL.Image  # which only a model that takes images needs
+
     data = zlib.decompress(image.pixels, bufsize=math.prod(image.shape))
     pixels = np.frombuffer(data, np.uint8).reshape(image.shape)
     if image.tiling is None:
