@@ -182,7 +182,7 @@ def whole_drafts() -> Iterator[None]:
     with (
         mock.patch.object(Acceptance, "chances", lambda _, rows: np.ones(len(rows))),
         mock.patch.object(StepCosts, "relative", lambda _, __, sizes: np.ones(len(sizes))),
-        mock.patch.object(speculator, "_RESTS", (0,)),
+        mock.patch.multiple(speculator, _RESTS=(0,), _DRAFTER_RESTS=(0,)),
         mock.patch.object(thrifty, "_ALLOWANCE", 1e9),
     ):
         yield

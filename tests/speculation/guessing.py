@@ -55,6 +55,7 @@ def draft_in_full(monkeypatch):
     """However few guesses are accepted."""
     make_drafts_free(monkeypatch)
     monkeypatch.setattr(speculator, "_RESTS", (0,))
+    monkeypatch.setattr(speculator, "_DRAFTER_RESTS", (0,))
     monkeypatch.setattr(Acceptance, "add", lambda *_: None)
 
 

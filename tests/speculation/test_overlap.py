@@ -7,10 +7,12 @@ import pytest
 
 from ferrule import SamplingParams
 from ferrule.scheduling.engine import Engine
+from ferrule.scheduling.speculation import speculator
 from ferrule.scheduling.speculation.drafter import Drafter
 from ferrule.scheduling.speculation.speculator import Speculation
 from ferrule.worker.protocol import SamplerSettings
 from tests.speculation import drafters
+from tests.speculation.drafters import assert_drafted_as, record_drafts
 from tests.speculation.guessing import (
     ON_A_GPU,
     count_lags,
@@ -92,6 +94,18 @@ def test_guesses_and_answers_are_those_of_transformers(pair, lags, monkeypatch, 
     folder, config, reference = pair
     check(folder, config, reference(), monkeypatch, with_logits=not options, **options)
     assert lags.keys() == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize("options", WORKERS, ids=str)
+def test_a_drafters_cache_stays_whole_while_it_rests(pair, lags, monkeypatch, options):
+    monkeypatch.setattr(speculator, "_DRAFTER_RESTS", (2,))
+    (folder, config, reference), drafts = pair, record_drafts(monkeypatch, with_logits=not options)
+    with start(folder, config, **options) as llm:
+        llm.generate([STEM[:20]], LONG, use_tqdm=False)
+        stats = llm.llm_engine._core.stats()
+    assert 10 < len(drafts) < stats.num_steps - 20
+    assert lags.keys() == {0, 1}
+    assert_drafted_as(reference(), drafts)
 
 
 @pytest.mark.parametrize("options", WORKERS, ids=str)

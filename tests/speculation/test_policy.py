@@ -141,6 +141,33 @@ def test_so_do_those_for_a_draw_that_depends_on_the_last(run, fields, worker):
     assert stats.num_accepted_tokens == stats.num_draft_tokens
 
 
+def run_a_drafter(monkeypatch, percent_right, num_streams=1):
+    """With steps that overlap, and the costs of a large hybrid on a GPU."""
+    sizes = {"max_model_len": 512, "num_blocks": 2048, "max_num_seqs": 32}
+    info = make_info(**sizes, has_drafter=True, overlaps_drafts=True)
+    device = Device(info, lambda n: 1 if n <= num_streams else 1.15 + 0.1 * (n / num_streams - 1))
+    device.guesses_wrongly = lambda digest: digest % 100 >= percent_right
+    monkeypatch.setattr(speculator, "perf_counter", lambda: device.now)
+    engine = Engine(device)
+    engine.speculate(Speculation(Drafter(device), 3))
+    run_and_check(engine, [request(index) for index in range(num_streams)])
+    return device, engine.stats()
+
+
+@pytest.mark.parametrize("num_streams", [1, 8])
+def test_a_drafter_that_is_never_right_mostly_just_keeps_its_cache(monkeypatch, num_streams):
+    device, stats = run_a_drafter(monkeypatch, 0, num_streams)
+    assert stats.num_drafts > stats.num_accepted_tokens == 0
+    assert device.now < LENGTH * 1.01
+    assert not device.steps[0].prepares_guess
+    assert sum(step.prepares_guess for step in device.steps) < LENGTH / 20
+
+
+def test_a_fair_drafters_runs_of_misses_bring_no_rest(monkeypatch):
+    _, stats = run_a_drafter(monkeypatch, 50)
+    assert stats.num_drafts > 0.9 * stats.num_steps
+
+
 def test_drafts_are_cut_to_the_buckets(run):
     shape = make_info(max_model_len=512, max_num_seqs=32).limits.shape
     buckets = Buckets([shape(1), shape(3), shape(32, 1)])

@@ -119,6 +119,7 @@ class Simulator:
         self._deferred, self._kept, self._guesses = None, {}, {}
         self.before_step = lambda step: None
         self.after_accept = lambda row, lag: None
+        self.guesses_wrongly = lambda digest: digest % 4 == 0
         self._verified, self._lags = {}, {}
         self._cache = np.full((info.num_groups * info.num_blocks + 1) * info.block_size, -1)
         self._host = np.full((info.num_host_pages, info.block_size), -1)
@@ -178,7 +179,8 @@ class Simulator:
         self._copy(step)
         digests = [self._hidden[row] for row in step.source_rows.tolist()]
         guesses = [
-            (_draw(digest, self._seeds[row], range(VOCAB_SIZE)) + (digest % 4 == 0)) % VOCAB_SIZE
+            (_draw(digest, self._seeds[row], range(VOCAB_SIZE)) + self.guesses_wrongly(digest))
+            % VOCAB_SIZE
             for row, digest in zip(step.sample_rows.tolist(), digests, strict=True)
         ]
         self._guesses.update(zip(step.kept_rows.tolist(), guesses, strict=True))
@@ -198,7 +200,7 @@ class Simulator:
             implied_ids = (chain[1:] - chain[:-1] * 1_000_003 - 1) % 16_777_213
             assert (implied_ids < VOCAB_SIZE).all(), "the drafter's context is not one sequence's"
         for row, token in zip(kept_rows.tolist(), step.logit_indices, strict=False):
-            self._hidden[row] = hidden[token]
+            self._hidden[row] = hidden[token] if step.prepares_guess else None
 
     def _replay(self, step, chunks=None):
         assert self.info.can_replay

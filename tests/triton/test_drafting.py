@@ -3,12 +3,15 @@
 # ruff: noqa: F401, F811 - fixtures of other files
 
 import json
+from collections import Counter
 
 import pytest
 import torch
 
-from ferrule import LLM, SamplingParams
+from ferrule import LLM, EngineArgs, SamplingParams
+from ferrule.api.engine_args import worker_config
 from ferrule.cli.bench.shapes import ALL_SHAPES, write_shape
+from ferrule.worker.worker import Worker
 from ferrule_cuda.backend import CudaBackend
 from tests.speculation import drafters
 from tests.speculation.drafters import assert_drafted_as, record_drafts
@@ -25,8 +28,9 @@ from tests.speculation.test_hybrids import ONE_OF_EACH_OP, check_a_short_reply
 from tests.speculation.test_rounded_heads import check_a_rounded_heads_renewal
 from tests.support.tiny_models import save_tiny
 from tests.training.test_on_kernels import interpreted, replayed
-from tests.triton.stand_ins import Interpreted, installed
+from tests.triton.stand_ins import Interpreted, Recorded, installed
 from tests.triton.test_compile import assert_compile, recording
+from tests.triton.test_launches import Log
 
 pytestmark = pytest.mark.slow
 
@@ -44,8 +48,9 @@ def test_a_hybrid_takes_back_the_rest_of_a_draft(tmp_path, interpreted, name):
     check_a_short_reply(save_tiny(tmp_path, name), device=interpreted, **options)
 
 
-def test_an_mtp_layer(tmp_path, interpreted, monkeypatch):
-    folder, lags = drafters.save_with_mtp(tmp_path, "qwen3_5"), count_lags(monkeypatch)
+@pytest.mark.parametrize("name", ["qwen3_5", "deepseek_v3"])
+def test_an_mtp_layer(tmp_path, interpreted, monkeypatch, name):
+    folder, lags = drafters.save_with_mtp(tmp_path, name), count_lags(monkeypatch)
     check_a_drafters_reply(
         folder, MTP, drafters.MTPReference(folder), monkeypatch, device=interpreted
     )
@@ -116,6 +121,35 @@ def test_a_hybrids_side_graphs_are_captured_and_replayed(tmp_path, request, monk
     assert stats.num_late_compilations == 0
     assert_drafted_as(reference, drafts)
     assert_sampled_as_transformers_does(folder, output)
+
+
+@pytest.mark.parametrize(
+    ("shape", "added"),
+    [
+        ("qwen3.5-9b", "multiply_vector add_and_normalise multiply_vector rotate_and_store"),
+        ("glm-4.7-flash", "multiply_vector multiply_vector store_latent"),
+    ],
+)
+def test_a_step_with_no_draft_only_writes_the_drafters_cache(tmp_path, monkeypatch, shape, added):
+    def launches(config):
+        with installed("Recorded") as device:
+            args = EngineArgs(**options, device=device, speculative_config=config)
+            runner = Worker(worker_config(args))._runner
+        by_graph = {}
+        for step, (stages, *_) in runner._dummy_steps(runner.setup.limits.shape(1)):
+            log.launches = by_graph[step.graph] = []
+            with log:
+                runner._dummy_launch(step, stages, compile=False)
+        return by_graph
+
+    monkeypatch.setattr(Recorded, "recorder", log := Log(), raising=False)
+    options = write_shape(shape, tmp_path) | {"num_gpu_blocks_override": 512, "max_num_seqs": 32}
+    options["hf_overrides"] = {"num_hidden_layers": 4, "layer_types": None}
+    plain, drafting = launches(None), launches(MTP)
+    more = Counter(drafting["model"]) - Counter(plain["model"])
+    assert more.keys() == {"arange", "add", "_to_copy", "index_copy_"}  # which keep hidden states
+    assert " ".join(drafting["drafter_cache"]).endswith(f"{added} add")
+    assert "multiply_row" in drafting["draft_head"]
 
 
 @pytest.mark.parametrize(

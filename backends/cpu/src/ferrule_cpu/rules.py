@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -134,11 +135,14 @@ def _fuse_attention(fusion: Fusion, attend: Node) -> None:
     chain: AttentionChain = fusion.attention(attend, value_norm=True)
     index = list(fusion.state.values()).index(attend.inputs[3])
     reads_rotary_rows = chain.rotary_rows is fusion.inputs.get("rotary_rows", False)
+    spec = attend.op.spec
+    if attend.output is fusion.outputs.get("stored"):  # so each token need only see itself
+        spec = replace(spec, cache=replace(spec.cache, window=1))
 
     def emit(b: Builder, node: Node) -> None:
-        op, qkv, target = attend.op, b.writable(chain.qkv), b.target(node.output)
+        qkv, target = b.writable(chain.qkv), b.target(node.output)
         steps = chain.norms, chain.rotary, reads_rotary_rows
-        add_attention(b.program, op.spec, index, qkv, target, *steps, op.sinks)
+        add_attention(b.program, spec, index, qkv, target, *steps, attend.op.sinks)
 
     _fuse(fusion, "attention", emit, chain.nodes, chain.qkv)
 

@@ -113,11 +113,17 @@ class PagedAttention(Attention):
         sinks: Tensor | None = None,
     ) -> Tensor:
         """From the partial sums of `qkv`, before its norms and rotation. Padding gets anything."""
+        query = self.store(partials, rotary, cache, spec, batch)
+        return self.attend_stored(query, cache, spec, batch, sinks)
+
+    def store(
+        self, partials: Tensor, rotary: RotaryArgs, cache: Tensor, spec: AttentionSpec, batch: Batch
+    ) -> Tensor:
+        """Returns the queries."""
         slots = batch.plan["slots"][spec.group]
-        query = rotate_and_store(
+        return rotate_and_store(
             self._launch, partials, spec.num_heads, rotary, slots, cache, self.setup.dtype
         )
-        return self.attend_stored(query, cache, spec, batch, sinks)
 
     def attend_stored(
         self,

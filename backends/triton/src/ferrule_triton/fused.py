@@ -131,9 +131,13 @@ def attend(
     rotary_rows: Tensor,
     cache: Tensor,
     batch: Batch,
+    *,
+    only_stores: bool = False,
 ) -> Tensor:
     assert isinstance(batch.attention, PagedAttention)
     args = RotaryArgs(rotary.cos_sin if rotary else None, rotary_rows, *norms)
+    if only_stores:
+        return batch.attention.store(_stacked(qkv), args, cache, op.spec, batch)
     return batch.attention.attend_fused(_stacked(qkv), args, cache, op.spec, batch, op.sinks)
 
 
@@ -149,6 +153,8 @@ def attend_latent(
     cache: Tensor,
     batch: Batch,
     rotary_rows: Tensor | None = None,
+    *,
+    only_stores: bool = False,
 ) -> Tensor:
     """From before the latent's `norm`, and before the rotation."""
     spec, attention = op.spec, batch.attention
@@ -172,6 +178,8 @@ def attend_latent(
         rotary_query=rotary_query,
         query=absorbed,
     )
+    if only_stores:
+        return absorbed
     size = spec.key_dim + spec.rotary_dim
     expands = len(batch.plan["long"]) > 0 and tiles.can_expand(spec)
     mixed = attention.attend_stored(absorbed.flatten(1), cache, spec, batch, leaves_long=expands)

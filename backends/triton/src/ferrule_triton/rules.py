@@ -141,7 +141,7 @@ class _Rules(Fusion):
     def _attention(self, attend: Node) -> None:
         chain = self.attention(attend, norms_across_heads=True, value_norm=True)
         nodes, qkv, norms, rotary, rows = chain
-        kernel = partial(fused.attend, attend.op, norms, rotary)
+        kernel = partial(fused.attend, attend.op, norms, rotary, **self._use_of(attend))
         inputs = qkv, rows or self.input("positions"), *attend.inputs[3:]
         self._takes_partials(self.fuse("attention", kernel, nodes, inputs), qkv)
 
@@ -159,7 +159,10 @@ class _Rules(Fusion):
             others.append(rows)
         kernel = partial(fused.attend_latent, self._launch, attend.op, norm, rotary)
         inputs = query, rotary_query, latent, rotary_key, *others
-        self.fuse("latent_attention", kernel, nodes, inputs)
+        self.fuse("latent_attention", partial(kernel, **self._use_of(attend)), nodes, inputs)
+
+    def _use_of(self, attend: Node) -> dict[str, Any]:
+        return {"only_stores": attend.output is self.outputs.get("stored")}
 
     def _add_norm(self, add: Node) -> None:
         adds, (residual, *others, branch) = self._addends(add)

@@ -9,12 +9,14 @@ from torch import Tensor
 
 from ferrule._progress import Progress
 from ferrule.backend import (
+    Attend,
     Backend,
     Buffers,
     CacheSpec,
     Collectives,
     Graph,
     Handles,
+    LatentAttend,
     Setup,
     Value,
     Work,
@@ -123,13 +125,14 @@ def load_model(
     if free_bytes:
         ops = (node.op for each in (editor, *drafting.values()) for node in each.nodes)
         weights.check_room(family.config.name, ops, free_bytes)
-    side_graphs = {name: _load_side(each, weights, backend) for name, each in drafting.items()}
+    side_graphs = _load_drafter(drafting, weights, backend) if drafter else {}
     load_weights(editor, weights, adapters, show_progress)
     routing = expose_shares(editor, family.config.name) if setup.options.routed_experts else None
     select_rows(editor, early=backend.selects_rows_early and not routing)
     shapes = [editor.readers(states)[0].op.spec.state_shape for states in partition.states]
-    if family.config.choices.drafting and (replay := keep_mixer_inputs(editor)):
-        side_graphs["replay"] = replay
+    if family.config.choices.drafting and shapes:
+        side_graphs["undrafted"] = editor.fork().graph()
+        side_graphs["replay"] = keep_mixer_inputs(editor)
     graph = editor.graph()
     return Model(
         graph=graph,
@@ -164,10 +167,23 @@ def _drafter_editors(
     return editors
 
 
-def _load_side(editor: Editor, weights: WeightLoader, backend: Backend) -> Graph:
-    _load_ops(editor, weights, None, show_progress=False)
-    (output,) = editor.outputs
-    select_rows(editor, early=backend.selects_rows_early, output=output)
+def _load_drafter(
+    editors: Mapping[str, Editor], weights: WeightLoader, backend: Backend
+) -> dict[str, Graph]:
+    for editor in editors.values():
+        _load_ops(editor, weights, None, show_progress=False)
+    cache_writes = _cache_writes(editors["drafter"].fork())
+    for editor in editors.values():
+        (output,) = editor.outputs
+        select_rows(editor, early=backend.selects_rows_early, output=output)
+    return {name: each.graph() for name, each in editors.items()} | {"drafter_cache": cache_writes}
+
+
+def _cache_writes(editor: Editor) -> Graph:
+    """It ends with the last attention."""
+    *_, last = (node for node in editor.nodes if node.is_a(Attend, LatentAttend))
+    editor.outputs = {"stored": last.output}
+    editor.drop_unread()
     return editor.graph()
 
 

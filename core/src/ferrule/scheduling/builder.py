@@ -44,6 +44,8 @@ class StepBuilder:
         self.admissions: list[Admission] = []
         self.adapter_writes: list[AdapterWrite] = []
         self.collect_guesses: Callable[[], None] | None = None
+        self.prepares_guess = False
+        """Whether the worker's drafter may be asked for a draft right after this step."""
 
     def __bool__(self) -> bool:
         return self.shape.num_tokens > 0
@@ -168,7 +170,9 @@ class StepBuilder:
             next_token_ids = batch.token_ids[token_rows, positions + 1]
             next_token_ids[logit_indices[: len(sample_rows)]] = ~sample_rows
             batch.drafter_rows[:] = NO_ROW
-            batch.drafter_rows[rows[is_sampled]] = rows[is_sampled]
+            if self.prepares_guess:
+                ready = rows if self._drafts else sample_rows
+                batch.drafter_rows[ready] = ready
         step = Step(
             layout=layout,
             token_ids=token_ids.astype(np.int32),
@@ -182,6 +186,7 @@ class StepBuilder:
             adapter_slots=batch.adapter_slots[token_rows] if self._info.num_adapter_slots else None,
             state_slots=state_slots,
             next_token_ids=next_token_ids,
+            prepares_guess=self.prepares_guess,
             lags=lags,
             adapter_writes=self.adapter_writes,
             copies_before=before,

@@ -203,7 +203,6 @@ class RunningBatch:
         length = self.max_lags[row] = len(self.loans[row])
         self.num_computed[row] += length + 1
         self.num_pending[row] += length
-        self.drafter_rows[row] = row
         self.end_loan(row)
 
     def settle_draft(self, row: int, num_kept: int) -> None:
@@ -212,7 +211,8 @@ class RunningBatch:
             self.num_computed[row] -= length + 1
             self.max_lags[row] = 0
         else:
-            self.drafter_rows[row] = [row, *self.loans[row]][num_kept - 1]
+            if self.drafter_rows[row] != NO_ROW:
+                self.drafter_rows[row] = [row, *self.loans[row]][num_kept - 1]
             self.end_loan(row)
         self.num_pending[row] -= length + 1
         self.num_computed[row] += num_kept

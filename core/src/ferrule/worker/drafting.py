@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ferrule.backend import Batch, Setup, Shape, Transfers
+from ferrule.backend import Batch, Graph, Setup, Shape, Transfers
 from ferrule.backend.buffers import HOST
 from ferrule.backend.layout import Ints
 from ferrule.backend.static.indices import numbers
@@ -53,6 +53,7 @@ class SideGraphs:
 
     def __init__(self, setup: Setup, model: Model) -> None:
         self._setup, self._graphs, outputs = setup, model.side_graphs, model.graph.outputs
+        self._model_graph = model.graph
         self.state: dict[str, Tensor] = {}
         if kept := outputs.get("mixer_inputs"):  # exactly, as states are made of them
             self._mixer_inputs = KeptRows(setup, kept.width, torch.float32)
@@ -70,8 +71,13 @@ class SideGraphs:
             setup = self._setup
             programs.append(("replay", replay_bucket(bucket, setup.limits, setup.block_size)))
         if "drafter" in self._graphs:
-            programs += ("drafter", bucket), ("draft_head", bucket)
+            programs += ("drafter", bucket), ("drafter_cache", bucket), ("draft_head", bucket)
         return programs
+
+    def model_graph(self, bucket: Shape) -> Graph:
+        """A hybrid gathers its recurrent ops' inputs only where a replay may need them."""
+        graph = self._model_graph
+        return graph if _may_hold_drafts(bucket) else self._graphs.get("undrafted", graph)
 
     def drafter_step(self, step: Step) -> Step:
         """What follows a step that has `next_token_ids`."""
@@ -79,17 +85,16 @@ class SideGraphs:
         sources = step.source_rows
         return replace(
             unsampled(step),
-            graph="drafter",
+            graph="drafter" if step.prepares_guess else "drafter_cache",
             token_ids=step.next_token_ids,
             source_rows=self._hidden.token_rows(len(step.token_ids))
             if sources is None
             else sources,
         )
 
-    def keep(self, outputs: dict[str, Tensor], bucket: Shape, inputs: StepInputs[Tensor]) -> None:
+    def keep(self, outputs: dict[str, Tensor], inputs: StepInputs[Tensor]) -> None:
         """Take out of the model's outputs what is meant for these graphs."""
-        mixer_inputs = outputs.pop("mixer_inputs", None)
-        if mixer_inputs is not None and _may_hold_drafts(bucket):
+        if (mixer_inputs := outputs.pop("mixer_inputs", None)) is not None:
             self._mixer_inputs.put(inputs.kept_rows, mixer_inputs)
         if (hidden := outputs.pop("hidden_states", None)) is not None:
             self._hidden.put_tokens(hidden)

@@ -22,13 +22,14 @@ LAUNCHED = "env://"
 ExpertIds = NDArray[np.uint8]
 """[num_tokens, num_layers, num_active], or in uint16 for more than 256 experts."""
 
-GraphName = Literal["model", "replay", "drafter", "draft_head", "accept"]
+GraphName = Literal["model", "replay", "drafter", "drafter_cache", "draft_head", "accept"]
 """What a step runs.
 
 "replay" is the model's recurrent ops alone, on inputs that the device has kept. "draft_head"
 samples a guess from the drafter's kept hidden state. The worker itself runs "drafter" after either
-that or the model, on the step's `next_token_ids`. "accept" counts the right guesses of the drafts
-that were verified in `source_rows`, and given `state_slots` replays that many tokens of each.
+that or the model, on the step's `next_token_ids`, or "drafter_cache" if no guess will follow.
+"accept" counts the right guesses of the drafts that were verified in `source_rows`, and given
+`state_slots` replays that many tokens of each.
 """
 
 
@@ -284,6 +285,8 @@ class Step:
     """[num_tokens] For any graph but the model: where each token's input was kept."""
     next_token_ids: Ints | None = None
     """[num_tokens] For the drafter: the token after each, or `~row` where this step samples it."""
+    prepares_guess: bool = True
+    """Or else the drafter only stores its keys and values, and leaves no state to guess from."""
     lags: Lags | None = None
     """If the step follows drafts whose results are not back. `layout` has them accepted whole."""
     adapter_writes: list[AdapterWrite] = field(default_factory=list)

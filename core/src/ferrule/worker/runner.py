@@ -280,7 +280,7 @@ class Runner:
         cases = list(self._sampling_rows.key_cases(step, inputs.sampling, stages))
         if step.graph == "replay":
             cases += replay_cases(step, inputs)
-        if attends := step.graph in ("model", "drafter"):
+        if attends := step.graph in ("model", "drafter", "drafter_cache"):
             cases += place_cases(step, inputs)
         packed = self.acceptor.upload(transfers, inputs.flat(), step, cases)
         if attends:
@@ -436,9 +436,11 @@ class Runner:
                 return {"logits": logits.float()}
             sampling = as_sampling(inputs.sampling, stages, self._transfers)
             return self._sampler.sample(logits, sampling)._asdict()
-        outputs = self.model.graph(batch)
         if self._side_graphs:
-            self._side_graphs.keep(outputs, bucket, inputs)
+            outputs = self._side_graphs.model_graph(bucket)(batch)
+            self._side_graphs.keep(outputs, inputs)
+        else:
+            outputs = self.model.graph(batch)
         return self._results(bucket, inputs, stages, outputs)
 
     def _results(

@@ -89,7 +89,8 @@ class Graph(nn.Module):
         outputs: "logits", [num_seqs, this rank's share of the vocabulary] in the model's dtype or
             float32; or in an earlier stage of a pipeline "hidden", which the next one receives.
             With `Options.routed_experts`, also each `Route`'s output. A worker that drafts has
-            further outputs, and further graphs, which take those as their "embeddings".
+            further outputs, and further graphs, which take those as their "embeddings". The
+            output "stored" is an attention's that nobody reads: only its cache must be written.
         weights: The buffers that its ops hold, LoRA's slots among them.
     """
 

@@ -21,11 +21,9 @@ from ferrule.backend import (
 from ferrule.backend.graph.editor import Editor
 
 
-def keep_mixer_inputs(editor: Editor) -> Graph | None:
+def keep_mixer_inputs(editor: Editor) -> Graph:
     """Add the output "mixer_inputs", and return the graph that takes them as its "embeddings"."""
     mixers = [node for node in editor.nodes if node.is_a(CausalConv, GatedDelta, SSMScan)]
-    if not mixers:
-        return None
     made = [node.output for node in mixers]
     fed: list[Value] = []
     kept: list[Value] = []

@@ -23,6 +23,10 @@ from .proposer import NO_GUESS, Proposer
 _MIN_GAIN = 1.05
 _RESTS = (0, 0, 0, 0, 1, 1, 1, 1, 3, 3, 3, 3, 7, 7, 7, 7, 15)
 """Steps between tries, by the number of tries since a token was last accepted."""
+_DRAFTER_RESTS = (0, 0, 0, 0, 3, 7, 15, 15, 31, 31, 63)
+"""A drafter always has a guess, so each try costs a part of a step. And its luck changes slowly."""
+_DRAFTER_CREDIT = 12
+"""Further tries with no rest, once it has been right: even a good one has runs of misses."""
 
 
 class Speculation(NamedTuple):
@@ -51,6 +55,8 @@ class Speculator(DraftPolicy):
     ) -> None:
         super().__init__(info, batch, blocks, states)
         self._proposer, self._max_tokens = speculation
+        is_drafter = isinstance(self._proposer, Drafter)
+        self._rests, self._credit = (_DRAFTER_RESTS, _DRAFTER_CREDIT) if is_drafter else (_RESTS, 0)
         self._acceptance, self._costs = Acceptance(batch), StepCosts()
         self._flights: deque[_Flight] = deque()
         self._landed_at = 0.0
@@ -79,22 +85,24 @@ class Speculator(DraftPolicy):
         if not builder.has_only_decodes:
             self._costs.forget_plain()  # the contexts are about to change
             if not len(rows):
-                self._num_vain_tries = self._rest = 0
+                self._num_vain_tries, self._rest = min(self._num_vain_tries, 0), 0
             self._flights.append(_Flight(began, 0, 0))
             return
         if self._rest:
             self._rest -= 1
         elif self._costs.knows_plain(len(rows)):
-            self._rest = _RESTS[min(self._num_vain_tries, len(_RESTS) - 1)]
+            self._rest = self._rests[min(max(self._num_vain_tries, 0), len(self._rests) - 1)]
             self._num_vain_tries += 1
             if not self._flights or self._info.num_stages > 1 or self.overlaps():
                 self._add_drafts(builder, rows)
         self._flights.append(_Flight(began, len(rows), builder.shape.num_tokens - len(rows)))
+        # After a prompt, a plain step must come back first.
+        builder.prepares_guess = not self._rest and all(each.num_rows for each in self._flights)
 
     def note_draft(self, row: int, length: int, num_accepted: int) -> None:
         self._acceptance.add(row, num_accepted, min(num_accepted + 1, length))
         if num_accepted:
-            self._num_vain_tries = self._rest = 0
+            self._num_vain_tries, self._rest = -self._credit, 0
 
     def note_end(self, row: int) -> None:
         self._proposer.remember(self._batch, row)
@@ -111,6 +119,8 @@ class Speculator(DraftPolicy):
         batch, proposer = self._batch, self._proposer
         chances, lengths = self._prospects(rows)
         if isinstance(proposer, Drafter):
+            if self._rest:  # one guess tells whether the rests should end
+                lengths = np.minimum(lengths, 1)
             self._add_own_drafts(proposer, builder, rows, self._choose(rows, chances, lengths))
             return
         if not proposer.is_cheap:
