@@ -271,6 +271,7 @@ def verify(options: dict[str, Any], args: Namespace) -> None:
         plain = [pace(engine, count, args) for count in (1, *args.streams)][1:]
     with wrong_copies(), started() as engine:
         with whole_drafts():
+            engine.clear()  # so that it takes those settings
             forced = [pace(engine, count, args) for count in (1, *args.streams)][1:]
         engine.clear()  # which forgets the costs that it has measured
         free = [pace(engine, count, args) for count in args.streams]

@@ -221,7 +221,8 @@ def run_scenario(
         info = replace(info, num_host_pages=rng.choice([1, 6, 30, 200, 200]))
         info = replace(info, num_blocks=min(info.num_blocks, 32 // info.block_size))
     if is_hybrid:
-        info = replace(info, num_state_slots=rng.choice([2, 4, 12, 60, 60]), can_replay=speculates)
+        info = replace(info, num_state_slots=rng.choice([2, 4, 12, 60, 60]))
+        info = replace(info, max_replay_len=65 * speculates)
         info = replace(info, num_blocks=rng.choice([24, 40, 400, 400]) // info.block_size)
     if is_hybrid and offloads:
         info = replace(info, num_state_slots=rng.choice([2, 3, 6, 12]))

@@ -72,6 +72,12 @@ def test_states_and_their_snapshots_are_right_to_the_bit(saved, name):
     assert hits == [[0, 0, 0, 128, 64, 96]] * 2  # each reply's last whole block
 
 
+def test_drafts_longer_than_the_workers_replay_are_refused(saved):
+    with start(saved("qwen3_5"), speculative_config=NGRAM) as llm:  # noqa: SIM117
+        with pytest.raises(ValueError, match="take drafts of 5 tokens only in a worker"):
+            llm.llm_engine._core.speculate(Speculation(silent(), 5))
+
+
 def test_with_preemption_and_host_memory(saved):
     options = {"num_gpu_blocks_override": 16, "kv_offloading_size": 0.01}
     *_, stats = with_and_without_drafts(saved("qwen3_5"), **options)

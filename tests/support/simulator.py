@@ -203,7 +203,7 @@ class Simulator:
             self._hidden[row] = hidden[token] if step.prepares_guess else None
 
     def _replay(self, step, chunks=None):
-        assert self.info.can_replay
+        assert step.layout.query_lens.max() <= step.layout.bucket.max_query_len
         assert self._deferred is None
         self._copy(step)
         assert step.layout.bucket.num_tokens >= len(step.source_rows)

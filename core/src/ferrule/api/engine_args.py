@@ -405,10 +405,11 @@ def has_draft_model(args: EngineArgs) -> bool:
 def drafting(args: EngineArgs) -> Drafting | None:
     if not (config := asked_drafts(args)):
         return None
-    if (method := config["method"]) == "eagle3":
+    method, max_tokens = config["method"], config["num_speculative_tokens"]
+    if method == "eagle3":
         source = ModelSource(config["model"], None, args.download_dir, args.hf_token)
-        return Drafting(drafter=method, source=source)
-    return Drafting(drafter=method if method == "mtp" else None)
+        return Drafting(max_tokens=max_tokens, drafter=method, source=source)
+    return Drafting(max_tokens=max_tokens, drafter=method if method == "mtp" else None)
 
 
 def is_pooling(args: EngineArgs, source: ModelSource) -> bool:

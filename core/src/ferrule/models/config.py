@@ -32,9 +32,11 @@ class Drafting:
 
     Attributes:
         drafter: "mtp" or "eagle3", if the worker makes them itself.
+        max_tokens: Of one draft.
         source: Of an EAGLE-3 head.
     """
 
+    max_tokens: int
     drafter: str | None = None
     source: ModelSource | None = None
 

@@ -55,6 +55,7 @@ class Model(NamedTuple):
         places, stamp: Where its weights went, and which files they came from, for updates.
         side_graphs: For drafting, by name. They share the first one's weights and state.
         draft_token_ids: On the host: those of a drafter's logits, if it lacks some.
+        max_replay_len: As in `WorkerInfo`, and so the same in every stage.
     """
 
     graph: Graph
@@ -72,6 +73,7 @@ class Model(NamedTuple):
     routing: Routing | None = None
     side_graphs: Mapping[str, Graph] = {}
     draft_token_ids: Tensor | None = None
+    max_replay_len: int = 0
 
     def lowered(self, backend: Backend, setup: Setup) -> "Model":
         """It takes this one apart."""
@@ -130,7 +132,7 @@ def load_model(
     routing = expose_shares(editor, family.config.name) if setup.options.routed_experts else None
     select_rows(editor, early=backend.selects_rows_early and not routing)
     shapes = [editor.readers(states)[0].op.spec.state_shape for states in partition.states]
-    if family.config.choices.drafting and shapes:
+    if (drafts := family.config.choices.drafting) and shapes:
         side_graphs["undrafted"] = editor.fork().graph()
         side_graphs["replay"] = keep_mixer_inputs(editor)
     graph = editor.graph()
@@ -150,6 +152,7 @@ def load_model(
         routing=routing,
         side_graphs=side_graphs,
         draft_token_ids=drafter.token_ids if drafter else None,
+        max_replay_len=drafts.max_tokens + 1 if drafts else 0,
     )
 
 

@@ -66,9 +66,10 @@ class Engine:
 
     def speculate(self, speculation: Speculation) -> None:
         """It drops all requests. The proposer will be closed with the engine."""
-        if self.info.num_state_slots and not self.info.can_replay:
+        if self.info.num_state_slots and speculation.max_tokens >= self.info.max_replay_len:
             raise ValueError(
-                "recurrent layers take drafts only in a worker started with `drafting`"
+                f"recurrent layers take drafts of {speculation.max_tokens} tokens only in a worker "
+                "started with `drafting` for as many"
             )
         self._speculation = speculation
         self._stats.num_accepted_by_position = (0,) * speculation.max_tokens

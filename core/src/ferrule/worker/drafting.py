@@ -53,7 +53,7 @@ class SideGraphs:
 
     def __init__(self, setup: Setup, model: Model) -> None:
         self._setup, self._graphs, outputs = setup, model.side_graphs, model.graph.outputs
-        self._model_graph = model.graph
+        self._model_graph, self._max_replay_len = model.graph, model.max_replay_len
         self.state: dict[str, Tensor] = {}
         if kept := outputs.get("mixer_inputs"):  # exactly, as states are made of them
             self._mixer_inputs = KeptRows(setup, kept.width, torch.float32)
@@ -68,8 +68,8 @@ class SideGraphs:
         """The programs that a bucket needs beside the model's."""
         programs: list[tuple[GraphName, Shape]] = []
         if "replay" in self._graphs and _may_hold_drafts(bucket):
-            setup = self._setup
-            programs.append(("replay", replay_bucket(bucket, setup.limits, setup.block_size)))
+            sizes = self._setup.limits, self._setup.block_size, self._max_replay_len
+            programs.append(("replay", replay_bucket(bucket, *sizes)))
         if "drafter" in self._graphs:
             programs += ("drafter", bucket), ("drafter_cache", bucket), ("draft_head", bucket)
         return programs

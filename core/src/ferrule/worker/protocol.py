@@ -140,8 +140,8 @@ class WorkerInfo:
     """Pages of another size, each for one slot of states."""
     route_layout: RouteLayout | None = None
     """With `enable_return_routed_experts`."""
-    can_replay: bool = False
-    """Whether it takes steps of the graph "replay"."""
+    max_replay_len: int = 0
+    """The most tokens that a sequence may bring to the graph "replay": a draft, and one before."""
     has_drafter: bool = False
     """Then a position's cache also depends on the token after it."""
     overlaps_drafts: bool = False
@@ -298,10 +298,10 @@ class Step:
     """
 
 
-def replay_bucket(bucket: Shape, limits: StepLimits, block_size: int) -> Shape:
+def replay_bucket(bucket: Shape, limits: StepLimits, block_size: int, max_len: int) -> Shape:
     """For the replay of drafts that were verified in `bucket`. It has no context to read."""
     size = min(bucket.num_tokens, bucket.num_seqs)
-    return limits.shape(size, max_seq_blocks=-(-size // block_size))
+    return limits.shape(size, max_query_len=max_len, max_seq_blocks=-(-size // block_size))
 
 
 class LogprobArrays(NamedTuple):

@@ -141,7 +141,7 @@ def start(
         num_state_slots=num_slots,
         num_host_snapshots=host.num_snapshots,
         route_layout=route_layout(model, setup),
-        can_replay=bool(num_slots and config.drafting),
+        max_replay_len=model.max_replay_len,
         has_drafter=bool(family.drafter),
         overlaps_drafts=runner.acceptor is not None,
         draft_cost=_draft_cost(backend, model, place.num_stages),

@@ -89,8 +89,8 @@ def _step(
     beside: list[PageCopies] = []
     if states and states.host is not None and slots is not None:
         before, beside = states.take_copies(slots)
-    bucket, none = replay_bucket(bucket, info.limits, info.block_size), np.empty(0, np.int32)
-    counts = np.array(list(map(len, sources)), np.int32)
+    bucket = replay_bucket(bucket, info.limits, info.block_size, info.max_replay_len)
+    counts, none = np.array(list(map(len, sources)), np.int32), np.empty(0, np.int32)
     tables = np.full((info.num_groups, len(counts), bucket.max_seq_blocks), SPARE_BLOCK, np.int32)
     return Step(
         graph="replay",
