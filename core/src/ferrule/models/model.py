@@ -1,6 +1,7 @@
 """From a family and its checkpoint to the graph that one rank runs."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, cast
@@ -133,7 +134,7 @@ def load_model(
     select_rows(editor, early=backend.selects_rows_early and not routing)
     shapes = [editor.readers(states)[0].op.spec.state_shape for states in partition.states]
     if (drafts := family.config.choices.drafting) and shapes:
-        side_graphs["undrafted"] = editor.fork().graph()
+        side_graphs["undrafted"] = _forked(editor)
         side_graphs["replay"] = keep_mixer_inputs(editor)
     graph = editor.graph()
     return Model(
@@ -175,7 +176,7 @@ def _load_drafter(
 ) -> dict[str, Graph]:
     for editor in editors.values():
         _load_ops(editor, weights, None, show_progress=False)
-    cache_writes = _cache_writes(editors["drafter"].fork())
+    cache_writes = _cache_writes(Editor(_forked(editors["drafter"])))
     for editor in editors.values():
         (output,) = editor.outputs
         select_rows(editor, early=backend.selects_rows_early, output=output)
@@ -188,6 +189,11 @@ def _cache_writes(editor: Editor) -> Graph:
     editor.outputs = {"stored": last.output}
     editor.drop_unread()
     return editor.graph()
+
+
+def _forked(editor: Editor) -> Graph:
+    """The same ops and values, in nodes of its own."""
+    return editor.graph().with_nodes(map(copy, editor.nodes))
 
 
 def _load_encoder(family: Family, checkpoint: Checkpoint, weights: WeightLoader) -> ImageEncoder:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from copy import copy
 
 from .graph import Graph
 from .nodes import Node, Value
@@ -28,10 +27,6 @@ class Editor:
             outputs=self.outputs,
             weights=self.weights,
         )
-
-    def fork(self) -> "Editor":
-        """Of the same ops and values, in nodes of its own."""
-        return Editor(self.graph().with_nodes(map(copy, self.nodes)))
 
     def input(self, name: str) -> Value:
         """The graph's input of that name, which is added if need be."""

@@ -56,7 +56,8 @@ class Speculator(DraftPolicy):
         super().__init__(info, batch, blocks, states)
         self._proposer, self._max_tokens = speculation
         is_drafter = isinstance(self._proposer, Drafter)
-        self._rests, self._credit = (_DRAFTER_RESTS, _DRAFTER_CREDIT) if is_drafter else (_RESTS, 0)
+        self._rests = _DRAFTER_RESTS if is_drafter else _RESTS
+        self._credit = _DRAFTER_CREDIT if is_drafter else 0
         self._acceptance, self._costs = Acceptance(batch), StepCosts()
         self._flights: deque[_Flight] = deque()
         self._landed_at = 0.0
