@@ -1,4 +1,4 @@
-"""A drafter guesses with a large head rounded to four bits. Here every head counts as large."""
+"""A drafter guesses with a large head rounded. Here every head counts as large."""
 
 # ruff: noqa: F401, F811 - fixtures of other files
 
@@ -31,22 +31,24 @@ from tests.speculation.test_drafters import (
 EXACT = {"backend_options": {"quantize_activations": False}}
 
 
-def round_every_head(monkeypatch):
+def round_every_head(monkeypatch, *, is_tall=True):
+    monkeypatch.setattr("ferrule.weights.convert._TALL", 1 if is_tall else 3)
     monkeypatch.setattr("ferrule.weights.convert._WORTH_ROUNDING", 1)
 
 
-def rounded(reference):
+def rounded(reference, name="Q4_0"):
     """By GGUF's own library."""
-    kind = gguf.GGMLQuantizationType.Q4_0
+    kind = gguf.GGMLQuantizationType[name]
     blocks = gguf.quants.quantize(reference.head.numpy(), kind)
     reference.head = torch.from_numpy(gguf.quants.dequantize(blocks, kind))
     return reference
 
 
-def test_the_guesses_are_the_rounded_heads_and_the_answers_the_models(pair, monkeypatch):
-    round_every_head(monkeypatch)
+@pytest.mark.parametrize("name", ["Q4_0", "Q8_0"])
+def test_the_guesses_are_the_rounded_heads_and_the_answers_the_models(pair, monkeypatch, name):
+    round_every_head(monkeypatch, is_tall=name == "Q4_0")
     folder, config, reference = pair
-    check(folder, config, rounded(reference()), monkeypatch, **EXACT)
+    check(folder, config, rounded(reference(), name), monkeypatch, **EXACT)
 
 
 def check_a_rounded_heads_renewal(folder, monkeypatch, *, is_tied=False, **options):

@@ -178,6 +178,8 @@ def test_warm_up_meets_every_kernel_and_each_compiles(
                 params = SamplingParams(max_tokens=41, ignore_eos=True, repetition_penalty=1.1)
                 llm.generate([[5] * 37] * count, params, use_tqdm=False)
             stats = llm.llm_engine._core.stats()
+            head = llm.llm_engine._core.executor._runner.model.side_graphs["draft_head"]
+    assert head.nodes[-1].work[0].formats == ("q4_0" if method == "mtp" else "q8_0",)
     assert stats.num_draft_tokens > stats.num_accepted_tokens > 50
     assert stats.num_late_compilations == 0
     recorder.launches = {key: x for key, x in recorder.launches.items() if key not in plain}

@@ -37,7 +37,8 @@ class Backend:
         draft_cost: With one, a lone sequence gets drafts by default. They must then need no bucket
             or compilation of their own.
         draft_head_format: One of `weight_formats` in which a few rows multiply much sooner than in
-            "dense". A drafter guesses with a large head rounded to it.
+            "dense". With one, a drafter's large head is rounded: the tallest to it, others to
+            "q8_0".
         loads_on_host: Join and cast weights in the host's memory, where the device would compile
             each copy.
         pads_pooling: A pooling model's steps are padded to buckets and compiled, as they always are

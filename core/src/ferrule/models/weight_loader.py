@@ -259,8 +259,8 @@ class WeightLoader:
     def _format(self, matrix: Matrix, role: Role, *, may_reorder: bool = False) -> str:
         if role == "exact":
             return "dense"
-        if role == "guess":
-            return self.convert.guess_format(matrix, self._backend.draft_head_format)
+        if role == "guess" and (smallest := self._backend.draft_head_format):
+            return self.convert.guess_format(matrix, smallest)
         choose = self.convert.layer_format if role == "layer" else self.convert.vocabulary_format
         return choose(matrix, may_reorder=may_reorder)
 

@@ -21,6 +21,7 @@ from .transcode import HOLDERS, transcode
 logger = logging.getLogger(__name__)
 
 _WORTH_ROUNDING = 2**25  # bytes that each guess then need not read
+_TALL = 40  # ids for each channel: such a head is about a tenth of its model's step, or more
 
 Stack = tuple[Sequence[Matrix], str]
 """Matrices that become one weight, and its format."""
@@ -58,11 +59,13 @@ class Converter:
             exact, is_rounded = coding.formats(range(matrix.width)), True
         return self._first(matrix, *(x for x in exact if x != "fp8"), *["q8_0"] * is_rounded)
 
-    def guess_format(self, matrix: Matrix, cheap: str | None) -> str:
-        """For a drafter's head. Rounding can cost it a guess, so it must save many bytes."""
+    def guess_format(self, matrix: Matrix, smallest: str) -> str:
+        """For a drafter's head. `smallest` loses a few guesses, so it pays only in a tall one."""
         usual = self.vocabulary_format(matrix, may_reorder=True)
-        if matrix.format != "dense" or not cheap or self._first(matrix, cheap) != cheap:
+        if matrix.format != "dense":
             return usual
+        is_tall = matrix.origin.shape[0] >= _TALL * matrix.width
+        cheap = self._first(matrix, smallest if is_tall else "q8_0")
         saved = self._nbytes(matrix, usual) - self._nbytes(matrix, cheap)
         return cheap if saved >= _WORTH_ROUNDING else usual
 
