@@ -29,6 +29,7 @@ def vllm_options(shape, folder):
             "tie_word_embeddings": config["tie_word_embeddings"],
         }
         options |= {"language_model_only": True, "gdn_prefill_backend": "triton"}
+        options["enable_prefix_caching"] = True  # which is its default for the others
     if kind == "gemma4_text":  # it reads sizes that transformers has moved into each layer's config
         sizes = {key: config[key] for key in ("global_head_dim", "num_global_key_value_heads")}
         options["hf_overrides"] = {"per_layer_config": None} | sizes
