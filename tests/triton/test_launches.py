@@ -73,10 +73,10 @@ LAYERS = {
         Split Norm Norm Norm Rotary Rotary Attend: rotate_and_store attend merge
         Linear: multiply_vector
         Norm Add Norm: add_and_normalise
-        Linear Activation: multiply_vector
+        Norm: add_and_normalise
         Linear: multiply_vector
         Norm: add_and_normalise
-        Norm: add_and_normalise
+        Linear Activation: multiply_vector
         Linear: multiply_vector
         Norm: add_and_normalise
         Route ExpertMLP: pick multiply_experts multiply_experts

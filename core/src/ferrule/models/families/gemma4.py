@@ -158,12 +158,13 @@ class Gemma4(Llama):
         """`x` is the residual stream, as each branch has its own norm."""
         size = self.mlp_size if layer.index < self.first_sharer else self.sharers_mlp_size
         y = self.normalize(layer, "pre_feedforward_layernorm", x)
-        y = self.gated_mlp(layer.at("mlp"), y, size)
         if not (spec := self.experts):
-            return y
-        y = self.normalize(layer, "post_feedforward_layernorm_1", y)
+            return self.gated_mlp(layer.at("mlp"), y, size)
+        # Small ops come first, as a device can fetch the MLP's weights meanwhile, and no expert's.
         shares = self.shares(layer.at("router"), x, spec)
         x = self.normalize(layer, "pre_feedforward_layernorm_2", x)
+        y = self.gated_mlp(layer.at("mlp"), y, size)
+        y = self.normalize(layer, "post_feedforward_layernorm_1", y)
         x = layer.experts(x, shares, spec, take_experts(layer.at("experts"), spec))
         return y + self.normalize(layer, "post_feedforward_layernorm_2", x)
 
