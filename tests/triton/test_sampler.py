@@ -9,6 +9,7 @@ import torch
 from ferrule.backend import Sampler
 from ferrule.conformance.sampler_rig import SamplerRig
 from ferrule.worker.protocol import SamplerSettings
+from ferrule_cuda._gpu.kernels import sampling
 
 SETTINGS = [
     SamplerSettings(temperature=0),
@@ -38,6 +39,16 @@ def test_samples_and_logprobs_follow_the_rule(target, backend, spread):
     portable = SamplerRig(backend, rig.setup.vocab_size)
     portable.admit(draws)
     assert fused == portable.sample(logits, draws, verify=False)
+
+
+def test_top_k_with_ties_among_the_tops_of_chunks(backend, monkeypatch):
+    monkeypatch.setattr(sampling, "CHUNK", 32)
+    rig = SamplerRig(backend, 200)
+    logits = rig.exact(np.round(rig.logits(24, spread=1.0) * 2) / 2)
+    logits[::5, 40:] = -np.inf
+    cuts = itertools.product((1, 2, 5, 7, 8, 9), ((1, 0), (0.5, 0), (0.9, 0), (0.7, 0.6)))
+    settings = [SamplerSettings(top_k=k, top_p=p, min_p=least) for k, (p, least) in cuts]
+    rig.check(logits, list(map(rig.draw, settings)))
 
 
 @pytest.mark.parametrize("temperature", [1e-44, 1e-20, 3e38])

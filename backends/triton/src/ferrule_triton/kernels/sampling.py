@@ -171,7 +171,11 @@ def _sample(
     top, sharpness = tl.max(tops), _sharpness(heat)
     is_sound = tl.abs(top) < _INF
     # From here on a token's `x` is its log-odds against the best.
-    leads = tl.load(race + 1, is_chunk, other=-_INF) + (tops - top) * sharpness
+    tops = (tops - top) * sharpness
+    if (k > 0) & (k <= NUM_CHUNKS):  # top-k keeps nothing that the tops of k chunks beat
+        ranks = tl.sum((tops[None, :] > tops[:, None]).to(tl.int32), 1)
+        least = tl.maximum(least, tl.min(tl.where(ranks < k, tops, _INF)))
+    leads = tl.where(tops < least, -_INF, tl.load(race + 1, is_chunk, other=-_INF) + tops)
     xs = (tl.load(race + 2, is_chunk, other=-_INF) - top) * sharpness
     winners = tl.load(race + 3, is_chunk, other=0.0).to(tl.int32, bitcast=True)
     _, chunk = _best(leads, chunks)
@@ -274,7 +278,7 @@ def _survey(row, scaling, level, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
 @triton.jit
 def _top_k_mass(row, scaling, k, whole_mass, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
     """Bisects for the k-th value. Both ends move to real values, so it ends in a few rounds."""
-    low, high = tl.full((), _WEIGHTLESS, tl.float32), tl.zeros((), tl.float32)
+    low, high = tl.maximum(scaling[2], _WEIGHTLESS), tl.zeros((), tl.float32)
     kept_mass = whole_mass
     while low < high:
         middle = (low + high) / 2
