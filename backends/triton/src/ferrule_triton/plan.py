@@ -145,8 +145,9 @@ class Planner:
         return most if self._room_to_expand(bucket) else 0
 
     def _max_prefix_tasks(self, bucket: Shape) -> int:
+        """A task that is not used still costs a program for each tile of the step's lanes."""
         may_share = self.spare_tasks and self.has_one_group and bucket.num_seqs >= _MIN_SHARERS
-        return 4 + bucket.num_seqs // 32 if may_share else 0
+        return max(4 + bucket.num_seqs // 32, _BUSY_LANES // bucket.num_tokens) if may_share else 0
 
     def _spare_chunk_tasks(self, bucket: Shape) -> int:
         has_few = bucket.max_query_len > 1 and bucket.num_tokens <= _FEW_TOKENS
