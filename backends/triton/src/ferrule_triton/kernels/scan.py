@@ -17,10 +17,17 @@ from ferrule.backend import Batch, GatedDelta, SSMScan
 from ..chip import Launcher, cdiv, power_of_two
 from .chain import start_next, wait_for_inputs
 from .runs import find_run, sequence_at
-from .token_scan import SHORTEST_PROMPT, load_gates, scan_tokens, state_cells, to_unit_length
+from .token_scan import (
+    SHORTEST_PROMPT,
+    load_gates,
+    open_gates,
+    scan_tokens,
+    state_cells,
+    to_unit_length,
+)
 
 _NUM_FACTORS = tl.constexpr(4)
-_COLUMNS = 32  # of a state, for one program
+_CELLS_OF_A_WARP = 2048
 
 
 def scan(
@@ -56,13 +63,15 @@ def scan(
     gates, table = (dt, beta, op.rates, op.dt_bias), batch.state_table
     ends = op.skip if beta is None else None, states, table, out
     by_token = deterministic or x.itemsize > 2
+    columns = min(max(_CELLS_OF_A_WARP // block_k, 4), 32)
     launch(
         scan_tokens,
-        (bucket.num_seqs, spec.num_heads, cdiv(spec.value_dim, _COLUMNS)),
+        (cdiv(spec.value_dim, columns), spec.num_heads, bucket.num_seqs),
         *(x, *gates, *ends),
         **of_keys | of_values | of_gates,
-        BLOCK_V=_COLUMNS,
+        BLOCK_V=columns,
         TAKES_ALL=by_token,
+        num_warps=1,  # several would wait for each other at every sum
         num_stages=1,
     )
     if bucket.max_query_len < SHORTEST_PROMPT.value or by_token:
@@ -142,7 +151,9 @@ def _prepare_chunks(
     heads = x + tokens[:, None] * STRIDE + head // GROUP_SIZE * KEY_DIM + channels
     query = tl.load(heads + QUERY_AT, channels < KEY_DIM, 0.0)
     key = tl.load(heads + KEY_AT, channels < KEY_DIM, 0.0)
-    log_decay, gain = load_gates(dts, betas, rates, dt_bias, tokens, head, DT_STRIDE, BETA_STRIDE)
+    gates = load_gates(dts, betas, tokens, DT_STRIDE, BETA_STRIDE)
+    rate, shift = tl.load(rates + head), tl.load(dt_bias + head)
+    log_decay, gain = open_gates(gates, rate, shift, betas is not None)
     log_decay = tl.where(is_token, log_decay, 0.0)
     so_far = tl.cumsum(log_decay, 0)
     from_start, to_end = tl.exp(so_far), tl.exp(tl.minimum(tl.sum(log_decay, 0) - so_far, 0.0))

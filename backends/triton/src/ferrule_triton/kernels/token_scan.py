@@ -37,42 +37,59 @@ def scan_tokens(
 ):
     """It leaves the prompts, unless it `TAKES_ALL`."""
     start_next(CHAINED)
-    start, stop, read, write = sequence_at(table, tl.program_id(0))
+    start, stop, read, write = sequence_at(table, tl.program_id(2))
     wait_for_inputs(CHAINED)
     if (start == stop) | ((stop - start >= SHORTEST_PROMPT) & (not TAKES_ALL)):
         return
 
     head, channels = tl.program_id(1), tl.arange(0, BLOCK_K)
-    columns = tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
+    columns = tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
     is_channel, is_column = channels < KEY_DIM, columns < VALUE_DIM
     is_state = is_channel[:, None] & is_column
     cells = state_cells(states, read, channels[:, None], columns, NUM_HEADS, KEY_DIM, VALUE_DIM)
     state = tl.load(cells, is_state & (read >= 0), 0.0)
     key_at, value_at = head // GROUP_SIZE * KEY_DIM + channels, head * VALUE_DIM + columns
+    parts = x + QUERY_AT + key_at, x + KEY_AT + key_at, x + VALUE_AT + value_at
+    sources = parts, is_channel, is_column, dts
+    rate, shift = tl.load(rates + head), tl.load(dt_bias + head)
+    skipped = None if skip is None else tl.load(skip + head)
 
+    coming = _load_token(sources, betas, start.to(tl.int64), STRIDE, DT_STRIDE, BETA_STRIDE)
     for token in range(start.to(tl.int64), stop):
-        row = x + token * STRIDE
-        query = tl.load(row + QUERY_AT + key_at, is_channel, 0.0).to(tl.float32)
-        key = tl.load(row + KEY_AT + key_at, is_channel, 0.0).to(tl.float32)
-        value = tl.load(row + VALUE_AT + value_at, is_column, 0.0).to(tl.float32)
-        log_decay, gain = load_gates(
-            dts, betas, rates, dt_bias, token, head, DT_STRIDE, BETA_STRIDE
+        query, key, value, gates = coming
+        coming = _load_token(
+            sources, betas, tl.minimum(token + 1, stop - 1), STRIDE, DT_STRIDE, BETA_STRIDE
         )
+        query, key, value = query.to(tl.float32), key.to(tl.float32), value.to(tl.float32)
+        log_decay, gain = open_gates(gates, rate, shift, betas is not None)
         state *= tl.exp(log_decay)
-        miss = value
+        miss, query_scale = value, 1.0
         if betas is not None:
-            query *= to_unit_length(query, 0) * KEY_DIM**-0.5
-            key *= to_unit_length(key, 0)
-            miss -= tl.sum(state * key[:, None], 0)[None, :]
+            query_scale = to_unit_length(query, 0) * KEY_DIM**-0.5
+            key_scale = to_unit_length(key, 0)
+            miss -= key_scale * tl.sum(state * key[:, None], 0)[None, :]
+            gain *= key_scale
         state += key[:, None] * (gain * miss)
-        y = tl.sum(state * query[:, None], 0)[None, :]
+        y = query_scale * tl.sum(state * query[:, None], 0)[None, :]
         if skip is not None:
-            y += tl.load(skip + head) * value
+            y += skipped * value
         tl.store(out + token * (NUM_HEADS * VALUE_DIM) + value_at, y, is_column)
 
     tl.debug_barrier()  # the state may be overwritten in place, and other threads read it
     cells = state_cells(states, write, channels[:, None], columns, NUM_HEADS, KEY_DIM, VALUE_DIM)
     tl.store(cells, state, is_state)
+
+
+@triton.jit
+def _load_token(
+    sources, betas, token, STRIDE: tl.constexpr, DT_STRIDE: tl.constexpr, BETA_STRIDE: tl.constexpr
+):
+    """A round ahead, since the rounds cannot overlap."""
+    parts, is_channel, is_column, dts = sources
+    query = tl.load(parts[0] + token * STRIDE, is_channel, 0.0)
+    key = tl.load(parts[1] + token * STRIDE, is_channel, 0.0)
+    value = tl.load(parts[2] + token * STRIDE, is_column, 0.0)
+    return query, key, value, load_gates(dts, betas, token, DT_STRIDE, BETA_STRIDE)
 
 
 @triton.jit
@@ -91,17 +108,18 @@ def state_cells(
 
 
 @triton.jit
-def load_gates(
-    dts, betas, rates, dt_bias, tokens, head, DT_STRIDE: tl.constexpr, BETA_STRIDE: tl.constexpr
-):
+def load_gates(dts, betas, tokens, DT_STRIDE: tl.constexpr, BETA_STRIDE: tl.constexpr):
+    """What the decays and the gains are made from. With no `betas`, both are from `dts`."""
+    dt = tl.load(dts + tokens * DT_STRIDE + tl.program_id(1))
+    return dt, dt if betas is None else tl.load(betas + tokens * BETA_STRIDE + tl.program_id(1))
+
+
+@triton.jit
+def open_gates(gates, rate, dt_bias, HAS_DELTA: tl.constexpr):
     """The logarithm of each token's decay, and the gain of its change."""
-    dt = _softplus(
-        tl.load(dts + tokens * DT_STRIDE + head).to(tl.float32) + tl.load(dt_bias + head)
-    )
-    gain = dt
-    if betas is not None:
-        gain = tl.sigmoid(tl.load(betas + tokens * BETA_STRIDE + head).to(tl.float32))
-    return tl.load(rates + head) * dt, gain
+    dt = _softplus(gates[0].to(tl.float32) + dt_bias)
+    gain = tl.sigmoid(gates[1].to(tl.float32)) if HAS_DELTA else dt
+    return rate * dt, gain
 
 
 @triton.jit
