@@ -22,6 +22,7 @@ def vllm_options(shape, folder):
             "mrope_section": [11, 11, 10],
             "mrope_interleaved": True,
         }
+        config["mamba_ssm_dtype"] = "float32"  # as published, and as Ferrule keeps states
         config = {
             "model_type": kind.removesuffix("_text"),
             "architectures": [name.replace("CausalLM", "ConditionalGeneration")],
