@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from ferrule.backend import Backend, Options
-from ferrule.cli.bench.shapes import SHAPES
+from ferrule.cli.bench.shapes import ALL_SHAPES
 from ferrule.conformance.adapter_checks import random_adapter
 from ferrule.conformance.driver import complete, new_engine
 from ferrule.conformance.scenarios import Traffic
@@ -24,7 +24,8 @@ LORA = {"num_adapter_slots": 3, "max_adapter_rank": 16}
 
 
 def start(folder, shape, dtype="auto", **options):
-    config = SHAPES[shape] | {"num_hidden_layers": 2, "vocab_size": VOCAB_SIZE}
+    cut = {"num_hidden_layers": 2, "full_attention_interval": 2, "vocab_size": VOCAB_SIZE}
+    config = ALL_SHAPES[shape] | cut
     (folder / "config.json").write_text(json.dumps(config))
     config = WorkerConfig(
         source=ModelSource(str(folder)),
@@ -79,6 +80,10 @@ def alone(worker, completion):
         ("llama-3.2-1b", LORA),
         ("pythia-2.8b", {}),
         ("qwen2-7b", {"quantization": "fp8", "fp8_cache": True}),
+        ("llama-3.1-8b-gptq", {}),
+        ("qwen3.5-9b", {}),
+        ("glm-4.7-flash", {}),
+        ("gpt-oss-20b-mxfp4", {}),
     ],
 )
 def test_deterministic_logits_are_bit_identical(tmp_path, shape, options):

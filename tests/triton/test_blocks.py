@@ -183,6 +183,6 @@ def test_real_sizes_in_every_tile(target, backend, generator, format, determinis
         dense = [copied(type(weight)(weight.dequantized(torch.float32)), backend.device)]
         x = torch.randn(700, width, generator=generator).to(backend.device, setup.dtype)
         for num_rows in (1, *tiles.ROW_TILES, 700):
-            got = multiply(x[:num_rows], multiply).sum(0)
-            assert_close_to_matmul(got, x[:num_rows], dense, None, activation)
-            assert not deterministic or torch.equal(got[:1], multiply(x[:1])[0])
+            partials = multiply(x[:num_rows], multiply)
+            assert_close_to_matmul(partials.sum(0), x[:num_rows], dense, None, activation)
+            assert not deterministic or torch.equal(partials[:, :1], multiply(x[:1]))

@@ -1,6 +1,9 @@
 """Tile sizes, as rules drawn from benchmarks/gpu/tune.py on an H100. Nothing is tuned at start-up.
 
 Other chips get modest tiles that fit their shared memory, and their vendor's matmuls.
+
+If `deterministic`, no sum may depend on the number of rows. A Hopper's matrix unit sums 16-bit
+values alike in any tile. So there even one row takes it, and only a split of the depth is fixed.
 """
 
 from functools import cache
@@ -28,6 +31,7 @@ _MAX_HELD_DEPTH = 2**15  # of two rows that a program keeps in its registers
 _MAX_EXPANDED_KEYS, _MAX_EXPANDED_WIDTH = 3 * 2**14, 8192  # 1.5 GiB of keys and values
 _SHARED_BYTES = 224 * 2**10
 _DEEP_ROW = 8192
+_FEW_COLUMNS = 256  # as a router has
 _MAX_FUSED_DEPTH = 2560  # beyond it, a pass for the activation costs less than cuBLAS gains
 
 
@@ -55,12 +59,18 @@ def for_matmul(
     is_worth_fusing = has_activation and (num_rows <= 256 or depth <= _MAX_FUSED_DEPTH)
     if num_rows > 128 and not (deterministic or dtype.itemsize == 1 or is_worth_fusing):
         return None
+    if deterministic:  # a prompt's partial sums are cheap only if they are narrow
+        may_split = may_split and num_columns <= _FEW_COLUMNS
+        num_rows = min(num_rows, 64) if may_split else num_rows
 
     def count(rows: int, columns: int) -> int:
         return cdiv(num_rows, rows) * cdiv(num_columns, columns)
 
     # The smallest tile that leaves no core a second one, or else the one that streams best.
-    if num_rows <= 64:
+    is_whole = deterministic and not may_split and dtype.itemsize == 2
+    if is_whole and num_rows <= 32 and count(num_rows, 32) <= chip.num_cores:
+        sizes = (num_rows, 32, 256, 6)
+    elif num_rows <= 64:
         is_long = count(num_rows, 64) > 4 * chip.num_cores
         sizes = (num_rows, 128, 128, 3) if is_long else (num_rows, 64, 256, 3)
     elif num_rows == 128:
@@ -74,7 +84,7 @@ def for_matmul(
     rows, columns, step, num_stages = sizes
 
     num_partials = 1
-    if may_split and not deterministic and num_rows <= ROW_TILES[-1]:
+    if may_split and num_rows <= ROW_TILES[-1]:
         most = min(chip.num_cores // count(rows, columns), depth // _MIN_PARTIAL_DEPTH, 4)
         num_partials = power_of_two(most + 1) // 2 or 1
     num_warps = 8 if rows * columns > 64 * 128 else 4
@@ -108,11 +118,17 @@ def for_blocks(
     if is_many and num_columns <= _MAX_DEQUANTIZED_COLUMNS and not deterministic:
         return None
     num_rows = max(power_of_two(num_rows), ROW_TILES[0])
-    if in_gluon:  # whose order of summation is the same in any tile
+    if in_gluon:
         is_large = num_rows > 128 or num_columns >= 128 * chip.num_cores
         tile = _gluon_tile(num_rows, format, is_large=is_large)
     else:
         tile = _block_tile(chip, dtype, 32 if deterministic else num_rows)
+    if deterministic and may_split and in_gluon and depth >= _DEEP_ROW:
+        # Decodes need the split, so prompts pay for it too.
+        sizes = chip, dtype, ROW_TILES[0], num_columns, depth
+        few = for_blocks(*sizes, format=format, may_split=True, deterministic=False)
+        assert few
+        return tile._replace(num_partials=few.num_partials)
     if not may_split or deterministic or is_many:
         return tile
     # A program takes turns at unpacking and multiplying, so a core needs several to stay busy.
@@ -134,25 +150,23 @@ def for_experts(
     deterministic: bool,
 ) -> MatmulTile:
     """It holds twice an expert's mean number of tokens, so few are read twice."""
-    is_lone = num_tokens == 1 and dtype.itemsize == 2 and not deterministic
+    is_lone = num_tokens == 1 and dtype.itemsize == 2
     in_gluon = format in CODINGS and _unpacks_in_gluon(chip, dtype)
     if is_lone and in_gluon:
-        return _row_tile(format)
+        return _gluon_tile(16, format, is_large=False) if deterministic else _row_tile(format)
     num_tokens = max(power_of_two(num_tokens), ROW_TILES[0])
     rows = power_of_two(min(2 * num_tokens * spec.num_active // spec.num_experts, num_tokens))
     rows = 128 if num_tokens > ROW_TILES[-1] else min(max(rows, 16), 128)
-    if deterministic:
-        rows = 32
     if in_gluon:
         return MatmulTile(rows, 128, SPAN, 2, num_warps=8 if rows == 128 else 4, in_gluon=True)
     if format in CODINGS:
-        return _block_tile(chip, dtype, rows)
+        return _block_tile(chip, dtype, 32 if deterministic else rows)
     if dtype.itemsize > 2:
         return MatmulTile(16, 32, 32, num_stages=2)
     if not chip.is_hopper:
-        return MatmulTile(min(rows, 64), 64, 64, num_stages=2)
+        return MatmulTile(32 if deterministic else min(rows, 64), 64, 64, num_stages=2)
     if is_lone and format == "dense" and depth <= _MAX_HELD_DEPTH:
-        return _vector_tile(depth)
+        return MatmulTile(16, 64, 128, 4) if deterministic else _vector_tile(depth)
     if rows == 128:
         return MatmulTile(128, 128 if format == "fp8" else 256, 64, num_stages=3, num_warps=8)
     return MatmulTile(rows, 128, 128, 3) if rows < 64 else MatmulTile(64, 128, 64, 4)
@@ -260,9 +274,9 @@ def for_heads(
     """For a small matmul of each head."""
     if dtype.itemsize > 2:
         return MatmulTile(16, 32, 32, num_stages=2)
-    if deterministic or not chip.is_hopper:
+    if not chip.is_hopper:
         return MatmulTile(32, 64, 64, num_stages=2)
-    if num_rows == 1:
+    if num_rows == 1 and not deterministic:
         return _vector_tile(depth)
     if num_rows <= ROW_TILES[0]:
         return MatmulTile(16, 32, 64, num_stages=5)
