@@ -1,9 +1,10 @@
+import json
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from ferrule import EngineArgs
+from ferrule import LLM, EngineArgs
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
 DRAFT = {"method": "draft_model", "model": "small", "num_speculative_tokens": 3}
@@ -33,6 +34,8 @@ def lookup(shortest, longest):
         (lookup(2, 4), lookup(2, 4)),
         ({"model": "[ngram]", "num_speculative_tokens": 3}, lookup(5, 5)),
         ({"model": Path("small"), "num_speculative_tokens": 3}, DRAFT),
+        (DRAFT | {"parallel_drafting": False, "use_heterogeneous_vocab": False}, DRAFT),
+        (DRAFT | {"revision": "v2"}, DRAFT | {"revision": "v2"}),
         ({"method": "mtp"}, {"method": "mtp", "num_speculative_tokens": 3}),
         (NGRAM | {"method": "qwen3_next_mtp"}, NGRAM | {"method": "mtp"}),
         ({"model": "a/EAGLE3-8B"}, DRAFT | {"method": "eagle3", "model": "a/EAGLE3-8B"}),
@@ -69,6 +72,8 @@ def test_what_is_left_out_is_filled_in_as_vllm_does(given, meant):
         (DRAFT | {"model": None}, "the draft model"),
         ({"method": "eagle3"}, "the draft model"),
         (DRAFT | {"model": 7}, "a string"),
+        (DRAFT | {"revision": 7}, "revision.* a string"),
+        (DRAFT | {"parallel_drafting": True}, "several tokens at once"),
     ],
 )
 def test_a_bad_config_is_refused_by_name(given, words):
@@ -76,17 +81,31 @@ def test_a_bad_config_is_refused_by_name(given, words):
         EngineArgs(speculative_config=given)
 
 
-@pytest.mark.parametrize("method", ["eagle", "dflash"])
+@pytest.mark.parametrize("method", ["eagle", "dflash", "medusa", "mlp_speculator"])
 def test_a_drafter_that_ferrule_lacks_is_left_out_and_that_is_said(method):
     with pytest.warns(FutureWarning, match=f"has no '{method}' drafter, so it generates with no d"):
         args = EngineArgs(speculative_config=DRAFT | {"method": method})
     assert args.speculative_config == {"method": "none"}
 
 
-def test_a_key_that_only_tunes_the_draft_model_is_not_needed():
-    with pytest.warns(FutureWarning, match=r"'draft_tensor_parallel_size'\] is not needed"):
-        args = EngineArgs(speculative_config=DRAFT | {"draft-tensor-parallel-size": 1})
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("draft_tensor_parallel_size", 1), ("num_speculative_tokens_per_batch_size", [[1, 8, 3]])],
+)
+def test_a_key_that_only_tunes_the_drafts_is_not_needed(key, value):
+    with pytest.warns(FutureWarning, match=rf"'{key}'\] is not needed"):
+        args = EngineArgs(speculative_config=DRAFT | {key.replace("_", "-"): value})
     assert args.speculative_config == DRAFT
+
+
+def test_a_head_given_as_the_model_names_the_model_and_the_config(tmp_path):
+    about = {"algorithm": "eagle3", "verifier": {"name_or_path": "owner/big"}}
+    fields = {"speculators_model_type": "eagle3", "speculators_config": about}
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    with pytest.raises(ValueError, match="'owner/big', with --speculative-config") as raised:
+        LLM(tmp_path, device="cpu")
+    advised = json.loads(str(raised.value).split("'")[-2])
+    assert advised == {"method": "eagle3", "model": str(tmp_path)}
 
 
 def test_a_draft_model_is_refused_under_ray():

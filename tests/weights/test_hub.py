@@ -14,9 +14,10 @@ from ferrule.api.engine_args import model_source
 from ferrule.frontend import startup
 from ferrule.frontend.model_defaults import ModelDefaults
 from ferrule.weights.source import ModelSource
+from tests.speculation.drafters import save_eagle3
 from tests.support.hub import mock_hub
 from tests.support.text import sentencepiece_tokenizer
-from tests.support.tiny_models import save_quick_llama
+from tests.support.tiny_models import save_quick_llama, save_tiny
 
 NAME = "owner/tiny"
 SMALL = {"device": "cpu", "num_gpu_blocks_override": 16, "use_tqdm_on_load": False}
@@ -248,6 +249,19 @@ def test_an_adapters_config_and_weights_are_of_one_commit(hub, tmp_path):
     assert source.json("adapter_config.json") == {"r": 1}
     push(2)
     assert source.file("adapter_model.safetensors").read_text() == "1"
+
+
+@pytest.mark.parametrize("method", ["draft_model", "eagle3"])
+def test_a_drafter_comes_from_its_own_revision(hub, tmp_path, method):
+    model = save_tiny(tmp_path / "model", "llama")
+    head = save_eagle3(tmp_path / "head", eagle_aux_hidden_state_layer_ids=[0, 1, 2])
+    hub.push("owner/draft", head if method == "eagle3" else model, branch="v2")  # and no main
+    draft = {"method": method, "model": "owner/draft", "num_speculative_tokens": 2}
+    options = SMALL | {"skip_tokenizer_init": True}
+    with pytest.raises(FileNotFoundError, match="'main'"):
+        LLM(model, speculative_config=draft, **options)
+    with LLM(model, speculative_config=draft | {"revision": "v2"}, **options) as llm:
+        assert llm.llm_engine._core._speculation
 
 
 def test_replicas_and_their_draft_models_resolve_no_branch(hub, tmp_path):

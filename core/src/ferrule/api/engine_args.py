@@ -2,7 +2,8 @@
 # ruff: noqa: RUF009  (`option` makes a dataclass field)
 
 import argparse
-from dataclasses import KW_ONLY, dataclass, fields
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any, Self, TypeVar
 
 from ferrule.backend.setup import Options
@@ -407,7 +408,7 @@ def drafting(args: EngineArgs) -> Drafting | None:
         return None
     method, max_tokens = config["method"], config["num_speculative_tokens"]
     if method == "eagle3":
-        source = ModelSource(config["model"], None, args.download_dir, args.hf_token)
+        source = draft_source(model_source(args), config)
         return Drafting(max_tokens=max_tokens, drafter=method, source=source)
     return Drafting(max_tokens=max_tokens, drafter=method if method == "mtp" else None)
 
@@ -421,6 +422,11 @@ def is_pooling(args: EngineArgs, source: ModelSource) -> bool:
 
 def model_source(args: EngineArgs) -> ModelSource:
     return ModelSource(args.model, args.revision, args.download_dir, args.hf_token)
+
+
+def draft_source(model: ModelSource, config: Mapping[str, Any]) -> ModelSource:
+    """The head or the draft model of a `speculative_config`. It is fetched as the model is."""
+    return replace(model, name=config["model"], revision=config.get("revision"))
 
 
 def tokenizer_source(args: EngineArgs) -> ModelSource:

@@ -4,9 +4,10 @@ from typing import Any
 
 from ferrule.text import checks
 
-from .options import not_needed, only_neutral, warn
+from .options import not_needed, refused, warn
 
 _LOOKUP_KEYS = ("prompt_lookup_min", "prompt_lookup_max")
+_MODEL_KEYS = ("model", "revision")
 _SUFFIX_DEFAULTS = {
     "suffix_decoding_max_tree_depth": 24,
     "suffix_decoding_max_spec_factor": 1.0,
@@ -15,10 +16,10 @@ _SUFFIX_DEFAULTS = {
 }
 _OWN_KEYS = {
     "ngram": _LOOKUP_KEYS,
-    "draft_model": ("model",),
+    "draft_model": _MODEL_KEYS,
     "suffix": (*_SUFFIX_DEFAULTS,),
     "mtp": (),
-    "eagle3": ("model",),
+    "eagle3": _MODEL_KEYS,
     "none": (),
 }
 NO_DRAFTS = {"method": "none"}
@@ -27,13 +28,22 @@ DRAFTERS = ("mtp", "eagle3")
 _COMMON_KEYS = ("method", "num_speculative_tokens")
 _KEYS = (*_COMMON_KEYS, *dict.fromkeys(key for keys in _OWN_KEYS.values() for key in keys))
 _NGRAM_MODELS = ("ngram", "[ngram]")  # how vLLM also lets the method be named
-_OTHER_METHODS = ("eagle", "dflash", "dfly", "dspark")  # no drafter changes an answer
+_OTHER_METHODS = ("eagle", "dflash", "dfly", "dspark", "medusa", "mlp_speculator")
+"""They can be left out, as no drafter changes an answer."""
 _TUNING = not_needed(
     "Ferrule runs a draft model in its own way, which changes no answer",
     """draft_tensor_parallel_size enforce_eager attention_backend moe_backend quantization
     kv_cache_dtype max_model_len draft_sample_method use_local_argmax_reduction
-    disable_padded_drafter_batch""",
-) | not_needed("Ferrule measures what is accepted", "suffix_decoding_min_token_prob")
+    disable_padded_drafter_batch code_revision draft_load_config""",
+) | not_needed(
+    "Ferrule chooses drafts by what is accepted and by the load",
+    "suffix_decoding_min_token_prob num_speculative_tokens_per_batch_size disable_by_batch_size",
+)
+_LACKING = (
+    refused("drafts that change answers", "rejection_sample_method", "standard", "block")
+    | refused("drafters that guess several tokens at once", "parallel_drafting", False)
+    | refused("draft models with another vocabulary", "use_heterogeneous_vocab", False)
+)
 _MTP_MODEL = not_needed("the MTP layer is read from the model's own checkpoint", "model")["model"]
 _DEFAULT_LOOKUP, _MAX_LOOKUP, _MAX_TOKENS, _DRAFTER_TOKENS = 5, 64, 64, 3
 
@@ -45,17 +55,16 @@ def check_speculative_config(name: str, value: Any) -> dict[str, Any] | None:
         for key, each in checks.mapping(name, value).items()
         if each is not None
     }
-    only_neutral("drafts that change answers", "standard", "block")(
-        f"{name}['rejection_sample_method']", given.pop("rejection_sample_method", None)
-    )
-    if not given:
-        return None
     if (named := given.get("method")) in _OTHER_METHODS:
         warn(
             f"{name} has no effect: Ferrule has no {named!r} drafter, so it generates with no "
             "drafts. The answers are the same. Its methods are " + ", ".join(map(repr, _OWN_KEYS))
         )
         return dict(NO_DRAFTS)
+    for key in sorted(given.keys() & _LACKING):
+        _LACKING[key](f"{name}[{key!r}]", given.pop(key))
+    if not given:
+        return None
     if named == "ngram_gpu":
         given["method"] = "ngram"
     elif str(named).endswith("mtp"):  # as "qwen3_next_mtp": the model's family tells the kind
@@ -98,6 +107,8 @@ def check_speculative_config(name: str, value: Any) -> dict[str, Any] | None:
         return config
     if not model:
         raise checks.invalid(f"{name}['model']", given.get("model"), "the draft model")
+    if "revision" in given:
+        config["revision"] = checks.text(f"{name}['revision']", given["revision"])
     return config | {"model": model}
 
 

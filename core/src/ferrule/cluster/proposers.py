@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+from ferrule.api.engine_args import draft_source
 from ferrule.backend.setup import Placement
 from ferrule.scheduling.engine import Engine
 from ferrule.scheduling.speculation.draft_model import DraftModel
@@ -39,7 +40,7 @@ def start_speculating(
                 engine.speculate(Speculation(_lookup(config, engine.info), max_tokens))
             undo.pop_all()
         return engine
-    draft_config = _draft_config(config["model"], target)
+    draft_config = _draft_config(draft_source(target.source, config), target)
     _check_tokenizers(draft_config.source, target.source)
     with ExitStack() as undo:
         draft = Engine(worker := load_worker(draft_config))
@@ -97,16 +98,16 @@ def _vocabulary(source: ModelSource) -> dict[int, str]:
     return {i: token for token, i in Tokenizer.from_file(str(path)).get_vocab().items()}
 
 
-def _draft_config(model: str, target: WorkerConfig) -> WorkerConfig:
+def _draft_config(source: ModelSource, target: WorkerConfig) -> WorkerConfig:
     """Whole, and on the device of the target's first rank."""
-    source, place = replace(target.source, name=model, revision=None), target.options.placement
+    place = target.options.placement
     placement = Placement(
         device_index=place.device_index, num_local_workers=place.num_local_workers
     )
     fields = source.json("config.json") or {}
     if fields.keys() & {"draft_vocab_size", "speculators_model_type"}:
         raise InputError(
-            f"{model!r} is a drafter's head and no whole model; if it is EAGLE-3's, add "
+            f"{source.name!r} is a drafter's head and no whole model; if it is EAGLE-3's, add "
             '"method": "eagle3"',
             "speculative_config",
         )

@@ -7,6 +7,7 @@ from typing import Any
 from ferrule.api.engine_args import (
     EngineArgs,
     asked_drafts,
+    draft_source,
     model_source,
     wants_default_drafts,
     worker_config,
@@ -111,7 +112,7 @@ def _with_local_draft_model(args: EngineArgs) -> EngineArgs:
     is_here = args.distributed_executor_backend != "ray"
     if not (args.speculative_config and "model" in args.speculative_config and is_here):
         return args
-    draft = replace(model_source(args), name=args.speculative_config["model"], revision=None)
+    draft = draft_source(model_source(args), args.speculative_config)
     path = draft.local("dummy" if args.load_format == "dummy" else "auto").name
     return replace(args, speculative_config=args.speculative_config | {"model": path})
 

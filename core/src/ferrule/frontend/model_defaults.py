@@ -1,5 +1,6 @@
 """What a model's generation_config.json says: how to sample by default, and where a text ends."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,6 +35,7 @@ class ModelDefaults:
     def load(cls, args: EngineArgs) -> "ModelDefaults":
         source = model_source(args)
         config = (source.json("config.json") or {}) | (args.hf_overrides or {})
+        _refuse_a_head(source.name, config)
         if args.generation_config in ("auto", "vllm"):
             generation = source.json(_FILE) or {}
         elif (found := ModelSource(args.generation_config).json(_FILE)) is not None:
@@ -57,6 +59,18 @@ class ModelDefaults:
         text = config.get("text_config")
         sources = overrides, generation, config, text if isinstance(text, dict) else {}
         return cls(sampling, _ids("eos_token_id", *sources), _ids("suppress_tokens", *sources))
+
+
+def _refuse_a_head(name: str, config: Mapping[str, Any]) -> None:
+    """vLLM runs one of `speculators` with the model that it names, so users will pass it here."""
+    match config:
+        case {"speculators_config": {"algorithm": method, "verifier": {"name_or_path": model}}}:
+            drafts = json.dumps({"method": method, "model": name})
+            raise checks.InputError(
+                f"{name!r} is a drafter's head and no whole model; run the one that it was trained "
+                f"for, {model!r}, with --speculative-config '{drafts}'",
+                "model",
+            )
 
 
 def _ids(key: str, *sources: Mapping[str, Any]) -> tuple[int, ...]:
