@@ -54,7 +54,8 @@ def test_a_failure_costs_one_cell_and_the_worst_comes_first(tmp_path):
     assert log[4:] == ["peer", ("peer", 1), ("peer", 2), "peer", ("peer", 3)]
     rows, missing = report.sort_out(CELLS, Ledger(tmp_path / "a.json"), "peer")
     assert [(row.cell, row.ratio) for row in rows] == [(CELLS[2].name, 1), (CELLS[0].name, 3)]
-    assert missing == {CELLS[1].name: "peer: MemoryError('full')"}
+    why = "peer: MemoryError('full'); ferrule: 12.0 tokens/s, 12% of the limit"
+    assert missing == {CELLS[1].name: why}
     assert report.table(rows, "peer").splitlines()[-1].split()[-2:] == ["3.00", "12%"]
     assert "bar [1.0, 3.0]" in report.chart(rows, "peer")
 

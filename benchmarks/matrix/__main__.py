@@ -59,7 +59,8 @@ def measure(cells, engines, model, ledger):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    as_written = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser("matrix", description=__doc__, formatter_class=as_written)
     add = parser.add_argument
     add("ledger", type=Path, help="a JSON file of what has been measured. The chart goes beside it")
     add("--models", nargs="+", help="shapes, by default all; with --llama-cpp, GGUF files")
@@ -79,6 +80,8 @@ def main():
 
     ledger, matrix = Ledger(args.ledger), for_cpu if args.llama_cpp else for_gpu
     cells = list(dict.fromkeys(matrix(args.models or list(ALL_SHAPES), ledger.seed)))
+    if not any(args.only.search(cell.name) for cell in cells):
+        parser.error(f"no cell matches {args.only.pattern!r}; --report without --only names them")
     signal(SIGTERM, default_int_handler)
     with suppress(KeyboardInterrupt):
         for setup in () if args.report else dict.fromkeys(cell.setup for cell in cells):

@@ -34,6 +34,9 @@ def sort_out(cells, ledger, peer):
         entry = ledger.cells.get(name, {})
         sides = {engine: entry.get(engine, "not run") for engine in ("ferrule", peer)}
         if why := [f"{engine}: {side}" for engine, side in sides.items() if isinstance(side, str)]:
+            if isinstance(ours := sides["ferrule"], dict) and (rate := ours.get("tokens/s")):
+                share = rate / entry["limit"]
+                why.append(f"ferrule: {rate:,.1f} tokens/s, {share:.0%} of the limit")
             missing[name] = "; ".join(why)
         else:
             ours, theirs = sides.values()
