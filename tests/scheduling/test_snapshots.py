@@ -4,6 +4,7 @@ import itertools
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 from ferrule.conformance.driver import complete
 from ferrule.scheduling.engine import Engine
@@ -71,6 +72,14 @@ def test_the_second_conversation_begins_at_the_end_of_the_system_prompt():
 def test_where_two_prompts_have_parted_the_third_begins():
     engine, document = hybrid(), text(0, 100)
     assert [num_cached(engine, document + text(seed, 90)) for seed in (1, 2, 3)] == [0, 0, 96]
+
+
+@pytest.mark.parametrize(("salt", "expected"), [(None, [0, 96, 96]), ("other", [0, 0, 96])])
+def test_of_prompts_that_wait_together_the_second_begins_where_they_part(salt, expected):
+    engine, document = hybrid(), text(0, 100)
+    salts = enumerate((None, salt, salt), start=1)
+    requests = [request(document + text(seed, 90), cache_salt=each) for seed, each in salts]
+    assert [each.num_cached_tokens for each in answer(engine, *requests)] == expected
 
 
 def test_prompts_that_come_together_wait_for_the_snapshot_that_they_share():

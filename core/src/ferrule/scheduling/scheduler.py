@@ -7,7 +7,7 @@ is computed again later. The eldest never yields and always fits, so every reque
 """
 
 import time
-from operator import attrgetter
+from operator import attrgetter, eq
 
 import numpy as np
 from numpy.typing import NDArray
@@ -326,6 +326,7 @@ class Scheduler:
         """Those that it should take, or None if it had better wait for one that another takes.
 
         Where more blocks matched than have a state, two prompts have parted, and a third may too.
+        The next in the queue need not be third: where it will part is known already.
         """
         assert self.states
         request, size, num_hit = sequence.request, self._info.block_size, prefix.shape[1]
@@ -333,13 +334,21 @@ class Scheduler:
         prompt_end = (len(request.prompt_ids) - _REWRITTEN_TOKENS) // size
         if self._prefix_caching:
             system_end = max(request.num_system_tokens - self._lookahead, 0) // size
-            wanted = [system_end, matched.shape[1], prompt_end]
+            parting = self._shared_with_next(hashes[:prompt_end])
+            wanted = [system_end, matched.shape[1], parting, prompt_end]
         else:  # for the samples that follow
             wanted = [prompt_end] * (sequence.index + 1 < request.n)
         may_share = (self._prefix_caching or sequence.index) and not sequence.unscored
         if may_share and self.states.will_have(hashes[num_hit:]):
             return None
         return self.states.plan(hashes, num_hit, wanted)
+
+    def _shared_with_next(self, hashes: list[bytes]) -> int:
+        """How many of these blocks the second in the queue begins with."""
+        if not (other := self._waiting.second()):
+            return 0
+        count = min(len(hashes), self._num_shareable(len(other.token_ids)))
+        return sum(map(eq, hashes, other.prefix_hashes(count)))  # each hashes all before it
 
     def _restore(self, sequence: Sequence, prefix: Prefix, can_wait: bool) -> bool:
         """Bring back what the host tier has of a prefix. Whether the sequence should begin now.

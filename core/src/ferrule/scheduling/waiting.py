@@ -24,6 +24,12 @@ class WaitingQueue:
             heapq.heappop(self._heap)
         return self._sequences[self._heap[0]]
 
+    def second(self) -> Sequence | None:
+        first = self.pop()
+        second = self.first() if self else None
+        self.push(first)
+        return second
+
     def pop(self) -> Sequence:
         sequence = self.first()
         del self._sequences[heapq.heappop(self._heap)]
