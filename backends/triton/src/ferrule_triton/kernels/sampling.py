@@ -180,7 +180,7 @@ def _sample(
     winners = tl.load(race + 3, is_chunk, other=0.0).to(tl.int32, bitcast=True)
     _, chunk = _best(leads, chunks)
 
-    scaling = top, sharpness, least
+    scaling, races = (top, sharpness, least), races + seq * NUM_CHUNKS * 4
     floor, kept_mass = tl.full((), -_INF, tl.float32), tl.full((), -1.0, tl.float32)
     is_open = is_sound & (heat > 0) & (target < 0) & ((k > 0) | (p < 1) | (least > -_INF))
     while is_open:
@@ -196,11 +196,11 @@ def _sample(
         elif (x == 0) | ((k == 0) & (p == 1)):
             is_open = False
         else:
-            count, mass, whole_mass, _above, _below = _survey(row, scaling, x, VOCAB, 2 * CHUNK)
-            is_open = ((k > 0) & (count >= k)) | ((p < 1) & (mass >= p * whole_mass))
+            count, mass, whole, _above, _below = _survey(row, races, scaling, x, k, VOCAB, CHUNK)
+            is_open = tl.where(k > 0, count >= k, mass >= p * whole)
             if (k > 0) & (p < 1) & (is_open == 0):
                 if kept_mass < 0:
-                    kept_mass = _top_k_mass(row, scaling, k, whole_mass, VOCAB, 2 * CHUNK)
+                    kept_mass = _top_k_mass(row, races, scaling, k, VOCAB, CHUNK)
                 is_open = mass >= p * kept_mass
             floor = x
 
@@ -258,33 +258,46 @@ def _sharpness(temperature):
 
 
 @triton.jit
-def _survey(row, scaling, level, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
-    """The count and mass above `level`, the whole mass, and the values on either side of it."""
+def _survey(row, races, scaling, level, k, VOCAB: tl.constexpr, CHUNK: tl.constexpr):
+    """The count and mass above `level`, the whole mass, and the values on either side of it.
+
+    Under top-k the whole mass is of no use, so chunks with nothing above `level` are not read.
+    """
+    BLOCK: tl.constexpr = 2 * CHUNK
+    top, sharpness, _ = scaling
     count = tl.zeros((BLOCK // 8,), tl.int32)
     mass, whole = tl.zeros((BLOCK // 8,), tl.float32), tl.zeros((BLOCK // 8,), tl.float32)
     above, below = mass + _INF, mass - _INF
     for first in range(0, VOCAB, BLOCK):
-        ids = first + tl.arange(0, BLOCK // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
-        x = _log_odds(row, scaling, ids, VOCAB)
-        weights, is_above = tl.exp(x), x > level
-        count += tl.sum(is_above.to(tl.int32), 1)
-        mass += tl.sum(tl.where(is_above, weights, 0.0), 1)
-        whole += tl.sum(weights, 1)
-        above = tl.minimum(above, tl.min(tl.where(is_above, x, _INF), 1))
-        below = tl.maximum(below, tl.max(tl.where(is_above, -_INF, x), 1))
+        best = tl.full((), _INF, tl.float32)
+        if k > 0:
+            race = races + first // CHUNK * 4
+            best = tl.maximum(tl.load(race), tl.load(race + 4, first + CHUNK < VOCAB, -_INF))
+            best = (best - top) * sharpness
+        if best > level:
+            ids = first + tl.arange(0, BLOCK // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
+            x = _log_odds(row, scaling, ids, VOCAB)
+            weights, is_above = tl.exp(x), x > level
+            count += tl.sum(is_above.to(tl.int32), 1)
+            mass += tl.sum(tl.where(is_above, weights, 0.0), 1)
+            whole += tl.sum(weights, 1)
+            above = tl.minimum(above, tl.min(tl.where(is_above, x, _INF), 1))
+            below = tl.maximum(below, tl.max(tl.where(is_above, -_INF, x), 1))
+        else:
+            below = tl.maximum(below, best)
     return tl.sum(count), tl.sum(mass), tl.sum(whole), tl.min(above), tl.max(below)
 
 
 @triton.jit
-def _top_k_mass(row, scaling, k, whole_mass, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+def _top_k_mass(row, races, scaling, k, VOCAB: tl.constexpr, CHUNK: tl.constexpr):
     """Bisects for the k-th value. Both ends move to real values, so it ends in a few rounds."""
-    low, high = tl.maximum(scaling[2], _WEIGHTLESS), tl.zeros((), tl.float32)
-    kept_mass = whole_mass
+    lowest = tl.maximum(scaling[2] - 1, _WEIGHTLESS)
+    low, high, kept_mass = lowest, tl.zeros((), tl.float32), tl.zeros((), tl.float32)
     while low < high:
         middle = (low + high) / 2
         middle = tl.where(middle < high, middle, low)
-        count, mass, _, above, below = _survey(row, scaling, middle, VOCAB, BLOCK)
-        kept_mass = tl.where(count >= k, mass, kept_mass)
+        count, mass, _, above, below = _survey(row, races, scaling, middle, k, VOCAB, CHUNK)
+        kept_mass = tl.where((count >= k) | (low == lowest), mass, kept_mass)
         low = tl.where(count >= k, above, low)
         high = tl.where(count > k, high, below)
     return kept_mass
