@@ -83,16 +83,23 @@ def _convolve(
     history = states + (read.to(tl.int64) + 1) * (REACH * WIDTH) + channels  # just past its end
 
     end = tl.minimum(offset + RUN, length)
-    for first in range(offset, end, BLOCK_T):
-        tokens = first + tl.arange(0, BLOCK_T)[:, None]
-        mask, total = is_channel & (tokens < end), tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
-        for TAP in tl.static_range(REACH + 1):
-            taps = tl.load(weight + TAP * WIDTH + channels, is_channel, 0.0)
-            at = tokens + (TAP - REACH)
-            total += taps * _inputs_at(at, mask, inputs, history, read, WIDTH, STRIDE)
-        if bias is not None:
-            total += tl.load(bias + channels, is_channel, 0.0)
-        tl.store(outputs + tokens.to(tl.int64) * WIDTH, activated(total, ACTIVATION), mask)
+    past_state = tl.maximum(offset, tl.cdiv(REACH, BLOCK_T) * BLOCK_T)
+    bounds = offset, tl.minimum(past_state, end), end
+    for IS_PAST_STATE in tl.static_range(2):
+        for first in range(bounds[IS_PAST_STATE], bounds[IS_PAST_STATE + 1], BLOCK_T):
+            tokens = first + tl.arange(0, BLOCK_T)[:, None]
+            mask, total = is_channel & (tokens < end), tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
+            for TAP in tl.static_range(REACH + 1):
+                at = tokens + (TAP - REACH)
+                if IS_PAST_STATE:
+                    values = tl.load(inputs + at.to(tl.int64) * STRIDE, mask, 0.0).to(tl.float32)
+                else:
+                    values = _inputs_at(at, mask, inputs, history, read, WIDTH, STRIDE)
+                taps = tl.load(weight + TAP * WIDTH + channels, is_channel, 0.0)
+                total = tl.fma(taps, values, total)
+            if bias is not None:
+                total += tl.load(bias + channels, is_channel, 0.0)
+            tl.store(outputs + tokens.to(tl.int64) * WIDTH, activated(total, ACTIVATION), mask)
 
     rows = tl.arange(0, BLOCK_R)[:, None]
     is_kept = is_channel & (rows < REACH) & (offset == 0)

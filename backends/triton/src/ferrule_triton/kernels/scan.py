@@ -63,7 +63,8 @@ def scan(
     gates, table = (dt, beta, op.rates, op.dt_bias), batch.state_table
     ends = op.skip if beta is None else None, states, table, out
     by_token = deterministic or x.itemsize > 2
-    columns = min(max(_CELLS_OF_A_WARP // block_k, 4), 32)
+    # Over a whole prompt, several warps would mostly wait for each other's sums.
+    columns, num_warps = (min(max(_CELLS_OF_A_WARP // block_k, 4), 32), 1) if by_token else (32, 4)
     launch(
         scan_tokens,
         (cdiv(spec.value_dim, columns), spec.num_heads, bucket.num_seqs),
@@ -71,7 +72,7 @@ def scan(
         **of_keys | of_values | of_gates,
         BLOCK_V=columns,
         TAKES_ALL=by_token,
-        num_warps=1,  # several would wait for each other at every sum
+        num_warps=num_warps,
         num_stages=1,
     )
     if bucket.max_query_len < SHORTEST_PROMPT.value or by_token:
