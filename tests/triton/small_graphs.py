@@ -348,6 +348,15 @@ def norms_in_groups_and_after_gates(m):
     return m.graph(m.norm(second.activate("sigmoid") * x, 12), "hidden")
 
 
+@model("embed matmul view group_norm group_norm")
+def norms_before_gates(m):
+    """Of 35 heads, which are more than a program takes, and of whole rows."""
+    x, first, second = m.linear(m.embed(), 840, 840, 840).split(840, 840, 840)
+    x = m.norm(x, 24) * first.activate("silu")
+    m.bias = True
+    return m.graph(second.activate("sigmoid") * m.norm(x), "hidden")
+
+
 @model("embed matmul matmul matmul matmul+add+norm add add+norm matmul matmul add matmul+add copy")
 def values_read_twice(m):
     x = m.embed()

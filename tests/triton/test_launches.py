@@ -19,7 +19,7 @@ from tests.support.tiny_models import NEMOTRON_3_NANO
 from tests.triton.stand_ins import Recorded, installed
 
 MODELS = ALL_SHAPES | {"nemotron-3-nano": NEMOTRON_3_NANO | {"hybrid_override_pattern": "*MM"}}
-CUT = {"num_hidden_layers": 3, "layer_types": None}
+CUT = {"num_hidden_layers": 3, "layer_types": None, "full_attention_interval": 3}
 # A layer's first norm is in the last kernel of the layer before it.
 LAYERS = {
     ("llama-3.1-8b", None, 1): """
@@ -82,6 +82,16 @@ LAYERS = {
         Route ExpertMLP: pick multiply_experts multiply_experts
         Norm Add: add_and_normalise
         Norm Add Gain Norm: add_and_normalise
+    """,
+    ("qwen3.5-9b", None, 1): """
+        Linear: multiply_vector
+        Split:
+        CausalConv: convolve
+        GatedDelta: scan_tokens
+        Norm Activation Mul: normalise_groups
+        Linear Add Norm: multiply_vector add_and_normalise
+        Linear Activation: multiply_vector
+        Linear Add Norm: multiply_vector add_and_normalise
     """,
     ("nemotron-3-nano", None, 1): """
         Linear: multiply_vector

@@ -118,9 +118,8 @@ class AddNorm(Prefetcher):
 
 
 def normalize(launch: Launcher, norm: Norm, gives_fp8: bool, x: Tensor) -> Tensor | ScaledTensor:
-    rows = x if x.shape[1] == norm.spec.size else x.view(-1, norm.spec.size)
-    normed = add_and_normalise(launch, rows, None, norm, fp8=gives_fp8)
-    return normed if gives_fp8 else normed.values.view(x.shape)
+    normed = add_and_normalise(launch, x, None, norm, fp8=gives_fp8)
+    return normed if gives_fp8 else normed.values
 
 
 def attend(

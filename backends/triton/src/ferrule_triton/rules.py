@@ -4,7 +4,7 @@ and two kernels that add and normalise."""
 from collections.abc import Iterable
 from functools import partial
 from itertools import repeat
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -32,7 +32,6 @@ from ferrule.backend import (
     Mul,
     Node,
     Norm,
-    NormSpec,
     Overlay,
     Projection,
     Rotary,
@@ -89,7 +88,15 @@ COVERAGE = Coverage(
         **pooling.FIELDS,
     }
 )
-_STRIDED_KERNELS = ("pointwise", "group_norm", "rotary", "convolve", "scan", "latent_attention")
+_STRIDED_KERNELS = (
+    "pointwise",
+    "norm",
+    "group_norm",
+    "rotary",
+    "convolve",
+    "scan",
+    "latent_attention",
+)
 
 
 def select_kernels(graph: Graph, setup: Setup, launch: Launcher) -> Graph:
@@ -262,11 +269,15 @@ class _Rules(Fusion):
 
     def _norm(self, node: Node) -> None:
         gives_fp8 = bool(self._over_whole_rows(node)) and self._only_fp8_reads(node.output)
+        kernel, mul = partial(normalise_groups, self._launch, node.op), self.after(node.output, Mul)
         if not gives_fp8 and (gating := self.gating_before(node.inputs[0])):
-            kernel = partial(normalise_groups, self._launch, node.op, activation=gating.activation)
+            kernel = partial(kernel, activation=gating.activation)
             self.fuse("group_norm", kernel, [*gating.nodes, node], [gating.factors, gating.gates])
-        elif node.op.spec.num_groups > 1:
-            self.fuse("group_norm", partial(normalise_groups, self._launch, node.op), [node])
+        elif mul and (gating := self.gating(mul)) and gating.factors.width == gating.gates.width:
+            kernel = partial(kernel, activation=gating.activation, gates_last=True)
+            self.fuse("group_norm", kernel, [node, *gating.nodes], [*node.inputs, gating.gates])
+        elif not self._over_whole_rows(node):
+            self.fuse("group_norm", kernel, [node])
         else:
             self.fuse("norm", partial(fused.normalize, self._launch, node.op, gives_fp8), [node])
 
@@ -327,8 +338,6 @@ class _Rules(Fusion):
         """A part stays a view if its readers take one, and nothing else could overwrite it."""
 
         def takes_views(reader: Node) -> bool:
-            if reader.kernel == "norm":
-                return cast(NormSpec, reader.work[0].spec).size == reader.output.width
             return reader.kernel in _STRIDED_KERNELS or reader.is_a(Concat)
 
         is_private = self.sole_reader(node.inputs[0]) is not None

@@ -13,6 +13,8 @@ from .chain import start_next, wait_for_inputs
 from .fp8 import ScaledTensor, store_row
 from .matmul import sum_partials
 
+_CHANNELS_OF_A_PROGRAM = 1024  # with fewer, starting programs takes longer than their work
+
 
 def add_and_normalise(
     launch: Launcher,
@@ -76,12 +78,18 @@ def normalise_groups(
     gates: Tensor | None = None,
     *,
     activation: str | None = None,
+    gates_last: bool = False,
 ) -> Tensor:
-    """`norm(x * activation(gates))`. Either input may be some columns of a wider tensor."""
+    """`norm(x * activation(gates))`, or with `gates_last`, `norm(x) * activation(gates)`.
+
+    Either input may be some columns of a wider tensor.
+    """
     out, (num_rows, width), size = x.new_empty(x.shape), x.shape, norm.spec.size
+    block = power_of_two(size)
+    groups = min(max(_CHANNELS_OF_A_PROGRAM // block, 1), power_of_two(width // size))
     launch(
         _normalise_groups,
-        (num_rows, width // size),
+        (num_rows, cdiv(width // size, groups)),
         x,
         gates,
         out,
@@ -91,10 +99,12 @@ def normalise_groups(
         STRIDE=x.stride(0),
         GATES_STRIDE=None if gates is None else gates.stride(0),
         ACTIVATION=activation,
+        GATES_LAST=gates_last,
         SHARES_WEIGHTS=norm.spec.num_groups == 1,
         CENTRED=is_centred(norm),
-        BLOCK=power_of_two(size),
-        num_warps=min(max(power_of_two(size) // 256, 1), 16),
+        BLOCK_G=groups,
+        BLOCK=block,
+        num_warps=min(max(groups * block // 256, 1), 16),
     )
     return out
 
@@ -197,33 +207,40 @@ def _normalise_groups(
     STRIDE: tl.constexpr,
     GATES_STRIDE: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    GATES_LAST: tl.constexpr,
     SHARES_WEIGHTS: tl.constexpr,
     CENTRED: tl.constexpr,
+    BLOCK_G: tl.constexpr,
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
     start_next(CHAINED)
-    row, channels = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    columns, mask = tl.program_id(1) * SIZE + channels, channels < SIZE
-    own = channels if SHARES_WEIGHTS else columns
+    row, channels = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
+    starts = (tl.program_id(1) * BLOCK_G + tl.arange(0, BLOCK_G)[:, None]) * SIZE
+    columns, mask = starts + channels, (starts < WIDTH) & (channels < SIZE)
+    own = tl.broadcast_to(channels, columns.shape) if SHARES_WEIGHTS else columns
     gain = tl.load(weight + own, mask, 0.0).to(tl.float32)
     wait_for_inputs(CHAINED)
 
     y = tl.load(x + row * STRIDE + columns, mask, 0.0).to(tl.float32)
     if gates is not None:
         gate = tl.load(gates + row * GATES_STRIDE + columns, mask, 0.0).to(tl.float32)
-        y *= activated(gate, ACTIVATION)
+        gate = activated(gate, ACTIVATION)
+        if not GATES_LAST:
+            y *= gate
     y = _standardise(y, mask, eps, SIZE, CENTRED) * gain
     if bias is not None:
         y += tl.load(bias + own, mask, 0.0).to(tl.float32)
+    if GATES_LAST:
+        y *= gate
     tl.store(out + row * WIDTH + columns, y, mask)
 
 
 @triton.jit
 def _standardise(x, mask, eps, SIZE: tl.constexpr, CENTRED: tl.constexpr):
     if CENTRED:
-        x = tl.where(mask, x - tl.sum(x) / SIZE, 0.0)
-    return x * tl.rsqrt(tl.sum(x * x) / SIZE + eps)
+        x = tl.where(mask, x - tl.sum(x, -1, keep_dims=True) / SIZE, 0.0)
+    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / SIZE + eps)
 
 
 @triton.jit
