@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.matrix import offline, report, served
-from benchmarks.matrix.__main__ import measure
+from benchmarks.matrix.__main__ import measure, origin
 from benchmarks.matrix.cells import SAMPLING, VISION_MODEL, Cell, Setup, for_gpu, streams
 from benchmarks.matrix.ledger import Ledger
 from benchmarks.matrix.models import Model
@@ -73,6 +73,18 @@ def test_a_stopped_run_goes_on_and_no_ratio_spans_two_hosts(tmp_path, monkeypatc
     assert log == [*repeated, "peer", ("peer", 2), ("peer", 3)]
     assert second.seed == first.seed
     assert not report.sort_out(CELLS, second, "peer")[1]
+
+
+def test_a_run_does_not_go_on_with_other_code_or_options(tmp_path):
+    args = SimpleNamespace(llama_cpp=None, options={}, peer_options={})
+    (first := Ledger(path := tmp_path / "a.json")).keep_to(origin(args))
+    first.note(CELLS[0], limit=1)
+    Ledger(path).keep_to(origin(args))
+    with pytest.raises(ValueError, match="with other code; name a new file"):
+        Ledger(path).keep_to(origin(args) | {"code": "0"})
+    args.options = {"deterministic": True}
+    with pytest.raises(ValueError, match="with other options"):
+        Ledger(path).keep_to(origin(args))
 
 
 @pytest.mark.slow

@@ -7,11 +7,13 @@ Stop it at any time. The same command goes on from there, and tries again what h
 """
 
 import argparse
+import hashlib
 import json
 import re
 import sys
 from contextlib import suppress
 from functools import partial
+from importlib.metadata import distributions
 from pathlib import Path
 from signal import SIGTERM, default_int_handler, signal
 
@@ -22,6 +24,8 @@ from . import offline, report, served
 from .cells import for_cpu, for_gpu
 from .ledger import Ledger
 from .models import Model
+
+_ROOT = Path(__file__).parents[2]
 
 
 def starters(setup, args):
@@ -35,6 +39,17 @@ def starters(setup, args):
 
     peer = llama_cpp.server if setup.is_served else llama_cpp.offline
     return {"ferrule": ours, "llama.cpp": partial(peer, args.llama_cpp)}
+
+
+def origin(args):
+    sources = sorted([*_ROOT.glob("core/src/**/*"), *_ROOT.glob("backends/*/src/**/*")])
+    code = b"".join(path.read_bytes() for path in sources if path.suffix in (".py", ".cpp", ".h"))
+    peers = [each.version for each in distributions(name="vllm")]
+    return {
+        "code": hashlib.sha256(code).hexdigest()[:12],
+        "peers": [str(args.llama_cpp.resolve())] if args.llama_cpp else peers,
+        "options": [args.options, args.peer_options],
+    }
 
 
 def measure(cells, engines, model, ledger):
@@ -82,6 +97,10 @@ def main():
     cells = list(dict.fromkeys(matrix(args.models or list(ALL_SHAPES), ledger.seed)))
     if not any(args.only.search(cell.name) for cell in cells):
         parser.error(f"no cell matches {args.only.pattern!r}; --report without --only names them")
+    try:
+        ledger.keep_to(ledger.origin if args.report else origin(args))
+    except ValueError as error:
+        parser.error(str(error))
     signal(SIGTERM, default_int_handler)
     with suppress(KeyboardInterrupt):
         for setup in () if args.report else dict.fromkeys(cell.setup for cell in cells):

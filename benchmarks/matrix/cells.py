@@ -96,11 +96,14 @@ def for_gpu(shapes, seed):
 def for_cpu(files, seed):
     """llama.cpp's own benchmark samples nothing, so features are timed through its server."""
     batch, arriving = streams(8, 64, 32), Workload("arriving", 16, (32, 256), (16, 64))
+    sessions = Workload("cpu_sessions", 4, (50, 250), 24, prefix_len=600, num_turns=3)
+    rollouts = Workload("cpu_rollouts", 16, 1, 48, prefix_len=200)  # with `n`, it counts one sample
     for file in files:
         offline, served = Setup(file), Setup(file, is_served=True)
         workloads = [WORKLOADS[f"cpu_{name}"] for name in ("single", "prefill", "batch32")]
-        workloads += [streams(count, 32, 32) for count in (2, 3, 7, 19)]
-        workloads += [streams(1, 4000, 32), *drawn(seed, file.rpartition("/")[2], 64, 1000, 64)]
+        workloads += [streams(count, 32, 32) for count in (2, 3, 7, 19, 129)]
+        workloads += [streams(1, 8000, 32), *drawn(seed, file.rpartition("/")[2], 64, 1000, 64)]
         yield from (Cell(offline, workload) for workload in workloads)
         yield from (Cell(served, batch, each) for each in SAMPLING if each != "prompt logprobs")
+        yield from (Cell(served, workload) for workload in (sessions, rollouts))
         yield Cell(served, arriving, load=0.1)

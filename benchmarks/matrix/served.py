@@ -1,17 +1,17 @@
 """Timing a server of OpenAI's completions, with streaming clients."""
 
 import json
+import math
 import sys
 import time
 from contextlib import contextmanager
-from dataclasses import replace
 
 import uvloop
 
 from benchmarks.processes import StageError, free_port, running, wait_until_healthy
 from ferrule.cli.bench.serving_report import summarise
 from ferrule.cli.bench.traffic import Traffic
-from ferrule.cli.bench.workloads import Workload
+from ferrule.cli.bench.workloads import Timed, Workload
 from ferrule.cli.endpoint import Endpoint
 
 from .cells import SAMPLING
@@ -37,26 +37,35 @@ def server(words, model, translate):
     with running(sys.stderr, *words, "--host", "127.0.0.1", "--port", port) as process:
         wait_until_healthy(process, port, _TIMEOUT_SECONDS)
         url = f"http://127.0.0.1:{port}"
-        yield lambda cell: uvloop.run(
-            _time(url, cell, model.request_rate(cell), translate(SAMPLING.get(cell.feature, {})))
-        )
+        yield lambda cell: _time(url, cell, model, translate(SAMPLING.get(cell.feature, {})))
 
 
-async def _time(url, cell, request_rate, settings):
-    endpoint, workload = Endpoint(url, None, _TIMEOUT_SECONDS), cell.workload
+def _time(url, cell, model, settings):
+    """A later turn leaves out the replies, as their ids are not sent."""
+    workload, results = cell.workload, []
     if cell.feature == "grammar":
         settings = settings | {"ignore_eos": None}
-    traffic = Traffic(endpoint, (await endpoint.model_card())["id"], extra_body=settings)
+
+    def generate(jobs):
+        run = uvloop.run(_send(url, settings, model.request_rate(cell), workload, jobs))
+        results.append(result := summarise(workload, [run]))
+        if result["failed"] or result["wrong_length"]:
+            raise StageError(next(iter(result["errors"]), "replies had the wrong length"))
+        return Timed(run.seconds, [[]] * len(jobs))
+
     warm_up = Workload("warm-up", workload.num_prompts, 16, 4)
-    await traffic.run(warm_up, warm_up.jobs(0))
-    traffic = replace(traffic, request_rate=request_rate)
-    result = summarise(workload, [await traffic.run(workload, workload.jobs(time.time_ns()))])
-    if result["failed"] or result["wrong_length"]:
-        raise StageError(next(iter(result["errors"]), "replies had the wrong length"))
+    uvloop.run(_send(url, settings, math.inf, warm_up, warm_up.jobs(0)))
+    seconds = workload.run(jobs := workload.jobs(time.time_ns()), generate)
     if cell.load > 1:
-        return {"tokens/s": result["tokens_per_second"]}
-    latencies = result["latency_seconds"]  # both servers keep up, so their rates say nothing
+        return {"tokens/s": workload.num_counted(jobs) / seconds}
+    latencies = results[-1]["latency_seconds"]  # both servers keep up, so their rates say nothing
     return {
         "first token, ms": 1000 * latencies["first_token"]["p50"],
         "p99 gap, ms": 1000 * latencies["gap"]["p99"],
     }
+
+
+async def _send(url, settings, request_rate, workload, jobs):
+    endpoint = Endpoint(url, None, _TIMEOUT_SECONDS)
+    name = (await endpoint.model_card())["id"]
+    return await Traffic(endpoint, name, request_rate, extra_body=settings).run(workload, jobs)
