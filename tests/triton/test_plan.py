@@ -48,6 +48,20 @@ def random_drafts(random):
     return chunk_layout(Shape(size, size, size, width, tables.size), BLOCK_SIZE, *arrays)
 
 
+@pytest.mark.parametrize("spare_tasks", [0, 5, 130])
+def test_recalled_tasks_are_those_made_afresh(spare_tasks):
+    """Three sequences grow by turns as decodes and as drafts."""
+    planner, starts = Planner(spare_tasks=spare_tasks), np.array([1, 50, 700], np.int32)
+    for index in range(200):
+        stops = starts + np.array([(1, 1, 1), (4, 1, 3)][index % 2], np.int32)
+        tables = np.ones((1, 3, -(-stops.max() // BLOCK_SIZE)), np.int32)
+        layout = chunk_layout(Shape(16, 16, 16, 99, 999), BLOCK_SIZE, starts, stops, tables)
+        recalled, fresh, starts = planner.plan(layout), planner._make_tasks(layout, []), stops
+        assert np.array_equal(recalled["lanes"], fresh["lanes"])
+        for name, tasks in fresh.items():
+            assert sorted(recalled[name].tolist()) == sorted(tasks.tolist())
+
+
 @pytest.mark.parametrize("make_layout", [random_layout, random_drafts])
 @pytest.mark.parametrize(("spare_tasks", "expanded_blocks"), [(0, 0), (5, 0), (130, 250)])
 def test_tasks_cover_every_context_once(monkeypatch, spare_tasks, expanded_blocks, make_layout):

@@ -13,7 +13,8 @@ prompt under latent attention, for which it pays to expand the latents into each
 values. They have a table of their own, which lists just the blocks to expand.
 """
 
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,6 +41,7 @@ _BUSY_LANES = 512
 # In a step of so few tokens, such as drafts, whole contexts would leave most of the chip idle.
 _FEW_TOKENS = 32
 
+_MAX_RECENT_PLANS = 64
 _MIN_LONG_CHUNK = 512  # expanding a latent costs what some 400 queries save on it
 
 Array = NDArray[Any]
@@ -59,6 +61,7 @@ class Planner:
     """How many blocks of latents there is room to expand."""
     has_one_group: bool = True
     """Of caches. With several, sequences that share a prefix need not share each group's blocks."""
+    _recent: dict[Hashable, Plan] = field(default_factory=dict, init=False, compare=False)
 
     def max_wide_tasks(self, bucket: Shape) -> int:
         num_chunks = min(bucket.num_seqs, bucket.num_tokens // 2) * (bucket.max_query_len > 1)
@@ -70,9 +73,38 @@ class Planner:
         return bucket.num_seqs + self.spare_tasks + shared
 
     def plan(self, layout: Layout) -> Plan:
+        bucket, prefixes = layout.bucket, self._prefixes(layout)
+        is_small = bucket.num_tokens <= _FEW_TOKENS and not prefixes
+        return {
+            "slots": padded(layout.slots, len(layout.slots), bucket.num_tokens, fill=SPARE_BLOCK),
+            **(self._recall_tasks(layout) if is_small else self._make_tasks(layout, prefixes)),
+            # The groups alternate, so that an entry's place does not depend on the table's size.
+            "tables": layout.block_tables.transpose(1, 2, 0).reshape(-1),
+        }
+
+    def _recall_tasks(self, layout: Layout) -> Plan:
+        """Until a context grows into another part, its tasks differ only in where they end."""
+        unit, width = max(_MIN_PART_KEYS, layout.block_size), layout.block_tables.shape[2]
+        rounded = cdiv(layout.seq_lens, unit) * unit
+        key = layout.bucket, layout.query_starts.tobytes(), rounded.tobytes(), width
+        if key not in self._recent:
+            if len(self._recent) == _MAX_RECENT_PLANS:
+                self._recent.clear()
+            self._recent[key] = self._make_tasks(replace(layout, seq_lens=rounded), [])
+        plan = dict(self._recent[key])
+        plan["lanes"] = plan["lanes"].copy()
+        lanes = plan["lanes"][: len(layout.positions)]
+        lanes[:, 1] = layout.positions[lanes[:, 0]]
+        for name in "narrow", "wide":
+            if len(plan[name]):
+                tasks = plan[name] = plan[name].copy()
+                tasks[:, 4] = np.minimum(tasks[:, 4], layout.seq_lens[tasks[:, 2] // width])
+        return plan
+
+    def _make_tasks(self, layout: Layout, prefixes: list[_Prefix]) -> Plan:
+        """With their lanes."""
         bucket, query_lens, seq_lens = layout.bucket, layout.query_lens, layout.seq_lens
         num_groups, _, width = layout.block_tables.shape
-        prefixes = self._prefixes(layout)
         is_lone = query_lens == 1
         for prefix in prefixes:
             is_lone[prefix.seqs] = False
@@ -108,15 +140,12 @@ class Planner:
         lanes[1 : len(num_parts) + 1, 2] = num_parts.cumsum()
 
         return {
-            "slots": padded(layout.slots, num_groups, bucket.num_tokens, fill=SPARE_BLOCK),
             "lanes": lanes,
             "narrow": padded(narrow, bucket.num_seqs + self.spare_tasks, 6),
             "pods": padded(pods, self._max_pod_tasks(bucket), 6),
             "wide": padded(np.concatenate([_NO_TASKS, *wide]), self.max_wide_tasks(bucket), 6),
             "long": padded(long, self._max_long_tasks(bucket), 6),
             "long_table": padded(long_table, self._room_to_expand(bucket), num_groups),
-            # The groups alternate, so that an entry's place does not depend on the table's size.
-            "tables": layout.block_tables.transpose(1, 2, 0).reshape(-1),
         }
 
     def _room_to_expand(self, bucket: Shape) -> int:
