@@ -23,7 +23,7 @@ from .proposer import NO_GUESS, Proposer
 _MIN_GAIN = 1.05
 _RESTS = (0, 0, 0, 0, 1, 1, 1, 1, 3, 3, 3, 3, 7, 7, 7, 7, 15)
 """Steps between tries, by the number of tries since a token was last accepted."""
-_DRAFTER_RESTS = (0, 0, 0, 0, 3, 7, 15, 15, 31, 31, 63)
+_DRAFTER_RESTS = (0, 0, 0, 3, 7, 15, 31, 63)
 """A drafter always has a guess, so each try costs a part of a step. And its luck changes slowly."""
 _DRAFTER_CREDIT = 12
 """Further tries with no rest, once it has been right: even a good one has runs of misses."""
