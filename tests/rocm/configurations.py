@@ -15,6 +15,7 @@ from ferrule.backend import BLOCK_FORMATS, WEIGHT_FORMATS, Rotary, RotarySpec
 from ferrule.cli.bench.shapes import ALL_SHAPES, SHAPES
 from ferrule.models.pooling.recipe import PoolingChoices
 from ferrule_rocm._gpu import kernels
+from ferrule_rocm._gpu.draft_ops import FusedDraftOps
 from ferrule_rocm._gpu.kernels.norm import add_partials
 from ferrule_rocm._gpu.kernels.rotary import rotate
 from tests.rocm.compiling import assert_fit, declared, record, record_call
@@ -45,6 +46,13 @@ UNGATED = NEMOTRON_3_NANO | {"hybrid_override_pattern": "ME*"}
 LATENT = ALL_SHAPES["glm-4.7-flash"] | {"mlp_layer_types": ["dense"] * 2}
 
 
+def draft(launch, x, rows):
+    ops = FusedDraftOps(launch)
+    ops.spread_logits(x, rows)
+    ops.accept(rows.view(4, 4), rows, rows, x, rows)
+    ops.pick(rows, 2, 4, rows)
+
+
 @cache
 def launches_of_every_kind(arch):
     backend, launches = declared(arch), []
@@ -68,6 +76,7 @@ def launches_of_every_kind(arch):
     launches += record_call(arch, add_partials, partials, partials.dtype)
     rotary = Rotary(RotarySpec(head_dim=128, dim=128), partials.new_empty(16, 128).float())
     launches += record_call(arch, rotate, rotary, partials[0], partials[0, :, 0].int())
+    launches += record_call(arch, draft, partials[0], partials[0, :, 0].int())
     return launches + record(arch, SHAPES["pythia-2.8b"], "float16", deterministic=True)
 
 

@@ -231,6 +231,7 @@ def run_scenario(
         info = replace(info, has_drafter=True, num_stages=1)
     if overlaps:
         info = replace(info, overlaps_drafts=True, overlap=max(info.overlap, 1))
+        info = replace(info, drops_trials=seed % 3 > 0)
     simulator = Simulator(with_room_for_drafts(rng, info) if speculates else info)
     engine = Engine(
         simulator, prefix_caching=rng.random() < 0.7 or offloads, chunked_prefill=rng.random() < 0.9

@@ -62,13 +62,12 @@ def draft_in_full(monkeypatch):
 def overlap_on_the_cpu(monkeypatch):
     """As on a GPU: the host runs a step ahead, of drafts too, and sampling can be deferred."""
 
-    def follow(_, plan, positions):
-        starts, seq_lens = plan["query_starts"], plan["seq_lens"]
-        seq_lens.copy_((positions[starts[1:] - 1] + 1) * (seq_lens > 0))
+    def position_cells(_, plan, layout):
+        return {"seq_lens": np.arange(len(layout.seq_lens)).repeat(layout.query_lens)}
 
     monkeypatch.setattr(CpuBackend, "overlap", 1)
     monkeypatch.setattr(CpuBackend, "features", CpuBackend.features | {"overlapped_drafts"})
-    monkeypatch.setattr(CpuAttention, "follow", follow)
+    monkeypatch.setattr(CpuAttention, "position_cells", position_cells)
     monkeypatch.setattr(Graphs, "retains_logits", True)
 
 

@@ -300,15 +300,15 @@ class Simulator:
             if self.info.num_state_slots:
                 read, write = step.state_slots[seq]
                 assert (read == NO_STATE) == (past == 0)
-                assert write > 0
-                assert write not in np.delete(step.state_slots, seq, axis=0)
+                assert write > 0 or (self.info.drops_trials and stop - start > 1)
+                assert not write or write not in np.delete(step.state_slots, seq, axis=0)
                 digests.add(root if read == NO_STATE else int(self._states[read]))
             (digest,) = digests  # the groups agree, and so does the state
             for token in range(start, stop):
                 digest = _extend(digest, token_ids[token])
                 self._cache[layout.slots[:, token]] = digest
                 states.append(digest)
-            if self.info.num_state_slots:
+            if self.info.num_state_slots and write:
                 self._states[write] = digest
         return states
 

@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 
 import pytest
-import torch
 
 from ferrule.backend import SPARE_BLOCK, AttentionSpec, CacheSpec, LatentAttentionSpec, StepLimits
 from ferrule.conformance.attention_rig import AttentionRig
@@ -274,8 +273,8 @@ def test_a_plan_follows_sequences_that_fall_short_of_it(backend, layer):
     def planned_ahead(layout):
         longer = replace(layout, positions=layout.positions + 64, seq_lens=layout.seq_lens + 64)
         plan = make_plan(longer)
-        tensors = {name: torch.from_numpy(array) for name, array in plan.items()}
-        rig.attention.follow(tensors, torch.from_numpy(layout.positions))
+        for name, cells in rig.attention.position_cells(plan, longer).items():
+            plan[name].flat[cells] -= 64
         return plan
 
     rig.attention.plan = planned_ahead

@@ -211,8 +211,8 @@ def test_a_recurrent_state_stays_in_registers(start, tmp_path, capability, model
     _, recorder = start(capability, model, dtype)
     recorder.keep("_convolve", "scan_tokens", "_prepare_chunks", "_scan_chunks")
     assert len(recorder.launches) == (
-        2 if "lfm2" in model else 3 if dtype == "float32" else 5
-    )  # for decodes, and for prompts
+        3 if "lfm2" in model else 4 if dtype == "float32" else 6
+    )  # for decodes, for drafts, and for prompts
     assert_compile(recorder, capability)
     for kernel in recorder.build() if dtype != "float32" else ():
         (cubin := tmp_path / "cubin").write_bytes(kernel.asm["cubin"])

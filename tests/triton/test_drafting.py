@@ -4,6 +4,7 @@
 
 import json
 from collections import Counter
+from itertools import product
 
 import pytest
 import torch
@@ -46,6 +47,14 @@ def _long_drafts(monkeypatch):
 def test_a_hybrid_takes_back_the_rest_of_a_draft(tmp_path, interpreted, name):
     options = {"max_num_batched_tokens": 32, "num_gpu_blocks_override": 16, "max_model_len": 32}
     check_a_short_reply(save_tiny(tmp_path, name), device=interpreted, **options)
+
+
+@pytest.mark.parametrize("device", ["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_several_layers_are_replayed_side_by_side(tmp_path, request, device):
+    folder = save_tiny(tmp_path, "qwen3_5", num_hidden_layers=4, full_attention_interval=4)
+    device = device if device == "cuda" else request.getfixturevalue(device)
+    options = {"max_num_batched_tokens": 32, "num_gpu_blocks_override": 16, "max_model_len": 32}
+    check_a_short_reply(folder, device=device, gpu_memory_utilization=0.04, **options)
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "deepseek_v3"])
@@ -123,6 +132,28 @@ def test_a_hybrids_side_graphs_are_captured_and_replayed(tmp_path, request, monk
     assert_sampled_as_transformers_does(folder, output)
 
 
+def launches(folder, monkeypatch, shape, config, num_tokens):
+    """Those of each graph, in four layers."""
+    monkeypatch.setattr(Recorded, "recorder", log := Log(), raising=False)
+    options = write_shape(shape, folder) | {"num_gpu_blocks_override": 512, "max_num_seqs": 32}
+    options["hf_overrides"] = {"num_hidden_layers": 4, "layer_types": None}
+    with installed("Recorded") as device:
+        args = EngineArgs(**options, device=device, speculative_config=config)
+        runner = Worker(worker_config(args))._runner
+    by_graph = {}
+    for step, (stages, *_) in runner._dummy_steps(runner.setup.limits.shape(num_tokens)):
+        log.launches = by_graph[step.graph] = []
+        with log:
+            runner._dummy_launch(step, stages, compile=False)
+    return by_graph
+
+
+def test_a_hybrids_draft_takes_few_launches(tmp_path, monkeypatch):
+    found = launches(tmp_path, monkeypatch, "qwen3.5-9b", MTP, 32)
+    assert " ".join(found["model"]).count("convolve scan_tokens copy_rows normalise_groups") == 3
+    assert found["replay"][-5:] == ["resolve", "copy_rows", "convolve", "scan_tokens", "add"]
+
+
 @pytest.mark.parametrize(
     ("shape", "added"),
     [
@@ -131,23 +162,9 @@ def test_a_hybrids_side_graphs_are_captured_and_replayed(tmp_path, request, monk
     ],
 )
 def test_a_step_with_no_draft_only_writes_the_drafters_cache(tmp_path, monkeypatch, shape, added):
-    def launches(config):
-        with installed("Recorded") as device:
-            args = EngineArgs(**options, device=device, speculative_config=config)
-            runner = Worker(worker_config(args))._runner
-        by_graph = {}
-        for step, (stages, *_) in runner._dummy_steps(runner.setup.limits.shape(1)):
-            log.launches = by_graph[step.graph] = []
-            with log:
-                runner._dummy_launch(step, stages, compile=False)
-        return by_graph
-
-    monkeypatch.setattr(Recorded, "recorder", log := Log(), raising=False)
-    options = write_shape(shape, tmp_path) | {"num_gpu_blocks_override": 512, "max_num_seqs": 32}
-    options["hf_overrides"] = {"num_hidden_layers": 4, "layer_types": None}
-    plain, drafting = launches(None), launches(MTP)
+    plain, drafting = (launches(tmp_path, monkeypatch, shape, each, 1) for each in (None, MTP))
     more = Counter(drafting["model"]) - Counter(plain["model"])
-    assert more.keys() == {"arange", "add", "_to_copy", "index_copy_"}  # which keep hidden states
+    assert more.keys() <= {"copy_rows"}  # which keeps the hidden states
     assert " ".join(drafting["drafter_cache"]).endswith(f"{added} add")
     assert "multiply_row" in drafting["draft_head"]
 
@@ -160,6 +177,7 @@ def test_warm_up_meets_every_kernel_and_each_compiles(
     tmp_path, monkeypatch, recording, shape, method
 ):
     monkeypatch.setattr("ferrule.scheduling.results._num_accepted", lambda *_: 1)  # for replays
+    monkeypatch.setattr(Recorded, "overlap", 1)
     recorder, config = recording(90), {"method": method}
     if method == "eagle3":
         (head := tmp_path / "head").mkdir()
@@ -174,8 +192,8 @@ def test_warm_up_meets_every_kernel_and_each_compiles(
         with LLM(
             **options, device=device, skip_tokenizer_init=True, speculative_config=config
         ) as llm:
-            for count in (1, 3, 7):
-                params = SamplingParams(max_tokens=41, ignore_eos=True, repetition_penalty=1.1)
+            for count, penalty in product((1, 3, 7), (1.1, 1)):  # with none, steps overlap
+                params = SamplingParams(max_tokens=41, ignore_eos=True, repetition_penalty=penalty)
                 llm.generate([[5] * 37] * count, params, use_tqdm=False)
             stats = llm.llm_engine._core.stats()
             head = llm.llm_engine._core.executor._runner.model.side_graphs["draft_head"]

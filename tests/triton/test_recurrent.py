@@ -1,6 +1,8 @@
 """The recurrent ops' kernels against their references, and whole hybrids against transformers."""
 
+from itertools import chain
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from ferrule.conformance import CHECKS
 from ferrule.conformance.driver import complete, new_engine
 from ferrule.conformance.scenarios import Traffic
 from ferrule_cuda._gpu.kernels.convolution import convolve
+from ferrule_cuda._gpu.kernels.layers import side_by_side
 from ferrule_cuda._gpu.kernels.scan import scan
 from tests.support.logprobs import rows_of, small_worker
 from tests.support.tiny_models import TINY_HYBRIDS, reference_rows, save_tiny
@@ -82,6 +85,36 @@ def test_a_scan_over_several_chunks(target, backend, randn, dtype, kind):
         return scan(backend.launch, op, False, batch, states, *inputs)
 
     assert_as_the_reference(op, kernel, [x, *gates], states, batch, dtype)
+
+
+@pytest.mark.parametrize("kind", [CausalConv, GatedDelta, SSMScan])
+def test_layers_side_by_side_do_as_they_do_alone(backend, randn, dtype, kind):
+    """The last sequence's state goes to the spare slot."""
+    rows = [[0, 4, 1, 2], [4, 5, NO_STATE, 3], [5, 7, 4, 0], [0, 0, 0, 0]]
+    table = torch.tensor(rows, dtype=torch.int32, device=backend.device)
+    batch = SimpleNamespace(bucket=SimpleNamespace(num_seqs=4, max_query_len=4), state_table=table)
+    ops, alone, together = [], [], []
+    for x in randn(8, 3 * 272, dtype=dtype).chunk(3, dim=1):
+        if kind is CausalConv:
+            spec = CausalConvSpec(num_channels=272, kernel_size=4, activation="silu")
+            op = kind(spec, randn(4, 272, dtype="float32"), randn(272, dtype="float32"))
+        else:
+            spec = ScanSpec(num_heads=2, num_key_heads=1, key_dim=16, value_dim=48)
+            rates, *others = (randn(2, dtype="float32") for _ in range(2 + (kind is SSMScan)))
+            op = kind(spec, -rates.abs(), *others)
+        states = randn(5, *spec.state_shape, dtype="float32")
+        parts = (x[:, :128], x[:, 128:130], x[:, 130:132])[: 2 + (kind is GatedDelta)]
+        for inputs, own in (alone, states), (together, states.clone()):
+            inputs.append((x, own, batch) if kind is CausalConv else (batch, own, *parts))
+        ops.append((op, False))
+    function, axis = (convolve, 1) if kind is CausalConv else (scan, 0)
+    launch = mock.Mock(wraps=backend.launch, chip=backend.launch.chip)
+
+    results = side_by_side(launch, function, axis, ops, *chain(*together))
+    assert launch.call_count == 1
+    for result, settings, own, joined in zip(results, ops, alone, together, strict=True):
+        torch.testing.assert_close(result[:7], function(backend.launch, *settings, *own)[:7])
+        torch.testing.assert_close(joined[1], own[1])
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 """Paged attention on the Triton kernels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -29,7 +29,7 @@ _MAX_HEAD_DIM = 512
 
 
 class PagedAttention(Attention):
-    overlays_caches = True
+    overlays_caches, plans_every_graph = True, False
 
     def __init__(self, setup: Setup, launch: Launcher) -> None:
         super().__init__(setup)
@@ -82,9 +82,10 @@ class PagedAttention(Attention):
     def plan(self, layout: Layout) -> Plan:
         return self._planner.plan(layout)
 
-    def follow(self, plan: Mapping[str, Tensor], positions: Tensor) -> None:
+    def position_cells(self, plan: Plan, layout: Layout) -> Plan:
         """Kernels cut a task short at its lanes' positions, and a part may end up empty."""
-        plan["lanes"][:, 1] = positions.index_select(0, plan["lanes"][:, 0])
+        lanes = plan["lanes"]
+        return {"lanes": lanes[: len(layout.positions), 0].argsort() * lanes.shape[1] + 1}
 
     def attend_with_sinks(
         self,

@@ -8,6 +8,7 @@ from ferrule.backend import (
     Backend,
     Batch,
     Buffers,
+    DraftOps,
     Graph,
     Linear,
     Options,
@@ -19,6 +20,7 @@ from . import parallel
 from .attention import PagedAttention
 from .buffers import KernelBuffers
 from .chip import Chip, Launcher
+from .draft_ops import FusedDraftOps
 from .packing import CODINGS
 from .parts import KernelLinear
 from .rules import COVERAGE, select_kernels
@@ -31,7 +33,7 @@ class TritonBackend(Backend):
     features = Backend.features | parallel.FEATURES
     features |= {"deterministic", "lora", "pooling", "recurrent"}
     features |= {"weight_updates", "sleep", "processed_logprobs", "overlapped_drafts"}
-    features |= {"attention_sinks", "chunked_attention", "latent_attention"}
+    features |= {"attention_sinks", "chunked_attention", "latent_attention", "dropped_states"}
     option_names = parallel.OPTION_NAMES
     selects_rows_early = True
 
@@ -69,6 +71,9 @@ class TritonBackend(Backend):
 
     def sampler(self, setup: Setup) -> Sampler:
         return FusedSampler(setup, self.launch)
+
+    def draft_ops(self, setup: Setup) -> DraftOps:
+        return FusedDraftOps(self.launch)
 
 
 class KernelGraph(Graph):

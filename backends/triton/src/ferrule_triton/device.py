@@ -9,7 +9,7 @@ from ferrule.backend import Backend, Collectives, Setup, Transfers
 
 from .memory import release_spare_memory
 from .parallel import DeviceBinding
-from .transfers import PinnedTransfers
+from .transfers import Landing, PinnedTransfers
 
 
 class GpuDevice(Backend):
@@ -22,9 +22,12 @@ class GpuDevice(Backend):
         self.device, self._runtime = device, torch.get_device_module(device)
         self._runtime.empty_cache()
         self._foreign_bytes: int = self._runtime.memory_reserved(device)
+        self._landings = weakref.WeakValueDictionary[torch.device, Landing]()
 
     def transfers(self, setup: Setup) -> Transfers:
-        return PinnedTransfers(setup, self.overlap)
+        """A drafting worker's many share one buffer on the device, which goes when they do."""
+        landing = self._landings.setdefault(setup.device, Landing(setup.device))
+        return PinnedTransfers(setup, self.overlap, landing)
 
     def collectives(self, setup: Setup) -> Collectives:
         return self._binding.collectives(setup)

@@ -32,6 +32,7 @@ from .kernels.blocks import dequantize
 from .kernels.fp8 import ScaledTensor
 from .kernels.grouped import multiply_grouped
 from .kernels.latent import multiply_heads, store_latent
+from .kernels.movement import gather
 from .kernels.norm import add_and_normalise, add_partials
 from .kernels.pointwise import pointwise
 from .kernels.rotary import RotaryArgs
@@ -192,6 +193,11 @@ def attend_latent(
     if expands:
         attention.attend_expanded(op, query, cache, batch, out)
     return out[:, :, : spec.value_dim].flatten(1).contiguous()
+
+
+def join(launch: Launcher, rows: Tensor | None, *parts: Tensor) -> Tensor:
+    """`Concat`, and given `rows` then `SelectRows`."""
+    return gather(launch, parts, rows, max(parts, key=Tensor.element_size).dtype)
 
 
 def gain(launch: Launcher, weight: Tensor, x: Tensor) -> Tensor:

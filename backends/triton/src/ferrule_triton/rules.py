@@ -47,6 +47,8 @@ from . import fused, pooling
 from .chip import Launcher
 from .kernels.activation import ACTIVATIONS
 from .kernels.convolution import convolve
+from .kernels.layers import MAX_LAYERS, side_by_side
+from .kernels.movement import MAX_PARTS
 from .kernels.norm import normalise_groups
 from .kernels.pointwise import FUNCTIONS, pointwise
 from .kernels.rotary import rotate
@@ -132,11 +134,16 @@ class _Rules(Fusion):
             ((Mul,), self._mul),
             ((Gain,), self._gain),
             ((Activation, Elementwise), self._pointwise),
-            ((AllGather, Concat, Overlay, SelectRows), self._copy),
+            ((SelectRows,), self._select_rows),
+            ((Concat,), self._concat),
+            ((AllGather, Overlay), self._copy),
             ((Split,), self._split),
         ):
             for node in self.open(*kinds):
                 rule(node)
+        is_replay = "mixed.0" in self.outputs
+        if is_replay and not self._setup.options.deterministic:  # other code may round otherwise
+            self._join_replayed_layers()
         for node in self.nodes:
             if not node.kernel:
                 node.op = partial(_owned, node.op)
@@ -309,6 +316,20 @@ class _Rules(Fusion):
         kernel = partial(scan, self._launch, node.op, self._setup.options.deterministic)
         self.fuse("scan", kernel, [node], [self.input("batch"), states, *matrices])
 
+    def _join_replayed_layers(self) -> None:
+        """No layer of a replay needs another, so all convolve at once, and then all scan."""
+        convolutions, scans = (
+            [node for node in self.nodes if node.kernel == name] for name in ("convolve", "scan")
+        )
+        is_regular = len(scans) in (0, len(convolutions)) and all(x.kernel for x in self.nodes)
+        is_regular &= len({len(node.inputs) for node in scans}) <= 1
+        for name, nodes, axis in ("convolve", convolutions, 1), ("scan", scans, 0):
+            if is_regular and 1 < len(nodes) <= MAX_LAYERS:
+                settings = [node.op.args[1:] for node in nodes]
+                kernel = partial(side_by_side, self._launch, nodes[0].op.func, axis, settings)
+                inputs = [value for node in nodes for value in node.inputs]
+                self.fuse(name, kernel, nodes, inputs, [node.output for node in nodes])
+
     def _mul(self, node: Node) -> None:
         """With the activation of one factor."""
         if gating := self.gating(node):
@@ -330,6 +351,22 @@ class _Rules(Fusion):
             kernel = partial(function, launch, spec.activation)
         self.fuse("pointwise", kernel, [node])
 
+    def _select_rows(self, node: Node) -> None:
+        x, rows = node.inputs
+        concat = self.before(x, Concat)
+        nodes = [concat, node] if concat and len(concat.inputs) <= MAX_PARTS else [node]
+        parts = nodes[0].inputs if len(nodes) > 1 else (x,)
+        if x.width:
+            self.fuse("copy", partial(fused.join, self._launch), nodes, [rows, *parts])
+        else:  # LoRA's slots, which kernels may read before they wait
+            self._copy(node)
+
+    def _concat(self, node: Node) -> None:
+        if len(node.inputs) <= MAX_PARTS:
+            self.fuse("copy", partial(fused.join, self._launch, None), [node])
+        else:
+            self._copy(node)
+
     def _copy(self, node: Node) -> None:
         """PyTorch's own kernels only move values, and so keep deterministic mode's promise."""
         self.fuse("copy", node.op, [node])
@@ -338,7 +375,7 @@ class _Rules(Fusion):
         """A part stays a view if its readers take one, and nothing else could overwrite it."""
 
         def takes_views(reader: Node) -> bool:
-            return reader.kernel in _STRIDED_KERNELS or reader.is_a(Concat)
+            return reader.kernel in _STRIDED_KERNELS or any(w.kind == "Concat" for w in reader.work)
 
         is_private = self.sole_reader(node.inputs[0]) is not None
         views = [

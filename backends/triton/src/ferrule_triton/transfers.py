@@ -28,6 +28,22 @@ class _Pinned:
         return self._words[:size]
 
 
+class Landing:
+    """Where uploads arrive on the device.
+
+    The stream orders each after the program before it, so one buffer serves them all, and graphs
+    read it where it lies.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._words = torch.empty(0, dtype=torch.int32, device=device)
+
+    def take(self, size: int) -> Tensor:
+        if size > self._words.numel():
+            self._words = self._words.new_empty(power_of_two(size))
+        return self._words[:size]
+
+
 class _StreamedPages(HostPages):
     """Copies on a stream of their own. The two streams wait for each other, and the host never."""
 
@@ -59,25 +75,21 @@ class _StreamedPages(HostPages):
 
 
 class PinnedTransfers(Transfers):
-    def __init__(self, setup: Setup, overlap: int) -> None:
+    def __init__(self, setup: Setup, overlap: int, landing: Landing) -> None:
         super().__init__(setup)
         self._gpu = torch.get_device_module(setup.device)
         overlap = max(overlap, setup.options.placement.num_stages - 1)
         depth = overlap + 2  # the steps in flight, and the one whose results are being read
         self._uploads = itertools.cycle([_Pinned() for _ in range(depth)])
         self._downloads = itertools.cycle([(_Pinned(), self._gpu.Event()) for _ in range(depth)])
-        # The stream orders each upload after the step before it, so one buffer serves them all,
-        # and graphs read it where it lies.
-        self._packed = torch.empty(0, dtype=torch.int32, device=setup.device)
+        self._landing = landing
 
     def upload(self, arrays: Sequence[NDArray[np.int32]]) -> Tensor:
         self._gpu.set_device(self.setup.device)  # each thread has a current device of its own
         size = sum(array.size for array in arrays)
         staged = next(self._uploads).take(size)
         np.concatenate(arrays, axis=None, out=staged.numpy())
-        if size > len(self._packed):
-            self._packed = self._packed.new_empty(power_of_two(size))
-        return self._packed[:size].copy_(staged, non_blocking=True)
+        return self._landing.take(size).copy_(staged, non_blocking=True)
 
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[NDArray[Any]]]:
         buffer, arrived = next(self._downloads)

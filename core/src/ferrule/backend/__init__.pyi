@@ -6,6 +6,7 @@ from .buffers import Handles as Handles
 from .buffers import allocation_of as allocation_of
 from .buffers import make_handle as make_handle
 from .collectives import Collectives as Collectives
+from .draft_ops import DraftOps as DraftOps
 from .export import Signature as Signature
 from .formats.blocks import BLOCK_FORMATS as BLOCK_FORMATS
 from .formats.blocks import WEIGHT_FORMATS as WEIGHT_FORMATS
@@ -30,6 +31,7 @@ from .host import num_host_cores as num_host_cores
 from .host_pages import HostPages as HostPages
 from .layout import NO_STATE as NO_STATE
 from .layout import SPARE_BLOCK as SPARE_BLOCK
+from .layout import SPARE_SLOT as SPARE_SLOT
 from .layout import Layout as Layout
 from .layout import Plan as Plan
 from .layout import SharedPrefix as SharedPrefix

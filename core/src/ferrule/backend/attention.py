@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .batch import Batch
-from .layout import SPARE_BLOCK, Layout, Plan, padded
+from .layout import SPARE_BLOCK, Ints, Layout, Plan, padded
 from .setup import Setup
 from .specs import AttentionSpec, CacheSpec
 from .static.indices import take_rows
@@ -23,9 +23,12 @@ class Attention:
     Attributes:
         overlays_caches: It has `allocate_in_pages`. Otherwise, where layers' heads differ in shape,
             a block takes room in the caches of every shape.
+        plans_every_graph: Otherwise a drafter's head and a replay, which have no attention, get an
+            empty plan.
     """
 
     overlays_caches: bool = False
+    plans_every_graph: bool = True
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -76,12 +79,14 @@ class Attention:
             "tile_blocks": padded(tables, num_groups, max_tiles, bucket.max_seq_blocks),
         }
 
-    def follow(self, plan: Mapping[str, Tensor], positions: Tensor) -> None:
-        """With the feature "overlapped_drafts": mend a plan on the device, before its program runs.
+    def position_cells(self, plan: Plan, layout: Layout) -> Mapping[str, Ints]:
+        """With the feature "overlapped_drafts": what in a plan rises one for one with positions.
 
-        Some sequences begin earlier than was planned, in the same blocks. The core has changed
-        `positions`, and the plan's "slots", which must be laid out as the default's.
+        For each such array it gives [num_tokens] indices into its flattened cells. Some sequences
+        begin earlier than was planned, in the same blocks. The core then lowers their tokens' cells
+        on the device, and mends the plan's "slots", which must be laid out as the default's.
         """
+        return {}
 
     def attend(
         self,

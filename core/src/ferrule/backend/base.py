@@ -6,6 +6,7 @@ from torch import nn
 from .attention import Attention
 from .buffers import Buffers
 from .collectives import Collectives
+from .draft_ops import DraftOps
 from .graphs import Graphs
 from .memory import Memory
 from .sampling import Sampler
@@ -29,7 +30,8 @@ class Backend:
             "sleep", "pooling", "processed_logprobs", "attention_sinks", "chunked_attention",
             "latent_attention" and "bidirectional_images". The default `Attention` can do the last
             four. "overlapped_drafts" lets the core run small ops eagerly on an upload: see
-            `Attention.follow`.
+            `DraftOps` and `Attention.position_cells`. With "dropped_states" too, several
+            sequences of a step may name the spare slot to write, and nobody reads those states.
         block_sizes: The first is the default.
         option_names: The keys that `Options.backend_options` may have.
         max_num_batched_tokens, max_num_seqs: Defaults for the engine arguments of these names.
@@ -99,6 +101,10 @@ class Backend:
 
     def transfers(self, setup: Setup) -> Transfers:
         return Transfers(setup)
+
+    def draft_ops(self, setup: Setup) -> DraftOps:
+        """Asked for only by a worker that drafts."""
+        return DraftOps()
 
     def collectives(self, setup: Setup) -> Collectives:
         """Asked for only when the model spans several ranks, and before it loads."""

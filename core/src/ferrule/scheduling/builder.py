@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.backend.layout import Ints, Layout
+from ferrule.backend.layout import SPARE_SLOT, Ints, Layout
 from ferrule.backend.shapes import Shape
 from ferrule.worker.protocol import AdapterWrite, Admission, Image, ImageSpan, Step, WorkerInfo
 
@@ -217,6 +217,8 @@ class StepBuilder:
             return states.advance(rows, seq_lens)
         count = len(self.decodes)
         trials = states.begin_trials(rows[count:])  # first, or one might evict what a decode reads
+        if self._info.drops_trials:
+            trials[:, 1] = SPARE_SLOT
         return np.concatenate((states.advance(rows[:count], seq_lens[:count]), trials))
 
     def _rotary_rows(

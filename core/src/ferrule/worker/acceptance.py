@@ -5,18 +5,19 @@ For each number in an upload that depends on a lag, the host sends its value in 
 device picks one before the program starts. So programs and their buckets are those of any step.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ferrule.backend import Sampler, Transfers
+from ferrule.backend import Attention, DraftOps, Sampler, Transfers
 from ferrule.backend.layout import Ints
 
 from .inputs import StepInputs
-from .protocol import Step
+from .protocol import Step, StepResult
 
 
 class Cases(NamedTuple):
@@ -35,34 +36,45 @@ class Cases(NamedTuple):
 
 
 class Acceptor:
-    """Its few small ops run eagerly between programs, and none waits for the device."""
+    """Its ops run eagerly between programs, and none waits for the device."""
 
-    def __init__(self, sampler: Sampler, hidden: Tensor) -> None:
+    def __init__(self, ops: DraftOps, sampler: Sampler, hidden: Tensor) -> None:
         """`hidden` has the drafter's state for each row of the sampler."""
-        self._token_ids, self._hidden = sampler.last_token_ids, hidden
+        self._ops, self._token_ids, self._hidden = ops, sampler.last_token_ids, hidden
         self._guesses, self._lags = (
             sampler.setup.buffers.zeros((len(self._token_ids),), torch.int32) for _ in range(2)
         )
+        self._download: list[Callable[[], list[Ints]]] = []  # that of the draft being made
 
-    def keep_guesses(self) -> None:
-        """The step that verifies them samples into the same rows."""
-        self._guesses.copy_(self._token_ids)
+    def warm_up(self, transfers: Transfers) -> None:
+        """Accept a guess in the spare row, and pick by its lag, as a device may compile both."""
+        spare_row = len(self._token_ids) - 1
+        self._accept(transfers, np.array([[1, spare_row, spare_row]], np.int32))
+        sent = transfers.upload([np.array([0, 0, spare_row, 0, 0], np.int32)])
+        self._ops.pick(sent, 1, 2, self._lags)
+        transfers.download([self._lags])()  # or later uploads might overtake these
+
+    def note_guess(self, step: Step, transfers: Transfers) -> Callable[[], StepResult]:
+        """A draft's guesses come back together after its last, with 0 for one that failed."""
+        download = self._download
+        if step.next_token_ids is None:
+            self._guesses = self._token_ids.clone()  # the next step samples into the same rows
+            download.append(cache(transfers.download([self._guesses])))
+            self._download = []
+
+        def wait() -> StepResult:
+            """Only an interrupt leaves a draft without its last guess."""
+            (guesses,) = download[0]() if download else [np.zeros(len(self._guesses), np.int32)]
+            return StepResult(guesses[step.kept_rows], None)
+
+        return wait
 
     def accept(self, step: Step, transfers: Transfers) -> None:
         """Set each row's lag, and give it the token and the state after its last right guess."""
         assert step.source_rows is not None
-        starts, lengths = step.layout.query_starts[:-1], step.layout.query_lens - 1
-        tokens = starts + np.minimum(np.arange(lengths.max() + 1)[:, None], lengths)
-        table = np.vstack((lengths, step.source_rows[tokens]))
-        sent = transfers.upload([table]).view(table.shape).long()
-        num_guesses, own, rows = sent[0], sent[1], sent[1:]
-
-        is_right = self._token_ids[rows[:-1]] == self._guesses[rows[1:]]
-        num_accepted = is_right.cumprod(0).sum(0).minimum(num_guesses)
-        last = rows.gather(0, num_accepted[None])[0]
-        self._lags.index_copy_(0, own, (num_guesses - num_accepted).int())
-        for kept in self._token_ids, self._hidden:
-            kept.index_copy_(0, own, kept.index_select(0, last))
+        starts, lengths = step.layout.query_starts[:-1, None], step.layout.query_lens[:, None] - 1
+        tokens = starts + np.minimum(np.arange(lengths.max() + 1), lengths)
+        self._accept(transfers, np.concatenate((lengths, step.source_rows[tokens]), axis=1))
 
     def upload(
         self, transfers: Transfers, arrays: Sequence[Ints], step: Step, cases: Sequence[Cases]
@@ -71,21 +83,23 @@ class Acceptor:
         if not cases:
             return transfers.upload(arrays)
         assert step.lags
-        size, tables = 0, list[Ints]()
+        size, cells, seqs, values = 0, [], [], []
         for array in arrays:
-            tables += (
-                np.column_stack((size + each.cells, step.lags.rows[each.seqs], each.values))
-                for each in cases
-                if each.array is array
-            )
+            for each in cases:
+                if each.array is array:
+                    cells.append(size + each.cells)
+                    seqs.append(each.seqs)
+                    values.append(each.values)
             size += array.size
-        table = np.concatenate(tables, dtype=np.int32)
+        rows = step.lags.rows[np.concatenate(seqs)]
+        sent = transfers.upload([*arrays, np.concatenate(cells, dtype=np.int32), rows, *values])
+        if len(rows):
+            self._ops.pick(sent, len(rows), values[0].shape[1], self._lags)
+        return sent[:size]
 
-        sent = transfers.upload([*arrays, table])
-        packed, on_device = sent[:size], sent[size:].view(table.shape)
-        lags = self._lags.index_select(0, on_device[:, 1])
-        picked = on_device[:, 2:].gather(1, lags[:, None].long())[:, 0]
-        return packed.index_copy_(0, on_device[:, 0].long(), picked)
+    def _accept(self, transfers: Transfers, drafts: Ints) -> None:
+        sent = transfers.upload([drafts]).view(drafts.shape)
+        self._ops.accept(sent, self._guesses, self._token_ids, self._hidden, self._lags)
 
 
 class Lagging(NamedTuple):
@@ -106,22 +120,26 @@ class Lagging(NamedTuple):
         assert step.lags
         most = step.lags.most
         seqs = step.layout.query_starts.searchsorted(tokens, "right") - 1
-        indices = np.flatnonzero(most[seqs])
-        lags = np.minimum(np.arange(most.max() + 1), most[seqs[indices], None])
-        return cls(*(x.astype(np.int32) for x in (indices, seqs[indices], lags)))
+        (indices,) = most[seqs].nonzero()
+        seqs = seqs[indices]
+        lags = np.minimum(np.arange(most.max() + 1), most[seqs, None], dtype=np.int32)
+        return cls(indices.astype(np.int32), seqs.astype(np.int32), lags)
 
 
-def place_cases(step: Step, inputs: StepInputs[Ints]) -> Iterator[Cases]:
+def place_cases(step: Step, inputs: StepInputs[Ints], attention: Attention) -> Iterator[Cases]:
     """Of where the tokens lie: their positions, and their slots in the cache."""
-    layout = step.layout
+    layout, plan = step.layout, dict(inputs.plan)
     tokens, seqs, lags = Lagging.among(step, np.arange(len(layout.positions), dtype=np.int32))
     for array in inputs.positions, inputs.rotary_rows, inputs.horizons:
         if array is not None:
             yield Cases(array, tokens, seqs, array[tokens, None] - lags)
+    for name, by_token in attention.position_cells(plan, layout).items():
+        cells = by_token[tokens]
+        yield Cases(plan[name], cells, seqs, plan[name].take(cells)[:, None] - lags)
     blocks, offsets = np.divmod(layout.positions[tokens, None] - lags, layout.block_size)
     for group, table in enumerate(layout.block_tables):
         slots = table[seqs[:, None], blocks] * layout.block_size + offsets
-        yield Cases(inputs.plan["slots"], group * layout.bucket.num_tokens + tokens, seqs, slots)
+        yield Cases(plan["slots"], group * layout.bucket.num_tokens + tokens, seqs, slots)
 
 
 def replay_cases(step: Step, inputs: StepInputs[Ints]) -> Iterator[Cases]:

@@ -1,18 +1,15 @@
 """The side graphs of a worker that drafts, and what programs leave on the device for them."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ferrule.backend import Batch, Graph, Setup, Shape, Transfers
+from ferrule.backend import Batch, DraftOps, Graph, Setup, Shape, Transfers, padded
 from ferrule.backend.buffers import HOST
 from ferrule.backend.layout import Ints
-from ferrule.backend.static.indices import numbers
 from ferrule.models.model import Model
 
 from .inputs import StepInputs
@@ -25,41 +22,42 @@ _NONE = np.empty(0, np.int32)
 class KeptRows:
     """A row of activations for each row of the sampler, and after those one for each token."""
 
-    def __init__(self, setup: Setup, width: int, dtype: torch.dtype, num_tokens: int = 0) -> None:
-        self._first_token = setup.limits.max_num_seqs + 1
+    def __init__(
+        self, setup: Setup, ops: DraftOps, width: int, dtype: torch.dtype, num_tokens: int = 0
+    ) -> None:
+        self._ops, self._first_token = ops, setup.limits.max_num_seqs + 1
         self.buffer = setup.buffers.zeros((self._first_token + num_tokens, width), dtype)
         self._given_dtype = setup.dtype
 
     def token_rows(self, num_tokens: int) -> Ints:
-        return np.arange(num_tokens, dtype=np.int32) + self._first_token
+        return np.arange(self._first_token, self._first_token + num_tokens, dtype=np.int32)
 
     @on_one_thread()
     def put(self, rows: Tensor | None, x: Tensor) -> None:
         assert rows is not None
         self._given_dtype = x.dtype  # a backend may compute in float32, whatever its weights are
-        self.buffer.index_copy_(0, rows.long(), x.to(self.buffer.dtype))
-
-    def put_tokens(self, x: Tensor) -> None:
-        self.put(numbers(len(x), x) + self._first_token, x)
+        self._ops.put_rows(self.buffer, rows, x)
 
     @on_one_thread()
     def take(self, rows: Tensor | None) -> Tensor:
         assert rows is not None
-        return self.buffer.index_select(0, rows).to(self._given_dtype)
+        return self._ops.take_rows(self.buffer, rows, self._given_dtype)
 
 
 class SideGraphs:
     """Runs a model's graphs other than the first, inside the runner's programs."""
 
-    def __init__(self, setup: Setup, model: Model) -> None:
+    def __init__(self, setup: Setup, model: Model, ops: DraftOps) -> None:
         self._setup, self._graphs, outputs = setup, model.side_graphs, model.graph.outputs
         self._model_graph, self._max_replay_len = model.graph, model.max_replay_len
+        self.ops = ops
         self.state: dict[str, Tensor] = {}
         if kept := outputs.get("mixer_inputs"):  # exactly, as states are made of them
-            self._mixer_inputs = KeptRows(setup, kept.width, torch.float32)
+            self._mixer_inputs = KeptRows(setup, ops, kept.width, torch.float32)
             self.state["mixer_inputs"] = self._mixer_inputs.buffer
         if kept := outputs.get("hidden_states"):
-            self._hidden = KeptRows(setup, kept.width, setup.dtype, setup.limits.max_num_tokens)
+            num_tokens = setup.limits.max_num_tokens
+            self._hidden = KeptRows(setup, ops, kept.width, setup.dtype, num_tokens)
             self.state["hidden_states"] = self._hidden.buffer
         if model.draft_token_ids is not None:
             self.state["draft_columns"] = _columns(setup, model.draft_token_ids)
@@ -79,17 +77,19 @@ class SideGraphs:
         graph = self._model_graph
         return graph if _may_hold_drafts(bucket) else self._graphs.get("undrafted", graph)
 
-    def drafter_step(self, step: Step) -> Step:
-        """What follows a step that has `next_token_ids`."""
-        assert step.next_token_ids is not None
-        sources = step.source_rows
-        return replace(
-            unsampled(step),
-            graph="drafter" if step.prepares_guess else "drafter_cache",
-            token_ids=step.next_token_ids,
-            source_rows=self._hidden.token_rows(len(step.token_ids))
-            if sources is None
-            else sources,
+    def indices(self, step: Step) -> tuple[Ints, Ints | None, Ints | None]:
+        """`StepInputs.kept_rows`, `source_rows` and `next_token_ids`."""
+        bucket, spare_row = step.layout.bucket, self._setup.limits.max_num_seqs
+        kept = step.sample_rows if step.kept_rows is None else step.kept_rows
+        sources, next_ids = step.source_rows, None
+        if "drafter" in self._graphs:
+            next_ids = _NONE if step.next_token_ids is None else step.next_token_ids
+            if sources is None:  # the model puts its hidden states where the drafter takes them
+                sources = self._hidden.token_rows(len(step.token_ids))
+        return (
+            padded(kept, bucket.num_seqs, fill=spare_row),
+            None if sources is None else padded(sources, bucket.num_tokens, fill=spare_row),
+            None if next_ids is None else padded(next_ids, bucket.num_tokens),
         )
 
     def keep(self, outputs: dict[str, Tensor], inputs: StepInputs[Tensor]) -> None:
@@ -97,7 +97,7 @@ class SideGraphs:
         if (mixer_inputs := outputs.pop("mixer_inputs", None)) is not None:
             self._mixer_inputs.put(inputs.kept_rows, mixer_inputs)
         if (hidden := outputs.pop("hidden_states", None)) is not None:
-            self._hidden.put_tokens(hidden)
+            self._hidden.put(inputs.source_rows, hidden)
 
     def run(self, name: GraphName, batch: Batch, inputs: StepInputs[Tensor]) -> Tensor | None:
         """Returns the draft head's logits, for the target's whole vocabulary."""
@@ -109,7 +109,7 @@ class SideGraphs:
         if logits is None or (columns := self.state.get("draft_columns")) is None:
             return logits
         with on_one_thread():
-            return F.pad(logits, (0, 1), value=-math.inf).index_select(1, columns[0])
+            return self.ops.spread_logits(logits, columns[0])
 
 
 class SideTransfers:
@@ -135,6 +135,11 @@ class SideTransfers:
 
 def _may_hold_drafts(bucket: Shape) -> bool:
     return bucket.max_query_len > 1 and bucket.num_seqs > 1
+
+
+def drafter_graph(step: Step) -> GraphName:
+    """What follows a step that has `next_token_ids`."""
+    return "drafter" if step.prepares_guess else "drafter_cache"
 
 
 def unsampled(step: Step) -> Step:

@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from ferrule.backend import SamplingStages
 from ferrule.backend.layout import Ints
 
 T = TypeVar("T")
@@ -18,6 +19,7 @@ class StepInputs(NamedTuple, Generic[T]):
     Attributes:
         sampling: [num_fields, num_seqs] The fields of `Sampling`.
         kept_rows, source_rows: Those of `Step`, padded with the sampler's spare row.
+        next_token_ids: With a drafter, whose graph can so read the upload of the graph before it.
     """
 
     token_ids: T
@@ -31,10 +33,11 @@ class StepInputs(NamedTuple, Generic[T]):
     horizons: T | None
     kept_rows: T | None
     source_rows: T | None
+    next_token_ids: T | None
     plan: Mapping[str, T]
 
     def batch_fields(self) -> dict[str, Any]:
-        others = "sampling", "kept_rows", "source_rows"
+        others = "sampling", "kept_rows", "source_rows", "next_token_ids"
         return {name: each for name, each in self._asdict().items() if name not in others}
 
     def flat(self) -> list[T]:
@@ -50,6 +53,14 @@ class StepInputs(NamedTuple, Generic[T]):
 
 
 InputLayout = StepInputs[tuple[int, ...]]
+
+
+class Upload(NamedTuple):
+    """A step's inputs, the stages that its sampling needs, and what the device has got."""
+
+    inputs: StepInputs[Ints]
+    stages: SamplingStages
+    packed: Tensor
 
 
 def layout_of(arrays: StepInputs[Ints]) -> InputLayout:

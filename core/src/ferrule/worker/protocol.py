@@ -146,6 +146,8 @@ class WorkerInfo:
     """Then a position's cache also depends on the token after it."""
     overlaps_drafts: bool = False
     """Whether it takes steps of the graph "accept", and steps with `lags`."""
+    drops_trials: bool = False
+    """Whether a draft's recurrent states go to the spare slot, so that each draft is replayed."""
     draft_cost: DraftCost | None = None
     """For this model, if it can take drafts that were not asked for."""
 
@@ -299,9 +301,12 @@ class Step:
 
 
 def replay_bucket(bucket: Shape, limits: StepLimits, block_size: int, max_len: int) -> Shape:
-    """For the replay of drafts that were verified in `bucket`. It has no context to read."""
+    """For the replay of drafts that were verified in `bucket`. It has no context to read.
+
+    Each of its sequences brought at least two tokens to that step.
+    """
     size = min(bucket.num_tokens, bucket.num_seqs)
-    return limits.shape(size, max_query_len=max_len, max_seq_blocks=-(-size // block_size))
+    return limits.shape(size, size // 2, max_len, max_seq_blocks=-(-size // block_size))
 
 
 class LogprobArrays(NamedTuple):

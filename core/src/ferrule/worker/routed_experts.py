@@ -11,7 +11,7 @@ from torch import Tensor
 from ferrule.backend import Backend, Collectives, SamplingStages, Setup, Shape
 from ferrule.models.model import Model
 
-from .inputs import StepInputs
+from .inputs import StepInputs, Upload
 from .processed_logprobs import ProcessedLogprobsRunner
 from .protocol import DeferredSampling, PageCopies, RoutedExperts, RouteLayout, Step, StepResult
 from .runner import Runner, Wait
@@ -59,10 +59,10 @@ class RoutedExpertsRunner(Runner):
         sample = super().defer(step)
         return lambda biases: self._with_routes(sample(biases), step)
 
-    def _launch(self, step: Step) -> tuple[dict[str, Tensor], SamplingStages]:
-        outputs, stages = super()._launch(step)
+    def _launch(self, step: Step) -> tuple[dict[str, Tensor], Upload]:
+        outputs, upload = super()._launch(step)
         self._last_download = self._route_transfers.download([outputs[_OUTPUT]])
-        return outputs, stages
+        return outputs, upload
 
     def _results(
         self,

@@ -30,10 +30,10 @@ from ferrule.backend.step import describe_setup
 from ferrule.models.model import Model
 
 from .acceptance import Acceptor, place_cases, replay_cases
-from .drafting import SideGraphs, SideTransfers, unsampled
+from .drafting import SideGraphs, SideTransfers, drafter_graph, unsampled
 from .host_cache import HostCopier, HostSize
 from .images import ImageAngles, Images, horizons
-from .inputs import InputLayout, StepInputs, layout_of, unpack
+from .inputs import InputLayout, StepInputs, Upload, layout_of, unpack
 from .pages import Pages
 from .protocol import Bias, DeferredSampling, GraphName, LogprobArrays, Step, StepResult
 from .sampling_rows import ALL_STAGES, GUESS_STAGES, SamplingRows, as_sampling
@@ -45,6 +45,7 @@ Wait = Callable[[], StepResult]
 
 _NONE = np.empty(0, np.int32)
 _NO_STAGES = SamplingStages(0)
+_DRAFTERS = ("drafter", "drafter_cache")
 
 
 class Runner:
@@ -81,13 +82,18 @@ class Runner:
         self._sees_ahead = any(spec.sees_ahead for spec in setup.cache_groups)
         self._caches: list[Tensor] = []
         self.host_copier: HostCopier | None = None
-        self._side_graphs = SideGraphs(setup, model) if model.side_graphs else None
+        self._side_graphs: SideGraphs | None = None
+        if model.side_graphs:
+            self._side_graphs = SideGraphs(setup, model, backend.draft_ops(setup))
         self._side_transfers = SideTransfers(partial(backend.transfers, setup))
+        self._unplanned = () if self.attention.plans_every_graph else ("draft_head", "replay")
         self.acceptor: Acceptor | None = None
         # Routed experts are filed by their slots, which the host would not know.
         can_overlap = "overlapped_drafts" in backend.features and not model.routing
         if can_overlap and self._side_graphs and "drafter" in model.side_graphs:
-            self.acceptor = Acceptor(self._sampler, self._side_graphs.state["hidden_states"])
+            hidden = self._side_graphs.state["hidden_states"]
+            self.acceptor = Acceptor(self._side_graphs.ops, self._sampler, hidden)
+        self.drops_trials = self.acceptor is not None and "dropped_states" in backend.features
         # Each program's variants, fewest stages first.
         self._programs: dict[tuple[GraphName, Shape], dict[SamplingStages, Program]] = {}
         self.postponed: set[Shape] = set()
@@ -141,21 +147,22 @@ class Runner:
         if step.graph == "replay":
             self._begin(step)
             if "replay" in self.model.side_graphs:  # or the rank has no recurrent layer
-                self._launch_side(step, self._side_transfers.take())
+                self._call(step.graph, step, self._upload(step, self._side_transfers.take()))
             return lambda: StepResult(_NONE, None)
         if step.graph == "model":
-            transfers, (outputs, stages) = self._transfers, self._launch(step)
+            transfers, (outputs, upload) = self._transfers, self._launch(step)
         else:
             self._begin(step)
-            outputs, stages = self._launch_side(step, transfers := self._side_transfers.take())
-            if self.acceptor and step.next_token_ids is None:  # a draft's last guess
-                self.acceptor.keep_guesses()
+            upload = self._upload(step, transfers := self._side_transfers.take())
+            outputs = self._call(step.graph, step, upload)
         if self.graphs.samples_on_host:
             with on_one_thread(when=step.layout.bucket.num_seqs == 1):
                 wait = self._sample_from(outputs["logits"], step)
+        elif self.acceptor and step.graph == "draft_head":
+            wait = self.acceptor.note_guess(step, transfers)
         else:
-            wait = _download(transfers, [outputs[name] for name in Samples._fields], stages)
-        self._run_drafter(step)
+            wait = _download(transfers, [outputs[name] for name in Samples._fields], upload.stages)
+        self._run_drafter(step, upload if self.acceptor else None)
         return wait
 
     @torch.no_grad()
@@ -200,6 +207,8 @@ class Runner:
     @torch.no_grad()
     def dummy_admission(self) -> None:
         self._sampling_rows.dummy_writes()
+        if self.acceptor:
+            self.acceptor.warm_up(self._transfers)
         if self.model.adapters:
             self.model.adapters.write(0, True, [])  # it clears a slot, which no adapter has yet
 
@@ -220,7 +229,8 @@ class Runner:
 
     def _dummy_launch(self, step: Step, stages: SamplingStages, *, compile: bool) -> Program:
         inputs, _ = self._pack(step)
-        program, packed = self._eager(step, inputs, stages), self._transfers.upload(inputs.flat())
+        program = self._eager(step.graph, step, inputs, stages)
+        packed = self._transfers.upload(inputs.flat())
         if compile:
             function = self._compilable(step, inputs, stages)
             program = self.compile(function, step.layout.bucket, packed)
@@ -244,7 +254,7 @@ class Runner:
             return sample
         return SplitSampler(self._sampler, self._collectives, self.model.vocabulary, sample).sample
 
-    def _launch(self, step: Step) -> tuple[dict[str, Tensor], SamplingStages]:
+    def _launch(self, step: Step) -> tuple[dict[str, Tensor], Upload]:
         self._side_transfers.rewind()
         self._begin(step)
         for admission in step.admissions:
@@ -253,45 +263,48 @@ class Runner:
             assert self.model.adapters
             self.model.adapters.write(*write)
         self._sampling_rows.set_biases(step.biases)
-        bucket = step.layout.bucket
-        inputs, stages = self._pack(step)
-        program = self._program(step, inputs, stages)
         if self.images:
             self.images.fill(step.images)
         if self._image_angles and step.images:
             self._image_angles.write(step)
-        self._receive(bucket)
-        outputs = program(self._upload(self._transfers, step, inputs, stages))
-        self._send(bucket)
-        return outputs, stages
+        self._receive(step.layout.bucket)
+        outputs = self._call(step.graph, step, upload := self._upload(step, self._transfers))
+        self._send(step.layout.bucket)
+        return outputs, upload
 
-    def _launch_side(
-        self, step: Step, transfers: Transfers
-    ) -> tuple[dict[str, Tensor], SamplingStages]:
+    def _upload(self, step: Step, transfers: Transfers) -> Upload:
         inputs, stages = self._pack(step)
-        program = self._program(step, inputs, stages)
-        return program(self._upload(transfers, step, inputs, stages)), stages
-
-    def _upload(
-        self, transfers: Transfers, step: Step, inputs: StepInputs[Ints], stages: SamplingStages
-    ) -> Tensor:
         if not (step.lags and self.acceptor):
-            return transfers.upload(inputs.flat())
+            return Upload(inputs, stages, transfers.upload(inputs.flat()))
         cases = list(self._sampling_rows.key_cases(step, inputs.sampling, stages))
         if step.graph == "replay":
             cases += replay_cases(step, inputs)
-        if attends := step.graph in ("model", "drafter", "drafter_cache"):
-            cases += place_cases(step, inputs)
-        packed = self.acceptor.upload(transfers, inputs.flat(), step, cases)
-        if attends:
-            sent = unpack(layout_of(inputs), packed)
-            self.attention.follow(sent.plan, sent.positions)
-        return packed
+        elif inputs.plan:
+            cases += place_cases(step, inputs, self.attention)
+        return Upload(inputs, stages, self.acceptor.upload(transfers, inputs.flat(), step, cases))
 
-    def _run_drafter(self, step: Step) -> None:
-        """After the samples' download has begun, so that the host does not wait for it."""
-        if self._side_graphs and step.next_token_ids is not None:
-            self._launch_side(self._side_graphs.drafter_step(step), self._side_transfers.take())
+    def _call(self, graph: GraphName, step: Step, upload: Upload) -> dict[str, Tensor]:
+        inputs, stages, packed = upload
+        if inputs.plan and graph in self._unplanned:  # it is for the drafter that follows
+            packed = packed[: -sum(array.size for array in inputs.plan.values())]
+            inputs = inputs._replace(plan={})
+        for offered, program in self._programs.get((graph, step.layout.bucket), {}).items():
+            if stages in offered:
+                return program(packed)
+        return self._eager(graph, step, inputs, stages)(packed)
+
+    def _run_drafter(self, step: Step, upload: Upload | None = None) -> None:
+        """After the samples' download has begun, so that the host does not wait for it.
+
+        The step's own upload serves, if the device still has it.
+        """
+        if step.next_token_ids is None:
+            return
+        graph = drafter_graph(step)
+        if not upload:
+            step = replace(unsampled(step), graph=graph)
+            upload = self._upload(step, self._side_transfers.take())
+        self._call(graph, step, upload._replace(stages=_NO_STAGES))
 
     def _begin(self, step: Step) -> None:
         if self.host_copier:
@@ -323,8 +336,13 @@ class Runner:
     def _pack(self, step: Step) -> tuple[StepInputs[Ints], SamplingStages]:
         layout, groups, token_ids = step.layout, self.setup.cache_groups, step.token_ids
         num_tokens, wanted = layout.bucket.num_tokens, self.model.graph.inputs
+        kept_rows = source_rows = next_ids = None
+        if self._side_graphs:
+            kept_rows, source_rows, next_ids = self._side_graphs.indices(step)
         if self.graphs.samples_on_host:
             token_ids = self._sampler.resolve(torch.from_numpy(token_ids)).numpy()
+            if next_ids is not None:
+                next_ids = self._sampler.resolve(torch.from_numpy(next_ids)).numpy()
         sampling, stages = self._sampling_rows.gather(step)
         rotary_rows = is_embedded = adapter_slots = states = None
         if "rotary_rows" in wanted:
@@ -347,13 +365,8 @@ class Runner:
             states = state_table(layout, step.state_slots)
         if any(spec.window for spec in groups):
             layout = repeat_first_seen(layout, groups, step.lags.most if step.lags else 0)
-        kept_rows = source_rows = None
-        if self._side_graphs:
-            spare_row = self.setup.limits.max_num_seqs
-            rows = step.sample_rows if step.kept_rows is None else step.kept_rows
-            kept_rows = padded(rows, layout.bucket.num_seqs, fill=spare_row)
-            if step.source_rows is not None:
-                source_rows = padded(step.source_rows, num_tokens, fill=spare_row)
+        is_shared = self.acceptor and step.next_token_ids is not None
+        has_plan = is_shared or step.graph not in self._unplanned
         inputs = StepInputs(
             padded(token_ids, num_tokens),
             padded(layout.positions, num_tokens),
@@ -366,18 +379,15 @@ class Runner:
             padded(horizons(step), num_tokens) if self._sees_ahead else None,
             kept_rows,
             source_rows,
-            self.attention.plan(layout),
+            next_ids,
+            self.attention.plan(layout) if has_plan else {},
         )
         return inputs, stages
 
-    def _program(self, step: Step, inputs: StepInputs[Ints], stages: SamplingStages) -> Program:
-        for offered, program in self._programs.get((step.graph, step.layout.bucket), {}).items():
-            if stages in offered:
-                return program
-        return self._eager(step, inputs, stages)
-
-    def _eager(self, step: Step, inputs: StepInputs[Ints], stages: SamplingStages) -> Program:
-        return partial(self._run, step.graph, step.layout.bucket, layout_of(inputs), stages)
+    def _eager(
+        self, graph: GraphName, step: Step, inputs: StepInputs[Ints], stages: SamplingStages
+    ) -> Program:
+        return partial(self._run, graph, step.layout.bucket, layout_of(inputs), stages)
 
     def _compilable(
         self, step: Step, inputs: StepInputs[Ints], stages: SamplingStages
@@ -391,7 +401,7 @@ class Runner:
         ending = stages, self.graphs.samples_on_host, self.graphs.retains_logits
         facts = self._backend_class, self.model.key, step.graph, bucket, layout_of(inputs), ending
         return StepFunction(
-            function=self._eager(step, inputs, stages),
+            function=self._eager(step.graph, step, inputs, stages),
             upload_size=sum(array.size for array in inputs.flat()),
             weights=graph.weights,
             state=state,
@@ -427,6 +437,9 @@ class Runner:
         packed: Tensor,
     ) -> dict[str, Tensor]:
         inputs = unpack(layout, packed)
+        if graph in _DRAFTERS:
+            assert inputs.next_token_ids is not None
+            inputs = inputs._replace(token_ids=inputs.next_token_ids)
         batch = self._batch(bucket, inputs)
         if self._side_graphs and graph != "model":
             logits = self._side_graphs.run(graph, batch, inputs)

@@ -144,6 +144,7 @@ def start(
         max_replay_len=model.max_replay_len,
         has_drafter=bool(family.drafter),
         overlaps_drafts=runner.acceptor is not None,
+        drops_trials=runner.drops_trials,
         draft_cost=_draft_cost(backend, model, place.num_stages),
         defers_sampling=runner.graphs.retains_logits and backend.overlap == place.num_stages == 1,
     )

@@ -9,9 +9,10 @@ from ferrule.backend import Batch, CausalConv
 from ..chip import Launcher, cdiv, power_of_two
 from .activation import activated
 from .chain import start_next, wait_for_inputs
-from .runs import find_run, sequence_at
+from .layers import of_layer
+from .runs import FEW_TOKENS, find_run, sequence_at
 
-_DECODE_TILE, _PROMPT_TILE = (1, 256), (16, 64)  # tokens and channels
+_DECODE_TILE, _DRAFT_TILE, _PROMPT_TILE = (1, 256), (4, 128), (16, 64)  # tokens and channels
 _RUN = 256
 
 
@@ -20,8 +21,9 @@ def convolve(
 ) -> Tensor:
     """`x` may be some columns of a wider tensor. Padding gets anything."""
     spec, bucket, out = op.spec, batch.bucket, x.new_empty(x.shape)
-    is_decode = bucket.max_query_len == 1 and not deterministic
-    tokens, channels = _DECODE_TILE if is_decode else _PROMPT_TILE
+    tokens, channels = _PROMPT_TILE
+    if not deterministic and (len(x) <= FEW_TOKENS or bucket.max_query_len <= _DRAFT_TILE[0]):
+        tokens, channels = _DECODE_TILE if bucket.max_query_len == 1 else _DRAFT_TILE
     run = max(_RUN, spec.kernel_size)  # so that only a sequence's first run reads its state
     is_cut = bucket.max_query_len > run
     launch(
@@ -42,6 +44,7 @@ def convolve(
         BLOCK_T=tokens,
         BLOCK_C=channels,
         BLOCK_R=power_of_two(spec.kernel_size - 1),
+        LAYERS=1,
         num_stages=1,
     )
     return out
@@ -64,6 +67,7 @@ def _convolve(
     BLOCK_T: tl.constexpr,
     BLOCK_C: tl.constexpr,
     BLOCK_R: tl.constexpr,
+    LAYERS: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
     """If `num_searched` is 0, each sequence is one run."""
@@ -76,7 +80,14 @@ def _convolve(
     wait_for_inputs(CHAINED)
     if is_left_over | (start == stop):
         return
-    channels = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
+    block = tl.program_id(1)
+    if LAYERS > 1:
+        layer, block = block // tl.cdiv(WIDTH, BLOCK_C), block % tl.cdiv(WIDTH, BLOCK_C)
+        x, out = of_layer(x, layer), of_layer(out, layer)
+        weight, states = of_layer(weight, layer), of_layer(states, layer)
+        if bias is not None:
+            bias = of_layer(bias, layer)
+    channels = block * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
     is_channel, length = channels < WIDTH, stop - start
     inputs = x + start.to(tl.int64) * STRIDE + channels
     outputs = out + start.to(tl.int64) * WIDTH + channels

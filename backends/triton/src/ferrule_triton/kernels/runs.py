@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+FEW_TOKENS = 32
+"""A step of so few is likelier drafts than a prompt, and loses little if it is a prompt."""
 _SEARCHED_AT_ONCE = tl.constexpr(256)
 
 

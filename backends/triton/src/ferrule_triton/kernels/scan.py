@@ -16,7 +16,7 @@ from ferrule.backend import Batch, GatedDelta, SSMScan
 
 from ..chip import Launcher, cdiv, power_of_two
 from .chain import start_next, wait_for_inputs
-from .runs import find_run, sequence_at
+from .runs import FEW_TOKENS, find_run, sequence_at
 from .token_scan import (
     SHORTEST_PROMPT,
     load_gates,
@@ -43,7 +43,7 @@ def scan(
     """The inputs may be columns of wider tensors. Padding gets anything.
 
     Prompts too go token by token in float32, which no matrix unit takes, and if `deterministic`,
-    so that no sum depends on a chunk's end.
+    so that no sum depends on a chunk's end. So do those in a step of few tokens.
     """
     spec, bucket, out = op.spec, batch.bucket, x.new_empty(len(x), op.spec.value_width)
     keys, values = spec.key_width, spec.value_width
@@ -63,19 +63,20 @@ def scan(
     gates, table = (dt, beta, op.rates, op.dt_bias), batch.state_table
     ends = op.skip if beta is None else None, states, table, out
     by_token = deterministic or x.itemsize > 2
+    takes_all = by_token or len(x) <= FEW_TOKENS  # two idle launches would cost drafts more
     # Over a whole prompt, several warps would mostly wait for each other's sums.
     columns, num_warps = (min(max(_CELLS_OF_A_WARP // block_k, 4), 32), 1) if by_token else (32, 4)
     launch(
         scan_tokens,
         (cdiv(spec.value_dim, columns), spec.num_heads, bucket.num_seqs),
-        *(x, *gates, *ends),
+        *(x, *gates, *ends, int(takes_all)),
         **of_keys | of_values | of_gates,
         BLOCK_V=columns,
-        TAKES_ALL=by_token,
+        LAYERS=1,
         num_warps=num_warps,
         num_stages=1,
     )
-    if bucket.max_query_len < SHORTEST_PROMPT.value or by_token:
+    if bucket.max_query_len < SHORTEST_PROMPT.value or takes_all:
         return out
 
     is_roomy = block_k <= 128 and launch.chip.is_hopper

@@ -3,13 +3,17 @@
 import triton
 import triton.language as tl
 
+from ferrule.backend import SPARE_SLOT
+
 from .chain import start_next, wait_for_inputs
+from .layers import of_layer
 from .runs import sequence_at
 
 SHORTEST_PROMPT = tl.constexpr(6)
+_SPARE_SLOT = tl.constexpr(SPARE_SLOT)
 
 
-@triton.jit(do_not_specialize=["table"])
+@triton.jit(do_not_specialize=["table", "takes_all"])
 def scan_tokens(
     x,
     dts,
@@ -20,6 +24,7 @@ def scan_tokens(
     states,
     table,
     out,
+    takes_all,
     NUM_HEADS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -32,18 +37,28 @@ def scan_tokens(
     BETA_STRIDE: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
-    TAKES_ALL: tl.constexpr,
+    LAYERS: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
-    """It leaves the prompts, unless it `TAKES_ALL`."""
+    """It leaves the prompts, unless it `takes_all`. It does not write the spare slot."""
     start_next(CHAINED)
     start, stop, read, write = sequence_at(table, tl.program_id(2))
     wait_for_inputs(CHAINED)
-    if (start == stop) | ((stop - start >= SHORTEST_PROMPT) & (not TAKES_ALL)):
+    if (start == stop) | ((stop - start >= SHORTEST_PROMPT) & (takes_all == 0)):
         return
 
+    block = tl.program_id(0)
+    if LAYERS > 1:
+        layer, block = block // tl.cdiv(VALUE_DIM, BLOCK_V), block % tl.cdiv(VALUE_DIM, BLOCK_V)
+        x, dts, out = of_layer(x, layer), of_layer(dts, layer), of_layer(out, layer)
+        rates, dt_bias = of_layer(rates, layer), of_layer(dt_bias, layer)
+        states = of_layer(states, layer)
+        if betas is not None:
+            betas = of_layer(betas, layer)
+        if skip is not None:
+            skip = of_layer(skip, layer)
     head, channels = tl.program_id(1), tl.arange(0, BLOCK_K)
-    columns = tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
+    columns = block * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
     is_channel, is_column = channels < KEY_DIM, columns < VALUE_DIM
     is_state = is_channel[:, None] & is_column
     cells = state_cells(states, read, channels[:, None], columns, NUM_HEADS, KEY_DIM, VALUE_DIM)
@@ -77,7 +92,7 @@ def scan_tokens(
 
     tl.debug_barrier()  # the state may be overwritten in place, and other threads read it
     cells = state_cells(states, write, channels[:, None], columns, NUM_HEADS, KEY_DIM, VALUE_DIM)
-    tl.store(cells, state, is_state)
+    tl.store(cells, state, is_state & (write != _SPARE_SLOT))
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.backend.layout import SPARE_SLOT, Ints, chunk_layout, own_state_slots
+from ferrule.backend.layout import SPARE_SLOT, Ints, Layout
 from ferrule.backend.shapes import Shape
 from ferrule.worker.protocol import Executor, Step
 
@@ -30,22 +30,23 @@ class Drafter:
 
         Until then `batch` has a placeholder for each guess. By then all earlier steps must be back.
         """
-        lengths = np.array([len(batch.loans[row]) for row in rows.tolist()])
+        lengths = [len(batch.loans[row]) for row in rows.tolist()]
         sources, launched = batch.drafter_rows[rows], []
-        for index in range(lengths.max()):
-            goes_on = lengths > index
-            rows, lengths, sources = rows[goes_on], lengths[goes_on], sources[goes_on]
+        places = batch.num_tokens[rows] + batch.num_pending[rows]
+        for index in range(longest := max(lengths)):
+            if index in lengths:
+                goes_on = np.array(lengths) > index
+                rows, places, sources = rows[goes_on], places[goes_on], sources[goes_on]
+                lengths = [length for length in lengths if length > index]
             borrowed = np.array([batch.loans[row][index] for row in rows.tolist()], np.int32)
-            places = batch.num_tokens[rows] + batch.num_pending[rows] + index
-            step = self._step(
-                batch, blocks, rows, places, sources, borrowed, lengths.max() > index + 1
-            )
+            step = self._step(batch, blocks, rows, places, sources, borrowed, longest > index + 1)
             launched.append((rows, batch.generations[rows], self._executor.execute(step)))
-            batch.token_ids[rows, places], sources = ~borrowed, borrowed
+            batch.token_ids[rows, places] = ~borrowed
+            places, sources = places + 1, borrowed
 
         def collect() -> None:
             for index, (rows, generations, wait) in enumerate(launched):
-                guesses = wait().token_ids[: len(rows)].clip(0)  # the device takes 0 for a failure
+                guesses = np.maximum(wait().token_ids[: len(rows)], 0)  # the device's 0 for NaN
                 is_there = batch.generations[rows] == generations
                 rows = rows[is_there]
                 batch.token_ids[rows, batch.num_tokens[rows] + index] = guesses[is_there]
@@ -73,23 +74,32 @@ class Drafter:
     ) -> Step:
         """The drafter caches a token one position early, beside the hidden state that led to it."""
         info, count = self._info, len(rows)
-        num_blocks = -(-places // info.block_size)
-        shape = Shape(count, count, 1, int(num_blocks.max()), int(num_blocks.sum()))
+        positions, seqs = places - 1, np.arange(count + 1, dtype=np.int32)
+        last_blocks, offsets = np.divmod(positions, info.block_size)
+        past = last_blocks.tolist()
+        shape = Shape(count, count, 1, max(past) + 1, sum(past) + count)
         bucket = info.buckets.bucket(shape)
         assert bucket, "that of the whole draft covers it"
-        tables = blocks.tables[:, rows, : shape.max_seq_blocks]
-        layout = chunk_layout(bucket, info.block_size, places - 1, places, tables)
+        layout = Layout(
+            bucket=bucket,
+            block_size=info.block_size,
+            query_starts=seqs,
+            seq_lens=places,
+            positions=positions,
+            slots=blocks.tables[:, rows, last_blocks] * info.block_size + offsets,
+            block_tables=blocks.tables[:, rows, : shape.max_seq_blocks],
+        )
         before, beside = ([], []) if blocks.host is None else blocks.take_copies(layout)
         return Step(
             graph="draft_head",
             layout=layout,
             token_ids=np.zeros(count, np.int32),
-            logit_indices=np.arange(count, dtype=np.int32),
+            logit_indices=seqs[:-1],
             num_logprobs=np.full(count, -1, np.int32),
             sample_rows=rows.astype(np.int32),
             targets=np.empty(0, np.int32),
             rotary_rows=layout.positions + batch.rotary_offsets[rows],
-            state_slots=own_state_slots(layout, SPARE_SLOT),
+            state_slots=np.full((count, 2), SPARE_SLOT, np.int32),
             kept_rows=borrowed,
             source_rows=sources,
             next_token_ids=~borrowed if has_more else None,

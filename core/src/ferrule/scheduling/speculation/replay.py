@@ -30,6 +30,8 @@ def replay_steps(
     two chunks if a snapshot is due on the way. So there are at most two steps.
     """
     whole = {row for row, count in kept.items() if count > len(batch.loans[row])}
+    if info.drops_trials:
+        whole.clear()
     for row in kept.keys() - whole:
         states.discard_trial(row)
     chunks = [_chunks(batch, states, row, count, row in whole) for row, count in kept.items()]
