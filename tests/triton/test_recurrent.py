@@ -57,7 +57,7 @@ def test_a_convolution_over_several_runs(backend, randn, dtype):
     batch, num_tokens, num_slots = long_step(backend.device)
     spec = CausalConvSpec(num_channels=40, kernel_size=4, activation="silu")
     op = CausalConv(spec, randn(4, 40, dtype="float32"), randn(40, dtype="float32"))
-    states = randn(num_slots, *spec.state_shape, dtype="float32")
+    states = randn(num_slots, 2, *spec.state_shape, dtype="float32")[:, 1]  # with gaps
 
     def kernel(x):
         return convolve(backend.launch, op, False, x, states, batch)
@@ -79,7 +79,7 @@ def test_a_scan_over_several_chunks(target, backend, randn, dtype, kind):
         x[100:200, size : 2 * size] = x[99, size : 2 * size]
         x[300, size : 2 * size], x[:, 2 * size :] = 0, 100 * x[:, 2 * size :]
     gates = [randn(num_tokens, 2, dtype=dtype, scale=2) for _ in range(1 + (kind is GatedDelta))]
-    states = randn(num_slots, *spec.state_shape, dtype="float32")
+    states = randn(num_slots, 2, *spec.state_shape, dtype="float32")[:, 1]  # with gaps
 
     def kernel(*inputs):
         return scan(backend.launch, op, False, batch, states, *inputs)

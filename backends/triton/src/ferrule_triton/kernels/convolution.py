@@ -33,6 +33,7 @@ def convolve(
         op.weight,
         op.bias,
         states,
+        states.stride(0),
         batch.state_table,
         is_cut * bucket.num_seqs,
         out,
@@ -56,6 +57,7 @@ def _convolve(
     weight,
     bias,
     states,
+    slot_stride,
     table,
     num_searched,
     out,
@@ -91,7 +93,9 @@ def _convolve(
     is_channel, length = channels < WIDTH, stop - start
     inputs = x + start.to(tl.int64) * STRIDE + channels
     outputs = out + start.to(tl.int64) * WIDTH + channels
-    history = states + (read.to(tl.int64) + 1) * (REACH * WIDTH) + channels  # just past its end
+    history = (
+        states + read.to(tl.int64) * slot_stride + REACH * WIDTH + channels
+    )  # just past its end
 
     end = tl.minimum(offset + RUN, length)
     past_state = tl.maximum(offset, tl.cdiv(REACH, BLOCK_T) * BLOCK_T)
@@ -116,7 +120,7 @@ def _convolve(
     is_kept = is_channel & (rows < REACH) & (offset == 0)
     last = _inputs_at(length - REACH + rows, is_kept, inputs, history, read, WIDTH, STRIDE)
     tl.debug_barrier()  # the state may be overwritten in place, and other threads read it
-    tl.store(states + (write.to(tl.int64) * REACH + rows) * WIDTH + channels, last, is_kept)
+    tl.store(states + write.to(tl.int64) * slot_stride + rows * WIDTH + channels, last, is_kept)
 
 
 @triton.jit

@@ -61,7 +61,7 @@ def scan(
     of_values = {"VALUE_DIM": spec.value_dim, "VALUE_AT": value_at}
     of_gates = {"DT_STRIDE": dt.stride(0), "BETA_STRIDE": 0 if beta is None else beta.stride(0)}
     gates, table = (dt, beta, op.rates, op.dt_bias), batch.state_table
-    ends = op.skip if beta is None else None, states, table, out
+    ends = op.skip if beta is None else None, states, states.stride(0), table, out
     by_token = deterministic or x.itemsize > 2
     takes_all = by_token or len(x) <= FEW_TOKENS  # two idle launches would cost drafts more
     # Over a whole prompt, several warps would mostly wait for each other's sums.
@@ -193,6 +193,7 @@ def _scan_chunks(
     num_tokens,
     skip,
     states,
+    slot_stride,
     table,
     out,
     NUM_HEADS: tl.constexpr,
@@ -219,7 +220,7 @@ def _scan_chunks(
     head, places, channels = tl.program_id(1), tl.arange(0, CHUNK), tl.arange(0, BLOCK_K)[None, :]
     columns = tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)[:, None]
     is_channel, is_column = channels < KEY_DIM, columns < VALUE_DIM
-    cells = state_cells(states, read, channels, columns, NUM_HEADS, KEY_DIM, VALUE_DIM)
+    cells = state_cells(states, slot_stride, read, channels, columns, KEY_DIM, VALUE_DIM)
     state = tl.load(cells, is_channel & is_column & (read >= 0), 0.0)
     key_at, value_at = head // GROUP_SIZE * KEY_DIM + channels, head * VALUE_DIM + columns
     WIDTH: tl.constexpr = NUM_HEADS * VALUE_DIM
@@ -256,7 +257,7 @@ def _scan_chunks(
         state = _dot(to_end * changes, key, decay * state)
 
     tl.debug_barrier()  # as in `scan_tokens`
-    cells = state_cells(states, write, channels, columns, NUM_HEADS, KEY_DIM, VALUE_DIM)
+    cells = state_cells(states, slot_stride, write, channels, columns, KEY_DIM, VALUE_DIM)
     tl.store(cells, state, is_channel & is_column)
 
 

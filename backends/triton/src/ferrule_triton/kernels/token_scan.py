@@ -22,6 +22,7 @@ def scan_tokens(
     dt_bias,
     skip,
     states,
+    slot_stride,
     table,
     out,
     takes_all,
@@ -61,7 +62,7 @@ def scan_tokens(
     columns = block * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
     is_channel, is_column = channels < KEY_DIM, columns < VALUE_DIM
     is_state = is_channel[:, None] & is_column
-    cells = state_cells(states, read, channels[:, None], columns, NUM_HEADS, KEY_DIM, VALUE_DIM)
+    cells = state_cells(states, slot_stride, read, channels[:, None], columns, KEY_DIM, VALUE_DIM)
     state = tl.load(cells, is_state & (read >= 0), 0.0)
     key_at, value_at = head // GROUP_SIZE * KEY_DIM + channels, head * VALUE_DIM + columns
     parts = x + QUERY_AT + key_at, x + KEY_AT + key_at, x + VALUE_AT + value_at
@@ -91,7 +92,7 @@ def scan_tokens(
         tl.store(out + token * (NUM_HEADS * VALUE_DIM) + value_at, y, is_column)
 
     tl.debug_barrier()  # the state may be overwritten in place, and other threads read it
-    cells = state_cells(states, write, channels[:, None], columns, NUM_HEADS, KEY_DIM, VALUE_DIM)
+    cells = state_cells(states, slot_stride, write, channels[:, None], columns, KEY_DIM, VALUE_DIM)
     tl.store(cells, state, is_state & (write != _SPARE_SLOT))
 
 
@@ -109,17 +110,11 @@ def _load_token(
 
 @triton.jit
 def state_cells(
-    states,
-    slot,
-    channels,
-    columns,
-    NUM_HEADS: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
+    states, slot_stride, slot, channels, columns, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr
 ):
     """Of the program's head, in that slot."""
     cells = states + (tl.program_id(1) * KEY_DIM + channels) * VALUE_DIM + columns
-    return cells + slot.to(tl.int64) * (NUM_HEADS * KEY_DIM * VALUE_DIM)
+    return cells + slot.to(tl.int64) * slot_stride
 
 
 @triton.jit
