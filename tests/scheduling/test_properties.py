@@ -124,6 +124,10 @@ class BlockAudit:
         self._settle_draft, self.scheduler._settle_draft = self.scheduler._settle_draft, self.rewind
         self._requeue, self.scheduler._requeue = self.scheduler._requeue, self.check_preemption
         simulator.before_step, simulator.after_accept = self.check_writes, self.blank
+        simulator.after_handover = self.move
+
+    def move(self, handover):
+        self.num_filled[handover.targets] = self.num_filled[handover.sources]
 
     def rewind(self, row, num_kept):
         is_accepted_already = self.scheduler.batch.max_lags[row] > 0
@@ -180,9 +184,13 @@ class BlockAudit:
         blocks = self.scheduler.blocks
         held = [*self.scheduler._pins.values()]
         held += [blocks.tables[:, row, :n] for row, n in enumerate(blocks.num_blocks)]
+        if split := self.scheduler.split:
+            held.append(split._runs[split._is_slot])
         counts = np.bincount(np.concatenate(held, axis=None), minlength=len(self.num_filled))[1:]
         assert (self.pool.ref_counts == [0, *counts]).all()
         assert self.pool.num_free == np.count_nonzero(counts == 0)
+        assert {*self.pool._blank, *self.pool._idle} == {*np.flatnonzero(counts == 0) + 1}
+        assert {digest: block for block, digest in self.pool._hashes.items()} == self.pool._by_hash
         assert (self.num_filled[list(self.pool._hashes)] == self.info.block_size).all()
         self.check_pages(blocks.host)
         if states := self.scheduler.states:
@@ -200,7 +208,10 @@ class BlockAudit:
         held = [slot for row in rows for slot in {states._own[row], states._next_reads[row]}]
         held += [slot for _, slot in (*states._latest.values(), *states._tentative.values())]
         held += states._trials.values()
-        counts = np.bincount(np.array(held, int), minlength=self.info.num_state_slots + 1)
+        if split := self.scheduler.split:
+            held += np.flatnonzero(~split._is_slot).tolist()
+            assert states.num_slots == np.count_nonzero(split._is_slot[1:]) >= 2
+        counts = np.bincount(np.array(held, int), minlength=self.info.max_state_slots + 1)
         assert (states.pool.ref_counts == counts).all()
         assert states.pool.num_free == np.count_nonzero(counts[1:] == 0)
         assert not states.pool._hashes.keys() & set(states._own[rows].tolist())
@@ -213,7 +224,14 @@ class BlockAudit:
 
 
 def run_scenario(
-    seed, *, speculates=False, offloads=False, is_hybrid=False, has_drafter=False, overlaps=False
+    seed,
+    *,
+    speculates=False,
+    offloads=False,
+    is_hybrid=False,
+    has_drafter=False,
+    overlaps=False,
+    is_elastic=False,
 ):
     rng = random.Random(seed)
     info = random_info(rng)
@@ -227,6 +245,10 @@ def run_scenario(
     if is_hybrid and offloads:
         info = replace(info, num_state_slots=rng.choice([2, 3, 6, 12]))
         info = replace(info, num_host_snapshots=rng.choice([1, 4, 16, 60]))
+    if is_elastic:
+        info = replace(info, blocks_per_slot=rng.choice([1, 3, 8, 20]))
+        info = replace(info, num_blocks=rng.choice([24, 40, 64, 120]) // info.block_size)
+        info = replace(info, num_state_slots=rng.choice([2, 2, 4, info.max_state_slots]))
     if has_drafter:
         info = replace(info, has_drafter=True, num_stages=1)
     if overlaps:

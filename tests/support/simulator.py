@@ -3,7 +3,8 @@
 A cache slot holds a digest of all tokens up to its own, and the next token is a function of it.
 So a request gets the tokens of `expected_tokens` only if each read found the right blocks.
 A slot of recurrent state holds the digest of its sequence's last token. A drafter's hidden state
-is a digest too, and its cache is a token ahead of the model's.
+is a digest too, and its cache is a token ahead of the model's. Where slots lie over blocks, a write
+to either spoils the other.
 """
 
 from dataclasses import replace
@@ -16,6 +17,7 @@ from ferrule.backend.layout import chunk_layout
 from ferrule.worker.protocol import LogprobArrays, StepResult, WorkerInfo
 
 VOCAB_SIZE = 12
+_STATE_BYTES = -2  # in a block that a slot was written over
 
 
 def make_info(
@@ -120,11 +122,12 @@ class Simulator:
         self.before_step = lambda step: None
         self.after_accept = lambda row, lag: None
         self.guesses_wrongly = lambda digest: digest % 4 == 0
+        self.after_handover = lambda handover: None
         self._verified, self._lags = {}, {}
-        self._cache = np.full((info.num_groups * info.num_blocks + 1) * info.block_size, -1)
+        self._cache = np.full((info.num_pool_blocks + 1) * info.block_size, -1)
         self._host = np.full((info.num_host_pages, info.block_size), -1)
         self._ahead, self._host_ahead, self._hidden = self._cache.copy(), self._host.copy(), {}
-        self._states = np.full(info.num_state_slots + 1, -1)
+        self._states = np.full(info.max_state_slots + 1, -1)
         self._host_states = np.full(info.num_host_snapshots, -1)
         self._seeds, self._allowed, self._last, self._histories = {}, {}, {}, {}
 
@@ -135,6 +138,8 @@ class Simulator:
         pass
 
     def execute(self, step):
+        if step.graph == "handover":
+            return self._hand_over(step)
         if step.graph == "accept":
             return self._accept(step)
         if step.graph == "replay":
@@ -142,6 +147,44 @@ class Simulator:
         if step.graph == "draft_head":
             return self._guess(step)
         return self.defer(step)(step.biases)
+
+    def _hand_over(self, step):
+        assert self._deferred is None
+        assert not step.copies_beside
+        self._copy(step)
+        sources, targets, cleared = step.handover
+        assert len({*sources, *targets}) == 2 * len(sources)
+        self._write_blocks(targets)
+        for cache in self._cache, self._ahead:
+            blocks = cache.reshape(-1, self.info.block_size)
+            blocks[targets], blocks[cleared] = blocks[sources], 0
+        self._write_blocks(cleared)
+        self.after_handover(step.handover)
+
+    def _write_blocks(self, blocks):
+        if run_len := self.info.blocks_per_slot:
+            assert _STATE_BYTES not in self._cache.reshape(-1, self.info.block_size)[blocks]
+            slots = (blocks - 1) // run_len
+            assert (slots > 0).all()
+            self._states[slots[slots < len(self._states)]] = -1
+
+    def _write_slots(self, slots):
+        size, run_len = self.info.block_size, self.info.blocks_per_slot
+        for slot in slots:
+            run = slice((1 + slot * run_len) * size, (1 + (slot + 1) * run_len) * size)
+            self._cache[run] = self._ahead[run] = _STATE_BYTES
+
+    def _check_owners(self, step):
+        """Neither a step nor the copies beside it use the same memory in both ways."""
+        if not (run_len := self.info.blocks_per_slot) or step.state_slots is None:
+            return
+        layout, used = step.layout, {True: [step.state_slots]}
+        starts = np.arange(layout.block_tables.shape[2]) * self.info.block_size
+        used[False] = [layout.block_tables[:, starts < layout.seq_lens[:, None]]]
+        for copies in step.copies_before + step.copies_beside:
+            used[copies.of_states].append(copies.blocks)
+        blocks, slots = (np.concatenate(used[kind], axis=None) for kind in (False, True))
+        assert not np.isin((blocks[blocks != SPARE_BLOCK] - 1) // run_len, slots).any()
 
     def _accept(self, step):
         assert self.info.overlaps_drafts
@@ -193,6 +236,7 @@ class Simulator:
             return
         layout, size, window = step.layout, self.info.block_size, self.info.windows[0]
         next_ids = [t if t >= 0 else self._last[~t] for t in step.next_token_ids.tolist()]
+        self._write_blocks(layout.slots[0] // size)
         self._ahead[layout.slots[0]] = hidden = list(map(_extend, digests, next_ids))
         for seq, past in enumerate(layout.seq_lens - layout.query_lens):
             at = np.arange(max(past + 1 - window, 0) if window else 0, past + 1)
@@ -214,6 +258,7 @@ class Simulator:
             for row in rows:
                 digest = _extend(digest, self._kept[row])
             self._states[write] = digest
+            self._write_slots([write])
 
     def defer(self, step):
         self._check_shape(step)
@@ -252,11 +297,13 @@ class Simulator:
 
     def _copy(self, step):
         layout, size = step.layout, self.info.block_size
+        self._check_owners(step)
         tiers = (self._cache.reshape(-1, size), self._host), (self._states, self._host_states)
         for is_load, block_ids, pages, of_states in step.copies_before + step.copies_beside:
             device, host = tiers[of_states]
             assert len({*(block_ids if is_load else pages).tolist()}) == len(pages)
             if is_load:
+                (self._write_slots if of_states else self._write_blocks)(block_ids)
                 device[block_ids] = host[pages]
             else:
                 host[pages] = device[block_ids]
@@ -276,6 +323,7 @@ class Simulator:
         layout, size, states = step.layout, self.info.block_size, []
         token_ids = [t if t >= 0 else self._last[~t] for t in step.token_ids.tolist()]
         assert self.info.num_stages == 1 or (step.token_ids >= 0).all()
+        self._write_blocks(layout.slots // size)
         for image, first_row, tokens in step.images:
             for row, token in enumerate(tokens, first_row):
                 token_ids[token] = _pixel(image, row)
@@ -310,6 +358,7 @@ class Simulator:
                 states.append(digest)
             if self.info.num_state_slots and write:
                 self._states[write] = digest
+                self._write_slots([write])
         return states
 
     def _check_shape(self, step):

@@ -29,7 +29,8 @@ _MAX_HEAD_DIM = 512
 
 
 class PagedAttention(Attention):
-    overlays_caches, plans_every_graph = True, False
+    overlays_caches = overlays_states = True
+    plans_every_graph = False
 
     def __init__(self, setup: Setup, launch: Launcher) -> None:
         super().__init__(setup)

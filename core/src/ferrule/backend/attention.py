@@ -23,11 +23,15 @@ class Attention:
     Attributes:
         overlays_caches: It has `allocate_in_pages`. Otherwise, where layers' heads differ in shape,
             a block takes room in the caches of every shape.
+        overlays_states: Recurrent states may lie in the caches' memory, so that the two share it as
+            the load demands. Each storage of a cache must be block after block, and the recurrent
+            ops' kernels must go by `states.stride(0)`.
         plans_every_graph: Otherwise a drafter's head and a replay, which have no attention, get an
             empty plan.
     """
 
     overlays_caches: bool = False
+    overlays_states: bool = False
     plans_every_graph: bool = True
 
     def __init__(self, setup: Setup) -> None:

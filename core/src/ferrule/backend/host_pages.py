@@ -65,9 +65,13 @@ class HostPages:
         """Have later steps run after the copies so far. Those before it only read saved blocks."""
 
     def _tables(self, caches: Sequence[Tensor]) -> list[Tensor]:
-        """View each cache's whole storage as [num_blocks, words], with any scales in its gaps."""
-        storages = (self._staged.new_empty(0).set_(cache.untyped_storage()) for cache in caches)
-        return [words.view(-1, n) for words, n in zip(storages, self._widths, strict=True)]
+        return [self._table(cache, n) for cache, n in zip(caches, self._widths, strict=True)]
+
+    def _table(self, cache: Tensor, width: int) -> Tensor:
+        """View it as [num_blocks, words]: its whole storage, with any scales in its gaps."""
+        if cache.dtype == torch.float32 and cache[0].numel() == width and cache[0].is_contiguous():
+            return cache.flatten(1).view(_WORD)  # but a state may have a part of another's
+        return self._staged.new_empty(0).set_(cache.untyped_storage()).view(-1, width)
 
     def _indices(self, blocks: Ints) -> tuple[Tensor, ...]:
         index = torch.from_numpy(blocks.astype("int64"))

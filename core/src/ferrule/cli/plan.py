@@ -92,7 +92,7 @@ def _memory(plan: MemoryPlan, memory_bytes: int) -> str:
 
 
 def _verdict(plan: MemoryPlan, memory_bytes: int) -> tuple[bool, str]:
-    num_tokens, limit = plan.num_blocks * plan.setup.block_size, plan.max_model_len
+    num_tokens, limit = plan.max_blocks * plan.setup.block_size, plan.max_model_len
     if not plan.num_blocks:
         if plan.weight_bytes > memory_bytes:
             return False, "It does not fit: the weights alone are larger than the device."
@@ -104,7 +104,9 @@ def _verdict(plan: MemoryPlan, memory_bytes: int) -> tuple[bool, str]:
         over = format_bytes(excess)
         return False, f"It does not fit: the KV cache that was asked for is {over} over."
     capacity = (
-        f"It fits. KV capacity: {num_tokens:,} tokens in {plan.num_blocks:,} blocks, "
+        f"It fits. KV capacity: {num_tokens:,} tokens in {plan.max_blocks:,} blocks, "
         f"enough for {num_tokens / limit:.1f} contexts of {limit:,} tokens."
     )
+    if plan.max_blocks > plan.num_blocks:
+        capacity += " That counts the states' memory, which the two share as needed."
     return True, capacity + " Longer requests will be refused." * (num_tokens < limit)

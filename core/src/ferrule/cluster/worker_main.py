@@ -74,7 +74,9 @@ def _serve(worker: Executor, steps: Channel[Order], answers: bool) -> NoReturn:
     while True:
         for order in steps.receive(wait=True):
             if isinstance(order, Execute):
-                running.append((order.serial, worker.execute(order.step)))
+                wait = worker.execute(order.step)
+                if not order.step.handover:  # hundreds may come in a row, with nobody reading
+                    running.append((order.serial, wait))
                 if order.step.graph != "model":  # it leads up to one, so nothing more is due
                     continue
             elif isinstance(order, Pool):

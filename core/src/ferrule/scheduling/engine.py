@@ -142,11 +142,14 @@ class Engine:
         num_running = len(
             {sequence.request_state for sequence in scheduler.batch.sequences.values()}
         )
+        num_free = (
+            scheduler.split.num_spare_blocks if scheduler.split else scheduler.blocks.num_free
+        )
         return replace(
             self._stats,
             num_running=num_running,
             num_waiting=len(scheduler.requests) - num_running,
-            num_used_blocks=self.info.num_blocks - scheduler.blocks.num_free,
+            num_used_blocks=self.info.num_blocks - num_free,
             num_used_host_pages=len(scheduler.blocks.host or ()),
             num_late_compilations=self._executor.num_late_compilations(),
         )
@@ -166,7 +169,10 @@ class Engine:
         return TokenRules(request, self.info.vocab_size)
 
     def _new_scheduler(self) -> Scheduler:
-        return Scheduler(self.info, self._stats, self._matchers, self._speculation, **self._policy)
+        execute, speculation = self._executor.execute, self._speculation
+        return Scheduler(
+            self.info, self._stats, self._matchers, execute, speculation, **self._policy
+        )
 
     def _step(self) -> list[Update]:
         while len(self._in_flight) <= self.info.overlap and (work := self._schedule()):

@@ -7,6 +7,7 @@ is computed again later. The eldest never yields and always fits, so every reque
 """
 
 import time
+from collections.abc import Callable
 from operator import attrgetter, eq
 
 import numpy as np
@@ -14,11 +15,12 @@ from numpy.typing import NDArray
 
 from ferrule.backend.layout import Ints
 from ferrule.backend.shapes import Shape
-from ferrule.worker.protocol import Step, WorkerInfo
+from ferrule.worker.protocol import SLOTS_PER_SEQ, Step, WorkerInfo
 
 from .adapter_slots import AdapterSlots
 from .builder import PendingStep, StepBuilder
 from .cache.block_manager import BlockHashes, BlockManager, Prefix
+from .cache.elastic_split import ElasticSplit
 from .cache.state_slots import Snapshots, StateSlots
 from .grammar.matchers import Matchers
 from .request import Stats
@@ -42,6 +44,7 @@ class Scheduler:
         info: WorkerInfo,
         stats: Stats,
         matchers: Matchers,
+        execute: Callable[[Step], object],
         speculation: Speculation | None = None,
         *,
         prefix_caching: bool,
@@ -54,6 +57,11 @@ class Scheduler:
         self.states: StateSlots | None = None
         if info.num_state_slots:
             self.states = StateSlots(info, follows_output=prefix_caching)
+        # Prompts that are computed once for all their samples:
+        self._pins: dict[RequestState, Prefix] = {}
+        self.split: ElasticSplit | None = None
+        if self.states and info.blocks_per_slot:
+            self.split = ElasticSplit(info, self.blocks, self.states, self._pins.values(), execute)
         self.speculator: DraftPolicy | None = None
         if speculation:
             self.speculator = Speculator(speculation, info, self.batch, self.blocks, self.states)
@@ -68,8 +76,6 @@ class Scheduler:
         # Out of the queue until their grammars are ready, or may begin to compile:
         self.compiling: set[Sequence] = set()
         self._uncompiled = WaitingQueue()
-        # Prompts that are computed once for all their samples:
-        self._pins: dict[RequestState, Prefix] = {}
         num_slots = info.num_adapter_slots
         self._adapters = AdapterSlots(num_slots, self.requests) if num_slots else None
         self._stale_histories: set[int] = set()  # rows
@@ -127,6 +133,8 @@ class Scheduler:
         if self.blocks.has_windows:
             fewest = self.batch.num_computed - self.batch.max_lags
             self.blocks.drop_unseen(fewest // self._info.block_size)
+        if self.split and self.requests:
+            self.split.begin_step(len(self.batch.sequences), is_calm=not self._waiting)
         step = StepBuilder(self._info, self.batch)
         if self._prompts_go_alone:
             self._prompts_go_alone = False
@@ -219,6 +227,8 @@ class Scheduler:
                 if len(full):
                     self.blocks.grow(full)
                 return rows
+            if self.split and self.split.free_blocks():
+                continue
             if len(self.batch.sequences) > 1:
                 self._requeue(max(self.batch.sequences.values(), key=attrgetter("sort_key")))
                 self._stats.num_preemptions += 1
@@ -266,7 +276,7 @@ class Scheduler:
         That is all its tokens, or those up to a snapshot. To leave some of the step's tokens to
         another, it must fit whole.
         """
-        if self.states and not self.states.has_room:
+        if self.states and not (self.states.has_room or self.split):
             return False
         state, num_tokens = sequence.request_state, len(sequence.token_ids)
         num_blocks = -(-num_tokens // self._info.block_size)
@@ -275,8 +285,13 @@ class Scheduler:
         while True:
             matched = self._prefix(sequence)
             prefix = self._up_to_snapshot(sequence, matched) if self.states else matched
-            if self.blocks.can_assign(prefix, num_blocks + headroom):
+            has_slots = not self.states or self.states.has_room
+            if has_slots and self.blocks.can_assign(prefix, num_blocks + headroom):
                 break
+            if self.split and self.split.make_room(
+                prefix, sequence.prefix_hashes(prefix.shape[1]), num_blocks + headroom, headroom
+            ):
+                continue
             if self.batch.sequences:
                 return False
             self._unpin_youngest()
@@ -312,6 +327,8 @@ class Scheduler:
         self._add_chunk(step, row, start, start + count)
         if sequence.index + 1 == state.num_made < state.request.n:
             self._make_sample(state, sequence.hashes.fork(self._num_shareable(state.prompt_len)))
+        if self.split:
+            self.split.regain_slots(SLOTS_PER_SEQ, headroom + 1)
         return start + count == stop
 
     def _up_to_snapshot(self, sequence: Sequence, prefix: Prefix) -> Prefix:

@@ -21,7 +21,7 @@ from .abridge import without_repeated_layers
 from .planning import Planner, planned_family
 from .protocol import WorkerConfig
 from .runner import Runner
-from .warm_up import planned_buckets, size_cache
+from .warm_up import Split, elastic_split, planned_buckets, size_cache
 
 _Results = dict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype]]
 
@@ -53,6 +53,8 @@ class MemoryPlan:
     num_state_slots: int
     """0 without recurrent layers."""
     state_slot_bytes: int
+    max_blocks: int
+    """More than `num_blocks`, if the slots can give their memory up."""
     steps: list[StepCost]
 
     @property
@@ -80,7 +82,7 @@ def memory_plan(config: WorkerConfig, model: ModelConfig, memory_bytes: int) -> 
     for place in _fullest(family, config.options.placement):
         with closing(Planner(config.placed(place), family, memory_bytes)) as planner:
             plans.append(_plan_rank(config, planner, memory_bytes))
-    return min(plans, key=lambda plan: (plan.num_blocks, -plan.other_bytes - plan.cache_bytes))
+    return min(plans, key=lambda plan: (plan.max_blocks, -plan.other_bytes - plan.cache_bytes))
 
 
 def _fullest(family: Family, sizes: Placement) -> list[Placement]:
@@ -121,9 +123,11 @@ def _plan_rank(config: WorkerConfig, planner: Planner, memory_bytes: int) -> Mem
         if config.num_blocks or config.kv_cache_bytes:  # no device would make these right
             raise
         num_blocks = num_slots = 0
+    fixed = Split(num_blocks, num_slots if model.state_shapes else 0)
+    max_blocks = elastic_split(runner, config, fixed).num_blocks
     max_model_len = planner.max_model_len
     if config.fits_len_to_cache and num_blocks:
-        max_model_len = min(max_model_len, num_blocks * setup.block_size)
+        max_model_len = min(max_model_len, max_blocks * setup.block_size)
     return MemoryPlan(
         device=planner.name,
         setup=setup,
@@ -136,8 +140,9 @@ def _plan_rank(config: WorkerConfig, planner: Planner, memory_bytes: int) -> Mem
         reserve_bytes=reserve_bytes,
         block_bytes=runner.bytes_per_block,
         num_blocks=num_blocks,
-        num_state_slots=num_slots if model.state_shapes else 0,
+        num_state_slots=fixed.num_state_slots,
         state_slot_bytes=runner.bytes_per_state_slot,
+        max_blocks=max_blocks,
         steps=steps,
     )
 

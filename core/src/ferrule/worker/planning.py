@@ -135,6 +135,7 @@ class _SizedAttention(Attention):
     def __init__(self, real: Attention) -> None:
         super().__init__(real.setup)
         self._real, self.overlays_caches = real, real.overlays_caches
+        self.overlays_states = real.overlays_states
 
     def bytes_per_block(self, spec: CacheSpec) -> int:
         return self._real.bytes_per_block(spec)

@@ -22,7 +22,9 @@ LAUNCHED = "env://"
 ExpertIds = NDArray[np.uint8]
 """[num_tokens, num_layers, num_active], or in uint16 for more than 256 experts."""
 
-GraphName = Literal["model", "replay", "drafter", "drafter_cache", "draft_head", "accept"]
+GraphName = Literal[
+    "model", "replay", "drafter", "drafter_cache", "draft_head", "accept", "handover"
+]
 """What a step runs.
 
 "replay" is the model's recurrent ops alone, on inputs that the device has kept. "draft_head"
@@ -30,7 +32,13 @@ samples a guess from the drafter's kept hidden state. The worker itself runs "dr
 that or the model, on the step's `next_token_ids`, or "drafter_cache" if no guess will follow.
 "accept" counts the right guesses of the drafts that were verified in `source_rows`, and given
 `state_slots` replays that many tokens of each.
+"handover" runs no graph, and has only `copies_before` and a `Handover`.
 """
+
+MIN_SLOTS = 2
+"""Of recurrent state: a sequence's own, and a snapshot to read or to write."""
+SLOTS_PER_SEQ = 3
+"""That a sequence has a use for: its own, and snapshots of its prompt and of its output."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +114,10 @@ class WorkerInfo:
     max_logprobs: int
     block_size: int
     num_blocks: int
-    """For each cache group. All share one pool, numbered from 1: block 0 is the spare."""
+    """For each cache group. All share one pool, numbered from 1: block 0 is the spare.
+
+    With `blocks_per_slot`, there are so many beside the fewest slots.
+    """
     windows: tuple[int | None, ...]
     """One for each cache group."""
     limits: StepLimits
@@ -136,6 +147,8 @@ class WorkerInfo:
     """Whether the executor is a `DeferringExecutor`."""
     num_state_slots: int = 0
     """With recurrent layers, at least 2. Each holds all their states. They are numbered from 1."""
+    blocks_per_slot: int = 0
+    """If slots lie over the pool's blocks. Then `num_state_slots` is only their number at first."""
     num_host_snapshots: int = 0
     """Pages of another size, each for one slot of states."""
     route_layout: RouteLayout | None = None
@@ -154,6 +167,17 @@ class WorkerInfo:
     @property
     def num_groups(self) -> int:
         return len(self.windows)
+
+    @property
+    def num_pool_blocks(self) -> int:
+        """Of all groups, with those that slots lie over."""
+        return self.num_blocks * self.num_groups + (1 + MIN_SLOTS) * self.blocks_per_slot
+
+    @property
+    def max_state_slots(self) -> int:
+        if not self.blocks_per_slot:
+            return self.num_state_slots
+        return self.num_pool_blocks // self.blocks_per_slot - 1  # the spare has a run too
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -243,6 +267,14 @@ class PageCopies(NamedTuple):
     """Then the blocks are slots of recurrent states, which have pages of their own."""
 
 
+class Handover(NamedTuple):
+    """Blocks move out of a slot's way, or are zeroed where a slot has been."""
+
+    sources: Ints
+    targets: Ints
+    cleared: Ints
+
+
 class Lags(NamedTuple):
     """By how many tokens a step's sequences may fall short of what the host has planned.
 
@@ -291,6 +323,7 @@ class Step:
     """Or else the drafter only stores its keys and values, and leaves no state to guess from."""
     lags: Lags | None = None
     """If the step follows drafts whose results are not back. `layout` has them accepted whole."""
+    handover: Handover | None = None
     adapter_writes: list[AdapterWrite] = field(default_factory=list)
     copies_before: list[PageCopies] = field(default_factory=list)
     copies_beside: list[PageCopies] = field(default_factory=list)
@@ -342,7 +375,8 @@ class Executor(Protocol):
     def execute(self, step: Step) -> Callable[[], StepResult]:
         """Start a step, and return what waits for its result. Steps run in order.
 
-        Results are waited for in order too. Nobody need wait for "replay" or "accept".
+        Results are waited for in order too. Nobody need wait for "replay" or "accept", and nobody
+        waits for "handover".
         """
 
     def num_late_compilations(self) -> int: ...

@@ -35,9 +35,10 @@ from .host_cache import HostCopier, HostSize
 from .images import ImageAngles, Images, horizons
 from .inputs import InputLayout, StepInputs, Upload, layout_of, unpack
 from .pages import Pages
-from .protocol import Bias, DeferredSampling, GraphName, LogprobArrays, Step, StepResult
+from .protocol import MIN_SLOTS, Bias, DeferredSampling, GraphName, LogprobArrays, Step, StepResult
 from .sampling_rows import ALL_STAGES, GUESS_STAGES, SamplingRows, as_sampling
 from .split_sampler import LOCAL_STAGES, Sample, SplitSampler
+from .state_overlay import StateOverlay
 from .threads import on_one_thread
 from .windows import repeat_first_seen
 
@@ -81,6 +82,7 @@ class Runner:
         self._image_angles = ImageAngles(model.mrope, setup) if model.mrope else None
         self._sees_ahead = any(spec.sees_ahead for spec in setup.cache_groups)
         self._caches: list[Tensor] = []
+        self._overlay: StateOverlay | None = None
         self.host_copier: HostCopier | None = None
         self._side_graphs: SideGraphs | None = None
         if model.side_graphs:
@@ -129,10 +131,17 @@ class Runner:
 
         self.graphs.build_ahead(dummy_run)
 
-    def allocate_cache(self, num_blocks: int, num_state_slots: int = 0) -> None:
+    def allocate_cache(
+        self, num_blocks: int, num_state_slots: int = 0, blocks_per_slot: int = 0
+    ) -> None:
+        """The sizes are as in `WorkerInfo`."""
         assert not self._programs, "programs hold the addresses of the cache"
         size = num_blocks * len(self.setup.cache_groups) + 1
-        self._caches = self._pages.allocate(size)
+        self._caches = self._pages.allocate(size + (1 + MIN_SLOTS) * blocks_per_slot)
+        if blocks_per_slot:
+            self._overlay = StateOverlay(self._caches, self.block_bytes)
+            self._caches += self._overlay.states(self.model.state_shapes, blocks_per_slot)
+            return
         self._caches += [
             self.setup.buffers.zeros((num_state_slots + 1, *shape), torch.float32)
             for shape in self.model.state_shapes
@@ -140,6 +149,12 @@ class Runner:
 
     @torch.no_grad()
     def execute(self, step: Step) -> Wait:
+        if step.handover:
+            assert self._overlay
+            if self.host_copier:
+                self.host_copier.begin_step(step, self._caches)
+            self._overlay.hand_over(step.handover)
+            return lambda: StepResult(_NONE, None)
         if step.graph == "accept":
             assert self.acceptor
             self.acceptor.accept(step, self._side_transfers.take())

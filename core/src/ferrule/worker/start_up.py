@@ -36,7 +36,7 @@ from .resolve import resolve
 from .routed_experts import RoutedExpertsAndLogprobsRunner, RoutedExpertsRunner, route_layout
 from .runner import Runner
 from .units import dtype_name, format_bytes
-from .warm_up import compile_buckets, planned_buckets, size_cache
+from .warm_up import Split, compile_buckets, elastic_split, planned_buckets, size_cache
 
 logger = logging.getLogger(__name__)
 
@@ -103,7 +103,9 @@ def start(
         assert isinstance(runner.graphs, AheadOfTime)
         num_slots, runner.graphs.skips_warm_up = programs.manifest.num_state_slots, False
         runner.compile = partial(programs.load, runner.graphs)
-    runner.allocate_cache(num_blocks, num_slots)
+    split = elastic_split(runner, config, Split(num_blocks, num_slots), ranks.fewest)
+    num_blocks, num_slots, blocks_per_slot = split
+    runner.allocate_cache(*split)
     buckets = ranks.common(compile_buckets(runner, buckets, show_progress=config.show_progress))
     for bucket in buckets.shapes:
         runner.dummy_handover(bucket)
@@ -113,8 +115,6 @@ def start(
     if config.fits_len_to_cache:
         max_model_len = min(max_model_len, num_blocks * setup.block_size)
     _log_capacity(num_blocks, setup.block_size, runner.bytes_per_block, max_model_len)
-    if num_slots:
-        _log_state_slots(num_slots, runner.bytes_per_state_slot, max_num_seqs)
     info = WorkerInfo(
         device=device,
         dtype=dtype_name(setup.dtype),
@@ -139,6 +139,7 @@ def start(
         expert_targets=model.adapters.expert_targets if model.adapters else {},
         num_host_pages=host.num_pages,
         num_state_slots=num_slots,
+        blocks_per_slot=blocks_per_slot,
         num_host_snapshots=host.num_snapshots,
         route_layout=route_layout(model, setup),
         max_replay_len=model.max_replay_len,
@@ -148,6 +149,8 @@ def start(
         draft_cost=_draft_cost(backend, model, place.num_stages),
         defers_sampling=runner.graphs.retains_logits and backend.overlap == place.num_stages == 1,
     )
+    if num_slots:
+        _log_state_slots(info, runner.bytes_per_state_slot)
     return Started(info, runner, memory, collectives, unused_share)
 
 
@@ -224,10 +227,13 @@ def _reachable_len(max_model_len: int, buckets: Buckets, block_size: int) -> int
     return min(reach, max_model_len)
 
 
-def _log_state_slots(num_slots: int, slot_bytes: int, max_num_seqs: int) -> None:
+def _log_state_slots(info: WorkerInfo, slot_bytes: int) -> None:
+    num_slots, max_num_seqs = info.max_state_slots, info.max_num_seqs
     logger.info(
         f"Recurrent states: {num_slots:,} slots ({format_bytes(num_slots * slot_bytes)}), "
         f"for up to {min(num_slots - 1, max_num_seqs):,} sequences at once and for cached prefixes"
+        + ". They share the KV cache's memory, and take it as needed"
+        * bool(info.blocks_per_slot)
     )
 
 

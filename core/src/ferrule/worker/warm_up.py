@@ -1,7 +1,7 @@
 """Sizing the KV cache and compiling the buckets, so that serving does neither."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -9,8 +9,9 @@ from ferrule._progress import Progress
 from ferrule.backend import Buckets, Handles, Memory, Shape, StepLimits
 
 from .program_file import UnusablePrograms
-from .protocol import WorkerConfig
+from .protocol import MIN_SLOTS, SLOTS_PER_SEQ, WorkerConfig
 from .runner import Runner
+from .state_overlay import blocks_per_slot, is_thrifty
 from .units import format_bytes
 
 logger = logging.getLogger(__name__)
@@ -18,7 +19,6 @@ logger = logging.getLogger(__name__)
 # No more cache is made than this many full contexts, or than `max_num_seqs` of them if higher.
 _MIN_CACHED_CONTEXTS = 256
 _MAX_SLOTS = 2**31  # they are numbered in int32
-_STATE_SLOTS_PER_SEQ = 3  # its own, and snapshots of its prompt and of its output
 
 
 def planned_buckets(runner: Runner) -> Buckets:
@@ -88,6 +88,36 @@ def size_cache(runner: Runner, memory: Memory, buckets: Buckets, config: WorkerC
     return CacheSize(num_blocks, num_slots, buckets, cache_bytes - (num_blocks + 1) * block_bytes)
 
 
+class Split(NamedTuple):
+    """As in `WorkerInfo`."""
+
+    num_blocks: int
+    num_state_slots: int
+    blocks_per_slot: int = 0
+
+
+def elastic_split(
+    runner: Runner, config: WorkerConfig, fixed: Split, fewest: Callable[[int], int] = int
+) -> Split:
+    """In the memory of the `fixed` split, which stays unless every rank gains by the change.
+
+    Routed experts are filed on the host by their blocks, so then no block may move.
+    """
+    if not fixed.num_state_slots or config.num_blocks or not runner.attention.overlays_states:
+        return fixed
+    sizes, page_bytes = (runner.block_bytes, runner.slot_bytes), sum(runner.block_bytes)
+    run_len = -fewest(-blocks_per_slot(*sizes) if page_bytes else 0)
+    num_blocks, num_groups = 0, len(runner.setup.cache_groups)
+    if page_bytes and run_len and is_thrifty(run_len, *sizes) and not runner.model.routing:
+        gained = (fixed.num_state_slots + 1) * runner.bytes_per_state_slot // page_bytes
+        most = min(fixed.num_blocks + gained // num_groups, _most_blocks(runner))
+        num_blocks = most + -(1 + MIN_SLOTS) * run_len // num_groups
+    if (num_blocks := fewest(num_blocks)) < fixed.num_blocks:
+        return fixed
+    num_slots = min(fixed.num_state_slots, MIN_SLOTS + num_blocks * num_groups // run_len)
+    return Split(num_blocks, num_slots, run_len)
+
+
 def compile_buckets(runner: Runner, buckets: Buckets, *, show_progress: bool) -> Buckets:
     """The buckets that compiled. If none lets one sequence reach full length, one is added."""
     if runner.graphs.skips_warm_up:
@@ -125,10 +155,10 @@ def missing_longest(buckets: Buckets, limits: StepLimits) -> list[Shape]:
 
 def _count_state_slots(runner: Runner, cache_bytes: int) -> int:
     """States take up to half of the cache, and at least a sequence's slot and a snapshot."""
-    wanted = _STATE_SLOTS_PER_SEQ * runner.setup.limits.max_num_seqs
+    wanted = SLOTS_PER_SEQ * runner.setup.limits.max_num_seqs
     if not (slot_bytes := runner.bytes_per_state_slot):
         return wanted
-    return max(min(wanted, cache_bytes // 2 // slot_bytes), 2)
+    return max(min(wanted, cache_bytes // 2 // slot_bytes), MIN_SLOTS)
 
 
 def _most_blocks(runner: Runner) -> int:

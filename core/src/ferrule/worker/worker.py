@@ -241,7 +241,7 @@ class Worker:
         runner = new_runner(self._backend, self._setup, self._model, self._collectives)
         if self._config.host_cache_bytes:
             runner.allocate_host_pages(HostSize(info.num_host_pages, info.num_host_snapshots))
-        runner.allocate_cache(info.num_blocks, info.num_state_slots)
+        runner.allocate_cache(info.num_blocks, info.num_state_slots, info.blocks_per_slot)
         if not self._backend.rebuilds_cheaply:
             compile_buckets(runner, info.buckets, show_progress=False)
             self._memory = self._backend.memory(self._setup)

@@ -93,9 +93,7 @@ def _convolve(
     is_channel, length = channels < WIDTH, stop - start
     inputs = x + start.to(tl.int64) * STRIDE + channels
     outputs = out + start.to(tl.int64) * WIDTH + channels
-    history = (
-        states + read.to(tl.int64) * slot_stride + REACH * WIDTH + channels
-    )  # just past its end
+    history = states + read.to(tl.int64) * slot_stride + REACH * WIDTH + channels  # past its end
 
     end = tl.minimum(offset + RUN, length)
     past_state = tl.maximum(offset, tl.cdiv(REACH, BLOCK_T) * BLOCK_T)

@@ -65,7 +65,7 @@ class BlockManager:
     """
 
     def __init__(self, info: WorkerInfo) -> None:
-        size, self._block_size = info.num_blocks * info.num_groups, info.block_size
+        size, self._block_size = info.num_pool_blocks, info.block_size
         self.host = HostTier(info.num_host_pages, size) if info.num_host_pages else None
         self.pool = BlockPool(size, self.host)
         self.routed_experts = info.route_layout and RoutedExpertsCache(info, info.route_layout)
@@ -130,12 +130,13 @@ class BlockManager:
         return blocks[:, : ends[is_enough].max(initial=0)]
 
     def can_assign(self, prefix: Prefix, num_blocks: int) -> bool:
-        """Whether `num_blocks` fit. Idle blocks of the prefix count as free until they are held."""
-        if num_blocks <= self.num_free:
-            return True
+        return num_blocks <= self.num_free or self.num_lacking(prefix, num_blocks) <= 0
+
+    def num_lacking(self, prefix: Prefix, num_blocks: int) -> int:
+        """In the pool, for a row of `num_blocks`. Idle blocks of the prefix count as free."""
         num_idle = np.count_nonzero(self.pool.ref_counts[prefix[prefix > SPARE_BLOCK]] == 0)
         num_new = len(prefix) * (num_blocks - prefix.shape[1]) + np.count_nonzero(prefix == ON_HOST)
-        return bool(num_new + num_idle <= self.pool.num_free)
+        return int(num_new + num_idle - self.pool.num_free)
 
     def assign(self, row: int, prefix: Prefix, num_blocks: int) -> None:
         self.hold(prefix)
@@ -167,6 +168,18 @@ class BlockManager:
             self.pool.release(blocks)
             blocks[:] = SPARE_BLOCK
             self._num_dropped[group, row] = stops[group, row]
+
+    def claim(self, blocks: range, pins: Iterable[Prefix]) -> tuple[Ints, Ints]:
+        """As the pool's. Tables and `pins` get the new ids. It returns sources and targets."""
+        moves = self.pool.claim(blocks)
+        sources, targets = np.array([[*moves], [*moves.values()]], np.int32)
+        if self.pool.ref_counts[targets].any():
+            new_ids = np.arange(len(self.pool.ref_counts), dtype=np.int32)
+            new_ids[sources] = targets
+            rows = (self.tables[:, r, :n] for r, n in enumerate(self.num_blocks.tolist()) if n)
+            for held in *rows, *pins:
+                held[:] = new_ids[held]
+        return sources, targets
 
     def publish(self, row: int, start: int, hashes: Sequence[bytes]) -> None:
         for group, table in enumerate(self.tables):

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from itertools import islice
+from itertools import filterfalse, islice
 
 import numpy as np
 
@@ -60,6 +60,32 @@ class BlockPool:
                 self._idle[block], self._has_idle_changed = None, True
             else:
                 self._blank.append(block)
+
+    def claim(self, blocks: range) -> dict[int, int]:
+        """Hold these very blocks, given as many free ones. Return the new ids of those in use.
+
+        What is evicted is what `allocate` would evict, wherever it lies.
+        """
+        self._blank = list(filterfalse(blocks.__contains__, self._blank))
+        counts = self.ref_counts[blocks.start : blocks.stop]
+        used = {b for b, n in zip(blocks, counts.tolist(), strict=True) if n or b in self._hashes}
+        fresh = set(self.allocate(len(used)))
+        moves = dict(zip(sorted(used - fresh), sorted(fresh - used), strict=True))
+        for old, new in moves.items():
+            self.ref_counts[new] = self.ref_counts[old]
+            if digest := self._hashes.pop(old, None):
+                self._hashes[new], self._by_hash[digest] = digest, new
+            if old in self._idle:
+                self._idle[new] = self._idle.pop(old)
+        for unsaved in self._published, self._computed:
+            unsaved[:] = (moves.get(block, block) for block in unsaved)
+        counts[:] = 1
+        return moves
+
+    def touch(self, blocks: Ints) -> None:
+        """Those that nobody holds will be evicted last."""
+        self.hold(blocks := blocks[blocks != ON_HOST])
+        self.release(blocks)
 
     def publish(self, blocks: Ints, hashes: Iterable[bytes]) -> None:
         for block, digest in zip(blocks.tolist(), hashes, strict=True):

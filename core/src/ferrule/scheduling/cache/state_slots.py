@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.backend.layout import NO_STATE, Ints
-from ferrule.worker.protocol import PageCopies, WorkerInfo
+from ferrule.worker.protocol import MIN_SLOTS, PageCopies, WorkerInfo
 
 from .block_manager import BlockHashes
 from .block_pool import ON_HOST, BlockPool
@@ -33,12 +33,13 @@ class StateSlots:
     """
 
     def __init__(self, info: WorkerInfo, *, follows_output: bool) -> None:
-        num_slots, num_pages = info.num_state_slots, info.num_host_snapshots
+        num_slots, num_pages = info.max_state_slots, info.num_host_snapshots
         self.host = HostTier(num_pages, num_slots, of_states=True) if num_pages else None
         self.pool = BlockPool(num_slots, self.host)
         self._num_saved_ahead = min(_MAX_SAVED_AHEAD, num_pages // 4)
         self._block_size, self._follows_output = info.block_size, follows_output
-        self._num_protected = max(num_slots // 4, 2)  # from snapshots of output
+        self.num_slots = num_slots
+        """Fewer than the pool's, while some have given their memory to blocks."""
         self._own, self._next_reads, self._due_from, self._output_from = np.zeros(
             (4, info.max_num_seqs), np.int32
         )
@@ -51,7 +52,12 @@ class StateSlots:
     @property
     def has_room(self) -> bool:
         """Whether one more sequence fits, with a snapshot to read or to write."""
-        return self.pool.num_free >= 2
+        return self.pool.num_free >= MIN_SLOTS
+
+    @property
+    def _num_protected(self) -> int:
+        """From snapshots of output."""
+        return max(self.num_slots // 4, MIN_SLOTS)
 
     def match(self, hashes: Sequence[bytes]) -> int:
         """The most blocks of a prefix that have a snapshot, on the device or on the host."""
@@ -62,6 +68,9 @@ class StateSlots:
         if is_on_host := self.pool.find(hit[-1:]) == [ON_HOST]:
             self._release(*self.pool.restore(hit[-1:]))
         return is_on_host
+
+    def touch(self, hit: Sequence[bytes]) -> None:
+        self.pool.touch(_ints(*self.pool.find(hit[-1:])))
 
     def is_loading(self, hit: Sequence[bytes]) -> bool:
         slots = _ints(*self.pool.find(hit[-1:]))
