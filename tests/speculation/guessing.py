@@ -10,8 +10,6 @@ from ferrule.scheduling.sequences import RunningBatch
 from ferrule.scheduling.speculation import speculator
 from ferrule.scheduling.speculation.acceptance import Acceptance
 from ferrule.scheduling.speculation.proposer import NO_GUESS
-from ferrule_cpu.attention import CpuAttention
-from ferrule_cpu.backend import CpuBackend
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1}
 ON_A_GPU = {"device": "cuda", "deterministic": True, "gpu_memory_utilization": 0.04}
@@ -61,6 +59,8 @@ def draft_in_full(monkeypatch):
 
 def overlap_on_the_cpu(monkeypatch):
     """As on a GPU: the host runs a step ahead, of drafts too, and sampling can be deferred."""
+    from ferrule_cpu.attention import CpuAttention  # which XLA's environment lacks
+    from ferrule_cpu.backend import CpuBackend
 
     def position_cells(_, plan, layout):
         return {"seq_lens": np.arange(len(layout.seq_lens)).repeat(layout.query_lens)}
