@@ -348,6 +348,9 @@ class Scheduler:
         assert self.states
         request, size, num_hit = sequence.request, self._info.block_size, prefix.shape[1]
         hashes = sequence.prefix_hashes(self._num_shareable(len(sequence.token_ids)))
+        may_share = (self._prefix_caching or sequence.index) and not sequence.unscored
+        if may_share and self.states.will_have(hashes[num_hit:]):
+            return None
         prompt_end = (len(request.prompt_ids) - _REWRITTEN_TOKENS) // size
         if self._prefix_caching:
             system_end = max(request.num_system_tokens - self._lookahead, 0) // size
@@ -355,9 +358,6 @@ class Scheduler:
             wanted = [system_end, matched.shape[1], parting, prompt_end]
         else:  # for the samples that follow
             wanted = [prompt_end] * (sequence.index + 1 < request.n)
-        may_share = (self._prefix_caching or sequence.index) and not sequence.unscored
-        if may_share and self.states.will_have(hashes[num_hit:]):
-            return None
         return self.states.plan(hashes, num_hit, wanted)
 
     def _shared_with_next(self, hashes: list[bytes]) -> int:
