@@ -83,7 +83,7 @@ def test_a_stage_hands_over_in_whole_handles(stage):
     backend = island.Island(Options(placement=place, backend_options={"samples_on_host": False}))
     setup, collectives = part_setup(backend, cache_groups=(CACHE,)), mock.Mock()
     model = load_model(SmallFamily(Decoder()), SeededCheckpoint(), backend, setup, collectives)
-    Runner(backend, setup, model, collectives).dummy_handover(setup.limits.shape(5))
+    Runner(backend, setup, model, collectives).dummy_exchange(setup.limits.shape(5))
     buffer, num_rows = (collectives.receive if stage else collectives.send).call_args.args
     assert (allocation_of(buffer).shape, num_rows) == ((256, 256), 5)
 

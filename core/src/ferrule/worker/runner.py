@@ -228,7 +228,7 @@ class Runner:
             self.model.adapters.write(0, True, [])  # it clears a slot, which no adapter has yet
 
     @torch.no_grad()
-    def dummy_handover(self, bucket: Shape) -> None:
+    def dummy_exchange(self, bucket: Shape) -> None:
         """All stages call it together."""
         self._receive(bucket)
         self._send(bucket)

@@ -108,7 +108,7 @@ def start(
     runner.allocate_cache(*split)
     buckets = ranks.common(compile_buckets(runner, buckets, show_progress=config.show_progress))
     for bucket in buckets.shapes:
-        runner.dummy_handover(bucket)
+        runner.dummy_exchange(bucket)
     memory.hold(runner.images.peak_bytes() if runner.images else 0)
 
     max_model_len = _reachable_len(max_model_len, buckets, setup.block_size)
